@@ -10,6 +10,11 @@ from cuarrow import col, compute
 from cuarrow.testing import assert_resource_contract
 
 
+class ArrowOf:
+    def __init__(self, column):
+        self.__arrow_c_device_array__ = column.__arrow_c_device_array__
+
+
 def test_resources_count_and_limit(device):
     pool = cuarrow.Pool(device, limit=4 << 20)
     tracking = cuarrow.Tracking(pool)
@@ -23,9 +28,15 @@ def test_resources_count_and_limit(device):
     assert (tracking.leak_report(), pool.trim(), pool.report().reserved_bytes) == (None, 2 << 20, 0)
 
 
-def test_the_packages_own_calls_keep_the_contract(device):
+def test_the_packages_own_calls_keep_the_contract(device, path):
     batch = cuarrow.record_batch(SAMPLE, out=cuarrow.Pool(device))
+    host = cuarrow.Pool(cuarrow.Device.host())
+    with cuarrow.Server(path, out=host) as server:
+        [received] = server.put("t", cuarrow.record_batch(SAMPLE, out=host)).open()
     for operation in (
+        lambda ctx, out: compute.evaluate(col("s") == pa.scalar("a"), batch, ctx=ctx, out=out),
+        lambda ctx, out: cuarrow.array(pa.array(["x" * 20], pa.string_view()), ctx=ctx, out=out),
+        lambda ctx, out: cuarrow.array(ArrowOf(received["s"]), ctx=ctx, out=out),
         lambda ctx, out: compute.filter(batch, np.array([True, False, True]), ctx=ctx, out=out),
         lambda ctx, out: {"rows": 3, "sum": [compute.evaluate(col("n") + 1, batch, ctx=ctx, out=out)]},
         lambda ctx, out: cuarrow.record_batch(pa.Table.from_batches([SAMPLE] * 2), ctx=ctx, out=out),

@@ -6,7 +6,7 @@ use std::ptr;
 
 use cuarrow::Result;
 use cuarrow::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use cuarrow::column::__private::{WritableArray, upload};
+use cuarrow::column::__private::{WritableArray, import_to_host};
 use cuarrow::column::ffi::ArrowDeviceArray;
 use cuarrow::prelude::*;
 
@@ -34,8 +34,11 @@ pub unsafe extern "C" fn cuarrow_upload(
     attempt(|| {
         let array = mem::replace(given(array, "array")?, FFI_ArrowArray::empty());
         let (field, ctx, out) = (field(schema)?, &given(ctx, "ctx")?.0, given(out, "out")?.resource());
-        // SAFETY: the caller passes an array of this type.
-        write(result, || export(&unsafe { upload(array.into(), field.data_type(), ctx, out) }?, ctx))
+        write(result, || {
+            // SAFETY: the caller passes an array of this type.
+            let array = unsafe { import_to_host(array.into(), field.data_type()) }?;
+            export(&DeviceArray::from_host(&array, ctx, out)?, ctx)
+        })
     })
 }
 

@@ -27,7 +27,7 @@ pub mod __private {
     pub use crate::array::{identity, mark_checked, unchecked};
     pub use crate::batch::{in_column, with_schema};
     pub use crate::ffi::array::{as_batch, as_struct};
-    pub use crate::ffi::import::upload;
+    pub use crate::ffi::import::import_to_host;
     pub use crate::ffi::schema::{export_field, field_of, import_field, schema_of};
     pub use crate::ffi::stream::{AnyStream, ArrowArrayStream};
     pub use crate::format::{check_encodable, decode_schema};

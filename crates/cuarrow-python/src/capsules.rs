@@ -5,10 +5,10 @@ use std::iter;
 use std::sync::Arc;
 
 use cuarrow::Result;
-use cuarrow::arrow::array::new_empty_array;
+use cuarrow::arrow::array::{ArrayRef, new_empty_array};
 use cuarrow::arrow::datatypes::{Field, FieldRef, SchemaRef};
 use cuarrow::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use cuarrow::column::__private::{AnyStream, ArrowArrayStream, export_field, import_field, upload};
+use cuarrow::column::__private::{AnyStream, ArrowArrayStream, export_field, import_field, import_to_host};
 use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
 use cuarrow::column::{DeviceArray, DeviceRecordBatch};
 use cuarrow::memory as core;
@@ -98,7 +98,8 @@ unsafe fn land(
     } else {
         settle(ctx.stream())?;
         // SAFETY: the caller's promise.
-        unsafe { upload(array, field.data_type(), &ctx, &output(&ctx, out)?) }?
+        let array = unsafe { import_to_host(array, field.data_type()) }?;
+        DeviceArray::from_host(&array, &ctx, &output(&ctx, out)?)?
     };
     Ok(Array::new(array, &field))
 }
@@ -110,15 +111,25 @@ pub fn import_array(
     ctx: Option<&ExecContext>,
     out: Option<&Resource>,
 ) -> Raises<Array> {
-    let field = Arc::new(read_field(schema)?);
-    // SAFETY: a capsule of either name holds that struct, for its consumer to move out.
-    let moved = unsafe {
-        let on_device = inside(array, c"arrow_device_array").map(|raw| ArrowDeviceArray::from_raw(raw));
-        on_device.or_else(|| inside(array, c"arrow_array").map(|raw| FFI_ArrowArray::from_raw(raw).into()))
-    };
-    let moved = moved.ok_or_else(|| invalid("it gave no capsule of an array"))?;
+    let (field, moved) = (Arc::new(read_field(schema)?), move_array(array)?);
     // SAFETY: its producer gave this type with it, and Arrow's arrays are immutable.
     detached(array.py(), || unsafe { land(moved, field, ctx, out) })
+}
+
+/// An array in CPU memory, where it lies.
+pub fn read_host_array(schema: &Bound<'_, PyAny>, array: &Bound<'_, PyAny>) -> Raises<ArrayRef> {
+    let (field, moved) = (read_field(schema)?, move_array(array)?);
+    // SAFETY: as in `import_array`.
+    detached(array.py(), || unsafe { import_to_host(moved, field.data_type()) })
+}
+
+fn move_array(capsule: &Bound<'_, PyAny>) -> Result<ArrowDeviceArray> {
+    // SAFETY: a capsule of either name holds that struct, for its consumer to move out.
+    let moved = unsafe {
+        let on_device = inside(capsule, c"arrow_device_array").map(|raw| ArrowDeviceArray::from_raw(raw));
+        on_device.or_else(|| inside(capsule, c"arrow_array").map(|raw| FFI_ArrowArray::from_raw(raw).into()))
+    };
+    moved.ok_or_else(|| invalid("it gave no capsule of an array"))
 }
 
 /// The arrays of another library's stream.

@@ -4,12 +4,11 @@
 
 use cuarrow::arrow::array::{BinaryArray, NullArray, Scalar};
 use cuarrow::compute as core;
-use cuarrow::memory::{Device, ExecContext};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyFloat, PyString};
 
-use crate::capsules::import_array;
+use crate::capsules::read_host_array;
 use crate::error::Raises;
 use crate::types::field_from;
 
@@ -61,8 +60,7 @@ fn operand(value: Any<'_, '_>) -> Raises<core::Expr> {
         let one = value.py().import("pyarrow")?.call_method1("array", ([value],))?;
         let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) =
             one.call_method0("__arrow_c_array__")?.extract()?;
-        let ctx = crate::device::ExecContext(ExecContext::for_thread(&Device::host())?);
-        core::lit(Scalar::new(import_array(&schema, &array, Some(&ctx), None)?.array.to_host(&ctx.0)?))
+        core::lit(Scalar::new(read_host_array(&schema, &array)?))
     })
 }
 

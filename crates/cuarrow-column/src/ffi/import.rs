@@ -5,11 +5,12 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use arrow_array::ArrayRef;
 use arrow_buffer::Buffer as HostBuffer;
 use arrow_schema::DataType;
 use bytes::Bytes;
 use cuarrow_memory::__private::{RawEvent, check_same_device, is_received};
-use cuarrow_memory::{Buffer, Device, Error, ErrorKind, Event, ExecContext, MemoryKind, Resource, Result};
+use cuarrow_memory::{Buffer, Device, Error, ErrorKind, Event, ExecContext, MemoryKind, Result};
 use smallvec::SmallVec;
 
 use super::array::{ArrowDeviceArray, Node};
@@ -39,35 +40,50 @@ pub(super) unsafe fn import(
     import.array(&import.root.array, data_type)
 }
 
-/// Validates an array in CPU memory, and uploads what its rows need.
+/// Validates an array in CPU memory, and presents what its rows need to arrow-rs. No resource is used.
 ///
 /// # Safety
 ///
 /// As [`ArrowDeviceArray::into_array`].
-pub unsafe fn upload(
-    array: ArrowDeviceArray,
-    data_type: &DataType,
-    ctx: &ExecContext,
-    out: &Resource,
-) -> Result<DeviceArray> {
+pub unsafe fn import_to_host(array: ArrowDeviceArray, data_type: &DataType) -> Result<ArrayRef> {
+    // SAFETY: the caller's promise.
+    let array = unsafe { import(array, data_type, &ExecContext::for_thread(&Device::host())?) }?;
+    // SAFETY: an import onto the host device is all of CPU memory.
+    let present = |buffer: &Buffer| unsafe { cpu_bytes(buffer) };
+    let checked = transfer::download(&[array], &mut Vec::new(), Landing::InPlace(&present));
+    Ok(checked.map_err(transfer::Failure::into_error)?.swap_remove(0))
+}
+
+/// Reads a buffer without a download, whose staging memory would not be the caller's. Another process's bytes are copied.
+///
+/// # Safety
+///
+/// It was imported from CPU memory, which has no event, and so was final when it was exported.
+unsafe fn cpu_bytes(buffer: &Buffer) -> Result<HostBuffer> {
     struct InPlace(Buffer);
     impl AsRef<[u8]> for InPlace {
         fn as_ref(&self) -> &[u8] {
-            // SAFETY: the buffer keeps this process's CPU memory, which was final when it was exported.
+            // SAFETY: the buffer keeps this process's CPU memory, which is final and not empty.
             unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.0.address()), self.0.len()) }
         }
     }
-    let host = ExecContext::for_thread(&Device::host())?;
-    // SAFETY: the caller's promise.
-    let array = unsafe { import(array, data_type, &host) }?;
-    let present = |buffer: &Buffer| -> Result<HostBuffer> {
-        Ok(match is_received(buffer) || buffer.is_empty() {
-            true => buffer.to_host(&host)?.into(),
-            false => Bytes::from_owner(InPlace(buffer.clone())).into(),
-        })
-    };
-    let checked = transfer::download(&[array], &mut Vec::new(), Landing::InPlace(&present));
-    DeviceArray::from_host(&checked.map_err(transfer::Failure::into_error)?[0], ctx, out)
+    if buffer.is_empty() {
+        return Ok(HostBuffer::default());
+    }
+    if !is_received(buffer) {
+        return Ok(Bytes::from_owner(InPlace(buffer.clone())).into());
+    }
+    let mut copy = Vec::<u8>::new();
+    copy.try_reserve_exact(buffer.len()).map_err(|cause| {
+        Error::new(ErrorKind::OutOfMemory, "cannot hold a copy of a received buffer").with_source(cause)
+    })?;
+    // SAFETY: the buffer keeps its bytes mapped, and the vector has room for them all.
+    unsafe {
+        copy.as_mut_ptr()
+            .copy_from_nonoverlapping(ptr::with_exposed_provenance(buffer.address()), buffer.len());
+        copy.set_len(buffer.len());
+    }
+    Ok(copy.into())
 }
 
 /// One import. Every node that it visits is reached from the root, which follows the specification.
@@ -191,17 +207,18 @@ impl Import<'_> {
         }
     }
 
-    /// Downloads signed integers of this width. A download works on CPU memory too, where some keep the sizes of views.
+    /// Reads signed integers of this width. A download works on CPU memory too, where some keep the sizes of views.
     fn sizes(&self, buffer: &Buffer, width: usize) -> Result<Vec<usize>> {
         let size = |bytes: &[u8]| match *bytes {
             [a, b, c, d] => i32::from_ne_bytes([a, b, c, d]).into(),
             _ => bytes.try_into().map_or(-1, i64::from_ne_bytes),
         };
-        buffer
-            .to_host(self.ctx)?
-            .chunks_exact(width)
-            .map(|bytes| unsigned(size(bytes), "the size of its data"))
-            .collect()
+        let bytes = match self.kind {
+            // SAFETY: the buffer is of this import.
+            MemoryKind::Host => unsafe { cpu_bytes(buffer) }?,
+            _ => buffer.to_host(self.ctx)?.into(),
+        };
+        bytes.chunks_exact(width).map(|bytes| unsigned(size(bytes), "the size of its data")).collect()
     }
 }
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::{mem, ptr, slice};
 
 use arrow_array::ffi::{FFI_ArrowArray, from_ffi_and_data_type};
-use cuarrow_column::__private::{WritableArray, upload};
+use cuarrow_column::__private::{WritableArray, import_to_host};
 use cuarrow_column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
 use cuarrow_memory::{BufferMut, Error, MemoryKind, Stream};
 use cuarrow_testing::Stall;
@@ -126,7 +126,8 @@ fn what_arrow_exports_is_uploaded(device: &Device) {
     for (array, offset, len) in samples() {
         let exported = FFI_ArrowArray::new(&array.slice(offset, len).to_data());
         // SAFETY: it has this type.
-        let uploaded = unsafe { upload(exported.into(), array.data_type(), &ctx, &out) }.unwrap();
+        let read = unsafe { import_to_host(exported.into(), array.data_type()) }.unwrap();
+        let uploaded = DeviceArray::from_host(&read, &ctx, &out).unwrap();
         assert_same(&uploaded.to_host(&ctx).unwrap(), &array.slice(offset, len));
     }
 }
@@ -270,11 +271,7 @@ fn bad_structs_are_refused_and_released(device: &Device) {
 
     let not_text = FFI_ArrowArray::new(&BinaryArray::from_vec(vec![b"\xff"]).to_data());
     // SAFETY: the types have one layout, and contents are checked.
-    assert_fails(
-        unsafe { upload(not_text.into(), &DataType::Utf8, &ctx, &out) },
-        ErrorKind::InvalidData,
-        "UTF8",
-    );
+    assert_fails(unsafe { import_to_host(not_text.into(), &DataType::Utf8) }, ErrorKind::InvalidData, "UTF8");
 }
 
 fn a_stream_gives_its_batches_and_then_its_error(device: &Device) {
