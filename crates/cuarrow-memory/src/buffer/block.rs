@@ -19,6 +19,7 @@ use crate::sync::Mutex;
 /// From this many readers on, each doubling forgets those that are gone.
 const READERS_BEFORE_PRUNING: usize = 8;
 
+/// It moves with each `BufferMut`, so what only frozen buffers need is kept out of it.
 pub(super) struct Block {
     pub(super) device: Device,
     pub(super) address: usize,
@@ -27,8 +28,6 @@ pub(super) struct Block {
     /// The streams, other than the home stream, that have asked for the address since the last write.
     /// When each finishes with it is read off its timeline once all borrows have ended.
     readers: Mutex<SmallVec<[Arc<Timeline>; 2]>>,
-    /// Borrowed streams among them, whose work counts only until their handles are dropped.
-    held: Mutex<Vec<Stream>>,
     /// How many leases there are on the block.
     pub(super) leases: AtomicUsize,
     /// When it was made, for audits.
@@ -52,8 +51,8 @@ pub(super) enum Origin {
 
 impl Block {
     pub(super) fn new(device: &Device, address: usize, len: usize, origin: Origin) -> Self {
-        let (readers, held, leases) = (Mutex::default(), Mutex::default(), AtomicUsize::new(0));
-        Self { device: device.clone(), address, len, origin, readers, held, leases, era: audit::era() }
+        let (readers, leases) = (Mutex::default(), AtomicUsize::new(0));
+        Self { device: device.clone(), address, len, origin, readers, leases, era: audit::era() }
     }
 
     pub(super) fn empty(device: &Device) -> Self {
@@ -124,19 +123,6 @@ impl Block {
             add_reader(&mut readers, stream.timeline());
         }
         Ok(())
-    }
-
-    /// Makes a reader's work count until the block is dropped.
-    pub(super) fn hold(&self, reader: &Stream) {
-        let mut held = self.held.lock();
-        if reader.is_borrowed() && held.iter().all(|other| other.id() != reader.id()) {
-            held.push(reader.clone());
-        }
-    }
-
-    /// Undoes [`Self::hold`]. The work queued so far still counts.
-    pub(super) fn let_go(&self) {
-        let _dropped_without_the_lock = mem::take(&mut *self.held.lock());
     }
 
     /// Orders `stream` after all that the readers have queued so far.

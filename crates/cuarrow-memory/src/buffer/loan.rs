@@ -1,6 +1,7 @@
 //! Lending a resource's memory to code that writes it by address, such as another library's allocator.
 
 use std::collections::BTreeMap;
+use std::mem;
 
 use super::{Buffer, BufferMut};
 use crate::device::Device;
@@ -79,15 +80,20 @@ impl Drop for Loan {
         // `base` outlives this, so nothing is freed under the lock.
         if !self.base.device().is_inherited() {
             LOANS.get().lock().remove(&self.base.address());
-            // A frozen buffer keeps the memory, but the borrower may now destroy its streams.
-            self.base.frozen.block.let_go();
+            // A frozen buffer keeps the memory, but the borrower may now destroy its streams. Their work so far counts.
+            let _dropped_without_the_lock = mem::take(&mut *self.base.frozen.held.lock());
         }
     }
 }
 
 /// As [`Buffer::ptr`], for code that goes on using the address and the stream without holding either.
 pub fn hold_for(buffer: &Buffer, stream: &Stream) -> Result<()> {
-    buffer.ptr(stream).map(|_| buffer.frozen.block.hold(stream))
+    buffer.ptr(stream)?;
+    let mut held = buffer.frozen.held.lock();
+    if stream.is_borrowed() && held.iter().all(|other| other.id() != stream.id()) {
+        held.push(stream.clone());
+    }
+    Ok(())
 }
 
 /// The memory of the loan in which these bytes lie.

@@ -29,6 +29,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::resource::{MemoryKind, Resource};
 use crate::stream::{Event, Stream};
+use crate::sync::Mutex;
 
 /// Immutable bytes on a device. Cloning and slicing copy nothing.
 ///
@@ -56,11 +57,17 @@ struct Frozen {
     /// Completes when the contents are final. `None` if they already were.
     written: Option<Event>,
     block: Block,
+    /// Borrowed streams among the readers, whose work counts only until their handles are dropped: so after `block`.
+    held: Mutex<Vec<Stream>>,
 }
 
 impl Buffer {
     fn new(block: Block, written: Option<Event>) -> Self {
-        Self { offset: 0, len: block.len, frozen: Arc::new(Frozen { written, block }) }
+        Self {
+            offset: 0,
+            len: block.len,
+            frozen: Arc::new(Frozen { written, block, held: Mutex::default() }),
+        }
     }
 
     /// A buffer of no bytes, on no resource.
