@@ -1,19 +1,22 @@
 //! Copies from the device to the host.
 
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 use std::{fmt, ptr, slice};
 
 use rustix::mm::{Advice, madvise};
 
-use super::staging::{Rounds, Span};
+use super::staging::{LARGE, ROUND, Rounds, Span};
 use super::{Buffer, BufferMut};
 use crate::context::ExecContext;
 use crate::error::{Error, ErrorKind, Result};
 use crate::profile::Profiled;
 use crate::resource::{MemoryKind, Resource};
-use crate::units::MIB;
 
-const HUGE_PAGE: usize = 2 * MIB;
+/// The most bytes between two buffers of one allocation that are fetched too, so that one copy brings both.
+const LARGEST_GAP: usize = 256;
+
+type Words = Vec<MaybeUninit<u128>>;
 
 /// Downloaded bytes, aligned for any of Arrow's types.
 pub struct HostBytes {
@@ -24,7 +27,7 @@ pub struct HostBytes {
 
 #[expect(dead_code, reason = "it is held, and read by address")]
 enum Memory {
-    Ordinary(Vec<MaybeUninit<u128>>),
+    Ordinary(Words),
     Pinned(Buffer),
 }
 
@@ -46,33 +49,38 @@ pub fn download(buffers: &[&Buffer], ctx: &ExecContext, pinned: Option<&Resource
     if let Some(pinned) = pinned {
         return straight(buffers, ctx, pinned);
     }
-    let mut memory = buffers.iter().map(|buffer| ordinary(buffer.len())).collect::<Result<Vec<_>>>()?;
-    let targets = buffers.iter().zip(&mut memory).map(|(&buffer, words)| {
-        // SAFETY: the words have room for the bytes, and neither needs to be initialised.
-        (buffer, unsafe { slice::from_raw_parts_mut(words.as_mut_ptr().cast(), buffer.len()) })
+    let mut rooms = buffers.iter().map(|buffer| ordinary(buffer.len())).collect::<Result<Vec<_>>>()?;
+    let targets = buffers.iter().zip(&mut rooms).map(|(&buffer, (words, start))| {
+        // SAFETY: from that start the words have room for the bytes, and neither needs to be initialised.
+        (buffer, unsafe {
+            slice::from_raw_parts_mut(words.as_mut_ptr().byte_add(*start).cast(), buffer.len())
+        })
     });
     through_staging(&mut targets.collect::<Vec<_>>(), ctx)?;
-    let bytes = |(buffer, words): (&&Buffer, Vec<MaybeUninit<u128>>)| HostBytes {
-        address: words.as_ptr().expose_provenance(),
+    let bytes = |(buffer, (words, start)): (&&Buffer, (Words, usize))| HostBytes {
+        address: words.as_ptr().expose_provenance() + start,
         len: buffer.len(),
         _memory: Memory::Ordinary(words),
     };
-    Ok(buffers.iter().zip(memory).map(bytes).collect())
+    Ok(buffers.iter().zip(rooms).map(bytes).collect())
 }
 
-/// Room for `len` bytes. It is left untouched, so that the threads that fill it share the faults on its pages.
-fn ordinary(len: usize) -> Result<Vec<MaybeUninit<u128>>> {
-    let mut words = Vec::<MaybeUninit<u128>>::new();
-    words.try_reserve_exact(len.div_ceil(16)).map_err(|cause| {
+/// Room for `len` bytes, and their offset in it. It is left untouched, so that the threads that fill it share the
+/// faults on its pages. A large one starts on a huge page, so that each round has its own.
+fn ordinary(len: usize) -> Result<(Words, usize)> {
+    let (mut words, slack) = (Words::new(), if len >= LARGE { ROUND } else { 0 });
+    words.try_reserve_exact(len.div_ceil(16) + slack / 16).map_err(|cause| {
         Error::new(ErrorKind::OutOfMemory, "cannot hold a download on the host").with_source(cause)
     })?;
-    if len >= 4 * HUGE_PAGE {
-        let skip = words.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
-        let whole_pages = (len - skip) / HUGE_PAGE * HUGE_PAGE;
-        // SAFETY: the pages lie within the allocation, and this advice changes no contents. It may be refused.
-        _ = unsafe { madvise(words.as_mut_ptr().byte_add(skip).cast(), whole_pages, Advice::LinuxHugepage) };
+    if slack == 0 {
+        return Ok((words, 0));
     }
-    Ok(words)
+    let start = words.as_ptr().addr().wrapping_neg() % ROUND;
+    // SAFETY: the pages lie within the allocation, and this advice changes no contents. It may be refused.
+    _ = unsafe {
+        madvise(words.as_mut_ptr().byte_add(start).cast(), len - len % ROUND, Advice::LinuxHugepage)
+    };
+    Ok((words, start))
 }
 
 fn straight(buffers: &[&Buffer], ctx: &ExecContext, pinned: &Resource) -> Result<Vec<HostBytes>> {
@@ -102,11 +110,26 @@ pub(super) fn through_staging(
 ) -> Result<()> {
     let _range = Profiled::new("download");
     let stream = ctx.stream();
-    let spans = pairs.iter_mut().map(|(source, target)| {
-        let (host, len) = (target.as_mut_ptr().expose_provenance(), source.len().min(target.len()));
-        Ok(Span { host, device: source.ptr(stream)?.address(), len, continues: false })
-    });
-    let rounds = Rounds::of(spans.collect::<Result<Vec<_>>>()?);
+    let (mut spans, mut last) = (Vec::with_capacity(pairs.len()), None::<(&Buffer, usize)>);
+    for (source, target) in pairs {
+        let (device, len) = (source.ptr(stream)?.address(), source.len().min(target.len()));
+        if len == 0 {
+            continue;
+        }
+        let gap = last.replace((source, device + len)).and_then(|(before, end)| {
+            device
+                .checked_sub(end)
+                .filter(|&gap| gap <= LARGEST_GAP && Arc::ptr_eq(&before.frozen, &source.frozen))
+        });
+        spans.extend(gap.map(|gap| Span { host: 0, device: device - gap, len: gap, continues: true }));
+        spans.push(Span {
+            host: target.as_mut_ptr().expose_provenance(),
+            device,
+            len,
+            continues: gap.is_some(),
+        });
+    }
+    let rounds = Rounds::of(spans);
     rounds.share(ctx, |stages| {
         // Each turn starts one round on the device, then empties the stage of the round before.
         let mut started = None;
@@ -124,7 +147,7 @@ pub(super) fn through_staging(
             if let Some(round) = std::mem::replace(&mut started, next) {
                 let stage = &stages[(turn - 1) % 2];
                 stage.idle.synchronize()?;
-                for (host, place) in round.on_host() {
+                for (host, place) in round.on_host().filter(|&(host, _)| host != 0) {
                     let staged = ptr::with_exposed_provenance::<u8>(stage.address + place.start);
                     // SAFETY: the device has written this part of the stage, and no other round has this target.
                     unsafe {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{panic, thread};
+use std::{mem, panic, thread};
 
 use super::BufferMut;
 use crate::context::ExecContext;
@@ -15,7 +15,10 @@ use crate::stream::Event;
 use crate::units::MIB;
 
 /// A thread stages this much at a time, twice over, so that its copy overlaps the device's.
-const ROUND: usize = 2 * MIB;
+/// It is also the size of a huge page.
+pub(super) const ROUND: usize = 2 * MIB;
+/// A span of this size starts a round, so that no two threads fault on one of its huge pages and both clear it.
+pub(super) const LARGE: usize = 4 * ROUND;
 /// Starting a thread takes about as long as a round does, so each needs several.
 const ROUNDS_A_THREAD: usize = 4;
 /// Enough to fill the bus.
@@ -23,7 +26,7 @@ const MOST_THREADS: usize = 12;
 
 /// Some bytes that go between the host and the device.
 pub(super) struct Span {
-    /// Zero, in an upload, for padding to be cleared.
+    /// Zero for padding, which an upload clears and a download skips.
     pub(super) host: usize,
     pub(super) device: usize,
     pub(super) len: usize,
@@ -73,20 +76,22 @@ pub(super) struct Rounds {
 
 impl Rounds {
     pub(super) fn of(spans: impl IntoIterator<Item = Span>) -> Self {
-        let mut rounds = Vec::<Round>::new();
+        let (mut rounds, mut round) = (Vec::new(), Round::default());
         for span in spans {
             let mut done = 0;
             while done < span.len {
-                let mut round = rounds.pop_if(|round| round.len < ROUND).unwrap_or_default();
+                if round.len == ROUND || round.len > 0 && done == 0 && span.len >= LARGE {
+                    rounds.push(mem::take(&mut round));
+                }
                 let (len, host) = (
                     (span.len - done).min(ROUND - round.len),
                     if span.host == 0 { 0 } else { span.host + done },
                 );
                 round.spans.push(Span { host, device: span.device + done, len, ..span });
                 (round.len, done) = (round.len + len, done + len);
-                rounds.push(round);
             }
         }
+        rounds.extend((round.len > 0).then_some(round));
         Self { rounds, next: AtomicUsize::new(0) }
     }
 
@@ -108,10 +113,10 @@ impl Rounds {
     ) -> Result<()> {
         static CORES: LazyLock<usize> =
             LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
-        let Some(first) = self.rounds.first() else { return Ok(()) };
+        let Some(longest) = self.rounds.iter().map(|round| round.len).max() else { return Ok(()) };
         let stage = |_| {
-            // SAFETY: each round writes the bytes that it then reads. No round is longer than the first.
-            let mut memory = unsafe { BufferMut::uninit(first.len, ctx, ctx.staging()) }?;
+            // SAFETY: each round writes the bytes that it then reads.
+            let mut memory = unsafe { BufferMut::uninit(longest, ctx, ctx.staging()) }?;
             let address = memory.ptr_mut(ctx.stream())?.address();
             Ok(Stage { _memory: memory, address, idle: ctx.stream().mark() })
         };

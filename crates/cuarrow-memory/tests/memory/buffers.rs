@@ -9,6 +9,7 @@ use crate::support::*;
 device_tests![
     bytes_come_back_from_the_device_at_every_size,
     many_buffers_cross_in_one_transfer,
+    slices_of_one_buffer_come_down_in_any_arrangement,
     ranges_outside_a_buffer_are_errors,
     empty_buffers_never_reach_a_resource,
     zeroed_memory_is_zero_when_it_is_reused,
@@ -60,6 +61,23 @@ fn many_buffers_cross_in_one_transfer(device: &Device) {
             assert!(joined.iter().zip(&sources).all(|(part, source)| part.to_host(&ctx).unwrap() == *source));
         }
     }
+}
+
+fn slices_of_one_buffer_come_down_in_any_arrangement(device: &Device) {
+    let ([ctx], bytes, mut random) = (contexts(device), random_bytes(48 * MIB), SmallRng::seed_from_u64(1));
+    let (whole, mut end, mut ranges) =
+        (Buffer::from_host(&bytes, &ctx, ctx.temp()).unwrap(), 1000, Vec::new());
+    // Each overlaps the one before, touches it, or leaves a gap that is or is not worth copying.
+    for index in 0..600 {
+        let start = end + [0, 299, 300, 301, 363, 556, 557][random.random_range(0..7)] - 300;
+        let len =
+            if index % 250 == 7 { 8 * MIB + index } else { [0, 1, 4097, 65_536][random.random_range(0..4)] };
+        end = (start + len).max(300);
+        ranges.push(start..start + len);
+    }
+    let slices: Vec<_> = ranges.iter().map(|range| whole.slice(range.start, range.len()).unwrap()).collect();
+    let copies = __private::download(&slices.iter().collect::<Vec<_>>(), &ctx, None).unwrap();
+    assert!(copies.iter().map(AsRef::as_ref).eq(ranges.into_iter().map(|range| &bytes[range])));
 }
 
 fn ranges_outside_a_buffer_are_errors(device: &Device) {
