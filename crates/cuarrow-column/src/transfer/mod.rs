@@ -2,6 +2,7 @@
 //!
 //! Both directions first make a [`Plan`] of the bytes that the rows need, then move them all at once.
 
+mod flat;
 mod plan;
 mod rebase;
 mod source;
@@ -15,6 +16,7 @@ use arrow_data::ArrayData;
 use arrow_schema::{DataType, FieldRef};
 use cuarrow_memory::{__private as memory, Buffer, Error, ErrorKind, ExecContext, Resource, Result};
 
+use self::flat::Flat;
 use self::plan::{Node, Piece, Plan};
 use crate::array::{DeviceArray, mark_checked};
 use crate::batch::in_column;
@@ -59,8 +61,12 @@ pub(crate) fn upload(
     for (index, array) in arrays.iter().enumerate() {
         check_type(array.data_type()).map_err(Failure::in_array(index))?;
     }
-    let data: Vec<_> = arrays.iter().map(|array| array.to_data()).collect();
-    let plan = Plan::of(&data, &[], Landing::Ordinary(ctx))?;
+    let flats: Vec<_> = arrays.iter().map(|&array| Flat::of(array)).collect();
+    let others = || (0..arrays.len()).filter(|&index| flats[index].is_none());
+    let among_all =
+        |failure: Failure| Failure { array: failure.array.and_then(|nth| others().nth(nth)), ..failure };
+    let data: Vec<_> = others().map(|index| arrays[index].to_data()).collect();
+    let plan = Plan::of(&data, &[], Landing::Ordinary(ctx)).map_err(among_all)?;
 
     let mut sources: Vec<&[u8]> = plan
         .pieces
@@ -76,11 +82,15 @@ pub(crate) fn upload(
         nulls
     };
     let null_counts: Vec<usize> = plan.nodes.iter().map(&mut null_count).collect();
-    // The nodes take the pieces in order.
+    sources.extend(flats.iter().flatten().flat_map(Flat::sources));
+    // The nodes take the pieces in order, and then the flat arrays theirs.
     let mut buffers = memory::upload(&sources, ctx, out)?.into_iter();
 
+    // SAFETY: arrow-rs's arrays are valid, and their parts are so too.
+    #[allow(unsafe_code)]
+    let build = |parts: Parts| parts.build().inspect(|array| unsafe { mark_checked(array) });
     let made = plan.assemble(|index, node, children| {
-        let parts = Parts {
+        build(Parts {
             data_type: node.data_type.clone(),
             offset: 0,
             len: node.len,
@@ -88,12 +98,16 @@ pub(crate) fn upload(
             validity: node.validity.and_then(|_| buffers.next()).filter(|_| null_counts[index] > 0),
             buffers: buffers.by_ref().take(node.buffers.len()).collect(),
             children,
-        };
-        // SAFETY: arrow-rs's arrays are valid, and the plan keeps them so.
-        #[allow(unsafe_code)]
-        parts.build().inspect(|array| unsafe { mark_checked(array) })
-    })?;
-    Ok(plan.roots(made).collect())
+        })
+    });
+    let (mut planned, mut all) = (plan.roots(made.map_err(among_all)?), Vec::with_capacity(arrays.len()));
+    for (index, flat) in flats.iter().enumerate() {
+        match flat {
+            Some(flat) => all.push(build(flat.parts(&mut buffers)).map_err(Failure::in_array(index))?),
+            None => all.extend(planned.next()),
+        }
+    }
+    Ok(all)
 }
 
 /// Where downloads go.

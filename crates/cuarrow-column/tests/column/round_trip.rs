@@ -4,6 +4,7 @@ use crate::support::*;
 
 device_tests![
     every_type_comes_back_equal,
+    a_sliced_batch_of_every_type_comes_back_equal,
     slices_on_the_device_equal_slices_on_the_host,
     a_slice_keeps_its_nulls_where_they_were,
     null_counts_are_exact_or_unknown,
@@ -25,6 +26,17 @@ fn every_type_comes_back_equal(device: &Device) {
         }
     }
     assert_eq!(out.usage().current_bytes, 0);
+}
+
+fn a_sliced_batch_of_every_type_comes_back_equal(device: &Device) {
+    let ((ctx, out), mut generator) = (setup(device), Generator::new(5).null_share(0.3));
+    let columns = data_types().into_iter().map(|data_type| ("c", generator.array(&data_type, 80)));
+    let batch = RecordBatch::try_from_iter(columns).unwrap();
+    for (offset, len) in [(0, 80), (16, 0), (8, 1), (24, 41), (3, 70), (72, 8)] {
+        let slice = batch.slice(offset, len);
+        let back = DeviceRecordBatch::from_host(&slice, &ctx, &out).unwrap().to_host(&ctx).unwrap();
+        back.columns().iter().zip(slice.columns()).for_each(|(back, sent)| assert_same(back, sent));
+    }
 }
 
 fn slices_on_the_device_equal_slices_on_the_host(device: &Device) {
