@@ -2,18 +2,9 @@ import os
 import subprocess
 
 import pytest
-from support import FLIGHTS
+from support import FLIGHTS, card
 
 import cuarrow
-
-
-def card():
-    try:
-        return cuarrow.Device.cuda(0)
-    except cuarrow.Error as error:
-        if os.environ.get("CUARROW_REQUIRE_GPU"):
-            raise
-        pytest.skip(f"needs a GPU: {error.kind}")
 
 
 @pytest.fixture

@@ -6,12 +6,24 @@ import time
 from pathlib import Path
 
 import pyarrow as pa
+import pytest
+
+import cuarrow
 
 ROOT = Path(__file__).parents[2]
 FLIGHTS = Path(os.environ.get("CUARROW_FLIGHTS", ROOT / "testdata/flights-january.parquet"))
 SAMPLE = pa.record_batch({"n": [1, None, 3], "s": ["a", "bc", None]})
 # numba-cuda 0.30 uses this name, which NumPy 2.5 has dropped.
 MEND_NUMBA = "import numpy; vars(numpy).setdefault('row_stack', numpy.vstack)"
+
+
+def card():
+    try:
+        return cuarrow.Device.cuda(0)
+    except cuarrow.Error as error:
+        if os.environ.get("CUARROW_REQUIRE_GPU"):
+            raise
+        pytest.skip(f"needs a GPU: {error.kind}")
 
 
 def eventually(holds):

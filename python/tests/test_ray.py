@@ -1,4 +1,4 @@
-"""A local cluster of two nodes, on the host device. Tickets never cross between them."""
+"""A local cluster of two nodes. Tickets never cross between them."""
 
 import os
 import secrets
@@ -7,7 +7,7 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import FLIGHTS, ROOT, decoded, eventually
+from support import FLIGHTS, ROOT, card, decoded, eventually
 
 import cuarrow
 
@@ -20,14 +20,17 @@ os.environ |= {
 ray = pytest.importorskip("ray")
 
 
-@pytest.fixture(scope="module")
-def example():
+@pytest.fixture(scope="module", params=["host", "cuda"])
+def example(request):
     from ray.cluster_utils import Cluster
 
+    device = card() if request.param == "cuda" else cuarrow.Device.host()
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "python/examples")
         patch.setenv("PYTHONPATH", str(ROOT / "python/examples"), prepend=":")
-        patch.setenv("CUARROW_DEVICE", "host")
+        patch.setenv("CUARROW_DEVICE", str(device))
+        # Both nodes use the one card, which Ray would hide from an actor that has not reserved it.
+        patch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
         cluster = Cluster()
         for name in "ab":
             small = {"num_cpus": 2, "object_store_memory": 100 << 20, "include_dashboard": False}
