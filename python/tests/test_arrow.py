@@ -1,8 +1,9 @@
-"""Arrow's PyCapsule interface, against pyarrow and nanoarrow."""
+"""Arrow's PyCapsule interface, against pyarrow, nanoarrow and Arrow C++."""
 
 import copy
 import os
 import pickle
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,16 @@ def test_gold_batches_come_back_equal(file, out):
         uploaded = cuarrow.record_batch(batch, out=out)
         assert_equal(on_host(uploaded), batch)
         assert_equal(on_host(uploaded.slice(1, 5)), batch.slice(1, 5))
+
+
+@pytest.mark.skipif("CUARROW_ARROW_PEER" not in os.environ or not GOLD_FILES, reason="needs Arrow C++")
+def test_gold_batches_pass_to_and_from_arrow_cpp_on_a_card(cuda):
+    # Arrow C++ says that a batch with no buffers is on the CPU.
+    files = [file for file in GOLD_FILES if "null_trivial" not in file.name]
+    libraries = f"{os.environ['CUARROW_C_PREFIX']}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    command = [os.environ["CUARROW_ARROW_PEER"], "device", *files]
+    said = subprocess.check_output(command, env={**os.environ, "LD_LIBRARY_PATH": libraries}, text=True)
+    assert said.splitlines() == [f"{file} {way} Arrow: OK" for file in files for way in ("to", "from")]
 
 
 @gold
