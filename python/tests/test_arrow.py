@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import SAMPLE, on_host, values
+from support import SAMPLE, on_host, run, values
 
 import cuarrow
 from cuarrow import compute
@@ -68,6 +68,16 @@ def test_pyarrow_reads_gold_batches_where_they_lie(file):
     for batch in gold_batches(file):
         read = pa.record_batch(cuarrow.record_batch(batch, out=cuarrow.Pool(cuarrow.Device.host())).slice(1))
         assert_equal(read, batch.slice(1))
+
+
+def test_an_export_with_no_buffers_is_on_the_cpu_whatever_the_default_device():
+    source = """
+        host = cuarrow.ExecContext(cuarrow.Device.host())
+        batch = cuarrow.record_batch({"n": pa.nulls(3)}, ctx=host)
+        [streamed] = cuarrow.record_batches(batch, ctx=host)
+        print(len(pa.array(batch["n"])), len(pa.record_batch(batch)), len(streamed))
+    """
+    assert run(source, device="cuda:99") == "3 3 3"
 
 
 def test_an_export_states_its_null_count_and_keeps_its_memory():

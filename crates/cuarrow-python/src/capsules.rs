@@ -50,6 +50,12 @@ fn check_understood(others: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
     }
 }
 
+/// Data with no buffers has no device. It takes its consumer's, or else the CPU, which every consumer can read.
+fn exporter(data: Option<&core::Device>, consumer: Option<&Stream>) -> Result<core::ExecContext> {
+    let device = data.or(consumer.map(|stream| stream.0.device())).cloned();
+    context(Some(&device.unwrap_or_else(core::Device::host)), None, None)
+}
+
 pub fn array_capsules<'py>(
     py: Python<'py>,
     (array, field): (&DeviceArray, &Field),
@@ -58,8 +64,11 @@ pub fn array_capsules<'py>(
 ) -> Raises<Pair<'py>> {
     check_understood(others)?;
     let exported = detached(py, || {
-        let ctx = context(array.device().or(stream.map(|stream| stream.0.device())), None, None)?;
-        ArrowDeviceArray::from_array(array, stream.map(|stream| &stream.0), &ctx)
+        ArrowDeviceArray::from_array(
+            array,
+            stream.map(|stream| &stream.0),
+            &exporter(array.device(), stream)?,
+        )
     })?;
     Ok((schema_capsule(py, field)?, PyCapsule::new_with_value(py, exported, c"arrow_device_array")?))
 }
@@ -72,7 +81,7 @@ pub fn stream_capsule<'py, I: Iterator<Item = Result<DeviceRecordBatch>> + Send 
     others: Option<&Bound<'py, PyDict>>,
 ) -> Raises<Bound<'py, PyCapsule>> {
     check_understood(others)?;
-    let ctx = detached(py, || context(device, None, None))?;
+    let ctx = detached(py, || exporter(device, stream))?;
     let exported =
         ArrowDeviceArrayStream::from_batches(schema, batches()?, stream.map(|stream| &stream.0), &ctx);
     Ok(PyCapsule::new_with_value(py, exported, c"arrow_device_array_stream")?)
