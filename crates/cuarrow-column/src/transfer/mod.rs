@@ -1,6 +1,7 @@
 //! Moving arrays between the host and a device.
 //!
 //! Both directions first make a [`Plan`] of the bytes that the rows need, then move them all at once.
+//! An upload leaves [`Flat`] arrays out of the plan, and moves their bytes with the rest.
 
 mod flat;
 mod plan;
