@@ -8,7 +8,7 @@ use cuarrow_memory::__private::Size;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use super::input::{Input, check_enough};
-use super::schema::{metadata_of, verify};
+use super::schema::{metadata_of, verify_footer};
 use crate::structure::invalid;
 
 /// Room for some three million columns, or ten million batches in a file.
@@ -123,7 +123,7 @@ impl<'a> Messages<'a> {
         let start = len - TAIL - footer_len;
         self.input.seek(start)?;
         let bytes = self.input.exactly(footer_len, "it", ctx)?.to_vec();
-        let footer = verify::<fb::Footer<'_>>(&bytes)?;
+        let footer = verify_footer(&bytes)?;
         let place = |block: &fb::Block| {
             let place = usize::try_from(block.offset()).ok().filter(|&place| place < start);
             place.ok_or_else(|| {
@@ -143,7 +143,7 @@ impl<'a> Messages<'a> {
         let (rest, tail) = rest.split_at(rest.len().saturating_sub(TAIL));
         let len = footer_len(tail)?;
         check_enough(len, rest.len(), "it")?;
-        let footer = verify::<fb::Footer<'_>>(&rest[rest.len() - len..])?;
+        let footer = verify_footer(&rest[rest.len() - len..])?;
         if blocks(footer).count() + 1 != count {
             return Err(invalid(
                 "it lists other messages than the file has, so the file must be read with seeking",

@@ -15,7 +15,7 @@ use super::decode::Walk;
 use super::dictionaries::{Declared, Dictionaries, declare};
 use super::framing::Messages;
 use super::input::{Input, Source};
-use super::schema::{Shape, check_encodable, metadata_of, schema_of, verify};
+use super::schema::{Shape, check_encodable, metadata_of, schema_of, verify_footer, verify_message};
 use crate::batch::{DeviceRecordBatch, in_column};
 use crate::structure::{invalid, unsigned};
 
@@ -126,8 +126,9 @@ impl IpcReaderBuilder {
         let (mut messages, footer) = Messages::open(Input::new(source)?, ctx)?;
         let mut ahead = None;
         let found = match &footer {
-            Some(footer) => described(verify::<fb::Footer<'_>>(footer)?.schema())
-                .map_err(|error| error.context("the footer"))?,
+            Some(footer) => {
+                described(verify_footer(footer)?.schema()).map_err(|error| error.context("the footer"))?
+            }
             None => {
                 first_schema(&mut messages, &mut ahead, ctx).map_err(|error| at(messages.start, error))?
             }
@@ -276,7 +277,7 @@ fn at(start: usize, error: Error) -> Error {
 }
 
 fn message_of(metadata: &[u8]) -> Result<fb::Message<'_>> {
-    let message = verify::<fb::Message<'_>>(metadata)?;
+    let message = verify_message(metadata)?;
     match message.version() {
         fb::MetadataVersion::V4 | fb::MetadataVersion::V5 => Ok(message),
         other => Err(Error::new(

@@ -5,28 +5,41 @@ use std::collections::HashMap;
 use arrow_ipc as fb;
 use arrow_schema::{DataType, Schema};
 use cuarrow_memory::{Error, ErrorKind, Result};
-use flatbuffers::{Follow, ForwardsUOffset, InvalidFlatbuffer, Vector, Verifiable, VerifierOptions};
 
 use crate::batch::in_column;
 use crate::layout::{MAX_DEPTH, check_depth, check_type, child_types};
 use crate::structure::invalid;
 
-/// Checks a FlatBuffer, and returns its root.
-pub(super) fn verify<'a, T: Follow<'a> + Verifiable + 'a>(bytes: &'a [u8]) -> Result<T::Inner> {
-    // Tables can be referred to many times over, so these bound the work as well as the size.
-    let limits = VerifierOptions {
-        max_depth: MAX_DEPTH + 8,
-        max_tables: bytes.len() / 4,
-        max_apparent_size: 16 * bytes.len(),
-        ..VerifierOptions::default()
-    };
-    flatbuffers::root_with_opts::<T>(&limits, bytes).or_else(|cause| {
-        check_depth(if cause == InvalidFlatbuffer::DepthLimitReached { usize::MAX } else { 0 })?;
-        Err(invalid(format!(
-            "its metadata is malformed: {}",
-            cause.to_string().lines().next().unwrap_or_default()
-        )))
-    })
+/// Defines functions that check a FlatBuffer and return its root. They name no type of the `flatbuffers` crate, whose
+/// major version is arrow-ipc's to change.
+macro_rules! verifiers {
+    ($($name:ident: $table:ident = $root:ident;)+) => {$(
+        pub(super) fn $name(bytes: &[u8]) -> Result<fb::$table<'_>> {
+            let mut limits = default_options(fb::$root);
+            // Tables can be referred to many times over, so these bound the work as well as the size.
+            limits.max_depth = MAX_DEPTH + 8;
+            limits.max_tables = bytes.len() / 4;
+            limits.max_apparent_size = 16 * bytes.len();
+            fb::$root(&limits, bytes).or_else(|cause| {
+                check_depth(if format!("{cause:?}") == "DepthLimitReached" { usize::MAX } else { 0 })?;
+                Err(invalid(format!(
+                    "its metadata is malformed: {}",
+                    cause.to_string().lines().next().unwrap_or_default()
+                )))
+            })
+        }
+    )+};
+}
+
+verifiers! {
+    verify_footer: Footer = root_as_footer_with_opts;
+    verify_message: Message = root_as_message_with_opts;
+    verify_schema: Schema = root_as_schema_with_opts;
+}
+
+/// The default of whichever type `verify` takes as its options.
+fn default_options<'a, Options: Default, Root>(_verify: impl Fn(&Options, &'a [u8]) -> Root) -> Options {
+    Options::default()
 }
 
 pub(super) fn schema_of(table: fb::Schema<'_>) -> Result<Schema> {
@@ -43,7 +56,7 @@ pub(super) fn schema_of(table: fb::Schema<'_>) -> Result<Schema> {
 
 /// Reads a bare `Schema` table.
 pub fn decode_schema(bytes: &[u8]) -> Result<Schema> {
-    schema_of(verify::<fb::Schema<'_>>(bytes)?)
+    schema_of(verify_schema(bytes)?)
 }
 
 /// Checks that Arrow's metadata can describe a schema.
@@ -67,8 +80,8 @@ fn check_fields(schema: &Schema, check: impl Fn(&DataType) -> Result<()>) -> Res
         .try_for_each(|field| check(field.data_type()).map_err(|error| in_column(field, error)))
 }
 
-pub(super) fn metadata_of(
-    pairs: Option<Vector<'_, ForwardsUOffset<fb::KeyValue<'_>>>>,
+pub(super) fn metadata_of<'a>(
+    pairs: Option<impl IntoIterator<Item = fb::KeyValue<'a>>>,
 ) -> HashMap<String, String> {
     pairs.into_iter().flatten().filter_map(|pair| Some((pair.key()?.into(), pair.value()?.into()))).collect()
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use arrow_ipc as fb;
 use arrow_ipc::convert::IpcSchemaEncoder;
 use arrow_ipc::writer::DictionaryTracker;
-use arrow_schema::{DataType, SchemaRef};
+use arrow_schema::{DataType, Schema, SchemaRef};
 use cuarrow_column::__private::{
     Extent, Layout, Location, check_encodable, child_types, in_column, with_schema,
 };
@@ -13,11 +13,35 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_compute::__private::compact_around_dictionaries;
 use cuarrow_compute::null_count;
 use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, Resource, Result};
-use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, WIPOffset};
 
 /// Of each body and each buffer, as Arrow recommends.
 const ALIGNMENT: usize = 64;
 const CONTINUATION: [u8; 4] = [0xff; 4];
+
+/// An empty builder of arrow-ipc's `flatbuffers`. That crate's major version may not be ours, so no code here names its types.
+macro_rules! builder {
+    () => {{
+        let mut builder = IpcSchemaEncoder::new().schema_to_fb(&Schema::empty());
+        builder.reset();
+        builder
+    }};
+}
+
+/// Wraps a table in a `Message`, and gives the builder's finished bytes.
+macro_rules! message {
+    ($builder:ident, $kind:expr, $header:expr, $body_len:expr) => {{
+        let arguments = fb::MessageArgs {
+            version: fb::MetadataVersion::V5,
+            header_type: $kind,
+            header: Some($header),
+            bodyLength: $body_len as i64,
+            custom_metadata: None,
+        };
+        let message = fb::Message::create(&mut $builder, &arguments);
+        $builder.finish(message, None);
+        $builder.finished_data()
+    }};
+}
 
 /// Messages, as the pieces that they will be made of.
 #[derive(Debug, Default)]
@@ -49,11 +73,11 @@ impl Encoded {
     ) -> Result<Self> {
         check_encodable(schema)?;
         let (mut encoded, mut builder, mut ids) =
-            (Self::default(), FlatBufferBuilder::new(), DictionaryTracker::new(false));
+            (Self::default(), builder!(), DictionaryTracker::new(false));
         let table = IpcSchemaEncoder::new()
             .with_dictionary_tracker(&mut ids)
             .schema_to_fb_offset(&mut builder, schema);
-        encoded.message(builder, fb::MessageHeader::Schema, table.as_union_value(), 0);
+        encoded.frame(message!(builder, fb::MessageHeader::Schema, table.as_union_value(), 0));
         for (index, batch) in batches.into_iter().enumerate() {
             with_schema(batch, schema)
                 .and_then(|batch| encoded.add_batch(&batch, ctx))
@@ -171,7 +195,7 @@ impl Encoded {
 
     /// Adds a batch, or the dictionary with an id.
     fn add_body(&mut self, body: Body, rows: usize, id: Option<i64>) {
-        let (mut builder, mut len) = (FlatBufferBuilder::new(), 0);
+        let (mut builder, mut len) = (builder!(), 0);
         let place = |buffer: &Option<Buffer>| {
             let place = fb::Buffer::new(len as i64, buffer.as_ref().map_or(0, Buffer::len) as i64);
             len += (place.length() as usize).next_multiple_of(ALIGNMENT);
@@ -197,32 +221,13 @@ impl Encoded {
             }
             None => (fb::MessageHeader::RecordBatch, batch.as_union_value()),
         };
-        self.message(builder, kind, header, len);
+        self.frame(message!(builder, kind, header, len));
         let placed = places
             .iter()
             .zip(body.buffers)
             .filter_map(|(place, buffer)| Some((self.size + place.offset() as usize, buffer?)));
         self.buffers.extend(placed);
         self.size += len;
-    }
-
-    fn message(
-        &mut self,
-        mut builder: FlatBufferBuilder<'_>,
-        kind: fb::MessageHeader,
-        header: WIPOffset<UnionWIPOffset>,
-        body_len: usize,
-    ) {
-        let message = fb::MessageArgs {
-            version: fb::MetadataVersion::V5,
-            header_type: kind,
-            header: Some(header),
-            bodyLength: body_len as i64,
-            custom_metadata: None,
-        };
-        let message = fb::Message::create(&mut builder, &message);
-        builder.finish(message, None);
-        self.frame(builder.finished_data());
     }
 
     /// Adds metadata, padded so that the body after it is aligned. An empty frame ends a stream.

@@ -5,9 +5,8 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUresult};
-
 use super::driver::{self, check};
+use super::sys::{self, CUcontext, CUdevice, CUresult};
 use crate::backend::Properties;
 use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::fork::Generation;
@@ -61,7 +60,7 @@ impl Context {
         self.generation.check()?;
         self.check()?;
         if TO_RELAX.replace(false) {
-            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            let mut mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
             // SAFETY: the pointer is to a local.
             let exchanged = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
             log_on_error(check("cuThreadExchangeStreamCaptureMode", exchanged));
@@ -87,7 +86,7 @@ impl Context {
         let mut result = None;
         self.call("a callback", || {
             result = Some(work());
-            CUresult::CUDA_SUCCESS
+            sys::CUDA_SUCCESS
         })?;
         Ok(result.expect("a call that succeeds has been made"))
     }
@@ -96,20 +95,20 @@ impl Context {
     pub(super) fn query(&self, name: &str, query: impl FnOnce() -> CUresult) -> Result<bool> {
         let mut ready = true;
         self.call(name, || match query() {
-            CUresult::CUDA_ERROR_NOT_READY => {
+            sys::CUDA_ERROR_NOT_READY => {
                 ready = false;
-                CUresult::CUDA_SUCCESS
+                sys::CUDA_SUCCESS
             }
             status => status,
         })?;
         Ok(ready)
     }
 
-    pub(super) fn supports(&self, attribute: CUdevice_attribute) -> Result<bool> {
+    pub(super) fn supports(&self, attribute: u32) -> Result<bool> {
         Ok(self.attribute(attribute)? != 0)
     }
 
-    pub(super) fn attribute(&self, attribute: CUdevice_attribute) -> Result<c_int> {
+    pub(super) fn attribute(&self, attribute: u32) -> Result<c_int> {
         let mut value = 0;
         // SAFETY: the pointer is to a local.
         self.call("cuDeviceGetAttribute", || unsafe {

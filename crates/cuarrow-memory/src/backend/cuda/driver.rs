@@ -4,7 +4,9 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUdevice, CUresult};
+use libloading::Library;
+
+use super::sys::{self, CUdevice, CUresult};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork::Generation;
@@ -24,10 +26,13 @@ pub(super) fn start() -> Result<usize> {
 
 fn initialise() -> Result<usize> {
     let unavailable = |message: String| Error::new(ErrorKind::DeviceUnavailable, message);
-    // SAFETY: the name is a C string. The library stays loaded, as cudarc is about to load it for good.
-    if unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }.is_null() {
-        return Err(unavailable("no NVIDIA driver: libcuda.so.1 cannot be loaded".into()));
-    }
+    // SAFETY: this is the driver's library, which any thread may load.
+    let library = unsafe { Library::new("libcuda.so.1") }
+        .map_err(|_| unavailable("no NVIDIA driver: libcuda.so.1 cannot be loaded".into()))?;
+    // SAFETY: as above.
+    unsafe { sys::load(library) }.map_err(|cause| {
+        unavailable("the driver is too old, and CUDA 12.0 is needed".into()).with_source(cause)
+    })?;
     let (mut version, mut cards) = (0, 0);
     // SAFETY: every driver has this call, and it needs no initialisation.
     check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&mut version) })
@@ -60,10 +65,10 @@ pub(super) fn card(ordinal: usize) -> Result<CUdevice> {
 }
 
 pub(super) fn uuid(card: CUdevice) -> Result<[u8; 16]> {
-    let mut uuid = sys::CUuuid { bytes: [0; 16] };
+    let mut uuid = [0; 16];
     // SAFETY: the pointer is to a local. This version of the call tells MIG instances apart.
     check("cuDeviceGetUuid", unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, card) })?;
-    Ok(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
+    Ok(uuid)
 }
 
 pub(crate) fn visible_uuids() -> Result<Vec<[u8; 16]>> {
@@ -71,7 +76,7 @@ pub(crate) fn visible_uuids() -> Result<Vec<[u8; 16]>> {
 }
 
 pub(super) fn check(call: &str, status: CUresult) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(call, status)) }
+    if status == sys::CUDA_SUCCESS { Ok(()) } else { Err(failure(call, status)) }
 }
 
 #[cold]
@@ -82,19 +87,16 @@ fn failure(call: &str, status: CUresult) -> Error {
         let _ = sys::cuGetErrorString(status, &mut text);
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
-    let code = status as u32;
-    // cudarc tries `libcuda.so` first, which the toolkit's stub is called.
     let advice = match status {
-        CUresult::CUDA_ERROR_STUB_LIBRARY => ": take the toolkit's `stubs` folder off LD_LIBRARY_PATH",
+        sys::CUDA_ERROR_STUB_LIBRARY => ": take the toolkit's `stubs` folder off LD_LIBRARY_PATH",
         _ => "",
     };
     Error::new(
-        kind_of(code),
-        format!("{call} failed: {} (CUDA error {code}){advice}", text.to_string_lossy()),
+        kind_of(status),
+        format!("{call} failed: {} (CUDA error {status}){advice}", text.to_string_lossy()),
     )
 }
 
-/// By number, because some of these codes have no name in older toolkits' bindings.
 fn kind_of(code: u32) -> ErrorKind {
     match code {
         2 => ErrorKind::OutOfMemory,
@@ -111,7 +113,7 @@ mod tests {
 
     #[test]
     fn only_sticky_errors_lose_the_device() {
-        use CUresult::*;
+        use cudarc::driver::sys::CUresult::*;
         let kind = |status| kind_of(status as u32);
         for sticky in [
             CUDA_ERROR_ILLEGAL_ADDRESS,

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use cudarc::driver::sys;
-
 use super::Context;
+use super::sys;
 use crate::error::Result;
 
 impl Context {
@@ -17,10 +16,10 @@ impl Context {
     }
 
     pub(crate) fn export_handle(&self, address: usize) -> Result<[u8; 64]> {
-        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        let mut handle = sys::CUipcMemHandle([0; 64]);
         // SAFETY: the pointer is to a local.
         self.call("cuIpcGetMemHandle", || unsafe { sys::cuIpcGetMemHandle(&mut handle, address as u64) })?;
-        Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
+        Ok(handle.0)
     }
 
     /// Maps another process's allocation. The driver counts how often, and gives the same address each time.
@@ -29,9 +28,8 @@ impl Context {
     ///
     /// The handle is one that a driver made.
     pub(crate) unsafe fn open_handle(&self, handle: &[u8; 64]) -> Result<usize> {
-        let handle =
-            sys::CUipcMemHandle { reserved: handle.map(|byte| std::ffi::c_char::from_ne_bytes([byte])) };
-        let (mut address, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+        let handle = sys::CUipcMemHandle(*handle);
+        let (mut address, flags) = (0, sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
         // SAFETY: the pointer is to a local, and the caller vouches for the handle.
         self.call("cuIpcOpenMemHandle", || unsafe {
             sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags)

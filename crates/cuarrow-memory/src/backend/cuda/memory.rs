@@ -2,17 +2,16 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::{mem, ptr};
+use std::ptr;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUmemAccess_flags, CUmemAllocationHandleType};
+use super::sys;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::Context;
 use crate::error::{Error, ErrorKind, IoContext, Result, log_on_error};
 use crate::resource::MemoryKind;
 
-const DESCRIPTOR: CUmemAllocationHandleType =
-    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const DESCRIPTOR: u32 = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// A handle to device memory, which lasts while any process has it mapped, open or held like this.
 pub(crate) struct Physical {
@@ -22,13 +21,11 @@ pub(crate) struct Physical {
 
 impl Context {
     pub(super) fn location(&self) -> sys::CUmemLocation {
-        let fields: [c_int; 2] = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int, self.card];
-        // SAFETY: the struct is a type and a device in every toolkit; from 13.2 the device is inside a union.
-        unsafe { mem::transmute::<[c_int; 2], sys::CUmemLocation>(fields) }
+        sys::CUmemLocation { kind: sys::CU_MEM_LOCATION_TYPE_DEVICE, id: self.card }
     }
 
     fn can_share(&self) -> Result<bool> {
-        self.supports(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)
+        self.supports(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)
     }
 
     pub(crate) fn reserve(&self, len: usize) -> Result<usize> {
@@ -44,19 +41,18 @@ impl Context {
     }
 
     pub(crate) unsafe fn map_new(&'static self, address: usize, len: usize) -> Result<Physical> {
-        // SAFETY: all zeros is a valid value of this C struct.
-        let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
-        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties.location = self.location();
-        if self.can_share()? {
-            properties.requestedHandleTypes = DESCRIPTOR;
-        }
+        let properties = sys::CUmemAllocationProp {
+            kind: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handle_types: if self.can_share()? { DESCRIPTOR } else { 0 },
+            location: self.location(),
+            ..Default::default()
+        };
         let mut handle = 0;
         // SAFETY: the pointers are to locals.
         self.call("cuMemCreate", || unsafe { sys::cuMemCreate(&mut handle, len, &properties, 0) })?;
         let physical = Physical { context: self, handle };
         // SAFETY: the caller's promise.
-        unsafe { physical.map(address, len, CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE) }?;
+        unsafe { physical.map(address, len, sys::CU_MEM_ACCESS_FLAGS_PROT_READWRITE) }?;
         Ok(physical)
     }
 
@@ -73,7 +69,7 @@ impl Context {
         self.call("cuMemImportFromShareableHandle", import)?;
         let physical = Physical { context: self, handle };
         // SAFETY: the caller's promise. The mapping keeps the memory once the handle is released.
-        unsafe { physical.map(address, len, CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ) }
+        unsafe { physical.map(address, len, sys::CU_MEM_ACCESS_FLAGS_PROT_READ) }
     }
 
     pub(crate) unsafe fn unmap(&self, address: usize, len: usize) -> Result<()> {
@@ -88,12 +84,11 @@ impl Context {
     }
 
     pub(crate) fn is_pinned(&self, bytes: &[u8]) -> bool {
-        use sys::CUpointer_attribute::*;
         let (address, mut kind, mut start, mut len) = (bytes.as_ptr().addr(), 0_u32, 0_usize, 0_usize);
         let mut wanted = [
-            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            sys::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            sys::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         ];
         let mut answers = [(&raw mut kind).cast(), (&raw mut start).cast(), (&raw mut len).cast()];
         // SAFETY: each answer is a local of its attribute's size. Memory that the driver does not know gives zeros.
@@ -101,16 +96,15 @@ impl Context {
             sys::cuPointerGetAttributes(3, wanted.as_mut_ptr(), answers.as_mut_ptr(), address as u64)
         };
         self.call("cuPointerGetAttributes", ask).is_ok()
-            && kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
+            && kind == sys::CU_MEMORYTYPE_HOST
             && start <= address
             && address + bytes.len() <= start + len
     }
 
     /// The card for which the memory at an address was allocated, if the driver knows it.
     pub(crate) fn ordinal_at(&self, address: usize) -> Result<Option<usize>> {
-        use sys::CUpointer_attribute::*;
         let (mut kind, mut ordinal) = (0_u32, -1_i32);
-        let mut wanted = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
+        let mut wanted = [sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
         let mut answers = [(&raw mut kind).cast(), (&raw mut ordinal).cast()];
         // SAFETY: each answer is a local of its attribute's size. Memory that the driver does not know has no type.
         let ask = || unsafe {
@@ -128,7 +122,7 @@ impl Context {
                 self.call("cuMemAlloc", || unsafe { sys::cuMemAlloc_v2(&mut address, len) })?
             }
             MemoryKind::Managed => {
-                let flags = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+                let flags = sys::CU_MEM_ATTACH_GLOBAL;
                 // SAFETY: the pointer is to a local.
                 self.call("cuMemAllocManaged", || unsafe {
                     sys::cuMemAllocManaged(&mut address, len, flags)
@@ -162,7 +156,7 @@ impl Context {
 }
 
 impl Physical {
-    unsafe fn map(&self, address: usize, len: usize, flags: CUmemAccess_flags) -> Result<()> {
+    unsafe fn map(&self, address: usize, len: usize, flags: u32) -> Result<()> {
         let context = self.context;
         // SAFETY: the caller owns the reserved range. The driver refuses a length beyond the memory's own.
         context.call("cuMemMap", || unsafe { sys::cuMemMap(address as u64, len, 0, self.handle, 0) })?;

@@ -1,7 +1,4 @@
 //! The only code that calls the CUDA driver.
-//!
-//! cudarc panics when the driver or one of its symbols is missing, so [`driver::start`] checks for a
-//! driver of CUDA 12.0 or later first, and only calls that 12.0 has are made through cudarc.
 
 mod context;
 mod driver;
@@ -11,6 +8,7 @@ mod memory;
 mod module;
 mod queue;
 mod stream_pool;
+mod sys;
 
 pub(crate) use context::Context;
 pub use context::start_background_thread;

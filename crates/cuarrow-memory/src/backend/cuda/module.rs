@@ -3,9 +3,8 @@
 use std::ffi::{CStr, c_void};
 use std::{fmt, ptr};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction};
-
 use super::Context;
+use super::sys::{self, CUfunction};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::stream::Stream;
@@ -55,15 +54,14 @@ fn context_of(device: &Device) -> Result<&'static Context> {
 impl Card {
     /// Asks the driver. Fails on the host device.
     pub fn of(device: &Device) -> Result<Self> {
-        use CUdevice_attribute::*;
         let (context, mut version) = (context_of(device)?, 0);
         let read = |attribute| context.attribute(attribute).map(|value| value as u32);
         // SAFETY: the pointer is to a local.
         context.call("cuDriverGetVersion", || unsafe { sys::cuDriverGetVersion(&mut version) })?;
         Ok(Self {
-            architecture: 10 * read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                + read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            multiprocessors: read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            architecture: 10 * read(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + read(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            multiprocessors: read(sys::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             driver_major: version as u32 / 1000,
         })
     }
@@ -82,10 +80,7 @@ impl Function {
         // SAFETY: the words have room for the bytes.
         unsafe { ptr::copy_nonoverlapping(image.as_ptr(), aligned.as_mut_ptr().cast(), image.len()) };
         let (mut module, mut raw, mut log) = (ptr::null_mut(), ptr::null_mut(), [0_u8; 4096]);
-        let mut options = [
-            sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
-            sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-        ];
+        let mut options = [sys::CU_JIT_ERROR_LOG_BUFFER, sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast::<c_void>(), ptr::without_provenance_mut(log.len())];
         // SAFETY: the caller vouches for the image. The two options describe `log`, whose size travels as a pointer.
         let load = || unsafe {
@@ -101,7 +96,7 @@ impl Function {
             Ok(log) if !log.is_empty() => error.context(log.to_string_lossy().trim()),
             _ => error,
         })?;
-        let mut status = sys::CUresult::CUDA_SUCCESS;
+        let mut status = sys::CUDA_SUCCESS;
         let found = context.call("cuModuleGetFunction", || {
             // SAFETY: the module was just loaded, the name is a C string, and the pointer is to a local.
             status = unsafe { sys::cuModuleGetFunction(&mut raw, module, name.as_ptr()) };
@@ -111,7 +106,7 @@ impl Function {
             // SAFETY: nothing of the module has been launched.
             log_on_error(context.call("cuModuleUnload", || unsafe { sys::cuModuleUnload(module) }));
             let missing = Error::invalid(format!("there is no `extern \"C\" __global__` function {name:?}"));
-            return Err(if status == sys::CUresult::CUDA_ERROR_NOT_FOUND { missing } else { error });
+            return Err(if status == sys::CUDA_ERROR_NOT_FOUND { missing } else { error });
         }
         Ok(Self { device: device.clone(), raw })
     }

@@ -3,9 +3,8 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream, CUstream_flags};
-
 use super::Context;
+use super::sys::{self, CUevent, CUstream};
 use crate::error::{Error, ErrorKind, Result, log_on_error};
 
 /// `CU_STREAM_LEGACY`, which a null handle also means.
@@ -37,7 +36,7 @@ unsafe impl Sync for Fence {}
 impl Queue {
     pub(crate) fn new(context: &'static Context) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let flags = sys::CU_STREAM_NON_BLOCKING;
         // SAFETY: the pointer is to a local.
         context.call("cuStreamCreate", || unsafe { sys::cuStreamCreate(&mut raw, flags) })?;
         Ok(Self { context, raw, owner: None })
@@ -55,7 +54,7 @@ impl Queue {
                     "the per-thread default stream is a different stream on each thread",
                 ));
             }
-            _ => raw.cast(),
+            _ => raw,
         };
         let mut theirs = ptr::null_mut();
         // SAFETY: the caller vouches for the stream, and the pointer is to a local.
@@ -68,7 +67,7 @@ impl Queue {
     }
 
     pub(crate) fn as_raw(&self) -> *mut c_void {
-        self.raw.cast()
+        self.raw
     }
 
     pub(crate) fn record(&self, spare: Option<Fence>) -> Result<Fence> {
@@ -80,7 +79,7 @@ impl Queue {
 
     pub(crate) fn wait(&self, fence: &Fence) -> Result<()> {
         // SAFETY: the fence keeps its event alive.
-        unsafe { self.wait_raw(fence.raw.cast()) }
+        unsafe { self.wait_raw(fence.raw) }
     }
 
     /// # Safety
@@ -88,8 +87,7 @@ impl Queue {
     /// `event` is a `CUevent`.
     pub(crate) unsafe fn wait_raw(&self, event: *mut c_void) -> Result<()> {
         // SAFETY: both handles are alive. The wait is for the event's present record, whatever happens to it later.
-        self.context
-            .call("cuStreamWaitEvent", || unsafe { sys::cuStreamWaitEvent(self.raw, event.cast(), 0) })
+        self.context.call("cuStreamWaitEvent", || unsafe { sys::cuStreamWaitEvent(self.raw, event, 0) })
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
@@ -123,7 +121,7 @@ impl Queue {
         }
         let callback: *mut Callback = Box::into_raw(Box::new(callback));
         // SAFETY: the stream is alive, and `run` takes over the box.
-        let launch = || unsafe { sys::cuLaunchHostFunc(self.raw, Some(run), callback.cast()) };
+        let launch = || unsafe { sys::cuLaunchHostFunc(self.raw, run, callback.cast()) };
         // SAFETY: nothing was queued, so the box is still ours.
         self.context
             .call("cuLaunchHostFunc", launch)
@@ -145,7 +143,7 @@ impl Drop for Queue {
 impl Fence {
     fn new(context: &'static Context) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        let flags = sys::CU_EVENT_DISABLE_TIMING;
         // SAFETY: the pointer is to a local.
         context.call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut raw, flags) })?;
         Ok(Self { context, raw })

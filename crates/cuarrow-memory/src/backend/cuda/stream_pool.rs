@@ -1,11 +1,10 @@
 //! The driver's own stream-ordered pool.
 
 use std::ffi::c_void;
-use std::{mem, ptr};
-
-use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
+use std::ptr;
 
 use super::Context;
+use super::sys::{self, CUmemoryPool};
 use crate::error::{Result, log_on_error};
 
 pub(crate) struct StreamPool {
@@ -22,16 +21,17 @@ unsafe impl Sync for StreamPool {}
 
 impl StreamPool {
     pub(crate) fn new(context: &'static Context) -> Result<Self> {
-        // SAFETY: all zeros is a valid value of this C struct, and what its reserved fields must be.
-        let mut properties: sys::CUmemPoolProps = unsafe { mem::zeroed() };
-        properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties.location = context.location();
+        let properties = sys::CUmemPoolProps {
+            kind: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
+            location: context.location(),
+            ..Default::default()
+        };
         let mut raw = ptr::null_mut();
         // SAFETY: the pointers are to locals.
         context.call("cuMemPoolCreate", || unsafe { sys::cuMemPoolCreate(&mut raw, &properties) })?;
         let pool = Self { context, raw, owner: None };
         // By default the pool gives back all its free memory whenever a stream is synchronised.
-        let (attribute, mut keep) = (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
+        let (attribute, mut keep) = (sys::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
         // SAFETY: the pool is alive, and this attribute is a 64-bit integer.
         let set = || unsafe { sys::cuMemPoolSetAttribute(raw, attribute, (&raw mut keep).cast()) };
         context.call("cuMemPoolSetAttribute", set).map(|()| pool)
@@ -45,7 +45,7 @@ impl StreamPool {
         raw: *mut c_void,
         owner: Box<dyn Send + Sync>,
     ) -> Self {
-        Self { context, raw: raw.cast(), owner: Some(owner) }
+        Self { context, raw, owner: Some(owner) }
     }
 
     /// # Safety
@@ -54,7 +54,7 @@ impl StreamPool {
     pub(crate) unsafe fn allocate(&self, len: usize, stream: *mut c_void) -> Result<usize> {
         let mut address = 0;
         // SAFETY: the pool and the stream are alive, and the pointer is to a local.
-        let allocate = || unsafe { sys::cuMemAllocFromPoolAsync(&mut address, len, self.raw, stream.cast()) };
+        let allocate = || unsafe { sys::cuMemAllocFromPoolAsync(&mut address, len, self.raw, stream) };
         self.context.call("cuMemAllocFromPoolAsync", allocate)?;
         Ok(address as usize)
     }
@@ -64,11 +64,11 @@ impl StreamPool {
     /// `address` is from [`Self::allocate`], and `stream` is a live stream ordered after every use of it.
     pub(crate) unsafe fn free(&self, address: usize, stream: *mut c_void) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.context.call("cuMemFreeAsync", || unsafe { sys::cuMemFreeAsync(address as u64, stream.cast()) })
+        self.context.call("cuMemFreeAsync", || unsafe { sys::cuMemFreeAsync(address as u64, stream) })
     }
 
     pub(crate) fn reserved_bytes(&self) -> Result<usize> {
-        let (attribute, mut bytes) = (CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0_u64);
+        let (attribute, mut bytes) = (sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0_u64);
         // SAFETY: the pool is alive, and this attribute is a 64-bit integer.
         let get = || unsafe { sys::cuMemPoolGetAttribute(self.raw, attribute, (&raw mut bytes).cast()) };
         self.context.call("cuMemPoolGetAttribute", get)?;
