@@ -123,7 +123,8 @@ impl Bench {
         let mask = self.random(0, "bits % 2", DataType::Boolean)?;
         let indices = self.random(0, &format!("bits % {ROWS}"), DataType::UInt32)?;
         time("filter, half kept", &[&values, &mask], &|| filter(&values, &mask, ctx, out))?;
-        time("sum", &[&values], &|| sum(&values, ctx, out))?;
+        // The sum of full-range values overflows. These take the same bytes.
+        time("sum", &[&small], &|| sum(&small, ctx, out))?;
         time("random take", &[&values, &indices], &|| take(&values, &indices, ctx, out))?;
         time("sort, full-range keys", &[&values], &|| sort_indices(&values, &options, ctx, out))?;
         time("sort, keys under 10^6", &[&small], &|| sort_indices(&small, &options, ctx, out))?;

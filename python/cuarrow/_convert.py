@@ -1,67 +1,116 @@
 """Making arrays and batches of other libraries' objects."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from . import _native
-from ._errors import error
-from ._native import Array, Device, ExecContext, RecordBatch, Resource
+from ._errors import error, holding_no_memory
+from ._native import Array, Device, ExecContext, Receiver, RecordBatch, Resource
 
 _DLPACK_CARDS = (2, 13)
 
 
-def array(obj: Any, *, ctx: ExecContext | None = None, out: Resource | None = None) -> Array:
+@holding_no_memory
+def array(
+    obj: Any, *, copy: bool = True, ctx: ExecContext | None = None, out: Resource | None = None
+) -> Array:
     """Makes a column of anything with Arrow's PyCapsule interface, DLPack or the CUDA array interface.
 
-    What is in CPU memory is validated and uploaded to `out`. What is on a card is used where it lies, and
-    must not be changed afterwards; with `out`, it is copied unless it lies there. The chunks of a stream are
-    concatenated. An `(n, d)` tensor becomes a fixed-size list, and one of more dimensions a
-    `fixed_shape_tensor`.
+    Arrow data in CPU memory is validated and uploaded to `out`. Arrow data on a GPU never changes, so it is
+    used where it lies, unless `out` is given and is elsewhere. The chunks of a stream are concatenated.
+
+    A tensor is copied to `out`. With `copy=False`, one that is on the device is treated as Arrow data is, and
+    writing to it would then change the column. An `(n, d)` tensor becomes a fixed-size list, and one of more
+    dimensions a `fixed_shape_tensor`.
     """
     if isinstance(obj, Array):
         return obj if out is None else obj.ensure_on(ctx=ctx, out=out)
+    if isinstance(obj, Receiver):
+        return obj._convert(lambda parts: array(_join(obj, parts, ctx, out), ctx=ctx, out=out), True)
     for name in ("__arrow_c_device_array__", "__arrow_c_array__"):
         if hasattr(obj, name):
             schema, values = getattr(obj, name)()
             return _native.import_array(schema, values, ctx, out)
     if (stream := _stream(obj)) is not None:
-        return _concatenate(stream, ctx, out)
+        return _concatenate(stream.read_all(ctx, out), ctx, out)
     if isinstance(obj, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise error("Unsupported", "DLPack would drop the array's mask: pass it through pyarrow.array first")
     if hasattr(obj, "__dlpack__"):
-        return _from_dlpack(obj, ctx, out)
+        return _from_dlpack(obj, copy, ctx, out)
     if (interface := getattr(obj, "__cuda_array_interface__", None)) is not None:
         if interface.get("mask") is not None:
             raise error("Unsupported", "the CUDA array interface's masks are not supported")
         interface = {"strides": None, "stream": None, **interface}
-        return _native.import_interface(interface, obj, _native.context_for(None, ctx, out), out)
+        return _native.import_interface(interface, obj, copy, _native.context_for(None, ctx, out), out)
     raise TypeError(
         f"{type(obj).__name__} has neither Arrow's PyCapsule interface, DLPack nor the CUDA array interface: "
         "pass it through pyarrow or NumPy first"
     )
 
 
-def record_batch(obj: Any, *, ctx: ExecContext | None = None, out: Resource | None = None) -> RecordBatch:
-    """Makes a batch of anything with Arrow's PyCapsule interface, or of a dict of what `array` takes."""
+@holding_no_memory
+def record_batch(
+    obj: Any, *, copy: bool = True, ctx: ExecContext | None = None, out: Resource | None = None
+) -> RecordBatch:
+    """Makes a batch of anything with Arrow's PyCapsule interface, or of a dict of what `array` takes.
+
+    A `Receiver` is read to its end. If that fails, as with a timeout, it keeps the batches that had come.
+    """
     if isinstance(obj, RecordBatch):
         return obj if out is None else obj.ensure_on(ctx=ctx, out=out)
+    if isinstance(obj, Receiver):
+        return obj._convert(lambda parts: _join(obj, parts, ctx, out), True)
     if isinstance(obj, Mapping):
         if ctx is None and out is None:
             devices = (column.device for column in obj.values() if isinstance(column, Array))
             ctx = next((ExecContext.for_thread(device) for device in devices if device), None)
-        return RecordBatch._from_columns([(name, array(obj[name], ctx=ctx, out=out)) for name in obj])
+        columns = [(name, array(obj[name], copy=copy, ctx=ctx, out=out)) for name in obj]
+        return RecordBatch._from_columns(columns)
     return RecordBatch._from_struct(array(obj, ctx=ctx, out=out), ctx)
 
 
 def record_batches(
     obj: Any, *, ctx: ExecContext | None = None, out: Resource | None = None
 ) -> Iterator[RecordBatch]:
-    """As `record_batch`, one at a time, for a table, a reader or anything else that is an Arrow stream."""
-    stream = _stream(obj)
-    if stream is None:
+    """As `record_batch`, one at a time, for a table, a reader or anything else that is an Arrow stream.
+
+    After a timeout, Ctrl-C or a lack of memory, the iterator goes on from the batch that it failed to give.
+    """
+    if isinstance(obj, Receiver):
+        return _Batches(
+            lambda: obj._convert(lambda one: record_batch(one[0], ctx=ctx, out=out) if one else None, False)
+        )
+    if (stream := _stream(obj)) is None:
         raise TypeError(f"{type(obj).__name__} is not an Arrow stream")
-    return (RecordBatch._from_struct(chunk, ctx) for chunk in iter(lambda: stream.read(ctx, out), None))
+
+    def read() -> RecordBatch | None:
+        chunk = stream.read(ctx, out)
+        return None if chunk is None else RecordBatch._from_struct(chunk, ctx)
+
+    return _Batches(read)
+
+
+class _Batches(Iterator[RecordBatch]):
+    """A generator would end at its first exception."""
+
+    def __init__(self, read: Callable[[], RecordBatch | None]) -> None:
+        self._read = read
+
+    @holding_no_memory
+    def __next__(self) -> RecordBatch:
+        if (batch := self._read()) is None:
+            raise StopIteration
+        return batch
+
+
+def items_of(obj: Any) -> list[Any] | None:
+    """For the native module, which takes iterables of batches. None if `obj` is not iterable."""
+    try:
+        items = iter(obj)
+    except TypeError:
+        return None
+    return list(items)
 
 
 def _stream(obj: Any) -> _native.ArrayStream | None:
@@ -71,15 +120,29 @@ def _stream(obj: Any) -> _native.ArrayStream | None:
     return None
 
 
-def _concatenate(stream: _native.ArrayStream, ctx: ExecContext | None, out: Resource | None) -> Array:
-    chunks = stream.read_all(ctx, out)
+def _concatenate(chunks: list[Array], ctx: ExecContext | None, out: Resource | None) -> Array:
     if len(chunks) == 1:
         return chunks[0]
     ctx = _native.context_for(chunks[0].device, ctx, out)
     return _native.concat(chunks, ctx, out).ensure_on(ctx=ctx, out=out)
 
 
-def _from_dlpack(obj: Any, ctx: ExecContext | None, out: Resource | None) -> Array:
+def _join(
+    receiver: Receiver, parts: list[RecordBatch], ctx: ExecContext | None, out: Resource | None
+) -> RecordBatch:
+    if len(parts) == 1:
+        return record_batch(parts[0], ctx=ctx, out=out)
+    ctx = _native.context_for(receiver.device, ctx, out)
+    if not parts:
+        [empty] = _native.ArrayStream(receiver.__arrow_c_device_stream__()).read_all(ctx, out)
+        return RecordBatch._from_struct(empty, ctx)
+    return _native.concat(parts, ctx, out).ensure_on(ctx=ctx, out=out)
+
+
+def _from_dlpack(obj: Any, copy: bool, ctx: ExecContext | None, out: Resource | None) -> Array:
+    # PyTorch negates some views lazily, and its DLPack leaves that out.
+    if hasattr(obj, "resolve_neg"):
+        obj = obj.resolve_neg()
     kind, ordinal = obj.__dlpack_device__()
     card = Device.cuda(ordinal) if kind in _DLPACK_CARDS else None
     ctx = _native.context_for(card, ctx, out)
@@ -88,4 +151,4 @@ def _from_dlpack(obj: Any, ctx: ExecContext | None, out: Resource | None) -> Arr
         capsule = obj.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:
         capsule = obj.__dlpack__(stream=stream)
-    return _native.import_dlpack(capsule, ctx, out)
+    return _native.import_dlpack(capsule, copy, ctx, out)

@@ -1,5 +1,13 @@
 """A class for each kind of error that has a likeness among Python's own."""
 
+import functools
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
 
 class Error(Exception):
     """Any error of cuarrow's. It is also a `MemoryError`, `TimeoutError`, `ValueError` and so on, as fits."""
@@ -60,3 +68,18 @@ def error(kind: str, message: str) -> Error:
     made = _CLASSES.get(kind, Error)(message)
     made.kind = kind
     return made
+
+
+def holding_no_memory(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Clears a failed call's variables, which its traceback would keep along with their device memory."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        try:
+            return function(*arguments, **keywords)
+        except BaseException as failure:
+            del arguments, keywords
+            traceback.clear_frames(failure.__traceback__)
+            raise
+
+    return call

@@ -1,6 +1,8 @@
-"""What is particular to PyTorch, CuPy, Numba and NVIDIA's wheels."""
+"""What is particular to PyTorch, CuPy, Numba, pyarrow and NVIDIA's wheels."""
 
 import ctypes
+import datetime
+import decimal
 import os
 import sys
 import threading
@@ -16,8 +18,8 @@ _is_torch_switched = False
 
 
 def use_for_torch(resource: Resource) -> None:
-    """Makes PyTorch allocate from `resource` on its card, so that its tensors are counted there, and are
-    sent with no copy if it is over a pool.
+    """Makes PyTorch allocate from `resource` on its card, so that its tensors are counted there. If it is over
+    a pool, a column that is made of one with `copy=False` is sent with no copy.
 
     Call it before PyTorch first uses CUDA, and once for each card that it will use. PyTorch's own memory
     statistics and CUDA graphs then do not work. A card cannot reach another's pool, so with several cards
@@ -81,6 +83,24 @@ def is_numba_calling() -> bool:
         "numba",
         "numba_cuda",
     )
+
+
+def capsules_of_literal(value: Any) -> tuple[object, object]:
+    """A one-row array of a value that the native module cannot convert itself."""
+    import pyarrow
+
+    # Left to itself, pyarrow would drop pandas' nanoseconds and the zone of a time, and refuse a large integer.
+    exact = None
+    if getattr(value, "nanosecond", 0) > 0:
+        exact = pyarrow.timestamp("ns", value.tzinfo)
+    elif getattr(value, "nanoseconds", 0) > 0:
+        exact = pyarrow.duration("ns")
+    elif isinstance(value, datetime.time) and value.tzinfo is not None:
+        raise error("Unsupported", "Arrow's times of day have no time zone")
+    elif isinstance(value, int):
+        value = decimal.Decimal(value)
+    schema, values = pyarrow.array([value], exact).__arrow_c_array__()
+    return schema, values
 
 
 def nvrtc_folders() -> list[str]:

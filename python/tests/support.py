@@ -3,6 +3,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -45,6 +46,15 @@ def decoded(table):
     """Each reader of Parquet orders a dictionary in its own way, which pyarrow counts as a difference."""
     columns = [column.cast(getattr(column.type, "value_type", column.type)) for column in table.columns]
     return table.schema, columns
+
+
+def pair(path, out, timeout=20, **options):
+    """A sender of batches like SAMPLE, and its receiver."""
+    with cuarrow.listen(path) as listener, ThreadPoolExecutor() as threads:
+        receiver = threads.submit(cuarrow.connect, path, request=b"all", label="me", timeout=timeout)
+        request = listener.accept(timeout=20)
+        assert (request.body, request.label, request.process_id) == (b"all", "me", os.getpid())
+        return request.reply(SAMPLE.schema, out=out, **options), receiver.result()
 
 
 def start(source, *arguments, device="host", **options):

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import math
 
 import numpy as np
 import pyarrow as pa
@@ -62,8 +63,14 @@ a, b = col("a"), col("b")
 @pytest.mark.parametrize(
     ("expr", "expected"),
     [
-        ((a + 1) * 2 - a / 2 + a % 4, [16, None, -6]),
-        (10 - a + 14 / a + 1 * (9 % a) + (0 + -a), [0, None, 12]),
+        ((a + 1) * 2 - a // 2 + a % 4, [16, None, -1]),
+        (10 - a + 14 // a + 1 * (9 % a) + (0 + -a), [0, None, 11]),
+        (a / 2 + 21 / a, [6.5, None, -8.5]),
+        (a * 0.5, [3.5, None, -1.5]),
+        (a + 1000, [1007, None, 997]),
+        (compute.if_else(a > 0, (a / 0).trunc(), a.try_cast("uint8")), [math.inf, None, None]),
+        (col("delay") > 60, [False, False, True]),
+        (col("delay") / col("delay") < 0, [False, False, False]),
         ((a >= 7) | (a == -3) & ~(a != -3), [True, None, True]),
         (True & (a < 0) | (False | (a <= -9)), [False, None, True]),
         (compute.if_else(a.is_not_null(), a.cast("float64") / 2, -1.5), [3.5, -1.5, -1.5]),
@@ -78,6 +85,7 @@ a, b = col("a"), col("b")
 def test_expressions(out, expr, expected):
     batch = {
         "a": pa.array([7, None, -3], pa.int8()),
+        "delay": np.array([np.nan, 0, 70]),
         "b": pa.array(["x", "y", None]),
         "day": pa.array([datetime.date(2020, 1, 1), datetime.date(2020, 1, 2), None]),
         "price": pa.array([decimal.Decimal("1.50"), decimal.Decimal("2.00"), None]),
@@ -89,7 +97,9 @@ def test_errors_are_pythons_too(out):
     batch = cuarrow.record_batch({"a": pa.array([127], pa.int8())}, out=out)
     for call, error, kind in (
         (lambda: compute.evaluate(a + 1, batch), ArithmeticError, "Arithmetic"),
+        (lambda: compute.evaluate(a // 0, batch), ArithmeticError, "Arithmetic"),
         (lambda: compute.take(batch, np.array([1])), ValueError, "InvalidArgument"),
+        (lambda: compute.filter(batch, np.ones(0, bool)), ValueError, "InvalidArgument"),
         (lambda: compute.concat([]), ValueError, "InvalidArgument"),
         (lambda: compute.compact(batch, out=cuarrow.Limit(out, 0)), MemoryError, "OutOfMemory"),
     ):
@@ -100,3 +110,20 @@ def test_errors_are_pythons_too(out):
         compute.sum(pa.array([1]))
     with pytest.raises(TypeError, match="parentheses"):
         assert 0 < a < 9
+
+
+def test_a_zoned_timestamp_takes_only_a_zoned_literal(out):
+    noon = datetime.datetime(2020, 1, 1, 12, tzinfo=datetime.UTC)
+    batch = cuarrow.record_batch({"a": pa.array([noon], pa.timestamp("us", "-05:00"))}, out=out)
+    assert values(compute.evaluate(a - noon, batch)) == [datetime.timedelta(0)]
+    with pytest.raises(ValueError, match="time zone"):
+        compute.evaluate(a - noon.replace(tzinfo=None), batch)
+
+
+def test_an_expression_that_is_too_long_is_cheap_to_build_and_is_refused(out):
+    doubled, long = a, sum([a] * 100_000, a)
+    for _ in range(100):
+        doubled += doubled
+    for expr in (doubled, long):
+        with pytest.raises(NotImplementedError, match="4,096"):
+            compute.evaluate(expr, cuarrow.record_batch({"a": np.ones(1)}, out=out))

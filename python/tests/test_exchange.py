@@ -1,27 +1,16 @@
 """Channels, tickets and handles, between real processes."""
 
 import multiprocessing
-import os
 import pickle
-import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import FLIGHTS, SAMPLE, decoded, eventually, on_host, run, start
+from support import FLIGHTS, SAMPLE, decoded, eventually, on_host, pair, run, start
 
 import cuarrow
-
-
-def pair(path, out, **options):
-    with cuarrow.listen(path) as listener, ThreadPoolExecutor() as threads:
-        receiver = threads.submit(cuarrow.connect, path, request=b"all", label="me", timeout=20)
-        request = listener.accept(timeout=20)
-        assert (request.body, request.label, request.process_id) == (b"all", "me", os.getpid())
-        return request.reply(SAMPLE.schema, out=out, **options), receiver.result()
 
 
 def test_a_rust_process_sends_flights(serve_flights, device):
@@ -85,6 +74,13 @@ def test_a_client_puts_a_table_and_exits(path, out):
         assert [table.name for table in server.list()] == ["none"]
 
 
+def test_columns_are_matched_by_name(path, out):
+    batches = [cuarrow.record_batch(batch, out=out) for batch in (SAMPLE, SAMPLE.select(["s", "n"]))]
+    with cuarrow.Server(path, allow_changes=True, out=out) as server:
+        for put in (server.put, cuarrow.Client(path).put):
+            assert [on_host(batch) for batch in put("t", batches).open()] == [SAMPLE, SAMPLE]
+
+
 def test_memory_returns_when_the_receiver_is_killed(path, out):
     with cuarrow.Server(path, out=out) as server:
         ticket = server.put("t", cuarrow.record_batch(SAMPLE, out=out))
@@ -122,47 +118,6 @@ def test_after_fork_inherited_objects_raise_and_new_ones_work(path, device):
     assert run(source, path, device=device).split() == ["Forked"] * 5 + ["3", "2", "2"]
 
 
-WAITS = {
-    "accept": "listener.accept()",
-    "connect": "cuarrow.connect(listener.path)",
-    "patience": "cuarrow.connect(sys.argv[1] + '-', wait_for_listener=True)",
-    "client": "cuarrow.Client(listener.path).list()",
-    "recv": "next(receiver)",
-    "send": "[sender.send(batch) for _ in range(99)]",
-}
-
-
-@pytest.mark.parametrize("wait", WAITS)
-def test_ctrl_c_ends_a_wait_while_other_threads_run(path, wait):
-    source = f"""
-        import os, signal, threading
-        from concurrent.futures import ThreadPoolExecutor
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        batch, listener = cuarrow.record_batch({{"n": pa.array([1])}}), cuarrow.listen(sys.argv[1])
-        receiver = ThreadPoolExecutor().submit(cuarrow.connect, listener.path)
-        sender, receiver = listener.accept().reply(batch.schema), receiver.result()
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        try:
-            {WAITS[wait]}
-        except KeyboardInterrupt:
-            print("interrupted")
-    """
-    assert run(source, path) == "interrupted"
-
-
-def test_closing_ends_a_wait_from_another_thread_or_a_signal(path):
-    previous = signal.signal(signal.SIGUSR1, lambda *_: listener.close())
-    for by_signal in (False, True):
-        listener = cuarrow.listen(path)
-        threading.Timer(
-            0.1, *((os.kill, (os.getpid(), signal.SIGUSR1)) if by_signal else (listener.close,))
-        ).start()
-        with pytest.raises(ValueError, match="the listener is closed"):
-            listener.accept(timeout=20)
-        assert not path.exists()
-    signal.signal(signal.SIGUSR1, previous)
-
-
 def test_threads_share_a_sender(path, out):
     sender, receiver = pair(path, out, window=2)
     batch = cuarrow.record_batch(SAMPLE, out=out)
@@ -170,18 +125,6 @@ def test_threads_share_a_sender(path, out):
         sent = threads.map(sender.send, [batch] * 40)
         time.sleep(0.05)
         assert [len(receiver.recv()) for _ in range(40)] == [3] * len(list(sent))
-
-
-def test_a_process_exits_cleanly_with_everything_open(path, device):
-    source = """
-        import numpy, threading
-        server = cuarrow.Server(sys.argv[1])
-        held = list(server.put("t", cuarrow.record_batch({"n": numpy.arange(9)})).open())
-        capsules = held[0]["n"].__dlpack__(), held[0].__arrow_c_device_array__()
-        threading.Thread(target=cuarrow.listen(sys.argv[1] + "2").accept, daemon=True).start()
-        print("done")
-    """
-    assert [run(source, path, device=device) for _ in range(3)] == ["done"] * 3
 
 
 def test_a_handle_opens_in_another_process(out):

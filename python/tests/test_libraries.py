@@ -89,9 +89,27 @@ def test_numba_reads_two_received_columns_with_no_copy(out, numba, path):
     assert_resource_contract(operation, out.device)
 
 
+def test_writing_to_a_tensor_never_changes_a_column(out, torch, cupy):
+    for library, tensor in ((torch, torch.ones(9, device="cuda")), (cupy, cupy.ones(9))):
+        columns = [
+            cuarrow.array(tensor),
+            cuarrow.array(InterfaceOf(tensor)),
+            cuarrow.record_batch({"t": tensor})["t"],
+        ]
+        for written in (tensor, *map(library.from_dlpack, columns)):
+            written += 1
+            assert written.tolist() == [2] * 9
+        assert [values(column) for column in columns] == [[1] * 9] * 3
+        assert columns[0].__cuda_array_interface__["data"][1] is True
+    scratch = cupy.from_dlpack(cuarrow.WritableArray("int64", 2, out=out))
+    column = cuarrow.array(scratch, out=out)
+    scratch += 1
+    assert values(column) == [0, 0]
+
+
 def test_a_tensor_goes_to_rust(serve_flights, cuda, torch):
     client, tensor = serve_flights(cuda), torch.arange(12, device="cuda").reshape(4, 3)
-    batch = cuarrow.record_batch({"t": tensor[1:], "mask": tensor[1:, 0] > 3})
+    batch = cuarrow.record_batch({"t": tensor[1:], "mask": tensor[1:, 0] > 3}, copy=False)
     assert address(batch["t"]) == tensor[1:].data_ptr()
     [back] = client.put("t", batch).open()
     assert values(compute.filter(back["t"], back["mask"])) == tensor[2:].tolist()
@@ -103,7 +121,7 @@ def test_owners_go_in_any_order_while_pytorch_still_reads(cuda, torch, order):
     held = {"ctx": cuarrow.ExecContext(cuda), "out": cuarrow.Statistics(pool)}
     held["column"] = cuarrow.array(np.full(4096, 7), ctx=held["ctx"], out=held["out"])
     with torch.cuda.stream(side):
-        held["tensor"] = torch.from_dlpack(held["column"])
+        held["tensor"] = torch.from_dlpack(held["column"], copy=False)
         held["tensor"].sum()
         torch.cuda._sleep(STALL)
         total = held["tensor"].sum()
@@ -119,7 +137,7 @@ def test_a_tensor_is_waited_for_and_kept_while_it_is_read(out, torch):
     before, side = torch.cuda.memory_allocated(), torch.cuda.Stream()
     with torch.cuda.stream(side):
         torch.cuda._sleep(STALL)
-        total = compute.sum(cuarrow.array(torch.full((4096,), 7, device="cuda")), out=out)
+        total = compute.sum(cuarrow.array(torch.full((4096,), 7, device="cuda"), copy=False), out=out)
         torch.zeros(4096, dtype=torch.int64, device="cuda")
     assert values(total) == [7 * 4096]
     eventually(lambda: torch.cuda.memory_allocated() == before)
@@ -184,7 +202,7 @@ def test_a_contexts_stream_may_go_before_the_tensors_made_on_it(cuda, torch):
 
 def test_cupys_stream_may_go_before_its_array(out, cupy):
     with cupy.cuda.Stream(non_blocking=True):
-        array = cupy.from_dlpack(cuarrow.array(np.arange(100), out=out))
+        array = cupy.from_dlpack(cuarrow.array(np.arange(100), out=out), copy=False)
         assert int(array.sum()) == 4950
     gc.collect()
     del array
@@ -194,7 +212,7 @@ def test_cupys_stream_may_go_before_its_array(out, cupy):
 def test_the_cuda_array_interface_goes_both_ways(out, torch, cupy, numba):
     cube = np.arange(24, dtype="f4").reshape(4, 3, 2)
     for tensor in (cupy.asarray(cube), torch.from_numpy(cube).cuda(), numba.to_device(cube)):
-        column = cuarrow.array(InterfaceOf(tensor))
+        column = cuarrow.array(InterfaceOf(tensor), copy=False)
         assert address(column) == address(tensor)
         np.testing.assert_array_equal(cupy.asarray(InterfaceOf(column.slice(1))).get(), cube[1:], strict=True)
     lying = InterfaceOf(tensor)
@@ -230,7 +248,7 @@ def test_a_library_allocates_from_a_pool_and_sends_with_no_copy(cuda, library, p
         cuarrow.use_for_{library}(out)
         tensor = {library}.arange(1000{placed})
         with cuarrow.Server(sys.argv[1], out=cuarrow.Limit(out, 0)) as server:
-            [batch] = server.put("t", cuarrow.record_batch({{"n": tensor[990:]}})).open()
+            [batch] = server.put("t", cuarrow.record_batch({{"n": tensor[990:]}}, copy=False)).open()
         print(pa.array(batch["n"].to_host()).sum(), out.usage().current_bytes)
         try:
             {library}.zeros(1 << 28{placed})
@@ -246,7 +264,7 @@ def test_ctrl_c_ends_a_wait_for_the_card(cuda, torch):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         tensor = torch.ones(9, device="cuda")
         torch.cuda._sleep(40 * {STALL})
-        column = cuarrow.array(tensor)
+        column = cuarrow.array(tensor, copy=False)
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             column.to_host()

@@ -55,6 +55,10 @@ def test_the_examples_run(page, tmp_path, device):
     assert blocks and run(source, device=device, cwd=tmp_path).endswith("ran")
 
 
+def test_an_empty_device_variable_means_auto():
+    assert run("print(cuarrow.Pool().device == cuarrow.Device.detect())", device="") == "True"
+
+
 def test_detecting_a_device_ignores_the_default():
     source = "print(cuarrow.Device.detect() == cuarrow.Device('auto'))"
     assert run(source, device="cuda:99") == "True"

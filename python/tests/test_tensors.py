@@ -60,21 +60,22 @@ def test_a_tensor_type_survives_operations_and_is_permuted(pool):
 
 
 def test_tensors_of_different_shapes_are_not_concatenated(out):
-    with pytest.raises(ValueError, match="different shapes"):
+    with pytest.raises(ValueError, match="fixed_shape_tensor"):
         compute.concat(cuarrow.array(np.zeros(shape), out=out) for shape in [(1, 2, 3), (1, 3, 2)])
 
 
-def test_a_local_column_is_shared_until_its_last_tensor_goes(pool):
+def test_a_column_is_copied_unless_it_is_shared_until_its_last_tensor_goes(pool):
     column = cuarrow.array(np.arange(10), out=pool)
     first, later, copied = (
+        np.from_dlpack(column, copy=False),
+        np.from_dlpack(column.slice(3), copy=False),
         np.from_dlpack(column),
-        np.from_dlpack(column.slice(3)),
-        np.from_dlpack(column, copy=True),
     )
     assert later.ctypes.data == first.ctypes.data + 24 != copied.ctypes.data + 24
     assert (first.flags.writeable, copied.flags.writeable) == (False, True)
-    column.__dlpack__(), column.__dlpack__(max_version=(1, 0))
-    del column, first
+    copied[:] = 0
+    column.__dlpack__(copy=False), column.__dlpack__(max_version=(1, 0), copy=False)
+    del column, first, copied
     assert pool.usage().current_bytes == 80 and later.tolist() == [*range(3, 10)]
     del later
     assert pool.usage().current_bytes == 0
@@ -144,6 +145,14 @@ def test_cpu_memory_is_copied_and_let_go(out):
     assert values(column) == [0, 1, 2] and held() is None
 
 
+def test_a_view_of_a_writable_column_is_copied(pool):
+    scratch, columns = np.from_dlpack(cuarrow.WritableArray("int64", 2, out=pool)), []
+    for step in range(3):
+        scratch[:] = step
+        columns.append(cuarrow.array(scratch, out=pool))
+    assert [values(column) for column in columns] == [[0, 0], [1, 1], [2, 2]]
+
+
 def test_a_writable_column_is_filled_and_frozen(pool):
     writable = cuarrow.WritableArray("float32", (2, 3), out=pool)
     np.from_dlpack(writable)[1] = 7
@@ -161,7 +170,7 @@ def test_a_tensor_in_lent_memory_is_sent_with_no_copy(pool, path):
     loan = _native.Loan(800, cuarrow.ExecContext(HOST), pool)
     tensor = np.ctypeslib.as_array((ctypes.c_int64 * 100).from_address(loan.address))
     tensor[:] = range(100)
-    batch = cuarrow.record_batch({"n": tensor[90:]}, ctx=cuarrow.ExecContext(HOST))
+    batch = cuarrow.record_batch({"n": tensor[90:]}, copy=False, ctx=cuarrow.ExecContext(HOST))
     del loan, tensor
     with cuarrow.Server(path, out=pool) as server:
         [received] = server.put("t", batch).open()

@@ -59,7 +59,7 @@ def test_an_operation_in_numba_keeps_the_contract_on_the_host():
 
     def operation(ctx, out):
         result = cuarrow.WritableArray("float64", len(column), ctx=ctx, out=out)
-        square(np.from_dlpack(column), np.from_dlpack(result))
+        square(np.from_dlpack(column, copy=False), np.from_dlpack(result))
         return result.freeze()
 
     assert assert_resource_contract(operation, host).out.current_bytes == 800

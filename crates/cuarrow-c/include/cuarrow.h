@@ -211,8 +211,8 @@ enum CuarrowStatus cuarrow_array_clone(const struct ArrowSchema *schema,
                                        const struct CuarrowContext *ctx,
                                        struct ArrowDeviceArray *result);
 
-// Checks offsets, keys, views and text on the device, which on a card needs NVRTC. What is received or opened has had only
-// its structure checked. `array` is replaced by an equal one, or released on a failure.
+// Checks offsets, keys, views and text on the device, which on a GPU needs NVRTC. Every array that this library returns
+// has been checked, so this is for those of other libraries. `array` is replaced by an equal one, or released on a failure.
 enum CuarrowStatus cuarrow_validate(const struct ArrowSchema *schema,
                                     struct ArrowDeviceArray *array,
                                     const struct CuarrowContext *ctx);
@@ -270,7 +270,7 @@ enum CuarrowStatus cuarrow_request_reply(struct CuarrowRequest *request,
 enum CuarrowStatus cuarrow_request_reject(struct CuarrowRequest *request, const char *reason);
 
 // Queues a batch, which goes out once it has been written. This waits while 16 are undelivered, and for the device
-// only to read the sizes of strings that another library made. Moves `batch`, except after a timeout. `bytes_copied` may be null.
+// only if it has to copy the batch, or to read the sizes of strings that another library made. Moves `batch`, except after a timeout. `bytes_copied` may be null.
 enum CuarrowStatus cuarrow_sender_send(struct CuarrowSender *sender,
                                        struct ArrowDeviceArray *batch,
                                        int64_t timeout_ms,
@@ -286,7 +286,7 @@ enum CuarrowStatus cuarrow_sender_abort(struct CuarrowSender *sender, const char
 // releasing a column hands that back. `label`, which may be null, tells the sender who is asking.
 //
 // The timeout also limits each `get_next`, which returns `ETIMEDOUT` and can be called again. `ctx` may be null: the
-// batches are then for the legacy default stream, on whichever device the sender has.
+// batches are then ready for any stream, on whichever device the sender has.
 enum CuarrowStatus cuarrow_connect(const char *path,
                                    const uint8_t *request,
                                    size_t request_size,

@@ -8,6 +8,7 @@ use cuarrow::Result;
 use cuarrow::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
 use cuarrow::column::__private::{WritableArray, import_to_host};
 use cuarrow::column::ffi::ArrowDeviceArray;
+use cuarrow::compute::__private::validate_for_export;
 use cuarrow::prelude::*;
 
 use crate::arguments::{batch_schema, field, given, take, take_all, write};
@@ -19,6 +20,7 @@ use crate::status::{CuarrowStatus, attempt, free};
 pub struct CuarrowWritableArray(WritableArray, ExecContext);
 
 fn export(array: &DeviceArray, ctx: &ExecContext) -> Result<ArrowDeviceArray> {
+    validate_for_export(array, ctx)?;
     ArrowDeviceArray::from_array(array, Some(ctx.stream()), ctx)
 }
 
@@ -80,8 +82,8 @@ pub unsafe extern "C" fn cuarrow_array_clone(
     })
 }
 
-/// Checks offsets, keys, views and text on the device, which on a card needs NVRTC. What is received or opened has had only
-/// its structure checked. `array` is replaced by an equal one, or released on a failure.
+/// Checks offsets, keys, views and text on the device, which on a GPU needs NVRTC. Every array that this library returns
+/// has been checked, so this is for those of other libraries. `array` is replaced by an equal one, or released on a failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_validate(
     schema: Option<&FFI_ArrowSchema>,
@@ -123,6 +125,7 @@ pub unsafe extern "C" fn cuarrow_batch_from_columns(
             .zip(schema.fields())
             .map(|(column, field)| unsafe { column.into_array(field.data_type(), ctx) });
         let batch = DeviceRecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?;
+        validate_for_export(&batch, ctx)?;
         write(result, || ArrowDeviceArray::from_batch(&batch, Some(ctx.stream()), ctx))
     })
 }

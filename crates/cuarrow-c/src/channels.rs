@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use cuarrow::arrow::datatypes::SchemaRef;
 use cuarrow::arrow::ffi::FFI_ArrowSchema;
 use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
+use cuarrow::compute::__private::export_stream;
 use cuarrow::memory::__private::check_same_device;
 use cuarrow::prelude::*;
 use cuarrow::{ErrorKind, Result};
@@ -101,7 +102,7 @@ pub unsafe extern "C" fn cuarrow_request_reject(
 }
 
 /// Queues a batch, which goes out once it has been written. This waits while 16 are undelivered, and for the device
-/// only to read the sizes of strings that another library made. Moves `batch`, except after a timeout. `bytes_copied` may be null.
+/// only if it has to copy the batch, or to read the sizes of strings that another library made. Moves `batch`, except after a timeout. `bytes_copied` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_sender_send(
     sender: Option<&mut CuarrowSender>,
@@ -153,7 +154,7 @@ fn ending(sender: Option<Box<CuarrowSender>>, timeout_ms: i64) -> Result<Sender>
 /// releasing a column hands that back. `label`, which may be null, tells the sender who is asking.
 ///
 /// The timeout also limits each `get_next`, which returns `ETIMEDOUT` and can be called again. `ctx` may be null: the
-/// batches are then for the legacy default stream, on whichever device the sender has.
+/// batches are then ready for any stream, on whichever device the sender has.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_connect(
     path: *const c_char,
@@ -184,5 +185,5 @@ pub fn stream_of(receiver: Receiver, ctx: Option<&CuarrowContext>) -> Result<Arr
     let consumer = ctx.map(|ctx| ctx.0.stream());
     let ctx = ctx.map_or_else(|| ExecContext::for_thread(receiver.device()), |ctx| Ok(ctx.0.clone()))?;
     check_same_device("context", ctx.device(), "sender", receiver.device())?;
-    Ok(ArrowDeviceArrayStream::from_batches(receiver.schema(), receiver, consumer, &ctx))
+    Ok(export_stream(receiver.schema(), receiver, consumer, &ctx))
 }

@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 
 use cuarrow::arrow::ffi::FFI_ArrowSchema;
 use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
+use cuarrow::compute::__private::export_stream;
 use cuarrow::ipc::handle::{self, Export, Handle};
 use cuarrow::prelude::*;
 
@@ -103,8 +104,6 @@ pub unsafe extern "C" fn cuarrow_handle_open(
             .into_iter()
             .fold(IpcReader::builder(), |builder, schema| builder.schema(schema))
             .read_buffer(region, ctx, out)?;
-        write(result, || {
-            Ok(ArrowDeviceArrayStream::from_batches(reader.schema(), reader, Some(ctx.stream()), ctx))
-        })
+        write(result, || Ok(export_stream(reader.schema(), reader, Some(ctx.stream()), ctx)))
     })
 }

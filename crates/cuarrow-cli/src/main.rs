@@ -81,8 +81,9 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<()> {
     // Looking for a GPU starts CUDA, which some commands have no need of.
-    let device = || arguments.device.parse::<Device>();
-    let chosen = || (arguments.device != "auto").then(device).transpose();
+    let name = if arguments.device.is_empty() { "auto" } else { &arguments.device };
+    let device = || name.parse::<Device>();
+    let chosen = || (name != "auto").then(device).transpose();
     match &arguments.command {
         Command::Demo(options) => demo::run(&device()?, options),
         Command::Serve(options) => serve::run(&device()?, options),
@@ -91,7 +92,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Put(options) => tables::put(chosen()?, options),
         Command::Rm(options) => tables::remove(options),
         Command::Get(options) => get::run(options),
-        Command::Doctor(options) => doctor::run(&arguments.device, options),
+        Command::Doctor(options) => doctor::run(name, options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Arguments::command(), "cuarrow", &mut script);

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cuarrow::memory::__private::{Amount, IoContext, Recipe};
+use cuarrow::memory::__private::{Amount, IoContext, default_resource_with_limit};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 use rustix::process::{Resource as Limited, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag::register_conditional_default;
 use signal_hook::iterator::Signals;
 
@@ -23,15 +23,21 @@ pub struct Options {
     /// Parquet or Arrow IPC files. Each table is named after its file, without the extension
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The most device memory to take, such as 8GiB or 50%
+    /// The most device memory to take, such as 8GiB or 50% [default: CUARROW_MEMORY_LIMIT]
     #[arg(long, value_name = "SIZE")]
     limit: Option<String>,
     /// Refuse `put` and `rm`
     #[arg(long)]
     read_only: bool,
-    /// Admit the processes of another user too
+    /// Let the processes of another user read copies of the tables
     #[arg(long, value_name = "UID")]
     admit_user: Vec<u32>,
+    /// Let another user map the server's memory, and so read all of it and, on a GPU, overwrite it
+    #[arg(long, value_name = "UID")]
+    share_memory_with: Vec<u32>,
+    /// Let another user put and remove tables
+    #[arg(long, value_name = "UID", conflicts_with = "read_only")]
+    allow_changes_by: Vec<u32>,
     /// Print the line that says it is ready as one JSON object
     #[arg(long)]
     json: bool,
@@ -47,11 +53,11 @@ struct Ready {
 pub fn run(device: &Device, options: &Options) -> Result<()> {
     // There is nothing to clean up while the files load, so until then a signal ends the process as usual.
     let is_loading = Arc::new(AtomicBool::new(true));
-    let registered = [SIGINT, SIGTERM]
-        .into_iter()
+    let endings = [SIGINT, SIGTERM].into_iter().chain((!ignores_hangups()).then_some(SIGHUP));
+    let registered = endings
+        .clone()
         .try_for_each(|signal| register_conditional_default(signal, is_loading.clone()).map(drop));
-    let mut signals =
-        registered.and_then(|()| Signals::new([SIGINT, SIGTERM])).or_io("cannot handle signals")?;
+    let mut signals = registered.and_then(|()| Signals::new(endings)).or_io("cannot handle signals")?;
 
     // The usual soft limit is for the sake of `select`, and leaves room for only 256 readers.
     let descriptors = getrlimit(Limited::Nofile);
@@ -66,7 +72,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
         ));
     }
     let limit = options.limit.as_deref().map(str::parse::<Amount>).transpose()?;
-    let (ctx, pool) = (ExecContext::new(device)?, Recipe::default().make(device, limit, 0)?);
+    let (pool, ctx) = (default_resource_with_limit(device, limit)?, ExecContext::new(device)?);
     let tables = options
         .files
         .iter()
@@ -76,6 +82,10 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     is_loading.store(false, Ordering::SeqCst);
     let builder = if options.read_only { Server::builder() } else { Server::builder().allow_changes() };
     let builder = options.admit_user.iter().fold(builder, |builder, &user| builder.admit_user(user));
+    let builder =
+        options.share_memory_with.iter().fold(builder, |builder, &user| builder.share_memory_with(user));
+    let builder =
+        options.allow_changes_by.iter().fold(builder, |builder, &user| builder.allow_changes_by(user));
     let builder = names
         .iter()
         .zip(tables)
@@ -89,6 +99,16 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     crate::print(&ready, options.json)?;
     signals.forever().next();
     Ok(())
+}
+
+/// Whether the process was started as `nohup` starts one.
+#[allow(unsafe_code)]
+fn ignores_hangups() -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGHUP, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 impl fmt::Display for Ready {

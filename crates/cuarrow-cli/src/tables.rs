@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use cuarrow::Result;
 use cuarrow::memory::__private::{Count, Size};
+use cuarrow::memory::Defaults;
 use cuarrow::prelude::*;
 
 use crate::grid::grid;
@@ -149,7 +150,7 @@ pub fn put(chosen: Option<Device>, options: &Put) -> Result<()> {
         (options.place.client("put"), options.name.clone().map_or_else(|| name_of(&options.file), Ok)?);
     let (file, servers) = (TableFile::open(Some(&options.file))?, client.status()?.device_uuid);
     let device = chosen.map_or_else(|| Device::from_uuid(servers), Ok)?;
-    let (ctx, pool) = (ExecContext::new(&device)?, Pool::new(&device)?);
+    let (ctx, pool) = (ExecContext::new(&device)?, Defaults::resource_of(&device)?);
     let table = file.load(&ctx, &pool)?;
     let ticket = client.put(&name, table.schema, table.batches, &ctx, &pool)?;
     crate::print(&Changed { name, ticket: Some(ticket.to_string()) }, options.place.json)

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow_array::{Array, ArrayRef};
-use arrow_schema::DataType;
+use arrow_schema::{DataType, Field};
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
 use smallvec::SmallVec;
 
-use crate::layout::check_depth;
-use crate::relocate::Relocation;
+use crate::layout::{check_depth, child_fields};
+use crate::relocate::{Keep, Relocation};
 use crate::structure::{Parts, common_device};
 use crate::transfer;
 
@@ -38,6 +38,8 @@ pub struct DeviceArray {
     offset: usize,
     len: usize,
     null_count: Option<usize>,
+    /// arrow-rs keeps this in a field, which an array on its own lacks.
+    is_ordered: bool,
 }
 
 struct Data {
@@ -87,7 +89,9 @@ impl DeviceArray {
     /// This waits for the work already on the stream. The copy may still be running on return, but no longer
     /// reads `array`.
     pub fn from_host(array: &dyn Array, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Ok(transfer::upload(&[array], ctx, out).map_err(transfer::Failure::into_error)?.swap_remove(0))
+        Ok(transfer::upload(&[array], &mut Vec::new(), ctx, out)
+            .map_err(transfer::Failure::into_error)?
+            .swap_remove(0))
     }
 
     /// Downloads the array's rows, waits for them, and validates them in full.
@@ -113,18 +117,38 @@ impl DeviceArray {
             Some(0) => Some(0),
             _ => (len == 0).then_some(0),
         };
-        Ok(Self { data: self.data.clone(), offset: self.offset + offset, len, null_count })
+        Ok(Self { data: self.data.clone(), offset: self.offset + offset, len, null_count, ..*self })
     }
 
-    /// The same array with every buffer on `out`. Only those that are elsewhere are copied, each whole.
+    /// The same array with every buffer on `out`. Only those that are elsewhere are copied, and only as much of them as
+    /// the rows need. Finding that may wait for the array's writes, unless it has a fixed width and starts at a whole byte.
     pub fn ensure_on(&self, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Relocation::new(|buffer| buffer.resource() == Some(out), ctx, out).array(self)
+        Relocation::new(Keep::OnOut, ctx, out).array(self)
     }
 
     /// The type.
     #[inline]
     pub fn data_type(&self) -> &DataType {
         &self.data.data_type
+    }
+
+    /// Whether this is a dictionary whose values are in a meaningful order, by which operations compare and sort it.
+    ///
+    /// A column of a batch has this from its field, and so does a child.
+    pub fn is_ordered(&self) -> bool {
+        self.is_ordered
+    }
+
+    /// The same array, with its dictionary [ordered](Self::is_ordered) or not. Other types are left as they are.
+    #[must_use]
+    pub fn with_ordered(mut self, is_ordered: bool) -> Self {
+        self.is_ordered = is_ordered && matches!(self.data_type(), DataType::Dictionary(..));
+        self
+    }
+
+    #[inline]
+    pub(crate) fn take_order_from(&mut self, field: &Field) {
+        self.is_ordered = field.dict_is_ordered() == Some(true);
     }
 
     /// The number of rows.
@@ -191,7 +215,7 @@ pub fn identity(array: &DeviceArray) -> (usize, usize, usize) {
 /// The whole of the array that this is a slice of, unless its contents are known to be valid.
 pub fn unchecked(array: &DeviceArray) -> Option<DeviceArray> {
     let (offset, len, null_count) = array.data.whole;
-    let whole = || DeviceArray { data: array.data.clone(), offset, len, null_count };
+    let whole = || DeviceArray { data: array.data.clone(), offset, len, null_count, ..*array };
     (!array.data.checked.load(Ordering::Relaxed)).then(whole)
 }
 
@@ -199,8 +223,8 @@ pub fn unchecked(array: &DeviceArray) -> Option<DeviceArray> {
 ///
 /// # Safety
 ///
-/// In all rows of [`unchecked`], and in all children, the offsets, views, type ids and run ends are valid, as are
-/// the keys that are not null. Text is UTF-8.
+/// In all rows of [`unchecked`], and in all children, the offsets, type ids and run ends are valid. So are the views
+/// and keys that are not null, and text that is not null is UTF-8.
 #[allow(unsafe_code)]
 pub unsafe fn mark_checked(array: &DeviceArray) {
     array.data.checked.store(true, Ordering::Relaxed);
@@ -212,7 +236,13 @@ impl Parts {
         let depth = 1 + self.children.iter().map(|child| child.data.depth).max().unwrap_or(0);
         check_depth(depth)?;
         self.check()?;
-        let Self { data_type, offset, len, null_count, validity, buffers, children } = self;
+        let Self { data_type, offset, len, null_count, validity, buffers, mut children } = self;
+        if !children.is_empty() {
+            children
+                .iter_mut()
+                .zip(child_fields(&data_type))
+                .for_each(|(child, field)| child.take_order_from(field));
+        }
         let devices = validity.iter().chain(&buffers).map(Buffer::device);
         let device = common_device(devices.chain(children.iter().filter_map(DeviceArray::device)))?;
         let null_count = match validity {
@@ -221,7 +251,7 @@ impl Parts {
         };
         let (whole, checked) = ((offset, len, null_count), AtomicBool::new(false));
         let data = Arc::new(Data { data_type, validity, buffers, children, device, depth, whole, checked });
-        Ok(DeviceArray { data, offset, len, null_count })
+        Ok(DeviceArray { data, offset, len, null_count, is_ordered: false })
     }
 }
 

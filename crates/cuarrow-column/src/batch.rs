@@ -3,12 +3,13 @@
 use std::slice;
 use std::sync::Arc;
 
-use arrow_array::{Array, RecordBatch, RecordBatchOptions};
+use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_schema::{Field, SchemaRef};
 use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
 
 use crate::array::{DeviceArray, check_rows};
-use crate::relocate::Relocation;
+use crate::names::position_of;
+use crate::relocate::{Keep, Relocation};
 use crate::structure::{common_device, invalid};
 use crate::transfer;
 
@@ -41,15 +42,11 @@ impl DeviceRecordBatch {
 
     /// As [`try_new`](Self::try_new), for a batch that may have rows but no columns.
     pub fn try_new_with_rows(schema: SchemaRef, columns: Vec<DeviceArray>, num_rows: usize) -> Result<Self> {
-        let (fields, given) = (schema.fields().len(), columns.len());
-        if fields != given {
-            return Err(invalid(format!("the schema has {fields} fields, but there are {given} columns")));
+        let batch = assemble(schema, columns, num_rows)?;
+        for (field, column) in batch.schema.fields().iter().zip(&batch.columns) {
+            check_nullable(field, column).map_err(|error| in_column(field, error))?;
         }
-        for (field, column) in schema.fields().iter().zip(&columns) {
-            check_column(field, column, num_rows).map_err(|error| in_column(field, error))?;
-        }
-        common_device(columns.iter().filter_map(DeviceArray::device))?;
-        Ok(Self { schema, columns, num_rows })
+        Ok(batch)
     }
 
     /// Uploads a batch. See [`DeviceArray::from_host`].
@@ -57,21 +54,18 @@ impl DeviceRecordBatch {
         Ok(Self::from_host_many(slice::from_ref(batch), ctx, out)?.swap_remove(0))
     }
 
-    /// Uploads several batches. A dictionary that they share is uploaded once, and stays shared.
+    /// Uploads several batches. Dictionaries that are equal go up once, and are then shared.
     pub fn from_host_many(batches: &[RecordBatch], ctx: &ExecContext, out: &Resource) -> Result<Vec<Self>> {
         let arrays: Vec<&dyn Array> =
             batches.iter().flat_map(RecordBatch::columns).map(AsRef::as_ref).collect();
         let fields = batches.iter().flat_map(|batch| batch.schema_ref().fields().iter());
-        let mut columns =
-            transfer::upload(&arrays, ctx, out).map_err(|failure| failure.among(fields))?.into_iter();
-        let assemble = |batch: &RecordBatch| {
-            Self::try_new_with_rows(
-                batch.schema(),
-                columns.by_ref().take(batch.num_columns()).collect(),
-                batch.num_rows(),
-            )
+        let mut columns = transfer::upload(&arrays, &mut Vec::new(), ctx, out)
+            .map_err(|failure| failure.among(fields))?
+            .into_iter();
+        let join = |batch: &RecordBatch| {
+            assemble(batch.schema(), columns.by_ref().take(batch.num_columns()).collect(), batch.num_rows())
         };
-        batches.iter().map(assemble).collect()
+        batches.iter().map(join).collect()
     }
 
     /// Downloads the batch, waits for it, and validates it in full.
@@ -91,9 +85,18 @@ impl DeviceRecordBatch {
     ) -> Result<RecordBatch> {
         let columns = transfer::download(&self.columns, dictionaries, landing)
             .map_err(|failure| failure.among(self.schema.fields()))?;
-        let options = RecordBatchOptions::new().with_row_count(Some(self.num_rows));
-        RecordBatch::try_new_with_options(self.schema(), columns, &options)
-            .map_err(|cause| invalid("the batch does not match its schema").with_source(cause))
+        self.with_host_columns(columns)
+    }
+
+    /// The batch on the host, given its downloaded columns. As in pyarrow, one that is not nullable may have nulls.
+    pub(crate) fn with_host_columns(&self, columns: Vec<ArrayRef>) -> Result<RecordBatch> {
+        let shapes = self.columns.iter().map(|column| (column.data_type(), self.num_rows));
+        if !shapes.eq(columns.iter().map(|column| (column.data_type(), column.len()))) {
+            return Err(invalid("the batch does not match its schema"));
+        }
+        // SAFETY: the columns have the schema's types and this many rows.
+        #[allow(unsafe_code)]
+        Ok(unsafe { RecordBatch::new_unchecked(self.schema(), columns, self.num_rows) })
     }
 
     /// `len` rows from `offset`, sharing this batch's buffers.
@@ -112,9 +115,9 @@ impl DeviceRecordBatch {
         Ok(Self { schema: Arc::new(schema), columns, num_rows: self.num_rows })
     }
 
-    /// The same batch with every buffer on `out`. Only those that are elsewhere are copied, each whole.
+    /// The same batch with every buffer on `out`. See [`DeviceArray::ensure_on`].
     pub fn ensure_on(&self, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Relocation::new(|buffer| buffer.resource() == Some(out), ctx, out).batch(self)
+        Relocation::new(Keep::OnOut, ctx, out).batch(self)
     }
 
     /// The schema.
@@ -137,9 +140,14 @@ impl DeviceRecordBatch {
         &self.columns
     }
 
-    /// The first column with this name.
+    /// The column with this name. `None` if there is none, or more than one: [`index_of`](Self::index_of) says which.
     pub fn column_by_name(&self, name: &str) -> Option<&DeviceArray> {
-        self.schema.column_with_name(name).map(|(index, _)| &self.columns[index])
+        self.index_of(name).ok().map(|index| &self.columns[index])
+    }
+
+    /// The position of the column with this name. Fails if there is none, or more than one.
+    pub fn index_of(&self, name: &str) -> Result<usize> {
+        position_of(name, &self.schema)
     }
 
     /// The device of the columns. A batch with no buffers is at home on any.
@@ -153,6 +161,25 @@ impl DeviceRecordBatch {
     }
 }
 
+/// As [`DeviceRecordBatch::try_new_with_rows`], for columns that came with their schema. Other libraries let a column that
+/// is not nullable have nulls, so this does too.
+pub fn assemble(
+    schema: SchemaRef,
+    mut columns: Vec<DeviceArray>,
+    num_rows: usize,
+) -> Result<DeviceRecordBatch> {
+    let (fields, given) = (schema.fields().len(), columns.len());
+    if fields != given {
+        return Err(invalid(format!("the schema has {fields} fields, but there are {given} columns")));
+    }
+    for (field, column) in schema.fields().iter().zip(&mut columns) {
+        check_column(field, column, num_rows).map_err(|error| in_column(field, error))?;
+        column.take_order_from(field);
+    }
+    common_device(columns.iter().filter_map(DeviceArray::device))?;
+    Ok(DeviceRecordBatch { schema, columns, num_rows })
+}
+
 fn check_column(field: &Field, column: &DeviceArray, num_rows: usize) -> Result<()> {
     if column.data_type() != field.data_type() {
         return Err(invalid(format!(
@@ -164,15 +191,14 @@ fn check_column(field: &Field, column: &DeviceArray, num_rows: usize) -> Result<
     if column.len() != num_rows {
         return Err(invalid(format!("it has {} rows, but the batch has {num_rows}", column.len())));
     }
+    Ok(())
+}
+
+pub(crate) fn check_nullable(field: &Field, column: &DeviceArray) -> Result<()> {
     if !field.is_nullable() && column.validity().is_some() && column.known_null_count() > Some(0) {
         return Err(invalid("it has nulls, but the schema says that it is not nullable"));
     }
     Ok(())
-}
-
-/// The same columns under another schema, which they must match.
-pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
-    DeviceRecordBatch::try_new_with_rows(schema.clone(), batch.columns.clone(), batch.num_rows)
 }
 
 /// Names the column in which an error arose.

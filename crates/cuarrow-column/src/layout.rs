@@ -1,6 +1,6 @@
 //! How each data type is laid out. The rest of the crate handles these layouts, not the types.
 
-use arrow_schema::{DataType, IntervalUnit, TimeUnit, UnionMode};
+use arrow_schema::{DataType, FieldRef, IntervalUnit, TimeUnit, UnionMode};
 use cuarrow_memory::{Error, ErrorKind, Result};
 use smallvec::{SmallVec, smallvec};
 
@@ -139,6 +139,11 @@ impl Layout {
         !matches!(self, Self::Null | Self::SparseUnion | Self::DenseUnion | Self::RunEnds(_))
     }
 
+    /// Whether the buffers can hold something invalid, such as an offset that is out of bounds.
+    pub fn needs_validation(self) -> bool {
+        !matches!(self, Self::Null | Self::Bits | Self::Fixed(_) | Self::Grouped(_))
+    }
+
     /// The buffers after the validity bits. Those of [`Self::Views`] are followed by any number more.
     pub fn extents(self) -> SmallVec<[Extent; 2]> {
         let rows = |width| Extent::Rows(Element::of(width));
@@ -157,8 +162,8 @@ impl Layout {
     }
 }
 
-/// The types of an array's children, in order. A dictionary's one child is its values.
-pub fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
+/// The fields of an array's children, in order. A dictionary's values have none.
+pub fn child_fields(data_type: &DataType) -> SmallVec<[&FieldRef; 2]> {
     use DataType::*;
     match data_type {
         List(item)
@@ -166,14 +171,21 @@ pub fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
         | ListView(item)
         | LargeListView(item)
         | FixedSizeList(item, _)
-        | Map(item, _) => {
-            smallvec![item.data_type()]
-        }
-        Struct(fields) => fields.iter().map(|field| field.data_type()).collect(),
-        Union(fields, _) => fields.iter().map(|(_, field)| field.data_type()).collect(),
-        Dictionary(_, values) => smallvec![&**values],
-        RunEndEncoded(ends, values) => smallvec![ends.data_type(), values.data_type()],
+        | Map(item, _) => smallvec![item],
+        Struct(fields) => fields.iter().collect(),
+        Union(fields, _) => fields.iter().map(|(_, field)| field).collect(),
+        RunEndEncoded(ends, values) => smallvec![ends, values],
         _ => smallvec![],
+    }
+}
+
+/// The types of an array's children, in order. A dictionary's one child is its values.
+#[inline]
+pub fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
+    match data_type {
+        DataType::Dictionary(_, values) => smallvec![&**values],
+        flat if flat.is_primitive() => smallvec![],
+        other => child_fields(other).into_iter().map(|field| field.data_type()).collect(),
     }
 }
 

@@ -7,11 +7,14 @@
 #![deny(unsafe_code)]
 
 mod array;
+mod arrow_rs;
 mod batch;
+mod dictionary;
 pub mod ffi;
 mod format;
 mod layout;
 mod location;
+mod names;
 mod relocate;
 mod structure;
 mod transfer;
@@ -25,16 +28,19 @@ pub use format::{IpcReader, IpcReaderBuilder, IpcWriter};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::array::{identity, mark_checked, unchecked};
-    pub use crate::batch::{in_column, with_schema};
+    pub use crate::arrow_rs::{check_fits, check_take, with_nullable_fields, with_type};
+    pub use crate::batch::{assemble, in_column};
+    pub use crate::dictionary::{Merged, SharedDictionary, Unified, concat_on_host, merge};
     pub use crate::ffi::array::{as_batch, as_struct};
-    pub use crate::ffi::import::import_to_host;
     pub use crate::ffi::schema::{export_field, field_of, import_field, schema_of};
     pub use crate::ffi::stream::{AnyStream, ArrowArrayStream};
+    pub use crate::ffi::upload::{Uploader, import_to_host};
     pub use crate::format::{check_encodable, decode_schema};
     pub use crate::layout::{Element, Extent, Layout, check_type, child_types};
     pub use crate::location::Location;
-    pub use crate::relocate::Relocation;
+    pub use crate::names::{check_same_type, in_order_of, positions_of, with_schema};
+    pub use crate::relocate::{Keep, Relocation};
     pub use crate::structure::Parts;
-    pub use crate::transfer::{download_together, null_count_on_host};
+    pub use crate::transfer::{null_count_on_host, validate_on_host};
     pub use crate::writable::{WritableArray, dense_array};
 }

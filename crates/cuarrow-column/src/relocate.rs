@@ -1,32 +1,66 @@
-//! Copying some of an array's buffers to another resource.
+//! Copying to another resource those of an array's buffers that cannot stay where they are.
 
 use std::collections::HashMap;
-use std::mem;
+use std::{mem, slice};
 
+use cuarrow_memory::__private::{Lease, clear_when_freed};
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
-use crate::array::{DeviceArray, mark_checked, unchecked};
+use crate::array::DeviceArray;
 use crate::batch::DeviceRecordBatch;
-use crate::structure::Parts;
+use crate::transfer::{self, Failure, Purpose};
 
-/// Copies the buffers that `stays` turns down to `out`. One that appears twice, in a batch or in consecutive ones,
-/// is copied once.
+/// Which buffers a [`Relocation`] leaves where they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    /// Those that are on its resource.
+    OnOut,
+    /// Those that another process can map.
+    Shareable,
+    /// None. The copies then hold nothing of any other row, apart from a dictionary's values.
+    Nothing,
+}
+
+/// By address and length. Each original is held beside its copy, so that no other buffer can take its address.
+type Copies = HashMap<(usize, usize), (Buffer, Buffer)>;
+
+/// Copies to `out` as much of each buffer as the rows need. What appears twice, in a batch or in consecutive ones, is
+/// copied once.
 #[derive(Debug)]
-pub struct Relocation<'a, F> {
-    stays: F,
-    ctx: &'a ExecContext,
-    out: &'a Resource,
-    /// By address and length. Each original is held, so that no other buffer can take its address.
-    copies: HashMap<(usize, usize), (Buffer, Buffer)>,
-    /// Those of the batch before. Older ones are forgotten, so that their originals can be freed.
-    earlier: HashMap<(usize, usize), (Buffer, Buffer)>,
+pub struct Relocation {
+    keep: Keep,
+    ctx: ExecContext,
+    out: Resource,
+    clears: bool,
+    /// Both are of the last batch. Older ones are forgotten, so that their originals can be freed.
+    copies: Copies,
+    dictionaries: Vec<(DeviceArray, DeviceArray)>,
     bytes_copied: usize,
 }
 
-impl<'a, F: Fn(&Buffer) -> bool> Relocation<'a, F> {
+impl Relocation {
     /// Starts with nothing copied.
-    pub fn new(stays: F, ctx: &'a ExecContext, out: &'a Resource) -> Self {
-        Self { stays, ctx, out, copies: HashMap::new(), earlier: HashMap::new(), bytes_copied: 0 }
+    pub fn new(keep: Keep, ctx: &ExecContext, out: &Resource) -> Self {
+        let (ctx, out) = (ctx.clone(), out.clone());
+        Self {
+            keep,
+            ctx,
+            out,
+            clears: false,
+            copies: Copies::new(),
+            dictionaries: Vec::new(),
+            bytes_copied: 0,
+        }
+    }
+
+    /// Has each copy filled with zeros when it is freed.
+    pub fn clearing(self) -> Self {
+        Self { clears: true, ..self }
+    }
+
+    /// Where the copies go.
+    pub fn resource(&self) -> &Resource {
+        &self.out
     }
 
     /// The size of the copies made so far.
@@ -34,61 +68,65 @@ impl<'a, F: Fn(&Buffer) -> bool> Relocation<'a, F> {
         self.bytes_copied
     }
 
-    /// Whether `array` needs no copy.
-    pub fn is_settled(&self, array: &DeviceArray) -> bool {
-        array.own_buffers().all(|buffer| self.keeps(buffer))
-            && array.children().iter().all(|child| self.is_settled(child))
+    /// Lets go of the last batch, apart from its dictionaries.
+    pub fn forget_rows(&mut self) {
+        self.copies.clear();
     }
 
     /// The batch, with copies in place of the buffers that cannot stay.
     pub fn batch(&mut self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
-        self.earlier = mem::take(&mut self.copies);
-        let columns = batch.columns().iter().map(|column| self.array(column)).collect::<Result<_>>();
-        self.earlier.clear();
-        Ok(batch.with_columns(columns?))
+        let columns =
+            self.arrays(batch.columns()).map_err(|failure| failure.among(batch.schema().fields()))?;
+        Ok(batch.with_columns(columns))
     }
 
-    pub(crate) fn array(&mut self, array: &DeviceArray) -> Result<DeviceArray> {
-        if self.is_settled(array) {
-            return Ok(array.clone());
-        }
-        let parts = Parts {
-            data_type: array.data_type().clone(),
-            offset: array.offset(),
-            len: array.len(),
-            null_count: array.known_null_count(),
-            validity: array.validity().map(|bits| self.buffer(bits)).transpose()?,
-            buffers: array.buffers().iter().map(|buffer| self.buffer(buffer)).collect::<Result<_>>()?,
-            children: array.children().iter().map(|child| self.array(child)).collect::<Result<_>>()?,
+    /// As [`Self::batch`], for an array.
+    pub fn array(&mut self, array: &DeviceArray) -> Result<DeviceArray> {
+        Ok(self.arrays(slice::from_ref(array)).map_err(Failure::into_error)?.swap_remove(0))
+    }
+
+    fn arrays(&mut self, arrays: &[DeviceArray]) -> Result<Vec<DeviceArray>, Failure> {
+        let Self { keep, ctx, out, clears, copies, dictionaries, bytes_copied } = self;
+        let (keep, out, mut earlier) = (*keep, &*out, mem::take(copies));
+        let keeps = |buffer: &Buffer| match keep {
+            // An empty slice still holds its memory, so only a buffer with no memory is at home everywhere.
+            _ if buffer.is_empty() && buffer.resource().is_none() => true,
+            Keep::OnOut => buffer.resource() == Some(out),
+            Keep::Shareable => Lease::locate(buffer).is_some(),
+            Keep::Nothing => false,
         };
-        let copy = parts.build()?;
-        if unchecked(array).is_none() {
-            // SAFETY: the copy has the same contents.
-            #[allow(unsafe_code)]
-            unsafe {
-                mark_checked(&copy)
-            };
-        }
-        Ok(copy)
+        let mut count = |copy: Buffer| {
+            *bytes_copied += copy.len();
+            if *clears {
+                clear_when_freed(&copy);
+            }
+            copy
+        };
+        let mut place = |buffer: &Buffer, is_new: bool| {
+            let key = (buffer.address(), buffer.len());
+            if is_new {
+                return Ok(count(buffer.clone()));
+            } else if keeps(buffer) && !buffer.is_empty() {
+                return Ok(buffer.clone());
+            }
+            let known = copies.remove(&key).or_else(|| earlier.remove(&key));
+            let pair =
+                known.map_or_else(|| buffer.copy(ctx, out).map(|copy| (buffer.clone(), count(copy))), Ok)?;
+            Ok(copies.entry(key).or_insert(pair).1.clone())
+        };
+        let purpose = if keep == Keep::Nothing { Purpose::ExactCopy } else { Purpose::Copy };
+        transfer::copy(
+            arrays,
+            purpose,
+            dictionaries,
+            &|array| all_buffers(array, &keeps),
+            &mut place,
+            ctx,
+            out,
+        )
     }
+}
 
-    /// An empty slice still holds its memory, so only a buffer with no memory is at home everywhere.
-    fn keeps(&self, buffer: &Buffer) -> bool {
-        (self.stays)(buffer) || buffer.is_empty() && buffer.resource().is_none()
-    }
-
-    fn buffer(&mut self, buffer: &Buffer) -> Result<Buffer> {
-        if self.keeps(buffer) {
-            return Ok(buffer.clone());
-        }
-        let key = (buffer.address(), buffer.len());
-        self.copies.extend(self.earlier.remove_entry(&key));
-        if let Some((_, copy)) = self.copies.get(&key) {
-            return Ok(copy.clone());
-        }
-        let copy = buffer.copy(self.ctx, self.out)?;
-        self.bytes_copied += buffer.len();
-        self.copies.insert(key, (buffer.clone(), copy.clone()));
-        Ok(copy)
-    }
+fn all_buffers(array: &DeviceArray, test: &impl Fn(&Buffer) -> bool) -> bool {
+    array.own_buffers().all(test) && array.children().iter().all(|child| all_buffers(child, test))
 }

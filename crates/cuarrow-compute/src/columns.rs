@@ -5,13 +5,13 @@ use std::slice;
 use std::sync::Arc;
 
 use arrow_schema::{Field, FieldRef, Schema, SchemaRef};
-use cuarrow_column::__private::{Layout, in_column};
+use cuarrow_column::__private::{Layout, assemble, check_same_type, in_column, with_schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::check_same_device;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use self::sealed::Token;
-use crate::null_count::null_count;
+use crate::null_count::count_clear_bits;
 
 /// What operations take: a [`DeviceArray`] or a [`DeviceRecordBatch`].
 pub trait Columns: sealed::Columns {}
@@ -28,6 +28,7 @@ mod sealed {
 
     /// An array has no schema.
     pub trait Columns: Sized {
+        fn match_to(&self, other: &Self, _: Token) -> Result<Self>;
         fn parts(&self, _: Token) -> (&[DeviceArray], usize, Option<SchemaRef>);
         fn from_parts(
             arrays: Vec<DeviceArray>,
@@ -38,6 +39,10 @@ mod sealed {
     }
 
     impl Columns for DeviceArray {
+        fn match_to(&self, other: &Self, _: Token) -> Result<Self> {
+            check_same_type(&field_for("", other), &field_for("", self)).map(|()| self.clone())
+        }
+
         fn parts(&self, _: Token) -> (&[DeviceArray], usize, Option<SchemaRef>) {
             (slice::from_ref(self), self.len(), None)
         }
@@ -53,6 +58,10 @@ mod sealed {
     }
 
     impl Columns for DeviceRecordBatch {
+        fn match_to(&self, other: &Self, _: Token) -> Result<Self> {
+            with_schema(self, &other.schema())
+        }
+
         fn parts(&self, _: Token) -> (&[DeviceArray], usize, Option<SchemaRef>) {
             (self.columns(), self.num_rows(), Some(self.schema()))
         }
@@ -63,7 +72,7 @@ mod sealed {
             schema: Option<SchemaRef>,
             _: Token,
         ) -> Result<Self> {
-            Self::try_new_with_rows(schema.unwrap_or_else(|| Schema::empty().into()), arrays, rows)
+            assemble(schema.unwrap_or_else(|| Schema::empty().into()), arrays, rows)
         }
     }
 }
@@ -82,17 +91,22 @@ pub(crate) trait Shape: Columns {
         self.parts(Token).2.map(|schema| schema.fields()[index].clone())
     }
 
+    /// The same columns in the order of `other`'s, whose names and types they must have.
+    fn matched_to(&self, other: &Self) -> Result<Self> {
+        self.match_to(other, Token)
+    }
+
     /// The same shape, with other rows.
     fn with(&self, arrays: Vec<DeviceArray>, rows: usize) -> Result<Self> {
-        Self::from_parts(arrays, rows, self.parts(Token).2, Token)
+        Self::from_parts(ordered_as(arrays, self.arrays()), rows, self.parts(Token).2, Token)
     }
 
     /// One row that sums up each column, which may have another type or be null.
     fn summary(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
+        let arrays = ordered_as(arrays, self.arrays());
         let schema = self.parts(Token).2.map(|schema| {
             let fields = schema.fields().iter().zip(&arrays);
-            let fields =
-                fields.map(|(field, array)| Field::new(field.name(), array.data_type().clone(), true));
+            let fields = fields.map(|(field, array)| field_for(field.name(), array));
             Arc::new(Schema::new(fields.collect::<Vec<_>>()))
         });
         Self::from_parts(arrays, 1, schema, Token)
@@ -100,6 +114,15 @@ pub(crate) trait Shape: Columns {
 }
 
 impl<T: Columns> Shape for T {}
+
+fn field_for(name: &str, array: &DeviceArray) -> Field {
+    Field::new(name, array.data_type().clone(), true).with_dict_is_ordered(array.is_ordered())
+}
+
+/// A dictionary that comes from an ordered one is ordered too.
+fn ordered_as(results: Vec<DeviceArray>, inputs: &[DeviceArray]) -> Vec<DeviceArray> {
+    results.into_iter().zip(inputs).map(|(result, input)| result.with_ordered(input.is_ordered())).collect()
+}
 
 /// Names the column in which an error arose, if it has a name.
 pub(crate) fn blame(input: &impl Columns, index: usize, error: Error) -> Error {
@@ -130,7 +153,7 @@ pub(crate) fn check_nullable(
     };
     if may_have_nulls(source)
         && let Some(index) = columns.find(|&index| input.field(index).is_some_and(forbids))
-        && null_count(source, ctx)? > 0
+        && count_clear_bits(source, ctx)? > 0
     {
         return Err(blame(input, index, invalid("it would get nulls, and is not nullable")));
     }

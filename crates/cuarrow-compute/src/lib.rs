@@ -1,7 +1,7 @@
 //! Operations on cuarrow's columns, and the means to write your own.
 //!
-//! Each operation ends in `ctx, out`: it runs on the context's stream, and puts its result on `out`. It gives what
-//! arrow-rs gives. On a card its kernels are compiled by NVRTC on first use; on the host device it calls arrow-rs.
+//! Each operation ends in `ctx, out`: it runs on the context's stream, and puts its result on `out`. It gives the same
+//! result on both devices. On a GPU its kernels are compiled by NVRTC on first use.
 //!
 //! ```
 //! use arrow_array::record_batch;
@@ -28,6 +28,7 @@ mod compile;
 mod concat;
 mod cuda;
 mod elementwise;
+mod export;
 mod expression;
 mod host;
 mod kernel;
@@ -57,6 +58,8 @@ pub use views::{Element, Lists, Offset, Strings, Values};
 pub mod __private {
     pub use crate::compile::{compilations, look_for_nvrtc_in};
     pub use crate::cuda::kernels::all as kernels;
+    pub use crate::export::{export_stream, validate_for_export};
     pub use crate::expression::kernel_of;
+    pub use crate::null_count::count_clear_bits;
     pub use crate::select::compact_around_dictionaries;
 }

@@ -1,19 +1,21 @@
 //! Counting nulls, and the rows that are not.
 
-use arrow_array::Int64Array;
+use arrow_array::{Array, Int64Array};
 use arrow_schema::DataType;
 use cuarrow_column::__private::null_count_on_host;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
-use crate::columns::{Columns, Shape, check_device, each};
+use crate::columns::{Columns, Shape, check_device, each, may_have_nulls};
 use crate::cuda::kernels::COUNT_BITS;
 use crate::cuda::scratch::{fetch_words, store_words};
 use crate::host::is_host;
 
-/// The number of nulls, as [`DeviceArray::known_null_count`] counts them. If that is unknown, this reads the
-/// validity bits and waits for the answer.
+/// The number of null rows. Unless that is [known](DeviceArray::known_null_count), this waits for the answer.
+///
+/// A row of a dictionary, a union or a run-end array is null if the value that it stands for is. If such an array may have
+/// null values, it is downloaded to be counted.
 ///
 /// ```
 /// use arrow_array::Int32Array;
@@ -26,6 +28,19 @@ use crate::host::is_host;
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
 pub fn null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
+    if may_stand_for_nulls(array) {
+        return Ok(array.to_host(ctx)?.logical_null_count());
+    }
+    count_clear_bits(array, ctx)
+}
+
+fn may_stand_for_nulls(array: &DeviceArray) -> bool {
+    matches!(array.data_type(), DataType::Dictionary(..) | DataType::Union(..) | DataType::RunEndEncoded(..))
+        && array.children().iter().any(|child| may_have_nulls(child) || may_stand_for_nulls(child))
+}
+
+/// The number of nulls, as [`DeviceArray::known_null_count`] counts them.
+pub fn count_clear_bits(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
     match (array.known_null_count(), array.validity()) {
         (None, Some(_)) if is_host(ctx) => null_count_on_host(array, ctx),
         (None, Some(_)) => Ok(array.len() - fetch_words(&count_valid(array, ctx, ctx.temp())?, ctx)?[0]),
@@ -33,11 +48,12 @@ pub fn null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
     }
 }
 
-/// The rows of each column that [`null_count`] does not count, as one row of `Int64`. A card is not waited for.
+/// The rows of each column that [`null_count`] does not count, as one row of `Int64`. A GPU is waited for
+/// only if an array has to be downloaded.
 pub fn count<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
     check_device(input, ctx)?;
     input.summary(each(input, |array| {
-        if is_host(ctx) {
+        if is_host(ctx) || may_stand_for_nulls(array) {
             let valid = array.len() - null_count(array, ctx)?;
             return DeviceArray::from_host(&Int64Array::from(vec![valid as i64]), ctx, out);
         }

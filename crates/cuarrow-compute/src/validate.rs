@@ -16,7 +16,7 @@ use crate::host::is_host;
 
 /// Checks that offsets, views, keys, type ids and run ends lie within what they point at, and that text is UTF-8.
 ///
-/// Only `to_host`, and so the host device, also refuses nulls in a child that is not nullable.
+/// The text or the view of a null row may be anything.
 ///
 /// Operations do this themselves, once for each array that came from buffers or from another process, so call it
 /// only to choose when that wait happens. On a card, a slice is checked along with the whole array that it is from.
@@ -77,9 +77,7 @@ fn unchecked_levels(input: &impl Columns) -> Vec<(usize, DeviceArray)> {
 }
 
 fn has_contents(array: &DeviceArray) -> bool {
-    let layout = Layout::of(array.data_type());
-    !array.is_empty()
-        && !matches!(layout, Ok(Layout::Null | Layout::Bits | Layout::Fixed(_) | Layout::Grouped(_)))
+    !array.is_empty() && Layout::of(array.data_type()).is_ok_and(Layout::needs_validation)
 }
 
 /// Queues the check of one level.

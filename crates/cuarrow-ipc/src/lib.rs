@@ -32,6 +32,7 @@
 
 pub mod handle;
 mod listener;
+mod private_memory;
 mod protocol;
 mod receiver;
 mod request;

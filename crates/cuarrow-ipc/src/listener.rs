@@ -60,6 +60,8 @@ impl Listener {
     }
 
     /// Admits the processes of another user too. The socket's file is opened to all, and credentials then decide.
+    ///
+    /// That user gets copies of what is sent, unless its request is answered with [`Request::share_memory`].
     pub fn admit_user(&mut self, user_id: u32) -> Result<()> {
         fs::set_permissions(self.path(), fs::Permissions::from_mode(0o666))
             .or_io("cannot open the socket to others")?;
@@ -82,14 +84,16 @@ impl Listener {
     pub fn accept(&self) -> Result<Request> {
         self.generation.check()?;
         let deadline = Deadline::after(self.timeout);
-        let mut slot = self.callers.lock();
         let mut callers = loop {
-            match slot.take() {
-                Some(callers) => break callers,
-                None => slot = self.returned.wait(slot, deadline.remaining("a receiver")?),
+            if let Some(callers) = self.callers.lock().take() {
+                break callers;
+            }
+            let left = deadline.remaining("a receiver")?;
+            let slot = self.callers.lock();
+            if slot.is_none() {
+                drop(self.returned.wait(slot, left));
             }
         };
-        drop(slot);
         let request = self.serve(&mut callers, deadline);
         *self.callers.lock() = Some(callers);
         self.returned.notify_all();

@@ -17,7 +17,7 @@ use crate::protocol::{
     FROM_SENDER, LONGEST_REQUEST, LONGEST_TEXT, Message, Receiving, VERSION, WIDEST_WINDOW, printable,
     schema, violation,
 };
-use crate::transport::{self, Deadline, Lifeline, Link, Unshared, Wire, check_peer};
+use crate::transport::{self, Credentials, Deadline, Lifeline, Link, Unshared, Wire, check_peer};
 
 /// Waking a sleeping core takes up to some 50 µs, which is no more than 5% of any longer wait.
 const DEFAULT_SPIN: Duration = Duration::from_millis(1);
@@ -40,6 +40,7 @@ pub struct Receiver {
     prompt: bool,
     failed: bool,
     metadata: Bytes,
+    pub(crate) peer: Credentials,
 }
 
 impl Receiver {
@@ -213,7 +214,7 @@ impl ReceiverBuilder {
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        check_peer(socket.as_fd(), &other_users)?;
+        let peer = check_peer(socket.as_fd(), &other_users)?;
         let (watched, held) = Unshared::pipe().or_io("cannot create a pipe")?;
         let mut wire = Wire::new(socket, FROM_SENDER);
         wire.start((Message::Hello { version: VERSION, label, request }, Some(watched)));
@@ -238,6 +239,7 @@ impl ReceiverBuilder {
             prompt: false,
             failed: false,
             metadata: Bytes::new(),
+            peer,
         })
     }
 }

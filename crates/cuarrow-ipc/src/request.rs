@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
+use cuarrow_column::__private::{Keep, Relocation};
 use cuarrow_memory::__private::{Generation, check_same_device};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
+use crate::private_memory::PrivateMemory;
 use crate::protocol::{FROM_RECEIVER, Message, Sending, VERSION, WIDEST_WINDOW, schema, violation};
-use crate::sender::Sender;
+use crate::sender::{Copying, Sender};
 use crate::transport::{Credentials, Deadline, Lifeline, Link, Unshared, Wire, check_peer};
 
 const DEFAULT_WINDOW: usize = 16;
@@ -51,6 +53,7 @@ impl Caller {
             peer,
             window: DEFAULT_WINDOW,
             may_copy: true,
+            copies_everything: peer.is_another_user(),
             generation,
         })
     }
@@ -75,6 +78,8 @@ pub struct Request {
     peer: Credentials,
     window: usize,
     may_copy: bool,
+    /// Whether the receiver must be kept out of the memory that the batches lie in.
+    pub(crate) copies_everything: bool,
     generation: Generation,
 }
 
@@ -114,6 +119,16 @@ impl Request {
         self
     }
 
+    /// Lets a receiver of another user map the batches' memory, as one of this user does.
+    ///
+    /// By default it gets copies, in memory that serves only it. With this, it can read all that ever lies in the same chunks
+    /// of the pool, and on a GPU it can overwrite that too.
+    #[must_use]
+    pub fn share_memory(mut self) -> Self {
+        self.copies_everything = false;
+        self
+    }
+
     /// How many batches may be sent and not yet taken by the receiver: from 1 to 65,536, and 16 by default.
     ///
     /// Batches that the receiver has taken do not count, however long it keeps them.
@@ -125,11 +140,13 @@ impl Request {
 
     /// Starts a stream of batches with this schema, on the context's device. Does not wait for the receiver.
     ///
-    /// Buffers that cannot be shared will be copied to `out`, on the context's stream.
+    /// Buffers that cannot be shared will be copied to `out`, on the context's stream. The copies for another user are
+    /// in a pool of their own, and count against the limit of `out`.
     pub fn reply(mut self, schema: SchemaRef, ctx: &ExecContext, out: &Resource) -> Result<Sender> {
         self.generation.check()?;
-        let accept = self.acceptance(&schema, ctx, out);
-        let accept = accept.inspect_err(|error| self.wire.send_last(Message::refusal(error)))?;
+        let accept =
+            self.acceptance(&schema, ctx, out).and_then(|accept| Ok((accept, self.copying(ctx, out)?)));
+        let (accept, copying) = accept.inspect_err(|error| self.wire.send_last(Message::refusal(error)))?;
         self.wire.start((accept, None));
         let link =
             Link::start(self.wire, Lifeline::Watched(Arc::new(Unshared::new(self.lifeline))), |bell| {
@@ -137,7 +154,7 @@ impl Request {
             })?;
         link.update(|_| ());
         tracing::debug!(label = self.label, process = self.peer.process_id, "a channel has opened");
-        Ok(Sender::new(link, schema, ctx, self.may_copy.then_some(out)))
+        Ok(Sender::new(link, schema, ctx, copying))
     }
 
     /// Refuses the request. The receiver gets an [`ErrorKind::Rejected`] with up to 4 KiB of `reason`.
@@ -149,6 +166,24 @@ impl Request {
         tracing::debug!(%error, "a request has been refused");
         if self.generation.is_current() {
             self.wire.send_last(Message::refusal(error));
+        }
+    }
+
+    pub(crate) fn is_from_another_user(&self) -> bool {
+        self.peer.is_another_user()
+    }
+
+    fn copying(&self, ctx: &ExecContext, out: &Resource) -> Result<Copying> {
+        match (self.copies_everything, self.may_copy) {
+            (false, false) => Ok(Copying::Forbidden),
+            (false, true) => Ok(Copying::Unshareable(out.clone())),
+            (true, true) => Ok(Copying::Everything(
+                Relocation::new(Keep::Nothing, ctx, &PrivateMemory::in_place_of(out)?).into(),
+            )),
+            (true, false) => Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "copies are forbidden, but the receiver is another user, who gets copies unless `share_memory` is set",
+            )),
         }
     }
 

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::__private::{Relocation, in_column};
+use cuarrow_column::__private::{Keep, Relocation, in_column, in_order_of};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Lease, check_same_device};
+use cuarrow_memory::__private::check_same_device;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
-use crate::protocol::{LONGEST_REQUEST, LONGEST_SENDER_FRAME, Message, Outgoing, Sending};
+use crate::protocol::{LONGEST_REQUEST, LONGEST_SENDER_FRAME, Message, Outgoing, Role, Sending};
 use crate::transport::{Deadline, Link};
+
+const AWAITED_BY_SEND: &str = "the receiver to take a batch";
 
 /// Sends batches to one receiver, from [`Request::reply`](crate::Request::reply).
 ///
@@ -23,12 +25,20 @@ pub struct Sender {
     pub(crate) link: Arc<Link<Sending>>,
     schema: SchemaRef,
     ctx: ExecContext,
-    /// None if copies are forbidden.
-    out: Option<Resource>,
+    copying: Copying,
     timeout: Option<Duration>,
 }
 
-/// What [`Sender::send`] did with a batch's buffers. A slice counts the whole of the buffers that it uses.
+/// Which buffers a sender copies before it sends them.
+pub(crate) enum Copying {
+    Forbidden,
+    /// Those that cannot be mapped, to this resource.
+    Unshareable(Resource),
+    /// All, for a receiver of another user. A dictionary that consecutive batches have is copied once.
+    Everything(Box<Relocation>),
+}
+
+/// What [`Sender::send`] did with a batch's buffers. A slice that is not copied counts the whole of the buffers that it uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SendReport {
@@ -43,9 +53,9 @@ impl Sender {
         link: Arc<Link<Sending>>,
         schema: SchemaRef,
         ctx: &ExecContext,
-        out: Option<&Resource>,
+        copying: Copying,
     ) -> Self {
-        Self { link, schema, ctx: ctx.clone(), out: out.cloned(), timeout: None }
+        Self { link, schema, ctx: ctx.clone(), copying, timeout: None }
     }
 
     /// Limits each wait in [`send`](Self::send), [`finish`](Self::finish) and [`abort`](Self::abort). By
@@ -56,21 +66,30 @@ impl Sender {
 
     /// Queues a batch, which goes out as soon as the device has finished writing it.
     ///
-    /// This waits while the window is full, and never for the device. After a timeout, the batch has not been
-    /// queued. Buffers on a [`Pool`](cuarrow_memory::Pool) are shared where they lie; others are copied first.
+    /// Its columns are matched to the stream's by name. This waits while the window is full. After a timeout, the batch has
+    /// not been queued.
+    ///
+    /// Buffers on a [`Pool`](cuarrow_memory::Pool) are shared where they lie, with no wait for the device. Others are copied
+    /// first, as by [`DeviceRecordBatch::ensure_on`].
     pub fn send(&mut self, batch: &DeviceRecordBatch) -> Result<SendReport> {
         self.send_with_metadata(batch, &[])
     }
 
     /// As [`send`](Self::send), with up to 1 MiB of your own for [`Receiver::metadata`](crate::Receiver::metadata).
     pub fn send_with_metadata(&mut self, batch: &DeviceRecordBatch, metadata: &[u8]) -> Result<SendReport> {
-        self.check(batch)?;
+        let batch = &*in_order_of(batch, &self.schema)
+            .map_err(|error| error.context("the batch does not match the stream"))?;
+        batch
+            .device()
+            .map_or(Ok(()), |device| check_same_device("stream", self.ctx.device(), "batch", device))?;
         if metadata.len() > LONGEST_REQUEST {
             let message = format!("a batch's metadata may have 1 MiB, not {} bytes", metadata.len());
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
+        let deadline = Deadline::after(self.timeout);
+        let shared = if let Copying::Everything(_) = self.copying { None } else { Outgoing::of(batch) };
         let (mut outgoing, bytes_copied) =
-            Outgoing::of(batch).map_or_else(|| self.copy(batch), |outgoing| Ok((outgoing, 0)))?;
+            shared.map_or_else(|| self.copy(batch, deadline), |outgoing| Ok((outgoing, 0)))?;
         outgoing.set_metadata(metadata);
         if outgoing.encoded_len() > LONGEST_SENDER_FRAME {
             return Err(Error::new(ErrorKind::Unsupported, "a batch's description may take up to 256 MiB"));
@@ -89,12 +108,7 @@ impl Sender {
             true => Some(sending.check_delivery()),
             false => sending.failure().map(Err),
         };
-        self.link.wait(
-            Deadline::after(self.timeout),
-            "the receiver to take a batch",
-            |sending| _ = offer(sending),
-            ready,
-        )?;
+        self.link.wait(deadline, AWAITED_BY_SEND, |sending| _ = offer(sending), ready)?;
         Ok(report)
     }
 
@@ -127,36 +141,31 @@ impl Sender {
         )
     }
 
-    fn check(&self, batch: &DeviceRecordBatch) -> Result<()> {
-        let schema = batch.schema();
-        if !Arc::ptr_eq(&schema, &self.schema) && schema.fields() != self.schema.fields() {
-            let (ours, theirs) = (self.schema.fields(), schema.fields());
-            let message = match ours.iter().zip(theirs).find(|(ours, theirs)| ours != theirs) {
-                Some((ours, theirs)) => format!("the stream has {ours} where the batch has {theirs}"),
-                None => format!("the stream has {} columns, and the batch has {}", ours.len(), theirs.len()),
-            };
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
-        batch
-            .device()
-            .map_or(Ok(()), |device| check_same_device("stream", self.ctx.device(), "batch", device))
-    }
-
-    fn copy(&self, batch: &DeviceRecordBatch) -> Result<(Outgoing, usize)> {
-        let Some(out) = &self.out else {
-            let is_shareable =
-                |column: &usize| batch.project(&[*column]).is_ok_and(|one| Outgoing::of(&one).is_some());
-            let column = (0..batch.num_columns()).find(|column| !is_shareable(column)).unwrap_or(0);
-            let error =
-                Error::new(ErrorKind::InvalidArgument, "it is not on a Pool, and copies are forbidden");
-            return Err(in_column(self.schema.field(column), error));
+    fn copy(&mut self, batch: &DeviceRecordBatch, deadline: Deadline) -> Result<(Outgoing, usize)> {
+        let copies = match &mut self.copying {
+            Copying::Everything(copies) => &mut **copies,
+            Copying::Unshareable(out) => &mut Relocation::new(Keep::Shareable, &self.ctx, out),
+            Copying::Forbidden => {
+                let is_shareable =
+                    |column: &usize| batch.project(&[*column]).is_ok_and(|one| Outgoing::of(&one).is_some());
+                let column = (0..batch.num_columns()).find(|column| !is_shareable(column)).unwrap_or(0);
+                let error =
+                    Error::new(ErrorKind::InvalidArgument, "it is not on a Pool, and copies are forbidden");
+                return Err(in_column(self.schema.field(column), error));
+            }
         };
-        let mut copies = Relocation::new(|buffer| Lease::locate(buffer).is_some(), &self.ctx, out);
-        let outgoing = Outgoing::of(&copies.batch(batch)?).ok_or_else(|| {
-            let message = format!("neither the batch nor {out:?} has shareable memory: reply with a Pool");
+        // Room comes first, so that a send that times out has copied nothing.
+        self.link.wait(deadline, AWAITED_BY_SEND, |_| (), |sending| sending.is_ready().then_some(Ok(())))?;
+        let (before, copy) = (copies.bytes_copied(), copies.batch(batch));
+        copies.forget_rows();
+        let outgoing = Outgoing::of(&copy?).ok_or_else(|| {
+            let message = format!(
+                "neither the batch nor {:?} has shareable memory: reply with a Pool",
+                copies.resource()
+            );
             Error::new(ErrorKind::Unsupported, message)
         })?;
-        Ok((outgoing, copies.bytes_copied()))
+        Ok((outgoing, copies.bytes_copied() - before))
     }
 }
 

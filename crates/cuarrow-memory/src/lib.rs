@@ -50,17 +50,18 @@ pub use stream::{Event, Stream};
 pub mod __private {
     pub use crate::backend::{Card, Function, Grid, queue_calls, start_background_thread};
     pub use crate::buffer::{
-        Audit, HostBytes, Lease, Loan, RawHandle, check_handles, download, export_handle, hold_for,
-        is_received, open_handle, upload, upload_joined,
+        Audit, HostBytes, Lease, Loan, RawHandle, check_handles, clear_when_freed, download, export_handle,
+        hold_for, is_received, open_handle, upload, upload_joined, wait_for_write,
     };
-    pub use crate::defaults::{Amount, Recipe};
+    pub use crate::defaults::{Amount, Recipe, default_resource_with_limit};
     pub use crate::device::{check_address, check_same_device, in_context};
     pub use crate::error::IoContext;
     pub use crate::fork::{Generation, PerProcess};
     pub use crate::log::{Sample, Script};
     pub use crate::profile::Profiled;
+    pub use crate::resources::cleared_pool;
     pub use crate::share::{Chunk, Mirror, Region, Watcher};
-    pub use crate::stream::{RawEvent, own_stream};
+    pub use crate::stream::{RawEvent, deferring_drops, own_stream};
     pub use crate::sync::{Condvar, Mutex};
     pub use crate::units::{Count, Size};
 

@@ -31,7 +31,7 @@ pub struct Array {
 
 impl Array {
     pub fn new(array: DeviceArray, field: &FieldRef) -> Self {
-        Self { array, field: field.clone() }
+        Self { array: array.with_ordered(field.dict_is_ordered() == Some(true)), field: field.clone() }
     }
 
     /// Another array of this one's type, which may have nulls.
@@ -93,7 +93,7 @@ impl Array {
         Ok(HostArray(detached(py, download)?, self.field.clone()))
     }
 
-    /// The same array with every buffer on `out`. Only those that are elsewhere are copied.
+    /// The same array with every buffer on `out`. Only those that are elsewhere are copied, and only for its rows.
     #[pyo3(signature = (*, ctx=None, out=None))]
     fn ensure_on(&self, py: Python<'_>, ctx: Option<&ExecContext>, out: Option<&Resource>) -> Raises<Self> {
         let copy =

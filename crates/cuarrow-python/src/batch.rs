@@ -4,7 +4,7 @@ use std::iter;
 use std::sync::Arc;
 
 use cuarrow::arrow::datatypes as arrow;
-use cuarrow::column::__private::{as_batch, as_struct, field_of, schema_of};
+use cuarrow::column::__private::{as_batch, as_struct, assemble, field_of, schema_of};
 use cuarrow::column::DeviceRecordBatch;
 use pyo3::exceptions::{PyIndexError, PyKeyError};
 use pyo3::prelude::*;
@@ -36,7 +36,7 @@ impl RecordBatch {
     fn position(&self, key: Key) -> PyResult<usize> {
         let count = self.0.num_columns();
         match key {
-            Key::Name(name) => self.0.schema().index_of(&name).map_err(|_| PyKeyError::new_err(name)),
+            Key::Name(name) => self.0.index_of(&name).map_err(|error| PyKeyError::new_err(error.to_string())),
             Key::Position(position) => usize::try_from(position)
                 .ok()
                 .or(count.checked_add_signed(position))
@@ -52,8 +52,9 @@ impl RecordBatch {
     fn _from_columns(columns: Vec<(String, PyRef<'_, Array>)>) -> Raises<Self> {
         let fields: Vec<_> =
             columns.iter().map(|(name, column)| (*column.field).clone().with_name(name)).collect();
+        let rows = columns.first().map_or(0, |(_, column)| column.array.len());
         let columns = columns.iter().map(|(_, column)| column.array.clone()).collect();
-        Ok(Self(DeviceRecordBatch::try_new(Arc::new(arrow::Schema::new(fields)), columns)?))
+        Ok(Self(assemble(Arc::new(arrow::Schema::new(fields)), columns, rows)?))
     }
 
     #[staticmethod]
@@ -122,7 +123,7 @@ impl RecordBatch {
         detached(py, download).map(HostBatch)
     }
 
-    /// The same batch with every buffer on `out`. Only those that are elsewhere are copied.
+    /// The same batch with every buffer on `out`. Only those that are elsewhere are copied, and only for its rows.
     #[pyo3(signature = (*, ctx=None, out=None))]
     fn ensure_on(&self, py: Python<'_>, ctx: Option<&ExecContext>, out: Option<&Resource>) -> Raises<Self> {
         detached(py, || place(self.0.device(), ctx, out).and_then(|(ctx, out)| self.0.ensure_on(&ctx, &out)))

@@ -1,16 +1,16 @@
 //! Arrow's PyCapsule interface, in and out.
 
 use std::ffi::CStr;
-use std::iter;
 use std::sync::Arc;
 
 use cuarrow::Result;
-use cuarrow::arrow::array::{ArrayRef, new_empty_array};
+use cuarrow::arrow::array::ArrayRef;
 use cuarrow::arrow::datatypes::{Field, FieldRef, SchemaRef};
 use cuarrow::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use cuarrow::column::__private::{AnyStream, ArrowArrayStream, export_field, import_field, import_to_host};
-use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
+use cuarrow::column::__private::{export_field, import_field, import_to_host};
+use cuarrow::column::ffi::ArrowDeviceArray;
 use cuarrow::column::{DeviceArray, DeviceRecordBatch};
+use cuarrow::compute::__private::{export_stream, validate_for_export};
 use cuarrow::memory as core;
 use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
@@ -19,14 +19,14 @@ use pyo3::types::{PyCapsule, PyDict};
 use crate::array::Array;
 use crate::device::{ExecContext, Stream};
 use crate::error::{Raises, invalid};
-use crate::place::{context, output, place};
+use crate::place::{context, output};
 use crate::resources::Resource;
-use crate::waiting::{Closable, detached, settle};
+use crate::waiting::{detached, settle, settle_with};
 
 pub type Pair<'py> = (Bound<'py, PyCapsule>, Bound<'py, PyCapsule>);
 
 /// What a capsule of this name points to.
-fn inside<T>(capsule: &Bound<'_, PyAny>, name: &CStr) -> Option<*mut T> {
+pub fn inside<T>(capsule: &Bound<'_, PyAny>, name: &CStr) -> Option<*mut T> {
     let capsule = capsule.cast::<PyCapsule>().ok()?;
     capsule.pointer_checked(Some(name)).ok().map(|pointer| pointer.as_ptr().cast())
 }
@@ -64,11 +64,12 @@ pub fn array_capsules<'py>(
 ) -> Raises<Pair<'py>> {
     check_understood(others)?;
     let exported = detached(py, || {
-        ArrowDeviceArray::from_array(
-            array,
-            stream.map(|stream| &stream.0),
-            &exporter(array.device(), stream)?,
-        )
+        let ctx = exporter(array.device(), stream)?;
+        if stream.is_none() {
+            settle_with(ctx.stream(), array)?;
+        }
+        validate_for_export(array, &ctx)?;
+        ArrowDeviceArray::from_array(array, stream.map(|stream| &stream.0), &ctx)
     })?;
     Ok((schema_capsule(py, field)?, PyCapsule::new_with_value(py, exported, c"arrow_device_array")?))
 }
@@ -82,8 +83,7 @@ pub fn stream_capsule<'py, I: Iterator<Item = Result<DeviceRecordBatch>> + Send 
 ) -> Raises<Bound<'py, PyCapsule>> {
     check_understood(others)?;
     let ctx = detached(py, || exporter(device, stream))?;
-    let exported =
-        ArrowDeviceArrayStream::from_batches(schema, batches()?, stream.map(|stream| &stream.0), &ctx);
+    let exported = export_stream(schema, batches()?, stream.map(|stream| &stream.0), &ctx);
     Ok(PyCapsule::new_with_value(py, exported, c"arrow_device_array_stream")?)
 }
 
@@ -92,7 +92,7 @@ pub fn stream_capsule<'py, I: Iterator<Item = Result<DeviceRecordBatch>> + Send 
 /// # Safety
 ///
 /// The array has this type, and does not change.
-unsafe fn land(
+pub unsafe fn land(
     array: ArrowDeviceArray,
     field: FieldRef,
     ctx: Option<&ExecContext>,
@@ -139,75 +139,4 @@ fn move_array(capsule: &Bound<'_, PyAny>) -> Result<ArrowDeviceArray> {
         on_device.or_else(|| inside(capsule, c"arrow_array").map(|raw| FFI_ArrowArray::from_raw(raw).into()))
     };
     moved.ok_or_else(|| invalid("it gave no capsule of an array"))
-}
-
-/// The arrays of another library's stream.
-#[pyclass(module = "cuarrow._native", frozen)]
-pub struct ArrayStream {
-    stream: Closable<Box<dyn AnyStream>>,
-    field: FieldRef,
-}
-
-#[pymethods]
-impl ArrayStream {
-    #[new]
-    fn new(capsule: &Bound<'_, PyAny>) -> Raises<Self> {
-        // SAFETY: a capsule of either name holds that struct, for its consumer to move out.
-        let mut stream: Box<dyn AnyStream> = unsafe {
-            match (inside(capsule, c"arrow_device_array_stream"), inside(capsule, c"arrow_array_stream")) {
-                (Some(raw), _) => Box::new(ArrowDeviceArrayStream::from_raw(raw)),
-                (_, Some(raw)) => Box::new(ArrowArrayStream::from_raw(raw)),
-                _ => return Err(invalid("it gave no capsule of a stream").into()),
-            }
-        };
-        let field = Arc::new(detached(capsule.py(), || stream.field())?);
-        Ok(Self { stream: Closable::new(stream, "stream"), field })
-    }
-
-    fn read(
-        &self,
-        py: Python<'_>,
-        ctx: Option<&ExecContext>,
-        out: Option<&Resource>,
-    ) -> Raises<Option<Array>> {
-        self.stream
-            .with(py, |stream| stream.next_array()?.map(|array| self.land(array, ctx, out)).transpose())
-    }
-
-    /// One array on `out`, or several to be concatenated, of which those that are uploaded are temporaries.
-    fn read_all(
-        &self,
-        py: Python<'_>,
-        ctx: Option<&ExecContext>,
-        out: Option<&Resource>,
-    ) -> Raises<Vec<Array>> {
-        self.stream.with(py, |stream| {
-            let Some(first) = stream.next_array()? else {
-                let (ctx, out) = place(None, ctx, out)?;
-                let empty = DeviceArray::from_host(&new_empty_array(self.field.data_type()), &ctx, &out)?;
-                return Ok(vec![Array::new(empty, &self.field)]);
-            };
-            let Some(second) = stream.next_array()? else { return Ok(vec![self.land(first, ctx, out)?]) };
-            let is_on_host = first.device()?.cuda_ordinal().is_none();
-            let temp = is_on_host
-                .then(|| context(None, ctx, out).map(|ctx| Resource(ctx.temp().clone())))
-                .transpose()?;
-            let arrays =
-                [Ok(first), Ok(second)].into_iter().chain(iter::from_fn(|| stream.next_array().transpose()));
-            arrays.map(|array| self.land(array?, ctx, temp.as_ref())).collect()
-        })
-    }
-}
-
-impl ArrayStream {
-    /// `array` came from this stream.
-    fn land(
-        &self,
-        array: ArrowDeviceArray,
-        ctx: Option<&ExecContext>,
-        out: Option<&Resource>,
-    ) -> Result<Array> {
-        // SAFETY: it has its stream's type, and Arrow's arrays are immutable.
-        unsafe { land(array, self.field.clone(), ctx, out) }
-    }
 }

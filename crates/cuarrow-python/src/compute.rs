@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use cuarrow::arrow::compute::SortOptions;
+use cuarrow::column::__private::check_same_type;
 use cuarrow::column::{DeviceArray, DeviceRecordBatch};
 use cuarrow::compute::{self as core, Columns};
 use cuarrow::testing::HoldsBuffers;
@@ -92,8 +93,8 @@ fn run<T: Send>(
 }
 
 fn plain(array: DeviceArray) -> Array {
-    let field = unnamed(array.data_type());
-    Array::new(array, &field)
+    let field = (*unnamed(array.data_type())).clone().with_dict_is_ordered(array.is_ordered());
+    Array::new(array, &field.into())
 }
 
 /// `filter`, `take`, or with no `rows`, `compact`.
@@ -126,9 +127,6 @@ pub enum Inputs {
 
 #[pyfunction]
 pub fn concat(py: Python<'_>, inputs: Inputs, ctx: &ExecContext, out: Option<&Resource>) -> Raises<Output> {
-    fn extension(array: &Py<Array>) -> (Option<&str>, Option<&str>) {
-        (array.get().field.extension_type_name(), array.get().field.extension_type_metadata())
-    }
     fn join<T: Operand>(
         inputs: Vec<&T>,
         ctx: &memory::ExecContext,
@@ -139,12 +137,14 @@ pub fn concat(py: Python<'_>, inputs: Inputs, ctx: &ExecContext, out: Option<&Re
         Ok(first.present(core::concat(inputs.iter().map(|input| input.columns()), ctx, out)?))
     }
     run(py, ctx, out, |ctx, out| match &inputs {
-        Inputs::Arrays(inputs)
-            if inputs.windows(2).any(|pair| extension(&pair[0]) != extension(&pair[1])) =>
-        {
-            Err(invalid("the arrays are tensors of different shapes, or have different extension types"))
+        Inputs::Arrays(inputs) => {
+            let check = |(index, input): (usize, &Py<Array>)| {
+                check_same_type(&inputs[0].get().field, &input.get().field)
+                    .map_err(|error| error.context(format!("input {index}")))
+            };
+            inputs.iter().enumerate().try_for_each(check)?;
+            join(inputs.iter().map(Py::get).collect(), ctx, out)
         }
-        Inputs::Arrays(inputs) => join(inputs.iter().map(Py::get).collect(), ctx, out),
         Inputs::RecordBatches(inputs) => join(inputs.iter().map(Py::get).collect(), ctx, out),
     })
 }
@@ -172,7 +172,7 @@ pub fn reduce(
         either!(input => {
             let columns = input.columns();
             Ok(input.present(match name {
-                "sum" => core::sum(columns, ctx, out),
+                "sum" => settle_with(ctx.stream(), columns).and_then(|()| core::sum(columns, ctx, out)),
                 "sum_checked" => settle_with(ctx.stream(), columns).and_then(|()| core::sum_checked(columns, ctx, out)),
                 "min" => core::min(columns, ctx, out),
                 "max" => core::max(columns, ctx, out),

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use crate::array::Array;
 use crate::device::{Device, ExecContext, chosen};
 use crate::error::Raises;
+use crate::interpreter::{call as call_python, call_in};
 use crate::reports::ContractReport;
 use crate::resources::Resource;
 
@@ -25,9 +26,9 @@ pub fn check_resource_contract(
             return Err(Error::new(ErrorKind::Aborted, "it was interrupted"));
         }
         Python::attach(|py| {
-            let arrays =
-                operation.call1(py, (ExecContext(ctx.clone()), Resource(out.clone()))).and_then(|result| {
-                    let arrays: Vec<PyRef<'_, Array>> = result.extract(py)?;
+            let arrays = call_python(operation.bind(py), (ExecContext(ctx.clone()), Resource(out.clone())))
+                .and_then(|result| {
+                    let arrays: Vec<PyRef<'_, Array>> = result.extract()?;
                     Ok(arrays.iter().map(|array| array.array.clone()).collect::<Vec<DeviceArray>>())
                 });
             let arrays = arrays.map_err(|error| {
@@ -42,7 +43,7 @@ pub fn check_resource_contract(
             });
             is_first = false;
             // What is left only in a cycle, such as a traceback's frames, has not leaked.
-            _ = py.import("gc").and_then(|gc| gc.call_method0("collect"));
+            _ = call_in(py, ("gc", "collect"), ());
             arrays
         })
     };

@@ -3,6 +3,8 @@
 use cuarrow::{Error, ErrorKind};
 use pyo3::prelude::*;
 
+use crate::interpreter::call_in;
+
 /// Lets `?` pass on an error of either kind.
 pub struct Raised(pub PyErr);
 
@@ -11,9 +13,8 @@ pub type Raises<T> = Result<T, Raised>;
 impl From<Error> for Raised {
     fn from(error: Error) -> Self {
         let arguments = (format!("{:?}", error.kind()), error.to_string());
-        let exception = |py: Python<'_>| {
-            py.import("cuarrow._errors")?.call_method1("error", arguments).map(PyErr::from_value)
-        };
+        let exception =
+            |py: Python<'_>| call_in(py, ("cuarrow._errors", "error"), arguments).map(PyErr::from_value);
         Self(Python::attach(exception).unwrap_or_else(|failure| failure))
     }
 }

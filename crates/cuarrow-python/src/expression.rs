@@ -10,18 +10,19 @@ use pyo3::types::{PyBool, PyBytes, PyFloat, PyString};
 
 use crate::capsules::read_host_array;
 use crate::error::Raises;
+use crate::interpreter::call_in;
 use crate::types::field_from;
 
 /// A calculation over a batch's columns, for `evaluate`. It starts from `col` and `lit`.
 ///
-/// `+ - * / %` fail on integer overflow, and `/` on integers truncates. `& | ~` are three-valued logic. Both operands must
-/// have one type; a Python value takes the other's if it fits exactly.
+/// `+ - * / // %` are Python's, except that an integer overflow is an error and that floats divide by zero as in IEEE 754.
+/// `& | ~` are three-valued logic. Numbers of different types are promoted, as in pyarrow.
 #[pyclass(module = "cuarrow.compute", frozen)]
 pub struct Expr(pub core::Expr);
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
-/// The first column with this name.
+/// The column with this name. It is an error if a batch has several.
 #[pyfunction]
 pub fn col(name: String) -> Expr {
     Expr(core::col(name))
@@ -33,7 +34,8 @@ pub fn lit(value: Any<'_, '_>) -> Raises<Expr> {
     operand(value).map(Expr)
 }
 
-/// `then` where `condition` is true, and `otherwise` where it is false or null.
+/// `then` where `condition` is true, and `otherwise` where it is false or null. An error in a branch counts only in the
+/// rows that take that branch.
 #[pyfunction]
 pub fn if_else(condition: Any<'_, '_>, then: Any<'_, '_>, otherwise: Any<'_, '_>) -> Raises<Expr> {
     Ok(Expr(core::if_else(operand(condition)?, operand(then)?, operand(otherwise)?)))
@@ -57,9 +59,8 @@ fn operand(value: Any<'_, '_>) -> Raises<core::Expr> {
     {
         integer
     } else {
-        let one = value.py().import("pyarrow")?.call_method1("array", ([value],))?;
         let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) =
-            one.call_method0("__arrow_c_array__")?.extract()?;
+            call_in(value.py(), ("cuarrow._libraries", "capsules_of_literal"), (value,))?.extract()?;
         core::lit(Scalar::new(read_host_array(&schema, &array)?))
     })
 }
@@ -102,9 +103,20 @@ macro_rules! methods {
                 Self(self.0.clone().is_not_null())
             }
 
-            /// Converts to a type, named as in NumPy or given as an Arrow type. A value that does not fit becomes null.
+            /// Converts to a type, named as in NumPy or given as an Arrow type. It is an error if a value does not fit: if it
+            /// is out of range, has a fraction that an integer would lose, or is an integer that a float would round.
             fn cast(&self, r#type: Any<'_, '_>) -> Raises<Self> {
                 Ok(Self(self.0.clone().cast(field_from(r#type)?.data_type().clone())))
+            }
+
+            /// As `cast`, but a value that does not fit becomes null.
+            fn try_cast(&self, r#type: Any<'_, '_>) -> Raises<Self> {
+                Ok(Self(self.0.clone().try_cast(field_from(r#type)?.data_type().clone())))
+            }
+
+            /// A number without its fraction, as the same type.
+            fn trunc(&self) -> Self {
+                Self(self.0.clone().trunc())
             }
 
             fn __bool__(&self) -> PyResult<bool> {
@@ -118,8 +130,9 @@ methods! {
     __add__ or __radd__ => std::ops::Add::add;
     __sub__ or __rsub__ => std::ops::Sub::sub;
     __mul__ or __rmul__ => std::ops::Mul::mul;
-    __truediv__ or __rtruediv__ => std::ops::Div::div;
-    __mod__ or __rmod__ => std::ops::Rem::rem;
+    __truediv__ or __rtruediv__ => core::Expr::true_div;
+    __floordiv__ or __rfloordiv__ => core::Expr::floor_div;
+    __mod__ or __rmod__ => core::Expr::floor_mod;
     __and__ or __rand__ => core::Expr::and;
     __or__ or __ror__ => core::Expr::or;
     __eq__ => core::Expr::eq;

@@ -1,10 +1,9 @@
 //! What `to_host` returns: Arrow data in CPU memory, for other libraries to take with no further copy.
 
-use cuarrow::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchIterator, StructArray};
+use cuarrow::arrow::array::{Array, ArrayRef, RecordBatch, StructArray};
 use cuarrow::arrow::datatypes::{Field, FieldRef};
 use cuarrow::arrow::ffi::FFI_ArrowArray;
-use cuarrow::arrow::ffi_stream::FFI_ArrowArrayStream;
-use cuarrow::column::__private::field_of;
+use cuarrow::column::__private::{ArrowArrayStream, field_of};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -70,8 +69,12 @@ impl HostBatch {
         requested_schema: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyCapsule>> {
         _ = requested_schema;
-        let reader = RecordBatchIterator::new([Ok(self.0.clone())], self.0.schema());
-        PyCapsule::new_with_value(py, FFI_ArrowArrayStream::new(Box::new(reader)), c"arrow_array_stream")
+        let array = FFI_ArrowArray::new(&StructArray::from(self.0.clone()).to_data());
+        PyCapsule::new_with_value(
+            py,
+            ArrowArrayStream::once(field_of(self.0.schema_ref()), array),
+            c"arrow_array_stream",
+        )
     }
 
     fn __len__(&self) -> usize {

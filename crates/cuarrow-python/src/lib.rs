@@ -4,8 +4,10 @@
 
 mod allocators;
 mod array;
+mod array_stream;
 mod batch;
 mod capsules;
+mod closable;
 mod compute;
 mod contract;
 mod device;
@@ -13,6 +15,7 @@ mod error;
 mod exchange;
 mod expression;
 mod host;
+mod interpreter;
 mod meter;
 mod place;
 mod reports;
@@ -27,8 +30,9 @@ mod native {
     use crate::{
         allocators::{Loan, use_for_torch},
         array::Array,
+        array_stream::ArrayStream,
         batch::RecordBatch,
-        capsules::{ArrayStream, import_array},
+        capsules::import_array,
         compute::{
             concat, evaluate, hash_partition, look_for_nvrtc_in, null_count, reduce, select, sort_indices,
             try_nvrtc, validate,
@@ -37,7 +41,8 @@ mod native {
         device::{Device, ExecContext, Stream},
         exchange::{
             bytes::{Export, export_handle, open_handle, read_ipc, write_ipc},
-            channel::{Listener, Receiver, Request, Sender, connect, listen},
+            receiver::{Receiver, connect},
+            sender::{Listener, Request, Sender, listen},
             tables::{Client, Server, Ticket},
         },
         expression::{Expr, col, if_else, lit},

@@ -16,7 +16,11 @@ use crate::resources::Resource;
 /// `CUARROW_DEVICE`, or else the first card if it works.
 pub fn default_device() -> Result<core::Device> {
     static DEFAULT: PerProcess<OnceLock<Result<core::Device>>> = PerProcess::new();
-    DEFAULT.get().get_or_init(|| env::var("CUARROW_DEVICE").as_deref().unwrap_or("auto").parse()).clone()
+    let choose = || match env::var_os("CUARROW_DEVICE").filter(|name| !name.is_empty()) {
+        Some(name) => name.to_string_lossy().parse(),
+        None => Ok(core::Device::detect()),
+    };
+    DEFAULT.get().get_or_init(choose).clone()
 }
 
 /// The context that was given, or this thread's on the device of `out` or of the data.

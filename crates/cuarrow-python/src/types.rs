@@ -4,13 +4,14 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use cuarrow::arrow::datatypes::{self as arrow, Field, FieldRef, SchemaRef};
-use cuarrow::column::__private::{field_of, schema_of};
+use cuarrow::column::__private::{check_same_type, field_of, schema_of};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyString};
 
 use crate::capsules::{read_field, schema_capsule};
 use crate::error::{Raises, invalid};
+use crate::interpreter::call;
 use crate::tensor::ELEMENTS;
 
 /// An array's type. `pyarrow.field(type).type` gives pyarrow's.
@@ -24,7 +25,7 @@ impl DataType {
     }
 
     fn __eq__(&self, other: &Self) -> bool {
-        (self.0.data_type(), self.0.metadata()) == (other.0.data_type(), other.0.metadata())
+        check_same_type(&self.0, &other.0).is_ok() && self.0.metadata() == other.0.metadata()
     }
 
     fn __hash__(&self) -> u64 {
@@ -86,7 +87,7 @@ pub fn field_from(object: &Bound<'_, PyAny>) -> Raises<FieldRef> {
             PyTypeError::new_err(format!("{} is not an Arrow type or schema", object.get_type())).into()
         );
     }
-    read_field(&object.call_method0("__arrow_c_schema__")?).map(Arc::new)
+    read_field(&call(&object.getattr("__arrow_c_schema__")?, ())?).map(Arc::new)
 }
 
 pub fn schema_from(object: &Bound<'_, PyAny>) -> Raises<SchemaRef> {

@@ -23,7 +23,7 @@ pub struct Late {
 
 /// Filters the late flights, if there is a column of delays. Sharing does not depend on this, so a table or a machine
 /// that cannot do it gets a remark.
-pub fn filter(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Pool) -> Result<Option<Late>> {
+pub fn filter(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Resource) -> Result<Option<Late>> {
     let delays = batches.first().and_then(|batch| batch.column_by_name(COLUMN));
     if !delays.is_some_and(|delays| delays.data_type().is_numeric()) {
         return Ok(None);
@@ -45,7 +45,7 @@ pub fn filter(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Pool) -> 
     }
 }
 
-fn check(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Pool) -> Result<Late> {
+fn check(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Resource) -> Result<Late> {
     let (flights, mut rows) = (concat(batches, ctx, pool)?, 0);
     let report = check_resource_contract(ctx.device(), |ctx, out| {
         let mask = evaluate(&col(COLUMN).gt(lit(MINUTES)), &flights, ctx, ctx.temp())?;

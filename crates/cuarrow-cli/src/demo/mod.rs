@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use cuarrow::memory::__private::IoContext;
+use cuarrow::memory::Defaults;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 
@@ -35,7 +36,7 @@ pub struct Options {
 }
 
 pub fn run(device: &Device, options: &Options) -> Result<()> {
-    let (ctx, pool) = (ExecContext::new(device)?, Pool::new(device)?);
+    let (ctx, pool) = (ExecContext::new(device)?, Defaults::resource_of(device)?);
     let table = TableFile::open(options.file.as_deref())?.load(&ctx, &pool)?;
     ctx.synchronize()?;
     let mut report = Report::new(device, &table);
@@ -47,10 +48,11 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
 
     // The leases end with the reader's process, and a background thread notices.
     let waiting = Instant::now();
-    while pool.report().live_bytes > 0 && waiting.elapsed() < Duration::from_secs(5) {
+    let live_bytes = || pool.report().map_or(0, |report| report.live_bytes);
+    while live_bytes() > 0 && waiting.elapsed() < Duration::from_secs(5) {
         thread::sleep(Duration::from_millis(1));
     }
-    (report.verified, report.live_bytes_after) = (difference.is_none(), pool.report().live_bytes);
+    (report.verified, report.live_bytes_after) = (difference.is_none(), live_bytes());
     crate::print(&report, options.json)?;
     difference.map_or(Ok(()), |difference| Err(Error::new(ErrorKind::InvalidData, difference)))
 }
@@ -60,7 +62,7 @@ fn send(
     reader: &mut Reader,
     table: Table<DeviceRecordBatch>,
     ctx: &ExecContext,
-    pool: &Pool,
+    pool: &Resource,
     report: &mut Report,
 ) -> Result<()> {
     let mut sender = Request::from_socket(socket, Some(PATIENCE))?.reply(table.schema, ctx, pool)?;

@@ -4,7 +4,7 @@ pub mod probe;
 
 use std::fmt;
 
-use cuarrow::arrow::array::Int8Array;
+use cuarrow::arrow::array::{Int8Array, Int64Array};
 use cuarrow::memory::__private::{Card, Size};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
@@ -126,7 +126,7 @@ fn nvrtc(card: Option<&Device>) -> Result<String> {
         &ctx,
         ctx.temp(),
     )?;
-    match *total.to_host(&ctx)? == Int8Array::from(vec![5]) {
+    match *total.to_host(&ctx)? == Int64Array::from(vec![5]) {
         true => Ok("it compiled a kernel, and the card ran it".into()),
         false => Err(Error::new(ErrorKind::Driver, "a kernel gave a wrong result")),
     }

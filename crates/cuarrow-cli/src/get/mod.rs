@@ -1,7 +1,6 @@
 //! `cuarrow get`.
 
 mod output;
-mod unify;
 
 use std::fmt;
 use std::io::BufWriter;
@@ -10,6 +9,7 @@ use std::path::{Path, PathBuf};
 use cuarrow::arrow::array::Array;
 use cuarrow::arrow::ipc::writer::FileWriter;
 use cuarrow::arrow::util::display::{ArrayFormatter, FormatOptions};
+use cuarrow::column::__private::Unified;
 use cuarrow::memory::__private::Count;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
@@ -18,7 +18,6 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
 use self::output::Output;
-use self::unify::Unified;
 use crate::grid::grid;
 use crate::table::quietly;
 use crate::tables::Place;
@@ -90,10 +89,13 @@ fn write(receiver: Receiver, format: Format, output: &Output, ctx: &ExecContext)
             writer.finish()?;
         }
         Format::File => {
-            let (unified, mut writer) =
-                (Unified::of(&batches, ctx)?, quietly(failed, || FileWriter::try_new(file, &schema))?);
-            for batch in &batches {
-                let batch = unified.download(batch, ctx)?;
+            let unified = Unified::batches(&batches, ctx).map_err(|error| {
+                error
+                    .context("an .arrow file has one dictionary for each column, which .arrows does not need")
+            })?;
+            let mut writer = quietly(failed, || FileWriter::try_new(file, &schema))?;
+            for batch in unified {
+                let batch = batch?;
                 quietly(failed, || writer.write(&batch))?;
             }
             quietly(failed, || writer.finish())?;

@@ -4,12 +4,11 @@ mod plot;
 
 use std::fmt;
 use std::fs::{self, File};
-use std::io::BufReader;
 use std::path::PathBuf;
 
-use cuarrow::Result;
 use cuarrow::memory::__private::{Amount, Count, IoContext, Recipe, Sample, Script, Size};
 use cuarrow::memory::Device;
+use cuarrow::{Error, ErrorKind, Result};
 
 use self::plot::Plot;
 
@@ -49,7 +48,16 @@ struct Report {
 pub fn run(device: &Device, options: &Options) -> Result<()> {
     let (recipe, path) = (options.resource.parse::<Recipe>()?, &options.log);
     let limit = options.limit.as_deref().map(str::parse::<Amount>).transpose()?;
-    let log = BufReader::new(File::open(path).or_io(format_args!("cannot read {path:?}"))?);
+    let log = File::open(path).or_io(format_args!("cannot read {path:?}"))?;
+    // Only a file can be the log. Opening a pipe to compare it would wait for its other end.
+    if options.plot.as_ref().is_some_and(|plot| {
+        plot.is_file() && path.is_file() && same_file::is_same_file(plot, path).unwrap_or(false)
+    }) {
+        return Err(Error::new(
+            ErrorKind::InvalidArgument,
+            format!("the plot would replace the log, {path:?}"),
+        ));
+    }
     let script = Script::read(log).map_err(|error| error.context(format!("cannot read {path:?}")))?;
 
     // Twice, each on a fresh resource, because taking a report after every step would swamp the time.

@@ -9,6 +9,9 @@ device_tests![
     a_log_that_rmm_wrote_replays,
     older_and_partial_logs_are_read: host,
     running_out_names_the_line_and_still_draws_the_plot,
+    a_log_that_another_tool_saved_gives_the_same_figures,
+    a_plot_never_replaces_its_log: host,
+    an_empty_device_variable_means_auto,
     a_bad_log_or_option_is_one_line: host,
 ];
 
@@ -96,10 +99,53 @@ fn running_out_names_the_line_and_still_draws_the_plot(device: &Device) {
     );
 }
 
+fn a_log_that_another_tool_saved_gives_the_same_figures(device: &Device) {
+    let clean =
+        format!("{HEADER}1,05:36:41.840000,allocate,0x100,1000,0\n1,05:36:42.000000,free,0x100,1000,0\n");
+    let each_line =
+        |change: fn(&str) -> String| clean.lines().map(|line| change(line) + "\r\n").collect::<String>();
+    for saved in [
+        format!("\u{feff}{clean}"),
+        each_line(|line| format!("\"{}\"", line.replace(',', "\",\""))),
+        // pandas adds a column for its index.
+        each_line(|line| format!("7,{line}")),
+        clean.replace(".840000", ".84").replace(".000000", ""),
+    ] {
+        let report = json_of(cuarrow(device).arg("replay").arg(log_of(&saved).path()));
+        assert_eq!(
+            ["allocations", "frees", "peak_live_bytes"].map(|field| &report[field]),
+            [1, 1, 1000],
+            "{saved}"
+        );
+    }
+}
+
+fn a_plot_never_replaces_its_log(device: &Device) {
+    let (log, folder) = (log_of(HEADER), tempfile::tempdir().unwrap());
+    let link = folder.path().join("plot.svg");
+    std::os::unix::fs::symlink(&log, &link).unwrap();
+    for plot in [log.path(), &link] {
+        assert_fails_in_one_line(
+            cuarrow(device).arg("replay").arg(log.path()).arg("--plot").arg(plot),
+            "the log",
+        );
+    }
+    assert_eq!(fs::read_to_string(log).unwrap(), HEADER);
+}
+
+fn an_empty_device_variable_means_auto(device: &Device) {
+    let (log, mut command) = (log_of(HEADER), cuarrow(device));
+    if device == &Device::host() {
+        command.env("CUDA_VISIBLE_DEVICES", "");
+    }
+    let text = output_of(command.env("CUARROW_DEVICE", "").arg("replay").arg(log.path()));
+    assert!(text.contains(&format!("pool on {device}")), "{text}");
+}
+
 fn a_bad_log_or_option_is_one_line(device: &Device) {
     let good = "1,10:00:00.000000,allocate,0x1,30,0x5\n";
     for (contents, words) in [
-        (String::new(), "line 1: a log starts with Thread,Time"),
+        (String::new(), "line 1: a log is UTF-8 CSV with commas, and starts with Thread,Time"),
         (format!("{HEADER}1,2,3\n"), "line 2: it has 3 fields"),
         (format!("{HEADER}{good}{good}"), "line 3: 0x1 is allocated while it is live"),
         (format!("{HEADER}{}", good.replace("10:", "25:")), "is not a time of day"),
@@ -109,7 +155,7 @@ fn a_bad_log_or_option_is_one_line(device: &Device) {
             format!("{HEADER}{}", good.replace(",30,", ",18446744073709551615,")),
             "more than any address space",
         ),
-        (format!("{HEADER}{}", "x".repeat(10_000)), "line 2: it is too long"),
+        (format!("{HEADER}{}", "x".repeat(100_000)), "line 2: it is too long"),
     ] {
         assert_fails_in_one_line(cuarrow(device).arg("replay").arg(log_of(contents).path()), words);
     }

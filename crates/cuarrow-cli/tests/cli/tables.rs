@@ -24,7 +24,8 @@ device_tests![
     tables_are_served_listed_put_and_removed,
     each_format_gets_the_same_rows_from_row_groups_with_their_own_dictionaries,
     a_failed_get_keeps_the_file_that_was_there: host,
-    either_signal_cleans_up_and_mistakes_are_one_line: host,
+    each_signal_cleans_up_and_mistakes_are_one_line: host,
+    a_server_obeys_the_memory_variables,
     the_doctor_finds_what_works,
     help_and_completions_cover_every_command: host,
 ];
@@ -199,10 +200,13 @@ fn a_failed_get_keeps_the_file_that_was_there(device: &Device) {
     });
     let before = served.names();
     for (arguments, words) in [
-        (&["many", "-o", "out.arrow"][..], "its dictionaries cannot be unified, which .arrows does not need"),
+        (
+            &["many", "-o", "out.arrow"][..],
+            "which .arrows does not need: column \"code\": the dictionaries have 200",
+        ),
         (&["many", "-o", "new.arrow"], "cannot write \"new.arrow\""),
         (&["none", "-o", "out.arrow"], "there is no table"),
-        (&["many", "--columns", "x", "-o", "out.arrow"], "has no column \"x\""),
+        (&["many", "--columns", "x", "-o", "out.arrow"], "there is no column \"x\""),
         (&["many", "-o", "out.csv"], "must end in .arrow, .arrows or .parquet"),
         (&["many", "-o", "nowhere/out.arrows"], "No such file"),
     ] {
@@ -214,8 +218,8 @@ fn a_failed_get_keeps_the_file_that_was_there(device: &Device) {
     );
 }
 
-fn either_signal_cleans_up_and_mistakes_are_one_line(device: &Device) {
-    for signal in [Signal::INT, Signal::TERM] {
+fn each_signal_cleans_up_and_mistakes_are_one_line(device: &Device) {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let big =
             RecordBatch::try_from_iter([("n", Arc::new(Int8Array::from(vec![1; 5 << 20])) as ArrayRef)])
                 .unwrap();
@@ -238,6 +242,24 @@ fn either_signal_cleans_up_and_mistakes_are_one_line(device: &Device) {
         assert_eq!(served.names(), ["big.arrows"]);
         assert_fails_in_one_line(&mut served.command("ls", &[]), "cannot connect");
     }
+}
+
+fn a_server_obeys_the_memory_variables(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let big =
+        RecordBatch::try_from_iter([("n", Arc::new(Int8Array::from(vec![1; 5 << 20])) as ArrayRef)]).unwrap();
+    write_stream(&folder.path().join("big.arrows"), &[big]);
+    let mut serve = cuarrow(device);
+    serve.current_dir(&folder).args(["serve", "s", "big.arrows"]);
+    serve.env("CUARROW_MEMORY_LIMIT", "4MiB").env("CUARROW_MEMORY_LOG", "log");
+    assert_fails_in_one_line(&mut serve, "limit 4 MiB");
+
+    let mut server = serve.args(["--limit", "16MiB"]).stdout(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(server.stdout.take().unwrap()).lines().next();
+    kill_process(Pid::from_child(&server), Signal::TERM).unwrap();
+    assert!(server.wait().unwrap().success() && line.unwrap().unwrap().starts_with("ready"));
+    let report = json_of(cuarrow(device).current_dir(&folder).args(["replay", "log"]));
+    assert!(report["peak_live_bytes"].as_u64() >= Some(5 << 20), "{report}");
 }
 
 fn the_doctor_finds_what_works(device: &Device) {

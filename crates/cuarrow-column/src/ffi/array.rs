@@ -9,9 +9,9 @@ use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, MemoryKind, Result, 
 
 use super::{export, import};
 use crate::array::DeviceArray;
-use crate::batch::DeviceRecordBatch;
+use crate::batch::{DeviceRecordBatch, assemble, in_column};
 use crate::structure::invalid;
-use crate::transfer::null_count_on_host;
+use crate::transfer::{null_count_on_host, validate_on_host};
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -75,13 +75,15 @@ impl ArrowDeviceArray {
         unsafe { raw.replace(Self::empty()) }
     }
 
-    /// Exports an array for a consumer that will use it on `consumer`, or by default on CUDA's legacy stream.
+    /// Exports an array for a consumer that will use it on the stream `consumer`.
     ///
-    /// That stream waits for the array's writes, and so does `sync_event`. The memory is not reused until the array
-    /// has been released and the stream has finished what it had by then. Children may be moved out, and outlive
-    /// their parent. On the host device, this waits for the writes instead.
+    /// That stream waits for the array's writes, and so does `sync_event`. With no stream, and on the host device, this call
+    /// waits for the writes instead, so the array can be read at once. The memory is not reused until the array has been
+    /// released and the stream, by default CUDA's legacy one, has finished what it had by then. Children may be moved out,
+    /// and outlive their parent.
     ///
-    /// Contents are not checked, and a consumer will trust them: `validate` what came from a file or a peer.
+    /// Offsets, keys and text that came from outside are validated first, through a download. `compute::validate` does that
+    /// faster, and leaves nothing for this call to check.
     ///
     /// Null counts are exact: those that are unknown are counted from a download, which waits for `ctx`. A view array's
     /// sizes are in its staging memory, which both the card and the CPU can read.
@@ -97,6 +99,9 @@ impl ArrowDeviceArray {
         consumer: Option<&Stream>,
         ctx: &ExecContext,
     ) -> Result<Self> {
+        for (column, field) in batch.columns().iter().zip(batch.schema().fields()) {
+            validate_on_host(column, ctx).map_err(|error| in_column(field, error))?;
+        }
         Self::from_array(&as_struct(batch)?, consumer, ctx)
     }
 
@@ -113,7 +118,8 @@ impl ArrowDeviceArray {
     /// last of its buffers has gone and the streams that used them have finished; or at once on an error.
     ///
     /// Whoever reads it waits for its `sync_event`. The interface does not give the sizes of strings and views, so those
-    /// are downloaded, which waits for `ctx`. What this library exported comes back as it was, on its resource.
+    /// are downloaded, which waits for `ctx`. What this library exported comes back as it was, on its resource. A buffer that
+    /// is not aligned for its elements is copied, on a GPU to `ctx.temp()`.
     ///
     /// # Safety
     ///
@@ -173,5 +179,5 @@ pub fn as_batch(array: &DeviceArray, schema: SchemaRef, ctx: &ExecContext) -> Re
         return Err(invalid("a struct array with null rows is not a batch"));
     }
     let columns = array.children().iter().map(|column| column.slice(array.offset(), array.len()));
-    DeviceRecordBatch::try_new_with_rows(schema, columns.collect::<Result<_>>()?, array.len())
+    assemble(schema, columns.collect::<Result<_>>()?, array.len())
 }

@@ -4,13 +4,14 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::{panic, ptr};
 
-use cuarrow_memory::__private::{RawEvent, check_same_device};
+use arrow_schema::DataType;
+use cuarrow_memory::__private::{RawEvent, check_same_device, wait_for_write};
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result, Stream};
 
 use super::array::Node;
 use crate::array::DeviceArray;
 use crate::layout::{Extent, Layout};
-use crate::transfer::null_count_on_host;
+use crate::transfer::{null_count_on_host, validate_on_host};
 
 /// What one node owns. It has only its own buffers, so that a column that is released frees its memory.
 struct Held {
@@ -19,9 +20,19 @@ struct Held {
     /// A dictionary's values count as its child.
     children: Vec<Node>,
     child_pointers: Vec<*mut Node>,
+    /// What was validated.
+    shape: Shape,
     /// A borrowed stream's work counts only until its handle is dropped.
     _consumer: Stream,
     _event: Arc<RawEvent>,
+}
+
+/// An array's type, rows and null count, and the lengths of its children.
+type Shape = (DataType, [usize; 3], Vec<usize>);
+
+fn shape_of(array: &DeviceArray, null_count: usize) -> Shape {
+    let children = array.children().iter().map(DeviceArray::len).collect();
+    (array.data_type().clone(), [array.offset(), array.len(), null_count], children)
 }
 
 /// The root, and its `sync_event`.
@@ -30,6 +41,7 @@ pub(super) fn export(
     consumer: Option<&Stream>,
     ctx: &ExecContext,
 ) -> Result<(Node, *const c_void)> {
+    let is_final = consumer.is_none();
     let consumer = match consumer {
         Some(consumer) => {
             check_same_device("context", ctx.device(), "consumer", consumer.device())?;
@@ -39,8 +51,14 @@ pub(super) fn export(
         // SAFETY: the legacy stream is always there, and cannot be captured.
         None => unsafe { Stream::from_raw(ctx.device(), ptr::null_mut(), ()) }?,
     };
+    validate_on_host(array, ctx)?;
     let draft = Draft::of(array, &consumer, ctx)?;
-    let event = Arc::new(RawEvent::of(&consumer)?);
+    // A consumer that gave no stream may ignore the event too.
+    let event = Arc::new(if is_final {
+        draft.wait_for_writes().map(|()| RawEvent::default())
+    } else {
+        RawEvent::of(&consumer)
+    }?);
     Ok((draft.finish(&consumer, &event), event.as_ptr()))
 }
 
@@ -79,6 +97,11 @@ impl<'a> Draft<'a> {
         })
     }
 
+    fn wait_for_writes(&self) -> Result<()> {
+        self.buffers.iter().flatten().try_for_each(wait_for_write)?;
+        self.children.iter().try_for_each(Self::wait_for_writes)
+    }
+
     fn finish(self, consumer: &Stream, event: &Arc<RawEvent>) -> Node {
         let Self { array, has_dictionary, null_count, buffers, children } = self;
         let mut held = Held {
@@ -86,6 +109,7 @@ impl<'a> Draft<'a> {
             buffers,
             children: children.into_iter().map(|child| child.finish(consumer, event)).collect(),
             child_pointers: Vec::new(),
+            shape: shape_of(array, null_count),
             _consumer: consumer.clone(),
             _event: event.clone(),
         };
@@ -133,14 +157,45 @@ unsafe extern "C" fn release(node: *mut Node) {
     _ = panic::catch_unwind(panic::AssertUnwindSafe(|| drop(held)));
 }
 
+/// What a node owns, if this library exported it.
+///
+/// # Safety
+///
+/// The node is live.
+unsafe fn held_by(node: &Node) -> Option<&Held> {
+    node.release.filter(|&release| ptr::fn_addr_eq(release, RELEASE))?;
+    // SAFETY: that callback goes only with this private data, which lasts as long as the node.
+    Some(unsafe { &*node.private_data.cast::<Held>() })
+}
+
 /// The buffer behind one of a node's pointers, if this library exported the node.
 ///
 /// # Safety
 ///
 /// The node is live.
 pub(super) unsafe fn own_buffer(node: &Node, index: usize, pointer: *const c_void) -> Option<&Buffer> {
-    node.release.filter(|&release| ptr::fn_addr_eq(release, RELEASE))?;
-    // SAFETY: that callback goes only with this private data, which lasts as long as the node.
-    let buffers = unsafe { &(*node.private_data.cast::<Held>()).buffers };
-    buffers.get(index)?.as_ref().filter(|buffer| pointer_to(buffer) == pointer)
+    // SAFETY: the caller's promise.
+    unsafe { held_by(node) }?.buffers.get(index)?.as_ref().filter(|buffer| pointer_to(buffer) == pointer)
+}
+
+/// Whether this library exported a node, and `array` has the very rows and buffers that it exported.
+///
+/// # Safety
+///
+/// The node is live.
+pub(super) unsafe fn is_as_exported(node: &Node, array: &DeviceArray) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { held_by(node) }.zip(array.known_null_count()).is_some_and(|(held, null_count)| {
+        // After a view array's own buffers come their sizes.
+        let count = array.own_buffers().count()
+            + usize::from(Layout::of(array.data_type()).is_ok_and(|layout| layout == Layout::Views));
+        held.shape == shape_of(array, null_count)
+            && held.buffers.iter().flatten().count() == count
+            && held
+                .buffers
+                .iter()
+                .flatten()
+                .zip(array.own_buffers())
+                .all(|(a, b)| (pointer_to(a), a.len()) == (pointer_to(b), b.len()))
+    })
 }

@@ -5,21 +5,19 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use arrow_array::ArrayRef;
 use arrow_buffer::Buffer as HostBuffer;
 use arrow_schema::DataType;
 use bytes::Bytes;
 use cuarrow_memory::__private::{RawEvent, check_same_device, is_received};
-use cuarrow_memory::{Buffer, Device, Error, ErrorKind, Event, ExecContext, MemoryKind, Result};
+use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, MemoryKind, Result};
 use smallvec::SmallVec;
 
 use super::array::{ArrowDeviceArray, Node};
-use super::export::own_buffer;
-use crate::array::DeviceArray;
+use super::export::{is_as_exported, own_buffer};
+use crate::array::{DeviceArray, mark_checked, unchecked};
 use crate::batch::in_column;
 use crate::layout::{Extent, Layout, check_type, child_types};
 use crate::structure::{Parts, invalid, unsigned};
-use crate::transfer::{self, Landing};
 
 /// # Safety
 ///
@@ -40,26 +38,12 @@ pub(super) unsafe fn import(
     import.array(&import.root.array, data_type)
 }
 
-/// Validates an array in CPU memory, and presents what its rows need to arrow-rs. No resource is used.
-///
-/// # Safety
-///
-/// As [`ArrowDeviceArray::into_array`].
-pub unsafe fn import_to_host(array: ArrowDeviceArray, data_type: &DataType) -> Result<ArrayRef> {
-    // SAFETY: the caller's promise.
-    let array = unsafe { import(array, data_type, &ExecContext::for_thread(&Device::host())?) }?;
-    // SAFETY: an import onto the host device is all of CPU memory.
-    let present = |buffer: &Buffer| unsafe { cpu_bytes(buffer) };
-    let checked = transfer::download(&[array], &mut Vec::new(), Landing::InPlace(&present));
-    Ok(checked.map_err(transfer::Failure::into_error)?.swap_remove(0))
-}
-
 /// Reads a buffer without a download, whose staging memory would not be the caller's. Another process's bytes are copied.
 ///
 /// # Safety
 ///
 /// It was imported from CPU memory, which has no event, and so was final when it was exported.
-unsafe fn cpu_bytes(buffer: &Buffer) -> Result<HostBuffer> {
+pub(super) unsafe fn cpu_bytes(buffer: &Buffer) -> Result<HostBuffer> {
     struct InPlace(Buffer);
     impl AsRef<[u8]> for InPlace {
         fn as_ref(&self) -> &[u8] {
@@ -128,7 +112,11 @@ impl Import<'_> {
                 }
                 (Extent::Any, _) => Ok(0),
             };
-            buffers.push(self.buffer(node, first + index, size)?);
+            let align = match extent {
+                Extent::Rows(element) | Extent::Offsets(element) => element.align,
+                Extent::Bits | Extent::Any => 1,
+            };
+            buffers.push(self.aligned(self.buffer(node, first + index, size)?, align)?);
         }
         if layout == Layout::Views {
             let sizes = LazyCell::new(|| {
@@ -141,7 +129,31 @@ impl Import<'_> {
         }
         let null_count = usize::try_from(node.null_count).ok().filter(|_| first == 1);
         let children = self.children(node, data_type)?;
-        Parts { data_type: data_type.clone(), offset, len, null_count, validity, buffers, children }.build()
+        let array =
+            Parts { data_type: data_type.clone(), offset, len, null_count, validity, buffers, children }
+                .build()?;
+        // SAFETY: the node is live. What this library exports has been validated, and so have these children.
+        unsafe {
+            if is_as_exported(node, &array) && array.children().iter().all(|child| unchecked(child).is_none())
+            {
+                mark_checked(&array);
+            }
+        }
+        Ok(array)
+    }
+
+    /// The interface only recommends alignment, and the JVM and Flight give buffers that lack it. Those are copied.
+    fn aligned(&self, buffer: Buffer, align: usize) -> Result<Buffer> {
+        if buffer.is_empty() || buffer.address().is_multiple_of(align) {
+            return Ok(buffer);
+        } else if self.kind != MemoryKind::Host {
+            return buffer.copy(self.ctx, self.ctx.temp());
+        }
+        // SAFETY: the buffer is of this import.
+        let copy = HostBuffer::from_slice_ref(unsafe { cpu_bytes(&buffer) }?.as_slice());
+        let (address, len) = (copy.as_ptr().expose_provenance(), copy.len());
+        // SAFETY: the copy has these bytes, keeps them, and never changes them.
+        Ok(unsafe { Buffer::from_foreign(self.ctx.device(), MemoryKind::Host, address, len, None, copy) })
     }
 
     fn children(&self, node: &Node, data_type: &DataType) -> Result<Vec<DeviceArray>> {

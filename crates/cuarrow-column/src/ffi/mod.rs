@@ -23,9 +23,11 @@
 
 pub(crate) mod array;
 mod export;
-pub(crate) mod import;
+mod import;
+mod metadata;
 pub(crate) mod schema;
 pub(crate) mod stream;
+pub(crate) mod upload;
 
 pub use array::ArrowDeviceArray;
 pub use stream::ArrowDeviceArrayStream;

@@ -7,7 +7,8 @@ use arrow_schema::ffi::FFI_ArrowSchema;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use crate::layout::{check_depth, check_type};
+use super::metadata::Tree;
+use crate::layout::check_type;
 use crate::structure::invalid;
 
 /// Reads a type, and checks that arrays of it can exist.
@@ -15,15 +16,12 @@ pub fn import_field(schema: &FFI_ArrowSchema) -> Result<Field> {
     if schema.release().is_none() {
         return Err(Error::new(ErrorKind::InvalidArgument, "the schema has been released"));
     }
-    // arrow-rs recurses with no limit, and panics at a missing child or format.
-    let read = || {
-        let mut unchecked = vec![(schema, 1)];
-        while let Some((schema, depth)) = unchecked.pop() {
-            check_depth(depth)?;
-            unchecked.extend(schema.children().chain(schema.dictionary()).map(|child| (child, depth + 1)));
-        }
-        Field::try_from(schema).map_err(|cause| invalid("the schema cannot be read").with_source(cause))
-    };
+    let mut tree = Tree::of(schema, 1)?;
+    tree.escape();
+    let schema = tree.into_schema()?;
+    // arrow-rs panics if a type has fewer children than its format needs.
+    let read =
+        || Field::try_from(&schema).map_err(|cause| invalid("the schema cannot be read").with_source(cause));
     let field = panic::catch_unwind(AssertUnwindSafe(read))
         .map_err(|_| invalid("the schema lacks a child or a format"))??;
     check_type(field.data_type()).map(|()| field)
@@ -31,8 +29,13 @@ pub fn import_field(schema: &FFI_ArrowSchema) -> Result<Field> {
 
 /// Writes a type.
 pub fn export_field(field: &Field) -> Result<FFI_ArrowSchema> {
-    FFI_ArrowSchema::try_from(field)
-        .map_err(|cause| Error::new(ErrorKind::Unsupported, "the type cannot be exported").with_source(cause))
+    let escaped = FFI_ArrowSchema::try_from(field).map_err(|cause| {
+        Error::new(ErrorKind::Unsupported, "the type cannot be exported").with_source(cause)
+    })?;
+    // A batch adds a level to its columns' types.
+    let mut tree = Tree::of(&escaped, 0)?;
+    tree.restore();
+    tree.into_schema()
 }
 
 /// The struct type by which a schema travels.

@@ -2,15 +2,17 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::panic::{self, AssertUnwindSafe};
-use std::{io, ptr};
+use std::{io, mem, ptr};
 
+use arrow_data::ffi::FFI_ArrowArray;
 use arrow_schema::ffi::FFI_ArrowSchema;
 use arrow_schema::{Field, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result, Stream};
 
 use super::array::{ArrowDeviceArray, device_code};
 use super::schema::{export_field, field_of, import_field, schema_of};
-use crate::batch::{DeviceRecordBatch, with_schema};
+use crate::batch::DeviceRecordBatch;
+use crate::names::with_schema;
 
 /// What both kinds of stream have. Each function takes the whole stream first.
 #[repr(C)]
@@ -18,7 +20,8 @@ use crate::batch::{DeviceRecordBatch, with_schema};
 pub struct Callbacks {
     get_schema: Option<unsafe extern "C" fn(*mut c_void, *mut FFI_ArrowSchema) -> c_int>,
     /// A stream of CPU arrays fills in only the `ArrowArray` at the start.
-    get_next: Option<unsafe extern "C" fn(*mut c_void, *mut ArrowDeviceArray) -> c_int>,
+    /// It may unwind, as Python makes a daemon thread do when the interpreter exits.
+    get_next: Option<unsafe extern "C-unwind" fn(*mut c_void, *mut ArrowDeviceArray) -> c_int>,
     get_last_error: Option<unsafe extern "C" fn(*mut c_void) -> *const c_char>,
     release: Option<unsafe extern "C" fn(*mut c_void)>,
     private_data: *mut c_void,
@@ -46,7 +49,7 @@ pub struct ArrowDeviceArrayStream {
     callbacks: Callbacks,
 }
 
-/// C's `struct ArrowArrayStream`, to be read.
+/// C's `struct ArrowArrayStream`.
 #[repr(C)]
 #[derive(Debug)]
 pub struct ArrowArrayStream(Callbacks);
@@ -67,7 +70,7 @@ impl ArrowDeviceArrayStream {
         unsafe { raw.replace(Self::empty()) }
     }
 
-    /// Exports batches of this schema, each as by [`ArrowDeviceArray::from_batch`] when the consumer asks for it.
+    /// Exports batches, whose columns are matched to this schema by name, each as by [`ArrowDeviceArray::from_batch`] when the consumer asks for it.
     pub fn from_batches(
         schema: SchemaRef,
         batches: impl IntoIterator<Item: Into<Result<DeviceRecordBatch>>, IntoIter: Send + 'static>,
@@ -90,14 +93,7 @@ impl ArrowDeviceArrayStream {
                 failure = (error.kind() != ErrorKind::TimedOut).then(|| error.clone());
             })
         });
-        let callbacks = Callbacks {
-            get_schema: Some(get_schema),
-            get_next: Some(get_next),
-            get_last_error: Some(get_last_error),
-            release: Some(release),
-            private_data: Box::into_raw(Box::new(Producer { field, next, error: None })).cast(),
-        };
-        Self { device_type, callbacks }
+        Self { device_type, callbacks: Producer { field, next, error: None }.into_callbacks::<true>() }
     }
 
     /// The schema of its batches.
@@ -120,6 +116,13 @@ impl Iterator for ArrowDeviceArrayStream {
 }
 
 impl ArrowArrayStream {
+    /// A stream of one array, which has this type.
+    pub fn once(field: Field, array: FFI_ArrowArray) -> Self {
+        let mut array = ArrowDeviceArray::from(array);
+        let next = Box::new(move || Ok(mem::replace(&mut array, ArrowDeviceArray::empty())));
+        Self(Producer { field, next, error: None }.into_callbacks::<false>())
+    }
+
     /// As [`ArrowDeviceArrayStream::from_raw`].
     ///
     /// # Safety
@@ -181,8 +184,9 @@ macro_rules! any_stream {
 any_stream!(ArrowDeviceArrayStream.callbacks);
 any_stream!(ArrowArrayStream.0);
 
-const CODES: [(c_int, ErrorKind); 8] = [
+const CODES: [(c_int, ErrorKind); 9] = [
     (libc::EINVAL, ErrorKind::InvalidData),
+    (libc::EINVAL, ErrorKind::InvalidArgument),
     (libc::ENOMEM, ErrorKind::OutOfMemory),
     (libc::ENOSYS, ErrorKind::Unsupported),
     (libc::ETIMEDOUT, ErrorKind::TimedOut),
@@ -224,13 +228,30 @@ struct Producer {
     error: Option<CString>,
 }
 
+/// The callbacks of an [`ArrowDeviceArrayStream`] or, if not `ON_DEVICE`, of an [`ArrowArrayStream`].
+fn callbacks_of<const ON_DEVICE: bool>(stream: *mut c_void) -> *mut Callbacks {
+    stream
+        .wrapping_byte_add(if ON_DEVICE { mem::offset_of!(ArrowDeviceArrayStream, callbacks) } else { 0 })
+        .cast()
+}
+
 impl Producer {
+    fn into_callbacks<const ON_DEVICE: bool>(self) -> Callbacks {
+        Callbacks {
+            get_schema: Some(get_schema::<ON_DEVICE>),
+            get_next: Some(get_next::<ON_DEVICE>),
+            get_last_error: Some(get_last_error::<ON_DEVICE>),
+            release: Some(release::<ON_DEVICE>),
+            private_data: Box::into_raw(Box::new(self)).cast(),
+        }
+    }
+
     /// # Safety
     ///
-    /// `stream` is a live one from `from_batches`, which no other thread is using.
-    unsafe fn of<'a>(stream: *mut c_void) -> &'a mut Self {
+    /// `stream` is a live one whose callbacks are from `into_callbacks`, and no other thread is using it.
+    unsafe fn of<'a, const ON_DEVICE: bool>(stream: *mut c_void) -> &'a mut Self {
         // SAFETY: the caller's promise.
-        unsafe { &mut *(*stream.cast::<ArrowDeviceArrayStream>()).callbacks.private_data.cast() }
+        unsafe { &mut *(*callbacks_of::<ON_DEVICE>(stream)).private_data.cast() }
     }
 
     /// # Safety
@@ -252,25 +273,37 @@ impl Producer {
     }
 }
 
-unsafe extern "C" fn get_schema(stream: *mut c_void, out: *mut FFI_ArrowSchema) -> c_int {
+unsafe extern "C" fn get_schema<const ON_DEVICE: bool>(
+    stream: *mut c_void,
+    out: *mut FFI_ArrowSchema,
+) -> c_int {
     // SAFETY: the consumer passes the stream that has this callback, and a place for the result.
-    unsafe { Producer::of(stream).answer(out, |producer| export_field(&producer.field)) }
+    unsafe { Producer::of::<ON_DEVICE>(stream).answer(out, |producer| export_field(&producer.field)) }
 }
 
-unsafe extern "C" fn get_next(stream: *mut c_void, out: *mut ArrowDeviceArray) -> c_int {
+unsafe extern "C-unwind" fn get_next<const ON_DEVICE: bool>(
+    stream: *mut c_void,
+    out: *mut ArrowDeviceArray,
+) -> c_int {
     // SAFETY: as above.
-    unsafe { Producer::of(stream).answer(out, |producer| (producer.next)()) }
+    unsafe {
+        let producer = Producer::of::<ON_DEVICE>(stream);
+        match ON_DEVICE {
+            true => producer.answer(out, |producer| (producer.next)()),
+            false => producer.answer(out.cast(), |producer| (producer.next)().map(|next| next.array)),
+        }
+    }
 }
 
-unsafe extern "C" fn get_last_error(stream: *mut c_void) -> *const c_char {
+unsafe extern "C" fn get_last_error<const ON_DEVICE: bool>(stream: *mut c_void) -> *const c_char {
     // SAFETY: the consumer passes the stream that has this callback.
-    unsafe { Producer::of(stream) }.error.as_deref().map_or(ptr::null(), CStr::as_ptr)
+    unsafe { Producer::of::<ON_DEVICE>(stream) }.error.as_deref().map_or(ptr::null(), CStr::as_ptr)
 }
 
-unsafe extern "C" fn release(stream: *mut c_void) {
+unsafe extern "C" fn release<const ON_DEVICE: bool>(stream: *mut c_void) {
     // SAFETY: the consumer calls this once, on the stream that has this callback, whose private data is a box.
     let producer = unsafe {
-        let callbacks = (&raw mut (*stream.cast::<ArrowDeviceArrayStream>()).callbacks).replace(RELEASED);
+        let callbacks = callbacks_of::<ON_DEVICE>(stream).replace(RELEASED);
         Box::from_raw(callbacks.private_data.cast::<Producer>())
     };
     _ = panic::catch_unwind(AssertUnwindSafe(|| drop(producer)));

@@ -2,17 +2,15 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::panic::{self, AssertUnwindSafe};
 
-use arrow_array::Array;
 use arrow_schema::DataType;
 use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::schema::Shape;
 use crate::array::DeviceArray;
+use crate::dictionary::concat_on_host;
 use crate::layout::{Layout, child_types};
 use crate::structure::invalid;
-use crate::transfer::download_together;
 
 /// The values of each dictionary in a schema, and whether a column that is being read uses it.
 pub(super) type Declared = HashMap<i64, (Shape, bool)>;
@@ -32,7 +30,7 @@ pub(super) fn declare(shape: &Shape, is_used: bool, declared: &mut Declared) -> 
 }
 
 pub(super) struct Dictionaries {
-    /// Each one's values, and then the deltas that have not been merged in.
+    /// Each one's values, and then the deltas that have not been appended.
     parts: HashMap<i64, Vec<DeviceArray>>,
     /// Stand-ins for those that have not been defined.
     empty: HashMap<i64, DeviceArray>,
@@ -71,7 +69,7 @@ impl Dictionaries {
             Some(parts) => {
                 if parts.len() > 1 {
                     *parts = vec![
-                        merge(parts, &self.ctx, &self.out)
+                        append(parts, &self.ctx, &self.out)
                             .map_err(|error| error.context(format!("dictionary {id}")))?,
                     ];
                 }
@@ -93,8 +91,9 @@ fn empty(data_type: &DataType, ctx: &ExecContext) -> Result<DeviceArray> {
     DeviceArray::try_new(data_type.clone(), 0, None, buffers, children)
 }
 
-/// This crate launches no kernel, so the values go through the host.
-fn merge(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
+/// Keys count through the deltas in turn, so every value keeps its place. This crate launches no kernel, so the values go
+/// through the host.
+fn append(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     // Rows of some types take no memory, and so can be numberless, but joining them may take a bit for each.
     const MOST_EMPTY_ROWS: usize = 1 << 24;
     fn measure(array: &DeviceArray) -> (usize, usize) {
@@ -109,14 +108,5 @@ fn merge(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<Dev
     if parts.iter().map(measure).map(beyond_bytes).fold(0, usize::saturating_add) > MOST_EMPTY_ROWS {
         return Err(Error::new(ErrorKind::Unsupported, "its deltas have over 2^24 rows that take no memory"));
     }
-    let parts = download_together(parts, ctx)?;
-    let parts: Vec<&dyn Array> = parts.iter().map(AsRef::as_ref).collect();
-    // arrow-rs panics on some results that do not fit their type.
-    let merged = panic::catch_unwind(AssertUnwindSafe(|| arrow_select::concat::concat(&parts)));
-    let unfit = || invalid("its deltas do not fit its type");
-    DeviceArray::from_host(
-        &merged.map_err(|_| unfit())?.map_err(|cause| unfit().with_source(cause))?,
-        ctx,
-        out,
-    )
+    DeviceArray::from_host(&concat_on_host(parts, ctx)?, ctx, out)
 }

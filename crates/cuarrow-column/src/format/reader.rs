@@ -16,13 +16,13 @@ use super::dictionaries::{Declared, Dictionaries, declare};
 use super::framing::Messages;
 use super::input::{Input, Source};
 use super::schema::{Shape, check_encodable, metadata_of, schema_of, verify_footer, verify_message};
-use crate::batch::{DeviceRecordBatch, in_column};
+use crate::batch::{DeviceRecordBatch, assemble, in_column};
 use crate::structure::{invalid, unsigned};
 
 /// Reads Arrow's IPC format, as a stream or a file (which is also Feather V2), straight onto a device.
 ///
 /// Each batch's body goes up in one piece, of which its columns are slices. The host holds one message at a time.
-/// A dictionary's deltas are merged through the host, so each batch after one costs a copy of the whole dictionary.
+/// A dictionary's deltas are appended through the host, so each batch after one costs a copy of the whole dictionary.
 /// Structure is checked here, and contents when they are first used. After an error, the iterator ends.
 ///
 /// ```
@@ -235,7 +235,7 @@ impl IpcReader<'_> {
         });
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let columns = self.columns.iter().filter_map(|&column| arrays[column].clone()).collect();
-        DeviceRecordBatch::try_new_with_rows(self.schema(), columns, rows)
+        assemble(self.schema(), columns, rows)
     }
 
     fn dictionary(&mut self, id: i64, is_delta: bool, mut walk: Walk<'_>, body_len: usize) -> Result<()> {
@@ -246,7 +246,7 @@ impl IpcReader<'_> {
         if !is_used {
             return Ok(());
         }
-        // A delta lasts only until it is merged.
+        // A delta lasts only until it is appended.
         let out = if is_delta && self.dictionaries.has(id) { self.ctx.temp() } else { &self.out };
         let values = node.build(&walk.load(body, &self.ctx, out)?, &mut self.dictionaries)?;
         self.dictionaries.define(id, values, is_delta, may_replace)

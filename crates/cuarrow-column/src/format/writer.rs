@@ -8,7 +8,8 @@ use arrow_schema::{ArrowError, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use super::schema::check_encodable;
-use crate::batch::{DeviceRecordBatch, with_schema};
+use crate::batch::DeviceRecordBatch;
+use crate::names::with_schema;
 use crate::transfer::{Dictionaries, Landing};
 
 /// Writes batches from a device as an Arrow IPC file or stream. [`IpcReader`](crate::IpcReader) has an example.
@@ -43,7 +44,7 @@ impl<W: Write> IpcWriter<W> {
         Ok(Self { format, schema, dictionaries: Vec::new() })
     }
 
-    /// Writes a batch, whose columns must fit the schema.
+    /// Writes a batch, whose columns are matched to the schema by name.
     pub fn write(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
         let batch =
             with_schema(batch, &self.schema)?.download(&mut self.dictionaries, Landing::Ordinary(ctx))?;

@@ -1,28 +1,31 @@
 //! Moving arrays between the host and a device.
 //!
-//! Both directions first make a [`Plan`] of the bytes that the rows need, then move them all at once.
+//! Both directions, and copies on the device, first make a [`Plan`] of the bytes that the rows need, then move them all at once.
 //! An upload leaves [`Flat`] arrays out of the plan, and moves their bytes with the rest.
 
+mod copy;
 mod flat;
+mod host_array;
 mod plan;
+mod ranges;
 mod rebase;
 mod source;
-
-use std::mem;
 
 use arrow_array::{Array, ArrayRef, make_array};
 use arrow_buffer::Buffer as HostBuffer;
 use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
 use arrow_data::ArrayData;
-use arrow_schema::{DataType, FieldRef};
-use cuarrow_memory::{__private as memory, Buffer, Error, ErrorKind, ExecContext, Resource, Result};
+use arrow_schema::FieldRef;
+use cuarrow_memory::{__private as memory, Buffer, Error, ExecContext, Resource, Result};
 
+pub(crate) use self::copy::copy;
 use self::flat::Flat;
-use self::plan::{Node, Piece, Plan};
-use crate::array::{DeviceArray, mark_checked};
+pub(crate) use self::plan::Purpose;
+use self::plan::{Node, Piece, Plan, Terms};
+use crate::array::{DeviceArray, mark_checked, unchecked};
 use crate::batch::in_column;
-use crate::layout::check_type;
-use crate::structure::{Parts, invalid};
+use crate::layout::{Layout, check_type};
+use crate::structure::Parts;
 
 /// An error, with the position of the array at fault if it was one array's.
 pub(crate) struct Failure {
@@ -54,8 +57,13 @@ impl From<Error> for Failure {
     }
 }
 
+/// Dictionaries on the host, each with its copy on a device.
+pub(crate) type Uploaded = Vec<(ArrayData, DeviceArray)>;
+
+/// `dictionaries` are not uploaded again. They are replaced by those that these arrays have.
 pub(crate) fn upload(
     arrays: &[&dyn Array],
+    dictionaries: &mut Uploaded,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<DeviceArray>, Failure> {
@@ -67,14 +75,20 @@ pub(crate) fn upload(
     let among_all =
         |failure: Failure| Failure { array: failure.array.and_then(|nth| others().nth(nth)), ..failure };
     let data: Vec<_> = others().map(|index| arrays[index].to_data()).collect();
-    let plan = Plan::of(&data, &[], Landing::Ordinary(ctx)).map_err(among_all)?;
+    let terms = Terms {
+        purpose: Purpose::Upload,
+        landing: Landing::Ordinary(ctx),
+        known: dictionaries,
+        stays: &|_, _| None,
+    };
+    let plan = Plan::of(&data, terms).map_err(among_all)?;
 
     let mut sources: Vec<&[u8]> = plan
         .pieces
         .iter()
         .map(|(Piece::Original(bytes) | Piece::Rewritten(bytes))| bytes.as_slice())
         .collect();
-    let mut null_count = |node: &Node<'_>| {
+    let mut null_count = |node: &Node<'_, DeviceArray>| {
         let Some(bits) = node.validity else { return 0 };
         let nulls = node.len - UnalignedBitChunk::new(sources[bits], 0, node.len).count_ones();
         if nulls == 0 {
@@ -101,7 +115,9 @@ pub(crate) fn upload(
             children,
         })
     });
-    let (mut planned, mut all) = (plan.roots(made.map_err(among_all)?), Vec::with_capacity(arrays.len()));
+    let (planned, uploaded) = made.map_err(among_all)?;
+    *dictionaries = uploaded;
+    let (mut planned, mut all) = (planned.into_iter(), Vec::with_capacity(arrays.len()));
     for (index, flat) in flats.iter().enumerate() {
         match flat {
             Some(flat) => all.push(build(flat.parts(&mut buffers)).map_err(Failure::in_array(index))?),
@@ -142,8 +158,10 @@ pub(crate) fn download(
     dictionaries: &mut Dictionaries,
     landing: Landing<'_>,
 ) -> Result<Vec<ArrayRef>, Failure> {
-    let known = mem::take(dictionaries);
-    let plan = Plan::of(arrays, &known, landing)?;
+    let plan = Plan::of(
+        arrays,
+        Terms { purpose: Purpose::Download, landing, known: dictionaries, stays: &|_, _| None },
+    )?;
     let on_device = plan.pieces.iter().filter_map(|piece| match piece {
         Piece::Original(buffer) => Some(buffer),
         Piece::Rewritten(_) => None,
@@ -155,42 +173,37 @@ pub(crate) fn download(
     });
     let buffers: Vec<HostBuffer> = buffers.collect();
 
-    let data = plan.assemble(|_, node, children: Vec<ArrayData>| {
-        if let Some(copy) = node.known {
-            return Ok(copy.clone());
-        }
-        check_validation_cost(node, &children)?;
-        ArrayData::builder(node.data_type.clone())
-            .len(node.len)
-            .null_bit_buffer(node.validity.map(|bits| buffers[bits].clone()))
-            .buffers(buffers[node.buffers.clone()].to_vec())
-            .child_data(children)
-            .align_buffers(true)
-            .build()
-            .map_err(|cause| invalid("the contents are malformed").with_source(cause))
+    let (data, downloaded) = plan.assemble(|_, node, children| {
+        let validity = node.validity.map(|bits| buffers[bits].clone());
+        host_array::validated(
+            node.data_type,
+            node.len,
+            validity,
+            buffers[node.buffers.clone()].to_vec(),
+            children,
+        )
     })?;
-    dictionaries.extend(plan.dictionaries().map(|(values, node)| (values.clone(), data[node].clone())));
-    Ok(plan.roots(data).map(make_array).collect())
+    *dictionaries = downloaded;
+    Ok(data.into_iter().map(make_array).collect())
 }
 
-/// To check the items of a nullable fixed-size list, arrow-rs makes a bit for each. Items of a type with
-/// no buffers can be numberless.
-fn check_validation_cost(node: &Node<'_>, children: &[ArrayData]) -> Result<()> {
-    const MOST_EMPTY_ITEMS: usize = 1 << 30;
-    match (node.data_type, node.validity, children) {
-        (DataType::FixedSizeList(item, _), Some(_), [items])
-            if !item.is_nullable()
-                && items.len() > MOST_EMPTY_ITEMS.max(8 * items.get_buffer_memory_size()) =>
-        {
-            let message = "a fixed-size list with nulls may have up to 2^30 items that take no memory";
-            Err(Error::new(ErrorKind::Unsupported, message))
-        }
-        _ => Ok(()),
+/// Validates what is not yet known to be valid, by downloading it, and records that.
+pub fn validate_on_host(array: &DeviceArray, ctx: &ExecContext) -> Result<()> {
+    let Some(whole) = unchecked(array) else { return Ok(()) };
+    whole.children().iter().try_for_each(|child| validate_on_host(child, ctx))?;
+    if Layout::of(whole.data_type())?.needs_validation() {
+        whole.to_host(ctx)?;
     }
+    // SAFETY: the download has checked all of this level's rows, and each child has been checked in full.
+    #[allow(unsafe_code)]
+    unsafe {
+        mark_checked(&whole)
+    };
+    Ok(())
 }
 
 /// Downloads arrays of any lengths. A dictionary that they share stays shared.
-pub fn download_together(arrays: &[DeviceArray], ctx: &ExecContext) -> Result<Vec<ArrayRef>> {
+pub(crate) fn download_together(arrays: &[DeviceArray], ctx: &ExecContext) -> Result<Vec<ArrayRef>> {
     download(arrays, &mut Vec::new(), Landing::Ordinary(ctx)).map_err(Failure::into_error)
 }
 

@@ -4,12 +4,13 @@
 
 use std::ops::Range;
 
-use arrow_buffer::{ArrowNativeType, Buffer};
+use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer};
 use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
 use arrow_schema::DataType;
 use cuarrow_memory::__private::Count;
 use cuarrow_memory::Result;
 
+use super::ranges::{Kept, Ranges, Uses};
 use crate::structure::invalid;
 
 /// A signed integer of any width that offsets have.
@@ -26,36 +27,27 @@ macro_rules! by_width {
     };
 }
 
-/// The smallest range that covers all those added.
-#[derive(Clone, Default)]
-struct Hull(Option<Range<usize>>);
-
-impl Hull {
-    fn add(&mut self, range: Range<usize>) {
-        let hull = self.0.get_or_insert(range.clone());
-        *hull = hull.start.min(range.start)..hull.end.max(range.end);
-    }
-
-    fn range(&self) -> Range<usize> {
-        self.0.clone().unwrap_or_default()
-    }
-}
-
 /// `len` items from `start`, if they lie within `limit`.
 fn within(start: i64, len: i64, limit: usize) -> Option<Range<usize>> {
     let start = usize::try_from(start).ok()?;
     Some(start..start.checked_add(usize::try_from(len).ok()?).filter(|&end| end <= limit)?)
 }
 
-/// Takes one more offset than there are rows. `target` names what they point into, after its size.
+fn is_valid(validity: Option<&BooleanBuffer>, row: usize) -> bool {
+    validity.is_none_or(|bits| bits.value(row))
+}
+
+/// For each range of `rows`, `offsets` has one more offset than the range has rows. `target` names what they point into,
+/// after its size.
 pub(super) fn offsets(
     offsets: Buffer,
+    rows: &Ranges,
     width: usize,
     limit: usize,
     target: &str,
-) -> Result<(Buffer, Range<usize>)> {
-    fn run<O: Offset>(buffer: Buffer, limit: usize, target: &str) -> Result<(Buffer, Range<usize>)> {
-        let offsets = buffer.typed_data::<O>();
+) -> Result<(Buffer, Ranges)> {
+    fn run<O: Offset>(buffer: Buffer, rows: &Ranges, limit: usize, target: &str) -> Result<(Buffer, Ranges)> {
+        let mut offsets = buffer.typed_data::<O>();
         let mut previous = 0;
         for (index, offset) in offsets.iter().map(|&offset| offset.into()).enumerate() {
             if offset < previous {
@@ -69,169 +61,170 @@ pub(super) fn offsets(
             }
             previous = offset;
         }
-        let used = offsets[0].as_usize()..previous as usize;
-        if used.start == 0 {
-            return Ok((buffer, used));
+        if rows.iter().len() == 1 && offsets[0].into() == 0 {
+            return Ok((buffer, (0..previous as usize).into()));
         }
-        Ok((offsets.iter().map(|offset| O::usize_as(offset.as_usize() - used.start)).collect(), used))
+        let (mut rebased, mut used, mut end) = (Vec::with_capacity(rows.total() + 1), Ranges::default(), 0);
+        rebased.push(O::default());
+        for rows in rows.iter() {
+            let (first, last) = (offsets[0].as_usize(), offsets[rows.len()].as_usize());
+            rebased.extend(
+                offsets[1..=rows.len()].iter().map(|offset| O::usize_as(offset.as_usize() - first + end)),
+            );
+            used.push(first..last);
+            (offsets, end) = (&offsets[rows.len() + 1..], end + last - first);
+        }
+        Ok((Buffer::from_vec(rebased), used))
     }
-    by_width!(width, run(offsets, limit, target))
+    by_width!(width, run(offsets, rows, limit, target))
 }
 
-/// The range is from the first item that any list uses to the last.
+/// Takes and returns offsets and sizes. A null row becomes empty.
 pub(super) fn list_views(
-    offsets: &Buffer,
-    sizes: &Buffer,
+    lists: &[Buffer; 2],
+    validity: Option<BooleanBuffer>,
     width: usize,
     limit: usize,
-) -> Result<(Buffer, Range<usize>)> {
-    fn run<O: Offset>(offsets: &Buffer, sizes: &Buffer, limit: usize) -> Result<(Buffer, Range<usize>)> {
-        let lists = || {
-            offsets.typed_data::<O>().iter().zip(sizes.typed_data::<O>()).map(|(&o, &s)| (o.into(), s.into()))
-        };
-        let mut hull = Hull::default();
-        for (row, (offset, size)) in lists().enumerate() {
-            let items = within(offset, size, limit).ok_or_else(|| {
+    is_exact: bool,
+) -> Result<([Buffer; 2], Ranges)> {
+    fn run<O: Offset>(
+        [offsets, sizes]: &[Buffer; 2],
+        validity: Option<&BooleanBuffer>,
+        limit: usize,
+        is_exact: bool,
+    ) -> Result<([Buffer; 2], Ranges)> {
+        let (offsets, mut sizes, mut uses) =
+            (offsets.typed_data::<O>(), sizes.typed_data::<O>().to_vec(), Uses::default());
+        for (row, (&offset, size)) in offsets.iter().zip(&mut sizes).enumerate() {
+            let items = within(offset.into(), (*size).into(), limit).ok_or_else(|| {
                 invalid(format!(
-                    "row {row} has {size} items at offset {offset}, outside its {}-row child",
+                    "row {row} has {size:?} items at offset {offset:?}, outside its {}-row child",
                     Count(limit)
                 ))
             })?;
-            if !items.is_empty() {
-                hull.add(items);
-            }
+            if is_valid(validity, row) { uses.add(items) } else { *size = O::default() }
         }
-        let used = hull.range();
-        let rebased = lists()
-            .map(|(offset, size)| O::usize_as(if size == 0 { 0 } else { offset as usize - used.start }));
-        Ok((rebased.collect(), used))
+        let kept = uses.finish(is_exact);
+        let place = |(offset, size): (&O, &O)| match size.as_usize() {
+            0 => O::default(),
+            _ => O::usize_as(kept.place(offset.as_usize())),
+        };
+        Ok(([offsets.iter().zip(&sizes).map(place).collect(), Buffer::from_vec(sizes)], kept.ranges))
     }
-    by_width!(width, run(offsets, sizes, limit))
+    by_width!(width, run(lists, validity.as_ref(), limit, is_exact))
 }
 
-/// Returns a range for each child, of which `lens` are the lengths.
+/// Returns the rows of each child, of which `lens` are the lengths.
 pub(super) fn dense_union(
     data_type: &DataType,
     ids: &Buffer,
     offsets: &Buffer,
     lens: &[usize],
-) -> Result<(Buffer, Vec<Range<usize>>)> {
+    is_exact: bool,
+) -> Result<(Buffer, Vec<Ranges>)> {
     let mut child_of = [None; 256];
     if let DataType::Union(fields, _) = data_type {
         fields.iter().enumerate().for_each(|(child, (id, _))| child_of[id as usize] = Some(child));
     }
     let rows = || ids.iter().map(|&id| child_of[usize::from(id)]).zip(offsets.typed_data::<i32>());
-    let mut hulls = vec![Hull::default(); lens.len()];
+    let mut uses = vec![Uses::default(); lens.len()];
     for (row, (child, &offset)) in rows().enumerate() {
         let child =
             child.ok_or_else(|| invalid(format!("row {row} has the unknown type id {}", ids[row] as i8)))?;
-        hulls[child].add(within(offset.into(), 1, lens[child]).ok_or_else(|| {
+        uses[child].add(within(offset.into(), 1, lens[child]).ok_or_else(|| {
             invalid(format!("row {row} has offset {offset}, outside its {}-row child", Count(lens[child])))
         })?);
     }
-    let used: Vec<_> = hulls.iter().map(Hull::range).collect();
-    let rebased = rows().map(|(child, offset)| offset - child.map_or(0, |child| used[child].start as i32));
-    Ok((rebased.collect(), used))
+    let kept: Vec<Kept> = uses.into_iter().map(|uses| uses.finish(is_exact)).collect();
+    let rebased =
+        rows().map(|(child, &offset)| child.map_or(0, |child| kept[child].place(offset as usize) as i32));
+    Ok((rebased.collect(), kept.into_iter().map(|kept| kept.ranges).collect()))
 }
 
-/// The runs that cover `rows`, with their ends counted from the first row and cut at the last.
-pub(super) fn run_ends(ends: &Buffer, width: usize, rows: Range<usize>) -> Result<(Buffer, Range<usize>)> {
-    fn run<O: Offset>(ends: &Buffer, rows: Range<usize>) -> Result<(Buffer, Range<usize>)> {
-        let (ends, start, end) = (ends.typed_data::<O>(), rows.start as i64, rows.end as i64);
-        let first = ends.partition_point(|&run| run.into() <= start);
-        let count = match ends[first..].iter().position(|&run| run.into() >= end) {
-            _ if rows.is_empty() => 0,
-            Some(last) => last + 1,
-            None => return Err(invalid(format!("the runs end before row {}", Count(rows.end)))),
-        };
-        let rebased = ends[first..][..count]
-            .iter()
-            .map(|&run| O::usize_as((run.into().clamp(start, end) - start) as usize));
-        Ok((rebased.collect(), first..first + count))
+/// The runs that cover `rows`, with the ends that they have once those rows are laid end to end.
+pub(super) fn run_ends(
+    ends: &Buffer,
+    width: usize,
+    rows: &Ranges,
+    are_valid: bool,
+) -> Result<(Buffer, Ranges)> {
+    fn run<O: Offset>(ends: &Buffer, rows: &Ranges, are_valid: bool) -> Result<(Buffer, Ranges)> {
+        let ends = ends.typed_data::<O>();
+        let is_out_of_order =
+            |&run: &usize| ends[run].into() <= if run == 0 { 0 } else { ends[run - 1].into() };
+        if !are_valid && let Some(run) = (0..ends.len()).find(is_out_of_order) {
+            return Err(invalid(format!("run {} does not end after the one before", Count(run))));
+        }
+        let (mut rebased, mut runs, mut done) = (Vec::new(), Ranges::default(), 0);
+        for rows in rows.iter() {
+            let first = ends.partition_point(|run| run.as_usize() <= rows.start);
+            let last = ends.partition_point(|run| run.as_usize() < rows.end);
+            let own = ends
+                .get(first..=last)
+                .ok_or_else(|| invalid(format!("the runs end before row {}", Count(rows.end))))?;
+            // A run that the last range ended in goes on, so that no run is listed twice.
+            let goes_on = runs.span().end > first;
+            rebased.truncate(rebased.len() - usize::from(goes_on));
+            rebased
+                .extend(own.iter().map(|run| O::usize_as(run.as_usize().min(rows.end) - rows.start + done)));
+            runs.push(first + usize::from(goes_on)..last + 1);
+            done += rows.len();
+        }
+        Ok((Buffer::from_vec(rebased), runs))
     }
-    by_width!(width, run(ends, rows))
+    by_width!(width, run(ends, rows, are_valid))
 }
 
 fn long_view(view: u128) -> Option<ByteView> {
     (view as u32 > MAX_INLINE_VIEW_LEN).then(|| ByteView::from(view))
 }
 
-fn bytes_of(view: &ByteView) -> Range<usize> {
-    view.offset as usize..view.offset as usize + view.length as usize
-}
-
-/// What some views use of their data buffers.
-pub(super) struct ViewUse {
-    hulls: Vec<Hull>,
-    /// The lengths of the values that are not inline, added up.
-    bytes: usize,
-}
-
-impl ViewUse {
-    pub(super) fn of(views: &Buffer, sizes: &[usize]) -> Result<Self> {
-        let mut used = Self { hulls: vec![Hull::default(); sizes.len()], bytes: 0 };
-        for (row, &view) in views.typed_data::<u128>().iter().enumerate() {
-            let Some(view) = long_view(view) else { continue };
-            let (buffer, bytes) = (view.buffer_index as usize, bytes_of(&view));
-            if sizes.get(buffer).is_none_or(|&size| bytes.end > size) {
+/// Takes the sizes of the data buffers, and returns the position and the bytes to keep of each that is used. The view of a
+/// null row may hold anything, and becomes zeros.
+pub(super) fn views(
+    buffer: Buffer,
+    validity: Option<BooleanBuffer>,
+    sizes: &[usize],
+    is_exact: bool,
+) -> Result<(Buffer, Vec<(usize, Ranges)>)> {
+    let (views, mut uses, mut are_nulls_zero) =
+        (buffer.typed_data::<u128>(), vec![Uses::default(); sizes.len()], true);
+    for (row, &view) in views.iter().enumerate() {
+        if !is_valid(validity.as_ref(), row) {
+            are_nulls_zero &= view == 0;
+        } else if let Some(ByteView { buffer_index, offset, length, .. }) = long_view(view) {
+            let (index, bytes) = (buffer_index as usize, offset as usize..offset as usize + length as usize);
+            if sizes.get(index).is_none_or(|&size| bytes.end > size) {
                 return Err(invalid(format!(
-                    "view {row} names bytes {bytes:?} of data buffer {buffer}, which do not exist"
+                    "view {row} names bytes {bytes:?} of data buffer {index}, which do not exist"
                 )));
             }
-            used.bytes = used.bytes.saturating_add(bytes.len());
-            used.hulls[buffer].add(bytes);
+            uses[index].add(bytes);
         }
-        Ok(used)
     }
-
-    /// Whether more than an eighth of [`Self::ranges`] is used by no view.
-    pub(super) fn is_sparse(&self) -> bool {
-        let covered: usize = self.ranges().map(|(_, range)| range.len()).sum();
-        self.bytes < covered - covered / 8
-    }
-
-    /// The part to keep of each buffer that is used at all.
-    pub(super) fn ranges(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        self.hulls.iter().enumerate().filter_map(|(index, hull)| Some((index, hull.0.clone()?)))
-    }
-
-    /// The views, pointing into [`Self::ranges`].
-    pub(super) fn rebase(&self, views: Buffer) -> Buffer {
-        if self.ranges().enumerate().all(|(kept, (index, range))| kept == index && range.start == 0) {
-            return views;
-        }
-        let mut moves = vec![(0, 0); self.hulls.len()];
-        self.ranges()
-            .enumerate()
-            .for_each(|(kept, (index, range))| moves[index] = (kept as u32, range.start as u32));
-        repoint(&views, |view| {
-            let (buffer, start) = moves[view.buffer_index as usize];
-            (buffer, view.offset - start)
-        })
-    }
-}
-
-/// Checked views, followed by new data buffers that hold just their values.
-pub(super) fn gather_views(views: &Buffer, data: &[Buffer]) -> Vec<Buffer> {
-    let (mut full, mut current) = (Vec::new(), Vec::<u8>::new());
-    let views = repoint(views, |view| {
-        if current.len() + view.length as usize > i32::MAX as usize {
-            full.push(Buffer::from_vec(std::mem::take(&mut current)));
-        }
-        let place = (full.len() as u32, current.len() as u32);
-        current.extend_from_slice(&data[view.buffer_index as usize][bytes_of(view)]);
-        place
-    });
-    [views].into_iter().chain(full).chain([Buffer::from_vec(current)]).collect()
-}
-
-/// Gives each view that is not inline a new buffer and offset.
-fn repoint(views: &Buffer, mut place: impl FnMut(&ByteView) -> (u32, u32)) -> Buffer {
-    let views = views.typed_data::<u128>().iter().map(|&raw| {
-        long_view(raw).map_or(raw, |view| {
-            let (buffer_index, offset) = place(&view);
-            ByteView { buffer_index, offset, ..view }.as_u128()
-        })
-    });
-    views.collect()
+    let kept: Vec<Kept> = uses.into_iter().map(|uses| uses.finish(is_exact)).collect();
+    let used: Vec<_> = (0..kept.len()).filter(|&index| kept[index].ranges.total() > 0).collect();
+    let stays = |(new, &old): (usize, &usize)| {
+        new == old && kept[old].ranges.single().is_some_and(|bytes| bytes.start == 0)
+    };
+    let rebased = if are_nulls_zero && used.iter().enumerate().all(stays) {
+        buffer.clone()
+    } else {
+        let mut new_index = vec![0; kept.len()];
+        used.iter().zip(0..).for_each(|(&old, new)| new_index[old] = new);
+        let repoint = |(row, &raw): (usize, &u128)| match long_view(raw) {
+            _ if !is_valid(validity.as_ref(), row) => 0,
+            None => raw,
+            Some(view) => {
+                let old = view.buffer_index as usize;
+                let offset = kept[old].place(view.offset as usize) as u32;
+                ByteView { buffer_index: new_index[old], offset, ..view }.as_u128()
+            }
+        };
+        views.iter().enumerate().map(repoint).collect()
+    };
+    Ok((
+        rebased,
+        kept.into_iter().map(|kept| kept.ranges).enumerate().filter(|(_, bytes)| bytes.total() > 0).collect(),
+    ))
 }

@@ -1,7 +1,8 @@
 //! The C Device Data Interface, against arrow-rs's C Data Interface and the structs as the specification gives them.
 
 use std::ffi::c_void;
-use std::{mem, ptr, slice};
+use std::time::Duration;
+use std::{mem, ptr, slice, thread};
 
 use arrow_array::ffi::{FFI_ArrowArray, from_ffi_and_data_type};
 use cuarrow_column::__private::{WritableArray, import_to_host};
@@ -20,6 +21,8 @@ device_tests![
     null_counts_are_exact_and_an_empty_list_has_an_offset,
     a_child_outlives_its_parent,
     the_consumer_and_the_importer_wait_for_the_writer: cuda,
+    with_no_stream_an_export_is_ready_when_it_is_given,
+    bad_contents_are_not_exported,
     memory_is_not_reused_while_the_consumer_reads,
     bad_structs_are_refused_and_released: host,
     a_stream_gives_its_batches_and_then_its_error,
@@ -224,6 +227,31 @@ fn the_consumer_and_the_importer_wait_for_the_writer(device: &Device) {
     assert_eq!(imported.buffers()[0].to_host(&importer).unwrap(), [7; 4096]);
 }
 
+fn with_no_stream_an_export_is_ready_when_it_is_given(device: &Device) {
+    let (ctx, out) = setup(device);
+    filled(0, &ctx, &out);
+    let stall = Stall::new(ctx.stream()).unwrap();
+    let (sevens, written) = (filled(7, &ctx, &out), ctx.stream().record().unwrap());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_millis(50));
+            drop(stall);
+        });
+        ArrowDeviceArray::from_array(&sevens, None, &ctx).unwrap();
+        assert!(written.is_complete().unwrap());
+    });
+}
+
+fn bad_contents_are_not_exported(device: &Device) {
+    let (ctx, out) = setup(device);
+    let offsets: Vec<u8> = [0_i32, 1, 4096].iter().flat_map(|offset| offset.to_le_bytes()).collect();
+    let buffers = [&offsets[..], b"abc"].map(|bytes| Buffer::from_host(bytes, &ctx, &out).unwrap());
+    let words = DeviceArray::try_new(DataType::Utf8, 2, None, buffers, []).unwrap();
+    assert_fails(ArrowDeviceArray::from_array(&words, None, &ctx), ErrorKind::InvalidData, "");
+    let batch = DeviceRecordBatch::try_new(schema_of(vec![DataType::Utf8]), vec![words]).unwrap();
+    assert_fails(ArrowDeviceArray::from_batch(&batch, None, &ctx), ErrorKind::InvalidData, "column \"c0\"");
+}
+
 fn memory_is_not_reused_while_the_consumer_reads(device: &Device) {
     let ((ctx, out), consumer) = (setup(device), ExecContext::new(device).unwrap());
     let (sevens, mut copy) =
@@ -284,7 +312,7 @@ fn a_stream_gives_its_batches_and_then_its_error(device: &Device) {
             ErrorKind::Disconnected,
             "the stream failed: it has gone",
         ),
-        (uploaded().unwrap().project(&[1, 0]), ErrorKind::InvalidData, "the schema says Int64"),
+        (uploaded().unwrap().project(&[1]), ErrorKind::InvalidData, "it has 1 columns, where 2 are expected"),
     ] {
         let mut stream =
             ArrowDeviceArrayStream::from_batches(batch.schema(), [uploaded(), last, uploaded()], None, &ctx);

@@ -218,8 +218,8 @@ fn what_is_written_is_read_by_arrow(device: &Device) {
             .for_each(|&(first, len)| writer.write(&there.slice(first, len).unwrap(), &ctx).unwrap());
         assert_fails(
             writer.write(&there.project(&[0]).unwrap(), &ctx),
-            ErrorKind::InvalidData,
-            "there are 1 columns",
+            ErrorKind::InvalidArgument,
+            "it has 1 columns",
         );
         writer.finish().unwrap()
     });

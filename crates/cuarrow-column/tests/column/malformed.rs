@@ -10,7 +10,7 @@ device_tests![
     nesting_stops_at_the_stated_depth,
     a_batch_must_match_its_schema,
     a_host_batch_must_match_its_schema_to_the_name,
-    numberless_empty_items_are_refused_on_download,
+    numberless_empty_items_take_no_time_to_download,
     bad_contents_are_named_on_download,
     damaged_buffers_give_an_error_or_a_valid_array,
 ];
@@ -121,13 +121,13 @@ fn a_host_batch_must_match_its_schema_to_the_name(device: &Device) {
     assert_fails(DeviceRecordBatch::from_host(&batch, &ctx, &out), ErrorKind::InvalidData, "element");
 }
 
-fn numberless_empty_items_are_refused_on_download(device: &Device) {
+fn numberless_empty_items_take_no_time_to_download(device: &Device) {
     let ((ctx, _), rows, empty) = (setup(device), 1 << 20, DataType::Struct(Default::default()));
     let items = DeviceArray::try_new(empty.clone(), rows * i32::MAX as usize, None, [], []).unwrap();
     let (lists, nulls) =
         (DataType::new_fixed_size_list(empty, i32::MAX, false), bytes(&vec![0; rows / 8], &ctx));
     let array = DeviceArray::try_new(lists, rows, Some(nulls), [], [items]).unwrap();
-    assert_fails(array.to_host(&ctx), ErrorKind::Unsupported, "2^30 items");
+    assert_eq!(array.to_host(&ctx).unwrap().null_count(), rows);
 }
 
 fn bad_contents_are_named_on_download(device: &Device) {

@@ -2,6 +2,7 @@
 
 use cuarrow_memory::__private::queue_calls;
 use cuarrow_memory::PinnedPool;
+use cuarrow_testing::assert_resource_contract;
 
 use crate::support::*;
 
@@ -10,6 +11,8 @@ device_tests![
     shuffled_views_upload_only_their_own_values,
     batches_upload_a_shared_dictionary_once,
     ensure_on_copies_just_the_buffers_that_are_elsewhere,
+    ensure_on_copies_only_the_rows_of_a_slice,
+    a_file_has_no_items_of_list_views_that_were_left_out,
     a_failed_upload_leaks_nothing,
     many_small_columns_go_up_as_one_copy,
     pinned_memory_is_used_where_it_lies,
@@ -45,8 +48,8 @@ fn shuffled_views_upload_only_their_own_values(device: &Device) {
 fn batches_upload_a_shared_dictionary_once(device: &Device) {
     let (ctx, out) = setup(device);
     let values = |from| Arc::new(Int64Array::from_iter_values(from..from + 100)) as ArrayRef;
-    let (shared, other) = (values(0), values(7));
-    let batches = [&shared, &shared, &other, &shared].map(|values| {
+    let (shared, equal, other) = (values(0), values(0), values(7));
+    let batches = [&shared, &equal, &other, &shared].map(|values| {
         let column = DictionaryArray::new(Int8Array::from(vec![0, 99, 5]), values.clone());
         RecordBatch::try_from_iter([("code", Arc::new(column) as ArrayRef)]).unwrap()
     });
@@ -67,6 +70,34 @@ fn ensure_on_copies_just_the_buffers_that_are_elsewhere(device: &Device) {
     assert_eq!(settled.columns()[0].buffers()[0].address(), here.buffers()[0].address());
     assert!(settled.columns().iter().all(|column| column.buffers()[0].resource() == Some(&out)));
     assert_eq!(settled.to_host(&ctx).unwrap(), batch);
+}
+
+fn ensure_on_copies_only_the_rows_of_a_slice(device: &Device) {
+    let ((ctx, pool), mut generator) = (setup(device), Generator::new(2));
+    for data_type in data_types() {
+        let array = generator.array(&data_type, 3000);
+        let slice = DeviceArray::from_host(&array, &ctx, ctx.temp()).unwrap().slice(1501, 3).unwrap();
+        let out = Statistics::new(&pool);
+        let copy = slice.ensure_on(&ctx, &out).unwrap();
+        assert!(out.usage().peak_bytes < 2000, "{data_type}: {:?}", out.usage());
+        assert_same(&copy.to_host(&ctx).unwrap(), &array.slice(1501, 3));
+        assert_resource_contract(device, |ctx, out| slice.ensure_on(ctx, out));
+    }
+}
+
+fn a_file_has_no_items_of_list_views_that_were_left_out(device: &Device) {
+    let (ctx, out) = setup(device);
+    let words = StringArray::from(vec!["public", "PRIVATE", "a public word that is long"]);
+    for items in [Arc::new(StringViewArray::from(&words)) as ArrayRef, Arc::new(words)] {
+        let item = Field::new("item", items.data_type().clone(), true);
+        let lists = ListViewArray::new(item.into(), vec![2, 0].into(), vec![1, 1].into(), items, None);
+        let batch = RecordBatch::try_from_iter([("words", Arc::new(lists) as ArrayRef)]).unwrap();
+        let mut writer = IpcWriter::stream(Vec::new(), batch.schema(), IpcWriteOptions::default()).unwrap();
+        writer.write(&DeviceRecordBatch::from_host(&batch, &ctx, &out).unwrap(), &ctx).unwrap();
+        let bytes = writer.finish().unwrap();
+        assert!(!bytes.windows(7).any(|window| window == b"PRIVATE"));
+        assert_eq!(Way::Bytes.read(&bytes, &ctx, &out).unwrap(), [batch]);
+    }
 }
 
 fn a_failed_upload_leaks_nothing(device: &Device) {

@@ -1,22 +1,23 @@
 //! Planning the pieces that join arrays of any layout.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::{iter, mem, slice};
 
 use arrow_schema::{DataType, UnionFields};
-use cuarrow_column::__private::{Layout, Location};
+use cuarrow_column::__private::{Layout, Location, SharedDictionary, check_fits};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Error, ExecContext, Resource, Result};
 use smallvec::{SmallVec, smallvec};
 
 use super::pieces::{Change, Pieces};
-use super::{by_arrow, total};
+use super::total;
 use crate::columns::may_have_nulls;
 use crate::cuda::column::{Bits, from_first_row};
 use crate::cuda::draft::{Draft, Part};
 use crate::cuda::scratch::store_words;
-use crate::select::{Ownership, Selection, check_fits, gather, lined_up};
+use crate::select::{Indices, Ownership, Selection, gather, lined_up};
 
 /// Joins the parts of each column. `blame` names the column at a position.
 ///
@@ -56,17 +57,47 @@ impl Plan<'_> {
     fn draft(&mut self, parts: &[DeviceArray]) -> Result<Draft<usize>> {
         let (data_type, len) = (parts[0].data_type().clone(), rows(parts)?);
         let layout = Layout::of(&data_type)?;
-        if let DataType::Dictionary(key, _) = &data_type {
-            let (values, bits) = (distinct_children(parts)?.0, 8 * key.primitive_width().unwrap_or(8));
-            let highest = rows(&values)?.saturating_sub(1) as u128;
-            if values.len() > 1 && highest >> (bits - usize::from(key.is_signed_integer())) != 0 {
-                return by_arrow(parts, self.ctx, self.out).map(Draft::Ready);
-            }
+        if let (Layout::Dictionary(width), Some(shared)) = (layout, SharedDictionary::of(parts, self.ctx)?) {
+            return self.merged(parts, &shared, width);
         }
         let has_nulls = layout.has_validity() && parts.iter().any(may_have_nulls);
         let validity = has_nulls.then(|| self.bits(parts, Bits::validity)).transpose()?;
         let (buffers, children) = self.contents(parts, layout)?;
         Ok(Draft::Pending { data_type, len, validity, buffers, children })
+    }
+
+    /// Dictionary arrays, whose keys become those of one merged dictionary.
+    fn merged(
+        &mut self,
+        parts: &[DeviceArray],
+        shared: &SharedDictionary,
+        width: usize,
+    ) -> Result<Draft<usize>> {
+        let (ctx, mut uploaded) = (self.ctx, HashMap::new());
+        let rekey = |part: &DeviceArray| {
+            let new_keys = match uploaded.entry(Location::of(&part.children()[0])) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => {
+                    place.insert(DeviceArray::from_host(shared.new_keys(part), ctx, ctx.temp())?)
+                }
+            };
+            let old_keys = Selection::Indices(Indices::of(part, ctx)?);
+            // SAFETY: see `Plan`. Each key that is not null is within the dictionary, and so within its new keys.
+            Ok(unsafe { gather(slice::from_ref(new_keys), &old_keys, Ownership::Shared, ctx, ctx.temp()) }?
+                .swap_remove(0))
+        };
+        let keys = parts.iter().map(rekey).collect::<Result<Vec<_>>>()?;
+        Ok(Draft::Pending {
+            data_type: parts[0].data_type().clone(),
+            len: rows(parts)?,
+            validity: parts
+                .iter()
+                .any(may_have_nulls)
+                .then(|| self.bits(parts, Bits::validity))
+                .transpose()?,
+            buffers: smallvec![self.copy(&keys, 0, width)?],
+            children: vec![Draft::Ready(DeviceArray::from_host(shared.values(), ctx, self.out)?)],
+        })
     }
 
     fn contents(&mut self, parts: &[DeviceArray], layout: Layout) -> Result<Contents> {
@@ -80,14 +111,14 @@ impl Plan<'_> {
                 let data = parts.iter().flat_map(|part| &part.buffers()[1..]).cloned().map(Part::Ready);
                 (iter::once(views).chain(data).collect(), vec![])
             }
-            (Layout::Dictionary(width) | Layout::ListView(width), _) => {
+            (Layout::Dictionary(width), _) => {
+                (smallvec![self.copy(parts, 0, width)?], vec![Draft::Ready(parts[0].children()[0].clone())])
+            }
+            (Layout::ListView(width), _) => {
                 let (children, firsts) = distinct_children(parts)?;
-                let mut buffers =
-                    smallvec![self.changed(parts, 0, width, |index| Change::Add(width, firsts[index]))?];
-                if layout == Layout::ListView(width) {
-                    check_fits(if children.len() > 1 { rows(&children)? } else { 0 }, width)?;
-                    SmallVec::push(&mut buffers, self.copy(parts, 1, width)?);
-                }
+                check_fits(if children.len() > 1 { rows(&children)? } else { 0 }, width)?;
+                let offsets = self.changed(parts, 0, width, |index| Change::Add(width, firsts[index]))?;
+                let buffers = smallvec![offsets, self.copy(parts, 1, width)?];
                 match &children[..] {
                     [shared] => (buffers, vec![Draft::Ready(shared.clone())]),
                     _ => (buffers, vec![self.draft(&children)?]),

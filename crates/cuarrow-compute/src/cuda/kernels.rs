@@ -61,17 +61,20 @@ kernels! {
     source!("radix.cu") => COUNT_DIGITS = "count_digits", SCATTER_DIGITS = "scatter_digits";
     source!("key.cuh", "partition.cu") => HASH_ROWS = "hash_rows", FIND_PARTITIONS = "find_partitions";
     source!("numbers.cuh", "key.cuh", "reduce.cu") =>
-        SUM_8 = "reduce_column" with "reduce(job, Sum<u8, u64>{job.key.values})",
-        SUM_16 = "reduce_column" with "reduce(job, Sum<u16, u64>{job.key.values})",
-        SUM_32 = "reduce_column" with "reduce(job, Sum<u32, u64>{job.key.values})",
-        SUM_64 = "reduce_column" with "reduce(job, Sum<u64, u64>{job.key.values})",
-        SUM_128 = "reduce_column" with "reduce(job, Sum<Wide<2>, Wide<2>>{job.key.values})",
-        SUM_256 = "reduce_column" with "reduce(job, Sum<Wide<4>, Wide<4>>{job.key.values})",
+        SUM_BOOL = "reduce_column" with "reduce(job, Sum<bool, Wide<2>>{job.key.values})",
+        SUM_I8 = "reduce_column" with "reduce(job, Sum<i8, Wide<2>>{job.key.values})",
+        SUM_I16 = "reduce_column" with "reduce(job, Sum<i16, Wide<2>>{job.key.values})",
+        SUM_I32 = "reduce_column" with "reduce(job, Sum<i32, Wide<2>>{job.key.values})",
+        SUM_I64 = "reduce_column" with "reduce(job, Sum<i64, Wide<2>>{job.key.values})",
+        SUM_U8 = "reduce_column" with "reduce(job, Sum<u8, Wide<2>>{job.key.values})",
+        SUM_U16 = "reduce_column" with "reduce(job, Sum<u16, Wide<2>>{job.key.values})",
+        SUM_U32 = "reduce_column" with "reduce(job, Sum<u32, Wide<2>>{job.key.values})",
+        SUM_U64 = "reduce_column" with "reduce(job, Sum<u64, Wide<2>>{job.key.values})",
+        SUM_I128 = "reduce_column" with "reduce(job, Sum<Wide<2>, Wide<3>>{job.key.values})",
+        SUM_I256 = "reduce_column" with "reduce(job, Sum<Wide<4>, Wide<5>>{job.key.values})",
         SUM_F16 = "reduce_column" with "reduce(job, Sum<f16, f64>{job.key.values})",
         SUM_F32 = "reduce_column" with "reduce(job, Sum<f32, f64>{job.key.values})",
         SUM_F64 = "reduce_column" with "reduce(job, Sum<f64, f64>{job.key.values})",
-        CHECKED_SUM = "reduce_column" with "reduce(job, CheckedSum<2>{job.key.values, job.key.order == SIGNED})",
-        CHECKED_SUM_WIDE = "reduce_column" with "reduce(job, CheckedSum<5>{job.key.values, true})",
         LEAST = "reduce_column" with "specialise(job.key, [&](const Key& key) { reduce(job, Extreme<false>{key}); })",
         GREATEST = "reduce_column" with "specialise(job.key, [&](const Key& key) { reduce(job, Extreme<true>{key}); })";
 }

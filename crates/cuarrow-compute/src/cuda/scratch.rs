@@ -126,6 +126,6 @@ impl Faults {
     pub(crate) fn first(self, ctx: &ExecContext) -> Result<Option<(usize, Fault)>> {
         let first =
             fetch_words(&self.0.freeze(), ctx)?.into_iter().enumerate().find(|&(_, record)| record != 0);
-        Ok(first.map(|(slot, record)| (slot, Fault { row: !record >> 3, cause: !record & 7 })))
+        Ok(first.map(|(slot, record)| (slot, Fault { row: !record >> 20, cause: !record & 0xf_ffff })))
     }
 }

@@ -1,16 +1,17 @@
 //! Running a program as one kernel. Its source holds only the program's shape and types.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::fmt::Write;
 
 use arrow_schema::DataType;
 use cuarrow_column::__private::Layout;
-use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::{Count, Mutex, PerProcess};
-use cuarrow_memory::{BufferMut, Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::__private::{Mutex, PerProcess};
+use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
-use super::expr::{Arithmetic, Comparison, Operator};
-use super::program::{Action, Node, Program, is_comparable};
+use super::expr::{Arithmetic, Misfit, Operator};
+use super::program::{Action, Failure, Node, Program, is_comparable};
 use crate::columns::{may_have_nulls, unsupported};
 use crate::cuda::column::Column;
 use crate::cuda::kernels::source;
@@ -21,37 +22,33 @@ use crate::views::element_of;
 
 /// Kernels take just under 32 KiB of arguments.
 const MOST_WORDS: usize = 4000;
-/// As in operators.cuh.
-const DIVIDED_BY_ZERO: usize = 2;
 
 /// # Safety
 ///
-/// `inputs` are the program's columns, and are validated.
+/// The program's columns are validated, and each has `rows` rows.
 pub(super) unsafe fn run(
     program: &Program,
-    inputs: &DeviceRecordBatch,
+    rows: usize,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    let (rows, (kernel, each)) = (inputs.num_rows(), kernel(program)?);
-    let levels = inputs
-        .columns()
+    let (kernel, each) = kernel(program)?;
+    let levels = program
+        .columns
         .iter()
-        .flat_map(|input| [input, values_of(input)].into_iter().take(levels(input.data_type())));
+        .flat_map(|(_, input)| [input, values_of(input)].into_iter().take(levels(input.data_type())));
     let columns = levels.map(|level| Column::of(level, ctx)).collect::<Result<Vec<_>>>()?;
     let (literals, text) = literals(program);
     let text = store_bytes(&text, ctx, ctx.temp())?;
-    let is_checked =
-        |node: &Node| matches!(node.action, Action::Apply(Operator::Arithmetic { checked: true, .. }));
-    let mut faults = program.nodes.iter().any(is_checked).then(|| Faults::new(1, ctx)).transpose()?;
+    let mut faults = program.nodes.iter().any(can_fail).then(|| Faults::new(1, ctx)).transpose()?;
 
     // SAFETY: the kernel was made for these columns and literals, and reads `rows` rows of each. It writes every value
-    // and every word of a bitmap, and reports a fault only for checked arithmetic.
+    // and every word of a bitmap, and reports a fault only for a node that can fail.
     let (result, validity) = unsafe {
         let width = program.result().primitive_width();
         let mut result =
             width.map_or_else(|| bitmap(rows, ctx, out), |width| values(rows, width, ctx, out))?;
-        let mut validity = may_be_null(program, inputs).then(|| bitmap(rows, ctx, out)).transpose()?;
+        let mut validity = may_be_null(program).then(|| bitmap(rows, ctx, out)).transpose()?;
         let launch = columns
             .iter()
             .fold(kernel.launch(ctx).arg(&text).and(Words(literals)), |launch, column| launch.and(column));
@@ -60,10 +57,18 @@ pub(super) unsafe fn run(
         (result.freeze(), validity.map(BufferMut::freeze))
     };
     if let Some((_, fault)) = faults.map(|faults| faults.first(ctx)).transpose()?.flatten() {
-        let cause = if fault.cause == DIVIDED_BY_ZERO { "division by zero" } else { "overflow" };
-        return Err(Error::new(ErrorKind::Arithmetic, format!("{cause} in row {}", Count(fault.row))));
+        // As `Fault` in operators.cuh.
+        return Err(program
+            .explain(Failure { node: fault.cause / 2, is_zero_divisor: fault.cause % 2 == 1 }, fault.row));
     }
     DeviceArray::try_new(program.result().clone(), rows, validity, [result], [])
+}
+
+fn can_fail(node: &Node) -> bool {
+    matches!(
+        node.action,
+        Action::Apply(Operator::Arithmetic { checked: true, .. }) | Action::Cast(Misfit::Fail)
+    )
 }
 
 /// The kernel, and the rows that each of its threads has in flight.
@@ -72,34 +77,35 @@ pub(super) fn kernel(program: &Program) -> Result<(Kernel, usize)> {
     let each = if program.nodes.len() <= 32 { 4 } else { 1 };
     let mut kernels = KERNELS.get().lock();
     let kernel = kernels.entry(specialisation(program, each)?).or_insert_with_key(|specialisation| {
-        // x86 makes its NaNs negative, and other processors positive.
-        let sign = format!("#define HOST_NAN_IS_NEGATIVE {}\n", u8::from(cfg!(target_arch = "x86_64")));
-        let parts = [
-            &sign,
-            source!("numbers.cuh", "operators.cuh"),
-            specialisation,
-            include_str!("../kernels/evaluate.cu"),
-        ];
+        let parts =
+            [source!("numbers.cuh", "operators.cuh"), specialisation, include_str!("../kernels/evaluate.cu")];
         Kernel::from_source("evaluate", parts.concat())
     });
     Ok((kernel.clone(), each))
 }
 
 fn specialisation(program: &Program, each: usize) -> Result<String> {
-    // Where each column starts among the operands. Programs meet their columns in order.
     let (mut body, mut firsts, mut columns, mut words) = (String::new(), Vec::new(), 0, 0);
+    for (_, column) in &program.columns {
+        // Where it starts among the operands.
+        firsts.push(columns);
+        columns += levels(column.data_type());
+    }
     for (index, node) in program.nodes.iter().enumerate() {
-        let [a, b, c] =
-            [0, 1, 2].map(|at| node.operands.get(at).map_or_else(String::new, |node| format!("v{node}")));
-        let own = value_in_cuda(&node.data_type);
+        let names = |prefix| {
+            [0, 1, 2].map(|at| node.operands.get(at).map_or("0".into(), |node| format!("{prefix}{node}")))
+        };
+        let ([a, b, c], [fault_a, fault_b, fault_c], own) =
+            (names("v"), names("fault"), value_in_cuda(&node.data_type));
+        // A fault goes only where its value does.
+        let inherited = match node.action {
+            Action::Apply(Operator::IfElse) => format!("{a}.valid && {a}.value ? {fault_b} : {fault_c}"),
+            Action::Apply(Operator::FillNull) => format!("{a}.valid ? 0 : {fault_b}"),
+            _ => fault_b,
+        };
+        _ = writeln!(body, "  Fault fault{index} = {fault_a} ? {fault_a} : {inherited};");
         let value = match &node.action {
-            Action::Column(place) => {
-                if *place == firsts.len() {
-                    firsts.push(columns);
-                    columns += levels(&node.data_type);
-                }
-                read(&node.data_type, firsts[*place], "row")?
-            }
+            Action::Column(place) => read(program.columns[*place].1.data_type(), firsts[*place], "row")?,
             Action::Literal(_) => {
                 let at = words;
                 words += literal_words(&node.data_type);
@@ -110,17 +116,22 @@ fn specialisation(program: &Program, each: usize) -> Result<String> {
                     _ => format!("literal<{own}>(in.words + {at})"),
                 }
             }
-            Action::Cast => format!("cast<{own}>({a})"),
+            Action::Cast(Misfit::Fail) => format!("cast_or_fail<{own}>({a}, {index}, fault{index})"),
+            Action::Cast(Misfit::Null) => format!("cast_or_null<{own}>({a})"),
+            Action::Cast(Misfit::Round) => format!("{{convert<{own}>({a}.value).value, {a}.valid}}"),
             Action::Relabel => a,
+            Action::Rescale(power) => format!("{{rescale<{power}>({a}.value), {a}.valid}}"),
             Action::Negate => format!("negate({a})"),
+            Action::Truncate => format!("{{from_f64<{own}>(trunc(to_f64({a}.value))), {a}.valid}}"),
             Action::Apply(Operator::Arithmetic { operation, checked }) => {
-                format!("arithmetic<{}, {checked}>({a}, {b}, fault)", name_of(*operation))
+                format!("arithmetic<{}, {checked}>({a}, {b}, {index}, fault{index})", name_of(*operation))
             }
             Action::Apply(Operator::Compare(comparison)) => {
-                format!(
-                    "{{compare({a}.value, {b}.value) {} 0, {a}.valid && {b}.valid}}",
-                    symbol_of(*comparison)
-                )
+                // As `Relation` in operators.cuh.
+                let relations = [Some(Ordering::Less), Some(Ordering::Equal), Some(Ordering::Greater), None];
+                let wanted: u32 =
+                    (0..4).filter(|&bit| comparison.holds(relations[bit])).map(|bit| 1 << bit).sum();
+                format!("{{(relate({a}.value, {b}.value) & {wanted}) != 0, {a}.valid && {b}.valid}}")
             }
             Action::Apply(Operator::And) => format!("both({a}, {b})"),
             Action::Apply(Operator::Or) => format!("either({a}, {b})"),
@@ -141,11 +152,11 @@ fn specialisation(program: &Program, each: usize) -> Result<String> {
     Ok(format!(
         "#line 1 \"expression\"\nstruct Operands {{ const u8* text;{}{} }};\nusing Output = {};\nconstexpr int EACH = {each};\n\
          __device__ __forceinline__ Maybe<Output> expression(const Operands& in, i64 row, Fault& fault) {{\n\
-         {body}  return v{};\n}}\n",
+         {body}  fault = fault{last};\n  return v{last};\n}}\n",
         array("u64 words", words),
         array("Column columns", columns),
         value_in_cuda(program.result()),
-        program.nodes.len() - 1,
+        last = program.nodes.len() - 1,
     ))
 }
 
@@ -215,16 +226,16 @@ fn literals(program: &Program) -> (Vec<usize>, Vec<u8>) {
 }
 
 /// Whether the result needs validity bits.
-fn may_be_null(program: &Program, inputs: &DeviceRecordBatch) -> bool {
+fn may_be_null(program: &Program) -> bool {
     let mut nullable: Vec<bool> = Vec::new();
     for node in &program.nodes {
         let mut operands = node.operands.iter().map(|&operand| nullable[operand]);
         let own = match &node.action {
-            Action::Column(place) => [&inputs.columns()[*place], values_of(&inputs.columns()[*place])]
+            Action::Column(place) => [&program.columns[*place].1, values_of(&program.columns[*place].1)]
                 .into_iter()
                 .any(may_have_nulls),
             Action::Literal(value) => value.0.logical_null_count() > 0,
-            Action::Cast if may_not_fit(program.type_of(node.operands[0]), &node.data_type) => true,
+            Action::Cast(Misfit::Null) => true,
             Action::Apply(Operator::IsNull) => false,
             Action::Apply(Operator::FillNull) => operands.all(|nullable| nullable),
             Action::Apply(Operator::IfElse) => operands.skip(1).any(|nullable| nullable),
@@ -235,12 +246,6 @@ fn may_be_null(program: &Program, inputs: &DeviceRecordBatch) -> bool {
     nullable.last() == Some(&true)
 }
 
-fn may_not_fit(from: &DataType, to: &DataType) -> bool {
-    let widens = from.primitive_width() < to.primitive_width()
-        && (to.is_signed_integer() || !from.is_signed_integer());
-    to.is_integer() && (from.is_floating() || !widens)
-}
-
 fn name_of(operation: Arithmetic) -> &'static str {
     match operation {
         Arithmetic::Add => "ADD",
@@ -248,16 +253,7 @@ fn name_of(operation: Arithmetic) -> &'static str {
         Arithmetic::Multiply => "MULTIPLY",
         Arithmetic::Divide => "DIVIDE",
         Arithmetic::Remainder => "REMAINDER",
-    }
-}
-
-fn symbol_of(comparison: Comparison) -> &'static str {
-    match comparison {
-        Comparison::Equal => "==",
-        Comparison::NotEqual => "!=",
-        Comparison::Less => "<",
-        Comparison::LessOrEqual => "<=",
-        Comparison::Greater => ">",
-        Comparison::GreaterOrEqual => ">=",
+        Arithmetic::FloorDivide => "FLOOR_DIVIDE",
+        Arithmetic::Modulo => "MODULO",
     }
 }

@@ -1,92 +1,90 @@
-//! Running a program with arrow-rs, one operation at a time.
+//! Running a program on the host device, one row at a time.
 
-use std::sync::Arc;
-
-use arrow_arith::{boolean, numeric};
-use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, BooleanArray, Datum, RecordBatch, Scalar, UInt8Array};
-use arrow_ord::cmp;
-use arrow_schema::ArrowError;
-use arrow_select::zip::zip;
+use arrow_array::ArrayRef;
+use arrow_buffer::i256;
 use cuarrow_memory::Result;
 
-use super::expr::{Arithmetic, Comparison, Operator};
-use super::literal::relabel;
-use super::program::{Action, Program};
-use crate::host::call;
+use super::expr::{Misfit, Operator};
+use super::program::{Action, Failure, Program};
+use super::value::{Outcome, Reader, Value, calculate_float, calculate_integer, round_to, wrap_to};
+use crate::host::collect;
 
-/// `inputs` are the program's columns.
-pub(super) fn run(program: &Program, inputs: &RecordBatch) -> Result<ArrayRef> {
-    let (mut results, rows) = (Vec::<Option<ArrayRef>>::new(), inputs.num_rows());
-    let is_literal = |node: usize| matches!(program.nodes[node].action, Action::Literal(_));
-    let repeat = |one: &ArrayRef| arrow_select::take::take(one, &UInt8Array::from(vec![0; rows]), None);
-    for node in &program.nodes {
-        let mut operands: Vec<_> =
-            node.operands.iter().filter_map(|&operand| results[operand].take()).collect();
-        results.push(Some(call(|| {
-            // A long string is not repeated for every row just to be compared.
-            if let Action::Apply(Operator::Compare(comparison)) = node.action {
-                let [a, b] = [0, 1].map(|at| -> Box<dyn Datum> {
-                    let operand = operands[at].clone();
-                    if is_literal(node.operands[at]) {
-                        Box::new(Scalar::new(operand))
-                    } else {
-                        Box::new(operand)
-                    }
-                });
-                let flags: ArrayRef = Arc::new(compare(comparison, &*a, &*b)?);
-                return if a.get().1 && b.get().1 { repeat(&flags) } else { Ok(flags) };
-            }
-            for (operand, _) in operands.iter_mut().zip(&node.operands).filter(|(_, node)| is_literal(**node))
-            {
-                *operand = repeat(operand)?;
-            }
-            match &node.action {
-                Action::Column(place) => Ok(inputs.column(*place).clone()),
-                Action::Literal(value) if program.nodes.len() == 1 => repeat(&value.0),
-                Action::Literal(value) => Ok(value.0.clone()),
-                Action::Cast => arrow_cast::cast(&operands[0], &node.data_type),
-                Action::Relabel => relabel(&operands[0], &node.data_type),
-                Action::Negate => numeric::neg(&operands[0]),
-                Action::Apply(operator) => apply(*operator, &operands),
-            }
-        })?));
-    }
-    Ok(results.into_iter().flatten().last().expect("a program has a result"))
+/// `columns` are the program's, and each has `rows` rows.
+pub(super) fn run(program: &Program, columns: &[ArrayRef], rows: usize) -> Result<ArrayRef> {
+    let readers = program.nodes.iter().map(|node| match &node.action {
+        Action::Column(place) => Some(Reader::of(&columns[*place])),
+        Action::Literal(value) => Some(Reader::of(&value.0)),
+        _ => None,
+    });
+    let readers: Vec<_> = readers.collect();
+    let mut outcomes: Vec<Outcome<'_>> = vec![Ok(Value::Null); program.nodes.len()];
+    let calculate_row = |row| {
+        for (index, (node, reader)) in program.nodes.iter().zip(&readers).enumerate() {
+            outcomes[index] = match (&node.action, reader) {
+                (Action::Literal(_), _) if row > 0 => continue,
+                (_, Some(reader)) => Ok(reader.get(row)),
+                (_, None) => calculate(program, index, &outcomes),
+            };
+        }
+        outcomes[outcomes.len() - 1].map_err(|failure| program.explain(failure, row))
+    };
+    collect(program.result(), (0..rows).map(calculate_row))
 }
 
-fn compare(comparison: Comparison, a: &dyn Datum, b: &dyn Datum) -> Result<BooleanArray, ArrowError> {
-    match comparison {
-        Comparison::Equal => cmp::eq(a, b),
-        Comparison::NotEqual => cmp::neq(a, b),
-        Comparison::Less => cmp::lt(a, b),
-        Comparison::LessOrEqual => cmp::lt_eq(a, b),
-        Comparison::Greater => cmp::gt(a, b),
-        Comparison::GreaterOrEqual => cmp::gt_eq(a, b),
-    }
+/// One node's outcome in a row, from those of the nodes before it.
+#[inline]
+fn calculate<'a>(program: &Program, index: usize, outcomes: &[Outcome<'a>]) -> Outcome<'a> {
+    let node = &program.nodes[index];
+    let operand = |at: usize| node.operands.get(at).map_or(Ok(Value::Null), |&operand| outcomes[operand]);
+    let failure = |is_zero_divisor| Failure { node: index, is_zero_divisor };
+    let a = operand(0)?;
+    let operator = match (&node.action, a) {
+        (Action::Apply(Operator::IfElse), _) => return operand(if a.flag() == Some(true) { 1 } else { 2 }),
+        (Action::Apply(Operator::FillNull), Value::Null) => return operand(1),
+        (Action::Apply(Operator::FillNull), _) => return Ok(a),
+        (Action::Apply(operator), _) => *operator,
+        (Action::Cast(misfit), _) => {
+            return match (a.cast(&node.data_type), misfit) {
+                ((_, false), Misfit::Fail) => Err(failure(false)),
+                ((_, false), Misfit::Null) => Ok(Value::Null),
+                ((value, _), _) => Ok(value),
+            };
+        }
+        (Action::Rescale(power), Value::Integer(integer)) => {
+            return Ok(rescale(i256::from_i128(integer), *power));
+        }
+        (Action::Rescale(power), Value::Decimal(decimal)) => return Ok(rescale(decimal, *power)),
+        (Action::Negate, Value::Float(float)) => return Ok(Value::Float(-float)),
+        (Action::Truncate, Value::Float(float)) => return Ok(Value::Float(float.trunc())),
+        _ => return Ok(a),
+    };
+    Ok(match (operator, a, operand(1)?) {
+        (Operator::IsNull, ..) => Value::of_flag(Some(matches!(a, Value::Null))),
+        (Operator::Not, ..) => Value::of_flag(a.flag().map(|flag| !flag)),
+        (Operator::And | Operator::Or, _, b) => {
+            let decisive = Some(operator == Operator::Or);
+            Value::of_flag(if [a.flag(), b.flag()].contains(&decisive) {
+                decisive
+            } else {
+                a.flag().and(b.flag())
+            })
+        }
+        (Operator::Arithmetic { operation, checked }, Value::Integer(a), Value::Integer(b)) => {
+            let exact = calculate_integer(operation, a, b).ok_or_else(|| failure(true))?;
+            match wrap_to(exact, &node.data_type) {
+                wrapped if checked && wrapped != exact => return Err(failure(false)),
+                wrapped => Value::Integer(wrapped),
+            }
+        }
+        (Operator::Arithmetic { operation, .. }, Value::Float(a), Value::Float(b)) => {
+            Value::Float(round_to(calculate_float(operation, a, b), &node.data_type))
+        }
+        (_, Value::Null, _) | (_, _, Value::Null) => Value::Null,
+        (Operator::Compare(comparison), _, b) => Value::of_flag(Some(comparison.holds(a.compare(b)))),
+        _ => Value::Null,
+    })
 }
 
-fn apply(operator: Operator, operands: &[ArrayRef]) -> Result<ArrayRef, ArrowError> {
-    let (a, b) = (&operands[0], &operands[operands.len() - 1]);
-    let flags = |result: Result<BooleanArray, ArrowError>| result.map(|flags| Arc::new(flags) as ArrayRef);
-    match operator {
-        Operator::Arithmetic { operation, checked } => match (operation, checked) {
-            (Arithmetic::Add, true) => numeric::add(a, b),
-            (Arithmetic::Add, false) => numeric::add_wrapping(a, b),
-            (Arithmetic::Subtract, true) => numeric::sub(a, b),
-            (Arithmetic::Subtract, false) => numeric::sub_wrapping(a, b),
-            (Arithmetic::Multiply, true) => numeric::mul(a, b),
-            (Arithmetic::Multiply, false) => numeric::mul_wrapping(a, b),
-            (Arithmetic::Divide, _) => numeric::div(a, b),
-            (Arithmetic::Remainder, _) => numeric::rem(a, b),
-        },
-        Operator::Compare(comparison) => flags(compare(comparison, a, b)),
-        Operator::And => flags(boolean::and_kleene(a.as_boolean(), b.as_boolean())),
-        Operator::Or => flags(boolean::or_kleene(a.as_boolean(), b.as_boolean())),
-        Operator::Not => flags(boolean::not(a.as_boolean())),
-        Operator::IsNull => flags(boolean::is_null(a)),
-        Operator::FillNull if a.null_count() == 0 => Ok(a.clone()),
-        Operator::FillNull => zip(&boolean::is_not_null(a)?, a, b),
-        Operator::IfElse => zip(a.as_boolean(), &operands[1], b),
-    }
+fn rescale<'a>(value: i256, power: u32) -> Value<'a> {
+    Value::Decimal(value.wrapping_mul(i256::from(10).wrapping_pow(power)))
 }

@@ -10,6 +10,7 @@ use arrow_cast::cast;
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, DataType, TimeUnit};
 
+use super::value::{Reader, Value, round_to};
 use crate::host::{Rows, call};
 
 /// A value for [`lit`](crate::lit): a number, a `bool`, a string, or an arrow-rs `Scalar` of any type or a null one.
@@ -42,7 +43,7 @@ impl<T: Array> From<Scalar<T>> for Literal {
 
 /// Types between which a value keeps its meaning.
 #[derive(PartialEq)]
-enum Family {
+pub(super) enum Family {
     Number,
     Text,
     Binary,
@@ -52,7 +53,7 @@ enum Family {
     Duration(i128),
 }
 
-fn family(data_type: &DataType) -> Option<Family> {
+pub(super) fn family(data_type: &DataType) -> Option<Family> {
     use DataType::*;
     let nanoseconds = |unit: &TimeUnit| match unit {
         TimeUnit::Second => 1_000_000_000,
@@ -73,6 +74,10 @@ fn family(data_type: &DataType) -> Option<Family> {
     })
 }
 
+pub(super) fn has_zone(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Timestamp(_, Some(_)))
+}
+
 /// The integer in which a date, time, timestamp or duration is stored.
 pub(super) fn storage(data_type: &DataType) -> Option<DataType> {
     match data_type {
@@ -85,7 +90,7 @@ pub(super) fn storage(data_type: &DataType) -> Option<DataType> {
 }
 
 /// The same bytes as another type of their width.
-pub(super) fn relabel(array: &dyn Array, to: &DataType) -> Result<ArrayRef, ArrowError> {
+fn relabel(array: &dyn Array, to: &DataType) -> Result<ArrayRef, ArrowError> {
     array.to_data().into_builder().data_type(to.clone()).build().map(make_array)
 }
 
@@ -99,7 +104,6 @@ impl Literal {
         if value.logical_null_count() > 0 {
             return (to == &DataType::Boolean || family(to).is_some()).then(|| Self(new_null_array(to, 1)));
         }
-        let has_zone = |data_type: &DataType| matches!(data_type, DataType::Timestamp(_, Some(_)));
         match (family(from)?, family(to)?) {
             // A time on the wall is no instant until it has a zone.
             _ if has_zone(from) != has_zone(to) => None,
@@ -112,6 +116,12 @@ impl Literal {
                 let steps = i64::try_from(nanoseconds / other).ok().filter(|_| nanoseconds % other == 0)?;
                 relabel(&Self::from(steps).as_type(&storage(to)?)?.0, to).ok().map(Self)
             }
+            // A cast there and back would saturate, and so miss that 2^63 - 1 is not a float.
+            (Family::Number, _) if from.is_integer() && to.is_floating() => {
+                let Value::Integer(integer) = Reader::of(value).get(0) else { return None };
+                let float = round_to(integer as f64, to);
+                (float.is_finite() && float as i128 == integer).then(|| Self::float(float, to))
+            }
             (one, other) if one == other => {
                 let there = call(|| cast(value, to)).ok()?;
                 (*call(|| cast(&there, from)).ok()? == **value).then_some(Self(there))
@@ -120,14 +130,45 @@ impl Literal {
         }
     }
 
+    /// `value` is exact in the type `to`.
+    fn float(value: f64, to: &DataType) -> Self {
+        match to {
+            DataType::Float16 => Self(Arc::new(Float16Array::from(vec![half::f16::from_f64(value)]))),
+            DataType::Float32 => Self::from(value as f32),
+            _ => Self::from(value),
+        }
+    }
+
+    /// A float, rounded to another type of float, unless that makes it infinite or zero.
+    pub(super) fn rounded(&self, to: &DataType) -> Option<Self> {
+        let Value::Float(value) = Reader::of(&self.0).get(0) else { return None };
+        let rounded = round_to(value, to);
+        let is_lost = rounded.is_infinite() != value.is_infinite() || (rounded == 0.0) != (value == 0.0);
+        (!is_lost).then(|| Self::float(rounded, to))
+    }
+
+    /// A float as a decimal with as many digits as it needs.
+    pub(super) fn as_own_decimal(&self) -> Option<Self> {
+        let text = self.float_text()?;
+        let scale = text.split_once('.').map_or(0, |(_, fraction)| fraction.len());
+        let digits = text.bytes().filter(u8::is_ascii_digit).count();
+        (1..=76)
+            .contains(&digits)
+            .then(|| self.float_as_decimal(&DataType::Decimal256(digits as u8, scale as i8)))?
+    }
+
     /// A float stands for the shortest decimal that gives it, which is what its user wrote.
-    fn float_as_decimal(&self, to: &DataType) -> Option<Self> {
-        let text = match self.0.as_primitive_opt::<Float64Type>() {
+    fn float_text(&self) -> Option<String> {
+        Some(match self.0.as_primitive_opt::<Float64Type>() {
             Some(wide) => wide.value(0).to_string(),
             None => {
                 cast(&self.0, &DataType::Float32).ok()?.as_primitive::<Float32Type>().value(0).to_string()
             }
-        };
+        })
+    }
+
+    fn float_as_decimal(&self, to: &DataType) -> Option<Self> {
+        let text = self.float_text()?;
         let decimal = call(|| cast(&StringArray::from(vec![&*text]), to)).ok()?;
         let shown = array_value_to_string(&decimal, 0).ok()?;
         let shortest =

@@ -1,29 +1,33 @@
 //! Expressions over a batch.
 //!
-//! An [`Expr`] is checked against a schema to give a `Program`, which either device then runs.
+//! An [`Expr`] is checked against a batch to give a `Program`, which either device then runs.
 
 mod cuda;
 mod expr;
 mod host;
 mod literal;
 mod program;
+mod promotion;
+pub(crate) mod value;
 
+use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Profiled;
-use cuarrow_memory::{ExecContext, Resource, Result};
+use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 pub use self::expr::{Expr, col, if_else, lit};
 pub use self::literal::Literal;
 use self::program::Program;
+use crate::columns::{blame, check_device};
 use crate::host::is_host;
 use crate::kernel::Kernel;
 use crate::validate::prepare;
 
 /// The value of an expression in each row of a batch, from one kernel that keeps no intermediate column.
 ///
-/// The kernel is compiled once for each shape of expression and its types. A card is waited for only if the
-/// expression has checked arithmetic, which fails if it would for any row, in either branch of an [`if_else`].
+/// The kernel is compiled once for each shape of expression and its types. A GPU is waited for only if the
+/// expression can fail, or compares an ordered dictionary. An error names the first row that fails.
 ///
 /// ```
 /// use arrow_array::{Int32Array, record_batch};
@@ -46,20 +50,27 @@ pub fn evaluate(
     out: &Resource,
 ) -> Result<DeviceArray> {
     let _range = Profiled::new("evaluate");
-    let program = Program::of(expr, &batch.schema())?;
-    let inputs = batch.project(&program.columns)?;
-    prepare(&inputs, ctx)?;
-    if program.is_one_column() {
-        Ok(inputs.columns()[0].clone())
-    } else if is_host(ctx) {
-        DeviceArray::from_host(&host::run(&program, &inputs.to_host(ctx)?)?, ctx, out)
-    } else {
-        // SAFETY: the inputs are validated, and are the program's columns.
-        unsafe { cuda::run(&program, &inputs, ctx, out) }
+    check_device(batch, ctx)?;
+    let (program, rows) = (Program::of(expr, batch, ctx)?, batch.num_rows());
+    prepare(&batch.project(&program.columns.iter().map(|(index, _)| *index).collect::<Vec<_>>())?, ctx)?;
+    if let Some(column) = program.unchanged_column(expr) {
+        return Ok(column.clone());
     }
+    if is_host(ctx) {
+        let download = |(index, column): &(usize, DeviceArray)| {
+            column.to_host(ctx).map_err(|error| blame(batch, *index, error))
+        };
+        let columns = program.columns.iter().map(download).collect::<Result<Vec<_>>>()?;
+        return DeviceArray::from_host(&host::run(&program, &columns, rows)?, ctx, out);
+    }
+    // SAFETY: the program's columns are the batch's, or have their keys. Those have been validated.
+    unsafe { cuda::run(&program, rows, ctx, out) }
 }
 
 /// The kernel that evaluates an expression over a schema.
 pub fn kernel_of(expr: &Expr, schema: &Schema) -> Result<Kernel> {
-    Ok(cuda::kernel(&Program::of(expr, schema)?)?.0)
+    let ctx = ExecContext::for_thread(&Device::host())?;
+    let empty =
+        DeviceRecordBatch::from_host(&RecordBatch::new_empty(schema.clone().into()), &ctx, ctx.temp())?;
+    Ok(cuda::kernel(&Program::of(expr, &empty, &ctx)?)?.0)
 }

@@ -109,9 +109,9 @@ __device__ inline i64 partition_point(i64 count, Below below) {
   return low;
 }
 
-// Keeps the lowest row at fault, with a cause below 8, in a word that starts as zero.
+// Keeps the lowest row at fault, with a cause below 2^20, in a word that starts as zero.
 __device__ inline void report(u64* fault, i64 row, int cause) {
-  u64 record = ~(u64(row) << 3 | cause);
+  u64 record = ~(u64(row) << 20 | cause);
   if (record > *static_cast<volatile u64*>(fault)) atomicMax(fault, record);
 }
 
@@ -135,6 +135,8 @@ struct Column {
   __device__ Bytes bytes(i64 row) const {
     if (kind == FIXED) return {values + row * width, width};
     if (kind == OFFSETS) return {data + integer(row), integer(row + 1) - integer(row)};
+    // The view of a null row may hold anything.
+    if (!validity[row]) return {values, 0};
     const u32* view = reinterpret_cast<const u32*>(values) + 4 * row;
     if (view[0] <= LONGEST_INLINE) return {values + 16 * row + 4, view[0]};
     return {load<Bytes>(data, view[2]).data + view[3], view[0]};

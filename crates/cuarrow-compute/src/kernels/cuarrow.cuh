@@ -75,7 +75,7 @@ struct Bytes {
   i64 len;
 };
 
-// Text or binary. Text has been checked to be UTF-8.
+// Text or binary. The text of a row that is not null has been checked to be UTF-8.
 template <class Offset>
 struct Strings : Lists<Offset> {
   const u8* bytes;

@@ -27,7 +27,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void evaluate(const __grid_cons
       if (row >= whole_warps(rows)) break;
       store(values, row, rows, results[k].valid ? results[k].value : Output());
       if (validity) write_bit(validity, row, results[k].valid && row < rows);
-      if (found[k] != NO_FAULT && row < rows) report(faults, row, found[k]);
+      if (found[k] && row < rows) report(faults, row, found[k]);
     }
   }
 }

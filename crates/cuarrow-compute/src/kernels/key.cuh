@@ -5,11 +5,22 @@ enum Order : i64 { UNSIGNED, SIGNED, FLOAT, INTERVAL, BYTES };
 // Limbs that are not part of a value: its length in bytes, and a constant.
 constexpr i64 LENGTH = -1, CONSTANT = -2;
 
+// The bits of positive infinity, for a float of this many bytes.
+__device__ inline u64 infinity(i64 width) { return width == 8 ? 0x7ffull << 52 : width == 4 ? 0xffull << 23 : 0x1full << 10; }
+
+// A float's bits, with 0.0 for -0.0 and the positive quiet NaN for every NaN.
+__device__ inline u64 canonical(u64 bits, i64 width) {
+  u64 magnitude = bits & ((1ull << (8 * width - 1)) - 1);
+  return magnitude == 0 ? 0 : magnitude > infinity(width) ? infinity(width) | infinity(width) >> 1 : bits;
+}
+
 struct Key {
   // A dictionary's keys. For any other column, its kind is NOTHING.
   Column keys;
   Column values;
   i64 order;
+  // All NaNs are one value, which is above every number unless this is set.
+  i64 nan_is_least;
 
   // The row of `values` that holds a row's value, which may be null there. It is -1 for a null key.
   __device__ i64 locate(i64 row) const {
@@ -40,7 +51,10 @@ struct Key {
       return index == 0 ? word ^ TOP : word;
     }
     u64 word = load_unsigned(values.values, values.width, at), sign = 1ull << (8 * values.width - 1);
-    return word ^ (order == UNSIGNED ? 0 : order == FLOAT && (word & sign) ? 2 * sign - 1 : sign);
+    if (order != FLOAT) return order == UNSIGNED ? word : word ^ sign;
+    word = canonical(word, values.width);
+    if (word > infinity(values.width) && word < sign) return nan_is_least ? 0 : word ^ sign;
+    return word ^ (word & sign ? 2 * sign - 1 : sign);
   }
 
   // Compares two values whose first limbs are equal.
@@ -57,7 +71,10 @@ template <class Body>
 __device__ __forceinline__ void specialise(const Key& key, Body body) {
   bool is_plain = key.keys.kind == NOTHING && key.values.kind == FIXED && key.order <= FLOAT;
   i64 order = key.order == UNSIGNED ? UNSIGNED : key.order == SIGNED ? SIGNED : FLOAT;
-  if (is_plain && key.values.width == 8) body(Key{{}, {key.values.validity, key.values.values, nullptr, FIXED, 8}, order});
-  else if (is_plain && key.values.width == 4) body(Key{{}, {key.values.validity, key.values.values, nullptr, FIXED, 4}, order});
+  auto with_width = [&](i64 width) {
+    return Key{{}, {key.values.validity, key.values.values, nullptr, FIXED, width}, order, key.nan_is_least};
+  };
+  if (is_plain && key.values.width == 8) body(with_width(8));
+  else if (is_plain && key.values.width == 4) body(with_width(4));
   else body(key);
 }

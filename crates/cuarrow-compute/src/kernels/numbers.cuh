@@ -11,18 +11,30 @@ __device__ inline To reinterpret(From from) {
   return to;
 }
 
-// A NaN keeps its sign and its payload, as on a CPU. Both decide its place in the total order.
-__device__ inline f32 widen(f16 x) {
+template <class A, class B>
+constexpr bool IS_SAME = false;
+template <class A>
+constexpr bool IS_SAME<A, A> = true;
+
+__device__ inline f32 to_f32(f16 x) {
   f32 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-  return wide == wide ? wide : reinterpret<f32>(u32(x.bits >> 15) << 31 | 0x7fc00000u | u32(x.bits & 0x3ff) << 13);
+  return wide;
 }
 
-__device__ inline f16 to_half(f32 x) {
-  u16 half;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
-  u32 bits = reinterpret<u32>(x);
-  return {x == x ? half : u16(bits >> 31 << 15 | 0x7e00 | (bits >> 13 & 0x3ff))};
+template <class T>
+__device__ inline f64 to_f64(T x) { return f64(x); }
+__device__ inline f64 to_f64(f16 x) { return to_f32(x); }
+
+template <class T>
+__device__ inline T from_f64(f64 x) {
+  if constexpr (IS_SAME<T, f16>) {
+    f16 half;
+    asm("cvt.rn.f16.f64 %0, %1;" : "=h"(half.bits) : "d"(x));
+    return half;
+  } else {
+    return T(x);
+  }
 }
 
 // A signed integer of several words, the least significant first.
@@ -32,12 +44,19 @@ struct Wide {
 
   __device__ Wide operator+(const Wide& other) const {
     Wide sum;
-    u64 carry = 0;
+    if constexpr (WORDS == 2) {
+      // Sums of integers spend their time here, and the compiler does not use the carry flag by itself.
+      asm("add.cc.u64 %0, %2, %4; addc.u64 %1, %3, %5;"
+          : "=l"(sum.words[0]), "=l"(sum.words[1])
+          : "l"(words[0]), "l"(words[1]), "l"(other.words[0]), "l"(other.words[1]));
+    } else {
+      u64 carry = 0;
 #pragma unroll
-    for (int at = 0; at < WORDS; at++) {
-      u64 part = words[at] + carry;
-      sum.words[at] = part + other.words[at];
-      carry = part < carry || sum.words[at] < part;
+      for (int at = 0; at < WORDS; at++) {
+        u64 part = words[at] + carry;
+        sum.words[at] = part + other.words[at];
+        carry = part < carry || sum.words[at] < part;
+      }
     }
     return sum;
   }
@@ -52,3 +71,17 @@ struct Wide {
     return less;
   }
 };
+
+// The same integer in at least as many words.
+template <int WORDS, int FEWER>
+__device__ inline Wide<WORDS> extend(Wide<FEWER> value) {
+  Wide<WORDS> wide;
+#pragma unroll
+  for (int at = 0; at < WORDS; at++) wide.words[at] = at < FEWER ? value.words[at % FEWER] : u64(i64(value.words[FEWER - 1]) >> 63);
+  return wide;
+}
+
+template <int WORDS, class T>
+__device__ inline Wide<WORDS> extend(T value) {
+  return extend<WORDS>(Wide<2>{{u64(value), IS_SAME<T, u64> ? 0 : u64(i64(value) >> 63)}});
+}

@@ -1,4 +1,4 @@
-// The operators of expressions, each as arrow-rs defines it.
+// The operators of expressions. value.rs has the same rules for the host device.
 
 template <class T>
 struct Maybe {
@@ -45,15 +45,22 @@ __device__ inline Maybe<T> literal(const u64* words) {
 
 // Arithmetic.
 
-enum Arithmetic { ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER };
-enum Fault { NO_FAULT, OVERFLOWED, DIVIDED_BY_ZERO };
+enum Arithmetic { ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER, FLOOR_DIVIDE, MODULO };
+enum Trouble { NONE, OVERFLOWED, DIVIDED_BY_ZERO };
+
+// Twice the number of the node that failed, plus one for a division by zero. Node 0 is an operand, so zero is no fault.
+using Fault = u32;
 
 template <Arithmetic OP, class T>
-__device__ inline T calculate(T a, T b, Fault& fault) {
-  if (OP == DIVIDE || OP == REMAINDER) {
+__device__ inline T calculate(T a, T b, Trouble& trouble) {
+  if (OP >= DIVIDE) {
+    constexpr bool IS_QUOTIENT = OP == DIVIDE || OP == FLOOR_DIVIDE;
     bool overflows = IS_SIGNED<T> && a == LEAST<T> && b == T(-1);
-    fault = b == 0 ? DIVIDED_BY_ZERO : overflows && OP == DIVIDE ? OVERFLOWED : NO_FAULT;
-    return b == 0 || overflows ? T(0) : OP == DIVIDE ? T(a / b) : T(a % b);
+    trouble = b == 0 ? DIVIDED_BY_ZERO : overflows && IS_QUOTIENT ? OVERFLOWED : NONE;
+    if (b == 0 || overflows) return T(0);
+    T quotient = T(a / b), rest = T(a - quotient * b);
+    bool rounds_up = OP >= FLOOR_DIVIDE && IS_SIGNED<T> && rest != 0 && (i64(a) < 0) != (i64(b) < 0);
+    return IS_QUOTIENT ? T(quotient - rounds_up) : rounds_up ? T(rest + b) : rest;
   }
   u64 wide = OP == ADD ? u64(a) + u64(b) : OP == SUBTRACT ? u64(a) - u64(b) : u64(a) * u64(b);
   T result = T(wide);
@@ -62,40 +69,52 @@ __device__ inline T calculate(T a, T b, Fault& fault) {
   else if (OP == MULTIPLY && IS_SIGNED<T>) fits = __mul64hi(i64(a), i64(b)) == i64(wide) >> 63;
   else if (OP == MULTIPLY) fits = __umul64hi(u64(a), u64(b)) == 0;
   else fits = (result < a) == (OP == ADD ? i64(b) < 0 && IS_SIGNED<T> : b > 0);
-  fault = fits ? NO_FAULT : OVERFLOWED;
+  trouble = fits ? NONE : OVERFLOWED;
   return result;
 }
 
-// The card makes one NaN for every cause. This gives the one that the host's CPU would, since NaNs differ in order.
-template <class Word, class T>
-__device__ inline T as_on_host(T result, T a, T b) {
-  constexpr Word QUIET = sizeof(T) == 4 ? Word(0x7fc00000u) : Word(0x7ff8ull << 48);
-  constexpr Word SIGN = Word(HOST_NAN_IS_NEGATIVE) << (8 * sizeof(T) - 1);
-  // These are selections, not branches, which would keep the loads of several rows from overlapping.
-  Word first = reinterpret<Word>(a), second = reinterpret<Word>(b), bits = reinterpret<Word>(result);
-  Word nan = b != b ? second : SIGN;
-  nan = QUIET | (a != a ? first : nan);
-  return reinterpret<T>(result == result ? bits : nan);
-}
+// Inlined, each use would add a sixth of a second to the compilation.
+template <class T>
+__device__ __noinline__ T float_remainder(T a, T b) { return fmod(a, b); }
 
 template <Arithmetic OP, class T>
 __device__ inline T calculate_float(T a, T b) {
-  return OP == ADD ? a + b : OP == SUBTRACT ? a - b : OP == MULTIPLY ? a * b : OP == DIVIDE ? a / b : T(fmod(a, b));
+  if constexpr (OP < FLOOR_DIVIDE) {
+    return OP == ADD ? a + b : OP == SUBTRACT ? a - b : OP == MULTIPLY ? a * b : OP == DIVIDE ? a / b : float_remainder(a, b);
+  } else {
+    f64 x = a, y = b, rest = float_remainder(x, y);
+    bool has_other_sign = rest != 0 && (rest < 0) != (y < 0);
+    if (OP == MODULO) return T(rest == 0 ? copysign(0.0, y) : has_other_sign ? rest + y : rest);
+    // `x / y` may round up to a whole number, so this divides what is left without the remainder.
+    f64 quotient = (x - rest) / y - has_other_sign, whole = floor(quotient);
+    return T(y == 0 ? x / y : quotient == 0 ? copysign(0.0, x / y) : whole + (quotient - whole > 0.5));
+  }
 }
 
 template <Arithmetic OP>
-__device__ inline f64 calculate(f64 a, f64 b, Fault&) { return as_on_host<u64>(calculate_float<OP>(a, b), a, b); }
+__device__ inline f64 calculate(f64 a, f64 b, Trouble&) { return calculate_float<OP>(a, b); }
 template <Arithmetic OP>
-__device__ inline f32 calculate(f32 a, f32 b, Fault&) { return as_on_host<u32>(calculate_float<OP>(a, b), a, b); }
+__device__ inline f32 calculate(f32 a, f32 b, Trouble&) { return calculate_float<OP>(a, b); }
 template <Arithmetic OP>
-__device__ inline f16 calculate(f16 a, f16 b, Fault& fault) { return to_half(calculate<OP>(widen(a), widen(b), fault)); }
+__device__ inline f16 calculate(f16 a, f16 b, Trouble&) { return from_f64<f16>(calculate_float<OP>(to_f64(a), to_f64(b))); }
 
 template <Arithmetic OP, bool CHECKED, class T>
-__device__ inline Maybe<T> arithmetic(Maybe<T> a, Maybe<T> b, Fault& first) {
-  Fault fault = NO_FAULT;
-  Maybe<T> result = {calculate<OP>(a.value, b.value, fault), a.valid && b.valid};
-  if (CHECKED && result.valid && first == NO_FAULT) first = fault;
+__device__ inline Maybe<T> arithmetic(Maybe<T> a, Maybe<T> b, u32 node, Fault& fault) {
+  Trouble trouble = NONE;
+  Maybe<T> result = {calculate<OP>(a.value, b.value, trouble), a.valid && b.valid};
+  if (CHECKED && result.valid && !fault && trouble != NONE) fault = 2 * node + (trouble == DIVIDED_BY_ZERO);
   return result;
+}
+
+// An integer or a decimal times a power of ten, which the result has room for.
+template <int POWER, class T>
+__device__ inline Wide<4> rescale(T value) {
+  Wide<4> wide = extend<4>(value);
+  for (int step = 0; step < POWER; step++) {
+    Wide<4> twice = wide + wide, four = twice + twice;
+    wide = four + four + twice;
+  }
+  return wide;
 }
 
 // Floats only: an integer is subtracted from zero.
@@ -103,20 +122,32 @@ __device__ inline Maybe<f16> negate(Maybe<f16> a) { return {{u16(a.value.bits ^ 
 __device__ inline Maybe<f32> negate(Maybe<f32> a) { return {reinterpret<f32>(reinterpret<u32>(a.value) ^ 1u << 31), a.valid}; }
 __device__ inline Maybe<f64> negate(Maybe<f64> a) { return {reinterpret<f64>(reinterpret<u64>(a.value) ^ 1ull << 63), a.valid}; }
 
-// Comparison. Floats go by total order.
+// Comparison. It is exact between any two of i64, u64 and f64.
+
+enum Relation { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
+
+__device__ inline int reversed(int relation) { return relation == LESS ? GREATER : relation == GREATER ? LESS : relation; }
 
 template <class T>
-__device__ inline T in_total_order(T bits) { return bits < 0 ? T(bits ^ GREATEST<T>) : bits; }
+__device__ inline int relate(T a, T b) { return a < b ? LESS : b < a ? GREATER : EQUAL; }
+__device__ inline int relate(f64 a, f64 b) { return a < b ? LESS : a > b ? GREATER : a == b ? EQUAL : UNORDERED; }
+__device__ inline int relate(f32 a, f32 b) { return a < b ? LESS : a > b ? GREATER : a == b ? EQUAL : UNORDERED; }
+__device__ inline int relate(f16 a, f16 b) { return relate(to_f32(a), to_f32(b)); }
+__device__ inline int relate(Bytes a, Bytes b) { return relate(compare(a, b), 0); }
+__device__ inline int relate(i64 a, u64 b) { return a < 0 ? LESS : relate(u64(a), b); }
+__device__ inline int relate(u64 a, i64 b) { return reversed(relate(b, a)); }
 
+// Rounding keeps the order, so the integers decide only a tie. The greatest integer rounds up to a float that is none.
 template <class T>
-__device__ inline int compare(T a, T b) { return a < b ? -1 : b < a; }
-__device__ inline int compare(f16 a, f16 b) { return compare(in_total_order(i16(a.bits)), in_total_order(i16(b.bits))); }
-__device__ inline int compare(f32 a, f32 b) {
-  return compare(in_total_order(reinterpret<i32>(a)), in_total_order(reinterpret<i32>(b)));
+__device__ inline int relate_to_float(T a, f64 b) {
+  int relation = relate(f64(a), b);
+  return relation != EQUAL ? relation : b == f64(GREATEST<T>) ? LESS : relate(a, T(b));
 }
-__device__ inline int compare(f64 a, f64 b) {
-  return compare(in_total_order(reinterpret<i64>(a)), in_total_order(reinterpret<i64>(b)));
-}
+
+__device__ inline int relate(i64 a, f64 b) { return relate_to_float(a, b); }
+__device__ inline int relate(u64 a, f64 b) { return relate_to_float(a, b); }
+__device__ inline int relate(f64 a, i64 b) { return reversed(relate(b, a)); }
+__device__ inline int relate(f64 a, u64 b) { return reversed(relate(b, a)); }
 
 // Logic.
 
@@ -130,43 +161,45 @@ __device__ inline Maybe<bool> either(Maybe<bool> a, Maybe<bool> b) {
   return {is_true, is_true || (a.valid && b.valid)};
 }
 
-// Casts. A value that does not fit becomes null.
+// Casts.
 
 template <class T>
-constexpr bool IS_FLOAT = false;
-template <>
-constexpr bool IS_FLOAT<f32> = true;
-template <>
-constexpr bool IS_FLOAT<f64> = true;
-template <class A, class B>
-constexpr bool IS_SAME = false;
-template <class A>
-constexpr bool IS_SAME<A, A> = true;
+constexpr bool IS_FLOAT = IS_SAME<T, f16> || IS_SAME<T, f32> || IS_SAME<T, f64>;
 
+// The result is valid if the value fits.
 template <class To, class From>
-__device__ inline Maybe<To> cast(Maybe<From> from) {
-  From x = from.value;
-  if constexpr (IS_SAME<To, From>) {
-    return from;
-  } else if constexpr (IS_SAME<From, f16>) {
-    return cast<To>(Maybe<f32>{widen(x), from.valid});
-  } else if constexpr (IS_SAME<To, f16>) {
-    return {to_half(cast<f32>(from).value), from.valid};
-  } else if constexpr (IS_SAME<To, f64> && IS_SAME<From, f32>) {
-    u64 bits = reinterpret<u32>(x);
-    return {x == x ? f64(x) : reinterpret<f64>(bits >> 31 << 63 | 0x7ff8ull << 48 | (bits & 0x7fffff) << 29), from.valid};
-  } else if constexpr (IS_SAME<To, f32> && IS_SAME<From, f64>) {
-    u64 bits = reinterpret<u64>(x);
-    return {x == x ? f32(x) : reinterpret<f32>(u32(bits >> 63 << 31 | 0x7fc00000u | (bits >> 29 & 0x7fffff))), from.valid};
-  } else if constexpr (IS_FLOAT<To> || IS_SAME<To, bool> || IS_SAME<From, bool>) {
-    return {To(x), from.valid};
+__device__ inline Maybe<To> convert(From x) {
+  if constexpr (IS_SAME<To, bool>) {
+    return {to_f64(x) != 0, true};
+  } else if constexpr (IS_SAME<From, bool>) {
+    return {from_f64<To>(x), true};
+  } else if constexpr (IS_FLOAT<From> && IS_FLOAT<To>) {
+    To rounded = from_f64<To>(to_f64(x));
+    return {rounded, isinf(to_f64(rounded)) == isinf(to_f64(x))};
+  } else if constexpr (IS_FLOAT<To>) {
+    To rounded = from_f64<To>(f64(x));
+    Maybe<From> back = convert<From>(rounded);
+    return {rounded, back.valid && back.value == x};
   } else if constexpr (IS_FLOAT<From>) {
     // Both bounds are powers of two, or zero, and so are exact.
-    From whole = trunc(x);
-    bool fits = whole >= From(LEAST<To>) && whole < From(GREATEST<To> / 2 + 1) * 2;
-    return {fits ? To(whole) : To(0), from.valid && fits};
+    f64 wide = to_f64(x);
+    bool fits = wide == trunc(wide) && wide >= f64(LEAST<To>) && wide < f64(GREATEST<To> / 2 + 1) * 2;
+    return {fits ? To(wide) : To(0), fits};
   } else {
     bool is_negative = IS_SIGNED<From> && i64(x) < 0;
-    return {To(x), from.valid && (is_negative ? i64(x) >= i64(LEAST<To>) : u64(x) <= u64(GREATEST<To>))};
+    return {To(x), is_negative ? i64(x) >= i64(LEAST<To>) : u64(x) <= u64(GREATEST<To>)};
   }
+}
+
+template <class To, class From>
+__device__ inline Maybe<To> cast_or_null(Maybe<From> from) {
+  Maybe<To> to = convert<To>(from.value);
+  return {to.value, from.valid && to.valid};
+}
+
+template <class To, class From>
+__device__ inline Maybe<To> cast_or_fail(Maybe<From> from, u32 node, Fault& fault) {
+  Maybe<To> to = convert<To>(from.value);
+  if (from.valid && !to.valid && !fault) fault = 2 * node;
+  return {to.value, from.valid};
 }

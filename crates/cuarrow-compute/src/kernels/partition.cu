@@ -12,8 +12,10 @@ __device__ inline u64 mix_value(u64 hash, const Key& key, i64 row) {
   if (!key.is_valid(at)) return mix(hash, ~0ull);
   const Column& values = key.values;
   if (values.kind == BITS) return mix(mix(hash, 1), values.flag(at));
-  if (key.order <= FLOAT && values.width <= 8)
-    return mix(mix(hash, values.width), load_unsigned(values.values, values.width, at));
+  if (key.order <= FLOAT && values.width <= 8) {
+    u64 word = load_unsigned(values.values, values.width, at);
+    return mix(mix(hash, values.width), key.order == FLOAT ? canonical(word, values.width) : word);
+  }
   Bytes bytes = values.bytes(at);
   hash = mix(hash, bytes.len);
   for (i64 first = 0; first < bytes.len; first += 8) {

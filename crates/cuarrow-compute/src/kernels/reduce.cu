@@ -9,7 +9,10 @@ struct Job {
   u8* partials;
   u8* value;
   u32* validity;
-  u64* fault;
+  // For a sum: gets whether it overflowed, unless this is null. The total has this many bytes, and must be in this range.
+  u64* overflowed;
+  i64 width;
+  Wide<5> least, greatest;
 };
 
 // The states of a block's threads, merged in order. Thread 0 has the result.
@@ -38,12 +41,8 @@ __device__ inline void reduce(const Job& job, const Reduction& reduction) {
     i64 each = (job.partial_count + THREADS - 1) / THREADS;
     for (i64 at = threadIdx.x * each; at < min((threadIdx.x + 1) * each, job.partial_count); at++)
       state = reduction.merge(state, partials[at]);
-  } else if (Reduction::IN_ORDER) {
-    i64 each = (job.rows + row_step() - 1) / row_step();
-    for (i64 row = first_row() * each; row < min((first_row() + 1) * each, job.rows); row++)
-      state = reduction.merge(state, reduction.read(row));
   } else {
-    constexpr int EACH = sizeof(State) > 16 ? 4 : 8;
+    constexpr int EACH = sizeof(State) > 24 ? 4 : 8;
     for (i64 tile = i64(blockIdx.x) * THREADS * EACH; tile < job.rows; tile += row_step() * EACH) {
       if (tile + THREADS * EACH > job.rows) {
         for (i64 row = tile + threadIdx.x; row < job.rows; row += THREADS)
@@ -63,17 +62,9 @@ __device__ inline void reduce(const Job& job, const Reduction& reduction) {
   else partials[blockIdx.x] = state;
 }
 
-template <class Total, class T>
-__device__ inline Total convert(T value) { return Total(value); }
-template <>
-__device__ inline f64 convert<f64>(f16 value) { return widen(value); }
-template <>
-__device__ inline f16 convert<f16>(f64 value) { return to_half(f32(value)); }
-
-// Integers wrap, whatever their sign. Floats are added as `f64`.
+// Floats are added as `f64`, and integers in enough words that no total wraps.
 template <class T, class Total>
 struct Sum {
-  static constexpr bool IN_ORDER = false;
   struct State {
     Total total;
     u64 any;
@@ -81,7 +72,10 @@ struct Sum {
   const Column& column;
 
   __device__ State read(i64 row) const {
-    Total value = convert<Total>(load<T>(column.values, row));
+    Total value;
+    if constexpr (IS_SAME<T, bool>) value = extend<2>(column.flag(row));
+    else if constexpr (IS_SAME<Total, f64>) value = to_f64(load<T>(column.values, row));
+    else value = extend<sizeof(Total) / 8>(load<T>(column.values, row));
     bool valid = column.validity[row];
     return {valid ? value : Total(), valid};
   }
@@ -89,65 +83,27 @@ struct Sum {
   __device__ State merge(State a, State b) const { return {a.total + b.total, a.any | b.any}; }
 
   __device__ void finish(const Job& job, State state) const {
-    *reinterpret_cast<T*>(job.value) = convert<T>(state.total);
+    bool fits = true;
+    if constexpr (!IS_SAME<Total, f64>) {
+      Wide<5> total = extend<5>(state.total);
+      fits = !(total < job.least) && !(job.greatest < total);
+#pragma unroll
+      for (int at = 0; at < 32; at++)
+        if (at < job.width) job.value[at] = u8(total.words[at / 8] >> at % 8 * 8);
+    } else if (job.width == 8) {
+      *reinterpret_cast<f64*>(job.value) = state.total;
+    } else {
+      T rounded = *reinterpret_cast<T*>(job.value) = from_f64<T>(state.total);
+      fits = isinf(to_f64(rounded)) == isinf(state.total);
+    }
     *job.validity = u32(state.any);
+    if (job.overflowed) *job.overflowed = !fits;
   }
 };
 
-// Fails if a running total ever overflows, as a sum from left to right does. So it keeps the extremes of that total.
-template <int WORDS>
-struct CheckedSum {
-  static constexpr bool IN_ORDER = true;
-  using Total = Wide<WORDS>;
-  struct State {
-    Total total, least, greatest;
-    u64 any;
-  };
-  const Column& column;
-  bool is_signed;
-
-  // Extends a value of the column's width.
-  __device__ Total extend(Total value) const {
-    int spare = column.width < 8 ? 64 - 8 * int(column.width) : 0;
-    value.words[0] = is_signed ? u64(i64(value.words[0] << spare) >> spare) : value.words[0] << spare >> spare;
-#pragma unroll
-    for (int at = 1; at < WORDS; at++)
-      if (8 * at >= column.width) value.words[at] = is_signed ? u64(i64(value.words[at - 1]) >> 63) : 0;
-    return value;
-  }
-
-  __device__ bool fits(Total value) const { return !(value < extend(value)) && !(extend(value) < value); }
-
-  __device__ State read(i64 row) const {
-    if (!column.validity[row]) return {};
-    Total value = {};
-    if (WORDS == 2) value.words[0] = load_unsigned(column.values, column.width, row);
-#pragma unroll
-    for (int at = 0; at < WORDS; at++)
-      if (WORDS > 2 && 8 * at < column.width) value.words[at] = load<u64>(column.values + row * column.width, at);
-    value = extend(value);
-    return {value, value, value, 1};
-  }
-
-  __device__ State merge(State a, State b) const {
-    Total least = a.total + b.least, greatest = a.total + b.greatest;
-    return {a.total + b.total, least < a.least ? least : a.least, a.greatest < greatest ? greatest : a.greatest,
-            a.any | b.any};
-  }
-
-  __device__ void finish(const Job& job, State state) const {
-    if (!fits(state.least) || !fits(state.greatest)) report(job.fault, 0, 0);
-#pragma unroll
-    for (int at = 0; at < 8 * WORDS; at++)
-      if (at < column.width) job.value[at] = u8(state.total.words[at / 8] >> at % 8 * 8);
-    *job.validity = u32(state.any);
-  }
-};
-
-// Finds the row of the least or the greatest value, or -1.
+// Finds the first row that has the least or the greatest value, or -1.
 template <bool GREATEST>
 struct Extreme {
-  static constexpr bool IN_ORDER = false;
   struct State {
     u64 first_limb;
     // The row plus one.
@@ -162,9 +118,9 @@ struct Extreme {
 
   __device__ State merge(State a, State b) const {
     if (a.number == 0 || b.number == 0) return a.number == 0 ? b : a;
-    bool less = a.first_limb < b.first_limb;
-    if (a.first_limb == b.first_limb) less = key.compare_rest(key.locate(a.number - 1), key.locate(b.number - 1)) < 0;
-    return less == GREATEST ? b : a;
+    if (a.first_limb != b.first_limb) return (a.first_limb < b.first_limb) == GREATEST ? b : a;
+    int order = key.compare_rest(key.locate(a.number - 1), key.locate(b.number - 1));
+    return (order == 0 ? b.number < a.number : (order < 0) == GREATEST) ? b : a;
   }
 
   __device__ void finish(const Job& job, State state) const { *reinterpret_cast<i64*>(job.value) = state.number - 1; }

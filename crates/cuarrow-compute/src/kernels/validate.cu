@@ -34,6 +34,14 @@ __device__ inline bool is_utf8_at(Bytes text, i64 at) {
          !(byte == 0xf4 && next > 0x8f);
 }
 
+// Whether text that is not empty starts and ends between characters.
+__device__ inline bool has_whole_ends(Bytes text) {
+  i64 lead = text.len - 1;
+  while (lead > 0 && lead > text.len - 4 && continues(text.data[lead])) lead--;
+  return !continues(text.data[0]) && lead + sequence_len(text.data[lead]) <= text.len;
+}
+
+// The bytes under a null may be anything.
 extern "C" __global__ void check_offsets(Check check, i64 limit, bool is_text) {
   const Column& column = check.column;
   i64 first = column.integer(0), last = column.integer(check.rows);
@@ -41,12 +49,14 @@ extern "C" __global__ void check_offsets(Check check, i64 limit, bool is_text) {
   for (i64 row = first_row(); row < check.rows; row += row_step()) {
     i64 start = column.integer(row), end = column.integer(row + 1);
     if (start < 0 || end < start || end > limit) check.fail(row, OUTSIDE);
-    else if (is_text && start < end && end < last && continues(column.data[end])) check.fail(row, NOT_UTF8);
+    else if (is_text && start < end && column.validity[row] && !has_whole_ends({column.data + start, end - start}))
+      check.fail(row, NOT_UTF8);
   }
   for (i64 at = first_row(); is_text && at < last - first; at += row_step()) {
     if (is_utf8_at({column.data + first, last - first}, at)) continue;
     auto ends_before = [&](i64 row) { return column.integer(row + 1) <= first + at; };
-    return check.fail(partition_point(check.rows - 1, ends_before), NOT_UTF8);
+    i64 row = partition_point(check.rows - 1, ends_before);
+    if (column.validity[row]) return check.fail(row, NOT_UTF8);
   }
 }
 
@@ -76,7 +86,7 @@ __device__ inline Bytes checked_view(const Check& check, i64 row, i64 buffers) {
 // A thread reads a short row alone, and its warp reads a long one together.
 extern "C" __global__ void check_views(Check check, i64 buffers, bool is_text) {
   for (i64 row = first_row(); row < whole_warps(check.rows); row += row_step()) {
-    Bytes own = row < check.rows ? checked_view(check, row, buffers) : Bytes{};
+    Bytes own = row < check.rows && check.column.validity[row] ? checked_view(check, row, buffers) : Bytes{};
     if (!is_text) continue;
     bool is_long = own.len > 128;
     for (i64 at = 0; !is_long && at < own.len; at++)

@@ -51,6 +51,7 @@ pub(crate) struct Key {
     keys: Column,
     pub(crate) values: Column,
     pub(crate) order: Order,
+    nan_is_least: bool,
 }
 
 impl Key {
@@ -60,7 +61,17 @@ impl Key {
         } else {
             Column::default()
         };
-        Ok(Self { keys, values: Column::of(values_of(array), ctx)?, order: Order::of(array.data_type())? })
+        Ok(Self {
+            keys,
+            values: Column::of(values_of(array), ctx)?,
+            order: Order::of(array.data_type())?,
+            nan_is_least: false,
+        })
+    }
+
+    /// The same key, with NaN after every number in this direction.
+    pub(crate) fn with_nan_last(self, descending: bool) -> Self {
+        Self { nan_is_least: descending, ..self }
     }
 
     pub(crate) fn is_dictionary(&self) -> bool {
@@ -73,5 +84,6 @@ impl<'a> Argument<'a> for &'a Key {
         self.keys.add_to(launch);
         self.values.add_to(launch);
         launch.word(self.order as usize);
+        launch.word(self.nan_is_least.into());
     }
 }

@@ -4,7 +4,8 @@ pub(crate) mod key;
 mod packing;
 mod partition;
 mod radix;
-mod sort;
+pub(crate) mod ranks;
+pub(crate) mod sort;
 
 use cuarrow_memory::Result;
 pub use partition::hash_partition;

@@ -57,6 +57,7 @@ pub(super) unsafe fn fields(
     for (index, array) in keys.iter().enumerate() {
         // SAFETY: the caller's promise.
         let (key, own) = unsafe { limbs_of(array, ctx) }?;
+        let key = key.with_nan_last(options[index].descending);
         limbs.extend(own.into_iter().map(|limb| (index, key.clone(), limb)));
     }
     // SAFETY: the caller's promise, and the limbs are the keys' own.

@@ -1,11 +1,10 @@
 //! Splitting rows by a hash of their keys.
 
-use arrow_array::cast::AsArray;
 use arrow_array::{Array, UInt32Array};
 use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
-use super::key::Key;
+use super::key::{Key, value_type};
 use super::{check_keys, radix};
 use crate::columns::{Columns, Shape, each, invalid};
 use crate::cuda::kernels::{FIND_PARTITIONS, HASH_ROWS};
@@ -21,7 +20,8 @@ const KEYS: usize = 8;
 /// Splits rows into 1 to 2^20 `partitions` by a hash of their `keys`. Rows keep their order within each.
 ///
 /// Keys are of the types that [`sort_indices`](crate::sort_indices) takes. A row's partition depends only on its
-/// keys' bytes: it is the same on both devices and in every release, and for a string in any layout or in a dictionary.
+/// keys' bytes: it is the same on both devices, and for a string in any layout or in a dictionary. -0.0 goes with 0.0, and
+/// every NaN with every other.
 ///
 /// The partitions are slices of one result, so they can be sent without a copy, and its memory returns when the last
 /// of them goes. This waits for their sizes.
@@ -62,13 +62,7 @@ pub fn hash_partition<T: Columns>(
     prepare(keys, ctx)?;
     let (whole, ends) = if is_host(ctx) {
         let (order, ends) = on_host(keys, partitions, ctx)?;
-        (
-            input.with(
-                host::map(input, |array| arrow_select::take::take(&array, &order, None), ctx, out)?,
-                rows,
-            )?,
-            ends,
-        )
+        (input.with(host::take(input, &order, ctx, out)?, rows)?, ends)
     } else {
         // SAFETY: both are validated, and the order is a permutation of their rows.
         unsafe {
@@ -131,21 +125,32 @@ fn on_host(keys: &impl Columns, partitions: usize, ctx: &ExecContext) -> Result<
 }
 
 fn mix_column(hashes: &mut [u64], key: &dyn Array) {
-    let (nulls, dictionary) = (key.logical_nulls(), key.as_any_dictionary_opt());
-    let values = host::Rows::of(dictionary.map_or(key, |dictionary| dictionary.values()));
-    // With no values, every key is null.
-    let places = dictionary
-        .filter(|dictionary| !dictionary.values().is_empty())
-        .map(|dictionary| dictionary.normalized_keys());
+    let (nulls, values) = (key.logical_nulls(), host::Rows::of(key));
+    let is_float = value_type(key.data_type()).is_floating();
     for (row, hash) in hashes.iter_mut().enumerate() {
         if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
             *hash = mix(*hash, u64::MAX);
         } else {
-            let bytes = values.get(places.as_ref().map_or(row, |places| places[row]));
+            let bytes = values.get(row);
             let words =
                 bytes.chunks(8).map(|word| word.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte)));
+            let words = words.map(|word| if is_float { canonical(word, bytes.len()) } else { word });
             *hash = words.fold(mix(*hash, bytes.len() as u64), mix);
         }
+    }
+}
+
+/// A float's bits, with 0.0 for -0.0 and the positive quiet NaN for every NaN.
+fn canonical(bits: u64, width: usize) -> u64 {
+    let infinity = match width {
+        2 => 0x1f << 10,
+        4 => 0xff << 23,
+        _ => 0x7ff << 52,
+    };
+    match bits & ((1 << (8 * width - 1)) - 1) {
+        0 => 0,
+        magnitude if magnitude > infinity => infinity | infinity >> 1,
+        _ => bits,
     }
 }
 

@@ -1,17 +1,17 @@
 //! Working out which rows of their children some rows of a dense union, or of runs, need.
 
 use arrow_schema::{DataType, FieldRef, UnionFields};
+use cuarrow_column::__private::check_fits;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use super::moves::{self, Move};
-use super::ranges::check_fits;
 use super::selection::{Indices, Mask, Selection};
 use crate::columns::invalid;
 use crate::cuda::column::{Bits, Column, from_first_row};
 use crate::cuda::kernels::*;
 use crate::cuda::scratch::{bitmap, values};
-use crate::null_count::null_count;
+use crate::null_count::count_clear_bits;
 
 /// The child of a union that stands for a null index.
 pub(super) fn null_id(fields: &UnionFields) -> Option<i8> {
@@ -38,7 +38,7 @@ pub(super) fn refuse_nulls(data_type: &DataType, rows: &Selection, ctx: &ExecCon
         [],
         [],
     )?;
-    match null_count(&rows, ctx)? {
+    match count_clear_bits(&rows, ctx)? {
         0 => Ok(()),
         _ => Err(invalid(format!("{data_type} cannot hold a null"))),
     }

@@ -2,11 +2,11 @@
 //!
 //! Columns, and the children whose rows line up with theirs, share launches. Any other child is a gather of its own.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::{iter, mem, slice};
 
 use arrow_schema::{DataType, UnionFields};
-use cuarrow_column::__private::Layout;
+use cuarrow_column::__private::{Keep, Layout, Relocation};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 use smallvec::{SmallVec, smallvec};
@@ -84,9 +84,18 @@ struct Plan<'a> {
 impl Plan<'_> {
     fn draft(&mut self, array: &DeviceArray) -> Result<Draft<Ticket>> {
         let layout = Layout::of(array.data_type())?;
+        let own = match layout {
+            Layout::Views | Layout::ListView(_) if self.ownership != Ownership::Shared => {
+                match self.own_items(array, layout)? {
+                    None => return self.own_overlapping(array),
+                    own => own,
+                }
+            }
+            _ => None,
+        };
         let has_nulls = layout.has_validity() && (may_have_nulls(array) || self.rows.may_give_nulls());
         let validity = has_nulls.then(|| self.add(Move::bits(Bits::validity(array))));
-        let (buffers, children) = self.contents(array, layout)?;
+        let (buffers, children) = own.map_or_else(|| self.contents(array, layout), Ok)?;
         Ok(Draft::Pending {
             data_type: array.data_type().clone(),
             len: self.rows.len(),
@@ -112,13 +121,19 @@ impl Plan<'_> {
                 self.strings.push(Ranges::of(array, ctx)?);
                 (smallvec![Pending(Ticket::Offsets(index)), Pending(Ticket::Bytes(index))], vec![])
             }
-            (Layout::Views, _) => self.views(array)?,
+            (Layout::Views, _) => {
+                let data = array.buffers()[1..].iter().cloned().map(Ready);
+                (iter::once(self.values(array, 0, 16)?).chain(data).collect(), vec![])
+            }
             (Layout::List(_), _) => {
                 let indices = self.indices()?;
                 let lists = self.measure(array, &indices)?.gather(ctx, out, out)?.swap_remove(0);
                 (smallvec![Ready(lists.offsets.clone())], vec![self.items(&children[0], lists)?])
             }
-            (Layout::ListView(width), _) => self.list_views(array, width)?,
+            (Layout::ListView(width), _) => (
+                smallvec![self.values(array, 0, width)?, self.values(array, 1, width)?],
+                vec![Draft::Ready(children[0].clone())],
+            ),
             (Layout::Grouped(1), _) => {
                 let children = children.iter().map(|child| self.draft(&lined_up(array, child, 1)?));
                 (smallvec![], children.collect::<Result<_>>()?)
@@ -138,41 +153,33 @@ impl Plan<'_> {
         })
     }
 
-    fn views(&mut self, array: &DeviceArray) -> Result<Contents> {
-        let (data, ctx, out) = (&array.buffers()[1..], self.ctx, self.out);
-        let mut kept = data.to_vec();
-        if self.ownership != Ownership::Shared {
-            let indices = self.indices()?;
-            let measured = self.measure(array, &indices)?;
-            // A join of slices lists their buffers once for each.
-            let distinct: HashMap<_, _> =
-                data.iter().map(|buffer| ((buffer.address(), buffer.len()), buffer)).collect();
-            if measured.total() <= distinct.keys().map(|(_, len)| len).sum::<usize>().min(i32::MAX as usize) {
-                return Ok((measured.gather_views(ctx, out)?.map(Part::Ready).into(), vec![]));
-            }
-            let copies = distinct.into_iter().map(|(place, buffer)| Ok((place, buffer.copy(ctx, out)?)));
-            let copies = copies.collect::<Result<HashMap<_, _>>>()?;
-            kept = data.iter().map(|buffer| copies[&(buffer.address(), buffer.len())].clone()).collect();
+    /// Views or list views, with a copy of each row's items. `None` if that would be larger than what they point at, or pass
+    /// 2 GiB.
+    fn own_items(&mut self, array: &DeviceArray, layout: Layout) -> Result<Option<Contents>> {
+        let (indices, ctx, out) = (self.indices()?, self.ctx, self.out);
+        let measured = self.measure(array, &indices)?;
+        // A join of slices lists their buffers once for each.
+        let data: HashSet<_> =
+            array.buffers()[1..].iter().map(|buffer| (buffer.address(), buffer.len())).collect();
+        let shared =
+            array.children().first().map_or_else(|| data.iter().map(|(_, len)| len).sum(), DeviceArray::len);
+        if measured.total() > shared.min(i32::MAX as usize) {
+            return Ok(None);
+        } else if layout == Layout::Views {
+            return Ok(Some((measured.gather_views(ctx, out)?.map(Part::Ready).into(), vec![])));
         }
-        let views = self.values(array, 0, 16)?;
-        Ok((iter::once(views).chain(kept.into_iter().map(Part::Ready)).collect(), vec![]))
+        let (lists, sizes) = measured.gather_list_views(ctx, out)?;
+        let buffers = smallvec![Part::Ready(lists.offsets.clone()), Part::Ready(sizes)];
+        Ok(Some((buffers, vec![self.items(&array.children()[0], lists)?])))
     }
 
-    fn list_views(&mut self, array: &DeviceArray, width: usize) -> Result<Contents> {
-        let child = &array.children()[0];
-        if self.ownership != Ownership::Shared {
-            let indices = self.indices()?;
-            let measured = self.measure(array, &indices)?;
-            if measured.total() <= child.len().min(i32::MAX as usize) {
-                let (lists, sizes) = measured.gather_list_views(self.ctx, self.out)?;
-                let buffers = smallvec![Part::Ready(lists.offsets.clone()), Part::Ready(sizes)];
-                return Ok((buffers, vec![self.items(child, lists)?]));
-            }
-        }
-        Ok((
-            smallvec![self.values(array, 0, width)?, self.values(array, 1, width)?],
-            vec![self.whole(child, self.ownership != Ownership::Shared)?],
-        ))
+    /// Views or list views, with one copy of each item that any row uses. The host finds those.
+    fn own_overlapping(&self, array: &DeviceArray) -> Result<Draft<Ticket>> {
+        // SAFETY: see `Plan`.
+        let rows = unsafe {
+            gather(slice::from_ref(array), self.rows, Ownership::Shared, self.ctx, self.ctx.temp())
+        }?;
+        Relocation::new(Keep::Nothing, self.ctx, self.out).array(&rows[0]).map(Draft::Ready)
     }
 
     fn union(&mut self, array: &DeviceArray, fields: &UnionFields, layout: Layout) -> Result<Contents> {

@@ -16,7 +16,6 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 
 pub(crate) use self::gather::{Ownership, gather, lined_up};
 pub(crate) use self::moves::row_numbers;
-pub(crate) use self::ranges::check_fits;
 use self::selection::Mask;
 pub(crate) use self::selection::{Indices, Selection};
 use crate::columns::{Columns, Shape, check_device, check_nullable, each, invalid};
@@ -25,7 +24,7 @@ use crate::cuda::scratch::Faults;
 use crate::host::{self, is_host};
 use crate::validate::{check_keys, prepare};
 
-/// The rows at which a boolean `mask` is true. Those at which it is null, or past its end, are left out.
+/// The rows at which a boolean `mask` is true. Those at which it is null are left out. The mask has the input's length.
 ///
 /// This waits for the number of rows, and for the sizes of strings and lists. The result shares the input's
 /// dictionaries and what its views point at; if the mask is all true, it may share everything.
@@ -34,15 +33,18 @@ pub fn filter<T: Columns>(input: &T, mask: &DeviceArray, ctx: &ExecContext, out:
     if mask.data_type() != &DataType::Boolean {
         return Err(invalid(format!("a mask must be Boolean, not {}", mask.data_type())));
     }
-    if mask.len() > input.rows() {
+    if mask.len() != input.rows() {
         let (mask, rows) = (Count(mask.len()), Count(input.rows()));
-        return Err(invalid(format!("the mask has {mask} rows, and the input only {rows}")));
+        return Err(invalid(format!("the mask has {mask} rows, and the input {rows}")));
     }
     check_device(mask, ctx)?;
     prepare(input, ctx)?;
     if is_host(ctx) {
         let predicate = arrow_select::filter::FilterBuilder::new(mask.to_host(ctx)?.as_boolean()).build();
-        return input.with(host::map(input, |array| predicate.filter(&array), ctx, out)?, predicate.count());
+        return input.with(
+            host::map(input, |array| host::call(|| predicate.filter(&array)), ctx, out)?,
+            predicate.count(),
+        );
     }
     let kept = Mask::new(Bits::values(mask), Bits::validity(mask), mask.len(), ctx)?;
     if kept.count == input.rows() {
@@ -88,7 +90,7 @@ pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out
     if is_host(ctx) {
         let indices = indices.to_host(ctx)?;
         first_outside(&indices, input.rows()).map_or(Ok(()), |row| Err(out_of_bounds(row)))?;
-        let taken = host::map(input, |array| arrow_select::take::take(&array, &indices, None), ctx, out)?;
+        let taken = host::take(input, &indices, ctx, out)?;
         return input.with(taken, indices.len());
     }
     let mut faults = Faults::new(1, ctx)?;
@@ -101,7 +103,7 @@ pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out
 /// The same rows in buffers of their own, which hold no more than those rows need. This lets go of the rest of
 /// a sliced array, or of a batch that another process lent.
 ///
-/// A dictionary's values are copied whole. So is what views point at, if it would otherwise grow or pass 2 GiB.
+/// A dictionary's values are copied whole.
 pub fn compact<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
     let _range = Profiled::new("compact");
     prepare(input, ctx)?;

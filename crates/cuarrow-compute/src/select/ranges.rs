@@ -1,11 +1,11 @@
 //! Gathering rows that are ranges, of bytes or of a child's rows, many columns to a launch.
 
+use cuarrow_column::__private::check_fits;
 use cuarrow_column::DeviceArray;
-use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use super::selection::Indices;
-use crate::columns::{invalid, unsupported};
+use crate::columns::unsupported;
 use crate::cuda::column::{Column, Kind};
 use crate::cuda::kernels::*;
 use crate::cuda::scratch::{Series, values};
@@ -154,15 +154,4 @@ fn check_total(total: usize, width: usize) -> Result<()> {
         return Err(unsupported("a column of the result would have 2^39 bytes or items, or more"));
     }
     check_fits(total, width)
-}
-
-/// Fails unless an offset or a run end of this width can hold `total`.
-pub(crate) fn check_fits(total: usize, width: usize) -> Result<()> {
-    if total >> (8 * width - 1) == 0 {
-        return Ok(());
-    }
-    let (total, bits) = (Count(total), 8 * width);
-    Err(invalid(format!(
-        "the result would need offsets up to {total}, which overflow its type's {bits} bits"
-    )))
 }

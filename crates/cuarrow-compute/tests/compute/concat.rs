@@ -1,22 +1,21 @@
-use arrow_select::concat::concat_batches;
-
 use crate::support::*;
 
 device_tests![
-    every_type_joins_as_in_arrow,
+    every_type_joins_as_in_the_model,
     pieces_meet_at_any_bit_and_byte,
     sliced_strings_join,
     a_dictionary_that_all_have_is_not_repeated,
     dictionaries_too_many_for_their_keys_are_merged,
+    columns_are_matched_by_name,
     inputs_must_be_alike,
 ];
 
 fn check(rig: &Rig, parts: &[(RecordBatch, DeviceRecordBatch)]) {
-    let expected = concat_batches(&parts[0].0.schema(), parts.iter().map(|(batch, _)| batch)).unwrap();
-    rig.assert_same(concat(parts.iter().map(|(_, there)| there), &rig.ctx, &rig.out), &expected);
+    let expected = parts.iter().map(|(batch, _)| Table::of(batch)).reduce(Table::followed_by).unwrap();
+    rig.assert_rows(concat(parts.iter().map(|(_, there)| there), &rig.ctx, &rig.out), &expected);
 }
 
-fn every_type_joins_as_in_arrow(device: &Device) {
+fn every_type_joins_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     let [a, b, none] =
         [(37, 0.3), (20, 0.0), (0, 0.5)].map(|(rows, nulls)| rig.batch(&data_types(), rows, nulls));
@@ -76,6 +75,17 @@ fn dictionaries_too_many_for_their_keys_are_merged(device: &Device) {
     assert_fails(too_many, ErrorKind::InvalidArgument, "column \"c0\"");
 }
 
+fn columns_are_matched_by_name(device: &Device) {
+    let rig = Rig::new(device);
+    let join = |parts: [RecordBatch; 2]| concat(&parts.map(|part| rig.up_batch(&part)), &rig.ctx, &rig.out);
+    let first = record_batch!(("price", Int64, [100]), ("count", Int64, [1])).unwrap();
+    let swapped = record_batch!(("count", Int64, [2]), ("price", Int64, [200])).unwrap();
+    let both = record_batch!(("price", Int64, [100, 200]), ("count", Int64, [1, 2])).unwrap();
+    rig.assert_same(join([first.clone(), swapped]), &both);
+    let renamed = record_batch!(("price", Int64, [200]), ("total", Int64, [2])).unwrap();
+    assert_fails(join([first, renamed]), ErrorKind::InvalidArgument, "\"count\"");
+}
+
 fn inputs_must_be_alike(device: &Device) {
     let (rig, kind) = (Rig::new(device), ErrorKind::InvalidArgument);
     let join = |parts: &[DeviceRecordBatch]| concat(parts, &rig.ctx, &rig.out);
@@ -85,14 +95,14 @@ fn inputs_must_be_alike(device: &Device) {
     assert_fails(
         join(&[of(&[DataType::Int8]), of(&[DataType::UInt8])]),
         kind,
-        "it is UInt8, and the first is Int8",
+        "it is UInt8, where Int8 is expected",
     );
     let strict =
-        RecordBatch::try_from_iter([("id", Arc::new(Int8Array::from(vec![1])) as ArrayRef)]).unwrap();
+        RecordBatch::try_from_iter([("c0", Arc::new(Int8Array::from(vec![1])) as ArrayRef)]).unwrap();
     assert_fails(
         join(&[rig.up_batch(&strict), of(&[DataType::Int8])]),
         kind,
-        "column \"id\": it would get nulls",
+        "column \"c0\": it would get nulls",
     );
     let endless = DeviceArray::try_new(DataType::Null, 1 << 62, None, [], []).unwrap();
     assert_fails(concat([&endless; 4], &rig.ctx, &rig.out), kind, "2^63 rows");

@@ -1,3 +1,5 @@
+use std::cmp::Ordering;
+
 use arrow_arith::{boolean, numeric};
 use arrow_cast::cast;
 use arrow_ord::cmp;
@@ -11,12 +13,11 @@ device_tests![
     checked_arithmetic_is_as_in_arrow,
     wrapping_arithmetic_is_as_in_arrow,
     times_add_and_subtract_as_in_arrow,
-    comparisons_are_as_in_arrow,
-    casts_from_integers_are_as_in_arrow,
-    casts_from_floats_and_booleans_are_as_in_arrow,
+    comparisons_are_as_in_the_model,
+    floors_are_pythons,
+    an_error_counts_only_in_the_rows_that_are_selected,
     logic_and_nulls_are_as_in_arrow,
     a_product_is_rounded_before_it_is_added_at_every_length,
-    a_literal_takes_the_other_type_if_it_fits_exactly,
     literals_and_names_cause_no_recompile: cuda,
     what_cannot_fail_does_not_wait: cuda,
     mistakes_are_errors_that_name_the_type,
@@ -26,7 +27,7 @@ device_tests![
 type Oracle = fn(&dyn Datum, &dyn Datum) -> Result<ArrayRef, ArrowError>;
 type Operator = fn(Expr, Expr) -> Expr;
 
-const CHECKED: [(Operator, Oracle); 5] = [
+pub const CHECKED: [(Operator, Oracle); 5] = [
     (|a, b| a + b, numeric::add),
     (|a, b| a - b, numeric::sub),
     (|a, b| a * b, numeric::mul),
@@ -34,12 +35,12 @@ const CHECKED: [(Operator, Oracle); 5] = [
     (|a, b| a % b, numeric::rem),
 ];
 
-fn numbers() -> Vec<DataType> {
+pub fn numbers() -> Vec<DataType> {
     data_types().into_iter().filter(|data_type| data_type.is_integer() || data_type.is_floating()).collect()
 }
 
 /// Values at the edges of every numeric type, as far as this one has them, and a null.
-fn edges(data_type: &DataType) -> ArrayRef {
+pub fn edges(data_type: &DataType) -> ArrayRef {
     let powers = [7, 8, 15, 16, 31, 32, 63, 64].map(|power| 1_i128 << power);
     let whole =
         powers.into_iter().flat_map(|power| [power - 1, power, -power, -power - 1]).chain([0, 1, -1, 3]);
@@ -52,7 +53,7 @@ fn edges(data_type: &DataType) -> ArrayRef {
 }
 
 /// Every pair of some values.
-fn pairs(values: &ArrayRef) -> [ArrayRef; 2] {
+pub fn pairs(values: &ArrayRef) -> [ArrayRef; 2] {
     let len = values.len() as u32;
     let pick = |at: &dyn Fn(u32) -> u32| {
         arrow_select::take::take(values, &UInt32Array::from_iter_values((0..len * len).map(at)), None)
@@ -60,18 +61,17 @@ fn pairs(values: &ArrayRef) -> [ArrayRef; 2] {
     [pick(&|row| row / len).unwrap(), pick(&|row| row % len).unwrap()]
 }
 
-fn run(rig: &Rig, expr: &Expr, columns: &[ArrayRef]) -> Result<ArrayRef> {
+pub fn run(rig: &Rig, expr: &Expr, columns: &[ArrayRef]) -> Result<ArrayRef> {
     evaluate(expr, &rig.up_batch(&batch_of(columns)), &rig.ctx, &rig.out)?.to_host(&rig.ctx)
 }
 
 #[track_caller]
-fn check(rig: &Rig, expr: &Expr, columns: &[ArrayRef], expected: &dyn Array) {
+pub fn check(rig: &Rig, expr: &Expr, columns: &[ArrayRef], expected: &dyn Array) {
     let found = run(rig, expr, columns).unwrap();
     assert_eq!((found.data_type(), found.len()), (expected.data_type(), expected.len()));
-    if let Some(row) = (*found != *expected)
-        .then(|| (0..found.len()).find(|&row| found.slice(row, 1) != expected.slice(row, 1)))
-    {
-        let show = |array: &dyn Array| array.slice(row.unwrap(), 1);
+    let pairs = || cells(&found).into_iter().zip(cells(expected));
+    if let Some(row) = pairs().position(|(a, b)| a != b && !(a.is_nan() && b.is_nan())) {
+        let show = |array: &dyn Array| array.slice(row, 1);
         let inputs: Vec<_> = columns.iter().map(|column| show(column)).collect();
         panic!("{expr:?} of {inputs:?} is {:?}, not {:?}", show(&found), show(expected));
     }
@@ -80,21 +80,7 @@ fn check(rig: &Rig, expr: &Expr, columns: &[ArrayRef], expected: &dyn Array) {
 /// The rows on which arrow-rs succeeds must agree together, and some on which it fails must each fail.
 fn check_arithmetic(rig: &Rig, expr: &Expr, oracle: Oracle, [a, b]: &[ArrayRef; 2]) {
     let fails = |row| oracle(&a.slice(row, 1), &b.slice(row, 1)).is_err();
-    // Which of two NaNs comes out, and which one a remainder makes, is up to the compiler.
-    let is_nan = |array: &ArrayRef, row| {
-        array.data_type().is_floating()
-            && cast(&array.slice(row, 1), &DataType::Float64)
-                .unwrap()
-                .as_primitive::<Float64Type>()
-                .value(0)
-                .is_nan()
-    };
-    let is_remainder = format!("{expr:?}").contains("Remainder");
-    let is_vague = |row| match is_remainder {
-        true => is_nan(&oracle(&a.slice(row, 1), &b.slice(row, 1)).unwrap(), 0),
-        false => is_nan(a, row) && is_nan(b, row),
-    };
-    let skipped: BooleanArray = (0..a.len()).map(|row| Some(fails(row) || is_vague(row))).collect();
+    let skipped: BooleanArray = (0..a.len()).map(|row| Some(fails(row))).collect();
     let sound = nullif(a, &skipped).unwrap();
     check(rig, expr, &[sound.clone(), b.clone()], &oracle(&sound, b).unwrap());
     let failing: Vec<_> = (0..a.len()).filter(|&row| fails(row)).collect();
@@ -149,11 +135,11 @@ fn times_add_and_subtract_as_in_arrow(device: &Device) {
         (Timestamp(TimeUnit::Millisecond, Some("+01:00".into())), Duration(TimeUnit::Millisecond));
     let [add, subtract, ..] = CHECKED;
     for (left, (operator, oracle), right) in [
-        (&instant, subtract, &Timestamp(TimeUnit::Millisecond, None)),
+        (&instant, subtract, &Timestamp(TimeUnit::Millisecond, Some("-05:00".into()))),
         (&instant, add, &span),
         (&span, add, &instant),
         (&instant, subtract, &span),
-        (&span, (Expr::wrapping_add as Operator, numeric::add_wrapping as Oracle), &span),
+        (&span, (Expr::wrapping_add as Operator, numeric::add as Oracle), &span),
         (&span, (|a, _| -a, |a, _| numeric::neg(a.get().0)), &span),
         (&Date32, subtract, &Date32),
         (&Date64, subtract, &Date64),
@@ -165,17 +151,24 @@ fn times_add_and_subtract_as_in_arrow(device: &Device) {
 }
 
 /// All six comparisons, as the bits of one byte.
-fn compared(a: &Expr, b: &Expr) -> Expr {
+pub fn compared(a: &Expr, b: &Expr) -> Expr {
     let comparisons = [Expr::eq, Expr::not_eq, Expr::lt, Expr::lt_eq, Expr::gt, Expr::gt_eq];
     let bits = comparisons.into_iter().map(|compare| compare(a.clone(), b.clone()).cast(DataType::UInt8));
     bits.reduce(|high, bit| high.wrapping_mul(lit(2)).wrapping_add(bit)).unwrap()
 }
 
-fn compared_by_arrow(a: &dyn Datum, b: &dyn Datum) -> UInt8Array {
-    let results =
-        [cmp::eq, cmp::neq, cmp::lt, cmp::lt_eq, cmp::gt, cmp::gt_eq].map(|compare| compare(a, b).unwrap());
-    let byte = |row| results.iter().fold(0, |high, bits| 2 * high + u8::from(bits.value(row)));
-    (0..results[0].len()).map(|row| results[0].is_valid(row).then(|| byte(row))).collect()
+/// The byte that [`compared`] gives for an ordering, where `None` stands for NaN.
+pub fn bits_of(ordering: Option<Ordering>) -> u8 {
+    match ordering {
+        Some(Ordering::Equal) => 0b10_01_01,
+        Some(Ordering::Less) => 0b01_11_00,
+        Some(Ordering::Greater) => 0b01_00_11,
+        None => 0b01_00_00,
+    }
+}
+
+fn compared_by_model<'a>(pairs: impl Iterator<Item = (&'a Cell, &'a Cell)>) -> UInt8Array {
+    pairs.map(|(a, b)| (*a != Cell::Null && *b != Cell::Null).then(|| bits_of(a.compare(b)))).collect()
 }
 
 fn comparable() -> impl Iterator<Item = DataType> {
@@ -187,7 +180,7 @@ fn comparable() -> impl Iterator<Item = DataType> {
         .filter(move |data_type| !matches!(values(data_type), DataType::Null | DataType::Interval(_)))
 }
 
-fn comparisons_are_as_in_arrow(device: &Device) {
+fn comparisons_are_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     for data_type in comparable() {
         let values = if numbers().contains(&data_type) {
@@ -199,36 +192,58 @@ fn comparisons_are_as_in_arrow(device: &Device) {
         let there = rig.up_batch(&batch_of(&[a.clone(), b.clone()])).slice(3, a.len() - 3).unwrap();
         let (a, b) = (a.slice(3, there.num_rows()), b.slice(3, there.num_rows()));
         let found = rig.down(evaluate(&compared(&col("c0"), &col("c1")), &there, &rig.ctx, &rig.out));
-        assert_eq!(*found, compared_by_arrow(&a, &b), "{data_type}");
+        assert_eq!(*found, compared_by_model(cells(&a).iter().zip(&cells(&b))), "{data_type}");
         if !data_type.is_integer() && !data_type.is_temporal() {
             for one in (0..6).map(|row| Scalar::new(values.slice(row, 1))) {
-                let found = rig.down(evaluate(&lit(one.clone()).lt(col("c1")), &there, &rig.ctx, &rig.out));
-                assert_eq!(*found, cmp::lt(&one, &b).unwrap(), "{data_type}");
+                let found =
+                    rig.down(evaluate(&compared(&lit(one.clone()), &col("c1")), &there, &rig.ctx, &rig.out));
+                let expected = compared_by_model(cells(one.get().0).iter().cycle().zip(&cells(&b)));
+                assert_eq!(*found, expected, "{data_type}");
             }
         }
     }
 }
 
-fn check_casts(rig: &Rig, values: ArrayRef) {
-    use DataType::*;
-    // A narrow and a wide integer of each sign stand for the others.
-    for to in [Boolean, Int8, UInt16, Int32, Int64, UInt64, Float16, Float32, Float64] {
-        check(rig, &col("c0").cast(to.clone()), std::slice::from_ref(&values), &cast(&values, &to).unwrap());
+fn floors_are_pythons(device: &Device) {
+    let rig = Rig::new(device);
+    let (quotient, rest) = (col("c0").floor_div(col("c1")), col("c0").floor_mod(col("c1")));
+    let integers = |values: &[i8]| Arc::new(Int8Array::from(values.to_vec())) as ArrayRef;
+    let operands = [integers(&[7, -7, 7, -7, -6, -128]), integers(&[2, 2, -2, -2, 3, 127])];
+    check(&rig, &quotient, &operands, &integers(&[3, -4, -4, 3, -2, -2]));
+    check(&rig, &rest, &operands, &integers(&[1, 1, -1, -1, 0, 126]));
+    check(&rig, &rest, &[integers(&[-128]), integers(&[-1])], &integers(&[0]));
+    let kind = ErrorKind::Arithmetic;
+    assert_fails(
+        run(&rig, &quotient, &[integers(&[1, -128]), integers(&[1, -1])]),
+        kind,
+        "overflow in row 1",
+    );
+    assert_fails(run(&rig, &rest, &[integers(&[1]), integers(&[0])]), kind, "division by zero in row 0");
+
+    let floats = |values: &[f64]| Arc::new(Float64Array::from(values.to_vec())) as ArrayRef;
+    let operands = [floats(&[1.0, -7.5, 6.0, -1.0]), floats(&[0.1, 2.0, -3.0, f64::INFINITY])];
+    check(&rig, &quotient, &operands, &floats(&[9.0, -4.0, -2.0, -1.0]));
+    check(&rig, &rest, &operands, &floats(&[0.099_999_999_999_999_95, 0.5, -0.0, f64::INFINITY]));
+    let ratio = col("c0").true_div(col("c1"));
+    check(&rig, &ratio, &[integers(&[1, -1]), integers(&[2, 0])], &floats(&[0.5, f64::NEG_INFINITY]));
+}
+
+fn an_error_counts_only_in_the_rows_that_are_selected(device: &Device) {
+    let rig = Rig::new(device);
+    let columns: [ArrayRef; 2] =
+        [Arc::new(Int32Array::from(vec![4, 0, 3])), Arc::new(Int32Array::from(vec![None, Some(7), None]))];
+    let share = || lit(12) / col("c0");
+    check(
+        &rig,
+        &if_else(col("c0").eq(lit(0)), lit(-1), share()),
+        &columns,
+        &Int32Array::from(vec![3, -1, 4]),
+    );
+    check(&rig, &col("c1").fill_null(share()), &columns, &Int32Array::from(vec![3, 7, 4]));
+    for expr in [if_else(col("c0").lt(lit(4)), share(), lit(0)), if_else(share().gt(lit(0)), lit(1), lit(1))]
+    {
+        assert_fails(run(&rig, &expr, &columns), ErrorKind::Arithmetic, "division by zero in row 1");
     }
-}
-
-fn casts_from_integers_are_as_in_arrow(device: &Device) {
-    use DataType::*;
-    let rig = Rig::new(device);
-    [UInt8, Int16, UInt32, Int64, UInt64].iter().for_each(|from| check_casts(&rig, edges(from)));
-    let days = cast(&edges(&Int32), &Date32).unwrap();
-    check(&rig, &col("c0").cast(Int32), &[days], &edges(&Int32));
-}
-
-fn casts_from_floats_and_booleans_are_as_in_arrow(device: &Device) {
-    let rig = Rig::new(device);
-    numbers().iter().filter(|from| from.is_floating()).for_each(|from| check_casts(&rig, edges(from)));
-    check_casts(&rig, Arc::new(BooleanArray::from(vec![Some(true), None, Some(false)])));
 }
 
 fn logic_and_nulls_are_as_in_arrow(device: &Device) {
@@ -288,50 +303,6 @@ fn a_product_is_rounded_before_it_is_added_at_every_length(device: &Device) {
     }
 }
 
-fn a_literal_takes_the_other_type_if_it_fits_exactly(device: &Device) {
-    use DataType::*;
-    let rig = Rig::new(device);
-    let long = "long ".repeat(1000);
-    let epoch = Scalar::new(TimestampNanosecondArray::from(vec![0]).with_timezone("UTC"));
-    let midnight = || lit(TimestampSecondArray::new_scalar(86_400));
-    let cases = [
-        (Int8, "-128", lit(-128), lit(128)),
-        (UInt64, "3", lit(3.0), lit(3.5)),
-        (UInt8, "0", lit(0_i64), lit(-1)),
-        (Float32, "0.5", lit(0.5), lit(0.1)),
-        (Float64, "9007199254740992", lit(1_i64 << 53), lit((1_i64 << 53) + 1)),
-        (Decimal128(5, 2), "1.25", lit(1.25), lit(1.255)),
-        (Decimal128(38, 18), "1.1", lit(1.1), lit(1e-19)),
-        (Decimal64(9, 1), "-20", lit(-20_f32), lit(f64::NAN)),
-        (Timestamp(TimeUnit::Second, Some("+01:00".into())), "1970-01-01T00:00:00Z", lit(epoch), midnight()),
-        (Decimal256(3, 2), "9", lit(9), lit(10)),
-        (Utf8View, &long, lit(&*long), lit(1)),
-        (Dictionary(Int8.into(), LargeUtf8.into()), "JFK", lit("JFK"), lit(true)),
-        (Date32, "1970-01-02", midnight(), lit(TimestampSecondArray::new_scalar(1))),
-        (
-            Timestamp(TimeUnit::Nanosecond, None),
-            "1970-01-02",
-            midnight(),
-            lit(TimestampSecondArray::new_scalar(1 << 40)),
-        ),
-    ];
-    for (data_type, text, fits, other) in cases {
-        let column = [cast(&StringArray::from(vec![text]), &data_type).unwrap()];
-        check(&rig, &col("c0").eq(fits), &column, &BooleanArray::from(vec![true]));
-        assert_fails(run(&rig, &other.eq(col("c0")), &column), ErrorKind::InvalidArgument, "does not fit");
-    }
-    let instants: [ArrayRef; 1] =
-        [Arc::new(TimestampMillisecondArray::from(vec![5]).with_timezone("Asia/Tokyo"))];
-    let later = TimestampMillisecondArray::from(vec![2005]).with_timezone("Asia/Tokyo");
-    check(&rig, &(col("c0") + lit(DurationSecondArray::new_scalar(2))), &instants, &later);
-    check(&rig, &(lit(7) / lit(2.0)), &instants, &Float64Array::from(vec![3.5]));
-    check(&rig, &lit("a").lt(lit("b")), &instants, &BooleanArray::from(vec![true]));
-    check(&rig, &lit(1_u16), &instants, &UInt16Array::from(vec![1]));
-    let null = || lit(Scalar::new(NullArray::new(1)));
-    check(&rig, &(lit(2) + null()).fill_null(lit(7_u8)), &instants, &Int32Array::from(vec![7]));
-    check(&rig, &null().is_null().and(null()), &instants, &BooleanArray::from(vec![None]));
-}
-
 fn literals_and_names_cause_no_recompile(device: &Device) {
     let rig = Rig::new(device);
     let matches = |name: &str, word: &str, number: Option<i64>| {
@@ -365,7 +336,7 @@ fn what_cannot_fail_does_not_wait(device: &Device) {
     assert!(!ctx.stream().record().unwrap().is_complete().unwrap());
     drop(stall);
     assert_eq!(*result.to_host(&ctx).unwrap(), Int32Array::from(vec![2, 3, 4]));
-    assert_eq!(*total.to_host(&ctx).unwrap(), Int32Array::from(vec![9]));
+    assert_eq!(*total.to_host(&ctx).unwrap(), Int64Array::from(vec![9]));
 }
 
 fn mistakes_are_errors_that_name_the_type(device: &Device) {
@@ -376,8 +347,8 @@ fn mistakes_are_errors_that_name_the_type(device: &Device) {
         rig.batch(&[UInt8, Int64, Utf8, Decimal128(9, 2), DataType::new_list(Int8, true), Date32], 4, 0.0);
     for (expr, kind, words) in [
         (col("nowhere"), InvalidArgument, "there is no column \"nowhere\""),
-        (col("c0") + col("c1"), InvalidArgument, "the operands are UInt8 and Int64: cast"),
-        (col("c0").gt(lit(256)), InvalidArgument, "the literal 256 (Int32) does not fit UInt8"),
+        (col("c0").lt(col("c5")), InvalidArgument, "the operands are UInt8 and Date32: cast"),
+        (col("c0").gt(lit("1")), InvalidArgument, "the literal 1 (Utf8) does not fit UInt8"),
         (col("c2") + col("c2"), Unsupported, "Utf8 cannot be used in arithmetic"),
         (col("c3") * lit(2), Unsupported, "Decimal128(9, 2) cannot be used in arithmetic"),
         (col("c4").eq(col("c4")), Unsupported, "List(Int8) cannot be compared"),
@@ -398,7 +369,10 @@ fn long_chains_work_up_to_the_stated_limit(device: &Device) {
         |count: i32| (0..count).map(|at| col("c0").eq(lit(3 * at))).reduce(|rest, one| one.or(rest)).unwrap();
     let column: [ArrayRef; 1] = [Arc::new(Int32Array::from(vec![0, 1, 897, 900]))];
     check(&rig, &any_of(300), &column, &BooleanArray::from(vec![true, false, true, false]));
-    assert_fails(run(&rig, &any_of(50_000), &column), ErrorKind::Unsupported, "4,096 operands and operators");
+    let doubled = (0..100).fold(col("c0"), |expr, _| expr.clone() + expr);
+    for expr in [any_of(50_000), doubled] {
+        assert_fails(run(&rig, &expr, &column), ErrorKind::Unsupported, "4,096 operands and operators");
+    }
 }
 
 /// Expressions that between them use every operator on every kind of value.
@@ -410,15 +384,24 @@ pub fn one_of_each() -> Vec<(Expr, Schema)> {
         let mixed = cast
             .zip(CHECKED.iter().cycle())
             .fold(own.clone(), |all, (next, (operator, _))| operator(all, next));
-        if_else(!own.clone().is_null(), mixed, own.clone().wrapping_neg())
-            .fill_null(own)
-            .cast(DataType::Boolean)
+        let floors = own.clone().floor_div(own.clone()).floor_mod(col("c0").try_cast(data_type)).trunc();
+        if_else(!own.clone().is_null(), mixed, floors.wrapping_neg()).fill_null(own).cast(DataType::Boolean)
     });
     let ordered: Vec<_> = comparable().collect();
     let comparisons = ordered.iter().enumerate().map(|(index, data_type)| {
         col(format!("c{index}")).lt(lit(Scalar::new(Generator::new(0).null_share(0.0).array(data_type, 1))))
     });
+    let exact = [
+        DataType::Int64,
+        DataType::UInt64,
+        DataType::Float64,
+        DataType::Decimal32(5, 2),
+        DataType::Decimal256(40, 0),
+    ];
+    let mixed = [(0, 1), (1, 0), (0, 2), (2, 0), (1, 2), (2, 1), (0, 3), (1, 4), (3, 4)]
+        .map(|(a, b)| col(format!("c{a}")).lt(col(format!("c{b}"))));
     vec![
+        (mixed.into_iter().reduce(Expr::or).unwrap(), schema_of(&exact)),
         (arithmetic.reduce(Expr::and).unwrap(), schema_of(&types)),
         (comparisons.reduce(Expr::or).unwrap(), schema_of(&ordered)),
     ]

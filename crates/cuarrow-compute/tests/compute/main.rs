@@ -1,13 +1,17 @@
-//! Tests of `cuarrow-compute` through its public API, against arrow-rs and plain Rust.
+//! Tests of `cuarrow-compute` through its public API, against a plain model of rows, and against arrow-rs where neither device calls it.
 
+mod casts;
 mod concat;
 mod contract;
+mod dictionaries;
 mod elementwise;
 mod expressions;
 mod kernels;
+mod model;
 mod null_count;
 mod nvrtc;
 mod order;
+mod promotion;
 mod reduce;
 mod select;
 mod slow;
@@ -24,6 +28,9 @@ fn main() -> std::process::ExitCode {
         select::tests(),
         concat::tests(),
         expressions::tests(),
+        casts::tests(),
+        promotion::tests(),
+        dictionaries::tests(),
         reduce::tests(),
         order::tests(),
         contract::tests(),

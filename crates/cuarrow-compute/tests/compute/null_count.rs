@@ -1,12 +1,12 @@
 use crate::support::*;
 
 device_tests![
-    every_slice_of_every_type_counts_as_in_arrow,
+    every_slice_of_every_type_counts_as_in_the_model,
     bits_may_start_at_any_byte_and_any_bit,
     it_keeps_the_contract
 ];
 
-fn every_slice_of_every_type_counts_as_in_arrow(device: &Device) {
+fn every_slice_of_every_type_counts_as_in_the_model(device: &Device) {
     let ctx = ExecContext::new(device).unwrap();
     let cases = data_types()
         .into_iter()
@@ -14,7 +14,7 @@ fn every_slice_of_every_type_counts_as_in_arrow(device: &Device) {
         .chain(LENGTHS.map(|len| (DataType::Boolean, len)));
     for (data_type, len) in cases {
         let (array, there) = generated(&data_type, len, 0.3, &ctx);
-        let expected = if data_type == DataType::Null { len } else { array.null_count() };
+        let expected = cells(&array).iter().filter(|&cell| *cell == Cell::Null).count();
         assert_eq!(null_count(&there, &ctx).unwrap(), expected, "{data_type} {len}");
     }
 }

@@ -1,17 +1,16 @@
 use arrow_cast::cast;
-use arrow_ord::sort::{SortColumn, lexsort_to_indices};
-use arrow_select::take::take_record_batch;
 use cuarrow_memory::Arena;
 
 use crate::support::*;
 
 device_tests![
-    every_flat_type_sorts_as_in_arrow,
-    sorting_at_the_edges_of_tiles_is_as_in_arrow,
-    several_keys_sort_as_in_arrow,
-    keys_that_use_few_bits_or_all_of_them_sort_as_in_arrow,
-    strings_of_any_length_sort_as_in_arrow,
+    every_flat_type_sorts_as_in_the_model,
+    sorting_at_the_edges_of_tiles_is_as_in_the_model,
+    several_keys_sort_as_in_the_model,
+    keys_that_use_few_bits_or_all_of_them_sort_as_in_the_model,
+    strings_of_any_length_sort_as_in_the_model,
     partitions_are_those_of_the_model,
+    floats_that_are_one_key_are_in_one_part,
     every_flat_type_is_partitioned_alike_on_both_devices: cuda,
     valid_bits_and_empty_batches_survive_partitioning,
     mistakes_are_errors,
@@ -24,20 +23,15 @@ const OPTIONS: [SortOptions; 4] = [
     SortOptions { descending: true, nulls_first: true },
 ];
 
-/// arrow-rs's sort is not stable, so it gets the row numbers as a last key.
 #[track_caller]
 fn check_sort(rig: &Rig, (batch, there): &(RecordBatch, DeviceRecordBatch), first_option: usize) {
     let options: Vec<_> = OPTIONS.into_iter().cycle().skip(first_option).take(batch.num_columns()).collect();
-    let keys = batch
-        .columns()
-        .iter()
-        .zip(&options)
-        .map(|(key, &options)| SortColumn { values: key.clone(), options: Some(options) });
-    let numbers = SortColumn {
-        values: Arc::new(UInt32Array::from_iter_values(0..batch.num_rows() as u32)),
-        options: None,
-    };
-    let expected = lexsort_to_indices(&keys.chain([numbers]).collect::<Vec<_>>(), None).unwrap();
+    let (keys, mut rows) = (Table::of(batch).columns, Vec::from_iter(0..batch.num_rows()));
+    rows.sort_by(|&a, &b| {
+        let mut orders = keys.iter().zip(&options).map(|(key, &options)| key[a].order(&key[b], options));
+        orders.find(|order| order.is_ne()).unwrap_or(std::cmp::Ordering::Equal)
+    });
+    let expected = UInt32Array::from_iter_values(rows.into_iter().map(|row| row as u32));
     let found = rig.down(sort_indices(there, &options, &rig.ctx, &rig.out));
     assert!(*found == expected, "{} rows of {} by {options:?}", batch.num_rows(), batch.schema());
 }
@@ -47,7 +41,7 @@ fn check_columns(rig: &Rig, columns: &[ArrayRef]) {
     (0..4).for_each(|option| check_sort(rig, &both, option));
 }
 
-fn every_flat_type_sorts_as_in_arrow(device: &Device) {
+fn every_flat_type_sorts_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     for (index, data_type) in flat_types().into_iter().enumerate() {
         check_sort(&rig, &rig.batch(std::slice::from_ref(&data_type), 300, 0.2), index);
@@ -55,7 +49,7 @@ fn every_flat_type_sorts_as_in_arrow(device: &Device) {
     }
 }
 
-fn sorting_at_the_edges_of_tiles_is_as_in_arrow(device: &Device) {
+fn sorting_at_the_edges_of_tiles_is_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     for (index, (rows, nulls)) in shapes().chain([(32_768, 0.0), (70_001, 0.1)]).enumerate() {
         check_sort(&rig, &rig.batch(&[DataType::Int64], rows, nulls), index);
@@ -63,7 +57,7 @@ fn sorting_at_the_edges_of_tiles_is_as_in_arrow(device: &Device) {
     }
 }
 
-fn several_keys_sort_as_in_arrow(device: &Device) {
+fn several_keys_sort_as_in_the_model(device: &Device) {
     use DataType::*;
     let rig = Rig::new(device);
     let keyed = Dictionary(Int8.into(), Utf8.into());
@@ -72,7 +66,7 @@ fn several_keys_sort_as_in_arrow(device: &Device) {
     check_sort(&rig, &rig.batch(&flat_types(), 200, 0.95), 2);
 }
 
-fn keys_that_use_few_bits_or_all_of_them_sort_as_in_arrow(device: &Device) {
+fn keys_that_use_few_bits_or_all_of_them_sort_as_in_the_model(device: &Device) {
     let (rig, mut random) = (Rig::new(device), SmallRng::seed_from_u64(1));
     let choices: [&[i64]; 6] = [
         &[7],
@@ -103,7 +97,7 @@ fn keys_that_use_few_bits_or_all_of_them_sort_as_in_arrow(device: &Device) {
     check_columns(&rig, &[Arc::new(IntervalMonthDayNanoArray::from(intervals.to_vec()))]);
 }
 
-fn strings_of_any_length_sort_as_in_arrow(device: &Device) {
+fn strings_of_any_length_sort_as_in_the_model(device: &Device) {
     let (rig, mut random) = (Rig::new(device), SmallRng::seed_from_u64(1));
     for prefix in [0, 6, 28, 29, 500] {
         let word = |_| {
@@ -140,7 +134,7 @@ fn partitions_are_those_of_the_model(device: &Device) {
     let rig = Rig::new(device);
     let (batch, there) =
         rig.batch(&[DataType::Utf8, DataType::Int32, DataType::new_list(DataType::Int8, true)], 9000, 0.1);
-    let (words, numbers) = (batch.column(0), batch.column(1));
+    let (table, words, numbers) = (Table::of(&batch), batch.column(0), batch.column(1));
     let by_word = words
         .as_string::<i32>()
         .iter()
@@ -162,12 +156,28 @@ fn partitions_are_those_of_the_model(device: &Device) {
         let mut expected = vec![vec![]; partitions];
         bytes
             .iter()
-            .zip(0_u32..)
+            .zip(0..)
             .for_each(|(bytes, row)| expected[model(bytes.as_deref(), partitions as u64)].push(row));
         let found = hash_partition(&there, &rig.up(&key), partitions, &rig.ctx, &rig.out).unwrap();
         assert_eq!(found.len(), partitions);
         for (found, rows) in found.into_iter().zip(expected) {
-            rig.assert_same(Ok(found), &take_record_batch(&batch, &UInt32Array::from(rows)).unwrap());
+            rig.assert_rows(Ok(found), &table.pick(rows.into_iter().map(Some)));
+        }
+    }
+}
+
+fn floats_that_are_one_key_are_in_one_part(device: &Device) {
+    let rig = Rig::new(device);
+    let odd_nan = f64::from_bits(0x7ffc_0000_0000_0000);
+    let keys = Float64Array::from(vec![0.0, -0.0, f64::NAN, -f64::NAN, odd_nan, 1.5]);
+    let rows = rig.up(&UInt8Array::from_iter_values(0..6));
+    for data_type in [DataType::Float16, DataType::Float32, DataType::Float64] {
+        let keys = cast(&keys, &data_type).unwrap();
+        let (data, width) = (keys.to_data(), data_type.primitive_width().unwrap());
+        let parts = hash_partition(&rows, &rig.up(&keys), 1000, &rig.ctx, &rig.out).unwrap();
+        for (row, same_key) in [(0, vec![0, 1]), (2, vec![2, 3, 4]), (5, vec![5])] {
+            let part = &parts[model(Some(&data.buffers()[0][row * width..][..width]), 1000)];
+            assert_eq!(*rig.down(Ok(part.clone())), UInt8Array::from(same_key), "{data_type}");
         }
     }
 }

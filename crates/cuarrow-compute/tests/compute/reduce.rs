@@ -1,26 +1,64 @@
-use arrow_arith::aggregate;
+use arrow_buffer::i256;
 use arrow_cast::cast;
 
 use crate::support::*;
 
 device_tests![
-    integers_sum_as_in_arrow,
-    a_checked_sum_fails_where_a_running_total_does,
+    sums_are_exact_or_overflow,
+    narrow_columns_widen,
+    only_the_total_must_fit,
+    a_decimal_total_fits_its_precision,
     floats_sum_within_the_stated_tolerance,
-    extremes_are_the_ends_of_a_sort,
+    a_long_sum_of_narrow_floats_does_not_stall,
+    extremes_are_those_of_the_model,
+    extremes_skip_nan,
     a_batch_becomes_one_row,
 ];
 
-fn check_sums<T: ArrowNumericType>(rig: &Rig, array: &PrimitiveArray<T>, there: &DeviceArray) {
-    let one = |sum| PrimitiveArray::<T>::from_iter([sum]).with_data_type(array.data_type().clone());
-    assert_eq!(*rig.down(sum(there, &rig.ctx, &rig.out)), one(aggregate::sum(array)));
-    match (aggregate::sum_checked(array), sum_checked(there, &rig.ctx, &rig.out)) {
-        (Ok(expected), found) => assert_eq!(*rig.down(found), one(expected)),
-        (Err(_), found) => assert_fails(found, ErrorKind::Arithmetic, "overflow"),
+fn fits(total: i256, data_type: &DataType) -> bool {
+    use DataType::*;
+    let bits = 8 * data_type.primitive_width().unwrap();
+    match data_type {
+        Decimal32(digits, _) | Decimal64(digits, _) | Decimal128(digits, _) | Decimal256(digits, _) => {
+            total.to_string().trim_start_matches('-').len() <= usize::from(*digits)
+        }
+        _ if data_type.is_unsigned_integer() => total.as_i128() >> bits == 0,
+        _ => matches!(total.as_i128() >> (bits - 1), 0 | -1),
     }
 }
 
-fn integers_sum_as_in_arrow(device: &Device) {
+fn check_sums(rig: &Rig, array: &dyn Array, there: &DeviceArray) {
+    use DataType::*;
+    let own = array.data_type();
+    let wide = match *own {
+        Decimal32(_, scale) => Decimal32(9, scale),
+        Decimal64(_, scale) => Decimal64(18, scale),
+        Decimal128(_, scale) => Decimal128(38, scale),
+        Decimal256(_, scale) => Decimal256(76, scale),
+        Duration(unit) => Duration(unit),
+        _ if own.is_signed_integer() => Int64,
+        _ => UInt64,
+    };
+    let values = cells(array)
+        .into_iter()
+        .filter_map(|cell| if let Cell::Integer(value) = cell { Some(value) } else { None });
+    let values: Vec<i256> = values.collect();
+    // The high bits cannot wrap, and show whether the total did.
+    let high_bits = values.iter().fold(0_i128, |total, &value| total + (value >> 200_u8).as_i128());
+    let total = values.into_iter().reduce(i256::wrapping_add);
+    for (found, to) in
+        [(sum(there, &rig.ctx, &rig.out), &wide), (sum_checked(there, &rig.ctx, &rig.out), own)]
+    {
+        if high_bits.abs() > 1 << 54 || total.is_some_and(|total| !fits(total, to)) {
+            assert_fails(found, ErrorKind::Arithmetic, "overflow");
+            continue;
+        }
+        let found = rig.down(found);
+        assert_eq!((found.data_type(), cells(&found)), (to, vec![total.map_or(Cell::Null, Cell::Integer)]));
+    }
+}
+
+fn sums_are_exact_or_overflow(device: &Device) {
     let rig = Rig::new(device);
     let is_whole = |data_type: &DataType| {
         data_type.is_numeric() && !data_type.is_floating() || matches!(data_type, DataType::Duration(_))
@@ -30,84 +68,108 @@ fn integers_sum_as_in_arrow(device: &Device) {
         .filter(is_whole)
         .flat_map(|data_type| [1, 2, 3, 4, 5000].map(|rows| (data_type.clone(), (rows, 0.2))));
     for (data_type, (rows, nulls)) in
-        small.chain(shapes().chain([(600_000, 0.1)]).map(|shape| (DataType::Int64, shape)))
+        small.chain(shapes().chain([(600_000, 0.1)]).map(|shape| (DataType::Int32, shape)))
     {
         let (array, there) = generated(&data_type, rows, nulls, &rig.ctx);
-        let array = array.as_ref();
-        downcast_primitive_array!(array => check_sums(&rig, array, &there), _ => unreachable!());
+        check_sums(&rig, &array, &there);
     }
 }
 
-fn a_checked_sum_fails_where_a_running_total_does(device: &Device) {
+fn narrow_columns_widen(device: &Device) {
     let rig = Rig::new(device);
-    let ones = Int8Array::from(vec![1; 300]);
-    check_sums(&rig, &ones, &rig.up(&ones));
-    assert_eq!(*rig.down(sum(&rig.up(&ones), &rig.ctx, &rig.out)), Int8Array::from(vec![44]));
-    let wide = evaluate(
-        &col("c0").cast(DataType::Int64),
-        &rig.up_batch(&batch_of(&[Arc::new(ones)])),
-        &rig.ctx,
-        &rig.out,
-    );
-    assert_eq!(*rig.down(sum_checked(&wide.unwrap(), &rig.ctx, &rig.out)), Int64Array::from(vec![300]));
-    // Each total fits. Whether the sum fails depends on the order, across threads, warps and blocks.
-    for (gap, order) in [1, 9, 300, 9000]
-        .into_iter()
-        .flat_map(|gap| [[1, -1, 1], [1, 1, -1], [-1, -1, 1]].map(|order| (gap, order)))
-    {
-        let mut values = vec![0; 3 * gap];
-        order.iter().enumerate().for_each(|(at, sign)| values[at * gap] = sign * i64::MAX);
-        let values = Int64Array::from(values);
-        check_sums(&rig, &values, &rig.up(&values));
-    }
+    let total = |array: &dyn Array| rig.down(sum(&rig.up(array), &rig.ctx, &rig.out));
+    assert_eq!(*total(&Int32Array::from(vec![50_000; 100_000])), Int64Array::from(vec![5_000_000_000]));
+    assert_eq!(*total(&UInt8Array::from(vec![1; 1000])), UInt64Array::from(vec![1000]));
+    let (flags, there) = generated(&DataType::Boolean, 9000, 0.2, &rig.ctx);
+    let expected = flags.as_boolean().iter().filter(|&flag| flag == Some(true)).count();
+    assert_eq!(*rig.down(sum(&there, &rig.ctx, &rig.out)), UInt64Array::from(vec![expected as u64]));
 }
 
-fn floats_sum_within_the_stated_tolerance(device: &Device) {
-    let (rig, mut random) = (Rig::new(device), SmallRng::seed_from_u64(1));
-    let as_f64 =
-        |array: &dyn Array| cast(array, &DataType::Float64).unwrap().as_primitive::<Float64Type>().clone();
-    let types = [
-        (DataType::Float16, 20, 1e-3),
-        (DataType::Float32, 3000, 1.2e-7),
-        (DataType::Float64, 70_000, f64::EPSILON),
-    ];
-    for (data_type, rows, epsilon) in types {
-        let values: Float64Array =
-            (0..rows).map(|row| (row % 7 > 0).then(|| random.random_range(-1.0..3.0))).collect();
-        let values = cast(&values, &data_type).unwrap();
-        let (exact, size) =
-            as_f64(&values).iter().flatten().fold((0.0, 0.0), |(sum, size), x| (sum + x, size + x.abs()));
-        for found in
-            [sum(&rig.up(&values), &rig.ctx, &rig.out), sum_checked(&rig.up(&values), &rig.ctx, &rig.out)]
-        {
-            assert!(
-                (as_f64(&rig.down(found)).value(0) - exact).abs() <= f64::from(rows) * epsilon * size,
-                "{data_type}"
-            );
+fn only_the_total_must_fit(device: &Device) {
+    let rig = Rig::new(device);
+    // The values meet in one thread, one warp, one block, and across blocks.
+    for gap in [1, 9, 300, 9000] {
+        for signs in [[1, -1, 1], [1, 1, -1], [-1, -1, 1], [1, 1, 1], [-1, -1, -1]] {
+            let mut values = vec![0; 3 * gap];
+            signs.iter().enumerate().for_each(|(at, sign)| values[at * gap] = sign * i64::MAX);
+            let values = Int64Array::from(values);
+            check_sums(&rig, &values, &rig.up(&values));
         }
     }
 }
 
-fn extremes_are_the_ends_of_a_sort(device: &Device) {
+fn a_decimal_total_fits_its_precision(device: &Device) {
+    let rig = Rig::new(device);
+    let prices = Decimal128Array::from(vec![80_025, 70_050]).with_precision_and_scale(5, 2).unwrap();
+    check_sums(&rig, &prices, &rig.up(&prices));
+    // Twelve of these pass the end of 256 bits, and land on a value that would fit.
+    let largest = i256::from(10).wrapping_pow(76) - i256::ONE;
+    let huge = Decimal256Array::from(vec![largest; 12]).with_precision_and_scale(76, 0).unwrap();
+    assert_fails(sum(&rig.up(&huge), &rig.ctx, &rig.out), ErrorKind::Arithmetic, "overflow");
+}
+
+fn floats_sum_within_the_stated_tolerance(device: &Device) {
+    let (rig, mut random) = (Rig::new(device), SmallRng::seed_from_u64(1));
+    for (data_type, rows) in
+        [(DataType::Float16, 2000), (DataType::Float32, 3000), (DataType::Float64, 70_000)]
+    {
+        let values: Float64Array =
+            (0..rows).map(|row| (row % 7 > 0).then(|| random.random_range(-1.0..3.0))).collect();
+        let values = cast(&values, &data_type).unwrap();
+        let (exact, size) = cells(&values)
+            .iter()
+            .filter_map(Cell::float)
+            .fold((0.0, 0.0), |(sum, size), x| (sum + x, size + x.abs()));
+        let total = rig.down(sum(&rig.up(&values), &rig.ctx, &rig.out));
+        let error = (total.as_primitive::<Float64Type>().value(0) - exact).abs();
+        assert!(error <= f64::from(rows) * f64::EPSILON * size, "{data_type}");
+        let own = rig.down(sum_checked(&rig.up(&values), &rig.ctx, &rig.out));
+        assert_eq!(&own, &cast(&total, &data_type).unwrap());
+    }
+}
+
+fn a_long_sum_of_narrow_floats_does_not_stall(device: &Device) {
+    let rig = Rig::new(device);
+    // Added as `f32`, no one would change 2^24.
+    let values = Float32Array::from([vec![16_777_216.0], vec![1.0; 100_000]].concat());
+    assert_eq!(*rig.down(sum(&rig.up(&values), &rig.ctx, &rig.out)), Float64Array::from(vec![16_877_216.0]));
+    let ones = rig.up(&cast(&Float32Array::from(vec![1.0; 70_000]), &DataType::Float16).unwrap());
+    assert_eq!(*rig.down(sum(&ones, &rig.ctx, &rig.out)), Float64Array::from(vec![70_000.0]));
+    assert_fails(sum_checked(&ones, &rig.ctx, &rig.out), ErrorKind::Arithmetic, "does not fit Float16");
+}
+
+fn check_extremes(rig: &Rig, array: &dyn Array, there: &DeviceArray) {
+    for (descending, found) in
+        [(false, min(there, &rig.ctx, &rig.out)), (true, max(there, &rig.ctx, &rig.out))]
+    {
+        let first = cells(array).into_iter().min_by(|a, b| a.order(b, SortOptions::new(descending, false)));
+        let found = rig.down(found);
+        assert_eq!(
+            (found.data_type(), cells(&found)),
+            (array.data_type(), vec![first.unwrap_or(Cell::Null)])
+        );
+    }
+}
+
+fn extremes_are_those_of_the_model(device: &Device) {
     let rig = Rig::new(device);
     let every = flat_types()
         .into_iter()
         .flat_map(|data_type| [(0, 0.0), (5, 1.0), (2500, 0.3)].map(|shape| (data_type.clone(), shape)));
     for (data_type, (rows, nulls)) in every.chain(shapes().map(|shape| (DataType::Float32, shape))) {
         let (array, there) = generated(&data_type, rows, nulls, &rig.ctx);
-        for (descending, found) in
-            [(false, min(&there, &rig.ctx, &rig.out)), (true, max(&there, &rig.ctx, &rig.out))]
-        {
-            let found = rig.down(found);
-            if array.logical_null_count() == rows {
-                assert_eq!((found.data_type(), found.len(), found.logical_null_count()), (&data_type, 1, 1));
-            } else {
-                let sorted =
-                    arrow_ord::sort::sort_limit(&array, Some(SortOptions::new(descending, false)), Some(1));
-                assert_eq!(&found, &sorted.unwrap());
-            }
-        }
+        check_extremes(&rig, &array, &there);
     }
+}
+
+fn extremes_skip_nan(device: &Device) {
+    let rig = Rig::new(device);
+    let ends = |values: Vec<Option<f64>>| {
+        let there = rig.up(&Float64Array::from(values));
+        [min, max].map(|end| cells(&rig.down(end(&there, &rig.ctx, &rig.out)))[0].float().unwrap())
+    };
+    assert_eq!(ends(vec![Some(-f64::NAN), Some(1.0), None, Some(f64::NAN), Some(-2.0)]), [-2.0, 1.0]);
+    assert!(ends(vec![None, Some(f64::NAN)]).iter().all(|end| end.is_nan()));
 }
 
 fn a_batch_becomes_one_row(device: &Device) {

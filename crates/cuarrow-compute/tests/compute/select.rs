@@ -1,17 +1,16 @@
-use arrow_select::filter::filter_record_batch;
-use arrow_select::take::take_record_batch;
 use cuarrow_memory::{Limit, Statistics};
 use cuarrow_testing::HoldsBuffers;
 
 use crate::support::*;
 
 device_tests![
-    filtering_every_type_is_as_in_arrow,
-    filtering_at_the_edges_of_tiles_is_as_in_arrow,
-    taking_from_every_type_is_as_in_arrow,
-    taking_by_every_integer_is_as_in_arrow,
+    filtering_every_type_is_as_in_the_model,
+    filtering_at_the_edges_of_tiles_is_as_in_the_model,
+    taking_from_every_type_is_as_in_the_model,
+    taking_by_every_integer_is_as_in_the_model,
     a_compacted_slice_has_the_same_rows_and_shares_nothing,
     compacting_keeps_only_what_the_rows_need,
+    compacting_drops_the_items_of_rows_that_were_filtered_out,
     long_rows_and_runs_of_empty_ones_are_gathered,
     nulls_at_the_end_of_a_slice_stay_in_place,
     no_rows_still_have_an_offset,
@@ -47,44 +46,45 @@ fn check_filter(rig: &Rig, types: &[DataType], (rows, nulls): (usize, f64), mask
     let (batch, there) = rig.batch(types, rows, nulls);
     for &(share, nulls) in masks {
         let (mask, mask_there) = mask(rig, rows, share, nulls);
-        rig.assert_same(
-            filter(&there, &mask_there, &rig.ctx, &rig.out),
-            &filter_record_batch(&batch, &mask).unwrap(),
-        );
+        rig.assert_rows(filter(&there, &mask_there, &rig.ctx, &rig.out), &filtered(&batch, &mask));
     }
 }
 
-fn filtering_every_type_is_as_in_arrow(device: &Device) {
+fn filtered(batch: &RecordBatch, mask: &BooleanArray) -> Table {
+    Table::of(batch)
+        .pick(mask.iter().enumerate().filter(|&(_, keep)| keep == Some(true)).map(|(row, _)| Some(row)))
+}
+
+fn taken(batch: &RecordBatch, indices: &dyn Array) -> Table {
+    let row = |index| if let Cell::Integer(row) = index { Some(row.as_i128() as usize) } else { None };
+    Table::of(batch).pick(cells(indices).into_iter().map(row))
+}
+
+fn filtering_every_type_is_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     check_filter(&rig, &data_types(), (100, 0.3), &[(0.5, 0.2), (0.0, 0.0), (1.0, 0.0)]);
     check_filter(&rig, &data_types(), (33, 0.0), &[(0.7, 0.0)]);
     check_filter(&rig, &[], (9, 0.0), &[(0.5, 0.0)]);
 }
 
-fn filtering_at_the_edges_of_tiles_is_as_in_arrow(device: &Device) {
+fn filtering_at_the_edges_of_tiles_is_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     for shape in shapes() {
         check_filter(&rig, &layouts(), shape, &[(0.5, 0.1), (0.999, 0.0), (0.001, 0.0)]);
     }
-    // A mask that is aligned, and shorter than the input.
+    // A mask that is aligned.
     let (batch, there) = rig.batch(&layouts(), 9000, 0.1);
-    let mask: BooleanArray = (0..8200).map(|row| Some(row % 3 == 0)).collect();
-    rig.assert_same(
-        filter(&there, &rig.up(&mask), &rig.ctx, &rig.out),
-        &filter_record_batch(&batch, &mask).unwrap(),
-    );
+    let mask: BooleanArray = (0..9000).map(|row| Some(row % 3 == 0)).collect();
+    rig.assert_rows(filter(&there, &rig.up(&mask), &rig.ctx, &rig.out), &filtered(&batch, &mask));
 }
 
 fn check_take(rig: &Rig, types: &[DataType], index: &DataType, rows: usize, (len, nulls): (usize, f64)) {
     let (batch, there) = rig.batch(types, rows, if len % 2 == 0 { 0.0 } else { 0.3 });
     let (indices, indices_there) = indices(rig, index, len, rows, nulls);
-    rig.assert_same(
-        take(&there, &indices_there, &rig.ctx, &rig.out),
-        &take_record_batch(&batch, &indices).unwrap(),
-    );
+    rig.assert_rows(take(&there, &indices_there, &rig.ctx, &rig.out), &taken(&batch, &indices));
 }
 
-fn taking_from_every_type_is_as_in_arrow(device: &Device) {
+fn taking_from_every_type_is_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     for shape in [(101, 0.2), (70, 0.3), (33, 0.0), (0, 0.0)] {
         check_take(&rig, &data_types(), &DataType::Int32, 40, shape);
@@ -92,7 +92,7 @@ fn taking_from_every_type_is_as_in_arrow(device: &Device) {
     check_take(&rig, &layouts(), &DataType::Int32, 0, (5, 1.0));
 }
 
-fn taking_by_every_integer_is_as_in_arrow(device: &Device) {
+fn taking_by_every_integer_is_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     let integers: Vec<_> = data_types().into_iter().filter(DataType::is_integer).collect();
     for (shape, index) in shapes().zip(integers.iter().cycle()) {
@@ -134,6 +134,24 @@ fn compacting_keeps_only_what_the_rows_need(device: &Device) {
     assert_eq!(&rig.down(compacted), &repeated);
 }
 
+fn compacting_drops_the_items_of_rows_that_were_filtered_out(device: &Device) {
+    let rig = Rig::new(device);
+    let (items, item) =
+        (Arc::new(Int32Array::from_iter_values(0..1000)), Field::new("item", DataType::Int32, true));
+    // The rows that stay lie at both ends, and two of them overlap.
+    let (starts, sizes) = (vec![0, 1, 3, 998], vec![2, 2, 995, 2]);
+    let lists = ListViewArray::new(item.into(), starts.into(), sizes.into(), items, None);
+    let mask = rig.up(&BooleanArray::from(vec![true, true, false, true]));
+    let kept =
+        compact(&filter(&rig.up(&lists), &mask, &rig.ctx, &rig.out).unwrap(), &rig.ctx, &rig.out).unwrap();
+    let items = rig.down(Ok(kept.children()[0].clone()));
+    assert!(
+        items.as_primitive::<Int32Type>().values().iter().all(|item| !(3..998).contains(item)),
+        "{items:?}"
+    );
+    assert_eq!(cells(&rig.down(Ok(kept))), [0, 1, 3].map(|row| cells(&lists)[row].clone()));
+}
+
 fn long_rows_and_runs_of_empty_ones_are_gathered(device: &Device) {
     let rig = Rig::new(device);
     let text = |row: usize| match row % 1500 {
@@ -144,7 +162,7 @@ fn long_rows_and_runs_of_empty_ones_are_gathered(device: &Device) {
     let batch = batch_of(&[Arc::new(StringArray::from_iter_values((0..5000).map(text)))]);
     let backwards = UInt16Array::from_iter_values((0..5000).rev());
     let found = take(&rig.up_batch(&batch), &rig.up(&backwards), &rig.ctx, &rig.out);
-    rig.assert_same(found, &take_record_batch(&batch, &backwards).unwrap());
+    rig.assert_rows(found, &taken(&batch, &backwards));
 }
 
 fn nulls_at_the_end_of_a_slice_stay_in_place(device: &Device) {
@@ -184,7 +202,8 @@ fn bad_masks_and_indices_are_errors(device: &Device) {
     let (ctx, out, values) = (&rig.ctx, &rig.out, rig.up(&Int16Array::from_iter_values(0..300)));
     assert_fails(filter(&values, &values, ctx, out), kind, "a mask must be Boolean, not Int16");
     let long = rig.up(&BooleanArray::from(vec![true; 301]));
-    assert_fails(filter(&values, &long, ctx, out), kind, "the mask has 301 rows, and the input only 300");
+    assert_fails(filter(&values, &long, ctx, out), kind, "the mask has 301 rows");
+    assert_fails(filter(&values, &long.slice(0, 10).unwrap(), ctx, out), kind, "the mask has 10 rows");
     assert_fails(take(&values, &long, ctx, out), kind, "indices must be integers, not Boolean");
     let outside: [&dyn Array; 5] = [
         &Int8Array::from(vec![0, -1, -1]),
@@ -225,7 +244,7 @@ fn a_null_index_needs_somewhere_to_go(device: &Device) {
         let there = rig.up_batch(&batch);
         assert_fails(take(&there, &whole, &rig.ctx, &rig.out), ErrorKind::InvalidArgument, "null");
         let found = take(&there, &whole.slice(1, 2).unwrap(), &rig.ctx, &rig.out);
-        rig.assert_same(found, &take_record_batch(&batch, &Int32Array::from(vec![1, 0])).unwrap());
+        rig.assert_rows(found, &Table::of(&batch).pick([Some(1), Some(0)]));
     }
 }
 
@@ -236,6 +255,10 @@ fn offsets_that_would_overflow_are_errors(device: &Device) {
     let runs = rig
         .up(&RunArray::<Int16Type>::try_new(&Int16Array::from(vec![1]), &Int8Array::from(vec![5])).unwrap());
     for values in [long, runs] {
-        assert_eq!(take(&values, &zeros, &rig.ctx, &rig.out).unwrap_err().kind(), ErrorKind::InvalidArgument);
+        assert_fails(
+            take(&values, &zeros, &rig.ctx, &rig.out),
+            ErrorKind::InvalidArgument,
+            "overflow its type",
+        );
     }
 }

@@ -36,7 +36,10 @@ fn row_numbers_do_not_wrap(device: &Device) {
     assert_eq!((kept.len(), window(&kept, ROWS - 3, &ctx)), (ROWS - 1, vec![1, 9]));
     assert_eq!(window(&compact(&values, &ctx, out).unwrap(), ROWS - 2, &ctx), [1, 9]);
     assert_eq!(*max(&values, &ctx, out).unwrap().to_host(&ctx).unwrap(), Int8Array::from(vec![9]));
-    assert_eq!(*sum(&values, &ctx, out).unwrap().to_host(&ctx).unwrap(), Int8Array::from(vec![12]));
+    assert_eq!(
+        *sum(&values, &ctx, out).unwrap().to_host(&ctx).unwrap(),
+        Int64Array::from(vec![ROWS as i64 + 7])
+    );
 }
 
 fn many_tiles_sort_stably(device: &Device) {

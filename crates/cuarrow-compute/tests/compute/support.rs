@@ -3,7 +3,6 @@ pub use std::sync::Arc;
 pub use arrow_array::cast::AsArray;
 pub use arrow_array::types::*;
 pub use arrow_array::*;
-use arrow_ord::ord::make_comparator;
 pub use arrow_schema::{DataType, Field, Schema, SortOptions, TimeUnit};
 pub use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 pub use cuarrow_compute::*;
@@ -14,6 +13,8 @@ pub use cuarrow_testing::harness::{Peer, assert_fails};
 pub use cuarrow_testing::{Generator, Stall, assert_resource_contract, data_types, device_tests};
 pub use rand::rngs::SmallRng;
 pub use rand::{Rng, SeedableRng};
+
+pub use crate::model::{Cell, Table, cells};
 
 /// Lengths around the edges of a byte, a warp and a block, and one at which each thread takes several rows.
 pub const LENGTHS: [usize; 13] = [0, 1, 7, 31, 32, 33, 63, 64, 65, 255, 256, 257, 1_200_001];
@@ -91,22 +92,12 @@ impl Rig {
 
     #[track_caller]
     pub fn assert_same(&self, found: Result<DeviceRecordBatch>, expected: &RecordBatch) {
-        let found = found.unwrap().to_host(&self.ctx).unwrap();
-        assert_eq!((found.schema(), found.num_rows()), (expected.schema(), expected.num_rows()));
-        for (found, expected) in found.columns().iter().zip(expected.columns()) {
-            // Where neighbouring runs of a union are null, arrow-rs merges them although their type ids differ.
-            let is_alike = || {
-                let compare = make_comparator(found, expected, SortOptions::default()).unwrap();
-                (0..found.len()).all(|row| compare(row, row).is_eq())
-            };
-            let may_merge = matches!(found.data_type(), DataType::RunEndEncoded(_, values) if matches!(values.data_type(), DataType::Union(..)));
-            assert!(
-                found == expected || may_merge && is_alike(),
-                "{} of {} rows: {found:?} is not {expected:?}",
-                found.data_type(),
-                found.len()
-            );
-        }
+        self.assert_rows(found, &Table::of(expected));
+    }
+
+    #[track_caller]
+    pub fn assert_rows(&self, found: Result<DeviceRecordBatch>, expected: &Table) {
+        Table::of(&found.unwrap().to_host(&self.ctx).unwrap()).assert_is(expected);
     }
 }
 

@@ -10,8 +10,7 @@ use cuarrow_column::__private::{
     Extent, Layout, Location, check_encodable, child_types, in_column, with_schema,
 };
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_compute::__private::compact_around_dictionaries;
-use cuarrow_compute::null_count;
+use cuarrow_compute::__private::{compact_around_dictionaries, count_clear_bits, validate_for_export};
 use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, Resource, Result};
 
 /// Of each body and each buffer, as Arrow recommends.
@@ -116,6 +115,7 @@ impl Encoded {
     }
 
     fn add_batch(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
+        validate_for_export(batch, ctx)?;
         let (mut body, mut next_id) = (Body::default(), 0);
         for (field, column) in batch.schema().fields().iter().zip(batch.columns()) {
             self.add_column(column, &mut body, &mut next_id, ctx).map_err(|error| in_column(field, error))?;
@@ -151,7 +151,7 @@ impl Encoded {
         next_id: &mut i64,
         ctx: &ExecContext,
     ) -> Result<()> {
-        let (layout, nulls) = (Layout::of(array.data_type())?, null_count(array, ctx)?);
+        let (layout, nulls) = (Layout::of(array.data_type())?, count_clear_bits(array, ctx)?);
         let (first, len, extents) = (array.offset(), array.len(), layout.extents());
         let rows_of = |buffer: &Buffer, extent| match extent {
             Some(Extent::Bits) => buffer.slice(first / 8, len.div_ceil(8)),

@@ -1,10 +1,11 @@
 //! Turning a batch into nodes and spans, and back.
 
 use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
 use std::slice;
 
 use arrow_schema::{DataType, SchemaRef};
-use cuarrow_column::__private::{Parts, child_types, in_column};
+use cuarrow_column::__private::{Parts, assemble, child_types, in_column};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Lease;
 use cuarrow_memory::{Buffer, Error, ErrorKind, Result};
@@ -18,6 +19,25 @@ pub(super) const MOST_REPEATED: usize = 1 << 23;
 
 /// The buffers of one column, held for the receiver.
 pub(super) type ColumnLease = SmallVec<[Lease; 2]>;
+
+/// Leases that have ended. Dropping them may free memory, and so run a user's resource or destructor.
+#[derive(Default)]
+pub(crate) struct EndedLeases(pub(super) Vec<ColumnLease>);
+
+impl EndedLeases {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Drop for EndedLeases {
+    fn drop(&mut self) {
+        for lease in self.0.drain(..) {
+            // One panic must not take the other leases with it.
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(lease)));
+        }
+    }
+}
 
 /// A batch that is ready to be queued.
 pub(crate) struct Outgoing {
@@ -155,7 +175,7 @@ impl Description {
                 "it has more nodes or spans than its schema needs",
             ));
         }
-        DeviceRecordBatch::try_new_with_rows(schema.clone(), columns, self.rows)
+        assemble(schema.clone(), columns, self.rows)
     }
 }
 

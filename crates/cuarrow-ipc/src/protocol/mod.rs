@@ -20,7 +20,7 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use cuarrow_memory::{Error, ErrorKind, Result};
-pub(crate) use description::Outgoing;
+pub(crate) use description::{EndedLeases, Outgoing};
 pub(crate) use mailbox::Ring;
 pub(crate) use message::Message;
 pub(crate) use receiving::Receiving;
@@ -76,7 +76,7 @@ pub(crate) trait Role: Send + 'static {
     }
 
     /// Does what can wait until pending messages have been written.
-    fn tidy(&mut self) {}
+    fn tidy(&mut self) -> EndedLeases;
 
     /// Whether the connection has nothing left to do.
     fn is_done(&self) -> bool;

@@ -12,7 +12,7 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::__private::Mirror;
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, Result};
 
-use super::description::{Described, MOST_REPEATED};
+use super::description::{Described, EndedLeases, MOST_REPEATED};
 use super::mailbox::{Mailbox, Ring};
 use super::message::{ChunkPlace, Description, Progress};
 use super::{Envelope, Message, Role, printable, violation};
@@ -271,8 +271,9 @@ impl Role for Receiving {
         !self.queue.is_empty() || self.ending.is_some()
     }
 
-    fn tidy(&mut self) {
+    fn tidy(&mut self) -> EndedLeases {
         self.collect_releases();
+        EndedLeases::default()
     }
 
     fn is_done(&self) -> bool {

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::mem;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::Instant;
 
 use cuarrow_memory::__private::{Chunk, Lease};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use super::description::{ColumnLease, Described, Outgoing};
+use super::description::{ColumnLease, Described, EndedLeases, Outgoing};
 use super::mailbox::{Mailbox, Ring};
 use super::message::{ChunkPlace, Progress};
 use super::{Envelope, MOST_CHUNKS_IN_FLIGHT, Message, Role, printable, violation};
@@ -346,11 +345,8 @@ impl Role for Sending {
         self.awaits_device
     }
 
-    fn tidy(&mut self) {
-        for lease in self.spent.drain(..) {
-            // This may run a user's resource, whose panic must not take the other leases with it.
-            let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(lease)));
-        }
+    fn tidy(&mut self) -> EndedLeases {
+        EndedLeases(mem::take(&mut self.spent))
     }
 
     fn is_done(&self) -> bool {

@@ -77,7 +77,9 @@ impl Client {
         let (outcome, timeout) =
             (self.ask(&Ask::Put { name: name.into() }, Some(theirs))?, self.options.timeout);
         let mut source = Ok(());
-        let sent = Request::from_socket(ours, timeout).and_then(|request| {
+        let sent = Request::from_socket(ours, timeout).and_then(|mut request| {
+            // This process made both ends of that socket, so the other one says who the server is.
+            request.copies_everything = outcome.peer.is_another_user();
             let mut sender = request.reply(schema, ctx, out)?;
             sender.set_timeout(timeout);
             for batch in batches {

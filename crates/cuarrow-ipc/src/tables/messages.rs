@@ -55,7 +55,8 @@ pub struct TableInfo {
 pub struct ServerStatus {
     /// The UUID of the server's device, as [`Device::from_uuid`](cuarrow_memory::Device::from_uuid) takes it.
     pub device_uuid: [u8; 16],
-    /// What its resource has taken from the device. These three are zero for a resource that gives no report.
+    /// What its resource has taken from the device. These three are zero for a resource that gives no report, and
+    /// each includes the copies that readers of other users have.
     pub reserved_bytes: usize,
     /// What is allocated from it.
     pub live_bytes: usize,

@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::__private::{Relocation, with_schema};
+use cuarrow_column::__private::{Keep, Relocation, with_schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::{Lease, Mutex};
-use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_memory::__private::{Mutex, clear_when_freed};
+use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, Resource, Result};
 
 use super::messages::{ReaderInfo, ServerStatus, TableInfo, Which};
 use super::ticket::{Ticket, machine};
+use crate::private_memory::Account;
 use crate::protocol::{LONGEST_TEXT, Outgoing, Role, Sending, schema};
 use crate::request::Request;
 use crate::sender::Sender;
@@ -28,6 +29,10 @@ pub(super) struct Table {
 pub(super) struct Registry {
     pub(super) ctx: ExecContext,
     out: Resource,
+    /// The copies that readers of other users have.
+    private_copies: Arc<Account>,
+    /// Completes when the tables that have gone, and that nobody held, have been cleared.
+    cleared: Mutex<Option<Event>>,
     /// What every ticket of this run is like.
     template: Ticket,
     next_id: AtomicU64,
@@ -43,6 +48,8 @@ impl Registry {
         Self {
             ctx: ctx.clone(),
             out: out.clone(),
+            private_copies: Account::of(out),
+            cleared: Mutex::default(),
             template: Ticket { machine: machine(), run, table: 0, path: path.into() },
             next_id: AtomicU64::new(1),
             tables: Mutex::default(),
@@ -65,7 +72,7 @@ impl Registry {
             ));
         }
         schema::encode(&schema)?;
-        let mut copies = Relocation::new(|buffer| Lease::locate(buffer).is_some(), &self.ctx, &self.out);
+        let mut copies = Relocation::new(Keep::Shareable, &self.ctx, &self.out).clearing();
         let keep = |(index, batch): (usize, Result<DeviceRecordBatch>)| {
             let batch = batch?;
             self.check(&batch, &schema)
@@ -84,23 +91,38 @@ impl Registry {
         }
         drop(copies);
 
-        let mut seen = HashSet::new();
+        let (mut seen, mut bytes) = (HashSet::new(), 0);
+        for column in batches.iter().flat_map(DeviceRecordBatch::columns) {
+            for_each_buffer(column, &mut |buffer| {
+                // A reader can see all of a chunk, and so would find what a table had left in it.
+                clear_when_freed(buffer);
+                bytes += if seen.insert((buffer.address(), buffer.len())) { buffer.len() } else { 0 };
+            });
+        }
         let info = TableInfo {
             name: name.into(),
             ticket: Ticket { table: self.next_id.fetch_add(1, Ordering::Relaxed), ..self.template.clone() },
             rows: batches.iter().fold(0, |rows, batch| batch.num_rows().saturating_add(rows)),
             columns: schema.fields().len(),
             batches: batches.len(),
-            bytes: batches
-                .iter()
-                .flat_map(DeviceRecordBatch::columns)
-                .map(|column| new_bytes(column, &mut seen))
-                .sum(),
+            bytes,
         };
         tracing::debug!(name, rows = info.rows, bytes = info.bytes, "a table has been put");
-        let _replaced =
+        let replaced =
             self.tables.lock().insert(name.into(), Arc::new(Table { info: info.clone(), schema, batches }));
+        replaced.into_iter().for_each(|table| self.discard(table));
         Ok(info)
+    }
+
+    fn discard(&self, table: Arc<Table>) {
+        drop(table);
+        let cleared = self.ctx.stream().record().ok();
+        *self.cleared.lock() = cleared;
+    }
+
+    /// What a new reader must wait for.
+    pub(super) fn cleared(&self) -> Option<Event> {
+        self.cleared.lock().clone()
     }
 
     fn check(&self, batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
@@ -115,7 +137,9 @@ impl Registry {
 
     pub(super) fn remove(&self, name: &str) -> Result<()> {
         let removed = self.tables.lock().remove(name);
-        removed.map(|_| tracing::debug!(name, "a table has been removed")).ok_or_else(|| no_table(name))
+        self.discard(removed.ok_or_else(|| no_table(name))?);
+        tracing::debug!(name, "a table has been removed");
+        Ok(())
     }
 
     pub(super) fn list(&self) -> Vec<TableInfo> {
@@ -161,12 +185,12 @@ impl Registry {
                 link.upgrade()?.peek(|sending| (!sending.is_done()).then(|| sending.held())).ok()??;
             Some(ReaderInfo { bytes_held, oldest_lease: since.map(|since| since.elapsed()), ..info })
         });
-        let report = self.out.report().unwrap_or_default();
+        let (report, copies) = (self.out.report().unwrap_or_default(), self.private_copies.bytes());
         ServerStatus {
             device_uuid: self.ctx.device().uuid(),
-            reserved_bytes: report.reserved_bytes,
-            live_bytes: report.live_bytes,
-            leased_bytes: report.leased_bytes,
+            reserved_bytes: report.reserved_bytes + copies,
+            live_bytes: report.live_bytes + copies,
+            leased_bytes: report.leased_bytes + copies,
             readers: readers.collect(),
         }
     }
@@ -176,13 +200,7 @@ fn no_table(name: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no table {name:?}"))
 }
 
-/// The size of those of an array's buffers that have not been `seen`.
-fn new_bytes(array: &DeviceArray, seen: &mut HashSet<(usize, usize)>) -> usize {
-    let own = array
-        .validity()
-        .into_iter()
-        .chain(array.buffers())
-        .filter(|buffer| seen.insert((buffer.address(), buffer.len())));
-    own.map(|buffer| buffer.len()).sum::<usize>()
-        + array.children().iter().map(|child| new_bytes(child, seen)).sum::<usize>()
+fn for_each_buffer(array: &DeviceArray, visit: &mut impl FnMut(&Buffer)) {
+    array.validity().into_iter().chain(array.buffers()).for_each(&mut *visit);
+    array.children().iter().for_each(|child| for_each_buffer(child, visit));
 }

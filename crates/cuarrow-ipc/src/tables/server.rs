@@ -14,7 +14,7 @@ use rustix::process::{Resource as Limited, getrlimit};
 
 use super::messages::{ServerStatus, TableInfo};
 use super::registry::Registry;
-use super::session::{PATIENCE, Shared};
+use super::session::{Grants, PATIENCE, Shared};
 use super::ticket::Ticket;
 use crate::listener::Listener;
 
@@ -24,8 +24,8 @@ const SPARE_SESSIONS: usize = 64;
 
 /// Offers named tables to any number of processes, each reading at its own pace. It serves from threads of its own.
 ///
-/// A table that is replaced or removed stays whole for those who are reading it, and its memory returns when the last
-/// lets go. Dropping the server removes its socket and aborts the reads under way; what they got stays readable.
+/// A table that is replaced or removed stays whole for those who are reading it, and its memory is cleared and returns
+/// when the last lets go. Dropping the server removes its socket and aborts the reads under way; what they got stays readable.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -56,23 +56,36 @@ pub struct Server {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ServerBuilder {
-    allows_changes: bool,
+    grants: Grants,
     other_users: Vec<u32>,
     most_readers: usize,
     tables: Vec<(String, SchemaRef, Vec<DeviceRecordBatch>)>,
 }
 
 impl ServerBuilder {
-    /// Lets clients put, replace and remove tables. By default they can only read and look.
+    /// Lets this user's clients put, replace and remove tables. By default they can only read and look.
     pub fn allow_changes(mut self) -> Self {
-        self.allows_changes = true;
+        self.grants.allows_changes = true;
         self
     }
 
-    /// Admits the processes of another user too, as [`Listener::admit_user`] does.
+    /// Admits the processes of another user too, as [`Listener::admit_user`] does. They read copies of the tables, and
+    /// cannot change them.
     pub fn admit_user(mut self, user_id: u32) -> Self {
         self.other_users.push(user_id);
         self
+    }
+
+    /// Admits another user, who maps the tables' own memory instead of copies. See [`Request::share_memory`](crate::Request::share_memory).
+    pub fn share_memory_with(mut self, user_id: u32) -> Self {
+        self.grants.sharers.push(user_id);
+        self.admit_user(user_id)
+    }
+
+    /// Admits another user, who may put, replace and remove tables.
+    pub fn allow_changes_by(mut self, user_id: u32) -> Self {
+        self.grants.changers.push(user_id);
+        self.admit_user(user_id)
     }
 
     /// How many readers there may be at once, those that only hold batches included: by default 1,024, or a
@@ -106,11 +119,7 @@ impl ServerBuilder {
         for (name, schema, batches) in self.tables {
             registry.put(&name, schema, batches.into_iter().map(Ok))?;
         }
-        let shared = Arc::new(Shared {
-            registry,
-            allows_changes: self.allows_changes,
-            is_stopping: AtomicBool::new(false),
-        });
+        let shared = Arc::new(Shared { registry, grants: self.grants, is_stopping: AtomicBool::new(false) });
         let (serving, most_sessions) = (shared.clone(), self.most_readers.saturating_add(SPARE_SESSIONS));
         let thread = thread::Builder::new()
             .name("cuarrow-server".into())
@@ -166,7 +175,7 @@ impl Server {
     pub fn builder() -> ServerBuilder {
         let descriptors = getrlimit(Limited::Nofile).current.unwrap_or(u64::MAX);
         ServerBuilder {
-            allows_changes: false,
+            grants: Grants::default(),
             other_users: Vec::new(),
             most_readers: DEFAULT_READERS.min(descriptors / 4) as usize,
             tables: Vec::new(),
@@ -175,7 +184,7 @@ impl Server {
 
     /// Offers batches under a name of up to 4 KiB, in place of any table that has it. Those on a pool are not copied.
     ///
-    /// `batches` may yield results, as a reader or a [`Receiver`](crate::Receiver) does. After an error, nothing has changed.
+    /// Columns are matched to the schema by name. `batches` may yield results, as a reader or a [`Receiver`](crate::Receiver) does. After an error, nothing has changed.
     pub fn put(
         &self,
         name: &str,

@@ -1,14 +1,14 @@
 //! Answering one request, on a thread of its own.
 
-use std::collections::HashMap;
-use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+use std::{iter, thread};
 
 use arrow_schema::Schema;
+use cuarrow_column::__private::{assemble, positions_of};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Result};
+use cuarrow_memory::{Device, Error, ErrorKind, Event, ExecContext, Result};
 
 use super::messages::{Answer, Ask, Read, StatusRecord, TableRecord};
 use super::registry::{Registry, Table};
@@ -22,9 +22,34 @@ pub(super) const PATIENCE: Duration = Duration::from_millis(100);
 /// How long a client has to start sending a table that it has asked to put.
 const TIME_TO_START: Duration = Duration::from_secs(5);
 
+/// What clients may do beyond reading copies.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Grants {
+    /// Whether this user's clients may put and remove.
+    pub(super) allows_changes: bool,
+    /// The other users who may.
+    pub(super) changers: Vec<u32>,
+    /// The other users who map the tables' own memory.
+    pub(super) sharers: Vec<u32>,
+}
+
+impl Grants {
+    /// Why a client may not put or remove, if it may not.
+    fn objection_to_changes(&self, request: &Request) -> Option<String> {
+        match (request.is_from_another_user(), self.allows_changes) {
+            _ if self.changers.contains(&request.user_id()) => None,
+            (false, true) => None,
+            (false, false) => Some("this server does not let clients change its tables".into()),
+            (true, _) => {
+                Some(format!("this server does not let user {} change its tables", request.user_id()))
+            }
+        }
+    }
+}
+
 pub(super) struct Shared {
     pub(super) registry: Registry,
-    pub(super) allows_changes: bool,
+    pub(super) grants: Grants,
     pub(super) is_stopping: AtomicBool,
 }
 
@@ -39,11 +64,13 @@ impl Shared {
                 );
             }
         };
+        if let (Ask::Put { .. } | Ask::Remove { .. }, Some(objection)) =
+            (&ask, self.grants.objection_to_changes(&request))
+        {
+            return refuse(request, rejected(&objection));
+        }
         let answer = match ask {
             Ask::Read(read) => return self.read(request, &read),
-            Ask::Put { .. } | Ask::Remove { .. } if !self.allows_changes => {
-                return refuse(request, rejected("this server does not let clients change its tables"));
-            }
             Ask::Put { name } => return self.put(request, &name),
             Ask::Remove { name } => match self.registry.remove(&name) {
                 Ok(()) => Answer::default(),
@@ -64,6 +91,15 @@ impl Shared {
                 Ok(selected) => selected,
                 Err(error) => return refuse(request, error),
             };
+        let cleared = self.registry.cleared();
+        while !cleared.as_ref().map_or(Ok(true), Event::is_complete)? {
+            if self.is_stopping.load(Ordering::Relaxed) {
+                return Ok(());
+            }
+            thread::sleep(Duration::from_micros(100));
+        }
+        let request =
+            if self.grants.sharers.contains(&request.user_id()) { request.share_memory() } else { request };
         let mut sender = self.registry.add_reader(request, name, schema)?;
         sender.set_timeout(Some(PATIENCE));
         // Each batch is let go as it is sent, so a slow reader keeps only what it has yet to read.
@@ -149,20 +185,13 @@ fn select(table: &Table, read: &Read) -> Result<(Arc<Schema>, String, Vec<Device
     let Some(columns) = &read.columns else {
         return Ok((table.schema.clone(), name, batches.cloned().collect()));
     };
-    // Of columns with one name, the first counts.
-    let mut places: HashMap<_, _> =
-        table.schema.fields().iter().enumerate().rev().map(|(place, field)| (field.name(), place)).collect();
-    let place = |column| {
-        places
-            .remove(column)
-            .ok_or_else(|| invalid(format!("{name:?} has no column {column:?}, or it is asked for twice")))
-    };
-    let places = columns.iter().map(place).collect::<Result<Vec<_>>>()?;
+    let places =
+        positions_of(columns, &table.schema).map_err(|error| error.context(format!("table {name:?}")))?;
     let fields: Vec<_> = places.iter().map(|&place| table.schema.fields()[place].clone()).collect();
     let schema = Arc::new(Schema::new_with_metadata(fields, table.schema.metadata().clone()));
     let project = |batch: &DeviceRecordBatch| {
         let columns = places.iter().map(|&place| batch.columns()[place].clone()).collect();
-        DeviceRecordBatch::try_new_with_rows(schema.clone(), columns, batch.num_rows())
+        assemble(schema.clone(), columns, batch.num_rows())
     };
     let batches = batches.map(project).collect::<Result<_>>()?;
     Ok((schema, name, batches))

@@ -1,6 +1,6 @@
 //! Socket paths: claiming one, and connecting to one.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -27,6 +27,15 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 pub(crate) struct Bound {
     pub(crate) socket: Unshared,
     claim: Claim,
+    /// The socket's file. Someone may remove it, and another listener may then take its path.
+    file: FileId,
+}
+
+/// A device and an inode. No other file gets them while the socket is bound, or the file is open.
+type FileId = (u64, u64);
+
+fn id_of(file: &Metadata) -> FileId {
+    (file.dev(), file.ino())
 }
 
 /// A lock on `PATH.lock`, which says that a live process owns `PATH`. It ends with the process.
@@ -35,6 +44,7 @@ struct Claim {
     path: PathBuf,
     generation: Generation,
     lock: Unshared,
+    file: FileId,
 }
 
 impl Bound {
@@ -48,7 +58,11 @@ impl Bound {
                 bind_long(&claim)?
             };
             let unblocked = socket.set_nonblocking(true);
-            let bound = Self { socket: Unshared::new(socket.into()), claim };
+            let bound = Self {
+                file: id_of(&fs::symlink_metadata(&claim.path)?),
+                socket: Unshared::new(socket.into()),
+                claim,
+            };
             unblocked.map(|()| bound)
         };
         bind().or_io(format_args!("cannot listen on {path:?}"))
@@ -62,7 +76,8 @@ impl Bound {
 
 impl Drop for Bound {
     fn drop(&mut self) {
-        if self.claim.generation.is_current() {
+        let is_ours = fs::symlink_metadata(self.path()).is_ok_and(|found| id_of(&found) == self.file);
+        if self.claim.generation.is_current() && is_ours {
             let _ = fs::remove_file(&self.claim.path);
         }
     }
@@ -79,12 +94,13 @@ impl Claim {
                 locked => locked?,
             }
             // The last owner may have removed the file between our opening and locking it.
-            let locked = lock.metadata()?.ino();
-            if fs::metadata(&lock_path).is_ok_and(|current| current.ino() == locked) {
+            let locked = id_of(&lock.metadata()?);
+            if fs::metadata(&lock_path).is_ok_and(|current| id_of(&current) == locked) {
                 return Ok(Self {
                     path,
                     generation: Generation::current(),
                     lock: Unshared::new(lock.into()),
+                    file: locked,
                 });
             }
         }
@@ -95,7 +111,9 @@ impl Drop for Claim {
     fn drop(&mut self) {
         // One with contents is somebody's file that happens to have this name.
         let lock_path = lock_path(&self.path);
-        if self.generation.is_current() && fs::metadata(&lock_path).is_ok_and(|lock| lock.len() == 0) {
+        if self.generation.is_current()
+            && fs::metadata(&lock_path).is_ok_and(|lock| id_of(&lock) == self.file && lock.len() == 0)
+        {
             let _ = fs::remove_file(lock_path);
         }
     }

@@ -17,8 +17,6 @@ struct Check {
 thread_local!(static CHECK: Cell<Option<Check>> = const { Cell::new(None) });
 
 /// Runs `work`. While it waits for a peer, `is_interrupted` is called every 50 ms, and can end the wait as a timeout does.
-///
-/// The connection is locked meanwhile, so the function must not use it.
 pub fn interruptible<T>(is_interrupted: fn() -> bool, work: impl FnOnce() -> T) -> T {
     struct Restore(Option<Check>);
     impl Drop for Restore {

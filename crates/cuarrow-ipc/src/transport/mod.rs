@@ -2,6 +2,7 @@
 
 mod address;
 mod bell;
+mod connection;
 mod interrupt;
 mod link;
 mod unshared;
@@ -12,10 +13,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 pub(crate) use address::{Bound, connect};
+pub(crate) use connection::Lifeline;
 use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{Error, ErrorKind, Result};
 pub use interrupt::interruptible;
-pub(crate) use link::{Lifeline, Link};
+pub(crate) use link::Link;
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
 pub(crate) use unshared::Unshared;
@@ -43,6 +45,8 @@ impl Deadline {
     }
 
     /// How long to sleep, if that is limited. Fails when no time is left, saying what was `awaited`.
+    ///
+    /// This may run a signal handler, so call it with no lock held.
     pub(crate) fn remaining(self, awaited: &str) -> Result<Option<Duration>> {
         match self.end.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
             Some(Duration::ZERO) => {
@@ -68,6 +72,12 @@ pub(crate) struct Credentials {
     /// None if it is in another namespace.
     pub(crate) process_id: Option<u32>,
     pub(crate) user_id: u32,
+}
+
+impl Credentials {
+    pub(crate) fn is_another_user(self) -> bool {
+        self.user_id != rustix::process::geteuid().as_raw()
+    }
 }
 
 /// Checks that the peer is a process of this user, or of one of the `others`.

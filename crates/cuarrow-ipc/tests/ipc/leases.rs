@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cuarrow_memory::{Allocation, MemoryKind, MemoryResource, Stream};
+use cuarrow_memory::{Allocation, MemoryResource, Stream};
 
 use crate::support::*;
 

@@ -6,8 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::{DumpableBehavior, Resource as Limited, Rlimit, set_dumpable_behavior, setrlimit};
 
 use crate::support::*;
+use crate::tables::Served;
 
-device_tests![both_ends_must_admit_another_user: host, two_thousand_chunks_pass_between_unprivileged_siblings];
+device_tests![both_ends_must_admit_another_user: host, another_user_sees_only_copies_unless_memory_is_shared, another_user_changes_tables_only_if_allowed_to, two_thousand_chunks_pass_between_unprivileged_siblings];
 
 const NOBODY: u32 = 65_534;
 
@@ -48,6 +49,51 @@ fn both_ends_must_admit_another_user(device: &Device) {
     let mut sender = producer.reply(request, schema());
     sender.send(&producer.batch(4, KIB)).unwrap();
     reader.join();
+}
+
+fn another_user_sees_only_copies_unless_memory_is_shared(device: &Device) {
+    for is_shared in [false, true] {
+        let mut producer = Producer::new(device);
+        fs::set_permissions(producer.path.parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
+        producer.listener.admit_user(NOBODY).unwrap();
+        let (public, _secret) = (producer.batch(4, KIB), producer.batch(SECRET, KIB));
+        let mut reader = Peer::spawn(device, |_, test| {
+            become_nobody();
+            let batch = next(&mut Receiver::builder().admit_user(0).connect(test.hear()).unwrap());
+            assert_batch(&batch, 4);
+            test.say(shows_secret(&batch));
+        });
+        let request = producer.invite(&mut reader);
+        let mut sender = producer.reply(if is_shared { request.share_memory() } else { request }, schema());
+        assert_eq!(sender.send(&public).unwrap().bytes_copied, if is_shared { 0 } else { COLUMNS * KIB });
+        reader.expect(&is_shared.to_string());
+        reader.join();
+    }
+}
+
+fn another_user_changes_tables_only_if_allowed_to(device: &Device) {
+    let owner = Server::builder().allow_changes();
+    for (builder, expected) in [
+        (owner.clone().admit_user(NOBODY), "sees false, puts false, removes false"),
+        (owner.clone().share_memory_with(NOBODY), "sees true, puts false, removes false"),
+        (owner.allow_changes_by(NOBODY), "sees false, puts true, removes true"),
+    ] {
+        let Served { server, producer, .. } = Served::new(device, 16 * MIB, builder);
+        fs::set_permissions(server.path().parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
+        server.put("public", schema(), [producer.batch(4, KIB)]).unwrap();
+        server.put("secret", schema(), [producer.batch(SECRET, KIB)]).unwrap();
+        let mut other = Peer::spawn(device, |device, test| {
+            become_nobody();
+            let (client, own) =
+                (Client::with_options(test.hear(), Receiver::builder().admit_user(0)), Producer::new(device));
+            let sees = shows_secret(&next(&mut client.read("public").open().unwrap()));
+            let puts = client.put("new", schema(), [own.batch(1, 8)], &own.ctx, &own.pool).is_ok();
+            test.say(format!("sees {sees}, puts {puts}, removes {}", client.remove("secret").is_ok()));
+        });
+        other.say(server.path().display());
+        other.expect(expected);
+        other.join();
+    }
 }
 
 /// Neither may trace the other, or take its descriptors. A chunk on the host keeps a descriptor open in its sender, so

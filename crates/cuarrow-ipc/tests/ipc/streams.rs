@@ -18,6 +18,7 @@ device_tests![
     a_forwarded_batch_outlives_the_process_that_forwarded_it,
     only_finish_ends_a_stream_quietly,
     a_batch_must_match_the_stream,
+    a_slice_that_must_be_copied_costs_its_own_rows,
     a_batch_of_a_hundred_thousand_columns_arrives,
 ];
 
@@ -205,9 +206,13 @@ fn a_batch_must_match_the_stream(device: &Device) {
     assert_fails(
         sender.send(&good.project(&[0]).unwrap()),
         ErrorKind::InvalidArgument,
-        "3 columns, and the batch has 1",
+        "it has 1 columns, where 3 are expected",
     );
-    assert_fails(sender.send(&good.project(&[0, 2, 1]).unwrap()), ErrorKind::InvalidArgument, "c2");
+    assert_fails(
+        sender.send(&good.project(&[0, 2, 2]).unwrap()),
+        ErrorKind::InvalidArgument,
+        "no column \"c1\"",
+    );
     if device.cuda_ordinal().is_some() {
         assert_fails(
             sender.send(&Producer::new(&Device::host()).batch(1, 10)),
@@ -215,7 +220,15 @@ fn a_batch_must_match_the_stream(device: &Device) {
             "on host",
         );
     }
-    sender.send(&good).unwrap();
+    sender.send(&good.project(&[2, 0, 1]).unwrap()).unwrap();
+    assert_batch(&next(&mut receiver), 1);
+}
+
+fn a_slice_that_must_be_copied_costs_its_own_rows(device: &Device) {
+    let producer = Producer::with_limit(device, 2 * MIB);
+    let (mut sender, mut receiver) = producer.loopback();
+    let slice = batch(1, 4 * MIB, &producer.ctx, &Direct::new(device)).unwrap().slice(MIB + 3, 10).unwrap();
+    assert!((30..100).contains(&sender.send(&slice).unwrap().bytes_copied));
     assert_batch(&next(&mut receiver), 1);
 }
 

@@ -7,7 +7,9 @@ pub use std::time::Duration;
 pub use arrow_schema::{DataType, Field, Schema, SchemaRef};
 pub use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 pub use cuarrow_ipc::*;
-pub use cuarrow_memory::{BufferMut, Device, ErrorKind, ExecContext, Pool, Resource, Result};
+pub use cuarrow_memory::{
+    Buffer, BufferMut, Device, ErrorKind, ExecContext, MemoryKind, Pool, Resource, Result,
+};
 pub use cuarrow_testing::harness::{Control, Peer, assert_fails, eventually};
 pub use cuarrow_testing::{Generator, Stall, data_types, device_tests};
 
@@ -135,6 +137,18 @@ pub fn assert_column(column: &DeviceArray, byte: u8) {
 pub fn assert_batch(batch: &DeviceRecordBatch, byte: u8) {
     assert_eq!(batch.num_columns(), COLUMNS);
     (0..COLUMNS).for_each(|index| assert_column(&batch.columns()[index], byte.wrapping_add(index as u8)));
+}
+
+/// The byte of a batch that some receiver must not see.
+pub const SECRET: u8 = 0x50;
+
+/// Looks through the memory that follows the first batch of a new pool, as any receiver of that batch can.
+pub fn shows_secret(first: &DeviceRecordBatch) -> bool {
+    let (device, address) = (first.device().unwrap(), first.columns()[0].buffers()[0].address());
+    // SAFETY: the batch starts a chunk, which has at least 2 MiB, and which stays mapped while the batch is held.
+    let chunk = unsafe { Buffer::from_foreign(device, MemoryKind::Device, address, MIB, None, ()) };
+    let bytes = chunk.to_host(&ExecContext::new(device).unwrap()).unwrap();
+    bytes.iter().any(|byte| (SECRET..SECRET + COLUMNS as u8).contains(byte))
 }
 
 pub fn connect(other: &mut Control) -> Receiver {

@@ -11,6 +11,8 @@ device_tests![
     a_client_may_put_a_table_and_exit,
     a_put_that_fails_changes_nothing: host,
     a_put_may_be_larger_than_the_clients_pool,
+    a_put_matches_columns_by_name_and_copies_only_its_rows,
+    a_removed_table_leaves_nothing_for_the_next_reader,
     a_buffer_in_many_batches_is_held_once: host,
     a_thousand_fresh_tables_leave_the_pool_as_it_was,
     readers_are_limited_and_nonsense_is_refused: host,
@@ -67,7 +69,11 @@ fn a_ticket_opens_all_of_a_table_some_columns_or_a_shard(device: &Device) {
         );
         assert_eq!(ticket.read().shard(99, 100).open().unwrap().count(), 0);
         assert_fails(ticket.read().shard(3, 3).open(), ErrorKind::Rejected, "no shard 3 of 3");
-        assert_fails(ticket.read().columns(["c9"]).open(), ErrorKind::Rejected, "\"t\" has no column \"c9\"");
+        assert_fails(
+            ticket.read().columns(["c9"]).open(),
+            ErrorKind::Rejected,
+            "\"t\": there is no column \"c9\"",
+        );
     });
     let ticket = served.put("t", 0..40);
     reader.say(&ticket);
@@ -150,6 +156,33 @@ fn a_client_may_put_a_table_and_exit(device: &Device) {
     assert_batch(&held[1], 9);
 }
 
+fn a_put_matches_columns_by_name_and_copies_only_its_rows(device: &Device) {
+    let (served, own) =
+        (Served::new(device, 2 * MIB, Server::builder().allow_changes()), Producer::new(device));
+    let slice = |out: &Resource| {
+        batch(1, 4 * MIB, &own.ctx, out).unwrap().slice(MIB + 3, 10).unwrap().project(&[2, 0, 1]).unwrap()
+    };
+    for ticket in [
+        served.client.put("theirs", schema(), [slice(&own.pool)], &own.ctx, &own.pool),
+        served.server.put("own", schema(), [slice(&Direct::new(device))]),
+    ] {
+        assert_batch(&next(&mut ticket.unwrap().open().unwrap()), 1);
+    }
+    assert!(served.server.status().unwrap().live_bytes < 4 * KIB);
+}
+
+fn a_removed_table_leaves_nothing_for_the_next_reader(device: &Device) {
+    let (served, own) = (Served::usual(device), Producer::new(device));
+    let public = served.put("public", 1..2);
+    served.put("own", SECRET..SECRET + 1);
+    served.client.put("theirs", schema(), [own.batch(SECRET, KIB)], &own.ctx, &own.pool).unwrap();
+    let is_exposed = || shows_secret(&next(&mut public.open().unwrap()));
+    assert!(is_exposed());
+    served.server.remove("own").unwrap();
+    served.client.put("theirs", schema(), [own.batch(1, 8)], &own.ctx, &own.pool).unwrap();
+    assert!(!is_exposed());
+}
+
 fn a_put_that_fails_changes_nothing(device: &Device) {
     let (served, own) = (Served::usual(device), Producer::with_limit(device, 64 * MIB));
     let ticket = served.put("t", 5..6);
@@ -162,7 +195,7 @@ fn a_put_that_fails_changes_nothing(device: &Device) {
     assert_fails(put(&closed.client, "t", 8), ErrorKind::Rejected, "does not let clients change");
     assert_fails(closed.client.remove("t"), ErrorKind::Rejected, "does not let clients change");
     let other = Arc::new(schema().project(&[0]).unwrap());
-    assert_fails(served.server.put("t", other, [own.batch(1, 8)]), ErrorKind::InvalidData, "batch 0");
+    assert_fails(served.server.put("t", other, [own.batch(1, 8)]), ErrorKind::InvalidArgument, "batch 0");
 
     let broken =
         || [Ok(own.batch(1, 8)), Err(cuarrow_memory::Error::new(ErrorKind::Disconnected, "its source"))];

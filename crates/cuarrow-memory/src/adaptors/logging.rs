@@ -1,14 +1,13 @@
 //! Writing every allocation and free to a log.
 
 use std::alloc::Layout;
-use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
 use super::{Adapted, Adaptor};
 use crate::allocation::Allocation;
 use crate::error::{Error, IoContext, Result};
-use crate::log::{Action, HEADER, Record};
+use crate::log::{Action, HEADER, Record, file};
 use crate::resource::{Resource, Typed, resource_handle};
 use crate::stream::Stream;
 use crate::sync::Mutex;
@@ -34,10 +33,11 @@ impl Logging {
         Self(Typed::over(upstream, log))
     }
 
-    /// Logs to a file, replacing any that is there. It is not buffered, so it is whole even after a crash.
+    /// Logs to a file, replacing any that is there, unless another log is still being written to it. It is not buffered, so
+    /// it is whole even after a crash.
     pub fn to_file(upstream: &Resource, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Ok(Self::new(upstream, File::create(path).or_io(format_args!("cannot create the log {path:?}"))?))
+        Ok(Self::new(upstream, file::replace(path).or_io(format_args!("cannot create the log {path:?}"))?))
     }
 
     /// Flushes the writer. Fails if any write has.

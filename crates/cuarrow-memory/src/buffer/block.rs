@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::error::{ErrorKind, Result};
 use crate::resource::{MemoryKind, Resource};
 use crate::share::Region;
-use crate::stream::{Event, Stream, Timeline, drop_after};
+use crate::stream::{Event, Stream, Timeline, drop_owner};
 use crate::sync::Mutex;
 
 /// From this many readers on, each doubling forgets those that are gone.
@@ -141,6 +141,14 @@ impl Block {
         }
         join(self.readers.get_mut(), stream)
     }
+
+    /// Fills a resource's memory with zeros, on the home stream and after every use.
+    pub(super) fn clear(&mut self) -> Result<()> {
+        let Some(home) = self.home().filter(|_| !self.device.is_inherited()).cloned() else { return Ok(()) };
+        self.write_on(&home)?;
+        // SAFETY: the stream is ordered after every use, and the block is deallocated on it afterwards.
+        unsafe { home.queue()?.fill(self.address, 0, self.len) }
+    }
 }
 
 fn add_reader(readers: &mut SmallVec<[Arc<Timeline>; 2]>, reader: &Arc<Timeline>) {
@@ -177,7 +185,7 @@ impl Drop for Block {
                 // SAFETY: the allocation is this resource's, and `home` is now ordered after every use.
                 _ => unsafe { resource.deallocate(allocation, &home) },
             },
-            Origin::Foreign { owner, .. } => drop_after(readers.drain(..).map(Event::now), owner),
+            Origin::Foreign { owner, .. } => drop_owner(readers.drain(..).map(Event::now), owner),
             Origin::Lent { base, owner } => {
                 let mut inherited = base.frozen.block.readers.lock();
                 for reader in readers.iter() {
@@ -186,7 +194,7 @@ impl Drop for Block {
                     }
                 }
                 drop(inherited);
-                drop_after(readers.drain(..).map(Event::now), owner);
+                drop_owner(readers.drain(..).map(Event::now), owner);
             }
             Origin::Nothing => {}
         }

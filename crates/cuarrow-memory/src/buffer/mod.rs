@@ -14,6 +14,7 @@ mod upload;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use audit::Audit;
 pub use download::{HostBytes, download};
@@ -26,7 +27,7 @@ pub use upload::{upload, upload_joined};
 use self::block::{Block, Origin};
 use crate::context::ExecContext;
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, log_on_error};
 use crate::resource::{MemoryKind, Resource};
 use crate::stream::{Event, Stream};
 use crate::sync::Mutex;
@@ -59,6 +60,17 @@ struct Frozen {
     block: Block,
     /// Borrowed streams among the readers, whose work counts only until their handles are dropped: so after `block`.
     held: Mutex<Vec<Stream>>,
+    /// Whether to fill the memory with zeros before it goes back to its resource.
+    needs_clearing: AtomicBool,
+}
+
+impl Drop for Frozen {
+    #[inline]
+    fn drop(&mut self) {
+        if *self.needs_clearing.get_mut() {
+            log_on_error(self.block.clear());
+        }
+    }
 }
 
 impl Buffer {
@@ -66,7 +78,7 @@ impl Buffer {
         Self {
             offset: 0,
             len: block.len,
-            frozen: Arc::new(Frozen { written, block, held: Mutex::default() }),
+            frozen: Arc::new(Frozen { written, block, held: Mutex::default(), needs_clearing: false.into() }),
         }
     }
 
@@ -205,6 +217,24 @@ impl fmt::Debug for Buffer {
 /// Whether a buffer lies in another process's memory, where a write may fault.
 pub fn is_received(buffer: &Buffer) -> bool {
     matches!(buffer.frozen.block.origin, Origin::Foreign { is_received: true, .. })
+}
+
+/// Has the whole allocation under a buffer filled with zeros when it is freed. Returns the stream that will do that, unless
+/// the memory is from no resource.
+pub fn clear_when_freed(buffer: &Buffer) -> Option<&Stream> {
+    match &buffer.frozen.block.origin {
+        Origin::Lent { base, .. } => clear_when_freed(base),
+        Origin::Resource { home, .. } => {
+            buffer.frozen.needs_clearing.store(true, Ordering::Relaxed);
+            Some(home)
+        }
+        Origin::Foreign { .. } | Origin::Nothing => None,
+    }
+}
+
+/// Waits until a buffer's contents are final.
+pub fn wait_for_write(buffer: &Buffer) -> Result<()> {
+    buffer.frozen.written.as_ref().map_or(Ok(()), Event::synchronize)
 }
 
 fn check_range(offset: usize, len: usize, whole: usize) -> Result<()> {

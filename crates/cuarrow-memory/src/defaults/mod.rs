@@ -6,6 +6,7 @@ mod streams;
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 pub use recipe::{Amount, Recipe};
@@ -13,8 +14,9 @@ pub(crate) use streams::StreamSet;
 
 use crate::adaptors::{Limit, Logging};
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, IoContext, Result};
 use crate::fork::PerProcess;
+use crate::log;
 use crate::resource::Resource;
 use crate::resources::PinnedPool;
 use crate::sync::Mutex;
@@ -29,7 +31,7 @@ pub(crate) const MOST_STREAMS: usize = 1024;
 /// | --- | --- |
 /// | `CUARROW_RESOURCE` | `pool`, `driver-pool`, `direct`, `managed`, `pinned`, `arena`, `arena-best-fit` or `arena-bump` |
 /// | `CUARROW_MEMORY_LIMIT` | Its limit, such as `8GiB` or `50%`. It replaces [`pool_limit`](Self::pool_limit). |
-/// | `CUARROW_MEMORY_LOG` | A file for its [log](Logging). `%p` stands for the process's id. |
+/// | `CUARROW_MEMORY_LOG` | A file for its [log](Logging). `%p` stands for the process's id. No earlier log is overwritten. |
 ///
 /// ```
 /// use cuarrow_memory::{Defaults, Device, ExecContext};
@@ -49,6 +51,8 @@ pub struct Defaults {
     side_streams: usize,
     pool_initial_size: usize,
     pool_limit: Option<usize>,
+    /// A limit from the command line, which replaces even the variable's.
+    chosen_limit: Option<Amount>,
     temp_limit: Option<usize>,
     resource: Option<Resource>,
 }
@@ -73,6 +77,7 @@ impl Defaults {
             side_streams: 8,
             pool_initial_size: 0,
             pool_limit: None,
+            chosen_limit: None,
             temp_limit: None,
             resource: None,
         }
@@ -140,7 +145,10 @@ impl Defaults {
         let resource = match &self.resource {
             Some(own) => own.device().check_same("resource", device, "default").map(|()| own.clone())?,
             None => {
-                let limit = variable("CUARROW_MEMORY_LIMIT")?.or(self.pool_limit.map(Amount::Bytes));
+                let limit = self
+                    .chosen_limit
+                    .map_or_else(|| variable("CUARROW_MEMORY_LIMIT"), |limit| Ok(Some(limit)))?;
+                let limit = limit.or(self.pool_limit.map(Amount::Bytes));
                 let recipe: Recipe = variable("CUARROW_RESOURCE")?.unwrap_or_default();
                 let made = recipe.make(device, limit, self.pool_initial_size);
                 logged(
@@ -155,6 +163,12 @@ impl Defaults {
         all.push(installed);
         Ok(installed)
     }
+}
+
+/// Installs the defaults that the environment asks for, with `limit` in place of its limit, and returns their resource.
+pub fn default_resource_with_limit(device: &Device, limit: Option<Amount>) -> Result<Resource> {
+    Defaults { chosen_limit: limit, ..Defaults::new(device) }.install()?;
+    Defaults::resource_of(device)
 }
 
 fn find(all: &[&'static Installed], device: &Device) -> Option<&'static Installed> {
@@ -202,5 +216,8 @@ fn logged(resource: Resource, is_first_device: bool) -> Result<Resource> {
     if !is_first_device {
         path.extend(format!(".{}", resource.device()).bytes());
     }
-    Logging::to_file(&resource, OsString::from_vec(path)).map(Into::into).map_err(|error| error.context(NAME))
+    let path = PathBuf::from(OsString::from_vec(path));
+    let file = log::file::create_beside_others(&path)
+        .or_io(format_args!("{NAME}: cannot create the log {path:?}"))?;
+    Ok(Logging::new(&resource, file).into())
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use bytesize::ByteSize;
+
 use crate::adaptors::Limit;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -101,29 +103,30 @@ impl FromStr for Amount {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        const UNITS: [[&str; 2]; 5] = [["", "b"], ["kib", "kb"], ["mib", "mb"], ["gib", "gb"], ["tib", "tb"]];
-        let (number, unit) =
-            text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-        let unit = unit.trim().to_ascii_lowercase();
-        let scale = (0..).zip(UNITS).find_map(|(power, names)| {
-            names
-                .iter()
-                .zip([1024_f64, 1000.0])
-                .find(|(name, _)| **name == unit)
-                .map(|(_, base)| base.powi(power))
-        });
-        match (number.parse::<f64>(), scale) {
-            (Ok(percent), _) if unit == "%" && percent > 0.0 && percent <= 100.0 => {
-                Ok(Self::Share(percent / 100.0))
-            }
-            (Ok(number), Some(scale)) if (1.0..2e18).contains(&(number * scale)) => {
-                Ok(Self::Bytes((number * scale) as usize))
-            }
-            _ => Err(Error::invalid(format!(
-                "{text:?} is not an amount of memory: use a number of bytes, a number with KiB, MiB, GiB, TiB, kB, \
-                 MB, GB or TB, or a share of the device up to 100%"
-            ))),
-        }
+        let trimmed = text.trim();
+        let amount = match trimmed.strip_suffix('%') {
+            Some(percent) => percent
+                .trim_end()
+                .parse()
+                .ok()
+                .filter(|&percent| percent > 0.0 && percent <= 100.0)
+                .map(|percent: f64| Self::Share(percent / 100.0)),
+            // `1.0` may be one byte or the whole device, and `8G` may be GB or GiB.
+            None if !trimmed.ends_with(['b', 'B']) && trimmed.parse::<u64>().is_err() => None,
+            None => trimmed
+                .parse()
+                .ok()
+                .filter(|size: &ByteSize| (1..1 << 61).contains(&size.as_u64()))
+                .map(|size| Self::Bytes(size.as_u64() as usize)),
+        };
+        amount.ok_or_else(|| {
+            let is_fraction = trimmed.contains('.') && trimmed.parse::<f64>().is_ok();
+            Error::invalid(format!(
+                "{text:?} is {}: use a whole number of bytes, a number with a unit such as MiB or GB, or a share of the \
+                 device up to 100%",
+                if is_fraction { "ambiguous" } else { "not an amount of memory" }
+            ))
+        })
     }
 }
 
@@ -141,6 +144,9 @@ mod tests {
         assert_eq!("12.5%".parse::<Amount>().unwrap(), Amount::Share(0.125));
         for text in ["", "0", "-1", "GiB", "8G", "1e9", "0%", "101%", "1.2.3", "99999999TiB", "8 GiB!"] {
             assert!(text.parse::<Amount>().is_err(), "{text}");
+        }
+        for text in ["1.0", "0.5", "1024.5"] {
+            assert!(text.parse::<Amount>().unwrap_err().to_string().contains("ambiguous"), "{text}");
         }
     }
 }

@@ -1,9 +1,9 @@
 //! RMM's log of allocations: its lines, and running one again.
 
+pub(crate) mod file;
 mod replay;
 
 use std::fmt;
-use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 pub use replay::{Sample, Script};
@@ -60,15 +60,9 @@ impl fmt::Display for Record {
     }
 }
 
-impl FromStr for Record {
-    /// What is wrong with the line.
-    type Err = String;
-
-    fn from_str(line: &str) -> Result<Self, String> {
-        let fields: Vec<_> = line.split(',').map(str::trim).collect();
-        let [thread, time, action, pointer, size, stream] = fields[..] else {
-            return Err(format!("it has {} fields, not the six of {HEADER}", fields.len()));
-        };
+impl Record {
+    /// Takes the fields in the order of [`HEADER`]. An error says what is wrong with them.
+    fn parse([thread, time, action, pointer, size, stream]: [&str; 6]) -> Result<Self, String> {
         let bad = |name, text: &str| format!("{text:?} is not {name}");
         Ok(Self {
             thread: thread.parse().map_err(|_| bad("a thread's number", thread))?,
@@ -85,13 +79,13 @@ impl FromStr for Record {
     }
 }
 
-/// Older releases of RMM put a colon before the microseconds.
+/// Older releases of RMM put a colon before the fraction. Tools that save a log again change the fraction's length.
 fn parse_time(text: &str) -> Option<Duration> {
-    let parts: Vec<u32> = text.split([':', '.']).map(|part| part.parse().ok()).collect::<Option<_>>()?;
-    let [hours @ ..24, minutes @ ..60, seconds @ ..=60, micros @ ..1_000_000] = parts[..] else {
-        return None;
-    };
-    Some(Duration::new((hours * 3600 + minutes * 60 + seconds).into(), micros * 1000))
+    let mut parts = text.splitn(4, [':', '.']);
+    let mut part = |limit| parts.next()?.parse().ok().filter(|&part: &u64| part < limit);
+    let seconds = part(24)? * 3600 + part(60)? * 60 + part(61)?;
+    let nanoseconds = format!("{:0<9.9}", parts.next().unwrap_or_default()).parse().ok()?;
+    Some(Duration::new(seconds, nanoseconds))
 }
 
 /// As C prints them.

@@ -2,7 +2,7 @@
 
 use std::alloc::Layout;
 use std::collections::HashMap;
-use std::io::{BufRead, Read};
+use std::io::Read;
 use std::time::{Duration, Instant};
 
 use super::{Action, DAY, HEADER, Record};
@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, IoContext, Result, log_on_error};
 use crate::resource::Resource;
 use crate::stream::Stream;
 
-const LONGEST_LINE: u64 = 4096;
+const LONGEST_LINE: u64 = 1 << 16;
 /// A log's streams beyond this many share those before them.
 const MOST_STREAMS: usize = 256;
 
@@ -58,27 +58,42 @@ pub struct Sample {
 }
 
 impl Script {
-    /// Reads a log.
-    pub fn read(mut log: impl BufRead) -> Result<Self> {
-        let (mut reader, mut text) = (Reader::default(), Vec::new());
-        for line in 1.. {
-            text.clear();
-            let read = log
-                .by_ref()
-                .take(LONGEST_LINE)
-                .read_until(b'\n', &mut text)
-                .or_io(format_args!("line {line}"))?;
-            let outcome = match (line, String::from_utf8_lossy(&text).trim()) {
-                (1, HEADER) => Ok(()),
-                (1, _) => Err(format!("a log starts with {HEADER}")),
-                _ if read == 0 => break,
-                _ if read as u64 == LONGEST_LINE => Err("it is too long".into()),
-                (_, "") => Ok(()),
-                (_, record) => record.parse().and_then(|record| reader.add(line, &record)),
-            };
-            outcome.map_err(|why| Error::new(ErrorKind::InvalidData, format!("line {line}: {why}")))?;
+    /// Reads a log. Its columns are found by their names, and any others are ignored.
+    pub fn read(log: impl Read) -> Result<Self> {
+        let mut lines = csv::ReaderBuilder::new()
+            .has_headers(false)
+            .flexible(true)
+            .trim(csv::Trim::All)
+            .from_reader(log.take(LONGEST_LINE));
+        let (mut reader, mut fields, mut columns) = (Reader::default(), csv::StringRecord::new(), None);
+        let malformed = |line, why: &str| Error::new(ErrorKind::InvalidData, format!("line {line}: {why}"));
+        let no_header =
+            |line| malformed(line, &format!("a log is UTF-8 CSV with commas, and starts with {HEADER}"));
+        loop {
+            lines.get_mut().set_limit(LONGEST_LINE);
+            let read = lines.read_record(&mut fields);
+            let line = fields.position().map_or(1, |position| position.line() as usize);
+            match (read, &columns) {
+                _ if lines.get_ref().limit() == 0 => return Err(malformed(line, "it is too long")),
+                (Err(cause), _) if cause.is_io_error() => {
+                    return Err(cause).or_io(format_args!("line {line}"));
+                }
+                (Err(_) | Ok(false), None) => return Err(no_header(line)),
+                (Err(_), Some(_)) => return Err(malformed(line, "it is not UTF-8")),
+                (Ok(false), Some(_)) => return Ok(reader.script),
+                (Ok(true), _) if fields.iter().all(str::is_empty) => {}
+                (Ok(true), None) => columns = Some(find_columns(&fields).ok_or_else(|| no_header(line))?),
+                (Ok(true), Some(columns)) if columns.iter().any(|&column| column >= fields.len()) => {
+                    return Err(malformed(
+                        line,
+                        &format!("it has {} fields, not the six of {HEADER}", fields.len()),
+                    ));
+                }
+                (Ok(true), Some(columns)) => Record::parse(columns.map(|column| &fields[column]))
+                    .and_then(|record| reader.add(line, &record))
+                    .map_err(|why| malformed(line, &why))?,
+            }
         }
-        Ok(reader.script)
     }
 
     /// Runs the log in order, on this thread. `observe` is called after each step, and costs time.
@@ -96,6 +111,12 @@ impl Script {
         }
         Ok(start.elapsed())
     }
+}
+
+/// The position in a log's first line of each name in [`HEADER`].
+fn find_columns(names: &csv::StringRecord) -> Option<[usize; 6]> {
+    let find = |wanted| names.iter().position(|name| name.eq_ignore_ascii_case(wanted));
+    HEADER.split(',').map(find).collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
 /// Turns a log's pointers and streams into small numbers.

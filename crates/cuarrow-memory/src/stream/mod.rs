@@ -1,5 +1,6 @@
 //! Streams and events.
 
+mod owners;
 mod raw_event;
 mod reaper;
 mod registry;
@@ -9,6 +10,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::{fmt, mem};
 
+pub use owners::deferring_drops;
+pub(crate) use owners::drop_owner;
 pub use raw_event::RawEvent;
 pub(crate) use reaper::{drop_after, drop_slowly_after, release_after};
 pub use registry::own_stream;

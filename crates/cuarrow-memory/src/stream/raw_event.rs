@@ -8,7 +8,8 @@ use super::{Event, Stream};
 use crate::backend::Fence;
 use crate::error::Result;
 
-/// A `CUevent` to lend to another library. It is not recorded again while this is held.
+/// A `CUevent` to lend to another library. It is not recorded again while this is held. The default is no event.
+#[derive(Default)]
 pub struct RawEvent(Option<Arc<Fence>>);
 
 impl RawEvent {

@@ -11,6 +11,7 @@ device_tests![
     defaults_cannot_change_after_first_use,
     ones_own_resource_is_never_overridden,
     the_environment_chooses_the_resource_its_limit_and_a_log,
+    processes_that_share_a_logs_name_each_keep_a_log,
     a_bad_variable_is_an_error_that_lists_the_good_values,
     a_fork_follows_its_context_and_is_joined,
     waiting_for_a_thread_or_for_all_leaves_other_streams_alone,
@@ -135,6 +136,35 @@ fn the_environment_chooses_the_resource_its_limit_and_a_log(device: &Device) {
     }
 }
 
+fn processes_that_share_a_logs_name_each_keep_a_log(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let start = |len: usize| {
+        let log = folder.path().join("log");
+        let mut process =
+            Peer::spawn_with(device, &[("CUARROW_MEMORY_LOG", log.to_str().unwrap())], |device, test| {
+                let ctx = ExecContext::new(device).unwrap();
+                untouched(test.hear().parse().unwrap(), &ctx, ctx.temp()).unwrap();
+                test.say("allocated");
+                test.expect("exit");
+            });
+        process.say(len);
+        process.expect("allocated");
+        process
+    };
+    let end = |mut process: Peer| {
+        process.say("exit");
+        process.join();
+    };
+    let (first, beside) = (start(1111), start(2222));
+    let names = ["log.1".into(), format!("log.{}", beside.id()), "log".into()];
+    [first, beside].into_iter().for_each(end);
+    end(start(3333));
+    for (name, len) in names.iter().zip([1111, 2222, 3333]) {
+        let log = fs::read_to_string(folder.path().join(name)).unwrap();
+        assert!(log.lines().count() == 3 && log.contains(&format!(",{len},")), "{name}: {log}");
+    }
+}
+
 fn a_bad_variable_is_an_error_that_lists_the_good_values(device: &Device) {
     let cases = [
         (
@@ -146,8 +176,9 @@ fn a_bad_variable_is_an_error_that_lists_the_good_values(device: &Device) {
         (
             "CUARROW_MEMORY_LIMIT",
             "lots",
-            "CUARROW_MEMORY_LIMIT: \"lots\" is not an amount of memory: use a number of bytes",
+            "CUARROW_MEMORY_LIMIT: \"lots\" is not an amount of memory: use a whole number of bytes",
         ),
+        ("CUARROW_MEMORY_LIMIT", "1.0", "ambiguous"),
         ("CUARROW_MEMORY_LOG", "/no/such/log", "CUARROW_MEMORY_LOG: cannot create the log \"/no/such/log\""),
     ];
     let processes = cases.map(|(name, value, _)| {

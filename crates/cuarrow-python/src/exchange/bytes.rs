@@ -7,17 +7,16 @@ use cuarrow::memory::Direct;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use super::table;
+use super::{Any, table};
 use crate::batch::RecordBatch;
+use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
 use crate::meter::metered;
 use crate::place::{context, place};
 use crate::resources::Resource;
 use crate::types::schema_from;
-use crate::waiting::{Closable, detached, settle_with};
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+use crate::waiting::{detached, settle_with};
 
 /// Exported bytes. Keep it open until every process that has opened them has let go.
 #[pyclass(module = "cuarrow.handle", frozen)]

@@ -1,17 +1,22 @@
 //! Batches between processes.
 
 pub mod bytes;
-pub mod channel;
+pub mod receiver;
+pub mod sender;
 pub mod tables;
 
 use cuarrow::arrow::datatypes::SchemaRef;
 use cuarrow::column::DeviceRecordBatch;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::batch::RecordBatch;
 use crate::error::{Raises, invalid};
+use crate::interpreter::call_in;
 use crate::types::schema_from;
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// A batch, or an iterable of them. Its schema is the one given, or the iterable's, or the first batch's.
 fn table(
@@ -28,7 +33,13 @@ fn table(
     let batches = match batch(data) {
         Ok(only) => vec![only],
         Err(wrong) => {
-            data.try_iter().map_err(|_| wrong)?.map(|item| batch(&item?)).collect::<PyResult<_>>()?
+            let items = call_in(data.py(), ("cuarrow._convert", "items_of"), (data,))?;
+            items
+                .cast::<PyList>()
+                .map_err(|_| wrong)?
+                .iter()
+                .map(|item| batch(&item))
+                .collect::<PyResult<_>>()?
         }
     };
     let schema = match schema.cloned().or(data.getattr_opt("schema")?) {

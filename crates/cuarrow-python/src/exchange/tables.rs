@@ -1,44 +1,64 @@
 //! The table server, its clients and its tickets.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use cuarrow::ipc as core;
+use cuarrow::{Result, ipc as core};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::channel::{Receiver, options};
-use super::table;
+use super::receiver::{Receiver, options};
+use super::{Any, table};
+use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
 use crate::place::place;
 use crate::reports::{ServerStatus, TableInfo};
 use crate::resources::Resource;
-use crate::waiting::{self, Closable, detached};
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+use crate::waiting::{self, detached};
 
 /// Offers named tables to other processes, from threads of its own. Tables that are not on a pool are copied to `out`.
 ///
-/// A table that is replaced or removed stays whole for those who are reading it.
+/// A table that is replaced or removed stays whole for those who are reading it, and its memory is then cleared.
+///
+/// `allow_changes` lets this user's clients put and remove tables. Those of `admit_users` read copies of them. Those of
+/// `allow_changes_by` may change them too. Those of `share_memory_with` map the server's memory, and so can read all of it and,
+/// on a GPU, overwrite it.
 #[pyclass(module = "cuarrow", frozen)]
 pub struct Server {
-    server: Closable<core::Server>,
+    server: Closable<Arc<core::Server>>,
     /// The socket's absolute path.
     #[pyo3(get)]
     path: PathBuf,
 }
 
+impl Server {
+    /// The server takes calls from many threads at once, so `work` runs unlocked.
+    fn with<R: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&core::Server) -> Result<R> + Send,
+    ) -> Raises<R> {
+        let server = self.server.with(py, |server| Ok(server.clone()))?;
+        detached(py, move || work(&server))
+    }
+}
+
 #[pymethods]
 impl Server {
     #[new]
-    #[pyo3(signature = (path, *, allow_changes=false, max_readers=None, admit_users=Vec::new(), ctx=None, out=None))]
+    #[pyo3(signature = (path, *, allow_changes=false, max_readers=None, admit_users=Vec::new(), allow_changes_by=Vec::new(),
+        share_memory_with=Vec::new(), ctx=None, out=None))]
+    #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
         py: Python<'_>,
         path: PathBuf,
         allow_changes: bool,
         max_readers: Option<usize>,
         admit_users: Vec<u32>,
+        allow_changes_by: Vec<u32>,
+        share_memory_with: Vec<u32>,
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<Self> {
@@ -46,31 +66,35 @@ impl Server {
             if allow_changes { core::Server::builder().allow_changes() } else { core::Server::builder() };
         let builder = max_readers.into_iter().fold(builder, |builder, readers| builder.max_readers(readers));
         let builder = admit_users.into_iter().fold(builder, |builder, user| builder.admit_user(user));
+        let builder =
+            allow_changes_by.into_iter().fold(builder, |builder, user| builder.allow_changes_by(user));
+        let builder =
+            share_memory_with.into_iter().fold(builder, |builder, user| builder.share_memory_with(user));
         let server =
             detached(py, || place(None, ctx, out).and_then(|(ctx, out)| builder.bind(path, &ctx, &out)))?;
-        Ok(Self { path: server.path().into(), server: Closable::new(server, "server") })
+        Ok(Self { path: server.path().into(), server: Closable::new(server.into(), "server") })
     }
 
-    /// Offers a batch, or an iterable of them, in place of any table that has this name.
+    /// Offers a batch, or an iterable of them, in place of any table that has this name. Columns are matched by name.
     #[pyo3(signature = (name, batches, *, schema=None))]
     fn put(&self, name: &str, batches: Any<'_, '_>, schema: Option<Any<'_, '_>>) -> Raises<Ticket> {
         let (py, (schema, batches)) = (batches.py(), table(batches, schema)?);
-        self.server.with(py, |server| server.put(name, schema, batches)).map(Ticket)
+        self.with(py, |server| server.put(name, schema, batches)).map(Ticket)
     }
 
     /// Withdraws a table.
     fn remove(&self, py: Python<'_>, name: &str) -> Raises<()> {
-        self.server.with(py, |server| server.remove(name))
+        self.with(py, |server| server.remove(name))
     }
 
     /// The tables, by name.
     fn list(&self, py: Python<'_>) -> Raises<Vec<TableInfo>> {
-        Ok(self.server.with(py, |server| server.list())?.into_iter().map(Into::into).collect())
+        Ok(self.with(py, |server| server.list())?.into_iter().map(Into::into).collect())
     }
 
     /// The memory, and who holds it.
     fn status(&self, py: Python<'_>) -> Raises<ServerStatus> {
-        self.server.with(py, |server| server.status()).map(Into::into)
+        self.with(py, |server| server.status()).map(Into::into)
     }
 
     /// Removes the socket, and aborts the reads under way. What they have received stays readable.

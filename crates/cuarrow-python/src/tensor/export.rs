@@ -4,7 +4,7 @@ use std::ptr;
 
 use cuarrow::arrow::datatypes::DataType;
 use cuarrow::column::DeviceArray;
-use cuarrow::memory::__private::{Mutex, PerProcess, is_received};
+use cuarrow::memory::__private::{Mutex, PerProcess};
 use cuarrow::memory::{Buffer, Device, ExecContext, Stream};
 use cuarrow::{Error, ErrorKind, Result, compute};
 use pyo3::exceptions::{PyAttributeError, PyBufferError};
@@ -16,6 +16,7 @@ use super::shape::{Shape, contiguous};
 use crate::array::Array;
 use crate::device::stream_at;
 use crate::error::{Raised, Raises, unsupported};
+use crate::interpreter::call_in;
 use crate::place::{context, output};
 use crate::waiting::{detached, settle};
 
@@ -40,8 +41,7 @@ impl Asked {
         match self.stream {
             _ if device.cuda_ordinal().is_none() => Ok(own.clone()),
             Some(raw @ 3..) => {
-                let owner =
-                    py.import("cuarrow._libraries")?.call_method1("owner_of_stream", (raw,))?.unbind();
+                let owner = call_in(py, ("cuarrow._libraries", "owner_of_stream"), (raw,))?.unbind();
                 // SAFETY: DLPack's consumer vouches for its stream, and must keep it for as long as the tensor.
                 Ok(unsafe { stream_at(device, raw as usize, owner) }?)
             }
@@ -107,10 +107,10 @@ fn address(values: &Buffer) -> usize {
 
 pub fn array_capsule<'py>(py: Python<'py>, array: &Array, asked: Asked) -> PyResult<Bound<'py, PyCapsule>> {
     let (shape, values, ctx) = view(py, array)?;
-    // PyTorch and CuPy ignore the read-only flag, and a write to another process's memory would fault. Numba deletes its
-    // tensor before it launches the kernel, which would free a copy.
-    let is_for_numba = || py.import("cuarrow._libraries")?.call_method0("is_numba_calling")?.is_truthy();
-    let copies = asked.copy.map_or_else(|| PyResult::Ok(is_received(&values) && !is_for_numba()?), Ok)?;
+    // PyTorch and CuPy ignore the read-only flag, so a tensor is a copy unless its consumer says otherwise. Numba asks for a
+    // kernel's argument, and deletes its tensor before the launch, which would free a copy.
+    let is_for_numba = || call_in(py, ("cuarrow._libraries", "is_numba_calling"), ())?.is_truthy();
+    let copies = asked.copy.map_or_else(|| is_for_numba().map(|is_for_numba| !is_for_numba), Ok)?;
     let consumer = asked.consumer(py, ctx.stream())?;
     let values = detached(py, || {
         let values = if copies { values.copy(&ctx, &output(&ctx, None)?)? } else { values };
@@ -143,7 +143,7 @@ pub fn array_interface<'py>(py: Python<'py>, array: &Array) -> PyResult<Bound<'p
     let legacy = legacy_stream(ctx.device())
         .and_then(|legacy| array.hold_for(&legacy).map(|()| legacy))
         .map_err(Raised::from)?;
-    interface(py, (address(&values), is_received(&values)), &shape, &legacy)
+    interface(py, (address(&values), true), &shape, &legacy)
 }
 
 /// `data` is the address, and whether it is read-only.

@@ -83,15 +83,17 @@ impl Foreign {
         }
     }
 
-    /// CPU memory is uploaded. Device memory stays where it is, unless there is an `out`.
+    /// Copies the tensor. Without `copy`, one that is on the context's device stays where it is, unless `out` is elsewhere.
     ///
     /// # Safety
     ///
-    /// It is as described, is ready in order on the context's stream, and does not change while its owner is kept.
-    unsafe fn into_array(self, ctx: &core::ExecContext, out: Option<&Resource>) -> Result<Array> {
+    /// It is as described, and is ready in order on the context's stream. It does not change during this call or, without
+    /// `copy`, while its owner is kept.
+    unsafe fn into_array(self, copy: bool, ctx: &core::ExecContext, out: Option<&Resource>) -> Result<Array> {
         let (len, device) = (self.check()?, ctx.device());
         let Self { address, kind, element, sizes, owner, .. } = self;
         let (size, is_mask, target) = (len * element.size, element.kind == 'b', output(ctx, out)?);
+        let copy = copy || !address.is_multiple_of(element.size);
         let upload = || {
             settle(ctx.stream())?;
             // SAFETY: the caller's promise. It is CPU memory, and its owner is still held.
@@ -100,15 +102,11 @@ impl Foreign {
         };
         let mut values = match kind {
             _ if len == 0 => Buffer::empty(device),
-            MemoryKind::Host if device.cuda_ordinal().is_some() => upload()?,
-            _ => {
-                // SAFETY: the caller's promise.
-                let lying = unsafe {
-                    Buffer::from_foreign(device, kind, address, size, Some(ctx.stream().record()?), owner)
-                };
-                // On the host device too, only what a resource has lent counts as being on the device.
-                if kind == MemoryKind::Host && lying.resource().is_none() { upload()? } else { lying }
-            }
+            MemoryKind::Host if copy || device.cuda_ordinal().is_some() => upload()?,
+            // SAFETY: the caller's promise.
+            _ => unsafe {
+                Buffer::from_foreign(device, kind, address, size, Some(ctx.stream().record()?), owner)
+            },
         };
         let is_read_in_place = values.address() == address;
         if is_mask {
@@ -116,6 +114,8 @@ impl Foreign {
             let bytes =
                 DeviceRecordBatch::try_new(schema, vec![dense_array(&DataType::UInt8, len, values)?])?;
             values = evaluate(&col("byte").not_eq(lit(0_u8)), &bytes, ctx, &target)?.buffers()[0].clone();
+        } else if copy && is_read_in_place {
+            values = values.copy(ctx, &target)?;
         }
         let field = field_for(&unnamed(&element.data_type), &sizes[1..])?;
         let array = dense_array(field.data_type(), sizes[0], values)?;
@@ -132,7 +132,12 @@ impl Foreign {
 
 /// The capsule was asked for on the context's stream.
 #[pyfunction]
-pub fn import_dlpack(capsule: &Bound<'_, PyAny>, ctx: &ExecContext, out: Option<&Resource>) -> Raises<Array> {
+pub fn import_dlpack(
+    capsule: &Bound<'_, PyAny>,
+    copy: bool,
+    ctx: &ExecContext,
+    out: Option<&Resource>,
+) -> Raises<Array> {
     let taken = Taken::from_capsule(capsule)?;
     let (tensor, device) = (taken.tensor, ctx.0.device());
     let kind = match tensor.device_type {
@@ -168,8 +173,8 @@ pub fn import_dlpack(capsule: &Bound<'_, PyAny>, ctx: &ExecContext, out: Option<
             .map(|strides| strides.map(|stride| stride.saturating_mul(element.size as i64)).collect()),
         owner: Owner(Some(Box::new(taken))),
     };
-    // SAFETY: its producer described it, and has made that stream wait for it. The docs ask that it be left alone.
-    detached(capsule.py(), || unsafe { foreign.into_array(&ctx.0, out) })
+    // SAFETY: its producer described it, and has made that stream wait for it. Whoever turns off `copy` leaves it alone.
+    detached(capsule.py(), || unsafe { foreign.into_array(copy, &ctx.0, out) })
 }
 
 /// `__cuda_array_interface__`, with every key present.
@@ -188,6 +193,7 @@ pub fn import_interface(
     py: Python<'_>,
     interface: Interface,
     owner: Py<PyAny>,
+    copy: bool,
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Array> {
@@ -219,7 +225,7 @@ pub fn import_interface(
         };
         ctx.0.stream().wait(&producer.record()?)?;
         drop(producer);
-        // SAFETY: its producer described it, and the stream has waited for it. The docs ask that it be left alone.
-        unsafe { foreign.into_array(&ctx.0, out) }
+        // SAFETY: its producer described it, and the stream has waited for it. Whoever turns off `copy` leaves it alone.
+        unsafe { foreign.into_array(copy, &ctx.0, out) }
     })
 }

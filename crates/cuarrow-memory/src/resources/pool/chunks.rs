@@ -23,6 +23,7 @@ pub(super) struct Chunks {
     chunk: usize,
     /// The most that may be held, in whole chunks.
     budget: usize,
+    clears: bool,
     ledger: Arc<Ledger>,
     /// Held across each change to the heap's gaps, so that they always match the regions' empty slots.
     /// Regions are never removed, and do not move: allocations point at them.
@@ -30,8 +31,15 @@ pub(super) struct Chunks {
 }
 
 impl Chunks {
-    pub(super) fn new(device: &Device, chunk: usize, budget: usize) -> Self {
-        Self { device: device.clone(), chunk, budget, ledger: Arc::default(), regions: Mutex::default() }
+    pub(super) fn new(device: &Device, chunk: usize, budget: usize, clears: bool) -> Self {
+        Self {
+            device: device.clone(),
+            chunk,
+            budget,
+            clears,
+            ledger: Arc::default(),
+            regions: Mutex::default(),
+        }
     }
 
     pub(super) fn prefill(&self, lanes: &Locked<Stream>, bytes: usize) -> Result<()> {
@@ -67,10 +75,27 @@ impl Chunks {
                 return Err(error);
             }
         }
+        // SAFETY: these chunks are backed and have not reached the heap. After an error, no fill is pending.
+        unsafe { self.clear(&range).inspect_err(|_| self.retire(&regions, range.clone())) }?;
         let mut lanes = lanes.lock();
         let owner = stream.map_or(Owner::NOBODY, |stream| lanes.owner(stream.timeline()));
         lanes.heap.fill(range, owner);
         Ok(())
+    }
+
+    /// Fills new chunks with zeros, if that was asked for, and waits. The kernel has already cleared the host device's.
+    ///
+    /// # Safety
+    ///
+    /// `range` is backed, and nothing else uses it.
+    unsafe fn clear(&self, range: &Range<usize>) -> Result<()> {
+        if !self.clears || self.device.cuda_ordinal().is_none() {
+            return Ok(());
+        }
+        let stream = Stream::new(&self.device)?;
+        // SAFETY: the caller's promise.
+        unsafe { stream.queue()?.fill(range.start, 0, range.len()) }?;
+        stream.synchronize()
     }
 
     fn afford(&self, len: usize) -> Result<()> {

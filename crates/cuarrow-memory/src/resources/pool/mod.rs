@@ -50,7 +50,13 @@ impl Pool {
 
     /// Starts a pool with options.
     pub fn builder(device: &Device) -> PoolBuilder {
-        PoolBuilder { device: device.clone(), limit: Ok(device.total_memory()), initial_size: 0, name: None }
+        PoolBuilder {
+            device: device.clone(),
+            limit: Ok(device.total_memory()),
+            initial_size: 0,
+            name: None,
+            clears_chunks: false,
+        }
     }
 
     /// The most that the pool will hand out at once, in bytes.
@@ -79,6 +85,12 @@ pub struct PoolBuilder {
     limit: Result<usize>,
     initial_size: usize,
     name: Option<String>,
+    clears_chunks: bool,
+}
+
+/// Starts a pool whose chunks are all zeros when it takes them. The driver may reuse this process's memory as it is.
+pub fn cleared_pool(device: &Device) -> PoolBuilder {
+    PoolBuilder { clears_chunks: true, ..Pool::builder(device) }
 }
 
 impl PoolBuilder {
@@ -126,8 +138,11 @@ impl PoolBuilder {
         }
         let chunk = if asked >= 4 * CHUNK { CHUNK } else { SMALL_CHUNK };
         let budget = (asked / chunk).max(1) * chunk;
-        let core =
-            Suballocator::new(Heap::new(true), asked.min(budget), Chunks::new(&self.device, chunk, budget));
+        let core = Suballocator::new(
+            Heap::new(true),
+            asked.min(budget),
+            Chunks::new(&self.device, chunk, budget, self.clears_chunks),
+        );
         let name = self.name.map_or_else(|| "Pool".into(), |name| format!("Pool {name:?}"));
         if self.initial_size > 0 {
             let filled = core.backing.prefill(&core.lanes, self.initial_size.min(budget));

@@ -1,0 +1,168 @@
+//! What has to be done around arrow-rs's `take`, `filter` and `concat`. They panic on a result that is too large for its
+//! offsets, they rename the fields of runs, and they refuse a null in a field that is not nullable, which pyarrow allows.
+
+use std::mem::discriminant;
+use std::ops::Range;
+
+use arrow_array::{ArrayRef, make_array};
+use arrow_data::ArrayData;
+use arrow_schema::{DataType, FieldRef};
+use cuarrow_memory::__private::Count;
+use cuarrow_memory::{Error, ErrorKind, Result};
+
+use crate::layout::{Layout, child_types};
+
+/// Fails unless an offset or a run end of this width can hold `total`.
+pub fn check_fits(total: usize, width: usize) -> Result<()> {
+    if total >> (8 * width - 1) == 0 {
+        return Ok(());
+    }
+    let (total, bits) = (Count(total), 8 * width);
+    let message =
+        format!("the result would need offsets up to {total}, which overflow its type's {bits} bits");
+    Err(Error::new(ErrorKind::InvalidArgument, message))
+}
+
+/// Checks that arrays of one type fit that type when they are joined.
+pub(crate) fn check_concat(parts: &[ArrayRef]) -> Result<()> {
+    let parts: Vec<_> = parts.iter().map(|part| part.to_data()).collect();
+    let rows = parts.iter().map(|part| (part, 0..part.len())).collect();
+    parts.first().map_or(Ok(()), |first| check(first.data_type(), rows, 0))
+}
+
+/// Checks that the rows at `indices`, which are in bounds or null, fit the array's type.
+pub fn check_take(array: &ArrayRef, indices: impl Iterator<Item = Option<usize>>) -> Result<()> {
+    if !may_overflow(array.data_type()) {
+        return Ok(());
+    }
+    let (data, mut nulls) = (array.to_data(), 0);
+    let rows = indices.inspect(|index| nulls += usize::from(index.is_none())).flatten();
+    let rows = rows.map(|row| (&data, row..row + 1)).collect();
+    check(array.data_type(), rows, nulls)
+}
+
+/// Whether arrow-rs could panic. It reports the overflow of a string's offsets, but without the size.
+fn may_overflow(data_type: &DataType) -> bool {
+    match Layout::of(data_type) {
+        Ok(Layout::Bytes(4) | Layout::List(_) | Layout::RunEnds(_)) => true,
+        Ok(Layout::Dictionary(_)) => false,
+        _ => child_types(data_type).into_iter().any(may_overflow),
+    }
+}
+
+/// The result has these rows of these arrays, and `nulls` more.
+fn check(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, nulls: usize) -> Result<()> {
+    if !may_overflow(data_type) {
+        return Ok(());
+    }
+    let integer = |data: &ArrayData, buffer: usize, width, index: usize| match width {
+        2 => data.buffer::<i16>(buffer)[index] as usize,
+        4 => data.buffer::<i32>(buffer)[index] as usize,
+        _ => data.buffer::<i64>(buffer)[index] as usize,
+    };
+    let total = |lens: &mut dyn Iterator<Item = usize>, first| lens.fold(first, usize::saturating_add);
+    let rows = rows.iter().filter(|(_, rows)| !rows.is_empty()).map(|(data, rows)| (*data, rows.clone()));
+    let children = child_types(data_type);
+    match Layout::of(data_type)? {
+        Layout::Bytes(width) | Layout::List(width) => {
+            let rows = rows.filter(|(data, rows)| rows.len() > 1 || data.is_valid(rows.start));
+            let items = rows.map(|(data, rows)| {
+                (data, integer(data, 0, width, rows.start)..integer(data, 0, width, rows.end))
+            });
+            check_fits(total(&mut items.clone().map(|(_, items)| items.len()), 0), width)?;
+            let items = items.flat_map(|(data, items)| Some((data.child_data().first()?, items)));
+            children.first().map_or(Ok(()), |child| check(child, items.collect(), 0))
+        }
+        Layout::RunEnds(width) => {
+            check_fits(total(&mut rows.clone().map(|(_, rows)| rows.len()), nulls), width)
+        }
+        layout @ (Layout::Grouped(_) | Layout::SparseUnion) => {
+            let each = if let Layout::Grouped(each) = layout { each } else { 1 };
+            children.iter().enumerate().try_for_each(|(index, child)| {
+                let items = rows.clone().map(|(data, rows)| {
+                    (
+                        &data.child_data()[index],
+                        (data.offset() + rows.start) * each..(data.offset() + rows.end) * each,
+                    )
+                });
+                check(child, items.collect(), nulls.saturating_mul(each))
+            })
+        }
+        Layout::DenseUnion => {
+            let DataType::Union(fields, _) = data_type else { return Ok(()) };
+            fields.iter().enumerate().try_for_each(|(index, (id, field))| {
+                let own = rows.clone().flat_map(|(data, rows)| rows.map(move |row| (data, row)));
+                let items = own.filter(|&(data, row)| data.buffer::<i8>(0)[row] == id).map(|(data, row)| {
+                    let item = integer(data, 1, 4, row);
+                    (&data.child_data()[index], item..item + 1)
+                });
+                check(field.data_type(), items.collect(), 0)
+            })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The same array, in whose type every field of a struct and item of a list may be null.
+pub fn with_nullable_fields(array: ArrayRef) -> ArrayRef {
+    fn field(field: &FieldRef, is_nullable: bool) -> FieldRef {
+        let inner = field.as_ref().clone().with_data_type(relaxed(field.data_type()));
+        inner.with_nullable(is_nullable || field.is_nullable()).into()
+    }
+    fn relaxed(data_type: &DataType) -> DataType {
+        use DataType::*;
+        match data_type {
+            List(item) => List(field(item, true)),
+            LargeList(item) => LargeList(field(item, true)),
+            ListView(item) => ListView(field(item, true)),
+            LargeListView(item) => LargeListView(field(item, true)),
+            FixedSizeList(item, len) => FixedSizeList(field(item, true), *len),
+            Struct(fields) => Struct(fields.iter().map(|own| field(own, true)).collect()),
+            Union(fields, mode) => {
+                Union(fields.iter().map(|(id, own)| (id, field(own, false))).collect(), *mode)
+            }
+            RunEndEncoded(ends, values) => RunEndEncoded(ends.clone(), field(values, false)),
+            Dictionary(keys, values) => Dictionary(keys.clone(), relaxed(values).into()),
+            Map(entries, is_sorted) => {
+                let Struct(pair) = entries.data_type() else { return data_type.clone() };
+                let pair = pair.iter().enumerate().map(|(index, own)| field(own, index > 0)).collect();
+                Map(entries.as_ref().clone().with_data_type(Struct(pair)).into(), *is_sorted)
+            }
+            other => other.clone(),
+        }
+    }
+    let data_type = relaxed(array.data_type());
+    with_type(array, &data_type)
+}
+
+/// The same array with a type that differs from its own only in the names of fields, or in whether they are nullable.
+///
+/// # Panics
+///
+/// If the types differ in more.
+#[allow(unsafe_code)]
+pub fn with_type(array: ArrayRef, data_type: &DataType) -> ArrayRef {
+    fn renamed(data: ArrayData, to: &DataType) -> ArrayData {
+        use DataType::*;
+        let (own, children) = (data.data_type(), child_types(to));
+        let is_alike = match (own, to) {
+            (Union(a, _), Union(b, _)) => a.iter().map(|(id, _)| id).eq(b.iter().map(|(id, _)| id)),
+            (Dictionary(a, _), Dictionary(b, _)) => a == b,
+            _ if children.is_empty() => own == to,
+            _ => discriminant(own) == discriminant(to),
+        };
+        assert!(
+            is_alike
+                && Layout::of(own).ok() == Layout::of(to).ok()
+                && children.len() == data.child_data().len()
+        );
+        let children =
+            data.child_data().iter().zip(children).map(|(child, to)| renamed(child.clone(), to)).collect();
+        // SAFETY: the types have the same layout and the same rules for their values, apart from where a null may be.
+        unsafe { data.into_builder().data_type(to.clone()).child_data(children).build_unchecked() }
+    }
+    match data_type.is_nested() || matches!(data_type, DataType::RunEndEncoded(..)) {
+        true => make_array(renamed(array.to_data(), data_type)),
+        false => array,
+    }
+}

@@ -1,0 +1,88 @@
+//! The one merge of dictionaries.
+
+use std::collections::{HashMap, HashSet};
+
+use arrow_array::{Array, ArrayRef, UInt64Array};
+use arrow_row::{RowConverter, SortField};
+use arrow_schema::ArrowError;
+use cuarrow_memory::{Error, ErrorKind, Result};
+
+use crate::arrow_rs::{with_nullable_fields, with_type};
+
+/// Dictionaries made one, in which no value repeats.
+#[derive(Debug)]
+pub struct Merged {
+    /// The values.
+    pub values: ArrayRef,
+    /// For each value that was given, its position in `values`.
+    pub positions: Vec<usize>,
+}
+
+/// Merges dictionaries, which lie end to end in `all` and have these lengths. Values are equal if their bytes are.
+///
+/// Values come in the order in which they are first seen. If the dictionaries are ordered, the result keeps the order of
+/// each instead, and this fails unless exactly one order does that.
+pub fn merge(all: &ArrayRef, lens: &[usize], is_ordered: bool) -> Result<Merged> {
+    let (data_type, all) = (all.data_type(), &with_nullable_fields(all.clone()));
+    let converter = RowConverter::new(vec![SortField::new(all.data_type().clone())]).map_err(unmergeable)?;
+    let rows = converter.convert_columns(std::slice::from_ref(all)).map_err(unmergeable)?;
+    // The row of `all` in which each distinct value is first seen.
+    let (mut firsts, mut seen) = (Vec::new(), HashMap::new());
+    let position = |(row, value)| {
+        *seen.entry(value).or_insert_with(|| {
+            firsts.push(row as u64);
+            firsts.len() - 1
+        })
+    };
+    let mut positions: Vec<usize> = rows.iter().enumerate().map(position).collect();
+    if is_ordered {
+        let nulls = all.logical_nulls();
+        let null =
+            nulls.and_then(|nulls| nulls.iter().position(|is_valid| !is_valid)).map(|row| positions[row]);
+        let order = only_order(&positions, lens, firsts.len(), null)?;
+        let mut ranks = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(rank, &value)| ranks[value] = rank);
+        positions.iter_mut().for_each(|position| *position = ranks[*position]);
+        firsts = order.iter().map(|&value| firsts[value]).collect();
+    }
+    let values = arrow_select::take::take(all, &UInt64Array::from(firsts), None).map_err(unmergeable)?;
+    Ok(Merged { values: with_type(values, data_type), positions })
+}
+
+pub(super) fn unmergeable(cause: ArrowError) -> Error {
+    Error::new(ErrorKind::Unsupported, "the dictionaries cannot be merged").with_source(cause)
+}
+
+/// The `count` distinct values, in the one order that every dictionary agrees with. A null has no order, and goes last.
+fn only_order(mut values: &[usize], lens: &[usize], count: usize, null: Option<usize>) -> Result<Vec<usize>> {
+    // The values that directly follow each in some dictionary, and how many come directly before it.
+    let (mut followers, mut leaders) = (vec![Vec::new(); count], vec![0_usize; count]);
+    for &len in lens {
+        let (own, mut seen) = (values.split_off(..len).unwrap_or_default(), HashSet::new());
+        let own: Vec<_> =
+            own.iter().copied().filter(|&value| Some(value) != null && seen.insert(value)).collect();
+        for pair in own.windows(2) {
+            followers[pair[0]].push(pair[1]);
+            leaders[pair[1]] += 1;
+        }
+    }
+    let mut next: Vec<_> = (0..count).filter(|&value| leaders[value] == 0 && Some(value) != null).collect();
+    let mut order = Vec::with_capacity(count);
+    while let [value] = next[..] {
+        order.push(value);
+        next.clear();
+        for &follower in &followers[value] {
+            leaders[follower] -= 1;
+            next.extend((leaders[follower] == 0).then_some(follower));
+        }
+    }
+    order.extend(null);
+    let problem = match next.len() {
+        0 if order.len() == count => return Ok(order),
+        0 => "they disagree about the order of their values",
+        _ => "they have different values, and do not say how all of those are ordered",
+    };
+    let message =
+        format!("the ordered dictionaries cannot be merged: {problem}. Give them all the same values");
+    Err(Error::new(ErrorKind::InvalidArgument, message))
+}

@@ -1,0 +1,7 @@
+//! Giving several arrays one dictionary. This crate launches no kernel, so the values go through the host.
+
+mod merge;
+mod unified;
+
+pub use merge::{Merged, merge};
+pub use unified::{SharedDictionary, Unified, concat_on_host};

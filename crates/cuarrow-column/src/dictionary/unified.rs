@@ -1,0 +1,202 @@
+//! Giving the parts of a column the same dictionaries.
+
+use std::collections::HashMap;
+use std::panic::{self, AssertUnwindSafe};
+use std::slice;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, make_array};
+use arrow_buffer::MutableBuffer;
+use arrow_data::ArrayData;
+use arrow_schema::DataType;
+use cuarrow_memory::__private::Count;
+use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
+
+use super::merge::{Merged, merge, unmergeable};
+use crate::array::DeviceArray;
+use crate::arrow_rs::{check_concat, with_nullable_fields, with_type};
+use crate::batch::{DeviceRecordBatch, in_column};
+use crate::location::Location;
+use crate::transfer::{self, Dictionaries, Failure, Landing};
+
+/// One dictionary in place of those of several arrays. It is valid while the arrays are held.
+#[derive(Debug)]
+pub struct SharedDictionary {
+    values: ArrayRef,
+    /// For each of the old dictionaries, the new key of each of its values.
+    keys: HashMap<Location, ArrayRef>,
+}
+
+impl SharedDictionary {
+    /// Takes arrays of one type. Gives `None` unless they are dictionaries that do not share their values.
+    ///
+    /// Values that no row uses are dropped only if the keys could not count them all.
+    pub fn of(parts: &[DeviceArray], ctx: &ExecContext) -> Result<Option<Self>> {
+        let DataType::Dictionary(key_type, _) = parts[0].data_type() else { return Ok(None) };
+        // Where each distinct dictionary lies among all their values.
+        let (mut places, mut distinct, mut len) = (HashMap::new(), Vec::new(), 0_usize);
+        for values in parts.iter().map(|part| &part.children()[0]) {
+            places.entry(Location::of(values)).or_insert_with(|| {
+                distinct.push(values.clone());
+                len = len.saturating_add(values.len());
+                len - values.len()..len
+            });
+        }
+        if distinct.len() == 1 {
+            return Ok(None);
+        }
+        let lens: Vec<_> = distinct.iter().map(DeviceArray::len).collect();
+        let mut merged = merge(&concat_on_host(&distinct, ctx)?, &lens, parts[0].is_ordered())?;
+
+        let width = key_type.primitive_width().unwrap_or(8);
+        let capacity = 1_u128 << (8 * width - usize::from(key_type.is_signed_integer()));
+        if merged.values.len() as u128 > capacity {
+            let (mut is_used, mut downloaded) = (vec![false; merged.values.len()], Dictionaries::new());
+            for part in parts {
+                let positions = &merged.positions[places[&Location::of(&part.children()[0])].clone()];
+                used_keys(&download(part, &mut downloaded, ctx)?)
+                    .for_each(|key| is_used[positions[key]] = true);
+            }
+            merged = only_used(merged, is_used)?;
+        }
+        if merged.values.len() as u128 > capacity {
+            let (count, capacity) = (Count(merged.values.len()), Count(capacity as usize));
+            let message = format!(
+                "the dictionaries have {count} distinct values, and {key_type} keys can count {capacity}"
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let keys_of = |positions: &[usize]| {
+            let mut keys = MutableBuffer::new(width * positions.len());
+            positions.iter().for_each(|position| keys.extend_from_slice(&position.to_le_bytes()[..width]));
+            let keys = ArrayData::builder((**key_type).clone()).len(positions.len()).add_buffer(keys.into());
+            keys.build().map(make_array).map_err(unmergeable)
+        };
+        let keys =
+            places.into_iter().map(|(location, place)| Ok((location, keys_of(&merged.positions[place])?)));
+        Ok(Some(Self { keys: keys.collect::<Result<_>>()?, values: merged.values }))
+    }
+
+    /// The values.
+    pub fn values(&self) -> &ArrayRef {
+        &self.values
+    }
+
+    /// For one of the arrays, the new key of each of its dictionary's values.
+    pub fn new_keys(&self, part: &DeviceArray) -> &ArrayRef {
+        &self.keys[&Location::of(&part.children()[0])]
+    }
+}
+
+/// The keys of a dictionary array's rows that are not null.
+fn used_keys(array: &ArrayRef) -> impl Iterator<Item = usize> {
+    let dictionary = array.as_any_dictionary();
+    let keys = if dictionary.values().is_empty() { vec![] } else { dictionary.normalized_keys() };
+    keys.into_iter().enumerate().filter(|&(row, _)| array.is_valid(row)).map(|(_, key)| key)
+}
+
+/// The position of a value that is dropped is zero.
+fn only_used(merged: Merged, is_used: Vec<bool>) -> Result<Merged> {
+    let count =
+        |kept: &mut usize, &is_used| Some(if is_used { std::mem::replace(kept, *kept + 1) } else { 0 });
+    let new: Vec<usize> = is_used.iter().scan(0, count).collect();
+    let values =
+        arrow_select::filter::filter(&merged.values, &BooleanArray::from(is_used)).map_err(unmergeable)?;
+    Ok(Merged { values, positions: merged.positions.iter().map(|&old| new[old]).collect() })
+}
+
+fn download(array: &DeviceArray, dictionaries: &mut Dictionaries, ctx: &ExecContext) -> Result<ArrayRef> {
+    let arrays = transfer::download(slice::from_ref(array), dictionaries, Landing::Ordinary(ctx));
+    Ok(arrays.map_err(Failure::into_error)?.swap_remove(0))
+}
+
+/// Downloads the parts of a column one at a time, so that they all have the same dictionaries.
+#[derive(Debug)]
+pub struct Unified {
+    /// One for each dictionary that is not inside another, in the order of a walk through the type.
+    shared: Vec<Option<SharedDictionary>>,
+    downloaded: Dictionaries,
+}
+
+impl Unified {
+    /// The parts have one type, and are held for as long as this is used.
+    pub fn of(parts: &[DeviceArray], ctx: &ExecContext) -> Result<Self> {
+        let found: Vec<_> = parts.iter().map(outermost_dictionaries).collect();
+        let share = |nth| {
+            SharedDictionary::of(
+                &found.iter().map(|own| DeviceArray::clone(own[nth])).collect::<Vec<_>>(),
+                ctx,
+            )
+        };
+        let shared = (0..found.first().map_or(0, Vec::len)).map(share).collect::<Result<_>>()?;
+        Ok(Self { shared, downloaded: Dictionaries::new() })
+    }
+
+    /// Downloads batches of one schema, each when it is asked for.
+    pub fn batches<'a>(
+        batches: &'a [DeviceRecordBatch],
+        ctx: &'a ExecContext,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + 'a> {
+        let fields = batches.first().map(|first| first.schema().fields().clone()).unwrap_or_default();
+        let unify = |(index, field): (usize, &arrow_schema::FieldRef)| {
+            let parts: Vec<_> = batches.iter().map(|batch| batch.columns()[index].clone()).collect();
+            Self::of(&parts, ctx).map_err(|error| in_column(field, error))
+        };
+        let mut columns = fields.iter().enumerate().map(unify).collect::<Result<Vec<_>>>()?;
+        Ok(batches.iter().map(move |batch| {
+            let parts = columns.iter_mut().zip(batch.columns()).zip(&fields);
+            let arrays = parts.map(|((column, part), field)| {
+                column.download(part, ctx).map_err(|error| in_column(field, error))
+            });
+            batch.with_host_columns(arrays.collect::<Result<_>>()?)
+        }))
+    }
+
+    fn download(&mut self, part: &DeviceArray, ctx: &ExecContext) -> Result<ArrayRef> {
+        let array = download(part, &mut self.downloaded, ctx)?;
+        if self.shared.iter().all(Option::is_none) {
+            return Ok(array);
+        }
+        rekey(array.to_data(), &mut self.shared.iter().zip(outermost_dictionaries(part))).map(make_array)
+    }
+}
+
+fn outermost_dictionaries(array: &DeviceArray) -> Vec<&DeviceArray> {
+    match array.data_type() {
+        DataType::Dictionary(..) => vec![array],
+        _ => array.children().iter().flat_map(outermost_dictionaries).collect(),
+    }
+}
+
+/// `dictionaries` has what to do for each outermost dictionary in turn, with its array on the device.
+#[allow(unsafe_code)]
+fn rekey<'a>(
+    data: ArrayData,
+    dictionaries: &mut impl Iterator<Item = (&'a Option<SharedDictionary>, &'a DeviceArray)>,
+) -> Result<ArrayData> {
+    if let DataType::Dictionary(..) = data.data_type() {
+        let Some((Some(shared), part)) = dictionaries.next() else { return Ok(data) };
+        let old = make_array(data.clone());
+        let keys = arrow_select::take::take(shared.new_keys(part), old.as_any_dictionary().keys(), None);
+        let builder = keys.map_err(unmergeable)?.to_data().into_builder().data_type(data.data_type().clone());
+        return builder.child_data(vec![shared.values.to_data()]).build().map_err(unmergeable);
+    }
+    let children =
+        data.child_data().iter().map(|child| rekey(child.clone(), dictionaries)).collect::<Result<_>>()?;
+    // SAFETY: each child has the type, length and nulls that it had.
+    Ok(unsafe { data.into_builder().child_data(children).build_unchecked() })
+}
+
+/// Downloads arrays of one type, and joins them end to end. Their dictionaries are merged.
+pub fn concat_on_host(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayRef> {
+    let mut unified = Unified::of(parts, ctx)?;
+    let data_type = parts[0].data_type();
+    let parts = parts.iter().map(|part| unified.download(part, ctx).map(with_nullable_fields));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    check_concat(&parts)?;
+    let parts: Vec<&dyn Array> = parts.iter().map(AsRef::as_ref).collect();
+    let unfit = || Error::new(ErrorKind::InvalidArgument, "the result does not fit its type");
+    let joined = panic::catch_unwind(AssertUnwindSafe(|| arrow_select::concat::concat(&parts)))
+        .map_err(|_| unfit())?;
+    Ok(with_type(joined.map_err(|cause| unfit().with_source(cause))?, data_type))
+}

@@ -1,0 +1,191 @@
+//! Carrying the metadata that arrow-rs's fields have no place for: what is not UTF-8, and that of a dictionary's values, such
+//! as their extension type. It is kept under keys of our own, and restored when the type is exported.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::{mem, ptr, slice, str};
+
+use arrow_schema::ffi::FFI_ArrowSchema;
+use cuarrow_memory::Result;
+
+use crate::layout::check_depth;
+use crate::structure::{invalid, unsigned};
+
+/// Starts a key whose rest, and whose value, are in hexadecimal.
+const HEX: &[u8] = b"cuarrow:hex:";
+/// Starts a key that belongs to a dictionary's values.
+const VALUES: &[u8] = b"cuarrow:values:";
+
+/// C's `ArrowSchema`. arrow-rs's has the same layout, but gives and takes metadata only as text.
+#[repr(C)]
+struct Node {
+    format: *const c_char,
+    name: *const c_char,
+    metadata: *const u8,
+    flags: i64,
+    n_children: i64,
+    children: *mut *mut FFI_ArrowSchema,
+    dictionary: *mut FFI_ArrowSchema,
+    release: Option<unsafe extern "C" fn(*mut Node)>,
+    private_data: *mut c_void,
+}
+
+/// A copy of a schema, whose metadata can be changed.
+pub(super) struct Tree {
+    format: CString,
+    name: CString,
+    flags: i64,
+    metadata: Vec<(Vec<u8>, Vec<u8>)>,
+    children: Vec<Tree>,
+    dictionary: Option<Box<Tree>>,
+}
+
+impl Tree {
+    /// The schema is live, and its root is at `depth`.
+    pub(super) fn of(schema: &FFI_ArrowSchema, depth: usize) -> Result<Self> {
+        check_depth(depth)?;
+        // SAFETY: both are C's `ArrowSchema`.
+        let node = unsafe { &*ptr::from_ref(schema).cast::<Node>() };
+        let count = unsigned(node.n_children, "the schema's number of children")?;
+        let missing = || invalid("the schema lacks a child or a format");
+        if node.format.is_null() || count > 0 && node.children.is_null() {
+            return Err(missing());
+        }
+        // SAFETY: in a live schema each of these is null, or points to what the specification says.
+        unsafe {
+            let text = |text: *const c_char| match if text.is_null() { c"" } else { CStr::from_ptr(text) } {
+                text if text.to_str().is_ok() => Ok(text.to_owned()),
+                text => {
+                    Err(invalid(format!("the schema has the name or format {text:?}, which is not UTF-8")))
+                }
+            };
+            let child =
+                |index| Self::of((*node.children.add(index)).as_ref().ok_or_else(missing)?, depth + 1);
+            Ok(Self {
+                format: text(node.format)?,
+                name: text(node.name)?,
+                flags: node.flags,
+                metadata: read_pairs(node.metadata)?,
+                children: (0..count).map(child).collect::<Result<_>>()?,
+                dictionary: node
+                    .dictionary
+                    .as_ref()
+                    .map(|values| Self::of(values, depth + 1).map(Box::new))
+                    .transpose()?,
+            })
+        }
+    }
+
+    /// Moves what arrow-rs would refuse or lose under our keys.
+    pub(super) fn escape(&mut self) {
+        for (key, value) in &mut self.metadata {
+            if str::from_utf8(key).is_err() || str::from_utf8(value).is_err() {
+                (*key, *value) = ([HEX, hex::encode(&*key).as_bytes()].concat(), hex::encode(&*value).into());
+            }
+        }
+        self.children.iter_mut().for_each(Self::escape);
+        if let Some(values) = &mut self.dictionary {
+            values.escape();
+            self.metadata
+                .extend(values.metadata.drain(..).map(|(key, value)| ([VALUES, &key].concat(), value)));
+        }
+    }
+
+    /// Undoes [`Self::escape`].
+    pub(super) fn restore(&mut self) {
+        if let Some(values) = &mut self.dictionary {
+            let own = self.metadata.extract_if(.., |(key, _)| key.starts_with(VALUES));
+            values.metadata.extend(own.map(|(key, value)| (key[VALUES.len()..].to_vec(), value)));
+            values.restore();
+        }
+        self.children.iter_mut().for_each(Self::restore);
+        for (key, value) in &mut self.metadata {
+            if let Some((Ok(raw_key), Ok(raw_value))) =
+                key.strip_prefix(HEX).map(|key| (hex::decode(key), hex::decode(&*value)))
+            {
+                (*key, *value) = (raw_key, raw_value);
+            }
+        }
+    }
+
+    pub(super) fn into_schema(self) -> Result<FFI_ArrowSchema> {
+        let Self { format, name, flags, metadata, children, dictionary } = self;
+        let (count, has_dictionary) = (children.len(), dictionary.is_some());
+        let children = children.into_iter().chain(dictionary.map(|values| *values)).map(Self::into_schema);
+        let (children, metadata) = (children.collect::<Result<_>>()?, write_pairs(&metadata)?);
+        let mut held = Held { format, name, metadata, children, pointers: Vec::new() };
+        let first = held.children.as_mut_ptr();
+        held.pointers = (0..count).map(|index| first.wrapping_add(index)).collect();
+        let node = Node {
+            format: ptr::null(),
+            name: ptr::null(),
+            metadata: if held.metadata.is_empty() { ptr::null() } else { held.metadata.as_ptr() },
+            flags,
+            n_children: count as i64,
+            children: if count == 0 { ptr::null_mut() } else { held.pointers.as_mut_ptr() },
+            dictionary: if has_dictionary { first.wrapping_add(count) } else { ptr::null_mut() },
+            release: Some(release),
+            private_data: ptr::null_mut(),
+        };
+        let held = Box::into_raw(Box::new(held));
+        // SAFETY: `held` is live until the node is released. Both are C's `ArrowSchema`, and own it in the same way.
+        Ok(unsafe {
+            let (format, name) = ((*held).format.as_ptr(), (*held).name.as_ptr());
+            mem::transmute::<Node, FFI_ArrowSchema>(Node { format, name, private_data: held.cast(), ..node })
+        })
+    }
+}
+
+/// What one node points to.
+struct Held {
+    format: CString,
+    name: CString,
+    metadata: Vec<u8>,
+    /// A dictionary's values come last.
+    children: Vec<FFI_ArrowSchema>,
+    pointers: Vec<*mut FFI_ArrowSchema>,
+}
+
+unsafe extern "C" fn release(node: *mut Node) {
+    // SAFETY: the consumer calls this once, on a node from `into_schema`. Children that were not moved out are released as
+    // they drop.
+    unsafe {
+        (*node).release = None;
+        drop(Box::from_raw((*node).private_data.cast::<Held>()));
+    }
+}
+
+/// # Safety
+///
+/// `at` is null, or points to a count of pairs and then each key and value after its length.
+unsafe fn read_pairs(mut at: *const u8) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+    if at.is_null() {
+        return Ok(Vec::new());
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let number = |at: *const u8| {
+            unsigned(at.cast::<i32>().read_unaligned().into(), "a size in the schema's metadata")
+        };
+        let count = number(at)?;
+        at = at.add(4);
+        let mut text = || {
+            let text = slice::from_raw_parts(at.add(4), number(at)?);
+            at = at.add(4 + text.len());
+            Result::Ok(text.to_vec())
+        };
+        (0..count).map(|_| Ok((text()?, text()?))).collect()
+    }
+}
+
+/// With no pairs, there are no bytes.
+fn write_pairs(pairs: &[(Vec<u8>, Vec<u8>)]) -> Result<Vec<u8>> {
+    let number = |len| {
+        i32::try_from(len).map(i32::to_ne_bytes).map_err(|_| invalid("an item of metadata has over 2 GiB"))
+    };
+    let mut bytes = if pairs.is_empty() { Vec::new() } else { number(pairs.len())?.into() };
+    for text in pairs.iter().flat_map(|(key, value)| [key, value]) {
+        bytes.extend(number(text.len())?);
+        bytes.extend(text);
+    }
+    Ok(bytes)
+}

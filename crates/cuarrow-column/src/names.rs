@@ -1,0 +1,122 @@
+//! Finding columns by name, and matching a batch's columns to another schema's.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use cuarrow_memory::{Error, ErrorKind, Result};
+
+use crate::batch::{DeviceRecordBatch, assemble, check_nullable, in_column};
+use crate::layout::{child_fields, child_types};
+
+fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+/// Takes the positions of all the columns that have this name.
+fn only(name: &str, positions: &[usize]) -> Result<usize> {
+    match positions {
+        [only] => Ok(*only),
+        [] => Err(invalid(format!("there is no column {name:?}"))),
+        several => Err(invalid(format!("the name {name:?} is ambiguous: {} columns have it", several.len()))),
+    }
+}
+
+/// The position of the one column with this name.
+pub fn position_of(name: &str, schema: &Schema) -> Result<usize> {
+    let fields = schema.fields().iter().enumerate();
+    only(
+        name,
+        &fields.filter(|(_, field)| field.name() == name).map(|(position, _)| position).collect::<Vec<_>>(),
+    )
+}
+
+/// As [`position_of`] for many names, of which none may repeat.
+pub fn positions_of<'a>(names: impl IntoIterator<Item = &'a String>, schema: &Schema) -> Result<Vec<usize>> {
+    let mut positions = HashMap::<_, Vec<_>>::new();
+    for (position, field) in schema.fields().iter().enumerate() {
+        positions.entry(field.name()).or_default().push(position);
+    }
+    let mut is_taken = vec![false; schema.fields().len()];
+    let find = |name: &String| {
+        let position = only(name, positions.get(name).map_or(&[], Vec::as_slice))?;
+        match std::mem::replace(&mut is_taken[position], true) {
+            true => Err(invalid(format!("the column {name:?} is asked for twice"))),
+            false => Ok(position),
+        }
+    };
+    names.into_iter().map(find).collect()
+}
+
+/// A batch's columns under another schema, which has the same names and types in any order.
+///
+/// Names may repeat only if both have them in the same order.
+pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
+    let (own, wanted) = (batch.schema(), schema.fields());
+    if own.fields().len() != wanted.len() {
+        return Err(invalid(format!(
+            "it has {} columns, where {} are expected",
+            own.fields().len(),
+            wanted.len()
+        )));
+    }
+    let names = || wanted.iter().map(|field| field.name());
+    let positions = match own.fields().iter().map(|field| field.name()).eq(names()) {
+        true => (0..wanted.len()).collect(),
+        false => positions_of(names(), &own)?,
+    };
+    let take = |(field, position): (&Arc<Field>, usize)| {
+        let (found, column) = (own.field(position), &batch.columns()[position]);
+        check_same_type(field, found)
+            .and_then(|()| if found.is_nullable() { check_nullable(field, column) } else { Ok(()) })
+            .map(|()| column.clone())
+            .map_err(|error| in_column(field, error))
+    };
+    assemble(schema.clone(), wanted.iter().zip(positions).map(take).collect::<Result<_>>()?, batch.num_rows())
+}
+
+/// As [`with_schema`], for a caller that needs only the columns. A batch that has the schema's fields is not rebuilt.
+pub fn in_order_of<'a>(
+    batch: &'a DeviceRecordBatch,
+    schema: &SchemaRef,
+) -> Result<Cow<'a, DeviceRecordBatch>> {
+    let own = batch.schema();
+    let mut pairs = own.fields().iter().zip(schema.fields());
+    if Arc::ptr_eq(&own, schema)
+        || own.fields() == schema.fields() && pairs.all(|(a, b)| are_ordered_alike(a, b))
+    {
+        return Ok(Cow::Borrowed(batch));
+    }
+    with_schema(batch, schema).map(Cow::Owned)
+}
+
+/// Checks all that gives a column's values their meaning: its type, its extension type, and whether it is ordered.
+pub fn check_same_type(expected: &Field, found: &Field) -> Result<()> {
+    fn extension(field: &Field) -> Option<(&str, &str)> {
+        Some((field.extension_type_name()?, field.extension_type_metadata().unwrap_or_default()))
+    }
+    let describe = |field: &Field| match extension(field) {
+        Some((name, parameters)) => {
+            format!("the extension type {name:?} {parameters:?} of {}", field.data_type())
+        }
+        None => field.data_type().to_string(),
+    };
+    if expected.data_type() != found.data_type() || extension(expected) != extension(found) {
+        return Err(invalid(format!("it is {}, where {} is expected", describe(found), describe(expected))));
+    }
+    if !are_ordered_alike(expected, found) {
+        return Err(invalid("an ordered dictionary cannot be mixed with one that is not ordered".into()));
+    }
+    Ok(())
+}
+
+/// arrow-rs leaves this out when it compares fields. Their types are equal.
+fn are_ordered_alike(a: &Field, b: &Field) -> bool {
+    fn inside(a: &DataType, b: &DataType) -> bool {
+        child_fields(a).iter().zip(child_fields(b)).all(|(a, b)| a.dict_is_ordered() == b.dict_is_ordered())
+            && child_types(a).iter().zip(child_types(b)).all(|(a, b)| inside(a, b))
+    }
+    a.data_type().is_primitive()
+        || a.dict_is_ordered() == b.dict_is_ordered() && inside(a.data_type(), b.data_type())
+}

@@ -1,0 +1,103 @@
+//! Lists of ranges: of the rows that are wanted, and of the items or bytes that those rows use.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+/// Ranges to be laid end to end, in rising order. None is empty, and two may overlap.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Ranges(SmallVec<[Range<usize>; 1]>);
+
+impl Ranges {
+    /// Adds a range, as part of the last one if it starts where that ends.
+    pub(super) fn push(&mut self, range: Range<usize>) {
+        match self.0.last_mut() {
+            _ if range.is_empty() => {}
+            Some(last) if last.end == range.start => last.end = range.end,
+            _ => self.0.push(range),
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl ExactSizeIterator<Item = &Range<usize>> {
+        self.0.iter()
+    }
+
+    /// The one range, unless there are several.
+    pub(super) fn single(&self) -> Option<Range<usize>> {
+        (self.0.len() <= 1).then(|| self.span())
+    }
+
+    /// From the start of the first to the end of the last.
+    pub(super) fn span(&self) -> Range<usize> {
+        self.0.first().map_or(0, |first| first.start)..self.0.last().map_or(0, |last| last.end)
+    }
+
+    pub(super) fn total(&self) -> usize {
+        self.iter().map(Range::len).sum()
+    }
+
+    pub(super) fn shifted(&self, by: usize) -> Self {
+        self.iter().map(|range| range.start + by..range.end + by).collect()
+    }
+
+    pub(super) fn scaled(&self, by: usize) -> Self {
+        self.iter().map(|range| range.start * by..range.end * by).collect()
+    }
+}
+
+impl From<Range<usize>> for Ranges {
+    fn from(range: Range<usize>) -> Self {
+        [range].into_iter().collect()
+    }
+}
+
+impl FromIterator<Range<usize>> for Ranges {
+    fn from_iter<I: IntoIterator<Item = Range<usize>>>(all: I) -> Self {
+        let mut ranges = Self::default();
+        all.into_iter().for_each(|range| ranges.push(range));
+        ranges
+    }
+}
+
+/// The ranges that some rows point at, in any order.
+#[derive(Clone, Default)]
+pub(super) struct Uses(Ranges);
+
+impl Uses {
+    pub(super) fn add(&mut self, range: Range<usize>) {
+        self.0.push(range);
+    }
+
+    /// What to keep, with each item once. Unless `is_exact`, gaps that add up to an eighth or less are kept too.
+    pub(super) fn finish(self, is_exact: bool) -> Kept {
+        let mut all = self.0.0;
+        let first = all.iter().map(|range| range.start).min().unwrap_or(0);
+        let span = first..all.iter().map(|range| range.end).max().unwrap_or(0);
+        let total = all.iter().map(Range::len).fold(0, usize::saturating_add);
+        if !is_exact && total >= span.len() - span.len() / 8 {
+            return Kept { ranges: span.into(), places: vec![0] };
+        }
+        all.sort_unstable_by_key(|range| range.start);
+        let mut ranges = Ranges::default();
+        for range in all {
+            ranges.push(range.start.max(ranges.span().end)..range.end);
+        }
+        let places =
+            ranges.iter().scan(0, |end, range| Some(std::mem::replace(end, *end + range.len()))).collect();
+        Kept { ranges, places }
+    }
+}
+
+/// Ranges that do not overlap, and where each starts once they are laid end to end.
+pub(super) struct Kept {
+    pub(super) ranges: Ranges,
+    places: Vec<usize>,
+}
+
+impl Kept {
+    /// The new position of an item that is kept.
+    pub(super) fn place(&self, item: usize) -> usize {
+        let index = self.ranges.0.partition_point(|range| range.end <= item);
+        self.places[index] + item - self.ranges.0[index].start
+    }
+}

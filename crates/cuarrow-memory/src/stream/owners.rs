@@ -1,0 +1,41 @@
+//! Dropping the owners of other libraries' memory, whose destructors may run any code.
+
+use std::cell::RefCell;
+
+use super::{Event, drop_after};
+
+type Owner = Box<dyn Send + Sync>;
+
+thread_local!(static DEFERRED: RefCell<Option<Vec<Owner>>> = const { RefCell::new(None) });
+
+/// Runs `work`. The owners of foreign memory that it lets go are dropped after it has returned, and so after any lock that
+/// it takes has been released.
+pub fn deferring_drops<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Vec<Owner>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            let owners = DEFERRED.replace(self.0.take());
+            owners.into_iter().flatten().map(Deferrable).for_each(drop);
+        }
+    }
+    let _restore = Restore(DEFERRED.replace(Some(Vec::new())));
+    work()
+}
+
+/// Drops an owner once the events have completed.
+pub(crate) fn drop_owner(events: impl IntoIterator<Item = Event>, owner: Owner) {
+    drop_after(events, Deferrable(owner));
+}
+
+struct Deferrable(Owner);
+
+impl Drop for Deferrable {
+    fn drop(&mut self) {
+        // On a thread that is exiting, nothing is deferred.
+        _ = DEFERRED.try_with(|deferred| {
+            if let Some(owners) = &mut *deferred.borrow_mut() {
+                owners.push(std::mem::replace(&mut self.0, Box::new(())));
+            }
+        });
+    }
+}

@@ -1,0 +1,140 @@
+//! Reading another library's stream of arrays.
+
+use std::sync::Arc;
+
+use cuarrow::arrow::array::{ArrayRef, new_empty_array};
+use cuarrow::arrow::datatypes::FieldRef;
+use cuarrow::column::__private::{AnyStream, ArrowArrayStream, Uploader};
+use cuarrow::column::DeviceArray;
+use cuarrow::column::ffi::ArrowDeviceArrayStream;
+use cuarrow::{Error, ErrorKind, Result};
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::capsules::{inside, land};
+use crate::closable::Closable;
+use crate::device::ExecContext;
+use crate::error::{Raises, invalid};
+use crate::interpreter::parking_at_exit;
+use crate::place::{context, place};
+use crate::resources::Resource;
+use crate::waiting::{detached, settle};
+
+/// An array that has been taken from the stream.
+enum Chunk {
+    Host(ArrayRef),
+    Device(DeviceArray),
+}
+
+struct Reader {
+    stream: Box<dyn AnyStream>,
+    field: FieldRef,
+    uploader: Uploader,
+    /// A chunk that could not be copied, perhaps for lack of memory. It comes next.
+    unread: Option<Chunk>,
+    /// Only a timeout can be tried again. After any other error of the stream's, a clean end would hide what is missing.
+    failure: Option<Error>,
+}
+
+impl Reader {
+    fn next(&mut self, ctx: Option<&ExecContext>) -> Result<Option<Chunk>> {
+        let mut read = || {
+            let Some(array) = parking_at_exit(|| self.stream.next_array())? else { return Ok(None) };
+            // SAFETY: it has its stream's type, and Arrow's arrays are immutable.
+            Ok(Some(unsafe {
+                match array.device()?.cuda_ordinal() {
+                    None => Chunk::Host(self.uploader.read(array, self.field.data_type())?),
+                    Some(_) => Chunk::Device(land(array, self.field.clone(), ctx, None)?.array),
+                }
+            }))
+        };
+        match (self.unread.take(), self.failure.clone()) {
+            (None, None) => read().inspect_err(|error: &Error| {
+                self.failure = Some(error.clone()).filter(|error| error.kind() != ErrorKind::TimedOut);
+            }),
+            (None, Some(failure)) => Err(failure),
+            (unread, _) => Ok(unread),
+        }
+    }
+
+    /// CPU memory is uploaded. Device memory stays where it is, unless there is an `out`.
+    fn land(&mut self, chunk: Chunk, ctx: Option<&ExecContext>, out: Option<&Resource>) -> Result<Array> {
+        let landed = match &chunk {
+            Chunk::Host(array) => place(None, ctx, out).and_then(|(ctx, out)| {
+                settle(ctx.stream()).and_then(|()| self.uploader.upload(array, &ctx, &out))
+            }),
+            Chunk::Device(array) if out.is_none() => Ok(array.clone()),
+            Chunk::Device(array) => {
+                place(array.device(), ctx, out).and_then(|(ctx, out)| array.ensure_on(&ctx, &out))
+            }
+        };
+        landed.map(|array| Array::new(array, &self.field)).inspect_err(|_| self.unread = Some(chunk))
+    }
+}
+
+/// The arrays of another library's stream.
+#[pyclass(module = "cuarrow._native", frozen)]
+pub struct ArrayStream(Closable<Reader>);
+
+#[pymethods]
+impl ArrayStream {
+    #[new]
+    fn new(capsule: &Bound<'_, PyAny>) -> Raises<Self> {
+        // SAFETY: a capsule of either name holds that struct, for its consumer to move out.
+        let mut stream: Box<dyn AnyStream> = unsafe {
+            match (inside(capsule, c"arrow_device_array_stream"), inside(capsule, c"arrow_array_stream")) {
+                (Some(raw), _) => Box::new(ArrowDeviceArrayStream::from_raw(raw)),
+                (_, Some(raw)) => Box::new(ArrowArrayStream::from_raw(raw)),
+                _ => return Err(invalid("it gave no capsule of a stream").into()),
+            }
+        };
+        let field = Arc::new(detached(capsule.py(), || stream.field())?);
+        let reader = Reader { stream, field, uploader: Uploader::default(), unread: None, failure: None };
+        Ok(Self(Closable::new(reader, "stream")))
+    }
+
+    /// Each call must have the same `out`.
+    fn read(
+        &self,
+        py: Python<'_>,
+        ctx: Option<&ExecContext>,
+        out: Option<&Resource>,
+    ) -> Raises<Option<Array>> {
+        self.0.with(py, |reader| match reader.next(ctx)? {
+            Some(chunk) => reader.land(chunk, ctx, out).map(Some),
+            None => {
+                reader.uploader = Uploader::default();
+                Ok(None)
+            }
+        })
+    }
+
+    /// One array on `out`, or several to be concatenated, of which those that are uploaded are temporaries. This closes the
+    /// stream.
+    fn read_all(
+        &self,
+        py: Python<'_>,
+        ctx: Option<&ExecContext>,
+        out: Option<&Resource>,
+    ) -> Raises<Vec<Array>> {
+        let mut reader = self.0.take(py, None)?;
+        detached(py, move || {
+            let Some(first) = reader.next(ctx)? else {
+                return Ok(vec![reader.land(
+                    Chunk::Host(new_empty_array(reader.field.data_type())),
+                    ctx,
+                    out,
+                )?]);
+            };
+            let Some(second) = reader.next(ctx)? else { return Ok(vec![reader.land(first, ctx, out)?]) };
+            let temp = matches!(first, Chunk::Host(_)).then(|| context(None, ctx, out)).transpose()?;
+            let temp = temp.map(|ctx| Resource(ctx.temp().clone()));
+            let mut arrays =
+                vec![reader.land(first, ctx, temp.as_ref())?, reader.land(second, ctx, temp.as_ref())?];
+            while let Some(chunk) = reader.next(ctx)? {
+                arrays.push(reader.land(chunk, ctx, temp.as_ref())?);
+            }
+            Ok(arrays)
+        })
+    }
+}
