@@ -26,11 +26,6 @@ Result<Batch> to_arrow(const Batch& batch, int64_t offset, int64_t length) {
   ArrowDeviceArray on_card;
   ARROW_RETURN_NOT_OK(ExportRecordBatch(*batch->Slice(offset, length), &on_host, &schema));
   ARROW_RETURN_NOT_OK(check(cuarrow_upload(&schema, &on_host, ctx, pool, &on_card)));
-  // Its import reads the last offset of strings without waiting.
-  if (on_card.sync_event) {
-    ARROW_ASSIGN_OR_RAISE(auto written, card->WrapDeviceSyncEvent(on_card.sync_event, [](void*) {}));
-    ARROW_RETURN_NOT_OK(written->Wait());
-  }
   ARROW_ASSIGN_OR_RAISE(auto imported, ImportDeviceRecordBatch(&on_card, &schema));
   return imported->CopyTo(default_cpu_memory_manager());
 }

@@ -6,9 +6,9 @@
 // - A schema is only borrowed. A batch is a struct array. Arrays must have the type that their schema gives, and their
 //   buffers must not change until they are released, which may happen on a background thread.
 // - A call that moves an array, or frees an object, does so even when it fails.
-// - An array that a call returns is ready for work on the context's stream, and on others after its `sync_event`, if that
-//   is not null. It may be released while that stream still has work on it; other streams must have finished. On the
-//   host device it is in CPU memory, and ready.
+// - An array that a call returns has been validated, and is ready for any stream. If the context is on a stream of yours, it
+//   is ready for that one, and for others after its `sync_event`, if that is not null. It may be released while the
+//   context's stream still has work on it; other streams must have finished. On the host device it is in CPU memory.
 // - Objects can be freed in any order, and freeing null does nothing. Threads may share what is passed as const.
 // - A negative timeout is no limit.
 

@@ -6,7 +6,7 @@ use std::ptr;
 
 use cuarrow::Result;
 use cuarrow::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use cuarrow::column::__private::{WritableArray, import_to_host};
+use cuarrow::column::__private::{WritableArray, as_struct, import_to_host};
 use cuarrow::column::ffi::ArrowDeviceArray;
 use cuarrow::compute::__private::validate_for_export;
 use cuarrow::prelude::*;
@@ -17,11 +17,12 @@ use crate::resources::CuarrowResource;
 use crate::status::{CuarrowStatus, attempt, free};
 
 /// A column that you fill by address.
-pub struct CuarrowWritableArray(WritableArray, ExecContext);
+pub struct CuarrowWritableArray(WritableArray, CuarrowContext);
 
-fn export(array: &DeviceArray, ctx: &ExecContext) -> Result<ArrowDeviceArray> {
-    validate_for_export(array, ctx)?;
-    ArrowDeviceArray::from_array(array, Some(ctx.stream()), ctx)
+fn export(array: &DeviceArray, ctx: &CuarrowContext) -> Result<ArrowDeviceArray> {
+    validate_for_export(array, &ctx.0)?;
+    let exported = ArrowDeviceArray::from_array(array, Some(ctx.0.stream()), &ctx.0)?;
+    ctx.wait_unless_on_callers_stream().map(|()| exported)
 }
 
 /// Validates an array or a batch in CPU memory, and copies it to `out`. Moves `array`.
@@ -35,11 +36,11 @@ pub unsafe extern "C" fn cuarrow_upload(
 ) -> CuarrowStatus {
     attempt(|| {
         let array = mem::replace(given(array, "array")?, FFI_ArrowArray::empty());
-        let (field, ctx, out) = (field(schema)?, &given(ctx, "ctx")?.0, given(out, "out")?.resource());
+        let (field, ctx, out) = (field(schema)?, given(ctx, "ctx")?, given(out, "out")?.resource());
         write(result, || {
             // SAFETY: the caller passes an array of this type.
             let array = unsafe { import_to_host(array.into(), field.data_type()) }?;
-            export(&DeviceArray::from_host(&array, ctx, out)?, ctx)
+            export(&DeviceArray::from_host(&array, &ctx.0, out)?, ctx)
         })
     })
 }
@@ -74,9 +75,9 @@ pub unsafe extern "C" fn cuarrow_array_clone(
 ) -> CuarrowStatus {
     attempt(|| {
         let place = given(array, "array")?;
-        let (array, field, ctx) = (take(Some(place)), field(schema)?, &given(ctx, "ctx")?.0);
+        let (array, field, ctx) = (take(Some(place)), field(schema)?, given(ctx, "ctx")?);
         // SAFETY: the caller passes an array of this type.
-        let array = unsafe { array.into_array(field.data_type(), ctx) }?;
+        let array = unsafe { array.into_array(field.data_type(), &ctx.0) }?;
         let first = export(&array, ctx)?;
         write(result, || export(&array, ctx)).map(|()| *place = first)
     })
@@ -92,10 +93,10 @@ pub unsafe extern "C" fn cuarrow_validate(
 ) -> CuarrowStatus {
     attempt(|| {
         let place = given(array, "array")?;
-        let (array, field, ctx) = (take(Some(place)), field(schema)?, &given(ctx, "ctx")?.0);
+        let (array, field, ctx) = (take(Some(place)), field(schema)?, given(ctx, "ctx")?);
         // SAFETY: the caller passes an array of this type.
-        let array = unsafe { array.into_array(field.data_type(), ctx) }?;
-        compute::validate(&array, ctx)?;
+        let array = unsafe { array.into_array(field.data_type(), &ctx.0) }?;
+        compute::validate(&array, &ctx.0)?;
         export(&array, ctx).map(|equal| *place = equal)
     })
 }
@@ -112,7 +113,7 @@ pub unsafe extern "C" fn cuarrow_batch_from_columns(
     attempt(|| {
         // SAFETY: the caller passes so many.
         let (columns, schema, ctx) =
-            (unsafe { take_all(columns, count) }?, batch_schema(schema)?, &given(ctx, "ctx")?.0);
+            (unsafe { take_all(columns, count) }?, batch_schema(schema)?, given(ctx, "ctx")?);
         if count != schema.fields().len() {
             return Err(crate::arguments::invalid(format!(
                 "the schema has {} fields, not {count}",
@@ -123,10 +124,10 @@ pub unsafe extern "C" fn cuarrow_batch_from_columns(
         let columns = columns
             .into_iter()
             .zip(schema.fields())
-            .map(|(column, field)| unsafe { column.into_array(field.data_type(), ctx) });
+            .map(|(column, field)| unsafe { column.into_array(field.data_type(), &ctx.0) });
         let batch = DeviceRecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?;
-        validate_for_export(&batch, ctx)?;
-        write(result, || ArrowDeviceArray::from_batch(&batch, Some(ctx.stream()), ctx))
+        validate_for_export(&batch, &ctx.0)?;
+        write(result, || export(&as_struct(&batch)?, ctx))
     })
 }
 
@@ -140,11 +141,11 @@ pub extern "C" fn cuarrow_writable_array_new(
     result: Option<&mut MaybeUninit<Box<CuarrowWritableArray>>>,
 ) -> CuarrowStatus {
     attempt(|| {
-        let (field, ctx, out) = (field(schema)?, &given(ctx, "ctx")?.0, given(out, "out")?.resource());
+        let (field, ctx, out) = (field(schema)?, given(ctx, "ctx")?, given(out, "out")?.resource());
         write(result, || {
-            let array = WritableArray::new(field.data_type().clone(), length, ctx, out)?;
-            if ctx.stream().as_raw().is_none() {
-                ctx.synchronize()?;
+            let array = WritableArray::new(field.data_type().clone(), length, &ctx.0, out)?;
+            if ctx.0.stream().as_raw().is_none() {
+                ctx.0.synchronize()?;
             }
             Ok(CuarrowWritableArray(array, ctx.clone()).into())
         })

@@ -95,7 +95,8 @@ pub unsafe extern "C" fn cuarrow_handle_open(
     result: Option<&mut MaybeUninit<ArrowDeviceArrayStream>>,
 ) -> CuarrowStatus {
     attempt(|| {
-        let (ctx, out) = (&given(ctx, "ctx")?.0, given(out, "out")?.resource());
+        let own = given(ctx, "ctx")?.clone();
+        let (ctx, out) = (&own.0.clone(), given(out, "out")?.resource());
         let schema = schema.map(|schema| batch_schema(Some(schema))).transpose()?;
         // SAFETY: the caller passes so many bytes, and vouches for the exporter.
         let region =
@@ -104,6 +105,8 @@ pub unsafe extern "C" fn cuarrow_handle_open(
             .into_iter()
             .fold(IpcReader::builder(), |builder, schema| builder.schema(schema))
             .read_buffer(region, ctx, out)?;
-        write(result, || Ok(export_stream(reader.schema(), reader, Some(ctx.stream()), ctx)))
+        let schema = reader.schema();
+        let batches = reader.map(move |batch| own.wait_unless_on_callers_stream().and(batch));
+        write(result, || Ok(export_stream(schema, batches, Some(ctx.stream()), ctx)))
     })
 }
