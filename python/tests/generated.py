@@ -13,7 +13,7 @@ NUMBERS = [*INTEGERS, pa.float32(), pa.float64()]
 DECIMALS = [pa.decimal128(5, 2), pa.decimal128(38, 6), pa.decimal256(50, 0)]
 TIMES = [pa.date32(), pa.time64("us"), pa.timestamp("ns"), pa.timestamp("s", "+05:30"), pa.duration("ms")]
 BYTES = [pa.string(), pa.large_string(), pa.binary(), pa.binary(3)]
-CATEGORIES = [pa.dictionary(pa.int8(), pa.string()), pa.dictionary(pa.uint32(), pa.int64())]
+CATEGORIES = [pa.dictionary(pa.int8(), pa.string()), pa.dictionary(pa.int32(), pa.int64())]
 FLAT = [pa.bool_(), *NUMBERS, *DECIMALS, *TIMES, *BYTES, *CATEGORIES]
 WORDS = ["", "a", "A", "ab", "é", "日本", "a\0", "more than twelve bytes", "more than twelve bytes!"]
 

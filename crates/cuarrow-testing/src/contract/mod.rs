@@ -9,7 +9,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use cuarrow_memory::__private::{Audit, Mutex};
-use cuarrow_memory::{Device, ErrorKind, ExecContext, Pool, Resource, Result, Statistics, Tracking};
+use cuarrow_memory::{Device, Direct, ErrorKind, ExecContext, Pool, Resource, Result, Statistics, Tracking};
 pub use holds::HoldsBuffers;
 pub use report::{ContractReport, Violation};
 
@@ -20,7 +20,7 @@ use self::witness::{Entry, Journal, Source, Witness};
 /// 1. Every temporary has been deallocated, in stream order, when it returns.
 /// 2. Every allocation taken from `out` is held by the result.
 /// 3. Every buffer of the result lies on `out`, or existed before the call.
-/// 4. The calling thread made no buffer on any other resource, the device's staging pool aside. Raw calls of
+/// 4. The calling thread made no buffer on any other resource, staging pools aside. Raw calls of
 ///    [`Resource::allocate`] on other resources are not seen.
 /// 5. With each allocation failing in turn, the call reports `OutOfMemory` or succeeds, and leaks nothing.
 ///
@@ -101,7 +101,9 @@ struct Run {
 
 impl Run {
     fn new(base: &ExecContext, request_to_fail: Option<usize>) -> Result<Self> {
-        let staging = Some(base.staging().clone());
+        // Checking a column of the host device on its way to a GPU takes the host's staging.
+        let host = ExecContext::builder(&Device::host()).temp(&Direct::new(&Device::host())).build()?;
+        let staging = vec![base.staging().clone(), host.staging().clone()];
         let journal = Arc::new(Mutex::new(Journal { request_to_fail, staging, ..Journal::default() }));
         let witness = |source, upstream: &Resource| {
             Resource::new(Witness { source, upstream: upstream.clone(), journal: journal.clone() })

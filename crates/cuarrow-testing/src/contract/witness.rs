@@ -38,8 +38,8 @@ pub(super) struct Journal {
     pub(super) live: BTreeMap<usize, usize>,
     pub(super) requests: usize,
     pub(super) request_to_fail: Option<usize>,
-    /// The device's own staging pool, which anyone may use.
-    pub(super) staging: Option<Resource>,
+    /// The staging pools, which anyone may use.
+    pub(super) staging: Vec<Resource>,
     pub(super) failed: Option<Entry>,
 }
 
@@ -60,7 +60,7 @@ impl Journal {
     /// Notes a buffer that the calling thread has made, if it is on none of the given resources.
     pub(super) fn observe(&mut self, allocation: &Allocation, resource: &Resource) {
         let (address, size) = (allocation.address(), allocation.size());
-        if self.containing(address, size).is_none() && self.staging.as_ref() != Some(resource) {
+        if self.containing(address, size).is_none() && !self.staging.contains(resource) {
             self.entries.push(Entry::new(&Source::Other(format!("{resource:?}")), address, size));
         }
     }
