@@ -37,11 +37,6 @@ impl DeviceRecordBatch {
     /// Makes a batch of columns that match the schema, have one length and are on one device.
     pub fn try_new(schema: SchemaRef, columns: Vec<DeviceArray>) -> Result<Self> {
         let num_rows = columns.first().map_or(0, DeviceArray::len);
-        Self::try_new_with_rows(schema, columns, num_rows)
-    }
-
-    /// As [`try_new`](Self::try_new), for a batch that may have rows but no columns.
-    pub fn try_new_with_rows(schema: SchemaRef, columns: Vec<DeviceArray>, num_rows: usize) -> Result<Self> {
         let batch = assemble(schema, columns, num_rows)?;
         for (field, column) in batch.schema.fields().iter().zip(&batch.columns) {
             check_nullable(field, column).map_err(|error| in_column(field, error))?;
@@ -161,7 +156,7 @@ impl DeviceRecordBatch {
     }
 }
 
-/// As [`DeviceRecordBatch::try_new_with_rows`], for columns that came with their schema. Other libraries let a column that
+/// As [`DeviceRecordBatch::try_new`], for columns that came with their schema. Other libraries let a column that
 /// is not nullable have nulls, so this does too.
 pub fn assemble(
     schema: SchemaRef,

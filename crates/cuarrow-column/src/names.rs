@@ -32,7 +32,7 @@ pub fn position_of(name: &str, schema: &Schema) -> Result<usize> {
     )
 }
 
-/// As [`position_of`] for many names, of which none may repeat.
+/// The position of the one column with each name. No name may be asked for twice.
 pub fn positions_of<'a>(names: impl IntoIterator<Item = &'a String>, schema: &Schema) -> Result<Vec<usize>> {
     let mut positions = HashMap::<_, Vec<_>>::new();
     for (position, field) in schema.fields().iter().enumerate() {

@@ -44,7 +44,7 @@ pub use columns::Columns;
 pub use concat::concat;
 pub use elementwise::Elementwise;
 pub use expression::{Expr, Literal, col, evaluate, if_else, lit};
-pub use kernel::{HEADER, Kernel};
+pub use kernel::Kernel;
 pub use launch::{Argument, Launch};
 pub use null_count::{count, null_count};
 pub use order::{hash_partition, sort_indices};

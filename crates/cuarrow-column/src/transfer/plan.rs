@@ -30,6 +30,9 @@ pub(crate) enum Purpose {
     ExactCopy,
 }
 
+/// Dictionaries, each with what it became.
+type Moved<S, Made> = Vec<(S, Made)>;
+
 /// What a plan is made for. `Made` is the kind of array that its nodes will become.
 pub(super) struct Terms<'a, S, Made> {
     pub(super) purpose: Purpose,
@@ -100,7 +103,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
     pub(super) fn assemble(
         &self,
         mut make: impl FnMut(usize, &Node<'a, Made>, Vec<Made>) -> Result<Made>,
-    ) -> Result<(Vec<Made>, Vec<(S, Made)>), Failure> {
+    ) -> Result<(Vec<Made>, Moved<S, Made>), Failure> {
         let mut made: Vec<Made> = Vec::with_capacity(self.nodes.len());
         for (index, node) in self.nodes.iter().enumerate() {
             let children = node.children.iter().map(|&child| made[child].clone()).collect();
