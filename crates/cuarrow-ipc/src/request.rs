@@ -177,9 +177,10 @@ impl Request {
         match (self.copies_everything, self.may_copy) {
             (false, false) => Ok(Copying::Forbidden),
             (false, true) => Ok(Copying::Unshareable(out.clone())),
-            (true, true) => Ok(Copying::Everything(
-                Relocation::new(Keep::Nothing, ctx, &PrivateMemory::in_place_of(out)?).into(),
-            )),
+            (true, true) => PrivateMemory::in_place_of(out).map(|memory| Copying::Everything {
+                copies: Relocation::new(Keep::Nothing, ctx, &memory.resource()).into(),
+                _memory: memory,
+            }),
             (true, false) => Err(Error::new(
                 ErrorKind::InvalidArgument,
                 "copies are forbidden, but the receiver is another user, who gets copies unless `share_memory` is set",

@@ -12,6 +12,7 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::__private::check_same_device;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
+use crate::private_memory::PrivateMemory;
 use crate::protocol::{LONGEST_REQUEST, LONGEST_SENDER_FRAME, Message, Outgoing, Role, Sending};
 use crate::transport::{Deadline, Link};
 
@@ -35,7 +36,10 @@ pub(crate) enum Copying {
     /// Those that cannot be mapped, to this resource.
     Unshareable(Resource),
     /// All, for a receiver of another user. A dictionary that consecutive batches have is copied once.
-    Everything(Box<Relocation>),
+    Everything {
+        copies: Box<Relocation>,
+        _memory: PrivateMemory,
+    },
 }
 
 /// What [`Sender::send`] did with a batch's buffers. A slice that is not copied counts the whole of the buffers that it uses.
@@ -87,7 +91,7 @@ impl Sender {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let deadline = Deadline::after(self.timeout);
-        let shared = if let Copying::Everything(_) = self.copying { None } else { Outgoing::of(batch) };
+        let shared = if let Copying::Everything { .. } = self.copying { None } else { Outgoing::of(batch) };
         let (mut outgoing, bytes_copied) =
             shared.map_or_else(|| self.copy(batch, deadline), |outgoing| Ok((outgoing, 0)))?;
         outgoing.set_metadata(metadata);
@@ -143,7 +147,7 @@ impl Sender {
 
     fn copy(&mut self, batch: &DeviceRecordBatch, deadline: Deadline) -> Result<(Outgoing, usize)> {
         let copies = match &mut self.copying {
-            Copying::Everything(copies) => &mut **copies,
+            Copying::Everything { copies, .. } => &mut **copies,
             Copying::Unshareable(out) => &mut Relocation::new(Keep::Shareable, &self.ctx, out),
             Copying::Forbidden => {
                 let is_shareable =

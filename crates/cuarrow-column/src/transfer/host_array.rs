@@ -15,9 +15,15 @@ pub(super) fn validated(
     data_type: &DataType,
     len: usize,
     validity: Option<Buffer>,
-    buffers: Vec<Buffer>,
+    mut buffers: Vec<Buffer>,
     children: Vec<ArrayData>,
 ) -> Result<ArrayData> {
+    // The last byte of booleans may have the values of other rows, which must not reach a file.
+    if data_type == &DataType::Boolean && buffers[0].get(len / 8).is_some_and(|last| last >> (len % 8) != 0) {
+        let mut bits = buffers[0].to_vec();
+        bits[len / 8] &= (1 << (len % 8)) - 1;
+        buffers[0] = bits.into();
+    }
     let builder = ArrayData::builder(data_type.clone()).len(len).null_bit_buffer(validity);
     let builder = builder.buffers(buffers).child_data(children).align_buffers(true);
     // SAFETY: the data is validated before it is used as an array, in all but nullability, on which no read depends.

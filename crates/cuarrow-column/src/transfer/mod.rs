@@ -5,6 +5,7 @@
 
 mod copy;
 mod flat;
+mod hidden;
 mod host_array;
 mod plan;
 mod ranges;

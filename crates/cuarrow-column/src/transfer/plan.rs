@@ -10,7 +10,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::ranges::Ranges;
 use super::source::{Bytes, Source};
-use super::{Failure, Landing, rebase};
+use super::{Failure, Landing, hidden, rebase};
 use crate::layout::Layout;
 
 /// How many dictionaries with one fingerprint a new one is compared with.
@@ -26,7 +26,7 @@ pub(crate) enum Purpose {
     Download,
     /// A copy on the device, for which as little as possible passes through the host.
     Copy,
-    /// As `Copy`, with no value and no bit of any other row.
+    /// As `Copy`, with no value and no bit of any other row, and with nothing under a null.
     ExactCopy,
 }
 
@@ -92,7 +92,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
             terms,
         };
         for (index, array) in arrays.iter().enumerate() {
-            let root = plan.add(array, &(0..array.len()).into()).map_err(Failure::in_array(index))?;
+            let root = plan.add(array, &(0..array.len()).into(), None).map_err(Failure::in_array(index))?;
             plan.roots.push(root);
         }
         Ok(plan)
@@ -118,14 +118,21 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         Ok((roots.collect(), dictionaries))
     }
 
-    /// Adds rows of `array`, which are within its length.
-    fn add(&mut self, array: &'a S, rows: &Ranges) -> Result<usize> {
+    /// Adds rows of `array`, which are within its length. In an exact copy, `shown` says which of them have a parent that is
+    /// not null, unless all have.
+    fn add(&mut self, array: &'a S, rows: &Ranges, mut shown: Option<BooleanBuffer>) -> Result<usize> {
         if let Some(ready) = rows.single().and_then(|rows| (self.terms.stays)(array, &rows)) {
             return Ok(self.push_ready(array, ready));
         }
         let validity =
             array.validity().map(|(bits, first)| self.bits(bits, &rows.shifted(first))).transpose()?;
-        let contents = self.contents(array, &rows.shifted(array.offset()), validity.as_ref())?;
+        if let (Purpose::ExactCopy, Some(bits)) = (self.terms.purpose, &validity) {
+            let valid = BooleanBuffer::new(bits.read(self.terms.landing)?, 0, rows.total());
+            shown = Some(shown.map_or(valid.clone(), |shown| &shown & &valid));
+        }
+        let shown = shown.filter(|shown| shown.count_set_bits() < shown.len());
+        let contents =
+            self.contents(array, &rows.shifted(array.offset()), validity.as_ref(), shown.as_ref())?;
         let node = self.push(array.data_type(), rows.total(), validity, contents);
         self.nodes[node].null_count = array.null_count().filter(|_| rows.single() == Some(0..array.len()));
         Ok(node)
@@ -155,29 +162,51 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         node
     }
 
-    /// `rows` include the array's offset. `validity` is theirs.
+    /// `rows` include the array's offset. `validity` is theirs. Those that are not `shown` become zero or empty.
     fn contents(
         &mut self,
         array: &'a S,
         rows: &Ranges,
         validity: Option<&Piece<S::Bytes>>,
+        shown: Option<&BooleanBuffer>,
     ) -> Result<Contents<S::Bytes>> {
         use Piece::Rewritten;
         let (buffers, children, landing) = (array.buffers(), array.children(), self.terms.landing);
         let is_exact = matches!(self.terms.purpose, Purpose::Download | Purpose::ExactCopy);
-        let elements = |index: usize, width| pick(&buffers[index], &rows.scaled(width), landing);
+        let hides = self.terms.purpose == Purpose::ExactCopy;
         let read = |index: usize, width| buffers[index].read_ranges(&rows.scaled(width), landing);
-        let valid = || {
-            let bits = validity.map(|bits| bits.read(landing)).transpose()?;
-            Result::Ok(bits.map(|bits| BooleanBuffer::new(bits, 0, rows.total())))
+        let values = |width| match shown {
+            Some(shown) => Ok(Rewritten(hidden::zeroed(&read(0, width)?, width, shown))),
+            None => pick(&buffers[0], &rows.scaled(width), landing),
+        };
+        let as_bits = |bits: &Piece<_>| Result::Ok(BooleanBuffer::new(bits.read(landing)?, 0, rows.total()));
+        let valid = || shown.cloned().map(Ok).or_else(|| validity.map(as_bits)).transpose();
+        let offsets = |plan: &Self, width, limit, target| match shown {
+            Some(shown) => {
+                let (offsets, used) =
+                    plan.offsets(&buffers[0], &hidden::shown_rows(rows, shown), width, limit, target)?;
+                Ok((Rewritten(hidden::with_empty_rows(&offsets.read(landing)?, width, shown)), used))
+            }
+            None => plan.offsets(&buffers[0], rows, width, limit, target),
+        };
+        let id_of = |child: usize| match array.data_type() {
+            DataType::Union(fields, _) => fields.iter().nth(child).map_or(0, |(id, _)| id),
+            _ => 0,
         };
         Ok(match Layout::of(array.data_type())? {
             Layout::Null => (smallvec![], vec![]),
-            Layout::Bits => (smallvec![self.bits(&buffers[0], rows)?], vec![]),
-            Layout::Fixed(element) => (smallvec![elements(0, element.width)?], vec![]),
+            Layout::Bits => match (self.bits(&buffers[0], rows)?, shown) {
+                (bits, Some(shown)) => (
+                    smallvec![Rewritten(
+                        as_bits(&bits)?.iter().zip(shown).map(|(bit, is_shown)| bit && is_shown).collect()
+                    )],
+                    vec![],
+                ),
+                (bits, None) => (smallvec![bits], vec![]),
+            },
+            Layout::Fixed(element) => (smallvec![values(element.width)?], vec![]),
             Layout::Bytes(width) => {
-                let (offsets, bytes) =
-                    self.offsets(&buffers[0], rows, width, buffers[1].size(), "byte data buffer")?;
+                let (offsets, bytes) = offsets(self, width, buffers[1].size(), "byte data buffer")?;
                 (smallvec![offsets, pick(&buffers[1], &bytes, landing)?], vec![])
             }
             Layout::Views => {
@@ -187,45 +216,74 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
                 ([Ok(Rewritten(views))].into_iter().chain(data).collect::<Result<_>>()?, vec![])
             }
             Layout::List(width) => {
-                let (offsets, items) =
-                    self.offsets(&buffers[0], rows, width, children[0].len(), "row child")?;
-                (smallvec![offsets], vec![self.add(&children[0], &items)?])
+                let (offsets, items) = offsets(self, width, children[0].len(), "row child")?;
+                (smallvec![offsets], vec![self.add(&children[0], &items, None)?])
             }
             Layout::ListView(width) => {
                 let lists = [read(0, width)?, read(1, width)?];
                 let (lists, items) =
                     rebase::list_views(&lists, valid()?, width, children[0].len(), is_exact)?;
-                (lists.map(Rewritten).into(), vec![self.add(&children[0], &items)?])
+                (lists.map(Rewritten).into(), vec![self.add(&children[0], &items, None)?])
             }
-            Layout::Grouped(each) => (smallvec![], self.add_each(children, |_| rows.scaled(each))?),
-            Layout::SparseUnion => (smallvec![elements(0, 1)?], self.add_each(children, |_| rows.clone())?),
+            Layout::Grouped(each) => {
+                // Items that take no memory have nothing to hide, and may be numberless.
+                let items = |child| {
+                    shown
+                        .filter(|_| each == 1 || has_a_bit_a_row(&children[child]))
+                        .map(|shown| hidden::shown_items(shown, each))
+                };
+                (smallvec![], self.add_each(children, |child| (rows.scaled(each), items(child)))?)
+            }
+            Layout::SparseUnion => {
+                let ids = hides.then(|| read(0, 1)).transpose()?;
+                let members = |child| {
+                    Some(hidden::shown_members((ids.as_ref()?, None), (id_of(child), rows.total()), shown))
+                };
+                let children = self.add_each(children, |child| (rows.clone(), members(child)))?;
+                (smallvec![pick(&buffers[0], rows, landing)?], children)
+            }
             Layout::DenseUnion => {
                 let (ids, lens) = (read(0, 1)?, children.iter().map(S::len).collect::<Vec<_>>());
                 let (offsets, used) =
                     rebase::dense_union(array.data_type(), &ids, &read(1, 4)?, &lens, is_exact)?;
-                (
-                    smallvec![Rewritten(ids), Rewritten(offsets)],
-                    self.add_each(children, |child| used[child].clone())?,
-                )
+                let members = |child: usize| {
+                    shown.map(|shown| {
+                        hidden::shown_members(
+                            (&ids, Some(&offsets)),
+                            (id_of(child), used[child].total()),
+                            Some(shown),
+                        )
+                    })
+                };
+                let children = self.add_each(children, |child| (used[child].clone(), members(child)))?;
+                (smallvec![Rewritten(ids), Rewritten(offsets)], children)
             }
-            Layout::Dictionary(width) => {
-                (smallvec![elements(0, width)?], vec![self.dictionary(&children[0])?])
-            }
+            Layout::Dictionary(width) => (smallvec![values(width)?], vec![self.dictionary(&children[0])?]),
             Layout::RunEnds(width) => {
                 let ends = &children[0];
                 let all = Ranges::from(0..ends.len()).shifted(ends.offset()).scaled(width);
                 let all = ends.buffers()[0].read_ranges(&all, landing)?;
                 let (rebased, runs) =
                     rebase::run_ends(&all, width, rows, self.terms.purpose == Purpose::Upload)?;
+                let shown = shown.map(|shown| hidden::shown_runs(&rebased, width, shown));
                 let ends =
                     self.push(ends.data_type(), runs.total(), None, (smallvec![Rewritten(rebased)], vec![]));
-                (smallvec![], vec![ends, self.add(&children[1], &runs)?])
+                (smallvec![], vec![ends, self.add(&children[1], &runs, shown)?])
             }
         })
     }
 
-    fn add_each(&mut self, children: &'a [S], rows: impl Fn(usize) -> Ranges) -> Result<Vec<usize>> {
-        children.iter().enumerate().map(|(index, child)| self.add(child, &rows(index))).collect()
+    /// `rows` gives the rows of a child, and which of them are shown.
+    fn add_each(
+        &mut self,
+        children: &'a [S],
+        rows: impl Fn(usize) -> (Ranges, Option<BooleanBuffer>),
+    ) -> Result<Vec<usize>> {
+        let add = |(index, child)| {
+            let (rows, shown) = rows(index);
+            self.add(child, &rows, shown)
+        };
+        children.iter().enumerate().map(add).collect()
     }
 
     fn dictionary(&mut self, values: &'a S) -> Result<usize> {
@@ -237,7 +295,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         let mut known = self.known.get(&key).into_iter().flatten().take(MOST_COMPARISONS);
         let node = match known.find(|(seen, _)| seen.is_same(values)) {
             Some((_, copy)) => self.push_ready(values, copy.clone()),
-            None => self.add(values, &(0..values.len()).into())?,
+            None => self.add(values, &(0..values.len()).into(), None)?,
         };
         self.dictionaries.entry(key).or_default().push((values, node));
         Ok(node)
@@ -312,4 +370,12 @@ fn pick<B: Bytes>(buffer: &B, bytes: &Ranges, landing: Landing<'_>) -> Result<Pi
         Some(bytes) => buffer.cut(bytes).map(Piece::Original),
         None => buffer.read_ranges(bytes, landing).map(Piece::Rewritten),
     }
+}
+
+/// Whether an array takes so much memory that a bit for each of its rows is no burden.
+fn has_a_bit_a_row<S: Source>(array: &S) -> bool {
+    fn size<S: Source>(array: &S) -> usize {
+        array.buffers().iter().map(Bytes::size).chain(array.children().iter().map(size)).sum()
+    }
+    array.len() / 8 <= size(array).max(1 << 24)
 }

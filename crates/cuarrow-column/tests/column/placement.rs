@@ -1,8 +1,10 @@
 //! Which bytes move, and where they land.
 
+use arrow_schema::UnionMode;
+use cuarrow_column::__private::{Keep, Relocation};
 use cuarrow_memory::__private::queue_calls;
 use cuarrow_memory::PinnedPool;
-use cuarrow_testing::assert_resource_contract;
+use cuarrow_testing::{HoldsBuffers, assert_resource_contract};
 
 use crate::support::*;
 
@@ -13,6 +15,8 @@ device_tests![
     ensure_on_copies_just_the_buffers_that_are_elsewhere,
     ensure_on_copies_only_the_rows_of_a_slice,
     a_file_has_no_items_of_list_views_that_were_left_out,
+    a_download_has_no_booleans_of_other_rows,
+    a_copy_for_another_user_has_nothing_from_under_a_null,
     a_failed_upload_leaks_nothing,
     many_small_columns_go_up_as_one_copy,
     pinned_memory_is_used_where_it_lies,
@@ -97,6 +101,65 @@ fn a_file_has_no_items_of_list_views_that_were_left_out(device: &Device) {
         let bytes = writer.finish().unwrap();
         assert!(!bytes.windows(7).any(|window| window == b"PRIVATE"));
         assert_eq!(Way::Bytes.read(&bytes, &ctx, &out).unwrap(), [batch]);
+    }
+}
+
+fn a_download_has_no_booleans_of_other_rows(device: &Device) {
+    let (ctx, out) = setup(device);
+    let flags = DeviceArray::from_host(&BooleanArray::from(vec![true; 8]), &ctx, &out).unwrap();
+    assert_eq!(flags.slice(0, 2).unwrap().to_host(&ctx).unwrap().to_data().buffers()[0].as_slice(), [0b11]);
+}
+
+fn a_copy_for_another_user_has_nothing_from_under_a_null(device: &Device) {
+    use DataType::*;
+    let ((ctx, out), mut generator) = (setup(device), Generator::new(5).null_share(0.4));
+    let exact_copy = |array: &DeviceArray| Relocation::new(Keep::Nothing, &ctx, &out).array(array).unwrap();
+    for data_type in data_types() {
+        let array = generator.array(&data_type, 70);
+        let slice = DeviceArray::from_host(&array, &ctx, &out).unwrap().slice(11, 50).unwrap();
+        assert_same(&exact_copy(&slice).to_host(&ctx).unwrap(), &array.slice(11, 50));
+    }
+
+    let up = |array: &dyn Array| DeviceArray::from_host(array, &ctx, &out).unwrap();
+    let bytes = |bytes: &[u8]| Buffer::from_host(bytes, &ctx, &out).unwrap();
+    let ints = |ints: &[i32]| up(&Int32Array::from(ints.to_vec()));
+    let of = |ints_of: &[i32]| ints(ints_of).buffers()[0].clone();
+    let words = ["shown, and too long to inline", "SECRET, and too long to inline", "shown"];
+    let numbers = [0, i64::from_le_bytes(*b"SECRET  "), 0];
+    let leaves = [
+        up(&StringArray::from(words.to_vec())),
+        up(&StringViewArray::from(words.to_vec())),
+        up(&Int64Array::from(numbers.to_vec())),
+    ];
+    for leaf in leaves {
+        let item = Arc::new(Field::new("item", leaf.data_type().clone(), true));
+        let union = |mode| Union([(4, item.clone())].into_iter().collect(), mode);
+        let runs = RunEndEncoded(Field::new("ends", Int32, false).into(), item.clone());
+        let make = |data_type, buffers: &[Buffer], children: &[&DeviceArray]| {
+            DeviceArray::try_new(data_type, 3, None, buffers.to_vec(), children.iter().copied().cloned())
+                .unwrap()
+        };
+        for array in [
+            make(List(item.clone()), &[of(&[0, 1, 2, 3])], &[&leaf]),
+            make(ListView(item.clone()), &[of(&[0, 1, 2]), of(&[1, 1, 1])], &[&leaf]),
+            make(FixedSizeList(item.clone(), 1), &[], &[&leaf]),
+            make(union(UnionMode::Sparse), &[bytes(&[4; 3])], &[&leaf]),
+            make(union(UnionMode::Dense), &[bytes(&[4; 3]), of(&[0, 1, 2])], &[&leaf]),
+            make(runs, &[], &[&ints(&[1, 2, 3]), &leaf]),
+            leaf.clone(),
+        ] {
+            let fields = vec![Field::new("inner", array.data_type().clone(), true)];
+            let masked =
+                DeviceArray::try_new(Struct(fields.into()), 3, Some(bytes(&[0b101])), [], [array]).unwrap();
+            let has_secret = |array: &DeviceArray| {
+                let mut all = Vec::new();
+                array.for_each_buffer(&mut |buffer| all.extend(buffer.to_host(&ctx).unwrap()));
+                all.windows(6).any(|window| window == b"SECRET")
+            };
+            let copy = exact_copy(&masked);
+            assert!(has_secret(&masked) && !has_secret(&copy), "{}", masked.data_type());
+            assert_same(&copy.to_host(&ctx).unwrap(), &masked.to_host(&ctx).unwrap());
+        }
     }
 }
 

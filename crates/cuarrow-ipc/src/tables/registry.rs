@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use arrow_schema::SchemaRef;
 use cuarrow_column::__private::{Keep, Relocation, with_schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::{Mutex, clear_when_freed};
-use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, Resource, Result};
+use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, Resource, Result, Stream};
 
 use super::messages::{ReaderInfo, ServerStatus, TableInfo, Which};
 use super::ticket::{Ticket, machine};
-use crate::private_memory::Account;
+use crate::private_memory::private_reports;
 use crate::protocol::{LONGEST_TEXT, Outgoing, Role, Sending, schema};
 use crate::request::Request;
 use crate::sender::Sender;
@@ -24,21 +24,23 @@ pub(super) struct Table {
     pub(super) info: TableInfo,
     pub(super) schema: SchemaRef,
     pub(super) batches: Vec<DeviceRecordBatch>,
+    /// The streams on which its memory will be cleared.
+    streams: Vec<Stream>,
 }
 
 pub(super) struct Registry {
     pub(super) ctx: ExecContext,
     out: Resource,
-    /// The copies that readers of other users have.
-    private_copies: Arc<Account>,
-    /// Completes when the tables that have gone, and that nobody held, have been cleared.
-    cleared: Mutex<Option<Event>>,
+    /// These complete when the tables that have gone, and that nobody held, have been cleared.
+    cleared: Mutex<Vec<Event>>,
     /// What every ticket of this run is like.
     template: Ticket,
     next_id: AtomicU64,
     tables: Mutex<BTreeMap<String, Arc<Table>>>,
     /// A connection lasts, by its own thread, until its last lease ends.
     readers: Mutex<Vec<(ReaderInfo, Weak<Link<Sending>>)>>,
+    /// The readers that have a place, and are being answered.
+    joining: AtomicUsize,
     most_readers: usize,
 }
 
@@ -48,12 +50,12 @@ impl Registry {
         Self {
             ctx: ctx.clone(),
             out: out.clone(),
-            private_copies: Account::of(out),
             cleared: Mutex::default(),
             template: Ticket { machine: machine(), run, table: 0, path: path.into() },
             next_id: AtomicU64::new(1),
             tables: Mutex::default(),
             readers: Mutex::default(),
+            joining: AtomicUsize::new(0),
             most_readers,
         }
     }
@@ -91,11 +93,12 @@ impl Registry {
         }
         drop(copies);
 
-        let (mut seen, mut bytes) = (HashSet::new(), 0);
+        let (mut seen, mut bytes, mut streams) = (HashSet::new(), 0, Vec::new());
         for column in batches.iter().flat_map(DeviceRecordBatch::columns) {
             for_each_buffer(column, &mut |buffer| {
                 // A reader can see all of a chunk, and so would find what a table had left in it.
-                clear_when_freed(buffer);
+                let stream = clear_when_freed(buffer).filter(|&stream| !streams.contains(stream));
+                streams.extend(stream.cloned());
                 bytes += if seen.insert((buffer.address(), buffer.len())) { buffer.len() } else { 0 };
             });
         }
@@ -108,20 +111,27 @@ impl Registry {
             bytes,
         };
         tracing::debug!(name, rows = info.rows, bytes = info.bytes, "a table has been put");
-        let replaced =
-            self.tables.lock().insert(name.into(), Arc::new(Table { info: info.clone(), schema, batches }));
+        let replaced = self
+            .tables
+            .lock()
+            .insert(name.into(), Arc::new(Table { info: info.clone(), schema, batches, streams }));
         replaced.into_iter().for_each(|table| self.discard(table));
         Ok(info)
     }
 
     fn discard(&self, table: Arc<Table>) {
+        let streams = table.streams.clone();
         drop(table);
-        let cleared = self.ctx.stream().record().ok();
-        *self.cleared.lock() = cleared;
+        let events: Vec<_> = streams.iter().filter_map(|stream| stream.record().ok()).collect();
+        let mut cleared = self.cleared.lock();
+        let over: Vec<_> = cleared.extract_if(.., |event| event.is_complete().unwrap_or(true)).collect();
+        cleared.extend(events);
+        // An event may have the last handle of a user's stream.
+        drop((cleared, over));
     }
 
     /// What a new reader must wait for.
-    pub(super) fn cleared(&self) -> Option<Event> {
+    pub(super) fn cleared(&self) -> Vec<Event> {
         self.cleared.lock().clone()
     }
 
@@ -164,18 +174,22 @@ impl Registry {
     pub(super) fn add_reader(&self, request: Request, table: String, schema: SchemaRef) -> Result<Sender> {
         let mut readers = self.readers.lock();
         readers.retain(|(_, link)| link.strong_count() > 0);
-        if readers.len() >= self.most_readers {
+        let has_place = readers.len() + self.joining.load(Ordering::SeqCst) < self.most_readers;
+        self.joining.fetch_add(usize::from(has_place), Ordering::SeqCst);
+        // A reply may call the user's resource.
+        drop(readers);
+        if !has_place {
             let message = format!("the server has its limit of {} readers", self.most_readers);
             request.reject(&message);
             return Err(Error::new(ErrorKind::Rejected, message));
         }
         let (label, process_id) = (request.label().to_owned(), request.process_id());
-        let sender = request.reply(schema, &self.ctx, &self.out)?;
-        readers.push((
-            ReaderInfo { label, process_id, table, bytes_held: 0, oldest_lease: None },
-            Arc::downgrade(&sender.link),
-        ));
-        Ok(sender)
+        let info = ReaderInfo { label, process_id, table, bytes_held: 0, oldest_lease: None };
+        let sender = request.reply(schema, &self.ctx, &self.out);
+        let mut readers = self.readers.lock();
+        readers.extend(sender.as_ref().ok().map(|sender| (info, Arc::downgrade(&sender.link))));
+        self.joining.fetch_sub(1, Ordering::SeqCst);
+        sender
     }
 
     pub(super) fn status(&self) -> ServerStatus {
@@ -185,12 +199,12 @@ impl Registry {
                 link.upgrade()?.peek(|sending| (!sending.is_done()).then(|| sending.held())).ok()??;
             Some(ReaderInfo { bytes_held, oldest_lease: since.map(|since| since.elapsed()), ..info })
         });
-        let (report, copies) = (self.out.report().unwrap_or_default(), self.private_copies.bytes());
+        let reports: Vec<_> = private_reports(&self.out).into_iter().chain(self.out.report()).collect();
         ServerStatus {
             device_uuid: self.ctx.device().uuid(),
-            reserved_bytes: report.reserved_bytes + copies,
-            live_bytes: report.live_bytes + copies,
-            leased_bytes: report.leased_bytes + copies,
+            reserved_bytes: reports.iter().map(|report| report.reserved_bytes).sum(),
+            live_bytes: reports.iter().map(|report| report.live_bytes).sum(),
+            leased_bytes: reports.iter().map(|report| report.leased_bytes).sum(),
             readers: readers.collect(),
         }
     }

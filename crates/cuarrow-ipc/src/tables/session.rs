@@ -8,7 +8,7 @@ use std::{iter, thread};
 use arrow_schema::Schema;
 use cuarrow_column::__private::{assemble, positions_of};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::{Device, Error, ErrorKind, Event, ExecContext, Result};
+use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Result};
 
 use super::messages::{Answer, Ask, Read, StatusRecord, TableRecord};
 use super::registry::{Registry, Table};
@@ -91,12 +91,13 @@ impl Shared {
                 Ok(selected) => selected,
                 Err(error) => return refuse(request, error),
             };
-        let cleared = self.registry.cleared();
-        while !cleared.as_ref().map_or(Ok(true), Event::is_complete)? {
-            if self.is_stopping.load(Ordering::Relaxed) {
-                return Ok(());
+        for cleared in self.registry.cleared() {
+            while !cleared.is_complete()? {
+                if self.is_stopping.load(Ordering::Relaxed) {
+                    return Ok(());
+                }
+                thread::sleep(Duration::from_micros(100));
             }
-            thread::sleep(Duration::from_micros(100));
         }
         let request =
             if self.grants.sharers.contains(&request.user_id()) { request.share_memory() } else { request };

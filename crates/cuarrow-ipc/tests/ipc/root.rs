@@ -8,7 +8,8 @@ use rustix::process::{DumpableBehavior, Resource as Limited, Rlimit, set_dumpabl
 use crate::support::*;
 use crate::tables::Served;
 
-device_tests![both_ends_must_admit_another_user: host, another_user_sees_only_copies_unless_memory_is_shared, another_user_changes_tables_only_if_allowed_to, two_thousand_chunks_pass_between_unprivileged_siblings];
+device_tests![both_ends_must_admit_another_user: host, another_user_sees_only_copies_unless_memory_is_shared, another_user_changes_tables_only_if_allowed_to,
+    copies_for_another_user_count_against_the_limit, two_thousand_chunks_pass_between_unprivileged_siblings];
 
 const NOBODY: u32 = 65_534;
 
@@ -94,6 +95,35 @@ fn another_user_changes_tables_only_if_allowed_to(device: &Device) {
         other.expect(expected);
         other.join();
     }
+}
+
+fn copies_for_another_user_count_against_the_limit(device: &Device) {
+    let Served { server, producer, .. } = Served::new(device, 24 * MIB, Server::builder().admit_user(NOBODY));
+    fs::set_permissions(server.path().parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
+    server.put("t", schema(), [producer.batch(1, KIB), producer.batch(2, 2 * MIB)]).unwrap();
+    let mut other = Peer::spawn(device, |_, test| {
+        become_nobody();
+        let client = Client::with_options(test.hear(), Receiver::builder().admit_user(0));
+        let read = || client.read("t").open()?.collect::<Result<Vec<_>>>();
+        let mut small = Vec::new();
+        while test.hear() == "keep the small batch" {
+            small.push(read().unwrap().swap_remove(0));
+            test.say("kept");
+        }
+        let whole = read().unwrap();
+        assert_fails(read(), ErrorKind::Aborted, "for another user");
+        assert_batch(&whole[1], 2);
+    });
+    other.say(server.path().display());
+    for kept in 1..=4 {
+        other.say("keep the small batch");
+        other.expect("kept");
+        eventually("each reader holds one chunk", || {
+            server.status().unwrap().reserved_bytes == (8 + 2 * kept) * MIB
+        });
+    }
+    other.say("keep both");
+    other.join();
 }
 
 /// Neither may trace the other, or take its descriptors. A chunk on the host keeps a descriptor open in its sender, so

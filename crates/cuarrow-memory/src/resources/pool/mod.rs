@@ -136,7 +136,9 @@ impl PoolBuilder {
                 "a pool's initial size, {initial}, is above its limit, {limit}"
             )));
         }
-        let chunk = if asked >= 4 * CHUNK { CHUNK } else { SMALL_CHUNK };
+        // Many cleared pools may share one limit, and each holds at least a chunk.
+        let fewest_chunks = if self.clears_chunks { 32 } else { 4 };
+        let chunk = if asked >= fewest_chunks * CHUNK { CHUNK } else { SMALL_CHUNK };
         let budget = (asked / chunk).max(1) * chunk;
         let core = Suballocator::new(
             Heap::new(true),

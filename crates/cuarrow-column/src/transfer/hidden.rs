@@ -1,0 +1,68 @@
+//! Leaving out what lies under a null, or under a null parent, from a copy that another user will see.
+//!
+//! Each function takes `shown`, which has a bit for each row that is being copied.
+
+use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, Buffer, MutableBuffer};
+
+use super::ranges::Ranges;
+
+/// Those of `rows` that are shown.
+pub(super) fn shown_rows(rows: &Ranges, shown: &BooleanBuffer) -> Ranges {
+    rows.iter()
+        .cloned()
+        .flatten()
+        .zip(shown)
+        .filter(|&(_, is_shown)| is_shown)
+        .map(|(row, _)| row..row + 1)
+        .collect()
+}
+
+/// Values of one width, with zeros in the hidden rows.
+pub(super) fn zeroed(values: &Buffer, width: usize, shown: &BooleanBuffer) -> Buffer {
+    let mut kept = MutableBuffer::from_len_zeroed(values.len());
+    for (start, end) in shown.set_slices() {
+        kept[start * width..end * width].copy_from_slice(&values[start * width..end * width]);
+    }
+    kept.into()
+}
+
+/// Takes the offsets of the rows that are shown, and adds an empty row for each that is hidden.
+pub(super) fn with_empty_rows(offsets: &Buffer, width: usize, shown: &BooleanBuffer) -> Buffer {
+    let (mut all, mut last) = (MutableBuffer::from_len_zeroed(width), 0);
+    for is_shown in shown {
+        last += usize::from(is_shown);
+        all.extend_from_slice(&offsets[last * width..][..width]);
+    }
+    all.into()
+}
+
+/// Which items are shown, if each row has `each` of them.
+pub(super) fn shown_items(shown: &BooleanBuffer, each: usize) -> BooleanBuffer {
+    let mut items = BooleanBufferBuilder::new(shown.len() * each);
+    shown.iter().for_each(|is_shown| items.append_n(each, is_shown));
+    items.finish()
+}
+
+/// Which of a union's child's `len` rows are shown. A sparse union has no `offsets`.
+pub(super) fn shown_members(
+    (ids, offsets): (&Buffer, Option<&Buffer>),
+    (id, len): (i8, usize),
+    shown: Option<&BooleanBuffer>,
+) -> BooleanBuffer {
+    let mut members = BooleanBufferBuilder::new(len);
+    members.append_n(len, false);
+    for row in
+        (0..ids.len()).filter(|&row| ids[row] as i8 == id && shown.is_none_or(|shown| shown.value(row)))
+    {
+        members.set_bit(offsets.map_or(row, |offsets| offsets.typed_data::<i32>()[row] as usize), true);
+    }
+    members.finish()
+}
+
+/// Which runs have a row that is shown.
+pub(super) fn shown_runs(ends: &Buffer, width: usize, shown: &BooleanBuffer) -> BooleanBuffer {
+    let ends =
+        ends.chunks(width).map(|end| end.iter().rev().fold(0, |high, &byte| high << 8 | usize::from(byte)));
+    let runs = ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end));
+    runs.map(|run| shown.slice(run.start, run.len()).count_set_bits() > 0).collect()
+}
