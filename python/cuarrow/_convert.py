@@ -105,7 +105,10 @@ class _Batches(Iterator[RecordBatch]):
 
 
 def items_of(obj: Any) -> list[Any] | None:
-    """For the native module, which takes iterables of batches. None if `obj` is not iterable."""
+    """For the native module, which takes iterables of batches. None if `obj` is not one."""
+    # Another library's table iterates over its columns.
+    if hasattr(obj, "__arrow_c_stream__"):
+        return None
     try:
         items = iter(obj)
     except TypeError:

@@ -1,8 +1,6 @@
-"""What is particular to PyTorch, CuPy, Numba, pyarrow and NVIDIA's wheels."""
+"""What is particular to PyTorch, CuPy, Numba and NVIDIA's wheels."""
 
 import ctypes
-import datetime
-import decimal
 import os
 import sys
 import threading
@@ -83,24 +81,6 @@ def is_numba_calling() -> bool:
         "numba",
         "numba_cuda",
     )
-
-
-def capsules_of_literal(value: Any) -> tuple[object, object]:
-    """A one-row array of a value that the native module cannot convert itself."""
-    import pyarrow
-
-    # Left to itself, pyarrow would drop pandas' nanoseconds and the zone of a time, and refuse a large integer.
-    exact = None
-    if getattr(value, "nanosecond", 0) > 0:
-        exact = pyarrow.timestamp("ns", value.tzinfo)
-    elif getattr(value, "nanoseconds", 0) > 0:
-        exact = pyarrow.duration("ns")
-    elif isinstance(value, datetime.time) and value.tzinfo is not None:
-        raise error("Unsupported", "Arrow's times of day have no time zone")
-    elif isinstance(value, int):
-        value = decimal.Decimal(value)
-    schema, values = pyarrow.array([value], exact).__arrow_c_array__()
-    return schema, values
 
 
 def nvrtc_folders() -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from . import _native
 from ._convert import array
-from ._errors import holding_no_memory
-from ._native import Array, ExecContext, Expr, RecordBatch, Resource, col, if_else, lit
+from ._errors import error, holding_no_memory
+from ._native import Array, ExecContext, Expr, Receiver, RecordBatch, Resource, col, if_else, lit
 
 __all__ = [
     "Expr",
@@ -70,6 +70,8 @@ def compact(data: _T, *, ctx: ExecContext | None = None, out: Resource | None = 
 @holding_no_memory
 def concat(parts: Iterable[_T], *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The rows of arrays of one type, or of batches whose columns match by name, in order."""
+    if isinstance(parts, Receiver):
+        return parts._convert(lambda batches: concat(batches, ctx=ctx, out=out), True)
     parts = list(parts)
     ctx = _context(parts[0], ctx, out) if parts else _native.context_for(None, ctx, out)
     return _native.concat(parts, ctx, out)
@@ -126,6 +128,10 @@ def sort_indices(
     ctx = _context(keys, ctx, out)
     width = keys.num_columns if isinstance(keys, RecordBatch) else 1
     each = [[option] * width if isinstance(option, bool) else option for option in (descending, nulls_first)]
+    if any(len(options) != width for options in each):
+        raise error(
+            "InvalidArgument", f"descending and nulls_first each take one bool, or {width}: one for each key"
+        )
     return _native.sort_indices(keys, list(zip(each[0], each[1], strict=True)), ctx, out)
 
 

@@ -80,6 +80,11 @@ a, b = col("a"), col("b")
         (col("day") > datetime.date(2020, 1, 1), [False, True, None]),
         (col("price") == decimal.Decimal("1.5"), [True, False, None]),
         (a + None, [None, None, None]),
+        (col("day") < np.datetime64("2020-01-02"), [True, False, None]),
+        (np.datetime64("2020-01-01", "ns") == col("day"), [True, False, None]),
+        (col("day") - datetime.date(2020, 1, 1) == np.timedelta64(96, "15m"), [False, True, None]),
+        (col("delay") < decimal.Decimal("Infinity"), [False, True, True]),
+        (np.int8(2) * a, [14, None, -6]),
     ],
 )
 def test_expressions(out, expr, expected):
@@ -100,6 +105,8 @@ def test_errors_are_pythons_too(out):
         (lambda: compute.evaluate(a // 0, batch), ArithmeticError, "Arithmetic"),
         (lambda: compute.take(batch, np.array([1])), ValueError, "InvalidArgument"),
         (lambda: compute.filter(batch, np.ones(0, bool)), ValueError, "InvalidArgument"),
+        (lambda: lit(np.timedelta64(1, "M")), ValueError, "InvalidArgument"),
+        (lambda: compute.sort_indices(batch, descending=[True, False]), ValueError, "InvalidArgument"),
         (lambda: compute.concat([]), ValueError, "InvalidArgument"),
         (lambda: compute.compact(batch, out=cuarrow.Limit(out, 0)), MemoryError, "OutOfMemory"),
     ):

@@ -93,6 +93,48 @@ def test_a_dictionary_that_chunks_share_goes_up_once(load, out):
     assert out.usage().peak_bytes < 3 * table.get_total_buffer_size()
 
 
+def test_a_row_that_stands_for_a_null_counts_as_one(out):
+    items = pa.array([1, None, None, 2])
+    for column in (
+        pa.DictionaryArray.from_arrays([0, 1, None, 3], items),
+        pc.run_end_encode(items),
+        pa.UnionArray.from_sparse(pa.array([0] * 4, pa.int8()), [items]),
+    ):
+        uploaded = cuarrow.array(column, out=out)
+        assert (compute.null_count(uploaded), values(compute.count(uploaded))) == (2, [2])
+
+
+def test_an_extension_type_is_kept_or_refused(out):
+    def periods(unit):
+        return pa.ExtensionArray.from_storage(pa.opaque(pa.int64(), unit, "tests"), pa.array([5, 7]))
+
+    table = pa.record_batch({"days": periods("day"), "months": periods("month")})
+    batch = cuarrow.record_batch(table, out=out)
+    assert on_host(compute.max(batch)) == table.slice(1)
+    assert pa.array(compute.count(batch["days"]).to_host()) == pa.array([2])
+    assert values(compute.evaluate(col("days") <= col("days"), batch)) == [True, True]
+    for refused in (
+        lambda: compute.sum(batch),
+        lambda: compute.sum(batch["days"]),
+        lambda: compute.evaluate(col("days") < col("months"), batch),
+    ):
+        with pytest.raises(cuarrow.Error, match="extension type"):
+            refused()
+
+
+def test_polars_enums_with_different_categories_are_not_joined(out):
+    def enum(words):
+        column = pa.DictionaryArray.from_arrays([0], words, ordered=True)
+        listed = {"_PL_ENUM_VALUES2": "".join(f"{len(word)};{word}" for word in words)}
+        return cuarrow.record_batch(
+            pa.record_batch([column], pa.schema([pa.field("e", column.type, metadata=listed)])), out=out
+        )
+
+    assert len(compute.concat([enum(LEVELS), enum(LEVELS)])) == 2
+    with pytest.raises(ValueError, match="_PL_ENUM_VALUES2"):
+        compute.concat([enum(LEVELS[:2]), enum(LEVELS)])
+
+
 def test_an_ambiguous_name_picks_no_column(out, path):
     table = pa.record_batch([pa.array([1, 2]), pa.array(["x", "y"]), pa.array([30, 40])], names=["id"] * 3)
     with cuarrow.Server(path, out=out) as server:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
-from support import SAMPLE, on_host, pair, run
+from support import SAMPLE, eventually, on_host, pair, run
 
 import cuarrow
 
@@ -105,13 +105,36 @@ def test_a_timeout_holds_while_another_thread_waits(path, out):
             other.exception()
 
 
-@pytest.mark.parametrize("is_joined", [False, True])
-def test_no_batch_is_lost_after_a_timeout(path, out, is_joined):
+def test_many_waiting_threads_starve_no_other(path, out):
+    (sender, receiver), batch = pair(path, out, window=1), cuarrow.record_batch(SAMPLE, out=out)
+    with ThreadPoolExecutor(12) as threads:
+        takers = [threads.submit(next, cuarrow.record_batches(receiver)) for _ in range(12)]
+        eventually(lambda: all(taker.running() for taker in takers))
+        sender.send(batch, metadata=b"first")
+        eventually(lambda: any(taker.done() for taker in takers))
+        assert receiver.metadata == b"first"
+
+        for _ in range(12):
+            sender.send(batch)
+        senders = [threads.submit(sender.send, batch) for _ in range(12)]
+        eventually(lambda: all(waiting.running() for waiting in senders))
+        sender.abort("enough", timeout=20)
+        assert all("closed" in str(waiting.exception()) for waiting in senders)
+
+
+@pytest.mark.parametrize("reader", ["record_batches", "record_batch", "concat", "put"])
+def test_no_batch_is_lost_after_a_timeout(path, out, reader):
     sender, receiver = pair(path, out, timeout=1)
-    batches, found = cuarrow.record_batches(receiver), []
+    batches, found, server = cuarrow.record_batches(receiver), [], cuarrow.Server(path, out=out)
+    readers = {
+        "record_batches": lambda: batches,
+        "record_batch": lambda: [cuarrow.record_batch(receiver)],
+        "concat": lambda: [cuarrow.compute.concat(receiver)],
+        "put": lambda: server.put("t", receiver).open(),
+    }
 
     def read():
-        for batch in [cuarrow.record_batch(receiver)] if is_joined else batches:
+        for batch in readers[reader]():
             found.append(on_host(batch))
 
     with sender:

@@ -30,7 +30,9 @@ pub mod __private {
     pub use crate::array::{identity, mark_checked, unchecked};
     pub use crate::arrow_rs::{check_fits, check_take, with_nullable_fields, with_type};
     pub use crate::batch::{assemble, in_column};
-    pub use crate::dictionary::{Merged, SharedDictionary, Unified, concat_on_host, merge};
+    pub use crate::dictionary::{
+        Merged, SharedDictionary, Unified, concat_dictionaries, concat_on_host, merge,
+    };
     pub use crate::ffi::array::{as_batch, as_struct};
     pub use crate::ffi::schema::{export_field, field_of, import_field, schema_of};
     pub use crate::ffi::stream::{AnyStream, ArrowArrayStream};

@@ -105,6 +105,16 @@ pub fn check_same_type(expected: &Field, found: &Field) -> Result<()> {
     if expected.data_type() != found.data_type() || extension(expected) != extension(found) {
         return Err(invalid(format!("it is {}, where {} is expected", describe(found), describe(expected))));
     }
+    // Polars keeps an Enum's categories here, and we the extension type of a dictionary's values.
+    let is_of_type =
+        |key: &str| key.starts_with("_PL_ENUM_VALUES") || key.starts_with("cuarrow:values:ARROW:extension:");
+    let differs =
+        |key: &&String| is_of_type(key) && expected.metadata().get(key) != found.metadata().get(key);
+    if let Some(key) = expected.metadata().keys().chain(found.metadata().keys()).find(differs) {
+        return Err(invalid(format!(
+            "its dictionary has another type than is expected: the metadata {key:?} differs"
+        )));
+    }
     if !are_ordered_alike(expected, found) {
         return Err(invalid("an ordered dictionary cannot be mixed with one that is not ordered".into()));
     }

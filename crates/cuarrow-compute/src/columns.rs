@@ -101,9 +101,17 @@ pub(crate) trait Shape: Columns {
         Self::from_parts(ordered_as(arrays, self.arrays()), rows, self.parts(Token).2, Token)
     }
 
+    /// One row of each column, which may be null.
+    fn one_row(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
+        let schema = self.parts(Token).2.map(|schema| {
+            let fields = schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+            Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+        });
+        Self::from_parts(ordered_as(arrays, self.arrays()), 1, schema, Token)
+    }
+
     /// One row that sums up each column, which may have another type or be null.
     fn summary(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
-        let arrays = ordered_as(arrays, self.arrays());
         let schema = self.parts(Token).2.map(|schema| {
             let fields = schema.fields().iter().zip(&arrays);
             let fields = fields.map(|(field, array)| field_for(field.name(), array));

@@ -61,5 +61,6 @@ pub mod __private {
     pub use crate::export::{export_stream, validate_for_export};
     pub use crate::expression::kernel_of;
     pub use crate::null_count::count_clear_bits;
+    pub use crate::reduce::check_summable;
     pub use crate::select::compact_around_dictionaries;
 }

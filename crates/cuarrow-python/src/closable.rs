@@ -3,7 +3,7 @@
 //! A long wait is made in short turns. Between them the object is unlocked, so other threads keep to their timeouts, and
 //! signal handlers and finalizers may use the object too.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -15,12 +15,17 @@ use pyo3::prelude::*;
 use crate::error::{Raises, invalid};
 use crate::waiting::detached;
 
-const TURN: Duration = Duration::from_millis(50);
+/// The threads that are waiting divide this time between them, so each has a turn soon however many there are.
+const ROUND: Duration = Duration::from_millis(50);
+/// A thread that stops waiting for the lock, to look for signals, loses its place. So it waits for several rounds.
+const PATIENCE: Duration = Duration::from_millis(250);
 
 pub struct Closable<T: Send> {
     value: FairMutex<Option<T>>,
     /// The thread that has the value locked.
     user: Mutex<Option<ThreadId>>,
+    /// The threads that have the value locked, or are waiting to.
+    queued: AtomicU32,
     is_closed: AtomicBool,
     name: &'static str,
     generation: Generation,
@@ -29,7 +34,14 @@ pub struct Closable<T: Send> {
 impl<T: Send> Closable<T> {
     pub fn new(value: T, name: &'static str) -> Self {
         let (value, generation) = (FairMutex::new(Some(value)), Generation::current());
-        Self { value, user: Mutex::default(), is_closed: AtomicBool::new(false), name, generation }
+        Self {
+            value,
+            user: Mutex::default(),
+            queued: AtomicU32::new(0),
+            is_closed: AtomicBool::new(false),
+            name,
+            generation,
+        }
     }
 
     /// Repeats `work`, with the time that it may wait, until it does not time out or `timeout` has passed.
@@ -42,10 +54,11 @@ impl<T: Send> Closable<T> {
         let start = Instant::now();
         let left = || timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(start.elapsed()));
         loop {
-            let turn =
-                |value: &mut Option<T>| work(value.as_mut().ok_or_else(|| self.closed())?, left().min(TURN));
-            // Waiting longer for the lock than a turn lasts keeps this thread's place in the queue.
-            match py.detach(|| self.locked(left().min(4 * TURN), turn)).unwrap_or_else(|| Err(self.busy())) {
+            let turn = |value: &mut Option<T>| {
+                let share = ROUND / self.queued.load(Ordering::Relaxed).max(1);
+                work(value.as_mut().ok_or_else(|| self.closed())?, left().min(share))
+            };
+            match py.detach(|| self.locked(left().min(PATIENCE), turn)).unwrap_or_else(|| Err(self.busy())) {
                 Err(error) if error.kind() == ErrorKind::TimedOut && !left().is_zero() => {
                     py.check_signals()?
                 }
@@ -89,7 +102,7 @@ impl<T: Send> Closable<T> {
         loop {
             let turn =
                 |value: &mut Option<T>| work.take().map_or_else(|| Err(self.closed()), |work| work(value));
-            if let Some(result) = detached(py, || self.locked(2 * TURN, turn).transpose())? {
+            if let Some(result) = detached(py, || self.locked(PATIENCE, turn).transpose())? {
                 return Ok(result);
             } else if timeout.is_some_and(|timeout| start.elapsed() >= timeout) {
                 return Err(self.busy().into());
@@ -119,12 +132,14 @@ impl<T: Send> Closable<T> {
                 self.name
             ))));
         }
+        self.queued.fetch_add(1, Ordering::Relaxed);
         let outcome = deferring_drops(|| {
             let mut value = self.value.try_lock_for(patience)?;
             *self.user.lock() = this_thread;
             let _using = Using(&self.user);
             Some(if self.is_open() { work(&mut value) } else { Err(self.closed()) })
         });
+        self.queued.fetch_sub(1, Ordering::Relaxed);
         if self.is_open() {
             return outcome;
         }

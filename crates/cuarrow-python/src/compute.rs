@@ -168,7 +168,10 @@ pub fn reduce(
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Output> {
-    run(py, ctx, out, |ctx, out| {
+    if let (Input::Array(array), "sum" | "sum_checked") = (&input, name) {
+        core::__private::check_summable(&array.get().field)?;
+    }
+    let result = run(py, ctx, out, |ctx, out| {
         either!(input => {
             let columns = input.columns();
             Ok(input.present(match name {
@@ -179,6 +182,10 @@ pub fn reduce(
                 _ => core::count(columns, ctx, out),
             }?))
         })
+    })?;
+    Ok(match result {
+        Output::Array(count) if name == "count" => Output::Array(plain(count.array.clone())),
+        other => other,
     })
 }
 
@@ -222,7 +229,9 @@ pub fn hash_partition(
 pub fn null_count(py: Python<'_>, array: &Array, ctx: &ExecContext) -> Raises<usize> {
     let count =
         || settle_with(ctx.0.stream(), &array.array).and_then(|()| core::null_count(&array.array, &ctx.0));
-    array.array.known_null_count().map_or_else(|| detached(py, count), Ok)
+    // A row of a dictionary, a union or runs may stand for a null in a child.
+    let known = array.array.known_null_count().filter(|_| array.array.children().is_empty());
+    known.map_or_else(|| detached(py, count), Ok)
 }
 
 #[pyfunction]

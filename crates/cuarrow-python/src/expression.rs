@@ -16,7 +16,7 @@ use crate::types::field_from;
 /// A calculation over a batch's columns, for `evaluate`. It starts from `col` and `lit`.
 ///
 /// `+ - * / // %` are Python's, except that an integer overflow is an error and that floats divide by zero as in IEEE 754.
-/// `& | ~` are three-valued logic. Numbers of different types are promoted, as in pyarrow.
+/// `& | ~` are three-valued logic. Numbers of different types are promoted to the type that pyarrow would give.
 #[pyclass(module = "cuarrow.compute", frozen)]
 pub struct Expr(pub core::Expr);
 
@@ -60,7 +60,7 @@ fn operand(value: Any<'_, '_>) -> Raises<core::Expr> {
         integer
     } else {
         let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) =
-            call_in(value.py(), ("cuarrow._libraries", "capsules_of_literal"), (value,))?.extract()?;
+            call_in(value.py(), ("cuarrow._literals", "capsules_of_literal"), (value,))?.extract()?;
         core::lit(Scalar::new(read_host_array(&schema, &array)?))
     })
 }
@@ -79,6 +79,10 @@ macro_rules! methods {
                     Ok(Self($build(operand(other)?, self.0.clone())))
                 })?
             )+
+
+            /// Keeps a NumPy scalar on the left from turning itself into a plain number.
+            #[classattr]
+            fn __array_ufunc__() {}
 
             fn __neg__(&self) -> Self {
                 Self(-self.0.clone())

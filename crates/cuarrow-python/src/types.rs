@@ -83,9 +83,10 @@ pub fn field_from(object: &Bound<'_, PyAny>) -> Raises<FieldRef> {
         ));
     }
     if !object.hasattr("__arrow_c_schema__")? {
-        return Err(
-            PyTypeError::new_err(format!("{} is not an Arrow type or schema", object.get_type())).into()
-        );
+        return Err(PyTypeError::new_err(format!(
+            "{object:?} is neither an Arrow type or schema, nor a name such as \"int8\""
+        ))
+        .into());
     }
     read_field(&call(&object.getattr("__arrow_c_schema__")?, ())?).map(Arc::new)
 }

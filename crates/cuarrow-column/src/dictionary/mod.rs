@@ -4,4 +4,4 @@ mod merge;
 mod unified;
 
 pub use merge::{Merged, merge};
-pub use unified::{SharedDictionary, Unified, concat_on_host};
+pub use unified::{SharedDictionary, Unified, concat_dictionaries, concat_on_host};

@@ -10,7 +10,7 @@ use arrow_buffer::MutableBuffer;
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
 use cuarrow_memory::__private::Count;
-use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
+use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Result};
 
 use super::merge::{Merged, merge, unmergeable};
 use crate::array::DeviceArray;
@@ -46,7 +46,7 @@ impl SharedDictionary {
             return Ok(None);
         }
         let lens: Vec<_> = distinct.iter().map(DeviceArray::len).collect();
-        let mut merged = merge(&concat_on_host(&distinct, ctx)?, &lens, parts[0].is_ordered())?;
+        let mut merged = merge(&concat_dictionaries(&distinct, ctx)?, &lens, parts[0].is_ordered())?;
 
         let width = key_type.primitive_width().unwrap_or(8);
         let capacity = 1_u128 << (8 * width - usize::from(key_type.is_signed_integer()));
@@ -199,4 +199,26 @@ pub fn concat_on_host(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayR
     let joined = panic::catch_unwind(AssertUnwindSafe(|| arrow_select::concat::concat(&parts)))
         .map_err(|_| unfit())?;
     Ok(with_type(joined.map_err(|cause| unfit().with_source(cause))?, data_type))
+}
+
+/// As [`concat_on_host`], for the values of dictionaries.
+pub fn concat_dictionaries(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayRef> {
+    // Rows of some types take no memory, and so can be numberless, but joining or merging them takes some for each.
+    const MOST_EMPTY_ROWS: usize = 1 << 24;
+    fn measure(array: &DeviceArray) -> (usize, usize) {
+        let own = (array.len(), array.own_buffers().map(Buffer::len).sum());
+        array
+            .children()
+            .iter()
+            .map(measure)
+            .fold(own, |(rows, bytes), child| (rows.max(child.0), bytes + child.1))
+    }
+    let beyond_bytes = |(rows, bytes): (usize, usize)| rows.saturating_sub(8 * bytes);
+    if parts.iter().map(measure).map(beyond_bytes).fold(0, usize::saturating_add) > MOST_EMPTY_ROWS {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            "the dictionaries have over 2^24 rows that take no memory",
+        ));
+    }
+    concat_on_host(parts, ctx)
 }

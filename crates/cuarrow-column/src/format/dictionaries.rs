@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use arrow_schema::DataType;
-use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
 use super::schema::Shape;
 use crate::array::DeviceArray;
-use crate::dictionary::concat_on_host;
+use crate::dictionary::concat_dictionaries;
 use crate::layout::{Layout, child_types};
 use crate::structure::invalid;
 
@@ -94,19 +94,5 @@ fn empty(data_type: &DataType, ctx: &ExecContext) -> Result<DeviceArray> {
 /// Keys count through the deltas in turn, so every value keeps its place. This crate launches no kernel, so the values go
 /// through the host.
 fn append(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
-    // Rows of some types take no memory, and so can be numberless, but joining them may take a bit for each.
-    const MOST_EMPTY_ROWS: usize = 1 << 24;
-    fn measure(array: &DeviceArray) -> (usize, usize) {
-        let own = (array.len(), array.own_buffers().map(Buffer::len).sum());
-        array
-            .children()
-            .iter()
-            .map(measure)
-            .fold(own, |(rows, bytes), child| (rows.max(child.0), bytes + child.1))
-    }
-    let beyond_bytes = |(rows, bytes): (usize, usize)| rows.saturating_sub(8 * bytes);
-    if parts.iter().map(measure).map(beyond_bytes).fold(0, usize::saturating_add) > MOST_EMPTY_ROWS {
-        return Err(Error::new(ErrorKind::Unsupported, "its deltas have over 2^24 rows that take no memory"));
-    }
-    DeviceArray::from_host(&concat_on_host(parts, ctx)?, ctx, out)
+    DeviceArray::from_host(&concat_dictionaries(parts, ctx)?, ctx, out)
 }

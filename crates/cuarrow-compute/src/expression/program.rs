@@ -1,7 +1,7 @@
 //! Checking an expression's types, and lowering it to the few operations that both devices have.
 
 use arrow_schema::{DataType, TimeUnit};
-use cuarrow_column::__private::check_type;
+use cuarrow_column::__private::{check_same_type, check_type, in_column};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
@@ -33,7 +33,7 @@ pub(super) enum Action {
     Literal(Literal),
     /// Between numbers and booleans.
     Cast(Misfit),
-    /// Between a temporal type and its integer.
+    /// Between a temporal type and its integer, or to the same type.
     Relabel,
     /// From an integer or a decimal to a `Decimal256`, times ten to this power.
     Rescale(u32),
@@ -72,10 +72,15 @@ impl Program {
                 Step::Cast(..) | Step::Negate { .. } | Step::Truncate => 1,
             };
             let operands = stack.split_off(stack.len() - arity);
+            if arity >= 2 {
+                program.check_extensions(&operands[arity - 2..], batch)?;
+            }
             stack.push(match step {
                 Step::Column(name) => program.column(batch.index_of(name)?, batch),
                 Step::Literal(value) => program.literal(value.clone()),
-                Step::Cast(to, misfit) => program.cast(operands[0], to, *misfit)?,
+                Step::Cast(to, misfit) => {
+                    program.cast(operands[0], to, *misfit).map(|node| program.with_fixed_type(node))?
+                }
                 Step::Negate { checked } => program.negate(operands[0], *checked)?,
                 Step::Truncate => program.truncate(operands[0])?,
                 Step::TrueDivide => program.true_divide(operands[0], operands[1])?,
@@ -171,6 +176,29 @@ impl Program {
         Ok(self.push(action, vec![node], to.clone()))
     }
 
+    /// A literal that has been cast no longer takes the other operand's type.
+    fn with_fixed_type(&mut self, node: usize) -> usize {
+        let data_type = self.type_of(node).clone();
+        match self.as_literal(node) {
+            Some(_) if is_plain(&data_type) => self.push(Action::Relabel, vec![node], data_type),
+            _ => node,
+        }
+    }
+
+    /// The storage of two extension types, such as periods of days and of months, need not mean the same.
+    fn check_extensions(&self, operands: &[usize], batch: &DeviceRecordBatch) -> Result<()> {
+        let field = |node: usize| match self.nodes[node].action {
+            Action::Column(place) => Some(batch.schema().fields()[self.columns[place].0].clone()),
+            _ => None,
+        };
+        match (field(operands[0]), field(operands[1])) {
+            (Some(a), Some(b)) if a.extension_type_name().and(b.extension_type_name()).is_some() => {
+                check_same_type(&a, &b).map_err(|error| in_column(&b, error))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn truncate(&mut self, node: usize) -> Result<usize> {
         let data_type = self.type_of(node).clone();
         check(is_number, &data_type, "be truncated")?;
@@ -208,6 +236,20 @@ impl Program {
     fn apply(&mut self, operator: Operator, mut operands: Vec<usize>, ctx: &ExecContext) -> Result<usize> {
         let data_type = match (operator, &operands[..]) {
             (Operator::Arithmetic { operation, checked }, &[a, b]) => {
+                // A wider result would not wrap where its author meant it to.
+                for (literal, other) in [(a, b), (b, a)] {
+                    let to = self.type_of(other);
+                    if let (false, Some(value), None) =
+                        (checked, self.as_literal(literal), self.as_literal(other))
+                        && self.type_of(literal).is_integer()
+                        && to.is_integer()
+                        && value.as_type(to).is_none()
+                    {
+                        return Err(invalid(format!(
+                            "the literal {value} does not fit {to}, in which the result wraps"
+                        )));
+                    }
+                }
                 return self.arithmetic(operation, checked, a, b);
             }
             (Operator::Compare(comparison), &[a, b]) => {

@@ -43,6 +43,9 @@ impl Program {
             }
             () if is_number(&left) && is_number(&right) => self.promoted(a, b, usage),
             () if left.is_numeric() && right.is_numeric() => self.in_one_scale(a, b),
+            () if are_alike && storage(&left).is_some() && usage == Use::Comparison => {
+                self.comparable_times(a, b)
+            }
             () if are_alike && storage(&left).is_some() => {
                 let [a, b] = self.in_one_unit(a, b)?;
                 Ok([a, self.converted(b, &self.type_of(a).clone())?])
@@ -147,16 +150,28 @@ impl Program {
         }))
     }
 
+    /// Two times of one kind as counts of the finer unit, with room for any value.
+    fn comparable_times(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
+        let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
+        check_zones(&left, &right)?;
+        let finer = unit_of(&left).max(unit_of(&right));
+        let [a, b] = [(a, &left), (b, &right)].map(|(node, own)| {
+            let unit = unit_of(own).unwrap_or(TimeUnit::Second);
+            // Only a date has to be multiplied for this, and it cannot overflow.
+            let steps = self.converted(node, &with_unit(own, unit)).and_then(|node| self.as_int64(node))?;
+            let power = 3 * (finer.unwrap_or(unit) as u32 - unit as u32);
+            Result::Ok(match unit_of(&left) == unit_of(&right) {
+                true => steps,
+                false => self.push(Action::Rescale(power), vec![steps], DataType::Decimal256(76, 0)),
+            })
+        });
+        Ok([a?, b?])
+    }
+
     /// Dates, times, timestamps and durations in the finer of their units. A date beside another type becomes a timestamp.
     pub(super) fn in_one_unit(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
-        let are_instants =
-            [&left, &right].iter().all(|data_type| matches!(family(data_type), Some(Family::Instant(_))));
-        if are_instants && has_zone(&left) != has_zone(&right) {
-            return Err(invalid(format!(
-                "a timestamp with a time zone cannot be mixed with one without: {left} and {right}"
-            )));
-        }
+        check_zones(&left, &right)?;
         let Some(unit) = unit_of(&left).zip(unit_of(&right)).filter(|_| left != right).map(|(a, b)| a.max(b))
         else {
             return Ok([a, b]);
@@ -179,6 +194,16 @@ impl Program {
         let stored = self.cast(steps, &storage(to).unwrap_or(DataType::Int64), Misfit::Fail)?;
         self.cast(stored, to, Misfit::Fail)
     }
+}
+
+fn check_zones(left: &DataType, right: &DataType) -> Result<()> {
+    let is_instant = |data_type| matches!(family(data_type), Some(Family::Instant(_)));
+    if is_instant(left) && is_instant(right) && has_zone(left) != has_zone(right) {
+        return Err(invalid(format!(
+            "a timestamp with a time zone cannot be mixed with one without: {left} and {right}"
+        )));
+    }
+    Ok(())
 }
 
 fn unit_of(data_type: &DataType) -> Option<TimeUnit> {

@@ -2,7 +2,7 @@
 
 use arrow_array::{Array, ArrayRef, Int64Array};
 use arrow_schema::DataType;
-use cuarrow_column::__private::{Parts, concat_on_host, mark_checked, merge};
+use cuarrow_column::__private::{Parts, concat_dictionaries, mark_checked, merge};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Result};
 
@@ -26,7 +26,7 @@ impl Ranks {
             let (a, b) = (pair[0].data_type(), pair[1].data_type());
             return Err(invalid(format!("ordered dictionaries of {a} and of {b} have no common order")));
         }
-        let all = concat_on_host(&values, ctx)?;
+        let all = concat_dictionaries(&values, ctx)?;
         let merged = merge(&all, &values.iter().map(DeviceArray::len).collect::<Vec<_>>(), true)?;
         let ranks =
             Int64Array::new(merged.positions.iter().map(|&rank| rank as i64).collect(), all.logical_nulls());

@@ -36,7 +36,7 @@ fn first_in_order<T: Columns>(input: &T, descending: bool, ctx: &ExecContext, ou
     let _range = Profiled::new("min_or_max");
     each(input, |array| Order::of(array.data_type()))?;
     prepare(input, ctx)?;
-    input.summary(each(input, |array| {
+    input.one_row(each(input, |array| {
         // Rows that take no memory are all alike, and may be numberless.
         let is_void = matches!(array.data_type(), DataType::Null | DataType::FixedSizeBinary(0))
             && array.validity().is_none();

@@ -7,7 +7,7 @@ use arrow_buffer::i256;
 use cuarrow_memory::{BufferMut, ExecContext, Result};
 
 pub use self::extreme::{max, min};
-pub use self::sum::{sum, sum_checked};
+pub use self::sum::{check_summable, sum, sum_checked};
 use crate::cuda::scratch::{Words, values};
 use crate::kernel::Kernel;
 use crate::launch::THREADS;

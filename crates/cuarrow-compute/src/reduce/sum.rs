@@ -2,13 +2,13 @@
 
 use arrow_array::{Array, ArrayRef};
 use arrow_buffer::i256;
-use arrow_schema::DataType;
+use arrow_schema::{DataType, Field};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::{Outputs, reduce};
-use crate::columns::{Columns, Shape, each, unsupported};
+use crate::columns::{Columns, Shape, blame, each, unsupported};
 use crate::cuda::kernels::*;
 use crate::cuda::scratch::{bitmap, values};
 use crate::expression::value::{Reader, Value, round_to};
@@ -43,6 +43,12 @@ pub fn sum<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T
 /// As [`sum`], but the total has the column's own type, and it is an error if it does not fit that.
 pub fn sum_checked<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
     sums(input, DataType::clone, ctx, out)
+}
+
+/// An extension type, such as a period or a UUID, gives its storage a meaning that a sum would not keep.
+pub fn check_summable(field: &Field) -> Result<()> {
+    let refusal = |name| Err(unsupported(format!("the extension type {name:?} cannot be summed")));
+    field.extension_type_name().map_or(Ok(()), refusal)
 }
 
 fn widened(data_type: &DataType) -> DataType {
@@ -83,6 +89,9 @@ fn sums<T: Columns>(
         summable if summable.is_numeric() || matches!(summable, DataType::Duration(_)) => Ok(()),
         _ => Err(unsupported(format!("{} cannot be summed", array.data_type()))),
     })?;
+    for (index, field) in (0..input.arrays().len()).filter_map(|index| Some((index, input.field(index)?))) {
+        check_summable(&field).map_err(|error| blame(input, index, error))?;
+    }
     prepare(input, ctx)?;
     input.summary(each(input, |array| {
         let to = type_of_total(array.data_type());

@@ -7,6 +7,7 @@ device_tests![
     a_merge_repeats_no_value,
     a_merge_keeps_the_order_or_fails,
     a_key_that_points_to_a_null_is_null,
+    numberless_values_are_refused,
     merging_and_ranking_keep_the_contract,
 ];
 
@@ -77,6 +78,28 @@ fn a_key_that_points_to_a_null_is_null(device: &Device) {
     let column = rig.up(&DictionaryArray::new(Int8Array::from(vec![Some(0), Some(1), None]), values));
     assert_eq!(*rig.down(count(&column, &rig.ctx, &rig.out)), Int64Array::from(vec![1]));
     assert_eq!(cells(&rig.down(min(&column, &rig.ctx, &rig.out))), words(&["a"]));
+}
+
+fn numberless_values_are_refused(device: &Device) {
+    let rig = Rig::new(device);
+    let parts = [1 << 45, 1 << 46].map(|len| {
+        let values = DeviceArray::try_new(DataType::Null, len, None, [], []);
+        let data_type = DataType::Dictionary(DataType::Int64.into(), DataType::Null.into());
+        DeviceArray::try_new(
+            data_type,
+            1,
+            None,
+            rig.up(&Int64Array::from(vec![0])).buffers().to_vec(),
+            values,
+        )
+        .unwrap()
+    });
+    assert_fails(concat(&parts, &rig.ctx, &rig.out), ErrorKind::Unsupported, "take no memory");
+    assert_fails(
+        min(&parts[0].clone().with_ordered(true), &rig.ctx, &rig.out),
+        ErrorKind::Unsupported,
+        "take no memory",
+    );
 }
 
 fn merging_and_ranking_keep_the_contract(device: &Device) {

@@ -49,6 +49,8 @@ fn a_literal_keeps_its_value(device: &Device) {
     let small = [parsed("200", &UInt8)];
     check(&rig, &(col("c0") + lit(5)), &small, &UInt8Array::from(vec![205]));
     check(&rig, &(col("c0") + lit(-1000)), &small, &Int32Array::from(vec![-800]));
+    check(&rig, &(col("c0") * lit(2_i64).cast(Int64)), &small, &Int64Array::from(vec![400]));
+    assert_fails(run(&rig, &col("c0").wrapping_mul(lit(1000)), &small), ErrorKind::InvalidArgument, "wraps");
     check(&rig, &lit("a").lt(lit("b")), &small, &BooleanArray::from(vec![true]));
     check(&rig, &lit(1_u16), &small, &UInt16Array::from(vec![1]));
     let null = || lit(Scalar::new(NullArray::new(1)));
@@ -84,6 +86,9 @@ fn different_types_compare_exactly(device: &Device) {
         (("16777217", Int32), ("16777216", Float32), Some(Greater)),
         (("0", Int64), ("-0.0", Float16), Some(Equal)),
         (("0", UInt64), ("NaN", Float64), None),
+        (("9999-12-31", Date32), ("2020-01-01", Timestamp(TimeUnit::Nanosecond, None)), Some(Greater)),
+        (("1970-01-02", Date32), ("1970-01-02", Timestamp(TimeUnit::Second, None)), Some(Equal)),
+        (("01:00:00", Time32(TimeUnit::Second)), ("01:00:00", Time64(TimeUnit::Microsecond)), Some(Equal)),
         (("1.5", Decimal32(2, 1)), ("1.500", Decimal128(38, 3)), Some(Equal)),
         (("-1.01", Decimal64(9, 2)), ("-1", Int8), Some(Less)),
         (

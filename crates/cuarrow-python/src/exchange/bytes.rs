@@ -7,7 +7,7 @@ use cuarrow::memory::Direct;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use super::{Any, table};
+use super::{Any, with_table};
 use crate::batch::RecordBatch;
 use crate::closable::Closable;
 use crate::device::ExecContext;
@@ -53,16 +53,18 @@ pub fn export_handle(
     ctx: Option<&ExecContext>,
     out: Option<&Resource>,
 ) -> Raises<Export> {
-    let (py, (schema, batches)) = (batches.py(), table(batches, schema)?);
-    let export = detached(py, || {
-        let ctx = context(batches.iter().find_map(|batch| batch.device()), ctx, out)?;
-        let out = out.map_or_else(|| metered(&Direct::new(ctx.device())), |out| out.0.clone());
-        settle_with(ctx.stream(), &batches)?;
-        match &batches[..] {
-            [batch] if is_bare => handle::export_batch(batch, &ctx, &out),
-            _ if is_bare => Err(crate::error::invalid("export_batch takes one batch")),
-            _ => handle::export(&schema, &batches, &ctx, &out),
-        }
+    let py = batches.py();
+    let export = with_table(batches, schema, |schema, batches| {
+        detached(py, || {
+            let ctx = context(batches.iter().find_map(|batch| batch.device()), ctx, out)?;
+            let out = out.map_or_else(|| metered(&Direct::new(ctx.device())), |out| out.0.clone());
+            settle_with(ctx.stream(), &batches)?;
+            match &batches[..] {
+                [batch] if is_bare => handle::export_batch(batch, &ctx, &out),
+                _ if is_bare => Err(crate::error::invalid("export_batch takes one batch")),
+                _ => handle::export(&schema, &batches, &ctx, &out),
+            }
+        })
     })?;
     Ok(Export { handle: export.handle().to_bytes(), export: Closable::new(export, "export") })
 }

@@ -11,6 +11,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
+use self::receiver::Receiver;
 use crate::batch::RecordBatch;
 use crate::error::{Raises, invalid};
 use crate::interpreter::call_in;
@@ -18,11 +19,28 @@ use crate::types::schema_from;
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
-/// A batch, or an iterable of them. Its schema is the one given, or the iterable's, or the first batch's.
-fn table(
-    data: &Bound<'_, PyAny>,
-    schema: Option<&Bound<'_, PyAny>>,
-) -> Raises<(SchemaRef, Vec<DeviceRecordBatch>)> {
+/// Calls `work` with a batch, or with an iterable's. Their schema is the one given, or the iterable's, or the first batch's.
+///
+/// If this fails, a receiver keeps its batches.
+fn with_table<R>(
+    data: Any<'_, '_>,
+    schema: Option<Any<'_, '_>>,
+    work: impl FnOnce(SchemaRef, Vec<DeviceRecordBatch>) -> Raises<R>,
+) -> Raises<R> {
+    let with_schema = |batches: Vec<DeviceRecordBatch>| {
+        let schema = match schema.cloned().or(data.getattr_opt("schema")?) {
+            Some(schema) => schema_from(&schema)?,
+            None => batches.first().ok_or_else(|| invalid("with no batches, schema= is needed"))?.schema(),
+        };
+        work(schema, batches)
+    };
+    match data.cast::<Receiver>() {
+        Ok(receiver) => receiver.get().convert(data.py(), true, with_schema),
+        Err(_) => with_schema(batches_of(data)?),
+    }
+}
+
+fn batches_of(data: Any<'_, '_>) -> PyResult<Vec<DeviceRecordBatch>> {
     let batch = |item: &Bound<'_, PyAny>| match item.cast::<RecordBatch>() {
         Ok(batch) => Ok(batch.get().0.clone()),
         Err(_) => Err(PyTypeError::new_err(format!(
@@ -30,21 +48,8 @@ fn table(
             item.get_type()
         ))),
     };
-    let batches = match batch(data) {
-        Ok(only) => vec![only],
-        Err(wrong) => {
-            let items = call_in(data.py(), ("cuarrow._convert", "items_of"), (data,))?;
-            items
-                .cast::<PyList>()
-                .map_err(|_| wrong)?
-                .iter()
-                .map(|item| batch(&item))
-                .collect::<PyResult<_>>()?
-        }
-    };
-    let schema = match schema.cloned().or(data.getattr_opt("schema")?) {
-        Some(schema) => schema_from(&schema)?,
-        None => batches.first().ok_or_else(|| invalid("with no batches, schema= is needed"))?.schema(),
-    };
-    Ok((schema, batches))
+    batch(data).map(|only| vec![only]).or_else(|wrong| {
+        let items = call_in(data.py(), ("cuarrow._convert", "items_of"), (data,))?;
+        items.cast::<PyList>().map_err(|_| wrong)?.iter().map(|item| batch(&item)).collect()
+    })
 }

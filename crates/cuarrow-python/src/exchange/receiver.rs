@@ -1,13 +1,14 @@
 //! The receiving end of a channel.
 
 use std::collections::VecDeque;
-use std::iter;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{iter, mem};
 
 use cuarrow::arrow::datatypes::SchemaRef;
 use cuarrow::column::DeviceRecordBatch;
 use cuarrow::{Result, ipc as core, memory};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
@@ -21,30 +22,12 @@ use crate::interpreter::call;
 use crate::types::Schema;
 use crate::waiting::{self, detached, on_behalf};
 
+#[derive(Default)]
 struct Inbox {
-    receiver: core::Receiver,
-    /// Batches that a call received and then failed to return, each with its metadata. They come next.
+    /// Batches that have been received and not yet returned, each with its metadata. They come next.
     unread: VecDeque<(DeviceRecordBatch, Vec<u8>)>,
     /// That of the batch that was returned last.
     metadata: Vec<u8>,
-}
-
-impl Inbox {
-    /// Adds a batch to the unread ones, and says whether there was one.
-    fn receive(&mut self, timeout: Duration) -> Result<bool> {
-        self.receiver.set_timeout(Some(timeout));
-        let batch = self.receiver.recv()?;
-        Ok(batch.map(|batch| self.unread.push_back((batch, self.receiver.metadata().into()))).is_some())
-    }
-
-    fn next(&mut self, timeout: Duration) -> Result<Option<DeviceRecordBatch>> {
-        if self.unread.is_empty() {
-            self.receive(timeout)?;
-        }
-        let (batch, metadata) = self.unread.pop_front().unzip();
-        self.metadata = metadata.unwrap_or_default();
-        Ok(batch)
-    }
 }
 
 /// Yields batches that lie in the sender's memory. Dropping a column hands its memory back.
@@ -52,7 +35,9 @@ impl Inbox {
 /// Batches stay readable after the receiver is closed, and after the sender exits or is killed.
 #[pyclass(module = "cuarrow", frozen)]
 pub struct Receiver {
-    receiver: Closable<Inbox>,
+    receiver: Closable<core::Receiver>,
+    /// It has a lock of its own, so that putting batches back never waits for another thread's turn.
+    inbox: Mutex<Inbox>,
     schema: SchemaRef,
     device: memory::Device,
     timeout: Option<Duration>,
@@ -66,8 +51,57 @@ impl Receiver {
     ) -> Raises<Self> {
         let receiver = detached(py, open)?;
         let (schema, device) = (receiver.schema(), receiver.device().clone());
-        let inbox = Inbox { receiver, unread: VecDeque::new(), metadata: Vec::new() };
-        Ok(Self { receiver: Closable::new(inbox, "receiver"), schema, device, timeout })
+        Ok(Self {
+            receiver: Closable::new(receiver, "receiver"),
+            inbox: Mutex::default(),
+            schema,
+            device,
+            timeout,
+        })
+    }
+
+    /// Calls `convert` with the next batch or, if `to_end`, with all that are left. If waiting for them fails, or if `convert`
+    /// does, they stay to be received again.
+    pub fn convert<R>(
+        &self,
+        py: Python<'_>,
+        to_end: bool,
+        convert: impl FnOnce(Vec<DeviceRecordBatch>) -> Raises<R>,
+    ) -> Raises<R> {
+        let taken = self.take(py, self.timeout, to_end)?;
+        let converted = convert(taken.iter().map(|(batch, _)| batch.clone()).collect());
+        if converted.is_ok() {
+            self.inbox.lock().metadata =
+                taken.last().map(|(_, metadata)| metadata.clone()).unwrap_or_default();
+        } else if self.receiver.is_open() {
+            let unread = &mut self.inbox.lock().unread;
+            taken.into_iter().rev().for_each(|batch| unread.push_front(batch));
+        }
+        converted
+    }
+
+    /// Takes the next batch or, if `to_end`, all that are left. After an error, what has come is still unread.
+    fn take(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Duration>,
+        to_end: bool,
+    ) -> Raises<Vec<(DeviceRecordBatch, Vec<u8>)>> {
+        let step = |receiver: &mut core::Receiver, turn| {
+            receiver.set_timeout(Some(turn));
+            let needs_more = to_end || self.inbox.lock().unread.is_empty();
+            let batch = if needs_more { receiver.recv()? } else { None };
+            let (is_done, unread) = (!to_end || batch.is_none(), &mut self.inbox.lock().unread);
+            unread.extend(batch.map(|batch| (batch, receiver.metadata().into())));
+            let count = if to_end { unread.len() } else { unread.len().min(1) };
+            Ok(is_done.then(|| unread.drain(..count).collect()))
+        };
+        loop {
+            match self.receiver.wait(py, timeout, step)? {
+                Some(taken) => return Ok(taken),
+                None => py.check_signals()?,
+            }
+        }
     }
 }
 
@@ -121,51 +155,31 @@ impl Receiver {
 
     /// What was sent with the batch that was received last.
     #[getter]
-    fn metadata(&self, py: Python<'_>) -> Raises<Vec<u8>> {
-        self.receiver.with(py, |inbox| Ok(inbox.metadata.clone()))
+    fn metadata(&self) -> Vec<u8> {
+        self.inbox.lock().metadata.clone()
     }
 
     /// Waits for the next batch, or None if the sender has finished. After a timeout, you can wait again.
     #[pyo3(signature = (*, timeout=None))]
     fn recv(&self, py: Python<'_>, timeout: Option<f64>) -> Raises<Option<RecordBatch>> {
         let timeout = timeout.map_or(Ok(self.timeout), |_| waiting::timeout(timeout))?;
-        Ok(self.receiver.wait(py, timeout, Inbox::next)?.map(RecordBatch))
+        let (batch, metadata) = self.take(py, timeout, false)?.pop().unzip();
+        self.inbox.lock().metadata = metadata.unwrap_or_default();
+        Ok(batch.map(RecordBatch))
     }
 
-    /// Calls `convert` with the next batch in a list or, if `to_end`, with all that are left. If waiting for them fails, or if
-    /// `convert` does, they stay to be received again.
+    /// Calls `convert` with a list of the next batch or of all that are left, which stay unread if it fails.
     fn _convert<'py>(&self, convert: Any<'_, 'py>, to_end: bool) -> Raises<Bound<'py, PyAny>> {
-        let py = convert.py();
-        let take = |inbox: &mut Inbox, turn| {
-            let has_more = (to_end || inbox.unread.is_empty()) && inbox.receive(turn)?;
-            let count = inbox.unread.len().min(if to_end { usize::MAX } else { 1 });
-            Ok((!to_end || !has_more).then(|| inbox.unread.drain(..count).collect::<Vec<_>>()))
-        };
-        let taken = loop {
-            match self.receiver.wait(py, self.timeout, take)? {
-                Some(taken) => break taken,
-                None => py.check_signals()?,
-            }
-        };
-        let converted =
-            call(convert, (taken.iter().map(|(batch, _)| RecordBatch(batch.clone())).collect::<Vec<_>>(),));
-        let has_converted = converted.is_ok();
-        // If the receiver has been closed meanwhile, there is nothing to keep.
-        _ = self.receiver.with(py, |inbox| {
-            match has_converted {
-                true => {
-                    inbox.metadata = taken.last().map(|(_, metadata)| metadata.clone()).unwrap_or_default()
-                }
-                false => taken.into_iter().rev().for_each(|batch| inbox.unread.push_front(batch)),
-            }
-            Ok(())
-        });
-        Ok(converted?)
+        self.convert(convert.py(), to_end, |batches| {
+            Ok(call(convert, (batches.into_iter().map(RecordBatch).collect::<Vec<_>>(),))?)
+        })
     }
 
     /// Gives up the batches that have not been received.
     fn close(&self, py: Python<'_>) {
         self.receiver.close(py);
+        let unread = mem::take(&mut self.inbox.lock().unread);
+        drop(unread);
     }
 
     /// Hands over the rest of the stream, which leaves this closed.
@@ -179,7 +193,8 @@ impl Receiver {
     ) -> Raises<Bound<'py, PyCapsule>> {
         _ = requested_schema;
         let batches = || {
-            let Inbox { mut receiver, unread, .. } = self.receiver.take(py, None)?;
+            let mut receiver = self.receiver.take(py, None)?;
+            let unread = mem::take(&mut self.inbox.lock().unread);
             receiver.set_timeout(self.timeout);
             Ok(unread
                 .into_iter()

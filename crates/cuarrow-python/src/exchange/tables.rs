@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cuarrow::column::DeviceRecordBatch;
 use cuarrow::{Result, ipc as core};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::receiver::{Receiver, options};
-use super::{Any, table};
+use super::{Any, with_table};
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
@@ -78,8 +79,11 @@ impl Server {
     /// Offers a batch, or an iterable of them, in place of any table that has this name. Columns are matched by name.
     #[pyo3(signature = (name, batches, *, schema=None))]
     fn put(&self, name: &str, batches: Any<'_, '_>, schema: Option<Any<'_, '_>>) -> Raises<Ticket> {
-        let (py, (schema, batches)) = (batches.py(), table(batches, schema)?);
-        self.with(py, |server| server.put(name, schema, batches)).map(Ticket)
+        let py = batches.py();
+        with_table(batches, schema, |schema, batches| {
+            self.with(py, |server| server.put(name, schema, batches))
+        })
+        .map(Ticket)
     }
 
     /// Withdraws a table.
@@ -208,12 +212,12 @@ impl Client {
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<Ticket> {
-        let (py, (schema, batches)) = (batches.py(), table(batches, schema)?);
-        let put = || {
+        let py = batches.py();
+        let put = |schema, batches: Vec<DeviceRecordBatch>| {
             let (ctx, out) = place(batches.iter().find_map(|batch| batch.device()), ctx, out)?;
             self.0.put(name, schema, batches, &ctx, &out)
         };
-        detached(py, put).map(Ticket)
+        with_table(batches, schema, |schema, batches| detached(py, || put(schema, batches))).map(Ticket)
     }
 
     /// Withdraws a table, if the server allows changes.
