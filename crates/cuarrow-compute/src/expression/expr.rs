@@ -89,6 +89,7 @@ pub(super) enum Comparison {
 
 impl Comparison {
     /// `ordering` is `None` if either operand is NaN.
+    #[inline]
     pub(super) fn holds(self, ordering: Option<Ordering>) -> bool {
         match self {
             Self::Equal => ordering.is_some_and(Ordering::is_eq),

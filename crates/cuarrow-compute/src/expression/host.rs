@@ -1,13 +1,16 @@
-//! Running a program on the host device, one row at a time.
+//! Running a program on the host device, a few rows at a time.
 
 use arrow_array::ArrayRef;
 use arrow_buffer::i256;
 use cuarrow_memory::Result;
 
 use super::expr::{Misfit, Operator};
-use super::program::{Action, Failure, Program};
+use super::program::{Action, Failure, Node, Program};
 use super::value::{Outcome, Reader, Value, calculate_float, calculate_integer, round_to, wrap_to};
 use crate::host::collect;
+
+/// A node is calculated for this many rows before the next node is, which is several times faster than for one.
+const BLOCK: usize = 64;
 
 /// `columns` are the program's, and each has `rows` rows.
 pub(super) fn run(program: &Program, columns: &[ArrayRef], rows: usize) -> Result<ArrayRef> {
@@ -17,25 +20,33 @@ pub(super) fn run(program: &Program, columns: &[ArrayRef], rows: usize) -> Resul
         _ => None,
     });
     let readers: Vec<_> = readers.collect();
-    let mut outcomes: Vec<Outcome<'_>> = vec![Ok(Value::Null); program.nodes.len()];
-    let calculate_row = |row| {
-        for (index, (node, reader)) in program.nodes.iter().zip(&readers).enumerate() {
-            outcomes[index] = match (&node.action, reader) {
-                (Action::Literal(_), _) if row > 0 => continue,
-                (_, Some(reader)) => Ok(reader.get(row)),
-                (_, None) => calculate(program, index, &outcomes),
-            };
+    let mut outcomes = vec![[Ok(Value::Null); BLOCK]; program.nodes.len()];
+    let calculate_row = |row: usize| {
+        for index in if row.is_multiple_of(BLOCK) { 0..outcomes.len() } else { 0..0 } {
+            let (node, (before, own)) = (&program.nodes[index], outcomes.split_at_mut(index));
+            let own = own[0].iter_mut().zip(row..rows);
+            match (&node.action, &readers[index]) {
+                (Action::Literal(_), _) if row > 0 => {}
+                (Action::Literal(_), Some(reader)) => {
+                    own.for_each(|(outcome, _)| *outcome = Ok(reader.get(0)))
+                }
+                (_, Some(reader)) => own.for_each(|(outcome, row)| *outcome = Ok(reader.get(row))),
+                (_, None) => own.for_each(|(outcome, row)| {
+                    let operand = |at: usize| {
+                        node.operands.get(at).map_or(Ok(Value::Null), |&operand| before[operand][row % BLOCK])
+                    };
+                    *outcome = calculate(node, index, operand);
+                }),
+            }
         }
-        outcomes[outcomes.len() - 1].map_err(|failure| program.explain(failure, row))
+        outcomes[outcomes.len() - 1][row % BLOCK].map_err(|failure| program.explain(failure, row))
     };
     collect(program.result(), (0..rows).map(calculate_row))
 }
 
-/// One node's outcome in a row, from those of the nodes before it.
-#[inline]
-fn calculate<'a>(program: &Program, index: usize, outcomes: &[Outcome<'a>]) -> Outcome<'a> {
-    let node = &program.nodes[index];
-    let operand = |at: usize| node.operands.get(at).map_or(Ok(Value::Null), |&operand| outcomes[operand]);
+/// The outcome in one row of the node at `index`, from those of its operands.
+#[inline(always)]
+fn calculate<'a>(node: &Node, index: usize, operand: impl Fn(usize) -> Outcome<'a>) -> Outcome<'a> {
     let failure = |is_zero_divisor| Failure { node: index, is_zero_divisor };
     let a = operand(0)?;
     let operator = match (&node.action, a) {

@@ -38,7 +38,7 @@ impl<'a> Reader<'a> {
         Self { data_type: value_type(array.data_type()), nulls: array.logical_nulls(), rows: Rows::of(array) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, row: usize) -> Value<'_> {
         use DataType::*;
         if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
@@ -84,6 +84,7 @@ impl Value<'_> {
     #[inline]
     pub(crate) fn write(self, width: usize, bytes: &mut Vec<u8>) {
         match (self, width) {
+            (Self::Integer(integer), 1) => bytes.push(integer as u8),
             (Self::Integer(integer), _) => bytes.extend_from_slice(&integer.to_le_bytes()[..width]),
             (Self::Decimal(decimal), _) => bytes.extend_from_slice(&decimal.to_le_bytes()[..width]),
             (Self::Float(float), 2) => bytes.extend(f16::from_f64(float).to_le_bytes()),
@@ -94,6 +95,7 @@ impl Value<'_> {
     }
 
     /// `None` if either is NaN. Neither is null.
+    #[inline]
     pub(super) fn compare(self, other: Self) -> Option<Ordering> {
         match (self, other) {
             (Self::Integer(a), Self::Integer(b)) => Some(a.cmp(&b)),
