@@ -167,7 +167,7 @@ impl Bench {
 fn main() -> Result<()> {
     let device = env::var("CUARROW_DEVICE").map_or_else(|_| Ok(Device::detect()), |name| name.parse())?;
     if device.cuda_ordinal().is_none() {
-        println!("skipped: on the host device, operations are arrow-rs's");
+        println!("skipped: operations are timed only on a GPU");
         return Ok(());
     }
     println!("{device} ({})", device.name());

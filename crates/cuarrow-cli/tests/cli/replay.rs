@@ -10,7 +10,7 @@ device_tests![
     older_and_partial_logs_are_read: host,
     running_out_names_the_line_and_still_draws_the_plot,
     a_log_that_another_tool_saved_gives_the_same_figures,
-    a_plot_never_replaces_its_log: host,
+    a_plot_never_replaces_its_log,
     an_empty_device_variable_means_auto,
     a_bad_log_or_option_is_one_line: host,
 ];

@@ -10,7 +10,7 @@ device_tests![
     waits_end_at_their_deadlines: host,
     silent_and_nonsensical_clients_hold_up_no_others: host,
     a_path_has_one_listener_and_nothing_else_there_is_lost: host,
-    an_old_listener_leaves_a_new_ones_socket: host,
+    an_old_server_leaves_a_new_ones_socket,
     a_schema_that_cannot_be_sent_fails_both_ends: host,
     a_receiver_that_cannot_see_the_card_is_told_so: cuda,
     connections_leave_nothing_behind,
@@ -88,15 +88,15 @@ fn a_path_has_one_listener_and_nothing_else_there_is_lost(_: &Device) {
     }
 }
 
-fn an_old_listener_leaves_a_new_ones_socket(_: &Device) {
-    let folder = tempfile::tempdir().unwrap();
+fn an_old_server_leaves_a_new_ones_socket(device: &Device) {
+    let (folder, ctx) = (tempfile::tempdir().unwrap(), ExecContext::new(device).unwrap());
     let (path, files) =
         (folder.path().join("s"), || fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path()));
-    let old = Listener::bind(&path).unwrap();
+    let old = Server::bind(&path, &ctx, ctx.temp()).unwrap();
     files().for_each(|file| fs::remove_file(file).unwrap());
-    let new = Listener::bind(&path).unwrap();
+    let new = Server::bind(&path, &ctx, ctx.temp()).unwrap();
     drop(old);
-    UnixStream::connect(&path).unwrap();
+    assert!(Client::new(&path).list().unwrap().is_empty());
     assert_fails(Listener::bind(&path), ErrorKind::Io, "another listener is there");
     drop(new);
     assert_eq!(files().count(), 0);
