@@ -37,10 +37,8 @@ def each_row(function, *columns):
     return [attempt(*row) for row in zip(*columns, strict=True)]
 
 
-def only(batch, results, *, accepted):
-    return compute.filter(
-        batch, pa.array([(result is not None) == accepted for result in results], pa.bool_())
-    )
+def accepted_rows(batch, results):
+    return compute.filter(batch, pa.array([result is not None for result in results], pa.bool_()))
 
 
 def test_rows_of_any_type_are_picked_and_joined(random, out):
@@ -129,7 +127,7 @@ def test_arithmetic_between_any_two_numbers(random, out, ours, theirs):
         table, batch = generated.table(random, random.choices(NUMBERS, k=2), out, 100)
         results = each_row(theirs, *table.columns)
         expected = pa.array([result for result in results if result is not None])
-        found = compute.evaluate(ours(a, b), only(batch, results, accepted=True))
+        found = compute.evaluate(ours(a, b), accepted_rows(batch, results))
         assert (plain(found).type, shown(found)) == (expected.type, shown(expected)), table.schema
         if pa.types.is_integer(expected.type):
             for row in (row for row, result in enumerate(results) if result is None):

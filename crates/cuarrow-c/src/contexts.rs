@@ -15,20 +15,20 @@ pub struct CuarrowDevice(pub Device);
 
 /// A stream, and a resource for temporaries.
 #[derive(Clone)]
-pub struct CuarrowContext(pub ExecContext, Whose);
+pub struct CuarrowContext(pub ExecContext, StreamMaker);
 
 impl CuarrowContext {
     /// A caller that gave no stream may pass an array on to a library that ignores `sync_event`.
     pub(crate) fn wait_unless_on_callers_stream(&self) -> cuarrow::Result<()> {
-        if self.1 == Whose::Callers { Ok(()) } else { self.0.synchronize() }
+        if self.1 == StreamMaker::Caller { Ok(()) } else { self.0.synchronize() }
     }
 }
 
 /// Who made a context's stream.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Whose {
-    Ours,
-    Callers,
+enum StreamMaker {
+    Library,
+    Caller,
 }
 
 /// Opens the device with this name: "cuda:N", "host", or "auto" for cuda:0 if that works and otherwise the host.
@@ -60,7 +60,9 @@ pub extern "C" fn cuarrow_context_new(
     temp: Option<&CuarrowResource>,
     result: Option<&mut MaybeUninit<Box<CuarrowContext>>>,
 ) -> CuarrowStatus {
-    attempt(|| write(result, || context(Stream::new(&given(device, "device")?.0)?, Whose::Ours, temp)))
+    attempt(|| {
+        write(result, || context(Stream::new(&given(device, "device")?.0)?, StreamMaker::Library, temp))
+    })
 }
 
 /// Makes a context on your `CUstream`, which is the legacy default stream if it is null. The stream must last
@@ -79,7 +81,7 @@ pub unsafe extern "C" fn cuarrow_context_on_stream(
         let owner = Owner(owner.expose_provenance(), release);
         // SAFETY: the caller keeps the stream until its owner is released.
         let stream = unsafe { Stream::from_raw(&given(device, "device")?.0, stream, owner) }?;
-        write(result, || context(stream, Whose::Callers, temp))
+        write(result, || context(stream, StreamMaker::Caller, temp))
     })
 }
 
@@ -96,13 +98,13 @@ impl Drop for Owner {
 
 fn context(
     stream: Stream,
-    whose: Whose,
+    maker: StreamMaker,
     temp: Option<&CuarrowResource>,
 ) -> cuarrow::Result<Box<CuarrowContext>> {
     let builder = ExecContext::builder(stream.device()).stream(&stream);
     Ok(CuarrowContext(
         temp.iter().fold(builder, |builder, temp| builder.temp(temp.resource())).build()?,
-        whose,
+        maker,
     )
     .into())
 }

@@ -1,7 +1,6 @@
 //! One column on a device.
 
 use std::fmt;
-use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -89,23 +88,18 @@ impl DeviceArray {
     /// This waits for the work already on the stream. The copy may still be running on return, but no longer
     /// reads `array`.
     pub fn from_host(array: &dyn Array, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Ok(transfer::upload(&[array], &mut Vec::new(), ctx, out)
-            .map_err(transfer::Failure::into_error)?
-            .swap_remove(0))
+        transfer::upload_one(array, &mut Vec::new(), ctx, out)
     }
 
     /// Downloads the array's rows, waits for them, and validates them in full.
     pub fn to_host(&self, ctx: &ExecContext) -> Result<ArrayRef> {
-        Ok(transfer::download_together(slice::from_ref(self), ctx)?.swap_remove(0))
+        transfer::download_one(self, &mut Vec::new(), transfer::Landing::Ordinary(ctx))
     }
 
     /// As [`to_host`](Self::to_host), but the bytes land in memory of `pinned`, such as a `PinnedPool`, with no second
     /// copy. The result holds that memory, and uploads at the bus's full speed too.
     pub fn to_host_pinned(&self, ctx: &ExecContext, pinned: &Resource) -> Result<ArrayRef> {
-        let landing = transfer::Landing::Pinned(ctx, pinned);
-        Ok(transfer::download(slice::from_ref(self), &mut Vec::new(), landing)
-            .map_err(transfer::Failure::into_error)?
-            .swap_remove(0))
+        transfer::download_one(self, &mut Vec::new(), transfer::Landing::Pinned(ctx, pinned))
     }
 
     /// `len` rows from `offset`, sharing this array's buffers. The null count may become unknown.

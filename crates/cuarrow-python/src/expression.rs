@@ -10,7 +10,7 @@ use pyo3::types::{PyBool, PyBytes, PyFloat, PyString};
 
 use crate::capsules::read_host_array;
 use crate::error::Raises;
-use crate::interpreter::call_in;
+use crate::interpreter::{Any, call_in};
 use crate::types::field_from;
 
 /// A calculation over a batch's columns, for `evaluate`. It starts from `col` and `lit`.
@@ -19,8 +19,6 @@ use crate::types::field_from;
 /// `& | ~` are three-valued logic. Numbers of different types are promoted to the type that pyarrow would give.
 #[pyclass(module = "cuarrow.compute", frozen)]
 pub struct Expr(pub core::Expr);
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// The column with this name. It is an error if a batch has several.
 #[pyfunction]

@@ -9,6 +9,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{BoundObject, ffi};
 
+/// Any Python object, as an argument.
+pub type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
 unsafe extern "C-unwind" {
     /// PyO3 declares this as a function that never unwinds.
     fn PyObject_CallObject(callable: *mut ffi::PyObject, arguments: *mut ffi::PyObject)

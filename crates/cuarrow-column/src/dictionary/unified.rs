@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::panic::{self, AssertUnwindSafe};
-use std::slice;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, make_array};
@@ -17,7 +16,7 @@ use crate::array::DeviceArray;
 use crate::arrow_rs::{check_concat, with_nullable_fields, with_type};
 use crate::batch::{DeviceRecordBatch, in_column};
 use crate::location::Location;
-use crate::transfer::{self, Dictionaries, Failure, Landing};
+use crate::transfer::{Dictionaries, Landing, download_one};
 
 /// One dictionary in place of those of several arrays. It is valid while the arrays are held.
 #[derive(Debug)]
@@ -54,7 +53,7 @@ impl SharedDictionary {
             let (mut is_used, mut downloaded) = (vec![false; merged.values.len()], Dictionaries::new());
             for part in parts {
                 let positions = &merged.positions[places[&Location::of(&part.children()[0])].clone()];
-                used_keys(&download(part, &mut downloaded, ctx)?)
+                used_keys(&download_one(part, &mut downloaded, Landing::Ordinary(ctx))?)
                     .for_each(|key| is_used[positions[key]] = true);
             }
             merged = only_used(merged, is_used)?;
@@ -105,11 +104,6 @@ fn only_used(merged: Merged, is_used: Vec<bool>) -> Result<Merged> {
     Ok(Merged { values, positions: merged.positions.iter().map(|&old| new[old]).collect() })
 }
 
-fn download(array: &DeviceArray, dictionaries: &mut Dictionaries, ctx: &ExecContext) -> Result<ArrayRef> {
-    let arrays = transfer::download(slice::from_ref(array), dictionaries, Landing::Ordinary(ctx));
-    Ok(arrays.map_err(Failure::into_error)?.swap_remove(0))
-}
-
 /// Downloads the parts of a column one at a time, so that they all have the same dictionaries.
 #[derive(Debug)]
 pub struct Unified {
@@ -153,7 +147,7 @@ impl Unified {
     }
 
     fn download(&mut self, part: &DeviceArray, ctx: &ExecContext) -> Result<ArrayRef> {
-        let array = download(part, &mut self.downloaded, ctx)?;
+        let array = download_one(part, &mut self.downloaded, Landing::Ordinary(ctx))?;
         if self.shared.iter().all(Option::is_none) {
             return Ok(array);
         }

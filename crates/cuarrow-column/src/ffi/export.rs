@@ -41,7 +41,7 @@ pub(super) fn export(
     consumer: Option<&Stream>,
     ctx: &ExecContext,
 ) -> Result<(Node, *const c_void)> {
-    let is_final = consumer.is_none();
+    let must_wait = consumer.is_none();
     let consumer = match consumer {
         Some(consumer) => {
             check_same_device("context", ctx.device(), "consumer", consumer.device())?;
@@ -54,7 +54,7 @@ pub(super) fn export(
     validate_on_host(array, ctx)?;
     let draft = Draft::of(array, &consumer, ctx)?;
     // A consumer that gave no stream may ignore the event too.
-    let event = Arc::new(if is_final {
+    let event = Arc::new(if must_wait {
         draft.wait_for_writes().map(|()| RawEvent::default())
     } else {
         RawEvent::of(&consumer)

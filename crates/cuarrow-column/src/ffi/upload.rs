@@ -7,7 +7,7 @@ use cuarrow_memory::{Buffer, Device, ExecContext, Resource, Result};
 use super::array::ArrowDeviceArray;
 use super::import::{cpu_bytes, import};
 use crate::array::DeviceArray;
-use crate::transfer::{self, Dictionaries, Failure, Landing, Uploaded};
+use crate::transfer::{self, Dictionaries, Landing, Uploaded};
 
 /// Takes the arrays of a stream in turn. A dictionary that consecutive ones have is validated once, and goes up once.
 #[derive(Debug, Default)]
@@ -27,15 +27,12 @@ impl Uploader {
         let array = unsafe { import(array, data_type, &ExecContext::for_thread(&Device::host())?) }?;
         // SAFETY: an import onto the host device is all of CPU memory.
         let present = |buffer: &Buffer| unsafe { cpu_bytes(buffer) };
-        let checked = transfer::download(&[array], &mut self.validated, Landing::InPlace(&present));
-        Ok(checked.map_err(Failure::into_error)?.swap_remove(0))
+        transfer::download_one(&array, &mut self.validated, Landing::InPlace(&present))
     }
 
     /// As [`DeviceArray::from_host`]. Each call must have the same `out`.
     pub fn upload(&mut self, array: &ArrayRef, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
-        Ok(transfer::upload(&[array.as_ref()], &mut self.uploaded, ctx, out)
-            .map_err(Failure::into_error)?
-            .swap_remove(0))
+        transfer::upload_one(array.as_ref(), &mut self.uploaded, ctx, out)
     }
 }
 

@@ -5,6 +5,7 @@
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, Buffer, MutableBuffer};
 
 use super::ranges::Ranges;
+use super::rebase::rows_of_runs;
 
 /// Those of `rows` that are shown.
 pub(super) fn shown_rows(rows: &Ranges, shown: &BooleanBuffer) -> Ranges {
@@ -24,6 +25,11 @@ pub(super) fn zeroed(values: &Buffer, width: usize, shown: &BooleanBuffer) -> Bu
         kept[start * width..end * width].copy_from_slice(&values[start * width..end * width]);
     }
     kept.into()
+}
+
+/// Bits, with zeros in the hidden rows and after the last row.
+pub(super) fn zeroed_bits(bits: &BooleanBuffer, shown: &BooleanBuffer) -> Buffer {
+    bits.iter().zip(shown).map(|(bit, is_shown)| bit && is_shown).collect()
 }
 
 /// Takes the offsets of the rows that are shown, and adds an empty row for each that is hidden.
@@ -61,8 +67,6 @@ pub(super) fn shown_members(
 
 /// Which runs have a row that is shown.
 pub(super) fn shown_runs(ends: &Buffer, width: usize, shown: &BooleanBuffer) -> BooleanBuffer {
-    let ends =
-        ends.chunks(width).map(|end| end.iter().rev().fold(0, |high, &byte| high << 8 | usize::from(byte)));
-    let runs = ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end));
+    let runs = rows_of_runs(ends, width).into_iter();
     runs.map(|run| shown.slice(run.start, run.len()).count_set_bits() > 0).collect()
 }

@@ -12,6 +12,8 @@ mod ranges;
 mod rebase;
 mod source;
 
+use std::slice;
+
 use arrow_array::{Array, ArrayRef, make_array};
 use arrow_buffer::Buffer as HostBuffer;
 use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
@@ -128,6 +130,16 @@ pub(crate) fn upload(
     Ok(all)
 }
 
+/// As [`upload`], for one array.
+pub(crate) fn upload_one(
+    array: &dyn Array,
+    dictionaries: &mut Uploaded,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    Ok(upload(&[array], dictionaries, ctx, out).map_err(Failure::into_error)?.swap_remove(0))
+}
+
 /// Where downloads go.
 #[derive(Clone, Copy)]
 pub(crate) enum Landing<'a> {
@@ -188,6 +200,15 @@ pub(crate) fn download(
     Ok(data.into_iter().map(make_array).collect())
 }
 
+/// As [`download`], for one array.
+pub(crate) fn download_one(
+    array: &DeviceArray,
+    dictionaries: &mut Dictionaries,
+    landing: Landing<'_>,
+) -> Result<ArrayRef> {
+    Ok(download(slice::from_ref(array), dictionaries, landing).map_err(Failure::into_error)?.swap_remove(0))
+}
+
 /// Validates what is not yet known to be valid, by downloading it, and records that.
 pub fn validate_on_host(array: &DeviceArray, ctx: &ExecContext) -> Result<()> {
     let Some(whole) = unchecked(array) else { return Ok(()) };
@@ -201,11 +222,6 @@ pub fn validate_on_host(array: &DeviceArray, ctx: &ExecContext) -> Result<()> {
         mark_checked(&whole)
     };
     Ok(())
-}
-
-/// Downloads arrays of any lengths. A dictionary that they share stays shared.
-pub(crate) fn download_together(arrays: &[DeviceArray], ctx: &ExecContext) -> Result<Vec<ArrayRef>> {
-    download(arrays, &mut Vec::new(), Landing::Ordinary(ctx)).map_err(Failure::into_error)
 }
 
 /// The number of nulls. If that is unknown, the validity bits are downloaded and counted.

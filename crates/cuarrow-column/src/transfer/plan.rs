@@ -16,7 +16,7 @@ use crate::layout::Layout;
 /// How many dictionaries with one fingerprint a new one is compared with.
 const MOST_COMPARISONS: usize = 16;
 /// Offsets that point into no more than this many bytes or items a row are not worth a wait to trim.
-const FEW_ITEMS_A_ROW: usize = 256;
+const MOST_UNTRIMMED_PER_ROW: usize = 256;
 
 /// What the bytes are moved for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -195,15 +195,13 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         };
         Ok(match Layout::of(array.data_type())? {
             Layout::Null => (smallvec![], vec![]),
-            Layout::Bits => match (self.bits(&buffers[0], rows)?, shown) {
-                (bits, Some(shown)) => (
-                    smallvec![Rewritten(
-                        as_bits(&bits)?.iter().zip(shown).map(|(bit, is_shown)| bit && is_shown).collect()
-                    )],
-                    vec![],
-                ),
-                (bits, None) => (smallvec![bits], vec![]),
-            },
+            Layout::Bits => {
+                let mut bits = self.bits(&buffers[0], rows)?;
+                if let Some(shown) = shown {
+                    bits = Rewritten(hidden::zeroed_bits(&as_bits(&bits)?, shown));
+                }
+                (smallvec![bits], vec![])
+            }
             Layout::Fixed(element) => (smallvec![values(element.width)?], vec![]),
             Layout::Bytes(width) => {
                 let (offsets, bytes) = offsets(self, width, buffers[1].size(), "byte data buffer")?;
@@ -229,7 +227,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
                 // Items that take no memory have nothing to hide, and may be numberless.
                 let items = |child| {
                     shown
-                        .filter(|_| each == 1 || has_a_bit_a_row(&children[child]))
+                        .filter(|_| each == 1 || can_afford_row_mask(&children[child]))
                         .map(|shown| hidden::shown_items(shown, each))
                 };
                 (smallvec![], self.add_each(children, |child| (rows.scaled(each), items(child)))?)
@@ -318,7 +316,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
             let own = buffer.cut(rows.start * width..(rows.end + 1) * width)?;
             if purpose == Purpose::Copy
                 && own.size() == buffer.size()
-                && limit / rows.len() <= FEW_ITEMS_A_ROW
+                && limit / rows.len() <= MOST_UNTRIMMED_PER_ROW
             {
                 return Ok((Piece::Original(own), (0..limit).into()));
             }
@@ -373,7 +371,7 @@ fn pick<B: Bytes>(buffer: &B, bytes: &Ranges, landing: Landing<'_>) -> Result<Pi
 }
 
 /// Whether an array takes so much memory that a bit for each of its rows is no burden.
-fn has_a_bit_a_row<S: Source>(array: &S) -> bool {
+fn can_afford_row_mask<S: Source>(array: &S) -> bool {
     fn size<S: Source>(array: &S) -> usize {
         array.buffers().iter().map(Bytes::size).chain(array.children().iter().map(size)).sum()
     }

@@ -2,6 +2,7 @@
 //!
 //! Offsets from a device may hold anything. Each range that is returned has been checked.
 
+use std::iter;
 use std::ops::Range;
 
 use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer};
@@ -173,6 +174,15 @@ pub(super) fn run_ends(
         Ok((Buffer::from_vec(rebased), runs))
     }
     by_width!(width, run(ends, rows, are_valid))
+}
+
+/// The rows of each run. `ends` come from [`run_ends`].
+pub(super) fn rows_of_runs(ends: &Buffer, width: usize) -> Vec<Range<usize>> {
+    fn run<O: Offset>(ends: &Buffer) -> Vec<Range<usize>> {
+        let ends = ends.typed_data::<O>().iter().map(|end| end.as_usize());
+        iter::once(0).chain(ends.clone()).zip(ends).map(|(start, end)| start..end).collect()
+    }
+    by_width!(width, run(ends))
 }
 
 fn long_view(view: u128) -> Option<ByteView> {

@@ -38,9 +38,9 @@ pub fn concat<'a, T: Columns + 'a>(
     let _range = Profiled::new("concat");
     let inputs: Vec<&T> = inputs.into_iter().collect();
     let first = *inputs.first().ok_or_else(|| invalid("there is nothing to concatenate"))?;
-    let matched =
+    let match_input =
         |(index, input)| matched(first, input, ctx).map_err(|error| error.context(format!("input {index}")));
-    let inputs = inputs.iter().copied().enumerate().map(matched).collect::<Result<Vec<T>>>()?;
+    let inputs = inputs.iter().copied().enumerate().map(match_input).collect::<Result<Vec<T>>>()?;
     let rows = total(inputs.iter().map(|input| input.rows()))?;
     let column = |index: usize| inputs.iter().map(|input| input.arrays()[index].clone()).collect::<Vec<_>>();
     let columns = (0..first.arrays().len()).map(column);

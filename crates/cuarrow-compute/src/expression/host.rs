@@ -1,5 +1,7 @@
 //! Running a program on the host device, a few rows at a time.
 
+use std::ops::Range;
+
 use arrow_array::ArrayRef;
 use arrow_buffer::i256;
 use cuarrow_memory::Result;
@@ -9,7 +11,7 @@ use super::program::{Action, Failure, Node, Program};
 use super::value::{Outcome, Reader, Value, calculate_float, calculate_integer, round_to, wrap_to};
 use crate::host::collect;
 
-/// A node is calculated for this many rows before the next node is, which is several times faster than for one.
+/// A node is calculated for this many rows before the next node is. That is faster than going row by row.
 const BLOCK: usize = 64;
 
 /// `columns` are the program's, and each has `rows` rows.
@@ -22,26 +24,37 @@ pub(super) fn run(program: &Program, columns: &[ArrayRef], rows: usize) -> Resul
     let readers: Vec<_> = readers.collect();
     let mut outcomes = vec![[Ok(Value::Null); BLOCK]; program.nodes.len()];
     let calculate_row = |row: usize| {
-        for index in if row.is_multiple_of(BLOCK) { 0..outcomes.len() } else { 0..0 } {
-            let (node, (before, own)) = (&program.nodes[index], outcomes.split_at_mut(index));
-            let own = own[0].iter_mut().zip(row..rows);
-            match (&node.action, &readers[index]) {
-                (Action::Literal(_), _) if row > 0 => {}
-                (Action::Literal(_), Some(reader)) => {
-                    own.for_each(|(outcome, _)| *outcome = Ok(reader.get(0)))
-                }
-                (_, Some(reader)) => own.for_each(|(outcome, row)| *outcome = Ok(reader.get(row))),
-                (_, None) => own.for_each(|(outcome, row)| {
-                    let operand = |at: usize| {
-                        node.operands.get(at).map_or(Ok(Value::Null), |&operand| before[operand][row % BLOCK])
-                    };
-                    *outcome = calculate(node, index, operand);
-                }),
-            }
+        if row.is_multiple_of(BLOCK) {
+            calculate_block(&program.nodes, &readers, row..rows.min(row + BLOCK), &mut outcomes);
         }
         outcomes[outcomes.len() - 1][row % BLOCK].map_err(|failure| program.explain(failure, row))
     };
     collect(program.result(), (0..rows).map(calculate_row))
+}
+
+/// Fills `outcomes` with those of each node in one block of rows. Columns and literals have a reader.
+fn calculate_block<'a>(
+    nodes: &[Node],
+    readers: &'a [Option<Reader<'a>>],
+    rows: Range<usize>,
+    outcomes: &mut [[Outcome<'a>; BLOCK]],
+) {
+    for (index, (node, reader)) in nodes.iter().zip(readers).enumerate() {
+        let (before, own) = outcomes.split_at_mut(index);
+        let own = own[0].iter_mut().zip(rows.clone());
+        match (&node.action, reader) {
+            // A literal's outcomes are still there from the first block.
+            (Action::Literal(_), _) if rows.start > 0 => {}
+            (Action::Literal(_), Some(reader)) => own.for_each(|(outcome, _)| *outcome = Ok(reader.get(0))),
+            (_, Some(reader)) => own.for_each(|(outcome, row)| *outcome = Ok(reader.get(row))),
+            (_, None) => own.for_each(|(outcome, row)| {
+                let operand = |at: usize| {
+                    node.operands.get(at).map_or(Ok(Value::Null), |&operand| before[operand][row % BLOCK])
+                };
+                *outcome = calculate(node, index, operand);
+            }),
+        }
+    }
 }
 
 /// The outcome in one row of the node at `index`, from those of its operands.

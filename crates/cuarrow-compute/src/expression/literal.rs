@@ -118,9 +118,8 @@ impl Literal {
             }
             // A cast there and back would saturate, and so miss that 2^63 - 1 is not a float.
             (Family::Number, _) if from.is_integer() && to.is_floating() => {
-                let Value::Integer(integer) = Reader::of(value).get(0) else { return None };
-                let float = round_to(integer as f64, to);
-                (float.is_finite() && float as i128 == integer).then(|| Self::float(float, to))
+                let (Value::Float(float), is_exact) = Reader::of(value).get(0).cast(to) else { return None };
+                is_exact.then(|| Self::float(float, to))
             }
             (one, other) if one == other => {
                 let there = call(|| cast(value, to)).ok()?;

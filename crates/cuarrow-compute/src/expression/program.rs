@@ -236,19 +236,9 @@ impl Program {
     fn apply(&mut self, operator: Operator, mut operands: Vec<usize>, ctx: &ExecContext) -> Result<usize> {
         let data_type = match (operator, &operands[..]) {
             (Operator::Arithmetic { operation, checked }, &[a, b]) => {
-                // A wider result would not wrap where its author meant it to.
-                for (literal, other) in [(a, b), (b, a)] {
-                    let to = self.type_of(other);
-                    if let (false, Some(value), None) =
-                        (checked, self.as_literal(literal), self.as_literal(other))
-                        && self.type_of(literal).is_integer()
-                        && to.is_integer()
-                        && value.as_type(to).is_none()
-                    {
-                        return Err(invalid(format!(
-                            "the literal {value} does not fit {to}, in which the result wraps"
-                        )));
-                    }
+                if !checked {
+                    self.check_wrapping_literal(a, b)?;
+                    self.check_wrapping_literal(b, a)?;
                 }
                 return self.arithmetic(operation, checked, a, b);
             }
@@ -284,6 +274,16 @@ impl Program {
         Ok(self.push(Action::Apply(operator), operands, data_type))
     }
 
+    /// In wrapping arithmetic, an integer literal must fit the other operand's type: a wider result would wrap elsewhere.
+    fn check_wrapping_literal(&self, literal: usize, other: usize) -> Result<()> {
+        let (Some(value), None) = (self.as_literal(literal), self.as_literal(other)) else { return Ok(()) };
+        let to = self.type_of(other);
+        if self.type_of(literal).is_integer() && to.is_integer() && value.as_type(to).is_none() {
+            return Err(invalid(format!("the literal {value} does not fit {to}, in which the result wraps")));
+        }
+        Ok(())
+    }
+
     /// If an operand is an ordered dictionary, replaces both by their places in its order.
     fn rank_if_ordered(&mut self, operands: [usize; 2], ctx: &ExecContext) -> Result<()> {
         let ordered = operands.into_iter().filter_map(|node| match self.nodes[node].action {
@@ -296,8 +296,7 @@ impl Program {
         let Some(&first) = nodes.first() else { return Ok(()) };
         let value_type = self.type_of(first).clone();
         check(is_comparable, &value_type, "be compared")?;
-        let mut ranks =
-            Ranks::of(&columns.iter().map(|(_, column)| column.clone()).collect::<Vec<_>>(), ctx)?;
+        let ranks = Ranks::of(&columns.iter().map(|(_, column)| column.clone()).collect::<Vec<_>>(), ctx)?;
         if let Some(other) = operands.into_iter().find(|node| !nodes.contains(node)) {
             let value = self.as_literal(other).ok_or_else(|| {
                 invalid("an ordered dictionary can be put in order only with a literal or with another ordered dictionary")
@@ -310,7 +309,7 @@ impl Program {
                 self.replace(other, Some(rank.ok_or_else(unknown)?.into()));
             }
         }
-        for ((node, (index, _)), ranked) in nodes.into_iter().zip(columns).zip(ranks.arrays.drain(..)) {
+        for ((node, (index, _)), ranked) in nodes.into_iter().zip(columns).zip(ranks.arrays) {
             self.nodes[node] = Node {
                 action: Action::Column(self.columns.len()),
                 operands: vec![],

@@ -27,7 +27,7 @@ device_tests![
 type Oracle = fn(&dyn Datum, &dyn Datum) -> Result<ArrayRef, ArrowError>;
 type Operator = fn(Expr, Expr) -> Expr;
 
-pub const CHECKED: [(Operator, Oracle); 5] = [
+const CHECKED: [(Operator, Oracle); 5] = [
     (|a, b| a + b, numeric::add),
     (|a, b| a - b, numeric::sub),
     (|a, b| a * b, numeric::mul),
@@ -35,7 +35,7 @@ pub const CHECKED: [(Operator, Oracle); 5] = [
     (|a, b| a % b, numeric::rem),
 ];
 
-pub fn numbers() -> Vec<DataType> {
+fn numbers() -> Vec<DataType> {
     data_types().into_iter().filter(|data_type| data_type.is_integer() || data_type.is_floating()).collect()
 }
 
@@ -53,7 +53,7 @@ pub fn edges(data_type: &DataType) -> ArrayRef {
 }
 
 /// Every pair of some values.
-pub fn pairs(values: &ArrayRef) -> [ArrayRef; 2] {
+fn pairs(values: &ArrayRef) -> [ArrayRef; 2] {
     let len = values.len() as u32;
     let pick = |at: &dyn Fn(u32) -> u32| {
         arrow_select::take::take(values, &UInt32Array::from_iter_values((0..len * len).map(at)), None)

@@ -202,8 +202,12 @@ fn bad_masks_and_indices_are_errors(device: &Device) {
     let (ctx, out, values) = (&rig.ctx, &rig.out, rig.up(&Int16Array::from_iter_values(0..300)));
     assert_fails(filter(&values, &values, ctx, out), kind, "a mask must be Boolean, not Int16");
     let long = rig.up(&BooleanArray::from(vec![true; 301]));
-    assert_fails(filter(&values, &long, ctx, out), kind, "the mask has 301 rows");
-    assert_fails(filter(&values, &long.slice(0, 10).unwrap(), ctx, out), kind, "the mask has 10 rows");
+    assert_fails(filter(&values, &long, ctx, out), kind, "the mask has 301 rows, and the input 300");
+    assert_fails(
+        filter(&values, &long.slice(0, 10).unwrap(), ctx, out),
+        kind,
+        "the mask has 10 rows, and the input 300",
+    );
     assert_fails(take(&values, &long, ctx, out), kind, "indices must be integers, not Boolean");
     let outside: [&dyn Array; 5] = [
         &Int8Array::from(vec![0, -1, -1]),

@@ -14,10 +14,8 @@ use pyo3::types::PyList;
 use self::receiver::Receiver;
 use crate::batch::RecordBatch;
 use crate::error::{Raises, invalid};
-use crate::interpreter::call_in;
+use crate::interpreter::{Any, call_in};
 use crate::types::schema_from;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// Calls `work` with a batch, or with an iterable's. Their schema is the one given, or the iterable's, or the first batch's.
 ///
