@@ -92,7 +92,7 @@ def record_batches(
 
 
 class _Batches(Iterator[RecordBatch]):
-    """A generator would end at its first exception."""
+    """An iterator that can be read again after a timeout, which would end a generator."""
 
     def __init__(self, read: Callable[[], RecordBatch | None]) -> None:
         self._read = read

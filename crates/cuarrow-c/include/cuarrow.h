@@ -270,7 +270,8 @@ enum CuarrowStatus cuarrow_request_reply(struct CuarrowRequest *request,
 enum CuarrowStatus cuarrow_request_reject(struct CuarrowRequest *request, const char *reason);
 
 // Queues a batch, which goes out once it has been written. This waits while 16 are undelivered, and for the device
-// only if it has to copy the batch, or to read the sizes of strings that another library made. Moves `batch`, except after a timeout. `bytes_copied` may be null.
+// only if it has to copy the batch, or to read the sizes of strings that another library made.
+// Moves `batch`, except after a timeout. `bytes_copied` may be null.
 enum CuarrowStatus cuarrow_sender_send(struct CuarrowSender *sender,
                                        struct ArrowDeviceArray *batch,
                                        int64_t timeout_ms,

@@ -102,7 +102,8 @@ pub unsafe extern "C" fn cuarrow_request_reject(
 }
 
 /// Queues a batch, which goes out once it has been written. This waits while 16 are undelivered, and for the device
-/// only if it has to copy the batch, or to read the sizes of strings that another library made. Moves `batch`, except after a timeout. `bytes_copied` may be null.
+/// only if it has to copy the batch, or to read the sizes of strings that another library made.
+/// Moves `batch`, except after a timeout. `bytes_copied` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_sender_send(
     sender: Option<&mut CuarrowSender>,

@@ -105,7 +105,7 @@ pub fn check_same_type(expected: &Field, found: &Field) -> Result<()> {
     if expected.data_type() != found.data_type() || extension(expected) != extension(found) {
         return Err(invalid(format!("it is {}, where {} is expected", describe(found), describe(expected))));
     }
-    // Polars keeps an Enum's categories here, and we the extension type of a dictionary's values.
+    // These keys are part of the type: a Polars Enum's categories, and the extension type of a dictionary's values.
     let is_of_type =
         |key: &str| key.starts_with("_PL_ENUM_VALUES") || key.starts_with("cuarrow:values:ARROW:extension:");
     let differs =

@@ -32,7 +32,7 @@ pub struct Relocation {
     ctx: ExecContext,
     out: Resource,
     clears: bool,
-    /// Both are of the last batch. Older ones are forgotten, so that their originals can be freed.
+    /// The last batch's copied buffers and dictionaries. Older ones are forgotten, so that their originals can be freed.
     copies: Copies,
     dictionaries: Vec<(DeviceArray, DeviceArray)>,
     bytes_copied: usize,

@@ -10,8 +10,7 @@ use cuarrow_memory::{Device, Error, ExecContext, Result};
 use crate::compile::{self, Key, c_string, digest};
 use crate::launch::Launch;
 
-/// The text of `cuarrow.cuh`, which kernels may include. Write it to a file to compile them with nvcc,
-/// and do so again for each release: the views' layout may change.
+/// The text of `cuarrow.cuh`, which kernels may include.
 pub(crate) const HEADER: &str = include_str!("kernels/cuarrow.cuh");
 
 /// An `extern "C" __global__` function, which is compiled and loaded when it is first launched on a card.

@@ -70,7 +70,8 @@ impl ArrowDeviceArrayStream {
         unsafe { raw.replace(Self::empty()) }
     }
 
-    /// Exports batches, whose columns are matched to this schema by name, each as by [`ArrowDeviceArray::from_batch`] when the consumer asks for it.
+    /// Exports each batch when the consumer asks for it, as [`ArrowDeviceArray::from_batch`] does. Columns are
+    /// matched to `schema` by name.
     pub fn from_batches(
         schema: SchemaRef,
         batches: impl IntoIterator<Item: Into<Result<DeviceRecordBatch>>, IntoIter: Send + 'static>,

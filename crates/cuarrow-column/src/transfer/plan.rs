@@ -50,8 +50,9 @@ pub(super) struct Plan<'a, S: Source, Made> {
     pub(super) pieces: Vec<Piece<S::Bytes>>,
     /// The node of each array that was asked for, in rising order.
     roots: Vec<usize>,
-    /// Both are by fingerprint.
+    /// The dictionaries in this plan, each with its node, by fingerprint.
     dictionaries: HashMap<u64, Vec<(&'a S, usize)>>,
+    /// [`Terms::known`], by fingerprint.
     known: HashMap<u64, Vec<&'a (S, Made)>>,
     terms: Terms<'a, S, Made>,
 }
@@ -299,7 +300,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         Ok(node)
     }
 
-    /// The offsets of some rows, and what they use of `limit` items. `target` names those, after their count.
+    /// The offsets of some rows, and which of `limit` items they use. Errors call those items `target`.
     fn offsets(
         &self,
         buffer: &S::Bytes,

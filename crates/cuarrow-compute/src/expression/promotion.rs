@@ -17,7 +17,7 @@ pub(super) enum Use {
     Comparison,
     /// The branches of `if_else`.
     Branch,
-    /// Those of `fill_null`.
+    /// The operands of `fill_null`.
     Filling,
 }
 
@@ -179,7 +179,7 @@ impl Program {
         Ok([self.converted(a, &with_unit(&left, unit))?, self.converted(b, &with_unit(&right, unit))?])
     }
 
-    /// The same time as a type of its kind whose steps are no longer.
+    /// Converts a time to a type of the same kind, whose unit is the same or finer.
     fn converted(&mut self, node: usize, to: &DataType) -> Result<usize> {
         let step = |data_type: &DataType| match family(data_type) {
             Some(Family::Instant(step) | Family::TimeOfDay(step) | Family::Duration(step)) => step as i64,

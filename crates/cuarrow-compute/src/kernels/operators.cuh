@@ -137,7 +137,8 @@ __device__ inline int relate(Bytes a, Bytes b) { return relate(compare(a, b), 0)
 __device__ inline int relate(i64 a, u64 b) { return a < 0 ? LESS : relate(u64(a), b); }
 __device__ inline int relate(u64 a, i64 b) { return reversed(relate(b, a)); }
 
-// Rounding keeps the order, so the integers decide only a tie. The greatest integer rounds up to a float that is none.
+// Rounding keeps the order, so the integers decide only a tie. The greatest `T` rounds up to a float that is
+// larger than every `T`.
 template <class T>
 __device__ inline int relate_to_float(T a, f64 b) {
   int relation = relate(f64(a), b);

@@ -22,7 +22,8 @@ use crate::validate::prepare;
 ///
 /// There is one of `options` for each key. Keys may be of any type that is not nested, or dictionaries of one. Strings
 /// go by their bytes, and an ordered dictionary by its order. -0.0 equals 0.0, and all NaNs are one value, which comes after
-/// every number in either direction. This waits for a survey of the keys, and sorts only the bits that vary.
+/// every number in either direction. This waits for the minimum and maximum of each key, and then sorts only the
+/// bits that vary.
 ///
 /// ```
 /// use arrow_array::record_batch;

@@ -1,4 +1,5 @@
-//! Tests of `cuarrow-compute` through its public API, against a plain model of rows, and against arrow-rs where neither device calls it.
+//! Tests of `cuarrow-compute` through its public API. They compare with a plain model of rows, or with arrow-rs
+//! where neither device calls it.
 
 mod casts;
 mod concat;

@@ -1,4 +1,4 @@
-//! Operands of different types. The Python tests compare every pair of numbers with pyarrow.
+//! Operands of different types. The Python tests compare random pairs of number types with pyarrow.
 
 use std::cmp::Ordering::{Equal, Greater, Less};
 

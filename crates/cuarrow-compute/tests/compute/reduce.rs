@@ -130,7 +130,7 @@ fn floats_sum_within_the_stated_tolerance(device: &Device) {
 
 fn a_long_sum_of_narrow_floats_does_not_stall(device: &Device) {
     let rig = Rig::new(device);
-    // Added as `f32`, no one would change 2^24.
+    // In `f32`, 2^24 + 1 rounds back to 2^24.
     let values = Float32Array::from([vec![16_777_216.0], vec![1.0; 100_000]].concat());
     assert_eq!(*rig.down(sum(&rig.up(&values), &rig.ctx, &rig.out)), Float64Array::from(vec![16_877_216.0]));
     let ones = rig.up(&cast(&Float32Array::from(vec![1.0; 70_000]), &DataType::Float16).unwrap());

@@ -78,7 +78,7 @@ impl Client {
             (self.ask(&Ask::Put { name: name.into() }, Some(theirs))?, self.options.timeout);
         let mut source = Ok(());
         let sent = Request::from_socket(ours, timeout).and_then(|mut request| {
-            // This process made both ends of that socket, so the other one says who the server is.
+            // This process made both ends of `ours`, so the server's user is taken from the first connection.
             request.copies_everything = outcome.peer.is_another_user();
             let mut sender = request.reply(schema, ctx, out)?;
             sender.set_timeout(timeout);

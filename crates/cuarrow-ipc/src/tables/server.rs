@@ -76,7 +76,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Admits another user, who maps the tables' own memory instead of copies. See [`Request::share_memory`](crate::Request::share_memory).
+    /// Admits another user, who maps the tables' own memory instead of copies.
+    /// See [`Request::share_memory`](crate::Request::share_memory).
     pub fn share_memory_with(mut self, user_id: u32) -> Self {
         self.grants.sharers.push(user_id);
         self.admit_user(user_id)
@@ -184,7 +185,8 @@ impl Server {
 
     /// Offers batches under a name of up to 4 KiB, in place of any table that has it. Those on a pool are not copied.
     ///
-    /// Columns are matched to the schema by name. `batches` may yield results, as a reader or a [`Receiver`](crate::Receiver) does. After an error, nothing has changed.
+    /// Columns are matched to the schema by name. `batches` may yield results, as a reader or a
+    /// [`Receiver`](crate::Receiver) does. After an error, nothing has changed.
     pub fn put(
         &self,
         name: &str,

@@ -26,7 +26,7 @@ use crate::waiting::{self, detached, on_behalf};
 struct Inbox {
     /// Batches that have been received and not yet returned, each with its metadata. They come next.
     unread: VecDeque<(DeviceRecordBatch, Vec<u8>)>,
-    /// That of the batch that was returned last.
+    /// The metadata of the batch that was returned last.
     metadata: Vec<u8>,
 }
 

@@ -23,9 +23,9 @@ use crate::waiting::{self, detached};
 ///
 /// A table that is replaced or removed stays whole for those who are reading it, and its memory is then cleared.
 ///
-/// `allow_changes` lets this user's clients put and remove tables. Those of `admit_users` read copies of them. Those of
-/// `allow_changes_by` may change them too. Those of `share_memory_with` map the server's memory, and so can read all of it and,
-/// on a GPU, overwrite it.
+/// `allow_changes` lets this user's clients put and remove tables. Users in `admit_users` read copies of the tables.
+/// Users in `allow_changes_by` may change them too. Users in `share_memory_with` map the server's memory, and so can read
+/// all of it and, on a GPU, overwrite it.
 #[pyclass(module = "cuarrow", frozen)]
 pub struct Server {
     server: Closable<Arc<core::Server>>,
