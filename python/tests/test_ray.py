@@ -1,8 +1,11 @@
 """A local cluster of two nodes. Tickets never cross between them."""
 
+import contextlib
 import os
 import secrets
+import signal
 import sys
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +19,7 @@ os.environ |= {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_TOKEN": secrets.token_hex(),
+    "RAY_rdt_fetch_fail_timeout_milliseconds": "10000",
 }
 ray = pytest.importorskip("ray")
 
@@ -104,6 +108,77 @@ def test_a_killed_source_fails_only_what_it_had_not_delivered(example, node):
         ask(reader, keep, second)
     assert ask(reader, lambda self: len(self.__dict__.pop("kept").to_host())) == rows > 0
     assert live(reader) == 0
+
+
+@contextlib.contextmanager
+def stopped(actor):
+    process = ask(actor, lambda self: os.getpid())
+    os.kill(process, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(process, signal.SIGCONT)
+
+
+def loaded(example, nodes):
+    """Actors that have each made one part, and the parts."""
+    sources = workers(example, nodes)
+    ray.get([source.load.remote(str(FLIGHTS), 0, 1) for source in sources])
+    parts = [source.part.remote(0) for source in sources]
+    ray.wait(parts, num_returns=len(parts))
+    return sources, parts
+
+
+# Ray's thread that aborts late transfers imports PyTorch, and dies where there is none.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("node", "ab")
+def test_a_stopped_source_times_out_and_later_transfers_succeed(example, node):
+    (stuck, _healthy), (late, good) = loaded(example, "aa")
+    [reader] = workers(example, node)
+    rows = pq.read_metadata(FLIGHTS).num_rows
+    assert len(ask(reader, keep, good)[0]) == rows
+    with stopped(stuck):
+        first, second, queued = (reader.__ray_call__.remote(keep, part) for part in (late, late, good))
+        # A source that has just timed out is not given the whole time again.
+        for failing, seconds in ((first, "(9|1.)"), (second, "[2-7]")):
+            with pytest.raises(
+                ray.exceptions.RayError, match=rf"transfer .*after {seconds}\.. s without object"
+            ):
+                ray.get(failing, timeout=60)
+        assert len(ray.get(queued, timeout=60)[0]) == len(ask(reader, keep, good)[0]) == rows
+    assert len(ask(reader, keep, late)[0]) == rows
+    # The transfers that were given up hold nothing, now that their source has answered.
+    del late, first, second, failing
+    ask(reader, lambda self: self.__dict__.pop("kept") and None)
+    eventually(lambda: live(stuck) == live(reader) == 0)
+
+
+@pytest.mark.parametrize("node", "ab")
+def test_an_abort_ends_one_transfer_and_no_other(example, node, monkeypatch):
+    from ray.experimental.rdt.rdt_store import __ray_abort_transport__
+
+    ([source], [part]), [reader] = loaded(example, "a"), workers(example, node)
+    attempt = cuarrow.ray._Attempt()
+    with stopped(source), monkeypatch.context() as patch:
+        patch.setattr(cuarrow.ray._Transport, "get_communicator_metadata", lambda *_: attempt)
+        kept = reader.__ray_call__.remote(keep, part)
+        abort = reader.__ray_call__.options(concurrency_group="_ray_system_error")
+        ray.get(abort.remote(__ray_abort_transport__, part.hex(), attempt, "CUARROW"), timeout=60)
+        with pytest.raises(ray.exceptions.RayError, match=r"Ray aborted the transfer after [2-7]\."):
+            ray.get(kept, timeout=60)
+    assert len(ask(reader, keep, part)[0]) == pq.read_metadata(FLIGHTS).num_rows
+
+
+@pytest.mark.parametrize("node", "ab")
+def test_get_keeps_its_timeout_while_the_source_is_stopped(example, node):
+    [source], [part] = loaded(example, node)
+    with stopped(source):
+        start = time.monotonic()
+        with pytest.raises(ray.exceptions.GetTimeoutError):
+            ray.get(part, timeout=0.5)
+        # The transfer's own time limit is 9 seconds.
+        assert time.monotonic() - start < 8
+    assert len(ray.get(part, timeout=60)) == pq.read_metadata(FLIGHTS).num_rows
 
 
 def test_an_actor_that_has_sent_batches_ends_with_its_handle(example):
