@@ -55,6 +55,10 @@ def transfer(way: str, driver: str) -> list[Cell]:
     ]
 
 
+def training(mode: str) -> list[Cell]:
+    return [("python", rf'"{mode}": .*?"{name}": #') for name in ("eager_ms", "graph_ms", "held_mib")]
+
+
 # By the first cell of each row.
 ROWS: dict[str, list[Cell]] = {
     "cuarrow": sizes("handover", "median #"),
@@ -106,6 +110,9 @@ ROWS: dict[str, list[Cell]] = {
     "the same, on each of 8": [("allocation", "each of 8 threads #")],
     "`Pool`, with no limit": [("allocation", rf"(?:holds.*?){{{seed}}}holds # x") for seed in range(3)],
     "RMM's pool, grown on demand": [("rmm", "holds # x"), None, None],
+    "its own, with no cuarrow": training("alone"),
+    "its own, beside that thread": training("own"),
+    "a `Pool`, beside that thread": training("pool"),
     "up, from pinned memory": transfer("up from pinned", "up, pinned"),
     "down, to pinned memory": transfer("down to pinned", "down, pinned"),
     "up, from ordinary memory": transfer("up", "up, ordinary"),

@@ -7,9 +7,9 @@ device's default pool. Importing the package does not start CUDA.
 import atexit as _atexit
 
 from . import _libraries, _native, compute, handle, testing
+from ._allocators import use_for_cupy, use_for_rmm, use_for_torch
 from ._convert import array, record_batch, record_batches
 from ._errors import Error
-from ._libraries import use_for_cupy, use_for_torch
 from ._native import (
     Array,
     Client,
@@ -93,6 +93,7 @@ __all__ = [
     "record_batches",
     "testing",
     "use_for_cupy",
+    "use_for_rmm",
     "use_for_torch",
 ]
 

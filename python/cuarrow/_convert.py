@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from . import _native
 from ._errors import error, holding_no_memory
-from ._native import Array, Device, ExecContext, Receiver, RecordBatch, Resource
+from ._libraries import check_not_capturing
+from ._native import Array, Device, ExecContext, HostArray, HostBatch, Receiver, RecordBatch, Resource
 
 _DLPACK_CARDS = (2, 13)
 
@@ -116,6 +118,28 @@ def items_of(obj: Any) -> list[Any] | None:
     return list(items)
 
 
+def as_requested(data: Array | RecordBatch | HostArray | HostBatch, schema: object) -> Any:
+    """For the native module: `data` cast to the type in a schema's capsule.
+
+    pyarrow does the cast, so that it follows Arrow's own rules. Without pyarrow this gives None, and the
+    request is declined, as the interface allows.
+    """
+    try:
+        import pyarrow as pa
+    except ImportError:
+        return None
+    if isinstance(data, Array | RecordBatch):
+        cast, ctx = as_requested(data.to_host(), schema), ExecContext.for_thread(data.device)
+        return array(cast, ctx=ctx) if isinstance(data, Array) else record_batch(cast, ctx=ctx)
+    wanted = SimpleNamespace(__arrow_c_schema__=lambda: schema)
+    try:
+        if isinstance(data, HostArray):
+            return pa.array(data).cast(pa.field(wanted).type)
+        return pa.record_batch(data).cast(pa.schema(wanted))
+    except (ValueError, TypeError, NotImplementedError) as cause:
+        raise error("InvalidArgument", f"cannot give the requested schema: {cause}") from cause
+
+
 def _stream(obj: Any) -> _native.ArrayStream | None:
     for name in ("__arrow_c_device_stream__", "__arrow_c_stream__"):
         if hasattr(obj, name):
@@ -143,11 +167,13 @@ def _join(
 
 
 def _from_dlpack(obj: Any, copy: bool, ctx: ExecContext | None, out: Resource | None) -> Array:
+    kind, ordinal = obj.__dlpack_device__()
+    card = Device.cuda(ordinal) if kind in _DLPACK_CARDS else None
+    if card:
+        check_not_capturing(obj)
     # PyTorch negates some views lazily, and its DLPack leaves that out.
     if hasattr(obj, "resolve_neg"):
         obj = obj.resolve_neg()
-    kind, ordinal = obj.__dlpack_device__()
-    card = Device.cuda(ordinal) if kind in _DLPACK_CARDS else None
     ctx = _native.context_for(card, ctx, out)
     stream = ctx.stream.raw if card == ctx.device else None
     try:

@@ -1,70 +1,26 @@
 """What is particular to PyTorch, CuPy, Numba and NVIDIA's wheels."""
 
-import ctypes
 import os
 import sys
-import threading
-from typing import Any
 
-from . import _native
 from ._errors import error
-from ._native import ExecContext, Resource, Stream
-
-_cupy_resources: dict[int, Resource] = {}
-_cupy_thread = threading.local()
-_is_torch_switched = False
 
 
-def use_for_torch(resource: Resource) -> None:
-    """Makes PyTorch allocate from `resource` on its card, so that its tensors are counted there. If it is over
-    a pool, a column that is made of one with `copy=False` is sent with no copy.
-
-    Call it before PyTorch first uses CUDA, and once for each card that it will use. PyTorch's own memory
-    statistics and CUDA graphs then do not work. A card cannot reach another's pool, so with several cards
-    use `Direct`. Another library's stream that PyTorch allocates on must never be destroyed.
-    """
-    global _is_torch_switched
-    import torch
-
-    _ordinal(resource)
-    if not _is_torch_switched:
-        path = _native.__file__
-        memory = torch.cuda.memory
-        allocator = memory.CUDAPluggableAllocator(path, "cuarrow_torch_allocate", "cuarrow_torch_free")
-        record_stream = ctypes.cast(ctypes.CDLL(path).cuarrow_torch_record_stream, ctypes.c_void_p)
-        allocator.allocator().set_record_stream_fn(record_stream.value)
-        memory.change_current_allocator(allocator)
-        _is_torch_switched = True
-    _native.use_for_torch(resource)
-
-
-def use_for_cupy(resource: Resource) -> None:
-    """As `use_for_torch`, for CuPy, at any time. Other cards keep CuPy's default pool."""
-    import cupy
-
-    _cupy_resources[_ordinal(resource)] = resource
-    cupy.cuda.set_allocator(_allocate_for_cupy)
-
-
-def _ordinal(resource: Resource) -> int:
-    if (ordinal := resource.device.cuda_ordinal) is None:
-        raise error("Unsupported", "only a resource on a CUDA device can stand in for a CUDA allocator")
-    return ordinal
-
-
-def _allocate_for_cupy(size: int) -> Any:
-    cupy = sys.modules["cupy"]
-    ordinal, stream = cupy.cuda.get_device_id(), cupy.cuda.get_current_stream()
-    resource = _cupy_resources.get(ordinal)
-    if resource is None or size == 0:
-        return cupy.get_default_memory_pool().malloc(size)
-    # The per-thread default stream and the legacy one wait for each other.
-    key = (ordinal, 0 if stream.ptr <= 2 else stream.ptr)
-    if getattr(_cupy_thread, "key", None) != key:
-        _cupy_thread.ctx = ExecContext(stream=Stream.from_raw(key[1], stream, resource.device))
-        _cupy_thread.key = key
-    loan = _native.Loan(size, _cupy_thread.ctx, resource)
-    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(loan.address, size, loan, ordinal), 0)
+def check_not_capturing(tensor: object) -> None:
+    """Refuses a tensor whose library is capturing on this thread. Asking for it through DLPack would pull
+    cuarrow's stream into the graph, and the capture could then not end."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(tensor, torch.Tensor):
+        is_capturing = torch.cuda.is_current_stream_capturing()
+    elif cupy and isinstance(tensor, cupy.ndarray):
+        is_capturing = cupy.cuda.get_current_stream().is_capturing()
+    else:
+        return
+    if is_capturing:
+        raise error(
+            "Capturing",
+            "the tensor's stream is being captured into a CUDA graph: make the column before or after the capture",
+        )
 
 
 def owner_of_stream(raw: int) -> object:

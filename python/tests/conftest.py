@@ -2,7 +2,7 @@ import os
 import subprocess
 
 import pytest
-from support import FLIGHTS, card
+from support import FLIGHTS, MEND_NUMBA, card
 
 import cuarrow
 
@@ -20,6 +20,22 @@ def device(request):
 @pytest.fixture
 def out(device):
     return cuarrow.Statistics(cuarrow.Pool(device))
+
+
+@pytest.fixture
+def torch(cuda):
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy(cuda):
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def numba(cuda):
+    exec(MEND_NUMBA)  # noqa: S102
+    return pytest.importorskip("numba.cuda")
 
 
 @pytest.fixture

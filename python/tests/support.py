@@ -14,6 +14,8 @@ import cuarrow
 ROOT = Path(__file__).parents[2]
 FLIGHTS = Path(os.environ.get("CUARROW_FLIGHTS", ROOT / "testdata/flights-january.parquet"))
 SAMPLE = pa.record_batch({"n": [1, None, 3], "s": ["a", "bc", None]})
+# Some 50 ms of a card's clock.
+STALL = 100_000_000
 # numba-cuda 0.30 uses this name, which NumPy 2.5 has dropped.
 MEND_NUMBA = "import numpy; vars(numpy).setdefault('row_stack', numpy.vstack)"
 

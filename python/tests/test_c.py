@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, eventually, on_host, run
+from support import ROOT, eventually, on_host
 
 import cuarrow
-from cuarrow import _native
 
 pytestmark = pytest.mark.skipif("CUARROW_C_PREFIX" not in os.environ, reason="needs CUARROW_C_PREFIX")
 EXAMPLES, TESTS = ROOT / "crates/cuarrow-c/examples", Path(__file__).parent / "c"
@@ -89,20 +88,3 @@ def test_the_header_is_cpp_too_and_gives_way_to_arrows():
     for first, second in (("cuarrow.h", "arrow/c/abi.h"), ("arrow/c/abi.h", "cuarrow.h")):
         source = f"#include <{first}>\n#include <{second}>\nstatic_assert(sizeof(ArrowDeviceArray) == 128);"
         assert subprocess.run(command, input=source, text=True, check=False).returncode == 0
-
-
-def test_pytorchs_allocator_throws_when_memory_runs_out(tmp_path):
-    """PyTorch's part is played by a C++ function, on the host device."""
-    library = tmp_path / "caller.so"
-    subprocess.run(["c++", "-shared", "-fPIC", TESTS / "allocator.cpp", "-o", library], check=True)
-    source = f"""
-        import ctypes
-        native, caller = ctypes.CDLL({_native.__file__!r}), ctypes.CDLL({str(library)!r})
-        out = cuarrow.Statistics(cuarrow.Pool(limit=1 << 20))
-        cuarrow._native.use_for_torch(out)
-        for size in (1000, 1 << 21):
-            caller.allocate_and_free(native.cuarrow_torch_allocate, native.cuarrow_torch_free, size)
-        print(out.usage().total_bytes, out.usage().current_bytes)
-    """
-    granted, refused, usage = run(source).splitlines()
-    assert (granted, usage) == ("granted", "1000 0") and refused.startswith("out of memory on host")

@@ -1,42 +1,26 @@
-"""PyTorch, CuPy and Numba, on a card."""
+"""Tensors of PyTorch, CuPy, JAX and Numba, on a card."""
 
+import ctypes
 import gc
+import inspect
 import itertools
 import time
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from support import FLIGHTS, MEND_NUMBA, eventually, run, values
+from support import FLIGHTS, STALL, eventually, run, values
 
 import cuarrow
 from cuarrow import compute
 from cuarrow.testing import assert_resource_contract
 
-# Some 50 ms of a card's clock.
-STALL = 100_000_000
-
 
 @pytest.fixture
 def out(cuda):
     return cuarrow.Statistics(cuarrow.Pool(cuda))
-
-
-@pytest.fixture
-def torch(cuda):
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def cupy(cuda):
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def numba(cuda):
-    exec(MEND_NUMBA)  # noqa: S102
-    return pytest.importorskip("numba.cuda")
 
 
 class InterfaceOf:
@@ -239,25 +223,6 @@ def test_an_operation_in_numba_keeps_the_contract(out, numba):
     assert assert_resource_contract(operation, out.device).out.current_bytes == 8000
 
 
-@pytest.mark.parametrize(("library", "placed"), [("torch", ", device='cuda'"), ("cupy", "")])
-def test_a_library_allocates_from_a_pool_and_sends_with_no_copy(cuda, library, placed, path):
-    pytest.importorskip(library)
-    source = f"""
-        import {library}
-        out = cuarrow.Statistics(cuarrow.Pool(limit=64 << 20))
-        cuarrow.use_for_{library}(out)
-        tensor = {library}.arange(1000{placed})
-        with cuarrow.Server(sys.argv[1], out=cuarrow.Limit(out, 0)) as server:
-            [batch] = server.put("t", cuarrow.record_batch({{"n": tensor[990:]}}, copy=False)).open()
-        print(pa.array(batch["n"].to_host()).sum(), out.usage().current_bytes)
-        try:
-            {library}.zeros(1 << 28{placed})
-        except (RuntimeError, MemoryError) as error:
-            print("limit 64 MiB" in str(error))
-    """
-    assert run(source, path, device=cuda).split() == ["9945", "8000", "True"]
-
-
 def test_ctrl_c_ends_a_wait_for_the_card(cuda, torch):
     source = f"""
         import os, signal, threading, torch
@@ -272,3 +237,139 @@ def test_ctrl_c_ends_a_wait_for_the_card(cuda, torch):
             print(torch.cuda.current_stream().query())
     """
     assert run(source, device=cuda) == "False"
+
+
+def stalled_column(torch, out):
+    """A column of 7s whose write is held up for a second, and the stream that will write it."""
+    ctx = cuarrow.ExecContext(out.device)
+    writable, stream = (
+        cuarrow.WritableArray("int64", 64, ctx=ctx, out=out),
+        torch.cuda.ExternalStream(ctx.stream.raw),
+    )
+    with torch.cuda.stream(stream):
+        tensor = torch.from_dlpack(writable).fill_(1)
+        torch.cuda._sleep(20 * STALL)
+        tensor.fill_(7)
+    return writable, writable.freeze(), stream
+
+
+def test_a_consumer_that_names_no_stream_makes_nothing_wait(out, torch):
+    _, column, writer = stalled_column(torch, out)
+    fresh = cuarrow.WritableArray(
+        "int64", 1, ctx=cuarrow.ExecContext(stream=cuarrow.Stream.from_raw(writer.cuda_stream, None))
+    )
+    shared, _ = column.__dlpack__(stream=-1), fresh.__dlpack__(stream=-1)
+    assert torch.cuda.default_stream().query() and not writer.query()
+    assert torch.from_dlpack(shared).data_ptr() == address(column)
+
+
+def test_a_copy_for_a_consumer_that_names_no_stream_is_complete(out, torch):
+    _, column, _ = stalled_column(torch, out)
+    assert torch.from_dlpack(column.__dlpack__(stream=-1, copy=True)).tolist() == [7] * 64
+
+
+def test_a_numba_kernel_waits_for_its_arguments_write(out, torch, numba):
+    @numba.jit
+    def copy(given, result):
+        result[numba.grid(1)] = given[numba.grid(1)]
+
+    result = numba.device_array(64, np.int64)
+    copy[1, 64](cuarrow.array(np.zeros(64, np.int64), out=out), result)
+    copy[1, 64](stalled_column(torch, out)[1], result)
+    assert result.copy_to_host().tolist() == [7] * 64
+
+
+def test_dl_device_copies_between_the_cpu_and_the_card(out, torch):
+    cube = np.arange(24, dtype="f4").reshape(4, 3, 2)
+    on_card, on_cpu = (
+        cuarrow.array(cube, out=out).slice(1) for out in (out, cuarrow.Pool(cuarrow.Device.host()))
+    )
+    down, up = np.from_dlpack(on_card, device="cpu"), torch.from_dlpack(on_cpu, device="cuda:0")
+    assert up.is_cuda and down.tolist() == up.tolist() == cube[1:].tolist()
+    down += 1
+    assert torch.from_dlpack(on_card, device="cpu").tolist() == cube[1:].tolist()
+    assert np.from_dlpack(on_card.slice(3), device="cpu").shape == (0, 3, 2)
+    assert np.from_dlpack(stalled_column(torch, out)[1], device="cpu").tolist() == [7] * 64
+    with pytest.raises(BufferError, match="without a copy"):
+        np.from_dlpack(on_card, device="cpu", copy=False)
+    with pytest.raises(BufferError, match="would not fill it"):
+        np.from_dlpack(cuarrow.WritableArray("int8", 1, out=out), device="cpu")
+
+
+@pytest.mark.parametrize("data", [[1, None], ["a"], [True], [[1], [2, 3]]])
+def test_a_column_that_is_no_tensor_has_no_cuda_array_interface(out, data):
+    column = cuarrow.array(pa.array(data), out=out)
+    assert not hasattr(column, "__cuda_array_interface__")
+    assert "to_host" in dict(inspect.getmembers(column))
+    with pytest.raises(AttributeError, match="a tensor cannot hold|into bits"):
+        _ = column.__cuda_array_interface__
+
+
+def test_a_frozen_writable_array_has_no_cuda_array_interface(out):
+    writable = cuarrow.WritableArray("int8", 1, out=out)
+    assert hasattr(writable, "__cuda_array_interface__")
+    writable.freeze()
+    assert not hasattr(writable, "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_lazily_negated_tensor_gives_its_true_values(out, torch, copy):
+    imaginary = torch.tensor([5 + 7j], device="cuda").conj().imag
+    negated = torch._neg_view(torch.tensor([1.5, 2.5], device="cuda"))
+    assert imaginary.is_neg() and negated.is_neg()
+    assert [values(cuarrow.array(each, copy=copy, out=out)) for each in (imaginary, negated)] == [
+        [-7],
+        [-1.5, -2.5],
+    ]
+
+
+def test_jax_reads_a_slice_at_any_offset(cuda):
+    pytest.importorskip("jax")
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        for dtype in ("i1", "f2", "f4"):
+            column = cuarrow.array(np.arange(64, dtype=dtype))
+            for offset in range(17):
+                for copy in (None, False):
+                    assert int(jnp.from_dlpack(column.slice(offset, 3), copy=copy).sum()) == 3 * offset + 3
+        assert pa.array(cuarrow.array(jnp.arange(9)[3:]).to_host()).to_pylist() == [3, 4, 5, 6, 7, 8]
+        wide = cuarrow.array(np.array([1 << 40]))
+        print(jnp.from_dlpack(wide).dtype)
+        jax.config.update("jax_enable_x64", True)
+        print(jnp.from_dlpack(wide)[0])
+    """
+    printed = run(source, device=cuda, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+    assert printed.split() == ["int32", str(1 << 40)]
+
+
+def new_handle(create, *arguments):
+    handle = ctypes.c_void_p()
+    assert create(ctypes.byref(handle), *arguments) == 0
+    return handle
+
+
+def test_a_green_contexts_stream_is_as_good_as_any(out, torch):
+    driver, (whole, part) = ctypes.CDLL("libcuda.so.1"), (ctypes.create_string_buffer(4096) for _ in range(2))
+    _, column, _ = stalled_column(torch, out)
+    assert driver.cuDeviceGetDevResource(0, whole, 1) == 0
+    assert driver.cuDevSmResourceSplitByCount(part, ctypes.byref(ctypes.c_uint(1)), whole, None, 0, 16) == 0
+    green = new_handle(driver.cuGreenCtxCreate, new_handle(driver.cuDevResourceGenerateDesc, part, 1), 0, 1)
+    raw = new_handle(driver.cuGreenCtxStreamCreate, green, 1, 0).value
+    with torch.cuda.stream(torch.cuda.ExternalStream(raw)):
+        assert int(torch.from_dlpack(column, copy=False).sum()) == 7 * 64
+    ctx = cuarrow.ExecContext(stream=cuarrow.Stream.from_raw(raw, None, out.device))
+    assert values(compute.sum(column, ctx=ctx, out=out)) == [7 * 64]
+
+
+def test_a_stream_of_an_unrelated_context_is_refused(cuda):
+    source = """
+        import ctypes
+        device, driver = cuarrow.Device(), ctypes.CDLL("libcuda.so.1")
+        context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+        assert driver.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
+        try:
+            cuarrow.Stream.from_raw(stream.value, None)
+        except cuarrow.Error as error:
+            print(error.kind)
+    """
+    assert run(source, device=cuda) == "DeviceMismatch"

@@ -45,14 +45,30 @@ def test_the_stubs_match_the_module(tmp_path):
     assert checked.returncode == 0, checked.stdout
 
 
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_examples_run(page, tmp_path, device):
     """A block that starts with "# Needs" runs only on a card."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    blocks = [block for block in blocks if not block.startswith("# Needs") or device != cuarrow.Device.host()]
+    blocks = [
+        block
+        for block in examples(page)
+        if not block.startswith("# Needs") or device != cuarrow.Device.host()
+    ]
     (tmp_path / "flights.parquet").symlink_to(FLIGHTS)
     source = "\n".join([MEND_NUMBA, *blocks, "print('ran')"])
     assert blocks and run(source, device=device, cwd=tmp_path).endswith("ran")
+
+
+@pytest.mark.parametrize("library", ["torch", "pylibcudf"])
+def test_the_examples_with_other_libraries_run(tmp_path, cuda, torch, library):
+    pytest.importorskip(library)
+    blocks = [
+        block for block in examples("docs/libraries.md") if library == "pylibcudf" or "plc" not in block
+    ]
+    assert blocks and run("\n".join([*blocks, "print('ran')"]), device=cuda, cwd=tmp_path) == "ran"
 
 
 def test_an_empty_device_variable_means_auto():

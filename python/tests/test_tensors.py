@@ -113,8 +113,12 @@ def test_the_remedies_work(pool):
     assert np.from_dlpack(compute.evaluate(col("n").is_null().cast("uint8"), batch)).tolist() == [0, 1, 0]
     assert np.from_dlpack(batch["n"].slice(2)).tolist() == [3]
     assert not hasattr(batch["n"], "__cuda_array_interface__")
-    with pytest.raises(BufferError, match="to_host"):
-        batch["n"].slice(2).__dlpack__(dl_device=(2, 0))
+    with pytest.raises(BufferError, match="neither the CPU nor a CUDA device"):
+        batch["n"].slice(2).__dlpack__(dl_device=(8, 0))
+    with pytest.raises(BufferError, match="without a copy"):
+        batch["n"].slice(2).__dlpack__(dl_device=(2, 0), copy=False)
+    with pytest.raises(ValueError, match="-2 is not a stream"):
+        batch["n"].slice(2).__dlpack__(stream=-2)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +171,7 @@ def test_a_writable_column_is_filled_and_frozen(pool):
 
 
 def test_a_tensor_in_lent_memory_is_sent_with_no_copy(pool, path):
-    loan = _native.Loan(800, cuarrow.ExecContext(HOST), pool)
+    loan = _native.Loan(800, cuarrow.ExecContext(HOST).stream, pool)
     tensor = np.ctypeslib.as_array((ctypes.c_int64 * 100).from_address(loan.address))
     tensor[:] = range(100)
     batch = cuarrow.record_batch({"n": tensor[90:]}, copy=False, ctx=cuarrow.ExecContext(HOST))

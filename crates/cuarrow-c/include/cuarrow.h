@@ -116,6 +116,8 @@ typedef enum CuarrowStatus {
   CUARROW_ABORTED = 16,
   // The peer broke the protocol.
   CUARROW_PROTOCOL = 17,
+  // The call needs a stream that is being captured into a CUDA graph.
+  CUARROW_CAPTURING = 18,
 } CuarrowStatus;
 
 // A stream, and a resource for temporaries.

@@ -144,7 +144,7 @@ pub extern "C" fn cuarrow_writable_array_new(
         let (field, ctx, out) = (field(schema)?, given(ctx, "ctx")?, given(out, "out")?.resource());
         write(result, || {
             let array = WritableArray::new(field.data_type().clone(), length, &ctx.0, out)?;
-            if ctx.0.stream().as_raw().is_none() {
+            if ctx.0.device().cuda_ordinal().is_none() {
                 ctx.0.synchronize()?;
             }
             Ok(CuarrowWritableArray(array, ctx.clone()).into())

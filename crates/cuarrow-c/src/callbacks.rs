@@ -107,7 +107,7 @@ unsafe impl MemoryResource for Foreign {
 
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
         // C cannot wait for a stream of the host device.
-        if stream.as_raw().is_some() || stream.synchronize().is_ok() {
+        if self.device.cuda_ordinal().is_some() || stream.synchronize().is_ok() {
             // SAFETY: the caller's promise.
             unsafe {
                 self.give_back(

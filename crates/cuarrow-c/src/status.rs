@@ -46,6 +46,8 @@ pub enum CuarrowStatus {
     Aborted = 16,
     /// The peer broke the protocol.
     Protocol = 17,
+    /// The call needs a stream that is being captured into a CUDA graph.
+    Capturing = 18,
 }
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
@@ -87,5 +89,5 @@ fn code(kind: ErrorKind) -> CuarrowStatus {
         };
     }
     same!(InvalidArgument InvalidData OutOfMemory Unsupported DeviceUnavailable DeviceMismatch DeviceLost Forked Driver Io
-        TimedOut Disconnected NotFound Rejected Aborted Protocol)
+        TimedOut Disconnected NotFound Rejected Aborted Protocol Capturing)
 }

@@ -162,6 +162,12 @@ pub fn in_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {
     }
 }
 
+/// Fails, with the reason, on a device whose memory cannot go through a channel.
+pub fn check_sharing(device: &Device) -> Result<()> {
+    device.check()?;
+    device.backend().context().map_or(Ok(()), |context| context.check_sharing())
+}
+
 /// Fails unless the driver knows an address as this card's memory.
 pub fn check_address(device: &Device, address: usize) -> Result<()> {
     device.check()?;

@@ -47,6 +47,8 @@ pub enum ErrorKind {
     Aborted,
     /// The peer broke the protocol.
     Protocol,
+    /// The call needs a stream that is being captured into a CUDA graph. It can be repeated after the capture.
+    Capturing,
 }
 
 /// An error from any part of cuarrow. Cheap to clone.
@@ -143,5 +145,13 @@ impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
 pub(crate) fn log_on_error<T>(result: Result<T>) {
     if let Err(error) = result {
         tracing::debug!(%error, "clean-up failed");
+    }
+}
+
+/// `None` if the call needed a stream that is being captured, for callers that can do without that stream.
+pub(crate) fn unless_capturing<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::Capturing => Ok(None),
+        result => result.map(Some),
     }
 }

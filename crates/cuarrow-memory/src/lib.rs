@@ -54,12 +54,12 @@ pub mod __private {
         hold_for, is_received, open_handle, upload, upload_joined, wait_for_write,
     };
     pub use crate::defaults::{Amount, Recipe, default_resource_with_limit};
-    pub use crate::device::{check_address, check_same_device, in_context};
+    pub use crate::device::{check_address, check_same_device, check_sharing, in_context};
     pub use crate::error::IoContext;
     pub use crate::fork::{Generation, PerProcess};
     pub use crate::log::{Sample, Script};
     pub use crate::profile::Profiled;
-    pub use crate::resources::cleared_pool;
+    pub use crate::resources::{cleared_pool, pool_without_virtual_memory};
     pub use crate::share::{Chunk, Mirror, Region, Watcher};
     pub use crate::stream::{RawEvent, deferring_drops, own_stream};
     pub use crate::sync::{Condvar, Mutex};
@@ -68,6 +68,11 @@ pub mod __private {
     /// As [`Stream::record`](crate::Stream::record), but the driver is not called until the event is used.
     pub fn mark(stream: &crate::Stream) -> crate::Event {
         stream.mark()
+    }
+
+    /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if a graph capture has the stream.
+    pub fn check_not_capturing(stream: &crate::Stream) -> crate::Result<()> {
+        stream.check_not_capturing()
     }
 
     /// Runs `callback` on another thread when the stream reaches it. Later work waits for it to return.

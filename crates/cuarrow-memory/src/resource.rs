@@ -9,7 +9,7 @@ use crate::allocation::{ALIGNMENT, Allocation};
 use crate::device::Device;
 use crate::error::Result;
 use crate::report::MemoryReport;
-use crate::stream::Stream;
+use crate::stream::{Stream, free_after};
 
 /// Where a resource's memory lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +36,7 @@ impl MemoryKind {
 /// [`Resource::new`].
 ///
 /// [`Resource`] passes on only requests that are not empty, are aligned to at least 256 bytes, and name
-/// a stream of this device.
+/// a stream of this device that is not being captured into a graph.
 ///
 /// # Safety
 ///
@@ -111,20 +111,40 @@ impl Resource {
         if layout.size() == 0 {
             return Ok(Allocation::new(layout.align(), layout, 0, None));
         }
+        stream.check_not_capturing()?;
         self.inner.allocate(layout, stream)
     }
 
     /// Gives memory back, to be reused once the work already queued on `stream` has finished.
+    ///
+    /// If `stream` is being captured into a graph, the resource gets the memory after the capture, on another stream.
     ///
     /// # Safety
     ///
     /// As [`MemoryResource::deallocate`].
     #[inline]
     pub unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
-        if allocation.size() > 0 && !self.device.is_inherited() {
-            // SAFETY: the caller's promise.
-            unsafe { self.inner.deallocate(allocation, stream) }
+        if allocation.size() == 0 || self.device.is_inherited() {
+            return;
         }
+        if stream.is_capturing() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.deallocate_after_capture(allocation, stream) };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.deallocate(allocation, stream) }
+    }
+
+    /// # Safety
+    ///
+    /// As [`MemoryResource::deallocate`].
+    #[cold]
+    unsafe fn deallocate_after_capture(&self, allocation: Allocation, stream: &Stream) {
+        let resource = self.clone();
+        // SAFETY: the caller's promise, and `stream` will have finished with the memory.
+        free_after(&self.device, vec![stream.mark()], move |idle| unsafe {
+            resource.deallocate(allocation, idle)
+        });
     }
 
     /// What the resource holds now, if it keeps count. Most adaptors give their upstream's report.

@@ -9,14 +9,16 @@ use cuarrow::testing::HoldsBuffers;
 use cuarrow::{Result, memory as core};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict};
+use pyo3::types::PyDict;
 
 use crate::capsules::{Pair, array_capsules};
 use crate::device::{Device, ExecContext, Stream};
 use crate::error::Raises;
 use crate::host::HostArray;
 use crate::place::{context, place};
+use crate::requested::cast_on_device;
 use crate::resources::Resource;
+use crate::tensor::dlpack::{DeviceCode, device_code};
 use crate::tensor::export::{self, Asked};
 use crate::types::DataType;
 use crate::waiting::{detached, settle_with};
@@ -111,15 +113,13 @@ impl Array {
 
     #[pyo3(signature = (requested_schema=None, *, stream=None, **kwargs))]
     fn __arrow_c_device_array__<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         requested_schema: Option<&Bound<'py, PyAny>>,
         stream: Option<&Stream>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> Raises<Pair<'py>> {
-        // A producer may decline the request, which leaves the cast to its consumer.
-        _ = requested_schema;
-        array_capsules(py, (&self.array, &self.field), stream, kwargs)
+        let cast = cast_on_device(this, &this.get().field, requested_schema)?;
+        array_capsules(this.py(), (&cast.get().array, &cast.get().field), stream, kwargs)
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -128,14 +128,14 @@ impl Array {
         py: Python<'py>,
         stream: Option<isize>,
         max_version: Option<(u32, u32)>,
-        dl_device: Option<(i32, i32)>,
+        dl_device: Option<DeviceCode>,
         copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyCapsule>> {
+    ) -> PyResult<Bound<'py, PyAny>> {
         export::array_capsule(py, self, Asked { stream, max_version, dl_device, copy })
     }
 
-    fn __dlpack_device__(&self) -> Raises<(i32, i32)> {
-        Ok(export::device_code(context(self.array.device(), None, None)?.device()))
+    fn __dlpack_device__(&self) -> Raises<DeviceCode> {
+        Ok(device_code(context(self.array.device(), None, None)?.device()))
     }
 
     #[getter]

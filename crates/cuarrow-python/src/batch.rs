@@ -16,6 +16,7 @@ use crate::device::{Device, ExecContext, Stream};
 use crate::error::Raises;
 use crate::host::HostBatch;
 use crate::place::{context, place};
+use crate::requested::cast_on_device;
 use crate::resources::Resource;
 use crate::types::{Schema, describe};
 use crate::waiting::{detached, settle_with};
@@ -43,6 +44,15 @@ impl RecordBatch {
                 .filter(|&position| position < count)
                 .ok_or_else(|| PyIndexError::new_err(format!("there is no column {position} of {count}"))),
         }
+    }
+}
+
+impl RecordBatch {
+    fn as_requested<'py>(
+        this: &Bound<'py, Self>,
+        requested: Option<&Bound<'py, PyAny>>,
+    ) -> Raises<DeviceRecordBatch> {
+        Ok(cast_on_device(this, &field_of(&this.get().0.schema()), requested)?.get().0.clone())
     }
 }
 
@@ -136,29 +146,27 @@ impl RecordBatch {
 
     #[pyo3(signature = (requested_schema=None, *, stream=None, **kwargs))]
     fn __arrow_c_device_array__<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         requested_schema: Option<&Bound<'py, PyAny>>,
         stream: Option<&Stream>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> Raises<Pair<'py>> {
-        _ = requested_schema;
-        array_capsules(py, (&as_struct(&self.0)?, &field_of(&self.0.schema())), stream, kwargs)
+        let batch = Self::as_requested(this, requested_schema)?;
+        array_capsules(this.py(), (&as_struct(&batch)?, &field_of(&batch.schema())), stream, kwargs)
     }
 
     #[pyo3(signature = (requested_schema=None, *, stream=None, **kwargs))]
     fn __arrow_c_device_stream__<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         requested_schema: Option<&Bound<'py, PyAny>>,
         stream: Option<&Stream>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> Raises<Bound<'py, PyCapsule>> {
-        _ = requested_schema;
+        let batch = Self::as_requested(this, requested_schema)?;
         stream_capsule(
-            py,
-            (self.0.schema(), self.0.device()),
-            || Ok(iter::once(Ok(self.0.clone()))),
+            this.py(),
+            (batch.schema(), batch.device()),
+            || Ok(iter::once(Ok(batch.clone()))),
             stream,
             kwargs,
         )

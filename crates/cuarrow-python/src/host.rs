@@ -9,8 +9,20 @@ use pyo3::types::PyCapsule;
 
 use crate::capsules::{Pair, schema_capsule};
 use crate::error::Raises;
+use crate::interpreter::{Any, call, call_in};
+use crate::requested;
 
-fn capsules<'py>(py: Python<'py>, array: &dyn Array, field: &Field) -> Raises<Pair<'py>> {
+/// Exports `array`, which is what `data` holds.
+fn capsules<'py>(
+    data: Any<'_, 'py>,
+    array: &dyn Array,
+    field: &Field,
+    requested: Option<Any<'_, 'py>>,
+) -> Raises<Pair<'py>> {
+    if let Some(cast) = requested::cast(data, field, requested)? {
+        return Ok(call(&cast.getattr("__arrow_c_array__")?, ())?.extract()?);
+    }
+    let py = data.py();
     Ok((
         schema_capsule(py, field)?,
         PyCapsule::new_with_value(py, FFI_ArrowArray::new(&array.to_data()), c"arrow_array")?,
@@ -25,12 +37,10 @@ pub struct HostArray(pub ArrayRef, pub FieldRef);
 impl HostArray {
     #[pyo3(signature = (requested_schema=None))]
     fn __arrow_c_array__<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         requested_schema: Option<&Bound<'py, PyAny>>,
     ) -> Raises<Pair<'py>> {
-        _ = requested_schema;
-        capsules(py, &self.0, &self.1)
+        capsules(this, &this.get().0, &this.get().1, requested_schema)
     }
 
     fn __len__(&self) -> usize {
@@ -54,27 +64,25 @@ impl HostBatch {
 
     #[pyo3(signature = (requested_schema=None))]
     fn __arrow_c_array__<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         requested_schema: Option<&Bound<'py, PyAny>>,
     ) -> Raises<Pair<'py>> {
-        _ = requested_schema;
-        capsules(py, &StructArray::from(self.0.clone()), &field_of(self.0.schema_ref()))
+        let batch = &this.get().0;
+        capsules(this, &StructArray::from(batch.clone()), &field_of(batch.schema_ref()), requested_schema)
     }
 
     #[pyo3(signature = (requested_schema=None))]
     fn __arrow_c_stream__<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         requested_schema: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyCapsule>> {
-        _ = requested_schema;
-        let array = FFI_ArrowArray::new(&StructArray::from(self.0.clone()).to_data());
-        PyCapsule::new_with_value(
-            py,
-            ArrowArrayStream::once(field_of(self.0.schema_ref()), array),
-            c"arrow_array_stream",
-        )
+        let (batch, field) = (&this.get().0, field_of(this.get().0.schema_ref()));
+        if let Some(cast) = requested::cast(this, &field, requested_schema)? {
+            let table = call_in(this.py(), ("pyarrow", "table"), (cast,))?;
+            return Ok(call(&table.getattr("__arrow_c_stream__")?, ())?.cast_into()?);
+        }
+        let array = FFI_ArrowArray::new(&StructArray::from(batch.clone()).to_data());
+        PyCapsule::new_with_value(this.py(), ArrowArrayStream::once(field, array), c"arrow_array_stream")
     }
 
     fn __len__(&self) -> usize {

@@ -19,6 +19,7 @@ mod interpreter;
 mod meter;
 mod place;
 mod reports;
+mod requested;
 mod resources;
 mod tensor;
 mod types;
@@ -28,7 +29,10 @@ mod waiting;
 mod native {
     #[pymodule_export]
     use crate::{
-        allocators::{Loan, use_for_torch},
+        allocators::{
+            Loan,
+            torch::{supply_torch, take_torch_refusal},
+        },
         array::Array,
         array_stream::ArrayStream,
         batch::RecordBatch,

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cuarrow::ipc::__private::interruptible;
-use cuarrow::memory::__private::mark;
+use cuarrow::memory::__private::{check_not_capturing, mark};
 use cuarrow::memory::Stream;
 use cuarrow::testing::HoldsBuffers;
 use cuarrow::{Error, ErrorKind, Result};
@@ -50,6 +50,8 @@ pub fn on_behalf<T>(work: impl FnOnce() -> T) -> T {
 /// Waits for a stream. The driver's own wait cannot be interrupted.
 pub fn settle(stream: &Stream) -> Result<()> {
     const SPIN: Duration = Duration::from_millis(2);
+    // Otherwise the thread that is capturing would wait for ever.
+    check_not_capturing(stream)?;
     let (event, start) = (mark(stream), Instant::now());
     while !event.is_complete()? {
         if start.elapsed() < SPIN {

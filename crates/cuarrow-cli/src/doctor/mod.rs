@@ -5,7 +5,7 @@ pub mod probe;
 use std::fmt;
 
 use cuarrow::arrow::array::{Int8Array, Int64Array};
-use cuarrow::memory::__private::{Card, Size};
+use cuarrow::memory::__private::{Card, Size, check_sharing};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 
@@ -86,6 +86,16 @@ pub fn run(chosen: &str, options: &Options) -> Result<()> {
             "channels on the host",
             probe::channel(&Device::host()),
             "allow memfd_create and Unix sockets in the sandbox's profile",
+        ),
+        Check::new(
+            "virtual memory on the GPU",
+            with_card(&|card| {
+                check_sharing(card).map(|()| "a pool's memory can be sent without a copy".into())
+            }),
+            no_card(
+                "pools and operations still work, but channels, servers, tickets and Ray do not. Share tables with \
+                 CUDA IPC handles, or enable unified memory for the virtual GPU",
+            ),
         ),
     ];
     let can_share = if device.cuda_ordinal().is_some() || chosen.starts_with("cuda") {

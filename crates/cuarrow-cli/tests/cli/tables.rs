@@ -271,7 +271,7 @@ fn the_doctor_finds_what_works(device: &Device) {
     let report = json_of(command.arg("doctor"));
     let checks = report["checks"].as_array().unwrap();
     let works: Vec<_> = checks.iter().map(|check| check["works"] == true).collect();
-    assert_eq!(works, [is_card, is_card, is_card, is_card, is_card, true], "{report}");
+    assert_eq!(works, [is_card, is_card, is_card, is_card, is_card, true, is_card], "{report}");
     assert!(checks.iter().all(|check| check["advice"].is_string() == (check["works"] == false)));
 }
 

@@ -48,7 +48,7 @@ pub(super) fn export(
             consumer.clone()
         }
         None if ctx.device().cuda_ordinal().is_none() => ctx.stream().clone(),
-        // SAFETY: the legacy stream is always there, and cannot be captured.
+        // SAFETY: the legacy stream is always there.
         None => unsafe { Stream::from_raw(ctx.device(), ptr::null_mut(), ()) }?,
     };
     validate_on_host(array, ctx)?;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use arrow_schema::SchemaRef;
 use cuarrow_column::__private::{Keep, Relocation, with_schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::{Mutex, clear_when_freed};
+use cuarrow_memory::__private::{Lease, Mutex, check_sharing, clear_when_freed};
 use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, Resource, Result, Stream};
 
 use super::messages::{ReaderInfo, ServerStatus, TableInfo, Which};
@@ -74,6 +74,7 @@ impl Registry {
             ));
         }
         schema::encode(&schema)?;
+        check_sharing(self.ctx.device())?;
         let mut copies = Relocation::new(Keep::Shareable, &self.ctx, &self.out).clearing();
         let keep = |(index, batch): (usize, Result<DeviceRecordBatch>)| {
             let batch = batch?;
@@ -93,15 +94,18 @@ impl Registry {
         }
         drop(copies);
 
-        let (mut seen, mut bytes, mut streams) = (HashSet::new(), 0, Vec::new());
+        let (mut seen, mut bytes, mut streams, mut recorded) = (HashSet::new(), 0, Vec::new(), Ok(()));
         for column in batches.iter().flat_map(DeviceRecordBatch::columns) {
             for_each_buffer(column, &mut |buffer| {
                 // A reader can see all of a chunk, and so would find what a table had left in it.
                 let stream = clear_when_freed(buffer).filter(|&stream| !streams.contains(stream));
                 streams.extend(stream.cloned());
+                // By the time that a reader comes, the writer's stream may be under capture, and so take no event.
+                recorded = recorded.clone().and_then(|()| Lease::new(buffer).pin_write());
                 bytes += if seen.insert((buffer.address(), buffer.len())) { buffer.len() } else { 0 };
             });
         }
+        recorded?;
         let info = TableInfo {
             name: name.into(),
             ticket: Ticket { table: self.next_id.fetch_add(1, Ordering::Relaxed), ..self.template.clone() },

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub use cuda::{Card, Function, Grid, start_background_thread};
-pub(crate) use cuda::{Context, StreamPool};
+pub(crate) use cuda::{Context, StreamPool, relaxed};
 pub use queue::queue_calls;
 pub(crate) use queue::{Fence, Queue};
 
@@ -73,6 +73,11 @@ impl Backend {
     /// Whether the CPU may touch managed memory while the device is busy.
     pub(crate) fn pages_on_demand(&self) -> Result<bool> {
         self.context().map_or(Ok(true), cuda::Context::pages_on_demand)
+    }
+
+    /// Whether addresses can be reserved, and backed piece by piece. Some virtual GPUs cannot do that.
+    pub(crate) fn has_virtual_memory(&self) -> Result<bool> {
+        self.context().map_or(Ok(true), cuda::Context::has_virtual_memory)
     }
 
     /// Whether the card can copy straight from all of these bytes of the host's.

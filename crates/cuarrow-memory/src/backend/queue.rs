@@ -61,10 +61,12 @@ impl Queue {
         }
     }
 
-    pub(crate) fn as_raw(&self) -> Option<*mut c_void> {
+    /// What only a CUDA stream has: a handle, and graph captures.
+    #[inline]
+    pub(crate) fn on_card(&self) -> Option<&cuda::Queue> {
         match self {
             Self::Host(_) => None,
-            Self::Cuda(queue) => Some(queue.as_raw()),
+            Self::Cuda(queue) => Some(queue),
         }
     }
 
@@ -132,6 +134,7 @@ impl Queue {
     pub(crate) unsafe fn prefetch(&self, address: usize, len: usize, to: &Backend) -> Result<()> {
         let Self::Cuda(queue) = self else { return Ok(()) };
         count_call();
+        queue.check_not_capturing()?;
         // SAFETY: the caller's promise, and the stream is alive.
         unsafe { queue.context.prefetch(address, len, to.context(), queue.as_raw()) }
     }

@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 use super::{Buffer, audit};
 use crate::allocation::{ALIGNMENT, Allocation};
 use crate::device::Device;
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, log_on_error};
 use crate::resource::{MemoryKind, Resource};
 use crate::share::Region;
-use crate::stream::{Event, Stream, Timeline, drop_owner};
+use crate::stream::{Event, Stream, Timeline, drop_owner, free_after};
 use crate::sync::Mutex;
 
 /// From this many readers on, each doubling forgets those that are gone.
@@ -119,10 +119,20 @@ impl Block {
         }
         let mut readers = self.readers.lock();
         if !readers.iter().any(|reader| Arc::ptr_eq(reader, stream.timeline())) {
-            written().map_or(Ok(()), |written| stream.wait(&written))?;
+            stream.begin_reading(written())?;
             add_reader(&mut readers, stream.timeline());
         }
         Ok(())
+    }
+
+    /// Keeps the memory for these streams, which are already ordered after the write.
+    pub(super) fn add_readers<'a>(&self, timelines: impl IntoIterator<Item = &'a Arc<Timeline>>) {
+        let mut readers = self.readers.lock();
+        for timeline in timelines {
+            if !readers.iter().any(|reader| Arc::ptr_eq(reader, timeline)) {
+                add_reader(&mut readers, timeline);
+            }
+        }
     }
 
     /// Orders `stream` after all that the readers have queued so far.
@@ -142,12 +152,33 @@ impl Block {
         join(self.readers.get_mut(), stream)
     }
 
+    /// Frees a resource's memory, after filling it with zeros.
+    pub(super) fn free_cleared(mut self) {
+        if self.clear().is_err_and(|error| error.kind() == ErrorKind::Capturing) {
+            self.free_later(|block| log_on_error(block.clear()));
+        }
+    }
+
     /// Fills a resource's memory with zeros, on the home stream and after every use.
-    pub(super) fn clear(&mut self) -> Result<()> {
+    fn clear(&mut self) -> Result<()> {
         let Some(home) = self.home().filter(|_| !self.device.is_inherited()).cloned() else { return Ok(()) };
         self.write_on(&home)?;
         // SAFETY: the stream is ordered after every use, and the block is deallocated on it afterwards.
         unsafe { home.queue()?.fill(self.address, 0, self.len) }
+    }
+
+    /// For when the home stream cannot be ordered after every use, as during a capture. Once every stream has finished
+    /// with the block, this gives it a new home stream, calls `prepare`, and frees it.
+    #[cold]
+    fn free_later(mut self, prepare: fn(&mut Self)) {
+        let mut uses: Vec<_> = self.readers.get_mut().drain(..).map(Event::now).collect();
+        uses.extend(self.home().map(Stream::mark));
+        free_after(&self.device.clone(), uses, move |idle| {
+            if let Origin::Resource { home, .. } = &mut self.origin {
+                *home = idle.clone();
+            }
+            prepare(&mut self);
+        });
     }
 }
 
@@ -177,23 +208,18 @@ impl Drop for Block {
         }
         match origin {
             Origin::Resource { allocation, resource, home } => match join(readers, &home) {
-                // Nothing says when the readers will finish, so the memory can never be reused.
                 Err(error) if error.kind() != ErrorKind::DeviceLost => {
-                    tracing::error!(%error, bytes = allocation.size(), "leaking a buffer");
-                    mem::forget(resource);
+                    let origin = Origin::Resource { allocation, resource, home };
+                    let block = Self::new(&self.device, self.address, self.len, origin);
+                    block.add_readers(readers.iter());
+                    block.free_later(|_| ());
                 }
                 // SAFETY: the allocation is this resource's, and `home` is now ordered after every use.
                 _ => unsafe { resource.deallocate(allocation, &home) },
             },
             Origin::Foreign { owner, .. } => drop_owner(readers.drain(..).map(Event::now), owner),
             Origin::Lent { base, owner } => {
-                let mut inherited = base.frozen.block.readers.lock();
-                for reader in readers.iter() {
-                    if !inherited.iter().any(|known| Arc::ptr_eq(known, reader)) {
-                        add_reader(&mut inherited, reader);
-                    }
-                }
-                drop(inherited);
+                base.frozen.block.add_readers(readers.iter());
                 drop_owner(readers.drain(..).map(Event::now), owner);
             }
             Origin::Nothing => {}

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::mem;
 
+use super::block::Block;
 use super::{Buffer, BufferMut};
 use crate::device::Device;
 use crate::error::Result;
 use crate::fork::PerProcess;
+use crate::resource::Resource;
 use crate::stream::Stream;
 use crate::sync::Mutex;
 
@@ -33,6 +35,12 @@ impl Loan {
         Ok(Self { base, home: stream.clone() })
     }
 
+    /// Lends new memory, which holds whatever was there before.
+    pub fn allocate(len: usize, stream: &Stream, resource: &Resource) -> Result<Self> {
+        // Only `freeze` and `Buffer::from_foreign` can read it, and their callers promise that it is initialised.
+        Self::new(BufferMut(Block::allocate(len, stream, resource)?), stream)
+    }
+
     /// The address of the first byte.
     pub fn address(&self) -> usize {
         self.base.address()
@@ -45,11 +53,13 @@ impl Loan {
 
     /// Lets another stream use the memory too, after the work that the first has so far.
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
-        self.keep_for(stream).and_then(|()| stream.wait(&self.home.mark()))
+        hold_for(&self.base, stream).and_then(|()| stream.begin_reading(Some(self.home.mark())))
     }
 
-    /// Keeps the memory until another stream has finished with it too.
+    /// Keeps the memory until another stream has finished with it too. Nothing waits, so a capture is no obstacle.
     pub fn keep_for(&self, stream: &Stream) -> Result<()> {
+        self.base.device().check_same("buffer", stream.device(), "stream")?;
+        self.base.frozen.block.add_readers([stream.timeline()]);
         hold_for(&self.base, stream)
     }
 

@@ -11,10 +11,10 @@ mod mutable;
 mod staging;
 mod upload;
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, mem};
 
 pub use audit::Audit;
 pub use download::{HostBytes, download};
@@ -27,7 +27,7 @@ pub use upload::{upload, upload_joined};
 use self::block::{Block, Origin};
 use crate::context::ExecContext;
 use crate::device::Device;
-use crate::error::{Error, Result, log_on_error};
+use crate::error::{Error, Result};
 use crate::resource::{MemoryKind, Resource};
 use crate::stream::{Event, Stream};
 use crate::sync::Mutex;
@@ -68,7 +68,8 @@ impl Drop for Frozen {
     #[inline]
     fn drop(&mut self) {
         if *self.needs_clearing.get_mut() {
-            log_on_error(self.block.clear());
+            let empty = Block::empty(&self.block.device);
+            mem::replace(&mut self.block, empty).free_cleared();
         }
     }
 }

@@ -189,7 +189,7 @@ impl Allocator {
         if len > most {
             return Err(Error::new(ErrorKind::OutOfMemory, format!("there is only {} in all", Size(most))));
         }
-        if let (Some(pool), Some(raw)) = (&self.pool, stream.as_raw()) {
+        if let (Some(pool), Some(raw)) = (&self.pool, stream.handle()) {
             // SAFETY: the stream is alive, and `Resource` has checked that it is of this device.
             return unsafe { pool.allocate(len, raw) };
         }
@@ -241,7 +241,7 @@ unsafe impl MemoryResource for Allocator {
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
         self.live.remove(allocation.size());
         let (base, len) = (allocation.token(), self.padded(allocation.layout()));
-        if let (Some(pool), Some(raw)) = (&self.pool, stream.as_raw()) {
+        if let (Some(pool), Some(raw)) = (&self.pool, stream.handle()) {
             // SAFETY: the token is what the pool returned, and the caller vouches for the stream.
             return log_on_error(unsafe { pool.free(base, raw) });
         }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::mapping::{Mapping, Slots};
 use crate::buffer::Buffer;
-use crate::device::Device;
+use crate::device::{Device, check_sharing};
 use crate::error::{Error, Result};
 use crate::units::{GIB, MIB, Size};
 
@@ -34,6 +34,7 @@ impl Mirror {
         if len > LONGEST_REGION || !len.is_multiple_of(chunk_len) {
             return Err(Error::invalid(format!("a region of {len} bytes is not whole chunks, up to 16 TiB")));
         }
+        check_sharing(device)?;
         Ok(Self { slots: Slots::reserve(device, len, chunk_len)?, mapped: BTreeMap::new() })
     }
 

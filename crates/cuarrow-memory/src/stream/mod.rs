@@ -13,14 +13,14 @@ use std::{fmt, mem};
 pub use owners::deferring_drops;
 pub(crate) use owners::drop_owner;
 pub use raw_event::RawEvent;
-pub(crate) use reaper::{drop_after, drop_slowly_after, release_after};
+pub(crate) use reaper::{drop_after, drop_slowly_after, free_after, release_after};
 pub use registry::own_stream;
 pub(crate) use registry::synchronize_all;
 pub(crate) use timeline::Timeline;
 
 use crate::backend::Queue;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 
 /// A sequence of work on a device, which runs in order and apart from the CPU.
 ///
@@ -55,12 +55,15 @@ impl Stream {
     /// Uses another library's `CUstream`, keeping `owner` for as long as it does. Null is the legacy
     /// default stream.
     ///
-    /// Fails on the host device, for the per-thread default stream, and for a stream outside the
-    /// device's primary context.
+    /// Fails on the host device, for the per-thread default stream, and for a stream that belongs neither to
+    /// the device's primary context nor to a green context of it.
+    ///
+    /// While the stream is being captured into a graph, calls that need it fail with
+    /// [`Capturing`](crate::ErrorKind::Capturing), and frees that need it wait for the capture to end.
     ///
     /// # Safety
     ///
-    /// `raw` is a valid stream until `owner` is dropped, and is not being captured into a graph.
+    /// `raw` is a valid stream until `owner` is dropped.
     pub unsafe fn from_raw(
         device: &Device,
         raw: *mut c_void,
@@ -86,7 +89,33 @@ impl Stream {
 
     /// The `CUstream`, valid while this stream is. `None` on the host device.
     pub fn as_raw(&self) -> Option<*mut c_void> {
-        self.0.queue.as_raw()
+        self.0.queue.on_card().inspect(|queue| queue.expose()).map(|queue| queue.as_raw())
+    }
+
+    /// [`Self::as_raw`] for our own driver calls. A stream whose handle nobody else has needs no checks for captures.
+    pub(crate) fn handle(&self) -> Option<*mut c_void> {
+        self.0.queue.on_card().map(|queue| queue.as_raw())
+    }
+
+    /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if a graph capture has the stream.
+    #[inline]
+    pub(crate) fn check_not_capturing(&self) -> Result<()> {
+        self.0.queue.on_card().map_or(Ok(()), |queue| queue.check_not_capturing())
+    }
+
+    #[inline]
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.check_not_capturing().is_err_and(|error| error.kind() == ErrorKind::Capturing)
+    }
+
+    /// Gets the stream ready to read what is written when `written` completes.
+    pub(crate) fn begin_reading(&self, written: Option<Event>) -> Result<()> {
+        // The capture of any blocking stream closes the legacy stream, though the caller has nothing to do with that capture.
+        if self.0.queue.on_card().is_some_and(|queue| queue.is_legacy()) && self.is_capturing() {
+            return written.map_or(Ok(()), |written| written.synchronize());
+        }
+        self.check_not_capturing()?;
+        written.map_or(Ok(()), |written| self.wait(&written))
     }
 
     /// The device that runs the stream.
@@ -139,7 +168,7 @@ impl Stream {
 
     /// What logs call the stream: its `CUstream`, or on the host an address that stands for it.
     pub(crate) fn id(&self) -> usize {
-        self.as_raw().map_or(Arc::as_ptr(&self.0).addr(), <*mut c_void>::addr)
+        self.handle().map_or(Arc::as_ptr(&self.0).addr(), <*mut c_void>::addr)
     }
 
     /// Queues a move of managed memory to `device`.
@@ -203,6 +232,8 @@ impl Event {
     }
 
     /// Whether the work before the event has finished. Does not wait.
+    ///
+    /// It may stay false for as long as the event's stream is being captured into a graph.
     pub fn is_complete(&self) -> Result<bool> {
         self.timeline.poll(self.tick)
     }

@@ -1,8 +1,10 @@
 //! Dropping the owners of other libraries' memory, whose destructors may run any code.
 
 use std::cell::RefCell;
+use std::mem;
 
 use super::{Event, drop_after};
+use crate::backend::relaxed;
 
 type Owner = Box<dyn Send + Sync>;
 
@@ -31,11 +33,14 @@ struct Deferrable(Owner);
 
 impl Drop for Deferrable {
     fn drop(&mut self) {
+        let mut owner = Some(mem::replace(&mut self.0, Box::new(())));
         // On a thread that is exiting, nothing is deferred.
         _ = DEFERRED.try_with(|deferred| {
             if let Some(owners) = &mut *deferred.borrow_mut() {
-                owners.push(std::mem::replace(&mut self.0, Box::new(())));
+                owners.extend(owner.take());
             }
         });
+        // The destructor may call `cuMemFree`, which would otherwise end any graph capture in the process.
+        relaxed(|| drop(owner));
     }
 }

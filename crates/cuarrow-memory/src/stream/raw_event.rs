@@ -16,7 +16,7 @@ impl RawEvent {
     /// What stands for the work on `stream` so far. The host device has no such events, so there this waits for it.
     pub fn of(stream: &Stream) -> Result<Self> {
         let event = stream.mark();
-        if stream.as_raw().is_none() {
+        if stream.handle().is_none() {
             event.synchronize()?;
         }
         let fence = if event.is_complete()? { None } else { event.timeline.fence(event.tick)? };

@@ -5,7 +5,8 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use super::{Event, Stream, Timeline};
-use crate::error::{ErrorKind, log_on_error};
+use crate::device::Device;
+use crate::error::{ErrorKind, Result, log_on_error};
 use crate::fork::PerProcess;
 use crate::sync::{Condvar, Mutex};
 
@@ -75,6 +76,34 @@ pub(crate) fn release_after(
     let events: Vec<_> = pending.into_iter().map(|(timeline, tick)| Event { timeline, tick }).collect();
     if !exit.is_some_and(|exit| events.iter().all(|event| exit.wait(event).is_ok())) {
         drop_after(events, memory);
+    }
+}
+
+/// For memory that cannot be freed in stream order now, because a stream that used it is being captured. Once the events
+/// are complete, this calls `free` with a stream that no other library has.
+#[cold]
+pub(crate) fn free_after(device: &Device, events: Vec<Event>, free: impl FnOnce(&Stream) + Send + 'static) {
+    struct Free<F: FnOnce(&Stream)>(Stream, Option<F>);
+    impl<F: FnOnce(&Stream)> Drop for Free<F> {
+        fn drop(&mut self) {
+            self.1.take().into_iter().for_each(|free| free(&self.0));
+        }
+    }
+    match private_stream(device) {
+        Ok(stream) => drop_after(events, Free(stream, Some(free))),
+        Err(error) => {
+            tracing::error!(%error, "leaking an allocation");
+            mem::forget(free);
+        }
+    }
+}
+
+fn private_stream(device: &Device) -> Result<Stream> {
+    static STREAMS: PerProcess<Mutex<Vec<Stream>>> = PerProcess::new();
+    let mut streams = STREAMS.get().lock();
+    match streams.iter().find(|stream| stream.device() == device) {
+        Some(stream) => Ok(stream.clone()),
+        None => Stream::new(device).inspect(|stream| streams.push(stream.clone())),
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::{Event, drop_after};
 use crate::backend::{Fence, Queue};
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Result, unless_capturing};
 use crate::sync::Mutex;
 
 /// How many fences may pile up before recording one looks for those that can be reused.
@@ -53,7 +53,13 @@ impl Timeline {
     }
 
     /// Whether `tick` has finished. If not, a later call will say so once it has, whatever is queued since.
+    ///
+    /// A stream that is being captured takes no fence, so its answer is no until the capture has ended.
     pub(crate) fn poll(&self, tick: u64) -> Result<bool> {
+        Ok(unless_capturing(self.ask(tick))?.unwrap_or(false))
+    }
+
+    fn ask(&self, tick: u64) -> Result<bool> {
         self.device.check()?;
         if self.finished() >= tick {
             return Ok(true);
@@ -78,7 +84,7 @@ impl Timeline {
     /// Makes sure that waiting for `tick` will not also wait for work queued from now on.
     pub(super) fn pin(&self, tick: u64) -> Result<()> {
         if self.finished() < tick && self.state.lock().covering(tick).is_none() {
-            self.poll(tick)?;
+            self.ask(tick)?;
         }
         Ok(())
     }
@@ -141,8 +147,7 @@ impl Timeline {
         state.queue = None;
     }
 
-    /// Keeps a stream that takes no fence until it is seen to have finished. Such a failure can pass: the legacy
-    /// stream refuses every call while a blocking stream is being captured.
+    /// Keeps a stream that takes no fence until it is seen to have finished, as one that is being captured will be.
     fn close_later(self: &Arc<Self>) {
         struct Closing(Arc<Timeline>);
         impl Drop for Closing {

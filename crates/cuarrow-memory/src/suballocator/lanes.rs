@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Clock, Ordered};
-use crate::error::Result;
+use crate::error::{Result, unless_capturing};
 use crate::heap::{Block, BlockId, CLEAN, Heap, Lane, Owner, Request};
 
 /// How many blocks of a borderline size to try before taking more memory.
@@ -59,7 +59,8 @@ impl<C: Clock> Lanes<C> {
         Ok(self.heap.allocate(owner, request).or_else(|| self.search(owner, request, EFFORT_BEFORE_GROWING)))
     }
 
-    /// Allocates from what other streams are still using, and makes `stream` wait for them.
+    /// Allocates from what other streams are still using, and makes `stream` wait for them. Nothing can wait
+    /// for a stream that is being captured, so its blocks are left alone.
     pub(super) fn borrow<S>(&mut self, stream: &S, owner: Owner, request: Request) -> Result<Option<Block>>
     where
         S: Ordered<Clock = C>,
@@ -68,15 +69,17 @@ impl<C: Clock> Lanes<C> {
             return Ok(Some(block));
         }
         for lane in self.others(owner.lane) {
-            if let Some((id, tick)) = self.heap.search(lane, request, usize::MAX) {
-                stream.wait_for(self.clock(lane), tick)?;
+            if let Some((id, tick)) = self.heap.search(lane, request, usize::MAX)
+                && unless_capturing(stream.wait_for(self.clock(lane), tick))?.is_some()
+            {
                 return Ok(Some(self.heap.take(id, request)));
             }
         }
         // No one block fits, but neighbours in different lanes or zones may.
         for lane in self.others(owner.lane) {
-            if let Some(tick) = self.heap.latest_tick(lane) {
-                stream.wait_for(self.clock(lane), tick)?;
+            if let Some(tick) = self.heap.latest_tick(lane)
+                && unless_capturing(stream.wait_for(self.clock(lane), tick))?.is_some()
+            {
                 // Read after the wait, so that whoever takes these blocks from us inherits it.
                 self.heap.gather(lane, Owner { tick: stream.clock().now(), ..owner });
             }

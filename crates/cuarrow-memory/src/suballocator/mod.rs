@@ -17,7 +17,7 @@ pub(crate) use hazards::Hazards;
 pub(crate) use lanes::Lanes;
 pub(crate) use resource::{Pooled, Store};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, unless_capturing};
 use crate::heap::{Block, BlockId, Heap, Lane, Owner, Request};
 use crate::stream::{Stream, Timeline};
 use crate::sync::BriefLock;
@@ -139,7 +139,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     pub(crate) fn trim(&self) -> Result<usize> {
         let pending = self.lanes.lock().pending();
         for (clock, tick) in pending {
-            clock.block_until(tick)?;
+            unless_capturing(clock.block_until(tick))?;
         }
         self.lanes.lock().clean_all()?;
         Ok(self.backing.shrink(&self.lanes))

@@ -3,6 +3,7 @@
 mod adaptors;
 mod arenas;
 mod buffers;
+mod captures;
 mod conformance;
 mod defaults;
 mod devices;
@@ -16,6 +17,7 @@ fn main() -> std::process::ExitCode {
     cuarrow_testing::harness::main([
         devices::tests(),
         streams::tests(),
+        captures::tests(),
         buffers::tests(),
         pool::tests(),
         slow::tests(),

@@ -5,6 +5,8 @@ use std::thread;
 use crate::support::*;
 
 device_tests![
+    with_no_virtual_memory_a_pool_keeps_its_limit_and_reuses_its_room,
+    a_pools_memory_can_be_registered_for_rdma_where_the_card_allows: cuda,
     it_grows_by_chunks_that_allocations_span_and_trim_returns,
     the_limit_is_whole_chunks_and_is_never_passed,
     running_out_says_what_was_asked_and_what_is_held,
@@ -217,4 +219,35 @@ fn options_are_applied_and_checked(device: &Device) {
         ErrorKind::InvalidArgument,
         "above its limit",
     );
+}
+
+fn with_no_virtual_memory_a_pool_keeps_its_limit_and_reuses_its_room(device: &Device) {
+    let builder = __private::pool_without_virtual_memory(device).limit(16 * MIB).initial_size(4 * MIB);
+    let ([ctx], pool) = (contexts(device), builder.build().unwrap());
+    assert_eq!(pool.report().reserved_bytes, 4 * MIB);
+    let small: Vec<_> = (0..16).map(|byte| filled(byte, MIB, &ctx, &pool)).collect();
+    assert_fails(untouched(1, &ctx, &pool), ErrorKind::OutOfMemory, "limit 16 MiB");
+    small.iter().zip(0..).for_each(|(buffer, byte)| assert_holds(buffer, byte, &ctx));
+    assert!(__private::Lease::locate(&small[0]).is_none());
+    drop(small);
+    // No segment is this large, so the pool has to give the others back.
+    assert_holds(&filled(9, 16 * MIB, &ctx, &pool), 9, &ctx);
+    assert_eq!((pool.trim().unwrap(), pool.report().reserved_bytes), (16 * MIB, 0));
+}
+
+fn a_pools_memory_can_be_registered_for_rdma_where_the_card_allows(device: &Device) {
+    use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute};
+    let ([ctx], pool) = (contexts(device), Pool::new(device).unwrap());
+    let (buffer, mut is_allowed, mut is_capable) = (filled(1, MIB, &ctx, &pool), 0, 0_i32);
+    let allowed = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    let capable = CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
+    // SAFETY: the pointers are to locals, each large enough for its attribute.
+    __private::in_context(device, || unsafe {
+        sys::cuDeviceGetAttribute(&mut is_allowed, allowed, 0).result().unwrap();
+        sys::cuPointerGetAttribute((&raw mut is_capable).cast(), capable, buffer.address() as u64)
+            .result()
+            .unwrap();
+    })
+    .unwrap();
+    assert_eq!(is_capable, is_allowed);
 }

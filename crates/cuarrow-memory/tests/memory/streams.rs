@@ -8,7 +8,6 @@ device_tests![
     an_event_outlives_its_stream,
     a_waiting_stream_is_held_up_but_the_caller_is_not,
     another_librarys_stream_is_used_and_let_go: cuda,
-    the_background_thread_leaves_a_graph_capture_alone: cuda,
     the_host_has_no_raw_streams: host,
 ];
 
@@ -57,25 +56,6 @@ fn another_librarys_stream_is_used_and_let_go(device: &Device) {
     // SAFETY: this handle is always valid.
     let per_thread = unsafe { Stream::from_raw(device, ptr::without_provenance_mut(2), ()) };
     assert_fails(per_thread, ErrorKind::InvalidArgument, "per-thread");
-}
-
-fn the_background_thread_leaves_a_graph_capture_alone(device: &Device) {
-    use cudarc::driver::sys::{self, CUstreamCaptureMode};
-    let ([ctx, theirs], pool) = (contexts(device), Pool::new(device).unwrap());
-    let (stall, raw) = (Stall::new(ctx.stream()).unwrap(), theirs.stream().as_raw().unwrap().cast());
-    // The background thread now polls the stream, to learn when it may unmap the pool.
-    drop((filled(1, KIB, &ctx, &pool), pool));
-    let mut graph = ptr::null_mut();
-    // SAFETY: the stream is alive and unused meanwhile, and the pointer is to a local.
-    unsafe {
-        sys::cuStreamBeginCapture_v2(raw, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
-            .result()
-            .unwrap();
-        std::thread::sleep(std::time::Duration::from_millis(50));
-        sys::cuStreamEndCapture(raw, &mut graph).result().unwrap();
-        sys::cuGraphDestroy(graph).result().unwrap();
-    }
-    drop(stall);
 }
 
 fn the_host_has_no_raw_streams(device: &Device) {

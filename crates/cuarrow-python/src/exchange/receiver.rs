@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{iter, mem};
 
 use cuarrow::arrow::datatypes::SchemaRef;
+use cuarrow::column::__private::field_of;
 use cuarrow::column::DeviceRecordBatch;
 use cuarrow::{Result, ipc as core, memory};
 use parking_lot::Mutex;
@@ -19,6 +20,7 @@ use crate::closable::Closable;
 use crate::device::{Device, Stream};
 use crate::error::Raises;
 use crate::interpreter::call;
+use crate::requested;
 use crate::types::Schema;
 use crate::waiting::{self, detached, on_behalf};
 
@@ -191,7 +193,8 @@ impl Receiver {
         stream: Option<&Stream>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> Raises<Bound<'py, PyCapsule>> {
-        _ = requested_schema;
+        // The interface lets a producer keep its own types, as this stream does so that no batch is copied.
+        requested::differs(&field_of(&self.schema), requested_schema)?;
         let batches = || {
             let mut receiver = self.receiver.take(py, None)?;
             let unread = mem::take(&mut self.inbox.lock().unread);

@@ -1,179 +1,98 @@
-//! DLPack's structs, and the capsules that carry them.
+//! DLPack's tensors, and the capsules that carry them.
 
-use std::ffi::{CStr, c_void};
-use std::panic::{self, AssertUnwindSafe};
-use std::ptr::{self, NonNull};
+use std::ffi::CStr;
+use std::ptr;
 
-use pyo3::ffi;
+use cuarrow::memory::Device;
+use dlpark::ffi::{
+    DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned, DLTensor,
+};
+use dlpark::metadata::Dynamic;
+use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
+use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
+use super::Element;
 use super::shape::Shape;
 use crate::error::{Raises, invalid, unsupported};
 
-pub const CPU: i32 = 1;
-pub const CUDA: i32 = 2;
-pub const CUDA_HOST: i32 = 3;
-pub const CUDA_MANAGED: i32 = 13;
-pub const READ_ONLY: u64 = 1;
-pub const IS_COPIED: u64 = 2;
+/// A device as `__dlpack_device__` names it: its type and its ordinal.
+pub type DeviceCode = (u32, i32);
 
-/// `DLTensor`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Tensor {
-    pub data: *mut c_void,
-    pub device_type: i32,
-    pub device_id: i32,
-    pub ndim: i32,
-    pub code: u8,
-    pub bits: u8,
-    pub lanes: u16,
-    pub shape: *mut i64,
-    pub strides: *mut i64,
-    pub byte_offset: u64,
+pub fn device_code(device: &Device) -> DeviceCode {
+    device.cuda_ordinal().map_or((DLDeviceType::CPU.0, 0), |ordinal| (DLDeviceType::CUDA.0, ordinal as i32))
 }
 
-type Deleter = Option<unsafe extern "C" fn(*mut c_void)>;
-
-/// `DLManagedTensor`.
-#[repr(C)]
-struct Unversioned {
-    tensor: Tensor,
-    manager: *mut c_void,
-    deleter: Deleter,
+pub fn data_type(element: &Element) -> DLDataType {
+    DLDataType::scalar(DLDataTypeCode(element.code), 8 * element.size as u8)
 }
 
-/// `DLManagedTensorVersioned`.
-#[repr(C)]
-struct Versioned {
-    version: [u32; 2],
-    manager: *mut c_void,
-    deleter: Deleter,
-    flags: u64,
-    tensor: Tensor,
+/// Memory to be given out as a tensor.
+pub struct Export<'a> {
+    pub address: usize,
+    pub device: &'a Device,
+    pub shape: &'a Shape,
+    /// Keeps the memory.
+    pub owner: Box<dyn Send>,
 }
 
-const UNVERSIONED: &CStr = c"dltensor";
-const VERSIONED: &CStr = c"dltensor_versioned";
-
-/// A managed tensor, with what it points to.
-#[repr(C)]
-struct Exported<M> {
-    managed: M,
-    _numbers: Vec<i64>,
-    _owner: Box<dyn Send>,
-}
-
-/// `owner` keeps the memory. `flags` are for a consumer that knows version 1.
-pub fn capsule<'py>(
-    py: Python<'py>,
-    (address, (device_type, device_id)): (usize, (i32, i32)),
-    shape: &Shape,
-    flags: Option<u64>,
-    owner: Box<dyn Send>,
-) -> PyResult<Bound<'py, PyCapsule>> {
-    let mut numbers: Vec<_> = shape.sizes.iter().chain(&shape.strides).map(|&number| number as i64).collect();
-    let (ndim, first, manager) = (shape.sizes.len(), numbers.as_mut_ptr(), ptr::null_mut());
-    let tensor = Tensor {
-        data: ptr::with_exposed_provenance_mut(address),
-        device_type,
-        device_id,
-        ndim: ndim as i32,
-        code: shape.element.code,
-        bits: 8 * shape.element.size as u8,
-        lanes: 1,
-        shape: first,
-        strides: first.wrapping_add(ndim),
-        byte_offset: 0,
-    };
-    match flags {
-        Some(flags) => {
-            let managed =
-                Versioned { version: [1, 0], manager, deleter: Some(delete::<Versioned>), flags, tensor };
-            wrap(py, Exported { managed, _numbers: numbers, _owner: owner }, VERSIONED)
-        }
-        None => {
-            let managed = Unversioned { tensor, manager, deleter: Some(delete::<Unversioned>) };
-            wrap(py, Exported { managed, _numbers: numbers, _owner: owner }, UNVERSIONED)
+impl Export<'_> {
+    /// With `flags`, the capsule is for a consumer that knows version 1 of DLPack.
+    pub fn into_capsule(self, py: Python<'_>, flags: Option<DlpackFlags>) -> PyResult<Bound<'_, PyAny>> {
+        match flags {
+            Some(flags) => self.into_managed::<DLManagedTensorVersioned>(flags)?.into_pyobject(py),
+            None => self.into_managed::<DLManagedTensor>(DlpackFlags::empty())?.into_pyobject(py),
         }
     }
-}
 
-fn wrap<'py, M>(
-    py: Python<'py>,
-    exported: Exported<M>,
-    name: &'static CStr,
-) -> PyResult<Bound<'py, PyCapsule>> {
-    /// A consumer that takes the tensor renames the capsule.
-    unsafe extern "C" fn destroy<M>(capsule: *mut ffi::PyObject) {
-        for name in [UNVERSIONED, VERSIONED] {
-            // SAFETY: Python passes the capsule, which under its first name still owns the tensor.
-            unsafe {
-                if ffi::PyCapsule_IsValid(capsule, name.as_ptr()) != 0 {
-                    delete::<M>(ffi::PyCapsule_GetPointer(capsule, name.as_ptr()));
-                }
-            }
-        }
-    }
-    let pointer = NonNull::from(Box::leak(Box::new(exported))).cast();
-    // SAFETY: the pointer is to the managed tensor, and is deleted once: by its consumer, by `destroy`, or here.
-    unsafe {
-        PyCapsule::new_with_pointer_and_destructor(py, pointer, name, Some(destroy::<M>))
-            .inspect_err(|_| delete::<M>(pointer.as_ptr()))
-    }
-}
-
-unsafe extern "C" fn delete<M>(managed: *mut c_void) {
-    // SAFETY: the managed tensor is the start of a box from `wrap`.
-    let exported = unsafe { Box::from_raw(managed.cast::<Exported<M>>()) };
-    _ = panic::catch_unwind(AssertUnwindSafe(|| drop(exported)));
-}
-
-/// Another library's tensor, which is deleted on drop.
-pub struct Taken {
-    pub tensor: Tensor,
-    managed: *mut c_void,
-    deleter: Deleter,
-}
-
-// SAFETY: DLPack lets any thread call the deleter, and nothing else is changed.
-unsafe impl Send for Taken {}
-// SAFETY: as above.
-unsafe impl Sync for Taken {}
-
-impl Taken {
-    pub fn from_capsule(object: &Bound<'_, PyAny>) -> Raises<Self> {
-        let pointer =
-            |name| object.cast::<PyCapsule>().ok()?.pointer_checked(Some(name)).ok().map(NonNull::as_ptr);
-        // SAFETY: a capsule of either name holds that struct; every version starts with its number. Renaming the capsule,
-        // to a static name, takes the tensor over.
+    fn into_managed<M: ManagedTensorBase>(self, flags: DlpackFlags) -> PyResult<Managed<M>> {
+        let Self { address, device, shape, owner } = self;
+        let (device_type, device_id) = device_code(device);
+        let mut tensor = Dynamic::new(shape.sizes.as_slice(), shape.strides.as_slice())
+            .initialize_as::<M>(Box::new(owner))
+            .map_err(|cause| PyBufferError::new_err(cause.to_string()))?;
+        tensor
+            .set_data(ptr::with_exposed_provenance_mut(if shape.sizes.contains(&0) { 0 } else { address }))
+            .set_device(DLDevice { device_type: DLDeviceType(device_type), device_id })
+            .set_dtype(data_type(shape.element));
+        // SAFETY: the owner keeps memory of this shape on this device, and only a fresh copy is flagged as one.
         unsafe {
-            let (managed, tensor, deleter, used) = match (pointer(VERSIONED), pointer(UNVERSIONED)) {
-                (Some(managed), _) if *managed.cast::<u32>() != 1 => {
-                    return Err(unsupported("its DLPack version is not 1").into());
-                }
-                (Some(managed), _) => {
-                    let Versioned { tensor, deleter, .. } = *managed.cast();
-                    (managed, tensor, deleter, c"used_dltensor_versioned")
-                }
-                (_, Some(managed)) => {
-                    let Unversioned { tensor, deleter, .. } = *managed.cast();
-                    (managed, tensor, deleter, c"used_dltensor")
-                }
-                _ => return Err(invalid("it gave no capsule of an unused tensor").into()),
-            };
-            ffi::PyCapsule_SetName(object.as_ptr(), used.as_ptr());
-            Ok(Self { tensor, managed, deleter })
+            tensor.set_flags_unchecked(flags);
+            Ok(tensor.finish())
         }
     }
 }
 
-impl Drop for Taken {
-    fn drop(&mut self) {
-        if let Some(deleter) = self.deleter {
-            // SAFETY: this owns the tensor.
-            unsafe { deleter(self.managed) }
-        }
-    }
+/// Takes over another library's tensor. The description is valid for as long as the owner that comes with it.
+pub fn take(capsule: &Bound<'_, PyAny>) -> Raises<(DLTensor, Box<dyn Send + Sync>)> {
+    // SAFETY: a capsule of each name holds that struct.
+    let taken = unsafe {
+        take_as::<DLManagedTensorVersioned>(capsule, c"dltensor_versioned", c"used_dltensor_versioned")
+            .or_else(|| take_as::<DLManagedTensor>(capsule, c"dltensor", c"used_dltensor"))
+    };
+    taken.unwrap_or_else(|| Err(invalid("it gave no capsule of an unused tensor").into()))
+}
+
+/// `None` if the capsule does not have this name.
+///
+/// # Safety
+///
+/// A capsule of this name holds an `M`.
+unsafe fn take_as<M: ManagedTensorBase + 'static>(
+    capsule: &Bound<'_, PyAny>,
+    name: &CStr,
+    used_name: &'static CStr,
+) -> Option<Raises<(DLTensor, Box<dyn Send + Sync>)>> {
+    let pointer = capsule.cast::<PyCapsule>().ok()?.pointer_checked(Some(name)).ok()?;
+    // SAFETY: the caller's promise. Renaming the capsule, to a static name, takes the tensor over.
+    let managed = unsafe {
+        pyo3::ffi::PyCapsule_SetName(capsule.as_ptr(), used_name.as_ptr());
+        Managed::<M>::from_raw(pointer.as_ptr().cast())
+    };
+    Some(match managed {
+        // SAFETY: the tensor is live, and its description is only copied.
+        Ok(managed) => Ok((*unsafe { managed.tensor() }, Box::new(managed))),
+        Err(cause) => Err(unsupported(cause.to_string()).into()),
+    })
 }

@@ -4,53 +4,62 @@ use std::ptr;
 
 use cuarrow::arrow::datatypes::DataType;
 use cuarrow::column::DeviceArray;
-use cuarrow::memory::__private::{Mutex, PerProcess};
+use cuarrow::memory::__private::{Mutex, PerProcess, check_not_capturing, download};
 use cuarrow::memory::{Buffer, Device, ExecContext, Stream};
 use cuarrow::{Error, ErrorKind, Result, compute};
+use dlpark::DlpackFlags;
+use dlpark::ffi::DLDeviceType;
 use pyo3::exceptions::{PyAttributeError, PyBufferError};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
 
-use super::dlpack::{self, CPU, CUDA, IS_COPIED, READ_ONLY};
+use super::dlpack::{DeviceCode, Export, device_code};
 use super::shape::{Shape, contiguous};
 use crate::array::Array;
 use crate::device::stream_at;
-use crate::error::{Raised, Raises, unsupported};
+use crate::error::{Raised, Raises, invalid, unsupported};
 use crate::interpreter::call_in;
-use crate::place::{context, output};
+use crate::place::{context, output, place};
 use crate::waiting::{detached, settle};
 
 /// The arguments of `__dlpack__`.
 pub struct Asked {
     pub stream: Option<isize>,
     pub max_version: Option<(u32, u32)>,
-    pub dl_device: Option<(i32, i32)>,
+    pub dl_device: Option<DeviceCode>,
     pub copy: Option<bool>,
 }
 
+/// The `stream` of a consumer that wants no synchronisation.
+const NO_STREAM: isize = -1;
+
 impl Asked {
-    /// The consumer's stream. On the host device that is `own`, which the caller then waits for.
-    pub fn consumer(&self, py: Python<'_>, own: &Stream) -> Raises<Stream> {
+    /// The stream that must wait for the memory, or `None` if the consumer sees to that itself. On the host device it is
+    /// `own`, which the caller then waits for.
+    pub fn consumer(&self, py: Python<'_>, own: &Stream) -> Raises<Option<Stream>> {
         let device = own.device();
-        if self.dl_device.is_some_and(|asked| asked != device_code(device)) {
-            return Err(PyBufferError::new_err(format!(
-                "the column is on {device}: use to_host() to move it"
-            ))
-            .into());
-        }
         match self.stream {
-            _ if device.cuda_ordinal().is_none() => Ok(own.clone()),
+            Some(raw @ ..NO_STREAM) => Err(invalid(format!("{raw} is not a stream")).into()),
+            _ if device.cuda_ordinal().is_none() => Ok(Some(own.clone())),
+            Some(NO_STREAM) => Ok(None),
             Some(raw @ 3..) => {
                 let owner = call_in(py, ("cuarrow._libraries", "owner_of_stream"), (raw,))?.unbind();
                 // SAFETY: DLPack's consumer vouches for its stream, and must keep it for as long as the tensor.
-                Ok(unsafe { stream_at(device, raw as usize, owner) }?)
+                let stream = unsafe { stream_at(device, raw as usize, owner) }?;
+                check_not_capturing(&stream)?;
+                Ok(Some(stream))
             }
             // The per-thread default stream and the legacy one wait for each other.
-            _ => Ok(legacy_stream(device)?),
+            _ => Ok(Some(legacy_stream(device)?)),
         }
     }
 
-    pub fn flags(&self, flags: u64) -> Option<u64> {
+    /// The device that the consumer wants, if that is not `own`.
+    pub fn other_device(&self, own: &Device) -> Option<DeviceCode> {
+        self.dl_device.filter(|&asked| asked != device_code(own))
+    }
+
+    pub fn flags(&self, flags: DlpackFlags) -> Option<DlpackFlags> {
         self.max_version.filter(|&(major, _)| major >= 1).map(|_| flags)
     }
 }
@@ -61,16 +70,12 @@ pub fn legacy_stream(device: &Device) -> Result<Stream> {
     if let Some(stream) = streams.iter().find(|stream| stream.device() == device) {
         return Ok(stream.clone());
     }
-    // SAFETY: the legacy stream is always there, and cannot be captured.
+    // SAFETY: the legacy stream is always there.
     unsafe { Stream::from_raw(device, ptr::null_mut(), ()) }.inspect(|stream| streams.push(stream.clone()))
 }
 
-pub fn device_code(device: &Device) -> (i32, i32) {
-    device.cuda_ordinal().map_or((CPU, 0), |ordinal| (CUDA, ordinal as i32))
-}
-
 /// DLPack asks that what cannot be exported be a `BufferError`.
-pub fn refusal(error: Error) -> PyErr {
+fn refusal(error: Error) -> PyErr {
     match error.kind() {
         ErrorKind::Unsupported => PyBufferError::new_err(error.to_string()),
         _ => Raised::from(error).into(),
@@ -92,41 +97,81 @@ fn values(array: &DeviceArray, size: usize, ctx: &ExecContext) -> Result<Buffer>
     }
 }
 
-fn view(py: Python<'_>, array: &Array) -> PyResult<(Shape, Buffer, ExecContext)> {
-    let view = || {
+fn view(py: Python<'_>, array: &Array) -> Result<(Shape, Buffer, ExecContext)> {
+    py.detach(|| {
         let (shape, ctx) =
             (Shape::of(&array.field, array.array.len())?, context(array.array.device(), None, None)?);
         values(&array.array, shape.element.size, &ctx).map(|values| (shape, values, ctx))
-    };
-    py.detach(view).map_err(refusal)
+    })
 }
 
-fn address(values: &Buffer) -> usize {
-    if values.is_empty() { 0 } else { values.address() }
-}
-
-pub fn array_capsule<'py>(py: Python<'py>, array: &Array, asked: Asked) -> PyResult<Bound<'py, PyCapsule>> {
-    let (shape, values, ctx) = view(py, array)?;
-    // PyTorch and CuPy ignore the read-only flag, so a tensor is a copy unless its consumer says otherwise. Numba asks for a
-    // kernel's argument, and deletes its tensor before the launch, which would free a copy.
-    let is_for_numba = || call_in(py, ("cuarrow._libraries", "is_numba_calling"), ())?.is_truthy();
-    let copies = asked.copy.map_or_else(|| is_for_numba().map(|is_for_numba| !is_for_numba), Ok)?;
+pub fn array_capsule<'py>(py: Python<'py>, array: &Array, asked: Asked) -> PyResult<Bound<'py, PyAny>> {
+    let (shape, values, ctx) = view(py, array).map_err(refusal)?;
+    if let Some(code) = asked.other_device(ctx.device()) {
+        if asked.copy == Some(false) {
+            let message = format!("the column is on {}, and cannot move without a copy", ctx.device());
+            return Err(PyBufferError::new_err(message));
+        }
+        let device =
+            py.detach(|| device_named(code)).map_err(|error| PyBufferError::new_err(error.to_string()))?;
+        let (address, owner) = detached(py, || copy_to(&device, &values, &ctx))?;
+        return Export { address, device: &device, shape: &shape, owner }
+            .into_capsule(py, asked.flags(DlpackFlags::IS_COPIED));
+    }
     let consumer = asked.consumer(py, ctx.stream())?;
+    // PyTorch and CuPy ignore the read-only flag, so a tensor is a copy unless it is a kernel's argument. A consumer that names
+    // no stream wants such an argument, and could not wait for a copy. So does Numba, which deletes its tensor before the
+    // launch, and would free a copy.
+    let copies = match asked.copy {
+        Some(copy) => copy,
+        None => {
+            consumer.is_some() && !call_in(py, ("cuarrow._libraries", "is_numba_calling"), ())?.is_truthy()?
+        }
+    };
     let values = detached(py, || {
         let values = if copies { values.copy(&ctx, &output(&ctx, None)?)? } else { values };
-        values.ptr(&consumer)?;
-        settle_on_host(&consumer).map(|()| values)
+        match &consumer {
+            Some(consumer) => values.ptr(consumer).and_then(|_| settle_on_host(consumer))?,
+            None if copies => settle(ctx.stream())?,
+            None => {}
+        }
+        Ok(values)
     })?;
-    let (place, flags) = (
-        (address(&values), device_code(ctx.device())),
-        asked.flags(if copies { IS_COPIED } else { READ_ONLY }),
-    );
-    dlpack::capsule(py, place, &shape, flags, Box::new((values, consumer)))
+    let flags = asked.flags(if copies { DlpackFlags::IS_COPIED } else { DlpackFlags::READ_ONLY });
+    Export {
+        address: values.address(),
+        device: ctx.device(),
+        shape: &shape,
+        owner: Box::new((values, consumer)),
+    }
+    .into_capsule(py, flags)
+}
+
+fn device_named((kind, ordinal): DeviceCode) -> Result<Device> {
+    match (DLDeviceType(kind), usize::try_from(ordinal)) {
+        (DLDeviceType::CPU, Ok(0)) => Ok(Device::host()),
+        (DLDeviceType::CUDA, Ok(ordinal)) => Device::cuda(ordinal),
+        _ => Err(unsupported(format!("dl_device=({kind}, {ordinal}) is neither the CPU nor a CUDA device"))),
+    }
+}
+
+/// Copies to another device, and waits. Returns the copy's address and its owner.
+fn copy_to(device: &Device, values: &Buffer, ctx: &ExecContext) -> Result<(usize, Box<dyn Send>)> {
+    values.ptr(ctx.stream()).and_then(|_| settle(ctx.stream()))?;
+    let bytes = download(&[values], ctx, None)?.swap_remove(0);
+    if device.cuda_ordinal().is_none() {
+        return Ok((bytes.as_ref().as_ptr().expose_provenance(), Box::new(bytes)));
+    }
+    let (ctx, out) = place(Some(device), None, None)?;
+    let (copy, legacy) = (Buffer::from_host(bytes.as_ref(), &ctx, &out)?, legacy_stream(device)?);
+    // A consumer names no stream for data on another device. The legacy stream waits for every blocking one.
+    copy.ptr(&legacy).and_then(|_| settle(ctx.stream()))?;
+    Ok((copy.address(), Box::new(copy)))
 }
 
 /// Waits for `stream` if it is the host device's, whose consumers read from the CPU.
 pub fn settle_on_host(stream: &Stream) -> Result<()> {
-    stream.as_raw().map_or_else(|| settle(stream), |_| Ok(()))
+    stream.device().cuda_ordinal().map_or_else(|| settle(stream), |_| Ok(()))
 }
 
 pub fn check_on_card(device: Option<&Device>) -> PyResult<()> {
@@ -138,12 +183,15 @@ pub fn check_on_card(device: Option<&Device>) -> PyResult<()> {
 
 pub fn array_interface<'py>(py: Python<'py>, array: &Array) -> PyResult<Bound<'py, PyDict>> {
     check_on_card(array.array.device())?;
-    let (shape, values, ctx) = view(py, array)?;
+    // Libraries look for this interface with `hasattr`, which passes on any other class of error.
+    let (shape, values, ctx) = view(py, array).map_err(|error| match error.kind() {
+        ErrorKind::Unsupported | ErrorKind::InvalidArgument => PyAttributeError::new_err(error.to_string()),
+        _ => Raised::from(error).into(),
+    })?;
     // This interface is not told its consumer's stream. The legacy one waits for every blocking stream.
-    let legacy = legacy_stream(ctx.device())
-        .and_then(|legacy| array.hold_for(&legacy).map(|()| legacy))
-        .map_err(Raised::from)?;
-    interface(py, (address(&values), true), &shape, &legacy)
+    let legacy = legacy_stream(ctx.device()).map_err(Raised::from)?;
+    detached(py, || array.hold_for(&legacy))?;
+    interface(py, (if values.is_empty() { 0 } else { values.address() }, true), &shape, &legacy)
 }
 
 /// `data` is the address, and whether it is read-only.

@@ -12,9 +12,10 @@ use cuarrow::memory::__private::check_address;
 use cuarrow::memory::{self as core, Buffer, MemoryKind};
 use cuarrow::testing::HoldsBuffers;
 use cuarrow::{Error, ErrorKind, Result};
+use dlpark::ffi::DLDeviceType;
 use pyo3::prelude::*;
 
-use super::dlpack::{CPU, CUDA, CUDA_HOST, CUDA_MANAGED, Taken};
+use super::dlpack;
 use super::export::legacy_stream;
 use super::shape::{contiguous, count, field_for};
 use super::{ELEMENTS, Element};
@@ -138,24 +139,23 @@ pub fn import_dlpack(
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Array> {
-    let taken = Taken::from_capsule(capsule)?;
-    let (tensor, device) = (taken.tensor, ctx.0.device());
-    let kind = match tensor.device_type {
-        CPU | CUDA_HOST => MemoryKind::Host,
-        CUDA | CUDA_MANAGED
-            if device.cuda_ordinal() != usize::try_from(tensor.device_id).ok().or(Some(usize::MAX)) =>
+    let ((tensor, owner), device) = (dlpack::take(capsule)?, ctx.0.device());
+    let ordinal = tensor.device.device_id;
+    let kind = match tensor.device.device_type {
+        DLDeviceType::CPU | DLDeviceType::CUDAHOST => MemoryKind::Host,
+        DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED
+            if device.cuda_ordinal() != usize::try_from(ordinal).ok().or(Some(usize::MAX)) =>
         {
-            let message =
-                format!("the tensor is on cuda:{}, but the context is on {device}", tensor.device_id);
+            let message = format!("the tensor is on cuda:{ordinal}, but the context is on {device}");
             return Err(Error::new(ErrorKind::DeviceMismatch, message).into());
         }
-        CUDA => MemoryKind::Device,
-        CUDA_MANAGED => MemoryKind::Managed,
-        other => return Err(unsupported(format!("its device type, {other}, is neither CPU nor CUDA")).into()),
+        DLDeviceType::CUDA => MemoryKind::Device,
+        DLDeviceType::CUDAMANAGED => MemoryKind::Managed,
+        DLDeviceType(other) => {
+            return Err(unsupported(format!("its device type, {other}, is neither CPU nor CUDA")).into());
+        }
     };
-    let element = ELEMENTS.iter().find(|element| {
-        (element.code, 8 * element.size, 1) == (tensor.code, tensor.bits.into(), tensor.lanes)
-    });
+    let element = ELEMENTS.iter().find(|element| dlpack::data_type(element) == tensor.dtype);
     let element = element.ok_or_else(|| {
         unsupported("Arrow has integers, floats and booleans, but not bfloat16, float8 or complex numbers")
     })?;
@@ -171,7 +171,7 @@ pub fn import_dlpack(
         sizes: list(tensor.shape).into_iter().flatten().map(|size| size as usize).collect(),
         strides: list(tensor.strides)
             .map(|strides| strides.map(|stride| stride.saturating_mul(element.size as i64)).collect()),
-        owner: Owner(Some(Box::new(taken))),
+        owner: Owner(Some(owner)),
     };
     // SAFETY: its producer described it, and has made that stream wait for it. Whoever turns off `copy` leaves it alone.
     detached(capsule.py(), || unsafe { foreign.into_array(copy, &ctx.0, out) })

@@ -1,6 +1,6 @@
 //! Columns as tensors and back, through DLPack and the CUDA array interface.
 
-mod dlpack;
+pub mod dlpack;
 pub mod export;
 pub mod import;
 mod shape;

@@ -5,16 +5,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cuarrow::arrow::datatypes::FieldRef;
 use cuarrow::column::__private as core;
-use pyo3::exceptions::PyBufferError;
+use dlpark::DlpackFlags;
+use pyo3::exceptions::{PyAttributeError, PyBufferError};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict};
+use pyo3::types::PyDict;
 
-use super::dlpack;
-use super::export::{Asked, check_on_card, device_code, interface, legacy_stream, refusal, settle_on_host};
+use super::dlpack::{DeviceCode, Export, device_code};
+use super::export::{Asked, check_on_card, interface, legacy_stream, settle_on_host};
 use super::shape::{Shape, field_for};
 use crate::array::Array;
 use crate::device::ExecContext;
-use crate::error::{Raised, Raises, invalid};
+use crate::error::{Raises, invalid};
 use crate::place::place;
 use crate::resources::Resource;
 use crate::types::field_from;
@@ -41,13 +42,14 @@ enum Sizes {
 }
 
 impl WritableArray {
-    fn address(&self) -> PyResult<usize> {
-        if self.is_frozen.load(Ordering::Relaxed) {
-            return Err(PyBufferError::new_err("the column has been frozen"));
-        }
-        Ok(if self.shape.sizes.contains(&0) { 0 } else { self.array.values().address() })
+    /// `None` once the column has been frozen.
+    fn address(&self) -> Option<usize> {
+        let address = if self.shape.sizes.contains(&0) { 0 } else { self.array.values().address() };
+        (!self.is_frozen.load(Ordering::Relaxed)).then_some(address)
     }
 }
+
+const FROZEN: &str = "the column has been frozen";
 
 #[pymethods]
 impl WritableArray {
@@ -87,25 +89,25 @@ impl WritableArray {
         py: Python<'py>,
         stream: Option<isize>,
         max_version: Option<(u32, u32)>,
-        dl_device: Option<(i32, i32)>,
+        dl_device: Option<DeviceCode>,
         copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyCapsule>> {
+    ) -> PyResult<Bound<'py, PyAny>> {
         let (asked, values) = (Asked { stream, max_version, dl_device, copy }, self.array.values());
-        if asked.copy == Some(true) {
-            return Err(PyBufferError::new_err("writing to a copy would not fill the column"));
+        let device = values.stream().device();
+        if asked.copy == Some(true) || asked.other_device(device).is_some() {
+            let message = format!("the column is on {device}, and writing to a copy would not fill it");
+            return Err(PyBufferError::new_err(message));
         }
-        let (address, consumer) = (self.address()?, asked.consumer(py, values.stream())?);
-        detached(py, || values.use_on(&consumer).and_then(|()| settle_on_host(&consumer)))?;
-        dlpack::capsule(
-            py,
-            (address, device_code(consumer.device())),
-            &self.shape,
-            asked.flags(0),
-            Box::new((self.array.clone(), consumer)),
-        )
+        let address = self.address().ok_or_else(|| PyBufferError::new_err(FROZEN))?;
+        let consumer = asked.consumer(py, values.stream())?;
+        if let Some(consumer) = &consumer {
+            detached(py, || values.use_on(consumer).and_then(|()| settle_on_host(consumer)))?;
+        }
+        Export { address, device, shape: &self.shape, owner: Box::new((self.array.clone(), consumer)) }
+            .into_capsule(py, asked.flags(DlpackFlags::empty()))
     }
 
-    fn __dlpack_device__(&self) -> (i32, i32) {
+    fn __dlpack_device__(&self) -> DeviceCode {
         device_code(self.array.values().stream().device())
     }
 
@@ -113,8 +115,9 @@ impl WritableArray {
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (values, stream) = (self.array.values(), self.array.values().stream());
         check_on_card(Some(stream.device()))?;
-        values.use_on(&legacy_stream(stream.device()).map_err(Raised::from)?).map_err(refusal)?;
-        interface(py, (self.address()?, false), &self.shape, stream)
+        let address = self.address().ok_or_else(|| PyAttributeError::new_err(FROZEN))?;
+        detached(py, || values.use_on(&legacy_stream(stream.device())?))?;
+        interface(py, (address, false), &self.shape, stream)
     }
 
     fn __len__(&self) -> usize {

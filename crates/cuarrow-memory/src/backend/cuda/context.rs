@@ -1,23 +1,15 @@
 //! A card's primary context, and making calls in it without disturbing the thread's own.
 
-use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
+use super::capture::relaxed;
 use super::driver::{self, check};
 use super::sys::{self, CUcontext, CUdevice, CUresult};
 use crate::backend::Properties;
 use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::fork::Generation;
-
-thread_local!(static TO_RELAX: Cell<bool> = const { Cell::new(false) });
-
-/// Declares this thread one of cuarrow's own. By default, its queries would invalidate a graph that any
-/// other thread is capturing. It is exempted at its first driver call, since CUDA may not have started yet.
-pub fn start_background_thread() {
-    TO_RELAX.set(true);
-}
 
 pub(crate) struct Context {
     pub(super) card: CUdevice,
@@ -55,16 +47,11 @@ impl Context {
         self.lost.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Makes one driver call with this context current, then restores the thread's own.
+    /// Makes one driver call with this context current and the capture mode relaxed, then restores the thread's own.
     pub(super) fn call(&self, name: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
         self.generation.check()?;
         self.check()?;
-        if TO_RELAX.replace(false) {
-            let mut mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
-            // SAFETY: the pointer is to a local.
-            let exchanged = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
-            log_on_error(check("cuThreadExchangeStreamCaptureMode", exchanged));
-        }
+        let call = || relaxed(call);
         let mut theirs = ptr::null_mut();
         // SAFETY: the pointer is to a local.
         self.note(check("cuCtxGetCurrent", unsafe { sys::cuCtxGetCurrent(&mut theirs) }))?;

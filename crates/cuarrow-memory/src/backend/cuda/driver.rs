@@ -13,9 +13,15 @@ use crate::fork::Generation;
 
 const OLDEST_VERSION: c_int = 12_000;
 
+/// The process that started the driver, and the number of cards that it saw.
+static STARTED: OnceLock<Result<(Generation, usize)>> = OnceLock::new();
+
+pub(super) fn is_started() -> bool {
+    matches!(STARTED.get(), Some(Ok((generation, _))) if generation.is_current())
+}
+
 /// Loads and initialises the driver, once, and returns the number of visible cards.
 pub(super) fn start() -> Result<usize> {
-    static STARTED: OnceLock<Result<(Generation, usize)>> = OnceLock::new();
     let (generation, cards) = STARTED.get_or_init(|| Ok((Generation::current(), initialise()?))).clone()?;
     if !generation.is_current() {
         let message = "CUDA was started before this process forked; start the child with exec or spawn";
@@ -101,6 +107,7 @@ fn kind_of(code: u32) -> ErrorKind {
     match code {
         2 => ErrorKind::OutOfMemory,
         801 => ErrorKind::Unsupported,
+        900..=908 => ErrorKind::Capturing,
         // The driver or the context has shut down, or the fault is one after which every call fails.
         4 | 214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721 | 810 | 911 => ErrorKind::DeviceLost,
         _ => ErrorKind::Driver,
@@ -124,6 +131,7 @@ mod tests {
             assert_eq!(kind(sticky), ErrorKind::DeviceLost, "{sticky:?}");
         }
         assert_eq!(kind(CUDA_ERROR_OUT_OF_MEMORY), ErrorKind::OutOfMemory);
+        assert_eq!(kind(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT), ErrorKind::Capturing);
         assert_eq!(kind(CUDA_ERROR_NOT_SUPPORTED), ErrorKind::Unsupported);
         assert_eq!(kind(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES), ErrorKind::Driver);
     }

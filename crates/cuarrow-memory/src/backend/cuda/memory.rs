@@ -24,8 +24,23 @@ impl Context {
         sys::CUmemLocation { kind: sys::CU_MEM_LOCATION_TYPE_DEVICE, id: self.card }
     }
 
+    pub(crate) fn has_virtual_memory(&self) -> Result<bool> {
+        self.supports(sys::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
+    }
+
     fn can_share(&self) -> Result<bool> {
         self.supports(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)
+    }
+
+    /// Fails on a card whose memory cannot go through a channel.
+    pub(crate) fn check_sharing(&self) -> Result<()> {
+        let lack = match (self.has_virtual_memory()?, self.can_share()?) {
+            (true, true) => return Ok(()),
+            (true, false) => "cannot share virtual memory",
+            (false, _) => "has no virtual memory management",
+        };
+        let message = format!("this GPU {lack}, which channels and servers need: use CUDA IPC handles");
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     pub(crate) fn reserve(&self, len: usize) -> Result<usize> {
@@ -41,10 +56,13 @@ impl Context {
     }
 
     pub(crate) unsafe fn map_new(&'static self, address: usize, len: usize) -> Result<Physical> {
+        let allows_rdma = self.supports(sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         let properties = sys::CUmemAllocationProp {
             kind: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
             handle_types: if self.can_share()? { DESCRIPTOR } else { 0 },
             location: self.location(),
+            // UCX and NIXL can register only memory that has this flag.
+            gpu_direct_rdma_capable: allows_rdma.into(),
             ..Default::default()
         };
         let mut handle = 0;
@@ -169,12 +187,7 @@ impl Physical {
     }
 
     pub(crate) fn export(&self) -> Result<OwnedFd> {
-        if !self.context.can_share()? {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "this card or system cannot share virtual memory, which channels need: use `ipc::handle`",
-            ));
-        }
+        self.context.check_sharing()?;
         let mut descriptor: c_int = -1;
         let out = (&raw mut descriptor).cast();
         // SAFETY: for this type of handle, the driver writes one `int`.

@@ -1,5 +1,6 @@
 //! The only code that calls the CUDA driver.
 
+mod capture;
 mod context;
 mod driver;
 mod handle;
@@ -10,8 +11,9 @@ mod queue;
 mod stream_pool;
 mod sys;
 
+pub(crate) use capture::relaxed;
+pub use capture::start_background_thread;
 pub(crate) use context::Context;
-pub use context::start_background_thread;
 pub(crate) use driver::visible_uuids;
 pub(crate) use memory::Physical;
 pub use module::{Card, Function, Grid};

@@ -2,10 +2,12 @@
 
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Context;
-use super::sys::{self, CUevent, CUstream};
+use super::sys::{self, CUevent, CUresult, CUstream};
 use crate::error::{Error, ErrorKind, Result, log_on_error};
+use crate::sync::Mutex;
 
 /// `CU_STREAM_LEGACY`, which a null handle also means.
 const LEGACY: usize = 1;
@@ -17,6 +19,11 @@ pub(crate) struct Queue {
     raw: CUstream,
     /// Keeps another library's stream alive. Without one, the stream is ours to destroy.
     owner: Option<Box<dyn Send + Sync>>,
+    /// Whether other code has the handle, and so may capture the stream into a graph.
+    is_exposed: AtomicBool,
+    /// Events that were recorded just as a capture began. The driver can crash if one is destroyed while its graph is being
+    /// built, so they are kept for as long as the stream.
+    captured_fences: Mutex<Vec<Fence>>,
 }
 
 pub(crate) struct Fence {
@@ -39,7 +46,7 @@ impl Queue {
         let flags = sys::CU_STREAM_NON_BLOCKING;
         // SAFETY: the pointer is to a local.
         context.call("cuStreamCreate", || unsafe { sys::cuStreamCreate(&mut raw, flags) })?;
-        Ok(Self { context, raw, owner: None })
+        Ok(Self { context, raw, owner: None, is_exposed: false.into(), captured_fences: Mutex::default() })
     }
 
     pub(crate) unsafe fn borrowed(
@@ -56,25 +63,105 @@ impl Queue {
             }
             _ => raw,
         };
-        let mut theirs = ptr::null_mut();
-        // SAFETY: the caller vouches for the stream, and the pointer is to a local.
-        context.call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(raw, &mut theirs) })?;
-        if theirs != context.raw {
-            let message = "the stream does not belong to this device's primary context";
-            return Err(Error::new(ErrorKind::DeviceMismatch, message));
+        let queue = Self {
+            context,
+            raw,
+            owner: Some(owner),
+            is_exposed: true.into(),
+            captured_fences: Mutex::default(),
+        };
+        // The legacy stream is always the current context's, and asking would end a blocking stream's capture.
+        if queue.is_legacy() || queue.shares_context()? {
+            return Ok(queue);
         }
-        Ok(Self { context, raw, owner: Some(owner) })
+        let message =
+            "the stream belongs neither to this device's primary context nor to a green context of it";
+        Err(Error::new(ErrorKind::DeviceMismatch, message))
+    }
+
+    fn shares_context(&self) -> Result<bool> {
+        let mut theirs = ptr::null_mut();
+        // SAFETY: the stream is alive, and the pointer is to a local.
+        self.context.call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(self.raw, &mut theirs) })?;
+        // A green context is a part of the primary one, and is the only other whose streams take its events.
+        Ok(theirs == self.context.raw || Fence::new(self.context)?.record(self.raw).is_ok())
     }
 
     pub(crate) fn as_raw(&self) -> *mut c_void {
         self.raw
     }
 
+    pub(crate) fn is_legacy(&self) -> bool {
+        self.raw.addr() == LEGACY
+    }
+
+    /// Notes that other code has been given the handle.
+    pub(crate) fn expose(&self) {
+        self.is_exposed.store(true, Ordering::Relaxed);
+    }
+
+    #[inline]
+    fn is_exposed(&self) -> bool {
+        self.is_exposed.load(Ordering::Relaxed)
+    }
+
+    /// Fails if using the stream would add to a capture, or end it.
+    #[inline]
+    pub(crate) fn check_not_capturing(&self) -> Result<()> {
+        if self.is_exposed() { self.ask_about_capture() } else { Ok(()) }
+    }
+
+    fn ask_about_capture(&self) -> Result<()> {
+        let (mut status, mut is_blocked) = (sys::CU_STREAM_CAPTURE_STATUS_NONE, false);
+        self.context.call("cuStreamIsCapturing", || {
+            // SAFETY: the stream is alive, and the pointer is to a local.
+            let result = unsafe { sys::cuStreamIsCapturing(self.raw, &mut status) };
+            is_blocked = result == sys::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+            if is_blocked { sys::CUDA_SUCCESS } else { result }
+        })?;
+        if is_blocked || status != sys::CU_STREAM_CAPTURE_STATUS_NONE {
+            Err(self.capture_error())
+        } else {
+            Ok(())
+        }
+    }
+
+    #[cold]
+    fn capture_error(&self) -> Error {
+        let message = if self.is_legacy() {
+            "cuarrow needs the default stream, which cannot be used while a blocking stream is being captured into a \
+             CUDA graph: wait for the capture to end, or capture a non-blocking stream"
+                .into()
+        } else {
+            format!(
+                "cuarrow needs stream {:p}, which is being captured into a CUDA graph: make this call before or \
+                 after the capture",
+                self.raw
+            )
+        };
+        Error::new(ErrorKind::Capturing, message)
+    }
+
+    /// Makes a driver call that uses the stream.
+    fn submit(&self, name: &str, call: impl FnOnce(CUstream) -> CUresult) -> Result<()> {
+        self.check_not_capturing()?;
+        self.context.call(name, || call(self.raw))
+    }
+
     pub(crate) fn record(&self, spare: Option<Fence>) -> Result<Fence> {
+        self.check_not_capturing()?;
         let fence = spare.map_or_else(|| Fence::new(self.context), Ok)?;
-        // SAFETY: both handles are alive, and of this context.
-        self.context.call("cuEventRecord", || unsafe { sys::cuEventRecord(fence.raw, self.raw) })?;
-        Ok(fence)
+        fence.record(self.raw)?;
+        if !self.is_exposed() {
+            return Ok(fence);
+        }
+        // Another thread may have begun a capture since the check. The event is then part of the graph, which is harmless
+        // until somebody uses it. If that capture has already ended, a query of the event fails.
+        if self.ask_about_capture().and_then(|()| fence.is_reached()).is_ok() {
+            return Ok(fence);
+        }
+        self.captured_fences.lock().push(fence);
+        self.context.check().and(Err(self.capture_error()))
     }
 
     pub(crate) fn wait(&self, fence: &Fence) -> Result<()> {
@@ -87,29 +174,32 @@ impl Queue {
     /// `event` is a `CUevent`.
     pub(crate) unsafe fn wait_raw(&self, event: *mut c_void) -> Result<()> {
         // SAFETY: both handles are alive. The wait is for the event's present record, whatever happens to it later.
-        self.context.call("cuStreamWaitEvent", || unsafe { sys::cuStreamWaitEvent(self.raw, event, 0) })
+        self.submit("cuStreamWaitEvent", |raw| unsafe { sys::cuStreamWaitEvent(raw, event, 0) })
     }
 
+    /// Whether the stream is known to be idle. One that is exposed is never asked, because another thread may begin a capture
+    /// at any moment, and the question would end that capture.
     pub(crate) fn is_idle(&self) -> Result<bool> {
+        if self.is_exposed() {
+            return Ok(false);
+        }
         // SAFETY: the stream is alive.
         self.context.query("cuStreamQuery", || unsafe { sys::cuStreamQuery(self.raw) })
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        self.context.call("cuStreamSynchronize", || unsafe { sys::cuStreamSynchronize(self.raw) })
+        self.submit("cuStreamSynchronize", |raw| unsafe { sys::cuStreamSynchronize(raw) })
     }
 
     pub(crate) unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges. Unified addressing tells the driver what each is.
-        self.context
-            .call("cuMemcpyAsync", || unsafe { sys::cuMemcpyAsync(to as u64, from as u64, len, self.raw) })
+        self.submit("cuMemcpyAsync", |raw| unsafe { sys::cuMemcpyAsync(to as u64, from as u64, len, raw) })
     }
 
     pub(crate) unsafe fn fill(&self, to: usize, byte: u8, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the range.
-        self.context
-            .call("cuMemsetD8Async", || unsafe { sys::cuMemsetD8Async(to as u64, byte, len, self.raw) })
+        self.submit("cuMemsetD8Async", |raw| unsafe { sys::cuMemsetD8Async(to as u64, byte, len, raw) })
     }
 
     pub(crate) fn call(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()> {
@@ -121,11 +211,9 @@ impl Queue {
         }
         let callback: *mut Callback = Box::into_raw(Box::new(callback));
         // SAFETY: the stream is alive, and `run` takes over the box.
-        let launch = || unsafe { sys::cuLaunchHostFunc(self.raw, run, callback.cast()) };
+        let launch = |raw| unsafe { sys::cuLaunchHostFunc(raw, run, callback.cast()) };
         // SAFETY: nothing was queued, so the box is still ours.
-        self.context
-            .call("cuLaunchHostFunc", launch)
-            .inspect_err(|_| drop(unsafe { Box::from_raw(callback) }))
+        self.submit("cuLaunchHostFunc", launch).inspect_err(|_| drop(unsafe { Box::from_raw(callback) }))
     }
 }
 
@@ -147,6 +235,12 @@ impl Fence {
         // SAFETY: the pointer is to a local.
         context.call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut raw, flags) })?;
         Ok(Self { context, raw })
+    }
+
+    /// `stream` is that of a live [`Queue`].
+    fn record(&self, stream: CUstream) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.context.call("cuEventRecord", || unsafe { sys::cuEventRecord(self.raw, stream) })
     }
 
     /// Where the `CUevent` is kept.

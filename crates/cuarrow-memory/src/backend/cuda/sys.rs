@@ -42,13 +42,16 @@ constants! {
         CUDA_ERROR_STUB_LIBRARY = 34,
         CUDA_ERROR_NOT_FOUND = 500,
         CUDA_ERROR_NOT_READY = 600,
+        CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906,
     }
     CUdevice_attribute_enum {
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
         CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS = 89,
+        CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED = 102,
         CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 103,
+        CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED = 110,
     }
     CUpointer_attribute_enum {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
@@ -65,6 +68,7 @@ constants! {
     CUmemAttach_flags_enum { CU_MEM_ATTACH_GLOBAL = 1 }
     CUipcMem_flags_enum { CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1 }
     CUstreamCaptureMode_enum { CU_STREAM_CAPTURE_MODE_RELAXED = 2 }
+    CUstreamCaptureStatus_enum { CU_STREAM_CAPTURE_STATUS_NONE = 0 }
     CUstream_flags_enum { CU_STREAM_NON_BLOCKING = 1 }
     CUevent_flags_enum { CU_EVENT_DISABLE_TIMING = 2 }
     { CU_MEMHOSTALLOC_PORTABLE = 1, CU_MEMHOSTALLOC_DEVICEMAP = 2 }
@@ -79,21 +83,26 @@ pub(super) struct CUmemLocation {
     pub(super) id: c_int,
 }
 
-/// The start of both `CUmemAllocationProp` and `CUmemPoolProps`, and then `WORDS` words that we leave as zeros.
 #[repr(C)]
 #[derive(Default)]
-pub(super) struct Properties<const WORDS: usize>
-where
-    [u64; WORDS]: Default,
-{
+pub(super) struct CUmemAllocationProp {
     pub(super) kind: c_uint,
     pub(super) handle_types: c_uint,
     pub(super) location: CUmemLocation,
-    pub(super) rest: [u64; WORDS],
+    pub(super) windows_metadata: usize,
+    pub(super) compression: u8,
+    pub(super) gpu_direct_rdma_capable: u8,
+    pub(super) rest: [u8; 6],
 }
 
-pub(super) type CUmemAllocationProp = Properties<2>;
-pub(super) type CUmemPoolProps = Properties<9>;
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct CUmemPoolProps {
+    pub(super) kind: c_uint,
+    pub(super) handle_types: c_uint,
+    pub(super) location: CUmemLocation,
+    pub(super) rest: [u64; 9],
+}
 
 #[repr(C)]
 pub(super) struct CUmemAccessDesc {
@@ -155,6 +164,7 @@ functions! {
     fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     fn cuStreamDestroy_v2(stream: CUstream);
     fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
+    fn cuStreamIsCapturing(stream: CUstream, status: *mut c_uint);
     fn cuStreamQuery(stream: CUstream);
     fn cuStreamSynchronize(stream: CUstream);
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
@@ -224,5 +234,9 @@ fn the_structs_are_laid_out_as_those_of_cudarc() {
     assert_eq!(Layout::new::<CUmemAccessDesc>(), Layout::new::<theirs::CUmemAccessDesc>());
     assert_eq!(Layout::new::<CUipcMemHandle>(), Layout::new::<theirs::CUipcMemHandle>());
     assert_eq!(offset_of!(CUmemAllocationProp, location), offset_of!(theirs::CUmemAllocationProp, location));
+    assert_eq!(
+        offset_of!(CUmemAllocationProp, gpu_direct_rdma_capable),
+        offset_of!(theirs::CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)
+    );
     assert_eq!(offset_of!(CUmemPoolProps, location), offset_of!(theirs::CUmemPoolProps, location));
 }

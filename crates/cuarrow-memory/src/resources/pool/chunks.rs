@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::allocation::{ALIGNMENT, RegionRef};
+use crate::allocation::RegionRef;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{CLEAN, Heap, Lane, Owner, Request};
@@ -42,12 +42,13 @@ impl Chunks {
         }
     }
 
-    pub(super) fn prefill(&self, lanes: &Locked<Stream>, bytes: usize) -> Result<()> {
-        self.extend(lanes, None, Request { len: bytes.next_multiple_of(ALIGNMENT), align: ALIGNMENT })
-    }
-
     /// Backs the chunks that `request` needs, as free space of `stream` or, with none, of anyone.
-    fn extend(&self, lanes: &Locked<Stream>, stream: Option<&Stream>, request: Request) -> Result<()> {
+    pub(super) fn extend(
+        &self,
+        lanes: &Locked<Stream>,
+        stream: Option<&Stream>,
+        request: Request,
+    ) -> Result<()> {
         let mut regions = self.regions.lock();
         let best_gap = || {
             let mut lanes = lanes.lock();

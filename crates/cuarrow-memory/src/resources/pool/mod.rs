@@ -1,8 +1,10 @@
 //! The default resource.
 
 mod chunks;
+mod memory;
 
 use self::chunks::Chunks;
+use self::memory::Memory;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::heap::Heap;
@@ -24,6 +26,9 @@ const HIGHEST_LIMIT: usize = 4 << 40;
 /// chunks of 32 MiB (2 MiB under a limit below 128 MiB), which allocations may span. Empty chunks are given
 /// back by [`trim`](Self::trim), and before an allocation fails.
 ///
+/// Some virtual GPUs have no virtual memory management. There, a pool divides up plain allocations, and its memory
+/// cannot be sent through a channel.
+///
 /// ```
 /// use cuarrow_memory::{BufferMut, Device, ExecContext, Pool};
 ///
@@ -38,7 +43,7 @@ const HIGHEST_LIMIT: usize = 4 << 40;
 /// assert_eq!(pool.report().reserved_bytes, 0);
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct Pool(Typed<Pooled<Chunks>>);
+pub struct Pool(Typed<Pooled<Memory>>);
 
 resource_handle!(Pool);
 
@@ -56,6 +61,7 @@ impl Pool {
             initial_size: 0,
             name: None,
             clears_chunks: false,
+            uses_virtual_memory: true,
         }
     }
 
@@ -86,11 +92,17 @@ pub struct PoolBuilder {
     initial_size: usize,
     name: Option<String>,
     clears_chunks: bool,
+    uses_virtual_memory: bool,
 }
 
 /// Starts a pool whose chunks are all zeros when it takes them. The driver may reuse this process's memory as it is.
 pub fn cleared_pool(device: &Device) -> PoolBuilder {
     PoolBuilder { clears_chunks: true, ..Pool::builder(device) }
+}
+
+/// Starts a pool like those of a GPU with no virtual memory management, so that any device can test one.
+pub fn pool_without_virtual_memory(device: &Device) -> PoolBuilder {
+    PoolBuilder { uses_virtual_memory: false, ..Pool::builder(device) }
 }
 
 impl PoolBuilder {
@@ -140,14 +152,15 @@ impl PoolBuilder {
         let fewest_chunks = if self.clears_chunks { 32 } else { 4 };
         let chunk = if asked >= fewest_chunks * CHUNK { CHUNK } else { SMALL_CHUNK };
         let budget = (asked / chunk).max(1) * chunk;
-        let core = Suballocator::new(
-            Heap::new(true),
-            asked.min(budget),
-            Chunks::new(&self.device, chunk, budget, self.clears_chunks),
-        );
+        let memory = if self.uses_virtual_memory && self.device.backend().has_virtual_memory()? {
+            Memory::Chunks(Chunks::new(&self.device, chunk, budget, self.clears_chunks))
+        } else {
+            Memory::segments(&self.device, chunk, budget)
+        };
+        let core = Suballocator::new(Heap::new(true), asked.min(budget), memory);
         let name = self.name.map_or_else(|| "Pool".into(), |name| format!("Pool {name:?}"));
         if self.initial_size > 0 {
-            let filled = core.backing.prefill(&core.lanes, self.initial_size.min(budget));
+            let filled = core.backing.prefill(&core.lanes, &self.device, self.initial_size.min(budget));
             filled.map_err(|error| {
                 error.context(format!("cannot give {name} its initial {}", Size(self.initial_size)))
             })?;
