@@ -139,6 +139,8 @@ def _borrow(raw: int, owner: object, device: Device) -> Stream:
 
 
 def _ordinal(resource: Resource) -> int:
+    if not isinstance(resource, Resource):
+        raise TypeError(f"expected a resource, such as cuarrow.Pool(), not {type(resource).__name__}")
     if (ordinal := resource.device.cuda_ordinal) is None:
         raise error("Unsupported", "only a resource on a CUDA device can stand in for a CUDA allocator")
     return ordinal

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _native
 from ._errors import error, holding_no_memory
-from ._libraries import check_not_capturing
+from ._libraries import check_not_capturing, without_cudf_offsets
 from ._native import Array, Device, ExecContext, HostArray, HostBatch, Receiver, RecordBatch, Resource
 
 _DLPACK_CARDS = (2, 13)
@@ -32,7 +32,7 @@ def array(
         return obj._convert(lambda parts: array(_join(obj, parts, ctx, out), ctx=ctx, out=out), True)
     for name in ("__arrow_c_device_array__", "__arrow_c_array__"):
         if hasattr(obj, name):
-            schema, values = getattr(obj, name)()
+            schema, values = getattr(without_cudf_offsets(obj), name)()
             return _native.import_array(schema, values, ctx, out)
     if (stream := _stream(obj)) is not None:
         return _concatenate(stream.read_all(ctx, out), ctx, out)
@@ -134,10 +134,28 @@ def as_requested(data: Array | RecordBatch | HostArray | HostBatch, schema: obje
     wanted = SimpleNamespace(__arrow_c_schema__=lambda: schema)
     try:
         if isinstance(data, HostArray):
-            return pa.array(data).cast(pa.field(wanted).type)
-        return pa.record_batch(data).cast(pa.schema(wanted))
+            given, target = pa.array(data), pa.field(wanted).type
+            _check_same_fields(given.type, target)
+            return given.cast(target)
+        batch, target = pa.record_batch(data), pa.schema(wanted)
+        _check_same_fields(pa.struct(batch.schema), pa.struct(target))
+        return batch.cast(target)
     except (ValueError, TypeError, NotImplementedError) as cause:
         raise error("InvalidArgument", f"cannot give the requested schema: {cause}") from cause
+
+
+def _check_same_fields(own: Any, wanted: Any) -> None:
+    """pyarrow's cast of a struct would drop the fields that are not wanted, and fill new ones with nulls."""
+    is_struct = sys.modules["pyarrow"].types.is_struct
+    if is_struct(own) and is_struct(wanted):
+        if sorted(field.name for field in own) != sorted(field.name for field in wanted):
+            raise ValueError(f"{own} and {wanted} have different fields")
+        for field in own:
+            if (index := wanted.get_field_index(field.name)) >= 0:
+                _check_same_fields(field.type, wanted.field(index).type)
+    for child in ("value_type", "key_type", "item_type"):
+        if hasattr(own, child) and hasattr(wanted, child):
+            _check_same_fields(getattr(own, child), getattr(wanted, child))
 
 
 def _stream(obj: Any) -> _native.ArrayStream | None:
@@ -169,12 +187,14 @@ def _join(
 def _from_dlpack(obj: Any, copy: bool, ctx: ExecContext | None, out: Resource | None) -> Array:
     kind, ordinal = obj.__dlpack_device__()
     card = Device.cuda(ordinal) if kind in _DLPACK_CARDS else None
+    ctx = _native.context_for(card, ctx, out)
     if card:
+        # The producer is about to make the context's stream wait for its own, which a capture forbids.
         check_not_capturing(obj)
+        ctx.stream._check_not_capturing()
     # PyTorch negates some views lazily, and its DLPack leaves that out.
     if hasattr(obj, "resolve_neg"):
         obj = obj.resolve_neg()
-    ctx = _native.context_for(card, ctx, out)
     stream = ctx.stream.raw if card == ctx.device else None
     try:
         capsule = obj.__dlpack__(stream=stream, max_version=(1, 0))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 from ._errors import error
 
@@ -21,6 +22,21 @@ def check_not_capturing(tensor: object) -> None:
             "Capturing",
             "the tensor's stream is being captured into a CUDA graph: make the column before or after the capture",
         )
+
+
+def without_cudf_offsets(obj: Any) -> Any:
+    """pylibcudf exports a slice as if its validity and offsets began at row 0, which gives other rows' values.
+    So its sliced columns are copied first. Any other object is returned as it is."""
+    plc = sys.modules.get("pylibcudf")
+    if plc and isinstance(obj, plc.Column) and _has_offset(obj):
+        return obj.copy()
+    if plc and isinstance(obj, plc.Table) and any(map(_has_offset, obj.columns())):
+        return plc.Table([without_cudf_offsets(column) for column in obj.columns()])
+    return obj
+
+
+def _has_offset(column: Any) -> bool:
+    return bool(column.offset()) or any(map(_has_offset, column.children()))
 
 
 def owner_of_stream(raw: int) -> object:

@@ -11,6 +11,7 @@ actors live on, and later transfers go ahead.
 
 import atexit
 import contextlib
+import math
 import os
 import threading
 import time
@@ -56,8 +57,8 @@ _servers: dict[Device, Server] = {}
 _offered: dict[str, list[RecordBatch]] = {}
 # The ids of the transfers that Ray aborted most recently.
 _aborted: deque[str] = deque(maxlen=4096)
-# The workers that let a transfer time out, and have delivered nothing since.
-_stalled: set[str] = set()
+# When each worker last let a transfer time out, unless it has delivered something since.
+_stalled: dict[str, float] = {}
 
 
 def register() -> None:
@@ -111,18 +112,16 @@ class _Fetch(FetchRequest):
 
     def result(self, timeout: float | None) -> list[RecordBatch]:
         start, is_aborted = time.monotonic(), False
-        if timeout is None:
-            timeout = _GRACE if self._source in _stalled else _TIME_LIMIT
-        deadline = min(self._deadline, start + timeout)
+        is_stalled = timeout is None and start < _stalled.get(self._source, -math.inf) + _TIME_LIMIT
+        patience = _GRACE if is_stalled else math.inf if timeout is None else timeout
+        deadline = min(self._deadline, start + patience)
         while wait([self._outcome], min(_ABORT_CHECK_INTERVAL, _left(deadline))).not_done:
             if not is_aborted and _is_aborted(self._attempt):
                 is_aborted, deadline = True, min(deadline, time.monotonic() + _GRACE)
             if _left(deadline) == 0 and self._outcome.cancel():
-                if is_aborted or deadline == self._deadline:
-                    _stalled.add(self._source)
-                waited = (
-                    f"after {time.monotonic() - start:.1f} s without object {self.obj_id} from its source"
-                )
+                if is_stalled or deadline == self._deadline:
+                    _stalled[self._source] = time.monotonic()
+                waited = f"after {time.monotonic() - start:.1f} s without object {self.obj_id} from worker {self._source}"
                 if is_aborted:
                     raise error("Aborted", f"Ray aborted the transfer {waited}")
                 raise error("TimedOut", f"the transfer timed out {waited}")
@@ -244,7 +243,7 @@ class _Transport(TensorTransportManager):
                     call = offer.actor.__ray_call__.options(concurrency_group=_FREE_THREAD)
                     data = ray.get(call.remote(_serialise, obj_id, index), timeout=_left(deadline))
                     batches += _native.read_ipc(data, ctx, out)
-            _stalled.discard(offer.worker)
+            _stalled.pop(offer.worker, None)
             return batches
 
         return _Fetch(obj_id, offer.worker, communicator_metadata, receive)

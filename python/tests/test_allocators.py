@@ -30,9 +30,11 @@ def check(cuda):
 
 
 @pytest.mark.parametrize("library", ["torch", "cupy", "rmm"])
-def test_a_resource_of_the_host_device_is_refused(library):
+def test_anything_but_a_resource_on_a_card_is_refused(library):
     with pytest.raises(cuarrow.Error, match="only a resource on a CUDA device"):
         getattr(cuarrow, f"use_for_{library}")(cuarrow.Pool(cuarrow.Device.host()))
+    with pytest.raises(TypeError, match="expected a resource"):
+        getattr(cuarrow, f"use_for_{library}")(None)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +187,7 @@ def test_record_stream_makes_no_stream_wait_and_leaks_nothing(check):
 def test_memory_changes_hands_only_after_its_kernels_have_run(check):
     source = f"""
         N, ctx, side = 32 << 20, cuarrow.ExecContext(), torch.cuda.Stream()
+        other_segment = torch.ones(1, device="cuda")
         with torch.cuda.stream(side):
             tensor = torch.ones(N, dtype=torch.uint8, device="cuda")
             torch.cuda._sleep(4 * {STALL})
@@ -204,7 +207,7 @@ def test_memory_changes_hands_only_after_its_kernels_have_run(check):
         ctx.synchronize()
         assert tensor.data_ptr() == address and (tensor.cpu() == 1).all()
     """
-    check("torch", source, limit=32 << 20)
+    check("torch", source, limit=34 << 20)
 
 
 def test_pytorch_may_be_switched_at_any_time_and_again(torch, cuda):
@@ -295,11 +298,58 @@ def test_tables_go_both_ways_with_cudf_and_its_results_are_sent_with_no_copy(che
                 assert sender.send(batch).bytes_copied == 0
             [received] = receiver.result()
         for found in (pa.table(received.to_host()), plc.Table.from_arrow(received).to_arrow()):
-            assert found.columns == expected.columns
+            # cuDF keeps neither names nor time zones.
+            assert found.rename_columns(expected.column_names).cast(expected.schema).equals(expected)
         del batch, received, receiver
         eventually(lambda: live() == 0)
     """
     check("rmm", source, FLIGHTS, path)
+
+
+@pytest.mark.parametrize("way", ["server", "channel"])
+def test_cudfs_result_is_freed_when_a_reader_lets_go_last(check, path, way):
+    pytest.importorskip("pylibcudf")
+    source = """
+        import pylibcudf as plc
+        from support import SAMPLE, pair
+        for _ in range(20):
+            batch = cuarrow.record_batch(dict(zip("ns", plc.Table.from_arrow(pa.table(SAMPLE)).columns())))
+            if sys.argv[2] == "server":
+                with cuarrow.Server(sys.argv[1], out=pool) as server:
+                    [received] = server.put("t", batch).open()
+                    del batch
+            else:
+                sender, receiver = pair(sys.argv[1], pool)
+                with sender:
+                    assert sender.send(batch).bytes_copied == 0
+                del batch
+                [received] = receiver
+            assert live() > 0 and values(received["s"]) == SAMPLE["s"].to_pylist()
+            del received
+            eventually(lambda: live() == 0)
+    """
+    # Python's debugging allocator aborts if it is called without the GIL.
+    check("rmm", source, path, way, env={"PYTHONMALLOC": "debug"})
+
+
+def test_cudfs_slices_give_their_own_rows(check):
+    pytest.importorskip("pylibcudf")
+    source = """
+        import pylibcudf as plc
+        numbers = [None if n % 3 == 1 else n for n in range(100)]
+        table = pa.table({
+            "int": numbers,
+            "text": [n and str(n) for n in numbers[1:] + [None]],
+            "bool": [n and n % 2 == 0 or None for n in numbers],
+            "list": [None if n is None else [n] * (n % 4) for n in numbers],
+        })
+        for start, stop in ((0, 9), (2, 5), (37, 100), (64, 64)):
+            [part] = plc.copying.slice(plc.Table.from_arrow(table), [start, stop])
+            expected, batch = [column[start:stop].to_pylist() for column in table.columns], cuarrow.record_batch(part)
+            assert [values(batch[index]) for index in range(4)] == expected
+            assert [values(cuarrow.array(column)) for column in part.columns()] == expected
+    """
+    check("rmm", source)
 
 
 def test_rmms_streams_are_ordered_and_may_be_destroyed(check):
@@ -339,6 +389,7 @@ def test_rmms_streams_are_ordered_and_may_be_destroyed(check):
             with pytest.raises(RuntimeError, match="being captured"):
                 rmm.DeviceBuffer(size=256, stream=Stream(stream))
             del buffer
+        cuarrow.ExecContext.synchronize_all()
         eventually(lambda: live() == 0)
     """
     check("rmm", source, limit=32 << 20)

@@ -121,6 +121,9 @@ def test_using_the_captured_stream_is_an_error_that_leaves_the_capture_whole(out
             with pytest.raises(cuarrow.Error, match="being captured into a CUDA graph") as raised:
                 call()
             assert raised.value.kind == "Capturing"
+        # On another thread, PyTorch's current stream is not the captured one.
+        with ThreadPoolExecutor() as threads:
+            assert threads.submit(cuarrow.array, tensor, ctx=ctx).exception().kind == "Capturing"
     graph.replay()
     assert tensor.tolist() == [1] * 4 and values(compute.sum(column, ctx=ctx, out=out)) == [6]
 

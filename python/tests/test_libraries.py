@@ -279,12 +279,22 @@ def test_a_numba_kernel_waits_for_its_arguments_write(out, torch, numba):
     assert result.copy_to_host().tolist() == [7] * 64
 
 
+def test_freezing_follows_a_writer_that_named_no_stream(out, torch):
+    ctx = cuarrow.ExecContext(out.device)
+    writable = cuarrow.WritableArray("int64", 64, ctx=ctx, out=out)
+    ctx.synchronize()
+    tensor = torch.from_dlpack(writable.__dlpack__(stream=-1)).fill_(1)
+    torch.cuda._sleep(4 * STALL)
+    tensor.fill_(7)
+    assert values(writable.freeze()) == [7] * 64
+
+
 def test_dl_device_copies_between_the_cpu_and_the_card(out, torch):
     cube = np.arange(24, dtype="f4").reshape(4, 3, 2)
     on_card, on_cpu = (
         cuarrow.array(cube, out=out).slice(1) for out in (out, cuarrow.Pool(cuarrow.Device.host()))
     )
-    down, up = np.from_dlpack(on_card, device="cpu"), torch.from_dlpack(on_cpu, device="cuda:0")
+    down, up = np.from_dlpack(on_card, device="cpu"), torch.from_dlpack(on_cpu.__dlpack__(dl_device=(2, 0)))
     assert up.is_cuda and down.tolist() == up.tolist() == cube[1:].tolist()
     down += 1
     assert torch.from_dlpack(on_card, device="cpu").tolist() == cube[1:].tolist()
@@ -297,12 +307,14 @@ def test_dl_device_copies_between_the_cpu_and_the_card(out, torch):
 
 
 @pytest.mark.parametrize("data", [[1, None], ["a"], [True], [[1], [2, 3]]])
-def test_a_column_that_is_no_tensor_has_no_cuda_array_interface(out, data):
+def test_a_column_that_is_no_tensor_has_no_cuda_array_interface(out, cupy, data):
     column = cuarrow.array(pa.array(data), out=out)
     assert not hasattr(column, "__cuda_array_interface__")
     assert "to_host" in dict(inspect.getmembers(column))
     with pytest.raises(AttributeError, match="a tensor cannot hold|into bits"):
         _ = column.__cuda_array_interface__
+    with pytest.raises(TypeError, match="a tensor cannot hold|into bits"):
+        cupy.asarray(column)
 
 
 def test_a_frozen_writable_array_has_no_cuda_array_interface(out):
@@ -357,6 +369,14 @@ def test_a_green_contexts_stream_is_as_good_as_any(out, torch):
     raw = new_handle(driver.cuGreenCtxStreamCreate, green, 1, 0).value
     with torch.cuda.stream(torch.cuda.ExternalStream(raw)):
         assert int(torch.from_dlpack(column, copy=False).sum()) == 7 * 64
+    stream, graph, count = (
+        torch.cuda.ExternalStream(raw),
+        torch.cuda.CUDAGraph(),
+        torch.zeros(1, device="cuda"),
+    )
+    with torch.cuda.graph(graph, stream=stream), pytest.raises(cuarrow.Error, match="being captured"):
+        count += 1
+        torch.from_dlpack(column, copy=False)
     ctx = cuarrow.ExecContext(stream=cuarrow.Stream.from_raw(raw, None, out.device))
     assert values(compute.sum(column, ctx=ctx, out=out)) == [7 * 64]
 

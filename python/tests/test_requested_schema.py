@@ -52,7 +52,16 @@ def test_asking_for_the_datas_own_schema_copies_nothing(cuda):
     assert cuarrow.record_batch(again)["n"].slice(2).__cuda_array_interface__["data"] == address
 
 
-@pytest.mark.parametrize(("given", "wanted"), [([300], pa.int8()), ([1.5], pa.int64()), ([[1]], pa.bool_())])
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ([300], pa.int8()),
+        ([1.5], pa.int64()),
+        ([[1]], pa.bool_()),
+        ([{"a": 1}], pa.struct({"x": pa.int64()})),
+        ([[{"a": 1, "b": 2}]], pa.list_(pa.struct({"a": pa.int64()}))),
+    ],
+)
 def test_a_cast_that_would_lose_values_is_refused(out, given, wanted):
     with pytest.raises(cuarrow.Error, match="cannot give the requested schema"):
         pa.array(cuarrow.array(pa.array(given), out=out).to_host(), type=wanted)

@@ -33,7 +33,7 @@ pub mod __private {
     pub use crate::dictionary::{
         Merged, SharedDictionary, Unified, concat_dictionaries, concat_on_host, merge,
     };
-    pub use crate::ffi::array::{as_batch, as_struct};
+    pub use crate::ffi::array::{as_batch, as_struct, with_owner};
     pub use crate::ffi::schema::{export_field, field_of, import_field, schema_of};
     pub use crate::ffi::stream::{AnyStream, ArrowArrayStream};
     pub use crate::ffi::upload::{Uploader, import_to_host};

@@ -61,7 +61,9 @@ pub fn refuse_pickling() -> PyErr {
 }
 
 pub fn refuse_values() -> PyErr {
-    PyTypeError::new_err("the values are on the device: use to_host(), or DLPack")
+    PyTypeError::new_err(
+        "the values are on the device: pass to_host() to pyarrow, or a column to from_dlpack",
+    )
 }
 
 #[pymethods]
@@ -145,8 +147,17 @@ impl Array {
 
     /// Without this, NumPy would wrap the array as an object.
     #[pyo3(signature = (*_args, **_kwargs))]
-    fn __array__(&self, _args: &Bound<'_, PyAny>, _kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
-        Err(refuse_values())
+    fn __array__(
+        &self,
+        py: Python<'_>,
+        _args: &Bound<'_, PyAny>,
+        _kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<()> {
+        // CuPy and JAX end up here when the column has no CUDA array interface, and would hide the reason.
+        match export::view(py, self) {
+            Err(reason) => Err(PyTypeError::new_err(format!("{reason}; or pass to_host() to pyarrow"))),
+            Ok(_) => Err(refuse_values()),
+        }
     }
 
     fn __reduce__(&self) -> PyResult<()> {

@@ -7,7 +7,7 @@ use cuarrow::Result;
 use cuarrow::arrow::array::ArrayRef;
 use cuarrow::arrow::datatypes::{Field, FieldRef, SchemaRef};
 use cuarrow::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use cuarrow::column::__private::{export_field, import_field, import_to_host};
+use cuarrow::column::__private::{export_field, import_field, import_to_host, with_owner};
 use cuarrow::column::ffi::ArrowDeviceArray;
 use cuarrow::column::{DeviceArray, DeviceRecordBatch};
 use cuarrow::compute::__private::{export_stream, validate_for_export};
@@ -19,6 +19,7 @@ use pyo3::types::{PyCapsule, PyDict};
 use crate::array::Array;
 use crate::device::{ExecContext, Stream};
 use crate::error::{Raises, invalid};
+use crate::owner::Owner;
 use crate::place::{context, output};
 use crate::resources::Resource;
 use crate::waiting::{detached, settle, settle_with};
@@ -98,6 +99,8 @@ pub unsafe fn land(
     ctx: Option<&ExecContext>,
     out: Option<&Resource>,
 ) -> Result<Array> {
+    // SAFETY: an `Owner` keeps what it is given.
+    let array = unsafe { with_owner(array, Owner::new) };
     let card = Some(array.device()?).filter(|device| device.cuda_ordinal().is_some());
     let ctx = context(card.as_ref(), ctx, out)?;
     let array = if card.is_some() {

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use cuarrow::memory as core;
-use cuarrow::memory::__private::own_stream;
+use cuarrow::memory::__private::{check_not_capturing, own_stream};
 use pyo3::prelude::*;
 
 use crate::error::{Raises, unsupported};
@@ -135,6 +135,11 @@ impl Stream {
         Ok(self.0.wait(&other.0.record()?)?)
     }
 
+    /// Fails if the stream is being captured into a CUDA graph.
+    fn _check_not_capturing(&self) -> Raises<()> {
+        Ok(check_not_capturing(&self.0)?)
+    }
+
     fn __hash__(&self) -> usize {
         self.raw().unwrap_or(0)
     }
@@ -226,6 +231,13 @@ impl ExecContext {
     /// Waits for the work queued so far.
     fn synchronize(&self, py: Python<'_>) -> Raises<()> {
         detached(py, || settle(self.0.stream()))
+    }
+
+    /// Waits for the work queued so far on every stream that cuarrow has made or been given.
+    #[staticmethod]
+    #[pyo3(signature = (device=None))]
+    fn synchronize_all(py: Python<'_>, device: Option<&Device>) -> Raises<()> {
+        detached(py, || core::ExecContext::synchronize_all(&chosen(device)?))
     }
 
     fn __repr__(&self) -> String {

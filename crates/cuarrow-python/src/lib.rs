@@ -17,6 +17,7 @@ mod expression;
 mod host;
 mod interpreter;
 mod meter;
+mod owner;
 mod place;
 mod reports;
 mod requested;
@@ -52,6 +53,7 @@ mod native {
         expression::{Expr, col, if_else, lit},
         host::{HostArray, HostBatch},
         meter::{read_meter, start_meter, stop_meter},
+        owner::stop_releasing,
         place::context_for,
         reports::{
             ContractReport, LiveAllocation, MemoryReport, ReaderInfo, SendReport, ServerStatus, TableInfo,
@@ -59,7 +61,7 @@ mod native {
         },
         resources::{Direct, Limit, Pool, Resource, Statistics, Tracking},
         tensor::{
-            import::{import_dlpack, import_interface, stop_releasing},
+            import::{import_dlpack, import_interface},
             writable::WritableArray,
         },
         types::{DataType, Schema},

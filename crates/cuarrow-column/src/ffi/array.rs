@@ -181,3 +181,31 @@ pub fn as_batch(array: &DeviceArray, schema: SchemaRef, ctx: &ExecContext) -> Re
     let columns = array.children().iter().map(|column| column.slice(array.offset(), array.len()));
     assemble(schema, columns.collect::<Result<_>>()?, array.len())
 }
+
+/// The same array, which `wrap` is given to own. So the wrapper's destructor decides how the producer's callback is run.
+///
+/// # Safety
+///
+/// The wrapper keeps the array until it is dropped.
+pub unsafe fn with_owner<T: Send + Sync + 'static>(
+    array: ArrowDeviceArray,
+    wrap: impl FnOnce(ArrowDeviceArray) -> T,
+) -> ArrowDeviceArray {
+    unsafe extern "C" fn release<T>(node: *mut Node) {
+        // SAFETY: this is called once, with the node that is made below, whose private data is a box of `T`.
+        let owner = unsafe {
+            (*node).release = None;
+            Box::from_raw((*node).private_data.cast::<T>())
+        };
+        drop(owner);
+    }
+    // This library's own exports are recognised by their callback.
+    if array.array.release.is_none() || export::is_ours(&array.array) {
+        return array;
+    }
+    let node = Node { release: None, ..array.array };
+    let mut view = ArrowDeviceArray { array: node, ..array };
+    view.array.private_data = Box::into_raw(Box::new(wrap(array))).cast();
+    view.array.release = Some(release::<T>);
+    view
+}

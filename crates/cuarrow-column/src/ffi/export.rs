@@ -157,15 +157,18 @@ unsafe extern "C" fn release(node: *mut Node) {
     _ = panic::catch_unwind(panic::AssertUnwindSafe(|| drop(held)));
 }
 
+pub(super) fn is_ours(node: &Node) -> bool {
+    node.release.is_some_and(|release| ptr::fn_addr_eq(release, RELEASE))
+}
+
 /// What a node owns, if this library exported it.
 ///
 /// # Safety
 ///
 /// The node is live.
 unsafe fn held_by(node: &Node) -> Option<&Held> {
-    node.release.filter(|&release| ptr::fn_addr_eq(release, RELEASE))?;
-    // SAFETY: that callback goes only with this private data, which lasts as long as the node.
-    Some(unsafe { &*node.private_data.cast::<Held>() })
+    // SAFETY: our callback goes only with this private data, which lasts as long as the node.
+    is_ours(node).then(|| unsafe { &*node.private_data.cast::<Held>() })
 }
 
 /// The buffer behind one of a node's pointers, if this library exported the node.

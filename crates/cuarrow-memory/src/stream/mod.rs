@@ -192,7 +192,7 @@ impl Drop for Handle {
         if self.device.is_inherited() {
             mem::forget((self.queue.clone(), self.timeline.clone()));
         } else {
-            self.timeline.close();
+            self.timeline.close(self.is_borrowed);
         }
     }
 }

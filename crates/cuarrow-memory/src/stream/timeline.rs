@@ -30,6 +30,8 @@ pub(crate) struct Timeline {
 struct State {
     /// `None` once the stream has been dropped.
     queue: Option<Arc<Queue>>,
+    /// Whether the stream has been dropped. The next fence is then its last, and covers every tick.
+    is_closed: bool,
     /// Fences not yet seen to be reached, oldest first, each with the last tick that it covers.
     pending: VecDeque<(u64, Arc<Fence>)>,
     spare: Vec<Fence>,
@@ -37,7 +39,8 @@ struct State {
 
 impl Timeline {
     pub(super) fn new(device: Device, queue: Arc<Queue>) -> Self {
-        let state = State { queue: Some(queue), pending: VecDeque::new(), spare: Vec::new() };
+        let state =
+            State { queue: Some(queue), is_closed: false, pending: VecDeque::new(), spare: Vec::new() };
         Self { device, open: AtomicU64::new(1), finished: AtomicU64::new(0), state: Mutex::new(state) }
     }
 
@@ -119,6 +122,16 @@ impl Timeline {
         Ok(())
     }
 
+    /// Whether [`Self::poll`] has to record an event even if the stream is idle, and so says no the first time.
+    pub(crate) fn answers_late(&self) -> bool {
+        self.state
+            .lock()
+            .queue
+            .as_ref()
+            .and_then(|queue| queue.on_card())
+            .is_some_and(|queue| queue.is_exposed())
+    }
+
     /// Whether the stream has been dropped and all of its work is done.
     pub(crate) fn is_over(&self) -> bool {
         let dropped = self.state.lock().queue.is_none();
@@ -135,14 +148,20 @@ impl Timeline {
     }
 
     /// Lets go of the stream, leaving a last fence that covers every tick.
-    pub(super) fn close(self: &Arc<Self>) {
+    pub(super) fn close(self: &Arc<Self>, is_borrowed: bool) {
         let mut state = self.state.lock();
+        state.is_closed = true;
         state.spare.truncate(1);
         if state.queue.as_ref().is_none_or(|queue| queue.is_idle().unwrap_or(false)) {
             self.finish(u64::MAX);
         } else if state.record(u64::MAX).is_err() {
-            drop(state);
-            return self.close_later();
+            // Its owner may destroy a borrowed stream as soon as the capture has ended, so it is kept only if something other
+            // than its handle and the registry still needs its progress.
+            if !is_borrowed || Arc::strong_count(self) > 2 {
+                drop(state);
+                return self.close_later();
+            }
+            self.finish(u64::MAX);
         }
         state.queue = None;
     }
@@ -182,6 +201,7 @@ impl State {
 
     fn record(&mut self, covered: u64) -> Result<()> {
         if let Some(queue) = &self.queue {
+            let covered = if self.is_closed { u64::MAX } else { covered };
             self.pending.push_back((covered, Arc::new(queue.record(self.spare.pop())?)));
         }
         Ok(())

@@ -59,6 +59,15 @@ impl<C: Clock> Lanes<C> {
         Ok(self.heap.allocate(owner, request).or_else(|| self.search(owner, request, EFFORT_BEFORE_GROWING)))
     }
 
+    /// Whether `request` would fit in a block of another stream that may be idle, and has not said so yet.
+    pub(super) fn may_soon_reclaim(&mut self, own: &Arc<C>, request: Request) -> bool {
+        let own = self.owner(own).lane;
+        self.others(own).any(|lane| {
+            self.heap.search(lane, request, EFFORT_BEFORE_GROWING).is_some()
+                && self.clock(lane).answers_late()
+        })
+    }
+
     /// Allocates from what other streams are still using, and makes `stream` wait for them. Nothing can wait
     /// for a stream that is being captured, so its blocks are left alone.
     pub(super) fn borrow<S>(&mut self, stream: &S, owner: Owner, request: Request) -> Result<Option<Block>>

@@ -12,6 +12,8 @@ mod model;
 mod resource;
 
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 pub(crate) use hazards::Hazards;
 pub(crate) use lanes::Lanes;
@@ -40,6 +42,11 @@ pub(crate) trait Clock {
     fn progress(&self) -> Result<u64>;
 
     fn block_until(&self, tick: u64) -> Result<()>;
+
+    /// Whether [`Self::progress`] has to be asked twice, a moment apart, to learn that the stream is idle.
+    fn answers_late(&self) -> bool {
+        false
+    }
 }
 
 impl Ordered for Stream {
@@ -68,6 +75,10 @@ impl Clock for Timeline {
 
     fn block_until(&self, tick: u64) -> Result<()> {
         Timeline::block_until(self, tick)
+    }
+
+    fn answers_late(&self) -> bool {
+        Timeline::answers_late(self)
     }
 }
 
@@ -111,6 +122,8 @@ impl From<Error> for Refusal {
 
 /// How often to give up empty memory and start again. Other threads may take what that makes room for.
 const ROUNDS: usize = 3;
+/// Ample time for an event on an idle stream to complete.
+const EVENT_LATENCY: Duration = Duration::from_micros(50);
 
 impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     pub(crate) fn new(heap: Heap, limit: usize, backing: B) -> Self {
@@ -149,9 +162,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     pub(crate) fn allocate_slowly(&self, request: Request, stream: &S) -> Result<Block, Refusal> {
         let mut round = 0;
         loop {
-            if let Some(block) =
-                self.attempt(request, stream, |lanes, owner| lanes.reclaim(owner, request))?
-            {
+            if let Some(block) = self.reclaim(request, stream)? {
                 return Ok(block);
             }
             let refusal = match self.backing.grow(&self.lanes, stream, request) {
@@ -178,6 +189,18 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
             }
             self.backing.settle();
         }
+    }
+
+    /// Allocates from what other streams have finished with.
+    fn reclaim(&self, request: Request, stream: &S) -> Result<Option<Block>, Refusal> {
+        let attempt = || self.attempt(request, stream, |lanes, owner| lanes.reclaim(owner, request));
+        let block = attempt()?;
+        if block.is_some() || !self.lanes.lock().may_soon_reclaim(stream.clock(), request) {
+            return Ok(block);
+        }
+        // A short pause costs less than new memory, which the resource would then keep.
+        thread::sleep(EVENT_LATENCY);
+        attempt()
     }
 
     /// Runs one way of finding a block under the lock, within the limit, and counts what it finds.

@@ -1,5 +1,6 @@
 //! Another library captures a CUDA graph, in the default mode, in which any thread's calls can end the capture.
 
+use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -17,6 +18,8 @@ device_tests![
     a_full_pool_passes_over_the_blocks_of_a_captured_stream: cuda,
     a_foreign_destructor_may_free_memory_during_a_capture: cuda,
     captures_may_begin_while_another_thread_frees: cuda,
+    a_stream_that_was_only_refused_is_let_go_at_once: cuda,
+    a_pool_reuses_what_another_librarys_idle_stream_has_freed: cuda,
 ];
 
 /// A stream that is not cuarrow's.
@@ -75,13 +78,15 @@ fn pause() {
     thread::sleep(Duration::from_millis(30));
 }
 
-fn resources(device: &Device) -> [Resource; 6] {
+fn resources(device: &Device) -> [Resource; 8] {
     [
         Pool::new(device).unwrap().into(),
         Direct::new(device).into(),
         DriverPool::new(device).unwrap().into(),
         Managed::prefetching(device).into(),
         PinnedPool::new(device).into(),
+        Arena::new(&Pool::new(device).unwrap(), 128 * MIB).unwrap().into(),
+        FixedSize::new(&Pool::new(device).unwrap(), 64 * MIB, 1).unwrap().into(),
         Poison::new(&Pool::new(device).unwrap()).into(),
     ]
 }
@@ -248,4 +253,25 @@ fn captures_may_begin_while_another_thread_frees(device: &Device) {
         }
     });
     eventually("the memory is freed", || out.usage().current_bytes == 0);
+}
+
+fn a_stream_that_was_only_refused_is_let_go_at_once(device: &Device) {
+    let (theirs, owner) = (Theirs::non_blocking(device), Arc::new(()));
+    theirs.capturing(|| {
+        // SAFETY: the tests never destroy their streams.
+        let stream =
+            unsafe { Stream::from_raw(device, ptr::with_exposed_provenance_mut(theirs.0), owner.clone()) };
+        assert_fails(stream.unwrap().record(), ErrorKind::Capturing, "being captured");
+        assert_eq!(Arc::strong_count(&owner), 1);
+    });
+}
+
+fn a_pool_reuses_what_another_librarys_idle_stream_has_freed(device: &Device) {
+    let ([own], borrowed) = (contexts(device), Theirs::non_blocking(device).borrow());
+    // The pool waits only briefly for the stream's answer, which another process on the GPU can delay.
+    eventually("the pool does not grow", || {
+        let pool = Pool::new(device).unwrap();
+        [&borrowed, &own].into_iter().for_each(|ctx| drop(untouched(64 * MIB, ctx, &pool).unwrap()));
+        pool.report().reserved_bytes == 64 * MIB
+    });
 }

@@ -97,7 +97,7 @@ fn values(array: &DeviceArray, size: usize, ctx: &ExecContext) -> Result<Buffer>
     }
 }
 
-fn view(py: Python<'_>, array: &Array) -> Result<(Shape, Buffer, ExecContext)> {
+pub fn view(py: Python<'_>, array: &Array) -> Result<(Shape, Buffer, ExecContext)> {
     py.detach(|| {
         let (shape, ctx) =
             (Shape::of(&array.field, array.array.len())?, context(array.array.device(), None, None)?);
@@ -108,25 +108,16 @@ fn view(py: Python<'_>, array: &Array) -> Result<(Shape, Buffer, ExecContext)> {
 pub fn array_capsule<'py>(py: Python<'py>, array: &Array, asked: Asked) -> PyResult<Bound<'py, PyAny>> {
     let (shape, values, ctx) = view(py, array).map_err(refusal)?;
     if let Some(code) = asked.other_device(ctx.device()) {
-        if asked.copy == Some(false) {
-            let message = format!("the column is on {}, and cannot move without a copy", ctx.device());
-            return Err(PyBufferError::new_err(message));
-        }
-        let device =
-            py.detach(|| device_named(code)).map_err(|error| PyBufferError::new_err(error.to_string()))?;
-        let (address, owner) = detached(py, || copy_to(&device, &values, &ctx))?;
-        return Export { address, device: &device, shape: &shape, owner }
-            .into_capsule(py, asked.flags(DlpackFlags::IS_COPIED));
+        return moved_capsule(py, (&shape, &values, &ctx), code, &asked);
     }
     let consumer = asked.consumer(py, ctx.stream())?;
     // PyTorch and CuPy ignore the read-only flag, so a tensor is a copy unless it is a kernel's argument. A consumer that names
     // no stream wants such an argument, and could not wait for a copy. So does Numba, which deletes its tensor before the
     // launch, and would free a copy.
-    let copies = match asked.copy {
-        Some(copy) => copy,
-        None => {
-            consumer.is_some() && !call_in(py, ("cuarrow._libraries", "is_numba_calling"), ())?.is_truthy()?
-        }
+    let copies = match (asked.copy, asked.stream) {
+        (Some(copy), _) => copy,
+        (None, Some(NO_STREAM)) => false,
+        (None, _) => !call_in(py, ("cuarrow._libraries", "is_numba_calling"), ())?.is_truthy()?,
     };
     let values = detached(py, || {
         let values = if copies { values.copy(&ctx, &output(&ctx, None)?)? } else { values };
@@ -147,26 +138,44 @@ pub fn array_capsule<'py>(py: Python<'py>, array: &Array, asked: Asked) -> PyRes
     .into_capsule(py, flags)
 }
 
+/// A finished copy on the device that `code` names.
+fn moved_capsule<'py>(
+    py: Python<'py>,
+    (shape, values, ctx): (&Shape, &Buffer, &ExecContext),
+    code: DeviceCode,
+    asked: &Asked,
+) -> PyResult<Bound<'py, PyAny>> {
+    if asked.copy == Some(false) {
+        let message = format!("the column is on {}, and cannot move without a copy", ctx.device());
+        return Err(PyBufferError::new_err(message));
+    }
+    let device =
+        py.detach(|| device_named(code)).map_err(|error| PyBufferError::new_err(error.to_string()))?;
+    let bytes = detached(py, || {
+        values.ptr(ctx.stream()).and_then(|_| settle(ctx.stream()))?;
+        Ok(download(&[values], ctx, None)?.swap_remove(0))
+    })?;
+    let (address, owner): (_, Box<dyn Send>) = if device.cuda_ordinal().is_none() {
+        (bytes.as_ref().as_ptr().expose_provenance(), Box::new(bytes))
+    } else {
+        let (ctx, out) = detached(py, || place(Some(&device), None, None))?;
+        let consumer = asked.consumer(py, ctx.stream())?;
+        let copy = detached(py, || {
+            let copy = Buffer::from_host(bytes.as_ref(), &ctx, &out)?;
+            consumer.iter().try_for_each(|consumer| copy.ptr(consumer).map(drop))?;
+            settle(ctx.stream()).map(|()| copy)
+        })?;
+        (copy.address(), Box::new((copy, consumer)))
+    };
+    Export { address, device: &device, shape, owner }.into_capsule(py, asked.flags(DlpackFlags::IS_COPIED))
+}
+
 fn device_named((kind, ordinal): DeviceCode) -> Result<Device> {
     match (DLDeviceType(kind), usize::try_from(ordinal)) {
         (DLDeviceType::CPU, Ok(0)) => Ok(Device::host()),
         (DLDeviceType::CUDA, Ok(ordinal)) => Device::cuda(ordinal),
         _ => Err(unsupported(format!("dl_device=({kind}, {ordinal}) is neither the CPU nor a CUDA device"))),
     }
-}
-
-/// Copies to another device, and waits. Returns the copy's address and its owner.
-fn copy_to(device: &Device, values: &Buffer, ctx: &ExecContext) -> Result<(usize, Box<dyn Send>)> {
-    values.ptr(ctx.stream()).and_then(|_| settle(ctx.stream()))?;
-    let bytes = download(&[values], ctx, None)?.swap_remove(0);
-    if device.cuda_ordinal().is_none() {
-        return Ok((bytes.as_ref().as_ptr().expose_provenance(), Box::new(bytes)));
-    }
-    let (ctx, out) = place(Some(device), None, None)?;
-    let (copy, legacy) = (Buffer::from_host(bytes.as_ref(), &ctx, &out)?, legacy_stream(device)?);
-    // A consumer names no stream for data on another device. The legacy stream waits for every blocking one.
-    copy.ptr(&legacy).and_then(|_| settle(ctx.stream()))?;
-    Ok((copy.address(), Box::new(copy)))
 }
 
 /// Waits for `stream` if it is the host device's, whose consumers read from the CPU.

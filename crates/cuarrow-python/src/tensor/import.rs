@@ -1,8 +1,7 @@
 //! Making a column of another library's tensor.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::{mem, ptr, slice};
+use std::{ptr, slice};
 
 use cuarrow::arrow::datatypes::{DataType, Field, Schema};
 use cuarrow::column::__private::dense_array;
@@ -22,31 +21,11 @@ use super::{ELEMENTS, Element};
 use crate::array::Array;
 use crate::device::{ExecContext, stream_at};
 use crate::error::{Raises, invalid, unsupported};
+use crate::owner::Owner;
 use crate::place::output;
 use crate::resources::Resource;
 use crate::types::unnamed;
 use crate::waiting::{detached, settle};
-
-static IS_EXITING: AtomicBool = AtomicBool::new(false);
-
-/// From now on, other libraries' tensors are left to the end of the process: their deleters may need the interpreter.
-#[pyfunction]
-pub fn stop_releasing() {
-    IS_EXITING.store(true, Ordering::Relaxed);
-}
-
-/// Keeps a tensor's memory.
-struct Owner(Option<Box<dyn Send + Sync>>);
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        // With the GIL, so that a Python object goes now, and not at this module's next call.
-        if !IS_EXITING.load(Ordering::Relaxed) {
-            Python::try_attach(|_| self.0.take().map(drop));
-        }
-        mem::forget(self.0.take());
-    }
-}
 
 struct Foreign {
     address: usize,
@@ -171,7 +150,7 @@ pub fn import_dlpack(
         sizes: list(tensor.shape).into_iter().flatten().map(|size| size as usize).collect(),
         strides: list(tensor.strides)
             .map(|strides| strides.map(|stride| stride.saturating_mul(element.size as i64)).collect()),
-        owner: Owner(Some(owner)),
+        owner: Owner::new(owner),
     };
     // SAFETY: its producer described it, and has made that stream wait for it. Whoever turns off `copy` leaves it alone.
     detached(capsule.py(), || unsafe { foreign.into_array(copy, &ctx.0, out) })
@@ -208,7 +187,7 @@ pub fn import_interface(
         element,
         sizes: shape,
         strides,
-        owner: Owner(Some(Box::new(owner))),
+        owner: Owner::new(owner),
     };
     detached(py, || {
         let device = ctx.0.device();
@@ -217,7 +196,8 @@ pub fn import_interface(
         }
         let producer = match stream {
             Some(raw @ 3..) => {
-                // SAFETY: the interface keeps its stream valid for as long as the object, which is held.
+                // SAFETY: the interface keeps its stream valid for as long as the object, which is held for this call. The
+                // stream is not used afterwards: it is either closed here, or under capture and then has given no event.
                 unsafe { stream_at(device, raw, ()) }?
             }
             // Producers from before version 3 name no stream, and mean a default one.

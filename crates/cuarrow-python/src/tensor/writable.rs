@@ -24,7 +24,7 @@ use crate::waiting::detached;
 /// A column of zeros on `out`, to be filled as a tensor and then frozen. `shape` is its rows, or a tuple that starts with them.
 ///
 /// Write it through DLPack or the CUDA array interface: on the context's stream, on a default stream, or on the stream for
-/// which DLPack asked, which must then outlive this object.
+/// which DLPack asked, which must then outlive this object. With `stream=-1`, wait for the context first: it writes the zeros.
 #[pyclass(module = "cuarrow", frozen)]
 pub struct WritableArray {
     array: Arc<core::WritableArray>,
@@ -100,9 +100,11 @@ impl WritableArray {
         }
         let address = self.address().ok_or_else(|| PyBufferError::new_err(FROZEN))?;
         let consumer = asked.consumer(py, values.stream())?;
-        if let Some(consumer) = &consumer {
-            detached(py, || values.use_on(consumer).and_then(|()| settle_on_host(consumer)))?;
-        }
+        detached(py, || match &consumer {
+            Some(consumer) => values.use_on(consumer).and_then(|()| settle_on_host(consumer)),
+            // Nothing waits, but `freeze` must still follow what is written on a default stream.
+            None => values.keep_for(&legacy_stream(device)?),
+        })?;
         Export { address, device, shape: &self.shape, owner: Box::new((self.array.clone(), consumer)) }
             .into_capsule(py, asked.flags(DlpackFlags::empty()))
     }

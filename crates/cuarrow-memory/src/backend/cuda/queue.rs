@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Context;
 use super::sys::{self, CUevent, CUresult, CUstream};
-use crate::error::{Error, ErrorKind, Result, log_on_error};
+use crate::error::{Error, ErrorKind, Result, log_on_error, unless_capturing};
 use crate::sync::Mutex;
 
 /// `CU_STREAM_LEGACY`, which a null handle also means.
@@ -84,7 +84,8 @@ impl Queue {
         // SAFETY: the stream is alive, and the pointer is to a local.
         self.context.call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(self.raw, &mut theirs) })?;
         // A green context is a part of the primary one, and is the only other whose streams take its events.
-        Ok(theirs == self.context.raw || Fence::new(self.context)?.record(self.raw).is_ok())
+        // During a capture that cannot be tried, and a stream of the wrong context fails when it is used.
+        Ok(theirs == self.context.raw || unless_capturing(self.record(None)).is_ok())
     }
 
     pub(crate) fn as_raw(&self) -> *mut c_void {
@@ -101,7 +102,7 @@ impl Queue {
     }
 
     #[inline]
-    fn is_exposed(&self) -> bool {
+    pub(crate) fn is_exposed(&self) -> bool {
         self.is_exposed.load(Ordering::Relaxed)
     }
 
