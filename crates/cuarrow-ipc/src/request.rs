@@ -9,7 +9,7 @@ use std::time::Duration;
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
 use cuarrow_column::__private::{Keep, Relocation};
-use cuarrow_memory::__private::{Generation, check_same_device};
+use cuarrow_memory::__private::{Generation, check_same_device, check_sharing};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
@@ -194,6 +194,7 @@ impl Request {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         check_same_device("context", ctx.device(), "resource", out.device())?;
+        check_sharing(ctx.device())?;
         let (device, window) = (ctx.device().uuid(), self.window as u32);
         Ok(Message::Accept { version: VERSION, device, schema: schema::encode(schema)?, window })
     }

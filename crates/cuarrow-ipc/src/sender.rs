@@ -9,7 +9,7 @@ use std::time::Duration;
 use arrow_schema::SchemaRef;
 use cuarrow_column::__private::{Keep, Relocation, in_column, in_order_of};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{check_same_device, check_sharing};
+use cuarrow_memory::__private::check_same_device;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use crate::private_memory::PrivateMemory;
@@ -160,7 +160,6 @@ impl Sender {
         };
         // Room comes first, so that a send that times out has copied nothing.
         self.link.wait(deadline, AWAITED_BY_SEND, |_| (), |sending| sending.is_ready().then_some(Ok(())))?;
-        check_sharing(self.ctx.device())?;
         let (before, copy) = (copies.bytes_copied(), copies.batch(batch));
         copies.forget_rows();
         let outgoing = Outgoing::of(&copy?).ok_or_else(|| {

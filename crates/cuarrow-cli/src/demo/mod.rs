@@ -15,7 +15,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use cuarrow::memory::__private::IoContext;
+use cuarrow::memory::__private::{IoContext, check_sharing};
 use cuarrow::memory::Defaults;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
@@ -36,6 +36,8 @@ pub struct Options {
 }
 
 pub fn run(device: &Device, options: &Options) -> Result<()> {
+    check_sharing(device)
+        .map_err(|error| error.context("the demo can run here only with `--device host`"))?;
     let (ctx, pool) = (ExecContext::new(device)?, Defaults::resource_of(device)?);
     let table = TableFile::open(options.file.as_deref())?.load(&ctx, &pool)?;
     ctx.synchronize()?;

@@ -10,7 +10,7 @@ use std::{env, thread};
 
 use cuarrow::arrow::array::{ArrayRef, Int32Array, RecordBatch};
 use cuarrow::ipc::handle::{self, Handle};
-use cuarrow::memory::__private::IoContext;
+use cuarrow::memory::__private::{IoContext, check_sharing};
 use cuarrow::memory::Direct;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
@@ -31,6 +31,7 @@ fn values() -> RecordBatch {
 }
 
 pub fn channel(device: &Device) -> Result<String> {
+    check_sharing(device)?;
     let (ctx, pool) = (ExecContext::new(device)?, Pool::new(device)?);
     let batch = DeviceRecordBatch::from_host(&values(), &ctx, &pool)?;
     with_second_process(device, &[], |socket| {
