@@ -1,5 +1,6 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -42,13 +43,17 @@ impl Served {
     fn start(device: &Device, arguments: &[&str], prepare: impl FnOnce(&Path)) -> Self {
         let folder = tempfile::tempdir().unwrap();
         prepare(folder.path());
-        let mut child = cuarrow(device)
-            .current_dir(&folder)
-            .args(["serve", "s"])
-            .args(arguments)
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut serve = cuarrow(device);
+        serve.current_dir(&folder).args(["serve", "s"]).args(arguments).stdout(Stdio::piped());
+        // If the tests run under `nohup`, the server would otherwise ignore hangups too.
+        // SAFETY: the closure calls only `signal`, which is allowed between fork and exec.
+        unsafe {
+            serve.pre_exec(|| {
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                Ok(())
+            });
+        }
+        let mut child = serve.spawn().unwrap();
         let line = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         assert!(line.starts_with("ready: ") && line.contains(&device.to_string()), "{line}");
         Self { child, folder, device: device.clone() }
