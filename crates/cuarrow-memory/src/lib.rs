@@ -61,7 +61,7 @@ pub mod __private {
     pub use crate::profile::Profiled;
     pub use crate::resources::{cleared_pool, pool_without_virtual_memory};
     pub use crate::share::{Chunk, Mirror, Region, Watcher};
-    pub use crate::stream::{RawEvent, deferring_drops, own_stream};
+    pub use crate::stream::{RawEvent, StreamPerDevice, deferring_drops, own_stream};
     pub use crate::sync::{Condvar, Mutex};
     pub use crate::units::{Count, Size};
 

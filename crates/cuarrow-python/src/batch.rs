@@ -45,9 +45,7 @@ impl RecordBatch {
                 .ok_or_else(|| PyIndexError::new_err(format!("there is no column {position} of {count}"))),
         }
     }
-}
 
-impl RecordBatch {
     fn as_requested<'py>(
         this: &Bound<'py, Self>,
         requested: Option<&Bound<'py, PyAny>>,

@@ -101,7 +101,9 @@ impl Registry {
                 let stream = clear_when_freed(buffer).filter(|&stream| !streams.contains(stream));
                 streams.extend(stream.cloned());
                 // By the time that a reader comes, the writer's stream may be under capture, and so take no event.
-                recorded = recorded.clone().and_then(|()| Lease::new(buffer).pin_write());
+                if recorded.is_ok() {
+                    recorded = Lease::new(buffer).pin_write();
+                }
                 bytes += if seen.insert((buffer.address(), buffer.len())) { buffer.len() } else { 0 };
             });
         }

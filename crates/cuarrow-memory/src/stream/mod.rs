@@ -1,6 +1,7 @@
 //! Streams and events.
 
 mod owners;
+mod per_device;
 mod raw_event;
 mod reaper;
 mod registry;
@@ -12,6 +13,7 @@ use std::{fmt, mem};
 
 pub use owners::deferring_drops;
 pub(crate) use owners::drop_owner;
+pub use per_device::StreamPerDevice;
 pub use raw_event::RawEvent;
 pub(crate) use reaper::{drop_after, drop_slowly_after, free_after, release_after};
 pub use registry::own_stream;
@@ -110,12 +112,16 @@ impl Stream {
 
     /// Gets the stream ready to read what is written when `written` completes.
     pub(crate) fn begin_reading(&self, written: Option<Event>) -> Result<()> {
-        // The capture of any blocking stream closes the legacy stream, though the caller has nothing to do with that capture.
-        if self.0.queue.on_card().is_some_and(|queue| queue.is_legacy()) && self.is_capturing() {
-            return written.map_or(Ok(()), |written| written.synchronize());
+        let is_legacy = self.0.queue.on_card().is_some_and(|queue| queue.is_legacy());
+        match self.check_not_capturing() {
+            Ok(()) => written.map_or(Ok(()), |written| self.wait(&written)),
+            // The legacy stream cannot be used while any blocking stream is being captured. That is not the caller's
+            // mistake, so the CPU waits for the write instead.
+            Err(error) if is_legacy && error.kind() == ErrorKind::Capturing => {
+                written.map_or(Ok(()), |written| written.synchronize())
+            }
+            Err(error) => Err(error),
         }
-        self.check_not_capturing()?;
-        written.map_or(Ok(()), |written| self.wait(&written))
     }
 
     /// The device that runs the stream.

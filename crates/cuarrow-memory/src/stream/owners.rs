@@ -40,7 +40,9 @@ impl Drop for Deferrable {
                 owners.extend(owner.take());
             }
         });
-        // The destructor may call `cuMemFree`, which would otherwise end any graph capture in the process.
-        relaxed(|| drop(owner));
+        if let Some(owner) = owner {
+            // The destructor may call `cuMemFree`, which would otherwise end any graph capture in the process.
+            relaxed(|| drop(owner));
+        }
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, thread};
 
-use super::{Event, Stream, Timeline};
+use super::{Event, Stream, StreamPerDevice, Timeline};
 use crate::device::Device;
-use crate::error::{ErrorKind, Result, log_on_error};
+use crate::error::{ErrorKind, log_on_error};
 use crate::fork::PerProcess;
 use crate::sync::{Condvar, Mutex};
 
@@ -89,21 +89,13 @@ pub(crate) fn free_after(device: &Device, events: Vec<Event>, free: impl FnOnce(
             self.1.take().into_iter().for_each(|free| free(&self.0));
         }
     }
-    match private_stream(device) {
+    static PRIVATE: StreamPerDevice = StreamPerDevice::new(Stream::new);
+    match PRIVATE.get(device) {
         Ok(stream) => drop_after(events, Free(stream, Some(free))),
         Err(error) => {
             tracing::error!(%error, "leaking an allocation");
             mem::forget(free);
         }
-    }
-}
-
-fn private_stream(device: &Device) -> Result<Stream> {
-    static STREAMS: PerProcess<Mutex<Vec<Stream>>> = PerProcess::new();
-    let mut streams = STREAMS.get().lock();
-    match streams.iter().find(|stream| stream.device() == device) {
-        Some(stream) => Ok(stream.clone()),
-        None => Stream::new(device).inspect(|stream| streams.push(stream.clone())),
     }
 }
 

@@ -53,7 +53,7 @@ impl Export<'_> {
             .initialize_as::<M>(Box::new(owner))
             .map_err(|cause| PyBufferError::new_err(cause.to_string()))?;
         tensor
-            .set_data(ptr::with_exposed_provenance_mut(if shape.sizes.contains(&0) { 0 } else { address }))
+            .set_data(ptr::with_exposed_provenance_mut(shape.exported_address(address)))
             .set_device(DLDevice { device_type: DLDeviceType(device_type), device_id })
             .set_dtype(data_type(shape.element));
         // SAFETY: the owner keeps memory of this shape on this device, and only a fresh copy is flagged as one.

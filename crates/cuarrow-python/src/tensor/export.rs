@@ -4,7 +4,7 @@ use std::ptr;
 
 use cuarrow::arrow::datatypes::DataType;
 use cuarrow::column::DeviceArray;
-use cuarrow::memory::__private::{Mutex, PerProcess, check_not_capturing, download};
+use cuarrow::memory::__private::{StreamPerDevice, check_not_capturing, download};
 use cuarrow::memory::{Buffer, Device, ExecContext, Stream};
 use cuarrow::{Error, ErrorKind, Result, compute};
 use dlpark::DlpackFlags;
@@ -65,13 +65,10 @@ impl Asked {
 }
 
 pub fn legacy_stream(device: &Device) -> Result<Stream> {
-    static STREAMS: PerProcess<Mutex<Vec<Stream>>> = PerProcess::new();
-    let mut streams = STREAMS.get().lock();
-    if let Some(stream) = streams.iter().find(|stream| stream.device() == device) {
-        return Ok(stream.clone());
-    }
     // SAFETY: the legacy stream is always there.
-    unsafe { Stream::from_raw(device, ptr::null_mut(), ()) }.inspect(|stream| streams.push(stream.clone()))
+    static LEGACY: StreamPerDevice =
+        StreamPerDevice::new(|device| unsafe { Stream::from_raw(device, ptr::null_mut(), ()) });
+    LEGACY.get(device)
 }
 
 /// DLPack asks that what cannot be exported be a `BufferError`.
@@ -200,13 +197,12 @@ pub fn array_interface<'py>(py: Python<'py>, array: &Array) -> PyResult<Bound<'p
     // This interface is not told its consumer's stream. The legacy one waits for every blocking stream.
     let legacy = legacy_stream(ctx.device()).map_err(Raised::from)?;
     detached(py, || array.hold_for(&legacy))?;
-    interface(py, (if values.is_empty() { 0 } else { values.address() }, true), &shape, &legacy)
+    interface(py, (values.address(), true), &shape, &legacy)
 }
 
-/// `data` is the address, and whether it is read-only.
 pub fn interface<'py>(
     py: Python<'py>,
-    data: (usize, bool),
+    (address, is_read_only): (usize, bool),
     shape: &Shape,
     stream: &Stream,
 ) -> PyResult<Bound<'py, PyDict>> {
@@ -214,7 +210,7 @@ pub fn interface<'py>(
     let strides = (shape.strides != contiguous(&shape.sizes))
         .then(|| PyTuple::new(py, shape.strides.iter().map(|stride| stride * size)));
     interface.set_item("version", 3)?;
-    interface.set_item("data", data)?;
+    interface.set_item("data", (shape.exported_address(address), is_read_only))?;
     interface
         .set_item("typestr", format!("{}{}{size}", if size == 1 { '|' } else { '<' }, shape.element.kind))?;
     interface.set_item("shape", PyTuple::new(py, &shape.sizes)?)?;

@@ -24,6 +24,11 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// DLPack and the CUDA array interface both want a null pointer for a tensor with no elements.
+    pub fn exported_address(&self, address: usize) -> usize {
+        if self.sizes.contains(&0) { 0 } else { address }
+    }
+
     pub fn of(field: &Field, rows: usize) -> Result<Self> {
         let (mut sizes, mut innermost) = (vec![rows], field.data_type());
         while let DataType::FixedSizeList(item, size) = innermost {

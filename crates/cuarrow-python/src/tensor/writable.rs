@@ -44,8 +44,7 @@ enum Sizes {
 impl WritableArray {
     /// `None` once the column has been frozen.
     fn address(&self) -> Option<usize> {
-        let address = if self.shape.sizes.contains(&0) { 0 } else { self.array.values().address() };
-        (!self.is_frozen.load(Ordering::Relaxed)).then_some(address)
+        (!self.is_frozen.load(Ordering::Relaxed)).then(|| self.array.values().address())
     }
 }
 

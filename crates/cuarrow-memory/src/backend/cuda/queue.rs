@@ -152,7 +152,8 @@ impl Queue {
     pub(crate) fn record(&self, spare: Option<Fence>) -> Result<Fence> {
         self.check_not_capturing()?;
         let fence = spare.map_or_else(|| Fence::new(self.context), Ok)?;
-        fence.record(self.raw)?;
+        // SAFETY: both handles are alive.
+        self.context.call("cuEventRecord", || unsafe { sys::cuEventRecord(fence.raw, self.raw) })?;
         if !self.is_exposed() {
             return Ok(fence);
         }
@@ -236,12 +237,6 @@ impl Fence {
         // SAFETY: the pointer is to a local.
         context.call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut raw, flags) })?;
         Ok(Self { context, raw })
-    }
-
-    /// `stream` is that of a live [`Queue`].
-    fn record(&self, stream: CUstream) -> Result<()> {
-        // SAFETY: both handles are alive.
-        self.context.call("cuEventRecord", || unsafe { sys::cuEventRecord(self.raw, stream) })
     }
 
     /// Where the `CUevent` is kept.
