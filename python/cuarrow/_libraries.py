@@ -1,4 +1,4 @@
-"""What is particular to PyTorch, CuPy, Numba and NVIDIA's wheels."""
+"""What is particular to PyTorch, CuPy, cuDF, Numba and NVIDIA's wheels."""
 
 import os
 import sys

@@ -45,7 +45,7 @@ _FREE_THREAD = "_ray_system_error"
 # In seconds. A transfer fails before the task that waits for it gives up, so that the task gets the real cause.
 _TIME_LIMIT = 0.9 * RDT_FETCH_FAIL_TIMEOUT_SECONDS
 # An actor receives one object at a time, so others queue behind a stalled one. A transfer gets only this many
-# more seconds if its source has just timed out, or if Ray aborts it. Ray also aborts those that merely queued.
+# more seconds if its source has just timed out, or if Ray aborts it. Ray also aborts healthy transfers that were queued.
 _GRACE = 2.0
 _ABORT_CHECK_INTERVAL = 0.1
 
@@ -113,8 +113,8 @@ class _Fetch(FetchRequest):
     def result(self, timeout: float | None) -> list[RecordBatch]:
         start, is_aborted = time.monotonic(), False
         is_stalled = timeout is None and start < _stalled.get(self._source, -math.inf) + _TIME_LIMIT
-        patience = _GRACE if is_stalled else math.inf if timeout is None else timeout
-        deadline = min(self._deadline, start + patience)
+        time_allowed = _GRACE if is_stalled else math.inf if timeout is None else timeout
+        deadline = min(self._deadline, start + time_allowed)
         while wait([self._outcome], min(_ABORT_CHECK_INTERVAL, _left(deadline))).not_done:
             if not is_aborted and _is_aborted(self._attempt):
                 is_aborted, deadline = True, min(deadline, time.monotonic() + _GRACE)

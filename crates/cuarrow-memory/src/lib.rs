@@ -70,7 +70,7 @@ pub mod __private {
         stream.mark()
     }
 
-    /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if a graph capture has the stream.
+    /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if the stream is being captured into a graph.
     pub fn check_not_capturing(stream: &crate::Stream) -> crate::Result<()> {
         stream.check_not_capturing()
     }

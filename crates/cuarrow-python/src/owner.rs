@@ -13,10 +13,10 @@ pub fn stop_releasing() {
     IS_EXITING.store(true, Ordering::Relaxed);
 }
 
-/// Keeps another library's memory, and lets it go with the GIL held, on whichever thread that is.
+/// Keeps another library's memory. Whichever thread drops this takes the GIL to release the memory.
 ///
-/// A Python object then goes at once, and not at this module's next call. And pylibcudf's Arrow arrays drop Python objects
-/// without taking the GIL themselves.
+/// Without the GIL, PyO3 would put off dropping a Python object until this module's next call. pylibcudf's Arrow arrays
+/// also need the GIL to be released safely, and do not take it themselves.
 pub struct Owner(Option<Box<dyn Send + Sync>>);
 
 impl Owner {

@@ -182,7 +182,8 @@ pub fn as_batch(array: &DeviceArray, schema: SchemaRef, ctx: &ExecContext) -> Re
     assemble(schema, columns.collect::<Result<_>>()?, array.len())
 }
 
-/// The same array, which `wrap` is given to own. So the wrapper's destructor decides how the producer's callback is run.
+/// Moves the array into the wrapper that `wrap` makes, and returns a view of it. Releasing the view drops the wrapper,
+/// so the wrapper controls how the producer's release callback runs: with a lock held, for example.
 ///
 /// # Safety
 ///

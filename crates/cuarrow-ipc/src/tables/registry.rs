@@ -100,7 +100,7 @@ impl Registry {
                 // A reader can see all of a chunk, and so would find what a table had left in it.
                 let stream = clear_when_freed(buffer).filter(|&stream| !streams.contains(stream));
                 streams.extend(stream.cloned());
-                // By the time that a reader comes, the writer's stream may be under capture, and so take no event.
+                // Record the write's event now: when a reader comes, the writer's stream may be under capture.
                 if recorded.is_ok() {
                     recorded = Lease::new(buffer).pin_write();
                 }

@@ -61,7 +61,7 @@ impl Queue {
         }
     }
 
-    /// What only a CUDA stream has: a handle, and graph captures.
+    /// The CUDA stream, or `None` on the host device.
     #[inline]
     pub(crate) fn on_card(&self) -> Option<&cuda::Queue> {
         match self {

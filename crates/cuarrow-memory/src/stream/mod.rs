@@ -99,7 +99,7 @@ impl Stream {
         self.0.queue.on_card().map(|queue| queue.as_raw())
     }
 
-    /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if a graph capture has the stream.
+    /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if the stream is being captured into a graph.
     #[inline]
     pub(crate) fn check_not_capturing(&self) -> Result<()> {
         self.0.queue.on_card().map_or(Ok(()), |queue| queue.check_not_capturing())

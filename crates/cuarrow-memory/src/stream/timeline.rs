@@ -57,12 +57,13 @@ impl Timeline {
 
     /// Whether `tick` has finished. If not, a later call will say so once it has, whatever is queued since.
     ///
-    /// A stream that is being captured takes no fence, so its answer is no until the capture has ended.
+    /// No fence can be recorded on a stream that is being captured, so this stays false until the capture has ended.
     pub(crate) fn poll(&self, tick: u64) -> Result<bool> {
-        Ok(unless_capturing(self.ask(tick))?.unwrap_or(false))
+        Ok(unless_capturing(self.poll_strictly(tick))?.unwrap_or(false))
     }
 
-    fn ask(&self, tick: u64) -> Result<bool> {
+    /// As [`Self::poll`], but a capture of the stream is an error.
+    fn poll_strictly(&self, tick: u64) -> Result<bool> {
         self.device.check()?;
         if self.finished() >= tick {
             return Ok(true);
@@ -87,7 +88,7 @@ impl Timeline {
     /// Makes sure that waiting for `tick` will not also wait for work queued from now on.
     pub(super) fn pin(&self, tick: u64) -> Result<()> {
         if self.finished() < tick && self.state.lock().covering(tick).is_none() {
-            self.ask(tick)?;
+            self.poll_strictly(tick)?;
         }
         Ok(())
     }
@@ -122,8 +123,8 @@ impl Timeline {
         Ok(())
     }
 
-    /// Whether [`Self::poll`] has to record an event even if the stream is idle, and so says no the first time.
-    pub(crate) fn answers_late(&self) -> bool {
+    /// Whether [`Self::poll`] has to record an event even if the stream is idle, and so returns false the first time.
+    pub(crate) fn needs_second_poll(&self) -> bool {
         self.state
             .lock()
             .queue
@@ -155,8 +156,8 @@ impl Timeline {
         if state.queue.as_ref().is_none_or(|queue| queue.is_idle().unwrap_or(false)) {
             self.finish(u64::MAX);
         } else if state.record(u64::MAX).is_err() {
-            // Its owner may destroy a borrowed stream as soon as the capture has ended, so it is kept only if something other
-            // than its handle and the registry still needs its progress.
+            // A capture prevents the last fence. A borrowed stream may be destroyed as soon as the capture ends, so poll it
+            // later only if some memory or event depends on it. The two other references are the handle's and the registry's.
             if !is_borrowed || Arc::strong_count(self) > 2 {
                 drop(state);
                 return self.close_later();
@@ -166,7 +167,7 @@ impl Timeline {
         state.queue = None;
     }
 
-    /// Keeps a stream that takes no fence until it is seen to have finished, as one that is being captured will be.
+    /// For a stream on which no fence can be recorded now, as during a capture. Keeps the stream until its work has finished.
     fn close_later(self: &Arc<Self>) {
         struct Closing(Arc<Timeline>);
         impl Drop for Closing {

@@ -59,12 +59,12 @@ impl<C: Clock> Lanes<C> {
         Ok(self.heap.allocate(owner, request).or_else(|| self.search(owner, request, EFFORT_BEFORE_GROWING)))
     }
 
-    /// Whether `request` would fit in a block of another stream that may be idle, and has not said so yet.
+    /// Whether `request` fits in a block of another stream that a second poll may show to be idle.
     pub(super) fn may_soon_reclaim(&mut self, own: &Arc<C>, request: Request) -> bool {
         let own = self.owner(own).lane;
         self.others(own).any(|lane| {
             self.heap.search(lane, request, EFFORT_BEFORE_GROWING).is_some()
-                && self.clock(lane).answers_late()
+                && self.clock(lane).needs_second_poll()
         })
     }
 

@@ -44,7 +44,7 @@ pub(crate) trait Clock {
     fn block_until(&self, tick: u64) -> Result<()>;
 
     /// Whether [`Self::progress`] has to be asked twice, a moment apart, to learn that the stream is idle.
-    fn answers_late(&self) -> bool {
+    fn needs_second_poll(&self) -> bool {
         false
     }
 }
@@ -77,8 +77,8 @@ impl Clock for Timeline {
         Timeline::block_until(self, tick)
     }
 
-    fn answers_late(&self) -> bool {
-        Timeline::answers_late(self)
+    fn needs_second_poll(&self) -> bool {
+        Timeline::needs_second_poll(self)
     }
 }
 

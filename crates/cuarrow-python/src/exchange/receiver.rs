@@ -193,7 +193,8 @@ impl Receiver {
         stream: Option<&Stream>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> Raises<Bound<'py, PyCapsule>> {
-        // The interface lets a producer keep its own types, as this stream does so that no batch is copied.
+        // This only refuses a schema with the wrong number of fields. A cast would copy every batch, so the stream keeps
+        // its own types, as the interface allows.
         requested::differs(&field_of(&self.schema), requested_schema)?;
         let batches = || {
             let mut receiver = self.receiver.take(py, None)?;

@@ -34,7 +34,7 @@ pub struct Asked {
 const NO_STREAM: isize = -1;
 
 impl Asked {
-    /// The stream that must wait for the memory, or `None` if the consumer sees to that itself. On the host device it is
+    /// The stream that must wait for the memory, or `None` if the consumer orders its own work. On the host device it is
     /// `own`, which the caller then waits for.
     pub fn consumer(&self, py: Python<'_>, own: &Stream) -> Raises<Option<Stream>> {
         let device = own.device();

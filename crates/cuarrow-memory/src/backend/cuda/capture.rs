@@ -9,8 +9,8 @@ use super::{driver, sys};
 
 thread_local!(static STAYS_RELAXED: Cell<bool> = const { Cell::new(false) });
 
-/// Declares this thread one of cuarrow's own. It stays relaxed after its first driver call, for the sake of users'
-/// resources, which it may call to free memory.
+/// Declares this thread one of cuarrow's own. It stays in the relaxed mode after its first driver call, because it
+/// may free memory through a user's resource, which makes driver calls of its own.
 pub fn start_background_thread() {
     STAYS_RELAXED.set(true);
 }

@@ -83,8 +83,8 @@ impl Queue {
         let mut theirs = ptr::null_mut();
         // SAFETY: the stream is alive, and the pointer is to a local.
         self.context.call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(self.raw, &mut theirs) })?;
-        // A green context is a part of the primary one, and is the only other whose streams take its events.
-        // During a capture that cannot be tried, and a stream of the wrong context fails when it is used.
+        // The primary context's events can be recorded on a green context's streams, but on no other context's.
+        // That test cannot run during a capture. The stream is then accepted, and a wrong one fails when it is used.
         Ok(theirs == self.context.raw || unless_capturing(self.record(None)).is_ok())
     }
 
