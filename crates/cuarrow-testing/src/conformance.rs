@@ -1,10 +1,14 @@
 //! The promises that every memory resource makes, as tests.
 
 use std::alloc::Layout;
+use std::collections::BTreeSet;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use cuarrow_memory::{ALIGNMENT, Buffer, BufferMut, ErrorKind, ExecContext, Pool, Resource, Stream};
+use cuarrow_memory::__private::Size;
+use cuarrow_memory::{
+    ALIGNMENT, Allocation, Buffer, BufferMut, ErrorKind, ExecContext, Pool, Resource, Stream,
+};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -26,9 +30,10 @@ macro_rules! ensure {
 }
 
 /// Checks that a resource keeps the promises of [`MemoryResource`](cuarrow_memory::MemoryResource): alignment,
-/// no overlap, stream order, threads, failing cleanly, and outliving its last handle.
+/// no overlap, stream order, threads, failing cleanly, reusing freed memory, and outliving its last handle.
 ///
-/// `make` is called for each check. Its resource must serve blocks of up to 64 KiB, and 32 MiB of them in all.
+/// `make` is called for each check. Its resource must serve blocks of up to 64 KiB, and 32 MiB of them at once.
+/// It must hand out a freed address again before it has served 2 GiB more than the `reserved_bytes` of its report.
 /// A resource that gives memory back to the driver too early can fault the device, so try the host first.
 ///
 /// # Panics
@@ -45,11 +50,12 @@ macro_rules! ensure {
 /// ```
 #[track_caller]
 pub fn assert_resource_conforms(mut make: impl FnMut() -> Resource) {
-    let checks: [(_, Check); 8] = [
+    let checks: [(_, Check); 9] = [
         ("an allocation has the layout that was asked for", layouts),
         ("live allocations do not overlap", overlap),
         ("threads may share a resource", threads),
         ("an impossible request fails cleanly", impossible_requests),
+        ("freed memory is used again", frees),
         ("another stream's reuse follows the last write", reuse_after_write),
         ("a reader follows the writer of reused memory", read_after_reuse),
         ("memory is not reused under a reader", reuse_under_reader),
@@ -174,6 +180,58 @@ fn impossible_requests(resource: Resource) -> Outcome {
     }
     holds(&filled(2, 1000, &ctx, &resource)?, 2, &ctx)?;
     holds(&kept, 1, &ctx)
+}
+
+/// Allocates and frees the same amount over and over. A resource that never frees either runs out, or never gives an
+/// address twice. The blocks are not touched, so most of a leak on the host costs only addresses.
+fn frees(resource: Resource) -> Outcome {
+    const BLOCKS_AT_ONCE: usize = 16;
+    /// Four times what a resource must hold, so that a small one which frees only some blocks runs out too.
+    const LEAST: usize = 128 << 20;
+    /// A resource may go through all of its memory before it returns to a freed block.
+    const MOST_UNREPORTED: usize = 2 << 30;
+    let most = resource.report().map_or(0, |report| report.reserved_bytes).saturating_add(MOST_UNREPORTED);
+    let (stream, layout) = (Stream::new(resource.device())?, Layout::from_size_align(LARGEST, ALIGNMENT)?);
+    let (mut freed, mut has_reused, mut served) = (BTreeSet::new(), false, 0);
+    while served < LEAST || !has_reused {
+        ensure!(served <= most, "it served {}, and gave no freed address again", Size(served));
+        let mut blocks = Vec::new();
+        let outcome = (0..BLOCKS_AT_ONCE).try_for_each(|_| {
+            allocate_with_retries(&resource, layout, &stream).map(|block| blocks.push(block))
+        });
+        for block in blocks {
+            let address = block.address();
+            has_reused |=
+                freed.range(address.saturating_sub(LARGEST - 1)..address + LARGEST).next().is_some();
+            freed.insert(address);
+            served += LARGEST;
+            // SAFETY: it came from this resource on this stream, and was never used.
+            unsafe { resource.deallocate(block, &stream) };
+        }
+        let live = Size(BLOCKS_AT_ONCE * LARGEST);
+        outcome.map_err(|error| {
+            format!("it failed after serving {}, with under {live} live: {error}", Size(served))
+        })?;
+        stream.synchronize()?;
+    }
+    Ok(())
+}
+
+/// Gives a resource that frees on another thread time to do so.
+fn allocate_with_retries(
+    resource: &Resource,
+    layout: Layout,
+    stream: &Stream,
+) -> cuarrow_memory::Result<Allocation> {
+    let deadline = Instant::now() + Duration::from_secs(1);
+    loop {
+        match resource.allocate(layout, stream) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && Instant::now() < deadline => {
+                thread::sleep(Duration::from_millis(5));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Enough blocks that one of them is likely to be the one just freed.
