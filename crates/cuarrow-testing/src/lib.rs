@@ -14,3 +14,9 @@ pub use contract::{
 };
 pub use generate::{Generator, data_types};
 pub use stall::Stall;
+
+/// What the other cuarrow crates need of this one. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::contract::{Caller, check_for};
+}

@@ -1,18 +1,21 @@
 //! Proving where an operation's bytes went.
 
 mod holds;
+mod origin;
 mod report;
 mod witness;
 
 use std::collections::BTreeSet;
-use std::panic::{self, AssertUnwindSafe};
+use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Arc;
 
 use cuarrow_memory::__private::{Audit, Mutex};
 use cuarrow_memory::{Device, Direct, ErrorKind, ExecContext, Pool, Resource, Result, Statistics, Tracking};
 pub use holds::HoldsBuffers;
+pub use origin::Caller;
 pub use report::{ContractReport, Violation};
 
+use self::origin::Origin;
 use self::witness::{Entry, Journal, Source, Witness};
 
 /// Checks that an operation puts its result on `out`, and nothing else anywhere that it should not be.
@@ -29,7 +32,7 @@ use self::witness::{Entry, Journal, Source, Witness};
 ///
 /// # Panics
 ///
-/// If a rule is broken, naming it with the bytes and the backtrace of the allocation at fault; or if the
+/// If a rule is broken, naming your file and line, the rule and the bytes; or if the
 /// operation fails although it has all the memory that it asks for.
 ///
 /// ```
@@ -50,7 +53,7 @@ pub fn assert_resource_contract<T: HoldsBuffers>(
     match check_resource_contract(device, operation) {
         Ok(report) if report.violations.is_empty() => report,
         Ok(report) => panic!("{report}"),
-        Err(error) => panic!("the resource contract could not be checked: {error}"),
+        Err(error) => panic!("{}: the resource contract could not be checked: {error}", callers_line()),
     }
 }
 
@@ -58,14 +61,30 @@ pub fn assert_resource_contract<T: HoldsBuffers>(
 ///
 /// Rule 5 is checked only if the others hold, and up to the first failure that breaks it. An error is the
 /// operation's own, from a call in which no allocation failed, or the device's.
+#[track_caller]
 pub fn check_resource_contract<T: HoldsBuffers>(
+    device: &Device,
+    operation: impl FnMut(&ExecContext, &Resource) -> Result<T>,
+) -> Result<ContractReport> {
+    check_for(&Caller { location: callers_line(), list_lines: None }, device, operation)
+}
+
+#[track_caller]
+fn callers_line() -> String {
+    let caller = Location::caller();
+    format!("{}:{}", caller.file(), caller.line())
+}
+
+/// As [`check_resource_contract`], for a caller in any language.
+pub fn check_for<T: HoldsBuffers>(
+    caller: &Caller,
     device: &Device,
     mut operation: impl FnMut(&ExecContext, &Resource) -> Result<T>,
 ) -> Result<ContractReport> {
     let pool = Pool::new(device)?;
     let base = ExecContext::builder(device).temp(&pool).build()?;
 
-    let run = Run::new(&base, None)?;
+    let run = Run::new(caller, &base, None)?;
     let (audit, result) = run.call(&mut operation);
     let (out, temp, allocations) =
         (run.out_usage.usage(), run.temp_usage.usage(), run.journal.lock().requests);
@@ -76,7 +95,7 @@ pub fn check_resource_contract<T: HoldsBuffers>(
         if !violations.is_empty() {
             break;
         }
-        let run = Run::new(&base, Some(request))?;
+        let run = Run::new(caller, &base, Some(request))?;
         violations =
             run.judge_failure(panic::catch_unwind(AssertUnwindSafe(|| run.call(&mut operation))).ok());
         for violation in &mut violations {
@@ -90,6 +109,7 @@ pub fn check_resource_contract<T: HoldsBuffers>(
 
 /// One call of the operation, on resources that watch it.
 struct Run {
+    caller: Caller,
     ctx: ExecContext,
     out: Resource,
     out_usage: Statistics,
@@ -100,13 +120,18 @@ struct Run {
 }
 
 impl Run {
-    fn new(base: &ExecContext, request_to_fail: Option<usize>) -> Result<Self> {
+    fn new(caller: &Caller, base: &ExecContext, request_to_fail: Option<usize>) -> Result<Self> {
         // Checking a column of the host device on its way to a GPU takes the host's staging.
         let host = ExecContext::builder(&Device::host()).temp(&Direct::new(&Device::host())).build()?;
         let staging = vec![base.staging().clone(), host.staging().clone()];
         let journal = Arc::new(Mutex::new(Journal { request_to_fail, staging, ..Journal::default() }));
         let witness = |source, upstream: &Resource| {
-            Resource::new(Witness { source, upstream: upstream.clone(), journal: journal.clone() })
+            Resource::new(Witness {
+                source,
+                upstream: upstream.clone(),
+                journal: journal.clone(),
+                list_lines: caller.list_lines,
+            })
         };
         let [out_usage, temp_usage] = [(); 2].map(|()| Statistics::new(base.temp()));
         let trackers = [&out_usage, &temp_usage].map(|usage| Tracking::new(usage));
@@ -115,16 +140,17 @@ impl Run {
             .temp(&witness(Source::Temp, &trackers[1]))
             .staging(&witness(Source::Staging, base.staging()))
             .build()?;
-        Ok(Self { ctx, out: witness(Source::Out, &trackers[0]), out_usage, temp_usage, trackers, journal })
+        let out = witness(Source::Out, &trackers[0]);
+        Ok(Self { caller: caller.clone(), ctx, out, out_usage, temp_usage, trackers, journal })
     }
 
     fn call<T>(
         &self,
         operation: &mut impl FnMut(&ExecContext, &Resource) -> Result<T>,
     ) -> (Audit, Result<T>) {
-        let journal = self.journal.clone();
+        let (journal, list_lines) = (self.journal.clone(), self.caller.list_lines);
         Audit::run(
-            move |allocation, resource| journal.lock().observe(allocation, resource),
+            move |allocation, resource| Journal::observe(&journal, allocation, resource, list_lines),
             || operation(&self.ctx, &self.out),
         )
     }
@@ -146,19 +172,19 @@ impl Run {
                     let place =
                         buffer.resource().map_or("foreign memory".into(), |resource| format!("{resource:?}"));
                     let detail = format!("of the result lie on {place}");
-                    violations.push(Violation { rule: 3, bytes: len, detail, backtrace: None });
+                    violations.push(self.violation(3, len, None, detail));
                 }
             }
         });
         let live: BTreeSet<_> = journal.live.values().collect();
         for (index, entry) in journal.entries.iter().enumerate() {
-            let mut blame = |rule, detail: String| violations.push(violation(rule, entry, detail));
+            let mut blame = |rule, detail: String| violations.push(self.blame(rule, entry, detail));
             match (&entry.source, held.contains(&index), live.contains(&index)) {
                 (Source::Out, true, _) | (Source::Temp | Source::Staging, false, false) => {}
                 (Source::Out, false, true) => blame(2, "from `out` are live, but not in the result".into()),
                 (Source::Out, false, false) => blame(2, "from `out` were used as a temporary".into()),
                 (source, true, _) => blame(3, format!("of the result lie on {}", name(source))),
-                (Source::Other(_), false, _) => violations.push(trespass(entry)),
+                (Source::Other(_), false, _) => violations.push(self.trespass(entry)),
                 (source, false, true) => blame(1, format!("from {} are still live", name(source))),
             }
         }
@@ -176,18 +202,23 @@ impl Run {
         let misreport = match outcome {
             Some((audit, Ok(result))) => return self.judge(audit, result),
             Some((_, Err(error))) if error.kind() == ErrorKind::OutOfMemory => None,
-            Some((_, Err(error))) => Some(format!("were refused, and the call reported {error:?}")),
+            Some((_, Err(error))) => {
+                let error = format!("{error:?}");
+                Some(format!(
+                    "were refused, and the call reported {}",
+                    error.lines().next().unwrap_or_default()
+                ))
+            }
             None => Some("were refused, and the call panicked".into()),
         };
         let journal = self.journal.lock();
         let strays = journal.entries.iter().filter(|entry| matches!(entry.source, Source::Other(_)));
-        let (strays, failed): (Vec<_>, _) = (strays.map(trespass).collect(), journal.failed.clone());
+        let (strays, failed): (Vec<_>, _) =
+            (strays.map(|entry| self.trespass(entry)).collect(), journal.failed.clone());
         drop(journal);
-        let misreport = misreport.map(|detail| Violation {
-            rule: 5,
-            bytes: failed.as_ref().map_or(0, |entry| entry.size),
-            detail,
-            backtrace: failed.map(|entry| entry.backtrace),
+        let misreport = misreport.map(|detail| match &failed {
+            Some(entry) => self.blame(5, entry, detail),
+            None => self.violation(5, 0, None, detail),
         });
         misreport.into_iter().chain(strays).chain(self.leaks(5, "leaked")).chain(self.bad_frees()).collect()
     }
@@ -195,25 +226,34 @@ impl Run {
     fn leaks(&self, rule: u8, what: &str) -> Vec<Violation> {
         let journal = self.journal.lock();
         let leaks = journal.live.values().map(|&index| &journal.entries[index]);
-        leaks.map(|entry| violation(rule, entry, format!("from {} {what}", name(&entry.source)))).collect()
+        leaks.map(|entry| self.blame(rule, entry, format!("from {} {what}", name(&entry.source)))).collect()
     }
 
     fn bad_frees(&self) -> impl Iterator<Item = Violation> {
-        self.trackers.iter().flat_map(Tracking::bad_frees).map(|bad| Violation {
-            rule: 1,
-            bytes: bad.size,
-            detail: format!("were the subject of {bad}"),
-            backtrace: None,
-        })
+        let bad_frees = self.trackers.iter().flat_map(Tracking::bad_frees);
+        bad_frees.map(|bad| self.violation(1, bad.size, None, format!("were the subject of {bad}")))
     }
-}
 
-fn violation(rule: u8, entry: &Entry, detail: String) -> Violation {
-    Violation { rule, bytes: entry.size, detail, backtrace: Some(entry.backtrace.clone()) }
-}
+    fn trespass(&self, entry: &Entry) -> Violation {
+        self.blame(4, entry, format!("were taken from {}", name(&entry.source)))
+    }
 
-fn trespass(entry: &Entry) -> Violation {
-    violation(4, entry, format!("were taken from {}", name(&entry.source)))
+    fn blame(&self, rule: u8, entry: &Entry, detail: String) -> Violation {
+        self.violation(rule, entry.size, Some(&entry.origin), detail)
+    }
+
+    fn violation(&self, rule: u8, bytes: usize, origin: Option<&Origin>, detail: String) -> Violation {
+        let mut lines = origin.map(Origin::lines).unwrap_or_default().into_iter();
+        let location = lines.next().unwrap_or_else(|| self.caller.location.clone());
+        Violation {
+            rule,
+            bytes,
+            detail,
+            location,
+            callers: lines.collect(),
+            backtrace: origin.and_then(Origin::backtrace),
+        }
+    }
 }
 
 fn name(source: &Source) -> &str {

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use cuarrow_memory::__private::{Count, Size};
 use cuarrow_memory::Usage;
 
-/// A report shows this many violations in full.
-const SHOWN: usize = 5;
+/// A report shows this many violations in full, and this many callers of each.
+const SHOWN: usize = 3;
 
 /// The figures of one call of an operation, and the rules that it broke.
 #[derive(Clone, Debug)]
@@ -34,7 +34,12 @@ pub struct Violation {
     pub bytes: usize,
     /// What became of it.
     pub detail: String,
-    /// Where it was made, if that was seen.
+    /// The line of your code that made it, as `file:line`. If that was not seen, or the program has no debug information,
+    /// this is the line that called the check.
+    pub location: String,
+    /// The lines of your code that led to `location`, innermost first.
+    pub callers: Vec<String>,
+    /// The whole backtrace of the allocation, if that was seen.
     pub backtrace: Option<Arc<Backtrace>>,
 }
 
@@ -47,8 +52,18 @@ impl fmt::Display for Violation {
             4 => "no buffer is made on any other resource",
             _ => "running out of memory is reported, and leaks nothing",
         };
-        write!(f, "rule {} ({rule}): {} bytes {}", self.rule, Count(self.bytes), self.detail)?;
-        self.backtrace.iter().try_for_each(|backtrace| write!(f, "\nallocated at:\n{backtrace}"))
+        write!(
+            f,
+            "{}: rule {} ({rule}): {} bytes {}",
+            self.location,
+            self.rule,
+            Count(self.bytes),
+            self.detail
+        )?;
+        match &self.callers[..self.callers.len().min(SHOWN)] {
+            [] => Ok(()),
+            callers => write!(f, "\n  called from {}", callers.join(", from ")),
+        }
     }
 }
 
@@ -56,11 +71,10 @@ impl fmt::Display for ContractReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (out, temp) = (Size(self.out.current_bytes), Size(self.temp.peak_bytes));
         let verdict = if self.violations.is_empty() { "kept" } else { "broken" };
-        write!(f, "the resource contract was {verdict}: {out} of output, and at most {temp} of temporaries")?;
-        self.violations.iter().take(SHOWN).try_for_each(|violation| write!(f, "\n{violation}"))?;
-        match self.violations.len().saturating_sub(SHOWN) {
-            0 => Ok(()),
-            more => write!(f, "\nand {} more", Count(more)),
+        self.violations.iter().take(SHOWN).try_for_each(|violation| writeln!(f, "{violation}"))?;
+        if self.violations.len() > SHOWN {
+            writeln!(f, "and {} more", Count(self.violations.len() - SHOWN))?;
         }
+        write!(f, "the resource contract was {verdict}: {out} of output, and at most {temp} of temporaries")
     }
 }

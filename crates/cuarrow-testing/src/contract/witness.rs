@@ -1,7 +1,6 @@
 //! Recording every allocation of one run of an operation.
 
 use std::alloc::Layout;
-use std::backtrace::Backtrace;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -10,6 +9,8 @@ use cuarrow_memory::__private::Mutex;
 use cuarrow_memory::{
     Allocation, Device, MemoryKind, MemoryReport, MemoryResource, Resource, Result, Stream,
 };
+
+use super::origin::{ListLines, Origin};
 
 /// What an allocation was taken from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,7 +27,7 @@ pub(super) struct Entry {
     pub(super) source: Source,
     pub(super) address: usize,
     pub(super) size: usize,
-    pub(super) backtrace: Arc<Backtrace>,
+    pub(super) origin: Origin,
 }
 
 /// One numbering of requests across all the resources of a run, so that each can be failed in turn.
@@ -44,8 +45,9 @@ pub(super) struct Journal {
 }
 
 impl Entry {
-    fn new(source: &Source, address: usize, size: usize) -> Self {
-        Self { source: source.clone(), address, size, backtrace: Arc::new(Backtrace::force_capture()) }
+    /// Listing another language's lines may take its interpreter's lock, so the journal must not be locked.
+    fn new(source: Source, address: usize, size: usize, list_lines: Option<ListLines>) -> Self {
+        Self { source, address, size, origin: Origin::capture(list_lines) }
     }
 }
 
@@ -58,10 +60,17 @@ impl Journal {
     }
 
     /// Notes a buffer that the calling thread has made, if it is on none of the given resources.
-    pub(super) fn observe(&mut self, allocation: &Allocation, resource: &Resource) {
-        let (address, size) = (allocation.address(), allocation.size());
-        if self.containing(address, size).is_none() && !self.staging.contains(resource) {
-            self.entries.push(Entry::new(&Source::Other(format!("{resource:?}")), address, size));
+    pub(super) fn observe(
+        shared: &Mutex<Self>,
+        allocation: &Allocation,
+        resource: &Resource,
+        list_lines: Option<ListLines>,
+    ) {
+        let (address, size, journal) = (allocation.address(), allocation.size(), shared.lock());
+        if journal.containing(address, size).is_none() && !journal.staging.contains(resource) {
+            drop(journal);
+            let entry = Entry::new(Source::Other(format!("{resource:?}")), address, size, list_lines);
+            shared.lock().entries.push(entry);
         }
     }
 }
@@ -70,6 +79,7 @@ pub(super) struct Witness {
     pub(super) source: Source,
     pub(super) upstream: Resource,
     pub(super) journal: Arc<Mutex<Journal>>,
+    pub(super) list_lines: Option<ListLines>,
 }
 
 impl fmt::Debug for Witness {
@@ -89,7 +99,8 @@ unsafe impl MemoryResource for Witness {
     }
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        let (mut entry, mut journal) = (Entry::new(&self.source, 0, layout.size()), self.journal.lock());
+        let mut entry = Entry::new(self.source.clone(), 0, layout.size(), self.list_lines);
+        let mut journal = self.journal.lock();
         journal.requests += 1;
         if journal.request_to_fail == Some(journal.requests) {
             journal.failed = Some(entry);

@@ -1,3 +1,4 @@
+use std::backtrace::Backtrace;
 use std::sync::Arc;
 use std::{mem, panic, thread};
 
@@ -13,7 +14,8 @@ device_tests![
     rule_3_catches_a_result_that_lies_elsewhere,
     rule_4_catches_a_resource_that_was_not_given,
     rule_5_catches_leaks_panics_and_other_errors,
-    a_failure_names_the_rule_the_bytes_and_the_place,
+    a_failure_names_the_users_line_first_and_is_short,
+    an_allocation_that_was_not_seen_is_blamed_on_the_line_of_the_check,
     sharing_inputs_wrapping_resources_and_recovering_are_allowed,
     empty_slices_and_the_devices_staging_are_allowed,
     checks_run_in_parallel_beside_other_allocations,
@@ -33,6 +35,8 @@ fn assert_breaks<T: HoldsBuffers>(
     let report = check_resource_contract(device, operation).unwrap();
     let [found] = &report.violations[..] else { panic!("{report}") };
     assert!((found.rule, found.bytes) == (rule, bytes) && found.detail.contains(words), "{report}");
+    let message = report.to_string();
+    assert!(first_line_named(&message) > 0 && message.lines().count() <= 3, "{message}");
 }
 
 fn rule_1_catches_a_temporary_that_is_kept(device: &Device) {
@@ -107,27 +111,57 @@ fn rule_5_catches_leaks_panics_and_other_errors(device: &Device) {
     assert_fails(broken, ErrorKind::InvalidArgument, "do not fit");
 }
 
-fn a_failure_names_the_rule_the_bytes_and_the_place(device: &Device) {
+/// The line of this file that a message names first.
+#[track_caller]
+fn first_line_named(message: &str) -> u32 {
+    let (file, rest) = message.split_once(':').unwrap();
+    assert!(file.ends_with("tests/testing/contract.rs"), "{message}");
+    rest.split_once(':').unwrap().0.parse().unwrap()
+}
+
+fn a_failure_names_the_users_line_first_and_is_short(device: &Device) {
+    const ALLOCATES: u32 = line!() + 3;
     #[inline(never)]
-    fn careless_operation(ctx: &ExecContext, _: &Resource) -> Result<Buffer> {
-        zeros(4096, ctx, ctx.temp())
+    fn careless_operation(ctx: &ExecContext) -> Result<Buffer> {
+        BufferMut::zeroed(4096, ctx, ctx.temp()).map(BufferMut::freeze)
     }
+    let checks = line!() + 2;
+    let check = || {
+        assert_resource_contract(device, |ctx, _| {
+            let mut buffers = Vec::new();
+            while buffers.len() < 50 {
+                buffers.push(careless_operation(ctx)?);
+            }
+            Ok(buffers)
+        })
+    };
     let hook = panic::take_hook();
     panic::set_hook(Box::new(|_| ()));
-    let failure =
-        panic::catch_unwind(panic::AssertUnwindSafe(|| assert_resource_contract(device, careless_operation)));
+    let failure = panic::catch_unwind(panic::AssertUnwindSafe(check));
     panic::set_hook(hook);
     let message = *failure.unwrap_err().downcast::<String>().unwrap();
+    let lines: Vec<_> = message.lines().collect();
     assert!(
-        message.contains("rule 3 (the result lies on `out`, or existed before): 4,096 bytes"),
+        lines[0].contains("rule 3 (the result lies on `out`, or existed before): 4,096 bytes"),
         "{message}"
     );
-    // A stripped binary has no names to show.
-    let named = std::backtrace::Backtrace::force_capture().to_string().contains("a_failure_names_the_rule");
-    assert!(
-        message.contains("allocated at:") && message.contains("careless_operation") == named,
-        "{message}"
-    );
+    assert!(lines.len() <= 8 && lines.contains(&"and 47 more"), "{message}");
+    // A binary without debug information has no lines in its backtraces.
+    if Backtrace::force_capture().to_string().contains("contract.rs:") {
+        assert_eq!(first_line_named(&message), ALLOCATES, "{message}");
+        assert_eq!(lines[1].rsplit_once("contract.rs:").unwrap().1, (checks + 3).to_string(), "{message}");
+    } else {
+        assert_eq!(first_line_named(&message), checks, "{message}");
+    }
+}
+
+fn an_allocation_that_was_not_seen_is_blamed_on_the_line_of_the_check(device: &Device) {
+    let other = Pool::new(device).unwrap();
+    let on_another_thread = |ctx: &ExecContext, _: &Resource| {
+        thread::scope(|scope| scope.spawn(|| zeros(30, ctx, &other)).join().unwrap())
+    };
+    let (report, line) = (check_resource_contract(device, on_another_thread), line!());
+    assert_eq!(first_line_named(&report.unwrap().to_string()), line);
 }
 
 fn sharing_inputs_wrapping_resources_and_recovering_are_allowed(device: &Device) {
