@@ -15,6 +15,7 @@ mod format;
 mod layout;
 mod location;
 mod names;
+mod nbytes;
 mod relocate;
 mod structure;
 mod transfer;
@@ -38,11 +39,12 @@ pub mod __private {
     pub use crate::ffi::stream::{AnyStream, ArrowArrayStream};
     pub use crate::ffi::upload::{Uploader, import_to_host};
     pub use crate::format::{check_encodable, decode_schema};
-    pub use crate::layout::{Element, Extent, Layout, check_type, child_types};
+    pub use crate::layout::{Element, Extent, Layout, check_type, child_fields, child_types};
     pub use crate::location::Location;
     pub use crate::names::{check_same_type, in_order_of, positions_of, with_schema};
+    pub use crate::nbytes::nbytes_waits;
     pub use crate::relocate::{Keep, Relocation};
-    pub use crate::structure::Parts;
+    pub use crate::structure::{Parts, check_extent};
     pub use crate::transfer::{null_count_on_host, validate_on_host};
     pub use crate::writable::{WritableArray, dense_array};
 }

@@ -117,7 +117,8 @@ impl Parts {
     }
 }
 
-fn check_extent(buffer: &Buffer, extent: Extent, rows: usize) -> Result<()> {
+/// Checks that a buffer is large enough for `rows`, and aligned for its elements.
+pub fn check_extent(buffer: &Buffer, extent: Extent, rows: usize) -> Result<()> {
     let (needed, align) = match extent {
         Extent::Bits => (rows.div_ceil(8), 1),
         // Arrow lets an empty array leave out its one offset.

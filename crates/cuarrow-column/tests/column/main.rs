@@ -6,6 +6,7 @@ mod format;
 mod gold;
 mod heap;
 mod malformed;
+mod nbytes;
 mod placement;
 mod round_trip;
 mod support;
@@ -14,6 +15,7 @@ fn main() -> std::process::ExitCode {
     cuarrow_testing::harness::main([
         round_trip::tests(),
         placement::tests(),
+        nbytes::tests(),
         malformed::tests(),
         ffi::tests(),
         format::tests(),
