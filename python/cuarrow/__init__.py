@@ -6,12 +6,13 @@ device's default pool. Importing the package does not start CUDA.
 
 import atexit as _atexit
 
-from . import _libraries, _native, compute, handle, testing
+from . import _buffers, _libraries, _native, compute, handle, testing  # noqa: F401
 from ._allocators import use_for_cupy, use_for_rmm, use_for_torch
 from ._convert import array, record_batch, record_batches
 from ._errors import Error
 from ._native import (
     Array,
+    Buffer,
     Client,
     ContractReport,
     DataType,
@@ -51,6 +52,7 @@ __version__ = _native.VERSION
 
 __all__ = [
     "Array",
+    "Buffer",
     "Client",
     "ContractReport",
     "DataType",

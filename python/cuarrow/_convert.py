@@ -36,15 +36,8 @@ def array(
             return _native.import_array(schema, values, ctx, out)
     if (stream := _stream(obj)) is not None:
         return _concatenate(stream.read_all(ctx, out), ctx, out)
-    if isinstance(obj, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-        raise error("Unsupported", "DLPack would drop the array's mask: pass it through pyarrow.array first")
-    if hasattr(obj, "__dlpack__"):
-        return _from_dlpack(obj, copy, ctx, out)
-    if (interface := getattr(obj, "__cuda_array_interface__", None)) is not None:
-        if interface.get("mask") is not None:
-            raise error("Unsupported", "the CUDA array interface's masks are not supported")
-        interface = {"strides": None, "stream": None, **interface}
-        return _native.import_interface(interface, obj, copy, _native.context_for(None, ctx, out), out)
+    if is_tensor(obj):
+        return from_tensor(obj, True if copy is None else copy, ctx, out)
     raise TypeError(
         f"{type(obj).__name__} has neither Arrow's PyCapsule interface, DLPack nor the CUDA array interface: "
         "pass it through pyarrow or NumPy first"
@@ -184,9 +177,30 @@ def _join(
     return _native.concat(parts, ctx, out).ensure_on(ctx=ctx, out=out)
 
 
-def _from_dlpack(obj: Any, copy: bool, ctx: ExecContext | None, out: Resource | None) -> Array:
+def is_tensor(obj: Any) -> bool:
+    return hasattr(obj, "__dlpack__") or getattr(obj, "__cuda_array_interface__", None) is not None
+
+
+def from_tensor(obj: Any, copy: bool | None, ctx: ExecContext | None, out: Resource | None) -> Array:
+    """With `copy=None`, a tensor that is on the device stays where it is, even if `out` is elsewhere."""
+    if isinstance(obj, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise error("Unsupported", "DLPack would drop the array's mask: pass it through pyarrow.array first")
+    if hasattr(obj, "__dlpack__"):
+        return _from_dlpack(obj, copy, ctx, out)
+    interface = {"strides": None, "stream": None, **obj.__cuda_array_interface__}
+    if interface.get("mask") is not None:
+        raise error("Unsupported", "the CUDA array interface's masks are not supported")
+    return _native.import_interface(interface, obj, copy, _native.context_for(None, ctx, out), out)
+
+
+def card_of(obj: Any) -> Device | None:
+    """The GPU that an object with DLPack is on."""
     kind, ordinal = obj.__dlpack_device__()
-    card = Device.cuda(ordinal) if kind in _DLPACK_CARDS else None
+    return Device.cuda(ordinal) if kind in _DLPACK_CARDS else None
+
+
+def _from_dlpack(obj: Any, copy: bool | None, ctx: ExecContext | None, out: Resource | None) -> Array:
+    card = card_of(obj)
     ctx = _native.context_for(card, ctx, out)
     if card:
         # The producer is about to make the context's stream wait for its own, which a capture forbids.

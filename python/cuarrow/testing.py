@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from . import _native
-from ._native import Array, ContractReport, Device, ExecContext, RecordBatch, Resource
+from ._native import Array, Buffer, ContractReport, Device, ExecContext, RecordBatch, Resource
 
 __all__ = ["assert_resource_contract"]
 
@@ -18,16 +18,21 @@ def assert_resource_contract(
     3. Every buffer of the result lies on `out`, or existed before the call.
     4. It made no buffer on any other of cuarrow's resources.
     5. With each allocation failing in turn, it raises a `MemoryError` or succeeds, and leaks nothing.
+    6. Every call that it gives `out` is given `ctx` too.
 
-    The result is arrays, batches, numbers or strings, in any nesting of lists, tuples and dicts. The operation
-    is called once, and once more for each allocation. A broken rule raises `AssertionError`.
+    The result is arrays, batches, buffers, numbers or strings, in any nesting of lists, tuples and dicts. The
+    operation is called once, and once more for each allocation. A broken rule raises `AssertionError`, which
+    starts with your file and line.
     """
+    __tracebackhide__ = True
     return _native.check_resource_contract(lambda ctx, out: list(_arrays(operation(ctx, out))), device)
 
 
 def _arrays(result: object) -> Iterator[Array]:
     if isinstance(result, Array):
         yield result
+    elif isinstance(result, Buffer):
+        yield result.view("uint8")
     elif isinstance(result, RecordBatch):
         yield from result.columns
     elif isinstance(result, Mapping | list | tuple):
@@ -35,5 +40,5 @@ def _arrays(result: object) -> Iterator[Array]:
             yield from _arrays(item)
     elif not isinstance(result, int | float | str | bytes | None):
         raise TypeError(
-            f"the buffers of a {type(result).__name__} cannot be listed: return arrays or batches"
+            f"the buffers of a {type(result).__name__} cannot be listed: return arrays, batches or buffers"
         )

@@ -1,5 +1,7 @@
 """The contract check, the pytest plugin, and the resources that they count."""
 
+import inspect
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -91,6 +93,102 @@ def test_each_breach_is_named(device):
         assert_resource_contract(lambda ctx, out: 1 // 0, device)
     with pytest.raises(TypeError, match="cannot be listed"):
         assert_resource_contract(lambda ctx, out: np.arange(1), device)
+
+
+def failure_of(operation, device):
+    with pytest.raises(AssertionError) as failure:
+        assert_resource_contract(operation, device)
+    return str(failure.value).splitlines()
+
+
+def names(line, function, text):
+    """Whether a line of a failure starts with the line of `function` that has `text`."""
+    source, first = inspect.getsourcelines(function)
+    [number] = [number for number, code in enumerate(source, first) if text in code]
+    return line.split(": ")[0].endswith(f"test_testing.py:{number}")
+
+
+def test_a_call_that_passes_on_out_and_ignores_ctx_is_named(device, out):
+    batch = cuarrow.record_batch(SAMPLE, out=out)
+    mask = cuarrow.array(np.array([True, False, True]), out=out)
+    for call in (
+        lambda out: compute.filter(batch, mask, out=out),
+        lambda out: compute.evaluate(col("n") + 1, batch, out=out),
+        lambda out: compute.sum(batch["n"], ctx=cuarrow.ExecContext(device), out=out),
+        lambda out: cuarrow.array(SAMPLE["s"], out=out),
+        lambda out: cuarrow.array(np.arange(3), out=out),
+        lambda out: cuarrow.WritableArray("int8", 3, out=out).freeze(),
+        lambda out: cuarrow.Array.from_buffers("int8", 3, [None, b"abc"], out=out),
+        lambda out: batch.ensure_on(out=out),
+    ):
+        lines = failure_of(lambda ctx, out, call=call: call(out), device)
+        assert names(lines[0], call, "out=out") and "rule 6" in lines[0] and "ignored `ctx`" in lines[0]
+        assert len(lines) == 1 or device != cuarrow.Device.host()
+        # The check has stopped watching this thread.
+        assert assert_resource_contract(
+            lambda ctx, out: batch.ensure_on(ctx=ctx, out=out), device
+        ).allocations
+
+
+def test_only_the_call_that_ignores_ctx_is_named(device):
+    def operation(ctx, out):
+        first = cuarrow.array(np.arange(3), ctx=ctx, out=out)
+        second = [cuarrow.array(np.arange(4), out=out) for _ in range(5)]
+        return first, second
+
+    [line] = failure_of(operation, device)
+    assert names(line, operation, "second = ")
+
+
+def test_a_context_over_ctx_temp_and_calls_that_take_no_out_are_allowed(device, out):
+    column = cuarrow.array(pa.array(["a", "bc"]), out=out)
+
+    def operation(ctx, out):
+        side = cuarrow.ExecContext(device, temp=cuarrow.Statistics(ctx.temp))
+        return column.ensure_on(ctx=side, out=out), column.nbytes, len(column.to_host())
+
+    assert assert_resource_contract(operation, device).out.current_bytes == 15
+
+
+def test_a_failure_names_the_users_line_first_and_is_short(device):
+    kept = []
+
+    def upload(ctx, out):
+        return cuarrow.array(np.arange(4), ctx=ctx, out=out)
+
+    def hides_the_cause(ctx, out):
+        try:
+            return upload(ctx, out)
+        except MemoryError:
+            raise RuntimeError("many\nlines\n" * 20) from None
+
+    for operation, rule in (
+        (lambda ctx, out: kept.append(upload(ctx, ctx.temp)), "rule 1"),
+        (lambda ctx, out: len(upload(ctx, out)), "rule 2"),
+        (lambda ctx, out: upload(ctx, ctx.temp), "rule 3"),
+        (lambda ctx, out: len(upload(ctx, None)), "rule 4"),
+        (hides_the_cause, "rule 5"),
+    ):
+        first, caller, _ = failure_of(operation, device)
+        assert names(first, upload, "cuarrow.array") and rule in first
+        assert caller.startswith("  called from ") and names(caller, operation, "upload(")
+    lines = failure_of(lambda ctx, out: [upload(ctx, ctx.temp) for _ in range(50)], device)
+    assert len(lines) == 8 and "and 47 more" in lines
+
+
+def test_memory_that_cuarrow_did_not_allocate_is_blamed_on_the_line_of_the_check():
+    first, _ = failure_of(
+        lambda ctx, out: cuarrow.array(np.arange(4), copy=False, ctx=ctx), cuarrow.Device.host()
+    )
+    assert names(first, failure_of, "assert_resource_contract") and "foreign memory" in first
+
+
+def test_buffers_may_be_the_result(device):
+    def buffers(ctx, out):
+        return cuarrow.array(pa.array(["a", None]), ctx=ctx, out=out).buffers()
+
+    assert assert_resource_contract(buffers, device).out.current_bytes == 1 + 12 + 1
+    assert "rule 3" in failure_of(lambda ctx, out: buffers(ctx, ctx.temp)[1], device)[0]
 
 
 def test_the_plugin_reports_peaks_and_fails_leaks_only_when_asked(pytester):

@@ -1,8 +1,10 @@
 //! One column.
 
+use std::slice;
 use std::sync::Arc;
 
 use cuarrow::arrow::datatypes::FieldRef;
+use cuarrow::column::__private::nbytes_waits;
 use cuarrow::column::DeviceArray;
 use cuarrow::memory::__private::hold_for;
 use cuarrow::testing::HoldsBuffers;
@@ -11,16 +13,19 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::buffer::Buffer;
 use crate::capsules::{Pair, array_capsules};
 use crate::device::{Device, ExecContext, Stream};
 use crate::error::Raises;
 use crate::host::HostArray;
+use crate::interpreter::call_in;
+use crate::parts::{self, Counts};
 use crate::place::{context, place};
 use crate::requested::cast_on_device;
 use crate::resources::Resource;
 use crate::tensor::dlpack::{DeviceCode, device_code};
 use crate::tensor::export::{self, Asked};
-use crate::types::DataType;
+use crate::types::{DataType, field_from};
 use crate::waiting::{detached, settle_with};
 
 /// An immutable Arrow array whose values are on a device. Make one with `cuarrow.array`.
@@ -54,6 +59,12 @@ pub fn bounds(offset: usize, length: Option<usize>, rows: usize) -> (usize, usiz
     (offset, length.unwrap_or(rows).min(rows - offset))
 }
 
+/// Waits for what `nbytes` will read of these arrays, in a way that Ctrl-C can end.
+pub fn settle_for_nbytes(arrays: &[DeviceArray], ctx: &core::ExecContext) -> Result<()> {
+    let read: Vec<_> = arrays.iter().filter(|array| nbytes_waits(array.data_type())).cloned().collect();
+    if read.is_empty() { Ok(()) } else { settle_with(ctx.stream(), &read) }
+}
+
 pub fn refuse_pickling() -> PyErr {
     PyTypeError::new_err(
         "device memory cannot be pickled: put the batch on a cuarrow.Server and pass its ticket, or use to_host()",
@@ -68,6 +79,72 @@ pub fn refuse_values() -> PyErr {
 
 #[pymethods]
 impl Array {
+    /// Makes an array from buffers in Arrow's layout, as pyarrow does: the validity bits or None, and then the others.
+    ///
+    /// Each is a `Buffer`, an array with no nulls (for its values), a `WritableArray` (which this freezes), a tensor or bytes.
+    /// Booleans give bits. What is on the device is not copied, so do not write to it again. The rest is uploaded to `out`.
+    /// A dictionary's values are its one child.
+    ///
+    /// Sizes are checked now, and contents when cuarrow first uses them. A `null_count` other than -1 is trusted.
+    #[staticmethod]
+    #[pyo3(signature = (r#type, length, buffers, null_count=-1, offset=0, children=None, *, ctx=None, out=None))]
+    #[pyo3(
+        text_signature = "(type, length, buffers, null_count=-1, offset=0, children=None, *, ctx=None, out=None)"
+    )]
+    #[expect(clippy::too_many_arguments, reason = "they are pyarrow's, with `ctx` and `out`")]
+    fn from_buffers<'py>(
+        r#type: &Bound<'py, PyAny>,
+        length: i64,
+        buffers: Vec<Bound<'py, PyAny>>,
+        null_count: i64,
+        offset: i64,
+        children: Option<Vec<Bound<'py, Self>>>,
+        ctx: Option<&Bound<'py, ExecContext>>,
+        out: Option<&Bound<'py, Resource>>,
+    ) -> Raises<Self> {
+        let (field, counts) = (field_from(r#type)?, Counts::new(length, offset, null_count)?);
+        let children = children.unwrap_or_default();
+        let (buffers, device): (Vec<Option<Bound<'py, Buffer>>>, Bound<'py, Device>) =
+            call_in(r#type.py(), ("cuarrow._buffers", "to_buffers"), (buffers, &children, ctx, out))?
+                .extract()?;
+        let buffers =
+            buffers.iter().map(|buffer| buffer.as_ref().map(|buffer| buffer.get().0.clone())).collect();
+        let children = children.iter().map(|child| child.get().array.clone()).collect();
+        Ok(parts::assemble(&field, counts, buffers, children, &device.get().0)?)
+    }
+
+    /// The validity bits or None, the other buffers, and then those of the children, as in pyarrow. Nothing is copied.
+    ///
+    /// A slice has the buffers of its whole array: see `offset`. If the array came from buffers or from another process,
+    /// call `compute.validate` before your kernel relies on their contents.
+    fn buffers(&self) -> Vec<Option<Buffer>> {
+        parts::buffers(&self.array)
+    }
+
+    /// The rows in the buffers that come before this array's first. It also applies to the children of a struct, a fixed-size
+    /// list and a sparse union.
+    #[getter]
+    fn offset(&self) -> usize {
+        self.array.offset()
+    }
+
+    /// The children, whole even for a slice, as `from_buffers` takes them. A dictionary's one child is its values.
+    #[getter]
+    fn children(&self) -> Vec<Self> {
+        parts::children(&self.array)
+    }
+
+    /// The bytes that the rows refer to, as pyarrow counts them.
+    ///
+    /// This waits for the device if the type has strings, binaries, lists, maps, dense unions or runs in it.
+    #[getter]
+    fn nbytes(&self, py: Python<'_>) -> Raises<usize> {
+        detached(py, || {
+            let ctx = context(self.array.device(), None, None)?;
+            settle_for_nbytes(slice::from_ref(&self.array), &ctx).and_then(|()| self.array.nbytes(&ctx))
+        })
+    }
+
     /// The type.
     #[getter]
     fn r#type(&self) -> DataType {

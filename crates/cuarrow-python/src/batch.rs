@@ -10,7 +10,7 @@ use pyo3::exceptions::{PyIndexError, PyKeyError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
-use crate::array::{Array, bounds, refuse_pickling, refuse_values};
+use crate::array::{Array, bounds, refuse_pickling, refuse_values, settle_for_nbytes};
 use crate::capsules::{Pair, array_capsules, schema_capsule, stream_capsule};
 use crate::device::{Device, ExecContext, Stream};
 use crate::error::Raises;
@@ -89,6 +89,15 @@ impl RecordBatch {
     #[getter]
     fn num_columns(&self) -> usize {
         self.0.num_columns()
+    }
+
+    /// The sum of the columns' `nbytes`, which may wait for the device.
+    #[getter]
+    fn nbytes(&self, py: Python<'_>) -> Raises<usize> {
+        detached(py, || {
+            let ctx = context(self.0.device(), None, None)?;
+            settle_for_nbytes(self.0.columns(), &ctx).and_then(|()| self.0.nbytes(&ctx))
+        })
     }
 
     /// The columns, in the schema's order.

@@ -6,6 +6,7 @@ mod allocators;
 mod array;
 mod array_stream;
 mod batch;
+mod buffer;
 mod capsules;
 mod closable;
 mod compute;
@@ -18,6 +19,7 @@ mod host;
 mod interpreter;
 mod meter;
 mod owner;
+mod parts;
 mod place;
 mod reports;
 mod requested;
@@ -37,6 +39,7 @@ mod native {
         array::Array,
         array_stream::ArrayStream,
         batch::RecordBatch,
+        buffer::Buffer,
         capsules::import_array,
         compute::{
             concat, evaluate, hash_partition, look_for_nvrtc_in, null_count, reduce, select, sort_indices,

@@ -8,6 +8,7 @@ use cuarrow::memory::Defaults;
 use cuarrow::{Result, memory as core};
 use pyo3::prelude::*;
 
+use crate::contract::note_context;
 use crate::device::{Device, ExecContext};
 use crate::error::Raises;
 use crate::meter::metered_default;
@@ -29,11 +30,17 @@ pub fn context(
     ctx: Option<&ExecContext>,
     out: Option<&Resource>,
 ) -> Result<core::ExecContext> {
-    if let Some(ctx) = ctx {
-        return Ok(ctx.0.clone());
+    let ctx = match ctx {
+        Some(ctx) => ctx.0.clone(),
+        None => {
+            let device = out.map(|out| out.0.device()).or(data).cloned().map_or_else(default_device, Ok)?;
+            metered(core::ExecContext::for_thread(&device)?)?
+        }
+    };
+    if out.is_some() {
+        note_context(&ctx);
     }
-    let device = out.map(|out| out.0.device()).or(data).cloned().map_or_else(default_device, Ok)?;
-    metered(core::ExecContext::for_thread(&device)?)
+    Ok(ctx)
 }
 
 /// A context with the default resource for temporaries, as the pytest plugin counts it.
@@ -46,7 +53,9 @@ pub fn metered(ctx: core::ExecContext) -> Result<core::ExecContext> {
 
 /// The resource that was given, or the device's default.
 pub fn output(ctx: &core::ExecContext, out: Option<&Resource>) -> Result<core::Resource> {
-    out.map_or_else(|| Ok(metered_default(&Defaults::resource_of(ctx.device())?)), |out| Ok(out.0.clone()))
+    let Some(out) = out else { return Ok(metered_default(&Defaults::resource_of(ctx.device())?)) };
+    note_context(ctx);
+    Ok(out.0.clone())
 }
 
 pub fn place(

@@ -64,16 +64,23 @@ impl Foreign {
     }
 
     /// Copies the tensor. Without `copy`, one that is on the context's device stays where it is, unless `out` is elsewhere.
+    /// With `None`, it stays even then.
     ///
     /// # Safety
     ///
     /// It is as described, and is ready in order on the context's stream. It does not change during this call or, without
     /// `copy`, while its owner is kept.
-    unsafe fn into_array(self, copy: bool, ctx: &core::ExecContext, out: Option<&Resource>) -> Result<Array> {
+    unsafe fn into_array(
+        self,
+        copy: Option<bool>,
+        ctx: &core::ExecContext,
+        out: Option<&Resource>,
+    ) -> Result<Array> {
         let (len, device) = (self.check()?, ctx.device());
         let Self { address, kind, element, sizes, owner, .. } = self;
         let (size, is_mask, target) = (len * element.size, element.kind == 'b', output(ctx, out)?);
-        let copy = copy || !address.is_multiple_of(element.size);
+        let moves_to_out = copy.is_some() && out.is_some();
+        let copy = copy == Some(true) || !address.is_multiple_of(element.size);
         let upload = || {
             settle(ctx.stream())?;
             // SAFETY: the caller's promise. It is CPU memory, and its owner is still held.
@@ -100,7 +107,7 @@ impl Foreign {
         let field = field_for(&unnamed(&element.data_type), &sizes[1..])?;
         let array = dense_array(field.data_type(), sizes[0], values)?;
         let (array, mut is_shared) =
-            (if out.is_some() { array.ensure_on(ctx, &target)? } else { array }, false);
+            (if moves_to_out { array.ensure_on(ctx, &target)? } else { array }, false);
         array.for_each_buffer(&mut |buffer| is_shared |= buffer.address() == address);
         // A tensor that has been copied is its owner's to write again, on a stream that does not follow ours.
         if is_read_in_place && !is_shared {
@@ -114,7 +121,7 @@ impl Foreign {
 #[pyfunction]
 pub fn import_dlpack(
     capsule: &Bound<'_, PyAny>,
-    copy: bool,
+    copy: Option<bool>,
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Array> {
@@ -172,7 +179,7 @@ pub fn import_interface(
     py: Python<'_>,
     interface: Interface,
     owner: Py<PyAny>,
-    copy: bool,
+    copy: Option<bool>,
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Array> {

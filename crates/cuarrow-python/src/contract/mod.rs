@@ -1,7 +1,12 @@
 //! The resource-contract check, for an operation written in Python.
 
+mod ignored;
+mod lines;
+
 use cuarrow::column::DeviceArray;
-use cuarrow::{Error, ErrorKind, memory, testing};
+use cuarrow::testing::__private::{Caller, check_for};
+use cuarrow::{Error, ErrorKind, memory};
+pub use ignored::note_context;
 use pyo3::exceptions::{PyAssertionError, PyException, PyMemoryError};
 use pyo3::prelude::*;
 
@@ -19,6 +24,8 @@ pub fn check_resource_contract(
     operation: Py<PyAny>,
     device: Option<&Device>,
 ) -> Raises<ContractReport> {
+    let caller = Caller { location: lines::of_the_check(py)?, list_lines: Some(lines::of_the_operation) };
+    let mut ignoring = Vec::new();
     // An exception from the first call, in which nothing is made to fail, is the caller's to see. So is Ctrl-C.
     let (mut is_first, mut raised) = (true, None);
     let call = |ctx: &memory::ExecContext, out: &memory::Resource| {
@@ -26,11 +33,17 @@ pub fn check_resource_contract(
             return Err(Error::new(ErrorKind::Aborted, "it was interrupted"));
         }
         Python::attach(|py| {
-            let arrays = call_python(operation.bind(py), (ExecContext(ctx.clone()), Resource(out.clone())))
-                .and_then(|result| {
-                    let arrays: Vec<PyRef<'_, Array>> = result.extract()?;
-                    Ok(arrays.iter().map(|array| array.array.clone()).collect::<Vec<DeviceArray>>())
-                });
+            let arguments = (ExecContext(ctx.clone()), Resource(out.clone()));
+            let (result, calls) = ignored::watch(ctx, || call_python(operation.bind(py), arguments));
+            for location in calls.into_iter().map(|line| line.unwrap_or_else(|| caller.location.clone())) {
+                if !ignoring.contains(&location) {
+                    ignoring.push(location);
+                }
+            }
+            let arrays = result.and_then(|result| {
+                let arrays: Vec<PyRef<'_, Array>> = result.extract()?;
+                Ok(arrays.iter().map(|array| array.array.clone()).collect::<Vec<DeviceArray>>())
+            });
             let arrays = arrays.map_err(|error| {
                 let kind = if error.is_instance_of::<PyMemoryError>(py) {
                     ErrorKind::OutOfMemory
@@ -47,9 +60,13 @@ pub fn check_resource_contract(
             arrays
         })
     };
-    let report = py.detach(|| testing::check_resource_contract(&chosen(device)?, call));
-    match raised.map_or_else(|| Raises::Ok(report?), |raised| Err(raised.into()))? {
-        report if report.violations.is_empty() => Ok(report.into()),
-        report => Err(PyAssertionError::new_err(report.to_string()).into()),
+    let report = py.detach(|| check_for(&caller, &chosen(device)?, call));
+    let report = raised.map_or_else(|| Raises::Ok(report?), |raised| Err(raised.into()))?;
+    let mut failure = ignored::describe(&ignoring);
+    failure.extend((!report.violations.is_empty()).then(|| report.to_string()));
+    if failure.is_empty() {
+        Ok(report.into())
+    } else {
+        Err(PyAssertionError::new_err(failure.join("\n")).into())
     }
 }
