@@ -116,12 +116,13 @@ fn in_variants(union: &DeviceArray, fields: &UnionFields, ctx: &ExecContext) -> 
 
 /// The runs in which the array's rows lie.
 fn runs(array: &DeviceArray, width: usize, ctx: &ExecContext) -> Result<Range<usize>> {
-    if array.is_empty() {
-        return Ok(0..0);
-    }
     let (ends, end) = (&array.children()[0], array.offset() + array.len());
     let ends = download(&ends.buffers()[0], ends.offset()..ends.offset() + ends.len(), width, ctx)?;
     let run_of = |row: usize| ends.iter().position(|&end| end > row as i64);
+    if array.is_empty() {
+        let run = run_of(array.offset()).unwrap_or(ends.len());
+        return Ok(run..run);
+    }
     let runs = run_of(array.offset()).zip(run_of(end - 1)).map(|(first, last)| first..last + 1);
     runs.ok_or_else(|| invalid(format!("the runs end before row {}", Count(end))))
 }
