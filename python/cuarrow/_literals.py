@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ._errors import error
+from ._native import Array
 
 
 def capsules_of_literal(value: Any) -> tuple[object, object]:
@@ -18,6 +19,21 @@ def capsules_of_literal(value: Any) -> tuple[object, object]:
     except (pyarrow.ArrowException, TypeError, ValueError) as cause:
         raise error("InvalidArgument", f"{value!r} cannot be a literal: {cause}") from None
     return schema, values
+
+
+def members_of(values: Any) -> list[Any]:
+    """The values that `is_in` looks for, one by one."""
+    if isinstance(values, str | bytes):
+        raise TypeError(f"is_in takes a collection of values: write [{values!r}]")
+    if isinstance(values, Array):
+        values = values.to_host()
+    if not hasattr(values, "__arrow_c_array__") and not hasattr(values, "__arrow_c_stream__"):
+        return list(values)
+    import pyarrow
+
+    column = pyarrow.chunked_array(values) if hasattr(values, "__arrow_c_stream__") else pyarrow.array(values)
+    # Python's own values are quicker to convert, but would lose the unit of a time.
+    return list(column) if pyarrow.types.is_temporal(column.type) else list(column.to_pylist())
 
 
 def _exactly(value: Any, pyarrow: Any) -> tuple[Any, Any]:

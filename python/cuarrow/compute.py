@@ -3,20 +3,22 @@
 A mask, indices or keys may be anything that `cuarrow.array` takes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from . import _native
 from ._convert import array
 from ._errors import error, holding_no_memory
-from ._native import Array, ExecContext, Expr, Receiver, RecordBatch, Resource, col, if_else, lit
+from ._native import Array, Buffer, ExecContext, Expr, Receiver, RecordBatch, Resource, col, if_else, lit
 
 __all__ = [
+    "Elementwise",
     "Expr",
     "col",
     "compact",
     "concat",
     "count",
+    "cumulative_sum",
     "evaluate",
     "filter",
     "hash_partition",
@@ -25,11 +27,15 @@ __all__ = [
     "max",
     "min",
     "null_count",
+    "offsets",
+    "select",
     "sort_indices",
     "sum",
     "sum_checked",
     "take",
     "validate",
+    "validity",
+    "with_columns",
 ]
 
 _T = TypeVar("_T", Array, RecordBatch)
@@ -49,22 +55,26 @@ def _temporary(obj: Any, ctx: ExecContext) -> Array:
 
 @holding_no_memory
 def filter(data: _T, mask: Any, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
-    """The rows at which a boolean `mask`, of the same length, is true."""
+    """The rows at which a boolean `mask`, of the same length, is true. For a batch, it may be an expression."""
     ctx = _context(data, ctx, out)
-    return _native.select(data, _temporary(mask, ctx), True, ctx, out)
+    if isinstance(mask, Expr):
+        if not isinstance(data, RecordBatch):
+            raise TypeError("only a batch can be filtered by an expression")
+        mask = _native.evaluate(mask, data, ctx, ctx.temp)
+    return _native.pick_rows(data, _temporary(mask, ctx), True, ctx, out)
 
 
 @holding_no_memory
 def take(data: _T, indices: Any, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The rows at these integer `indices`, which are checked. A null index gives a null row."""
     ctx = _context(data, ctx, out)
-    return _native.select(data, _temporary(indices, ctx), False, ctx, out)
+    return _native.pick_rows(data, _temporary(indices, ctx), False, ctx, out)
 
 
 @holding_no_memory
 def compact(data: _T, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The same rows in buffers of their own, which lets go of the rest of a slice, or of a received batch."""
-    return _native.select(data, None, False, _context(data, ctx, out), out)
+    return _native.pick_rows(data, None, False, _context(data, ctx, out), out)
 
 
 @holding_no_memory
@@ -83,6 +93,64 @@ def evaluate(
 ) -> Array:
     """An expression's value in each row, from one fused kernel."""
     return _native.evaluate(expr, batch, _context(batch, ctx, out), out)
+
+
+def _named(columns: Mapping[str, Any] | Iterable[str]) -> list[tuple[str, Expr]]:
+    if isinstance(columns, Mapping):
+        return [(name, lit(value)) for name, value in columns.items()]
+    return [(name, col(name)) for name in ([columns] if isinstance(columns, str) else columns)]
+
+
+@holding_no_memory
+def select(
+    batch: RecordBatch,
+    columns: Mapping[str, Any] | Iterable[str],
+    *,
+    where: Expr | None = None,
+    ctx: ExecContext | None = None,
+    out: Resource | None = None,
+) -> RecordBatch:
+    """A batch of named expressions, or of the columns with these names, in the rows at which `where` is true.
+
+    Expressions are calculated only in those rows, so an arithmetic error counts only there.
+    """
+    return _native.calculate(batch, _named(columns), where, False, _context(batch, ctx, out), out)
+
+
+@holding_no_memory
+def with_columns(
+    batch: RecordBatch, columns: Mapping[str, Any], *, ctx: ExecContext | None = None, out: Resource | None = None
+) -> RecordBatch:
+    """The batch with these expressions as columns, which replace any of the same names. It shares the others."""
+    return _native.calculate(batch, _named(columns), None, True, _context(batch, ctx, out), out)
+
+
+@holding_no_memory
+def offsets(
+    lengths: Any, *, large: bool = False, ctx: ExecContext | None = None, out: Resource | None = None
+) -> Array:
+    """Arrow's offsets for rows of these lengths, as `int32` or, if `large`, `int64`. The last is their total.
+
+    A null length counts as zero. A negative one is an error, and so is a total that does not fit.
+    """
+    ctx = _context(lengths, ctx, out) if isinstance(lengths, Array) else _native.context_for(None, ctx, out)
+    return _native.offsets(_temporary(lengths, ctx), large, ctx, out)
+
+
+@holding_no_memory
+def cumulative_sum(data: Array, *, ctx: ExecContext | None = None, out: Resource | None = None) -> Array:
+    """The total of each row and those before it, in the type that `sum` gives. A null row stays null."""
+    return _native.cumulative_sum(data, _context(data, ctx, out), out)
+
+
+@holding_no_memory
+def validity(
+    arrays: Array | Iterable[Array], *, ctx: ExecContext | None = None, out: Resource | None = None
+) -> Buffer | None:
+    """A bitmap of the rows in which none of the arrays is null, from bit 0. `None` if they are known to have no nulls."""
+    arrays = [arrays] if isinstance(arrays, Array) else list(arrays)
+    ctx = _context(arrays[0], ctx, out) if arrays else _native.context_for(None, ctx, out)
+    return _native.validity(arrays, ctx, out)
 
 
 @holding_no_memory
@@ -160,3 +228,32 @@ def null_count(data: Array, *, ctx: ExecContext | None = None) -> int:
 def validate(data: Array | RecordBatch, *, ctx: ExecContext | None = None) -> None:
     """Checks offsets, keys and text now. Otherwise, the first operation that depends on them does."""
     _native.validate(data, _context(data, ctx, None))
+
+
+class Elementwise:
+    """A function of one row, written in CUDA C++. The same source runs on a GPU and on the host device.
+
+    `inputs` gives each input's name and type. For a number or a boolean, `source` is an expression, or statements
+    that `return` it. For text, binary or a list, it is statements that call `out.push`. A row is null if any input is.
+
+    The source is trusted as any C++ is: it must read strings and lists only below their `len`.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], source: str, output: Any) -> None:
+        self._definition = (dict(inputs), source, output)
+        self._function = _native.Elementwise(list(inputs.items()), source, output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Elementwise, self._definition
+
+    def check(self, architecture: int) -> None:
+        """Checks that the source compiles for a compute capability, such as 90. This needs NVRTC, but no GPU."""
+        self._function.check(architecture)
+
+    @holding_no_memory
+    def __call__(self, *inputs: Any, ctx: ExecContext | None = None, out: Resource | None = None) -> Array:
+        """Runs the function on arrays of one length. A single value, or an array of one row, is used in every row."""
+        first = next((given for given in inputs if isinstance(given, Array)), None)
+        if first is None:
+            raise TypeError("at least one input must be on a device: use cuarrow.array")
+        return self._function.call(list(inputs), _context(first, ctx, out), out)

@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::batch::RecordBatch;
+use crate::buffer::Buffer;
 use crate::device::ExecContext;
 use crate::error::{Raises, invalid};
 use crate::expression::Expr;
@@ -83,7 +84,7 @@ macro_rules! either {
     }};
 }
 
-fn run<T: Send>(
+pub fn run<T: Send>(
     py: Python<'_>,
     ctx: &ExecContext,
     out: Option<&Resource>,
@@ -99,7 +100,7 @@ fn plain(array: DeviceArray) -> Array {
 
 /// `filter`, `take`, or with no `rows`, `compact`.
 #[pyfunction]
-pub fn select(
+pub fn pick_rows(
     py: Python<'_>,
     input: Input,
     rows: Option<&Array>,
@@ -158,6 +159,67 @@ pub fn evaluate(
     out: Option<&Resource>,
 ) -> Raises<Array> {
     run(py, ctx, out, |ctx, out| core::evaluate(&expr.0, &batch.0, ctx, out)).map(plain)
+}
+
+/// `select`, or with `keeps_others`, `with_columns`.
+#[pyfunction]
+pub fn calculate(
+    py: Python<'_>,
+    batch: &RecordBatch,
+    columns: Vec<(String, Py<Expr>)>,
+    predicate: Option<&Expr>,
+    keeps_others: bool,
+    ctx: &ExecContext,
+    out: Option<&Resource>,
+) -> Raises<RecordBatch> {
+    let columns: Vec<_> = columns.iter().map(|(name, expr)| (name, expr.get().0.clone())).collect();
+    run(py, ctx, out, |ctx, out| match predicate {
+        Some(predicate) => settle_with(ctx.stream(), &batch.0)
+            .and_then(|()| core::select(&batch.0, &columns, Some(&predicate.0), ctx, out)),
+        None if keeps_others => core::with_columns(&batch.0, &columns, ctx, out),
+        None => core::select(&batch.0, &columns, None, ctx, out),
+    })
+    .map(RecordBatch)
+}
+
+#[pyfunction]
+pub fn offsets(
+    py: Python<'_>,
+    lengths: &Array,
+    large: bool,
+    ctx: &ExecContext,
+    out: Option<&Resource>,
+) -> Raises<Array> {
+    let offsets = if large { core::offsets::<i64> } else { core::offsets::<i32> };
+    run(py, ctx, out, |ctx, out| {
+        settle_with(ctx.stream(), &lengths.array).and_then(|()| offsets(&lengths.array, ctx, out))
+    })
+    .map(|(offsets, _)| plain(offsets))
+}
+
+#[pyfunction]
+pub fn cumulative_sum(
+    py: Python<'_>,
+    array: &Array,
+    ctx: &ExecContext,
+    out: Option<&Resource>,
+) -> Raises<Array> {
+    core::__private::check_summable(&array.field)?;
+    run(py, ctx, out, |ctx, out| {
+        settle_with(ctx.stream(), &array.array).and_then(|()| core::cumulative_sum(&array.array, ctx, out))
+    })
+    .map(plain)
+}
+
+#[pyfunction]
+pub fn validity(
+    py: Python<'_>,
+    arrays: Vec<Py<Array>>,
+    ctx: &ExecContext,
+    out: Option<&Resource>,
+) -> Raises<Option<Buffer>> {
+    run(py, ctx, out, |ctx, out| core::validity(arrays.iter().map(|array| &array.get().array), ctx, out))
+        .map(|bitmap| bitmap.map(Buffer))
 }
 
 #[pyfunction]

@@ -3,11 +3,12 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "PyO3 generates such code for operators that come from a macro")]
 
 use cuarrow::arrow::array::{BinaryArray, NullArray, Scalar};
-use cuarrow::compute as core;
+use cuarrow::compute::{self as core, Literal};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyFloat, PyString};
 
+use crate::array::Array;
 use crate::capsules::read_host_array;
 use crate::error::Raises;
 use crate::interpreter::{Any, call_in};
@@ -26,7 +27,9 @@ pub fn col(name: String) -> Expr {
     Expr(core::col(name))
 }
 
-/// The same value in every row. Dates, times, decimals and pyarrow's scalars need pyarrow.
+/// The same value in every row, which may be that of a `cuarrow.Array` of one row.
+///
+/// Dates, times, decimals and pyarrow's scalars need pyarrow.
 #[pyfunction]
 pub fn lit(value: Any<'_, '_>) -> Raises<Expr> {
     operand(value).map(Expr)
@@ -40,26 +43,34 @@ pub fn if_else(condition: Any<'_, '_>, then: Any<'_, '_>, otherwise: Any<'_, '_>
 }
 
 fn operand(value: Any<'_, '_>) -> Raises<core::Expr> {
-    Ok(if let Ok(expr) = value.cast::<Expr>() {
-        expr.get().0.clone()
-    } else if value.is_none() {
-        core::lit(Scalar::new(NullArray::new(1)))
+    if let Ok(expr) = value.cast::<Expr>() {
+        Ok(expr.get().0.clone())
+    } else if let Ok(array) = value.cast::<Array>() {
+        Ok(core::scalar(&array.get().array))
+    } else {
+        literal(value).map(core::lit)
+    }
+}
+
+pub fn literal(value: Any<'_, '_>) -> Raises<Literal> {
+    Ok(if value.is_none() {
+        Scalar::new(NullArray::new(1)).into()
     } else if let Ok(flag) = value.cast::<PyBool>() {
-        core::lit(flag.is_true())
+        flag.is_true().into()
     } else if let Ok(float) = value.cast::<PyFloat>() {
-        core::lit(float.value())
+        float.value().into()
     } else if let Ok(text) = value.cast::<PyString>() {
-        core::lit(text.to_str()?)
+        text.to_str()?.into()
     } else if let Ok(bytes) = value.cast::<PyBytes>() {
-        core::lit(BinaryArray::new_scalar(bytes.as_bytes()))
+        BinaryArray::new_scalar(bytes.as_bytes()).into()
     } else if let Ok(integer) =
-        value.extract::<i64>().map(core::lit).or_else(|_| value.extract::<u64>().map(core::lit))
+        value.extract::<i64>().map(Literal::from).or_else(|_| value.extract::<u64>().map(Literal::from))
     {
         integer
     } else {
         let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) =
             call_in(value.py(), ("cuarrow._literals", "capsules_of_literal"), (value,))?.extract()?;
-        core::lit(Scalar::new(read_host_array(&schema, &array)?))
+        Scalar::new(read_host_array(&schema, &array)?).into()
     })
 }
 
@@ -121,6 +132,28 @@ macro_rules! methods {
                 Self(self.0.clone().trunc())
             }
 
+            /// A number or a duration without its sign.
+            fn abs(&self) -> Self {
+                Self(self.0.clone().abs())
+            }
+
+            fn __abs__(&self) -> Self {
+                self.abs()
+            }
+
+            /// Whether this number is NaN.
+            fn is_nan(&self) -> Self {
+                Self(self.0.clone().is_nan())
+            }
+
+            /// Whether this equals one of the values. The result is never null: a null is in values that have `None`,
+            /// and NaN in those that have NaN.
+            fn is_in(&self, values: Any<'_, '_>) -> Raises<Self> {
+                let values: Vec<Bound<'_, PyAny>> = call_in(values.py(), ("cuarrow._literals", "members_of"), (values,))?.extract()?;
+                let values = values.iter().map(literal).collect::<Raises<Vec<_>>>()?;
+                Ok(Self(self.0.clone().is_in(values)))
+            }
+
             fn __bool__(&self) -> PyResult<bool> {
                 Err(PyTypeError::new_err("an expression is neither true nor false: use &, | and ~, with parentheses"))
             }
@@ -151,4 +184,10 @@ methods! {
     wrapping_mul => core::Expr::wrapping_mul;
     /// This, or `other` where this is null.
     fill_null => core::Expr::fill_null;
+    /// Whether this text or binary value starts with `other`.
+    starts_with => core::Expr::starts_with;
+    /// Whether it ends with `other`.
+    ends_with => core::Expr::ends_with;
+    /// Whether it has `other` anywhere.
+    contains => core::Expr::contains;
 }

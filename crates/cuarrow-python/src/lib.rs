@@ -12,6 +12,7 @@ mod closable;
 mod compute;
 mod contract;
 mod device;
+mod elementwise;
 mod error;
 mod exchange;
 mod expression;
@@ -42,11 +43,12 @@ mod native {
         buffer::Buffer,
         capsules::import_array,
         compute::{
-            concat, evaluate, hash_partition, look_for_nvrtc_in, null_count, reduce, select, sort_indices,
-            try_nvrtc, validate,
+            calculate, concat, cumulative_sum, evaluate, hash_partition, look_for_nvrtc_in, null_count,
+            offsets, pick_rows, reduce, sort_indices, try_nvrtc, validate, validity,
         },
         contract::check_resource_contract,
         device::{Device, ExecContext, Stream},
+        elementwise::Elementwise,
         exchange::{
             bytes::{Export, export_handle, open_handle, read_ipc, write_ipc},
             receiver::{Receiver, connect},

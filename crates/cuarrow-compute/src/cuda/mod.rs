@@ -1,6 +1,21 @@
-//! What the built-in operations share on a card.
+//! The operations on a GPU. Each function here has a namesake in [`cpu`](crate::cpu).
 
-pub(crate) mod column;
-pub(crate) mod draft;
-pub(crate) mod kernels;
-pub(crate) mod scratch;
+pub(crate) mod codegen;
+mod ops;
+mod primitives;
+
+pub(crate) use self::codegen::evaluate;
+pub(crate) use self::ops::concat::concat;
+pub(crate) use self::ops::count::{count, count_clear_bits};
+pub(crate) use self::ops::partition::partition;
+pub(crate) use self::ops::reduce::{first_in_order, sum};
+pub(crate) use self::ops::scan::{cumulative_sum, offsets};
+pub(crate) use self::ops::select::{compact, select, take};
+pub(crate) use self::ops::sort::sort_indices;
+pub(crate) use self::ops::validate::{validate, validate as prepare};
+use crate::Kernel;
+
+/// Every kernel that is not made for one expression.
+pub fn kernels() -> Vec<&'static Kernel> {
+    [primitives::kernels(), ops::kernels()].concat()
+}

@@ -24,7 +24,9 @@ fn every_kernel_compiles(_: &Device) {
     let sums = Kernel::from_source("sums", SUMS);
     for architecture in [75, 90, 120] {
         for (expr, schema) in crate::expressions::one_of_each() {
-            __private::kernel_of(&expr, &schema).unwrap().compile(architecture).unwrap();
+            for kernel in __private::kernels_of(&expr, &schema).unwrap() {
+                kernel.compile(architecture).unwrap();
+            }
         }
         for kernel in __private::kernels().into_iter().chain([&sums]) {
             assert!(kernel.compile(architecture).unwrap().starts_with(b"\x7fELF"), "{kernel:?}");

@@ -1,0 +1,177 @@
+//! Running a program on the host device, a few rows at a time.
+
+use arrow_array::ArrayRef;
+use arrow_buffer::i256;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::rows::Builder;
+use super::value::{
+    Outcome, Reader, Value, calculate_decimal, calculate_float, calculate_integer, round_to, wrap_to,
+};
+use crate::plan::{Action, Failure, Input, Misfit, Node, Operator, Program, Search};
+
+/// A node is calculated for this many rows before the next node is. That is faster than going row by row.
+const BLOCK: usize = 64;
+
+pub(crate) fn evaluate(
+    programs: &[Program],
+    rows: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    run(programs, 0..rows, rows, ctx, out)
+}
+
+/// The programs' results in some rows of their inputs, of which there are `count`.
+pub(super) fn run(
+    programs: &[Program],
+    rows: impl Iterator<Item = usize> + Clone,
+    count: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    let mut results = Vec::new();
+    for program in programs {
+        let download = |input: &Input| input.array.to_host(ctx).map_err(|error| input.blame(error));
+        let inputs = program.inputs.iter().map(download).collect::<Result<Vec<_>>>()?;
+        for result in calculate_outputs(program, &inputs, rows.clone(), count)? {
+            results.push(DeviceArray::from_host(&result, ctx, out)?);
+        }
+    }
+    Ok(results)
+}
+
+fn calculate_outputs(
+    program: &Program,
+    inputs: &[ArrayRef],
+    mut rows: impl Iterator<Item = usize>,
+    count: usize,
+) -> Result<Vec<ArrayRef>> {
+    let readers = program.nodes.iter().map(|node| match &node.action {
+        Action::Input(place) => Some(Reader::of(&inputs[*place])),
+        Action::Literal(value) => Some(Reader::of(&value.0)),
+        _ => None,
+    });
+    let readers: Vec<_> = readers.collect();
+    let mut outcomes = vec![[Ok(Value::Null); BLOCK]; program.nodes.len()];
+    // An output keeps its first error. The first output that has one is blamed, as on a GPU.
+    let mut builders: Vec<_> =
+        program.outputs.iter().map(|output| Builder::new(program.type_of(output.node), count)).collect();
+    let mut block = Vec::with_capacity(BLOCK);
+    for first in (0..count).step_by(BLOCK) {
+        if builders[0].is_err() {
+            break;
+        }
+        block.clear();
+        block.extend(rows.by_ref().take(BLOCK));
+        calculate_block(program, &readers, &block, first == 0, &mut outcomes);
+        for (output, builder) in program.outputs.iter().zip(&mut builders) {
+            for (&row, &outcome) in block.iter().zip(&outcomes[output.node]) {
+                match (&mut *builder, outcome) {
+                    (Ok(builder), Ok(value)) => builder.push(value),
+                    (Ok(_), Err(failure)) => *builder = Err(program.explain(output, failure, row)),
+                    (Err(_), _) => break,
+                }
+            }
+        }
+    }
+    builders.into_iter().collect::<Result<Vec<_>>>()?.into_iter().map(Builder::finish).collect()
+}
+
+/// Fills `outcomes` with those of each node in one block of rows. Inputs and literals have a reader.
+fn calculate_block<'a>(
+    program: &Program,
+    readers: &'a [Option<Reader<'a>>],
+    rows: &[usize],
+    is_first: bool,
+    outcomes: &mut [[Outcome<'a>; BLOCK]],
+) {
+    for (index, (node, reader)) in program.nodes.iter().zip(readers).enumerate() {
+        let (before, own) = outcomes.split_at_mut(index);
+        let own = &mut own[0][..rows.len()];
+        let is_column = matches!(node.action, Action::Input(place) if !program.inputs[place].is_scalar());
+        match reader {
+            Some(reader) if is_column => {
+                own.iter_mut().zip(rows).for_each(|(outcome, &row)| *outcome = Ok(reader.get(row)))
+            }
+            Some(reader) if is_first => own.fill(Ok(reader.get(0))),
+            // A constant's outcomes are still there from the first block.
+            Some(_) => {}
+            None => own.iter_mut().enumerate().for_each(|(place, outcome)| {
+                let operand = |at: usize| {
+                    node.operands.get(at).map_or(Ok(Value::Null), |&operand| before[operand][place])
+                };
+                *outcome = calculate(node, index, operand);
+            }),
+        }
+    }
+}
+
+/// The outcome in one row of the node at `index`, from those of its operands.
+#[inline(always)]
+fn calculate<'a>(node: &Node, index: usize, operand: impl Fn(usize) -> Outcome<'a>) -> Outcome<'a> {
+    let failure = |is_zero_divisor| Failure { node: index, is_zero_divisor };
+    let a = operand(0)?;
+    let operator = match (&node.action, a) {
+        (Action::Apply(Operator::IfElse), _) => return operand(if a.flag() == Some(true) { 1 } else { 2 }),
+        (Action::Apply(Operator::FillNull), Value::Null) => return operand(1),
+        (Action::Apply(Operator::FillNull), _) => return Ok(a),
+        (Action::Apply(operator), _) => *operator,
+        (Action::Cast(misfit), _) => {
+            return match (a.cast(&node.data_type), misfit) {
+                ((_, false), Misfit::Fail) => Err(failure(false)),
+                ((_, false), Misfit::Null) => Ok(Value::Null),
+                ((value, _), _) => Ok(value),
+            };
+        }
+        (Action::Rescale(power), Value::Integer(integer)) => {
+            return Ok(rescale(i256::from_i128(integer), *power));
+        }
+        (Action::Rescale(power), Value::Decimal(decimal)) => return Ok(rescale(decimal, *power)),
+        (Action::Negate, Value::Float(float)) => return Ok(Value::Float(-float)),
+        (Action::Magnitude, Value::Float(float)) => return Ok(Value::Float(float.abs())),
+        (Action::IsIn(set), _) => return Ok(Value::of_flag(Some(set.contains(a)))),
+        (Action::Truncate, Value::Float(float)) => return Ok(Value::Float(float.trunc())),
+        _ => return Ok(a),
+    };
+    Ok(match (operator, a, operand(1)?) {
+        (Operator::IsNull, ..) => Value::of_flag(Some(matches!(a, Value::Null))),
+        (Operator::Not, ..) => Value::of_flag(a.flag().map(|flag| !flag)),
+        (Operator::And | Operator::Or, _, b) => {
+            let decisive = Some(operator == Operator::Or);
+            Value::of_flag(if [a.flag(), b.flag()].contains(&decisive) {
+                decisive
+            } else {
+                a.flag().and(b.flag())
+            })
+        }
+        (Operator::Arithmetic { operation, checked }, Value::Integer(a), Value::Integer(b)) => {
+            let exact = calculate_integer(operation, a, b).ok_or_else(|| failure(true))?;
+            match wrap_to(exact, &node.data_type) {
+                wrapped if checked && wrapped != exact => return Err(failure(false)),
+                wrapped => Value::Integer(wrapped),
+            }
+        }
+        (Operator::Arithmetic { operation, .. }, Value::Float(a), Value::Float(b)) => {
+            Value::Float(round_to(calculate_float(operation, a, b), &node.data_type))
+        }
+        (Operator::Arithmetic { operation, .. }, Value::Decimal(a), Value::Decimal(b)) => {
+            Value::Decimal(calculate_decimal(operation, a, b, &node.data_type).ok_or_else(|| failure(false))?)
+        }
+        (Operator::Search(search), Value::Bytes(text), Value::Bytes(part)) => {
+            Value::of_flag(Some(match search {
+                Search::StartsWith => text.starts_with(part),
+                Search::EndsWith => text.ends_with(part),
+                Search::Contains => memchr::memmem::find(text, part).is_some(),
+            }))
+        }
+        (_, Value::Null, _) | (_, _, Value::Null) => Value::Null,
+        (Operator::Compare(comparison), _, b) => Value::of_flag(Some(comparison.holds(a.compare(b)))),
+        _ => Value::Null,
+    })
+}
+
+fn rescale<'a>(value: i256, power: u32) -> Value<'a> {
+    Value::Decimal(value.wrapping_mul(i256::from(10).wrapping_pow(power)))
+}

@@ -1,0 +1,67 @@
+//! The operations on the host device, mostly through arrow-rs. Each has a namesake in [`cuda`](crate::cuda).
+//!
+//! Inputs are copied out and validated, since they may lie in another process's memory.
+
+mod evaluate;
+mod partition;
+mod reduce;
+pub(crate) mod rows;
+mod scan;
+mod select;
+mod sort;
+pub(crate) mod value;
+
+use std::panic::{self, AssertUnwindSafe};
+
+use arrow_array::Int64Array;
+use arrow_schema::ArrowError;
+pub(crate) use cuarrow_column::__private::null_count_on_host as count_clear_bits;
+use cuarrow_column::__private::{concat_on_host, unchecked};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+pub(crate) use self::evaluate::evaluate;
+pub(crate) use self::partition::partition;
+pub(crate) use self::reduce::{first_in_order, sum};
+pub(crate) use self::scan::{cumulative_sum, offsets};
+pub(crate) use self::select::{compact, select, take};
+pub(crate) use self::sort::sort_indices;
+use crate::errors::invalid;
+use crate::ops::columns::{Columns, Shape, blame, each};
+
+pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
+    each(input, |array| unchecked(array).map_or(Ok(()), |_| array.to_host(ctx).map(drop))).map(drop)
+}
+
+/// There is nothing to do ahead of an operation, which validates the copy that it works on.
+pub(crate) fn prepare(_: &impl Columns, _: &ExecContext) -> Result<()> {
+    Ok(())
+}
+
+pub(crate) fn count(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
+    let valid = array.len() - crate::ops::count_clear_bits(array, ctx)?;
+    DeviceArray::from_host(&Int64Array::from(vec![valid as i64]), ctx, out)
+}
+
+pub(crate) fn concat<T: Columns>(
+    inputs: &[&T],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    let join = |index: usize| {
+        let parts: Vec<_> = inputs.iter().map(|input| input.arrays()[index].clone()).collect();
+        DeviceArray::from_host(&concat_on_host(&parts, ctx)?, ctx, out)
+    };
+    (0..inputs[0].arrays().len())
+        .map(|index| join(index).map_err(|error| blame(inputs[0], index, error)))
+        .collect()
+}
+
+/// Calls arrow-rs, which panics on some results that do not fit their type.
+pub(crate) fn call<T>(function: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
+    let result = panic::catch_unwind(AssertUnwindSafe(function)).map_err(|cause| {
+        let cause = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());
+        invalid(format!("the result does not fit its type: {}", cause.unwrap_or_default()))
+    })?;
+    result.map_err(|cause| invalid("there can be no such result").with_source(cause))
+}

@@ -1,0 +1,90 @@
+//! Picking rows on the host device.
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, downcast_integer_array};
+use arrow_buffer::ArrowNativeType;
+use arrow_select::filter::FilterBuilder;
+use cuarrow_column::__private::{check_take, with_nullable_fields, with_type};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::value::{Reader, Value};
+use super::{call, evaluate};
+use crate::ops::columns::{Columns, Shape, each};
+use crate::plan::Program;
+
+pub(crate) fn select(
+    input: &impl Columns,
+    programs: &[Program],
+    mask: &DeviceArray,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<(Vec<DeviceArray>, usize)> {
+    let mask = mask.to_host(ctx)?;
+    let predicate = FilterBuilder::new(mask.as_boolean()).build();
+    let kept =
+        mask.as_boolean().iter().enumerate().filter_map(|(row, keeps)| (keeps == Some(true)).then_some(row));
+    let computed = evaluate::run(programs, kept, predicate.count(), ctx, out)?;
+    let mut arrays = map(input, |array| call(|| predicate.filter(&array)), ctx, out)?;
+    arrays.extend(computed);
+    Ok((arrays, predicate.count()))
+}
+
+pub(crate) fn take(
+    input: &impl Columns,
+    indices: &DeviceArray,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Result<Vec<DeviceArray>, usize>> {
+    let indices = indices.to_host(ctx)?;
+    match first_outside(&indices, input.rows()) {
+        Some(row) => Ok(Err(row)),
+        None => gather(input, &indices, ctx, out).map(Ok),
+    }
+}
+
+/// Dictionaries are always copied.
+pub(crate) fn compact(
+    input: &impl Columns,
+    _: bool,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    each(input, |array| DeviceArray::from_host(&array.to_host(ctx)?, ctx, out))
+}
+
+/// Applies an arrow-rs function to each column, and puts the results on `out`.
+fn map(
+    input: &impl Columns,
+    function: impl Fn(ArrayRef) -> Result<ArrayRef>,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    each(input, |array| {
+        let result = function(with_nullable_fields(array.to_host(ctx)?))?;
+        DeviceArray::from_host(&with_type(result, array.data_type()), ctx, out)
+    })
+}
+
+/// The rows of each column at `indices`, which are integers that are in bounds or null.
+pub(super) fn gather(
+    input: &impl Columns,
+    indices: &dyn Array,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    let reader = Reader::of(indices);
+    let index = |row| if let Value::Integer(index) = reader.get(row) { Some(index as usize) } else { None };
+    let take = |array: ArrayRef| {
+        check_take(&array, (0..indices.len()).map(index))?;
+        call(|| arrow_select::take::take(&array, indices, None))
+    };
+    map(input, take, ctx, out)
+}
+
+fn first_outside(indices: &dyn Array, rows: usize) -> Option<usize> {
+    downcast_integer_array!(
+        indices => indices.iter().position(|index| index.is_some_and(|index| index.to_usize().is_none_or(|at| at >= rows))),
+        _ => None,
+    )
+}

@@ -1,0 +1,47 @@
+// Searches of text, and of sets.
+
+__device__ inline bool has_at(Bytes text, i64 first, Bytes part) {
+  return first >= 0 && first + part.len <= text.len && compare({text.data + first, part.len}, part) == 0;
+}
+
+__device__ inline bool starts_with(Bytes text, Bytes part) { return has_at(text, 0, part); }
+__device__ inline bool ends_with(Bytes text, Bytes part) { return has_at(text, text.len - part.len, part); }
+
+__device__ inline bool contains(Bytes text, Bytes part) {
+  if (part.len == 0) return true;
+  u8 lead = part[0];
+  for (i64 first = 0; first + part.len <= text.len; first++)
+    if (text[first] == lead && has_at(text, first, part)) return true;
+  return false;
+}
+
+// A value as plan/set.rs keeps it: a word, or bytes.
+template <class T>
+__device__ inline u64 member(const T& value) {
+  if constexpr (IS_FLOAT<T>) return isnan(to_f64(value)) ? ~0ull : to_f64(value) == 0 ? 0 : reinterpret<u64>(to_f64(value));
+  else return u64(value);
+}
+
+template <int WORDS>
+__device__ inline Bytes member(const Wide<WORDS>& value) { return {reinterpret_cast<const u8*>(&value), sizeof value}; }
+__device__ inline Bytes member(const Bytes& value) { return value; }
+
+// `set` says whether there is a null, where the members start in `text`, and how many they are. Each has a word,
+// which for bytes is where they end among those that follow the words.
+template <class T>
+__device__ inline Maybe<bool> is_in(Maybe<T> own, const u8* text, const u64* set) {
+  if (!own.valid) return {set[0] != 0, true};
+  const u64* words = reinterpret_cast<const u64*>(text + set[1]);
+  i64 count = set[2];
+  auto wanted = member(own.value);
+  auto relation = [&](i64 index) {
+    if constexpr (IS_SAME<decltype(wanted), u64>) {
+      return relate(words[index], wanted);
+    } else {
+      u64 start = index == 0 ? 0 : words[index - 1];
+      return relate(Bytes{reinterpret_cast<const u8*>(words + count) + start, i64(words[index] - start)}, wanted);
+    }
+  };
+  i64 place = partition_point(count, [&](i64 index) { return relation(index) == LESS; });
+  return {place < count && relation(place) == EQUAL, true};
+}

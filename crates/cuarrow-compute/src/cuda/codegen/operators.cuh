@@ -1,0 +1,234 @@
+// The operators of expressions. cpu/value.rs has the same rules for the host device.
+
+template <class T>
+struct Maybe {
+  T value;
+  bool valid;
+};
+
+template <class T>
+constexpr bool IS_SIGNED = T(-1) < T(0);
+template <class T>
+constexpr T LEAST = IS_SIGNED<T> ? T(1ull << (8 * sizeof(T) - 1)) : T(0);
+template <class T>
+constexpr T GREATEST = T(~LEAST<T>);
+
+// Operands.
+
+template <class T>
+__device__ inline Maybe<T> read(const Column& column, i64 row) {
+  return {load<T>(column.values, row), column.validity[row]};
+}
+
+template <>
+__device__ inline Maybe<bool> read(const Column& column, i64 row) { return {column.flag(row), column.validity[row]}; }
+
+template <Kind KIND, int WIDTH>
+__device__ inline Maybe<Bytes> read_bytes(Column column, i64 row) {
+  column.kind = KIND;
+  if (KIND == Kind::Offsets) column.width = WIDTH;
+  return {column.bytes(row), column.validity[row]};
+}
+
+// For a column of which only the nulls matter.
+__device__ inline Maybe<bool> read_validity(const Column& column, i64 row) { return {false, column.is_valid(row)}; }
+
+// A literal is a word that says whether it is valid, and then its value.
+template <class T>
+__device__ inline Maybe<T> literal(const u64* words) {
+  Maybe<T> read = {T(), words[0] != 0};
+  Wide<(sizeof(T) + 7) / 8> value;
+  for (u32 at = 0; at < sizeof value / 8; at++) value.words[at] = words[1 + at];
+  memcpy(&read.value, &value, sizeof(T));
+  return read;
+}
+
+// Arithmetic.
+
+enum Arithmetic { ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER, FLOOR_DIVIDE, MODULO };
+enum Trouble { NONE, OVERFLOWED, DIVIDED_BY_ZERO };
+
+// Twice the number of the node that failed, plus one for a division by zero. Node 0 is an operand, so zero is no fault.
+using Fault = u32;
+
+template <Arithmetic OP, class T>
+__device__ inline T calculate(T a, T b, Trouble& trouble) {
+  if (OP >= DIVIDE) {
+    constexpr bool IS_QUOTIENT = OP == DIVIDE || OP == FLOOR_DIVIDE;
+    bool overflows = IS_SIGNED<T> && a == LEAST<T> && b == T(-1);
+    trouble = b == 0 ? DIVIDED_BY_ZERO : overflows && IS_QUOTIENT ? OVERFLOWED : NONE;
+    if (b == 0 || overflows) return T(0);
+    T quotient = T(a / b), rest = T(a - quotient * b);
+    bool rounds_up = OP >= FLOOR_DIVIDE && IS_SIGNED<T> && rest != 0 && (i64(a) < 0) != (i64(b) < 0);
+    return IS_QUOTIENT ? T(quotient - rounds_up) : rounds_up ? T(rest + b) : rest;
+  }
+  u64 wide = OP == ADD ? u64(a) + u64(b) : OP == SUBTRACT ? u64(a) - u64(b) : u64(a) * u64(b);
+  T result = T(wide);
+  bool fits;
+  if (sizeof(T) < 8) fits = u64(result) == wide;
+  else if (OP == MULTIPLY && IS_SIGNED<T>) fits = __mul64hi(i64(a), i64(b)) == i64(wide) >> 63;
+  else if (OP == MULTIPLY) fits = __umul64hi(u64(a), u64(b)) == 0;
+  else fits = (result < a) == (OP == ADD ? i64(b) < 0 && IS_SIGNED<T> : b > 0);
+  trouble = fits ? NONE : OVERFLOWED;
+  return result;
+}
+
+// Inlined, each use would add a sixth of a second to the compilation.
+template <class T>
+__device__ __noinline__ T float_remainder(T a, T b) { return fmod(a, b); }
+
+template <Arithmetic OP, class T>
+__device__ inline T calculate_float(T a, T b) {
+  if constexpr (OP < FLOOR_DIVIDE) {
+    return OP == ADD ? a + b : OP == SUBTRACT ? a - b : OP == MULTIPLY ? a * b : OP == DIVIDE ? a / b : float_remainder(a, b);
+  } else {
+    f64 x = a, y = b, rest = float_remainder(x, y);
+    bool has_other_sign = rest != 0 && (rest < 0) != (y < 0);
+    if (OP == MODULO) return T(rest == 0 ? copysign(0.0, y) : has_other_sign ? rest + y : rest);
+    // `x / y` may round up to a whole number, so this divides what is left without the remainder.
+    f64 quotient = (x - rest) / y - has_other_sign, whole = floor(quotient);
+    return T(y == 0 ? x / y : quotient == 0 ? copysign(0.0, x / y) : whole + (quotient - whole > 0.5));
+  }
+}
+
+template <Arithmetic OP>
+__device__ inline f64 calculate(f64 a, f64 b, Trouble&) { return calculate_float<OP>(a, b); }
+template <Arithmetic OP>
+__device__ inline f32 calculate(f32 a, f32 b, Trouble&) { return calculate_float<OP>(a, b); }
+template <Arithmetic OP>
+__device__ inline f16 calculate(f16 a, f16 b, Trouble&) { return from_f64<f16>(calculate_float<OP>(to_f64(a), to_f64(b))); }
+
+template <int WORDS, int POWER>
+__device__ inline Wide<WORDS> power_of_ten() {
+  constexpr Wide<WORDS> POWER_OF_TEN = [] {
+    Wide<WORDS> power = {{1}};
+    for (int step = 0; step < POWER; step++) power = power * Wide<WORDS>{{10}};
+    return power;
+  }();
+  return POWER_OF_TEN;
+}
+
+// The digits of decimals, of which a result may have 19 for each word.
+template <Arithmetic OP, int WORDS>
+__device__ inline Wide<WORDS> calculate(Wide<WORDS> a, Wide<WORDS> b, Trouble& trouble) {
+  constexpr int ROOM = OP == MULTIPLY ? 2 * WORDS : WORDS + 1;
+  Wide<ROOM> x = extend<ROOM>(a), y = extend<ROOM>(b), bound = extend<ROOM>(power_of_ten<WORDS, 19 * WORDS>());
+  Wide<ROOM> exact = OP == ADD ? x + y : OP == SUBTRACT ? x + -y : x * y;
+  trouble = -bound < exact && exact < bound ? NONE : OVERFLOWED;
+  return extend<WORDS>(exact);
+}
+
+template <Arithmetic OP, bool CHECKED, class T>
+__device__ inline Maybe<T> arithmetic(Maybe<T> a, Maybe<T> b, u32 node, Fault& fault) {
+  Trouble trouble = NONE;
+  Maybe<T> result = {calculate<OP>(a.value, b.value, trouble), a.valid && b.valid};
+  if (CHECKED && result.valid && !fault && trouble != NONE) fault = 2 * node + (trouble == DIVIDED_BY_ZERO);
+  return result;
+}
+
+// An integer or a decimal times a power of ten, which the result has room for.
+template <class To, int POWER, class T>
+__device__ inline To rescale(T value) {
+  To wide = extend<sizeof(To) / 8>(value);
+  if constexpr (POWER == 0) return wide;
+  else return wide * power_of_ten<sizeof(To) / 8, POWER>();
+}
+
+// Floats only: an integer is subtracted from zero.
+__device__ inline Maybe<f16> negate(Maybe<f16> a) { return {{u16(a.value.bits ^ 0x8000)}, a.valid}; }
+__device__ inline Maybe<f32> negate(Maybe<f32> a) { return {reinterpret<f32>(reinterpret<u32>(a.value) ^ 1u << 31), a.valid}; }
+__device__ inline Maybe<f64> negate(Maybe<f64> a) { return {reinterpret<f64>(reinterpret<u64>(a.value) ^ 1ull << 63), a.valid}; }
+
+// Comparison. It is exact between any two of i64, u64 and f64.
+
+enum Relation { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
+
+__device__ inline int reversed(int relation) { return relation == LESS ? GREATER : relation == GREATER ? LESS : relation; }
+
+template <class T>
+__device__ inline int relate(T a, T b) { return a < b ? LESS : b < a ? GREATER : EQUAL; }
+__device__ inline int relate(f64 a, f64 b) { return a < b ? LESS : a > b ? GREATER : a == b ? EQUAL : UNORDERED; }
+__device__ inline int relate(f32 a, f32 b) { return a < b ? LESS : a > b ? GREATER : a == b ? EQUAL : UNORDERED; }
+__device__ inline int relate(f16 a, f16 b) { return relate(to_f32(a), to_f32(b)); }
+__device__ inline int relate(Bytes a, Bytes b) { return relate(compare(a, b), 0); }
+__device__ inline int relate(i64 a, u64 b) { return a < 0 ? LESS : relate(u64(a), b); }
+__device__ inline int relate(u64 a, i64 b) { return reversed(relate(b, a)); }
+
+// Rounding keeps the order, so the integers decide only a tie. The greatest `T` rounds up to a float that is
+// larger than every `T`.
+template <class T>
+__device__ inline int relate_to_float(T a, f64 b) {
+  int relation = relate(f64(a), b);
+  return relation != EQUAL ? relation : b == f64(GREATEST<T>) ? LESS : relate(a, T(b));
+}
+
+__device__ inline int relate(i64 a, f64 b) { return relate_to_float(a, b); }
+__device__ inline int relate(u64 a, f64 b) { return relate_to_float(a, b); }
+__device__ inline int relate(f64 a, i64 b) { return reversed(relate(b, a)); }
+__device__ inline int relate(f64 a, u64 b) { return reversed(relate(b, a)); }
+
+// Logic.
+
+__device__ inline Maybe<bool> both(Maybe<bool> a, Maybe<bool> b) {
+  bool is_false = (a.valid && !a.value) || (b.valid && !b.value);
+  return {!is_false, is_false || (a.valid && b.valid)};
+}
+
+__device__ inline Maybe<bool> either(Maybe<bool> a, Maybe<bool> b) {
+  bool is_true = (a.valid && a.value) || (b.valid && b.value);
+  return {is_true, is_true || (a.valid && b.valid)};
+}
+
+// Casts.
+
+template <class T>
+constexpr bool IS_FLOAT = IS_SAME<T, f16> || IS_SAME<T, f32> || IS_SAME<T, f64>;
+
+// The result is valid if the value fits.
+template <class To, class From>
+__device__ inline Maybe<To> convert(From x) {
+  if constexpr (IS_SAME<To, bool>) {
+    return {to_f64(x) != 0, true};
+  } else if constexpr (IS_SAME<From, bool>) {
+    return {from_f64<To>(x), true};
+  } else if constexpr (IS_FLOAT<From> && IS_FLOAT<To>) {
+    To rounded = from_f64<To>(to_f64(x));
+    return {rounded, isinf(to_f64(rounded)) == isinf(to_f64(x))};
+  } else if constexpr (IS_FLOAT<To>) {
+    To rounded = from_f64<To>(f64(x));
+    Maybe<From> back = convert<From>(rounded);
+    return {rounded, back.valid && back.value == x};
+  } else if constexpr (IS_FLOAT<From>) {
+    // Both bounds are powers of two, or zero, and so are exact.
+    f64 wide = to_f64(x);
+    bool fits = wide == trunc(wide) && wide >= f64(LEAST<To>) && wide < f64(GREATEST<To> / 2 + 1) * 2;
+    return {fits ? To(wide) : To(0), fits};
+  } else {
+    bool is_negative = IS_SIGNED<From> && i64(x) < 0;
+    return {To(x), is_negative ? i64(x) >= i64(LEAST<To>) : u64(x) <= u64(GREATEST<To>)};
+  }
+}
+
+// The digits of a decimal as an f64, a word at a time.
+template <class To, int WORDS>
+__device__ inline Maybe<To> convert(Wide<WORDS> x) {
+  bool is_negative = x < Wide<WORDS>();
+  Wide<WORDS> magnitude = is_negative ? -x : x;
+  f64 sum = 0;
+#pragma unroll
+  for (int at = WORDS - 1; at >= 0; at--) sum = sum * 0x1p64 + f64(magnitude.words[at]);
+  return {is_negative ? -sum : sum, true};
+}
+
+template <class To, class From>
+__device__ inline Maybe<To> cast_or_null(Maybe<From> from) {
+  Maybe<To> to = convert<To>(from.value);
+  return {to.value, from.valid && to.valid};
+}
+
+template <class To, class From>
+__device__ inline Maybe<To> cast_or_fail(Maybe<From> from, u32 node, Fault& fault) {
+  Maybe<To> to = convert<To>(from.value);
+  if (from.valid && !to.valid && !fault) fault = 2 * node;
+  return {to.value, from.valid};
+}

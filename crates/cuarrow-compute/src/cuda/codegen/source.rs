@@ -1,0 +1,252 @@
+//! The source of a program's kernel, which holds only its shape and types, and the operands that go with it.
+
+use std::cmp::Ordering;
+use std::fmt::Write;
+
+use arrow_schema::DataType;
+use cuarrow_column::__private::Layout;
+use cuarrow_memory::{Buffer, ExecContext, Result};
+
+use crate::errors::unsupported;
+use crate::kernel::buffers::{as_word, store_bytes};
+use crate::kernel::column::Column;
+use crate::kernel::{Arguments, Declarations, Param, element_of};
+use crate::plan::order::{value_type, values_of};
+use crate::plan::{Action, Arithmetic, Member, Misfit, Operator, Program, Search, is_comparable};
+
+/// Kernels take just under 32 KiB of arguments.
+const MOST_WORDS: usize = 4000;
+/// A set has a word for whether it has a null, and then the place and the number of its members.
+const SET_WORDS: usize = 3;
+
+/// What a program reads. Its size depends on the program, so [`rows_source`] declares it.
+pub(super) struct Operands {
+    /// The bytes of strings and of sets.
+    text: Buffer,
+    words: Vec<u64>,
+    columns: Vec<Column>,
+}
+
+impl Operands {
+    pub(super) fn of(program: &Program, ctx: &ExecContext) -> Result<Self> {
+        let arrays = program.inputs.iter().map(|input| &input.array);
+        let arrays =
+            arrays.flat_map(|array| [array, values_of(array)].into_iter().take(levels(array.data_type())));
+        let columns = arrays.map(|level| Column::of(level, ctx)).collect::<Result<_>>()?;
+        let (words, text) = constants(program);
+        Ok(Self { text: store_bytes(&text, ctx, ctx.temp())?, words, columns })
+    }
+}
+
+impl Param for Operands {
+    fn declare(_: &mut Declarations) -> String {
+        "Operands".into()
+    }
+
+    fn write(&self, arguments: &mut Arguments) {
+        self.text.write(arguments);
+        self.words.iter().for_each(|word| word.write(arguments));
+        self.columns.iter().for_each(|column| column.write(arguments));
+    }
+}
+
+/// Declares `Operands`, and `Row`: the outputs of one row, which `calculate` makes and `send` gives to a sink.
+pub(super) fn rows_source(program: &Program) -> Result<String> {
+    let (mut body, mut firsts, mut columns, mut words) = (String::new(), Vec::new(), 0, 0);
+    for input in &program.inputs {
+        // Where it starts among the operands.
+        firsts.push(columns);
+        columns += levels(input.array.data_type());
+    }
+    for (index, node) in program.nodes.iter().enumerate() {
+        let names = |prefix| {
+            [0, 1, 2].map(|at| node.operands.get(at).map_or("0".into(), |node| format!("{prefix}{node}")))
+        };
+        let ([a, b, c], [fault_a, fault_b, fault_c], own) =
+            (names("v"), names("fault"), value_in_cuda(&node.data_type));
+        // A fault goes only where its value does.
+        let inherited = match node.action {
+            Action::Apply(Operator::IfElse) => format!("{a}.valid && {a}.value ? {fault_b} : {fault_c}"),
+            Action::Apply(Operator::FillNull) => format!("{a}.valid ? 0 : {fault_b}"),
+            _ => fault_b,
+        };
+        _ = writeln!(body, "  Fault fault{index} = {fault_a} ? {fault_a} : {inherited};");
+        let value = match &node.action {
+            Action::Input(place) => {
+                let input = &program.inputs[*place];
+                read(input.array.data_type(), firsts[*place], if input.is_scalar() { "0" } else { "row" })?
+            }
+            Action::IsIn(_) => {
+                words += SET_WORDS;
+                format!("is_in({a}, in.text, in.words + {})", words - SET_WORDS)
+            }
+            Action::Magnitude => format!("{{from_f64<{own}>(fabs(to_f64({a}.value))), {a}.valid}}"),
+            Action::Apply(Operator::Search(search)) => {
+                let function = match search {
+                    Search::StartsWith => "starts_with",
+                    Search::EndsWith => "ends_with",
+                    Search::Contains => "contains",
+                };
+                format!(
+                    "{{{a}.valid && {b}.valid && {function}({a}.value, {b}.value), {a}.valid && {b}.valid}}"
+                )
+            }
+            Action::Literal(_) => {
+                let at = words;
+                words += literal_words(&node.data_type);
+                match own {
+                    "Bytes" => format!(
+                        "{{{{in.text + in.words[{at} + 1], i64(in.words[{at} + 2])}}, in.words[{at}] != 0}}"
+                    ),
+                    _ => format!("literal<{own}>(in.words + {at})"),
+                }
+            }
+            Action::Cast(Misfit::Fail) => format!("cast_or_fail<{own}>({a}, {index}, fault{index})"),
+            Action::Cast(Misfit::Null) => format!("cast_or_null<{own}>({a})"),
+            Action::Cast(Misfit::Round) => format!("{{convert<{own}>({a}.value).value, {a}.valid}}"),
+            Action::Relabel => a,
+            Action::Rescale(power) => format!("{{rescale<{own}, {power}>({a}.value), {a}.valid}}"),
+            Action::Negate => format!("negate({a})"),
+            Action::Truncate => format!("{{from_f64<{own}>(trunc(to_f64({a}.value))), {a}.valid}}"),
+            Action::Apply(Operator::Arithmetic { operation, checked }) => {
+                format!("arithmetic<{}, {checked}>({a}, {b}, {index}, fault{index})", name_of(*operation))
+            }
+            Action::Apply(Operator::Compare(comparison)) => {
+                // As `Relation` in operators.cuh.
+                let relations = [Some(Ordering::Less), Some(Ordering::Equal), Some(Ordering::Greater), None];
+                let wanted: u32 =
+                    (0..4).filter(|&bit| comparison.holds(relations[bit])).map(|bit| 1 << bit).sum();
+                format!("{{(relate({a}.value, {b}.value) & {wanted}) != 0, {a}.valid && {b}.valid}}")
+            }
+            Action::Apply(Operator::And) => format!("both({a}, {b})"),
+            Action::Apply(Operator::Or) => format!("either({a}, {b})"),
+            Action::Apply(Operator::Not) => format!("{{!{a}.value, {a}.valid}}"),
+            Action::Apply(Operator::IsNull) => format!("{{!{a}.valid, true}}"),
+            Action::Apply(Operator::FillNull) => format!("{a}.valid ? {a} : {b}"),
+            Action::Apply(Operator::IfElse) => format!("{a}.valid && {a}.value ? {b} : {c}"),
+        };
+        _ = writeln!(body, "  Maybe<{own}> v{index} = {value};");
+    }
+    if words + columns * <Column as Param>::WORDS > MOST_WORDS {
+        return Err(unsupported(
+            "the expression has more than 32,000 bytes of operands: a column takes 48, and a literal 16 or more",
+        ));
+    }
+    let array =
+        |declaration: &str, len| if len > 0 { format!(" {declaration}[{len}];") } else { String::new() };
+    let mut lines = [String::new(), String::new(), String::new()];
+    for (index, output) in program.outputs.iter().enumerate() {
+        let (node, own) = (output.node, value_in_cuda(program.type_of(output.node)));
+        _ = write!(lines[0], " Maybe<{own}> value{index}; Fault fault{index};");
+        _ = write!(lines[1], " v{node}, fault{node},");
+        _ = write!(lines[2], " sink.put({index}, row.value{index}, row.fault{index});");
+    }
+    let [fields, results, sends] = lines;
+    Ok(format!(
+        "#line 1 \"expression\"\nstruct Operands {{ const u8* text;{}{} }};\nstruct Row {{{fields} }};\n\
+         __device__ __forceinline__ Row calculate(const Operands& in, i64 row) {{\n{body}  return {{{results} }};\n}}\n\
+         template <class Sink>\n__device__ __forceinline__ void send(const Row& row, const Sink& sink) {{{sends} }}\n",
+        array("u64 words", words),
+        array("Column columns", columns),
+    ))
+}
+
+/// Reads a row of the column at a position among the operands.
+fn read(data_type: &DataType, column: usize, row: &str) -> Result<String> {
+    let (own, arguments) = (value_in_cuda(data_type), format!("in.columns[{column}], {row}"));
+    Ok(match (Layout::of(data_type)?, data_type) {
+        (_, DataType::Dictionary(_, values)) => {
+            let key =
+                format!("load_unsigned(in.columns[{column}].values, in.columns[{column}].width, {row})");
+            format!(
+                "in.columns[{column}].validity[{row}] ? {} : Maybe<{own}>{{}}",
+                read(values, column + 1, &key)?
+            )
+        }
+        _ if !is_comparable(data_type) => format!("read_validity({arguments})"),
+        (Layout::Bytes(width), _) => format!("read_bytes<Kind::Offsets, {width}>({arguments})"),
+        (Layout::Views, _) => format!("read_bytes<Kind::Views, 0>({arguments})"),
+        (_, DataType::FixedSizeBinary(_)) => format!("read_bytes<Kind::Fixed, 0>({arguments})"),
+        _ => format!("read<{own}>({arguments})"),
+    })
+}
+
+/// The columns that a kernel takes for one of this type.
+fn levels(data_type: &DataType) -> usize {
+    if let DataType::Dictionary(..) = data_type { 2 } else { 1 }
+}
+
+fn value_in_cuda(data_type: &DataType) -> &'static str {
+    match value_type(data_type) {
+        // Only its nulls are read.
+        other if !is_comparable(other) => "bool",
+        DataType::Float16 => "f16",
+        DataType::Decimal128(..) => "Wide<2>",
+        DataType::Decimal256(..) => "Wide<4>",
+        other => element_of(other).unwrap_or("Bytes"),
+    }
+}
+
+/// A literal has a word for its validity, and then its value or the place of its bytes in the text.
+fn literal_words(data_type: &DataType) -> usize {
+    1 + if value_in_cuda(data_type) == "Bytes" {
+        2
+    } else {
+        data_type.primitive_width().unwrap_or(1).div_ceil(8)
+    }
+}
+
+/// The words of all literals and sets, and the text that they point into.
+fn constants(program: &Program) -> (Vec<u64>, Vec<u8>) {
+    let (mut words, mut text) = (Vec::new(), Vec::new());
+    for node in &program.nodes {
+        match &node.action {
+            Action::Literal(value) => {
+                let (end, bytes) = (words.len() + literal_words(&node.data_type), value.bytes());
+                words.push(u64::from(value.0.logical_null_count() == 0));
+                if value_in_cuda(&node.data_type) == "Bytes" {
+                    words.extend([text.len() as u64, bytes.len() as u64]);
+                    text.extend(bytes);
+                } else if is_comparable(&node.data_type) {
+                    words.extend(bytes.chunks(8).map(as_word));
+                }
+                words.resize(end, 0);
+            }
+            Action::IsIn(set) => {
+                text.resize(text.len().next_multiple_of(8), 0);
+                words.extend([set.has_null.into(), text.len() as u64, set.members.len() as u64]);
+                write_members(&set.members, &mut text);
+            }
+            _ => {}
+        }
+    }
+    (words, text)
+}
+
+/// Each member has a word: itself, or where its bytes end. Those bytes follow the words.
+fn write_members(members: &[Member], text: &mut Vec<u8>) {
+    let mut all = Vec::<u8>::new();
+    for member in members {
+        let word = match member {
+            Member::Word(word) => *word,
+            Member::Bytes(bytes) => {
+                all.extend(bytes.iter());
+                all.len() as u64
+            }
+        };
+        text.extend(word.to_ne_bytes());
+    }
+    text.extend(all);
+}
+
+fn name_of(operation: Arithmetic) -> &'static str {
+    match operation {
+        Arithmetic::Add => "ADD",
+        Arithmetic::Subtract => "SUBTRACT",
+        Arithmetic::Multiply => "MULTIPLY",
+        Arithmetic::Divide => "DIVIDE",
+        Arithmetic::Remainder => "REMAINDER",
+        Arithmetic::FloorDivide => "FLOOR_DIVIDE",
+        Arithmetic::Modulo => "MODULO",
+    }
+}

@@ -1,0 +1,294 @@
+//! Planning the pieces that join arrays of any layout.
+
+mod pieces;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ops::Range;
+use std::{iter, mem, slice};
+
+use arrow_schema::{DataType, UnionFields};
+use cuarrow_column::__private::{Layout, Location, SharedDictionary, check_fits};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Resource, Result};
+use smallvec::{SmallVec, smallvec};
+
+pub(in crate::cuda) use self::pieces::kernels;
+use self::pieces::{Change, Pieces};
+use crate::cuda::primitives::draft::{Draft, Part};
+use crate::cuda::primitives::gather::{Ownership, gather};
+use crate::cuda::primitives::selection::{Indices, Selection};
+use crate::kernel::buffers::{as_word, store_words};
+use crate::kernel::column::{Bits, from_first_row, lined_up, may_have_nulls};
+use crate::ops::columns::{Columns, Shape, blame};
+use crate::plan::totals::total_rows;
+
+/// # Safety
+///
+/// There are inputs, which are validated and have the same types.
+pub(crate) unsafe fn concat<T: Columns>(
+    inputs: &[&T],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    let mut plan = Plan { pieces: Pieces::default(), ctx, out };
+    let columns: Vec<_> = inputs.iter().map(|input| input.arrays()).collect();
+    let drafts = (0..columns[0].len()).map(|index| {
+        let parts: Vec<_> = columns.iter().map(|arrays| arrays[index].clone()).collect();
+        plan.draft(&parts).map_err(|error| blame(inputs[0], index, error))
+    });
+    let drafts = drafts.collect::<Result<Vec<_>>>()?;
+    // SAFETY: the plan lays the parts' own rows end to end in targets of their total size.
+    let buffers = unsafe { plan.pieces.run(ctx) }?;
+    // SAFETY: each valid offset, key or view has moved by as much as what it points at.
+    drafts
+        .into_iter()
+        .map(|draft| unsafe { draft.finish(&|target: usize| buffers[target].clone()) })
+        .collect()
+}
+
+/// An array's buffers and children.
+type Contents = (SmallVec<[Part<usize>; 2]>, Vec<Draft<usize>>);
+
+/// Its methods rely on the promise made to [`concat`]: they are given only its parts, and their children.
+struct Plan<'a> {
+    pieces: Pieces,
+    ctx: &'a ExecContext,
+    out: &'a Resource,
+}
+
+impl Plan<'_> {
+    fn draft(&mut self, parts: &[DeviceArray]) -> Result<Draft<usize>> {
+        let (data_type, len) = (parts[0].data_type().clone(), rows(parts)?);
+        let layout = Layout::of(&data_type)?;
+        if let (Layout::Dictionary(width), Some(shared)) = (layout, SharedDictionary::of(parts, self.ctx)?) {
+            return self.merged(parts, &shared, width);
+        }
+        let has_nulls = layout.has_validity() && parts.iter().any(may_have_nulls);
+        let validity = has_nulls.then(|| self.bits(parts, Bits::validity)).transpose()?;
+        let (buffers, children) = self.contents(parts, layout)?;
+        Ok(Draft::Pending { data_type, len, validity, buffers, children })
+    }
+
+    /// Dictionary arrays, whose keys become those of one merged dictionary.
+    fn merged(
+        &mut self,
+        parts: &[DeviceArray],
+        shared: &SharedDictionary,
+        width: usize,
+    ) -> Result<Draft<usize>> {
+        let (ctx, mut uploaded) = (self.ctx, HashMap::new());
+        let rekey = |part: &DeviceArray| {
+            let new_keys = match uploaded.entry(Location::of(&part.children()[0])) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => {
+                    place.insert(DeviceArray::from_host(shared.new_keys(part), ctx, ctx.temp())?)
+                }
+            };
+            let old_keys = Selection::Indices(Indices::of(part, ctx)?);
+            // SAFETY: see `Plan`. Each key that is not null is within the dictionary, and so within its new keys.
+            Ok(unsafe { gather(slice::from_ref(new_keys), &old_keys, Ownership::Shared, ctx, ctx.temp()) }?
+                .swap_remove(0))
+        };
+        let keys = parts.iter().map(rekey).collect::<Result<Vec<_>>>()?;
+        Ok(Draft::Pending {
+            data_type: parts[0].data_type().clone(),
+            len: rows(parts)?,
+            validity: parts
+                .iter()
+                .any(may_have_nulls)
+                .then(|| self.bits(parts, Bits::validity))
+                .transpose()?,
+            buffers: smallvec![self.copy(&keys, 0, width)?],
+            children: vec![Draft::Ready(DeviceArray::from_host(shared.values(), ctx, self.out)?)],
+        })
+    }
+
+    fn contents(&mut self, parts: &[DeviceArray], layout: Layout) -> Result<Contents> {
+        Ok(match (layout, parts[0].data_type()) {
+            (Layout::Bits, _) => (smallvec![Part::Pending(self.bits(parts, Bits::values)?)], vec![]),
+            (Layout::Fixed(element), _) => (smallvec![self.copy(parts, 0, element.width)?], vec![]),
+            (Layout::Bytes(width) | Layout::List(width), _) => self.ranges(parts, width)?,
+            (Layout::Views, _) => {
+                let firsts = starts(parts.iter().map(|part| part.buffers().len() - 1));
+                let views = self.changed(parts, 0, 16, |index| Change::AddToViews(firsts[index].start))?;
+                let data = parts.iter().flat_map(|part| &part.buffers()[1..]).cloned().map(Part::Ready);
+                (iter::once(views).chain(data).collect(), vec![])
+            }
+            (Layout::Dictionary(width), _) => {
+                (smallvec![self.copy(parts, 0, width)?], vec![Draft::Ready(parts[0].children()[0].clone())])
+            }
+            (Layout::ListView(width), _) => {
+                let (children, firsts) = distinct_children(parts)?;
+                check_fits(if children.len() > 1 { rows(&children)? } else { 0 }, width)?;
+                let offsets = self.changed(parts, 0, width, |index| Change::Add(width, firsts[index]))?;
+                let buffers = smallvec![offsets, self.copy(parts, 1, width)?];
+                match &children[..] {
+                    [shared] => (buffers, vec![Draft::Ready(shared.clone())]),
+                    _ => (buffers, vec![self.draft(&children)?]),
+                }
+            }
+            (Layout::Grouped(each), _) => {
+                (smallvec![], self.children(parts, |part, child| lined_up(part, child, each))?)
+            }
+            (Layout::SparseUnion, _) => (
+                smallvec![self.copy(parts, 0, 1)?],
+                self.children(parts, |part, child| lined_up(part, child, 1))?,
+            ),
+            (_, DataType::Union(fields, _)) => self.dense_unions(&self.trimmed(parts)?, fields)?,
+            (Layout::RunEnds(width), _) => self.runs(&self.trimmed(parts)?, width)?,
+            _ => (smallvec![], vec![]),
+        })
+    }
+
+    /// Strings or lists.
+    fn ranges(&mut self, parts: &[DeviceArray], width: usize) -> Result<Contents> {
+        let used = self.used_ranges(parts, width)?;
+        let items = total_rows(used.iter().map(Range::len))?;
+        check_fits(items, width)?;
+        let places = starts(used.iter().map(Range::len));
+        let offsets = self.pieces.target(rows(parts)? + 1, Some(width), self.ctx, self.out)?;
+        // The first offset is zero, and each row brings its end.
+        self.pieces.add(store_words(&[0], self.ctx, self.ctx.temp())?, Change::Copy, offsets, 0..width);
+        for (index, rows) in starts(parts.iter().map(DeviceArray::len)).into_iter().enumerate() {
+            if !rows.is_empty() {
+                let ends = from_first_row(&parts[index], 0, width)?.slice(width, rows.len() * width)?;
+                let change = Change::Add(width, places[index].start.wrapping_sub(used[index].start));
+                self.pieces.add(ends, change, offsets, rows.start + 1..rows.end + 1);
+            }
+        }
+        if parts[0].children().is_empty() {
+            let bytes = self.pieces.target(items, Some(1), self.ctx, self.out)?;
+            for ((part, used), place) in parts.iter().zip(used).zip(places) {
+                self.pieces.add(part.buffers()[1].slice(used.start, used.len())?, Change::Copy, bytes, place);
+            }
+            return Ok((smallvec![Part::Pending(offsets), Part::Pending(bytes)], vec![]));
+        }
+        let children =
+            parts.iter().zip(used).map(|(part, used)| part.children()[0].slice(used.start, used.len()));
+        Ok((smallvec![Part::Pending(offsets)], vec![self.draft(&children.collect::<Result<Vec<_>>>()?)?]))
+    }
+
+    /// Each part's first and last offsets, which this waits for.
+    fn used_ranges(&self, parts: &[DeviceArray], width: usize) -> Result<Vec<Range<usize>>> {
+        let (mut pieces, filled) = (Pieces::default(), parts.iter().filter(|part| !part.is_empty()));
+        let target = pieces.target(2 * filled.clone().count(), Some(width), self.ctx, self.ctx.temp())?;
+        for (place, (part, row)) in filled.flat_map(|part| [(part, 0), (part, part.len())]).enumerate() {
+            let offset = from_first_row(part, 0, width)?.slice(row * width, width)?;
+            pieces.add(offset, Change::Add(width, 0), target, place..place + 1);
+        }
+        // SAFETY: each place has a piece, which is one offset.
+        let bytes = unsafe { pieces.run(self.ctx) }?[target].to_host(self.ctx)?;
+        let mut offsets = bytes.chunks(width).map(|bytes| as_word(bytes) as usize);
+        let mut next = || offsets.next().unwrap_or(0);
+        Ok(parts.iter().map(|part| if part.is_empty() { 0..0 } else { next()..next() }).collect())
+    }
+
+    fn dense_unions(&mut self, parts: &[DeviceArray], fields: &UnionFields) -> Result<Contents> {
+        let offsets = self.pieces.target(rows(parts)?, Some(4), self.ctx, self.out)?;
+        for (child, (id, _)) in fields.iter().enumerate() {
+            let mut amount = 0;
+            for (part, rows) in parts.iter().zip(starts(parts.iter().map(DeviceArray::len))) {
+                let change = Change::AddToChild { ids: from_first_row(part, 0, 1)?, id, amount };
+                self.pieces.add(from_first_row(part, 1, 4)?, change, offsets, rows);
+                amount += part.children()[child].len();
+            }
+            check_fits(amount, 4)?;
+        }
+        let buffers = smallvec![self.copy(parts, 0, 1)?, Part::Pending(offsets)];
+        Ok((buffers, self.children(parts, |_, child| Ok(child.clone()))?))
+    }
+
+    fn runs(&mut self, parts: &[DeviceArray], width: usize) -> Result<Contents> {
+        check_fits(rows(parts)?, width)?;
+        let [ends, values] =
+            [0, 1].map(|child| parts.iter().map(|part| part.children()[child].clone()).collect::<Vec<_>>());
+        let places = starts(parts.iter().map(DeviceArray::len));
+        let ends = Draft::Pending {
+            data_type: ends[0].data_type().clone(),
+            len: rows(&ends)?,
+            validity: None,
+            buffers: smallvec![
+                self.changed(&ends, 0, width, |index| Change::Add(width, places[index].start))?
+            ],
+            children: vec![],
+        };
+        Ok((smallvec![], vec![ends, self.draft(&values)?]))
+    }
+
+    /// The parts, with children that hold just what their rows use. Whatever a join would share of these, they
+    /// share with the parts, so no temporary reaches the result.
+    fn trimmed(&self, parts: &[DeviceArray]) -> Result<Vec<DeviceArray>> {
+        let trim = |part: &DeviceArray| {
+            let (rows, ctx) = (Selection::all(part.len()), self.ctx);
+            // SAFETY: see `Plan`. These are the part's own rows.
+            Ok(unsafe { gather(slice::from_ref(part), &rows, Ownership::Shared, ctx, ctx.temp()) }?
+                .swap_remove(0))
+        };
+        parts.iter().map(trim).collect()
+    }
+
+    /// Joins each child, after `cut` has taken the rows that its parent uses.
+    fn children(
+        &mut self,
+        parts: &[DeviceArray],
+        cut: impl Fn(&DeviceArray, &DeviceArray) -> Result<DeviceArray>,
+    ) -> Result<Vec<Draft<usize>>> {
+        let cut = |child: usize| {
+            parts.iter().map(|part| cut(part, &part.children()[child])).collect::<Result<Vec<_>>>()
+        };
+        (0..parts[0].children().len()).map(|child| self.draft(&cut(child)?)).collect()
+    }
+
+    fn bits(&mut self, parts: &[DeviceArray], bits: fn(&DeviceArray) -> Bits) -> Result<usize> {
+        let target = self.pieces.target(rows(parts)?, None, self.ctx, self.out)?;
+        let places = starts(parts.iter().map(DeviceArray::len));
+        parts.iter().zip(places).for_each(|(part, rows)| self.pieces.add_bits(bits(part), target, rows));
+        Ok(target)
+    }
+
+    fn copy(&mut self, parts: &[DeviceArray], buffer: usize, width: usize) -> Result<Part<usize>> {
+        self.changed(parts, buffer, width, |_| Change::Copy)
+    }
+
+    /// Joins one buffer of each part, whose rows have this width.
+    fn changed(
+        &mut self,
+        parts: &[DeviceArray],
+        buffer: usize,
+        width: usize,
+        change: impl Fn(usize) -> Change,
+    ) -> Result<Part<usize>> {
+        let target = self.pieces.target(rows(parts)?, Some(width), self.ctx, self.out)?;
+        for (index, rows) in starts(parts.iter().map(DeviceArray::len)).into_iter().enumerate() {
+            let change = change(index);
+            let rows = if let Change::Copy = change { rows.start * width..rows.end * width } else { rows };
+            self.pieces.add(from_first_row(&parts[index], buffer, width)?, change, target, rows);
+        }
+        Ok(Part::Pending(target))
+    }
+}
+
+fn rows(parts: &[DeviceArray]) -> Result<usize> {
+    total_rows(parts.iter().map(DeviceArray::len))
+}
+
+/// Lays lengths end to end. Their total has been checked.
+fn starts(lens: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let place = |end: &mut usize, len| Some(mem::replace(end, *end + len)..*end);
+    lens.scan(0, place).collect()
+}
+
+/// The parts' children without repeats, and the row of their join at which each part's starts.
+fn distinct_children(parts: &[DeviceArray]) -> Result<(Vec<DeviceArray>, Vec<usize>)> {
+    let (mut seen, mut children, mut len) = (HashMap::new(), Vec::new(), 0_usize);
+    let firsts = parts.iter().map(|part| &part.children()[0]).map(|child| {
+        *seen.entry(Location::of(child)).or_insert_with(|| {
+            children.push(child.clone());
+            let end = len.saturating_add(child.len());
+            mem::replace(&mut len, end)
+        })
+    });
+    let firsts = firsts.collect();
+    rows(&children).map(|_| (children, firsts))
+}

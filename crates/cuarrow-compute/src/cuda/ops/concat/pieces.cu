@@ -1,0 +1,28 @@
+// Copies many pieces to their places in one launch. Each piece has a run of blocks of its own.
+KERNEL copy_pieces(const CopyPieces& p) {
+  i64 after = partition_point(p.jobs.count, [&](i64 index) { return p.jobs[index].first_block <= blockIdx.x; });
+  const Job& piece = p.jobs[after - 1];
+  u8* to = reinterpret_cast<u8*>(piece.to);
+  i64 start = (blockIdx.x - piece.first_block) * PIECE_TILE, len = piece.end - piece.first;
+#pragma unroll 1
+  for (i64 at = start + threadIdx.x; at < start + PIECE_TILE; at += THREADS) {
+    if (piece.step == Step::CopyBits) {
+      i64 word = piece.first / 32 + at, row = 32 * word - piece.first;
+      if (row >= len) return;
+      Bits bits = {{piece.from, piece.detail}};
+      u32 value = row < 0 ? bits.word(0, len) << -row : bits.word(row, len);
+      store_bits(reinterpret_cast<u32*>(to), word, value, piece.first, piece.end, piece.amount);
+    } else if (at >= len) {
+      return;
+    } else if (piece.step == Step::Add) {
+      u64 value = load_unsigned(piece.from, piece.detail, at);
+      store_integer(to, piece.detail, piece.first + at, value + piece.amount);
+    } else if (piece.step == Step::AddToViews) {
+      Pair view = {load<u64>(piece.from, 2 * at), load<u64>(piece.from, 2 * at + 1)};
+      if (u32(view.low) > LONGEST_INLINE) view.high += piece.amount;
+      reinterpret_cast<Pair*>(to)[piece.first + at] = view;
+    } else if (piece.ids[at] == piece.detail) {
+      store_integer(to, 4, piece.first + at, load<u32>(piece.from, at) + piece.amount);
+    }
+  }
+}

@@ -1,0 +1,24 @@
+//! A folder for each operation that has kernels of its own.
+
+pub(super) mod concat;
+pub(super) mod count;
+pub(super) mod partition;
+pub(super) mod reduce;
+pub(super) mod scan;
+pub(super) mod select;
+pub(super) mod sort;
+pub(super) mod validate;
+
+pub(super) fn kernels() -> Vec<&'static crate::Kernel> {
+    [
+        concat::kernels,
+        count::kernels,
+        partition::kernels,
+        reduce::kernels,
+        scan::kernels,
+        sort::kernels,
+        validate::kernels,
+    ]
+    .map(|kernels| kernels())
+    .concat()
+}

@@ -1,0 +1,65 @@
+// Assigns rows to partitions. cpu/partition.rs has the same hash, for the host.
+
+__device__ inline u64 mix_value(u64 hash, const Key& key, i64 row) {
+  i64 at = key.locate(row);
+  if (!key.is_valid(at)) return mix(hash, ~0ull);
+  const Column& values = key.values;
+  if (values.kind == Kind::Bits) return mix(mix(hash, 1), values.flag(at));
+  if (key.order <= Order::Float && values.width <= 8) {
+    u64 word = load_unsigned(values.values, values.width, at);
+    return mix(mix(hash, values.width), key.order == Order::Float ? canonical(word, values.width) : word);
+  }
+  Bytes bytes = values.bytes(at);
+  hash = mix(hash, bytes.len);
+  for (i64 first = 0; first < bytes.len; first += 8) {
+    u64 word = 0;
+#pragma unroll 1
+    for (int k = 0; k < 8 && first + k < bytes.len; k++) word |= u64(bytes.data[first + k]) << 8 * k;
+    hash = mix(hash, word);
+  }
+  return hash;
+}
+
+// With a WIDTH, there is one key: see `narrowed`.
+template <int WIDTH>
+__device__ inline u64 hash_of(const Hashes& hashes, i64 row) {
+  if (WIDTH > 0) return mix_value(0, narrowed<WIDTH>(hashes.keys[0]), row);
+  u64 hash = hashes.before ? hashes.before[row] : 0;
+#pragma unroll 1
+  for (int index = 0; index < hashes.keys.count; index++) hash = mix_value(hash, hashes.keys[index], row);
+  return hash;
+}
+
+KERNEL hash_rows(const HashRows& p) {
+  for (i64 row = first_row(); row < p.hashes.rows; row += row_step()) {
+    u64 hash = hash_of<0>(p.hashes, row);
+    if (p.after) p.after[row] = hash;
+    else p.parts[row] = u32(__umul64hi(hash, p.hashes.partitions));
+  }
+}
+
+template <int WIDTH>
+KERNEL count_parts(const CountParts& p) {
+  constexpr int EACH = WIDTH > 0 ? 8 : 1;
+  i64 rows = p.hashes.rows;
+  p.counter.count<PART_TILE>(rows, [&](i64 first, u32* counts) {
+#pragma unroll 1
+    for (i64 start = first + threadIdx.x; start < min(first + PART_TILE, rows); start += THREADS * EACH) {
+      u64 hashes[EACH];
+#pragma unroll
+      for (int k = 0; k < EACH; k++) hashes[k] = hash_of<WIDTH>(p.hashes, min(start + THREADS * k, rows - 1));
+#pragma unroll
+      for (int k = 0; k < EACH && start + THREADS * k < rows; k++) {
+        u32 part = u32(__umul64hi(hashes[k], u32(p.hashes.partitions)));
+        p.parts[start + THREADS * k] = u8(part);
+        atomicAdd(counts + part, 1u);
+      }
+    }
+  });
+}
+
+// Where each partition ends, once the parts are sorted.
+KERNEL find_ends(const FindEnds& p) {
+  for (i64 part = first_row(); part < p.partitions; part += row_step())
+    p.ends[part] = partition_point(p.rows, [&](i64 place) { return p.parts[place] <= part; });
+}

@@ -1,0 +1,175 @@
+//! Reducing a column to one row.
+
+use std::slice;
+
+use arrow_buffer::i256;
+use arrow_schema::DataType;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use crate::cuda::primitives::builtin::builtins;
+use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for};
+use crate::cuda::primitives::key::{Key, pick};
+use crate::cuda::primitives::selection::{Indices, Selection};
+use crate::kernel::buffers::{bitmap, values};
+use crate::kernel::{THREADS, Table, load_together};
+use crate::plan::totals::range_of;
+use crate::{Out, TypedKernel, kernel_params};
+
+kernel_params! {
+    struct Reduce<'a> {
+        key: &'a Key,
+        rows: usize,
+        /// For a minimum or a maximum: which it is.
+        descending: bool,
+        /// Zero in the first launch.
+        partial_count: usize,
+        partials: Out<'a, u8>,
+        result: Outputs<'a>,
+    }
+    /// The most that a block leaves for the second launch.
+    const STATE_BYTES: usize = 48;
+}
+
+kernel_params! {
+    /// Where a reduction writes its result. Only a sum has more than a value.
+    struct Outputs<'a> {
+        value: Out<'a, u8>,
+        width: usize,
+        validity: Out<'a, u32>,
+        /// If there is one, it gets whether the total is outside the range.
+        overflowed: Out<'a, u64>,
+        /// The least total and then the greatest, each in five words.
+        range: Table<u64, 10>,
+    }
+}
+
+builtins! {
+    in "reduce.cu";
+    SUM_BOOL: Reduce = "reduce<Sum<bool, Wide<2>>>";
+    SUM_I8: Reduce = "reduce<Sum<i8, Wide<2>>>";
+    SUM_I16: Reduce = "reduce<Sum<i16, Wide<2>>>";
+    SUM_I32: Reduce = "reduce<Sum<i32, Wide<2>>>";
+    SUM_I64: Reduce = "reduce<Sum<i64, Wide<2>>>";
+    SUM_U8: Reduce = "reduce<Sum<u8, Wide<2>>>";
+    SUM_U16: Reduce = "reduce<Sum<u16, Wide<2>>>";
+    SUM_U32: Reduce = "reduce<Sum<u32, Wide<2>>>";
+    SUM_U64: Reduce = "reduce<Sum<u64, Wide<2>>>";
+    SUM_I128: Reduce = "reduce<Sum<Wide<2>, Wide<3>>>";
+    SUM_I256: Reduce = "reduce<Sum<Wide<4>, Wide<5>>>";
+    SUM_F16: Reduce = "reduce<Sum<f16, f64>>";
+    SUM_F32: Reduce = "reduce<Sum<f32, f64>>";
+    SUM_F64: Reduce = "reduce<Sum<f64, f64>>";
+    FIRST_OF_8: Reduce = "reduce<First<8>>";
+    FIRST_OF_4: Reduce = "reduce<First<4>>";
+    FIRST_OF_ANY: Reduce = "reduce<First<0>>";
+}
+
+const ROWS_A_BLOCK: usize = 8 * THREADS as usize;
+/// It is the same on every card, and so is the order in which floats are added.
+const MOST_BLOCKS: usize = 4096;
+
+/// The first row of `array` that a sort by `key` would give, with nulls last.
+///
+/// # Safety
+///
+/// Both are validated, and have the same rows.
+pub(crate) unsafe fn first_in_order(
+    array: &DeviceArray,
+    key: &DeviceArray,
+    descending: bool,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    let key = Key::of(key, ctx)?.with_nan_last(descending);
+    let kernel = pick(key.plain_width(), [&FIRST_OF_8, &FIRST_OF_4, &FIRST_OF_ANY]);
+    load_together(kernels_for(slice::from_ref(array), Way::Indices).chain([kernel.kernel()]), ctx);
+    // SAFETY: the caller's promise. The kernel writes the number of one of the rows, or -1.
+    unsafe {
+        let mut row = values(1, 8, ctx, ctx.temp())?;
+        let (value, range) = ((&mut row).into(), Table(vec![]));
+        let outputs = Outputs { value, width: 8, validity: None.into(), overflowed: None.into(), range };
+        reduce(kernel, &key, array.len(), descending, outputs, ctx)?;
+        let row = Selection::Indices(Indices::signed(row.freeze(), 1, true));
+        Ok(gather(slice::from_ref(array), &row, Ownership::Shared, ctx, out)?.swap_remove(0))
+    }
+}
+
+/// `None` if the total does not fit.
+///
+/// # Safety
+///
+/// The array is validated, and `to` is its own type or the widened one.
+pub(crate) unsafe fn sum(
+    array: &DeviceArray,
+    to: &DataType,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Option<DeviceArray>> {
+    use DataType::*;
+    let (from, width) = (array.data_type(), to.primitive_width().unwrap_or(8));
+    let kernel = match from {
+        Boolean => &SUM_BOOL,
+        Int8 => &SUM_I8,
+        Int16 => &SUM_I16,
+        Int32 | Decimal32(..) => &SUM_I32,
+        UInt8 => &SUM_U8,
+        UInt16 => &SUM_U16,
+        UInt32 => &SUM_U32,
+        UInt64 => &SUM_U64,
+        Decimal128(..) => &SUM_I128,
+        Decimal256(..) => &SUM_I256,
+        Float16 => &SUM_F16,
+        Float32 => &SUM_F32,
+        Float64 => &SUM_F64,
+        _ => &SUM_I64,
+    };
+    let always_fits = to == &Float64 || to.is_integer() && from != to && u32::try_from(array.len()).is_ok();
+    // SAFETY: the kernel is the one for this type. It writes a value of this width, a word of validity and, in pinned memory
+    // that it reaches itself, whether the total overflowed.
+    unsafe {
+        let (mut value, mut validity) = (values(1, width, ctx, out)?, bitmap(1, ctx, out)?);
+        let mut overflowed = (!always_fits).then(|| values(1, 8, ctx, ctx.staging())).transpose()?;
+        let outputs = Outputs {
+            value: (&mut value).into(),
+            width,
+            validity: (&mut validity).into(),
+            overflowed: overflowed.as_mut().into(),
+            range: range_of(to).into_iter().flat_map(five_words).collect(),
+        };
+        reduce(kernel, &Key::of(array, ctx)?, array.len(), false, outputs, ctx)?;
+        let total = DeviceArray::try_new(to.clone(), 1, Some(validity.freeze()), [value.freeze()], [])?;
+        let has_overflowed = overflowed.as_mut().map(|word| word.as_host_slice_mut()).transpose()?;
+        Ok(has_overflowed.is_none_or(|word| word[0] == 0).then_some(total))
+    }
+}
+
+/// The words of an integer, and one more for its sign.
+fn five_words(integer: i256) -> [u64; 5] {
+    let (low, high) = integer.to_parts();
+    [low as u64, (low >> 64) as u64, high as u64, (high >> 64) as u64, (high >> 127) as u64]
+}
+
+/// # Safety
+///
+/// The key is validated and has `rows` rows. The kernel suits its type, and has the outputs that it writes.
+unsafe fn reduce(
+    kernel: &TypedKernel<Reduce>,
+    key: &Key,
+    rows: usize,
+    descending: bool,
+    result: Outputs,
+    ctx: &ExecContext,
+) -> Result<()> {
+    let blocks = rows.div_ceil(ROWS_A_BLOCK).clamp(1, MOST_BLOCKS);
+    // SAFETY: each block of the first launch writes the state that the second reads.
+    let mut partials = unsafe { values(blocks, STATE_BYTES, ctx, ctx.temp()) }?;
+    let mut params =
+        Reduce { key, rows, descending, partial_count: 0, partials: (&mut partials).into(), result };
+    for (blocks, partial_count) in [(blocks, 0), (1, blocks)] {
+        params.partial_count = partial_count;
+        // SAFETY: the caller's promise.
+        unsafe { kernel.launch(ctx, &params).run_blocks(blocks, THREADS) }?;
+    }
+    Ok(())
+}

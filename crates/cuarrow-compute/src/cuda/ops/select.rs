@@ -1,0 +1,77 @@
+//! Picking rows, which needs no kernels beyond the primitives.
+
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::validate::{check_keys, check_keys_kernel};
+use crate::cuda::codegen;
+use crate::cuda::primitives::faults::Faults;
+use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for};
+use crate::cuda::primitives::selection::{Indices, Mask, Selection};
+use crate::kernel::load_together;
+use crate::ops::columns::{Columns, Shape};
+use crate::plan::Program;
+
+/// The input's columns and then the programs' results, in the rows that `mask` keeps; and how many those are.
+///
+/// # Safety
+///
+/// The input and the programs' inputs are validated, and have the rows of the mask, which is boolean.
+pub(crate) unsafe fn select(
+    input: &impl Columns,
+    programs: &[Program],
+    mask: &DeviceArray,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<(Vec<DeviceArray>, usize)> {
+    load_together(kernels_for(input.arrays(), Way::Mask).chain(Mask::kernels()), ctx);
+    let mask = Mask::of(mask, ctx)?;
+    let (rows, keeps_all) = (mask.count, mask.count == input.rows());
+    // SAFETY: the caller's promise.
+    unsafe {
+        let computed = codegen::run(programs, input.rows(), Some(&mask), ctx, out)?;
+        let mut arrays = match keeps_all {
+            true => input.arrays().to_vec(),
+            false => gather(input.arrays(), &Selection::Mask(mask), Ownership::Shared, ctx, out)?,
+        };
+        arrays.extend(computed);
+        Ok((arrays, rows))
+    }
+}
+
+/// The rows at `indices`, or else the first row of `indices` that is out of bounds.
+///
+/// # Safety
+///
+/// The input is validated, and the indices are integers.
+pub(crate) unsafe fn take(
+    input: &impl Columns,
+    indices: &DeviceArray,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Result<Vec<DeviceArray>, usize>> {
+    load_together(kernels_for(input.arrays(), Way::Indices).chain([check_keys_kernel()]), ctx);
+    let mut faults = Faults::new(1, ctx)?;
+    check_keys(indices, input.rows(), faults.reporter(0), ctx)?;
+    if let Some((_, fault)) = faults.first(ctx)? {
+        return Ok(Err(fault.row));
+    }
+    let rows = Selection::Indices(Indices::of(indices, ctx)?);
+    // SAFETY: the caller's promise, and the check above.
+    unsafe { gather(input.arrays(), &rows, Ownership::Shared, ctx, out) }.map(Ok)
+}
+
+/// # Safety
+///
+/// The input is validated.
+pub(crate) unsafe fn compact(
+    input: &impl Columns,
+    copies_dictionaries: bool,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    load_together(kernels_for(input.arrays(), Way::Indices), ctx);
+    let ownership = if copies_dictionaries { Ownership::Own } else { Ownership::OwnViews };
+    // SAFETY: the caller's promise, and these are the input's rows.
+    unsafe { gather(input.arrays(), &Selection::all(input.rows()), ownership, ctx, out) }
+}

@@ -1,0 +1,163 @@
+//! Finding the bits that order some keys.
+//!
+//! A key is a series of limbs. Each is surveyed, and becomes a field just wide enough for the values that it has.
+
+use std::iter;
+
+use arrow_schema::SortOptions;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{BufferMut, ExecContext, Result};
+
+use super::pack::Field;
+use super::rank::rank;
+use crate::cuda::primitives::builtin::builtins;
+use crate::cuda::primitives::key::{CONSTANT, Key, LENGTH, pick};
+use crate::kernel::buffers::fetch_words;
+use crate::plan::order::{Order, values_of};
+use crate::{Kernel, Out, TypedKernel, kernel_params};
+
+kernel_params! {
+    struct Survey<'a> {
+        key: &'a Key,
+        limb: i64,
+        rows: usize,
+        found: Out<'a, u64>,
+        slot: usize,
+    }
+    /// The rows that a thread has in flight.
+    const EACH: usize = 4;
+    /// The most that is skipped of what all strings start with.
+    const LONGEST_PREFIX: usize = 4096;
+}
+
+builtins! {
+    in "limbs.cu";
+    SURVEY_8: Survey = "survey_limb<8>";
+    SURVEY_4: Survey = "survey_limb<4>";
+    SURVEY_ANY: Survey = "survey_limb<0>";
+    FIND_PREFIX: Survey = "find_prefix";
+}
+
+fn survey_kernel(plain_width: usize) -> &'static TypedKernel<Survey<'static>> {
+    pick(plain_width, [&SURVEY_8, &SURVEY_4, &SURVEY_ANY])
+}
+
+pub(super) fn kernels_for(plain_width: usize, is_text: bool) -> impl Iterator<Item = &'static Kernel> {
+    iter::once(survey_kernel(plain_width).kernel()).chain(is_text.then(|| FIND_PREFIX.kernel()))
+}
+
+/// Strings are sorted by their bytes if this many follow their common prefix. Longer ones are ranked first.
+fn longest_unranked(rows: usize) -> usize {
+    // With few rows, the launches for each limb cost more than a merge sort does.
+    if rows < 1 << 20 { 32 } else { 256 }
+}
+
+/// What a limb holds over the valid rows.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extent {
+    pub(super) least: usize,
+    pub(super) greatest: usize,
+    pub(super) varying: usize,
+    pub(super) has_nulls: bool,
+}
+
+/// The fields that order some rows, the most significant first. This waits for the device.
+///
+/// # Safety
+///
+/// The keys are validated, and each has `rows` rows.
+pub(super) unsafe fn fields(
+    keys: &[DeviceArray],
+    options: &[SortOptions],
+    rows: usize,
+    ctx: &ExecContext,
+) -> Result<Vec<Field>> {
+    let mut limbs = Vec::new();
+    for (index, array) in keys.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        let (key, own) = unsafe { limbs_of(array, ctx) }?;
+        let key = key.with_nan_last(options[index].descending);
+        limbs.extend(own.into_iter().map(|limb| (index, key.clone(), limb)));
+    }
+    // SAFETY: the caller's promise, and the limbs are the keys' own.
+    let extents =
+        unsafe { survey(&limbs.iter().map(|(_, key, limb)| (key, *limb)).collect::<Vec<_>>(), rows, ctx) }?;
+    let (mut fields, mut previous) = (Vec::new(), None);
+    for ((index, key, limb), mut extent) in limbs.into_iter().zip(extents) {
+        // A key's first limb places its nulls. They take a value beside its range, or a bit if it has none to spare.
+        extent.has_nulls &= previous.replace(index) != Some(index);
+        if extent.has_nulls && extent.greatest - extent.least == usize::MAX {
+            fields.push(Field::new(
+                key.clone(),
+                CONSTANT,
+                Extent { has_nulls: true, ..Extent::default() },
+                options[index],
+            ));
+            extent.has_nulls = false;
+        }
+        fields.push(Field::new(key, limb, extent, options[index]));
+    }
+    fields.retain(|field| field.bits > 0);
+    Ok(fields)
+}
+
+/// # Safety
+///
+/// The array is validated.
+unsafe fn limbs_of(array: &DeviceArray, ctx: &ExecContext) -> Result<(Key, Vec<i64>)> {
+    let mut key = Key::of(array, ctx)?;
+    if key.order != Order::Bytes {
+        let limbs = key.values.width.div_ceil(8).max(1);
+        return Ok((key, (0..limbs as i64).collect()));
+    }
+    // A dictionary is usually small, so its ranks are cheap, and they take few bits.
+    let strings = values_of(array).len();
+    if !key.is_dictionary() || strings > array.len() / 2 {
+        let longest;
+        // SAFETY: the caller's promise.
+        (key.skipped, longest) = unsafe { measure(&key, array.len(), ctx) }?;
+        let rest = longest - key.skipped;
+        if rest <= longest_unranked(array.len()) {
+            // Limbs are padded with zeros, so the length tells "a" from "a\0".
+            return Ok((key, (0..rest.div_ceil(8) as i64).chain([LENGTH]).collect()));
+        }
+    }
+    // SAFETY: the caller's promise.
+    let ranks = unsafe { rank(&key.values, strings, key.skipped, ctx) }?;
+    (key.values, key.order) = (key.values.with_values(ranks, 4), Order::Unsigned);
+    Ok((key, vec![0]))
+}
+
+/// The length of the prefix that all valid strings share, and that of the longest.
+///
+/// # Safety
+///
+/// The key is validated, and has `rows` strings.
+unsafe fn measure(key: &Key, rows: usize, ctx: &ExecContext) -> Result<(usize, usize)> {
+    let mut found = BufferMut::zeroed(16, ctx, ctx.temp())?;
+    let params = Survey { key, limb: LENGTH, rows, found: (&mut found).into(), slot: 0 };
+    // SAFETY: the caller vouches for the reads, and the kernel writes two words.
+    unsafe { FIND_PREFIX.launch(ctx, &params).run_over(rows.div_ceil(EACH)) }?;
+    let found = fetch_words(&found.freeze(), ctx)?;
+    Ok(((LONGEST_PREFIX - found[0]).min(found[1]), found[1]))
+}
+
+/// # Safety
+///
+/// Each key is validated, has `rows` rows, and has the limb beside it.
+unsafe fn survey(limbs: &[(&Key, i64)], rows: usize, ctx: &ExecContext) -> Result<Vec<Extent>> {
+    let mut extents = BufferMut::zeroed(limbs.len() * 5 * 8, ctx, ctx.temp())?;
+    for (slot, &(key, limb)) in limbs.iter().enumerate() {
+        let params = Survey { key, limb, rows, found: (&mut extents).into(), slot };
+        // SAFETY: the caller vouches for the reads, and the kernel writes its five words.
+        unsafe { survey_kernel(key.plain_width()).launch(ctx, &params).run_over(rows.div_ceil(EACH)) }?;
+    }
+    let extent = |&[greatest, not_least, set, clear, nulls]: &[usize; 5]| Extent {
+        // With no valid row, all four are zero.
+        least: greatest.min(!not_least),
+        greatest,
+        varying: set & clear,
+        has_nulls: nulls != 0,
+    };
+    Ok(fetch_words(&extents.freeze(), ctx)?.as_chunks().0.iter().map(extent).collect())
+}

@@ -1,0 +1,84 @@
+//! Sorting: keys are packed into as few bits as order them, and those are sorted by their digits.
+
+mod limbs;
+mod pack;
+mod rank;
+mod ties;
+
+use arrow_schema::{DataType, SortOptions};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
+
+use self::pack::Field;
+use crate::Kernel;
+use crate::cuda::primitives::gather::row_numbers;
+use crate::cuda::primitives::radix;
+use crate::cuda::primitives::selection::Selection;
+use crate::cuda::primitives::series::scan_kernel;
+use crate::kernel::load_together;
+use crate::ops::columns::{Columns, Shape};
+use crate::plan::order::Order;
+
+pub(in crate::cuda) fn kernels() -> Vec<&'static Kernel> {
+    [limbs::kernels(), pack::kernels(), rank::kernels(), ties::kernels()].concat()
+}
+
+/// `keys` stand for the input's columns.
+///
+/// # Safety
+///
+/// The keys are validated, can be ordered, and have the input's rows, which fit a `u32`. Each has its options.
+pub(crate) unsafe fn sort_indices(
+    input: &impl Columns,
+    keys: &[DeviceArray],
+    options: &[SortOptions],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    let rows = input.rows();
+    let own = keys.iter().flat_map(|key| kernels_for(key.data_type()));
+    load_together(own.chain(radix::kernels()).chain([scan_kernel()]), ctx);
+    // SAFETY: the caller's promise.
+    let order = unsafe {
+        let fields = limbs::fields(keys, options, rows, ctx)?;
+        match ties::sort_by_leading_bits(&fields, rows, ctx, out)? {
+            Some(order) => order,
+            None => sort_by_all_bits(&fields, None, rows, ctx, out)?,
+        }
+    };
+    DeviceArray::try_new(DataType::UInt32, rows, None, [order], [])
+}
+
+/// The kernels that are likely to survey and pack a key of this type.
+fn kernels_for(data_type: &DataType) -> impl Iterator<Item = &'static Kernel> + use<> {
+    let (width, is_dictionary) =
+        (data_type.primitive_width().unwrap_or(0), matches!(data_type, DataType::Dictionary(..)));
+    let is_text = Order::of(data_type).is_ok_and(|order| order == Order::Bytes);
+    let ranking = (is_text && is_dictionary).then(rank::kernels).into_iter().flatten();
+    limbs::kernels_for(width, is_text).chain([pack::kernel_for(width).kernel()]).chain(ranking)
+}
+
+/// Sorts the `rows` row numbers in `order`, or else all of them, starting with the least significant fields.
+///
+/// # Safety
+///
+/// The fields' keys have those rows. `order` is a whole allocation.
+unsafe fn sort_by_all_bits(
+    mut fields: &[Field],
+    mut order: Option<Buffer>,
+    rows: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Buffer> {
+    while !fields.is_empty() {
+        let round;
+        (fields, round) = pack::split_round(fields);
+        let out = if fields.is_empty() { out } else { ctx.temp() };
+        // SAFETY: the caller's promise. Each round permutes the last one's order, and has 1 to 64 bits.
+        order = Some(unsafe {
+            let keys = pack::pack(round, order.as_ref(), rows, ctx)?;
+            radix::sort(keys, pack::bits_of(round), order, false, ctx, out)?.order.freeze()
+        });
+    }
+    order.map_or_else(|| row_numbers(&Selection::all(rows), 4, ctx, out), Ok)
+}

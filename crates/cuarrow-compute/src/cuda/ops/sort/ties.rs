@@ -1,0 +1,126 @@
+//! A short cut for wide keys: sort by their leading bits, and then sort in full only the rows that tie in those.
+
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
+
+use super::pack::{self, Field};
+use super::sort_by_all_bits;
+use crate::cuda::primitives::builtin::builtins;
+use crate::cuda::primitives::gather::row_numbers;
+use crate::cuda::primitives::radix::{self, Sorted};
+use crate::cuda::primitives::selection::{Mask, Selection};
+use crate::kernel::buffers::{bitmap, values};
+use crate::{In, Out, kernel_params};
+
+kernel_params! {
+    struct DrawRows<'a> {
+        rows: usize,
+        count: usize,
+        drawn: Out<'a, u32>,
+    }
+
+    struct MarkTies<'a> {
+        keys: In<'a, u32>,
+        rows: usize,
+        marks: Out<'a, u32>,
+    }
+
+    /// Copies words from some places, or to them.
+    struct CopyTies<'a> {
+        places: In<'a, u32>,
+        count: usize,
+        from: In<'a, u32>,
+        to: Out<'a, u32>,
+    }
+}
+
+builtins! {
+    in "ties.cu";
+    DRAW_ROWS: DrawRows = "draw_rows";
+    MARK_TIES: MarkTies = "mark_ties";
+    TAKE_TIES: CopyTies = "take_ties";
+    PUT_TIES: CopyTies = "put_ties";
+}
+
+/// Below either of these, the sample could cost more than the short cut saves.
+const FEWEST_ROWS: usize = 1 << 24;
+const FEWEST_BITS: u32 = 49;
+
+/// The sorted order, or `None` if a sample shows that too many rows would tie.
+///
+/// # Safety
+///
+/// The fields' keys have `rows` rows, which fit a `u32`.
+pub(super) unsafe fn sort_by_leading_bits(
+    fields: &[Field],
+    rows: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Option<Buffer>> {
+    if rows < FEWEST_ROWS || pack::bits_of(fields) < FEWEST_BITS {
+        return Ok(None);
+    }
+    let leading = pack::leading(fields);
+    // SAFETY: the caller's promise. The places are rows of the order, which is a permutation, and each has a word
+    // in the buffers of ties.
+    unsafe {
+        if ties_often(&leading, rows, ctx)? {
+            return Ok(None);
+        }
+        let (mut order, ties) = sort_and_find_ties(&leading, None, rows, ctx, out)?;
+        let count = ties.count;
+        let places = row_numbers(&Selection::Mask(ties), 4, ctx, ctx.temp())?;
+        let mut tied = values(count, 4, ctx, ctx.temp())?;
+        let params =
+            CopyTies { places: (&places).into(), count, from: (&order).into(), to: (&mut tied).into() };
+        TAKE_TIES.launch(ctx, &params).run_over(count)?;
+        // The fields start with the leading bits, so each group of ties goes back to its own places.
+        let tied = sort_by_all_bits(fields, Some(tied.freeze()), count, ctx, ctx.temp())?;
+        let params =
+            CopyTies { places: (&places).into(), count, from: (&tied).into(), to: (&mut order).into() };
+        PUT_TIES.launch(ctx, &params).run_over(count)?;
+        Ok(Some(order.freeze()))
+    }
+}
+
+/// Whether a row has more than about a quarter of another with the same leading bits, on average.
+///
+/// # Safety
+///
+/// The fields' keys have `rows` rows, which fit a `u32`.
+unsafe fn ties_often(leading: &[Field], rows: usize, ctx: &ExecContext) -> Result<bool> {
+    // Of this many draws, about `SCALE²` tie because a row is drawn twice, and as many again for each other row that
+    // a row ties with.
+    const SCALE: usize = 32;
+    let count = SCALE * rows.isqrt();
+    // SAFETY: the caller's promise, and the kernel writes the number of a row for every draw.
+    unsafe {
+        let mut drawn = values(count, 4, ctx, ctx.temp())?;
+        DRAW_ROWS.launch(ctx, &DrawRows { rows, count, drawn: (&mut drawn).into() }).run_over(count)?;
+        let (_, ties) = sort_and_find_ties(leading, Some(&drawn.freeze()), count, ctx, ctx.temp())?;
+        Ok(ties.count > SCALE * SCALE * 5 / 4)
+    }
+}
+
+/// Sorts the `rows` rows in `picked`, or the first ones. Returns their places in sorted order, and which of those
+/// tie with a neighbour.
+///
+/// # Safety
+///
+/// The fields have 1 to 32 bits, and their keys have those rows.
+unsafe fn sort_and_find_ties(
+    leading: &[Field],
+    picked: Option<&Buffer>,
+    rows: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<(BufferMut, Mask)> {
+    // SAFETY: the caller's promise, and the kernel writes every word of the marks.
+    unsafe {
+        let keys = pack::pack(leading, picked, rows, ctx)?;
+        let Sorted { order, keys } = radix::sort(keys, pack::bits_of(leading), None, true, ctx, out)?;
+        let mut marks = bitmap(rows, ctx, ctx.temp())?;
+        let params = MarkTies { keys: keys.as_ref().into(), rows, marks: (&mut marks).into() };
+        MARK_TIES.launch(ctx, &params).run_over(rows)?;
+        Ok((order, Mask::marked(marks, rows, ctx)?))
+    }
+}

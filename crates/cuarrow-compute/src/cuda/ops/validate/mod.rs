@@ -1,0 +1,183 @@
+//! Checking the contents of arrays from outside.
+
+use std::collections::HashSet;
+
+use arrow_schema::DataType;
+use cuarrow_column::__private::{Layout, identity, mark_checked, unchecked};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::__private::{Count, Profiled};
+use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
+
+use crate::cuda::primitives::builtin::builtins;
+use crate::cuda::primitives::faults::{Fault, Faults, Reporter};
+use crate::kernel::Table;
+use crate::kernel::column::{Column, from_first_row};
+use crate::ops::columns::{Columns, Shape, blame};
+use crate::{In, Kernel, kernel_params};
+
+kernel_params! {
+    /// The check of one level.
+    struct Check<'a> {
+        column: Column,
+        rows: usize,
+        /// How many there are of what the rows point at: bytes, buffers or rows. For runs, the row that they must reach.
+        limit: usize,
+        is_text: bool,
+        faults: Reporter<'a>,
+    }
+    const OUTSIDE: u32 = 0;
+    const NOT_UTF8: u32 = 1;
+    const MISMATCH: u32 = 2;
+    const UNKNOWN_ID: u32 = 3;
+    const SHORT: u32 = 4;
+    /// The keys that a thread has in flight.
+    const EACH: usize = 8;
+}
+
+kernel_params! {
+    struct CheckUnion<'a> {
+        check: Check<'a>,
+        /// A sparse union has none.
+        offsets: In<'a, i32>,
+        /// The length of the child with each type id, or -1.
+        lens: Table<i64, 128>,
+    }
+}
+
+builtins! {
+    in "validate.cu";
+    CHECK_OFFSETS: Check = "check_offsets";
+    CHECK_LIST_VIEWS: Check = "check_list_views";
+    CHECK_VIEWS: Check = "check_views";
+    CHECK_KEYS: Check = "check_keys";
+    CHECK_RUNS: Check = "check_runs";
+    CHECK_UNION: CheckUnion = "check_union";
+}
+
+pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
+    let levels = unchecked_levels(input);
+    let checks: Vec<_> = levels.iter().filter(|(_, array)| has_contents(array)).collect();
+    if !checks.is_empty() {
+        let _range = Profiled::new("validate");
+        let mut faults = Faults::new(checks.len(), ctx)?;
+        for (slot, (column, array)) in checks.iter().enumerate() {
+            check(array, &mut faults, slot, ctx).map_err(|error| blame(input, *column, error))?;
+        }
+        if let Some((slot, fault)) = faults.first(ctx)? {
+            let (column, array) = checks[slot];
+            return Err(blame(input, *column, explain(array, fault)));
+        }
+    }
+    // SAFETY: every level that had not been checked has passed.
+    levels.iter().for_each(|(_, array)| unsafe { mark_checked(array) });
+    Ok(())
+}
+
+/// The arrays and their descendants that are still to be checked, each with the position of its column.
+fn unchecked_levels(input: &impl Columns) -> Vec<(usize, DeviceArray)> {
+    let columns = input.arrays().iter().enumerate();
+    let mut levels: Vec<_> =
+        columns.filter_map(|(column, array)| Some((column, unchecked(array)?))).collect();
+    let (mut seen, mut next) = (HashSet::new(), 0);
+    while let Some((column, parent)) = levels.get(next).cloned() {
+        let children = parent.children().iter().filter_map(unchecked);
+        levels.extend(children.filter(|child| seen.insert(identity(child))).map(|child| (column, child)));
+        next += 1;
+    }
+    levels
+}
+
+fn has_contents(array: &DeviceArray) -> bool {
+    !array.is_empty() && Layout::of(array.data_type()).is_ok_and(Layout::needs_validation)
+}
+
+/// Queues the check of one level.
+fn check(array: &DeviceArray, faults: &mut Faults, slot: usize, ctx: &ExecContext) -> Result<()> {
+    let (layout, children) = (Layout::of(array.data_type())?, array.children());
+    let is_text = matches!(array.data_type(), DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View);
+    let subject = if let Layout::RunEnds(_) = layout { &children[0] } else { array };
+    let (column, rows) = (Column::of(subject, ctx)?, subject.len());
+    let (kernel, limit) = match layout {
+        Layout::Bytes(_) => (&CHECK_OFFSETS, array.buffers()[1].len()),
+        Layout::List(_) => (&CHECK_OFFSETS, children[0].len()),
+        Layout::ListView(_) => (&CHECK_LIST_VIEWS, children[0].len()),
+        Layout::Views => (&CHECK_VIEWS, array.buffers().len() - 1),
+        Layout::RunEnds(_) => (&CHECK_RUNS, array.offset() + array.len()),
+        Layout::Dictionary(_) => return check_keys(array, children[0].len(), faults.reporter(slot), ctx),
+        _ => {
+            return check_union(
+                array,
+                Check { column, rows, limit: 0, is_text, faults: faults.reporter(slot) },
+                ctx,
+            );
+        }
+    };
+    let work = if let Layout::Bytes(_) = layout { rows.max(limit) } else { rows };
+    // SAFETY: the structure's check covers the rows' own buffers, and the kernel follows an offset or a view only
+    // after comparing it with the limit.
+    unsafe {
+        kernel
+            .launch(ctx, &Check { column, rows, limit, is_text, faults: faults.reporter(slot) })
+            .run_over(work)
+    }
+}
+
+fn check_union(array: &DeviceArray, check: Check, ctx: &ExecContext) -> Result<()> {
+    let mut lens = vec![-1; 128];
+    if let DataType::Union(fields, _) = array.data_type() {
+        fields
+            .iter()
+            .zip(array.children())
+            .for_each(|((id, _), child)| lens[id as usize] = child.len() as i64);
+    }
+    let offsets = (array.buffers().len() > 1).then(|| from_first_row(array, 1, 4)).transpose()?;
+    let params = CheckUnion { check, offsets: offsets.as_ref().into(), lens: Table(lens) };
+    // SAFETY: the structure's check covers the ids and the offsets, and the kernel follows neither.
+    unsafe { CHECK_UNION.launch(ctx, &params).run_over(array.len()) }
+}
+
+pub(super) fn check_keys_kernel() -> &'static Kernel {
+    CHECK_KEYS.kernel()
+}
+
+/// Queues a check that each integer, or each key of a dictionary, is null or in `0..limit`.
+pub(super) fn check_keys(
+    keys: &DeviceArray,
+    limit: usize,
+    faults: Reporter,
+    ctx: &ExecContext,
+) -> Result<()> {
+    let column = Column::of(keys, ctx)?;
+    let is_signed = match keys.data_type() {
+        DataType::Dictionary(key, _) => key.is_signed_integer(),
+        integer => integer.is_signed_integer(),
+    };
+    let limit = if is_signed { limit.min(1 << (8 * column.width - 1)) } else { limit };
+    let params = Check { column, rows: keys.len(), limit, is_text: false, faults };
+    // SAFETY: the kernel reads only the array's rows.
+    unsafe { CHECK_KEYS.launch(ctx, &params).run_over(keys.len().div_ceil(EACH)) }
+}
+
+fn explain(array: &DeviceArray, Fault { row, cause }: Fault) -> Error {
+    let (row, child) = (Count(row), Count(array.children().first().map_or(0, DeviceArray::len)));
+    let message = match (cause, Layout::of(array.data_type())) {
+        (NOT_UTF8, _) => format!("row {row} is not UTF-8"),
+        (MISMATCH, _) => {
+            format!("view {row} has padding that is not zero, or a prefix that is not its value's")
+        }
+        (UNKNOWN_ID, _) => format!("row {row} has an unknown type id"),
+        (SHORT, _) => format!("the runs end before row {}", Count(array.offset() + array.len())),
+        (_, Ok(Layout::Bytes(_))) => {
+            let bytes = Count(array.buffers()[1].len());
+            format!("the offsets of row {row} go backwards, or outside its {bytes}-byte data buffer")
+        }
+        (_, Ok(Layout::Views)) => format!("view {row} names bytes that do not exist"),
+        (_, Ok(Layout::Dictionary(_))) => {
+            format!("the key of row {row} is outside its {child}-value dictionary")
+        }
+        (_, Ok(Layout::DenseUnion)) => format!("the offset of row {row} is outside its child"),
+        (_, Ok(Layout::RunEnds(_))) => format!("run {row} does not end after the one before"),
+        _ => format!("the offsets of row {row} go backwards, or outside its {child}-row child"),
+    };
+    Error::new(ErrorKind::InvalidData, format!("{}: {message}", array.data_type()))
+}

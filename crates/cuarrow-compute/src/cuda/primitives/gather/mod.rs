@@ -1,0 +1,301 @@
+//! Gathering arrays of any layout.
+//!
+//! Columns, and the children whose rows line up with theirs, share launches. Any other child is a gather of its own.
+
+mod encoded;
+mod moves;
+mod ranges;
+
+use std::collections::HashSet;
+use std::{iter, mem, slice};
+
+use arrow_schema::{DataType, UnionFields};
+use cuarrow_column::__private::{Keep, Layout, Relocation};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Resource, Result};
+use smallvec::{SmallVec, smallvec};
+
+use self::moves::Move;
+pub(crate) use self::moves::{PART_TILE, row_numbers};
+use self::ranges::{Gathered, Measured, Ranges};
+use super::draft::{Draft, Part};
+use super::selection::{Indices, Selection};
+use crate::Kernel;
+use crate::kernel::column::{Bits, lined_up, may_have_nulls};
+
+pub(in crate::cuda) fn kernels() -> Vec<&'static Kernel> {
+    [encoded::kernels(), moves::kernels(), ranges::kernels()].concat()
+}
+
+/// A kind of [`Selection`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Way {
+    Mask,
+    Indices,
+    Parts,
+}
+
+/// The kernels that a gather of these arrays is likely to need.
+pub(crate) fn kernels_for(arrays: &[DeviceArray], way: Way) -> impl Iterator<Item = &'static Kernel> + use<> {
+    let is_flat = |data_type: &DataType| {
+        data_type.is_primitive() || matches!(data_type, DataType::Boolean | DataType::Dictionary(..))
+    };
+    let ranges = (!arrays.iter().all(|array| is_flat(array.data_type()))).then(ranges::usual_kernels);
+    let bits = (way == Way::Parts).then(|| moves::kernel_for(Way::Indices));
+    iter::once(moves::kernel_for(way)).chain(bits).chain(ranges.into_iter().flatten())
+}
+
+/// What becomes of a dictionary, and of what views point at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ownership {
+    Shared,
+    Own,
+    /// Only dictionaries are shared.
+    OwnViews,
+}
+
+/// The selected rows of each array.
+///
+/// # Safety
+///
+/// The arrays are validated, and have every selected row.
+pub(crate) unsafe fn gather(
+    arrays: &[DeviceArray],
+    rows: &Selection,
+    ownership: Ownership,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    let mut plan = Plan { rows, indices: None, ownership, moves: vec![], strings: vec![], ctx, out };
+    let drafts = arrays.iter().map(|array| plan.draft(array)).collect::<Result<Vec<_>>>()?;
+    let moves = mem::take(&mut plan.moves);
+    // SAFETY: the caller's promise.
+    let moved = unsafe { moves::run(&moves, rows, || plan.indices(), ctx, out) }?;
+    let (mut waiting, mut strings) = (mem::take(&mut plan.strings).into_iter(), Vec::<Gathered>::new());
+    while waiting.len() > 0 {
+        let indices = plan.indices()?;
+        // SAFETY: the caller's promise.
+        let measured =
+            unsafe { Measured::new(waiting.by_ref().take(ranges::COLUMNS).collect(), &indices, ctx) }?;
+        strings.extend(measured.gather(ctx, out, out)?);
+    }
+    let redeem = |ticket| match ticket {
+        Ticket::Moved(index) => moved[index].clone(),
+        Ticket::Offsets(index) => strings[index].offsets.clone(),
+        Ticket::Bytes(index) => strings[index].items.clone(),
+    };
+    // SAFETY: each row is a valid one of the input's, or is null and empty.
+    drafts.into_iter().map(|draft| unsafe { draft.finish(&redeem) }).collect()
+}
+
+enum Ticket {
+    Moved(usize),
+    Offsets(usize),
+    Bytes(usize),
+}
+
+/// An array's buffers and children.
+type Contents = (SmallVec<[Part<Ticket>; 2]>, Vec<Draft<Ticket>>);
+
+/// Its methods rely on the promise made to [`gather`]: they are given only its arrays and their lined-up children.
+struct Plan<'a> {
+    rows: &'a Selection,
+    indices: Option<Indices>,
+    ownership: Ownership,
+    moves: Vec<Move>,
+    strings: Vec<Ranges>,
+    ctx: &'a ExecContext,
+    out: &'a Resource,
+}
+
+impl Plan<'_> {
+    fn draft(&mut self, array: &DeviceArray) -> Result<Draft<Ticket>> {
+        let layout = Layout::of(array.data_type())?;
+        let own = match layout {
+            Layout::Views | Layout::ListView(_) if self.ownership != Ownership::Shared => {
+                match self.own_items(array, layout)? {
+                    None => return self.own_overlapping(array),
+                    own => own,
+                }
+            }
+            _ => None,
+        };
+        let has_nulls = layout.has_validity() && (may_have_nulls(array) || self.rows.may_give_nulls());
+        let validity = has_nulls.then(|| self.add(Move::bits(Bits::validity(array))));
+        let (buffers, children) = own.map_or_else(|| self.contents(array, layout), Ok)?;
+        Ok(Draft::Pending {
+            data_type: array.data_type().clone(),
+            len: self.rows.len(),
+            validity,
+            buffers,
+            children,
+        })
+    }
+
+    fn contents(&mut self, array: &DeviceArray, layout: Layout) -> Result<Contents> {
+        use Part::{Pending, Ready};
+        let (children, ctx, out) = (array.children(), self.ctx, self.out);
+        Ok(match (layout, array.data_type()) {
+            (Layout::Bits, _) => (smallvec![Pending(self.add(Move::bits(Bits::values(array))))], vec![]),
+            (Layout::Fixed(element), _) => (smallvec![self.values(array, 0, element.width)?], vec![]),
+            (Layout::Dictionary(width), _) => {
+                let values = self.whole(&children[0], self.ownership == Ownership::Own)?;
+                (smallvec![self.values(array, 0, width)?], vec![values])
+            }
+
+            (Layout::Bytes(_), _) => {
+                let index = self.strings.len();
+                self.strings.push(Ranges::of(array, ctx)?);
+                (smallvec![Pending(Ticket::Offsets(index)), Pending(Ticket::Bytes(index))], vec![])
+            }
+            (Layout::Views, _) => {
+                let data = array.buffers()[1..].iter().cloned().map(Ready);
+                (iter::once(self.values(array, 0, 16)?).chain(data).collect(), vec![])
+            }
+            (Layout::List(_), _) => {
+                let indices = self.indices()?;
+                let lists = self.measure(array, &indices)?.gather(ctx, out, out)?.swap_remove(0);
+                (smallvec![Ready(lists.offsets.clone())], vec![self.items(&children[0], lists)?])
+            }
+            (Layout::ListView(width), _) => (
+                smallvec![self.values(array, 0, width)?, self.values(array, 1, width)?],
+                vec![Draft::Ready(children[0].clone())],
+            ),
+            (Layout::Grouped(1), _) => {
+                let children = children.iter().map(|child| self.draft(&lined_up(array, child, 1)?));
+                (smallvec![], children.collect::<Result<_>>()?)
+            }
+            (Layout::Grouped(each), _) => {
+                (smallvec![], vec![self.fixed_items(&lined_up(array, &children[0], each)?, each)?])
+            }
+            (_, DataType::Union(fields, _)) => self.union(array, fields, layout)?,
+            (_, DataType::RunEndEncoded(_, values)) => {
+                self.check_nulls(array, values.is_nullable())?;
+                // SAFETY: see `Plan`.
+                let (ends, picks) = unsafe { encoded::runs(array, self.rows, &self.indices()?, ctx, out) }?;
+                (smallvec![], vec![Draft::Ready(ends), self.child(&children[1], &picks)?])
+            }
+            _ => (smallvec![], vec![]),
+        })
+    }
+
+    /// The items of a fixed-size list, of which a row has `each`. Plain values with no nulls move as wide rows.
+    fn fixed_items(&mut self, items: &DeviceArray, each: usize) -> Result<Draft<Ticket>> {
+        let len = self.rows.len().checked_mul(each).filter(|_| !items.is_empty() && !may_have_nulls(items));
+        let (len, (buffers, children)) = match (len, Layout::of(items.data_type())?, items.data_type()) {
+            (Some(len), Layout::Fixed(element), _) => {
+                let values = Move::items(items, element.width, each)?;
+                (len, (smallvec![Part::Pending(self.add(values))], vec![]))
+            }
+            (Some(len), Layout::Grouped(inner), DataType::FixedSizeList(..)) => {
+                let child = lined_up(items, &items.children()[0], inner)?;
+                (len, (smallvec![], vec![self.fixed_items(&child, each * inner)?]))
+            }
+            _ => {
+                let rows = Selection::Indices(self.indices()?.items(each)?);
+                return self.child(items, &rows);
+            }
+        };
+        Ok(Draft::Pending { data_type: items.data_type().clone(), len, validity: None, buffers, children })
+    }
+
+    /// Views or list views, with a copy of each row's items. `None` if that would be larger than what they point at, or pass
+    /// 2 GiB.
+    fn own_items(&mut self, array: &DeviceArray, layout: Layout) -> Result<Option<Contents>> {
+        let (indices, ctx, out) = (self.indices()?, self.ctx, self.out);
+        let measured = self.measure(array, &indices)?;
+        // A join of slices lists their buffers once for each.
+        let data: HashSet<_> =
+            array.buffers()[1..].iter().map(|buffer| (buffer.address(), buffer.len())).collect();
+        let shared =
+            array.children().first().map_or_else(|| data.iter().map(|(_, len)| len).sum(), DeviceArray::len);
+        if measured.total() > shared.min(i32::MAX as usize) {
+            return Ok(None);
+        } else if layout == Layout::Views {
+            return Ok(Some((measured.gather_views(ctx, out)?.map(Part::Ready).into(), vec![])));
+        }
+        let (lists, sizes) = measured.gather_list_views(ctx, out)?;
+        let buffers = smallvec![Part::Ready(lists.offsets.clone()), Part::Ready(sizes)];
+        Ok(Some((buffers, vec![self.items(&array.children()[0], lists)?])))
+    }
+
+    /// Views or list views, with one copy of each item that any row uses. The host finds those.
+    fn own_overlapping(&self, array: &DeviceArray) -> Result<Draft<Ticket>> {
+        // SAFETY: see `Plan`.
+        let rows = unsafe {
+            gather(slice::from_ref(array), self.rows, Ownership::Shared, self.ctx, self.ctx.temp())
+        }?;
+        Relocation::new(Keep::Nothing, self.ctx, self.out).array(&rows[0]).map(Draft::Ready)
+    }
+
+    fn union(&mut self, array: &DeviceArray, fields: &UnionFields, layout: Layout) -> Result<Contents> {
+        let null_id = encoded::null_id(fields);
+        self.check_nulls(array, null_id.is_some())?;
+        let ids = Part::Pending(self.add(Move::type_ids(array, null_id.unwrap_or(0))?));
+        if layout == Layout::DenseUnion {
+            let indices = self.indices()?;
+            // SAFETY: see `Plan`, and the check above.
+            let (offsets, picks) =
+                unsafe { encoded::dense_union(array, fields, self.rows, &indices, self.ctx, self.out) }?;
+            let children = array.children().iter().zip(&picks).map(|(child, picks)| self.child(child, picks));
+            return Ok((smallvec![ids, Part::Ready(offsets)], children.collect::<Result<_>>()?));
+        }
+        let children = fields.iter().zip(array.children()).map(|((id, _), child)| {
+            let child = lined_up(array, child, 1)?;
+            // The children that do not stand for a null may be unable to hold one.
+            if self.rows.may_give_nulls() && Some(id) != null_id && !child.is_empty() {
+                let rows = Selection::Indices(self.indices()?.without_nulls());
+                return self.child(&child, &rows);
+            }
+            self.draft(&child)
+        });
+        Ok((smallvec![ids], children.collect::<Result<_>>()?))
+    }
+
+    fn check_nulls(&self, array: &DeviceArray, can_hold_one: bool) -> Result<()> {
+        match self.rows.may_give_nulls() && !can_hold_one {
+            true => encoded::refuse_nulls(array.data_type(), self.rows, self.ctx),
+            false => Ok(()),
+        }
+    }
+
+    fn add(&mut self, one: Move) -> Ticket {
+        self.moves.push(one);
+        Ticket::Moved(self.moves.len() - 1)
+    }
+
+    fn values(&mut self, array: &DeviceArray, index: usize, width: usize) -> Result<Part<Ticket>> {
+        Ok(Part::Pending(self.add(Move::values(array, index, width)?)))
+    }
+
+    /// They are listed only once, and only if some column needs them.
+    fn indices(&mut self) -> Result<Indices> {
+        let indices = self.indices.take().map_or_else(|| self.rows.to_indices(self.ctx), Ok)?;
+        Ok(self.indices.insert(indices).clone())
+    }
+
+    fn measure<'i>(&self, array: &DeviceArray, indices: &'i Indices) -> Result<Measured<'i>> {
+        // SAFETY: see `Plan`.
+        unsafe { Measured::new(vec![Ranges::of(array, self.ctx)?], indices, self.ctx) }
+    }
+
+    /// A child that the gathered rows go on pointing into.
+    fn whole(&self, child: &DeviceArray, is_copied: bool) -> Result<Draft<Ticket>> {
+        if is_copied {
+            self.child(child, &Selection::all(child.len()))
+        } else {
+            Ok(Draft::Ready(child.clone()))
+        }
+    }
+
+    fn items(&self, child: &DeviceArray, lists: Gathered) -> Result<Draft<Ticket>> {
+        self.child(child, &Selection::Indices(Indices::signed(lists.items, lists.total, false)))
+    }
+
+    fn child(&self, child: &DeviceArray, rows: &Selection) -> Result<Draft<Ticket>> {
+        // SAFETY: the child was validated with its parent, and the parent's rows point only at rows that it has.
+        let mut gathered =
+            unsafe { gather(slice::from_ref(child), rows, self.ownership, self.ctx, self.out) }?;
+        Ok(Draft::Ready(gathered.swap_remove(0)))
+    }
+}

@@ -1,0 +1,166 @@
+// Moves bits and fixed-width values to the rows that are selected. A block lists the rows of its tile in shared
+// memory, and then takes each column through that list.
+
+// Calls `body` with the value for a null index, as the type that has the move's unit.
+template <class Body>
+__device__ __forceinline__ void with_unit(const Move& move, Body body) {
+  switch (move.unit) {
+    case 1: return body(u8(move.fill));
+    case 2: return body(u16(move.fill));
+    case 4: return body(u32(move.fill));
+    case 8: return body(u64(move.fill));
+    case 16: return body(Pair{move.fill, 0});
+  }
+}
+
+template <class T, class Source>
+__device__ inline void move_values(const Job& job, Tile tile, Source source, T fill) {
+  const T* from = reinterpret_cast<const T*>(job.one.from.data);
+  T* to = reinterpret_cast<T*>(job.to) + tile.first;
+  // All of a round's loads are issued before its first store.
+  constexpr int EACH = sizeof(T) > 8 ? 4 : 8;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < tile.count; first += THREADS * EACH) {
+    T values[EACH];
+#pragma unroll
+    for (int k = 0; k < EACH; k++) {
+      i64 row = source(min(first + THREADS * k, tile.count - 1));
+      values[k] = row < 0 ? fill : from[row];
+    }
+#pragma unroll
+    for (int k = 0; k < EACH; k++)
+      if (first + THREADS * k < tile.count) to[first + THREADS * k] = values[k];
+  }
+}
+
+// Warps line up with the words of the output, so the first may start before the tile.
+template <class Source>
+__device__ inline void move_bits(const Job& job, Tile tile, Source source) {
+  constexpr int EACH = 8;
+  const Move& move = job.one;
+#pragma unroll 1
+  for (int first = int(threadIdx.x & ~31) - int(tile.first & 31); first < tile.count; first += THREADS * EACH) {
+    u32 bytes[EACH], places[EACH];
+#pragma unroll
+    for (int k = 0; k < EACH; k++) {
+      i64 row = source(max(min(first + THREADS * k + lane(), tile.count - 1), 0));
+      places[k] = u32(move.from.offset + row) & 7;
+      bytes[k] = row < 0 ? 0 : 0xff;
+      if ((row >= 0) & (move.from.data != nullptr)) bytes[k] = move.from.data[(move.from.offset + row) >> 3];
+    }
+    u32 word = 0;
+#pragma unroll
+    for (int k = 0; k < EACH; k++) {
+      u32 ballot = __ballot_sync(WARP, bytes[k] >> places[k] & 1);
+      if (lane() == k) word = ballot;
+    }
+    int place = first + THREADS * lane();
+    if (lane() < EACH && place < tile.count)
+      store_bits(reinterpret_cast<u32*>(job.to), (tile.first + place) >> 5, word, tile.first,
+                 tile.first + tile.count, tile.total);
+  }
+}
+
+template <class Params, class Source>
+__device__ inline void move_all(const Params& p, Tile tile, Source source) {
+#pragma unroll 1
+  for (int index = blockIdx.x % p.splits; index < p.jobs.count; index += p.splits) {
+    const Job& job = p.jobs[index];
+    if (job.one.unit == BIT) move_bits(job, tile, source);
+    with_unit(job.one, [&](auto fill) { move_values(job, tile, source, fill); });
+#pragma unroll 1
+    for (int place = threadIdx.x; job.one.unit == ROW_NUMBER && place < tile.count; place += THREADS)
+      store_integer(job.to, job.one.units, tile.first + place, source(place));
+  }
+}
+
+KERNEL move_masked(const MoveMasked& p) {
+  __shared__ u16 rows[MASK_TILE];
+  i64 index = blockIdx.x / p.splits;
+  Tile tile = p.kept.list(index, rows);
+  if (tile.count > 0) move_all(p, tile, [&](int place) { return index * MASK_TILE + rows[place]; });
+}
+
+KERNEL move_indexed(const MoveIndexed& p) {
+  __shared__ i64 rows[INDEX_TILE];
+  i64 first = i64(blockIdx.x / p.splits) * INDEX_TILE;
+  Tile tile = {first, int(min(p.indices.len - first, i64(INDEX_TILE))), p.indices.len};
+#pragma unroll 1
+  for (int place = threadIdx.x; place < tile.count; place += THREADS) rows[place] = p.indices[first + place];
+  __syncthreads();
+  move_all(p, tile, [&](int place) { return rows[place]; });
+}
+
+// A block moves a tile of the pieces of the output, whichever rows they are in.
+KERNEL move_wide(const MoveWide& p) {
+  constexpr int EACH = WIDE_TILE / THREADS;
+  __shared__ i64 rows[WIDE_TILE / 2 + 1];
+  i64 units = p.job.one.units, first = i64(blockIdx.x) * WIDE_TILE;
+  i64 first_row = quotient(first, units), skipped = first - first_row * units;
+  int count = int(min(p.indices.len * units - first, i64(WIDE_TILE)));
+  // The row of a piece, counted from the tile's first.
+  auto row_of = [&](int at) { return units > WIDE_TILE ? u32(skipped + at >= units) : u32(skipped + at) / u32(units); };
+#pragma unroll 1
+  for (u32 row = threadIdx.x; row <= row_of(count - 1); row += THREADS) rows[row] = p.indices[first_row + row];
+  __syncthreads();
+  i64 sources[EACH];
+#pragma unroll
+  for (int k = 0; k < EACH; k++) {
+    int at = min(int(threadIdx.x) + THREADS * k, count - 1);
+    i64 row = row_of(at);
+    sources[k] = rows[row] < 0 ? -1 : (rows[row] - row) * units + skipped + at;
+  }
+  with_unit(p.job.one, [&](auto fill) {
+    using T = decltype(fill);
+    T values[EACH];
+#pragma unroll
+    for (int k = 0; k < EACH; k++) values[k] = sources[k] < 0 ? fill : load<T>(p.job.one.from.data, sources[k]);
+#pragma unroll
+    for (int k = 0; k < EACH; k++)
+      if (threadIdx.x + THREADS * k < count) reinterpret_cast<T*>(p.job.to)[first + threadIdx.x + THREADS * k] = values[k];
+  });
+}
+
+// A block sorts its tile of each column in shared memory, so that it writes each part's rows together.
+KERNEL move_parted(const MoveParted& p) {
+  constexpr int EACH = PART_TILE / THREADS;
+  __shared__ u64 slots[PART_TILE];
+  __shared__ SortedTile<EACH> sorted;
+  i64 first = i64(blockIdx.x) * PART_TILE;
+  int count = int(min(p.rows - first, i64(PART_TILE))), own = sorted.own();
+  u32 parts[EACH], ranks[EACH];
+#pragma unroll
+  for (int k = 0; k < EACH; k++) parts[k] = own + 32 * k < count ? (p.parts + first + own)[32 * k] : DIGITS - 1;
+  sorted.rank(p.places, [&](int k) { return parts[k]; }, reinterpret_cast<u32*>(slots), ranks);
+
+  // `read` takes a row of the tile, and `write` a row of the output and its value.
+  auto move = [&](auto read, auto write) {
+    decltype(read(0)) values[EACH];
+#pragma unroll
+    for (int k = 0; k < EACH; k++) values[k] = read(min(own + 32 * k, count - 1));
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < EACH; k++) slots[ranks[k]] = values[k];
+    __syncthreads();
+#pragma unroll 4
+    for (int slot = threadIdx.x; slot < count; slot += THREADS) write(sorted.target(slot), slots[slot]);
+  };
+#pragma unroll 1
+  for (int index = 0; index < p.jobs.count; index++) {
+    const Job& job = p.jobs[index];
+    i64 unit = job.one.unit, words = unit / 8;
+    if (unit == 8 || unit == 16) {
+      const u64* from = reinterpret_cast<const u64*>(job.one.from.data) + first * words;
+#pragma unroll 1
+      for (int word = 0; word < words; word++)
+        move([&](int row) { return from[row * int(words) + word]; },
+             [&](i64 row, u64 value) { reinterpret_cast<u64*>(job.to)[row * words + word] = value; });
+    } else {
+      // Narrower values and row numbers have four bytes at most.
+      auto read = [&](int row) {
+        return u32(unit == ROW_NUMBER ? first + row : load_unsigned(job.one.from.data, min(unit, i64(4)), first + row));
+      };
+      move(read, [&](i64 row, u64 value) { store_integer(job.to, min(unit, i64(4)), row, value); });
+    }
+  }
+}

@@ -1,0 +1,214 @@
+//! Gathering bits and fixed-width values, many buffers to a launch.
+
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
+
+use super::Way;
+use crate::cuda::primitives::builtin::builtins;
+use crate::cuda::primitives::radix::Places;
+use crate::cuda::primitives::selection::{Indices, Kept, Selection};
+use crate::kernel::buffers::{bitmap, values};
+use crate::kernel::column::{Bits, from_first_row};
+use crate::kernel::{THREADS, Table};
+use crate::{In, Kernel, Out, kernel_params};
+
+kernel_params! {
+    /// One buffer to gather.
+    pub(super) struct Move {
+        /// For values, the address of the first row.
+        from: Bits,
+        /// A row is `units` pieces of `unit` bytes. For row numbers, `units` is their width.
+        unit: usize,
+        units: usize,
+        /// The value for a null index, if a row is one piece.
+        fill: u8,
+    }
+    /// The unit of a bitmap.
+    const BIT: usize = 0;
+    /// The unit of the rows' own numbers.
+    const ROW_NUMBER: usize = 32;
+    const INDEX_TILE: usize = 2048;
+    /// The pieces of wide rows that a block moves.
+    const WIDE_TILE: usize = 2048;
+    /// The rows that a block sorts into their parts.
+    pub(crate) const PART_TILE: usize = 4096;
+}
+
+kernel_params! {
+    struct Job<'a> {
+        one: &'a Move,
+        to: Out<'a, u8>,
+    }
+
+    struct MoveMasked<'a> {
+        jobs: Table<Job<'a>, JOBS>,
+        /// A tile has this many blocks, which share out the jobs. That keeps the card busy when there are few tiles.
+        splits: u32,
+        kept: Kept<'a>,
+    }
+
+    struct MoveIndexed<'a> {
+        jobs: Table<Job<'a>, JOBS>,
+        splits: u32,
+        indices: &'a Indices,
+    }
+
+    struct MoveWide<'a> {
+        job: Job<'a>,
+        indices: &'a Indices,
+    }
+
+    struct MoveParted<'a> {
+        jobs: Table<Job<'a>, JOBS>,
+        parts: In<'a, u8>,
+        rows: usize,
+        places: Places<'a>,
+    }
+}
+
+builtins! {
+    in "moves.cu";
+    MOVE_MASKED: MoveMasked = "move_masked";
+    MOVE_INDEXED: MoveIndexed = "move_indexed";
+    MOVE_WIDE: MoveWide = "move_wide";
+    MOVE_PARTED: MoveParted = "move_parted" with "THREADS, 3";
+}
+
+const JOBS: usize = 32;
+
+/// With fewer blocks than this, a card has room for more.
+const ENOUGH_BLOCKS: usize = 2048;
+
+impl Move {
+    pub(super) fn bits(from: Bits) -> Self {
+        Self { from, unit: BIT, units: 0, fill: 0 }
+    }
+
+    /// One of an array's buffers, whose rows have this width. A null index gives zeros.
+    pub(super) fn values(array: &DeviceArray, index: usize, width: usize) -> Result<Self> {
+        Ok(Self::rows_of(from_first_row(array, index, width)?, width))
+    }
+
+    /// The values of an array that has `each` of this width for every row.
+    pub(super) fn items(array: &DeviceArray, width: usize, each: usize) -> Result<Self> {
+        Ok(Self::rows_of(from_first_row(array, 0, width)?, width * each))
+    }
+
+    fn rows_of(buffer: Buffer, width: usize) -> Self {
+        let unit = 1 << (buffer.address() | width | 16).trailing_zeros();
+        Self { from: Bits { data: Some(buffer), offset: 0 }, unit, units: width / unit, fill: 0 }
+    }
+
+    /// A union's type ids, with the one to give for a null index.
+    pub(super) fn type_ids(array: &DeviceArray, null_id: i8) -> Result<Self> {
+        Ok(Self { fill: null_id as u8, ..Self::values(array, 0, 1)? })
+    }
+
+    /// Whether its rows are of several pieces.
+    fn is_wide(&self) -> bool {
+        self.units > 1
+    }
+
+    /// Whether it can be moved only through indices.
+    fn needs_indices(&self, rows: &Selection) -> bool {
+        self.is_wide() || self.unit == BIT && matches!(rows, Selection::Parts(_))
+    }
+}
+
+/// The kernel that moves rows which are selected in this way.
+pub(super) fn kernel_for(way: Way) -> &'static Kernel {
+    match way {
+        Way::Mask => MOVE_MASKED.kernel(),
+        Way::Indices => MOVE_INDEXED.kernel(),
+        Way::Parts => MOVE_PARTED.kernel(),
+    }
+}
+
+/// The number of each selected row, as integers of this width.
+pub(crate) fn row_numbers(
+    rows: &Selection,
+    width: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Buffer> {
+    let numbers = Move { from: Bits::default(), unit: ROW_NUMBER, units: width, fill: 0 };
+    // SAFETY: this reads no column, and the kernel writes every number.
+    unsafe {
+        let mut target = values(rows.len(), width, ctx, out)?;
+        move_together(vec![Job { one: &numbers, to: (&mut target).into() }], rows, ctx)?;
+        Ok(target.freeze())
+    }
+}
+
+/// Returns a buffer for each move. `indices` lists the rows, and is called only if that is needed.
+///
+/// # Safety
+///
+/// Each source has every selected row.
+pub(super) unsafe fn run(
+    moves: &[Move],
+    rows: &Selection,
+    indices: impl FnOnce() -> Result<Indices>,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<Buffer>> {
+    let len = rows.len();
+    // SAFETY: the kernel writes every row, and the padding of a bitmap.
+    let allocate = |one: &Move| unsafe {
+        match one.unit {
+            BIT => bitmap(len, ctx, out),
+            unit => values(len, unit * one.units, ctx, out),
+        }
+    };
+    let mut targets = moves.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+    let jobs = moves.iter().zip(&mut targets).filter(|(_, target)| !target.is_empty());
+    let (indexed, direct): (Vec<_>, _) =
+        jobs.map(|(one, to)| Job { one, to: to.into() }).partition(|job| job.one.needs_indices(rows));
+    // SAFETY: the sources have the rows, and each target has room for `len`. A unit divides its source's address.
+    unsafe {
+        move_together(direct, rows, ctx)?;
+        if !indexed.is_empty() {
+            let (indices, (wide, bits)): (_, (Vec<_>, _)) =
+                (indices()?, indexed.into_iter().partition(|job| job.one.is_wide()));
+            for job in wide {
+                let blocks = (len * job.one.units).div_ceil(WIDE_TILE);
+                MOVE_WIDE.launch(ctx, &MoveWide { job, indices: &indices }).run_blocks(blocks, THREADS)?;
+            }
+            move_together(bits, &Selection::Indices(indices.clone()), ctx)?;
+        }
+    }
+    Ok(targets.into_iter().map(BufferMut::freeze).collect())
+}
+
+/// # Safety
+///
+/// Each source has every selected row, each target has room for them, and no job needs indices.
+unsafe fn move_together(jobs: Vec<Job>, rows: &Selection, ctx: &ExecContext) -> Result<()> {
+    let mut waiting = jobs.into_iter();
+    while waiting.len() > 0 && rows.len() > 0 {
+        let count = waiting.len().min(JOBS);
+        let (jobs, splits) =
+            (waiting.by_ref().take(count).collect(), |tiles: usize| (ENOUGH_BLOCKS / tiles).clamp(1, count));
+        // SAFETY: the caller's promise. Tiles share only the words at their edges, which they write atomically.
+        unsafe {
+            match rows {
+                Selection::Mask(mask) => {
+                    let splits = splits(mask.tiles());
+                    let params = MoveMasked { jobs, splits: splits as u32, kept: mask.kept() };
+                    MOVE_MASKED.launch(ctx, &params).run_blocks(mask.tiles() * splits, THREADS)
+                }
+                Selection::Indices(indices) => {
+                    let tiles = indices.len.div_ceil(INDEX_TILE);
+                    let params = MoveIndexed { jobs, splits: splits(tiles) as u32, indices };
+                    MOVE_INDEXED.launch(ctx, &params).run_blocks(tiles * splits(tiles), THREADS)
+                }
+                Selection::Parts(parts) => {
+                    let (rows, places) = (rows.len(), parts.counts.places());
+                    let params = MoveParted { jobs, parts: (&parts.parts).into(), rows, places };
+                    MOVE_PARTED.launch(ctx, &params).run_blocks(rows.div_ceil(PART_TILE), THREADS)
+                }
+            }
+        }?;
+    }
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! Gathering rows that are ranges, of bytes or of a child's rows, many columns to a launch.
+
+use cuarrow_column::__private::check_fits;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
+
+use crate::cuda::primitives::builtin::builtins;
+use crate::cuda::primitives::selection::Indices;
+use crate::cuda::primitives::series::{Series, scan_kernel};
+use crate::errors::unsupported;
+use crate::kernel::buffers::values;
+use crate::kernel::column::{Column, Kind};
+use crate::kernel::{THREADS, Table};
+use crate::{In, Kernel, Out, kernel_params};
+
+pub(super) const COLUMNS: usize = 16;
+
+kernel_params! {
+    struct Job<'a> {
+        from: &'a Column,
+        /// Whether the items are bytes to copy. If not, the row number of each is written.
+        are_bytes: bool,
+        offsets: Out<'a, u8>,
+        width: usize,
+        items: Out<'a, u8>,
+        total: usize,
+    }
+    const RANGE_TILE: usize = 1024;
+    const ITEM_TILE: usize = 16384;
+    /// Sums stop here, so that their total cannot wrap. A total that reaches it is refused.
+    const TOO_MANY: u64 = 1 << 39;
+}
+
+kernel_params! {
+    /// Block `b` works on tile `b / count` of column `b % count`.
+    struct GatherRanges<'a> {
+        jobs: Table<Job<'a>, COLUMNS>,
+        indices: &'a Indices,
+        /// They cover one more offset than there are rows.
+        tiles: usize,
+        sums: Out<'a, u64>,
+    }
+
+    struct RepointViews<'a> {
+        from: &'a Column,
+        indices: &'a Indices,
+        offsets: In<'a, u32>,
+        views: Out<'a, u8>,
+    }
+
+    struct SizesOfRanges<'a> {
+        offsets: In<'a, u8>,
+        width: usize,
+        rows: usize,
+        sizes: Out<'a, u8>,
+    }
+}
+
+builtins! {
+    in "ranges.cu";
+    MEASURE_RANGES: GatherRanges = "measure_ranges";
+    PLACE_RANGES: GatherRanges = "place_ranges";
+    SPREAD_RANGES: GatherRanges = "spread_ranges";
+    REPOINT_VIEWS: RepointViews = "repoint_views";
+    SIZES_OF_RANGES: SizesOfRanges = "sizes_of_ranges";
+}
+
+/// The kernels that gather strings and lists.
+pub(super) fn usual_kernels() -> [&'static Kernel; 4] {
+    [MEASURE_RANGES.kernel(), scan_kernel(), PLACE_RANGES.kernel(), SPREAD_RANGES.kernel()]
+}
+
+/// A column to gather: one with offsets, list views, or the views that are too long to be inline.
+pub(super) struct Ranges {
+    from: Column,
+    are_bytes: bool,
+    /// The width of the offsets to write.
+    width: usize,
+    total: usize,
+    offsets: Option<BufferMut>,
+    items: Option<BufferMut>,
+}
+
+impl Ranges {
+    pub(super) fn of(array: &DeviceArray, ctx: &ExecContext) -> Result<Self> {
+        let from = Column::of(array, ctx)?;
+        let width = if from.kind == Kind::Views { 4 } else { from.width };
+        Ok(Self { from, are_bytes: array.children().is_empty(), width, total: 0, offsets: None, items: None })
+    }
+}
+
+/// The offsets of the gathered rows, and their bytes or the numbers of their items in the child.
+pub(super) struct Gathered {
+    pub(super) offsets: Buffer,
+    pub(super) items: Buffer,
+    pub(super) total: usize,
+}
+
+/// Up to [`COLUMNS`] columns, whose selected rows have been measured.
+pub(super) struct Measured<'a> {
+    columns: Vec<Ranges>,
+    indices: &'a Indices,
+    sums: Series,
+}
+
+impl<'a> Measured<'a> {
+    /// Waits for the totals.
+    ///
+    /// # Safety
+    ///
+    /// The columns are validated, and have every selected row.
+    pub(super) unsafe fn new(
+        mut columns: Vec<Ranges>,
+        indices: &'a Indices,
+        ctx: &ExecContext,
+    ) -> Result<Self> {
+        let (count, tiles) = (columns.len(), tiles(indices));
+        // SAFETY: the kernel writes a sum for each tile of each column.
+        let mut sums = unsafe { Series::new(count, tiles, ctx) }?;
+        // SAFETY: the caller vouches for what the kernel reads.
+        unsafe {
+            MEASURE_RANGES
+                .launch(ctx, &params(&mut columns, indices, &mut sums))
+                .run_blocks(count * tiles, THREADS)
+        }?;
+        columns.iter_mut().zip(sums.scan_for_totals(ctx)?).for_each(|(column, total)| column.total = total);
+        Ok(Self { columns, indices, sums })
+    }
+
+    /// The items of the first column.
+    pub(super) fn total(&self) -> usize {
+        self.columns[0].total
+    }
+
+    /// Bytes go to `out`, and the numbers of items to temporary memory.
+    pub(super) fn gather(
+        mut self,
+        ctx: &ExecContext,
+        offsets_out: &Resource,
+        out: &Resource,
+    ) -> Result<Vec<Gathered>> {
+        let (count, indices) = (self.columns.len(), self.indices);
+        for column in &mut self.columns {
+            check_total(column.total, column.width)?;
+            let (width, out) = if column.are_bytes { (1, out) } else { (8, ctx.temp()) };
+            // SAFETY: the kernels write every offset and every item.
+            unsafe {
+                column.offsets = Some(values(indices.len + 1, column.width, ctx, offsets_out)?);
+                column.items = Some(values(column.total, width, ctx, out)?);
+            }
+        }
+        let most = self.columns.iter().map(|column| column.total).max().unwrap_or(0);
+        // SAFETY: `new` had the promise for the reads, and the targets have the measured sizes.
+        unsafe {
+            let params = params(&mut self.columns, indices, &mut self.sums);
+            PLACE_RANGES.launch(ctx, &params).run_blocks(count * tiles(indices), THREADS)?;
+            SPREAD_RANGES.launch(ctx, &params).run_blocks(count * most.div_ceil(ITEM_TILE), THREADS)?;
+        }
+        let gathered = |column: Ranges| {
+            Some(Gathered {
+                offsets: column.offsets?.freeze(),
+                items: column.items?.freeze(),
+                total: column.total,
+            })
+        };
+        Ok(self.columns.into_iter().filter_map(gathered).collect())
+    }
+
+    /// For one column of views: new views, and the one data buffer that they point into.
+    pub(super) fn gather_views(self, ctx: &ExecContext, out: &Resource) -> Result<[Buffer; 2]> {
+        let (from, indices) = (self.columns[0].from.clone(), self.indices);
+        let Gathered { offsets, items, .. } = self.gather(ctx, ctx.temp(), out)?.swap_remove(0);
+        // SAFETY: the kernel writes every view.
+        let mut views = unsafe { values(indices.len, 16, ctx, out) }?;
+        let params =
+            RepointViews { from: &from, indices, offsets: (&offsets).into(), views: (&mut views).into() };
+        // SAFETY: there is an offset and a view for each selected row.
+        unsafe { REPOINT_VIEWS.launch(ctx, &params).run_over(indices.len) }?;
+        Ok([views.freeze(), items])
+    }
+
+    /// For one column of list views: also the size of each.
+    pub(super) fn gather_list_views(self, ctx: &ExecContext, out: &Resource) -> Result<(Gathered, Buffer)> {
+        let (width, rows) = (self.columns[0].width, self.indices.len);
+        let gathered = self.gather(ctx, out, out)?.swap_remove(0);
+        // SAFETY: the kernel writes every size.
+        let mut sizes = unsafe { values(rows, width, ctx, out) }?;
+        let params =
+            SizesOfRanges { offsets: (&gathered.offsets).into(), width, rows, sizes: (&mut sizes).into() };
+        // SAFETY: there is one more offset than there are rows.
+        unsafe { SIZES_OF_RANGES.launch(ctx, &params).run_over(rows) }?;
+        Ok((gathered, sizes.freeze()))
+    }
+}
+
+fn tiles(indices: &Indices) -> usize {
+    indices.len / RANGE_TILE + 1
+}
+
+fn params<'a>(columns: &'a mut [Ranges], indices: &'a Indices, sums: &'a mut Series) -> GatherRanges<'a> {
+    let job = |Ranges { from, are_bytes, width, total, offsets, items }: &'a mut Ranges| Job {
+        from,
+        are_bytes: *are_bytes,
+        offsets: offsets.as_mut().into(),
+        width: *width,
+        items: items.as_mut().into(),
+        total: *total,
+    };
+    GatherRanges {
+        jobs: columns.iter_mut().map(job).collect(),
+        indices,
+        tiles: tiles(indices),
+        sums: (&mut sums.words).into(),
+    }
+}
+
+fn check_total(total: usize, width: usize) -> Result<()> {
+    if total as u64 >= TOO_MANY {
+        return Err(unsupported("a column of the result would have 2^39 bytes or items, or more"));
+    }
+    check_fits(total, width)
+}

@@ -1,0 +1,74 @@
+//! A column whose values have an order.
+
+use arrow_schema::DataType;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Result};
+
+use crate::kernel::column::{Column, Kind};
+use crate::kernel_params;
+use crate::plan::order::{Order, values_of};
+
+kernel_params! {
+    /// A value is a series of limbs: unsigned words, the most significant first.
+    #[derive(Clone)]
+    pub(crate) struct Key {
+        /// A dictionary's keys. For any other column, its kind is `Nothing`.
+        keys: Column,
+        pub(crate) values: Column,
+        pub(crate) order: Order,
+        /// All NaNs are one value, which is above every number unless this is set.
+        nan_is_least: bool,
+        /// The bytes at the start of a string that its limbs leave out.
+        pub(crate) skipped: usize,
+    }
+    with "key.cuh";
+    /// A limb that is not part of a value: its length in bytes.
+    pub(crate) const LENGTH: i64 = -1;
+    /// A limb that is the same for every value.
+    pub(crate) const CONSTANT: i64 = -2;
+}
+
+impl Key {
+    pub(crate) fn of(array: &DeviceArray, ctx: &ExecContext) -> Result<Self> {
+        let keys = if let DataType::Dictionary(..) = array.data_type() {
+            Column::of(array, ctx)?
+        } else {
+            Column::default()
+        };
+        Ok(Self {
+            keys,
+            values: Column::of(values_of(array), ctx)?,
+            order: Order::of(array.data_type())?,
+            nan_is_least: false,
+            skipped: 0,
+        })
+    }
+
+    /// The same key, with NaN after every number in this direction.
+    pub(crate) fn with_nan_last(self, descending: bool) -> Self {
+        Self { nan_is_least: descending, ..self }
+    }
+
+    /// The width of plain numbers, or else zero.
+    pub(crate) fn plain_width(&self) -> usize {
+        let is_number = matches!(self.order, Order::Unsigned | Order::Signed | Order::Float);
+        if is_number && !self.is_dictionary() && self.values.kind == Kind::Fixed {
+            self.values.width
+        } else {
+            0
+        }
+    }
+
+    pub(crate) fn is_dictionary(&self) -> bool {
+        self.keys.kind != Kind::Nothing
+    }
+}
+
+/// Picks among the forms of a kernel for `narrowed<8>`, `narrowed<4>` and `narrowed<0>`.
+pub(crate) fn pick<T>(plain_width: usize, [wide, narrow, any]: [T; 3]) -> T {
+    match plain_width {
+        8 => wide,
+        4 => narrow,
+        _ => any,
+    }
+}

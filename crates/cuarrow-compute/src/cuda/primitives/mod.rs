@@ -1,0 +1,14 @@
+//! The parts that operations on a GPU are built from.
+
+pub(super) mod builtin;
+pub(super) mod draft;
+pub(super) mod faults;
+pub(super) mod gather;
+pub(super) mod key;
+pub(super) mod radix;
+pub(super) mod selection;
+pub(super) mod series;
+
+pub(super) fn kernels() -> Vec<&'static crate::Kernel> {
+    [gather::kernels(), radix::kernels(), selection::kernels(), series::kernels()].concat()
+}

@@ -1,0 +1,58 @@
+// One stable pass of a radix sort, by a digit of up to eight bits. No block waits for another: the digits are
+// counted first, and those counts are scanned.
+
+__device__ inline u32 digit_of(u32 word, const Digit& digit) { return word >> digit.shift & digit.mask; }
+
+KERNEL count_digits(const CountDigits& p) {
+  p.counter.count<SORT_TILE>(p.rows, [&](i64 first, u32* counts) {
+    if (first + SORT_TILE <= p.rows) {
+      constexpr int LOADS = SORT_TILE / 4 / THREADS;
+      Pair fours[LOADS];
+#pragma unroll
+      for (int k = 0; k < LOADS; k++) fours[k] = reinterpret_cast<const Pair*>(p.words + first)[threadIdx.x + THREADS * k];
+#pragma unroll
+      for (int k = 0; k < 4 * LOADS; k++)
+        atomicAdd(counts + digit_of(u32((k & 2 ? fours[k / 4].high : fours[k / 4].low) >> k % 2 * 32), p.digit), 1u);
+    } else {
+#pragma unroll 1
+      for (i64 row = first + threadIdx.x; row < p.rows; row += THREADS)
+        atomicAdd(counts + digit_of(p.words[row], p.digit), 1u);
+    }
+  });
+}
+
+// A block sorts its tile in shared memory, one plane at a time, so that it writes each digit's rows together.
+KERNEL scatter_digits(const ScatterDigits& p) {
+  constexpr int EACH = SORT_TILE / THREADS;
+  __shared__ u32 slots[SORT_TILE];
+  __shared__ SortedTile<EACH> sorted;
+  i64 first = i64(blockIdx.x) * SORT_TILE;
+  int count = int(min(p.rows - first, i64(SORT_TILE))), own = sorted.own();
+
+  u32 words[EACH], ranks[EACH];
+  auto fetch = [&](const u32* from) {
+    int readable = from ? count - own : 0;
+#pragma unroll
+    for (int k = 0; k < EACH; k++) {
+      words[k] = from ? ~0u : u32(first) + own + 32 * k;
+      if (32 * k < readable) words[k] = (from + first + own)[32 * k];
+    }
+  };
+  fetch(p.planes[0].from);
+  sorted.rank(p.places, [&](int k) { return digit_of(words[k], p.digit); }, slots, ranks);
+
+  // The next plane is fetched before this one is written, so that its loads overlap the stores.
+#pragma unroll 1
+  for (int plane = 0; plane < p.planes.count; plane++) {
+    u32* to = p.planes[plane].to;
+    __syncthreads();
+    if (to) {
+#pragma unroll
+      for (int k = 0; k < EACH; k++) slots[ranks[k]] = words[k];
+    }
+    if (plane + 1 < p.planes.count) fetch(p.planes[plane + 1].from);
+    __syncthreads();
+#pragma unroll 8
+    for (int slot = threadIdx.x; slot < (to ? count : 0); slot += THREADS) to[sorted.target(slot)] = slots[slot];
+  }
+}

@@ -1,0 +1,69 @@
+//! Rows that are picked by their numbers.
+
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{Buffer, ExecContext, Result};
+
+use crate::errors::unsupported;
+use crate::kernel::column::{Bits, Column};
+use crate::kernel_params;
+
+kernel_params! {
+    /// The row of the input that each row of the output comes from.
+    #[derive(Clone)]
+    pub(crate) struct Indices {
+        validity: Bits,
+        /// With none, rows keep their places. Only those of eight bytes can be negative.
+        values: Option<Buffer>,
+        width: usize,
+        /// Each index stands for this many neighbouring rows, as it does for the items of a fixed-size list.
+        each: usize,
+        /// Whether a null index stands for row 0.
+        null_is_first: bool,
+        pub(super) may_give_nulls: bool,
+        pub(crate) len: usize,
+    }
+    with "indices.cuh";
+}
+
+impl Indices {
+    /// An array of integers, none of them negative.
+    pub(crate) fn of(array: &DeviceArray, ctx: &ExecContext) -> Result<Self> {
+        let Column { validity, values, width, .. } = Column::of(array, ctx)?;
+        Ok(Self {
+            may_give_nulls: validity.data.is_some(),
+            validity,
+            ..Self::plain(values, width, array.len())
+        })
+    }
+
+    /// `len` unsigned integers. With no buffer, they count up from zero.
+    pub(crate) fn plain(values: Option<Buffer>, width: usize, len: usize) -> Self {
+        Self {
+            validity: Bits::default(),
+            values,
+            width,
+            each: 1,
+            null_is_first: false,
+            may_give_nulls: false,
+            len,
+        }
+    }
+
+    /// `len` words, in which -1 may stand for a null.
+    pub(crate) fn signed(values: Buffer, len: usize, may_give_nulls: bool) -> Self {
+        Self { may_give_nulls, ..Self::plain(Some(values), 8, len) }
+    }
+
+    /// The items of these rows of a fixed-size list.
+    pub(crate) fn items(self, each: usize) -> Result<Self> {
+        let len = self.len.checked_mul(each).filter(|&len| i64::try_from(len).is_ok());
+        let len = len.ok_or_else(|| unsupported("the result would have 2^63 items or more"))?;
+        // With no items, `each` is never used.
+        Ok(Self { each: self.each.saturating_mul(each).max(1), len, ..self })
+    }
+
+    /// The same, with the first rows in place of nulls. The input must have some.
+    pub(crate) fn without_nulls(self) -> Self {
+        Self { null_is_first: true, may_give_nulls: false, ..self }
+    }
+}

@@ -1,0 +1,55 @@
+//! The rows to pick, as kernels take them.
+
+mod indices;
+mod mask;
+
+use cuarrow_memory::{Buffer, ExecContext, Result};
+
+pub(crate) use self::indices::Indices;
+pub(in crate::cuda) use self::mask::kernels;
+pub(crate) use self::mask::{Kept, Mask};
+use super::gather::row_numbers;
+use super::radix::Counts;
+
+pub(crate) enum Selection {
+    Mask(Mask),
+    Indices(Indices),
+    Parts(Parts),
+}
+
+/// Every row, in order of its part, of which there are 256 at most.
+pub(crate) struct Parts {
+    /// A byte for each row.
+    pub(crate) parts: Buffer,
+    /// They have been scanned.
+    pub(crate) counts: Counts,
+}
+
+impl Selection {
+    pub(crate) fn all(rows: usize) -> Self {
+        Self::Indices(Indices::plain(None, 8, rows))
+    }
+
+    /// How many rows the output has.
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Mask(mask) => mask.count,
+            Self::Indices(indices) => indices.len,
+            Self::Parts(parts) => parts.parts.len(),
+        }
+    }
+
+    pub(crate) fn may_give_nulls(&self) -> bool {
+        matches!(self, Self::Indices(indices) if indices.may_give_nulls)
+    }
+
+    /// The same rows as indices, which may take temporary memory.
+    pub(crate) fn to_indices(&self, ctx: &ExecContext) -> Result<Indices> {
+        let width = match self {
+            Self::Indices(indices) => return Ok(indices.clone()),
+            Self::Mask(mask) if u32::try_from(mask.rows()).is_err() => 8,
+            _ => 4,
+        };
+        Ok(Indices::plain(Some(row_numbers(self, width, ctx, ctx.temp())?), width, self.len()))
+    }
+}

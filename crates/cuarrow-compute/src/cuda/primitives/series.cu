@@ -1,0 +1,24 @@
+// Each block of whole warps turns a series of `len` counts into the sums before each. One more word, after the
+// series, gets their total. So does `totals`, if there is one.
+template <class T>
+KERNEL scan_series(const ScanSeries& p) {
+  T* series = reinterpret_cast<T*>(p.all) + blockIdx.x * (p.len + 1);
+  T carried = 0;
+  for (i64 start = 0; start < p.len; start += blockDim.x * EACH) {
+    i64 first = start + threadIdx.x * EACH;
+    T counts[EACH], sum = 0, total;
+#pragma unroll
+    for (int k = 0; k < EACH; k++) sum += counts[k] = first + k < p.len ? series[first + k] : 0;
+    T before = carried + block_scan(sum, total);
+#pragma unroll
+    for (int k = 0; k < EACH; k++) {
+      if (first + k < p.len) series[first + k] = before;
+      before += counts[k];
+    }
+    carried += total;
+  }
+  if (threadIdx.x == 0) {
+    series[p.len] = carried;
+    if (p.totals) p.totals[blockIdx.x] = reinterpret<u64>(carried);
+  }
+}

@@ -1,0 +1,18 @@
+// A bitmap at any address and bit. With no data, every bit is set.
+struct Bits : BitsFields {
+  __device__ bool operator[](i64 row) const { return !data || bit(data, offset + row); }
+
+  // The bits of 32 rows from `row`. Those from `rows` on are clear, and their bytes are not read.
+  __device__ u32 word(i64 row, i64 rows) const {
+    u32 wanted = low_bits(rows - row);
+    if (!data || !wanted) return wanted;
+    const u8* bytes = data + ((offset + row) >> 3);
+    int skip = (offset + row) & 7;
+    if (wanted == ~0u && skip == 0 && u64(bytes) % 4 == 0) return load<u32>(bytes, 0);
+    u64 window = 0;
+#pragma unroll
+    for (int at = 0; at < 5; at++)
+      if (8 * at < skip + __popc(wanted)) window |= u64(bytes[at]) << 8 * at;
+    return u32(window >> skip) & wanted;
+  }
+};

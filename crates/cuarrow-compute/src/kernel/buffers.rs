@@ -1,0 +1,83 @@
+//! Buffers for kernels to write, and small exchanges with the CPU.
+
+use std::sync::LazyLock;
+
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
+
+use super::{Out, Table, TypedKernel};
+use crate::kernel_params;
+
+kernel_params! {
+    struct StoreBytes<'a> {
+        words: Table<u64, { PARCEL / 8 }>,
+        to: Out<'a, u8>,
+        first: usize,
+        len: usize,
+    }
+}
+
+const PARCEL: usize = 2048;
+/// Beyond this, an upload is quicker than a launch for each parcel.
+const MOST_STORED: usize = 32 * PARCEL;
+
+static STORE_BYTES: LazyLock<TypedKernel<StoreBytes>> =
+    LazyLock::new(|| TypedKernel::from_source("cuarrow_store_bytes", include_str!("store.cu")));
+
+/// Room for `count` values of `width` bytes.
+///
+/// # Safety
+///
+/// Each is written before it is read.
+pub(crate) unsafe fn values(
+    count: usize,
+    width: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<BufferMut> {
+    // SAFETY: the caller's promise.
+    unsafe { BufferMut::uninit(count.saturating_mul(width), ctx, out) }
+}
+
+/// Room for `count` bits, in the words of 32 that kernels write.
+///
+/// # Safety
+///
+/// Each word is written before it is read.
+pub(crate) unsafe fn bitmap(count: usize, ctx: &ExecContext, out: &Resource) -> Result<BufferMut> {
+    // SAFETY: the caller's promise.
+    unsafe { values(count.div_ceil(32), 4, ctx, out) }
+}
+
+/// Puts bytes on the device. Up to 64 KiB travel as a kernel's arguments, which need not wait for the stream.
+pub(crate) fn store_bytes(bytes: &[u8], ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
+    if bytes.len() > MOST_STORED {
+        return Buffer::from_host(bytes, ctx, out);
+    }
+    // SAFETY: the parcels cover it.
+    let mut buffer = unsafe { values(bytes.len(), 1, ctx, out) }?;
+    for (index, part) in bytes.chunks(PARCEL).enumerate() {
+        let words = part.chunks(8).map(as_word).collect();
+        let params = StoreBytes { words, to: (&mut buffer).into(), first: index * PARCEL, len: part.len() };
+        // SAFETY: the kernel writes this part's bytes.
+        unsafe { STORE_BYTES.launch(ctx, &params).run_over(part.len()) }?;
+    }
+    Ok(buffer.freeze())
+}
+
+pub(crate) fn store_words(words: &[usize], ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
+    store_bytes(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), ctx, out)
+}
+
+/// Up to eight bytes as an unsigned integer, the least significant first.
+pub(crate) fn as_word(bytes: &[u8]) -> u64 {
+    bytes.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte))
+}
+
+/// Downloads words, and waits for them.
+pub(crate) fn fetch_words(words: &Buffer, ctx: &ExecContext) -> Result<Vec<usize>> {
+    Ok(as_words(&words.to_host(ctx)?))
+}
+
+pub(crate) fn as_words(bytes: &[u8]) -> Vec<usize> {
+    bytes.as_chunks().0.iter().map(|&word| usize::from_ne_bytes(word)).collect()
+}

@@ -1,0 +1,144 @@
+//! One level of an array of any type, as kernels take it.
+
+use cuarrow_column::__private::Layout;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{Buffer, ExecContext, Result};
+
+use super::buffers::store_words;
+use super::{Arguments, Declarations, Param, kernel_enum};
+use crate::kernel_params;
+
+kernel_params! {
+    /// A bitmap from some bit on. With no data, every bit is set.
+    #[derive(Clone, Default)]
+    pub(crate) struct Bits {
+        pub(crate) data: Option<Buffer>,
+        pub(crate) offset: usize,
+    }
+    with "bits.cuh";
+}
+
+impl Bits {
+    /// An array that is known to have no nulls is always read without its bits, so all kernels agree on its nulls.
+    pub(crate) fn validity(array: &DeviceArray) -> Self {
+        Self { data: array.validity().filter(|_| may_have_nulls(array)).cloned(), offset: array.offset() }
+    }
+
+    /// The values of a boolean array.
+    pub(crate) fn values(array: &DeviceArray) -> Self {
+        Self { data: Some(array.buffers()[0].clone()), offset: array.offset() }
+    }
+}
+
+kernel_enum! {
+    /// How a level's values are stored.
+    #[derive(Default)]
+    pub(crate) enum Kind {
+        #[default]
+        Nothing,
+        Bits,
+        Fixed,
+        Offsets,
+        Views,
+        ListViews,
+    }
+}
+
+kernel_params! {
+    /// It is good for the stream of the context that made it.
+    #[derive(Clone, Default)]
+    pub(crate) struct Column {
+        pub(crate) validity: Bits,
+        /// It starts at the first row, except for bits, which share the validity's offset.
+        pub(crate) values: Option<Buffer>,
+        /// The bytes under offsets, the sizes of list views, or a table of the buffers under views.
+        data: Data,
+        pub(crate) kind: Kind,
+        pub(crate) width: usize,
+    }
+    with "column.cuh";
+    /// The most bytes that a view holds itself.
+    const LONGEST_INLINE: u32 = 12;
+}
+
+#[derive(Clone, Default)]
+struct Data {
+    buffer: Option<Buffer>,
+    /// The owner of the addresses in a table of views.
+    _held: Option<DeviceArray>,
+}
+
+impl Param for Data {
+    fn declare(declarations: &mut Declarations) -> String {
+        Buffer::declare(declarations)
+    }
+
+    fn write(&self, arguments: &mut Arguments) {
+        self.buffer.write(arguments);
+    }
+}
+
+impl Column {
+    /// Of a dictionary this is the keys, and of a union the type ids. A type with no buffer has just its validity.
+    pub(crate) fn of(array: &DeviceArray, ctx: &ExecContext) -> Result<Self> {
+        let (mut data, mut held) = (None, None);
+        let (kind, width) = match Layout::of(array.data_type())? {
+            Layout::Null => return Ok(Self::default()),
+            Layout::Bits => (Kind::Bits, 0),
+            Layout::Fixed(element) => (Kind::Fixed, element.width),
+            Layout::Dictionary(width) => (Kind::Fixed, width),
+            Layout::SparseUnion | Layout::DenseUnion => (Kind::Fixed, 1),
+            Layout::Grouped(_) | Layout::RunEnds(_) => (Kind::Fixed, 0),
+            Layout::List(width) => (Kind::Offsets, width),
+            Layout::Bytes(width) => {
+                data = Some(array.buffers()[1].clone());
+                (Kind::Offsets, width)
+            }
+            Layout::ListView(width) => {
+                data = Some(from_first_row(array, 1, width)?);
+                (Kind::ListViews, width)
+            }
+            Layout::Views => {
+                let entry = |buffer: &Buffer| Ok([buffer.ptr(ctx.stream())?.address(), buffer.len()]);
+                let table = array.buffers()[1..].iter().map(entry).collect::<Result<Vec<_>>>()?;
+                (data, held) =
+                    (Some(store_words(table.as_flattened(), ctx, ctx.temp())?), Some(array.clone()));
+                (Kind::Views, 16)
+            }
+        };
+        let values = array.buffers().first().map(|_| from_first_row(array, 0, width)).transpose()?;
+        Ok(Self {
+            validity: Bits::validity(array),
+            values,
+            data: Data { buffer: data, _held: held },
+            kind,
+            width,
+        })
+    }
+
+    /// Other values, of a fixed width, with the same nulls.
+    pub(crate) fn with_values(&self, values: Buffer, width: usize) -> Self {
+        Self {
+            validity: self.validity.clone(),
+            values: Some(values),
+            kind: Kind::Fixed,
+            width,
+            ..Self::default()
+        }
+    }
+}
+
+pub(crate) fn may_have_nulls(array: &DeviceArray) -> bool {
+    array.known_null_count() != Some(0)
+}
+
+/// The rows of a child that has `each` for every row of its parent.
+pub(crate) fn lined_up(parent: &DeviceArray, child: &DeviceArray, each: usize) -> Result<DeviceArray> {
+    child.slice(parent.offset() * each, parent.len() * each)
+}
+
+/// One of an array's buffers, whose rows have this width, without those before the array's first.
+pub(crate) fn from_first_row(array: &DeviceArray, index: usize, width: usize) -> Result<Buffer> {
+    let (buffer, start) = (&array.buffers()[index], array.offset() * width);
+    buffer.slice(start, buffer.len() - start)
+}

@@ -1,0 +1,75 @@
+//! Compiling a kernel for the host device, with the system's C++ compiler.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+use std::{env, fs};
+
+use cuarrow_memory::__private::{IoContext, Mutex, PerProcess};
+use cuarrow_memory::Result;
+
+use super::{HEADERS, cached};
+use crate::errors::{invalid, unsupported};
+
+/// With no standard headers, a kernel has only what it would have on a GPU. As there, `a * b + c` is never fused.
+const OPTIONS: &str = "-std=c++17 -O2 -shared -fPIC -nostdinc -I. -fvisibility=hidden -ffp-contract=off \
+                       -fno-strict-aliasing -fno-math-errno -fno-exceptions -Werror=return-type -Wno-narrowing";
+
+/// What makes sense only if the threads of a block or a warp run side by side, or only on a GPU.
+const NEEDS_A_GPU: &str = "__shared__ __syncthreads __syncthreads_and __syncthreads_or __syncthreads_count \
+    __syncwarp __ballot_sync __all_sync __any_sync __activemask __shfl_sync __shfl_up_sync __shfl_down_sync \
+    __shfl_xor_sync __match_any_sync __match_all_sync __reduce_add_sync __reduce_min_sync __reduce_max_sync \
+    __reduce_and_sync __reduce_or_sync __reduce_xor_sync __threadfence __threadfence_block warpSize asm";
+
+/// Each of those names is defined as an unknown one that starts with this, for the compiler to complain of.
+const MARK: &str = "cuarrow_needs_a_gpu_for_";
+
+/// Compiles `source` to a shared library. `name` is what messages call the file.
+pub(super) fn compile(name: &str, source: &str) -> Result<Vec<u8>> {
+    let compiler =
+        env::var("CXX").ok().filter(|compiler| !compiler.trim().is_empty()).unwrap_or("c++".into());
+    let marks: String = NEEDS_A_GPU.split(' ').map(|name| format!("#define {name} {MARK}{name}\n")).collect();
+    let source =
+        format!("#line 1 \"host.h\"\n{}{marks}#line 1 \"{name}.cu\"\n{source}", include_str!("host.h"));
+    cached(&source, &format!("{} {OPTIONS} {}", version(&compiler)?, env::consts::ARCH), || {
+        let folder = tempfile::tempdir().or_io("cannot make a folder to compile in")?;
+        for (file, text) in HEADERS.into_iter().chain([("kernel.cpp", source.as_str())]) {
+            fs::write(folder.path().join(file), text).or_io("cannot write the source to compile")?;
+        }
+        let output = run(&compiler, &format!("{OPTIONS} kernel.cpp -o kernel.so -lm"), folder.path())?;
+        if output.status.success() {
+            return fs::read(folder.path().join("kernel.so")).or_io("cannot read what the compiler made");
+        }
+        let log = String::from_utf8_lossy(&output.stderr);
+        let mut words = log.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        Err(match words.find_map(|word| word.strip_prefix(MARK)) {
+            Some(name) => unsupported(format!(
+                "it uses `{name}`, which needs a GPU: the host device runs one thread at a time, with no blocks or warps"
+            )),
+            None => invalid(format!("it does not compile ({compiler}):\n{}", log.trim_end())),
+        })
+    })
+}
+
+fn version(compiler: &str) -> Result<String> {
+    static VERSIONS: PerProcess<Mutex<HashMap<String, String>>> = PerProcess::new();
+    if let Some(version) = VERSIONS.get().lock().get(compiler) {
+        return Ok(version.clone());
+    }
+    let output = run(compiler, "--version", Path::new("/"))?;
+    let version = format!("{compiler} {}", String::from_utf8_lossy(&output.stdout));
+    VERSIONS.get().lock().insert(compiler.into(), version.clone());
+    Ok(version)
+}
+
+/// `compiler` may have arguments of its own, as in `ccache g++`.
+fn run(compiler: &str, arguments: &str, folder: &Path) -> Result<Output> {
+    let mut words = compiler.split_whitespace().chain(arguments.split_whitespace());
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words).current_dir(folder).stdin(Stdio::null()).output().map_err(|cause| {
+        unsupported(format!(
+            "the host device needs a C++ compiler to run a kernel, and {compiler:?} cannot be started ({cause}): \
+             install g++ or clang++, or name one in CXX"
+        ))
+    })
+}

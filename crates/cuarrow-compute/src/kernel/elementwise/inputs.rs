@@ -1,0 +1,89 @@
+//! How an element-wise function reads each type. `inputs.cuh` has the readers.
+
+use arrow_schema::{DataType, FieldRef};
+use cuarrow_column::__private::Layout;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{ExecContext, Result};
+
+use crate::errors::unsupported;
+use crate::kernel::column::{Column, lined_up};
+use crate::kernel::element_of;
+use crate::plan::order::value_type;
+use crate::plan::{Family, family};
+
+/// A reader in C++, which is made from one `Column` for each level of its type.
+pub(super) struct Reader {
+    pub(super) type_name: String,
+    pub(super) value: String,
+}
+
+impl Reader {
+    /// `levels` counts those that earlier readers took.
+    pub(super) fn of(data_type: &DataType, levels: &mut usize) -> Result<Self> {
+        let level = *levels;
+        *levels += 1;
+        let leaf = |type_name| Ok(Self { type_name, value: format!("{{level{level}}}") });
+        let (outer, child) = match (data_type, Layout::of(data_type)?, items_of(data_type)) {
+            (DataType::Dictionary(_, values), Layout::Dictionary(width), _) => {
+                (format!("ReadDictionary<{width}"), &**values)
+            }
+            (_, Layout::List(width), Some(items)) => {
+                (format!("ReadList<Kind::Offsets, {width}"), items.data_type())
+            }
+            (_, Layout::ListView(width), Some(items)) => {
+                (format!("ReadList<Kind::ListViews, {width}"), items.data_type())
+            }
+            (_, Layout::Grouped(each), Some(items)) => {
+                (format!("ReadList<Kind::Fixed, {each}"), items.data_type())
+            }
+            (_, Layout::Bytes(width), _) => return leaf(format!("ReadBytes<Kind::Offsets, {width}>")),
+            (_, Layout::Views, _) => return leaf("ReadBytes<Kind::Views, 16>".into()),
+            (DataType::FixedSizeBinary(width), ..) => {
+                return leaf(format!("ReadBytes<Kind::Fixed, {width}>"));
+            }
+            _ => return leaf(format!("ReadNumber<{}>", number_of(data_type)?)),
+        };
+        let Self { type_name, value } = Self::of(child, levels)?;
+        Ok(Self { type_name: format!("{outer}, {type_name}>"), value: format!("{{level{level}, {value}}}") })
+    }
+}
+
+/// Adds the levels of an array that has a [`Reader`], in the order in which that takes them.
+pub(super) fn add_levels(array: &DeviceArray, levels: &mut Vec<Column>, ctx: &ExecContext) -> Result<()> {
+    levels.push(Column::of(array, ctx)?);
+    match (array.children().first(), Layout::of(array.data_type())?) {
+        (Some(items), Layout::Grouped(each)) => add_levels(&lined_up(array, items, each)?, levels, ctx),
+        (Some(child), _) => add_levels(child, levels, ctx),
+        (None, _) => Ok(()),
+    }
+}
+
+/// Whether a function sees the same values in both types.
+pub(super) fn reads_alike(a: &DataType, b: &DataType) -> bool {
+    let (a, b) = (value_type(a), value_type(b));
+    match (a, items_of(a), items_of(b)) {
+        // The function may rely on their size.
+        (DataType::FixedSizeBinary(_), ..) => a == b,
+        (DataType::FixedSizeList(_, size), ..) if !matches!(b, DataType::FixedSizeList(_, other) if other == size) => {
+            false
+        }
+        (_, Some(a), Some(b)) => reads_alike(a.data_type(), b.data_type()),
+        _ => a == b || matches!(family(a), Some(Family::Text | Family::Binary)) && family(a) == family(b),
+    }
+}
+
+/// The C++ type of a number or a boolean.
+pub(super) fn number_of(data_type: &DataType) -> Result<&'static str> {
+    let number = if let DataType::Decimal128(..) = data_type { Some("i128") } else { element_of(data_type) };
+    number.ok_or_else(|| unsupported(format!("an element-wise function cannot use {data_type}")))
+}
+
+fn items_of(data_type: &DataType) -> Option<&FieldRef> {
+    use DataType::*;
+    match data_type {
+        List(items) | LargeList(items) | ListView(items) | LargeListView(items) | FixedSizeList(items, _) => {
+            Some(items)
+        }
+        _ => None,
+    }
+}

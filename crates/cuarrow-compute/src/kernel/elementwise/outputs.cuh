@@ -1,0 +1,132 @@
+// Writers of one row, to which a function pushes. While rows are being sized, they only count. A function should push
+// the same both times; if it does not, its row is cut short or filled with zeros.
+
+// The bytes from `at` to `end`. They are gathered into words, since a GPU is slow to store single bytes.
+template <bool IS_SIZING>
+struct ByteRun {
+  u8* data;
+  i64 at, end;
+  // The bytes from `stored` on are still in `pending`.
+  i64 stored = at;
+  u64 pending = 0;
+
+  __device__ void push(u8 byte) {
+    if (IS_SIZING) at++;
+    if (IS_SIZING || at == end) return;
+    pending |= u64(byte) << 8 * (at & 7);
+    if ((++at & 7) == 0) flush();
+  }
+
+  __device__ void push(Bytes bytes) {
+    if (IS_SIZING) at += bytes.len;
+    for (i64 index = 0; !IS_SIZING && index < bytes.len; index++) push(bytes[index]);
+  }
+
+  template <int SIZE>
+  __device__ void push(const char (&text)[SIZE]) { push(Bytes{reinterpret_cast<const u8*>(text), SIZE - 1}); }
+
+  __device__ void flush() {
+    if (at - stored == 8) {
+      *reinterpret_cast<u64*>(data + stored) = pending;
+    } else {
+#pragma unroll 1
+      for (i64 place = stored; place < at; place++) data[place] = u8(pending >> 8 * (place & 7));
+    }
+    stored = at;
+    pending = 0;
+  }
+
+  __device__ void fill() {
+    flush();
+#pragma unroll 1
+    for (; at < end; at++) data[at] = 0;
+  }
+};
+
+// Where a row starts, or zero while rows are being sized.
+template <bool IS_SIZING>
+__device__ inline i64 start_of(const void* offsets, int width, i64 row) {
+  return IS_SIZING ? 0 : load_offset(static_cast<const u8*>(offsets), width, row);
+}
+
+__device__ inline void set_bit(void* bits, i64 index) { atomicOr(static_cast<u32*>(bits) + (index >> 5), 1u << (index & 31)); }
+
+template <bool IS_SIZING, int WIDTH>
+struct WriteBytes : ByteRun<IS_SIZING> {
+  __device__ WriteBytes(const Results& results, i64 row)
+      : ByteRun<IS_SIZING>{results.values, start_of<IS_SIZING>(results.offsets, WIDTH, row),
+                           start_of<IS_SIZING>(results.offsets, WIDTH, row + 1)} {}
+
+  __device__ void finish(const Results& results, i64 row) {
+    if (IS_SIZING) results.lengths[row] = this->at;
+    else this->fill();
+  }
+};
+
+// What the writers of lists share.
+template <bool IS_SIZING, int WIDTH>
+struct ItemRun {
+  const Results& results;
+  i64 at, end;
+
+  __device__ ItemRun(const Results& results, i64 row)
+      : results(results),
+        at(start_of<IS_SIZING>(results.offsets, WIDTH, row)),
+        end(start_of<IS_SIZING>(results.offsets, WIDTH, row + 1)) {}
+
+  // Takes the place before `at` for an item, and says whether to write one there.
+  __device__ bool take_place(bool is_valid) {
+    if (IS_SIZING) at++;
+    if (IS_SIZING || at == end) return false;
+    if (is_valid && results.item_validity) set_bit(results.item_validity, at);
+    at++;
+    return true;
+  }
+};
+
+template <bool IS_SIZING, int WIDTH, class T>
+struct WriteNumbers : ItemRun<IS_SIZING, WIDTH> {
+  using ItemRun<IS_SIZING, WIDTH>::ItemRun;
+
+  __device__ void push(T item) { put(item, true); }
+  __device__ void push_null() { put(T(), false); }
+
+  __device__ void put(T item, bool is_valid) {
+    if (!this->take_place(is_valid)) return;
+    if constexpr (!IS_SAME<T, bool>) reinterpret_cast<T*>(this->results.values)[this->at - 1] = item;
+    else if (item) set_bit(this->results.values, this->at - 1);
+  }
+
+  __device__ void finish(const Results& results, i64 row) {
+    if (IS_SIZING) results.lengths[row] = this->at;
+    while (!IS_SIZING && this->at < this->end) push(T());
+  }
+};
+
+template <bool IS_SIZING, int WIDTH, int ITEM_WIDTH>
+struct WriteStrings : ItemRun<IS_SIZING, WIDTH> {
+  ByteRun<IS_SIZING> bytes;
+
+  __device__ WriteStrings(const Results& results, i64 row)
+      : ItemRun<IS_SIZING, WIDTH>(results, row),
+        bytes{results.values, start_of<IS_SIZING>(results.item_starts, 8, row),
+              start_of<IS_SIZING>(results.item_starts, 8, row + 1)} {}
+
+  __device__ void push(Bytes item) { put(item, true); }
+  __device__ void push_null() { put({}, false); }
+
+  template <int SIZE>
+  __device__ void push(const char (&text)[SIZE]) { push(Bytes{reinterpret_cast<const u8*>(text), SIZE - 1}); }
+
+  __device__ void put(Bytes item, bool is_valid) {
+    bool has_place = this->take_place(is_valid);
+    if (IS_SIZING || has_place) bytes.push(item);
+    if (has_place) store_integer(this->results.item_offsets, ITEM_WIDTH, this->at, bytes.at);
+  }
+
+  __device__ void finish(const Results& results, i64 row) {
+    if (IS_SIZING) results.lengths[row] = this->at, results.item_lengths[row] = bytes.at;
+    while (!IS_SIZING && this->at < this->end) push(Bytes{});
+    if (!IS_SIZING) bytes.fill();
+  }
+};

@@ -1,0 +1,233 @@
+//! How the result of an element-wise function is sized and built. `outputs.cuh` has the writers.
+
+use arrow_schema::{DataType, FieldRef};
+use cuarrow_column::__private::{Layout, check_fits, check_type};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
+
+use super::inputs::number_of;
+use crate::errors::{invalid, unsupported};
+use crate::kernel::buffers::{bitmap, values};
+use crate::ops::offsets;
+use crate::{In, Out, kernel_params};
+
+kernel_params! {
+    /// What a launch writes. A pointer is null where its launch or its type has no use for it.
+    pub(super) struct Results<'a> {
+        rows: usize,
+        /// The launch that sizes rows writes only these: their bytes or items, and the bytes of those items.
+        lengths: Out<'a, i64>,
+        item_lengths: Out<'a, i64>,
+        /// The offsets that those add up to.
+        offsets: In<'a, u8>,
+        item_starts: In<'a, i64>,
+        validity: Out<'a, u32>,
+        /// Numbers, bits or bytes.
+        values: Out<'a, u8>,
+        item_validity: Out<'a, u32>,
+        item_offsets: Out<'a, u8>,
+    }
+}
+
+impl Results<'_> {
+    fn none(rows: usize) -> Self {
+        Self {
+            rows,
+            lengths: None.into(),
+            item_lengths: None.into(),
+            offsets: None.into(),
+            item_starts: None.into(),
+            validity: None.into(),
+            values: None.into(),
+            item_validity: None.into(),
+            item_offsets: None.into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Output {
+    data_type: DataType,
+    form: Form,
+}
+
+/// Widths are those of offsets.
+#[derive(Clone, Debug)]
+enum Form {
+    Number(&'static str),
+    Bytes { width: usize },
+    List { width: usize, field: FieldRef, items: Box<Form>, has_nulls: bool },
+}
+
+impl Form {
+    fn of_item(data_type: &DataType) -> Result<Self> {
+        Ok(match Layout::of(data_type)? {
+            Layout::Bytes(width) => Self::Bytes { width },
+            _ => Self::Number(
+                number_of(data_type)
+                    .map_err(|_| unsupported(format!("an element-wise function cannot write {data_type}")))?,
+            ),
+        })
+    }
+}
+
+impl Output {
+    pub(super) fn of(data_type: DataType, source: &str) -> Result<Self> {
+        check_type(&data_type)?;
+        let form = match (&data_type, Layout::of(&data_type)?) {
+            (DataType::List(field) | DataType::LargeList(field), Layout::List(width)) => {
+                let has_nulls = source.contains("push_null");
+                if has_nulls && !field.is_nullable() {
+                    return Err(invalid(format!(
+                        "the source calls push_null, and the items of {data_type} cannot be null"
+                    )));
+                }
+                Form::List {
+                    width,
+                    field: field.clone(),
+                    items: Form::of_item(field.data_type())?.into(),
+                    has_nulls,
+                }
+            }
+            _ => Form::of_item(&data_type)?,
+        };
+        Ok(Self { data_type, form })
+    }
+
+    pub(super) fn is_pushed(&self) -> bool {
+        !matches!(self.form, Form::Number(_))
+    }
+
+    /// The C++ that defines `function`, and `Output` or else `Writer`. Its marks make messages point into the source.
+    pub(super) fn function(&self, parameters: &str, source: &str) -> String {
+        let body = format!("\n#line 1 \"expression\"\n{source}\n");
+        let writer = match &self.form {
+            Form::Number(number) => {
+                let body = if has_statements(source) {
+                    body
+                } else {
+                    format!("return static_cast<Output>(({body}));")
+                };
+                return format!(
+                    "using Output = {number};\n__device__ Output function({parameters}) {{ {body} }}"
+                );
+            }
+            Form::Bytes { width } => format!("WriteBytes<IS_SIZING, {width}>"),
+            Form::List { width, items, .. } => match **items {
+                Form::Number(number) => format!("WriteNumbers<IS_SIZING, {width}, {number}>"),
+                Form::Bytes { width: inner } | Form::List { width: inner, .. } => {
+                    format!("WriteStrings<IS_SIZING, {width}, {inner}>")
+                }
+            },
+        };
+        format!(
+            "#define IS_PUSHED\ntemplate <bool IS_SIZING>\nusing Writer = {writer};\n\
+             template <class Out>\n__device__ void function(Out& out, {parameters}) {{ {body} }}"
+        )
+    }
+
+    /// Makes the result. `run` launches the kernel, which writes all that it is given a pointer to.
+    pub(super) fn build(
+        &self,
+        rows: usize,
+        has_nulls: bool,
+        ctx: &ExecContext,
+        out: &Resource,
+        run: impl Fn(&Results) -> Result<()>,
+    ) -> Result<DeviceArray> {
+        let sizes = self.measure(rows, ctx, out, &run)?;
+        let (count, offsets) = sizes.rows.map_or((rows, None), |(offsets, count)| (count, Some(offsets)));
+        let (leaf, form, has_null_items) = match &self.form {
+            Form::List { field, items, has_nulls, .. } => (field.data_type(), &**items, *has_nulls),
+            form => (&self.data_type, form, false),
+        };
+        // The bits of items are set one at a time.
+        let clear_bits = || BufferMut::zeroed(count.div_ceil(32) * 4, ctx, out);
+        let mut item_validity = has_null_items.then(clear_bits).transpose()?;
+        let mut item_offsets = None;
+        // SAFETY: the kernel writes every value, and every word of a row's bitmap.
+        let (mut validity, mut data) = unsafe {
+            let data = match (form, &sizes.items, leaf.primitive_width()) {
+                (&Form::Bytes { width }, &Some((_, bytes)), _) => {
+                    check_fits(bytes, width)?;
+                    item_offsets = Some(BufferMut::zeroed((count + 1).saturating_mul(width), ctx, out)?);
+                    values(bytes, 1, ctx, out)
+                }
+                (Form::Bytes { .. }, ..) => values(count, 1, ctx, out),
+                (.., Some(width)) => values(count, width, ctx, out),
+                _ if self.is_pushed() => clear_bits(),
+                _ => bitmap(rows, ctx, out),
+            };
+            (has_nulls.then(|| bitmap(rows, ctx, out)).transpose()?, data?)
+        };
+        run(&Results {
+            offsets: offsets.as_ref().into(),
+            item_starts: sizes.items.as_ref().map(|(starts, _)| starts).into(),
+            validity: validity.as_mut().into(),
+            values: (&mut data).into(),
+            item_validity: item_validity.as_mut().into(),
+            item_offsets: item_offsets.as_mut().into(),
+            ..Results::none(rows)
+        })?;
+        let [validity, item_validity, item_offsets] =
+            [validity, item_validity, item_offsets].map(|buffer| buffer.map(BufferMut::freeze));
+        let (data_type, data) = (self.data_type.clone(), data.freeze());
+        if let Form::List { .. } = self.form {
+            let items = DeviceArray::try_new(
+                leaf.clone(),
+                count,
+                item_validity,
+                item_offsets.into_iter().chain([data]),
+                [],
+            )?;
+            return DeviceArray::try_new(data_type, rows, validity, offsets, [items]);
+        }
+        DeviceArray::try_new(data_type, rows, validity, offsets.into_iter().chain([data]), [])
+    }
+
+    fn measure(
+        &self,
+        rows: usize,
+        ctx: &ExecContext,
+        out: &Resource,
+        run: &impl Fn(&Results) -> Result<()>,
+    ) -> Result<Sizes> {
+        let (width, has_strings) = match &self.form {
+            Form::Number(_) => return Ok(Sizes { rows: None, items: None }),
+            Form::Bytes { width } => (*width, false),
+            Form::List { width, items, .. } => (*width, matches!(**items, Form::Bytes { .. })),
+        };
+        // SAFETY: the kernel writes a length for every row.
+        let allocate = || unsafe { values(rows, 8, ctx, ctx.temp()) };
+        let (mut lengths, mut item_lengths) = (allocate()?, has_strings.then(allocate).transpose()?);
+        run(&Results {
+            lengths: (&mut lengths).into(),
+            item_lengths: item_lengths.as_mut().into(),
+            ..Results::none(rows)
+        })?;
+        let add_up = |lengths: BufferMut, width, out| {
+            let lengths = DeviceArray::try_new(DataType::Int64, rows, None, [lengths.freeze()], [])?;
+            let (offsets, total) = if width == 4 {
+                offsets::<i32>(&lengths, ctx, out)
+            } else {
+                offsets::<i64>(&lengths, ctx, out)
+            }?;
+            Result::Ok((offsets.buffers()[0].clone(), total))
+        };
+        let items = item_lengths.map(|lengths| add_up(lengths, 8, ctx.temp())).transpose()?;
+        Ok(Sizes { rows: Some(add_up(lengths, width, out)?), items })
+    }
+}
+
+/// Offsets and their totals: of the rows' bytes or items, and of the bytes of those items.
+struct Sizes {
+    rows: Option<(Buffer, usize)>,
+    items: Option<(Buffer, usize)>,
+}
+
+/// Whether the source of a number is statements that return it, and not an expression.
+fn has_statements(source: &str) -> bool {
+    let mut code = source.lines().map(|line| line.split("//").next().unwrap_or(line).trim_end());
+    let last = code.rfind(|line| !line.is_empty()).unwrap_or_default();
+    source.contains("return") && (last.ends_with([';', '}']) || source.trim_end().ends_with([';', '}']))
+}

@@ -1,0 +1,404 @@
+//! A kernel's parameters, declared once for Rust and for C++.
+
+use std::fmt::{Display, Write};
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use cuarrow_memory::{Buffer, BufferMut};
+
+use super::launch::Arguments;
+use super::views::Element;
+use crate::errors::invalid;
+
+/// A type that a field of [`kernel_params!`](crate::kernel_params) can have.
+///
+/// | in Rust | in C++ |
+/// | --- | --- |
+/// | a number or a `bool` | the type of that name; `usize` is `i64` |
+/// | [`In<T>`], [`Out<T>`] | `const T*`, `T*` |
+/// | a buffer, or an `Option` of one | `const u8*` |
+/// | [`Values`](crate::Values), [`Strings`](crate::Strings), [`Lists`](crate::Lists) | the struct of that name |
+/// | another struct of parameters | the struct of that name |
+/// | a reference to any of these | the same |
+pub trait Param {
+    /// How many 64-bit words it takes.
+    #[doc(hidden)]
+    const WORDS: usize = 1;
+
+    /// Declares the C++ type if it needs that, and returns its name.
+    #[doc(hidden)]
+    fn declare(declarations: &mut Declarations) -> String;
+
+    #[doc(hidden)]
+    fn write(&self, arguments: &mut Arguments);
+}
+
+/// A struct from [`kernel_params!`](crate::kernel_params), whatever it borrows.
+pub trait Params {
+    /// The same struct, borrowing for `'a`.
+    type Borrowing<'a>: Param;
+}
+
+/// C++ source that declares some types, each once, and after those that it is made of.
+#[derive(Debug, Default)]
+pub struct Declarations {
+    names: Vec<&'static str>,
+    source: String,
+}
+
+impl Declarations {
+    /// Starts with what the structs of this crate need.
+    pub(crate) fn with_loads() -> Self {
+        let mut declarations = Self::default();
+        declarations.add("loads.cuh", include_str!("loads.cuh"));
+        declarations
+    }
+
+    /// `methods` is a file's name and text. It defines the struct, by deriving it from `<name>Fields`.
+    pub fn add_struct(
+        &mut self,
+        name: &'static str,
+        fields: &[(String, &str)],
+        constants: &[String],
+        methods: Option<(&str, &str)>,
+    ) -> String {
+        let mut source = constants.concat();
+        _ = writeln!(source, "struct {name}{} {{", if methods.is_some() { "Fields" } else { "" });
+        for (type_name, field) in fields {
+            _ = writeln!(source, "  alignas(8) {type_name} {};", field.trim_start_matches("r#"));
+        }
+        source += "};\n";
+        if let Some((file, text)) = methods {
+            _ = write!(source, "#line 1 {file:?}\n{text}");
+        }
+        self.add(name, &source)
+    }
+
+    /// The declarations, after the header that they need.
+    pub(crate) fn into_source(self) -> String {
+        format!("#include \"cuarrow.cuh\"\nusing namespace cuarrow;\n{}", self.source)
+    }
+
+    pub(crate) fn add(&mut self, name: &'static str, source: &str) -> String {
+        if !self.names.contains(&name) {
+            self.names.push(name);
+            _ = write!(self.source, "#line 1 {name:?}\n{source}");
+        }
+        name.into()
+    }
+}
+
+/// The type of a constant in [`kernel_params!`](crate::kernel_params).
+pub trait Constant: Display {
+    /// The C++ type.
+    const TYPE: &str;
+    /// What C++ needs after the digits.
+    const SUFFIX: &str = "";
+
+    /// A line of C++.
+    fn declaration(&self, name: &str) -> String {
+        format!("constexpr {} {name} = {self}{};\n", Self::TYPE, Self::SUFFIX)
+    }
+}
+
+macro_rules! constants {
+    ($($rust:ty => $cxx:literal $($suffix:literal)?),+) => {$(
+        impl Constant for $rust {
+            const TYPE: &str = $cxx;
+            $(const SUFFIX: &str = $suffix;)?
+        }
+    )+};
+}
+
+// A size is an `int` if it fits one, which keeps the arithmetic of a kernel's loops in 32 bits.
+constants!(bool => "bool", i32 => "i32", u32 => "u32", i64 => "i64", u64 => "u64" "ull", usize => "auto");
+
+/// Declares a kernel's parameters and constants once, for Rust and for C++. A
+/// [`TypedKernel`](crate::TypedKernel) puts the C++ in front of its source, so the two cannot differ.
+///
+/// Each field is a [`Param`]. Constants follow the struct, and are `bool`, `usize`, or integers of 32 or 64 bits.
+///
+/// ```
+/// use cuarrow_compute::{In, Out, kernel_params};
+///
+/// kernel_params! {
+///     struct Clamp<'a> {
+///         values: In<'a, i32>,
+///         out: Out<'a, i32>,
+///         rows: usize,
+///     }
+///     const HIGHEST: i32 = 100;
+/// }
+/// ```
+#[macro_export]
+macro_rules! kernel_params {
+    ($(
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident $(<$lifetime:lifetime>)? {
+            $($(#[$field_attribute:meta])* $field_visibility:vis $field:ident: $type:ty),+ $(,)?
+        }
+    )+) => {$(
+        $crate::kernel_params! {
+            @one [] []
+            $(#[$attribute])*
+            $visibility struct $name $(<$lifetime>)? { $($(#[$field_attribute])* $field_visibility $field: $type),+ }
+        }
+    )+};
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident $(<$lifetime:lifetime>)? { $($fields:tt)+ }
+        with $methods:literal;
+        $($constants:tt)*
+    ) => {
+        $crate::kernel_params! {
+            @one [$methods] [$($constants)*] $(#[$attribute])* $visibility struct $name $(<$lifetime>)? { $($fields)+ }
+        }
+    };
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident $(<$lifetime:lifetime>)? { $($fields:tt)+ }
+        $($constants:tt)+
+    ) => {
+        $crate::kernel_params! {
+            @one [] [$($constants)+] $(#[$attribute])* $visibility struct $name $(<$lifetime>)? { $($fields)+ }
+        }
+    };
+    (
+        @one [$($methods:literal)?]
+        [$($(#[$constant_attribute:meta])* $constant_visibility:vis const $constant:ident: $constant_type:ty = $value:expr;)*]
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident $(<$lifetime:lifetime>)? {
+            $($(#[$field_attribute:meta])* $field_visibility:vis $field:ident: $type:ty),+ $(,)?
+        }
+    ) => {
+        $(#[$attribute])*
+        $visibility struct $name $(<$lifetime>)? { $($(#[$field_attribute])* $field_visibility $field: $type),+ }
+
+        $($(#[$constant_attribute])* $constant_visibility const $constant: $constant_type = $value;)*
+
+        impl $(<$lifetime>)? $crate::Params for $name $(<$lifetime>)? {
+            type Borrowing<'borrow> = $crate::kernel_params!(@borrowing 'borrow $name $($lifetime)?);
+        }
+
+        impl $(<$lifetime>)? $crate::Param for $name $(<$lifetime>)? {
+            const WORDS: usize = 0 $(+ <$type as $crate::Param>::WORDS)+;
+
+            fn declare(declarations: &mut $crate::__private::Declarations) -> String {
+                let fields = [$((<$type as $crate::Param>::declare(declarations), stringify!($field))),+];
+                let constants = [$($crate::__private::Constant::declaration(&$constant, stringify!($constant))),*];
+                let methods = None$(.or(Some(($methods, include_str!($methods)))))?;
+                declarations.add_struct(stringify!($name), &fields, &constants, methods)
+            }
+
+            fn write(&self, arguments: &mut $crate::__private::Arguments) {
+                $($crate::Param::write(&self.$field, arguments);)+
+            }
+        }
+    };
+    (@borrowing $borrow:lifetime $name:ident) => { $name };
+    (@borrowing $borrow:lifetime $name:ident $lifetime:lifetime) => { $name<$borrow> };
+}
+
+/// Declares an enum for Rust and for C++, where it is an `enum class`.
+macro_rules! kernel_enum {
+    ($(#[$attribute:meta])* $visibility:vis enum $name:ident { $($(#[$variant_attribute:meta])* $variant:ident),+ $(,)? }) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        $visibility enum $name { $($(#[$variant_attribute])* $variant),+ }
+
+        impl $crate::Param for $name {
+            fn declare(declarations: &mut $crate::kernel::Declarations) -> String {
+                let source = concat!("enum class ", stringify!($name), " { ", $(stringify!($variant), ", ",)+ "};\n");
+                declarations.add(stringify!($name), source)
+            }
+
+            fn write(&self, arguments: &mut $crate::kernel::Arguments) {
+                arguments.word(*self as u64);
+            }
+        }
+    };
+}
+
+pub(crate) use kernel_enum;
+
+/// A buffer that a kernel reads as `const T*`. It is made from a reference to a buffer, or from an `Option` of
+/// one, where `None` is a null pointer.
+#[derive(Clone, Copy, Debug)]
+pub struct In<'a, T>(Source<'a>, PhantomData<T>);
+
+#[derive(Clone, Copy, Debug)]
+enum Source<'a> {
+    Frozen(Option<&'a Buffer>),
+    Mutable(&'a BufferMut),
+}
+
+impl<'a, T> From<Option<&'a Buffer>> for In<'a, T> {
+    fn from(buffer: Option<&'a Buffer>) -> Self {
+        Self(Source::Frozen(buffer), PhantomData)
+    }
+}
+
+impl<'a, T> From<&'a Buffer> for In<'a, T> {
+    fn from(buffer: &'a Buffer) -> Self {
+        Some(buffer).into()
+    }
+}
+
+impl<'a, T> From<&'a BufferMut> for In<'a, T> {
+    fn from(buffer: &'a BufferMut) -> Self {
+        Self(Source::Mutable(buffer), PhantomData)
+    }
+}
+
+impl<T: Element> Param for In<'_, T> {
+    fn declare(_: &mut Declarations) -> String {
+        format!("const {}*", T::NAME)
+    }
+
+    fn write(&self, arguments: &mut Arguments) {
+        match self.0 {
+            Source::Frozen(buffer) => buffer.write(arguments),
+            Source::Mutable(buffer) => buffer.write(arguments),
+        }
+    }
+}
+
+/// A buffer that a kernel writes as `T*`. It is made from a `&mut BufferMut`, or from an `Option` of one, where
+/// `None` is a null pointer.
+#[derive(Debug)]
+pub struct Out<'a, T>(Option<NonNull<BufferMut>>, PhantomData<(&'a mut BufferMut, T)>);
+
+impl<'a, T> From<Option<&'a mut BufferMut>> for Out<'a, T> {
+    fn from(buffer: Option<&'a mut BufferMut>) -> Self {
+        Self(buffer.map(NonNull::from), PhantomData)
+    }
+}
+
+impl<'a, T> From<&'a mut BufferMut> for Out<'a, T> {
+    fn from(buffer: &'a mut BufferMut) -> Self {
+        Some(buffer).into()
+    }
+}
+
+impl<T: Element> Param for Out<'_, T> {
+    fn declare(_: &mut Declarations) -> String {
+        format!("{}*", T::NAME)
+    }
+
+    fn write(&self, arguments: &mut Arguments) {
+        match self.0 {
+            // SAFETY: this holds the only borrow of the buffer, is not `Sync`, and uses it nowhere else. A `RefCell`
+            // would fix the lifetime, and structs could then not be nested in ones that borrow for less.
+            Some(mut buffer) => {
+                arguments.pointer(|stream| Ok(unsafe { buffer.as_mut() }.ptr_mut(stream)?.address()))
+            }
+            None => arguments.word(0),
+        }
+    }
+}
+
+macro_rules! buffers {
+    ($($buffer:ty),+) => {$(
+        impl Param for $buffer {
+            fn declare(_: &mut Declarations) -> String {
+                "const u8*".into()
+            }
+
+            fn write(&self, arguments: &mut Arguments) {
+                arguments.pointer(|stream| Ok(self.ptr(stream)?.address()));
+            }
+        }
+    )+};
+}
+
+buffers!(Buffer, BufferMut);
+
+macro_rules! optional_buffers {
+    ($($buffer:ty),+) => {$(
+        impl Param for Option<$buffer> {
+            fn declare(declarations: &mut Declarations) -> String {
+                Buffer::declare(declarations)
+            }
+
+            fn write(&self, arguments: &mut Arguments) {
+                match self {
+                    Some(buffer) => buffer.write(arguments),
+                    None => arguments.word(0),
+                }
+            }
+        }
+    )+};
+}
+
+optional_buffers!(Buffer, &Buffer, &BufferMut);
+
+macro_rules! numbers {
+    ($($rust:ty => $cxx:literal),+) => {$(
+        impl Param for $rust {
+            fn declare(_: &mut Declarations) -> String {
+                $cxx.into()
+            }
+
+            fn write(&self, arguments: &mut Arguments) {
+                let mut word = [0; 8];
+                word[..size_of::<Self>()].copy_from_slice(&self.to_ne_bytes());
+                arguments.word(u64::from_ne_bytes(word));
+            }
+        }
+    )+};
+}
+
+numbers!(i8 => "i8", i16 => "i16", i32 => "i32", i64 => "i64", usize => "i64", f32 => "f32", f64 => "f64");
+numbers!(u8 => "u8", u16 => "u16", u32 => "u32", u64 => "u64");
+
+impl Param for bool {
+    fn declare(_: &mut Declarations) -> String {
+        "bool".into()
+    }
+
+    fn write(&self, arguments: &mut Arguments) {
+        u8::from(*self).write(arguments);
+    }
+}
+
+impl<T: Param> Param for &T {
+    const WORDS: usize = T::WORDS;
+
+    fn declare(declarations: &mut Declarations) -> String {
+        T::declare(declarations)
+    }
+
+    fn write(&self, arguments: &mut Arguments) {
+        T::write(self, arguments);
+    }
+}
+
+/// Up to `CAPACITY` items, which a kernel reads by `count` and `[index]`.
+pub(crate) struct Table<T, const CAPACITY: usize>(pub(crate) Vec<T>);
+
+impl<T, const CAPACITY: usize> FromIterator<T> for Table<T, CAPACITY> {
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        Self(items.into_iter().collect())
+    }
+}
+
+impl<T: Param, const CAPACITY: usize> Param for Table<T, CAPACITY> {
+    const WORDS: usize = 1 + CAPACITY * T::WORDS;
+
+    fn declare(declarations: &mut Declarations) -> String {
+        const SOURCE: &str = "template <class T, int CAPACITY> struct Table {
+  i64 count;
+  struct { alignas(8) T item; } slots[CAPACITY];
+  __device__ const T& operator[](i64 index) const { return slots[index].item; }
+};\n";
+        format!("{}<{}, {CAPACITY}>", declarations.add("Table", SOURCE), T::declare(declarations))
+    }
+
+    fn write(&self, arguments: &mut Arguments) {
+        let spare = CAPACITY.checked_sub(self.0.len());
+        let spare = arguments.prepare(|_| spare.ok_or_else(|| invalid("a table has too many items")));
+        self.0.len().write(arguments);
+        self.0.iter().for_each(|item| item.write(arguments));
+        arguments.zeros(spare.unwrap_or(0) * T::WORDS);
+    }
+}

@@ -1,0 +1,177 @@
+//! Arrays and batches alike.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::slice;
+use std::sync::Arc;
+
+use arrow_schema::{Field, FieldRef, Schema, SchemaRef};
+use cuarrow_column::__private::{Layout, assemble, check_same_type, in_column, in_order_of};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::__private::check_same_device;
+use cuarrow_memory::{Error, ExecContext, Result};
+
+use self::sealed::Token;
+use super::count_clear_bits;
+use crate::errors::invalid;
+use crate::kernel::column::may_have_nulls;
+
+/// What operations take: a [`DeviceArray`] or a [`DeviceRecordBatch`].
+pub trait Columns: sealed::Columns {}
+
+impl Columns for DeviceArray {}
+impl Columns for DeviceRecordBatch {}
+
+mod sealed {
+    use super::*;
+
+    /// No other crate can make one, so none can call the methods.
+    #[derive(Debug)]
+    pub struct Token;
+
+    /// An array has no schema.
+    pub trait Columns: Clone {
+        fn match_to(&self, other: &Self, _: Token) -> Result<Cow<'_, Self>>;
+        fn parts(&self, _: Token) -> (&[DeviceArray], usize, Option<SchemaRef>);
+        fn from_parts(
+            arrays: Vec<DeviceArray>,
+            rows: usize,
+            schema: Option<SchemaRef>,
+            _: Token,
+        ) -> Result<Self>;
+    }
+
+    impl Columns for DeviceArray {
+        fn match_to(&self, other: &Self, _: Token) -> Result<Cow<'_, Self>> {
+            check_same_type(&field_for("", other), &field_for("", self)).map(|()| Cow::Borrowed(self))
+        }
+
+        fn parts(&self, _: Token) -> (&[DeviceArray], usize, Option<SchemaRef>) {
+            (slice::from_ref(self), self.len(), None)
+        }
+
+        fn from_parts(
+            mut arrays: Vec<DeviceArray>,
+            _: usize,
+            _: Option<SchemaRef>,
+            _: Token,
+        ) -> Result<Self> {
+            Ok(arrays.swap_remove(0))
+        }
+    }
+
+    impl Columns for DeviceRecordBatch {
+        fn match_to(&self, other: &Self, _: Token) -> Result<Cow<'_, Self>> {
+            in_order_of(self, &other.schema())
+        }
+
+        fn parts(&self, _: Token) -> (&[DeviceArray], usize, Option<SchemaRef>) {
+            (self.columns(), self.num_rows(), Some(self.schema()))
+        }
+
+        fn from_parts(
+            arrays: Vec<DeviceArray>,
+            rows: usize,
+            schema: Option<SchemaRef>,
+            _: Token,
+        ) -> Result<Self> {
+            assemble(schema.unwrap_or_else(|| Schema::empty().into()), arrays, rows)
+        }
+    }
+}
+
+/// What operations ask of their input.
+pub(crate) trait Shape: Columns {
+    fn arrays(&self) -> &[DeviceArray] {
+        self.parts(Token).0
+    }
+
+    fn rows(&self) -> usize {
+        self.parts(Token).1
+    }
+
+    fn field(&self, index: usize) -> Option<FieldRef> {
+        self.parts(Token).2.map(|schema| schema.fields()[index].clone())
+    }
+
+    /// The same columns in the order of `other`'s, whose names and types they must have.
+    fn matched_to(&self, other: &Self) -> Result<Cow<'_, Self>> {
+        self.match_to(other, Token)
+    }
+
+    /// The same shape, with other rows.
+    fn with(&self, arrays: Vec<DeviceArray>, rows: usize) -> Result<Self> {
+        Self::from_parts(ordered_as(arrays, self.arrays()), rows, self.parts(Token).2, Token)
+    }
+
+    /// One row of each column, which may be null.
+    fn one_row(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
+        let schema = self.parts(Token).2.map(|schema| {
+            let fields = schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+            Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+        });
+        Self::from_parts(ordered_as(arrays, self.arrays()), 1, schema, Token)
+    }
+
+    /// One row that sums up each column, which may have another type or be null.
+    fn summary(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
+        let schema = self.parts(Token).2.map(|schema| {
+            let fields = schema.fields().iter().zip(&arrays);
+            let fields = fields.map(|(field, array)| field_for(field.name(), array));
+            Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+        });
+        Self::from_parts(arrays, 1, schema, Token)
+    }
+}
+
+impl<T: Columns> Shape for T {}
+
+fn field_for(name: &str, array: &DeviceArray) -> Field {
+    Field::new(name, array.data_type().clone(), true).with_dict_is_ordered(array.is_ordered())
+}
+
+/// A dictionary that comes from an ordered one is ordered too.
+fn ordered_as(results: Vec<DeviceArray>, inputs: &[DeviceArray]) -> Vec<DeviceArray> {
+    results.into_iter().zip(inputs).map(|(result, input)| result.with_ordered(input.is_ordered())).collect()
+}
+
+/// Names the column in which an error arose, if it has a name.
+pub(crate) fn blame(input: &impl Columns, index: usize, error: Error) -> Error {
+    match input.field(index) {
+        Some(field) => in_column(&field, error),
+        None => error,
+    }
+}
+
+/// Runs `work` on each column, and names the one on which it fails.
+pub(crate) fn each<T>(
+    input: &impl Columns,
+    mut work: impl FnMut(&DeviceArray) -> Result<T>,
+) -> Result<Vec<T>> {
+    let arrays = input.arrays().iter().enumerate();
+    arrays.map(|(index, array)| work(array).map_err(|error| blame(input, index, error))).collect()
+}
+
+/// Fails if `source` has nulls, and they would land in one of these columns of `input` that may have none.
+pub(crate) fn check_nullable(
+    input: &impl Columns,
+    mut columns: Range<usize>,
+    source: &DeviceArray,
+    ctx: &ExecContext,
+) -> Result<()> {
+    let forbids = |field: FieldRef| {
+        !field.is_nullable() && Layout::of(field.data_type()).is_ok_and(Layout::has_validity)
+    };
+    if may_have_nulls(source)
+        && let Some(index) = columns.find(|&index| input.field(index).is_some_and(forbids))
+        && count_clear_bits(source, ctx)? > 0
+    {
+        return Err(blame(input, index, invalid("it would get nulls, and is not nullable")));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_device(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
+    let device = input.arrays().iter().find_map(DeviceArray::device);
+    device.map_or(Ok(()), |device| check_same_device("data", device, "context", ctx.device()))
+}

@@ -1,0 +1,60 @@
+//! Counting nulls, and the rows that are not.
+
+use arrow_array::{Array, Int64Array};
+use arrow_schema::DataType;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::__private::Profiled;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::columns::{Columns, Shape, check_device, each};
+use super::on_device;
+use crate::kernel::column::may_have_nulls;
+
+/// The number of null rows. Unless that is [known](DeviceArray::known_null_count), this waits for the answer.
+///
+/// A row of a dictionary, a union or a run-end array is null if the value that it stands for is. If such an array may have
+/// null values, it is downloaded to be counted.
+///
+/// ```
+/// use arrow_array::Int32Array;
+/// use cuarrow_column::DeviceArray;
+/// use cuarrow_memory::{Device, ExecContext};
+///
+/// let ctx = ExecContext::new(&Device::host())?;
+/// let array = DeviceArray::from_host(&Int32Array::from(vec![None, Some(1), None]), &ctx, ctx.temp())?;
+/// assert_eq!(cuarrow_compute::null_count(&array.slice(1, 2)?, &ctx)?, 1);
+/// # Ok::<(), cuarrow_memory::Error>(())
+/// ```
+pub fn null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
+    if may_stand_for_nulls(array) {
+        return Ok(array.to_host(ctx)?.logical_null_count());
+    }
+    count_clear_bits(array, ctx)
+}
+
+pub(super) fn may_stand_for_nulls(array: &DeviceArray) -> bool {
+    matches!(array.data_type(), DataType::Dictionary(..) | DataType::Union(..) | DataType::RunEndEncoded(..))
+        && array.children().iter().any(|child| may_have_nulls(child) || may_stand_for_nulls(child))
+}
+
+/// The number of nulls, as [`DeviceArray::known_null_count`] counts them.
+pub fn count_clear_bits(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
+    match (array.known_null_count(), array.validity()) {
+        (None, Some(_)) => on_device!(ctx, count_clear_bits(array, ctx)),
+        (known, _) => Ok(known.unwrap_or(0)),
+    }
+}
+
+/// The rows of each column that [`null_count`] does not count, as one row of `Int64`. A GPU is waited for
+/// only if an array has to be downloaded.
+pub fn count<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
+    let _range = Profiled::new("count");
+    check_device(input, ctx)?;
+    input.summary(each(input, |array| {
+        if may_stand_for_nulls(array) {
+            let valid = array.len() - null_count(array, ctx)?;
+            return DeviceArray::from_host(&Int64Array::from(vec![valid as i64]), ctx, out);
+        }
+        on_device!(ctx, count(array, ctx, out))
+    })?)
+}

@@ -1,0 +1,164 @@
+//! Expressions over a batch.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{Field, FieldRef, Schema};
+use cuarrow_column::__private::assemble;
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::__private::Profiled;
+use cuarrow_memory::{Device, ExecContext, Resource, Result};
+
+use super::columns::check_device;
+use super::select::checked_mask;
+use super::{on_device, prepare};
+use crate::errors::invalid;
+use crate::plan::Program;
+use crate::{Expr, Kernel};
+
+/// The value of an expression in each row of a batch, from one kernel that keeps no intermediate column.
+///
+/// The kernel is compiled once for each shape of expression and its types. A GPU is waited for only if the
+/// expression can fail, or compares an ordered dictionary. An error names the first row that fails.
+///
+/// ```
+/// use arrow_array::{Int32Array, record_batch};
+/// use cuarrow_column::DeviceRecordBatch;
+/// use cuarrow_compute::{col, evaluate, if_else, lit};
+/// use cuarrow_memory::{Device, ExecContext};
+///
+/// let ctx = ExecContext::new(&Device::detect())?;
+/// let flights = record_batch!(("delay", Int32, [Some(-2), Some(75), None]))?;
+/// let flights = DeviceRecordBatch::from_host(&flights, &ctx, ctx.temp())?;
+/// let seconds_late = if_else(col("delay").gt(lit(0)), col("delay") * lit(60), lit(0));
+/// let result = evaluate(&seconds_late, &flights, &ctx, ctx.temp())?;
+/// assert_eq!(*result.to_host(&ctx)?, Int32Array::from(vec![0, 4500, 0]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn evaluate(
+    expr: &Expr,
+    batch: &DeviceRecordBatch,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    let _range = Profiled::new("evaluate");
+    check_device(batch, ctx)?;
+    if let Some(index) = expr.as_column(batch) {
+        return prepare(&batch.project(&[index])?, ctx).map(|()| batch.columns()[index].clone());
+    }
+    let programs = prepared([(None, expr)], batch, ctx)?;
+    // SAFETY: the programs' inputs are validated, and have the batch's rows.
+    Ok(unsafe { on_device!(ctx, evaluate(&programs, batch.num_rows(), ctx, out)) }?.swap_remove(0))
+}
+
+/// A batch of named expressions, in the rows at which `predicate` is true, or in all.
+///
+/// The expressions share a kernel and their common parts, and keep no intermediate column. They are calculated
+/// only in the rows that are kept, so an arithmetic error counts only there. An expression that is just a column
+/// may have any type, and with no predicate that column is shared. Names must differ.
+///
+/// ```
+/// use arrow_array::record_batch;
+/// use cuarrow_column::DeviceRecordBatch;
+/// use cuarrow_compute::{col, lit, select};
+/// use cuarrow_memory::{Device, ExecContext};
+///
+/// let ctx = ExecContext::new(&Device::detect())?;
+/// let trips = record_batch!(("to", Utf8, ["IAH", "MIA"]), ("miles", Int32, [1400, 1089]), ("hours", Int32, [4, 0]))?;
+/// let trips = DeviceRecordBatch::from_host(&trips, &ctx, ctx.temp())?;
+/// let columns = [("to", col("to")), ("speed", col("miles") / col("hours"))];
+/// let speeds = select(&trips, &columns, Some(&col("hours").gt(lit(0))), &ctx, ctx.temp())?;
+/// assert_eq!(speeds.to_host(&ctx)?, record_batch!(("to", Utf8, ["IAH"]), ("speed", Int32, [350]))?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn select(
+    batch: &DeviceRecordBatch,
+    columns: &[(impl AsRef<str>, Expr)],
+    predicate: Option<&Expr>,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    let _range = Profiled::new("select");
+    check_device(batch, ctx)?;
+    let mut names = HashSet::new();
+    if let Some((name, _)) = columns.iter().find(|(name, _)| !names.insert(name.as_ref())) {
+        return Err(invalid(format!("two columns are named {:?}", name.as_ref())));
+    }
+    let sources: Vec<_> = columns.iter().map(|(_, expr)| expr.as_column(batch)).collect();
+    let computed = columns.iter().zip(&sources).filter(|(_, source)| source.is_none());
+    let programs = prepared(computed.map(|((name, expr), _)| (Some(name.as_ref()), expr)), batch, ctx)?;
+    let copied = batch.project(&sources.iter().flatten().copied().collect::<Vec<_>>())?;
+    prepare(&copied, ctx)?;
+    let mask = predicate.map(|predicate| checked_mask(predicate, batch, ctx)).transpose()?;
+
+    // SAFETY: the columns and the programs' inputs are validated, and have the batch's rows, as the mask does.
+    let (mut arrays, rows) = unsafe {
+        match mask {
+            Some(mask) => on_device!(ctx, select(&copied, &programs, &mask, ctx, out))?,
+            None => {
+                let computed = on_device!(ctx, evaluate(&programs, batch.num_rows(), ctx, out))?;
+                ([copied.columns(), &computed].concat(), batch.num_rows())
+            }
+        }
+    };
+    let (computed, schema) = (arrays.split_off(copied.num_columns()), batch.schema());
+    let mut arrays = [arrays.into_iter(), computed.into_iter()];
+    let column = |((name, _), source): (&(_, _), &Option<usize>)| {
+        let (name, array) = (AsRef::<str>::as_ref(name), arrays[usize::from(source.is_none())].next()?);
+        let field = source.map_or_else(
+            || Field::new("", array.data_type().clone(), true),
+            |index| schema.field(index).clone(),
+        );
+        Some((field.with_name(name), array))
+    };
+    let (fields, arrays): (Vec<_>, _) = columns.iter().zip(&sources).filter_map(column).unzip();
+    assemble(Arc::new(Schema::new(fields)), arrays, rows)
+}
+
+/// The batch with more columns, calculated as by [`select`]. One that has a column's name takes that column's place,
+/// and the others go at the end. Every expression reads the batch as it was. The other columns are shared.
+pub fn with_columns(
+    batch: &DeviceRecordBatch,
+    columns: &[(impl AsRef<str>, Expr)],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    let (added, schema) = (select(batch, columns, None, ctx, out)?, batch.schema());
+    let mut all: Vec<(FieldRef, _)> =
+        schema.fields().iter().cloned().zip(batch.columns().iter().cloned()).collect();
+    let taken: HashSet<_> = schema.fields().iter().map(|field| field.name()).collect();
+    for (field, array) in added.schema().fields().iter().zip(added.columns()) {
+        match taken.contains(field.name()) {
+            true => all[batch.index_of(field.name())?] = (field.clone(), array.clone()),
+            false => all.push((field.clone(), array.clone())),
+        }
+    }
+    let (fields, arrays): (Vec<_>, _) = all.into_iter().unzip();
+    assemble(Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())), arrays, batch.num_rows())
+}
+
+/// The programs for some expressions, with their inputs validated.
+fn prepared<'a>(
+    exprs: impl IntoIterator<Item = (Option<&'a str>, &'a Expr)>,
+    batch: &DeviceRecordBatch,
+    ctx: &ExecContext,
+) -> Result<Vec<Program>> {
+    let (programs, mut columns) = (Program::all(exprs, batch, ctx)?, Vec::new());
+    for input in programs.iter().flat_map(|program| &program.inputs) {
+        match input.column {
+            Some((index, _)) => columns.push(index),
+            None => prepare(&input.array, ctx)?,
+        }
+    }
+    prepare(&batch.project(&columns)?, ctx).map(|()| programs)
+}
+
+/// The kernels that evaluate an expression over a schema: in every row, and in those that a mask keeps.
+pub fn kernels_of(expr: &Expr, schema: &Schema) -> Result<[Kernel; 2]> {
+    let ctx = ExecContext::for_thread(&Device::host())?;
+    let empty =
+        DeviceRecordBatch::from_host(&RecordBatch::new_empty(schema.clone().into()), &ctx, ctx.temp())?;
+    let program = Program::all([(None, expr)], &empty, &ctx)?.swap_remove(0);
+    Ok([crate::cuda::codegen::kernel(&program, false)?, crate::cuda::codegen::kernel(&program, true)?])
+}

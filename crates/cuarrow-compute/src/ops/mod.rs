@@ -1,0 +1,43 @@
+//! The public operations. Each checks its arguments, and then chooses a device once, through [`on_device`].
+
+pub(crate) mod columns;
+mod concat;
+mod count;
+mod evaluate;
+mod export;
+mod extreme;
+mod partition;
+mod scan;
+mod select;
+mod sort;
+mod sum;
+mod validate;
+mod validity;
+
+pub use self::columns::Columns;
+pub use self::concat::concat;
+pub use self::count::{count, count_clear_bits, null_count};
+pub use self::evaluate::{evaluate, kernels_of, select, with_columns};
+pub use self::export::{export_stream, validate_for_export};
+pub use self::extreme::{max, min};
+pub use self::partition::hash_partition;
+pub use self::scan::{cumulative_sum, offsets};
+pub use self::select::{Predicate, compact, compact_around_dictionaries, filter, take};
+pub use self::sort::sort_indices;
+pub use self::sum::{check_summable, sum, sum_checked};
+pub(crate) use self::validate::prepare;
+pub use self::validate::validate;
+pub use self::validity::validity;
+
+/// Calls the function of this name in `cpu` or in `cuda`, whichever has the context's device. The second is unsafe
+/// if it relies on the checks before it.
+macro_rules! on_device {
+    ($ctx:ident, $function:ident($($argument:expr),* $(,)?)) => {
+        match $ctx.device().cuda_ordinal() {
+            None => $crate::cpu::$function($($argument),*),
+            Some(_) => $crate::cuda::$function($($argument),*),
+        }
+    };
+}
+
+use on_device;

@@ -1,0 +1,64 @@
+//! Splitting rows by a hash of their keys.
+
+use cuarrow_memory::__private::{Count, Profiled};
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::columns::{Columns, Shape, each};
+use super::sort::check_keys;
+use super::{on_device, prepare};
+use crate::errors::invalid;
+
+const MOST_PARTITIONS: usize = 1 << 20;
+
+/// Splits rows into 1 to 2^20 `partitions` by a hash of their `keys`. Rows keep their order within each.
+///
+/// Keys are of the types that [`sort_indices`](crate::sort_indices) takes. A row's partition depends only on its
+/// keys' bytes: it is the same on both devices, and for a string in any layout or in a dictionary. -0.0 goes with 0.0, and
+/// every NaN with every other.
+///
+/// The partitions are slices of one result, so they can be sent without a copy, and its memory returns when the last
+/// of them goes. This waits for their sizes.
+///
+/// ```
+/// use arrow_array::record_batch;
+/// use cuarrow_column::DeviceRecordBatch;
+/// use cuarrow_memory::{Device, ExecContext};
+///
+/// let ctx = ExecContext::new(&Device::detect())?;
+/// let flights = record_batch!(("delay", Int64, [2, 75, -4]), ("to", Utf8, ["MIA", "MIA", "MIA"]))?;
+/// let flights = DeviceRecordBatch::from_host(&flights, &ctx, ctx.temp())?;
+/// let parts = cuarrow_compute::hash_partition(&flights, &flights.project(&[1])?, 4, &ctx, ctx.temp())?;
+/// assert_eq!(parts.iter().map(|part| part.num_rows()).max(), Some(3));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn hash_partition<T: Columns>(
+    input: &T,
+    keys: &impl Columns,
+    partitions: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<T>> {
+    let _range = Profiled::new("hash_partition");
+    let rows = input.rows();
+    check_keys(keys)?;
+    if !(1..=MOST_PARTITIONS).contains(&partitions) {
+        return Err(invalid(format!("there can be 1 to 2^20 partitions, not {}", Count(partitions))));
+    }
+    if keys.rows() != rows {
+        return Err(invalid(format!(
+            "the keys have {} rows, and the input {}",
+            Count(keys.rows()),
+            Count(rows)
+        )));
+    }
+    prepare(input, ctx)?;
+    prepare(keys, ctx)?;
+    // SAFETY: both are validated and have the same rows, and the keys have passed `check_keys`.
+    let (arrays, ends) = unsafe { on_device!(ctx, partition(input, keys, partitions, ctx, out)) }?;
+    let whole = input.with(arrays, rows)?;
+    let starts = [0].into_iter().chain(ends.iter().copied());
+    let slice = |(start, end): (usize, &usize)| {
+        whole.with(each(&whole, |array| array.slice(start, end - start))?, end - start)
+    };
+    starts.zip(&ends).map(slice).collect()
+}

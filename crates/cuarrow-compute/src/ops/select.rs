@@ -1,0 +1,142 @@
+//! Picking rows: by a mask, by indices, or all of them.
+
+use std::borrow::Cow;
+
+use arrow_schema::DataType;
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::__private::{Count, Profiled};
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::columns::{Columns, Shape, check_device, check_nullable};
+use super::{evaluate, on_device, prepare};
+use crate::Expr;
+use crate::errors::invalid;
+
+/// What says which rows of a `T` to keep: a boolean [`DeviceArray`] or, for a batch, an [`Expr`].
+pub trait Predicate<T>: sealed::Predicate<T> {}
+
+impl<T, P: sealed::Predicate<T>> Predicate<T> for P {}
+
+mod sealed {
+    use super::*;
+
+    pub trait Predicate<T> {
+        fn mask(&self, input: &T, ctx: &ExecContext) -> Result<Cow<'_, DeviceArray>>;
+    }
+
+    impl<T> Predicate<T> for DeviceArray {
+        fn mask(&self, _: &T, _: &ExecContext) -> Result<Cow<'_, DeviceArray>> {
+            Ok(Cow::Borrowed(self))
+        }
+    }
+
+    impl Predicate<DeviceRecordBatch> for Expr {
+        fn mask(&self, input: &DeviceRecordBatch, ctx: &ExecContext) -> Result<Cow<'_, DeviceArray>> {
+            evaluate(self, input, ctx, ctx.temp()).map(Cow::Owned)
+        }
+    }
+
+    impl<T, P: Predicate<T>> Predicate<T> for &P {
+        fn mask(&self, input: &T, ctx: &ExecContext) -> Result<Cow<'_, DeviceArray>> {
+            P::mask(self, input, ctx)
+        }
+    }
+}
+
+/// The rows at which a boolean `mask` is true. Those at which it is null are left out. The mask has the input's length,
+/// or is an expression over a batch.
+///
+/// This waits for the number of rows, and for the sizes of strings and lists. The result shares the input's
+/// dictionaries and what its views point at; if the mask is all true, it may share everything.
+pub fn filter<T: Columns>(
+    input: &T,
+    mask: &impl Predicate<T>,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<T> {
+    let _range = Profiled::new("filter");
+    let mask = checked_mask(mask, input, ctx)?;
+    prepare(input, ctx)?;
+    // SAFETY: the input is validated, and has all of the mask's rows.
+    let (arrays, rows) = unsafe { on_device!(ctx, select(input, &[], &mask, ctx, out)) }?;
+    input.with(arrays, rows)
+}
+
+/// A boolean array on the context's device, with a row for each of the input's.
+pub(super) fn checked_mask<'a, T: Columns>(
+    predicate: &'a impl Predicate<T>,
+    input: &T,
+    ctx: &ExecContext,
+) -> Result<Cow<'a, DeviceArray>> {
+    let mask = predicate.mask(input, ctx)?;
+    if mask.data_type() != &DataType::Boolean {
+        return Err(invalid(format!("a mask must be Boolean, not {}", mask.data_type())));
+    }
+    if mask.len() != input.rows() {
+        let (mask, rows) = (Count(mask.len()), Count(input.rows()));
+        return Err(invalid(format!("the mask has {mask} rows, and the input {rows}")));
+    }
+    check_device(&*mask, ctx).map(|()| mask)
+}
+
+/// The rows at `indices`, which are integers of any type. A null index gives a null, and one that is out of
+/// bounds an error.
+///
+/// This waits for the check of the indices, and for the sizes of strings and lists. The result shares the input's
+/// dictionaries and what its views point at.
+///
+/// ```
+/// use arrow_array::{Int32Array, StringArray};
+/// use cuarrow_column::DeviceArray;
+/// use cuarrow_memory::{Device, ExecContext};
+///
+/// let ctx = ExecContext::new(&Device::detect())?;
+/// let names = DeviceArray::from_host(&StringArray::from(vec!["EWR", "JFK"]), &ctx, ctx.temp())?;
+/// let indices = DeviceArray::from_host(&Int32Array::from(vec![Some(1), None]), &ctx, ctx.temp())?;
+/// let taken = cuarrow_compute::take(&names, &indices, &ctx, ctx.temp())?;
+/// assert_eq!(*taken.to_host(&ctx)?, StringArray::from(vec![Some("JFK"), None]));
+/// # Ok::<(), cuarrow_memory::Error>(())
+/// ```
+pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<T> {
+    let _range = Profiled::new("take");
+    if !indices.data_type().is_integer() {
+        return Err(invalid(format!("indices must be integers, not {}", indices.data_type())));
+    }
+    check_device(indices, ctx)?;
+    prepare(input, ctx)?;
+    check_nullable(input, 0..input.arrays().len(), indices, ctx)?;
+    // SAFETY: the input is validated, and the indices are integers.
+    let taken = unsafe { on_device!(ctx, take(input, indices, ctx, out)) }?;
+    let taken = taken.map_err(|row| {
+        invalid(format!(
+            "the index in row {} is outside the input's {} rows",
+            Count(row),
+            Count(input.rows())
+        ))
+    })?;
+    input.with(taken, indices.len())
+}
+
+/// The same rows in buffers of their own, which hold no more than those rows need. This lets go of the rest of
+/// a sliced array, or of a batch that another process lent.
+///
+/// A dictionary's values are copied whole.
+pub fn compact<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
+    let _range = Profiled::new("compact");
+    copy(input, true, ctx, out)
+}
+
+/// As [`compact`], but dictionaries may stay as they are.
+pub fn compact_around_dictionaries(
+    array: &DeviceArray,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    copy(array, false, ctx, out)
+}
+
+fn copy<T: Columns>(input: &T, copies_dictionaries: bool, ctx: &ExecContext, out: &Resource) -> Result<T> {
+    prepare(input, ctx)?;
+    // SAFETY: the input is validated.
+    input.with(unsafe { on_device!(ctx, compact(input, copies_dictionaries, ctx, out)) }?, input.rows())
+}

@@ -1,0 +1,22 @@
+//! What both devices follow: the rules for types, and expressions as one typed graph with several outputs.
+//!
+//! Some [`Expr`]s are checked against a batch to give a [`Program`], which either device then runs.
+
+mod decimals;
+mod expr;
+mod functions;
+mod literal;
+mod lowering;
+pub(crate) mod order;
+mod program;
+mod promotion;
+pub(crate) mod ranks;
+mod set;
+pub(crate) mod totals;
+
+pub(crate) use self::expr::{Arithmetic, Misfit, Operator, Search};
+pub use self::expr::{Expr, col, if_else, lit, scalar};
+pub use self::literal::Literal;
+pub(crate) use self::literal::{Family, family};
+pub(crate) use self::program::{Action, Failure, Input, Node, Program, is_comparable};
+pub(crate) use self::set::Member;

@@ -1,0 +1,46 @@
+//! The types and the limits of sums.
+
+use arrow_buffer::i256;
+use arrow_schema::DataType;
+use cuarrow_memory::Result;
+
+use crate::errors::invalid;
+
+/// The type that holds a sum of this one.
+pub(crate) fn widened(data_type: &DataType) -> DataType {
+    use DataType::*;
+    match *data_type {
+        Int8 | Int16 | Int32 => Int64,
+        Boolean | UInt8 | UInt16 | UInt32 => UInt64,
+        Float16 | Float32 => Float64,
+        Decimal32(_, scale) => Decimal32(9, scale),
+        Decimal64(_, scale) => Decimal64(18, scale),
+        Decimal128(_, scale) => Decimal128(38, scale),
+        Decimal256(_, scale) => Decimal256(76, scale),
+        ref other => other.clone(),
+    }
+}
+
+/// The least and the greatest value of a type that is stored as an integer.
+pub(crate) fn range_of(data_type: &DataType) -> [i256; 2] {
+    use DataType::*;
+    let power = |base: i32, exponent: usize| i256::from(base).wrapping_pow(exponent as u32) - i256::ONE;
+    match (data_type, 8 * data_type.primitive_width().unwrap_or(1)) {
+        (Decimal32(digits, _) | Decimal64(digits, _) | Decimal128(digits, _) | Decimal256(digits, _), _) => {
+            [-power(10, (*digits).into()), power(10, (*digits).into())]
+        }
+        (unsigned, bits) if unsigned.is_unsigned_integer() => [i256::ZERO, power(2, bits)],
+        (_, bits) => [-power(2, bits - 1) - i256::ONE, power(2, bits - 1)],
+    }
+}
+
+/// The first row that keeps some lengths from having offsets.
+pub(crate) enum BadRow {
+    Negative(usize),
+    Overflow(usize),
+}
+
+pub(crate) fn total_rows(mut lens: impl Iterator<Item = usize>) -> Result<usize> {
+    let total = lens.try_fold(0, usize::checked_add).filter(|&total| i64::try_from(total).is_ok());
+    total.ok_or_else(|| invalid("the result would have 2^63 rows or more"))
+}
