@@ -1,6 +1,7 @@
 //! Makes each block of Rust in the manual a test, which `examples.rs` runs.
 //!
 //! A block that starts with `// Needs a GPU` runs only on one. What follows `// Consumer` runs on another thread.
+//! A block of CUDA starts with a comment that names its file, which the Rust may include.
 
 use std::path::Path;
 use std::{env, fs, io};
@@ -21,8 +22,10 @@ fn main() -> io::Result<()> {
                 let name = format!("{stem}_{}", index + 1);
                 code += &format!("fn {name}(device: &Device) {{ example!(device, {}) }}\n", parts(rust));
                 tests.push(if rust.starts_with("// Needs a GPU") { name + ": cuda" } else { name });
-            } else if let Some(cuda) = block.strip_prefix("cuda") {
-                fs::write(Path::new(&out).join("lengths.cu"), cuda)?;
+            } else if let Some((file, cuda)) =
+                block.strip_prefix("cuda\n// ").and_then(|rest| rest.split_once('\n'))
+            {
+                fs::write(Path::new(&out).join(file), cuda)?;
             }
         }
     }

@@ -9,9 +9,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::{env, thread};
 
-use cuarrow::arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
+use cuarrow::arrow::array::{ArrayRef, Float64Array, Int64Array, ListArray, RecordBatch, StringArray};
 use cuarrow::arrow::compute::SortOptions;
-use cuarrow::arrow::datatypes::DataType;
+use cuarrow::arrow::datatypes::{DataType, Int64Type};
 use cuarrow::compute::{Elementwise, Kernel, Strings, compact as my_operation};
 use cuarrow::ipc::handle::{self, Handle};
 use cuarrow::memory::{Defaults, Direct, Limit};

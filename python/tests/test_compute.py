@@ -134,3 +134,44 @@ def test_an_expression_that_is_too_long_is_cheap_to_build_and_is_refused(out):
     for expr in (doubled, long):
         with pytest.raises(NotImplementedError, match="4,096"):
             compute.evaluate(expr, cuarrow.record_batch({"a": np.ones(1)}, out=out))
+
+
+def test_several_columns_are_calculated_in_the_rows_that_are_kept(table, out):
+    flights, is_late = cuarrow.record_batch(table, out=out), col("dep_delay") > 60
+    late = table.filter(pc.greater(table["dep_delay"], 60))
+    assert on_host(compute.filter(flights, is_late)) == late
+    gain = col("dep_delay") - col("arr_delay")
+    picked = on_host(compute.select(flights, {"to": col("dest"), "gain": gain, "one": 1}, where=is_late))
+    gains = pc.subtract(late["dep_delay"], late["arr_delay"]).to_pylist()
+    assert picked.to_pydict() == {"to": late["dest"].to_pylist(), "gain": gains, "one": [1] * len(late)}
+    assert on_host(compute.select(flights, ["dest", "year"])).columns == [table["dest"], table["year"]]
+
+    widened = on_host(compute.with_columns(flights, {"ahead": col("distance") - compute.min(flights["distance"])}))
+    assert widened == table.append_column("ahead", pc.subtract(table["distance"], pc.min(table["distance"])))
+
+
+def test_scalar_functions_are_as_in_pyarrow(table, out):
+    flights, tails, delays = cuarrow.record_batch(table, out=out), table["tailnum"].cast(pa.string()), table["dep_delay"]
+    for ours, theirs in (
+        (col("tailnum").starts_with("N1"), pc.starts_with(tails, "N1")),
+        (col("tailnum").ends_with("AA"), pc.ends_with(tails, "AA")),
+        (col("tailnum").contains("23"), pc.match_substring(tails, "23")),
+        (col("tailnum").is_in(["N14228", None]), pc.is_in(tails, pa.array(["N14228", None]))),
+        (col("dep_delay").is_in(range(0, 100, 3)), pc.is_in(delays, pa.array(range(0, 100, 3), delays.type))),
+        (abs(col("dep_delay")), pc.abs_checked(delays)),
+        ((col("dep_delay") / 0.0).is_nan(), pc.equal(delays, 0)),
+    ):
+        assert pa.array(compute.evaluate(ours, flights).to_host()) == theirs, ours
+
+
+def test_money_is_exact_as_in_pyarrow(out):
+    cents = np.random.default_rng(0).integers(-(10**9), 10**9, (2, 100))
+    price, rate = (pa.array([decimal.Decimal(int(n)) / 100 for n in row], pa.decimal128(15, 2)) for row in cents)
+    lines = cuarrow.record_batch({"price": price, "rate": rate}, out=out)
+    for ours, theirs in (
+        (col("price") + col("rate"), pc.add(price, rate)),
+        (col("price") * (decimal.Decimal(1) - col("rate")), pc.multiply(price, pc.subtract(decimal.Decimal(1), rate))),
+    ):
+        assert pa.array(compute.evaluate(ours, lines).to_host()) == theirs
+    ratios = pc.divide(price.cast(pa.float64()), rate.cast(pa.float64())).to_pylist()
+    assert values(compute.evaluate(col("price") / col("rate"), lines)) == pytest.approx(ratios, rel=1e-15)

@@ -1,4 +1,4 @@
-//! An operation of one's own, and its contract test. It needs a GPU:
+//! An operation of one's own, and its contract test. It runs with or without a GPU:
 //! `cargo run -p cuarrow --features testing --example haversine`
 
 use cuarrow::Result;
@@ -18,7 +18,7 @@ fn haversine(places: &[DeviceArray; 4], ctx: &ExecContext, out: &Resource) -> Re
 }
 
 fn main() -> Result<()> {
-    let device = Device::cuda(0)?;
+    let device = Device::detect();
     let ctx = ExecContext::new(&device)?;
     // From JFK to LAX, and a flight from nowhere.
     let column =

@@ -1,4 +1,4 @@
-//! An operation with a kernel of its own, and its contract test. It needs a GPU:
+//! An operation with a kernel of its own, and its contract test. It runs with or without a GPU:
 //! `cargo run -p cuarrow --features testing --example own_kernel`
 
 use std::sync::LazyLock;
@@ -30,11 +30,7 @@ fn count_byte(words: &DeviceArray, wanted: u8, ctx: &ExecContext, out: &Resource
 }
 
 fn main() -> Result<()> {
-    // This much needs only NVRTC.
-    COUNT_BYTE.compile(90)?;
-    println!("the kernel compiles");
-
-    let device = Device::cuda(0)?;
+    let device = Device::detect();
     let ctx = ExecContext::new(&device)?;
     let words = DeviceArray::from_host(
         &StringArray::from(vec![Some("banana"), None, Some("fig")]),

@@ -171,7 +171,7 @@ fn compared_by_model<'a>(pairs: impl Iterator<Item = (&'a Cell, &'a Cell)>) -> U
     pairs.map(|(a, b)| (*a != Cell::Null && *b != Cell::Null).then(|| bits_of(a.compare(b)))).collect()
 }
 
-fn comparable() -> impl Iterator<Item = DataType> {
+pub fn comparable() -> impl Iterator<Item = DataType> {
     let values = |data_type: &DataType| {
         if let DataType::Dictionary(_, values) = data_type { *values.clone() } else { data_type.clone() }
     };

@@ -1,13 +1,18 @@
+use cuarrow_testing::check_resource_contract;
+
 use crate::support::*;
 
 device_tests![
-    views_read_strings_and_lists_at_their_offsets: cuda,
-    bad_offsets_never_reach_a_kernel: cuda,
+    views_read_strings_and_lists_at_their_offsets,
+    bad_offsets_never_reach_a_kernel,
     a_view_checks_its_type,
     every_kind_of_number_arrives_although_the_stream_is_stalled: cuda,
     ptx_and_cubins_need_no_compiler: cuda,
     mistakes_are_errors_that_name_the_kernel: cuda,
-    the_host_runs_no_kernel: host,
+    a_typed_kernel_gets_its_fields_and_constants,
+    a_typed_kernel_with_another_signature_does_not_compile,
+    a_misspelt_entry_lists_the_entries,
+    the_contract_check_sees_a_validity_on_temp,
 ];
 
 fn int64s(buffer: BufferMut, ctx: &ExecContext) -> Vec<i64> {
@@ -196,9 +201,81 @@ fn mistakes_are_errors_that_name_the_kernel(device: &Device) {
     run(Kernel::from_ptx("seven", PTX), &ctx, 1).and_then(|()| ctx.synchronize()).unwrap();
 }
 
-fn the_host_runs_no_kernel(device: &Device) {
+kernel_params! {
+    struct Scale<'a> {
+        given: Values<'a, i16>,
+        is_negated: bool,
+        factor: f32,
+        scaled: Out<'a, i64>,
+    }
+    const BIAS: i64 = -7;
+}
+
+fn a_typed_kernel_gets_its_fields_and_constants(device: &Device) {
+    let source = r#"#include <cstdint>
+    extern "C" __global__ void scale(Scale p) {
+      for (int64_t row = first_row(); row < p.given.len; row += row_step())
+        p.scaled[row] = p.given.is_valid(row) ? std::int64_t(p.given[row] * (p.is_negated ? -p.factor : p.factor)) : BIAS;
+    }"#;
+    let (kernel, ctx) =
+        (TypedKernel::<Scale>::from_source("scale", source), ExecContext::new(device).unwrap());
+    let given = upload(&Int16Array::from(vec![Some(9), Some(2), None, Some(-4)]), &ctx).slice(1, 3).unwrap();
+    let mut scaled = BufferMut::zeroed(24, &ctx, ctx.temp()).unwrap();
+    let params = Scale {
+        given: Values::try_new(&given).unwrap(),
+        is_negated: true,
+        factor: 2.5,
+        scaled: (&mut scaled).into(),
+    };
+    // SAFETY: the kernel writes one value a row.
+    unsafe { kernel.launch(&ctx, &params).run_over(3) }.unwrap();
+    assert_eq!(int64s(scaled, &ctx), [-5, -7, 10]);
+}
+
+fn a_typed_kernel_with_another_signature_does_not_compile(device: &Device) {
     let ctx = ExecContext::new(device).unwrap();
-    let copied =
-        of_x("x", DataType::Int8).apply(&[&upload(&Int8Array::from(vec![1]), &ctx)], &ctx, ctx.temp());
-    assert_fails(copied, ErrorKind::Unsupported, "the host device cannot run CUDA kernels");
+    let given = upload(&Int16Array::from(vec![1]), &ctx);
+    let params = Scale {
+        given: Values::try_new(&given).unwrap(),
+        is_negated: false,
+        factor: 1.0,
+        scaled: None.into(),
+    };
+    for (source, cause) in [
+        ("extern \"C\" __global__ void scale(Scale p, int more) {}", "scale must take one Scale"),
+        ("extern \"C\" __global__ void scale(Scale p) { p.scales[0] = 1; }", "scales"),
+    ] {
+        let kernel = TypedKernel::<Scale>::from_source("scale", source);
+        // SAFETY: with no rows, nothing is queued.
+        assert_fails(unsafe { kernel.launch(&ctx, &params).run_over(0) }, ErrorKind::InvalidArgument, cause);
+    }
+}
+
+fn a_misspelt_entry_lists_the_entries(device: &Device) {
+    let (ctx, kernel) = (ExecContext::new(device).unwrap(), Kernel::from_source("summs", SUMS));
+    // SAFETY: with no rows, nothing is queued.
+    assert_fails(unsafe { kernel.launch(&ctx).run_over(0) }, ErrorKind::InvalidArgument, "has [\"sums\"]");
+}
+
+fn the_contract_check_sees_a_validity_on_temp(device: &Device) {
+    let source = r#"#include "cuarrow.cuh"
+    using namespace cuarrow;
+    extern "C" __global__ void lengths(Strings<i32> words, i64* lengths) {
+      for (i64 row = first_row(); row < words.len; row += row_step()) lengths[row] = words[row].len;
+    }"#;
+    let (kernel, ctx) = (Kernel::from_source("lengths", source), ExecContext::new(device).unwrap());
+    let (_, words) = generated(&DataType::Utf8, 40, 0.3, &ctx);
+    let lengths = |ctx: &ExecContext, out: &Resource, for_validity: &Resource| {
+        let mut lengths = BufferMut::zeroed(8 * words.len(), ctx, out)?;
+        // SAFETY: the arguments match, and the kernel writes one value a row.
+        unsafe {
+            kernel.launch(ctx).arg(Strings::<i32>::try_new(&words)?).arg(&mut lengths).run_over(words.len())
+        }?;
+        let bits = validity([&words], ctx, for_validity)?;
+        DeviceArray::try_new(DataType::Int64, words.len(), bits, [lengths.freeze()], [])
+    };
+    assert_resource_contract(device, |ctx, out| lengths(ctx, out, out));
+    let failure =
+        check_resource_contract(device, |ctx, out| lengths(ctx, out, ctx.temp())).unwrap_err().to_string();
+    assert!(failure.contains("validity") && failure.contains("temp"), "{failure}");
 }

@@ -7,13 +7,17 @@ mod contract;
 mod dictionaries;
 mod elementwise;
 mod expressions;
+mod functions;
+mod host_compiler;
 mod kernels;
 mod model;
 mod null_count;
 mod nvrtc;
 mod order;
+mod outputs;
 mod promotion;
 mod reduce;
+mod scans;
 mod select;
 mod slow;
 mod support;
@@ -22,6 +26,7 @@ mod validate;
 fn main() -> std::process::ExitCode {
     cuarrow_testing::harness::main([
         nvrtc::tests(),
+        host_compiler::tests(),
         kernels::tests(),
         elementwise::tests(),
         null_count::tests(),
@@ -29,6 +34,9 @@ fn main() -> std::process::ExitCode {
         select::tests(),
         concat::tests(),
         expressions::tests(),
+        functions::tests(),
+        outputs::tests(),
+        scans::tests(),
         casts::tests(),
         promotion::tests(),
         dictionaries::tests(),

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::elementwise::{UPPER, WORDS};
 use crate::support::*;
 
 device_tests![
@@ -35,6 +36,9 @@ fn every_kernel_compiles(_: &Device) {
             let inputs = [("row", output.clone()), ("values", DataType::Boolean)];
             try_function(&inputs, "values ? row : 0", output).unwrap().check(architecture).unwrap();
         }
+        for (source, output) in [(UPPER, DataType::Utf8), (WORDS, DataType::new_list(DataType::Utf8, true))] {
+            try_function(&[("s", DataType::Utf8View)], source, output).unwrap().check(architecture).unwrap();
+        }
     }
 }
 
@@ -49,6 +53,7 @@ fn an_error_shows_the_compilers_message(_: &Device) {
     let compile = |source: &str| Kernel::from_source("mine", source).compile(90);
     assert_fails(compile("\n\nnonsense"), ErrorKind::InvalidArgument, "mine.cu(3): error");
     assert_fails(compile("\0"), ErrorKind::InvalidArgument, "kernel \"mine\": its text has a NUL");
+    assert_fails(compile(SUMS), ErrorKind::InvalidArgument, "has [\"sums\"]");
     let nearby = tempfile::NamedTempFile::new_in(".").unwrap();
     let include = format!("#include {:?}", nearby.path().file_name().unwrap());
     assert_fails(compile(&include), ErrorKind::InvalidArgument, "open source file");

@@ -9,7 +9,9 @@ device_tests![
     several_keys_sort_as_in_the_model,
     keys_that_use_few_bits_or_all_of_them_sort_as_in_the_model,
     strings_of_any_length_sort_as_in_the_model,
+    strings_with_a_common_prefix_sort_as_in_the_model,
     partitions_are_those_of_the_model,
+    every_layout_is_partitioned_as_in_the_model,
     floats_that_are_one_key_are_in_one_part,
     every_flat_type_is_partitioned_alike_on_both_devices: cuda,
     valid_bits_and_empty_batches_survive_partitioning,
@@ -108,6 +110,23 @@ fn strings_of_any_length_sort_as_in_the_model(device: &Device) {
     }
 }
 
+/// With 2^20 rows, a GPU sorts longer strings by their bytes.
+fn strings_with_a_common_prefix_sort_as_in_the_model(device: &Device) {
+    let (rig, mut random) = (Rig::new(device), SmallRng::seed_from_u64(1));
+    let most = if device == &Device::host() { 1000 } else { 1 << 20 };
+    for (rows, prefix, middle, leading_nulls) in
+        [(500, 5000, 0, 0), (500, 47, 0, 100), (500, 47, 300, 0), (most, 47, 40, 3)]
+    {
+        let url = |row| {
+            let middle = ["a", "b"][random.random_range(0..2)].repeat(middle);
+            (row >= leading_nulls)
+                .then(|| format!("{}{middle}{}", "/".repeat(prefix), random.random_range(0..100_000)))
+        };
+        let urls = batch_of(&[Arc::new((0..rows).map(url).collect::<StringArray>())]);
+        check_sort(&rig, &(urls.clone(), rig.up_batch(&urls)), rows + prefix + leading_nulls);
+    }
+}
+
 /// The hash that the documentation promises, for one key.
 fn model(bytes: Option<&[u8]>, partitions: u64) -> usize {
     let mix = |hash: u64, word: u64| {
@@ -163,6 +182,21 @@ fn partitions_are_those_of_the_model(device: &Device) {
         for (found, rows) in found.into_iter().zip(expected) {
             rig.assert_rows(Ok(found), &table.pick(rows.into_iter().map(Some)));
         }
+    }
+}
+
+fn every_layout_is_partitioned_as_in_the_model(device: &Device) {
+    let (rig, types) = (Rig::new(device), [vec![DataType::UInt64], layouts()].concat());
+    for ((rows, nulls), partitions) in shapes().zip([2, 8, 200, 256, 257, 33, 1].into_iter().cycle()) {
+        let (batch, there) = rig.batch(&types, rows, nulls);
+        let (table, mut expected) = (Table::of(&batch), vec![vec![]; partitions]);
+        for (row, key) in batch.column(0).as_primitive::<UInt64Type>().iter().enumerate() {
+            let bytes = key.map(u64::to_le_bytes);
+            expected[model(bytes.as_ref().map(|bytes| &bytes[..]), partitions as u64)].push(Some(row));
+        }
+        let found = hash_partition(&there, &there.columns()[0], partitions, &rig.ctx, &rig.out).unwrap();
+        assert!(found.iter().map(DeviceRecordBatch::num_rows).eq(expected.iter().map(Vec::len)));
+        rig.assert_rows(concat(&found, &rig.ctx, &rig.out), &table.pick(expected.concat()));
     }
 }
 

@@ -12,6 +12,7 @@ device_tests![
     compacting_keeps_only_what_the_rows_need,
     compacting_drops_the_items_of_rows_that_were_filtered_out,
     long_rows_and_runs_of_empty_ones_are_gathered,
+    wide_rows_of_a_fixed_size_are_gathered,
     nulls_at_the_end_of_a_slice_stay_in_place,
     no_rows_still_have_an_offset,
     temporaries_stay_within_their_cap,
@@ -90,6 +91,22 @@ fn taking_from_every_type_is_as_in_the_model(device: &Device) {
         check_take(&rig, &data_types(), &DataType::Int32, 40, shape);
     }
     check_take(&rig, &layouts(), &DataType::Int32, 0, (5, 1.0));
+}
+
+fn wide_rows_of_a_fixed_size_are_gathered(device: &Device) {
+    use DataType::*;
+    let (rig, list) = (Rig::new(device), |item, size| DataType::new_fixed_size_list(item, size, true));
+    let types = [
+        FixedSizeBinary(257),
+        FixedSizeBinary(40_000),
+        list(UInt8, 1030),
+        list(list(Float32, 16), 5),
+        list(Boolean, 67),
+    ];
+    for shape in [(30, 0.2), (31, 0.0)] {
+        check_take(&rig, &types, &Int32, 20, shape);
+        check_filter(&rig, &types, shape, &[(0.5, 0.1)]);
+    }
 }
 
 fn taking_by_every_integer_is_as_in_the_model(device: &Device) {

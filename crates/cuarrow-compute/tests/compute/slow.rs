@@ -43,12 +43,21 @@ fn row_numbers_do_not_wrap(device: &Device) {
 }
 
 fn many_tiles_sort_stably(device: &Device) {
-    const ROWS: usize = 100_000_007;
+    // Keys that tie often are sorted by all their bits at once, and the others by their leading bits first.
+    // In the first, each key has about six rows. In the second, a few tie in full, and more in their leading bits.
+    check_a_large_sort(device, 100_000_007, "(x * 2654435761u >> 8) * 0x9e3779b97f4a7c15ull");
+    check_a_large_sort(
+        device,
+        (1 << 24) + 5,
+        "u64 k = (x % 50 ? x : x / 2) * 0x9e3779b97f4a7c15ull; return (k ^ k >> 29) * k;",
+    );
+}
+
+/// `scramble` makes a key from a row's number.
+fn check_a_large_sort(device: &Device, count: usize, scramble: &str) {
     let ctx = ExecContext::new(device).unwrap();
     let (out, options) = (ctx.temp(), [SortOptions::default()]);
-    let rows = sort_indices(&filled(0, ROWS, &ctx), &options, &ctx, out).unwrap();
-    // Each key has about six rows.
-    let scramble = "(x * 2654435761u >> 8) * 0x9e3779b97f4a7c15ull";
+    let rows = sort_indices(&filled(0, count, &ctx), &options, &ctx, out).unwrap();
     let keys = try_function(&[("x", DataType::UInt32)], scramble, DataType::UInt64)
         .unwrap()
         .apply(&[&rows], &ctx, out)
@@ -57,7 +66,7 @@ fn many_tiles_sort_stably(device: &Device) {
     let sorted = take(&keys, &order, &ctx, out).unwrap();
 
     let neighbours = [(&sorted, 0), (&sorted, 1), (&order, 0), (&order, 1)]
-        .map(|(array, first)| array.slice(first, ROWS - 1).unwrap());
+        .map(|(array, first)| array.slice(first, count - 1).unwrap());
     let schema = schema_of(&neighbours.each_ref().map(|array| array.data_type().clone()));
     let neighbours = DeviceRecordBatch::try_new(schema.into(), neighbours.into()).unwrap();
     // Pairs that strictly increase are distinct, so the order is a permutation.

@@ -59,6 +59,18 @@ static inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
 static inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
+static inline void sincos(double x, double* sine, double* cosine) { *sine = sin(x), *cosine = cos(x); }
+static inline void sincosf(float x, float* sine, float* cosine) { *sine = sinf(x), *cosine = cosf(x); }
+
+// The angle is first brought within a quarter turn of zero, which is exact, so whole half turns give exactly zero.
+static inline double sinpi(double x) {
+  double angle = remainder(x, 2.0);
+  return sin(3.14159265358979323846 * (fabs(angle) > 0.5 ? copysign(1.0, angle) - angle : angle));
+}
+static inline double cospi(double x) { return sinpi(0.5 - fabs(remainder(x, 2.0))); }
+static inline float sinpif(float x) { return sinpi(x); }
+static inline float cospif(float x) { return cospi(x); }
+
 static inline bool isnan(double x) { return __builtin_isnan(x); }
 static inline bool isinf(double x) { return __builtin_isinf(x); }
 static inline bool isfinite(double x) { return __builtin_isfinite(x); }

@@ -1,0 +1,60 @@
+"""The first call of each operation on the flights, in a new process with an empty kernel cache.
+
+usage: first_calls.py FLIGHTS.parquet
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow.parquet as pq
+from timing import seconds
+
+import cuarrow
+from cuarrow import RecordBatch, col, compute
+
+CALLS: dict[str, Callable[[RecordBatch], object]] = {
+    "evaluate": lambda flights: compute.evaluate(col("dep_delay") > 60, flights),
+    "filter": lambda flights: compute.filter(flights, col("dep_delay") > 60),
+    "select": lambda flights: compute.select(
+        flights, {"to": col("dest"), "speed": col("distance") / col("air_time")}, where=col("air_time") > 0
+    ),
+    "take": lambda flights: compute.take(flights, np.arange(len(flights))[::-1].copy()),
+    "compact": lambda flights: compute.compact(flights.slice(1)),
+    "concat": lambda flights: compute.concat([flights, flights]),
+    "sum": lambda flights: compute.sum(flights["distance"]),
+    "cumulative_sum": lambda flights: compute.cumulative_sum(flights["distance"]),
+    "min of numbers": lambda flights: compute.min(flights["dep_delay"]),
+    "min of strings": lambda flights: compute.min(flights["tailnum"]),
+    "max of every column": compute.max,
+    "sort by numbers": lambda flights: compute.sort_indices(flights["dep_delay"]),
+    "sort by strings": lambda flights: compute.sort_indices(flights["tailnum"]),
+    "sort by both": lambda flights: compute.sort_indices(flights.project(["tailnum", "dep_delay"])),
+    "hash_partition": lambda flights: compute.hash_partition(flights, "dest", 8),
+}
+
+
+def time_first_call(name: str, path: str) -> None:
+    flights, ctx = cuarrow.record_batch(pq.read_table(path)), cuarrow.ExecContext.for_thread()
+    print(f"first {name:20} {seconds(lambda: CALLS[name](flights), ctx.synchronize) * 1e3:6.0f} ms", flush=True)
+
+
+def main() -> None:
+    # The driver has a cache of its own, which NVRTC uses.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
+    for name in CALLS:
+        with tempfile.TemporaryDirectory() as os.environ["CUARROW_CACHE_DIR"]:
+            process = multiprocessing.get_context("spawn").Process(
+                target=time_first_call, args=(name, sys.argv[1])
+            )
+            process.start()
+            process.join()
+        if process.exitcode:
+            sys.exit(f"{name} failed")
+
+
+if __name__ == "__main__":
+    main()

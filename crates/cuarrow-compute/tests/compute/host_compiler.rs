@@ -1,0 +1,94 @@
+//! Running kernels on the host device, through the system's C++ compiler.
+
+use crate::support::*;
+
+device_tests![
+    a_missing_compiler_says_so: host,
+    built_in_operations_need_no_compiler: host,
+    what_needs_a_gpu_is_refused_by_name: host,
+    mistakes_are_errors: host,
+    the_cache_is_shared_by_processes: host,
+    maths_is_as_in_rust,
+];
+
+fn double(device: &Device) -> Result<DeviceArray> {
+    let ctx = ExecContext::new(device)?;
+    of_x("2 * x", DataType::UInt8).apply(&[&upload(&UInt8Array::from(vec![1]), &ctx)], &ctx, ctx.temp())
+}
+
+fn a_missing_compiler_says_so(device: &Device) {
+    let process = Peer::spawn_with(device, &[("CXX", "/no/such/c++")], |device, _| {
+        assert_fails(double(device), ErrorKind::Unsupported, "needs a C++ compiler");
+    });
+    process.join();
+}
+
+fn built_in_operations_need_no_compiler(device: &Device) {
+    let process = Peer::spawn_with(device, &[("CXX", "/no/such/c++")], |device, _| {
+        let rig = Rig::new(device);
+        let lengths = rig.up(&Int8Array::from(vec![Some(2), None]));
+        assert_eq!(offsets::<i32>(&lengths, &rig.ctx, &rig.out).unwrap().1, 2);
+        assert!(validity([&lengths], &rig.ctx, &rig.out).unwrap().is_some());
+        assert_eq!(__private::compilations(), 0);
+    });
+    process.join();
+}
+
+fn run_with_no_arguments(kernel: &Kernel, device: &Device) -> Result<()> {
+    // SAFETY: the tests' kernels touch no memory.
+    unsafe { kernel.launch(&ExecContext::new(device)?).run(1, 1) }
+}
+
+fn what_needs_a_gpu_is_refused_by_name(device: &Device) {
+    for (body, name) in [
+        ("__syncthreads();", "`__syncthreads`, which needs a GPU"),
+        ("__shared__ int tile[4];", "`__shared__`"),
+        ("__shfl_sync(~0u, 1, 0);", "`__shfl_sync`"),
+    ] {
+        let kernel = Kernel::from_source("mine", format!("extern \"C\" __global__ void mine() {{ {body} }}"));
+        assert_fails(run_with_no_arguments(&kernel, device), ErrorKind::Unsupported, name);
+    }
+    assert_fails(
+        run_with_no_arguments(&Kernel::from_ptx("mine", ""), device),
+        ErrorKind::Unsupported,
+        "needs source",
+    );
+}
+
+fn mistakes_are_errors(device: &Device) {
+    for (source, cause) in [
+        ("\n\nnonsense", "mine.cu:3"),
+        ("#include <vector>", "vector"),
+        ("extern \"C\" __global__ void mine(int a, int b) {}", "takes 2 arguments, and was given 0"),
+    ] {
+        let kernel = Kernel::from_source("mine", source);
+        assert_fails(run_with_no_arguments(&kernel, device), ErrorKind::InvalidArgument, cause);
+    }
+}
+
+fn the_cache_is_shared_by_processes(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    for compilations in ["1", "0"] {
+        let cache = [("CUARROW_CACHE_DIR", folder.path().to_str().unwrap())];
+        let mut process = Peer::spawn_with(device, &cache, |device, test| {
+            let doubled = double(device).unwrap().to_host(&ExecContext::new(device).unwrap());
+            assert_eq!(*doubled.unwrap(), UInt8Array::from(vec![2]));
+            test.say(__private::compilations());
+        });
+        process.expect(compilations);
+        process.join();
+    }
+}
+
+fn maths_is_as_in_rust(device: &Device) {
+    let rig = Rig::new(device);
+    let inputs = Float64Array::from_iter_values((-20..20).map(|eighths| f64::from(eighths) / 8.0));
+    let source =
+        "sinpi(x) + 2 * cospi(x) + sqrt(fabs(x)) + pow(2, x) + max(x, 0.5) + floor(x) + expf(1) * isnan(x)";
+    let found = rig.down(of_x(source, DataType::Float64).apply(&[&rig.up(&inputs)], &rig.ctx, &rig.out));
+    for (&x, found) in inputs.values().iter().zip(found.as_primitive::<Float64Type>().values()) {
+        let (sine, cosine) = (x * std::f64::consts::PI).sin_cos();
+        let expected = sine + 2.0 * cosine + x.abs().sqrt() + x.exp2() + x.max(0.5) + x.floor();
+        assert!((found - expected).abs() < 1e-14, "{found} at {x}");
+    }
+}
