@@ -156,8 +156,11 @@ fn calculate<'a>(node: &Node, index: usize, operand: impl Fn(usize) -> Outcome<'
         (Operator::Arithmetic { operation, .. }, Value::Float(a), Value::Float(b)) => {
             Value::Float(round_to(calculate_float(operation, a, b), &node.data_type))
         }
-        (Operator::Arithmetic { operation, .. }, Value::Decimal(a), Value::Decimal(b)) => {
-            Value::Decimal(calculate_decimal(operation, a, b, &node.data_type).ok_or_else(|| failure(false))?)
+        (Operator::Arithmetic { operation, checked }, Value::Decimal(a), Value::Decimal(b)) => {
+            match calculate_decimal(operation, a, b, &node.data_type) {
+                (_, false) if checked => return Err(failure(false)),
+                (digits, _) => Value::Decimal(digits),
+            }
         }
         (Operator::Search(search), Value::Bytes(text), Value::Bytes(part)) => {
             Value::of_flag(Some(match search {

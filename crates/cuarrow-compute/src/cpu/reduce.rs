@@ -13,18 +13,21 @@ use super::value::{Reader, Value, round_to};
 use crate::plan::totals::range_of;
 
 pub(crate) fn first_in_order(
-    array: &DeviceArray,
-    key: &DeviceArray,
+    arrays: &[DeviceArray],
+    keys: &[DeviceArray],
     descending: bool,
     ctx: &ExecContext,
     out: &Resource,
-) -> Result<DeviceArray> {
-    let key = key.to_host(ctx)?;
-    let (compare, nulls) =
-        (comparator(&key, SortOptions { descending, nulls_first: false })?, key.logical_nulls());
-    let valid = (0..key.len()).filter(|&row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
-    let row = UInt64Array::from(vec![valid.min_by(|&a, &b| compare(a, b)).map(|row| row as u64)]);
-    Ok(gather(array, &row, ctx, out)?.swap_remove(0))
+) -> Result<Vec<DeviceArray>> {
+    let first = |(array, key): (&DeviceArray, &DeviceArray)| {
+        let key = key.to_host(ctx)?;
+        let (compare, nulls) =
+            (comparator(&key, SortOptions { descending, nulls_first: false })?, key.logical_nulls());
+        let valid = (0..key.len()).filter(|&row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
+        let row = UInt64Array::from(vec![valid.min_by(|&a, &b| compare(a, b)).map(|row| row as u64)]);
+        Ok(gather(array, &row, ctx, out)?.swap_remove(0))
+    };
+    arrays.iter().zip(keys).map(first).collect()
 }
 
 /// `None` if the total does not fit.

@@ -175,16 +175,17 @@ pub(super) fn calculate_integer(operation: Arithmetic, a: i128, b: i128) -> Opti
     })
 }
 
-/// The sum, difference or product of two decimals' digits. `None` if it has more than its type's width holds.
-pub(super) fn calculate_decimal(operation: Arithmetic, a: i256, b: i256, to: &DataType) -> Option<i256> {
+/// The sum, difference or product of two decimals' digits, and whether it has no more digits than its type's width holds.
+pub(super) fn calculate_decimal(operation: Arithmetic, a: i256, b: i256, to: &DataType) -> (i256, bool) {
     static BOUNDS: LazyLock<[i256; 2]> =
         LazyLock::new(|| [38, 76].map(|digits| i256::from(10).wrapping_pow(digits)));
-    let exact = match operation {
-        Arithmetic::Add => a.checked_add(b),
-        Arithmetic::Subtract => a.checked_sub(b),
-        _ => a.checked_mul(b),
-    }?;
-    (exact.checked_abs()? < BOUNDS[usize::from(matches!(to, DataType::Decimal256(..)))]).then_some(exact)
+    let (wrapped, exact) = match operation {
+        Arithmetic::Add => (a.wrapping_add(b), a.checked_add(b)),
+        Arithmetic::Subtract => (a.wrapping_sub(b), a.checked_sub(b)),
+        _ => (a.wrapping_mul(b), a.checked_mul(b)),
+    };
+    let bound = BOUNDS[usize::from(matches!(to, DataType::Decimal256(..)))];
+    (wrapped, exact.and_then(i256::checked_abs).is_some_and(|magnitude| magnitude < bound))
 }
 
 /// Narrower floats are calculated as `f64` and then rounded, which gives what their own arithmetic would.

@@ -42,9 +42,34 @@ __device__ inline i64 partition_point(i64 count, Below below) {
   return low;
 }
 
-__device__ inline int compare(Bytes a, Bytes b) {
+// Whether `inner_word` can read from `at`: the aligned words around it must lie within the bytes.
+__device__ inline bool has_inner_word(i64 at, i64 len) { return at >= 8 && at + 16 <= len; }
+
+// Eight bytes at any address, the least significant first. A GPU is slow to load single bytes.
+__device__ inline u64 inner_word(const u8* bytes) {
+  int skew = int(reinterpret_cast<u64>(bytes) & 7);
+  return load<u64>(bytes - skew, 0) >> 8 * skew | load<u64>(bytes - skew, 1) << 1 << (63 - 8 * skew);
+}
+
+// The eight bytes from `at`, the least significant first, with zeros for those past the end.
+__device__ inline u64 word_at(Bytes bytes, i64 at) {
+  if (has_inner_word(at, bytes.len)) return inner_word(bytes.data + at);
+  u64 word = 0;
+#pragma unroll
+  for (int k = 0; k < 8; k++) word |= at + k < bytes.len ? u64(bytes[at + k]) << 8 * k : 0;
+  return word;
+}
+
+// How many of the first `len` bytes are the same before one differs.
+__device__ inline i64 common_length(const u8* a, const u8* b, i64 len) {
+  i64 at = 0;
 #pragma unroll 1
-  for (i64 at = 0; at < min(a.len, b.len); at++)
-    if (a.data[at] != b.data[at]) return a.data[at] < b.data[at] ? -1 : 1;
+  while (at < len && a[at] == b[at]) at += has_inner_word(at, len) && inner_word(a + at) == inner_word(b + at) ? 8 : 1;
+  return at;
+}
+
+__device__ inline int compare(Bytes a, Bytes b) {
+  i64 len = min(a.len, b.len), at = common_length(a.data, b.data, len);
+  if (at < len) return a[at] < b[at] ? -1 : 1;
   return a.len < b.len ? -1 : a.len > b.len;
 }

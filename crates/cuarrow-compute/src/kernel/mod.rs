@@ -186,8 +186,10 @@ impl Kernel {
 
 /// Compiles side by side the built-in kernels that an operation is about to need, which shortens its first call.
 pub(crate) fn load_together<'a>(kernels: impl IntoIterator<Item = &'a Kernel>, ctx: &ExecContext) {
-    let missing: Vec<_> =
+    let mut missing: Vec<_> =
         kernels.into_iter().filter(|kernel| !kernel.is_loaded.load(Ordering::Relaxed)).collect();
+    missing.sort_by_key(|kernel| kernel.key);
+    missing.dedup_by_key(|kernel| kernel.key);
     if missing.len() < 2 {
         return;
     }

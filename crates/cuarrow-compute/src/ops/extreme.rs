@@ -27,13 +27,14 @@ fn first_in_order<T: Columns>(input: &T, descending: bool, ctx: &ExecContext, ou
     let _range = Profiled::new("min_or_max");
     each(input, |array| Order::of(array.data_type()))?;
     prepare(input, ctx)?;
-    input.one_row(each(input, |array| {
+    let keyed = each(input, |array| {
         // Rows that take no memory are all alike, and may be numberless.
         let is_void = matches!(array.data_type(), DataType::Null | DataType::FixedSizeBinary(0))
             && array.validity().is_none();
         let array = array.slice(0, if is_void { array.len().min(1) } else { array.len() })?;
-        let key = by_own_order(&array, ctx)?;
-        // SAFETY: the array is validated, and so is its key, which has the same rows.
-        unsafe { on_device!(ctx, first_in_order(&array, &key, descending, ctx, out)) }
-    })?)
+        Ok((by_own_order(&array, ctx)?, array))
+    })?;
+    let (keys, arrays): (Vec<_>, Vec<_>) = keyed.into_iter().unzip();
+    // SAFETY: each array is validated, and so is its key, which has the same rows.
+    input.one_row(unsafe { on_device!(ctx, first_in_order(&arrays, &keys, descending, ctx, out)) }?)
 }

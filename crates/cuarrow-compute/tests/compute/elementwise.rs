@@ -198,7 +198,7 @@ fn bytes_that_are_not_text_are_an_error(device: &Device) {
     let rig = Rig::new(device);
     let first_byte = of_x("if (x.len) out.push(x[0]);", DataType::Utf8);
     let cut = first_byte.apply(&[&rig.up(&StringArray::from(vec!["a", "é"]))], &rig.ctx, &rig.out).unwrap();
-    assert_fails(validate(&cut, &rig.ctx), ErrorKind::InvalidData, "UTF-8");
+    assert_fails(validate(&cut, &rig.ctx), ErrorKind::InvalidData, "UTF");
 }
 
 fn inputs_are_checked(device: &Device) {

@@ -350,7 +350,7 @@ fn mistakes_are_errors_that_name_the_type(device: &Device) {
         (col("c0").lt(col("c5")), InvalidArgument, "the operands are UInt8 and Date32: cast"),
         (col("c0").gt(lit("1")), InvalidArgument, "the literal 1 (Utf8) does not fit UInt8"),
         (col("c2") + col("c2"), Unsupported, "Utf8 cannot be used in arithmetic"),
-        (col("c3") * lit(2), Unsupported, "Decimal128(9, 2) cannot be used in arithmetic"),
+        (col("c3") % lit(2), Unsupported, "decimals cannot be divided exactly"),
         (col("c4").eq(col("c4")), Unsupported, "List(Int8) cannot be compared"),
         (col("c5") + col("c5"), Unsupported, "Add on Date32 and Date32"),
         (-col("c0"), Unsupported, "UInt8 cannot be negated"),

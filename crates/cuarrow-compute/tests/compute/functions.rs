@@ -82,6 +82,24 @@ fn signs_and_nans_are_as_in_rust(device: &Device) {
     assert_fails(magnitudes(vec![1, -128]), ErrorKind::Arithmetic, "row 1");
 }
 
+/// Generated values, with as many digits as the type allows.
+fn within_precision(data_type: &DataType) -> ArrayRef {
+    use DataType::*;
+    let (Decimal32(digits, scale)
+    | Decimal64(digits, scale)
+    | Decimal128(digits, scale)
+    | Decimal256(digits, scale)) = *data_type
+    else {
+        return Generator::new(0).array(data_type, 300);
+    };
+    let (any, bound) = (
+        Generator::new(digits.into()).array(&Decimal256(76, 0), 300),
+        i256::from(10).wrapping_pow(digits.into()),
+    );
+    let within: Decimal256Array = any.as_primitive::<Decimal256Type>().unary(|value| value % bound);
+    arrow_cast::cast(&within.with_precision_and_scale(digits, scale).unwrap(), data_type).unwrap()
+}
+
 fn decimals_add_and_multiply_exactly(device: &Device) {
     use DataType::*;
     let rig = Rig::new(device);
@@ -90,7 +108,7 @@ fn decimals_add_and_multiply_exactly(device: &Device) {
         (Decimal32(9, 3), Int64, [3, 0], Decimal128(23, 3), Decimal128(29, 3)),
         (Decimal256(40, 1), Decimal64(18, 5), [1, 5], Decimal256(45, 5), Decimal256(59, 6)),
     ] {
-        let (batch, _) = rig.batch(&[of_a, of_b], 300, 0.1);
+        let batch = batch_of(&[of_a, of_b].map(|data_type| within_precision(&data_type)));
         let digits = Table::of(&batch).columns;
         let [to_a, to_b] =
             scales.map(|scale: u32| i256::from(10).wrapping_pow(scales[0].max(scales[1]) - scale));

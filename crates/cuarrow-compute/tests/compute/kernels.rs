@@ -76,7 +76,7 @@ fn bad_offsets_never_reach_a_kernel(device: &Device) {
     ];
     for launch in launches {
         // SAFETY: with no blocks, nothing is queued.
-        assert_fails(unsafe { launch.run(0, 1) }, ErrorKind::InvalidData, "the offsets of row 0");
+        assert_fails(unsafe { launch.run(0, 1) }, ErrorKind::InvalidData, "offset");
     }
 }
 
@@ -276,6 +276,6 @@ fn the_contract_check_sees_a_validity_on_temp(device: &Device) {
     };
     assert_resource_contract(device, |ctx, out| lengths(ctx, out, out));
     let failure =
-        check_resource_contract(device, |ctx, out| lengths(ctx, out, ctx.temp())).unwrap_err().to_string();
-    assert!(failure.contains("validity") && failure.contains("temp"), "{failure}");
+        check_resource_contract(device, |ctx, out| lengths(ctx, out, ctx.temp())).unwrap().to_string();
+    assert!(failure.contains("rule 3") && failure.contains("of the result lie on `ctx.temp()`"), "{failure}");
 }

@@ -24,7 +24,9 @@ pub(crate) unsafe fn select(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<(Vec<DeviceArray>, usize)> {
-    load_together(kernels_for(input.arrays(), Way::Mask).chain(Mask::kernels()), ctx);
+    let own = programs.iter().map(|program| codegen::kernel(program, true)).collect::<Result<Vec<_>>>()?;
+    let built_in: Vec<_> = kernels_for(input.arrays(), Way::Mask).chain(Mask::kernels()).collect();
+    load_together(own.iter().chain(built_in), ctx);
     let mask = Mask::of(mask, ctx)?;
     let (rows, keeps_all) = (mask.count, mask.count == input.rows());
     // SAFETY: the caller's promise.

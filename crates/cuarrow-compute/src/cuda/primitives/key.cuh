@@ -23,11 +23,9 @@ struct Key : KeyFields {
     if (order == Order::Bytes) {
       Bytes bytes = values.bytes(at);
       if (index < 0) return bytes.len;
-      u64 word = 0;
-      i64 first = skipped + 8 * index;
-#pragma unroll 1
-      for (int k = 0; k < 8 && first + k < bytes.len; k++) word |= u64(bytes[first + k]) << (56 - 8 * k);
-      return word;
+      // The first byte is the most significant.
+      u64 word = word_at(bytes, skipped + 8 * index);
+      return u64(__byte_perm(u32(word), 0, 0x0123)) << 32 | __byte_perm(u32(word >> 32), 0, 0x0123);
     }
     if (order == Order::Interval) {
       const u8* value = values.values + at * values.width;

@@ -11,12 +11,8 @@ __device__ inline u64 mix_value(u64 hash, const Key& key, i64 row) {
   }
   Bytes bytes = values.bytes(at);
   hash = mix(hash, bytes.len);
-  for (i64 first = 0; first < bytes.len; first += 8) {
-    u64 word = 0;
 #pragma unroll 1
-    for (int k = 0; k < 8 && first + k < bytes.len; k++) word |= u64(bytes.data[first + k]) << 8 * k;
-    hash = mix(hash, word);
-  }
+  for (i64 first = 0; first < bytes.len; first += 8) hash = mix(hash, word_at(bytes, first));
   return hash;
 }
 

@@ -69,30 +69,37 @@ const ROWS_A_BLOCK: usize = 8 * THREADS as usize;
 /// It is the same on every card, and so is the order in which floats are added.
 const MOST_BLOCKS: usize = 4096;
 
-/// The first row of `array` that a sort by `key` would give, with nulls last.
+/// For each array, the first row that a sort by its key would give, with nulls last.
 ///
 /// # Safety
 ///
-/// Both are validated, and have the same rows.
+/// Each array and its key are validated, and have the same rows.
 pub(crate) unsafe fn first_in_order(
-    array: &DeviceArray,
-    key: &DeviceArray,
+    arrays: &[DeviceArray],
+    keys: &[DeviceArray],
     descending: bool,
     ctx: &ExecContext,
     out: &Resource,
-) -> Result<DeviceArray> {
-    let key = Key::of(key, ctx)?.with_nan_last(descending);
-    let kernel = pick(key.plain_width(), [&FIRST_OF_8, &FIRST_OF_4, &FIRST_OF_ANY]);
-    load_together(kernels_for(slice::from_ref(array), Way::Indices).chain([kernel.kernel()]), ctx);
+) -> Result<Vec<DeviceArray>> {
+    let keys = keys
+        .iter()
+        .map(|key| Ok(Key::of(key, ctx)?.with_nan_last(descending)))
+        .collect::<Result<Vec<_>>>()?;
+    let kernel_for = |key: &Key| pick(key.plain_width(), [&FIRST_OF_8, &FIRST_OF_4, &FIRST_OF_ANY]);
+    load_together(
+        kernels_for(arrays, Way::Indices).chain(keys.iter().map(|key| kernel_for(key).kernel())),
+        ctx,
+    );
     // SAFETY: the caller's promise. The kernel writes the number of one of the rows, or -1.
-    unsafe {
+    let first = |(array, key): (&DeviceArray, &Key)| unsafe {
         let mut row = values(1, 8, ctx, ctx.temp())?;
         let (value, range) = ((&mut row).into(), Table(vec![]));
         let outputs = Outputs { value, width: 8, validity: None.into(), overflowed: None.into(), range };
-        reduce(kernel, &key, array.len(), descending, outputs, ctx)?;
+        reduce(kernel_for(key), key, array.len(), descending, outputs, ctx)?;
         let row = Selection::Indices(Indices::signed(row.freeze(), 1, true));
         Ok(gather(slice::from_ref(array), &row, Ownership::Shared, ctx, out)?.swap_remove(0))
-    }
+    };
+    arrays.iter().zip(&keys).map(first).collect()
 }
 
 /// `None` if the total does not fit.

@@ -51,11 +51,10 @@ KERNEL find_prefix(const Survey& p) {
   }
   i64 common = min(model.len, i64(LONGEST_PREFIX)), longest = 0;
   for (i64 row = first_row(); row < p.rows; row += row_step()) {
-    i64 at = p.key.locate(row), same = 0;
+    i64 at = p.key.locate(row);
     if (!p.key.is_valid(at)) continue;
     Bytes own = p.key.values.bytes(at);
-    while (same < min(common, own.len) && own[same] == model[same]) same++;
-    common = same;
+    common = common_length(own.data, model.data, min(common, own.len));
     longest = max(longest, own.len);
   }
   merge_into<true>(p.found, LONGEST_PREFIX - common);
