@@ -2,9 +2,11 @@
 
 use std::sync::LazyLock;
 
+use arrow_buffer::ToByteSlice;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
-use super::{Out, Table, TypedKernel};
+use super::launch::as_array;
+use super::{Out, Param, Table, TypedKernel};
 use crate::kernel_params;
 
 kernel_params! {
@@ -66,6 +68,15 @@ pub(crate) fn store_bytes(bytes: &[u8], ctx: &ExecContext, out: &Resource) -> Re
 
 pub(crate) fn store_words(words: &[usize], ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
     store_bytes(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), ctx, out)
+}
+
+/// Puts a C++ array of parameters on the device, for when there are too many to pass to a launch. Their buffers must
+/// be kept until the kernel that reads the array is queued.
+pub(crate) fn store_params<P: Param>(
+    items: impl ExactSizeIterator<Item = P>,
+    ctx: &ExecContext,
+) -> Result<Buffer> {
+    store_bytes(as_array(items, ctx)?.to_byte_slice(), ctx, ctx.temp())
 }
 
 /// Up to eight bytes as an unsigned integer, the least significant first.

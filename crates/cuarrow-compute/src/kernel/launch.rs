@@ -76,6 +76,18 @@ impl Arguments<'_> {
     }
 }
 
+/// The bytes of a C++ array of these parameters. Their buffers are ordered for the context's stream, and must be kept
+/// until the kernel that reads the array is queued.
+pub(super) fn as_array<P: Param>(
+    items: impl ExactSizeIterator<Item = P>,
+    ctx: &ExecContext,
+) -> Result<Vec<u64>> {
+    let mut arguments = Arguments { ctx, words: Words::default(), error: None };
+    arguments.words.words.reserve_exact(items.len() * P::WORDS);
+    items.for_each(|item| item.write(&mut arguments));
+    arguments.error.map_or(Ok(arguments.words.words.into_vec()), Err)
+}
+
 /// Something that can be passed to a kernel.
 ///
 /// | in Rust | in CUDA |

@@ -1,20 +1,22 @@
 // Writers of one row, to which a function pushes. While rows are being sized, they only count. A function should push
 // the same both times; if it does not, its row is cut short or filled with zeros.
 
-// The bytes from `at` to `end`. They are gathered into words, since a GPU is slow to store single bytes.
+// The bytes from `at` to `end`. Whole words are stored at once, since a GPU is slow to store single bytes.
 template <bool IS_SIZING>
 struct ByteRun {
   u8* data;
   i64 at, end;
-  // The bytes from `stored` on are still in `pending`.
-  i64 stored = at;
-  u64 pending = 0;
+  // The whole words lie between these.
+  i64 words_start = (at + 7) & ~7, words_end = end & ~7;
+  u64 word = 0;
 
   __device__ void push(u8 byte) {
     if (IS_SIZING) at++;
     if (IS_SIZING || at == end) return;
-    pending |= u64(byte) << 8 * (at & 7);
-    if ((++at & 7) == 0) flush();
+    word = word >> 8 | u64(byte) << 56;
+    if (at < words_start || at >= words_end) data[at] = byte;
+    else if ((at & 7) == 7) *reinterpret_cast<u64*>(data + at - 7) = word;
+    at++;
   }
 
   __device__ void push(Bytes bytes) {
@@ -25,21 +27,9 @@ struct ByteRun {
   template <int SIZE>
   __device__ void push(const char (&text)[SIZE]) { push(Bytes{reinterpret_cast<const u8*>(text), SIZE - 1}); }
 
-  __device__ void flush() {
-    if (at - stored == 8) {
-      *reinterpret_cast<u64*>(data + stored) = pending;
-    } else {
-#pragma unroll 1
-      for (i64 place = stored; place < at; place++) data[place] = u8(pending >> 8 * (place & 7));
-    }
-    stored = at;
-    pending = 0;
-  }
-
   __device__ void fill() {
-    flush();
 #pragma unroll 1
-    for (; at < end; at++) data[at] = 0;
+    while (at < end) push(u8(0));
   }
 };
 

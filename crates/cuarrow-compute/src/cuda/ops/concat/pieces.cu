@@ -1,7 +1,12 @@
 // Copies many pieces to their places in one launch. Each piece has a run of blocks of its own.
 KERNEL copy_pieces(const CopyPieces& p) {
-  i64 after = partition_point(p.jobs.count, [&](i64 index) { return p.jobs[index].first_block <= blockIdx.x; });
-  const Job& piece = p.jobs[after - 1];
+  const Job* stored = reinterpret_cast<const Job*>(p.stored);
+  i64 after = partition_point(p.count, [&](i64 index) {
+    return (stored ? stored[index].first_block : p.jobs[index].first_block) <= blockIdx.x;
+  });
+  Job piece;
+  if (stored) piece = stored[after - 1];
+  else piece = p.jobs[after - 1];
   u8* to = reinterpret_cast<u8*>(piece.to);
   i64 start = (blockIdx.x - piece.first_block) * PIECE_TILE, len = piece.end - piece.first;
 #pragma unroll 1

@@ -5,7 +5,7 @@ use std::ops::Range;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::kernel::buffers::{bitmap, values};
+use crate::kernel::buffers::{bitmap, store_params, values};
 use crate::kernel::column::Bits;
 use crate::kernel::{THREADS, Table, kernel_enum};
 use crate::{In, kernel_params};
@@ -38,6 +38,9 @@ kernel_params! {
 kernel_params! {
     struct CopyPieces<'a> {
         jobs: Table<Job<'a>, JOBS>,
+        /// Many jobs are stored on the device, and the table is then empty.
+        stored: In<'a, u8>,
+        count: usize,
     }
 }
 
@@ -48,6 +51,8 @@ builtins! {
 
 /// As many as fit in 4 KiB of arguments.
 const JOBS: usize = 56;
+/// Beyond this many, uploading the jobs is quicker than a launch for each table of them.
+const MOST_PASSED: usize = 16 * JOBS;
 
 /// From this size on, a plain copy is worth a driver call of its own.
 const LARGE_COPY: usize = 1 << 20;
@@ -132,8 +137,8 @@ impl Pieces {
     ///
     /// Each source has its piece's rows, aligned for their width. The pieces cover each target exactly.
     pub(super) unsafe fn run(mut self, ctx: &ExecContext) -> Result<Vec<Buffer>> {
-        let mut small = Vec::new();
-        for piece in self.pieces.into_iter().filter(|piece| !piece.rows.is_empty()) {
+        let mut small = Vec::with_capacity(self.pieces.len());
+        for piece in self.pieces.iter().filter(|piece| !piece.rows.is_empty()) {
             match (&piece.change, &piece.from) {
                 (Change::Copy, Some(from)) if piece.rows.len() >= LARGE_COPY => {
                     let target = &mut self.targets[piece.target].0;
@@ -145,7 +150,8 @@ impl Pieces {
         let targets =
             self.targets.iter_mut().map(|(buffer, rows)| Ok((buffer.ptr_mut(ctx.stream())?, *rows)));
         let targets = targets.collect::<Result<Vec<_>>>()?;
-        for group in small.chunks(JOBS) {
+        let is_stored = small.len() > MOST_PASSED;
+        for group in small.chunks(if is_stored { small.len() } else { JOBS }) {
             let mut blocks = 0;
             let jobs = group.iter().map(|piece| {
                 let (to, total) = &targets[piece.target];
@@ -158,7 +164,12 @@ impl Pieces {
                 blocks += work.div_ceil(PIECE_TILE);
                 job
             });
-            let params = CopyPieces { jobs: jobs.collect() };
+            let (jobs, stored) = if is_stored {
+                (Table(vec![]), Some(store_params(jobs, ctx)?))
+            } else {
+                (jobs.collect(), None)
+            };
+            let params = CopyPieces { jobs, stored: stored.as_ref().into(), count: group.len() };
             // SAFETY: the targets' pointers are held, and the caller vouches for the ranges. Pieces share only the
             // words at the edges of bitmaps, which they write atomically.
             unsafe { COPY_PIECES.launch(ctx, &params).run_blocks(blocks, THREADS) }?;

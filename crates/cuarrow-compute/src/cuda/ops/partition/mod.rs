@@ -17,7 +17,7 @@ use crate::{In, Out, TypedKernel, kernel_params};
 kernel_params! {
     struct Hashes<'a> {
         keys: Table<&'a Key, KEYS>,
-        /// The hashes of earlier keys, if there were more than one launch takes.
+        /// The hashes of the keys that earlier launches took, if any did.
         before: In<'a, u64>,
         rows: usize,
         partitions: usize,
@@ -52,7 +52,7 @@ builtins! {
     HASH_ROWS: HashRows = "hash_rows";
     COUNT_PARTS_8: CountParts = "count_parts<8>";
     COUNT_PARTS_4: CountParts = "count_parts<4>";
-    COUNT_PARTS_ANY: CountParts = "count_parts<0>";
+    COUNT_HASHED: CountParts = "count_parts<0>";
     FIND_ENDS: FindEnds = "find_ends";
 }
 
@@ -71,7 +71,22 @@ pub(crate) unsafe fn partition(
     out: &Resource,
 ) -> Result<(Vec<DeviceArray>, Vec<usize>)> {
     let (rows, keys) = (input.rows(), each(keys, |key| Key::of(key, ctx))?);
-    let (earlier, last) = keys.split_at((keys.len() - 1) / KEYS * KEYS);
+    let is_counted = partitions <= DIGITS;
+    let plain_width = if let [key] = &keys[..] { key.plain_width() } else { 0 };
+    let counter = pick(plain_width, [&COUNT_PARTS_8, &COUNT_PARTS_4, &COUNT_HASHED]);
+    // Counting has few threads, so it hashes only a key that is quick to hash.
+    let hashed_first = match is_counted {
+        true if !matches!(plain_width, 4 | 8) => keys.len(),
+        _ => (keys.len() - 1) / KEYS * KEYS,
+    };
+    let (earlier, last) = keys.split_at(hashed_first);
+    let (way, own) = match is_counted {
+        true => (Way::Parts, vec![counter.kernel()]),
+        false => (Way::Indices, [radix::kernels(), vec![FIND_ENDS.kernel()]].concat()),
+    };
+    let hasher = (hashed_first > 0 || !is_counted).then(|| HASH_ROWS.kernel());
+    load_together(kernels_for(input.arrays(), way).chain(own).chain(hasher).chain([scan_kernel()]), ctx);
+
     let mut before = None;
     // SAFETY: the caller vouches for the reads, and each launch writes every hash. The selection has every row once.
     unsafe {
@@ -85,20 +100,8 @@ pub(crate) unsafe fn partition(
             before = Some(after.freeze());
         }
         let hashes = Hashes { keys: last.iter().collect(), before: before.as_ref().into(), rows, partitions };
-        let (selection, ends) = if partitions <= DIGITS {
-            let forms = [&COUNT_PARTS_8, &COUNT_PARTS_4, &COUNT_PARTS_ANY];
-            let kernel =
-                if let [key] = &keys[..] { pick(key.plain_width(), forms) } else { &COUNT_PARTS_ANY };
-            load_together(
-                kernels_for(input.arrays(), Way::Parts).chain([kernel.kernel(), scan_kernel()]),
-                ctx,
-            );
-            count_parts(kernel, hashes, ctx)?
-        } else {
-            let own = [HASH_ROWS.kernel(), FIND_ENDS.kernel(), scan_kernel()];
-            load_together(kernels_for(input.arrays(), Way::Indices).chain(own).chain(radix::kernels()), ctx);
-            sort_parts(hashes, ctx)?
-        };
+        let (selection, ends) =
+            if is_counted { count_parts(counter, hashes, ctx) } else { sort_parts(hashes, ctx) }?;
         Ok((gather(input.arrays(), &selection, Ownership::Shared, ctx, out)?, ends))
     }
 }

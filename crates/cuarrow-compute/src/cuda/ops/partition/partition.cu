@@ -16,34 +16,31 @@ __device__ inline u64 mix_value(u64 hash, const Key& key, i64 row) {
   return hash;
 }
 
-// With a WIDTH, there is one key: see `narrowed`.
-template <int WIDTH>
-__device__ inline u64 hash_of(const Hashes& hashes, i64 row) {
-  if (WIDTH > 0) return mix_value(0, narrowed<WIDTH>(hashes.keys[0]), row);
-  u64 hash = hashes.before ? hashes.before[row] : 0;
-#pragma unroll 1
-  for (int index = 0; index < hashes.keys.count; index++) hash = mix_value(hash, hashes.keys[index], row);
-  return hash;
-}
-
 KERNEL hash_rows(const HashRows& p) {
   for (i64 row = first_row(); row < p.hashes.rows; row += row_step()) {
-    u64 hash = hash_of<0>(p.hashes, row);
+    u64 hash = p.hashes.before ? p.hashes.before[row] : 0;
+#pragma unroll 1
+    for (int index = 0; index < p.hashes.keys.count; index++) hash = mix_value(hash, p.hashes.keys[index], row);
     if (p.after) p.after[row] = hash;
     else p.parts[row] = u32(__umul64hi(hash, p.hashes.partitions));
   }
 }
 
+// With a WIDTH, there is one key: see `narrowed`. With none, the rows have been hashed already.
 template <int WIDTH>
 KERNEL count_parts(const CountParts& p) {
-  constexpr int EACH = WIDTH > 0 ? 8 : 1;
+  constexpr int EACH = 8;
   i64 rows = p.hashes.rows;
+  auto hash_of = [&](i64 row) {
+    if constexpr (WIDTH > 0) return mix_value(0, narrowed<WIDTH>(p.hashes.keys[0]), row);
+    else return p.hashes.before[row];
+  };
   p.counter.count<PART_TILE>(rows, [&](i64 first, u32* counts) {
 #pragma unroll 1
     for (i64 start = first + threadIdx.x; start < min(first + PART_TILE, rows); start += THREADS * EACH) {
       u64 hashes[EACH];
 #pragma unroll
-      for (int k = 0; k < EACH; k++) hashes[k] = hash_of<WIDTH>(p.hashes, min(start + THREADS * k, rows - 1));
+      for (int k = 0; k < EACH; k++) hashes[k] = hash_of(min(start + THREADS * k, rows - 1));
 #pragma unroll
       for (int k = 0; k < EACH && start + THREADS * k < rows; k++) {
         u32 part = u32(__umul64hi(hashes[k], u32(p.hashes.partitions)));

@@ -54,7 +54,8 @@ KERNEL find_prefix(const Survey& p) {
     i64 at = p.key.locate(row);
     if (!p.key.is_valid(at)) continue;
     Bytes own = p.key.values.bytes(at);
-    common = common_length(own.data, model.data, min(common, own.len));
+    common = min(common, own.len);
+    if (own.data != model.data) common = common_length(own.data, model.data, common);
     longest = max(longest, own.len);
   }
   merge_into<true>(p.found, LONGEST_PREFIX - common);
