@@ -37,7 +37,9 @@ def both(values: Any) -> Pair:
 
 def tables(*columns: Pair) -> tuple[Any, cuarrow.RecordBatch]:
     theirs, ours = zip(*columns, strict=True)
-    return plc.Table(list(theirs)), cuarrow.record_batch({str(index): each for index, each in enumerate(ours)})
+    return plc.Table(list(theirs)), cuarrow.record_batch(
+        {str(index): each for index, each in enumerate(ours)}
+    )
 
 
 def below(bound: int, rows: int = ROWS) -> Any:
@@ -59,7 +61,7 @@ def gather(table: Any, rows: Any) -> Any:
 
 def filter_row(name: str, *columns: Pair) -> None:
     (theirs, ours), (mask, our_mask) = tables(*columns), both(below(2, len(columns[0][1])).astype(bool))
-    keep = plc.stream_compaction.apply_boolean_mask
+    keep = plc.stream_compaction.apply_retention_mask
     row(f"filter {name}", partial(keep, theirs, mask), partial(compute.filter, ours, our_mask))
 
 
@@ -95,7 +97,10 @@ def numbers() -> None:
 
 def strings() -> None:
     upper = compute.Elementwise({"s": pa.string()}, UPPER, pa.string())
-    for name, prefix in (("2^24 IDs", "id"), ("2^24 URLs", "https://shop.example.com/catalogue/spring/items/")):
+    for name, prefix in (
+        ("2^24 IDs", "id"),
+        ("2^24 URLs", "https://shop.example.com/catalogue/spring/items/"),
+    ):
         words = both(text(prefix, 10**9, 1 << 24))
         filter_row(name, words)
         take_row(name, words)

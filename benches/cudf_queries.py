@@ -25,18 +25,24 @@ def row(name: str, work: Work) -> None:
 
 
 def grouped(keys: list[Any], *requests: tuple[Any, list[Any]]) -> Any:
-    return plc.groupby.GroupBy(Table(keys)).aggregate([plc.groupby.GroupByRequest(*each) for each in requests])
+    return plc.groupby.GroupBy(Table(keys)).aggregate(
+        [plc.groupby.GroupByRequest(*each) for each in requests]
+    )
 
 
 def sum_row(name: str, keys: Any) -> None:
-    row(f"sum by {name}", partial(grouped, [keys], (column_of(below(1000, keys.size())), [aggregation.sum()])))
+    row(
+        f"sum by {name}", partial(grouped, [keys], (column_of(below(1000, keys.size())), [aggregation.sum()]))
+    )
 
 
 def groups() -> None:
     for count in (4, 100, 10**4, 10**6, 10**8):
         sum_row(f"{count:,} dense keys", column_of(below(count)))
         sum_row(f"{count:,} scattered keys", column_of(scattered(below(count))))
-    sum_row("10^6 scattered keys, Zipf", column_of(scattered((10 ** (6 * random.random(ROWS))).astype(cp.int64))))
+    sum_row(
+        "10^6 scattered keys, Zipf", column_of(scattered((10 ** (6 * random.random(ROWS))).astype(cp.int64)))
+    )
     for count in (100, 10**6):
         sum_row(f"{count:,} strings, in 2^24 rows", plc.Column.from_arrow(text("customer#", count, 1 << 24)))
     sum_row("one key, in 1,000 rows", column_of(below(1000, 1000)))
@@ -53,14 +59,15 @@ def joins() -> None:
 
 def calculate(left: Any, operator: Any, right: Any, result: Any = FLOAT) -> Any:
     sides = [
-        side if isinstance(side, plc.Column) else plc.Scalar.from_arrow(pa.scalar(side)) for side in (left, right)
+        side if isinstance(side, plc.Column) else plc.Scalar.from_arrow(pa.scalar(side))
+        for side in (left, right)
     ]
     return plc.binaryop.binary_operation(*sides, operator, result)
 
 
 def where(columns: list[Any], left: Any, operator: Any, right: Any) -> list[Any]:
     mask = calculate(left, operator, right, BOOL)
-    return list(plc.stream_compaction.apply_boolean_mask(Table(columns), mask).columns())
+    return list(plc.stream_compaction.apply_retention_mask(Table(columns), mask).columns())
 
 
 def tpch(folder: str) -> None:
@@ -110,6 +117,7 @@ def tpch(folder: str) -> None:
 
 if __name__ == "__main__":
     use_a_pool()
-    for part in (groups, joins, *(partial(tpch, folder) for folder in sys.argv[1:])):
+    parts: list[Work] = [groups, joins, *(partial(tpch, folder) for folder in sys.argv[1:])]
+    for part in parts:
         part()
         cp.get_default_memory_pool().free_all_blocks()

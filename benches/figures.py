@@ -16,6 +16,7 @@ PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 RUN = """
 echo == card; nvidia-smi --query-gpu=name,driver_version --format=csv,noheader -i 0
 dist/bundle/run bench; echo == python; dist/bundle/run python-bench; dist/peers/run
+echo == shapes; dist/bundle/run shapes; echo == cudf; dist/bundle/run cudf
 """
 
 # A cell is the section of the log that has it, and a pattern in which # is its number. None leaves a cell empty.
@@ -43,6 +44,12 @@ def operation(name: str, in_cub: str | None) -> list[Cell]:
     return [*(("operations", pattern) for pattern in ours), cub, *others]
 
 
+def beside_cudf(name: str) -> list[Cell]:
+    return [
+        ("cudf", rf"^{re.escape(name)}  [^\n]*?{after}") for after in ("# us", "libcudf +# us", "# times")
+    ]
+
+
 def flights(name: str) -> list[Cell]:
     start = rf"^flights x 100, {name} +"
     return [("operations", start + after) for after in ("# us", r"[^\n]*\n +arrow-rs, on one core +# us")]
@@ -58,6 +65,22 @@ def transfer(way: str, driver: str) -> list[Cell]:
 def training(mode: str) -> list[Cell]:
     return [("python", rf'"{mode}": .*?"{name}": #') for name in ("eager_ms", "graph_ms", "held_mib")]
 
+
+BESIDE_CUDF = [
+    *("filter Int64", "take Int64", "sort full-range keys", "sort keys under 10^6", "sort by both"),
+    *(f"partition two columns in {parts}" for parts in (8, 200)),
+    *(f"{work} 2^24 {text}" for text in ("IDs", "URLs") for work in ("filter", "take", "sort", "upper-case")),
+    *("filter 1,000 rows of 16 columns", "concat 1,000 such batches"),
+]
+FIRST_CALLS = [
+    *("evaluate", "filter", "select", "take", "compact", "concat", "sum", "cumulative_sum", "hash_partition"),
+    *("min of numbers", "min of strings", "max of every column"),
+    *("sort by numbers", "sort by strings", "sort by both"),
+]
+LONG_ROWS = [
+    *("4,096 images of 150 kB: take", "4,096 images of 150 kB: the driver's copy"),
+    *("2^20 embeddings of 1 KiB: take", "2^20 lists of some 256 tokens: take", "strings of 4 KiB: take"),
+]
 
 # By the first cell of each row.
 ROWS: dict[str, list[Cell]] = {
@@ -95,6 +118,12 @@ ROWS: dict[str, list[Cell]] = {
     "the same, with nulls": [("operations", "of 16 columns, 10% nulls +# us"), None],
     "GB/s of that copy": [("operations", r"^copy +\d+ us +# GB/s")],
     "% of it that the flights reach, with half kept": [("operations", r"x 100, half kept +\d+ us +#%")],
+    **{name: beside_cudf(name) for name in BESIDE_CUDF},
+    **{f"first {name}": [("shapes", f"^first {name} +# ms")] for name in FIRST_CALLS},
+    **{
+        name: [("shapes", rf"^{re.escape(name)} [^\n]*?# {unit}") for unit in ("us", "GB/s")]
+        for name in LONG_ROWS
+    },
     "`Pool`, through `Resource`": churn("allocation", "Pool"),
     "`Pool`, through `BufferMut`": churn("allocation", "Pool, BufferMut"),
     "`Arena`, through `Resource`": churn("allocation", "Arena"),
@@ -139,6 +168,7 @@ BARS = [
     ("upload ordinary memory", "the driver", ("up, from ordinary memory", 0), [("up, from ordinary memory", 1)], True),
     ("a * b + c > d", "CuPy", ("`a * b + c > d` on Float64", 0), [("`a * b + c > d` on Float64", 5)], False),
     *((row, "CUB", (row, 0), [(row, 3)], False) for row in ("sort, keys under 10^6", "filter Int64, half kept", "sum", "random take", "sort, full-range keys")),
+    *((row, "libcudf", (row, 0), [(row, 1)], False) for row in ("sort 2^24 URLs", "partition two columns in 8", "upper-case 2^24 IDs")),
 ]  # fmt: skip
 
 

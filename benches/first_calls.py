@@ -39,12 +39,12 @@ CALLS: dict[str, Callable[[RecordBatch], object]] = {
 
 def time_first_call(name: str, path: str) -> None:
     flights, ctx = cuarrow.record_batch(pq.read_table(path)), cuarrow.ExecContext.for_thread()
-    print(f"first {name:20} {seconds(lambda: CALLS[name](flights), ctx.synchronize) * 1e3:6.0f} ms", flush=True)
+    print(
+        f"first {name:20} {seconds(lambda: CALLS[name](flights), ctx.synchronize) * 1e3:6.0f} ms", flush=True
+    )
 
 
 def main() -> None:
-    # The driver has a cache of its own, which NVRTC uses.
-    os.environ["CUDA_CACHE_DISABLE"] = "1"
     for name in CALLS:
         with tempfile.TemporaryDirectory() as os.environ["CUARROW_CACHE_DIR"]:
             process = multiprocessing.get_context("spawn").Process(

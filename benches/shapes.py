@@ -58,7 +58,11 @@ def strings() -> None:
         ("of lognormal lengths", random.lognormal(2, 2, 1 << 22).astype(np.int64)),
     ):
         words, size = letters(lengths), int(lengths.sum())
-        row(f"strings {name}: take", partial(compute.take, words, array(random.permutation(len(words)))), 2 * size)
+        row(
+            f"strings {name}: take",
+            partial(compute.take, words, array(random.permutation(len(words)))),
+            2 * size,
+        )
         row(f"strings {name}: partition", partial(compute.hash_partition, words, words, 16), 2 * size)
         row(f"strings {name}: min", partial(compute.min, words), size)
         row(f"strings {name}: sort", partial(compute.sort_indices, words))

@@ -119,7 +119,11 @@ def select(
 
 @holding_no_memory
 def with_columns(
-    batch: RecordBatch, columns: Mapping[str, Any], *, ctx: ExecContext | None = None, out: Resource | None = None
+    batch: RecordBatch,
+    columns: Mapping[str, Any],
+    *,
+    ctx: ExecContext | None = None,
+    out: Resource | None = None,
 ) -> RecordBatch:
     """The batch with these expressions as columns, which replace any of the same names. It shares the others."""
     return _native.calculate(batch, _named(columns), None, True, _context(batch, ctx, out), out)

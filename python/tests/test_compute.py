@@ -146,12 +146,18 @@ def test_several_columns_are_calculated_in_the_rows_that_are_kept(table, out):
     assert picked.to_pydict() == {"to": late["dest"].to_pylist(), "gain": gains, "one": [1] * len(late)}
     assert on_host(compute.select(flights, ["dest", "year"])).columns == [table["dest"], table["year"]]
 
-    widened = on_host(compute.with_columns(flights, {"ahead": col("distance") - compute.min(flights["distance"])}))
+    widened = on_host(
+        compute.with_columns(flights, {"ahead": col("distance") - compute.min(flights["distance"])})
+    )
     assert widened == table.append_column("ahead", pc.subtract(table["distance"], pc.min(table["distance"])))
 
 
 def test_scalar_functions_are_as_in_pyarrow(table, out):
-    flights, tails, delays = cuarrow.record_batch(table, out=out), table["tailnum"].cast(pa.string()), table["dep_delay"]
+    flights, tails, delays = (
+        cuarrow.record_batch(table, out=out),
+        table["tailnum"].cast(pa.string()),
+        table["dep_delay"],
+    )
     for ours, theirs in (
         (col("tailnum").starts_with("N1"), pc.starts_with(tails, "N1")),
         (col("tailnum").ends_with("AA"), pc.ends_with(tails, "AA")),
@@ -166,11 +172,16 @@ def test_scalar_functions_are_as_in_pyarrow(table, out):
 
 def test_money_is_exact_as_in_pyarrow(out):
     cents = np.random.default_rng(0).integers(-(10**9), 10**9, (2, 100))
-    price, rate = (pa.array([decimal.Decimal(int(n)) / 100 for n in row], pa.decimal128(15, 2)) for row in cents)
+    price, rate = (
+        pa.array([decimal.Decimal(int(n)) / 100 for n in row], pa.decimal128(15, 2)) for row in cents
+    )
     lines = cuarrow.record_batch({"price": price, "rate": rate}, out=out)
     for ours, theirs in (
         (col("price") + col("rate"), pc.add(price, rate)),
-        (col("price") * (decimal.Decimal(1) - col("rate")), pc.multiply(price, pc.subtract(decimal.Decimal(1), rate))),
+        (
+            col("price") * (decimal.Decimal(1) - col("rate")),
+            pc.multiply(price, pc.subtract(decimal.Decimal(1), rate)),
+        ),
     ):
         assert pa.array(compute.evaluate(ours, lines).to_host()) == theirs
     ratios = pc.divide(price.cast(pa.float64()), rate.cast(pa.float64())).to_pylist()

@@ -81,7 +81,12 @@ def test_the_parts_are_as_in_pyarrow(tails, out):
 def test_too_many_bytes_need_a_large_type(out):
     lengths = cuarrow.array(np.full(3, 1 << 30), out=out)
     assert values(compute.offsets(lengths, large=True))[-1] == 3 << 30
-    pad = Elementwise({"n": "int64"}, "for (i64 i = 0; i < n / 64; i++) out.push(\"" + "x" * 64 + "\");", pa.string())
-    for too_many in (lambda: compute.offsets(lengths), lambda: pad(cuarrow.array(np.full(3 << 10, 1 << 20), out=out))):
+    pad = Elementwise(
+        {"n": "int64"}, 'for (i64 i = 0; i < n / 64; i++) out.push("' + "x" * 64 + '");', pa.string()
+    )
+    for too_many in (
+        lambda: compute.offsets(lengths),
+        lambda: pad(cuarrow.array(np.full(3 << 10, 1 << 20), out=out)),
+    ):
         with pytest.raises(cuarrow.Error, match="3,221,225,472"):
             too_many()

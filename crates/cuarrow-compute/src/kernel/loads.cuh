@@ -55,7 +55,7 @@ __device__ inline u64 inner_word(const u8* bytes) {
 __device__ inline u64 word_at(Bytes bytes, i64 at) {
   if (has_inner_word(at, bytes.len)) return inner_word(bytes.data + at);
   u64 word = 0;
-#pragma unroll
+#pragma unroll 1
   for (int k = 0; k < 8; k++) word |= at + k < bytes.len ? u64(bytes[at + k]) << 8 * k : 0;
   return word;
 }

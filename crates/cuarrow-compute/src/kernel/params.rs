@@ -287,10 +287,11 @@ impl<T: Element> Param for Out<'_, T> {
 
     fn write(&self, arguments: &mut Arguments) {
         match self.0 {
-            // SAFETY: this holds the only borrow of the buffer, is not `Sync`, and uses it nowhere else. A `RefCell`
-            // would fix the lifetime, and structs could then not be nested in ones that borrow for less.
             Some(mut buffer) => {
-                arguments.pointer(|stream| Ok(unsafe { buffer.as_mut() }.ptr_mut(stream)?.address()))
+                // SAFETY: this holds the only borrow of the buffer, is not `Sync`, and uses it nowhere else. A `RefCell`
+                // would fix the lifetime, and structs could then not be nested in ones that borrow for less.
+                let buffer = unsafe { buffer.as_mut() };
+                arguments.pointer(|stream| Ok(buffer.ptr_mut(stream)?.address()));
             }
             None => arguments.word(0),
         }

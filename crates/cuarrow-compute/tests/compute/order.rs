@@ -53,7 +53,10 @@ fn every_flat_type_sorts_as_in_the_model(device: &Device) {
 
 fn sorting_at_the_edges_of_tiles_is_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
-    for (index, (rows, nulls)) in shapes().chain([(32_768, 0.0), (70_001, 0.1)]).enumerate() {
+    let large_tiles = device.cuda_ordinal().map(|_| ((1 << 20) + 4097, 0.1));
+    for (index, (rows, nulls)) in
+        shapes().chain([(32_768, 0.0), (70_001, 0.1)]).chain(large_tiles).enumerate()
+    {
         check_sort(&rig, &rig.batch(&[DataType::Int64], rows, nulls), index);
         check_sort(&rig, &rig.batch(&[DataType::UInt8], rows, nulls), index);
     }

@@ -82,7 +82,7 @@ pub(super) unsafe fn run(
         unsafe {
             match mask {
                 Some(mask) => launch.arg(&mask.kept()).run_blocks(mask.tiles(), THREADS),
-                None => launch.arg(rows).run_over(rows.div_ceil(rows_in_flight(program))),
+                None => launch.arg(rows).run_over(rows.div_ceil(rows_in_flight(program, false))),
             }
         }?;
         drop(targets);
@@ -105,7 +105,7 @@ pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
     let own = format!(
         "{}constexpr int EACH = {};\nusing Picked = {};\n",
         rows_source(program)?,
-        rows_in_flight(program),
+        rows_in_flight(program, has_mask),
         if has_mask { "Kept" } else { "i64" }
     );
     let mut kernels = KERNELS.get().lock();
@@ -124,9 +124,13 @@ pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
     Ok(kernel.clone())
 }
 
-/// How many rows a thread calculates at once.
-fn rows_in_flight(program: &Program) -> usize {
-    if program.nodes.len() <= 32 { 4 } else { 1 }
+/// How many rows a thread calculates at once. Each adds to the time that the kernel takes to compile.
+fn rows_in_flight(program: &Program, has_mask: bool) -> usize {
+    match program.nodes.len() {
+        33.. => 1,
+        _ if has_mask => 2,
+        _ => 4,
+    }
 }
 
 fn can_fail(node: &Node) -> bool {

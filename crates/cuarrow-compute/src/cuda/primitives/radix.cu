@@ -3,10 +3,11 @@
 
 __device__ inline u32 digit_of(u32 word, const Digit& digit) { return word >> digit.shift & digit.mask; }
 
+template <int TILE>
 KERNEL count_digits(const CountDigits& p) {
-  p.counter.count<SORT_TILE>(p.rows, [&](i64 first, u32* counts) {
-    if (first + SORT_TILE <= p.rows) {
-      constexpr int LOADS = SORT_TILE / 4 / THREADS;
+  p.counter.count<TILE>(p.rows, [&](i64 first, u32* counts) {
+    if (first + TILE <= p.rows) {
+      constexpr int LOADS = TILE / 4 / THREADS;
       Pair fours[LOADS];
 #pragma unroll
       for (int k = 0; k < LOADS; k++) fours[k] = reinterpret_cast<const Pair*>(p.words + first)[threadIdx.x + THREADS * k];
@@ -22,15 +23,21 @@ KERNEL count_digits(const CountDigits& p) {
 }
 
 // A block sorts its tile in shared memory, one plane at a time, so that it writes each digit's rows together.
+template <int TILE>
 KERNEL scatter_digits(const ScatterDigits& p) {
-  constexpr int EACH = SORT_TILE / THREADS;
-  __shared__ u32 slots[SORT_TILE];
+  constexpr int EACH = TILE / THREADS;
+  __shared__ u32 slots[TILE];
   __shared__ SortedTile<EACH> sorted;
-  i64 first = i64(blockIdx.x) * SORT_TILE;
-  int count = int(min(p.rows - first, i64(SORT_TILE))), own = sorted.own();
+  i64 first = i64(blockIdx.x) * TILE;
+  int count = int(min(p.rows - first, i64(TILE))), own = sorted.own();
 
   u32 words[EACH], ranks[EACH];
   auto fetch = [&](const u32* from) {
+    if (from && count == TILE) {
+#pragma unroll
+      for (int k = 0; k < EACH; k++) words[k] = (from + first + own)[32 * k];
+      return;
+    }
     int readable = from ? count - own : 0;
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
@@ -41,18 +48,23 @@ KERNEL scatter_digits(const ScatterDigits& p) {
   fetch(p.planes[0].from);
   sorted.rank(p.places, [&](int k) { return digit_of(words[k], p.digit); }, slots, ranks);
 
+  int plane = p.planes[0].to ? 0 : 1;
+  if (plane == 1) fetch(p.planes[1].from);
   // The next plane is fetched before this one is written, so that its loads overlap the stores.
 #pragma unroll 1
-  for (int plane = 0; plane < p.planes.count; plane++) {
-    u32* to = p.planes[plane].to;
+  for (; plane < p.planes.count; plane++) {
     __syncthreads();
-    if (to) {
 #pragma unroll
-      for (int k = 0; k < EACH; k++) slots[ranks[k]] = words[k];
-    }
+    for (int k = 0; k < EACH; k++) slots[ranks[k]] = words[k];
     if (plane + 1 < p.planes.count) fetch(p.planes[plane + 1].from);
     __syncthreads();
-#pragma unroll 8
-    for (int slot = threadIdx.x; slot < (to ? count : 0); slot += THREADS) to[sorted.target(slot)] = slots[slot];
+    auto write = [&, to = p.planes[plane].to](int slot) { to[sorted.target(slot)] = slots[slot]; };
+    if (count == TILE) {
+#pragma unroll
+      for (int k = 0; k < EACH; k++) write(threadIdx.x + THREADS * k);
+    } else {
+#pragma unroll 1
+      for (int slot = threadIdx.x; slot < count; slot += THREADS) write(slot);
+    }
   }
 }

@@ -5,11 +5,11 @@
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use super::builtin::builtins;
-use super::series::Series;
+use super::series::{Series, scan_kernel};
 use crate::errors::invalid;
 use crate::kernel::buffers::values;
 use crate::kernel::{THREADS, Table};
-use crate::{In, Out, kernel_params};
+use crate::{In, Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {
     /// Tiles are counted in groups, which keeps the series short.
@@ -49,7 +49,9 @@ kernel_params! {
         mask: u32,
     }
     /// Large tiles make long runs in the output, which is what sets the speed.
-    const SORT_TILE: usize = 8192;
+    const LARGE_TILE: usize = 8192;
+    /// Small tiles spread few rows over the whole GPU, and their kernels compile sooner.
+    const SMALL_TILE: usize = 2048;
 }
 
 kernel_params! {
@@ -77,8 +79,27 @@ kernel_params! {
 
 builtins! {
     in "radix.cu";
-    COUNT_DIGITS: CountDigits = "count_digits";
-    SCATTER_DIGITS: ScatterDigits = "scatter_digits" with "THREADS, 2";
+    COUNT_LARGE: CountDigits = "count_digits<LARGE_TILE>";
+    COUNT_SMALL: CountDigits = "count_digits<SMALL_TILE>";
+    SCATTER_LARGE: ScatterDigits = "scatter_digits<LARGE_TILE>" with "THREADS, 2";
+    SCATTER_SMALL: ScatterDigits = "scatter_digits<SMALL_TILE>";
+}
+
+/// The size of a tile for this many rows, and the kernels for that size.
+fn tiling(
+    rows: usize,
+) -> (usize, &'static TypedKernel<CountDigits<'static>>, &'static TypedKernel<ScatterDigits<'static>>) {
+    if rows < 1 << 20 {
+        (SMALL_TILE, &COUNT_SMALL, &SCATTER_SMALL)
+    } else {
+        (LARGE_TILE, &COUNT_LARGE, &SCATTER_LARGE)
+    }
+}
+
+/// The kernels that sort this many rows.
+pub(crate) fn kernels_for(rows: usize) -> [&'static Kernel; 3] {
+    let (_, count, scatter) = tiling(rows);
+    [count.kernel(), scatter.kernel(), scan_kernel()]
 }
 
 /// How often each digit occurs in each tile of some rows.
@@ -143,8 +164,9 @@ pub(crate) unsafe fn sort(
     out: &Resource,
 ) -> Result<Sorted> {
     let rows = keys[0].len() / 4;
+    let (tile, count_digits, scatter_digits) = tiling(rows);
     let (mut planes, tiles): (Vec<_>, _) =
-        (keys.into_iter().map(Some).chain([order]).collect(), rows.div_ceil(SORT_TILE));
+        (keys.into_iter().map(Some).chain([order]).collect(), rows.div_ceil(tile));
     // SAFETY: each pass starts by counting and scanning.
     let mut counts = unsafe { Counts::new(tiles, ctx) }?;
     for plane_bits in [bits.min(32), bits.saturating_sub(32)] {
@@ -155,7 +177,7 @@ pub(crate) unsafe fn sort(
             let params =
                 CountDigits { words: planes[0].as_ref().into(), rows, digit, counter: counts.counter() };
             // SAFETY: the plane is aligned for the kernel's wide loads.
-            unsafe { COUNT_DIGITS.launch(ctx, &params).run_blocks(groups, THREADS) }?;
+            unsafe { count_digits.launch(ctx, &params).run_blocks(groups, THREADS) }?;
             counts.totals.scan(ctx)?;
 
             let is_last = pass + 1 == passes && planes.len() == 2;
@@ -172,7 +194,7 @@ pub(crate) unsafe fn sort(
                 .collect();
             let params = ScatterDigits { planes: moved, rows, digit, places: counts.places() };
             // SAFETY: the counts are those of this digit, so each row has a place of its own.
-            unsafe { SCATTER_DIGITS.launch(ctx, &params).run_blocks(tiles, THREADS) }?;
+            unsafe { scatter_digits.launch(ctx, &params).run_blocks(tiles, THREADS) }?;
             drop(params);
             let mut written: Vec<_> = targets.into_iter().flatten().collect();
             if let Some(order) = written.pop_if(|_| is_last) {

@@ -81,11 +81,11 @@ pub(crate) unsafe fn partition(
     };
     let (earlier, last) = keys.split_at(hashed_first);
     let (way, own) = match is_counted {
-        true => (Way::Parts, vec![counter.kernel()]),
-        false => (Way::Indices, [radix::kernels(), vec![FIND_ENDS.kernel()]].concat()),
+        true => (Way::Parts, vec![counter.kernel(), scan_kernel()]),
+        false => (Way::Indices, [&radix::kernels_for(rows)[..], &[FIND_ENDS.kernel()]].concat()),
     };
     let hasher = (hashed_first > 0 || !is_counted).then(|| HASH_ROWS.kernel());
-    load_together(kernels_for(input.arrays(), way).chain(own).chain(hasher).chain([scan_kernel()]), ctx);
+    load_together(kernels_for(input.arrays(), way).chain(own).chain(hasher), ctx);
 
     let mut before = None;
     // SAFETY: the caller vouches for the reads, and each launch writes every hash. The selection has every row once.

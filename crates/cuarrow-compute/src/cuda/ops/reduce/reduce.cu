@@ -107,7 +107,7 @@ struct First {
     // The row plus one.
     i64 number;
   };
-  static constexpr int EACH = WIDTH > 0 ? 8 : 2;
+  static constexpr int EACH = WIDTH > 0 ? 8 : 1;
   const Reduce& job;
 
   __device__ State read(i64 row) const {

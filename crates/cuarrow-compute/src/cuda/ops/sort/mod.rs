@@ -14,7 +14,6 @@ use crate::Kernel;
 use crate::cuda::primitives::gather::row_numbers;
 use crate::cuda::primitives::radix;
 use crate::cuda::primitives::selection::Selection;
-use crate::cuda::primitives::series::scan_kernel;
 use crate::kernel::load_together;
 use crate::ops::columns::{Columns, Shape};
 use crate::plan::order::Order;
@@ -37,7 +36,7 @@ pub(crate) unsafe fn sort_indices(
 ) -> Result<DeviceArray> {
     let rows = input.rows();
     let own = keys.iter().flat_map(|key| kernels_for(key.data_type()));
-    load_together(own.chain(radix::kernels()).chain([scan_kernel()]), ctx);
+    load_together(own.chain(radix::kernels_for(rows)), ctx);
     // SAFETY: the caller's promise.
     let order = unsafe {
         let fields = limbs::fields(keys, options, rows, ctx)?;
