@@ -12,8 +12,8 @@ from ._native import Array, Buffer, Device, ExecContext, Resource, WritableArray
 @holding_no_memory
 def to_buffers(
     objects: Sequence[Any], children: Sequence[Array], ctx: ExecContext | None, out: Resource | None
-) -> tuple[list[Buffer | None], Device]:
-    """For the native module: a buffer or None for each object, and the device that they are on."""
+) -> tuple[list[tuple[Buffer | None, int]], Device]:
+    """For the native module: what `_to_buffer` gives for each object, and the device that they are on."""
     ctx = _native.context_for(next(_devices([*objects, *children]), None), ctx, out)
     for name, parts in (("buffers", objects), ("children", children)):
         for index, part in enumerate(parts):
@@ -45,9 +45,10 @@ def _device(obj: Any) -> Device | None:
     return card_of(obj) if hasattr(obj, "__dlpack_device__") else None
 
 
-def _to_buffer(obj: Any, ctx: ExecContext, out: Resource | None) -> Buffer | None:
+def _to_buffer(obj: Any, ctx: ExecContext, out: Resource | None) -> tuple[Buffer | None, int]:
+    """The buffer, and the width in bytes of the numbers that it was given as."""
     if obj is None or isinstance(obj, Buffer):
-        return obj
+        return obj, 1
     if isinstance(obj, WritableArray):
         return Buffer._from_values(obj.freeze(), ctx)
     if isinstance(obj, Array):
@@ -55,10 +56,10 @@ def _to_buffer(obj: Any, ctx: ExecContext, out: Resource | None) -> Buffer | Non
     if is_tensor(obj):
         return Buffer._from_values(from_tensor(obj, None, ctx, out), ctx)
     try:
-        data = memoryview(obj).tobytes()
+        data = memoryview(obj)
     except TypeError:
         raise TypeError(
             f"a {type(obj).__name__} is not a buffer: pass a cuarrow Buffer or Array, None, bytes, "
             "or an object with DLPack or the CUDA array interface"
         ) from None
-    return Buffer._from_bytes(data, ctx, out)
+    return Buffer._from_bytes(data.tobytes(), ctx, out), data.itemsize

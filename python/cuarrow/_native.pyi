@@ -170,7 +170,7 @@ class Schema:
 @final
 class Buffer:
     @staticmethod
-    def _from_values(array: Array, ctx: ExecContext) -> Buffer: ...
+    def _from_values(array: Array, ctx: ExecContext) -> tuple[Buffer, int]: ...
     @staticmethod
     def _from_bytes(data: bytes, ctx: ExecContext, out: _Out) -> Buffer: ...
     @property
@@ -529,8 +529,8 @@ def concat(inputs: list[_T], ctx: ExecContext, out: _Out) -> _T: ...
 def evaluate(expr: Expr, batch: RecordBatch, ctx: ExecContext, out: _Out) -> Array: ...
 def calculate(
     batch: RecordBatch,
-    columns: list[tuple[str, Expr]],
-    predicate: Expr | None,
+    columns: list[tuple[str, Array | Expr]],
+    predicate: Array | Expr | None,
     keeps_others: bool,
     ctx: ExecContext,
     out: _Out,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from . import _native
-from ._convert import array
+from ._convert import array, is_tensor
 from ._errors import error, holding_no_memory
 from ._native import Array, Buffer, ExecContext, Expr, Receiver, RecordBatch, Resource, col, if_else, lit
 
@@ -95,10 +95,27 @@ def evaluate(
     return _native.evaluate(expr, batch, _context(batch, ctx, out), out)
 
 
-def _named(columns: Mapping[str, Any] | Iterable[str]) -> list[tuple[str, Expr]]:
+def _is_column(obj: Any) -> bool:
+    """Whether it has rows, as opposed to being one value."""
+    is_arrow = any(hasattr(obj, f"__arrow_c_{form}__") for form in ("array", "device_array", "stream"))
+    return is_arrow or (is_tensor(obj) and getattr(obj, "ndim", 1) > 0)
+
+
+def _operand(value: Any, ctx: ExecContext, out: Resource | None) -> Array | Expr:
+    if isinstance(value, Array):
+        return value
+    return array(value, ctx=ctx, out=out) if _is_column(value) else lit(value)
+
+
+def _named(
+    columns: Mapping[str, Any] | Iterable[str], ctx: ExecContext, out: Resource | None
+) -> list[tuple[str, Array | Expr]]:
     if isinstance(columns, Mapping):
-        return [(name, lit(value)) for name, value in columns.items()]
-    return [(name, col(name)) for name in ([columns] if isinstance(columns, str) else columns)]
+        return [(name, _operand(value, ctx, out)) for name, value in columns.items()]
+    names = [columns] if isinstance(columns, str) else list(columns)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError("columns must be names, or a dict that gives each expression a name")
+    return [(name, col(name)) for name in names]
 
 
 @holding_no_memory
@@ -106,15 +123,20 @@ def select(
     batch: RecordBatch,
     columns: Mapping[str, Any] | Iterable[str],
     *,
-    where: Expr | None = None,
+    where: Any = None,
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
     """A batch of named expressions, or of the columns with these names, in the rows at which `where` is true.
 
-    Expressions are calculated only in those rows, so an arithmetic error counts only there.
+    Expressions are calculated only in those rows, so an arithmetic error counts only there. An array with a row for
+    each of the batch's may take the place of an expression, or of `where`.
     """
-    return _native.calculate(batch, _named(columns), where, False, _context(batch, ctx, out), out)
+    ctx = _context(batch, ctx, out)
+    if where is None:
+        return _native.calculate(batch, _named(columns, ctx, out), None, False, ctx, out)
+    mask = _operand(where, ctx, ctx.temp)
+    return _native.calculate(batch, _named(columns, ctx, ctx.temp), mask, False, ctx, out)
 
 
 @holding_no_memory
@@ -125,8 +147,9 @@ def with_columns(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
-    """The batch with these expressions as columns, which replace any of the same names. It shares the others."""
-    return _native.calculate(batch, _named(columns), None, True, _context(batch, ctx, out), out)
+    """The batch with these expressions or arrays as columns, which replace any of the same names. It shares the others."""
+    ctx = _context(batch, ctx, out)
+    return _native.calculate(batch, _named(columns, ctx, out), None, True, ctx, out)
 
 
 @holding_no_memory
@@ -144,6 +167,8 @@ def offsets(
 @holding_no_memory
 def cumulative_sum(data: Array, *, ctx: ExecContext | None = None, out: Resource | None = None) -> Array:
     """The total of each row and those before it, in the type that `sum` gives. A null row stays null."""
+    if isinstance(data, RecordBatch):
+        raise TypeError("cumulative_sum takes one column, not a batch")
     return _native.cumulative_sum(data, _context(data, ctx, out), out)
 
 
@@ -238,12 +263,16 @@ class Elementwise:
     """A function of one row, written in CUDA C++. The same source runs on a GPU and on the host device.
 
     `inputs` gives each input's name and type. For a number or a boolean, `source` is an expression, or statements
-    that `return` it. For text, binary or a list, it is statements that call `out.push`. A row is null if any input is.
+    that `return` it. For text, binary or a list, it is statements that call `out.push`. A row is null if any input is,
+    or if the source returns `null_row()`.
 
-    The source is trusted as any C++ is: it must read strings and lists only below their `len`.
+    The source is trusted as any C++ is. It must read strings and lists only below their `len`, and must not overflow a
+    signed integer or divide an integer by zero. On the host device, such a division ends the process.
     """
 
     def __init__(self, inputs: Mapping[str, Any], source: str, output: Any) -> None:
+        if not isinstance(inputs, Mapping):
+            raise TypeError('inputs must give each name a type, as in {"x": "float64"}')
         self._definition = (dict(inputs), source, output)
         self._function = _native.Elementwise(list(inputs.items()), source, output)
 
@@ -252,12 +281,19 @@ class Elementwise:
 
     def check(self, architecture: int) -> None:
         """Checks that the source compiles for a compute capability, such as 90. This needs NVRTC, but no GPU."""
+        if not isinstance(architecture, int):
+            raise TypeError(f"a compute capability is a number, such as 90, not {architecture!r}")
         self._function.check(architecture)
 
     @holding_no_memory
     def __call__(self, *inputs: Any, ctx: ExecContext | None = None, out: Resource | None = None) -> Array:
-        """Runs the function on arrays of one length. A single value, or an array of one row, is used in every row."""
-        first = next((given for given in inputs if isinstance(given, Array)), None)
-        if first is None:
-            raise TypeError("at least one input must be on a device: use cuarrow.array")
-        return self._function.call(list(inputs), _context(first, ctx, out), out)
+        """Runs the function on arrays of one length, and uploads those of other libraries.
+
+        A single value, or an array of one row, is used in every row.
+        """
+        if any(isinstance(given, ExecContext | Resource) for given in inputs):
+            raise TypeError("pass a context as ctx=, and a resource as out=")
+        device = next((given.device for given in inputs if isinstance(given, Array)), None)
+        ctx = ctx or _native.context_for(device, None, out)
+        operands = [_temporary(given, ctx) if _is_column(given) else given for given in inputs]
+        return self._function.call(operands, ctx, out)

@@ -242,3 +242,8 @@ def test_a_writable_array_is_frozen_by_becoming_a_buffer(out):
     assert values(Array.from_buffers("int8", 2, [None, writable])) == [0, 0]
     with pytest.raises(BufferError, match="frozen"):
         writable.__dlpack__()
+
+
+def test_numbers_of_the_wrong_width_are_refused(out):
+    with pytest.raises(cuarrow.Error, match=r"buffers\[1\] has 64-bit numbers, and Utf8 needs 32-bit"):
+        cuarrow.Array.from_buffers(pa.string(), 2, [None, np.array([0, 1, 2]), b"ab"], out=out)

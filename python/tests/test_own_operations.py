@@ -90,3 +90,36 @@ def test_too_many_bytes_need_a_large_type(out):
     ):
         with pytest.raises(cuarrow.Error, match="3,221,225,472"):
             too_many()
+
+
+def test_other_libraries_columns_are_uploaded(out):
+    repeat = Elementwise({"s": "string", "n": "int64"}, "for (i64 i = 0; i < n; i++) out.push(s);", "string")
+    words = pa.chunked_array([["a", None], ["bc"]])
+    assert values(repeat(words, np.array([3, 1, 2]), out=out)) == ["aaa", None, "bcbc"]
+    assert values(repeat(words, np.int64(1), out=out)) == words.to_pylist()
+    with pytest.raises(TypeError, match="ctx="):
+        repeat(words, 1, out)
+
+
+def test_a_sum_of_decimals_and_a_null_list_are_scalars(out):
+    money = pa.decimal128(9, 2)
+    prices = cuarrow.array(pa.array([decimal.Decimal("1.50"), decimal.Decimal("4.50")], money), out=out)
+    percent = Elementwise({"part": money, "whole": money}, "100 * part / whole", "int8")
+    assert values(percent(prices, compute.sum(prices))) == [25, 75]
+    count = Elementwise({"part": money, "tags": pa.list_(pa.string())}, "tags.len", "int8")
+    assert values(count(prices, None)) == [None, None]
+
+
+def test_a_result_becomes_a_column_or_a_mask(tails, out):
+    table = pa.record_batch({"tail": tails, "row": np.arange(len(tails))}, metadata={"of": "2013"})
+    batch = cuarrow.record_batch(table, out=out)
+    lower, expected = LOWER(batch["tail"]), pc.ascii_lower(tails)
+    added = compute.with_columns(batch, {"tail": lower, "was": compute.col("tail"), "again": expected})
+    wanted = {"tail": expected, "row": table["row"], "was": tails, "again": expected}
+    assert pa.record_batch(added.to_host()).equals(pa.record_batch(wanted, metadata={"of": "2013"}), True)
+
+    is_short = Elementwise({"s": "string"}, "s.len < 6", "bool")(batch["tail"])
+    short = compute.select(batch, {"tail": lower}, where=is_short)
+    assert pa.array(short["tail"].to_host()) == expected.filter(pc.less(pc.binary_length(tails), 6))
+    with pytest.raises(cuarrow.Error, match='"tail" has 2 rows'):
+        compute.with_columns(batch, {"tail": lower.slice(0, 2)})

@@ -164,7 +164,7 @@ def test_a_writable_column_is_filled_and_frozen(pool):
     assert pool.usage().total_bytes == 24
     with pytest.raises(BufferError, match="frozen"):
         np.from_dlpack(writable)
-    with pytest.raises(cuarrow.Error, match="not a number's type"):
+    with pytest.raises(cuarrow.Error, match="not a type's name"):
         cuarrow.WritableArray("text", 1, out=pool)
     with pytest.raises(MemoryError):
         cuarrow.WritableArray(pa.int64(), 1 << 62, out=pool)

@@ -18,8 +18,9 @@ pub fn check_fits(total: usize, width: usize) -> Result<()> {
         return Ok(());
     }
     let (total, bits) = (Count(total), 8 * width);
+    let advice = if width == 4 { ": use a large type, or fewer rows at a time" } else { "" };
     let message =
-        format!("the result would need offsets up to {total}, which overflow its type's {bits} bits");
+        format!("the result would need offsets up to {total}, which overflow its type's {bits} bits{advice}");
     Err(Error::new(ErrorKind::InvalidArgument, message))
 }
 

@@ -104,11 +104,14 @@ impl Array {
     ) -> Raises<Self> {
         let (field, counts) = (field_from(r#type)?, Counts::new(length, offset, null_count)?);
         let children = children.unwrap_or_default();
-        let (buffers, device): (Vec<Option<Bound<'py, Buffer>>>, Bound<'py, Device>) =
+        let (buffers, device): (Vec<(Option<Bound<'py, Buffer>>, usize)>, Bound<'py, Device>) =
             call_in(r#type.py(), ("cuarrow._buffers", "to_buffers"), (buffers, &children, ctx, out))?
                 .extract()?;
-        let buffers =
-            buffers.iter().map(|buffer| buffer.as_ref().map(|buffer| buffer.get().0.clone())).collect();
+        let (buffers, widths): (_, Vec<_>) = buffers
+            .into_iter()
+            .map(|(buffer, width)| (buffer.map(|buffer| buffer.get().0.clone()), width))
+            .unzip();
+        parts::check_widths(field.data_type(), &widths)?;
         let children = children.iter().map(|child| child.get().array.clone()).collect();
         Ok(parts::assemble(&field, counts, buffers, children, &device.get().0)?)
     }

@@ -68,8 +68,9 @@ fn values_of(array: &DeviceArray, ctx: &core::ExecContext) -> Result<core::Buffe
 #[pymethods]
 impl Buffer {
     #[staticmethod]
-    fn _from_values(py: Python<'_>, array: &Array, ctx: &ExecContext) -> Raises<Self> {
-        detached(py, || values_of(&array.array, &ctx.0)).map(Self)
+    fn _from_values(py: Python<'_>, array: &Array, ctx: &ExecContext) -> Raises<(Self, usize)> {
+        let width = array.array.data_type().primitive_width().unwrap_or(1);
+        Ok((Self(detached(py, || values_of(&array.array, &ctx.0))?), width))
     }
 
     #[staticmethod]

@@ -161,27 +161,6 @@ pub fn evaluate(
     run(py, ctx, out, |ctx, out| core::evaluate(&expr.0, &batch.0, ctx, out)).map(plain)
 }
 
-/// `select`, or with `keeps_others`, `with_columns`.
-#[pyfunction]
-pub fn calculate(
-    py: Python<'_>,
-    batch: &RecordBatch,
-    columns: Vec<(String, Py<Expr>)>,
-    predicate: Option<&Expr>,
-    keeps_others: bool,
-    ctx: &ExecContext,
-    out: Option<&Resource>,
-) -> Raises<RecordBatch> {
-    let columns: Vec<_> = columns.iter().map(|(name, expr)| (name, expr.get().0.clone())).collect();
-    run(py, ctx, out, |ctx, out| match predicate {
-        Some(predicate) => settle_with(ctx.stream(), &batch.0)
-            .and_then(|()| core::select(&batch.0, &columns, Some(&predicate.0), ctx, out)),
-        None if keeps_others => core::with_columns(&batch.0, &columns, ctx, out),
-        None => core::select(&batch.0, &columns, None, ctx, out),
-    })
-    .map(RecordBatch)
-}
-
 #[pyfunction]
 pub fn offsets(
     py: Python<'_>,

@@ -25,6 +25,7 @@ mod place;
 mod reports;
 mod requested;
 mod resources;
+mod select;
 mod tensor;
 mod types;
 mod waiting;
@@ -43,8 +44,8 @@ mod native {
         buffer::Buffer,
         capsules::import_array,
         compute::{
-            calculate, concat, cumulative_sum, evaluate, hash_partition, look_for_nvrtc_in, null_count,
-            offsets, pick_rows, reduce, sort_indices, try_nvrtc, validate, validity,
+            concat, cumulative_sum, evaluate, hash_partition, look_for_nvrtc_in, null_count, offsets,
+            pick_rows, reduce, sort_indices, try_nvrtc, validate, validity,
         },
         contract::check_resource_contract,
         device::{Device, ExecContext, Stream},
@@ -65,6 +66,7 @@ mod native {
             Usage,
         },
         resources::{Direct, Limit, Pool, Resource, Statistics, Tracking},
+        select::calculate,
         tensor::{
             import::{import_dlpack, import_interface},
             writable::WritableArray,

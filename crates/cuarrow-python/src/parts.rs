@@ -2,7 +2,7 @@
 
 use cuarrow::Result;
 use cuarrow::arrow::datatypes::{DataType, FieldRef};
-use cuarrow::column::__private::{Layout, Parts, check_extent, check_type, child_fields};
+use cuarrow::column::__private::{Extent, Layout, Parts, check_extent, check_type, child_fields};
 use cuarrow::column::DeviceArray;
 use cuarrow::memory::{self as core, Device};
 
@@ -49,6 +49,26 @@ impl Counts {
     }
 }
 
+/// Refuses a buffer that was given as numbers of one width, where the type has numbers of another. Bytes suit any.
+pub fn check_widths(data_type: &DataType, widths: &[usize]) -> Result<()> {
+    if matches!(data_type, DataType::FixedSizeBinary(_) | DataType::Interval(_)) {
+        return Ok(());
+    }
+    for ((index, &given), extent) in widths.iter().enumerate().skip(1).zip(Layout::of(data_type)?.extents()) {
+        if let Extent::Rows(wanted) | Extent::Offsets(wanted) = extent
+            && wanted.width <= 8
+            && ![1, wanted.width].contains(&given)
+        {
+            return Err(invalid(format!(
+                "buffers[{index}] has {}-bit numbers, and {data_type} needs {}-bit ones there",
+                8 * given,
+                8 * wanted.width
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// Checks the structure. The contents are checked when they are first used.
 pub fn assemble(
     field: &FieldRef,
@@ -63,8 +83,10 @@ pub fn assemble(
     let (needed, given) = (1 + layout.extents().len(), buffers.len());
     if given < needed || given > needed && layout != Layout::Views {
         let more = if layout == Layout::Views { " or more" } else { "" };
+        let advice = if data_type.is_nested() { ": its children go in `children=`" } else { "" };
         return Err(invalid(format!(
-            "{data_type} takes a list of {needed}{more} buffers, starting with its validity bits or None, not of {given}"
+            "{data_type} takes a list of {needed}{more} buffers, starting with its validity bits or None, \
+             not of {given}{advice}"
         )));
     }
     let mut buffers = buffers.into_iter();

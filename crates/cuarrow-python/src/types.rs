@@ -69,18 +69,19 @@ pub fn unnamed(data_type: &arrow::DataType) -> FieldRef {
     Arc::new(Field::new("", data_type.clone(), true))
 }
 
-/// A type from its name in NumPy, such as "float32", or from any library's Arrow type.
+/// A type from a name, such as "float32" or "string", or from any library's Arrow type.
 pub fn field_from(object: &Bound<'_, PyAny>) -> Raises<FieldRef> {
     if let Ok(name) = object.cast::<PyString>() {
         let name = name.to_str()?;
-        let element = ELEMENTS.iter().find(|element| {
-            element.data_type.to_string().eq_ignore_ascii_case(name) || name == "bool" && element.kind == 'b'
-        });
-        return Ok(unnamed(
-            &element
-                .ok_or_else(|| invalid(format!("{name:?} is not a number's type, such as \"float32\"")))?
-                .data_type,
-        ));
+        let mut numbers = ELEMENTS.iter().map(|element| &element.data_type);
+        let data_type = match name {
+            "bool" => Some(&arrow::DataType::Boolean),
+            "string" => Some(&arrow::DataType::Utf8),
+            "binary" => Some(&arrow::DataType::Binary),
+            _ => numbers.find(|data_type| data_type.to_string().eq_ignore_ascii_case(name)),
+        };
+        let unknown = || invalid(format!("{name:?} is not a type's name, such as \"float32\" or \"string\""));
+        return Ok(unnamed(data_type.ok_or_else(unknown)?));
     }
     if !object.hasattr("__arrow_c_schema__")? {
         return Err(PyTypeError::new_err(format!(

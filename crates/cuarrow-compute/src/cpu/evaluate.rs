@@ -48,6 +48,10 @@ fn calculate_outputs(
     mut rows: impl Iterator<Item = usize>,
     count: usize,
 ) -> Result<Vec<ArrayRef>> {
+    // A result that is too large for memory must fail before a reader makes a bitmap for as many null rows.
+    let builders = program.outputs.iter().map(|output| Builder::new(program.type_of(output.node), count));
+    // An output keeps its first error. The first output that has one is blamed, as on a GPU.
+    let mut builders: Vec<_> = builders.collect::<Result<Vec<_>>>()?.into_iter().map(Ok).collect();
     let readers = program.nodes.iter().map(|node| match &node.action {
         Action::Input(place) => Some(Reader::of(&inputs[*place])),
         Action::Literal(value) => Some(Reader::of(&value.0)),
@@ -55,9 +59,6 @@ fn calculate_outputs(
     });
     let readers: Vec<_> = readers.collect();
     let mut outcomes = vec![[Ok(Value::Null); BLOCK]; program.nodes.len()];
-    // An output keeps its first error. The first output that has one is blamed, as on a GPU.
-    let mut builders: Vec<_> =
-        program.outputs.iter().map(|output| Builder::new(program.type_of(output.node), count)).collect();
     let mut block = Vec::with_capacity(BLOCK);
     for first in (0..count).step_by(BLOCK) {
         if builders[0].is_err() {

@@ -16,7 +16,7 @@ use std::panic::{self, AssertUnwindSafe};
 use arrow_array::Int64Array;
 use arrow_schema::ArrowError;
 pub(crate) use cuarrow_column::__private::null_count_on_host as count_clear_bits;
-use cuarrow_column::__private::{concat_on_host, unchecked};
+use cuarrow_column::__private::{concat_on_host, validate_on_host};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
@@ -30,7 +30,7 @@ use crate::errors::invalid;
 use crate::ops::columns::{Columns, Shape, blame, each};
 
 pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
-    each(input, |array| unchecked(array).map_or(Ok(()), |_| array.to_host(ctx).map(drop))).map(drop)
+    each(input, |array| validate_on_host(array, ctx)).map(drop)
 }
 
 /// There is nothing to do ahead of an operation, which validates the copy that it works on.

@@ -1,10 +1,11 @@
 //! A kernel's parameters, declared once for Rust and for C++.
 
+use std::cell::OnceCell;
 use std::fmt::{Display, Write};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use cuarrow_memory::{Buffer, BufferMut};
+use cuarrow_memory::{Buffer, BufferMut, Result, Stream};
 
 use super::launch::Arguments;
 use super::views::Element;
@@ -42,7 +43,8 @@ pub trait Params {
 /// C++ source that declares some types, each once, and after those that it is made of.
 #[derive(Debug, Default)]
 pub struct Declarations {
-    names: Vec<&'static str>,
+    /// The name and the source of each.
+    added: Vec<(&'static str, String)>,
     source: String,
 }
 
@@ -80,9 +82,13 @@ impl Declarations {
     }
 
     pub(crate) fn add(&mut self, name: &'static str, source: &str) -> String {
-        if !self.names.contains(&name) {
-            self.names.push(name);
-            _ = write!(self.source, "#line 1 {name:?}\n{source}");
+        match self.added.iter().find(|(other, _)| *other == name) {
+            Some((_, other)) if other == source => {}
+            Some(_) => _ = writeln!(self.source, "#error two structs are named {name}"),
+            None => {
+                self.added.push((name, source.into()));
+                _ = write!(self.source, "#line 1 {name:?}\n{source}");
+            }
         }
         name.into()
     }
@@ -117,6 +123,7 @@ constants!(bool => "bool", i32 => "i32", u32 => "u32", i64 => "i64", u64 => "u64
 /// [`TypedKernel`](crate::TypedKernel) puts the C++ in front of its source, so the two cannot differ.
 ///
 /// Each field is a [`Param`]. Constants follow the struct, and are `bool`, `usize`, or integers of 32 or 64 bits.
+/// A `usize` constant is an `int` in C++ if it fits one.
 ///
 /// ```
 /// use cuarrow_compute::{In, Out, kernel_params};
@@ -222,7 +229,7 @@ macro_rules! kernel_enum {
 pub(crate) use kernel_enum;
 
 /// A buffer that a kernel reads as `const T*`. It is made from a reference to a buffer, or from an `Option` of
-/// one, where `None` is a null pointer.
+/// one, where `None` is a null pointer. The buffer must be aligned for `T`. A `bool` is a byte here, not a bit.
 #[derive(Clone, Copy, Debug)]
 pub struct In<'a, T>(Source<'a>, PhantomData<T>);
 
@@ -256,21 +263,34 @@ impl<T: Element> Param for In<'_, T> {
     }
 
     fn write(&self, arguments: &mut Arguments) {
-        match self.0 {
-            Source::Frozen(buffer) => buffer.write(arguments),
-            Source::Mutable(buffer) => buffer.write(arguments),
-        }
+        arguments.pointer(|stream| match self.0 {
+            Source::Frozen(None) => Ok(0),
+            Source::Frozen(Some(buffer)) => aligned::<T>(buffer.ptr(stream)?.address(), buffer.len()),
+            Source::Mutable(buffer) => aligned::<T>(buffer.ptr(stream)?.address(), buffer.len()),
+        });
+    }
+}
+
+fn aligned<T: Element>(address: usize, len: usize) -> Result<usize> {
+    match len == 0 || address.is_multiple_of(align_of::<T>()) {
+        true => Ok(address),
+        false => Err(invalid(format!("the buffer at {address:#x} is not aligned for {}", T::NAME))),
     }
 }
 
 /// A buffer that a kernel writes as `T*`. It is made from a `&mut BufferMut`, or from an `Option` of one, where
-/// `None` is a null pointer.
+/// `None` is a null pointer. It may be used in several launches, which must all be on one stream.
 #[derive(Debug)]
-pub struct Out<'a, T>(Option<NonNull<BufferMut>>, PhantomData<(&'a mut BufferMut, T)>);
+pub struct Out<'a, T> {
+    buffer: Option<NonNull<BufferMut>>,
+    /// A buffer waits only for its last writer's stream, and a launch may be queued after a later one was started.
+    stream: OnceCell<Stream>,
+    borrow: PhantomData<(&'a mut BufferMut, T)>,
+}
 
 impl<'a, T> From<Option<&'a mut BufferMut>> for Out<'a, T> {
     fn from(buffer: Option<&'a mut BufferMut>) -> Self {
-        Self(buffer.map(NonNull::from), PhantomData)
+        Self { buffer: buffer.map(NonNull::from), stream: OnceCell::new(), borrow: PhantomData }
     }
 }
 
@@ -286,12 +306,20 @@ impl<T: Element> Param for Out<'_, T> {
     }
 
     fn write(&self, arguments: &mut Arguments) {
-        match self.0 {
+        match self.buffer {
             Some(mut buffer) => {
                 // SAFETY: this holds the only borrow of the buffer, is not `Sync`, and uses it nowhere else. A `RefCell`
                 // would fix the lifetime, and structs could then not be nested in ones that borrow for less.
                 let buffer = unsafe { buffer.as_mut() };
-                arguments.pointer(|stream| Ok(buffer.ptr_mut(stream)?.address()));
+                arguments.pointer(|stream| {
+                    if self.stream.get_or_init(|| stream.clone()) != stream {
+                        return Err(invalid(
+                            "this `Out` was used on another stream: make a new one from its buffer",
+                        ));
+                    }
+                    let address = buffer.ptr_mut(stream)?.address();
+                    aligned::<T>(address, buffer.len())
+                });
             }
             None => arguments.word(0),
         }

@@ -48,7 +48,7 @@ impl<P: Params> TypedKernel<P> {
         let (params, bytes) = (P::Borrowing::declare(&mut declarations), 8 * P::Borrowing::WORDS);
         let source = format!(
             "{}#line 1 \"{name}.cu\"\n{source}\n\
-             #line 1 \"{params}\"\nstatic_assert(sizeof({params}) == {bytes}, \"two structs are named {params}\");\n",
+             #line 1 \"{params}\"\nstatic_assert(sizeof({params}) == {bytes}, \"{params} has another size in Rust\");\n",
             declarations.into_source()
         );
         let check = format!(

@@ -32,7 +32,7 @@ pub fn null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
     count_clear_bits(array, ctx)
 }
 
-pub(super) fn may_stand_for_nulls(array: &DeviceArray) -> bool {
+pub(crate) fn may_stand_for_nulls(array: &DeviceArray) -> bool {
     matches!(array.data_type(), DataType::Dictionary(..) | DataType::Union(..) | DataType::RunEndEncoded(..))
         && array.children().iter().any(|child| may_have_nulls(child) || may_stand_for_nulls(child))
 }

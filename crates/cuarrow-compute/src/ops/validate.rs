@@ -10,7 +10,7 @@ use super::on_device;
 /// The text or the view of a null row may be anything.
 ///
 /// Operations do this themselves, once for each array that came from buffers or from another process, so call it
-/// only to choose when that wait happens. On a card, a slice is checked along with the whole array that it is from.
+/// only to choose when that wait happens. A slice is checked along with the whole array that it is from.
 ///
 /// ```
 /// use arrow_schema::DataType;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow_schema::{DataType, Field, Schema};
+use arrow_schema::{Field, Schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
@@ -12,13 +12,16 @@ use super::count::may_stand_for_nulls;
 use super::evaluate;
 use crate::errors::invalid;
 use crate::kernel::column::may_have_nulls;
-use crate::{Expr, col};
+use crate::{col, lit};
+
+/// A kernel's parameters have room for only so many.
+const ARRAYS_A_LAUNCH: usize = 32;
 
 /// A bitmap of the rows in which none of the arrays is null, for the result of an operation on them. It starts at
 /// bit 0, whatever their offsets. There is none if the arrays are known to have no nulls.
 ///
-/// A row of a dictionary is also null if its value is. There may be up to 1,000 arrays, all of one length, and none
-/// of them a union or runs with nulls.
+/// A row of a dictionary is also null if its value is. The arrays have one length, and none of them is a
+/// union or runs with nulls.
 ///
 /// ```
 /// use arrow_array::StringArray;
@@ -45,17 +48,33 @@ pub fn validity<'a>(
         )));
     }
     arrays.iter().try_for_each(|array| check_device(*array, ctx))?;
-    let nullable = arrays
-        .into_iter()
-        .enumerate()
-        .filter(|(_, array)| may_have_nulls(array) || may_stand_for_nulls(array));
+    let nullable = arrays.into_iter().enumerate();
+    let nullable: Vec<_> =
+        nullable.filter(|(_, array)| may_have_nulls(array) || may_stand_for_nulls(array)).collect();
+    let (mut groups, mut all_valid) = (nullable.chunks(ARRAYS_A_LAUNCH).peekable(), None);
+    while let Some(group) = groups.next() {
+        let out = if groups.peek().is_some() { ctx.temp() } else { out };
+        all_valid = Some(still_valid(all_valid, group, ctx, out)?);
+    }
+    Ok(all_valid.map(|flags| flags.buffers()[0].clone()))
+}
+
+/// Whether each row is true in `so_far`, and not null in any of the numbered arrays.
+fn still_valid(
+    so_far: Option<DeviceArray>,
+    arrays: &[(usize, &DeviceArray)],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    let mut expr = so_far.as_ref().map_or(lit(true), |_| col("so far"));
+    let mut columns: Vec<_> = so_far.into_iter().map(|flags| ("so far".to_string(), flags)).collect();
+    for &(index, array) in arrays {
+        let name = format!("array {index}");
+        expr = expr.and(col(&name).is_not_null());
+        columns.push((name, array.clone()));
+    }
     let field =
-        |index: usize, data_type: &DataType| Field::new(format!("array {index}"), data_type.clone(), true);
-    let (fields, columns): (Vec<_>, _) =
-        nullable.map(|(index, array)| (field(index, array.data_type()), array.clone())).unzip();
-    let Some(all_valid) = fields.iter().map(|field| col(field.name()).is_not_null()).reduce(Expr::and) else {
-        return Ok(None);
-    };
-    let batch = DeviceRecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?;
-    Ok(Some(evaluate(&all_valid, &batch, ctx, out)?.buffers()[0].clone()))
+        |(name, array): (String, DeviceArray)| (Field::new(name, array.data_type().clone(), true), array);
+    let (fields, columns): (Vec<_>, _) = columns.into_iter().map(field).unzip();
+    evaluate(&expr, &DeviceRecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?, ctx, out)
 }

@@ -192,7 +192,11 @@ impl Literal {
 
 impl fmt::Display for Literal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = array_value_to_string(&self.0, 0).unwrap_or_default();
+        const MOST_LETTERS: usize = 80;
+        let mut text = array_value_to_string(&self.0, 0).unwrap_or_default();
+        if let Some((end, _)) = text.char_indices().nth(MOST_LETTERS) {
+            text.replace_range(end.., "...");
+        }
         write!(f, "{} ({})", text.escape_debug(), self.0.data_type())
     }
 }

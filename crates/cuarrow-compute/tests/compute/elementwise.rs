@@ -2,6 +2,7 @@ use crate::support::*;
 
 device_tests![
     a_row_is_null_if_any_input_is,
+    a_null_under_two_dictionaries_is_null,
     every_flat_type_is_copied_or_refused,
     text_is_read_in_every_layout,
     lists_are_read_in_every_layout,
@@ -53,6 +54,16 @@ fn a_row_is_null_if_any_input_is(device: &Device) {
         assert!(apply(&less, &[&a_there, &b_there]).as_boolean() == &compared, "{len} {nulls}");
     }
     out.check().unwrap();
+}
+
+fn a_null_under_two_dictionaries_is_null(device: &Device) {
+    let rig = Rig::new(device);
+    let inner =
+        DictionaryArray::new(Int8Array::from(vec![1, 0]), Arc::new(Int32Array::from(vec![Some(5), None])));
+    let outer = DictionaryArray::new(Int8Array::from(vec![0, 1]), Arc::new(inner));
+    let copy = try_function(&[("x", outer.data_type().clone())], "x", DataType::Int32).unwrap();
+    let found = rig.down(copy.apply(&[&rig.up(&outer)], &rig.ctx, &rig.out));
+    assert_eq!(*found, Int32Array::from(vec![None, Some(5)]));
 }
 
 fn every_flat_type_is_copied_or_refused(device: &Device) {

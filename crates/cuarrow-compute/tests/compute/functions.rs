@@ -68,8 +68,10 @@ fn signs_and_nans_are_as_in_rust(device: &Device) {
     let floats =
         Float32Array::from(vec![Some(-0.0), Some(-2.5), None, Some(-f32::NAN), Some(f32::NEG_INFINITY)]);
     let columns: [ArrayRef; 1] = [Arc::new(floats.clone())];
+    // A GPU does not keep the other bits of a NaN.
+    let plain = |float: f32| if float.is_nan() { f32::NAN.copysign(float) } else { float };
     assert_eq!(
-        *values_of(&rig, &col("c0").abs(), &columns).unwrap(),
+        values_of(&rig, &col("c0").abs(), &columns).unwrap().as_primitive::<Float32Type>().unary(plain),
         floats.unary::<_, Float32Type>(f32::abs)
     );
     assert_eq!(

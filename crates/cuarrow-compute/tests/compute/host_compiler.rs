@@ -8,7 +8,7 @@ device_tests![
     what_needs_a_gpu_is_refused_by_name: host,
     mistakes_are_errors: host,
     the_cache_is_shared_by_processes: host,
-    maths_is_as_in_rust,
+    a_kernel_may_be_named_as_a_function_of_the_c_library,
 ];
 
 fn double(device: &Device) -> Result<DeviceArray> {
@@ -80,15 +80,14 @@ fn the_cache_is_shared_by_processes(device: &Device) {
     }
 }
 
-fn maths_is_as_in_rust(device: &Device) {
-    let rig = Rig::new(device);
-    let inputs = Float64Array::from_iter_values((-20..20).map(|eighths| f64::from(eighths) / 8.0));
-    let source =
-        "sinpi(x) + 2 * cospi(x) + sqrt(fabs(x)) + pow(2, x) + max(x, 0.5) + floor(x) + expf(1) * isnan(x)";
-    let found = rig.down(of_x(source, DataType::Float64).apply(&[&rig.up(&inputs)], &rig.ctx, &rig.out));
-    for (&x, found) in inputs.values().iter().zip(found.as_primitive::<Float64Type>().values()) {
-        let (sine, cosine) = (x * std::f64::consts::PI).sin_cos();
-        let expected = sine + 2.0 * cosine + x.abs().sqrt() + x.exp2() + x.max(0.5) + x.floor();
-        assert!((found - expected).abs() < 1e-14, "{found} at {x}");
-    }
+fn a_kernel_may_be_named_as_a_function_of_the_c_library(device: &Device) {
+    let ctx = ExecContext::new(device).unwrap();
+    let kernel = Kernel::from_source(
+        "step",
+        "extern \"C\" __global__ __noinline__ void step(char* out) { *out = 7; }",
+    );
+    let mut byte = BufferMut::zeroed(1, &ctx, ctx.temp()).unwrap();
+    // SAFETY: the kernel writes one byte.
+    unsafe { kernel.launch(&ctx).arg(&mut byte).run(1, 1) }.unwrap();
+    assert_eq!(byte.freeze().to_host(&ctx).unwrap(), [7]);
 }

@@ -11,6 +11,8 @@ device_tests![
     mistakes_are_errors_that_name_the_kernel: cuda,
     a_typed_kernel_gets_its_fields_and_constants,
     a_typed_kernel_with_another_signature_does_not_compile,
+    two_structs_of_one_name_do_not_compile,
+    a_typed_buffer_is_aligned_and_written_on_one_stream,
     a_misspelt_entry_lists_the_entries,
     the_contract_check_sees_a_validity_on_temp,
 ];
@@ -278,4 +280,39 @@ fn the_contract_check_sees_a_validity_on_temp(device: &Device) {
     let failure =
         check_resource_contract(device, |ctx, out| lengths(ctx, out, ctx.temp())).unwrap().to_string();
     assert!(failure.contains("rule 3") && failure.contains("of the result lie on `ctx.temp()`"), "{failure}");
+}
+
+fn two_structs_of_one_name_do_not_compile(device: &Device) {
+    mod other {
+        cuarrow_compute::kernel_params! { pub struct Pair { pub first: f64 } }
+    }
+    kernel_params! {
+        struct Pair { first: i64 }
+        struct Both { whole: Pair, real: other::Pair }
+    }
+    let kernel = TypedKernel::<Both>::from_source("both", "extern \"C\" __global__ void both(Both) {}");
+    let both = Both { whole: Pair { first: 1 }, real: other::Pair { first: 1.0 } };
+    // SAFETY: the kernel does nothing.
+    let launched = unsafe { kernel.launch(&ExecContext::new(device).unwrap(), &both).run(1, 1) };
+    assert_fails(launched, ErrorKind::InvalidArgument, "two structs are named Pair");
+}
+
+fn a_typed_buffer_is_aligned_and_written_on_one_stream(device: &Device) {
+    kernel_params! { struct Move<'a> { from: In<'a, i64>, to: Out<'a, i64> } }
+    let kernel = TypedKernel::<Move>::from_source(
+        "copy",
+        "extern \"C\" __global__ void copy(Move p) { *p.to = *p.from; }",
+    );
+    // SAFETY: both buffers have a number.
+    let run = |ctx: &ExecContext, params: &Move| unsafe { kernel.launch(ctx, params).run(1, 1) };
+    let [ctx, other] = [(); 2].map(|()| ExecContext::new(device).unwrap());
+    let from = Buffer::from_host(&[0; 16], &ctx, ctx.temp()).unwrap();
+    let mut to = BufferMut::zeroed(8, &ctx, ctx.temp()).unwrap();
+
+    let odd = from.slice(1, 8).unwrap();
+    let misaligned = Move { from: (&odd).into(), to: (&mut to).into() };
+    assert_fails(run(&ctx, &misaligned), ErrorKind::InvalidArgument, "not aligned for i64");
+    let params = Move { from: (&from).into(), to: (&mut to).into() };
+    run(&ctx, &params).unwrap();
+    assert_fails(run(&other, &params), ErrorKind::InvalidArgument, "another stream");
 }

@@ -20,6 +20,7 @@ mod reduce;
 mod scans;
 mod select;
 mod slow;
+mod source;
 mod support;
 mod validate;
 
@@ -29,6 +30,7 @@ fn main() -> std::process::ExitCode {
         host_compiler::tests(),
         kernels::tests(),
         elementwise::tests(),
+        source::tests(),
         null_count::tests(),
         validate::tests(),
         select::tests(),

@@ -5,6 +5,7 @@ use arrow_cast::cast;
 use crate::support::*;
 
 device_tests![
+    validity_takes_any_number_of_arrays,
     offsets_add_up_the_lengths,
     offsets_that_do_not_fit_give_the_true_size,
     totals_are_those_of_a_loop,
@@ -133,4 +134,14 @@ fn they_keep_the_contract(device: &Device) {
     assert_resource_contract(device, |ctx, out| Ok(offsets::<i32>(&lengths, ctx, out)?.0));
     assert_resource_contract(device, |ctx, out| cumulative_sum(&lengths, ctx, out));
     assert_resource_contract(device, |ctx, out| Ok(validity([&lengths], ctx, out)?.unwrap()));
+}
+
+fn validity_takes_any_number_of_arrays(device: &Device) {
+    let rig = Rig::new(device);
+    // The slice that starts at `first` has its null in row 1,499 - `first`.
+    let whole = rig.up(&(0..3003).map(|row| (row != 1499).then_some(1)).collect::<Int8Array>());
+    let arrays: Vec<_> = (0..1500).map(|first| whole.slice(first, 1504).unwrap()).collect();
+    let bits = validity(&arrays, &rig.ctx, &rig.out).unwrap().unwrap().to_host(&rig.ctx).unwrap();
+    assert_eq!((&bits[..187], bits[187]), (&[0; 187][..], 0xf0));
+    assert_resource_contract(device, |ctx, out| validity(&arrays[..70], ctx, out));
 }

@@ -60,7 +60,7 @@ KERNEL scatter_digits(const ScatterDigits& p) {
     __syncthreads();
     auto write = [&, to = p.planes[plane].to](int slot) { to[sorted.target(slot)] = slots[slot]; };
     if (count == TILE) {
-#pragma unroll
+#pragma unroll 8
       for (int k = 0; k < EACH; k++) write(threadIdx.x + THREADS * k);
     } else {
 #pragma unroll 1

@@ -12,8 +12,10 @@ use super::{HEADERS, cached};
 use crate::errors::{invalid, unsupported};
 
 /// With no standard headers, a kernel has only what it would have on a GPU. As there, `a * b + c` is never fused.
+/// `-Bsymbolic` keeps a kernel named `step` or `index` from being replaced by the C library's function of that name.
 const OPTIONS: &str = "-std=c++17 -O2 -shared -fPIC -nostdinc -I. -fvisibility=hidden -ffp-contract=off \
-                       -fno-strict-aliasing -fno-math-errno -fno-exceptions -Werror=return-type -Wno-narrowing";
+                       -fno-strict-aliasing -fno-math-errno -fno-exceptions -Werror=return-type -Wno-narrowing \
+                       -Wl,-Bsymbolic";
 
 /// What makes sense only if the threads of a block or a warp run side by side, or only on a GPU.
 const NEEDS_A_GPU: &str = "__shared__ __syncthreads __syncthreads_and __syncthreads_or __syncthreads_count \

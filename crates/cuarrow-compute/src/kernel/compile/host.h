@@ -23,20 +23,16 @@ extern "C" int printf(const char*, ...);
 extern "C" void* memcpy(void*, const void*, size_t);
 extern "C" void* memset(void*, int, size_t);
 
-// Each function has a double form and a float form, and takes any other mix of numbers as doubles.
-#define CUARROW_UNARY(Double, Float, name)                    \
-  extern "C" Double name(double) noexcept;                    \
-  extern "C" Float name##f(float) noexcept;                   \
-  static inline Float name(float x) { return name##f(x); }    \
-  template <class T, class = decltype(T() % 1)>               \
-  static inline Double name(T x) { return name(double(x)); }
+// Each function has a double form and a float form, as in CUDA, so a call with an integer is ambiguous on both devices.
+#define CUARROW_UNARY(Double, Float, name) \
+  extern "C" Double name(double) noexcept; \
+  extern "C" Float name##f(float) noexcept; \
+  static inline Float name(float x) { return name##f(x); }
 #define CUARROW_REAL(name) CUARROW_UNARY(double, float, name)
-#define CUARROW_BINARY(name)                                             \
-  extern "C" double name(double, double) noexcept;                       \
-  extern "C" float name##f(float, float) noexcept;                       \
-  static inline float name(float x, float y) { return name##f(x, y); }   \
-  template <class A, class B>                                            \
-  static inline double name(A x, B y) { return name(double(x), double(y)); }
+#define CUARROW_BINARY(name)                       \
+  extern "C" double name(double, double) noexcept; \
+  extern "C" float name##f(float, float) noexcept; \
+  static inline float name(float x, float y) { return name##f(x, y); }
 
 CUARROW_REAL(sqrt) CUARROW_REAL(cbrt) CUARROW_REAL(fabs)
 CUARROW_REAL(exp) CUARROW_REAL(exp2) CUARROW_REAL(exp10) CUARROW_REAL(expm1)
@@ -56,8 +52,12 @@ extern "C" float fmaf(float, float, float) noexcept, ldexpf(float, int) noexcept
 extern "C" double modf(double, double*) noexcept, nan(const char*) noexcept;
 extern "C" float modff(float, float*) noexcept, nanf(const char*) noexcept;
 static inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+static inline float ldexp(float x, int power) { return ldexpf(x, power); }
+static inline float pow(float x, int power) { return powf(x, power); }
+static inline double pow(double x, int power) { return pow(x, double(power)); }
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
 static inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+static inline float rsqrt(float x) { return rsqrtf(x); }
 
 static inline void sincos(double x, double* sine, double* cosine) { *sine = sin(x), *cosine = cos(x); }
 static inline void sincosf(float x, float* sine, float* cosine) { *sine = sinf(x), *cosine = cosf(x); }
@@ -68,23 +68,32 @@ static inline double sinpi(double x) {
   return sin(3.14159265358979323846 * (fabs(angle) > 0.5 ? copysign(1.0, angle) - angle : angle));
 }
 static inline double cospi(double x) { return sinpi(0.5 - fabs(remainder(x, 2.0))); }
-static inline float sinpif(float x) { return sinpi(x); }
-static inline float cospif(float x) { return cospi(x); }
+static inline float sinpif(float x) { return sinpi(double(x)); }
+static inline float cospif(float x) { return cospi(double(x)); }
+static inline float sinpi(float x) { return sinpif(x); }
+static inline float cospi(float x) { return cospif(x); }
 
-static inline bool isnan(double x) { return __builtin_isnan(x); }
-static inline bool isinf(double x) { return __builtin_isinf(x); }
-static inline bool isfinite(double x) { return __builtin_isfinite(x); }
-static inline bool signbit(double x) { return __builtin_signbit(x); }
+#define CUARROW_TEST(name)                                         \
+  static inline bool name(double x) { return __builtin_##name(x); } \
+  static inline bool name(float x) { return __builtin_##name(x); }
 
-template <class T>
-static inline auto abs(T x) { return x <= 0 ? 0 - x : +x; }
+CUARROW_TEST(isnan) CUARROW_TEST(isinf) CUARROW_TEST(isfinite) CUARROW_TEST(signbit)
+
+static inline int abs(int x) { return __builtin_abs(x); }
+static inline long abs(long x) { return __builtin_labs(x); }
+static inline long long abs(long long x) { return __builtin_llabs(x); }
 static inline long long llabs(long long x) { return abs(x); }
+static inline float abs(float x) { return fabs(x); }
+static inline double abs(double x) { return fabs(x); }
 
-// Of a NaN and a number, both give the number.
-template <class A, class B>
-static inline auto min(A a, B b) -> decltype(a + b) { return b < a || a != a ? b : a; }
-template <class A, class B>
-static inline auto max(A a, B b) -> decltype(a + b) { return a < b || a != a ? b : a; }
+// CUDA has these for two numbers of one size, and for any two floats. Of a NaN and a number, both give the number.
+#define CUARROW_EXTREMES(A, B)                                                   \
+  static inline auto min(A a, B b) -> decltype(a + b) { return b < a || a != a ? b : a; } \
+  static inline auto max(A a, B b) -> decltype(a + b) { return a < b || a != a ? b : a; }
+#define CUARROW_EITHER(A, B) CUARROW_EXTREMES(A, A) CUARROW_EXTREMES(A, B) CUARROW_EXTREMES(B, A) CUARROW_EXTREMES(B, B)
+
+CUARROW_EITHER(int, unsigned) CUARROW_EITHER(long, unsigned long) CUARROW_EITHER(long long, unsigned long long)
+CUARROW_EITHER(float, double)
 
 static inline int __popc(unsigned x) { return __builtin_popcount(x); }
 static inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }

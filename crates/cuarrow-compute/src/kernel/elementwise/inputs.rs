@@ -67,6 +67,7 @@ pub(super) fn reads_alike(a: &DataType, b: &DataType) -> bool {
         (DataType::FixedSizeList(_, size), ..) if !matches!(b, DataType::FixedSizeList(_, other) if other == size) => {
             false
         }
+        (DataType::Decimal128(_, scale), ..) => matches!(b, DataType::Decimal128(_, other) if other == scale),
         (_, Some(a), Some(b)) => reads_alike(a.data_type(), b.data_type()),
         _ => a == b || matches!(family(a), Some(Family::Text | Family::Binary)) && family(a) == family(b),
     }

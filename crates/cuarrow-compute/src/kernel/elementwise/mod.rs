@@ -5,6 +5,7 @@ mod outputs;
 
 use std::borrow::Cow;
 
+use arrow_array::new_null_array;
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::__private::{Count, Profiled};
@@ -16,18 +17,19 @@ use super::column::{Column, may_have_nulls};
 use super::{Declarations, Kernel, Param};
 use crate::Literal;
 use crate::errors::invalid;
-use crate::ops::validate;
-use crate::plan::order::{value_type, values_of};
+use crate::ops::{may_stand_for_nulls, validate};
+use crate::plan::order::value_type;
 
 /// A function of one row of some columns, written in CUDA C++. The same source runs on both devices.
 ///
-/// Nulls are handled for it: a row is null if any input is, and the source is then not run. So are slices.
+/// Nulls are handled for it: a row is null if any input is, and the source is then not run. So are slices. To
+/// make a row null itself, the source returns `null_row()`.
 ///
 /// | type | as an input | as the output |
 /// | --- | --- | --- |
 /// | what [`Values`](crate::Values) views | the number or `bool` | the value of the source |
 /// | `Decimal128` | its digits, an `i128` | the same |
-/// | text or binary, in any layout | `Bytes`: `len`, `data` and `[i]` | `out.push` takes a byte, `Bytes` or a string literal |
+/// | text or binary, in any layout | `Bytes`: `len`, `data`, `[i]` and `==` | `out.push` takes a byte, `Bytes` or a C string; `out.push_digits` an integer |
 /// | a list of any of these | `len`, `[i]` and `is_valid(i)` | `out.push(item)` and `out.push_null()` |
 /// | a dictionary | its value | |
 ///
@@ -80,8 +82,8 @@ impl Elementwise {
     /// # Safety
     ///
     /// For any values of these types, the source and its conversion to `output` have defined behaviour in C++ (no
-    /// signed overflow, say), and come to an end. It reads strings and lists only below their `len`, and touches no
-    /// other memory.
+    /// signed overflow or integer division by zero, say), and come to an end. A decimal may have more digits than its
+    /// type says. The source reads strings and lists only below their `len`, and touches no other memory.
     pub unsafe fn new(inputs: &[(&str, DataType)], source: &str, output: DataType) -> Result<Self> {
         if inputs.is_empty() {
             return Err(invalid("an element-wise function needs at least one input"));
@@ -114,7 +116,7 @@ impl Elementwise {
     /// Runs the function on columns of one length, of which there is at least one, and on single values.
     ///
     /// An array has its input's type, or the same values in another layout: large, as views, or in a dictionary.
-    /// The device is waited for to size a result that is pushed, and to validate inputs from outside.
+    /// A `Decimal128` may have another precision. The device is waited for to size a result that is pushed, and to validate inputs from outside.
     pub fn call(&self, operands: &[Operand], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
         let _range = Profiled::new("elementwise");
         let (arrays, rows) = (self.arrays(operands, ctx)?, rows_of(operands)?);
@@ -132,7 +134,7 @@ impl Elementwise {
             validate(&**array, ctx).map_err(|error| error.context(format!("input {name:?}")))?;
             add_levels(array, &mut levels, ctx)?;
         }
-        let has_nulls = arrays.iter().any(|array| may_have_nulls(array) || may_have_nulls(values_of(array)));
+        let has_nulls = arrays.iter().any(|array| may_have_nulls(array) || may_stand_for_nulls(array));
         self.output.build(rows, has_nulls, ctx, out, |results| {
             let launch = levels.iter().fold(kernel.launch(ctx), |launch, level| launch.arg(level));
             let steps = operands.iter().map(|operand| i64::from(matches!(operand, Operand::Column(_))));
@@ -161,7 +163,9 @@ impl Elementwise {
                 Ok(Cow::Borrowed(array))
             }
             Operand::Literal(ref value) => {
+                let null = || Literal(new_null_array(wanted, 1));
                 let fitted = value.fitted_to(value_type(wanted));
+                let fitted = fitted.or_else(|| value.0.data_type().is_null().then(null));
                 let fitted =
                     fitted.or_else(|| reads_alike(wanted, value.0.data_type()).then(|| value.clone()));
                 DeviceArray::from_host(&fitted.ok_or_else(mismatch)?.0, ctx, ctx.temp()).map(Cow::Owned)
@@ -210,9 +214,12 @@ fn kernel<'a>(
     Column::declare(&mut declarations);
     Results::declare(&mut declarations);
     declarations.add("inputs.cuh", include_str!("inputs.cuh"));
+    declarations.add("maths.cuh", include_str!("maths.cuh"));
+    declarations.add("text.cuh", include_str!("text.cuh"));
     declarations.add("outputs.cuh", include_str!("outputs.cuh"));
+    // The pragma makes a missing `return` an error for NVRTC, as it is on the host.
     let source = format!(
-        "#include <cstdint>\n{}{}\n#define INPUTS {inputs}\n#define READERS {readers}\n#define ALL_VALID {}\n\
+        "#pragma nv_diag_error 940\n#include <cstdint>\n{}{}\n#define INPUTS {inputs}\n#define READERS {readers}\n#define ALL_VALID {}\n\
          #define ARGUMENTS {}\n#line 1 \"elementwise.cu\"\n{}",
         declarations.into_source(),
         output.function(&parameters.join(", "), source),

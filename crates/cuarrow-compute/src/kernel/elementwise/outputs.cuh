@@ -10,7 +10,11 @@ struct ByteRun {
   i64 words_start = (at + 7) & ~7, words_end = end & ~7;
   u64 word = 0;
 
-  __device__ void push(u8 byte) {
+  template <class Number, class Promoted = decltype(Number() * 1)>
+  __device__ void push(Number number) {
+    static_assert(IS_SAME<Promoted, i32> || IS_SAME<Promoted, u32>,
+                  "out.push takes a byte or text: write out.push(u8(x)) for a byte, or out.push_digits(x) for a number");
+    u8 byte = number;
     if (IS_SIZING) at++;
     if (IS_SIZING || at == end) return;
     word = word >> 8 | u64(byte) << 56;
@@ -19,13 +23,20 @@ struct ByteRun {
     at++;
   }
 
-  __device__ void push(Bytes bytes) {
+  __device__ void push(Text bytes) {
     if (IS_SIZING) at += bytes.len;
     for (i64 index = 0; !IS_SIZING && index < bytes.len; index++) push(bytes[index]);
   }
 
-  template <int SIZE>
-  __device__ void push(const char (&text)[SIZE]) { push(Bytes{reinterpret_cast<const u8*>(text), SIZE - 1}); }
+  template <class Integer>
+  __device__ void push_digits(Integer number) {
+    static_assert(Integer(0.5) == 0, "out.push_digits takes an integer");
+    u8 digits[40];
+    int first = sizeof digits;
+    for (Integer rest = number; rest != 0 || first == sizeof digits; rest /= 10) digits[--first] = '0' + abs(int(rest % 10));
+    if (number < Integer()) digits[--first] = '-';
+    push(Bytes{digits + first, i64(sizeof digits) - first});
+  }
 
   __device__ void fill() {
 #pragma unroll 1
@@ -102,11 +113,8 @@ struct WriteStrings : ItemRun<IS_SIZING, WIDTH> {
         bytes{results.values, start_of<IS_SIZING>(results.item_starts, 8, row),
               start_of<IS_SIZING>(results.item_starts, 8, row + 1)} {}
 
-  __device__ void push(Bytes item) { put(item, true); }
+  __device__ void push(Text item) { put(item, true); }
   __device__ void push_null() { put({}, false); }
-
-  template <int SIZE>
-  __device__ void push(const char (&text)[SIZE]) { push(Bytes{reinterpret_cast<const u8*>(text), SIZE - 1}); }
 
   __device__ void put(Bytes item, bool is_valid) {
     bool has_place = this->take_place(is_valid);

@@ -49,6 +49,7 @@ impl Results<'_> {
 pub(super) struct Output {
     data_type: DataType,
     form: Form,
+    calls_null_row: bool,
 }
 
 /// Widths are those of offsets.
@@ -60,12 +61,13 @@ enum Form {
 }
 
 impl Form {
-    fn of_item(data_type: &DataType) -> Result<Self> {
+    /// `output` is the whole type, for the error.
+    fn of_item(data_type: &DataType, output: &DataType) -> Result<Self> {
         Ok(match Layout::of(data_type)? {
             Layout::Bytes(width) => Self::Bytes { width },
             _ => Self::Number(
                 number_of(data_type)
-                    .map_err(|_| unsupported(format!("an element-wise function cannot write {data_type}")))?,
+                    .map_err(|_| unsupported(format!("an element-wise function cannot write {output}")))?,
             ),
         })
     }
@@ -85,31 +87,38 @@ impl Output {
                 Form::List {
                     width,
                     field: field.clone(),
-                    items: Form::of_item(field.data_type())?.into(),
+                    items: Form::of_item(field.data_type(), &data_type)?.into(),
                     has_nulls,
                 }
             }
-            _ => Form::of_item(&data_type)?,
+            _ => Form::of_item(&data_type, &data_type)?,
         };
-        Ok(Self { data_type, form })
+        if matches!(form, Form::Number(_)) && ends_as_statements(source) && !source.contains("return") {
+            return Err(invalid(
+                "the source must `return` its value, or be an expression with no `;` at its end",
+            ));
+        }
+        Ok(Self { data_type, form, calls_null_row: source.contains("null_row") })
     }
 
     pub(super) fn is_pushed(&self) -> bool {
         !matches!(self.form, Form::Number(_))
     }
 
-    /// The C++ that defines `function`, and `Output` or else `Writer`. Its marks make messages point into the source.
+    /// The C++ that defines `function`, its `Output`, and any `Writer`. Its marks make messages point into the source.
     pub(super) fn function(&self, parameters: &str, source: &str) -> String {
+        const NULL_ROW: &str = "auto null_row = [&] { return cuarrow_valid = false, Output(); };";
         let body = format!("\n#line 1 \"expression\"\n{source}\n");
         let writer = match &self.form {
             Form::Number(number) => {
-                let body = if has_statements(source) {
+                let body = if ends_as_statements(source) {
                     body
                 } else {
                     format!("return static_cast<Output>(({body}));")
                 };
                 return format!(
-                    "using Output = {number};\n__device__ Output function({parameters}) {{ {body} }}"
+                    "using Output = {number};\n__device__ Output function(bool& cuarrow_valid, {parameters}) {{ \
+                     {NULL_ROW} {body} }}"
                 );
             }
             Form::Bytes { width } => format!("WriteBytes<IS_SIZING, {width}>"),
@@ -122,7 +131,8 @@ impl Output {
         };
         format!(
             "#define IS_PUSHED\ntemplate <bool IS_SIZING>\nusing Writer = {writer};\n\
-             template <class Out>\n__device__ void function(Out& out, {parameters}) {{ {body} }}"
+             using Output = void;\ntemplate <class Out>\n\
+             __device__ void function(bool& cuarrow_valid, Out& out, {parameters}) {{ {NULL_ROW} {body} }}"
         )
     }
 
@@ -130,7 +140,7 @@ impl Output {
     pub(super) fn build(
         &self,
         rows: usize,
-        has_nulls: bool,
+        has_null_inputs: bool,
         ctx: &ExecContext,
         out: &Resource,
         run: impl Fn(&Results) -> Result<()>,
@@ -158,7 +168,7 @@ impl Output {
                 _ if self.is_pushed() => clear_bits(),
                 _ => bitmap(rows, ctx, out),
             };
-            (has_nulls.then(|| bitmap(rows, ctx, out)).transpose()?, data?)
+            ((has_null_inputs || self.calls_null_row).then(|| bitmap(rows, ctx, out)).transpose()?, data?)
         };
         run(&Results {
             offsets: offsets.as_ref().into(),
@@ -225,9 +235,24 @@ struct Sizes {
     items: Option<(Buffer, usize)>,
 }
 
-/// Whether the source of a number is statements that return it, and not an expression.
-fn has_statements(source: &str) -> bool {
-    let mut code = source.lines().map(|line| line.split("//").next().unwrap_or(line).trim_end());
-    let last = code.rfind(|line| !line.is_empty()).unwrap_or_default();
-    source.contains("return") && (last.ends_with([';', '}']) || source.trim_end().ends_with([';', '}']))
+/// Whether the source, without its comments, ends in `;` or in the `}` of a block. An expression can end in `i64{x}`.
+fn ends_as_statements(source: &str) -> bool {
+    let (mut rest, mut last, mut is_in_string) = (source, [' '; 2], false);
+    while let Some(letter) = rest.chars().next() {
+        let after = |end: &str| rest[2..].split_once(end).map_or("", |(_, after)| after);
+        rest = match letter {
+            '/' if !is_in_string && rest.starts_with("//") => after("\n"),
+            '/' if !is_in_string && rest.starts_with("/*") => after("*/"),
+            '\\' if rest.starts_with(r#"\""#) || rest.starts_with(r"\\") => &rest[2..],
+            '\'' if !is_in_string && rest.starts_with(r#"'"'"#) => &rest[2..],
+            _ => {
+                is_in_string ^= letter == '"';
+                if !letter.is_whitespace() {
+                    last = [last[1], letter];
+                }
+                &rest[letter.len_utf8()..]
+            }
+        };
+    }
+    matches!(last, [_, ';'] | [';' | '{' | '}', '}'])
 }

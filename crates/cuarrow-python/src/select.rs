@@ -1,0 +1,78 @@
+//! `select` and `with_columns`, which in Python take whole arrays beside expressions.
+
+use std::sync::Arc;
+
+use cuarrow::Result;
+use cuarrow::arrow::datatypes::Schema;
+use cuarrow::column::__private::assemble;
+use cuarrow::column::DeviceRecordBatch;
+use cuarrow::compute as core;
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::batch::RecordBatch;
+use crate::compute::run;
+use crate::device::ExecContext;
+use crate::error::{Raises, invalid};
+use crate::expression::Expr;
+use crate::resources::Resource;
+use crate::waiting::settle_with;
+
+#[derive(FromPyObject)]
+pub enum Column {
+    Expr(Py<Expr>),
+    Array(Py<Array>),
+}
+
+/// `select`, or with `keeps_others`, `with_columns`.
+#[pyfunction]
+pub fn calculate(
+    py: Python<'_>,
+    batch: &RecordBatch,
+    columns: Vec<(String, Column)>,
+    predicate: Option<Column>,
+    keeps_others: bool,
+    ctx: &ExecContext,
+    out: Option<&Resource>,
+) -> Raises<RecordBatch> {
+    let (width, mut batch) = (batch.0.num_columns(), batch.0.clone());
+    let columns = columns.iter().map(|(name, column)| Ok((name, as_expr(name, column, &mut batch)?)));
+    let columns = columns.collect::<Result<Vec<_>>>()?;
+    let predicate = predicate.map(|column| as_expr("where", &column, &mut batch)).transpose()?;
+    run(py, ctx, out, |ctx, out| match &predicate {
+        Some(predicate) => settle_with(ctx.stream(), &batch)
+            .and_then(|()| core::select(&batch, &columns, Some(predicate), ctx, out)),
+        None if keeps_others => {
+            let all = core::with_columns(&batch, &columns, ctx, out)?;
+            all.project(&(0..width).chain(batch.num_columns()..all.num_columns()).collect::<Vec<_>>())
+        }
+        None => core::select(&batch, &columns, None, ctx, out),
+    })
+    .map(RecordBatch)
+}
+
+/// An array with a row for each of the batch's is added to the batch, under a name that no column has.
+fn as_expr(name: &str, column: &Column, batch: &mut DeviceRecordBatch) -> Result<core::Expr> {
+    let Array { array, field } = match column {
+        Column::Expr(expr) => return Ok(expr.get().0.clone()),
+        Column::Array(array) => array.get(),
+    };
+    match (array.len(), batch.num_rows()) {
+        (given, rows) if given == rows => {}
+        (1, _) => return Ok(core::scalar(array)),
+        (given, rows) => return Err(invalid(format!("{name:?} has {given} rows, and the batch {rows}"))),
+    }
+    let (schema, mut added) = (batch.schema(), format!("{name} (given)"));
+    while schema.fields().find(&added).is_some() {
+        added.push('\'');
+    }
+    let field = (**field).clone().with_name(&added).with_nullable(true);
+    let fields: Vec<_> = schema.fields().iter().cloned().chain([Arc::new(field)]).collect();
+    let arrays = batch.columns().iter().chain([array]).cloned().collect();
+    *batch = assemble(
+        Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())),
+        arrays,
+        array.len(),
+    )?;
+    Ok(core::col(added))
+}
