@@ -104,7 +104,8 @@ impl Array {
     ) -> Raises<Self> {
         let (field, counts) = (field_from(r#type)?, Counts::new(length, offset, null_count)?);
         let children = children.unwrap_or_default();
-        let (buffers, device): (Vec<(Option<Bound<'py, Buffer>>, usize)>, Bound<'py, Device>) =
+        type WithWidth<'py> = (Option<Bound<'py, Buffer>>, usize);
+        let (buffers, device): (Vec<WithWidth>, Bound<'py, Device>) =
             call_in(r#type.py(), ("cuarrow._buffers", "to_buffers"), (buffers, &children, ctx, out))?
                 .extract()?;
         let (buffers, widths): (_, Vec<_>) = buffers

@@ -36,7 +36,12 @@ struct Key : KeyFields {
       u64 word = load<u64>(values.values, (at + 1) * (values.width / 8) - 1 - max(index, i64(0)));
       return index == 0 ? word ^ TOP : word;
     }
-    u64 word = load_unsigned(values.values, values.width, at), sign = 1ull << (8 * values.width - 1);
+    return limb_of_number(load_unsigned(values.values, values.width, at));
+  }
+
+  // For a number of up to eight bytes, given its bits.
+  __device__ u64 limb_of_number(u64 word) const {
+    u64 sign = 1ull << (8 * values.width - 1);
     if (order != Order::Float) return order == Order::Unsigned ? word : word ^ sign;
     word = canonical(word, values.width);
     if (word > infinity(values.width) && word < sign) return nan_is_least ? 0 : word ^ sign;

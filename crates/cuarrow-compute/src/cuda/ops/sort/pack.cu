@@ -1,12 +1,13 @@
-__device__ inline u64 code_of(const Field& field, const Key& key, i64 row) {
-  i64 at = key.locate(row);
-  u64 code = ((key.limb(at, field.limb) ^ field.flip) - field.least) >> field.shift;
-  code = (field.limb == CONSTANT ? 0 : code) + field.first;
-  return (key.is_valid(at) ? code : field.null) >> field.dropped;
+__device__ inline u64 code_of(const Field& field, u64 limb, bool is_valid) {
+  u64 code = field.limb == CONSTANT ? 0 : ((limb ^ field.flip) - field.least) >> field.shift;
+  return (is_valid ? code + field.first : field.null) >> field.dropped;
 }
 
-// The same for any key, which would be slow to compile once for each row in flight.
-__device__ __noinline__ inline u64 code_of_any(const Field& field, i64 row) { return code_of(field, field.key, row); }
+// This works for any key, and would be slow to compile once for each row in flight.
+__device__ __noinline__ inline u64 code_of_row(const Field& field, i64 row) {
+  i64 at = field.key.locate(row);
+  return code_of(field, field.key.limb(at, field.limb), field.key.is_valid(at));
+}
 
 // See `narrowed` for WIDTH.
 template <int WIDTH>
@@ -22,9 +23,18 @@ KERNEL pack_fields(const Pack& p) {
 #pragma unroll 1
     for (int index = 0; index < p.fields.count; index++) {
       const Field& field = p.fields[index];
+      Key key = narrowed<WIDTH>(field.key);
+      // All of the loads are issued before the first is waited for.
+      u64 words[EACH];
+      bool are_valid[EACH];
+#pragma unroll
+      for (int k = 0; k < EACH && WIDTH > 0; k++) {
+        words[k] = load_unsigned(key.values.values, WIDTH, sources[k]);
+        are_valid[k] = key.is_valid(sources[k]);
+      }
 #pragma unroll
       for (int k = 0; k < EACH; k++) {
-        u64 code = WIDTH > 0 ? code_of(field, narrowed<WIDTH>(field.key), sources[k]) : code_of_any(field, sources[k]);
+        u64 code = WIDTH > 0 ? code_of(field, key.limb_of_number(words[k]), are_valid[k]) : code_of_row(field, sources[k]);
         // A field of 64 bits is alone, so nothing needs to be shifted.
         packed[k] = packed[k] << field.bits % 64 | code;
       }
