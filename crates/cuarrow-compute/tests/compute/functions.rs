@@ -68,12 +68,19 @@ fn signs_and_nans_are_as_in_rust(device: &Device) {
     let floats =
         Float32Array::from(vec![Some(-0.0), Some(-2.5), None, Some(-f32::NAN), Some(f32::NEG_INFINITY)]);
     let columns: [ArrayRef; 1] = [Arc::new(floats.clone())];
-    // A GPU does not keep the other bits of a NaN.
-    let plain = |float: f32| if float.is_nan() { f32::NAN.copysign(float) } else { float };
-    assert_eq!(
-        values_of(&rig, &col("c0").abs(), &columns).unwrap().as_primitive::<Float32Type>().unary(plain),
-        floats.unary::<_, Float32Type>(f32::abs)
-    );
+    let doubles = floats.unary::<_, Float64Type>(f64::from);
+    let halves = floats.unary::<_, Float16Type>(<Float16Type as ArrowPrimitiveType>::Native::from_f32);
+    let cases: [(ArrayRef, ArrayRef); 3] = [
+        (columns[0].clone(), Arc::new(floats.unary::<_, Float32Type>(f32::abs))),
+        (Arc::new(doubles.clone()), Arc::new(doubles.unary::<_, Float64Type>(f64::abs))),
+        (
+            Arc::new(halves.clone()),
+            Arc::new(halves.unary::<_, Float16Type>(|half| half.copysign(Default::default()))),
+        ),
+    ];
+    for (signed, expected) in cases {
+        assert_eq!(*values_of(&rig, &col("c0").abs(), &[signed]).unwrap(), *expected);
+    }
     assert_eq!(
         *values_of(&rig, &col("c0").is_nan(), &columns).unwrap(),
         BooleanArray::from_unary(&floats, f32::is_nan)

@@ -139,6 +139,16 @@ __device__ inline Maybe<f16> negate(Maybe<f16> a) { return {{u16(a.value.bits ^ 
 __device__ inline Maybe<f32> negate(Maybe<f32> a) { return {reinterpret<f32>(reinterpret<u32>(a.value) ^ 1u << 31), a.valid}; }
 __device__ inline Maybe<f64> negate(Maybe<f64> a) { return {reinterpret<f64>(reinterpret<u64>(a.value) ^ 1ull << 63), a.valid}; }
 
+// The GPU's own `abs` leaves the sign of a NaN, and the compiler would turn a plain `&` into that.
+template <class T>
+__device__ inline Maybe<T> magnitude(Maybe<T> a) {
+  u64 bits = 0;
+  memcpy(&bits, &a.value, sizeof(T));
+  asm("and.b64 %0, %0, %1;" : "+l"(bits) : "l"(~0ull >> (65 - 8 * sizeof(T))));
+  memcpy(&a.value, &bits, sizeof(T));
+  return a;
+}
+
 // Comparison. It is exact between any two of i64, u64 and f64.
 
 enum Relation { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };

@@ -80,7 +80,7 @@ pub(super) fn rows_source(program: &Program) -> Result<String> {
                 words += SET_WORDS;
                 format!("is_in({a}, in.text, in.words + {})", words - SET_WORDS)
             }
-            Action::Magnitude => format!("{{from_f64<{own}>(fabs(to_f64({a}.value))), {a}.valid}}"),
+            Action::Magnitude => format!("magnitude({a})"),
             Action::Apply(Operator::Search(search)) => {
                 let function = match search {
                     Search::StartsWith => "starts_with",
