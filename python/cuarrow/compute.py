@@ -101,17 +101,34 @@ def _is_column(obj: Any) -> bool:
     return is_arrow or (is_tensor(obj) and getattr(obj, "ndim", 1) > 0)
 
 
-def _operand(value: Any, ctx: ExecContext, out: Resource | None) -> Array | Expr:
-    if isinstance(value, Array):
-        return value
-    return array(value, ctx=ctx, out=out) if _is_column(value) else lit(value)
+def _operand(value: Any, ctx: ExecContext) -> Array | Expr:
+    return _temporary(value, ctx) if _is_column(value) else lit(value)
 
 
-def _named(
-    columns: Mapping[str, Any] | Iterable[str], ctx: ExecContext, out: Resource | None
-) -> list[tuple[str, Array | Expr]]:
+def _calculate(
+    batch: RecordBatch,
+    columns: list[tuple[str, Any]],
+    where: Any,
+    keeps_others: bool,
+    ctx: ExecContext,
+    out: Resource | None,
+) -> RecordBatch:
+    operands = [(name, _operand(value, ctx)) for name, value in columns]
+    mask = None if where is None else _operand(where, ctx)
+    result = _native.calculate(batch, operands, mask, keeps_others, ctx, out)
+    # Other libraries' columns were uploaded to `ctx.temp`, and the result may share their buffers.
+    uploaded = [name for name, value in columns if _is_column(value) and not isinstance(value, Array)]
+    if not uploaded:
+        return result
+    moved: list[tuple[str, Array | Expr]] = [
+        (name, result[name].ensure_on(ctx=ctx, out=out)) for name in uploaded
+    ]
+    return _native.calculate(result, moved, None, True, ctx, out)
+
+
+def _named(columns: Mapping[str, Any] | Iterable[str]) -> list[tuple[str, Any]]:
     if isinstance(columns, Mapping):
-        return [(name, _operand(value, ctx, out)) for name, value in columns.items()]
+        return list(columns.items())
     names = [columns] if isinstance(columns, str) else list(columns)
     if not all(isinstance(name, str) for name in names):
         raise TypeError("columns must be names, or a dict that gives each expression a name")
@@ -129,14 +146,10 @@ def select(
 ) -> RecordBatch:
     """A batch of named expressions, or of the columns with these names, in the rows at which `where` is true.
 
-    Expressions are calculated only in those rows, so an arithmetic error counts only there. An array with a row for
-    each of the batch's may take the place of an expression, or of `where`.
+    Expressions are calculated only in those rows, so an arithmetic error counts only there. An array as long as
+    the batch may take the place of an expression, or of `where`.
     """
-    ctx = _context(batch, ctx, out)
-    if where is None:
-        return _native.calculate(batch, _named(columns, ctx, out), None, False, ctx, out)
-    mask = _operand(where, ctx, ctx.temp)
-    return _native.calculate(batch, _named(columns, ctx, ctx.temp), mask, False, ctx, out)
+    return _calculate(batch, _named(columns), where, False, _context(batch, ctx, out), out)
 
 
 @holding_no_memory
@@ -148,8 +161,7 @@ def with_columns(
     out: Resource | None = None,
 ) -> RecordBatch:
     """The batch with these expressions or arrays as columns, which replace any of the same names. It shares the others."""
-    ctx = _context(batch, ctx, out)
-    return _native.calculate(batch, _named(columns, ctx, out), None, True, ctx, out)
+    return _calculate(batch, _named(columns), None, True, _context(batch, ctx, out), out)
 
 
 @holding_no_memory

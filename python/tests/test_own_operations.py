@@ -123,3 +123,12 @@ def test_a_result_becomes_a_column_or_a_mask(tails, out):
     assert pa.array(short["tail"].to_host()) == expected.filter(pc.less(pc.binary_length(tails), 6))
     with pytest.raises(cuarrow.Error, match='"tail" has 2 rows'):
         compute.with_columns(batch, {"tail": lower.slice(0, 2)})
+
+
+@pytest.mark.parametrize("where", [None, compute.col("row") >= 0, compute.col("row") > 0])
+def test_columns_that_select_uploads_land_on_out(out, where):
+    batch = cuarrow.record_batch({"row": np.arange(3)}, out=out)
+    columns = {"n": np.arange(3), "kind": pa.array(["a", "b", "a"]).dictionary_encode(), "one": np.arange(1)}
+    assert_resource_contract(
+        lambda ctx, out: compute.select(batch, columns, where=where, ctx=ctx, out=out), out.device
+    )
