@@ -1,5 +1,7 @@
 //! What the source of an element-wise function may say. It must mean the same to both compilers.
 
+use std::f64::consts::PI;
+
 use crate::support::*;
 
 device_tests![
@@ -21,14 +23,20 @@ fn values_of(rig: &Rig, source: &str, x: &dyn Array, output: DataType) -> Result
 }
 
 fn maths_is_as_in_rust(device: &Device) {
-    let inputs = Float64Array::from_iter_values((-20..20).map(|eighths| f64::from(eighths) / 8.0));
-    let source = "sinpi(x) + 2 * cos(M_PI * x) + sqrt(fabs(x)) + pow(2, x) + max(x, 0) + floor(x) + isnan(x) + min(NAN, 1)";
-    let found = values_of(&Rig::new(device), source, &inputs, DataType::Float64).unwrap();
-    for (&x, found) in inputs.values().iter().zip(found.as_primitive::<Float64Type>().values()) {
-        let (sine, cosine) = (x * std::f64::consts::PI).sin_cos();
-        let expected = sine + 2.0 * cosine + x.abs().sqrt() + x.exp2() + x.max(0.0) + x.floor() + 1.0;
-        assert!((found - expected).abs() < 1e-14, "{found} at {x}");
-    }
+    let (rig, inputs) =
+        (Rig::new(device), Float64Array::from_iter_values((-20..20).map(|eighths| f64::from(eighths) / 8.0)));
+    let check = |terms: &str, expected_terms: fn(f64) -> f64| {
+        let source = format!("sinpi(x) + sqrt(fabs(x)) + pow(2, x) + floor(x) + {terms}");
+        let found = values_of(&rig, &source, &inputs, DataType::Float64).unwrap();
+        for (&x, found) in inputs.values().iter().zip(found.as_primitive::<Float64Type>().values()) {
+            let expected = (x * PI).sin() + x.abs().sqrt() + x.exp2() + x.floor() + expected_terms(x);
+            assert!((found - expected).abs() < 1e-14, "{found} at {x}");
+        }
+    };
+    check("2 * cospi(x) + max(x, 0.5) + expf(1) * isnan(x)", |x| 2.0 * (x * PI).cos() + x.max(0.5));
+    check("2 * cos(M_PI * x) + max(x, 0) + isnan(x) + min(NAN, 1)", |x| {
+        2.0 * (x * PI).cos() + x.max(0.0) + 1.0
+    });
 }
 
 fn functions_take_any_mix_of_numbers(device: &Device) {
