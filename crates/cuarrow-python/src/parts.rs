@@ -49,7 +49,8 @@ impl Counts {
     }
 }
 
-/// Refuses a buffer that was given as numbers of one width, where the type has numbers of another. Bytes suit any.
+/// Refuses a buffer that was given as numbers of one width, where the type has numbers of another.
+/// A buffer of plain bytes is accepted for any type.
 pub fn check_widths(data_type: &DataType, widths: &[usize]) -> Result<()> {
     if matches!(data_type, DataType::FixedSizeBinary(_) | DataType::Interval(_)) {
         return Ok(());

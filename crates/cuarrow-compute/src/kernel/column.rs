@@ -1,5 +1,6 @@
 //! One level of an array of any type, as kernels take it.
 
+use arrow_schema::DataType;
 use cuarrow_column::__private::Layout;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, ExecContext, Result};
@@ -130,6 +131,17 @@ impl Column {
 
 pub(crate) fn may_have_nulls(array: &DeviceArray) -> bool {
     array.known_null_count() != Some(0)
+}
+
+/// Whether the rows of a dictionary, a union or a run-end array may stand for values that are null.
+pub(crate) fn may_stand_for_nulls(array: &DeviceArray) -> bool {
+    matches!(array.data_type(), DataType::Dictionary(..) | DataType::Union(..) | DataType::RunEndEncoded(..))
+        && array.children().iter().any(may_read_as_null)
+}
+
+/// Whether a row may be null, by its own validity bit or by the value that it stands for.
+pub(crate) fn may_read_as_null(array: &DeviceArray) -> bool {
+    may_have_nulls(array) || may_stand_for_nulls(array)
 }
 
 /// The rows of a child that has `each` for every row of its parent.

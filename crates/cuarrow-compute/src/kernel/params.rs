@@ -271,6 +271,7 @@ impl<T: Element> Param for In<'_, T> {
     }
 }
 
+/// The address of a buffer of `len` bytes, or an error if a kernel cannot use it as a `T*`.
 fn aligned<T: Element>(address: usize, len: usize) -> Result<usize> {
     match len == 0 || address.is_multiple_of(align_of::<T>()) {
         true => Ok(address),
@@ -283,7 +284,7 @@ fn aligned<T: Element>(address: usize, len: usize) -> Result<usize> {
 #[derive(Debug)]
 pub struct Out<'a, T> {
     buffer: Option<NonNull<BufferMut>>,
-    /// A buffer waits only for its last writer's stream, and a launch may be queued after a later one was started.
+    /// The stream of its first launch. A buffer remembers one writing stream, so a launch on a second could outlive it.
     stream: OnceCell<Stream>,
     borrow: PhantomData<(&'a mut BufferMut, T)>,
 }

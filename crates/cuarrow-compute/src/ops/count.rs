@@ -1,14 +1,13 @@
 //! Counting nulls, and the rows that are not.
 
 use arrow_array::{Array, Int64Array};
-use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::columns::{Columns, Shape, check_device, each};
 use super::on_device;
-use crate::kernel::column::may_have_nulls;
+use crate::kernel::column::may_stand_for_nulls;
 
 /// The number of null rows. Unless that is [known](DeviceArray::known_null_count), this waits for the answer.
 ///
@@ -30,11 +29,6 @@ pub fn null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
         return Ok(array.to_host(ctx)?.logical_null_count());
     }
     count_clear_bits(array, ctx)
-}
-
-pub(crate) fn may_stand_for_nulls(array: &DeviceArray) -> bool {
-    matches!(array.data_type(), DataType::Dictionary(..) | DataType::Union(..) | DataType::RunEndEncoded(..))
-        && array.children().iter().any(|child| may_have_nulls(child) || may_stand_for_nulls(child))
 }
 
 /// The number of nulls, as [`DeviceArray::known_null_count`] counts them.

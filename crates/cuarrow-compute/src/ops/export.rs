@@ -1,20 +1,20 @@
 //! Validating columns on their way to another library, which will trust their contents.
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::__private::validate_on_host;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::ffi::ArrowDeviceArrayStream;
 use cuarrow_memory::{ErrorKind, ExecContext, Result, Stream};
 
-use super::columns::{Columns, each};
+use super::columns::Columns;
 use super::prepare;
+use crate::cpu;
 
 /// Validates what is about to be exported: with a kernel, or through a download if no kernel can run, so that exports need
 /// only the driver.
 pub fn validate_for_export(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     match prepare(input, ctx) {
         Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
-        _ => each(input, |array| validate_on_host(array, ctx)).map(drop),
+        _ => cpu::validate(input, ctx),
     }
 }
 

@@ -16,7 +16,6 @@ mod validity;
 
 pub use self::columns::Columns;
 pub use self::concat::concat;
-pub(crate) use self::count::may_stand_for_nulls;
 pub use self::count::{count, count_clear_bits, null_count};
 pub use self::evaluate::{evaluate, kernels_of, select, with_columns};
 pub use self::export::{export_stream, validate_for_export};

@@ -8,14 +8,13 @@ use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
 use super::columns::check_device;
-use super::count::may_stand_for_nulls;
 use super::evaluate;
 use crate::errors::invalid;
-use crate::kernel::column::may_have_nulls;
+use crate::kernel::column::may_read_as_null;
 use crate::{col, lit};
 
-/// A kernel's parameters have room for only so many.
-const ARRAYS_A_LAUNCH: usize = 32;
+/// A kernel's parameters are limited in size, so more arrays than this take several launches.
+const ARRAYS_PER_LAUNCH: usize = 32;
 
 /// A bitmap of the rows in which none of the arrays is null, for the result of an operation on them. It starts at
 /// bit 0, whatever their offsets. There is none if the arrays are known to have no nulls.
@@ -48,10 +47,9 @@ pub fn validity<'a>(
         )));
     }
     arrays.iter().try_for_each(|array| check_device(*array, ctx))?;
-    let nullable = arrays.into_iter().enumerate();
     let nullable: Vec<_> =
-        nullable.filter(|(_, array)| may_have_nulls(array) || may_stand_for_nulls(array)).collect();
-    let (mut groups, mut all_valid) = (nullable.chunks(ARRAYS_A_LAUNCH).peekable(), None);
+        arrays.into_iter().enumerate().filter(|(_, array)| may_read_as_null(array)).collect();
+    let (mut groups, mut all_valid) = (nullable.chunks(ARRAYS_PER_LAUNCH).peekable(), None);
     while let Some(group) = groups.next() {
         let out = if groups.peek().is_some() { ctx.temp() } else { out };
         all_valid = Some(still_valid(all_valid, group, ctx, out)?);

@@ -13,9 +13,8 @@ use super::primitives::builtin::{prelude, source};
 use super::primitives::faults::{Faults, Reporter};
 use super::primitives::selection::{Kept, Mask};
 use crate::kernel::buffers::{bitmap, values};
-use crate::kernel::column::may_have_nulls;
+use crate::kernel::column::may_read_as_null;
 use crate::kernel::{THREADS, Table};
-use crate::plan::order::values_of;
 use crate::plan::{Action, Failure, Misfit, Node, Operator, Program};
 use crate::{Kernel, Out, Param, kernel_params};
 
@@ -146,9 +145,7 @@ fn nullable(program: &Program) -> Vec<bool> {
     for node in &program.nodes {
         let mut operands = node.operands.iter().map(|&operand| nullable[operand]);
         let own = match &node.action {
-            Action::Input(place) => [&program.inputs[*place].array, values_of(&program.inputs[*place].array)]
-                .into_iter()
-                .any(may_have_nulls),
+            Action::Input(place) => may_read_as_null(&program.inputs[*place].array),
             Action::Literal(value) => value.0.logical_null_count() > 0,
             Action::Cast(Misfit::Null) => true,
             Action::Apply(Operator::IsNull) | Action::IsIn(_) => false,

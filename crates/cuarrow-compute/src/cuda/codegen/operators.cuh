@@ -139,7 +139,7 @@ __device__ inline Maybe<f16> negate(Maybe<f16> a) { return {{u16(a.value.bits ^ 
 __device__ inline Maybe<f32> negate(Maybe<f32> a) { return {reinterpret<f32>(reinterpret<u32>(a.value) ^ 1u << 31), a.valid}; }
 __device__ inline Maybe<f64> negate(Maybe<f64> a) { return {reinterpret<f64>(reinterpret<u64>(a.value) ^ 1ull << 63), a.valid}; }
 
-// The GPU's own `abs` leaves the sign of a NaN, and the compiler would turn a plain `&` into that.
+// Clears the sign bit, which the GPU's `abs` does not do for a NaN. The `asm` keeps the compiler from using `abs`.
 template <class T>
 __device__ inline Maybe<T> magnitude(Maybe<T> a) {
   u64 bits = 0;

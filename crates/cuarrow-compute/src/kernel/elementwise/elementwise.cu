@@ -11,13 +11,14 @@ __device__ void store(const Results& results, i64 row, T value) {
   else if (row < results.rows) reinterpret_cast<T*>(results.values)[row] = value;
 }
 
-// The function is not called for a null row, which holds zero or nothing. It clears `valid` to make its row null.
+// The function is not called for a null row, which holds zero or nothing. Its `null_row()` clears `valid`.
 extern "C" __global__ void elementwise(INPUTS const __grid_constant__ Results results) {
   READERS
   for (i64 row = first_row(); row < whole_warps(results.rows); row += row_step()) {
     bool valid = row < results.rows && ALL_VALID;
 #ifdef IS_PUSHED
     auto run = [&](auto out) {
+      // A row that becomes null must drop what it has pushed, so it is finished by this copy.
       auto untouched = out;
       if (valid) function(valid, out, ARGUMENTS);
       if (valid) out.finish(results, row);

@@ -10,7 +10,7 @@ struct RealFor { using Type = f64; };
 template <>
 struct RealFor<f32> { using Type = f32; };
 
-// With nothing to convert, the call is left to CUDA's own function.
+// This type is invalid if no number needs converting. The compiler then skips the template, and calls CUDA's function.
 template <class To, class... Numbers>
 using IfConverting = char[(IS_SAME<Numbers, To> && ...) ? -1 : 1];
 

@@ -13,17 +13,17 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 
 use self::inputs::{Reader, add_levels, reads_alike};
 use self::outputs::{Output, Results};
-use super::column::{Column, may_have_nulls};
+use super::column::{Column, may_read_as_null};
 use super::{Declarations, Kernel, Param};
 use crate::Literal;
 use crate::errors::invalid;
-use crate::ops::{may_stand_for_nulls, validate};
+use crate::ops::validate;
 use crate::plan::order::value_type;
 
 /// A function of one row of some columns, written in CUDA C++. The same source runs on both devices.
 ///
-/// Nulls are handled for it: a row is null if any input is, and the source is then not run. So are slices. To
-/// make a row null itself, the source returns `null_row()`.
+/// The source needs no code for nulls or slices. A row is null if any input is, and the source is then not run.
+/// The source can also make a row null, by returning `null_row()`.
 ///
 /// | type | as an input | as the output |
 /// | --- | --- | --- |
@@ -116,7 +116,9 @@ impl Elementwise {
     /// Runs the function on columns of one length, of which there is at least one, and on single values.
     ///
     /// An array has its input's type, or the same values in another layout: large, as views, or in a dictionary.
-    /// A `Decimal128` may have another precision. The device is waited for to size a result that is pushed, and to validate inputs from outside.
+    /// A `Decimal128` may have another precision.
+    ///
+    /// The device is waited for to size a result that is pushed, and to validate inputs from outside.
     pub fn call(&self, operands: &[Operand], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
         let _range = Profiled::new("elementwise");
         let (arrays, rows) = (self.arrays(operands, ctx)?, rows_of(operands)?);
@@ -134,7 +136,7 @@ impl Elementwise {
             validate(&**array, ctx).map_err(|error| error.context(format!("input {name:?}")))?;
             add_levels(array, &mut levels, ctx)?;
         }
-        let has_nulls = arrays.iter().any(|array| may_have_nulls(array) || may_stand_for_nulls(array));
+        let has_nulls = arrays.iter().any(|array| may_read_as_null(array));
         self.output.build(rows, has_nulls, ctx, out, |results| {
             let launch = levels.iter().fold(kernel.launch(ctx), |launch, level| launch.arg(level));
             let steps = operands.iter().map(|operand| i64::from(matches!(operand, Operand::Column(_))));
