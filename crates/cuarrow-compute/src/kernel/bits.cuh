@@ -1,6 +1,21 @@
+// The row `base + step`, where `step` is a multiple of 32. Rows with the same base share the work of finding their bits.
+struct RowNumber {
+  i64 base;
+  int step;
+
+  __device__ RowNumber(i64 base, int step = 0) : base(base), step(step) {}
+  __device__ operator i64() const { return base + step; }
+};
+
 // A bitmap at any address and bit. With no data, every bit is set.
 struct Bits : BitsFields {
   __device__ bool operator[](i64 row) const { return !data || bit(data, offset + row); }
+
+  __device__ bool operator[](RowNumber row) const {
+    i64 index = offset + row.base;
+    u32 byte = data ? data[(index >> 3) + row.step / 8] : 0xff;
+    return byte & 1 << (index & 7);
+  }
 
   // The bits of 32 rows from `row`. Those from `rows` on are clear, and their bytes are not read.
   __device__ u32 word(i64 row, i64 rows) const {

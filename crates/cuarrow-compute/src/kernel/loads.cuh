@@ -68,8 +68,13 @@ __device__ inline i64 common_length(const u8* a, const u8* b, i64 len) {
   return at;
 }
 
-__device__ inline int compare(Bytes a, Bytes b) {
-  i64 len = min(a.len, b.len), at = common_length(a.data, b.data, len);
-  if (at < len) return a[at] < b[at] ? -1 : 1;
+// The order of two strings whose first `same` bytes are known to be equal. It reads a byte at a time, which is
+// quickest for short ones.
+__device__ inline int compare(Bytes a, Bytes b, i64 same = 0) {
+  for (i64 at = same; at < min(a.len, b.len); at++)
+    if (a[at] != b[at]) return a[at] < b[at] ? -1 : 1;
   return a.len < b.len ? -1 : a.len > b.len;
 }
+
+// For strings that may share a long start.
+__device__ inline int compare_long(Bytes a, Bytes b) { return compare(a, b, common_length(a.data, b.data, min(a.len, b.len))); }

@@ -14,6 +14,8 @@ device_tests![
     wrapping_arithmetic_is_as_in_arrow,
     times_add_and_subtract_as_in_arrow,
     comparisons_are_as_in_the_model,
+    short_expressions_are_right_in_thousands_of_rows,
+    an_error_names_the_first_of_thousands_of_rows,
     floors_are_pythons,
     an_error_counts_only_in_the_rows_that_are_selected,
     logic_and_nulls_are_as_in_arrow,
@@ -201,6 +203,40 @@ fn comparisons_are_as_in_the_model(device: &Device) {
                 assert_eq!(*found, expected, "{data_type}");
             }
         }
+    }
+}
+
+/// A GPU takes several rows of a short expression at once, as far as they fill whole blocks.
+fn short_expressions_are_right_in_thousands_of_rows(device: &Device) {
+    let (rig, mut random) = (Rig::new(device), SmallRng::seed_from_u64(2));
+    let words = DataType::Dictionary(DataType::Int16.into(), DataType::Utf8.into());
+    let numbers = [DataType::Boolean, DataType::Int8, DataType::Decimal256(40, 2)];
+    for data_type in numbers.into_iter().chain([DataType::Utf8, DataType::BinaryView, words]) {
+        let values = Generator::new(5).null_share(0.2).array(&data_type, 12);
+        let rows = UInt32Array::from_iter_values((0..2600).map(|_| random.random_range(0..12)));
+        let whole = arrow_select::take::take(&values, &rows, None).unwrap();
+        let (there, [a, b]) = (rig.up(&whole), [3, 37].map(|first| whole.slice(first, 2500)));
+        let columns = [3, 37].map(|first| there.slice(first, 2500).unwrap());
+        let batch =
+            DeviceRecordBatch::try_new(batch_of(&[a.clone(), b.clone()]).schema(), columns.into()).unwrap();
+        let (x, y) = (|| col("c0"), || col("c1"));
+        let outputs = [("equal", x().eq(y())), ("unequal", x().not_eq(y())), ("less", x().lt(y()))];
+        let found = select(&batch, &outputs, None, &rig.ctx, &rig.out).unwrap().to_host(&rig.ctx).unwrap();
+        let oracles = [cmp::eq, cmp::neq, cmp::lt];
+        for (found, oracle) in found.columns().iter().zip(oracles) {
+            assert_eq!(found.as_boolean(), &oracle(&a, &b).unwrap(), "{data_type}");
+        }
+    }
+}
+
+fn an_error_names_the_first_of_thousands_of_rows(device: &Device) {
+    let rig = Rig::new(device);
+    for first in [5, 800, 1023, 1024, 2047, 2048, 2499] {
+        let divisors = Arc::new(Int32Array::from_iter_values((0..2500).map(|row| i32::from(row < first))));
+        let found = run(&rig, &(lit(12) / col("c0")), &[divisors]);
+        let row =
+            if first < 1000 { first.to_string() } else { format!("{},{:03}", first / 1000, first % 1000) };
+        assert_fails(found, ErrorKind::Arithmetic, &format!("division by zero in row {row}"));
     }
 }
 

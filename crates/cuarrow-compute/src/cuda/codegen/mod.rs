@@ -8,7 +8,7 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::__private::{Mutex, PerProcess};
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
-use self::source::{Operands, rows_source};
+use self::source::{Operands, rows_source, value_in_cuda};
 use super::primitives::builtin::{prelude, source};
 use super::primitives::faults::{Faults, Reporter};
 use super::primitives::selection::{Kept, Mask};
@@ -81,7 +81,11 @@ pub(super) unsafe fn run(
         unsafe {
             match mask {
                 Some(mask) => launch.arg(&mask.kept()).run_blocks(mask.tiles(), THREADS),
-                None => launch.arg(rows).run_over(rows.div_ceil(rows_in_flight(program, false))),
+                None => {
+                    // A few rows are not worth taking several at a time, so they have a thread each.
+                    let each = rows_in_flight(program, false);
+                    launch.arg(rows).run_over((rows / each).max(rows.min(each * THREADS as usize)))
+                }
             }
         }?;
         drop(targets);
@@ -123,12 +127,16 @@ pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
     Ok(kernel.clone())
 }
 
-/// How many rows a thread calculates at once. Each adds to the time that the kernel takes to compile.
+/// How many rows a thread calculates at once. Each takes registers for its inputs, and adds to the time that the
+/// kernel takes to compile. Strings take the most registers, and a mask leaves a block fewer rows to share out.
 fn rows_in_flight(program: &Program, has_mask: bool) -> usize {
-    match program.nodes.len() {
-        33.. => 1,
-        _ if has_mask => 2,
-        _ => 4,
+    let inputs = || program.nodes.iter().filter(|node| matches!(node.action, Action::Input(_)));
+    let bytes: usize = inputs().map(|node| node.data_type.primitive_width().unwrap_or(8)).sum();
+    let has_text = inputs().any(|node| value_in_cuda(&node.data_type) == "Bytes");
+    match (program.nodes.len(), bytes) {
+        (..=32, ..=64) if !has_mask && !has_text => 4,
+        (..=32, ..=128) => 2,
+        _ => 1,
     }
 }
 

@@ -16,15 +16,15 @@ constexpr T GREATEST = T(~LEAST<T>);
 // Operands.
 
 template <class T>
-__device__ inline Maybe<T> read(const Column& column, i64 row) {
+__device__ inline Maybe<T> read(const Column& column, RowNumber row) {
   return {load<T>(column.values, row), column.validity[row]};
 }
 
 template <>
-__device__ inline Maybe<bool> read(const Column& column, i64 row) { return {column.flag(row), column.validity[row]}; }
+__device__ inline Maybe<bool> read(const Column& column, RowNumber row) { return {column.flag(row), column.validity[row]}; }
 
 template <Kind KIND, int WIDTH>
-__device__ inline Maybe<Bytes> read_bytes(Column column, i64 row) {
+__device__ inline Maybe<Bytes> read_bytes(Column column, RowNumber row) {
   column.kind = KIND;
   if (KIND == Kind::Offsets) column.width = WIDTH;
   return {column.bytes(row), column.validity[row]};
@@ -176,6 +176,15 @@ __device__ inline int relate(i64 a, f64 b) { return relate_to_float(a, b); }
 __device__ inline int relate(u64 a, f64 b) { return relate_to_float(a, b); }
 __device__ inline int relate(f64 a, i64 b) { return reversed(relate(b, a)); }
 __device__ inline int relate(f64 a, u64 b) { return reversed(relate(b, a)); }
+
+// Whether two values are in one of the WANTED relations.
+template <int WANTED, class A, class B>
+__device__ inline bool holds(A a, B b) {
+  // Strings of different lengths are unequal, which is all that `==` and `!=` need to know.
+  if constexpr (IS_SAME<A, Bytes> && bool(WANTED & LESS) == bool(WANTED & GREATER))
+    if (a.len != b.len) return WANTED & LESS;
+  return relate(a, b) & WANTED;
+}
 
 // Logic.
 

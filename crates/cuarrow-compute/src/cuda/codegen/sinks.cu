@@ -1,5 +1,5 @@
 // Where the outputs of a program go. mod.rs puts these in front:
-//   Operands, Row, calculate and send, from source.rs
+//   Operands, Inputs, Row, fetch, calculate and send, from source.rs
 //   EACH, the rows that a thread has in flight
 //   Picked, which is the number of rows or a mask of them
 
@@ -23,20 +23,31 @@ struct Store {
   }
 };
 
-// Every row.
+// The compiler moves no load past this. Otherwise it may wait for one row's loads before it starts the next row's.
+__device__ inline void finish_fetching() { __syncwarp(); }
+
+// Every row. Whole tiles come first, since they need no check for the end of the input.
 __device__ __forceinline__ void store_rows(const Operands& operands, const Targets& targets, i64 rows) {
-  auto store_bit = [](u32* bits, i64 place, bool value) { write_bit(bits, place, value); };
-  for (i64 tile = i64(blockIdx.x) * THREADS * EACH; tile < rows; tile += row_step() * EACH) {
-    Row results[EACH];
+  auto store = [&](const Inputs& inputs, RowNumber row, bool is_live) {
+    auto store_bit = [=](u32* bits, i64, bool value) { write_bit(bits + row.step / 32, row.base, value); };
+    send(calculate(operands, inputs), Store<decltype(store_bit)>{targets, row, row, is_live, store_bit});
+  };
+  constexpr int TILE = THREADS * EACH;
+  // With one row in flight the second loop is as fast, and a long program is then compiled only once.
+  i64 tiles = EACH > 1 ? rows / TILE : 0;
+#pragma unroll 1
+  for (i64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    i64 base = tile * TILE + threadIdx.x;
+    Inputs inputs[EACH];
 #pragma unroll
-    for (int k = 0; k < EACH; k++) results[k] = calculate(operands, min(tile + THREADS * k + threadIdx.x, rows - 1));
+    for (int k = 0; k < EACH; k++) inputs[k] = fetch(operands, {base, THREADS * k});
+    finish_fetching();
 #pragma unroll
-    for (int k = 0; k < EACH; k++) {
-      i64 row = tile + THREADS * k + threadIdx.x;
-      if (row >= whole_warps(rows)) break;
-      send(results[k], Store<decltype(store_bit)>{targets, row, row, row < rows, store_bit});
-    }
+    for (int k = 0; k < EACH; k++) store(inputs[k], {base, THREADS * k}, true);
   }
+#pragma unroll 1
+  for (i64 row = tiles * TILE + first_row(); row < whole_warps(rows); row += row_step())
+    store(fetch(operands, min(row, rows - 1)), row, row < rows);
 }
 
 // The rows that this block's tile keeps. Warps line up with the words of the output, so the first may start before
@@ -51,18 +62,20 @@ __device__ __forceinline__ void store_rows(const Operands& operands, const Targe
   };
 #pragma unroll 1
   for (int first = int(threadIdx.x & ~31) - int(tile.first & 31); first < tile.count; first += THREADS * EACH) {
-    Row results[EACH];
+    Inputs inputs[EACH];
     i64 rows[EACH];
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
       rows[k] = i64(blockIdx.x) * MASK_TILE + listed[max(min(first + THREADS * k + lane(), tile.count - 1), 0)];
-      results[k] = calculate(operands, rows[k]);
+      inputs[k] = fetch(operands, rows[k]);
     }
+    finish_fetching();
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
       if (first + THREADS * k >= tile.count) break;
       int at = first + THREADS * k + lane();
-      send(results[k], Store<decltype(store_bit)>{targets, rows[k], tile.first + at, at >= 0 && at < tile.count, store_bit});
+      Store<decltype(store_bit)> store = {targets, rows[k], tile.first + at, at >= 0 && at < tile.count, store_bit};
+      send(calculate(operands, inputs[k]), store);
     }
   }
 }

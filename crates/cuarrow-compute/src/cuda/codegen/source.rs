@@ -50,14 +50,17 @@ impl Param for Operands {
     }
 }
 
-/// Declares `Operands`, and `Row`: the outputs of one row, which `calculate` makes and `send` gives to a sink.
+/// Declares `Operands` and three steps for one row: `fetch` loads its `Inputs`, `calculate` makes the `Row` of its
+/// outputs, and `send` gives those to a sink.
 pub(super) fn rows_source(program: &Program) -> Result<String> {
-    let (mut body, mut firsts, mut columns, mut words) = (String::new(), Vec::new(), 0, 0);
-    for input in &program.inputs {
-        // Where it starts among the operands.
-        firsts.push(columns);
-        columns += levels(input.array.data_type());
+    let (mut inputs, mut reads, mut columns) = (String::new(), String::new(), 0);
+    for (place, input) in program.inputs.iter().enumerate() {
+        let (data_type, row) = (input.array.data_type(), if input.is_scalar() { "0" } else { "row" });
+        _ = write!(inputs, " Maybe<{}> input{place};", value_in_cuda(data_type));
+        _ = write!(reads, " {},", read(data_type, columns, row)?);
+        columns += levels(data_type);
     }
+    let (mut body, mut words) = (String::new(), 0);
     for (index, node) in program.nodes.iter().enumerate() {
         let names = |prefix| {
             [0, 1, 2].map(|at| node.operands.get(at).map_or("0".into(), |node| format!("{prefix}{node}")))
@@ -72,10 +75,7 @@ pub(super) fn rows_source(program: &Program) -> Result<String> {
         };
         _ = writeln!(body, "  Fault fault{index} = {fault_a} ? {fault_a} : {inherited};");
         let value = match &node.action {
-            Action::Input(place) => {
-                let input = &program.inputs[*place];
-                read(input.array.data_type(), firsts[*place], if input.is_scalar() { "0" } else { "row" })?
-            }
+            Action::Input(place) => format!("inputs.input{place}"),
             Action::IsIn(_) => {
                 words += SET_WORDS;
                 format!("is_in({a}, in.text, in.words + {})", words - SET_WORDS)
@@ -116,7 +116,7 @@ pub(super) fn rows_source(program: &Program) -> Result<String> {
                 let relations = [Some(Ordering::Less), Some(Ordering::Equal), Some(Ordering::Greater), None];
                 let wanted: u32 =
                     (0..4).filter(|&bit| comparison.holds(relations[bit])).map(|bit| 1 << bit).sum();
-                format!("{{(relate({a}.value, {b}.value) & {wanted}) != 0, {a}.valid && {b}.valid}}")
+                format!("{{holds<{wanted}>({a}.value, {b}.value), {a}.valid && {b}.valid}}")
             }
             Action::Apply(Operator::And) => format!("both({a}, {b})"),
             Action::Apply(Operator::Or) => format!("either({a}, {b})"),
@@ -143,8 +143,10 @@ pub(super) fn rows_source(program: &Program) -> Result<String> {
     }
     let [fields, results, sends] = lines;
     Ok(format!(
-        "#line 1 \"expression\"\nstruct Operands {{ const u8* text;{}{} }};\nstruct Row {{{fields} }};\n\
-         __device__ __forceinline__ Row calculate(const Operands& in, i64 row) {{\n{body}  return {{{results} }};\n}}\n\
+        "#line 1 \"expression\"\nstruct Operands {{ const u8* text;{}{} }};\nstruct Inputs {{{inputs} }};\n\
+         struct Row {{{fields} }};\n\
+         __device__ __forceinline__ Inputs fetch(const Operands& in, RowNumber row) {{ return {{{reads} }}; }}\n\
+         __device__ __forceinline__ Row calculate(const Operands& in, const Inputs& inputs) {{\n{body}  return {{{results} }};\n}}\n\
          template <class Sink>\n__device__ __forceinline__ void send(const Row& row, const Sink& sink) {{{sends} }}\n",
         array("u64 words", words),
         array("Column columns", columns),
@@ -176,7 +178,7 @@ fn levels(data_type: &DataType) -> usize {
     if let DataType::Dictionary(..) = data_type { 2 } else { 1 }
 }
 
-fn value_in_cuda(data_type: &DataType) -> &'static str {
+pub(super) fn value_in_cuda(data_type: &DataType) -> &'static str {
     match value_type(data_type) {
         // Only its nulls are read.
         other if !is_comparable(other) => "bool",

@@ -52,7 +52,7 @@ struct Key : KeyFields {
 // Compares two valid rows whose first limbs are equal. Inlined, it would take seconds to compile.
 __device__ __noinline__ inline int compare_rest(const Key& key, i64 a, i64 b) {
   a = key.locate(a), b = key.locate(b);
-  if (key.order == Order::Bytes) return compare(key.values.bytes(a), key.values.bytes(b));
+  if (key.order == Order::Bytes) return compare_long(key.values.bytes(a), key.values.bytes(b));
 #pragma unroll 1
   for (i64 index = key.values.width / 8 - 2; index >= 0; index--) {
     u64 flip = key.order == Order::Interval ? 1ull << 63 : 0;

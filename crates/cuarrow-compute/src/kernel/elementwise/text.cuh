@@ -17,11 +17,6 @@ struct Text : Bytes {
   }
 };
 
-__device__ inline bool operator==(Text a, Text b) {
-  if (a.len != b.len) return false;
-  for (i64 index = 0; index < a.len; index++)
-    if (a[index] != b[index]) return false;
-  return true;
-}
+__device__ inline bool operator==(Text a, Text b) { return a.len == b.len && compare(a, b) == 0; }
 
 __device__ inline bool operator!=(Text a, Text b) { return !(a == b); }

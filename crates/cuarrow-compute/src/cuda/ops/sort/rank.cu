@@ -10,7 +10,7 @@ __device__ inline Bytes string_at(const Ordered& strings, i64 place) {
 // Merges neighbouring sorted runs of row numbers.
 KERNEL merge_runs(const MergeRuns& p) {
   i64 rows = p.strings.rows, run = p.run, each = p.each;
-  auto in_order = [&](i64 a, i64 b) { return compare(string_at(p.strings, a), string_at(p.strings, b)) <= 0; };
+  auto in_order = [&](i64 a, i64 b) { return compare_long(string_at(p.strings, a), string_at(p.strings, b)) <= 0; };
   for (i64 first = first_row() * each; first < rows; first += row_step() * each) {
     i64 start = first & -(2 * run), middle = min(start + run, rows), end = min(middle + run, rows);
     // How many of the rows before this thread's come from the left run.
@@ -29,7 +29,7 @@ KERNEL merge_runs(const MergeRuns& p) {
 KERNEL rank_strings(const RankStrings& p) {
   for (i64 place = first_row(); place < p.strings.rows; place += row_step()) {
     Bytes own = string_at(p.strings, place);
-    auto below = [&](i64 other) { return compare(string_at(p.strings, other), own) < 0; };
+    auto below = [&](i64 other) { return compare_long(string_at(p.strings, other), own) < 0; };
     p.ranks[row_at(p.strings, place)] = u32(place == 0 || below(place - 1) ? place : partition_point(place, below));
   }
 }
