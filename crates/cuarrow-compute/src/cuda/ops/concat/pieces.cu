@@ -9,6 +9,26 @@ KERNEL copy_pieces(const CopyPieces& p) {
   else piece = p.jobs[after - 1];
   u8* to = reinterpret_cast<u8*>(piece.to);
   i64 start = (blockIdx.x - piece.first_block) * PIECE_TILE, len = piece.end - piece.first;
+  // Copies the tile's integers or views. All loads come before the first store.
+  auto copy = [&](auto read, auto write) {
+    constexpr int EACH = PIECE_TILE / THREADS;
+    i64 at = start + threadIdx.x;
+    decltype(read(0)) values[EACH];
+#pragma unroll
+    for (int k = 0; k < EACH; k++) values[k] = read(min(at + THREADS * k, len - 1));
+#pragma unroll
+    for (int k = 0; k < EACH; k++)
+      if (at + THREADS * k < len) write(piece.first + at + THREADS * k, values[k]);
+  };
+  if (piece.step == Step::Add)
+    return copy([&](i64 at) { return load_unsigned(piece.from, piece.detail, at); },
+                [&](i64 place, u64 value) { store_integer(to, piece.detail, place, value + piece.amount); });
+  if (piece.step == Step::AddToViews)
+    return copy([&](i64 at) { return Pair{load<u64>(piece.from, 2 * at), load<u64>(piece.from, 2 * at + 1)}; },
+                [&](i64 place, Pair view) {
+                  if (u32(view.low) > LONGEST_INLINE) view.high += piece.amount;
+                  reinterpret_cast<Pair*>(to)[place] = view;
+                });
 #pragma unroll 1
   for (i64 at = start + threadIdx.x; at < start + PIECE_TILE; at += THREADS) {
     if (piece.step == Step::CopyBits) {
@@ -19,13 +39,6 @@ KERNEL copy_pieces(const CopyPieces& p) {
       store_bits(reinterpret_cast<u32*>(to), word, value, piece.first, piece.end, piece.amount);
     } else if (at >= len) {
       return;
-    } else if (piece.step == Step::Add) {
-      u64 value = load_unsigned(piece.from, piece.detail, at);
-      store_integer(to, piece.detail, piece.first + at, value + piece.amount);
-    } else if (piece.step == Step::AddToViews) {
-      Pair view = {load<u64>(piece.from, 2 * at), load<u64>(piece.from, 2 * at + 1)};
-      if (u32(view.low) > LONGEST_INLINE) view.high += piece.amount;
-      reinterpret_cast<Pair*>(to)[piece.first + at] = view;
     } else if (piece.ids[at] == piece.detail) {
       store_integer(to, 4, piece.first + at, load<u32>(piece.from, at) + piece.amount);
     }

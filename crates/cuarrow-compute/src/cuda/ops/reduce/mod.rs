@@ -13,6 +13,7 @@ use crate::cuda::primitives::key::{Key, pick};
 use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::buffers::{bitmap, values};
 use crate::kernel::{THREADS, Table, load_together};
+use crate::plan::order::Order;
 use crate::plan::totals::range_of;
 use crate::{Out, TypedKernel, kernel_params};
 
@@ -62,6 +63,8 @@ builtins! {
     SUM_F64: Reduce = "reduce<Sum<f64, f64>>";
     FIRST_OF_8: Reduce = "reduce<First<8>>";
     FIRST_OF_4: Reduce = "reduce<First<4>>";
+    FIRST_OF_F64: Reduce = "reduce<First<8, true>>";
+    FIRST_OF_F32: Reduce = "reduce<First<4, true>>";
     FIRST_OF_ANY: Reduce = "reduce<First<0>>";
 }
 
@@ -85,7 +88,10 @@ pub(crate) unsafe fn first_in_order(
         .iter()
         .map(|key| Ok(Key::of(key, ctx)?.with_nan_last(descending)))
         .collect::<Result<Vec<_>>>()?;
-    let kernel_for = |key: &Key| pick(key.plain_width(), [&FIRST_OF_8, &FIRST_OF_4, &FIRST_OF_ANY]);
+    let kernel_for = |key: &Key| match key.order {
+        Order::Float => pick(key.plain_width(), [&FIRST_OF_F64, &FIRST_OF_F32, &FIRST_OF_ANY]),
+        _ => pick(key.plain_width(), [&FIRST_OF_8, &FIRST_OF_4, &FIRST_OF_ANY]),
+    };
     load_together(
         kernels_for(arrays, Way::Indices).chain(keys.iter().map(|key| kernel_for(key).kernel())),
         ctx,

@@ -43,7 +43,7 @@ KERNEL reduce(const Reduce& job) {
       }
       State read[EACH];
 #pragma unroll
-      for (int k = 0; k < EACH; k++) read[k] = reduction.read(tile + threadIdx.x + THREADS * k);
+      for (int k = 0; k < EACH; k++) read[k] = reduction.read({tile + threadIdx.x, THREADS * k});
 #pragma unroll
       for (int k = 0; k < EACH; k++) state = reduction.merge(state, read[k]);
     }
@@ -64,7 +64,7 @@ struct Sum {
   static constexpr int EACH = sizeof(State) > 24 ? 4 : 8;
   const Reduce& job;
 
-  __device__ State read(i64 row) const {
+  __device__ State read(RowNumber row) const {
     const Column& column = job.key.values;
     Total value;
     if constexpr (IS_SAME<T, bool>) value = extend<2>(column.flag(row));
@@ -99,8 +99,9 @@ struct Sum {
   }
 };
 
-// Finds the first row in a sort's order, or -1. See `narrowed` for WIDTH.
-template <int WIDTH>
+// Finds the first row in a sort's order, or -1. See `narrowed` for WIDTH. With one, the keys are floats only if
+// ARE_FLOATS, which spares integers the work for NaN.
+template <int WIDTH, bool ARE_FLOATS = false>
 struct First {
   struct State {
     u64 first_limb;
@@ -110,10 +111,12 @@ struct First {
   static constexpr int EACH = WIDTH > 0 ? 8 : 1;
   const Reduce& job;
 
-  __device__ State read(i64 row) const {
+  __device__ State read(RowNumber row) const {
     Key key = narrowed<WIDTH>(job.key);
+    if (WIDTH > 0) key.order = ARE_FLOATS ? Order::Float : job.key.order == Order::Signed ? Order::Signed : Order::Unsigned;
     i64 at = key.locate(row);
-    return {key.limb(at, 0) ^ (job.descending ? ~0ull : 0), key.is_valid(at) ? row + 1 : 0};
+    bool valid = WIDTH > 0 ? key.values.validity[row] : key.is_valid(at);
+    return {key.limb(at, 0) ^ (job.descending ? ~0ull : 0), valid ? row + 1 : 0};
   }
 
   __device__ State merge(State a, State b) const {

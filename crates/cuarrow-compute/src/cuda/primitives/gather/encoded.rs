@@ -77,9 +77,7 @@ pub(super) fn can_hold_null(field: &FieldRef) -> bool {
 /// Fails if an index is null, for a type that has nowhere to put that.
 pub(super) fn refuse_nulls(data_type: &DataType, rows: &Selection, ctx: &ExecContext) -> Result<()> {
     // SAFETY: a bitmap with no buffer has every row.
-    let valid = unsafe {
-        moves::run(&[Move::bits(Bits::default())], rows, || rows.to_indices(ctx), ctx, ctx.temp())
-    }?;
+    let valid = unsafe { moves::run(&[Move::bits(Bits::default())], rows, &mut None, ctx, ctx.temp()) }?;
     let rows = DeviceArray::try_new(
         DataType::Struct(Default::default()),
         rows.len(),

@@ -68,9 +68,8 @@ pub(crate) unsafe fn gather(
 ) -> Result<Vec<DeviceArray>> {
     let mut plan = Plan { rows, indices: None, ownership, moves: vec![], strings: vec![], ctx, out };
     let drafts = arrays.iter().map(|array| plan.draft(array)).collect::<Result<Vec<_>>>()?;
-    let moves = mem::take(&mut plan.moves);
     // SAFETY: the caller's promise.
-    let moved = unsafe { moves::run(&moves, rows, || plan.indices(), ctx, out) }?;
+    let moved = unsafe { moves::run(&plan.moves, rows, &mut plan.indices, ctx, out) }?;
     let (mut waiting, mut strings) = (mem::take(&mut plan.strings).into_iter(), Vec::<Gathered>::new());
     while waiting.len() > 0 {
         let indices = plan.indices()?;

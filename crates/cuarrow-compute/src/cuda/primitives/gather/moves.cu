@@ -19,7 +19,6 @@ __device__ inline void move_values(const Job& job, Tile tile, Source source, T f
   T* to = reinterpret_cast<T*>(job.to) + tile.first;
   // All of a round's loads are issued before its first store.
   constexpr int EACH = sizeof(T) > 8 ? 4 : 8;
-#pragma unroll 1
   for (int first = threadIdx.x; first < tile.count; first += THREADS * EACH) {
     T values[EACH];
 #pragma unroll
@@ -38,7 +37,6 @@ template <class Source>
 __device__ inline void move_bits(const Job& job, Tile tile, Source source) {
   constexpr int EACH = 8;
   const Move& move = job.one;
-#pragma unroll 1
   for (int first = int(threadIdx.x & ~31) - int(tile.first & 31); first < tile.count; first += THREADS * EACH) {
     u32 bytes[EACH], places[EACH];
 #pragma unroll
@@ -85,7 +83,6 @@ KERNEL move_indexed(const MoveIndexed& p) {
   __shared__ i64 rows[INDEX_TILE];
   i64 first = i64(blockIdx.x / p.splits) * INDEX_TILE;
   Tile tile = {first, int(min(p.indices.len - first, i64(INDEX_TILE))), p.indices.len};
-#pragma unroll 1
   for (int place = threadIdx.x; place < tile.count; place += THREADS) rows[place] = p.indices[first + place];
   __syncthreads();
   move_all(p, tile, [&](int place) { return rows[place]; });
@@ -96,7 +93,7 @@ KERNEL move_wide(const MoveWide& p) {
   constexpr int EACH = WIDE_TILE / THREADS;
   __shared__ i64 rows[WIDE_TILE / 2 + 1];
   i64 units = p.job.one.units, first = i64(blockIdx.x) * WIDE_TILE;
-  i64 first_row = quotient(first, units), skipped = first - first_row * units;
+  i64 first_row = first / units, skipped = first - first_row * units;
   int count = int(min(p.indices.len * units - first, i64(WIDE_TILE)));
   // The row of a piece, counted from the tile's first.
   auto row_of = [&](int at) { return units > WIDE_TILE ? u32(skipped + at >= units) : u32(skipped + at) / u32(units); };

@@ -104,9 +104,14 @@ impl Move {
         Ok(Self { fill: null_id as u8, ..Self::values(array, 0, 1)? })
     }
 
+    /// The number of each row, as an integer of this width.
+    fn row_numbers(width: usize) -> Self {
+        Self { from: Bits::default(), unit: ROW_NUMBER, units: width, fill: 0 }
+    }
+
     /// Whether its rows are of several pieces.
     fn is_wide(&self) -> bool {
-        self.units > 1
+        self.unit != ROW_NUMBER && self.units > 1
     }
 
     /// Whether it can be moved only through indices.
@@ -131,7 +136,7 @@ pub(crate) fn row_numbers(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Buffer> {
-    let numbers = Move { from: Bits::default(), unit: ROW_NUMBER, units: width, fill: 0 };
+    let numbers = Move::row_numbers(width);
     // SAFETY: this reads no column, and the kernel writes every number.
     unsafe {
         let mut target = values(rows.len(), width, ctx, out)?;
@@ -140,15 +145,16 @@ pub(crate) fn row_numbers(
     }
 }
 
-/// Returns a buffer for each move. `indices` lists the rows, and is called only if that is needed.
+/// Returns a buffer for each move. If a move needs `indices` and there are none, they are made in the launch that runs
+/// the other moves.
 ///
 /// # Safety
 ///
-/// Each source has every selected row.
+/// Each source has every selected row. If there are `indices`, they list the same rows as `rows`.
 pub(super) unsafe fn run(
     moves: &[Move],
     rows: &Selection,
-    indices: impl FnOnce() -> Result<Indices>,
+    indices: &mut Option<Indices>,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<Buffer>> {
@@ -162,17 +168,28 @@ pub(super) unsafe fn run(
     };
     let mut targets = moves.iter().map(allocate).collect::<Result<Vec<_>>>()?;
     let jobs = moves.iter().zip(&mut targets).filter(|(_, target)| !target.is_empty());
-    let (indexed, direct): (Vec<_>, _) =
+    if let Selection::Indices(own) = rows {
+        *indices = Some(own.clone());
+    }
+    let width = rows.index_width();
+    let numbers = Move::row_numbers(width);
+    let (indexed, mut direct): (Vec<_>, Vec<_>) =
         jobs.map(|(one, to)| Job { one, to: to.into() }).partition(|job| job.one.needs_indices(rows));
-    // SAFETY: the sources have the rows, and each target has room for `len`. A unit divides its source's address.
+    // SAFETY: the sources have the rows, and each target has room for `len`. A unit divides its source's address. The
+    // added job writes every number in `listed`.
     unsafe {
+        let lacks_indices = indices.is_none() && !indexed.is_empty();
+        let mut listed = lacks_indices.then(|| values(len, width, ctx, ctx.temp())).transpose()?;
+        direct.extend(listed.as_mut().map(|to| Job { one: &numbers, to: to.into() }));
         move_together(direct, rows, ctx)?;
-        if !indexed.is_empty() {
-            let (indices, (wide, bits)): (_, (Vec<_>, _)) =
-                (indices()?, indexed.into_iter().partition(|job| job.one.is_wide()));
+        if let Some(listed) = listed {
+            *indices = Some(Indices::plain(Some(listed.freeze()), width, len));
+        }
+        if let Some(indices) = indices {
+            let (wide, bits): (Vec<_>, _) = indexed.into_iter().partition(|job| job.one.is_wide());
             for job in wide {
                 let blocks = (len * job.one.units).div_ceil(WIDE_TILE);
-                MOVE_WIDE.launch(ctx, &MoveWide { job, indices: &indices }).run_blocks(blocks, THREADS)?;
+                MOVE_WIDE.launch(ctx, &MoveWide { job, indices }).run_blocks(blocks, THREADS)?;
             }
             move_together(bits, &Selection::Indices(indices.clone()), ctx)?;
         }

@@ -45,11 +45,19 @@ impl Selection {
 
     /// The same rows as indices, which may take temporary memory.
     pub(crate) fn to_indices(&self, ctx: &ExecContext) -> Result<Indices> {
-        let width = match self {
-            Self::Indices(indices) => return Ok(indices.clone()),
-            Self::Mask(mask) if u32::try_from(mask.rows()).is_err() => 8,
-            _ => 4,
-        };
+        if let Self::Indices(indices) = self {
+            return Ok(indices.clone());
+        }
+        let width = self.index_width();
         Ok(Indices::plain(Some(row_numbers(self, width, ctx, ctx.temp())?), width, self.len()))
+    }
+
+    /// The bytes that the number of a selected row needs.
+    pub(crate) fn index_width(&self) -> usize {
+        match self {
+            Self::Mask(mask) if u32::try_from(mask.rows()).is_ok() => 4,
+            Self::Parts(_) => 4,
+            _ => 8,
+        }
     }
 }
