@@ -76,5 +76,5 @@ __device__ inline int compare(Bytes a, Bytes b, i64 same = 0) {
   return a.len < b.len ? -1 : a.len > b.len;
 }
 
-// For strings that may share a long start.
+// As `compare`, but it skips a long common prefix eight bytes at a time.
 __device__ inline int compare_long(Bytes a, Bytes b) { return compare(a, b, common_length(a.data, b.data, min(a.len, b.len))); }

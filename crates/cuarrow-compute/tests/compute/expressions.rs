@@ -206,12 +206,12 @@ fn comparisons_are_as_in_the_model(device: &Device) {
     }
 }
 
-/// A GPU takes several rows of a short expression at once, as far as they fill whole blocks.
+/// A GPU runs a short expression over whole tiles of up to 1,024 rows, and over the remaining rows in a second loop.
 fn short_expressions_are_right_in_thousands_of_rows(device: &Device) {
     let (rig, mut random) = (Rig::new(device), SmallRng::seed_from_u64(2));
     let words = DataType::Dictionary(DataType::Int16.into(), DataType::Utf8.into());
-    let numbers = [DataType::Boolean, DataType::Int8, DataType::Decimal256(40, 2)];
-    for data_type in numbers.into_iter().chain([DataType::Utf8, DataType::BinaryView, words]) {
+    let fixed_width = [DataType::Boolean, DataType::Int8, DataType::Decimal256(40, 2)];
+    for data_type in fixed_width.into_iter().chain([DataType::Utf8, DataType::BinaryView, words]) {
         let values = Generator::new(5).null_share(0.2).array(&data_type, 12);
         let rows = UInt32Array::from_iter_values((0..2600).map(|_| random.random_range(0..12)));
         let whole = arrow_select::take::take(&values, &rows, None).unwrap();
@@ -231,11 +231,10 @@ fn short_expressions_are_right_in_thousands_of_rows(device: &Device) {
 
 fn an_error_names_the_first_of_thousands_of_rows(device: &Device) {
     let rig = Rig::new(device);
-    for first in [5, 800, 1023, 1024, 2047, 2048, 2499] {
-        let divisors = Arc::new(Int32Array::from_iter_values((0..2500).map(|row| i32::from(row < first))));
+    for row in ["5", "800", "1,023", "1,024", "2,047", "2,048", "2,499"] {
+        let first: i32 = row.replace(',', "").parse().unwrap();
+        let divisors = Arc::new(Int32Array::from_iter_values((0..2500).map(|at| i32::from(at < first))));
         let found = run(&rig, &(lit(12) / col("c0")), &[divisors]);
-        let row =
-            if first < 1000 { first.to_string() } else { format!("{},{:03}", first / 1000, first % 1000) };
         assert_fails(found, ErrorKind::Arithmetic, &format!("division by zero in row {row}"));
     }
 }

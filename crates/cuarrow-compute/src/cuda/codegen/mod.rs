@@ -82,7 +82,7 @@ pub(super) unsafe fn run(
             match mask {
                 Some(mask) => launch.arg(&mask.kept()).run_blocks(mask.tiles(), THREADS),
                 None => {
-                    // A few rows are not worth taking several at a time, so they have a thread each.
+                    // A thread takes `each` rows, but an input too short to fill one block that way gets a thread for each row.
                     let each = rows_in_flight(program, false);
                     launch.arg(rows).run_over((rows / each).max(rows.min(each * THREADS as usize)))
                 }

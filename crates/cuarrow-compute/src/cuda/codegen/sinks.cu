@@ -23,7 +23,7 @@ struct Store {
   }
 };
 
-// The compiler moves no load past this. Otherwise it may wait for one row's loads before it starts the next row's.
+// The compiler moves no load past this call. Without it, a thread may wait for one row's loads before starting the next's.
 __device__ inline void finish_fetching() { __syncwarp(); }
 
 // Every row. Whole tiles come first, since they need no check for the end of the input.
@@ -33,7 +33,7 @@ __device__ __forceinline__ void store_rows(const Operands& operands, const Targe
     send(calculate(operands, inputs), Store<decltype(store_bit)>{targets, row, row, is_live, store_bit});
   };
   constexpr int TILE = THREADS * EACH;
-  // With one row in flight the second loop is as fast, and a long program is then compiled only once.
+  // If EACH is 1, the second loop takes every row, so that a long program's code is not compiled twice.
   i64 tiles = EACH > 1 ? rows / TILE : 0;
 #pragma unroll 1
   for (i64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {

@@ -99,8 +99,8 @@ struct Sum {
   }
 };
 
-// Finds the first row in a sort's order, or -1. See `narrowed` for WIDTH. With one, the keys are floats only if
-// ARE_FLOATS, which spares integers the work for NaN.
+// Finds the first row in a sort's order, or -1. See `narrowed` for WIDTH. If WIDTH is not 0, ARE_FLOATS says whether the
+// keys are floats, so that the kernel for integers has no code for NaN.
 template <int WIDTH, bool ARE_FLOATS = false>
 struct First {
   struct State {

@@ -104,11 +104,6 @@ impl Move {
         Ok(Self { fill: null_id as u8, ..Self::values(array, 0, 1)? })
     }
 
-    /// The number of each row, as an integer of this width.
-    fn row_numbers(width: usize) -> Self {
-        Self { from: Bits::default(), unit: ROW_NUMBER, units: width, fill: 0 }
-    }
-
     /// Whether its rows are of several pieces.
     fn is_wide(&self) -> bool {
         self.unit != ROW_NUMBER && self.units > 1
@@ -136,11 +131,28 @@ pub(crate) fn row_numbers(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Buffer> {
-    let numbers = Move::row_numbers(width);
-    // SAFETY: this reads no column, and the kernel writes every number.
+    // SAFETY: there are no jobs.
+    unsafe { move_and_number(vec![], rows, width, ctx, out) }
+}
+
+/// Runs the jobs, and makes the [`row_numbers`] as one more job.
+///
+/// # Safety
+///
+/// As [`move_together`].
+unsafe fn move_and_number(
+    jobs: Vec<Job>,
+    rows: &Selection,
+    width: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Buffer> {
+    let numbers = Move { from: Bits::default(), unit: ROW_NUMBER, units: width, fill: 0 };
+    // SAFETY: the caller vouches for its jobs. The added job reads no column, and writes every number.
     unsafe {
         let mut target = values(rows.len(), width, ctx, out)?;
-        move_together(vec![Job { one: &numbers, to: (&mut target).into() }], rows, ctx)?;
+        let added = Job { one: &numbers, to: (&mut target).into() };
+        move_together(jobs.into_iter().chain([added]).collect(), rows, ctx)?;
         Ok(target.freeze())
     }
 }
@@ -168,30 +180,26 @@ pub(super) unsafe fn run(
     };
     let mut targets = moves.iter().map(allocate).collect::<Result<Vec<_>>>()?;
     let jobs = moves.iter().zip(&mut targets).filter(|(_, target)| !target.is_empty());
-    if let Selection::Indices(own) = rows {
-        *indices = Some(own.clone());
-    }
-    let width = rows.index_width();
-    let numbers = Move::row_numbers(width);
-    let (indexed, mut direct): (Vec<_>, Vec<_>) =
+    let (indexed, direct): (Vec<_>, Vec<_>) =
         jobs.map(|(one, to)| Job { one, to: to.into() }).partition(|job| job.one.needs_indices(rows));
-    // SAFETY: the sources have the rows, and each target has room for `len`. A unit divides its source's address. The
-    // added job writes every number in `listed`.
+    let has_indices = indices.is_some() || matches!(rows, Selection::Indices(_));
+    // SAFETY: the sources have the rows, and each target has room for `len`. A unit divides its source's address.
     unsafe {
-        let lacks_indices = indices.is_none() && !indexed.is_empty();
-        let mut listed = lacks_indices.then(|| values(len, width, ctx, ctx.temp())).transpose()?;
-        direct.extend(listed.as_mut().map(|to| Job { one: &numbers, to: to.into() }));
-        move_together(direct, rows, ctx)?;
-        if let Some(listed) = listed {
-            *indices = Some(Indices::plain(Some(listed.freeze()), width, len));
+        if has_indices || indexed.is_empty() {
+            move_together(direct, rows, ctx)?;
+        } else {
+            let width = rows.index_width();
+            let numbers = move_and_number(direct, rows, width, ctx, ctx.temp())?;
+            *indices = Some(Indices::plain(Some(numbers), width, len));
         }
-        if let Some(indices) = indices {
+        if !indexed.is_empty() {
+            let indices = indices.clone().map_or_else(|| rows.to_indices(ctx), Ok)?;
             let (wide, bits): (Vec<_>, _) = indexed.into_iter().partition(|job| job.one.is_wide());
             for job in wide {
                 let blocks = (len * job.one.units).div_ceil(WIDE_TILE);
-                MOVE_WIDE.launch(ctx, &MoveWide { job, indices }).run_blocks(blocks, THREADS)?;
+                MOVE_WIDE.launch(ctx, &MoveWide { job, indices: &indices }).run_blocks(blocks, THREADS)?;
             }
-            move_together(bits, &Selection::Indices(indices.clone()), ctx)?;
+            move_together(bits, &Selection::Indices(indices), ctx)?;
         }
     }
     Ok(targets.into_iter().map(BufferMut::freeze).collect())
