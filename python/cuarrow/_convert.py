@@ -1,7 +1,7 @@
 """Making arrays and batches of other libraries' objects."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +20,7 @@ def array(
     """Makes a column of anything with Arrow's PyCapsule interface, DLPack or the CUDA array interface.
 
     Arrow data in CPU memory is validated and uploaded to `out`. Arrow data on a GPU never changes, so it is
-    used where it lies, unless `out` is given and is elsewhere. The chunks of a stream are concatenated.
+    used where it lies, unless `out` is given and is elsewhere. The chunks of a stream become one array.
 
     A tensor is copied to `out`. With `copy=False`, one that is on the device is treated as Arrow data is, and
     writing to it would then change the column. An `(n, d)` tensor becomes a fixed-size list, and one of more
@@ -35,7 +35,7 @@ def array(
             schema, values = getattr(without_cudf_offsets(obj), name)()
             return _native.import_array(schema, values, ctx, out)
     if (stream := _stream(obj)) is not None:
-        return _concatenate(stream.read_all(ctx, out), ctx, out)
+        return _concatenate(stream.read_all(isinstance(obj, Sized), ctx, out), ctx, out)
     if is_tensor(obj):
         return from_tensor(obj, True if copy is None else copy, ctx, out)
     raise TypeError(
@@ -172,7 +172,7 @@ def _join(
         return record_batch(parts[0], ctx=ctx, out=out)
     ctx = _native.context_for(receiver.device, ctx, out)
     if not parts:
-        [empty] = _native.ArrayStream(receiver.__arrow_c_device_stream__()).read_all(ctx, out)
+        [empty] = _native.ArrayStream(receiver.__arrow_c_device_stream__()).read_all(False, ctx, out)
         return RecordBatch._from_struct(empty, ctx)
     return _native.concat(parts, ctx, out).ensure_on(ctx=ctx, out=out)
 

@@ -6,7 +6,6 @@ mod demo;
 mod doctor;
 mod get;
 mod grid;
-mod progress;
 mod replay;
 mod serve;
 mod table;
@@ -14,6 +13,7 @@ mod tables;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::{panic, thread};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use cuarrow::Result;
@@ -70,6 +70,13 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // The Parquet decoder panics on some damaged files. That is caught, and reported as an error.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        if thread::current().name() != Some("cuarrow-parquet") {
+            report(info);
+        }
+    }));
     match run(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

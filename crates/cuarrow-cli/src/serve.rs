@@ -14,15 +14,17 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag::register_conditional_default;
 use signal_hook::iterator::Signals;
 
-use crate::table::{TableFile, name_of};
+use crate::table::{Batching, name_of};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The path of the socket to make
     socket: PathBuf,
-    /// Parquet or Arrow IPC files. Each table is named after its file, without the extension
+    /// Parquet or Arrow files, folders of them, or - for standard input. Each table is named after its file, without the extension
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
+    #[command(flatten)]
+    batching: Batching,
     /// The most device memory to take, such as 8GiB or 50% [default: CUARROW_MEMORY_LIMIT]
     #[arg(long, value_name = "SIZE")]
     limit: Option<String>,
@@ -76,7 +78,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     let tables = options
         .files
         .iter()
-        .map(|file| TableFile::open(Some(file))?.load(&ctx, &pool))
+        .map(|file| options.batching.load(file, &ctx, &pool))
         .collect::<Result<Vec<_>>>()?;
 
     is_loading.store(false, Ordering::SeqCst);

@@ -10,7 +10,7 @@ use cuarrow::memory::Defaults;
 use cuarrow::prelude::*;
 
 use crate::grid::grid;
-use crate::table::{TableFile, name_of};
+use crate::table::{Batching, name_of};
 
 /// A server that says nothing for this long has most likely been stopped.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -31,8 +31,10 @@ pub struct Place {
 pub struct Put {
     #[command(flatten)]
     place: Place,
-    /// A Parquet or Arrow IPC file
+    /// A Parquet or Arrow file, a folder of them, or - for standard input
     file: PathBuf,
+    #[command(flatten)]
+    batching: Batching,
     /// The table's name [default: the file's, without the extension]
     #[arg(long)]
     name: Option<String>,
@@ -148,10 +150,10 @@ struct Changed {
 pub fn put(chosen: Option<Device>, options: &Put) -> Result<()> {
     let (client, name) =
         (options.place.client("put"), options.name.clone().map_or_else(|| name_of(&options.file), Ok)?);
-    let (file, servers) = (TableFile::open(Some(&options.file))?, client.status()?.device_uuid);
+    let servers = client.status()?.device_uuid;
     let device = chosen.map_or_else(|| Device::from_uuid(servers), Ok)?;
     let (ctx, pool) = (ExecContext::new(&device)?, Defaults::resource_of(&device)?);
-    let table = file.load(&ctx, &pool)?;
+    let table = options.batching.load(&options.file, &ctx, &pool)?;
     let ticket = client.put(&name, table.schema, table.batches, &ctx, &pool)?;
     crate::print(&Changed { name, ticket: Some(ticket.to_string()) }, options.place.json)
 }

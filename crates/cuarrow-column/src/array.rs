@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::layout::{check_depth, child_fields};
 use crate::relocate::{Keep, Relocation};
 use crate::structure::{Parts, common_device};
-use crate::transfer;
+use crate::transfer::{self, Failure};
 
 /// An Arrow array of any type, in Arrow's own layout, whose values are on a device.
 ///
@@ -88,7 +88,21 @@ impl DeviceArray {
     /// This waits for the work already on the stream. The copy may still be running on return, but no longer
     /// reads `array`.
     pub fn from_host(array: &dyn Array, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        transfer::upload_one(array, &mut Vec::new(), ctx, out)
+        Ok(transfer::upload(&[array], &mut Default::default(), ctx, out)
+            .map_err(Failure::into_error)?
+            .swap_remove(0))
+    }
+
+    /// Uploads the chunks of a column as one array. Each goes straight to its place, and their dictionaries are merged.
+    ///
+    /// `field` gives their type, and says whether a dictionary is ordered.
+    pub fn from_host_chunks(
+        field: &Field,
+        chunks: &[ArrayRef],
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        transfer::upload_chunks(field, chunks, &mut Default::default(), ctx, out)
     }
 
     /// Downloads the array's rows, waits for them, and validates them in full.

@@ -8,10 +8,10 @@ use arrow_schema::{Field, SchemaRef};
 use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
 
 use crate::array::{DeviceArray, check_rows};
-use crate::names::position_of;
+use crate::names::{matching_columns, position_of};
 use crate::relocate::{Keep, Relocation};
 use crate::structure::{common_device, invalid};
-use crate::transfer;
+use crate::transfer::{self, TableUpload};
 
 /// An Arrow record batch whose columns are on a device. Cloning, slicing and projecting copy no values.
 ///
@@ -38,10 +38,14 @@ impl DeviceRecordBatch {
     pub fn try_new(schema: SchemaRef, columns: Vec<DeviceArray>) -> Result<Self> {
         let num_rows = columns.first().map_or(0, DeviceArray::len);
         let batch = assemble(schema, columns, num_rows)?;
-        for (field, column) in batch.schema.fields().iter().zip(&batch.columns) {
-            check_nullable(field, column).map_err(|error| in_column(field, error))?;
-        }
-        Ok(batch)
+        batch.check_nulls().map(|()| batch)
+    }
+
+    fn check_nulls(&self) -> Result<()> {
+        let mut columns = self.schema.fields().iter().zip(&self.columns);
+        columns.try_for_each(|(field, column)| {
+            check_nullable(field, column).map_err(|error| in_column(field, error))
+        })
     }
 
     /// Uploads a batch. See [`DeviceArray::from_host`].
@@ -54,13 +58,38 @@ impl DeviceRecordBatch {
         let arrays: Vec<&dyn Array> =
             batches.iter().flat_map(RecordBatch::columns).map(AsRef::as_ref).collect();
         let fields = batches.iter().flat_map(|batch| batch.schema_ref().fields().iter());
-        let mut columns = transfer::upload(&arrays, &mut Vec::new(), ctx, out)
+        let mut columns = transfer::upload(&arrays, &mut Default::default(), ctx, out)
             .map_err(|failure| failure.among(fields))?
             .into_iter();
         let join = |batch: &RecordBatch| {
             assemble(batch.schema(), columns.by_ref().take(batch.num_columns()).collect(), batch.num_rows())
         };
         batches.iter().map(join).collect()
+    }
+
+    /// Uploads the chunks of a table as one batch. Each goes straight to its place, and their dictionaries are merged.
+    ///
+    /// The chunks' columns are matched to `schema` by name.
+    pub fn from_host_chunks(
+        schema: SchemaRef,
+        chunks: &[RecordBatch],
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        let (mut columns, mut rows) = (vec![Vec::new(); schema.fields().len()], 0_usize);
+        for (index, chunk) in chunks.iter().enumerate() {
+            let positions = matching_columns(chunk.schema_ref(), &schema)
+                .map_err(|error| error.context(format!("chunk {index}")))?;
+            columns
+                .iter_mut()
+                .zip(positions)
+                .for_each(|(column, position)| column.push(chunk.column(position).clone()));
+            rows = rows.saturating_add(chunk.num_rows());
+        }
+        let batch = TableUpload::new(schema, None, ctx, out)?
+            .append(rows, &columns)?
+            .finish(&mut Default::default())?;
+        batch.check_nulls().map(|()| batch)
     }
 
     /// Downloads the batch, waits for it, and validates it in full.

@@ -1,6 +1,6 @@
 //! How each data type is laid out. The rest of the crate handles these layouts, not the types.
 
-use arrow_schema::{DataType, FieldRef, IntervalUnit, TimeUnit, UnionMode};
+use arrow_schema::{DataType, Field, FieldRef, IntervalUnit, TimeUnit, UnionMode};
 use cuarrow_memory::{Error, ErrorKind, Result};
 use smallvec::{SmallVec, smallvec};
 
@@ -179,6 +179,24 @@ pub fn child_fields(data_type: &DataType) -> SmallVec<[&FieldRef; 2]> {
     }
 }
 
+/// The same type, with `change` made to each of its [`child_fields`], in order.
+pub fn with_child_fields(data_type: &DataType, mut change: impl FnMut(&Field) -> Field) -> DataType {
+    use DataType::*;
+    let mut change = |field: &FieldRef| FieldRef::new(change(field));
+    match data_type {
+        List(item) => List(change(item)),
+        LargeList(item) => LargeList(change(item)),
+        ListView(item) => ListView(change(item)),
+        LargeListView(item) => LargeListView(change(item)),
+        FixedSizeList(item, len) => FixedSizeList(change(item), *len),
+        Map(entries, is_sorted) => Map(change(entries), *is_sorted),
+        Struct(fields) => Struct(fields.iter().map(change).collect()),
+        Union(fields, mode) => Union(fields.iter().map(|(id, field)| (id, change(field))).collect(), *mode),
+        RunEndEncoded(ends, values) => RunEndEncoded(change(ends), change(values)),
+        other => other.clone(),
+    }
+}
+
 /// The types of an array's children, in order. A dictionary's one child is its values.
 #[inline]
 pub fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
@@ -201,7 +219,8 @@ pub fn check_type(data_type: &DataType) -> Result<()> {
     check_at(data_type, 1)
 }
 
-pub(crate) fn check_depth(depth: usize) -> Result<()> {
+/// Checks that types may nest this deep.
+pub fn check_depth(depth: usize) -> Result<()> {
     if depth <= MAX_DEPTH {
         return Ok(());
     }

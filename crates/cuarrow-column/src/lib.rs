@@ -9,7 +9,9 @@
 mod array;
 mod arrow_rs;
 mod batch;
+mod cores;
 mod dictionary;
+mod escape;
 pub mod ffi;
 mod format;
 mod layout;
@@ -24,6 +26,7 @@ mod writable;
 pub use array::DeviceArray;
 pub use batch::DeviceRecordBatch;
 pub use format::{IpcReader, IpcReaderBuilder, IpcWriter};
+pub use transfer::{TableUpload, Uploaded};
 
 /// What the other cuarrow crates need of this one. It may change in any release.
 #[doc(hidden)]
@@ -31,20 +34,26 @@ pub mod __private {
     pub use crate::array::{identity, mark_checked, unchecked};
     pub use crate::arrow_rs::{check_fits, check_take, with_nullable_fields, with_type};
     pub use crate::batch::{assemble, in_column};
+    pub use crate::cores::{STACK, map_on_cores};
     pub use crate::dictionary::{
-        Merged, SharedDictionary, Unified, concat_dictionaries, concat_on_host, merge,
+        Merged, SharedDictionary, concat_dictionaries, concat_on_host, key_capacity, merge,
     };
+    pub use crate::escape::{Pair, escaped, restored};
     pub use crate::ffi::array::{as_batch, as_struct, with_owner};
     pub use crate::ffi::schema::{export_field, field_of, import_field, schema_of};
     pub use crate::ffi::stream::{AnyStream, ArrowArrayStream};
     pub use crate::ffi::upload::{Uploader, import_to_host};
-    pub use crate::format::{check_encodable, decode_schema};
-    pub use crate::layout::{Element, Extent, Layout, check_type, child_fields, child_types};
+    pub use crate::format::{
+        HoldingWriter, check_encodable, decode_schema, decode_schema_message, encode_schema_message,
+    };
+    pub use crate::layout::{
+        Element, Extent, Layout, check_depth, check_type, child_fields, child_types, with_child_fields,
+    };
     pub use crate::location::Location;
-    pub use crate::names::{check_same_type, in_order_of, positions_of, with_schema};
+    pub use crate::names::{check_same_type, in_order_of, matching_columns, positions_of, with_schema};
     pub use crate::nbytes::nbytes_waits;
     pub use crate::relocate::{Keep, Relocation};
     pub use crate::structure::{Parts, check_extent};
-    pub use crate::transfer::{null_count_on_host, validate_on_host};
+    pub use crate::transfer::{Downloader, null_count_on_host, validate_on_host};
     pub use crate::writable::{WritableArray, dense_array};
 }

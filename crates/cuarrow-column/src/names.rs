@@ -49,31 +49,37 @@ pub fn positions_of<'a>(names: impl IntoIterator<Item = &'a String>, schema: &Sc
     names.into_iter().map(find).collect()
 }
 
-/// A batch's columns under another schema, which has the same names and types in any order.
+/// For each column of `wanted`, its position in `own`, which has the same names and types in any order.
 ///
 /// Names may repeat only if both have them in the same order.
-pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
-    let (own, wanted) = (batch.schema(), schema.fields());
-    if own.fields().len() != wanted.len() {
-        return Err(invalid(format!(
-            "it has {} columns, where {} are expected",
-            own.fields().len(),
-            wanted.len()
-        )));
+pub fn matching_columns(own: &Schema, wanted: &Schema) -> Result<Vec<usize>> {
+    let (count, wanted) = (own.fields().len(), wanted.fields());
+    if count != wanted.len() {
+        return Err(invalid(format!("it has {count} columns, where {} are expected", wanted.len())));
     }
     let names = || wanted.iter().map(|field| field.name());
     let positions = match own.fields().iter().map(|field| field.name()).eq(names()) {
-        true => (0..wanted.len()).collect(),
-        false => positions_of(names(), &own)?,
+        true => (0..count).collect(),
+        false => positions_of(names(), own)?,
     };
+    for (field, &position) in wanted.iter().zip(&positions) {
+        check_same_type(field, own.field(position)).map_err(|error| in_column(field, error))?;
+    }
+    Ok(positions)
+}
+
+/// A batch's columns under another schema. See [`matching_columns`].
+pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
+    let own = batch.schema();
     let take = |(field, position): (&Arc<Field>, usize)| {
-        let (found, column) = (own.field(position), &batch.columns()[position]);
-        check_same_type(field, found)
-            .and_then(|()| if found.is_nullable() { check_nullable(field, column) } else { Ok(()) })
-            .map(|()| column.clone())
-            .map_err(|error| in_column(field, error))
+        let column = &batch.columns()[position];
+        if own.field(position).is_nullable() {
+            check_nullable(field, column).map_err(|error| in_column(field, error))?;
+        }
+        Ok(column.clone())
     };
-    assemble(schema.clone(), wanted.iter().zip(positions).map(take).collect::<Result<_>>()?, batch.num_rows())
+    let columns = schema.fields().iter().zip(matching_columns(&own, schema)?).map(take);
+    assemble(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
 }
 
 /// As [`with_schema`], for a caller that needs only the columns. A batch that has the schema's fields is not rebuilt.

@@ -102,7 +102,8 @@ fn in_variants(union: &DeviceArray, fields: &UnionFields, ctx: &ExecContext) -> 
     let ids = download(&union.buffers()[0], rows.clone(), 1, ctx)?;
     let offsets = download(&union.buffers()[1], rows, 4, ctx)?;
     let in_variant = |((id, _), child): ((i8, _), &DeviceArray)| {
-        let used = ids.iter().zip(&offsets).filter(|&(&row_id, _)| row_id == id.into()).map(|(_, &at)| at);
+        let used =
+            ids.iter().zip(&offsets).filter(|&(&row_id, _)| row_id == i64::from(id)).map(|(_, &at)| at);
         match used.clone().min().zip(used.max()) {
             None => child.slice(0, 0)?.nbytes(ctx),
             Some((first, last)) if first >= 0 && (last as usize) < child.len() => {

@@ -49,4 +49,5 @@ pub mod __private {
         check_summable, compact_around_dictionaries, count_clear_bits, export_stream, kernels_of,
         validate_for_export,
     };
+    pub use crate::plan::{Bounds, columns_of, may_match};
 }

@@ -50,8 +50,9 @@ pub use stream::{Event, Stream};
 pub mod __private {
     pub use crate::backend::{Card, Function, Grid, queue_calls, start_background_thread};
     pub use crate::buffer::{
-        Audit, HostBytes, Lease, Loan, RawHandle, check_handles, clear_when_freed, download, export_handle,
-        hold_for, is_received, open_handle, upload, upload_joined, wait_for_write,
+        Audit, Generated, HostBytes, Lease, Loan, Part, RawHandle, check_handles, clear_when_freed, download,
+        export_handle, hold_for, is_received, open_handle, upload, upload_into, upload_joined, upload_parts,
+        wait_for_write,
     };
     pub use crate::defaults::{Amount, Recipe, default_resource_with_limit};
     pub use crate::device::{check_address, check_same_device, check_sharing, in_context};

@@ -47,6 +47,11 @@ impl Condvar {
     pub fn notify_all(&self) {
         self.0.notify_all();
     }
+
+    /// Wakes one waiter.
+    pub fn notify_one(&self) {
+        self.0.notify_one();
+    }
 }
 
 /// A lock for sections of tens of nanoseconds, on the paths that allocate and free.

@@ -1,8 +1,9 @@
 //! Reading another library's stream of arrays.
 
+use std::mem;
 use std::sync::Arc;
 
-use cuarrow::arrow::array::{ArrayRef, new_empty_array};
+use cuarrow::arrow::array::ArrayRef;
 use cuarrow::arrow::datatypes::FieldRef;
 use cuarrow::column::__private::{AnyStream, ArrowArrayStream, Uploader};
 use cuarrow::column::DeviceArray;
@@ -20,9 +21,13 @@ use crate::place::{context, place};
 use crate::resources::Resource;
 use crate::waiting::{detached, settle};
 
-/// An array that has been taken from the stream.
+/// A stream that makes its arrays as it is read has about this many bytes of them on the host at a time.
+const WINDOW: usize = 256 << 20;
+
+/// What has been taken from the stream.
 enum Chunk {
-    Host(ArrayRef),
+    /// Arrays that go up as one.
+    Host(Vec<ArrayRef>),
     Device(DeviceArray),
 }
 
@@ -37,16 +42,20 @@ struct Reader {
 }
 
 impl Reader {
-    fn next(&mut self, ctx: Option<&ExecContext>) -> Result<Option<Chunk>> {
+    /// With `takes_all`, arrays in CPU memory come all at once, so that every core validates them.
+    fn next(&mut self, takes_all: bool, ctx: Option<&ExecContext>) -> Result<Option<Chunk>> {
         let mut read = || {
             let Some(array) = parking_at_exit(|| self.stream.next_array())? else { return Ok(None) };
-            // SAFETY: it has its stream's type, and Arrow's arrays are immutable.
-            Ok(Some(unsafe {
-                match array.device()?.cuda_ordinal() {
-                    None => Chunk::Host(self.uploader.read(array, self.field.data_type())?),
-                    Some(_) => Chunk::Device(land(array, self.field.clone(), ctx, None)?.array),
-                }
-            }))
+            if array.device()?.cuda_ordinal().is_some() {
+                // SAFETY: it has its stream's type, and Arrow's arrays are immutable.
+                return Ok(Some(Chunk::Device(unsafe { land(array, self.field.clone(), ctx, None) }?.array)));
+            }
+            let mut arrays = vec![array];
+            while takes_all && let Some(array) = parking_at_exit(|| self.stream.next_array())? {
+                arrays.push(array);
+            }
+            // SAFETY: as above.
+            Ok(Some(Chunk::Host(unsafe { self.uploader.read(arrays, self.field.data_type()) }?)))
         };
         match (self.unread.take(), self.failure.clone()) {
             (None, None) => read().inspect_err(|error: &Error| {
@@ -60,8 +69,8 @@ impl Reader {
     /// CPU memory is uploaded. Device memory stays where it is, unless there is an `out`.
     fn land(&mut self, chunk: Chunk, ctx: Option<&ExecContext>, out: Option<&Resource>) -> Result<Array> {
         let landed = match &chunk {
-            Chunk::Host(array) => place(None, ctx, out).and_then(|(ctx, out)| {
-                settle(ctx.stream()).and_then(|()| self.uploader.upload(array, &ctx, &out))
+            Chunk::Host(arrays) => place(None, ctx, out).and_then(|(ctx, out)| {
+                settle(ctx.stream()).and_then(|()| self.uploader.upload(&self.field, arrays, &ctx, &out))
             }),
             Chunk::Device(array) if out.is_none() => Ok(array.clone()),
             Chunk::Device(array) => {
@@ -100,7 +109,7 @@ impl ArrayStream {
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<Option<Array>> {
-        self.0.with(py, |reader| match reader.next(ctx)? {
+        self.0.with(py, |reader| match reader.next(false, ctx)? {
             Some(chunk) => reader.land(chunk, ctx, out).map(Some),
             None => {
                 reader.uploader = Uploader::default();
@@ -110,29 +119,41 @@ impl ArrayStream {
     }
 
     /// One array on `out`, or several to be concatenated, of which those that are uploaded are temporaries. This closes the
-    /// stream.
+    /// stream. If it `is_in_memory`, holding all its arrays costs nothing, and they go up as one.
     fn read_all(
         &self,
         py: Python<'_>,
+        is_in_memory: bool,
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<Vec<Array>> {
         let mut reader = self.0.take(py, None)?;
         detached(py, move || {
-            let Some(first) = reader.next(ctx)? else {
-                return Ok(vec![reader.land(
-                    Chunk::Host(new_empty_array(reader.field.data_type())),
-                    ctx,
-                    out,
-                )?]);
-            };
-            let Some(second) = reader.next(ctx)? else { return Ok(vec![reader.land(first, ctx, out)?]) };
-            let temp = matches!(first, Chunk::Host(_)).then(|| context(None, ctx, out)).transpose()?;
-            let temp = temp.map(|ctx| Resource(ctx.temp().clone()));
-            let mut arrays =
-                vec![reader.land(first, ctx, temp.as_ref())?, reader.land(second, ctx, temp.as_ref())?];
-            while let Some(chunk) = reader.next(ctx)? {
-                arrays.push(reader.land(chunk, ctx, temp.as_ref())?);
+            let temp = || context(None, ctx, out).map(|ctx| Resource(ctx.temp().clone()));
+            let (mut arrays, mut window, mut bytes) = (Vec::new(), Vec::new(), 0);
+            while let Some(chunk) = reader.next(is_in_memory, ctx)? {
+                if !window.is_empty() && (bytes >= WINDOW || matches!(chunk, Chunk::Device(_))) {
+                    arrays.push(reader.land(Chunk::Host(mem::take(&mut window)), ctx, Some(&temp()?))?);
+                    bytes = 0;
+                }
+                match chunk {
+                    Chunk::Host(more) if is_in_memory && arrays.is_empty() => {
+                        return Ok(vec![reader.land(Chunk::Host(more), ctx, out)?]);
+                    }
+                    Chunk::Host(more) => {
+                        bytes += more.iter().map(|array| array.get_buffer_memory_size()).sum::<usize>();
+                        window.extend(more);
+                    }
+                    Chunk::Device(array) => arrays.push(Array::new(array, &reader.field)),
+                }
+            }
+            match &arrays[..] {
+                [] => return Ok(vec![reader.land(Chunk::Host(window), ctx, out)?]),
+                [only] if window.is_empty() => {
+                    return Ok(vec![reader.land(Chunk::Device(only.array.clone()), ctx, out)?]);
+                }
+                _ if window.is_empty() => {}
+                _ => arrays.push(reader.land(Chunk::Host(window), ctx, Some(&temp()?))?),
             }
             Ok(arrays)
         })

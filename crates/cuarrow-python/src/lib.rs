@@ -16,6 +16,7 @@ mod elementwise;
 mod error;
 mod exchange;
 mod expression;
+mod files;
 mod host;
 mod interpreter;
 mod meter;
@@ -57,6 +58,7 @@ mod native {
             tables::{Client, Server, Ticket},
         },
         expression::{Expr, col, if_else, lit},
+        files::{Scan, read_file, scan_file, write_file},
         host::{HostArray, HostBatch},
         meter::{read_meter, start_meter, stop_meter},
         owner::stop_releasing,

@@ -15,11 +15,17 @@ use pyo3::prelude::*;
 use crate::error::{Raises, invalid};
 
 thread_local! {
-    /// What a signal's handler raised during the present call.
+    /// What a signal's handler, or other Python code, raised during the present call.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
-fn is_interrupted() -> bool {
+/// Has the present [`detached`] call raise this, whatever else it returns. The first exception wins.
+pub fn raise_later(exception: PyErr) {
+    RAISED.set(RAISED.take().or(Some(exception)));
+}
+
+/// Runs the handlers of signals. If one raises, so will the present [`detached`] call.
+pub fn is_interrupted() -> bool {
     let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
     raised.map(|raised| RAISED.set(Some(raised))).is_some()
 }

@@ -18,7 +18,7 @@
 //! ```
 //!
 //! [`memory`] has devices, streams, resources and buffers; [`mod@column`] has arrays and batches; [`compute`]
-//! runs operations on them; and [`ipc`] sends them to other processes.
+//! runs operations on them; [`io`] reads and writes files; and [`ipc`] sends them to other processes.
 
 #![forbid(unsafe_code)]
 
@@ -27,6 +27,8 @@ pub use arrow;
 pub use cuarrow_column as column;
 #[doc(inline)]
 pub use cuarrow_compute as compute;
+#[doc(inline)]
+pub use cuarrow_io as io;
 #[doc(inline)]
 pub use cuarrow_ipc as ipc;
 #[doc(inline)]

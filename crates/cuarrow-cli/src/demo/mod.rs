@@ -3,6 +3,7 @@
 //! Batches go one at a time. The reader answers each with a byte as soon as it has it, which times the
 //! hand-over. It keeps them all, and checks them once the stream has finished.
 
+mod input;
 mod late;
 pub mod reader;
 mod report;
@@ -21,14 +22,14 @@ use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 
 use self::report::Report;
-use crate::table::{Table, TableFile};
+use crate::table::Table;
 
 /// The longest wait for the reader, which has to start CUDA.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A Parquet or Arrow IPC file [default: the flights from New York in January 2013]
+    /// A Parquet or Arrow file, a folder of them, or - for standard input [default: the flights from New York in January 2013]
     file: Option<PathBuf>,
     /// Print the report as one JSON object
     #[arg(long)]
@@ -39,12 +40,14 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     check_sharing(device)
         .map_err(|error| error.context("the demo can run here only with `--device host`"))?;
     let (ctx, pool) = (ExecContext::new(device)?, Defaults::resource_of(device)?);
-    let table = TableFile::open(options.file.as_deref())?.load(&ctx, &pool)?;
+    let copy = options.file.as_deref().map(input::copy_if_pipe).transpose()?.flatten();
+    let file = copy.as_ref().map(|copy| copy.path()).or(options.file.as_deref());
+    let table = input::load(file, &ctx, &pool)?;
     ctx.synchronize()?;
     let mut report = Report::new(device, &table);
     report.late = late::filter(&table.batches, &ctx, &pool)?;
 
-    let (mut reader, socket) = Reader::start(device, options.file.as_deref())?;
+    let (mut reader, socket) = Reader::start(device, file)?;
     let sent = send(socket, &mut reader, table, &ctx, &pool, &mut report);
     let difference = reader.finish(sent)?;
 
@@ -62,7 +65,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
 fn send(
     socket: UnixStream,
     reader: &mut Reader,
-    table: Table<DeviceRecordBatch>,
+    table: Table,
     ctx: &ExecContext,
     pool: &Resource,
     report: &mut Report,

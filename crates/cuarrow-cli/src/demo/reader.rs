@@ -6,11 +6,12 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use cuarrow::Result;
-use cuarrow::arrow::array::RecordBatch;
+use cuarrow::column::__private::Downloader;
 use cuarrow::memory::__private::IoContext;
 use cuarrow::prelude::*;
 
-use crate::table::{Table, TableFile};
+use super::input;
+use crate::table::Table;
 
 pub const COMMAND: &str = "demo-reader";
 /// The verdict when nothing differs. Any other says what does.
@@ -33,15 +34,16 @@ pub fn run(options: &Options) -> Result<()> {
         answer(b".")?;
         batches.push(batch);
     }
-    answer(
-        verdict(&receiver, &batches, &TableFile::open(options.file.as_deref())?.read_on_host()?)?.as_bytes(),
-    )
+    let host = ExecContext::new(&Device::host())?;
+    let expected = input::load(options.file.as_deref(), &host, host.temp())?;
+    answer(verdict(&receiver, &batches, &expected, &host)?.as_bytes())
 }
 
 fn verdict(
     receiver: &Receiver,
     batches: &[DeviceRecordBatch],
-    expected: &Table<RecordBatch>,
+    expected: &Table,
+    host: &ExecContext,
 ) -> Result<String> {
     if receiver.schema() != expected.schema || batches.len() != expected.batches.len() {
         return Ok(
@@ -49,8 +51,9 @@ fn verdict(
         );
     }
     let ctx = ExecContext::new(receiver.device())?;
+    let (mut received, mut read) = (Downloader::default(), Downloader::default());
     for (index, (batch, expected)) in batches.iter().zip(&expected.batches).enumerate() {
-        let batch = batch.to_host(&ctx)?;
+        let (batch, expected) = (received.download(batch, &ctx)?, read.download(expected, host)?);
         if batch.num_rows() != expected.num_rows() || batch.columns() != expected.columns() {
             return Ok(format!(
                 "batch {index} reached the second process with other values than the file has"

@@ -28,7 +28,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(device: &Device, table: &Table<DeviceRecordBatch>) -> Self {
+    pub fn new(device: &Device, table: &Table) -> Self {
         Self {
             device: device.to_string(),
             device_name: device.name().into(),

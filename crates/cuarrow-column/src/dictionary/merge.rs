@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use arrow_array::{Array, ArrayRef, UInt64Array};
+use arrow_array::{Array, ArrayRef, BooleanArray, UInt64Array};
 use arrow_row::{RowConverter, SortField};
-use arrow_schema::ArrowError;
+use arrow_schema::{ArrowError, DataType};
+use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use crate::arrow_rs::{with_nullable_fields, with_type};
@@ -16,6 +17,43 @@ pub struct Merged {
     pub values: ArrayRef,
     /// For each value that was given, its position in `values`.
     pub positions: Vec<usize>,
+}
+
+impl Merged {
+    /// Drops the values that no row uses, but only if keys of this type could not count them all. `visit` then calls its
+    /// argument for each row that is not null, with the place of the row's value among those that were given.
+    ///
+    /// The position of a value that is dropped is zero.
+    pub(crate) fn fit(
+        self,
+        key_type: &DataType,
+        visit: impl FnOnce(&mut dyn FnMut(usize)) -> Result<()>,
+    ) -> Result<Self> {
+        let capacity = key_capacity(key_type);
+        if self.values.len() as u128 <= capacity {
+            return Ok(self);
+        }
+        let mut is_used = vec![false; self.values.len()];
+        visit(&mut |given| is_used[self.positions[given]] = true)?;
+        let count =
+            |kept: &mut usize, &is_used| Some(if is_used { std::mem::replace(kept, *kept + 1) } else { 0 });
+        let new: Vec<usize> = is_used.iter().scan(0, count).collect();
+        let values =
+            arrow_select::filter::filter(&self.values, &BooleanArray::from(is_used)).map_err(unmergeable)?;
+        if values.len() as u128 > capacity {
+            let (count, capacity) = (Count(values.len()), Count(capacity as usize));
+            let message = format!(
+                "the dictionaries have {count} distinct values, and {key_type} keys can count {capacity}"
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        Ok(Self { values, positions: self.positions.iter().map(|&old| new[old]).collect() })
+    }
+}
+
+/// How many values keys of this type can count.
+pub fn key_capacity(key_type: &DataType) -> u128 {
+    1 << (8 * key_type.primitive_width().unwrap_or(8) - usize::from(key_type.is_signed_integer()))
 }
 
 /// Merges dictionaries, which lie end to end in `all` and have these lengths. Values are equal if their bytes are.

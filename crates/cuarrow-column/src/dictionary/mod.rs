@@ -3,5 +3,5 @@
 mod merge;
 mod unified;
 
-pub use merge::{Merged, merge};
+pub use merge::{Merged, key_capacity, merge};
 pub use unified::{SharedDictionary, Unified, concat_dictionaries, concat_on_host};

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::panic::{self, AssertUnwindSafe};
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, make_array};
+use arrow_array::{Array, ArrayRef, RecordBatch, make_array};
 use arrow_buffer::MutableBuffer;
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
-use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Result};
 
-use super::merge::{Merged, merge, unmergeable};
+use super::merge::{merge, unmergeable};
 use crate::array::DeviceArray;
 use crate::arrow_rs::{check_concat, with_nullable_fields, with_type};
 use crate::batch::{DeviceRecordBatch, in_column};
@@ -45,26 +44,17 @@ impl SharedDictionary {
             return Ok(None);
         }
         let lens: Vec<_> = distinct.iter().map(DeviceArray::len).collect();
-        let mut merged = merge(&concat_dictionaries(&distinct, ctx)?, &lens, parts[0].is_ordered())?;
-
-        let width = key_type.primitive_width().unwrap_or(8);
-        let capacity = 1_u128 << (8 * width - usize::from(key_type.is_signed_integer()));
-        if merged.values.len() as u128 > capacity {
-            let (mut is_used, mut downloaded) = (vec![false; merged.values.len()], Dictionaries::new());
+        let merged = merge(&concat_dictionaries(&distinct, ctx)?, &lens, parts[0].is_ordered())?;
+        let merged = merged.fit(key_type, |mark| {
+            let mut downloaded = Dictionaries::new();
             for part in parts {
-                let positions = &merged.positions[places[&Location::of(&part.children()[0])].clone()];
+                let first = places[&Location::of(&part.children()[0])].start;
                 used_keys(&download_one(part, &mut downloaded, Landing::Ordinary(ctx))?)
-                    .for_each(|key| is_used[positions[key]] = true);
+                    .for_each(|key| mark(first + key));
             }
-            merged = only_used(merged, is_used)?;
-        }
-        if merged.values.len() as u128 > capacity {
-            let (count, capacity) = (Count(merged.values.len()), Count(capacity as usize));
-            let message = format!(
-                "the dictionaries have {count} distinct values, and {key_type} keys can count {capacity}"
-            );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
+            Ok(())
+        })?;
+        let width = key_type.primitive_width().unwrap_or(8);
         let keys_of = |positions: &[usize]| {
             let mut keys = MutableBuffer::new(width * positions.len());
             positions.iter().for_each(|position| keys.extend_from_slice(&position.to_le_bytes()[..width]));
@@ -92,16 +82,6 @@ fn used_keys(array: &ArrayRef) -> impl Iterator<Item = usize> {
     let dictionary = array.as_any_dictionary();
     let keys = if dictionary.values().is_empty() { vec![] } else { dictionary.normalized_keys() };
     keys.into_iter().enumerate().filter(|&(row, _)| array.is_valid(row)).map(|(_, key)| key)
-}
-
-/// The position of a value that is dropped is zero.
-fn only_used(merged: Merged, is_used: Vec<bool>) -> Result<Merged> {
-    let count =
-        |kept: &mut usize, &is_used| Some(if is_used { std::mem::replace(kept, *kept + 1) } else { 0 });
-    let new: Vec<usize> = is_used.iter().scan(0, count).collect();
-    let values =
-        arrow_select::filter::filter(&merged.values, &BooleanArray::from(is_used)).map_err(unmergeable)?;
-    Ok(Merged { values, positions: merged.positions.iter().map(|&old| new[old]).collect() })
 }
 
 /// Downloads the parts of a column one at a time, so that they all have the same dictionaries.

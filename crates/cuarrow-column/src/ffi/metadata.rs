@@ -2,16 +2,15 @@
 //! as their extension type. It is kept under keys of our own, and restored when the type is exported.
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::{mem, ptr, slice, str};
+use std::{mem, ptr, slice};
 
 use arrow_schema::ffi::FFI_ArrowSchema;
 use cuarrow_memory::Result;
 
+use crate::escape::{escaped, restored};
 use crate::layout::check_depth;
 use crate::structure::{invalid, unsigned};
 
-/// Starts a key whose rest, and whose value, are in hexadecimal.
-const HEX: &[u8] = b"cuarrow:hex:";
 /// Starts a key that belongs to a dictionary's values.
 const VALUES: &[u8] = b"cuarrow:values:";
 
@@ -78,8 +77,8 @@ impl Tree {
     /// Moves what arrow-rs would refuse or lose under our keys.
     pub(super) fn escape(&mut self) {
         for (key, value) in &mut self.metadata {
-            if str::from_utf8(key).is_err() || str::from_utf8(value).is_err() {
-                (*key, *value) = ([HEX, hex::encode(&*key).as_bytes()].concat(), hex::encode(&*value).into());
+            if let Some(text) = escaped(key, value) {
+                (*key, *value) = text;
             }
         }
         self.children.iter_mut().for_each(Self::escape);
@@ -99,10 +98,8 @@ impl Tree {
         }
         self.children.iter_mut().for_each(Self::restore);
         for (key, value) in &mut self.metadata {
-            if let Some((Ok(raw_key), Ok(raw_value))) =
-                key.strip_prefix(HEX).map(|key| (hex::decode(key), hex::decode(&*value)))
-            {
-                (*key, *value) = (raw_key, raw_value);
+            if let Some(raw) = restored(key, value) {
+                (*key, *value) = raw;
             }
         }
     }

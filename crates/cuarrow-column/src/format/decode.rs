@@ -31,6 +31,8 @@ pub(super) struct Walk<'m> {
     body_len: usize,
     /// Before version 5, unions had validity bits.
     is_old: bool,
+    /// So had runs, if Arrow C++ wrote them. arrow-rs leaves them out.
+    runs_have_validity: bool,
     /// How many nodes, buffers and counts of view buffers have been read.
     read: [usize; 3],
     wanted: Vec<Wanted>,
@@ -44,9 +46,19 @@ impl<'m> Walk<'m> {
             batch,
             body_len,
             is_old: message.version() < fb::MetadataVersion::V5,
+            runs_have_validity: false,
             read: [0; 3],
             wanted: vec![],
             is_all: true,
+        }
+    }
+
+    /// Before the walk: tells from the number of buffers whether the runs among these columns have validity bits.
+    pub(super) fn expect<'s>(&mut self, mut shapes: impl Iterator<Item = &'s Shape>) {
+        if self.is_old {
+            let mut trial = Self::new(self.message, self.batch, self.body_len);
+            trial.runs_have_validity = true;
+            self.runs_have_validity = shapes.all(|shape| trial.skip(shape).is_ok());
         }
     }
 
@@ -80,7 +92,10 @@ impl<'m> Walk<'m> {
             null_count = 0;
         }
         let mut validity = None;
-        if layout.has_validity() || is_union && self.is_old {
+        if layout.has_validity()
+            || is_union && self.is_old
+            || matches!(layout, Layout::RunEnds(_)) && self.runs_have_validity
+        {
             let bits = self.buffer()?;
             // With no nulls, the bits may be left out.
             if null_count > 0 {

@@ -8,6 +8,7 @@ use cuarrow_memory::__private::Size;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use super::input::{Input, check_enough};
+use super::pairs::{Table, escape_pairs};
 use super::schema::{metadata_of, verify_footer};
 use crate::structure::invalid;
 
@@ -15,7 +16,7 @@ use crate::structure::invalid;
 const LONGEST_METADATA: usize = 256 << 20;
 const MAGIC: &[u8] = b"ARROW1";
 /// A footer's length, and the magic.
-const TAIL: usize = 10;
+pub(super) const TAIL: usize = 10;
 /// Writers pad the first magic to their alignment, which is at most this.
 const LONGEST_PADDING: usize = 4096;
 /// What goes before a message's length since Arrow 0.15.
@@ -102,7 +103,9 @@ impl<'a> Messages<'a> {
             (Order::FileAsStream(count), _) => *count += 1,
             _ => {}
         }
-        Ok(Some(self.input.exactly(metadata_len(len)?, "its metadata", ctx)?.to_vec()))
+        let mut metadata = self.input.exactly(metadata_len(len)?, "its metadata", ctx)?.to_vec();
+        escape_pairs(&mut metadata, Table::Message);
+        Ok(Some(metadata))
     }
 
     fn word(&mut self, ctx: &ExecContext) -> Result<Option<i32>> {
@@ -122,7 +125,8 @@ impl<'a> Messages<'a> {
         check_enough(footer_len, len - TAIL, "it")?;
         let start = len - TAIL - footer_len;
         self.input.seek(start)?;
-        let bytes = self.input.exactly(footer_len, "it", ctx)?.to_vec();
+        let mut bytes = self.input.exactly(footer_len, "it", ctx)?.to_vec();
+        escape_pairs(&mut bytes, Table::Footer);
         let footer = verify_footer(&bytes)?;
         let place = |block: &fb::Block| {
             let place = usize::try_from(block.offset()).ok().filter(|&place| place < start);
@@ -143,7 +147,9 @@ impl<'a> Messages<'a> {
         let (rest, tail) = rest.split_at(rest.len().saturating_sub(TAIL));
         let len = footer_len(tail)?;
         check_enough(len, rest.len(), "it")?;
-        let footer = verify_footer(&rest[rest.len() - len..])?;
+        let mut bytes = rest[rest.len() - len..].to_vec();
+        escape_pairs(&mut bytes, Table::Footer);
+        let footer = verify_footer(&bytes)?;
         if blocks(footer).count() + 1 != count {
             return Err(invalid(
                 "it lists other messages than the file has, so the file must be read with seeking",
@@ -158,7 +164,7 @@ fn blocks(footer: fb::Footer<'_>) -> impl Iterator<Item = &fb::Block> {
     footer.dictionaries().into_iter().chain(footer.recordBatches()).flatten()
 }
 
-fn footer_len(tail: &[u8]) -> Result<usize> {
+pub(super) fn footer_len(tail: &[u8]) -> Result<usize> {
     match tail.split_first_chunk() {
         Some((len, MAGIC)) => metadata_len(i32::from_le_bytes(*len)),
         _ => Err(invalid("it is missing: the file is cut short")),

@@ -6,11 +6,14 @@ mod body;
 mod decode;
 mod dictionaries;
 mod framing;
+mod held;
 mod input;
+mod pairs;
 mod reader;
 mod schema;
 mod writer;
 
+pub use held::HoldingWriter;
 pub use reader::{IpcReader, IpcReaderBuilder};
-pub use schema::{check_encodable, decode_schema};
+pub use schema::{check_encodable, decode_schema, decode_schema_message, encode_schema_message};
 pub use writer::IpcWriter;

@@ -147,28 +147,22 @@ impl IpcReaderBuilder {
             (None, None) => return Err(invalid("the bytes do not start with a schema, and none was given")),
         };
 
-        let columns = self.columns.unwrap_or_else(|| (0..shapes.len()).collect());
-        let schema = whole.project(&columns).map_err(|cause| {
-            Error::new(ErrorKind::InvalidArgument, "cannot pick the columns").with_source(cause)
-        })?;
-        let mut shapes: Vec<_> = shapes.into_iter().map(|shape| (shape, false)).collect();
-        columns.iter().for_each(|&column| shapes[column].1 = true);
-        let mut declared = Declared::new();
-        shapes.iter().try_for_each(|(shape, is_read)| declare(shape, *is_read, &mut declared))?;
-        Ok(IpcReader {
+        let mut reader = IpcReader {
             has_ended: footer.is_none() && ahead.as_ref().is_some_and(Vec::is_empty),
             messages,
             ahead,
+            schema: whole.clone(),
             whole,
-            schema: Arc::new(schema),
-            shapes,
-            columns,
-            declared,
+            columns: (0..shapes.len()).collect(),
+            shapes: shapes.into_iter().map(|shape| (shape, true)).collect(),
+            declared: Declared::new(),
             dictionaries: Dictionaries::new(ctx, out),
             batch_metadata: HashMap::new(),
             ctx: ctx.clone(),
             out: out.clone(),
-        })
+        };
+        reader.project(&self.columns.unwrap_or_else(|| reader.columns.clone()))?;
+        Ok(reader)
     }
 }
 
@@ -181,6 +175,18 @@ impl IpcReader<'_> {
     /// The schema of the batches, with its metadata.
     pub fn schema(&self) -> SchemaRef {
         self.schema.clone()
+    }
+
+    /// From now on, reads only the columns at these positions in [`schema`](Self::schema), in this order.
+    pub fn project(&mut self, positions: &[usize]) -> Result<()> {
+        self.schema = Arc::new(self.schema.project(positions).map_err(|cause| {
+            Error::new(ErrorKind::InvalidArgument, "cannot pick the columns").with_source(cause)
+        })?);
+        self.columns = positions.iter().map(|&position| self.columns[position]).collect();
+        self.shapes.iter_mut().for_each(|(_, is_read)| *is_read = false);
+        self.columns.iter().for_each(|&column| self.shapes[column].1 = true);
+        self.declared.clear();
+        self.shapes.iter().try_for_each(|(shape, is_read)| declare(shape, *is_read, &mut self.declared))
     }
 
     /// The custom metadata of the message that held the last batch.
@@ -222,6 +228,7 @@ impl IpcReader<'_> {
 
     fn batch(&mut self, mut walk: Walk<'_>, body_len: usize) -> Result<DeviceRecordBatch> {
         let (fields, rows) = (self.whole.fields(), walk.rows()?);
+        walk.expect(self.shapes.iter().map(|(shape, _)| shape));
         let nodes = self.shapes.iter().zip(fields).map(|((shape, is_read), field)| {
             let node = if *is_read { walk.column(shape).map(Some) } else { walk.skip(shape).map(|()| None) };
             node.map_err(|error| in_column(field, error))
@@ -241,6 +248,7 @@ impl IpcReader<'_> {
     fn dictionary(&mut self, id: i64, is_delta: bool, mut walk: Walk<'_>, body_len: usize) -> Result<()> {
         let (shape, is_used) =
             self.declared.get(&id).ok_or_else(|| invalid("the schema has no such dictionary"))?;
+        walk.expect([shape].into_iter());
         let (node, may_replace) = (walk.column(shape)?, !self.messages.is_file());
         let body = self.messages.input.body(body_len, &self.ctx)?;
         if !is_used {

@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 
 use arrow_ipc as fb;
-use arrow_schema::{DataType, Schema};
+use arrow_schema::{DataType, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
+use super::pairs::{Table, escape_pairs};
+use super::writer::IpcWriter;
 use crate::batch::in_column;
 use crate::layout::{MAX_DEPTH, check_depth, check_type, child_types};
 use crate::structure::invalid;
@@ -19,7 +21,7 @@ macro_rules! verifiers {
             // Tables can be referred to many times over, so these bound the work as well as the size.
             limits.max_depth = MAX_DEPTH + 8;
             limits.max_tables = bytes.len() / 4;
-            limits.max_apparent_size = 16 * bytes.len();
+            limits.max_apparent_size = most_apparent_size(bytes.len());
             fb::$root(&limits, bytes).or_else(|cause| {
                 check_depth(if format!("{cause:?}") == "DepthLimitReached" { usize::MAX } else { 0 })?;
                 Err(invalid(format!(
@@ -35,6 +37,11 @@ verifiers! {
     verify_footer: Footer = root_as_footer_with_opts;
     verify_message: Message = root_as_message_with_opts;
     verify_schema: Schema = root_as_schema_with_opts;
+}
+
+/// How many bytes a FlatBuffer may stand for. Polars writes an Enum's categories once, for all the columns that have them.
+pub(super) fn most_apparent_size(len: usize) -> usize {
+    (16 * len).max((8192 * len).min(256 << 20))
 }
 
 /// The default of whichever type `verify` takes as its options.
@@ -57,6 +64,26 @@ pub(super) fn schema_of(table: fb::Schema<'_>) -> Result<Schema> {
 /// Reads a bare `Schema` table.
 pub fn decode_schema(bytes: &[u8]) -> Result<Schema> {
     schema_of(verify_schema(bytes)?)
+}
+
+/// Reads a stream's first message, as Parquet files keep one.
+pub fn decode_schema_message(bytes: &[u8]) -> Result<Schema> {
+    let mut message = bytes.get(message_start(bytes)..).unwrap_or_default().to_vec();
+    escape_pairs(&mut message, Table::Message);
+    schema_of(verify_message(&message)?.header_as_schema().ok_or_else(|| invalid("it is not a schema"))?)
+}
+
+/// Writes what [`decode_schema_message`] reads.
+pub fn encode_schema_message(schema: SchemaRef) -> Result<Vec<u8>> {
+    let mut stream = IpcWriter::stream(Vec::new(), schema, Default::default())?.finish()?;
+    // The mark of the stream's end.
+    stream.truncate(stream.len() - 8);
+    Ok(stream)
+}
+
+/// The bytes of a message's length, and of the mark that has gone before that since Arrow 0.15.
+pub(super) fn message_start(bytes: &[u8]) -> usize {
+    if bytes.starts_with(&[0xff; 4]) { 8 } else { 4 }
 }
 
 /// Checks that Arrow's metadata can describe a schema.

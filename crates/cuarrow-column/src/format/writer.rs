@@ -3,65 +3,120 @@
 use std::fmt;
 use std::io::Write;
 
+use arrow_array::RecordBatch;
 use arrow_ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
-use arrow_schema::{ArrowError, SchemaRef};
+use arrow_schema::{ArrowError, Schema, SchemaRef};
+use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
-use super::schema::check_encodable;
+use super::framing::{TAIL, footer_len};
+use super::held::HoldingWriter;
+use super::pairs::{Table, restore_pairs};
+use super::schema::{check_encodable, message_start};
 use crate::batch::DeviceRecordBatch;
+use crate::dictionary::Unified;
 use crate::names::with_schema;
 use crate::transfer::{Dictionaries, Landing};
+
+const CANNOT_WRITE: &str = "cannot write Arrow IPC";
+/// The bytes of the magic that starts a file, with the least padding.
+const FILE_MAGIC: usize = 8;
 
 /// Writes batches from a device as an Arrow IPC file or stream. [`IpcReader`](crate::IpcReader) has an example.
 ///
 /// Each batch is downloaded and validated, and a dictionary only when it changes. arrow-rs's options choose the
-/// compression and whether a dictionary that grows is written as a delta. A file cannot replace a dictionary.
+/// compression and whether a dictionary that grows is written as a delta. A file cannot replace a dictionary, so
+/// use [`write_all`](Self::write_all) if the batches' dictionaries may differ.
 pub struct IpcWriter<W: Write> {
     format: Format<W>,
     schema: SchemaRef,
     dictionaries: Dictionaries,
 }
 
+/// The schema is held back, at the start and in a file's footer, to restore its metadata that is not UTF-8.
 enum Format<W: Write> {
-    File(FileWriter<W>),
-    Stream(StreamWriter<W>),
+    File(FileWriter<HoldingWriter<W>>),
+    Stream(StreamWriter<HoldingWriter<W>>),
 }
 
 impl<W: Write> IpcWriter<W> {
     /// Starts a file. Many small writes follow, so give it a buffered writer.
     pub fn file(writer: W, schema: SchemaRef, options: IpcWriteOptions) -> Result<Self> {
-        check_encodable(&schema)?;
-        let format =
-            Format::File(FileWriter::try_new_with_options(writer, &schema, options).map_err(failed)?);
-        Ok(Self { format, schema, dictionaries: Vec::new() })
+        let mut file =
+            FileWriter::try_new_with_options(holding(writer, &schema)?, &schema, options).map_err(failed)?;
+        file.get_mut().release(|start| restore_schema(&mut start[FILE_MAGIC..])).or_io(CANNOT_WRITE)?;
+        Ok(Self { format: Format::File(file), schema, dictionaries: Vec::new() })
     }
 
     /// Starts a stream.
     pub fn stream(writer: W, schema: SchemaRef, options: IpcWriteOptions) -> Result<Self> {
-        check_encodable(&schema)?;
-        let format =
-            Format::Stream(StreamWriter::try_new_with_options(writer, &schema, options).map_err(failed)?);
-        Ok(Self { format, schema, dictionaries: Vec::new() })
+        let mut stream = StreamWriter::try_new_with_options(holding(writer, &schema)?, &schema, options)
+            .map_err(failed)?;
+        stream.get_mut().release(|start| restore_schema(start)).or_io(CANNOT_WRITE)?;
+        Ok(Self { format: Format::Stream(stream), schema, dictionaries: Vec::new() })
     }
 
     /// Writes a batch, whose columns are matched to the schema by name.
     pub fn write(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
         let batch =
             with_schema(batch, &self.schema)?.download(&mut self.dictionaries, Landing::Ordinary(ctx))?;
+        self.write_downloaded(&batch)
+    }
+
+    /// Writes batches whose dictionaries may differ. Each column gets one dictionary for them all, as a file needs.
+    pub fn write_all(&mut self, batches: &[DeviceRecordBatch], ctx: &ExecContext) -> Result<()> {
+        let batches =
+            batches.iter().map(|batch| with_schema(batch, &self.schema)).collect::<Result<Vec<_>>>()?;
+        let mut unified = Unified::batches(&batches, ctx).map_err(|error| {
+            error.context(
+                "an Arrow file has one dictionary for each column, which an Arrow stream does not need",
+            )
+        })?;
+        unified.try_for_each(|batch| self.write_downloaded(&batch?))
+    }
+
+    fn write_downloaded(&mut self, batch: &RecordBatch) -> Result<()> {
         match &mut self.format {
-            Format::File(file) => file.write(&batch),
-            Format::Stream(stream) => stream.write(&batch).and_then(|()| stream.flush()),
+            Format::File(file) => file.write(batch),
+            Format::Stream(stream) => stream.write(batch).and_then(|()| stream.flush()),
         }
         .map_err(failed)
     }
 
     /// Writes the end, flushes, and returns the writer. A file cannot be read without this.
     pub fn finish(self) -> Result<W> {
-        match self.format {
-            Format::File(file) => file.into_inner(),
-            Format::Stream(stream) => stream.into_inner(),
-        }
-        .map_err(failed)
+        let writer = match self.format {
+            Format::File(mut file) => {
+                file.get_mut().hold();
+                let mut writer = file.into_inner().map_err(failed)?;
+                writer.release(|end| restore_footer(end)).or_io(CANNOT_WRITE)?;
+                writer
+            }
+            Format::Stream(stream) => stream.into_inner().map_err(failed)?,
+        };
+        Ok(writer.into_inner())
+    }
+}
+
+fn holding<W: Write>(writer: W, schema: &Schema) -> Result<HoldingWriter<W>> {
+    check_encodable(schema)?;
+    let mut writer = HoldingWriter::new(writer);
+    writer.hold();
+    Ok(writer)
+}
+
+/// Takes the first message, after any zeros that pad a file's magic.
+fn restore_schema(bytes: &mut [u8]) {
+    let padding = bytes.chunks(4).take_while(|word| word == &[0; 4]).count() * 4;
+    let start = padding + message_start(&bytes[padding..]);
+    restore_pairs(&mut bytes[start..], Table::Message);
+}
+
+/// Takes the end of a file.
+fn restore_footer(bytes: &mut [u8]) {
+    let end = bytes.len() - TAIL;
+    if let Ok(len) = footer_len(&bytes[end..]) {
+        restore_pairs(&mut bytes[end - len..end], Table::Footer);
     }
 }
 
@@ -74,5 +129,5 @@ impl<W: Write> fmt::Debug for IpcWriter<W> {
 fn failed(cause: ArrowError) -> Error {
     let kind =
         if matches!(cause, ArrowError::IoError(..)) { ErrorKind::Io } else { ErrorKind::InvalidArgument };
-    Error::new(kind, "cannot write Arrow IPC").with_source(cause)
+    Error::new(kind, CANNOT_WRITE).with_source(cause)
 }

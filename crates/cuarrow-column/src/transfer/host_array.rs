@@ -1,23 +1,47 @@
 //! Making arrow-rs's arrays of downloaded bytes, which may hold anything.
 
-use arrow_buffer::{ArrowNativeType, Buffer};
+use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer};
 use arrow_data::ArrayData;
 use arrow_schema::{ArrowError, DataType};
 use cuarrow_memory::Result;
 
+use super::rebase;
+use super::views::Views;
+use crate::layout::Layout;
 use crate::structure::invalid;
 
-/// One level of an array, whose children are valid and whose offsets have been checked.
+/// One level of an array, whose children are valid.
 ///
 /// This takes what Arrow C++ takes, which is more than arrow-rs does: nulls in a child that is not nullable, and any bytes
 /// under the nulls of text.
-pub(super) fn validated(
+///
+/// # Safety
+///
+/// If `is_sure`, [`are_surely_valid`](super::contents::are_surely_valid) holds of these buffers and children.
+#[allow(unsafe_code)]
+pub(super) unsafe fn validated(
     data_type: &DataType,
     len: usize,
     validity: Option<Buffer>,
     mut buffers: Vec<Buffer>,
     children: Vec<ArrayData>,
+    is_sure: bool,
 ) -> Result<ArrayData> {
+    // These errors name the row, and the views of nulls may be all that is wrong.
+    match Layout::of(data_type)? {
+        _ if is_sure => {}
+        Layout::Bytes(width) => {
+            rebase::check_offsets(&buffers[0], width, buffers[1].len(), "byte data buffer")?
+        }
+        Layout::List(width) => rebase::check_offsets(&buffers[0], width, children[0].len(), "row child")?,
+        Layout::Views => {
+            let validity = validity.clone().map(|bits| BooleanBuffer::new(bits, 0, len));
+            let views = Views { bytes: buffers[0].clone(), validity };
+            views.used_bytes(&buffers[1..].iter().map(Buffer::len).collect::<Vec<_>>(), false)?;
+            buffers[0] = views.of(0..len).collect();
+        }
+        _ => {}
+    }
     // The last byte of booleans may have the values of other rows, which must not reach a file.
     if data_type == &DataType::Boolean && buffers[0].get(len / 8).is_some_and(|last| last >> (len % 8) != 0) {
         let mut bits = buffers[0].to_vec();
@@ -27,11 +51,10 @@ pub(super) fn validated(
     let builder = ArrayData::builder(data_type.clone()).len(len).null_bit_buffer(validity);
     let builder = builder.buffers(buffers).child_data(children).align_buffers(true);
     // SAFETY: the data is validated before it is used as an array, in all but nullability, on which no read depends.
-    #[allow(unsafe_code)]
     let data = unsafe { builder.skip_validation(true) }.build();
     let checked = data.and_then(|data| {
         data.validate()?;
-        match (data.validate_values(), data_type) {
+        match (if is_sure { Ok(()) } else { data.validate_values() }, data_type) {
             (Err(_), DataType::Utf8) if data.null_count() > 0 => without_text_under_nulls::<i32>(data),
             (Err(_), DataType::LargeUtf8) if data.null_count() > 0 => without_text_under_nulls::<i64>(data),
             (verdict, _) => verdict.map(|()| data),

@@ -1,27 +1,33 @@
-//! Working out which bytes some rows need, and the arrays that those bytes will make.
+//! Working out which bytes some rows on a device need, and the arrays that those bytes will make.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, Buffer as HostBuffer};
 use arrow_schema::DataType;
-use cuarrow_memory::Result;
+use cuarrow_memory::{Buffer, Result};
 use smallvec::{SmallVec, smallvec};
 
 use super::ranges::Ranges;
-use super::source::{Bytes, Source};
+use super::views::Views;
 use super::{Failure, Landing, hidden, rebase};
+use crate::array::DeviceArray;
 use crate::layout::Layout;
+use crate::location::Location;
 
 /// How many dictionaries with one fingerprint a new one is compared with.
-const MOST_COMPARISONS: usize = 16;
+pub(super) const MOST_COMPARISONS: usize = 16;
 /// Offsets that point into no more than this many bytes or items a row are not worth a wait to trim.
 const MOST_UNTRIMMED_PER_ROW: usize = 256;
+
+/// A download of this many bytes of offsets is slower than a wait for only the first and the last.
+const LONG_OFFSETS: usize = 64 << 10;
 
 /// What the bytes are moved for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    Upload,
+    /// Reading another library's CPU memory where it lies. Bytes that no row uses may stay.
+    Import,
     /// The result may go to a file, so it has no value of any other row.
     Download,
     /// A copy on the device, for which as little as possible passes through the host.
@@ -31,30 +37,30 @@ pub(crate) enum Purpose {
 }
 
 /// Dictionaries, each with what it became.
-type Moved<S, Made> = Vec<(S, Made)>;
+type Moved<Made> = Vec<(DeviceArray, Made)>;
 
 /// What a plan is made for. `Made` is the kind of array that its nodes will become.
-pub(super) struct Terms<'a, S, Made> {
+pub(super) struct Terms<'a, Made> {
     pub(super) purpose: Purpose,
     pub(super) landing: Landing<'a>,
     /// Dictionaries that need not be moved, each with the copy that exists already.
-    pub(super) known: &'a [(S, Made)],
+    pub(super) known: &'a [(DeviceArray, Made)],
     /// Gives the rows of an array that can stay where it is.
-    pub(super) stays: &'a dyn Fn(&S, &Range<usize>) -> Option<Made>,
+    pub(super) stays: &'a dyn Fn(&DeviceArray, &Range<usize>) -> Option<Made>,
 }
 
 /// Arrays cut down to their rows, each starting at offset zero.
-pub(super) struct Plan<'a, S: Source, Made> {
+pub(super) struct Plan<'a, Made> {
     /// Children come before their parents.
     pub(super) nodes: Vec<Node<'a, Made>>,
-    pub(super) pieces: Vec<Piece<S::Bytes>>,
+    pub(super) pieces: Vec<Piece>,
     /// The node of each array that was asked for, in rising order.
     roots: Vec<usize>,
     /// The dictionaries in this plan, each with its node, by fingerprint.
-    dictionaries: HashMap<u64, Vec<(&'a S, usize)>>,
+    dictionaries: HashMap<u64, Vec<(&'a DeviceArray, usize)>>,
     /// [`Terms::known`], by fingerprint.
-    known: HashMap<u64, Vec<&'a (S, Made)>>,
-    terms: Terms<'a, S, Made>,
+    known: HashMap<u64, Vec<&'a (DeviceArray, Made)>>,
+    terms: Terms<'a, Made>,
 }
 
 /// One array. Its buffers are positions in the plan's pieces, and its children positions in its nodes.
@@ -65,25 +71,25 @@ pub(super) struct Node<'a, Made> {
     pub(super) null_count: Option<usize>,
     pub(super) validity: Option<usize>,
     pub(super) buffers: Range<usize>,
-    children: Vec<usize>,
+    pub(super) children: Vec<usize>,
     /// The array, if it exists already. It then has no pieces.
-    ready: Option<Made>,
+    pub(super) ready: Option<Made>,
 }
 
-pub(super) enum Piece<B> {
+pub(super) enum Piece {
     /// Part of one of the source's buffers, where it lies.
-    Original(B),
+    Original(Buffer),
     /// Bytes on the host, which had to be read, shifted or joined.
     Rewritten(HostBuffer),
 }
 
 /// An array's buffers, and the nodes of its children.
-type Contents<B> = (SmallVec<[Piece<B>; 2]>, Vec<usize>);
+type Contents = (SmallVec<[Piece; 2]>, Vec<usize>);
 
-impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
-    pub(super) fn of(arrays: &'a [S], terms: Terms<'a, S, Made>) -> Result<Self, Failure> {
+impl<'a, Made: Clone> Plan<'a, Made> {
+    pub(super) fn of(arrays: &'a [DeviceArray], terms: Terms<'a, Made>) -> Result<Self, Failure> {
         let mut known = HashMap::<_, Vec<_>>::new();
-        terms.known.iter().for_each(|pair| known.entry(pair.0.fingerprint()).or_default().push(pair));
+        terms.known.iter().for_each(|pair| known.entry(fingerprint(&pair.0)).or_default().push(pair));
         let mut plan = Self {
             nodes: Vec::with_capacity(arrays.len()),
             pieces: Vec::with_capacity(2 * arrays.len()),
@@ -104,7 +110,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
     pub(super) fn assemble(
         &self,
         mut make: impl FnMut(usize, &Node<'a, Made>, Vec<Made>) -> Result<Made>,
-    ) -> Result<(Vec<Made>, Moved<S, Made>), Failure> {
+    ) -> Result<(Vec<Made>, Moved<Made>), Failure> {
         let mut made: Vec<Made> = Vec::with_capacity(self.nodes.len());
         for (index, node) in self.nodes.iter().enumerate() {
             let children = node.children.iter().map(|&child| made[child].clone()).collect();
@@ -121,12 +127,18 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
 
     /// Adds rows of `array`, which are within its length. In an exact copy, `shown` says which of them have a parent that is
     /// not null, unless all have.
-    fn add(&mut self, array: &'a S, rows: &Ranges, mut shown: Option<BooleanBuffer>) -> Result<usize> {
+    fn add(
+        &mut self,
+        array: &'a DeviceArray,
+        rows: &Ranges,
+        mut shown: Option<BooleanBuffer>,
+    ) -> Result<usize> {
         if let Some(ready) = rows.single().and_then(|rows| (self.terms.stays)(array, &rows)) {
             return Ok(self.push_ready(array, ready));
         }
-        let validity =
-            array.validity().map(|(bits, first)| self.bits(bits, &rows.shifted(first))).transpose()?;
+        // Kernels ignore the bits of an array that is said to have no nulls, so what is checked here does too.
+        let validity = array.validity().filter(|_| array.known_null_count() != Some(0));
+        let validity = validity.map(|bits| self.bits(bits, &rows.shifted(array.offset()))).transpose()?;
         if let (Purpose::ExactCopy, Some(bits)) = (self.terms.purpose, &validity) {
             let valid = BooleanBuffer::new(bits.read(self.terms.landing)?, 0, rows.total());
             shown = Some(shown.map_or(valid.clone(), |shown| &shown & &valid));
@@ -135,7 +147,8 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         let contents =
             self.contents(array, &rows.shifted(array.offset()), validity.as_ref(), shown.as_ref())?;
         let node = self.push(array.data_type(), rows.total(), validity, contents);
-        self.nodes[node].null_count = array.null_count().filter(|_| rows.single() == Some(0..array.len()));
+        self.nodes[node].null_count =
+            array.known_null_count().filter(|_| rows.single() == Some(0..array.len()));
         Ok(node)
     }
 
@@ -143,8 +156,8 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         &mut self,
         data_type: &'a DataType,
         len: usize,
-        validity: Option<Piece<S::Bytes>>,
-        (buffers, children): Contents<S::Bytes>,
+        validity: Option<Piece>,
+        (buffers, children): Contents,
     ) -> usize {
         let validity = validity.map(|bits| {
             self.pieces.push(bits);
@@ -157,8 +170,8 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         self.nodes.len() - 1
     }
 
-    fn push_ready(&mut self, array: &'a S, ready: Made) -> usize {
-        let node = self.push(array.data_type(), 0, None, (smallvec![], vec![]));
+    fn push_ready(&mut self, array: &'a DeviceArray, ready: Made) -> usize {
+        let node = self.push(array.data_type(), array.len(), None, (smallvec![], vec![]));
         self.nodes[node].ready = Some(ready);
         node
     }
@@ -166,21 +179,23 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
     /// `rows` include the array's offset. `validity` is theirs. Those that are not `shown` become zero or empty.
     fn contents(
         &mut self,
-        array: &'a S,
+        array: &'a DeviceArray,
         rows: &Ranges,
-        validity: Option<&Piece<S::Bytes>>,
+        validity: Option<&Piece>,
         shown: Option<&BooleanBuffer>,
-    ) -> Result<Contents<S::Bytes>> {
-        use Piece::Rewritten;
+    ) -> Result<Contents> {
+        use Piece::{Original, Rewritten};
         let (buffers, children, landing) = (array.buffers(), array.children(), self.terms.landing);
-        let is_exact = matches!(self.terms.purpose, Purpose::Download | Purpose::ExactCopy);
+        let is_exact = self.terms.purpose != Purpose::Copy;
+        // An import leaves offsets and views pointing where they do, and they are checked afterwards.
+        let in_place = self.terms.purpose == Purpose::Import && rows.iter().len() == 1;
         let hides = self.terms.purpose == Purpose::ExactCopy;
-        let read = |index: usize, width| buffers[index].read_ranges(&rows.scaled(width), landing);
+        let read = |index: usize, width| landing.read(&buffers[index], &rows.scaled(width));
         let values = |width| match shown {
             Some(shown) => Ok(Rewritten(hidden::zeroed(&read(0, width)?, width, shown))),
             None => pick(&buffers[0], &rows.scaled(width), landing),
         };
-        let as_bits = |bits: &Piece<_>| Result::Ok(BooleanBuffer::new(bits.read(landing)?, 0, rows.total()));
+        let as_bits = |bits: &Piece| Result::Ok(BooleanBuffer::new(bits.read(landing)?, 0, rows.total()));
         let valid = || shown.cloned().map(Ok).or_else(|| validity.map(as_bits)).transpose();
         let offsets = |plan: &Self, width, limit, target| match shown {
             Some(shown) => {
@@ -204,14 +219,24 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
                 (smallvec![bits], vec![])
             }
             Layout::Fixed(element) => (smallvec![values(element.width)?], vec![]),
+            Layout::Bytes(width) if in_place => {
+                let offsets = cut(&buffers[0], rows.of_offsets(width).span())?;
+                (smallvec![Original(offsets), Original(buffers[1].clone())], vec![])
+            }
             Layout::Bytes(width) => {
-                let (offsets, bytes) = offsets(self, width, buffers[1].size(), "byte data buffer")?;
+                let (offsets, bytes) = offsets(self, width, buffers[1].len(), "byte data buffer")?;
                 (smallvec![offsets, pick(&buffers[1], &bytes, landing)?], vec![])
             }
+            Layout::Views if in_place => {
+                let data = buffers[1..].iter().cloned().map(Original);
+                ([values(16)?].into_iter().chain(data).collect(), vec![])
+            }
             Layout::Views => {
-                let sizes: Vec<_> = buffers[1..].iter().map(Bytes::size).collect();
-                let (views, used) = rebase::views(read(0, 16)?, valid()?, &sizes, is_exact)?;
-                let data = used.iter().map(|(index, bytes)| pick(&buffers[1 + index], bytes, landing));
+                let (views, sizes) =
+                    (Views { bytes: read(0, 16)?, validity: valid()? }, buffers[1..].iter().map(Buffer::len));
+                let used = views.used_bytes(&sizes.collect::<Vec<_>>(), is_exact)?;
+                let views = views.repointed(&used.moved_to((0..).map(|buffer| (buffer, 0))));
+                let data = used.ranges().map(|(index, bytes)| pick(&buffers[1 + index], &bytes, landing));
                 ([Ok(Rewritten(views))].into_iter().chain(data).collect::<Result<_>>()?, vec![])
             }
             Layout::List(width) => {
@@ -242,7 +267,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
                 (smallvec![pick(&buffers[0], rows, landing)?], children)
             }
             Layout::DenseUnion => {
-                let (ids, lens) = (read(0, 1)?, children.iter().map(S::len).collect::<Vec<_>>());
+                let (ids, lens) = (read(0, 1)?, children.iter().map(DeviceArray::len).collect::<Vec<_>>());
                 let (offsets, used) =
                     rebase::dense_union(array.data_type(), &ids, &read(1, 4)?, &lens, is_exact)?;
                 let members = |child: usize| {
@@ -261,9 +286,8 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
             Layout::RunEnds(width) => {
                 let ends = &children[0];
                 let all = Ranges::from(0..ends.len()).shifted(ends.offset()).scaled(width);
-                let all = ends.buffers()[0].read_ranges(&all, landing)?;
-                let (rebased, runs) =
-                    rebase::run_ends(&all, width, rows, self.terms.purpose == Purpose::Upload)?;
+                let all = landing.read(&ends.buffers()[0], &all)?;
+                let (rebased, runs) = rebase::run_ends(&all, width, rows, false)?;
                 let shown = shown.map(|shown| hidden::shown_runs(&rebased, width, shown));
                 let ends =
                     self.push(ends.data_type(), runs.total(), None, (smallvec![Rewritten(rebased)], vec![]));
@@ -275,7 +299,7 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
     /// `rows` gives the rows of a child, and which of them are shown.
     fn add_each(
         &mut self,
-        children: &'a [S],
+        children: &'a [DeviceArray],
         rows: impl Fn(usize) -> (Ranges, Option<BooleanBuffer>),
     ) -> Result<Vec<usize>> {
         let add = |(index, child)| {
@@ -285,14 +309,15 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
         children.iter().enumerate().map(add).collect()
     }
 
-    fn dictionary(&mut self, values: &'a S) -> Result<usize> {
-        let key = values.fingerprint();
+    fn dictionary(&mut self, values: &'a DeviceArray) -> Result<usize> {
+        let key = fingerprint(values);
+        let is_same = |seen| Location::of(seen) == Location::of(values);
         let mut seen = self.dictionaries.get(&key).into_iter().flatten().rev().take(MOST_COMPARISONS);
-        if let Some(&(_, node)) = seen.find(|(seen, _)| seen.is_same(values)) {
+        if let Some(&(_, node)) = seen.find(|(seen, _)| is_same(seen)) {
             return Ok(node);
         }
         let mut known = self.known.get(&key).into_iter().flatten().take(MOST_COMPARISONS);
-        let node = match known.find(|(seen, _)| seen.is_same(values)) {
+        let node = match known.find(|(seen, _)| is_same(seen)) {
             Some((_, copy)) => self.push_ready(values, copy.clone()),
             None => self.add(values, &(0..values.len()).into(), None)?,
         };
@@ -303,47 +328,44 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
     /// The offsets of some rows, and which of `limit` items they use. Errors call those items `target`.
     fn offsets(
         &self,
-        buffer: &S::Bytes,
+        buffer: &Buffer,
         rows: &Ranges,
         width: usize,
         limit: usize,
         target: &str,
-    ) -> Result<(Piece<S::Bytes>, Ranges)> {
+    ) -> Result<(Piece, Ranges)> {
         let Terms { purpose, landing, .. } = self.terms;
-        // A copy of offsets that start at zero needs to read at most the first and the last of them.
-        if let (Purpose::Copy | Purpose::ExactCopy, Some(rows)) = (purpose, rows.single())
-            && !rows.is_empty()
-        {
-            let own = buffer.cut(rows.start * width..(rows.end + 1) * width)?;
+        let windows = rows.of_offsets(width);
+        // Offsets that start at zero move as they are, so at most the first and the last have to be read now.
+        if rows.iter().len() == 1 && (purpose != Purpose::Download || windows.total() >= LONG_OFFSETS) {
+            let own = cut(buffer, windows.span())?;
             if purpose == Purpose::Copy
-                && own.size() == buffer.size()
-                && limit / rows.len() <= MOST_UNTRIMMED_PER_ROW
+                && own.len() == buffer.len()
+                && limit / rows.total() <= MOST_UNTRIMMED_PER_ROW
             {
                 return Ok((Piece::Original(own), (0..limit).into()));
             }
-            let ends =
-                own.read_ranges(&[0..width, own.size() - width..own.size()].into_iter().collect(), landing)?;
-            if let Ok((_, used)) = rebase::offsets(ends, &(0..1).into(), width, limit, target)
-                && used.single().is_some_and(|used| used.start == 0 && !used.is_empty())
-            {
-                return Ok((Piece::Original(own), used));
+            let ends = landing.read(&own, &[0..width, own.len() - width..own.len()].into_iter().collect())?;
+            let [first, last] = [0, 1].map(|end| rebase::integer_at(&ends, width, end));
+            if first == 0 && last > 0 && last as usize <= limit {
+                return Ok((Piece::Original(own), (0..last as usize).into()));
             }
         }
-        let windows = rows.iter().map(|rows| rows.start * width..(rows.end + 1) * width).collect();
-        let (offsets, used) =
-            rebase::offsets(buffer.read_ranges(&windows, landing)?, rows, width, limit, target)?;
+        let offsets = landing.read(buffer, &windows)?;
+        rebase::check_offsets(&offsets, width, limit, target)?;
+        let (offsets, used) = rebase::offsets(offsets, rows, width);
         Ok((Piece::Rewritten(offsets), used))
     }
 
-    fn bits(&self, buffer: &S::Bytes, bits: &Ranges) -> Result<Piece<S::Bytes>> {
+    fn bits(&self, buffer: &Buffer, bits: &Ranges) -> Result<Piece> {
         let bytes = |bits: &Range<usize>| bits.start / 8..bits.end.div_ceil(8);
         if let Some(bits) = bits.single()
             && bits.start % 8 == 0
             && (bits.end % 8 == 0 || self.terms.purpose != Purpose::ExactCopy)
         {
-            return buffer.cut(bytes(&bits)).map(Piece::Original);
+            return cut(buffer, bytes(&bits)).map(Piece::Original);
         }
-        let read = buffer.read_ranges(&bits.iter().map(bytes).collect(), self.terms.landing)?;
+        let read = self.terms.landing.read(buffer, &bits.iter().map(bytes).collect())?;
         let (mut joined, mut first_byte) = (BooleanBufferBuilder::new(bits.total()), 0);
         for bits in bits.iter() {
             let first = 8 * first_byte + bits.start % 8;
@@ -354,27 +376,37 @@ impl<'a, S: Source, Made: Clone> Plan<'a, S, Made> {
     }
 }
 
-impl<B: Bytes> Piece<B> {
+impl Piece {
     fn read(&self, landing: Landing<'_>) -> Result<HostBuffer> {
         match self {
-            Self::Original(bytes) => bytes.read_ranges(&(0..bytes.size()).into(), landing),
+            Self::Original(bytes) => landing.read(bytes, &(0..bytes.len()).into()),
             Self::Rewritten(bytes) => Ok(bytes.clone()),
         }
     }
 }
 
+/// Equal for arrays that have one [`Location`], and seldom for others.
+fn fingerprint(array: &DeviceArray) -> u64 {
+    let address = array.buffers().first().map(|buffer| buffer.address() as u64);
+    address.or_else(|| array.children().first().map(fingerprint)).unwrap_or(array.len() as u64)
+}
+
+fn cut(buffer: &Buffer, bytes: Range<usize>) -> Result<Buffer> {
+    buffer.slice(bytes.start, bytes.len())
+}
+
 /// One range of a buffer stays where it lies. Several are joined on the host.
-fn pick<B: Bytes>(buffer: &B, bytes: &Ranges, landing: Landing<'_>) -> Result<Piece<B>> {
+fn pick(buffer: &Buffer, bytes: &Ranges, landing: Landing<'_>) -> Result<Piece> {
     match bytes.single() {
-        Some(bytes) => buffer.cut(bytes).map(Piece::Original),
-        None => buffer.read_ranges(bytes, landing).map(Piece::Rewritten),
+        Some(bytes) => cut(buffer, bytes).map(Piece::Original),
+        None => landing.read(buffer, bytes).map(Piece::Rewritten),
     }
 }
 
 /// Whether an array takes so much memory that a bit for each of its rows is no burden.
-fn can_afford_row_mask<S: Source>(array: &S) -> bool {
-    fn size<S: Source>(array: &S) -> usize {
-        array.buffers().iter().map(Bytes::size).chain(array.children().iter().map(size)).sum()
+fn can_afford_row_mask(array: &DeviceArray) -> bool {
+    fn size(array: &DeviceArray) -> usize {
+        array.buffers().iter().map(Buffer::len).chain(array.children().iter().map(size)).sum()
     }
     array.len() / 8 <= size(array).max(1 << 24)
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use arrow_buffer::{Buffer, MutableBuffer};
 use smallvec::SmallVec;
 
 /// Ranges to be laid end to end, in rising order. None is empty, and two may overlap.
@@ -43,6 +44,26 @@ impl Ranges {
     pub(super) fn scaled(&self, by: usize) -> Self {
         self.iter().map(|range| range.start * by..range.end * by).collect()
     }
+
+    /// If these are rows, the bytes of their offsets. Each range has one more offset than rows.
+    pub(super) fn of_offsets(&self, width: usize) -> Self {
+        self.iter().map(|rows| rows.start * width..(rows.end + 1) * width).collect()
+    }
+
+    /// These bytes of a buffer on the host, laid end to end. One range is not copied.
+    pub(super) fn of(&self, buffer: &Buffer) -> Buffer {
+        match self.single().filter(|range| !range.is_empty()) {
+            Some(range) => buffer.slice_with_length(range.start, range.len()),
+            None => join(self.iter().map(|range| &buffer[range.clone()]), self.total()),
+        }
+    }
+}
+
+/// Copies parts that add up to `total` bytes into one buffer, which is aligned for any element.
+pub(super) fn join<'a>(parts: impl Iterator<Item = &'a [u8]>, total: usize) -> Buffer {
+    let mut joined = MutableBuffer::new(total);
+    parts.for_each(|part| joined.extend_from_slice(part));
+    joined.into()
 }
 
 impl From<Range<usize>> for Ranges {

@@ -6,12 +6,12 @@ use std::iter;
 use std::ops::Range;
 
 use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer};
-use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
 use arrow_schema::DataType;
 use cuarrow_memory::__private::Count;
 use cuarrow_memory::Result;
 
 use super::ranges::{Kept, Ranges, Uses};
+use crate::cores::map_blocks;
 use crate::structure::invalid;
 
 /// A signed integer of any width that offsets have.
@@ -38,32 +38,38 @@ fn is_valid(validity: Option<&BooleanBuffer>, row: usize) -> bool {
     validity.is_none_or(|bits| bits.value(row))
 }
 
-/// For each range of `rows`, `offsets` has one more offset than the range has rows. `target` names what they point into,
-/// after its size.
-pub(super) fn offsets(
-    offsets: Buffer,
-    rows: &Ranges,
-    width: usize,
-    limit: usize,
-    target: &str,
-) -> Result<(Buffer, Ranges)> {
-    fn run<O: Offset>(buffer: Buffer, rows: &Ranges, limit: usize, target: &str) -> Result<(Buffer, Ranges)> {
+/// Checks that offsets rise, and stay within `limit`. `target` names what they point into, after its size.
+pub(super) fn check_offsets(offsets: &Buffer, width: usize, limit: usize, target: &str) -> Result<()> {
+    fn run<O: Offset>(buffer: &Buffer, limit: usize, target: &str) -> Result<()> {
+        let offsets = buffer.typed_data::<O>();
+        let check = |block: Range<usize>| {
+            let mut previous = block.start.checked_sub(1).map_or(0, |before| offsets[before].into().max(0));
+            for (index, offset) in block.clone().zip(offsets[block].iter().map(|&offset| offset.into())) {
+                if offset < previous {
+                    return Err(invalid(format!("offset {index} is {offset}, which is below {previous}")));
+                }
+                if offset as usize > limit {
+                    let (offset, limit) = (Count(offset as usize), Count(limit));
+                    return Err(invalid(format!(
+                        "offset {index} is {offset}, past the end of its {limit}-{target}"
+                    )));
+                }
+                previous = offset;
+            }
+            Ok(())
+        };
+        map_blocks(offsets.len(), buffer.len(), check).into_iter().collect()
+    }
+    by_width!(width, run(offsets, limit, target))
+}
+
+/// For each range of `rows`, `offsets` has one more offset than the range has rows. They pass [`check_offsets`].
+pub(super) fn offsets(offsets: Buffer, rows: &Ranges, width: usize) -> (Buffer, Ranges) {
+    fn run<O: Offset>(buffer: Buffer, rows: &Ranges) -> (Buffer, Ranges) {
         let mut offsets = buffer.typed_data::<O>();
-        let mut previous = 0;
-        for (index, offset) in offsets.iter().map(|&offset| offset.into()).enumerate() {
-            if offset < previous {
-                return Err(invalid(format!("offset {index} is {offset}, which is below {previous}")));
-            }
-            if offset as usize > limit {
-                let (offset, limit) = (Count(offset as usize), Count(limit));
-                return Err(invalid(format!(
-                    "offset {index} is {offset}, past the end of its {limit}-{target}"
-                )));
-            }
-            previous = offset;
-        }
         if rows.iter().len() == 1 && offsets[0].into() == 0 {
-            return Ok((buffer, (0..previous as usize).into()));
+            let used = 0..offsets[rows.total()].as_usize();
+            return (buffer, used.into());
         }
         let (mut rebased, mut used, mut end) = (Vec::with_capacity(rows.total() + 1), Ranges::default(), 0);
         rebased.push(O::default());
@@ -75,9 +81,16 @@ pub(super) fn offsets(
             used.push(first..last);
             (offsets, end) = (&offsets[rows.len() + 1..], end + last - first);
         }
-        Ok((Buffer::from_vec(rebased), used))
+        (Buffer::from_vec(rebased), used)
     }
-    by_width!(width, run(offsets, rows, limit, target))
+    by_width!(width, run(offsets, rows))
+}
+
+/// The item at `index` of some offsets or run ends, which may have any alignment.
+pub(super) fn integer_at(bytes: &[u8], width: usize, index: usize) -> i64 {
+    let mut raw = [0; 8];
+    raw[8 - width..].copy_from_slice(&bytes[index * width..][..width]);
+    i64::from_le_bytes(raw) >> (8 * (8 - width))
 }
 
 /// Takes and returns offsets and sizes. A null row becomes empty.
@@ -183,58 +196,4 @@ pub(super) fn rows_of_runs(ends: &Buffer, width: usize) -> Vec<Range<usize>> {
         iter::once(0).chain(ends.clone()).zip(ends).map(|(start, end)| start..end).collect()
     }
     by_width!(width, run(ends))
-}
-
-fn long_view(view: u128) -> Option<ByteView> {
-    (view as u32 > MAX_INLINE_VIEW_LEN).then(|| ByteView::from(view))
-}
-
-/// Takes the sizes of the data buffers, and returns the position and the bytes to keep of each that is used. The view of a
-/// null row may hold anything, and becomes zeros.
-pub(super) fn views(
-    buffer: Buffer,
-    validity: Option<BooleanBuffer>,
-    sizes: &[usize],
-    is_exact: bool,
-) -> Result<(Buffer, Vec<(usize, Ranges)>)> {
-    let (views, mut uses, mut are_nulls_zero) =
-        (buffer.typed_data::<u128>(), vec![Uses::default(); sizes.len()], true);
-    for (row, &view) in views.iter().enumerate() {
-        if !is_valid(validity.as_ref(), row) {
-            are_nulls_zero &= view == 0;
-        } else if let Some(ByteView { buffer_index, offset, length, .. }) = long_view(view) {
-            let (index, bytes) = (buffer_index as usize, offset as usize..offset as usize + length as usize);
-            if sizes.get(index).is_none_or(|&size| bytes.end > size) {
-                return Err(invalid(format!(
-                    "view {row} names bytes {bytes:?} of data buffer {index}, which do not exist"
-                )));
-            }
-            uses[index].add(bytes);
-        }
-    }
-    let kept: Vec<Kept> = uses.into_iter().map(|uses| uses.finish(is_exact)).collect();
-    let used: Vec<_> = (0..kept.len()).filter(|&index| kept[index].ranges.total() > 0).collect();
-    let stays = |(new, &old): (usize, &usize)| {
-        new == old && kept[old].ranges.single().is_some_and(|bytes| bytes.start == 0)
-    };
-    let rebased = if are_nulls_zero && used.iter().enumerate().all(stays) {
-        buffer.clone()
-    } else {
-        let mut new_index = vec![0; kept.len()];
-        used.iter().zip(0..).for_each(|(&old, new)| new_index[old] = new);
-        let repoint = |(row, &raw): (usize, &u128)| match long_view(raw) {
-            _ if !is_valid(validity.as_ref(), row) => 0,
-            None => raw,
-            Some(view) => {
-                let old = view.buffer_index as usize;
-                let offset = kept[old].place(view.offset as usize) as u32;
-                ByteView { buffer_index: new_index[old], offset, ..view }.as_u128()
-            }
-        };
-        views.iter().enumerate().map(repoint).collect()
-    };
-    Ok((
-        rebased,
-        kept.into_iter().map(|kept| kept.ranges).enumerate().filter(|(_, bytes)| bytes.total() > 0).collect(),
-    ))
 }

@@ -94,9 +94,9 @@ impl Value<'_> {
         }
     }
 
-    /// `None` if either is NaN. Neither is null.
+    /// `None` if either is NaN or null.
     #[inline]
-    pub(super) fn compare(self, other: Self) -> Option<Ordering> {
+    pub(crate) fn compare(self, other: Self) -> Option<Ordering> {
         match (self, other) {
             (Self::Integer(a), Self::Integer(b)) => Some(a.cmp(&b)),
             (Self::Float(a), Self::Float(b)) => a.partial_cmp(&b),

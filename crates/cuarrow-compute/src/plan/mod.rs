@@ -2,6 +2,7 @@
 //!
 //! Some [`Expr`]s are checked against a batch to give a [`Program`], which either device then runs.
 
+mod bounds;
 mod decimals;
 mod expr;
 mod functions;
@@ -14,6 +15,7 @@ pub(crate) mod ranks;
 mod set;
 pub(crate) mod totals;
 
+pub use self::bounds::{Bounds, columns_of, may_match};
 pub(crate) use self::expr::{Arithmetic, Misfit, Operator, Search};
 pub use self::expr::{Expr, col, if_else, lit, scalar};
 pub use self::literal::Literal;

@@ -121,13 +121,11 @@ pub(super) fn through_staging(
                 .checked_sub(end)
                 .filter(|&gap| gap <= LARGEST_GAP && Arc::ptr_eq(&before.frozen, &source.frozen))
         });
-        spans.extend(gap.map(|gap| Span { host: 0, device: device - gap, len: gap, continues: true }));
-        spans.push(Span {
-            host: target.as_mut_ptr().expose_provenance(),
-            device,
-            len,
-            continues: gap.is_some(),
-        });
+        // A gap has no place on the host.
+        let over = |gap| Span { host: None, skipped: 0, device: device - gap, len: gap, continues: true };
+        spans.extend(gap.map(over));
+        let host = Some(target.as_mut_ptr().expose_provenance());
+        spans.push(Span { host, skipped: 0, device, len, continues: gap.is_some() });
     }
     let rounds = Rounds::of(spans);
     rounds.share(ctx, |stages| {
@@ -147,12 +145,12 @@ pub(super) fn through_staging(
             if let Some(round) = std::mem::replace(&mut started, next) {
                 let stage = &stages[(turn - 1) % 2];
                 stage.idle.synchronize()?;
-                for (host, place) in round.on_host().filter(|&(host, _)| host != 0) {
-                    let staged = ptr::with_exposed_provenance::<u8>(stage.address + place.start);
+                for (span, place) in round.on_host() {
+                    let Some(host) = span.host else { continue };
+                    let staged = ptr::with_exposed_provenance::<u8>(stage.address + place);
+                    let target = ptr::with_exposed_provenance_mut(host + span.skipped);
                     // SAFETY: the device has written this part of the stage, and no other round has this target.
-                    unsafe {
-                        staged.copy_to_nonoverlapping(ptr::with_exposed_provenance_mut(host), place.len())
-                    };
+                    unsafe { staged.copy_to_nonoverlapping(target, span.len) };
                 }
             }
             if started.is_none() {

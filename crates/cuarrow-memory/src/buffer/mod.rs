@@ -22,7 +22,7 @@ pub use handle::{RawHandle, check_handles, export_handle, open_handle};
 pub use lease::Lease;
 pub use loan::{Loan, hold_for};
 pub use mutable::BufferMut;
-pub use upload::{upload, upload_joined};
+pub use upload::{Generated, Part, upload, upload_into, upload_joined, upload_parts};
 
 use self::block::{Block, Origin};
 use crate::context::ExecContext;

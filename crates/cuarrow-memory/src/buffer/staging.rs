@@ -24,10 +24,15 @@ const ROUNDS_A_THREAD: usize = 4;
 /// Enough to fill the bus.
 const MOST_THREADS: usize = 12;
 
-/// Some bytes that go between the host and the device.
-pub(super) struct Span {
-    /// Zero for padding, which an upload clears and a download skips.
-    pub(super) host: usize,
+/// A span is cut only at a multiple of this, so that no cut divides an offset or a view.
+const GRAIN: usize = 16;
+
+/// Some bytes that go between the host and the device. `H` says where they are on the host.
+#[derive(Clone, Copy)]
+pub(super) struct Span<H> {
+    pub(super) host: H,
+    /// How many of the host's bytes come before the span.
+    pub(super) skipped: usize,
     pub(super) device: usize,
     pub(super) len: usize,
     /// Whether it lies right after the one before, in the same allocation on the device.
@@ -35,22 +40,24 @@ pub(super) struct Span {
 }
 
 /// Spans, or parts of them, that fill a stage from its start.
-#[derive(Default)]
-pub(super) struct Round {
-    spans: Vec<Span>,
+pub(super) struct Round<H> {
+    spans: Vec<Span<H>>,
     len: usize,
 }
 
-impl Round {
-    /// Each span's address on the host, and its place in the stage.
-    pub(super) fn on_host(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        self.spans.iter().scan(0, |end, span| {
-            *end += span.len;
-            Some((span.host, *end - span.len..*end))
-        })
+impl<H> Default for Round<H> {
+    fn default() -> Self {
+        Self { spans: Vec::new(), len: 0 }
+    }
+}
+
+impl<H> Round<H> {
+    /// Each span, and its offset in the stage.
+    pub(super) fn on_host(&self) -> impl Iterator<Item = (&Span<H>, usize)> {
+        self.spans.iter().scan(0, |end, span| Some((span, mem::replace(end, *end + span.len))))
     }
 
-    /// The same for the device, where neighbours are one copy.
+    /// The address of each copy on the device, and its place in the stage. Neighbouring spans are one copy.
     pub(super) fn on_device(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         self.spans.chunk_by(|_, next| next.continues).scan(0, |end, spans| {
             let start = *end;
@@ -69,25 +76,27 @@ pub(super) struct Stage {
 }
 
 /// The rounds of a transfer, which its threads take in turn.
-pub(super) struct Rounds {
-    rounds: Vec<Round>,
+pub(super) struct Rounds<H> {
+    rounds: Vec<Round<H>>,
     next: AtomicUsize,
 }
 
-impl Rounds {
-    pub(super) fn of(spans: impl IntoIterator<Item = Span>) -> Self {
+impl<H: Copy + Sync> Rounds<H> {
+    pub(super) fn of(spans: impl IntoIterator<Item = Span<H>>) -> Self {
         let (mut rounds, mut round) = (Vec::new(), Round::default());
         for span in spans {
             let mut done = 0;
             while done < span.len {
-                if round.len == ROUND || round.len > 0 && done == 0 && span.len >= LARGE {
+                if ROUND - round.len < GRAIN || round.len > 0 && done == 0 && span.len >= LARGE {
                     rounds.push(mem::take(&mut round));
                 }
-                let (len, host) = (
-                    (span.len - done).min(ROUND - round.len),
-                    if span.host == 0 { 0 } else { span.host + done },
-                );
-                round.spans.push(Span { host, device: span.device + done, len, ..span });
+                let len = (span.len - done).min((ROUND - round.len) / GRAIN * GRAIN);
+                round.spans.push(Span {
+                    skipped: span.skipped + done,
+                    device: span.device + done,
+                    len,
+                    ..span
+                });
                 (round.len, done) = (round.len + len, done + len);
             }
         }
@@ -95,7 +104,7 @@ impl Rounds {
         Self { rounds, next: AtomicUsize::new(0) }
     }
 
-    pub(super) fn take(&self) -> Option<&Round> {
+    pub(super) fn take(&self) -> Option<&Round<H>> {
         self.rounds.get(self.next.fetch_add(1, Ordering::Relaxed))
     }
 

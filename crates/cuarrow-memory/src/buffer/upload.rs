@@ -1,9 +1,10 @@
 //! Copies from the host to the device.
 
-use std::ptr;
+use std::mem::MaybeUninit;
+use std::{fmt, ptr, slice};
 
 use super::staging::{Rounds, Span};
-use super::{Buffer, BufferMut};
+use super::{Buffer, BufferMut, check_range};
 use crate::context::ExecContext;
 use crate::error::{Result, log_on_error};
 use crate::profile::Profiled;
@@ -21,9 +22,50 @@ const PACKED_ALIGNMENT: usize = 64;
 /// From this size on, it is worth asking the driver whether a source needs staging.
 const WORTH_ASKING: usize = MIB;
 
+/// Bytes that are worked out by the threads of an upload, straight into staging memory.
+///
+/// # Safety
+///
+/// `size` never changes, and `write` writes all of `target`.
+pub unsafe trait Generated: fmt::Debug + Sync {
+    /// The number of bytes.
+    fn size(&self) -> usize;
+
+    /// Writes the bytes from `start` on. Both ends are at a multiple of 16, or at the end of the bytes.
+    fn write(&self, start: usize, target: &mut [MaybeUninit<u8>]);
+}
+
+/// Some of a buffer's bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Part<'a> {
+    /// Bytes that go up as they are.
+    Bytes(&'a [u8]),
+    /// Bytes that are worked out on the way.
+    Generated(&'a dyn Generated),
+    /// This many zeros.
+    Zeros(usize),
+}
+
+impl Part<'_> {
+    /// The number of bytes.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Generated(bytes) => bytes.size(),
+            Self::Zeros(len) => len,
+        }
+    }
+}
+
 /// Uploads each source into a buffer on `out`. If there are many small ones, they share allocations and copies.
 pub fn upload(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
-    let is_small = |source: &[u8]| (1..=SMALL).contains(&source.len());
+    let parts: Vec<_> = sources.iter().map(|source| Part::Bytes(source)).collect();
+    upload_parts(&parts.chunks(1).collect::<Vec<_>>(), ctx, out)
+}
+
+/// As [`upload`], for sources whose parts are to lie end to end.
+pub fn upload_parts(sources: &[&[Part<'_>]], ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
+    let is_small = |source: &[Part<'_>]| (1..=SMALL).contains(&size_of_all(source));
     let packs = sources.iter().filter(|source| is_small(source)).count() > FEW;
     let (mut layout, mut pack) =
         (Layout { sizes: Vec::new(), places: Vec::with_capacity(sources.len()) }, None);
@@ -33,7 +75,7 @@ pub fn upload(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Result<Ve
             continue;
         }
         let has_room = |&pack: &usize| {
-            layout.sizes[pack].next_multiple_of(PACKED_ALIGNMENT) + source.len() <= LARGEST_PACK
+            layout.sizes[pack].next_multiple_of(PACKED_ALIGNMENT) + size_of_all(source) <= LARGEST_PACK
         };
         pack = Some(layout.add(source, pack.filter(has_room)));
     }
@@ -42,9 +84,31 @@ pub fn upload(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Result<Ve
 
 /// Uploads the sources in one piece, and returns the slice of it that each became.
 pub fn upload_joined(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
+    let parts: Vec<_> = sources.iter().map(|source| Part::Bytes(source)).collect();
     let mut layout = Layout::default();
-    sources.iter().fold(None, |whole, source| Some(layout.add(source, whole)));
+    parts.chunks(1).fold(None, |whole, source| Some(layout.add(source, whole)));
     layout.upload(ctx, out)
+}
+
+/// Uploads parts into buffers that exist. Each buffer comes with the offset at which its first part goes.
+pub fn upload_into<'a>(
+    targets: impl IntoIterator<Item = (&'a mut BufferMut, usize, &'a [Part<'a>])>,
+    ctx: &'a ExecContext,
+) -> Result<()> {
+    let (mut copies, mut pointers) = (Copies::default(), Vec::new());
+    for (target, offset, parts) in targets {
+        check_range(offset, size_of_all(parts), target.len())?;
+        let pointer = target.ptr_mut(ctx.stream())?;
+        copies.add(parts, pointer.address() + offset, false, ctx);
+        pointers.push(pointer);
+    }
+    // SAFETY: the parts fit their targets, whose pointers are held.
+    unsafe { copies.run(ctx) }
+}
+
+/// It stops at a size that no resource can supply.
+fn size_of_all(parts: &[Part<'_>]) -> usize {
+    parts.iter().map(|part| part.size()).fold(0, usize::saturating_add)
 }
 
 /// Where sources will lie in some allocations.
@@ -52,79 +116,108 @@ pub fn upload_joined(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Re
 struct Layout<'a> {
     sizes: Vec<usize>,
     /// Each source, its allocation, and the end of the one before it there.
-    places: Vec<(&'a [u8], usize, usize)>,
+    places: Vec<(&'a [Part<'a>], usize, usize)>,
 }
 
 impl<'a> Layout<'a> {
     /// Puts a source at the end of an allocation, or in a new one, and returns which.
-    fn add(&mut self, source: &'a [u8], allocation: Option<usize>) -> usize {
+    fn add(&mut self, source: &'a [Part<'a>], allocation: Option<usize>) -> usize {
         let allocation = allocation.unwrap_or_else(|| {
             self.sizes.push(0);
             self.sizes.len() - 1
         });
         let size = &mut self.sizes[allocation];
         self.places.push((source, allocation, *size));
-        *size = size.next_multiple_of(PACKED_ALIGNMENT) + source.len();
+        *size = size.next_multiple_of(PACKED_ALIGNMENT) + size_of_all(source);
         allocation
     }
 
     fn upload(self, ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
-        let (stream, _range) = (ctx.stream(), Profiled::new("upload"));
-        // SAFETY: the spans cover every byte, and the buffers are dropped unread if a copy fails.
+        // SAFETY: the copies cover every byte, and the buffers are dropped unread if one fails.
         let targets = self.sizes.iter().map(|&size| unsafe { BufferMut::uninit(size, ctx, out) });
         let mut targets = targets.collect::<Result<Vec<_>>>()?;
-        let pointers = targets.iter_mut().map(|target| target.ptr_mut(stream)).collect::<Result<Vec<_>>>()?;
+        let pointers =
+            targets.iter_mut().map(|target| target.ptr_mut(ctx.stream())).collect::<Result<Vec<_>>>()?;
 
         let mut in_order: Vec<_> = self.places.iter().collect();
         in_order.sort_by_key(|(_, allocation, _)| allocation);
-        let (mut staged, mut pinned, mut continues) = (Vec::with_capacity(in_order.len()), Vec::new(), false);
+        let mut copies = Copies { staged: Vec::with_capacity(in_order.len()), pinned: Vec::new() };
         for &(source, allocation, after) in in_order {
             let (base, start) = (pointers[allocation].address(), after.next_multiple_of(PACKED_ALIGNMENT));
-            continues &= after > 0;
-            if start > after {
-                staged.push(Span { host: 0, device: base + after, len: start - after, continues });
-                continues = true;
-            }
-            let span = Span {
-                host: source.as_ptr().expose_provenance(),
-                device: base + start,
-                len: source.len(),
-                continues,
-            };
-            let is_pinned = source.len() >= WORTH_ASKING && ctx.device().backend().is_pinned(source);
-            // An empty span is left out, so it changes nothing for the next.
-            continues = !is_pinned && (continues || !source.is_empty());
-            if is_pinned { pinned.push(span) } else { staged.push(span) }
+            copies.add(&[Part::Zeros(start - after)], base + after, after > 0, ctx);
+            copies.add(source, base + start, after > 0, ctx);
         }
-        // SAFETY: the spans lie within the sources, which are borrowed, and the targets, whose pointers are held.
-        unsafe { through_staging(staged, ctx).and_then(|()| straight(&pinned, ctx)) }?;
+        // SAFETY: the parts fit their targets, whose pointers are held.
+        unsafe { copies.run(ctx) }?;
 
         drop(pointers);
         let targets: Vec<_> = targets.into_iter().map(BufferMut::freeze).collect();
-        let mut slices = Vec::with_capacity(self.places.len());
-        for &(source, allocation, after) in &self.places {
-            slices.push(targets[allocation].slice(after.next_multiple_of(PACKED_ALIGNMENT), source.len())?);
+        let slice = |&(source, allocation, after): &(_, usize, usize)| {
+            targets[allocation].slice(after.next_multiple_of(PACKED_ALIGNMENT), size_of_all(source))
+        };
+        self.places.iter().map(slice).collect()
+    }
+}
+
+/// Parts, each with its address on the device.
+#[derive(Default)]
+struct Copies<'a> {
+    staged: Vec<Span<Part<'a>>>,
+    pinned: Vec<(&'a [u8], usize)>,
+}
+
+impl<'a> Copies<'a> {
+    /// Lays parts end to end from `device` on. `has_neighbour` says that the last part is in the same allocation.
+    fn add(&mut self, parts: &[Part<'a>], mut device: usize, mut has_neighbour: bool, ctx: &ExecContext) {
+        for &part in parts.iter().filter(|part| part.size() > 0) {
+            match part {
+                Part::Bytes(bytes)
+                    if bytes.len() >= WORTH_ASKING && ctx.device().backend().is_pinned(bytes) =>
+                {
+                    self.pinned.push((bytes, device));
+                }
+                _ => {
+                    let touches = self.staged.last().is_some_and(|last| last.device + last.len == device);
+                    let continues = has_neighbour && touches;
+                    self.staged.push(Span { host: part, skipped: 0, device, len: part.size(), continues });
+                    has_neighbour = true;
+                }
+            }
+            device += part.size();
         }
-        Ok(slices)
+    }
+
+    /// # Safety
+    ///
+    /// Each part's bytes can be written on the device in the stream's order.
+    unsafe fn run(self, ctx: &ExecContext) -> Result<()> {
+        let _range = Profiled::new("upload");
+        // SAFETY: the caller's promise.
+        unsafe { through_staging(self.staged, ctx).and_then(|()| straight(&self.pinned, ctx)) }
     }
 }
 
 /// # Safety
 ///
-/// Each span's bytes can be read on the host until this returns, and written on the device in the stream's order.
-unsafe fn through_staging(spans: Vec<Span>, ctx: &ExecContext) -> Result<()> {
+/// As [`Copies::run`].
+unsafe fn through_staging(spans: Vec<Span<Part<'_>>>, ctx: &ExecContext) -> Result<()> {
     let (rounds, stream) = (Rounds::of(spans), ctx.stream());
     rounds.share(ctx, |stages| {
         for (turn, round) in (0..).map_while(|turn| Some((turn, rounds.take()?))) {
             let stage = &mut stages[turn % 2];
             stage.idle.synchronize()?;
-            for (host, place) in round.on_host() {
-                let staged = ptr::with_exposed_provenance_mut::<u8>(stage.address + place.start);
+            for (span, place) in round.on_host() {
+                let staged = ptr::with_exposed_provenance_mut::<u8>(stage.address + place);
                 // SAFETY: the stage is this thread's, has no work pending, and has room for the round.
                 unsafe {
-                    match host {
-                        0 => staged.write_bytes(0, place.len()),
-                        _ => staged.copy_from_nonoverlapping(ptr::with_exposed_provenance(host), place.len()),
+                    match span.host {
+                        Part::Bytes(bytes) => {
+                            staged.copy_from_nonoverlapping(bytes[span.skipped..].as_ptr(), span.len)
+                        }
+                        Part::Generated(bytes) => {
+                            bytes.write(span.skipped, slice::from_raw_parts_mut(staged.cast(), span.len))
+                        }
+                        Part::Zeros(_) => staged.write_bytes(0, span.len),
                     }
                 }
             }
@@ -144,14 +237,14 @@ unsafe fn through_staging(spans: Vec<Span>, ctx: &ExecContext) -> Result<()> {
 ///
 /// # Safety
 ///
-/// As [`through_staging`].
-unsafe fn straight(spans: &[Span], ctx: &ExecContext) -> Result<()> {
-    if spans.is_empty() {
+/// As [`Copies::run`].
+unsafe fn straight(sources: &[(&[u8], usize)], ctx: &ExecContext) -> Result<()> {
+    if sources.is_empty() {
         return Ok(());
     }
     // SAFETY: the caller's promise. Whatever was queued is waited for, and a wait fails only when the device has.
-    let queued = spans
-        .iter()
-        .try_for_each(|span| unsafe { ctx.stream().queue()?.copy(span.device, span.host, span.len) });
+    let queued = sources.iter().try_for_each(|&(bytes, device)| unsafe {
+        ctx.stream().queue()?.copy(device, bytes.as_ptr().expose_provenance(), bytes.len())
+    });
     queued.inspect_err(|_| log_on_error(ctx.synchronize())).and_then(|()| ctx.synchronize())
 }

@@ -1,0 +1,81 @@
+"""Real tables to and from the device, beside plain numbers of the same size, pyarrow and libcudf.
+
+usage: files.py FLIGHTS.parquet LINEITEM.parquet   The second is from tpchgen-cli. Freeing a result is not timed.
+"""
+
+import importlib.util
+import statistics
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from timing import Work
+
+import cuarrow
+from cuarrow import io
+
+ctx = cuarrow.ExecContext()
+
+
+def median_ms(work: Work, synchronize: Work = ctx.synchronize) -> float:
+    """The median of 5 calls after a first."""
+    samples = []
+    for _ in range(6):
+        start = time.perf_counter()
+        result = work()
+        synchronize()
+        samples.append(time.perf_counter() - start)
+        del result
+    return statistics.median(samples[1:]) * 1e3
+
+
+def upload(table: pa.Table) -> float:
+    return median_ms(partial(cuarrow.record_batch, table, ctx=ctx))
+
+
+def download(table: pa.Table) -> float:
+    return median_ms(partial(cuarrow.record_batch(table, ctx=ctx).to_host, ctx=ctx))
+
+
+def beside_numbers(name: str, table: pa.Table, *, is_up: bool) -> None:
+    """Rates count the bytes that are on the device."""
+    size, move = cuarrow.record_batch(table, ctx=ctx).nbytes, upload if is_up else download
+    numbers = pa.table({f"c{seed}": np.arange(seed, seed + size // 128) for seed in range(16)})
+    own, plain = (size / move(each) / 1e6 for each in (table, numbers))
+    print(f"{name:40} {own:5.1f} GB/s, plain numbers {plain:5.1f} GB/s, {own / plain:4.0%}", flush=True)
+
+
+def with_libcudf(path: str) -> float:
+    import pylibcudf as plc
+    from cudf_operations import use_a_pool
+    from cupy.cuda.runtime import deviceSynchronize
+
+    use_a_pool()
+    options = plc.io.parquet.ParquetReaderOptions.builder(plc.io.SourceInfo([path])).build()
+    return median_ms(partial(plc.io.parquet.read_parquet, options), deviceSynchronize)
+
+
+def main(flights_path: str, lineitem_path: str) -> None:
+    def row(name: str, millis: float) -> None:
+        print(f"{name:40} {millis:5.0f} ms", flush=True)
+
+    row("io.read of lineitem", median_ms(partial(io.read, lineitem_path, progress=False, ctx=ctx)))
+    row("io.scan of lineitem", median_ms(lambda: sum(map(len, io.scan(lineitem_path, ctx=ctx)))))
+    row("pyarrow, to the host", median_ms(partial(pq.read_table, lineitem_path)))
+    flights, lineitem = pq.read_table(flights_path), pq.read_table(lineitem_path)
+    beside_numbers("upload lineitem", lineitem, is_up=True)
+    beside_numbers("download lineitem", lineitem, is_up=False)
+    del lineitem
+    # Each copy has memory of its own, as the plain numbers do.
+    copies = [flights, *(pq.read_table(flights_path) for _ in range(29))]
+    beside_numbers("upload 30 copies of the flights", pa.concat_tables(copies), is_up=True)
+    beside_numbers("download 20 copies of the flights", pa.concat_tables(copies[:20]), is_up=False)
+    if importlib.util.find_spec("pylibcudf"):
+        row("libcudf", with_libcudf(lineitem_path))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

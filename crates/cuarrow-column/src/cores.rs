@@ -1,0 +1,48 @@
+//! Spreading work for the CPU over all cores.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use cuarrow_memory::__private::PerProcess;
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+/// Work on fewer bytes is over before other threads would have woken.
+const WORTH_SHARING: usize = 1 << 20;
+/// About this many bytes are one thread's work at a time.
+const BLOCK: usize = 512 << 10;
+
+/// As large as a main thread's, since the work recurses through nested types.
+pub const STACK: usize = 8 << 20;
+
+/// The result of `work` for each item, in order. `bytes` is roughly how much all the work reads.
+///
+/// The threads are shared by the whole process, so `work` must not wait for a device.
+pub fn map_on_cores<T: Sync, R: Send>(
+    items: &[T],
+    bytes: usize,
+    work: impl Fn(&T) -> R + Sync + Send,
+) -> Vec<R> {
+    // A forked child has none of the threads of rayon's global pool, and would wait for them for ever.
+    static POOL: PerProcess<OnceLock<Option<ThreadPool>>> = PerProcess::new();
+    let start =
+        || ThreadPoolBuilder::new().thread_name(|_| "cuarrow-cpu".into()).stack_size(STACK).build().ok();
+    if items.len() > 1
+        && bytes >= WORTH_SHARING
+        && let Some(pool) = POOL.get().get_or_init(start)
+    {
+        return pool.install(|| items.par_iter().map(work).collect());
+    }
+    items.iter().map(work).collect()
+}
+
+/// Divides `rows`, which hold about `bytes` in all, into blocks. Gives the result of `work` for each, in order.
+pub(crate) fn map_blocks<R: Send>(
+    rows: usize,
+    bytes: usize,
+    work: impl Fn(Range<usize>) -> R + Sync + Send,
+) -> Vec<R> {
+    let step = rows.div_ceil(bytes / BLOCK + 1).max(1);
+    let starts: Vec<_> = (0..rows).step_by(step).collect();
+    map_on_cores(&starts, bytes, |&start| work(start..rows.min(start + step)))
+}

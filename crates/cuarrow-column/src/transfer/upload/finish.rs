@@ -1,0 +1,246 @@
+//! The end of an upload: choosing dictionaries and widths, sending what is left, and making the arrays.
+
+use std::sync::Arc;
+use std::{mem, slice};
+
+use arrow_array::ArrayRef;
+use arrow_data::ArrayData;
+use arrow_schema::DataType;
+use cuarrow_memory::__private::{Part, upload_parts};
+use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
+use smallvec::SmallVec;
+
+use super::dictionaries::{ByValues, Distinct, Uploaded};
+use super::level::{Level, in_child};
+use super::piece::{Change, Piece};
+use super::target::Target;
+use crate::array::{DeviceArray, mark_checked};
+use crate::arrow_rs::check_fits;
+use crate::dictionary::{concat_dictionaries, key_capacity, merge};
+use crate::layout::{Layout, with_child_fields};
+use crate::structure::Parts;
+use crate::transfer::Failure;
+use crate::transfer::ranges::Ranges;
+
+/// A dictionary of the result.
+enum Values {
+    Known(DeviceArray),
+    New(Box<Level>),
+}
+
+pub(super) struct Finish<'a> {
+    /// Whether a type whose offsets or keys are too narrow gets wider ones. Otherwise that is an error.
+    widens: bool,
+    known: &'a mut Uploaded,
+    /// A dictionary comes after those that are inside it.
+    dictionaries: ByValues<Values>,
+    ctx: &'a ExecContext,
+}
+
+/// Makes an array of each level. `known` dictionaries do not go up again, and are replaced by those that these arrays have.
+pub(super) fn finish(
+    mut levels: Vec<Level>,
+    widens: bool,
+    known: &mut Uploaded,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>, Failure> {
+    let mut finish = Finish { widens, known, dictionaries: ByValues::default(), ctx };
+    for (index, level) in levels.iter_mut().enumerate() {
+        finish.choose_type(level).map_err(Failure::in_array(index))?;
+    }
+    let mut started = Vec::new();
+    levels.iter_mut().for_each(|level| level.find_targets(Target::has_started, &mut started));
+    Target::send(started, ctx, out)?;
+
+    let mut sources = Vec::with_capacity(2 * levels.len());
+    for (_, values) in &finish.dictionaries.all {
+        if let Values::New(level) = values {
+            unsent(level, &mut sources);
+        }
+    }
+    levels.iter().for_each(|level| unsent(level, &mut sources));
+    let uploaded = upload_parts(&sources.iter().map(SmallVec::as_slice).collect::<Vec<_>>(), ctx, out)?;
+    drop(sources);
+
+    let mut build = Build { uploaded: uploaded.into_iter(), dictionaries: ByValues::default(), ctx, out };
+    for (data, values) in finish.dictionaries.all {
+        let array = match values {
+            Values::Known(array) => array,
+            Values::New(level) => build.array(*level)?,
+        };
+        build.dictionaries.push(data, array);
+    }
+    let arrays = levels
+        .into_iter()
+        .enumerate()
+        .map(|(index, level)| build.array(level).map_err(Failure::in_array(index)));
+    let arrays = arrays.collect::<Result<_, _>>()?;
+    known.0 = build.dictionaries;
+    Ok(arrays)
+}
+
+impl Finish<'_> {
+    /// Now that all rows are known, checks that they fit the level's type, and gives it one dictionary.
+    fn choose_type(&mut self, level: &mut Level) -> Result<()> {
+        for (index, child) in level.children.iter_mut().enumerate() {
+            self.choose_type(child).map_err(|error| in_child(&level.data_type, index, error))?;
+        }
+        if self.widens && !level.children.is_empty() {
+            let mut types = level.children.iter().map(|child| child.data_type.clone());
+            level.data_type = with_child_fields(&level.data_type, |field| {
+                field.clone().with_data_type(types.next().unwrap_or_else(|| field.data_type().clone()))
+            });
+        }
+        let (last_offset, width) = match level.layout {
+            Layout::Bytes(width) => (level.data_size, width),
+            Layout::List(width) | Layout::ListView(width) => (level.children[0].len, width),
+            Layout::DenseUnion => (level.children.iter().map(|child| child.len).max().unwrap_or(0), 4),
+            Layout::RunEnds(width) => (level.len, width),
+            Layout::Dictionary(width) => return self.choose_dictionary(level, width),
+            _ => return Ok(()),
+        };
+        let Err(overflow) = check_fits(last_offset, width) else { return Ok(()) };
+        level.data_type = match &level.data_type {
+            _ if !self.widens => return Err(overflow),
+            DataType::Utf8 => DataType::LargeUtf8,
+            DataType::Binary => DataType::LargeBinary,
+            DataType::List(item) => DataType::LargeList(item.clone()),
+            DataType::ListView(item) => DataType::LargeListView(item.clone()),
+            _ => return Err(overflow),
+        };
+        for piece in level.targets.iter_mut().flat_map(|target| &mut target.pieces) {
+            if let Piece::Integers { new_width, .. } = piece {
+                *new_width = 8;
+            }
+        }
+        Ok(())
+    }
+
+    fn choose_dictionary(&mut self, level: &mut Level, width: usize) -> Result<()> {
+        let (Some(distinct), DataType::Dictionary(key_type, value_type)) =
+            (&mut level.dictionaries, &mut level.data_type)
+        else {
+            return Ok(());
+        };
+        let values = match &distinct.values.all[..] {
+            [] => ArrayData::new_empty(value_type),
+            [(only, ())] => only.clone(),
+            _ => self.merge(distinct, &mut level.targets[0].pieces, (key_type, width))?.to_data(),
+        };
+        distinct.chosen = match (self.dictionaries.find(&values), self.known.0.find(&values)) {
+            (Some(position), _) => position,
+            (None, Some(known)) => {
+                self.dictionaries.push(values, Values::Known(self.known.0.all[known].1.clone()))
+            }
+            (None, None) => {
+                let mut own = Box::new(Level::new(value_type, false)?);
+                own.append(&[(&values, (0..values.len()).into())])?;
+                let widens = mem::replace(&mut self.widens, false);
+                self.choose_type(&mut own)?;
+                self.widens = widens;
+                self.dictionaries.push(values, Values::New(own))
+            }
+        };
+        Ok(())
+    }
+
+    /// Merges a column's dictionaries, and has each chunk's `keys` changed to match.
+    fn merge(
+        &self,
+        distinct: &Distinct,
+        keys: &mut [Piece],
+        (key_type, width): (&mut DataType, usize),
+    ) -> Result<ArrayRef> {
+        let all: Vec<_> = distinct.values.all.iter().map(|(values, ())| values).collect();
+        // An upload joins arrays of any type, and merges the dictionaries inside them.
+        let mut joined = Level::new(all[0].data_type(), false)?;
+        joined
+            .append(&all.iter().map(|&values| (values, Ranges::from(0..values.len()))).collect::<Vec<_>>())?;
+        let joined = finish(vec![joined], false, &mut Uploaded::default(), self.ctx, self.ctx.temp());
+        let joined =
+            concat_dictionaries(slice::from_ref(&joined.map_err(Failure::into_error)?[0]), self.ctx)?;
+        let lens: Vec<_> = all.iter().map(|values| values.len()).collect();
+        let starts: Vec<_> = lens.iter().scan(0, |end, len| Some(mem::replace(end, *end + len))).collect();
+
+        let mut merged = merge(&joined, &lens, distinct.is_ordered)?;
+        if self.widens && merged.values.len() as u128 > key_capacity(key_type) {
+            let wider = [DataType::Int16, DataType::Int32]
+                .into_iter()
+                .find(|wider| merged.values.len() as u128 <= key_capacity(wider));
+            *key_type = wider.unwrap_or(DataType::Int64);
+        }
+        merged = merged.fit(key_type, |mark| {
+            for (piece, (dictionary, validity)) in keys.iter().zip(&distinct.chunks) {
+                let Piece::Integers { bytes, .. } = piece else { continue };
+                let valid = bytes
+                    .chunks(width)
+                    .enumerate()
+                    .filter(|&(row, _)| validity.as_ref().is_none_or(|bits| bits.value(row)));
+                let read = |key: &[u8]| key.iter().rfold(0, |high, &low| high << 8 | usize::from(low));
+                valid.for_each(|(_, key)| mark(starts[*dictionary] + read(key)));
+            }
+            Ok(())
+        })?;
+        let new_keys: Vec<Arc<[usize]>> = starts
+            .iter()
+            .zip(&lens)
+            .map(|(&start, len)| merged.positions[start..start + len].into())
+            .collect();
+        for (piece, (dictionary, _)) in keys.iter_mut().zip(&distinct.chunks) {
+            if let Piece::Integers { new_width, change, .. } = piece {
+                (*new_width, *change) =
+                    (key_type.primitive_width().unwrap_or(8), Change::LookUp(new_keys[*dictionary].clone()));
+            }
+        }
+        Ok(merged.values)
+    }
+}
+
+/// Adds the parts of each buffer of which nothing has been sent, in the order in which [`Build`] takes them.
+fn unsent<'a>(level: &'a Level, sources: &mut Vec<SmallVec<[Part<'a>; 2]>>) {
+    let bits = [(level.null_count > 0, &level.validity), (level.layout == Layout::Bits, &level.booleans)];
+    sources.extend(
+        bits.into_iter().filter(|&(has, _)| has).map(|(_, bits)| [bits.as_part()].into_iter().collect()),
+    );
+    sources.extend(
+        level.targets.iter().filter(|target| !target.has_started()).map(|target| target.parts().collect()),
+    );
+    level.children.iter().for_each(|child| unsent(child, sources));
+}
+
+struct Build<'a> {
+    uploaded: std::vec::IntoIter<Buffer>,
+    dictionaries: ByValues<DeviceArray>,
+    ctx: &'a ExecContext,
+    out: &'a Resource,
+}
+
+impl Build<'_> {
+    fn array(&mut self, level: Level) -> Result<DeviceArray> {
+        let Level { data_type, layout, len, null_count, targets, children, dictionaries, .. } = level;
+        let validity = (null_count > 0).then(|| self.uploaded.next()).flatten();
+        let mut buffers: SmallVec<_> =
+            self.uploaded.by_ref().take(usize::from(layout == Layout::Bits)).collect();
+        for target in targets {
+            buffers.extend(if target.has_started() {
+                Some(target.finish(self.ctx, self.out)?)
+            } else {
+                self.uploaded.next()
+            });
+        }
+        let children = match dictionaries {
+            Some(distinct) => vec![self.dictionaries.all[distinct.chosen].1.clone()],
+            None => children.into_iter().map(|child| self.array(child)).collect::<Result<_>>()?,
+        };
+        let array =
+            Parts { data_type, offset: 0, len, null_count: Some(null_count), validity, buffers, children }
+                .build()?;
+        // SAFETY: arrow-rs's arrays are valid, and each offset, view and key has moved with what it points at.
+        #[allow(unsafe_code)]
+        unsafe {
+            mark_checked(&array)
+        };
+        Ok(array)
+    }
+}

@@ -1,0 +1,277 @@
+//! Planning where the rows of each chunk go in one array.
+
+use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, Buffer};
+use arrow_data::ArrayData;
+use arrow_schema::{DataType, Field};
+use cuarrow_memory::{Error, Result};
+use smallvec::SmallVec;
+
+use super::bits::Bits;
+use super::dictionaries::Distinct;
+use super::piece::Piece;
+use super::target::Target;
+use crate::arrow_rs::check_fits;
+use crate::batch::in_column;
+use crate::cores::map_on_cores;
+use crate::layout::{Layout, child_fields};
+use crate::transfer::ranges::Ranges;
+use crate::transfer::rebase;
+use crate::transfer::views::{UsedBytes, Views};
+
+/// Arrow's offsets into a view's data buffer are signed.
+const LARGEST_DATA_BUFFER: usize = i32::MAX as usize;
+
+/// A valid array, and the rows of it that are wanted.
+pub(super) type Chunk<'a> = (&'a ArrayData, Ranges);
+
+/// One level of the array that the chunks will make.
+#[derive(Debug)]
+pub(super) struct Level {
+    pub(super) data_type: DataType,
+    pub(super) layout: Layout,
+    pub(super) len: usize,
+    /// The length that it will have once its parent has passed on the rows of all chunks so far.
+    promised: usize,
+    pub(super) null_count: usize,
+    pub(super) validity: Bits,
+    pub(super) targets: SmallVec<[Target; 1]>,
+    pub(super) children: Vec<Level>,
+    /// For booleans, which have no target.
+    pub(super) booleans: Bits,
+    /// For a dictionary, which has no child here.
+    pub(super) dictionaries: Option<Box<Distinct>>,
+    /// The size of the last target, if that holds the bytes of strings.
+    pub(super) data_size: usize,
+}
+
+impl Level {
+    /// The type has been checked.
+    pub(super) fn new(data_type: &DataType, is_ordered: bool) -> Result<Self> {
+        let layout = Layout::of(data_type)?;
+        let count = if layout == Layout::Bits { 0 } else { layout.extents().len() };
+        let mut targets: SmallVec<[Target; 1]> = (0..count).map(|_| Target::default()).collect();
+        if let Layout::Bytes(width) | Layout::List(width) = layout {
+            targets[0].pieces.push(Piece::integers(Buffer::from_slice_ref(&[0_u8; 8][..width]), width, 0));
+        }
+        Ok(Self {
+            data_type: data_type.clone(),
+            layout,
+            len: 0,
+            promised: 0,
+            null_count: 0,
+            validity: Bits::default(),
+            targets,
+            children: child_fields(data_type)
+                .into_iter()
+                .map(|field| Self::of(field))
+                .collect::<Result<_>>()?,
+            booleans: Bits::default(),
+            dictionaries: matches!(layout, Layout::Dictionary(_))
+                .then(|| Box::new(Distinct::new(is_ordered))),
+            data_size: 0,
+        })
+    }
+
+    pub(super) fn of(field: &Field) -> Result<Self> {
+        Self::new(field.data_type(), field.dict_is_ordered() == Some(true))
+    }
+
+    /// Records how many rows there will be, which gives the size of some buffers.
+    pub(super) fn expect_rows(&mut self, rows: usize) {
+        match self.layout {
+            Layout::Fixed(element) => self.targets[0].final_size = Some(rows.saturating_mul(element.width)),
+            Layout::Views => self.targets[0].final_size = Some(rows.saturating_mul(16)),
+            Layout::Grouped(each) => {
+                self.children.iter_mut().for_each(|child| child.expect_rows(rows.saturating_mul(each)))
+            }
+            _ => {}
+        }
+    }
+
+    /// Adds chunks of this level's type.
+    pub(super) fn append(&mut self, chunks: &[Chunk<'_>]) -> Result<()> {
+        if self.layout == Layout::Views {
+            self.append_views(chunks)?;
+        }
+        let mut items = vec![Vec::new(); self.children.len()];
+        for (array, rows) in chunks {
+            let len = self.len.saturating_add(rows.total());
+            check_fits(len, 8)?;
+            self.append_rows(array, rows, &mut items)?;
+            match validity_of(array, rows) {
+                Some((bits, nulls)) => {
+                    self.null_count += nulls;
+                    self.validity.push(bits);
+                }
+                None => self.validity.push_set(rows.total()),
+            }
+            self.len = len;
+        }
+        for (index, (child, items)) in self.children.iter_mut().zip(&items).enumerate() {
+            child.append(items).map_err(|error| in_child(&self.data_type, index, error))?;
+        }
+        Ok(())
+    }
+
+    /// Adds one chunk's own buffers, and adds to `items` the chunks that each child gets from it.
+    fn append_rows<'a>(
+        &mut self,
+        array: &'a ArrayData,
+        rows: &Ranges,
+        items: &mut [Vec<Chunk<'a>>],
+    ) -> Result<()> {
+        let (buffers, children, own) = (array.buffers(), array.child_data(), rows.shifted(array.offset()));
+        let read = |index: usize, width| own.scaled(width).of(&buffers[index]);
+        let mut push = |index: usize, piece| self.targets[index].pieces.push(piece);
+        // Returns the row of the child at which these rows will start.
+        let mut give = |child: usize, rows: Ranges| {
+            let start = self.children[child].promised;
+            self.children[child].promised = start.saturating_add(rows.total());
+            items[child].push((&children[child], rows));
+            start as i64
+        };
+        match self.layout {
+            Layout::Null | Layout::Views => {}
+            Layout::Bits => own.iter().for_each(|rows| {
+                self.booleans.push(BooleanBuffer::new(buffers[0].clone(), rows.start, rows.len()));
+            }),
+            Layout::Fixed(element) => push(0, Piece::Bytes(read(0, element.width))),
+            Layout::Bytes(width) => {
+                let (ends, first, used) = ends_of(&buffers[0], &own, width);
+                push(0, Piece::integers(ends, width, self.data_size as i64 - first));
+                push(1, Piece::Bytes(used.of(&buffers[1])));
+                self.data_size += used.total();
+            }
+            Layout::List(width) => {
+                let (ends, first, used) = ends_of(&buffers[0], &own, width);
+                push(0, Piece::integers(ends, width, give(0, used).wrapping_sub(first)));
+            }
+            Layout::ListView(width) => {
+                let (lists, validity) =
+                    ([read(0, width), read(1, width)], validity_of(array, rows).map(|(bits, _)| bits));
+                let ([offsets, sizes], used) =
+                    rebase::list_views(&lists, validity, width, children[0].len(), false)?;
+                push(0, Piece::integers(offsets, width, give(0, used)));
+                push(1, Piece::integers(sizes, width, 0));
+            }
+            Layout::Grouped(each) => (0..children.len()).for_each(|child| _ = give(child, own.scaled(each))),
+            Layout::SparseUnion => {
+                push(0, Piece::Bytes(read(0, 1)));
+                (0..children.len()).for_each(|child| _ = give(child, own.clone()));
+            }
+            Layout::DenseUnion => {
+                let (ids, lens) = (read(0, 1), children.iter().map(ArrayData::len).collect::<Vec<_>>());
+                let mut starts = [0; 256];
+                let (offsets, used) =
+                    rebase::dense_union(array.data_type(), &ids, &read(1, 4), &lens, false)?;
+                let DataType::Union(fields, _) = array.data_type() else { return Ok(()) };
+                for ((child, used), (id, _)) in used.into_iter().enumerate().zip(fields.iter()) {
+                    starts[id as usize] = give(child, used) as i32;
+                }
+                let offsets = ids.iter().zip(offsets.typed_data::<i32>());
+                push(
+                    1,
+                    Piece::Bytes(
+                        offsets.map(|(&id, offset)| offset.wrapping_add(starts[usize::from(id)])).collect(),
+                    ),
+                );
+                push(0, Piece::Bytes(ids));
+            }
+            Layout::Dictionary(width) => {
+                push(0, Piece::integers(read(0, width), width, 0));
+                self.dictionaries
+                    .iter_mut()
+                    .for_each(|all| all.add(&children[0], validity_of(array, rows).map(|(bits, _)| bits)));
+            }
+            Layout::RunEnds(width) => {
+                let all = Ranges::from(0..children[0].len()).shifted(children[0].offset()).scaled(width);
+                let (ends, runs) = rebase::run_ends(&all.of(&children[0].buffers()[0]), width, &own, true)?;
+                let count = runs.total();
+                give(1, runs);
+                self.children[0].len += count;
+                self.children[0].targets[0].pieces.push(Piece::integers(ends, width, self.len as i64));
+            }
+        }
+        Ok(())
+    }
+
+    /// The chunks' data buffers are joined into as few as will hold them.
+    fn append_views(&mut self, chunks: &[Chunk<'_>]) -> Result<()> {
+        let survey = |(array, rows): &Chunk<'_>| {
+            let (bytes, data) =
+                (rows.shifted(array.offset()).scaled(16).of(&array.buffers()[0]), &array.buffers()[1..]);
+            let views = Views { bytes, validity: validity_of(array, rows).map(|(bits, _)| bits) };
+            let used = match data.iter().all(Buffer::is_empty) {
+                true => UsedBytes::default(),
+                false => views.used_bytes(&data.iter().map(Buffer::len).collect::<Vec<_>>(), false)?,
+            };
+            let data: Vec<_> = used.ranges().map(|(index, bytes)| bytes.of(&data[index])).collect();
+            Result::Ok((views, used, data))
+        };
+        for surveyed in map_on_cores(chunks, chunks.iter().map(|(_, rows)| 16 * rows.total()).sum(), survey) {
+            let (views, used, data) = surveyed?;
+            let moves = used.moved_to(data.into_iter().map(|bytes| self.append_data(bytes)));
+            self.targets[0].pieces.push(Piece::Views(Box::new((views, moves))));
+        }
+        Ok(())
+    }
+
+    /// Returns the data buffer that the bytes go to, and their offset in it.
+    fn append_data(&mut self, bytes: Buffer) -> (usize, usize) {
+        let is_open = self.targets.len() > 1 && self.targets.last().is_some_and(|last| !last.has_started());
+        if !is_open || self.data_size + bytes.len() > LARGEST_DATA_BUFFER {
+            self.targets.push(Target::default());
+            self.data_size = 0;
+        }
+        let (last, offset) = (self.targets.len() - 1, self.data_size);
+        self.data_size += bytes.len();
+        self.targets[last].final_size = Some(self.data_size);
+        self.targets[last].pieces.push(Piece::Bytes(bytes));
+        (last - 1, offset)
+    }
+
+    /// Adds the targets, here and below, that `wanted` picks.
+    pub(super) fn find_targets<'a>(
+        &'a mut self,
+        wanted: fn(&Target) -> bool,
+        found: &mut Vec<&'a mut Target>,
+    ) {
+        found.extend(self.targets.iter_mut().filter(|target| wanted(target)));
+        self.children.iter_mut().for_each(|child| child.find_targets(wanted, found));
+    }
+}
+
+/// Names the field of a struct in which an error arose.
+pub(super) fn in_child(data_type: &DataType, index: usize, error: Error) -> Error {
+    match data_type {
+        DataType::Struct(fields) => in_column(&fields[index], error),
+        _ => error,
+    }
+}
+
+/// The validity of some rows, and their number of nulls, unless that is zero.
+fn validity_of(array: &ArrayData, rows: &Ranges) -> Option<(BooleanBuffer, usize)> {
+    let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0)?;
+    let bits = match rows.single() {
+        Some(rows) if rows.len() == nulls.len() => return Some((nulls.inner().clone(), nulls.null_count())),
+        Some(rows) => nulls.inner().slice(rows.start, rows.len()),
+        None => {
+            let mut joined = BooleanBufferBuilder::new(rows.total());
+            rows.iter().for_each(|rows| joined.append_buffer(&nulls.inner().slice(rows.start, rows.len())));
+            joined.finish()
+        }
+    };
+    let count = bits.len() - bits.count_set_bits();
+    (count > 0).then_some((bits, count))
+}
+
+/// The offsets at which some rows end, the one at which the first starts, and the items that they use.
+fn ends_of(offsets: &Buffer, rows: &Ranges, width: usize) -> (Buffer, i64, Ranges) {
+    let own = rows.of_offsets(width).of(offsets);
+    if rows.iter().len() != 1 {
+        let (rebased, used) = rebase::offsets(own, rows, width);
+        return (rebased.slice(width), 0, used);
+    }
+    let [first, last] = [0, rows.total()].map(|index| rebase::integer_at(&own, width, index));
+    (own.slice(width), first, (first as usize..last as usize).into())
+}

@@ -1,0 +1,118 @@
+//! What reading and writing both do to arrays on the host.
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_array::{Array, ArrayRef, Int32Array, Int64Array, make_array};
+use arrow_data::ArrayData;
+use arrow_schema::{DataType, Field, TimeUnit};
+use cuarrow_column::__private::{child_fields, key_capacity};
+use cuarrow_memory::Result;
+
+use super::OrInvalid;
+use crate::unsupported;
+
+/// The bytes in an array's buffers, apart from the values of its dictionaries.
+pub(super) fn size_of_rows(data: &ArrayData) -> usize {
+    let children = data.child_data().iter().filter(|_| !matches!(data.data_type(), DataType::Dictionary(..)));
+    data.buffers().iter().map(|buffer| buffer.len()).chain(children.map(size_of_rows)).sum()
+}
+
+/// The same bytes as another type that is laid out alike.
+pub(super) fn relabeled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
+    array
+        .to_data()
+        .into_builder()
+        .data_type(to.clone())
+        .build()
+        .map(make_array)
+        .or_invalid("it does not fit its type")
+}
+
+/// Dates or times in another unit. Each must fit that unit exactly.
+pub(super) fn rescaled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
+    let from = array.data_type();
+    let (Some(old), Some(new)) = (nanoseconds_in_step(from), nanoseconds_in_step(to)) else {
+        return Err(unsupported(format!("it is {from}, which cannot become {to}")));
+    };
+    let steps: Int64Array = match from.primitive_width() {
+        Some(4) => relabeled(array, &DataType::Int32)?
+            .as_primitive::<arrow_array::types::Int32Type>()
+            .unary(i64::from),
+        _ => relabeled(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone(),
+    };
+    let misfit = |value| unsupported(format!("the {from} value {value} does not fit {to}"));
+    let rescale = |value: i64| match old >= new {
+        true => value.checked_mul(old / new),
+        false => (value % (new / old) == 0).then_some(value / (new / old)),
+    };
+    if to.primitive_width() == Some(4) {
+        let narrow: Int32Array = steps.try_unary(|value| {
+            rescale(value).and_then(|new| new.try_into().ok()).ok_or_else(|| misfit(value))
+        })?;
+        return relabeled(&narrow, to);
+    }
+    let wide: Int64Array = steps.try_unary(|value| rescale(value).ok_or_else(|| misfit(value)))?;
+    relabeled(&wide, to)
+}
+
+pub(super) fn nanoseconds_in_step(data_type: &DataType) -> Option<i64> {
+    Some(match data_type {
+        DataType::Date32 => 86_400_000_000_000,
+        DataType::Date64 => 1_000_000,
+        DataType::Timestamp(unit, _) | DataType::Time32(unit) => match unit {
+            TimeUnit::Second => 1_000_000_000,
+            TimeUnit::Millisecond => 1_000_000,
+            TimeUnit::Microsecond => 1_000,
+            TimeUnit::Nanosecond => 1,
+        },
+        _ => return None,
+    })
+}
+
+/// The dictionaries in an array that are not inside another, each with its field.
+pub(super) fn dictionaries_in<'a>(field: &'a Field, data: &'a ArrayData) -> Vec<(&'a Field, &'a ArrayData)> {
+    if let DataType::Dictionary(..) = field.data_type() {
+        return vec![(field, &data.child_data()[0])];
+    }
+    let children = child_fields(field.data_type()).into_iter().zip(data.child_data());
+    children.flat_map(|(field, child)| dictionaries_in(field, child)).collect()
+}
+
+/// Watches the dictionaries of a column's chunks, to tell how many chunks can safely be joined.
+#[derive(Default)]
+pub(super) struct DictionaryRun {
+    /// For each dictionary in the column: the last values, and the lengths of all that have differed.
+    seen: Vec<(ArrayData, usize)>,
+}
+
+impl DictionaryRun {
+    /// Adds a chunk. Returns false if its dictionaries might not merge with those before, since ordered ones differ or the
+    /// keys could run out.
+    pub(super) fn admits(&mut self, field: &Field, chunk: &ArrayData) -> bool {
+        for (index, (field, values)) in dictionaries_in(field, chunk).into_iter().enumerate() {
+            let (Some((last, count)), DataType::Dictionary(keys, _)) =
+                (self.seen.get_mut(index), field.data_type())
+            else {
+                self.seen.push((values.clone(), values.len()));
+                continue;
+            };
+            if values.is_empty() {
+                continue;
+            } else if !last.ptr_eq(values) && last != values {
+                *count += values.len();
+                if !last.is_empty()
+                    && (field.dict_is_ordered() == Some(true) || *count as u128 > key_capacity(keys))
+                {
+                    return false;
+                }
+            }
+            *last = values.clone();
+        }
+        true
+    }
+
+    /// The length of the longest dictionary of the last chunk.
+    pub(super) fn longest(&self) -> usize {
+        self.seen.iter().map(|(values, _)| values.len()).max().unwrap_or(0)
+    }
+}

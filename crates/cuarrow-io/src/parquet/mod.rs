@@ -1,0 +1,38 @@
+//! Parquet. The `parquet` crate encodes and decodes the values, and this module sees to it that none changes.
+
+mod arrays;
+mod footer;
+mod read;
+mod schema;
+mod thrift;
+mod write;
+
+use std::panic::{self, AssertUnwindSafe};
+
+use cuarrow_memory::Result;
+
+pub(crate) use self::read::ParquetFiles;
+pub(crate) use self::write::write;
+use crate::invalid_data;
+
+/// The name of the metadata in which Arrow's writers keep the schema that they were given.
+const ARROW_SCHEMA: &str = "ARROW:schema";
+
+/// Turns a failure of the `parquet` crate or of arrow-rs into ours.
+trait OrInvalid<T> {
+    fn or_invalid(self, what: &str) -> Result<T>;
+}
+
+impl<T, E: std::error::Error + Send + Sync + 'static> OrInvalid<T> for Result<T, E> {
+    fn or_invalid(self, what: &str) -> Result<T> {
+        self.map_err(|cause| invalid_data(what).with_source(cause))
+    }
+}
+
+/// Runs code that uses the `parquet` crate, which panics on some damaged files and on some types.
+fn catching_panics<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|cause| {
+        let cause = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());
+        Err(invalid_data(format!("{what}: {}", cause.unwrap_or_default().escape_debug())))
+    })
+}

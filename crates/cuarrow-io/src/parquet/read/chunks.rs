@@ -1,0 +1,100 @@
+//! Cutting the decoded columns into batches. Each column is decoded in steps of its own size.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+use arrow_array::{Array, ArrayRef};
+use cuarrow_memory::Result;
+
+use super::table::{Group, Table};
+use super::task::Decoded;
+use super::threads::Threads;
+use crate::parquet::arrays::DictionaryRun;
+use crate::write::has_dictionary;
+
+/// Some rows on the host. Each column has them in any number of chunks.
+pub(super) struct Chunks {
+    pub(super) rows: usize,
+    pub(super) columns: Vec<Vec<ArrayRef>>,
+}
+
+/// Where a batch ends: at whichever of these comes first.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub(super) rows: usize,
+    pub(super) bytes: usize,
+    /// Whether it ends before a dictionary that might not merge with those before.
+    pub(super) minds_dictionaries: bool,
+}
+
+pub(super) struct Cutter {
+    table: Arc<Table>,
+    threads: Threads,
+    /// For each column, what has been taken from the threads and has rows left.
+    left: Vec<Option<Decoded>>,
+    pub(super) row: usize,
+    pub(super) all_rows: usize,
+}
+
+impl Cutter {
+    pub(super) fn start(table: Arc<Table>, groups: Vec<Arc<Group>>, window_per_core: usize) -> Result<Self> {
+        let all_rows = groups.last().map_or(0, |last| last.first_row + last.wanted.len());
+        let left = table.columns.iter().map(|_| None).collect();
+        Ok(Self {
+            threads: Threads::start(table.clone(), groups, window_per_core)?,
+            table,
+            left,
+            row: 0,
+            all_rows,
+        })
+    }
+
+    pub(super) fn next(&mut self, limits: Limits) -> Result<Option<Chunks>> {
+        let (start, count) = (self.row, self.left.len());
+        let last = self.all_rows.min(start.saturating_add(limits.rows));
+        if start == last {
+            return Ok(None);
+        }
+        // Each column's chunks with their first rows, and the bytes in a row of its last one.
+        let (mut taken, mut row_sizes) = (vec![Vec::new(); count], vec![0.0; count]);
+        let mut runs: Vec<_> = (0..count).map(|_| DictionaryRun::default()).collect();
+        // The row at which each column needs another chunk.
+        let mut ends: BinaryHeap<_> = (0..count).map(|column| Reverse((start, column))).collect();
+        let (mut row_size, mut room) = (0.0, limits.bytes as f64);
+        'rows: while self.row < last {
+            while let Some(&Reverse((_, column))) = ends.peek().filter(|end| end.0.0 == self.row) {
+                let left = self.left[column].take().filter(|left| left.row + left.array.len() > self.row);
+                let chunk =
+                    self.left[column].insert(left.map_or_else(|| self.threads.take(self.row, column), Ok)?);
+                let field = self.table.schema.field(column);
+                if limits.minds_dictionaries
+                    && has_dictionary(field.data_type())
+                    && !runs[column].admits(field, &chunk.array.to_data())
+                {
+                    break 'rows;
+                }
+                let size = chunk.bytes as f64 / chunk.array.len() as f64;
+                row_size += size - std::mem::replace(&mut row_sizes[column], size);
+                taken[column].push((chunk.row, chunk.array.clone()));
+                ends.pop();
+                ends.push(Reverse((chunk.row + chunk.array.len(), column)));
+            }
+            let available = ends.peek().map_or(last, |end| last.min(end.0.0)) - self.row;
+            let fitting = if row_size > 0.0 { (room / row_size) as usize } else { usize::MAX };
+            let rows = available.min(fitting.max(usize::from(self.row == start)));
+            (self.row, room) = (self.row + rows, room - rows as f64 * row_size);
+            if rows < available || room <= 0.0 {
+                break;
+            }
+        }
+        let cut = |(first, array): (usize, ArrayRef)| {
+            let rows = first.max(start)..self.row.min(first + array.len());
+            (!rows.is_empty()).then(|| {
+                if rows.len() == array.len() { array } else { array.slice(rows.start - first, rows.len()) }
+            })
+        };
+        let columns = taken.into_iter().map(|chunks| chunks.into_iter().filter_map(cut).collect()).collect();
+        Ok(Some(Chunks { rows: self.row - start, columns }))
+    }
+}

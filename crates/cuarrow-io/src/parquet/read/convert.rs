@@ -1,0 +1,160 @@
+//! Turning what the `parquet` crate has decoded into the type that the user gets.
+
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::{ByteViewType, Int32Type, IntervalDayTime, IntervalMonthDayNano};
+use arrow_array::*;
+use arrow_schema::{DataType, IntervalUnit, TimeUnit};
+use cuarrow_column::__private::{child_types, key_capacity, merge};
+use cuarrow_memory::__private::Count;
+use cuarrow_memory::{Error, ErrorKind, Result};
+
+use super::column::RAW;
+use crate::parquet::OrInvalid;
+use crate::parquet::arrays::{relabeled, rescaled};
+use crate::{invalid_data, unsupported};
+
+/// The rows of `array` as the type `to`. They come in several arrays if one dictionary's keys cannot count their values.
+pub(super) fn converted(array: ArrayRef, to: &DataType) -> Result<Vec<ArrayRef>> {
+    match (convert(array.clone(), to), to) {
+        (Err(error), DataType::Dictionary(..))
+            if error.kind() == ErrorKind::InvalidArgument && array.len() > 1 =>
+        {
+            let half = array.len() / 2;
+            Ok([converted(array.slice(0, half), to)?, converted(array.slice(half, array.len() - half), to)?]
+                .concat())
+        }
+        (whole, _) => Ok(vec![whole?]),
+    }
+}
+
+fn convert(array: ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    use DataType::*;
+    match (array.data_type(), to) {
+        (Utf8View, Utf8View) => Ok(Arc::new(compacted(array.as_string_view()))),
+        (BinaryView, BinaryView) => Ok(Arc::new(compacted(array.as_binary_view()))),
+        (from, _) if from == to => Ok(array),
+        (Null, _) => Ok(new_null_array(to, array.len())),
+        (Dictionary(..), Dictionary(key_type, _)) => {
+            let dictionary = array.as_dictionary::<Int32Type>();
+            with_keys(dictionary.keys(), dictionary.values().clone(), key_type)
+        }
+        (_, Dictionary(key_type, value_type)) => {
+            let values = convert(array, value_type)?;
+            let merged = merge(&values, &[values.len()], false)?;
+            let keys = Int32Array::new(
+                merged.positions.iter().map(|&key| key as i32).collect(),
+                values.logical_nulls(),
+            );
+            // No key points at a null, so none is kept.
+            let (keys, values) = only_used(&keys, &merged.values)?;
+            with_keys(&keys, values, key_type)
+        }
+        (&RAW, Timestamp(unit, _)) => {
+            relabeled(&from_raw::<Int64Array, _>(&array, |words| int96(words, *unit))?, to)
+        }
+        (&RAW, Interval(unit)) => interval(&array, *unit),
+        _ if to.is_nested() => {
+            let data = array.to_data();
+            let child = |(child, to): (&arrow_data::ArrayData, _)| {
+                Ok(convert(make_array(child.clone()), to)?.to_data())
+            };
+            let children = data.child_data().iter().zip(child_types(to)).map(child).collect::<Result<_>>()?;
+            data.into_builder()
+                .data_type(to.clone())
+                .child_data(children)
+                .build()
+                .map(make_array)
+                .or_invalid("it does not fit its type")
+        }
+        _ => rescaled(&array, to),
+    }
+}
+
+/// Views point into whole pages, which have other bytes between the values. Dropping those now, while the page is in the
+/// cache, is cheaper than leaving it to the upload. Values that many rows share are left as they are.
+fn compacted<T: ByteViewType + ?Sized>(views: &GenericByteViewArray<T>) -> GenericByteViewArray<T> {
+    let held: usize = views.data_buffers().iter().map(|buffer| buffer.len()).sum();
+    if held > 0 && views.total_buffer_bytes_used() < held { views.gc() } else { views.clone() }
+}
+
+/// A dictionary array with keys of `key_type`. If they cannot count all the values, those that no row uses are dropped.
+fn with_keys(keys: &Int32Array, values: ArrayRef, key_type: &DataType) -> Result<ArrayRef> {
+    let fits = |values: &ArrayRef| values.len() as u128 <= key_capacity(key_type);
+    let (keys, values) = if fits(&values) { (keys.clone(), values) } else { only_used(keys, &values)? };
+    if !fits(&values) {
+        let message = format!(
+            "a row group has {} distinct values, more than its {key_type} keys can count",
+            Count(values.len())
+        );
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    macro_rules! narrow {
+        ($key:ty) => {
+            DictionaryArray::<$key>::try_new(keys.unary(|key| key as _), values)
+                .map(|array| Arc::new(array) as ArrayRef)
+        };
+    }
+    let array = downcast_integer! { key_type => (narrow), _ => return Err(invalid_data("its keys are not integers")) };
+    array.or_invalid("a key is past the end of its dictionary")
+}
+
+fn only_used(keys: &Int32Array, values: &ArrayRef) -> Result<(Int32Array, ArrayRef)> {
+    let mut used: Vec<i32> = keys.iter().flatten().collect();
+    used.sort_unstable();
+    used.dedup();
+    let keys = keys.unary(|key| used.binary_search(&key).unwrap_or(0) as i32);
+    let values = arrow_select::take::take(values, &Int32Array::from(used), None);
+    Ok((keys, values.or_invalid("a key is past the end of its dictionary")?))
+}
+
+/// Makes a value of each twelve bytes, which are three integers.
+fn from_raw<A: FromIterator<Option<T>>, T>(
+    array: &ArrayRef,
+    make: impl Fn([i32; 3]) -> Result<T>,
+) -> Result<A> {
+    let words = |bytes: &[u8]| std::array::from_fn(|index| i32::from_le_bytes(bytes.as_chunks().0[index]));
+    array.as_fixed_size_binary().iter().map(|bytes| bytes.map(words).map(&make).transpose()).collect()
+}
+
+/// An INT96 has the nanoseconds of a day, and then that day's Julian number. A date that nanoseconds cannot reach is an
+/// error of the kind `Arithmetic`.
+fn int96([low, high, day]: [i32; 3], unit: TimeUnit) -> Result<i64> {
+    const DAY: i128 = 86_400_000_000_000;
+    const EPOCH: i128 = 2_440_588 * DAY;
+    let julian = i128::from(day) * DAY + i128::from(i64::from(high) << 32 | i64::from(low as u32));
+    if unit == TimeUnit::Nanosecond {
+        return i64::try_from(julian - EPOCH)
+            .map_err(|_| Error::new(ErrorKind::Arithmetic, "a date is outside the years 1677 to 2262"));
+    }
+    match i64::try_from(julian / 1000) {
+        // Spark's sum wraps for the last 6,700 years that it can hold. This wraps it back.
+        Ok(microseconds) if julian % 1000 == 0 => Ok(microseconds.wrapping_sub((EPOCH / 1000) as i64)),
+        _ => Err(unsupported(
+            "it has INT96 timestamps outside the years 1677 to 2262, and some that microseconds cannot hold",
+        )),
+    }
+}
+
+/// An interval has months, days and milliseconds.
+fn interval(array: &ArrayRef, unit: IntervalUnit) -> Result<ArrayRef> {
+    let misfit = || invalid_data(format!("an interval does not fit its stored type, {unit:?}"));
+    Ok(match unit {
+        IntervalUnit::YearMonth => {
+            Arc::new(from_raw::<IntervalYearMonthArray, _>(array, |words| match words {
+                [months, 0, 0] => Ok(months),
+                _ => Err(misfit()),
+            })?)
+        }
+        IntervalUnit::DayTime => Arc::new(from_raw::<IntervalDayTimeArray, _>(array, |words| match words {
+            [0, days, milliseconds] => Ok(IntervalDayTime::new(days, milliseconds)),
+            _ => Err(misfit()),
+        })?),
+        IntervalUnit::MonthDayNano => {
+            Arc::new(from_raw::<IntervalMonthDayNanoArray, _>(array, |[months, days, milliseconds]| {
+                Ok(IntervalMonthDayNano::new(months, days, i64::from(milliseconds as u32) * 1_000_000))
+            })?)
+        }
+    })
+}

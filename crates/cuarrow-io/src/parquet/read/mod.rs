@@ -1,0 +1,109 @@
+//! Reading Parquet. Threads decode the columns of several row groups at once, while the caller's thread uploads.
+
+mod chunks;
+mod column;
+mod convert;
+mod file;
+mod pages;
+mod region;
+mod statistics;
+mod table;
+mod task;
+mod threads;
+
+use std::sync::Arc;
+
+use arrow_schema::SchemaRef;
+use cuarrow_column::{DeviceRecordBatch, TableUpload, Uploaded};
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use self::chunks::{Chunks, Cutter, Limits};
+use self::table::Table;
+use crate::read::ReadOptions;
+use crate::read::partitions::Partition;
+use crate::read::source::{Input, cannot_read};
+
+/// The bytes in a batch of a scan, and how many each thread may decode ahead.
+const SCAN_BATCH: usize = 16 << 20;
+const SCAN_WINDOW: usize = 4 << 20;
+/// The same when the whole table is read.
+const READ_BATCH: usize = 64 << 20;
+const READ_WINDOW: usize = 16 << 20;
+/// Even a batch that was asked for by its rows ends here, well before 32-bit offsets would overflow.
+const LARGEST_BATCH: usize = 1 << 30;
+
+pub(crate) struct ParquetFiles {
+    pub(crate) schema: SchemaRef,
+    pub(crate) asked_for: usize,
+    /// The first file, as errors call it.
+    name: String,
+    cutter: Cutter,
+    limits: Limits,
+    dictionaries: Uploaded,
+    options: ReadOptions,
+    ctx: ExecContext,
+    out: Resource,
+}
+
+impl ParquetFiles {
+    pub(crate) fn open(
+        inputs: Vec<Input>,
+        partitions: &[Partition],
+        options: ReadOptions,
+        is_whole: bool,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        let (table, asked_for) = Table::open(inputs, partitions, &options)?;
+        let (schema, groups) = (table.schema.clone(), table.groups(&options)?);
+        let name = match &table.files[..] {
+            [only] => only.name.clone(),
+            files => format!("{} and {} more files", files[0].name, files.len() - 1),
+        };
+        let (bytes, window) = if is_whole { (READ_BATCH, READ_WINDOW) } else { (SCAN_BATCH, SCAN_WINDOW) };
+        let (rows, bytes) = options.batch_rows.map_or((usize::MAX, bytes), |rows| (rows, LARGEST_BATCH));
+        Ok(Self {
+            schema,
+            asked_for,
+            name,
+            cutter: Cutter::start(Arc::new(table), groups, window)?,
+            limits: Limits { rows, bytes, minds_dictionaries: true },
+            dictionaries: Uploaded::default(),
+            options,
+            ctx: ctx.clone(),
+            out: out.clone(),
+        })
+    }
+
+    pub(crate) fn next(&mut self) -> Result<Option<DeviceRecordBatch>> {
+        self.options.check_not_stopped()?;
+        let Some(Chunks { rows, columns }) = self.cutter.next(self.limits)? else { return Ok(None) };
+        let upload = TableUpload::new(self.schema.clone(), None, &self.ctx, &self.out)?;
+        let batch = upload.append(rows, &columns).and_then(|upload| upload.finish(&mut self.dictionaries));
+        batch.map(Some).map_err(|error| cannot_read(&self.name, error))
+    }
+
+    /// All the rows as one batch. `show` gets the progress.
+    pub(crate) fn read_all(&mut self, mut show: impl FnMut(u64, Option<u64>)) -> Result<DeviceRecordBatch> {
+        let named = |error| cannot_read(&self.name, error);
+        let mut upload =
+            TableUpload::new(self.schema.clone(), Some(self.cutter.all_rows), &self.ctx, &self.out)?
+                .widening();
+        while let Some(Chunks { rows, columns }) =
+            self.cutter.next(Limits { minds_dictionaries: false, ..self.limits })?
+        {
+            self.options.check_not_stopped()?;
+            upload = upload.append(rows, &columns).map_err(named)?;
+            if self.cutter.row < self.cutter.all_rows {
+                upload = upload.send().map_err(named)?;
+            }
+            show(self.cutter.row as u64, Some(self.cutter.all_rows as u64));
+        }
+        upload.finish(&mut Uploaded::default()).map_err(named)
+    }
+
+    /// How many rows have been read, and of how many.
+    pub(crate) fn progress(&self) -> (u64, Option<u64>) {
+        (self.cutter.row as u64, Some(self.cutter.all_rows as u64))
+    }
+}

@@ -1,0 +1,241 @@
+//! The pages of one leaf in one row group. Their headers say where threads can share the work, and how much it yields.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cuarrow_memory::__private::{Count, Size};
+use cuarrow_memory::Result;
+use parquet::basic::{Compression, Type as PhysicalType};
+use parquet::column::page::{Page, PageMetadata, PageReader};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::serialized_reader::SerializedPageReader;
+use parquet::schema::types::ColumnDescPtr;
+
+use super::region::{HEADER, Region};
+use crate::invalid_data;
+use crate::parquet::OrInvalid;
+use crate::parquet::thrift::{Kind, Thrift};
+
+/// Early versions of parquet-mr left the header of the dictionary out of a chunk's size. It is no longer than this.
+const UNCOUNTED: u64 = 100;
+
+pub(super) struct Chunk {
+    region: Region,
+    descriptor: ColumnDescPtr,
+    codec: Compression,
+    /// Decompressed.
+    dictionary: Option<Page>,
+    pub(super) pages: Vec<PageEntry>,
+}
+
+pub(super) struct PageEntry {
+    /// With its header.
+    bytes: Range<u64>,
+    /// Nulls count too.
+    pub(super) values: usize,
+    /// Once it is decompressed.
+    pub(super) size: usize,
+}
+
+/// What matters here of a `PageHeader`. The numbers below are the ids of fields in `parquet.thrift`.
+#[derive(Default)]
+struct Header {
+    len: usize,
+    kind: i64,
+    size: i64,
+    compressed_size: i64,
+    values: i64,
+}
+
+impl Header {
+    const DICTIONARY: i64 = 2;
+    const INDEX: i64 = 1;
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let (mut thrift, mut header) = (Thrift::new(bytes), Self::default());
+        thrift.fields(|thrift, id, kind| match (id, kind) {
+            (1, Kind::I32) => thrift.integer().map(|number| header.kind = number),
+            (2, Kind::I32) => thrift.integer().map(|number| header.size = number),
+            (3, Kind::I32) => thrift.integer().map(|number| header.compressed_size = number),
+            (5 | 7 | 8, Kind::STRUCT) => thrift.fields(|thrift, id, kind| match (id, kind) {
+                (1, Kind::I32) => thrift.integer().map(|number| header.values = number),
+                (1, _) => None,
+                _ => thrift.skip(kind),
+            }),
+            (1..=3 | 5 | 7 | 8, _) => None,
+            _ => thrift.skip(kind),
+        })?;
+        let is_sane = [header.size, header.compressed_size, header.values]
+            .iter()
+            .all(|number| (0..=i32::MAX.into()).contains(number));
+        is_sane.then_some(Self { len: thrift.position, ..header })
+    }
+
+    fn read(region: &Region, start: u64, end: u64) -> Result<Self> {
+        /// Arrow C++ has the same limit. Only statistics can make a header long.
+        const LONGEST: u64 = 16 << 20;
+        let mut lens = std::iter::successors(Some(HEADER), |len| {
+            (*len < LONGEST && start + len < end).then_some(8 * len)
+        });
+        let header = lens.find_map(|len| {
+            region.read(start..end.min(start + len)).map(|bytes| Self::parse(&bytes)).transpose()
+        });
+        header.unwrap_or_else(|| Err(invalid_data("its header is damaged, or ends early")))
+    }
+
+    /// The decoder sets aside as much memory as a header claims, before it looks at the page.
+    fn check_claims(&self, chunk: &ColumnChunkMetaData) -> Result<()> {
+        let most_growth = match chunk.compression() {
+            Compression::UNCOMPRESSED => return Ok(()),
+            Compression::SNAPPY => 32,
+            Compression::LZ4 | Compression::LZ4_RAW => 256,
+            Compression::GZIP(_) => 1100,
+            _ => i32::MAX.into(),
+        };
+        // A small claim does no harm, and some writers get a chunk's size wrong.
+        if self.size > (1 << 24).max(chunk.uncompressed_size().min(most_growth * self.compressed_size)) {
+            return Err(invalid_data(format!(
+                "it claims to hold {}, which it cannot",
+                Size(self.size as usize)
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Chunk {
+    /// Reads the headers and the dictionary. A chunk of up to `most_loaded` bytes is read at once, and kept in memory.
+    pub(super) fn open(
+        file: &Region,
+        chunk: &ColumnChunkMetaData,
+        descriptor: ColumnDescPtr,
+        most_loaded: usize,
+    ) -> Result<Self> {
+        if chunk.file_path().is_some_and(|path| !path.is_empty()) {
+            return Err(crate::unsupported("its values are in another file"));
+        }
+        // Some writers give zero for a dictionary that does not exist.
+        let first =
+            chunk.dictionary_page_offset().filter(|&offset| offset > 0 && offset < chunk.data_page_offset());
+        let place = u64::try_from(first.unwrap_or(chunk.data_page_offset()))
+            .ok()
+            .zip(u64::try_from(chunk.compressed_size()).ok());
+        let place = place.filter(|(start, len)| start + len <= file.end);
+        let (mut start, len) =
+            place.ok_or_else(|| invalid_data("the footer puts its pages outside the file"))?;
+        let end = file.end.min(start + len + UNCOUNTED);
+        let region = if len <= most_loaded as u64 { file.load(start..end)? } else { file.clone() };
+
+        let mut this =
+            Self { region, descriptor, codec: chunk.compression(), dictionary: None, pages: Vec::new() };
+        let mut values = 0;
+        while values < chunk.num_values() {
+            let header = this
+                .add_page(start, end, chunk)
+                .map_err(|error| error.context(format!("the page at byte {}", Count(start as usize))))?;
+            start += header.len as u64 + header.compressed_size as u64;
+            values += if header.kind == Header::DICTIONARY { 0 } else { header.values };
+        }
+        Ok(this)
+    }
+
+    fn add_page(&mut self, start: u64, end: u64, chunk: &ColumnChunkMetaData) -> Result<Header> {
+        let header = Header::read(&self.region, start, end)?;
+        let bytes = start..start + header.len as u64 + header.compressed_size as u64;
+        if bytes.end > end {
+            return Err(invalid_data("it ends early"));
+        }
+        header.check_claims(chunk)?;
+        match header.kind {
+            Header::INDEX => {}
+            Header::DICTIONARY if self.dictionary.is_some() || !self.pages.is_empty() => {
+                return Err(invalid_data("it is a dictionary, and is not the first page"));
+            }
+            Header::DICTIONARY => {
+                self.dictionary = self.reader(bytes)?.get_next_page().or_invalid("it cannot be decoded")?;
+                if self
+                    .dictionary
+                    .as_ref()
+                    .is_some_and(|page| page.num_values() as usize > 8 * page.buffer().len() + 1)
+                {
+                    return Err(invalid_data("it claims more values than it has room for"));
+                }
+            }
+            _ => self.pages.push(PageEntry {
+                bytes,
+                values: header.values as usize,
+                size: header.size as usize,
+            }),
+        }
+        Ok(header)
+    }
+
+    fn reader(&self, bytes: Range<u64>) -> Result<SerializedPageReader<Region>> {
+        let place = ColumnChunkMetaData::builder(self.descriptor.clone())
+            .set_compression(self.codec)
+            .set_data_page_offset(bytes.start as i64)
+            .set_total_compressed_size((bytes.end - bytes.start) as i64);
+        let reader = place
+            .build()
+            .and_then(|place| SerializedPageReader::new(Arc::new(self.region.clone()), &place, 0, None));
+        reader.or_invalid("it cannot be decoded")
+    }
+
+    /// The dictionary, and then some of the pages.
+    pub(super) fn pages(&self, pages: Range<usize>) -> Result<Box<dyn PageReader>> {
+        let pages = &self.pages[pages];
+        let bytes =
+            pages.first().zip(pages.last()).map_or(0..0, |(first, last)| first.bytes.start..last.bytes.end);
+        Ok(Box::new(Pages { dictionary: self.dictionary.clone(), rest: self.reader(bytes)? }))
+    }
+
+    pub(super) fn dictionary_size(&self) -> usize {
+        self.dictionary.as_ref().map_or(0, |page| page.buffer().len())
+    }
+
+    /// The mean and the greatest length of the strings in the dictionary.
+    pub(super) fn dictionary_lens(&self) -> (usize, usize) {
+        let Some(page) =
+            self.dictionary.as_ref().filter(|_| self.descriptor.physical_type() == PhysicalType::BYTE_ARRAY)
+        else {
+            return (0, 0);
+        };
+        let (mut rest, mut longest) = (&page.buffer()[..], 0);
+        while let Some((len, after)) = rest.split_first_chunk() {
+            let len = (u32::from_le_bytes(*len) as usize).min(after.len());
+            (rest, longest) = (&after[len..], longest.max(len));
+        }
+        (page.buffer().len() / page.num_values().max(1) as usize, longest)
+    }
+}
+
+struct Pages {
+    dictionary: Option<Page>,
+    rest: SerializedPageReader<Region>,
+}
+
+impl Iterator for Pages {
+    type Item = Result<Page, ParquetError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.get_next_page().transpose()
+    }
+}
+
+impl PageReader for Pages {
+    fn get_next_page(&mut self) -> Result<Option<Page>, ParquetError> {
+        self.dictionary.take().map_or_else(|| self.rest.get_next_page(), |page| Ok(Some(page)))
+    }
+
+    fn peek_next_page(&mut self) -> Result<Option<PageMetadata>, ParquetError> {
+        match self.dictionary {
+            Some(_) => Ok(Some(PageMetadata { num_rows: None, num_levels: None, is_dict: true })),
+            None => self.rest.peek_next_page(),
+        }
+    }
+
+    fn skip_next_page(&mut self) -> Result<(), ParquetError> {
+        self.dictionary.take().map_or_else(|| self.rest.skip_next_page(), |_| Ok(()))
+    }
+}

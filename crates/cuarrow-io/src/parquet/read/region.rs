@@ -1,0 +1,112 @@
+//! Reading a file's bytes from many threads.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::Result;
+use parquet::errors::ParquetError;
+use parquet::file::reader::{ChunkReader, Length};
+
+use crate::invalid_data;
+use crate::read::source::Reader;
+
+/// Bytes of a file, by their position in it.
+#[derive(Clone)]
+pub(super) struct Region {
+    place: Place,
+    pub(super) end: u64,
+}
+
+#[derive(Clone)]
+enum Place {
+    File(Arc<File>),
+    /// Bytes that have been read, and the position of the first.
+    Memory(Bytes, u64),
+}
+
+impl Region {
+    pub(super) fn of(file: File) -> Result<Self> {
+        Ok(Self { end: file.metadata().or_io("it has no size")?.len(), place: Place::File(Arc::new(file)) })
+    }
+
+    /// All that a pipe gives. Unless that is little, it goes to a temporary file.
+    pub(super) fn copy_of(mut reader: Reader) -> Result<Self> {
+        const MOST_IN_MEMORY: u64 = 16 << 20;
+        let mut start = Vec::new();
+        let end =
+            reader.by_ref().take(MOST_IN_MEMORY).read_to_end(&mut start).or_io("it cannot be read")? as u64;
+        if end < MOST_IN_MEMORY {
+            return Ok(Self { end, place: Place::Memory(start.into(), 0) });
+        }
+        let mut copy = tempfile::tempfile().or_io("cannot make a temporary file for it")?;
+        io::copy(&mut start.chain(reader), &mut copy).or_io("cannot copy it to a temporary file")?;
+        Self::of(copy)
+    }
+
+    /// A region of just these bytes, which reads no more from the file.
+    pub(super) fn load(&self, range: Range<u64>) -> Result<Self> {
+        Ok(Self { end: range.end, place: Place::Memory(self.read(range.clone())?, range.start) })
+    }
+
+    pub(super) fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        if range.start > range.end || range.end > self.end {
+            return Err(invalid_data("it ends early"));
+        }
+        match &self.place {
+            Place::Memory(bytes, first) => {
+                Ok(bytes.slice((range.start - first) as usize..(range.end - first) as usize))
+            }
+            Place::File(file) => {
+                let mut bytes = vec![0; (range.end - range.start) as usize];
+                file.read_exact_at(&mut bytes, range.start).or_io("it cannot be read")?;
+                Ok(bytes.into())
+            }
+        }
+    }
+}
+
+impl Length for Region {
+    fn len(&self) -> u64 {
+        self.end
+    }
+}
+
+/// The `parquet` crate's reader of files seeks, which threads cannot share.
+impl ChunkReader for Region {
+    type T = HeaderReader;
+
+    fn get_read(&self, start: u64) -> Result<HeaderReader, ParquetError> {
+        Ok(HeaderReader { region: self.clone(), position: start, ahead: Bytes::new() })
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        self.read(start..start + length as u64).map_err(|error| ParquetError::External(error.into()))
+    }
+}
+
+/// Most page headers fit in this many bytes.
+pub(super) const HEADER: u64 = 512;
+
+pub(super) struct HeaderReader {
+    region: Region,
+    position: u64,
+    ahead: Bytes,
+}
+
+impl Read for HeaderReader {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        if self.ahead.is_empty() {
+            let end = self.region.end.min(self.position + HEADER.max(target.len() as u64));
+            self.ahead = self.region.read(self.position..end).map_err(io::Error::other)?;
+            self.position = end;
+        }
+        let len = target.len().min(self.ahead.len());
+        target[..len].copy_from_slice(&self.ahead.split_to(len));
+        Ok(len)
+    }
+}

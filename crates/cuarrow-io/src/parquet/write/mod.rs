@@ -1,0 +1,190 @@
+//! Writing Parquet. Batches gather on the host until they fill a row group, whose columns are then encoded on all cores.
+
+mod categories;
+mod column;
+mod convert;
+
+use std::io::Write;
+use std::sync::Arc;
+
+use arrow_array::{Array, ArrayRef, RecordBatch};
+use arrow_schema::{Field, Schema, SchemaRef};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use cuarrow_column::__private::{
+    Downloader, HoldingWriter, encode_schema_message, in_column, map_on_cores, restored, with_schema,
+};
+use cuarrow_column::DeviceRecordBatch;
+use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
+use parquet::basic::Compression as Codec;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::WriterProperties;
+use parquet::file::writer::SerializedFileWriter;
+
+use self::column::Column;
+use super::arrays::{DictionaryRun, size_of_rows};
+use super::footer::{Footer, TAIL};
+use super::schema::schema_of;
+use super::{ARROW_SCHEMA, catching_panics};
+use crate::{Compression, unsupported};
+
+/// A row group ends at whichever of these comes first.
+const GROUP_ROWS: usize = 1 << 20;
+const GROUP_BYTES: usize = 128 << 20;
+
+pub(crate) fn write(
+    output: &mut (dyn Write + Send),
+    schema: SchemaRef,
+    batches: &mut dyn Iterator<Item = Result<DeviceRecordBatch>>,
+    compression: Compression,
+    ctx: &ExecContext,
+) -> Result<()> {
+    let (mut writer, mut downloader) =
+        (Writer::start(output, schema.clone(), compression)?, Downloader::default());
+    for batch in batches {
+        let batch = with_schema(&batch?, &schema)?;
+        let (rows, groups) = (batch.num_rows(), batch.nbytes(ctx)?.div_ceil(GROUP_BYTES).max(1));
+        let step = rows.div_ceil(groups).clamp(1, GROUP_ROWS);
+        for start in (0..rows).step_by(step) {
+            writer.add(&downloader.download(&batch.slice(start, step.min(rows - start))?, ctx)?)?;
+        }
+    }
+    writer.finish()
+}
+
+struct Writer<'a> {
+    file: SerializedFileWriter<HoldingWriter<&'a mut (dyn Write + Send)>>,
+    schema: SchemaRef,
+    columns: Vec<Column>,
+    codec: Codec,
+    group: Group,
+}
+
+/// The rows that have not been written.
+#[derive(Default)]
+struct Group {
+    batches: Vec<RecordBatch>,
+    dictionaries: Vec<DictionaryRun>,
+    rows: usize,
+    bytes: usize,
+}
+
+impl Group {
+    /// Whether the batch's dictionaries are sure to merge with those of the group.
+    fn admits(&mut self, batch: &RecordBatch) -> bool {
+        self.dictionaries.resize_with(batch.num_columns(), DictionaryRun::default);
+        let mut columns = self.dictionaries.iter_mut().zip(batch.schema_ref().fields()).zip(batch.columns());
+        columns.all(|((run, field), column)| run.admits(field, &column.to_data()))
+    }
+
+    /// Each row group repeats the dictionaries, so it has at least as many rows as they have values.
+    fn is_full(&self) -> bool {
+        let longest = self.dictionaries.iter().map(DictionaryRun::longest).max().unwrap_or(0);
+        (self.rows >= GROUP_ROWS || self.bytes >= GROUP_BYTES / 2)
+            && (self.rows >= longest || self.bytes >= 8 * GROUP_BYTES)
+    }
+}
+
+impl<'a> Writer<'a> {
+    fn start(
+        output: &'a mut (dyn Write + Send),
+        schema: SchemaRef,
+        compression: Compression,
+    ) -> Result<Self> {
+        if schema.fields().is_empty() {
+            return Err(unsupported("Parquet cannot hold a table with no columns"));
+        }
+        let column = |field: &Field| {
+            catching_panics("Parquet cannot hold it", || Column::new(field))
+                .map_err(|error| in_column(field, error))
+        };
+        let columns = schema.fields().iter().map(|field| column(field)).collect::<Result<Vec<_>>>()?;
+        let codec = match compression {
+            Compression::None => Codec::UNCOMPRESSED,
+            Compression::Snappy => Codec::SNAPPY,
+            Compression::Gzip => Codec::GZIP(Default::default()),
+            Compression::Brotli => Codec::BROTLI(Default::default()),
+            Compression::Lz4 => Codec::LZ4_RAW,
+            Compression::Zstd => Codec::ZSTD(Default::default()),
+        };
+        // Readers that know Arrow take the metadata from the stored schema, and the others from the footer.
+        let stored = Schema::new_with_metadata(
+            columns.iter().map(|column| column.stored.clone()).collect::<Vec<_>>(),
+            schema.metadata().clone(),
+        );
+        let pairs = schema
+            .metadata()
+            .iter()
+            .filter(|(key, _)| *key != ARROW_SCHEMA)
+            .map(|(key, value)| KeyValue::new(key.clone(), value.clone()));
+        let stored = KeyValue::new(
+            ARROW_SCHEMA.into(),
+            BASE64_STANDARD.encode(encode_schema_message(Arc::new(stored))?),
+        );
+        let properties = WriterProperties::builder()
+            .set_created_by(concat!("cuarrow version ", env!("CARGO_PKG_VERSION")).into())
+            .set_key_value_metadata(Some(pairs.chain([stored]).collect()));
+        let root =
+            schema_of(columns.iter().map(|column| column.parquet_type.clone()).collect())?.root_schema_ptr();
+        let file = SerializedFileWriter::new(HoldingWriter::new(output), root, Arc::new(properties.build()))
+            .map_err(failed)?;
+        Ok(Self { file, schema, columns, codec, group: Group::default() })
+    }
+
+    fn add(&mut self, batch: &RecordBatch) -> Result<()> {
+        if self.group.is_full() || !self.group.admits(batch) {
+            self.write_group()?;
+            self.group.admits(batch);
+        }
+        self.group.rows += batch.num_rows();
+        self.group.bytes +=
+            batch.columns().iter().map(|column| size_of_rows(&column.to_data())).sum::<usize>();
+        self.group.batches.push(batch.clone());
+        Ok(())
+    }
+
+    fn write_group(&mut self) -> Result<()> {
+        let Group { batches, bytes, .. } = std::mem::take(&mut self.group);
+        if batches.is_empty() {
+            return Ok(());
+        }
+        let (columns, codec) =
+            (self.columns.iter().zip(self.schema.fields()).enumerate().collect::<Vec<_>>(), self.codec);
+        // Encoding is slow enough to be worth sharing sooner than copying is.
+        let encoded = map_on_cores(&columns, 16 * bytes, |&(index, (column, field))| {
+            let chunks: Vec<ArrayRef> = batches.iter().map(|batch| batch.column(index).clone()).collect();
+            catching_panics("it cannot be encoded", || column.encode(field, &chunks, codec))
+                .map_err(|error| in_column(field, error))
+        });
+        let mut group = self.file.next_row_group().map_err(failed)?;
+        for (bytes, leaf) in encoded.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten() {
+            group.append_column(&bytes, leaf).map_err(failed)?;
+        }
+        group.close().map(drop).map_err(failed)
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.write_group()?;
+        self.file.flush().or_io("it cannot be written")?;
+        self.file.inner_mut().hold();
+        self.file.into_inner().map_err(failed)?.release(restore_metadata).or_io("it cannot be written")
+    }
+}
+
+/// Takes the end of a file, and puts back the metadata that is not UTF-8.
+fn restore_metadata(end: &mut Vec<u8>) {
+    let tail = end.len() - TAIL;
+    let start = tail - end[tail..].first_chunk().map_or(0, |len| u32::from_le_bytes(*len) as usize);
+    if let Ok(footer) = Footer::of(&end[start..tail]) {
+        let footer = footer.with_pairs(&end[start..tail], restored);
+        end.splice(start..tail + 4, footer.iter().copied().chain((footer.len() as u32).to_le_bytes()));
+    }
+}
+
+fn failed(cause: ParquetError) -> Error {
+    let kind =
+        if matches!(cause, ParquetError::External(_)) { ErrorKind::Io } else { ErrorKind::Unsupported };
+    Error::new(kind, "it cannot be written").with_source(cause)
+}

@@ -1,0 +1,167 @@
+//! The batches of Arrow files and streams.
+
+use std::fs::File;
+use std::io::{BufReader, Seek};
+use std::sync::Arc;
+use std::vec;
+
+use arrow_schema::{Field, Fields, Schema, SchemaRef};
+use cuarrow_column::__private::{assemble, with_schema};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader};
+use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::partitions::Partition;
+use super::source::{Content, Input, Opened, Place, cannot_read};
+use super::{Origin, ReadOptions, same_columns};
+use crate::invalid_argument;
+
+pub(super) struct ArrowFiles {
+    pub(super) schema: SchemaRef,
+    pub(super) asked_for: usize,
+    origins: Vec<Origin>,
+    /// All columns of the first file, and the schema of those that are read from files.
+    first: (Fields, SchemaRef),
+    current: Current,
+    later: vec::IntoIter<Input>,
+    /// The position of the current file.
+    position: usize,
+    /// What is left of the last batch that was read.
+    rest: Option<DeviceRecordBatch>,
+    bytes_read: usize,
+    options: ReadOptions,
+    ctx: ExecContext,
+    out: Resource,
+}
+
+struct Current {
+    name: String,
+    reader: IpcReader<'static>,
+    /// Unless it is a pipe.
+    file: Option<Arc<File>>,
+}
+
+impl Current {
+    fn open(
+        name: String,
+        place: Place,
+        options: &ReadOptions,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        let open = || match place.open(options.is_stopped)? {
+            (_, Content::Parquet) => Err(invalid_argument("it is Parquet, and the first file is Arrow")),
+            (Opened::Stream(reader), _) => {
+                Ok((IpcReader::builder().read(BufReader::new(reader), ctx, out)?, None))
+            }
+            (Opened::File(file), _) => {
+                let file = Arc::new(file);
+                Ok((IpcReader::builder().read_seekable(file.clone(), ctx, out)?, Some(file)))
+            }
+        };
+        let (reader, file) = open().map_err(|error| cannot_read(&name, error))?;
+        Ok(Self { name, reader, file })
+    }
+}
+
+impl ArrowFiles {
+    pub(super) fn open(
+        inputs: Vec<Input>,
+        partitions: &[Partition],
+        options: ReadOptions,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        let mut later = inputs.into_iter();
+        let Input { name, place, .. } =
+            later.next().ok_or_else(|| invalid_argument("there are no files to read"))?;
+        let mut current = Current::open(name, place, &options, ctx, out)?;
+        let whole = current.reader.schema();
+        let (origins, asked_for) =
+            options.choose(whole.fields(), partitions).map_err(|error| cannot_read(&current.name, error))?;
+        current.reader.project(&Origin::positions(&origins))?;
+        let fields = origins.iter().map(|origin| match origin {
+            Origin::Stored(position) => Field::clone(whole.field(*position)),
+            Origin::Folder(partition) => partition.field.clone(),
+        });
+        Ok(Self {
+            schema: Arc::new(Schema::new_with_metadata(fields.collect::<Vec<_>>(), whole.metadata().clone())),
+            asked_for,
+            origins,
+            first: (whole.fields().clone(), current.reader.schema()),
+            current,
+            later,
+            position: 0,
+            rest: None,
+            bytes_read: 0,
+            options,
+            ctx: ctx.clone(),
+            out: out.clone(),
+        })
+    }
+
+    pub(super) fn next(&mut self) -> Result<Option<DeviceRecordBatch>> {
+        while self.rest.is_none() {
+            self.options.check_not_stopped()?;
+            self.rest = self.next_in_file().map_err(|error| cannot_read(&self.current.name, error))?;
+            if self.rest.is_none() {
+                let Some(Input { name, place, .. }) = self.later.next() else { return Ok(None) };
+                (self.current, self.position) =
+                    (Current::open(name, place, &self.options, &self.ctx, &self.out)?, self.position + 1);
+                let (fields, is_all) =
+                    (self.current.reader.schema().fields().clone(), self.options.columns.is_none());
+                same_columns(&self.first.0, &Origin::positions(&self.origins), &fields, is_all)
+                    .and_then(|positions| self.current.reader.project(&positions))
+                    .map_err(|error| cannot_read(&self.current.name, error))?;
+            }
+        }
+        let Some(batch) = self.rest.take() else { return Ok(None) };
+        let rows = batch.num_rows().min(self.options.batch_rows.unwrap_or(usize::MAX));
+        self.rest = Some(batch.slice(rows, batch.num_rows() - rows)?).filter(|rest| rest.num_rows() > 0);
+        self.with_folders(&batch.slice(0, rows)?).map(Some)
+    }
+
+    /// The shard's share of the next batch.
+    fn next_in_file(&mut self) -> Result<Option<DeviceRecordBatch>> {
+        let Some(batch) = self.current.reader.next().transpose()? else { return Ok(None) };
+        self.bytes_read += batch.columns().iter().map(size_of_buffers).sum::<usize>();
+        let rows = self.options.share_of(batch.num_rows());
+        with_schema(&batch, &self.first.1)?.slice(rows.start, rows.len()).map(Some)
+    }
+
+    fn with_folders(&self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
+        let mut stored = batch.columns().iter().cloned().map(Ok);
+        let columns = self.origins.iter().filter_map(|origin| match origin {
+            Origin::Stored(_) => stored.next(),
+            Origin::Folder(partition) => {
+                let values = partition.repeated(self.position, batch.num_rows());
+                Some(values.and_then(|values| DeviceArray::from_host(&values, &self.ctx, &self.out)))
+            }
+        });
+        assemble(self.schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
+    }
+
+    /// How much has been read, and of how much. A pipe gives bytes, of an unknown number.
+    pub(super) fn progress(&self) -> (u64, Option<u64>) {
+        let percent = |mut file: &File| -> Result<u64> {
+            let len = file.metadata().or_io("it has no size")?.len();
+            Ok(100 * file.stream_position().or_io("it cannot seek")? / len.max(1))
+        };
+        match self.current.file.as_deref().map(percent) {
+            Some(Ok(percent)) => (
+                100 * self.position as u64 + percent,
+                Some(100 * (self.position + 1 + self.later.len()) as u64),
+            ),
+            _ => (self.bytes_read as u64, None),
+        }
+    }
+}
+
+fn size_of_buffers(array: &DeviceArray) -> usize {
+    array
+        .buffers()
+        .iter()
+        .map(|buffer| buffer.len())
+        .chain(array.children().iter().map(size_of_buffers))
+        .sum()
+}

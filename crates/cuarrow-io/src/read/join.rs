@@ -1,0 +1,56 @@
+//! Making one batch of those that a scan has put on the device.
+
+use std::sync::Arc;
+
+use arrow_schema::{Field, Schema, SchemaRef};
+use cuarrow_column::__private::{Downloader, assemble, in_column};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch, TableUpload};
+use cuarrow_compute::concat;
+use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
+
+use crate::unsupported;
+
+/// Joins a column at a time, and lets go of its parts before the next.
+pub(super) fn join(
+    schema: SchemaRef,
+    batches: Vec<DeviceRecordBatch>,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    match &batches[..] {
+        [] => return DeviceRecordBatch::from_host_chunks(schema, &[], ctx, out),
+        [only] => return only.ensure_on(ctx, out),
+        _ => {}
+    }
+    let rows = batches.iter().try_fold(0, |rows, batch| batch.num_rows().checked_add(rows));
+    let rows = rows.ok_or_else(|| unsupported("the table has 2^64 rows or more"))?;
+    let parts_of = |index: usize| batches.iter().map(|batch| batch.columns()[index].clone()).collect();
+    let parts: Vec<Vec<_>> = (0..schema.fields().len()).map(parts_of).collect();
+    drop(batches);
+
+    let (mut fields, mut columns) = (Vec::new(), Vec::new());
+    for (field, parts) in schema.fields().iter().zip(parts) {
+        let column = match concat(&parts, ctx, out) {
+            // The rows do not fit the column's type.
+            Err(error) if error.kind() == ErrorKind::InvalidArgument => widened(field, parts, ctx, out)?,
+            joined => joined
+                .and_then(|joined| joined.ensure_on(ctx, out))
+                .map_err(|error| in_column(field, error))?,
+        };
+        fields.push(Field::clone(field).with_data_type(column.data_type().clone()));
+        columns.push(column);
+    }
+    assemble(Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())), columns, rows)
+}
+
+/// Joins the parts through the host, since an upload can give a column a wider type.
+fn widened(field: &Field, parts: Vec<DeviceArray>, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
+    let (schema, mut downloader) = (Arc::new(Schema::new(vec![field.clone()])), Downloader::default());
+    let mut upload = TableUpload::new(schema.clone(), None, ctx, out)?.widening();
+    for part in parts {
+        let rows = part.len();
+        let part = downloader.download(&assemble(schema.clone(), vec![part], rows)?, ctx)?;
+        upload = upload.append(rows, &[part.columns().into()])?.send()?;
+    }
+    Ok(upload.finish(&mut Default::default())?.columns()[0].clone())
+}

@@ -1,0 +1,78 @@
+//! A line that says how far a long load has got.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use cuarrow_memory::__private::Count;
+
+/// A load that is over sooner shows nothing.
+const DELAY: Duration = Duration::from_millis(500);
+/// Returns to the start of the line, and clears it.
+const CLEAR: &str = "\r\x1b[K";
+
+/// The line is cleared on drop. A failure to draw it does not stop the load.
+pub(super) struct Progress<W: Write = io::Stderr> {
+    screen: Option<W>,
+    name: String,
+    from: Instant,
+    shown: Option<String>,
+}
+
+impl Progress {
+    /// It is drawn only if it `is_wanted`, and standard error is a terminal.
+    pub(super) fn on_terminal(name: &str, is_wanted: bool) -> Self {
+        let screen = Some(io::stderr()).filter(|screen| is_wanted && screen.is_terminal());
+        Self { screen, name: name.into(), from: Instant::now() + DELAY, shown: None }
+    }
+}
+
+impl<W: Write> Progress<W> {
+    /// If the size of `all` the work is unknown, `done` counts bytes.
+    pub(super) fn show(&mut self, done: u64, all: Option<u64>) {
+        let Some(screen) = self.screen.as_mut().filter(|_| Instant::now() >= self.from) else { return };
+        let text = match all {
+            Some(all) => format!("{}%", (done.saturating_mul(100) / all.max(1)).min(100)),
+            None => format!("{} MiB", Count((done >> 20) as usize)),
+        };
+        if self.shown.as_ref() != Some(&text) {
+            _ = write!(screen, "{CLEAR}loading {}: {}", self.name, self.shown.insert(text));
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        if let (Some(screen), Some(_)) = (&mut self.screen, self.shown.take()) {
+            _ = write!(screen, "{CLEAR}");
+        }
+    }
+}
+
+impl<W: Write> Drop for Progress<W> {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_long_load_is_drawn_and_only_as_it_changes() {
+        let drawn = |delay| {
+            let mut screen = Vec::new();
+            let mut progress = Progress {
+                screen: Some(&mut screen),
+                name: "x".into(),
+                from: Instant::now() + delay,
+                shown: None,
+            };
+            [500, 501, 2000].into_iter().for_each(|done| progress.show(done, Some(1000)));
+            drop(progress);
+            String::from_utf8(screen).unwrap().replace(CLEAR, "|")
+        };
+        assert_eq!(
+            [Duration::ZERO, Duration::from_secs(3600)].map(drawn),
+            ["|loading x: 50%|loading x: 100%|", ""]
+        );
+    }
+}

@@ -1,0 +1,163 @@
+//! A table, batch by batch.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{Schema, SchemaRef};
+use cuarrow_column::__private::{Keep, Relocation};
+use cuarrow_column::DeviceRecordBatch;
+use cuarrow_compute::{Expr, filter};
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::ReadOptions;
+use super::arrow::ArrowFiles;
+use super::join::join;
+use super::partitions::Partition;
+use super::progress::Progress;
+use super::source::{Content, Input, Source, cannot_read};
+#[cfg(feature = "parquet")]
+use crate::parquet::ParquetFiles;
+
+/// The batches of a table, in order. [`scan`](crate::scan) makes one. After an error, it ends.
+pub struct Scan {
+    files: Files,
+    schema: SchemaRef,
+    filter: Option<Expr>,
+    /// Moves to `out` what a batch shares with a temporary one.
+    relocation: Relocation,
+    /// Where filtered rows go.
+    kept: Resource,
+    progress: Progress,
+    ctx: ExecContext,
+}
+
+enum Files {
+    Arrow(Box<ArrowFiles>),
+    #[cfg(feature = "parquet")]
+    Parquet(Box<ParquetFiles>),
+    Ended,
+}
+
+impl Scan {
+    /// If it `is_whole`, only [`Self::read_all`] will be called.
+    pub(super) fn open(
+        source: Source,
+        options: ReadOptions,
+        is_whole: bool,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        options.check()?;
+        let progress = Progress::on_terminal(&source.name(), options.shows_progress == Some(true));
+        let mut inputs = source.into_inputs()?;
+        let partitions = Partition::all(&inputs)?;
+        let Input { name, place, folders } = inputs.remove(0);
+        let (opened, content) = place.open(options.is_stopped).map_err(|error| cannot_read(&name, error))?;
+        inputs.insert(0, Input { name, place: opened.into(), folders });
+
+        let (filter, temp) = (options.filter.clone(), ctx.temp());
+        let (files, read, asked_for) = match content {
+            Content::Arrow => {
+                let is_cut =
+                    is_whole || filter.is_some() || options.batch_rows.is_some() || options.shard.1 > 1;
+                let files =
+                    ArrowFiles::open(inputs, &partitions, options, ctx, if is_cut { temp } else { out })?;
+                let (schema, asked_for) = (files.schema.clone(), files.asked_for);
+                (Files::Arrow(Box::new(files)), schema, asked_for)
+            }
+            #[cfg(feature = "parquet")]
+            Content::Parquet => {
+                let files = ParquetFiles::open(
+                    inputs,
+                    &partitions,
+                    options,
+                    is_whole,
+                    ctx,
+                    if filter.is_some() { temp } else { out },
+                )?;
+                let (schema, asked_for) = (files.schema.clone(), files.asked_for);
+                (Files::Parquet(Box::new(files)), schema, asked_for)
+            }
+            #[cfg(not(feature = "parquet"))]
+            Content::Parquet => return Err(cannot_read(&inputs[0].name, crate::no_parquet())),
+        };
+        let scan = Self {
+            files,
+            schema: Arc::new(Schema::new_with_metadata(&read.fields()[..asked_for], read.metadata().clone())),
+            filter,
+            relocation: Relocation::new(Keep::OnOut, ctx, out),
+            kept: if is_whole { temp } else { out }.clone(),
+            progress,
+            ctx: ctx.clone(),
+        };
+        // A filter that does not suit the columns is an error even if no row is read.
+        if scan.filter.is_some() {
+            let no_rows = DeviceRecordBatch::from_host(&RecordBatch::new_empty(read), ctx, temp)?;
+            scan.filtered(no_rows, temp).map_err(|error| error.context("the filter"))?;
+        }
+        Ok(scan)
+    }
+
+    /// The schema of the batches, with its metadata.
+    pub fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    pub(super) fn read_all(mut self) -> Result<DeviceRecordBatch> {
+        #[cfg(feature = "parquet")]
+        if let (Files::Parquet(files), None) = (&mut self.files, &self.filter) {
+            return files.read_all(|done, all| self.progress.show(done, all));
+        }
+        let batches = std::iter::from_fn(|| self.next_anywhere().transpose()).collect::<Result<Vec<_>>>()?;
+        self.files = Files::Ended;
+        join(self.schema(), batches, &self.ctx, self.relocation.resource())
+    }
+
+    /// The next batch, whose buffers may be temporary ones. A filter leaves no batch empty.
+    fn next_anywhere(&mut self) -> Result<Option<DeviceRecordBatch>> {
+        loop {
+            let (batch, (done, all)) = match &mut self.files {
+                Files::Arrow(files) => (files.next()?, files.progress()),
+                #[cfg(feature = "parquet")]
+                Files::Parquet(files) => (files.next()?, files.progress()),
+                Files::Ended => return Ok(None),
+            };
+            self.progress.show(done, all);
+            let Some(batch) = batch else { return Ok(None) };
+            let batch = self.filtered(batch, &self.kept)?;
+            if batch.num_rows() > 0 || self.filter.is_none() {
+                return Ok(Some(batch));
+            }
+        }
+    }
+
+    /// The rows that pass the filter, of the columns that were asked for.
+    fn filtered(&self, batch: DeviceRecordBatch, out: &Resource) -> Result<DeviceRecordBatch> {
+        let Some(predicate) = &self.filter else { return Ok(batch) };
+        let mask = cuarrow_compute::evaluate(predicate, &batch, &self.ctx, self.ctx.temp())?;
+        filter(&batch.project(&(0..self.schema.fields().len()).collect::<Vec<_>>())?, &mask, &self.ctx, out)
+    }
+}
+
+impl Iterator for Scan {
+    type Item = Result<DeviceRecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let batch = self.next_anywhere().transpose().map(|batch| self.relocation.batch(&batch?));
+        self.relocation.forget_rows();
+        if !matches!(batch, Some(Ok(_))) {
+            // The threads, the files and the last dictionaries go now, even if the scan is kept.
+            self.files = Files::Ended;
+            self.relocation = Relocation::new(Keep::OnOut, &self.ctx, self.relocation.resource());
+            self.progress.clear();
+        }
+        batch
+    }
+}
+
+impl fmt::Debug for Scan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scan").field("schema", &self.schema).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,211 @@
+//! What to read, and the files that it stands for.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Cursor, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::{Error, Result};
+use walkdir::{DirEntry, WalkDir};
+
+use super::partitions::{Folders, folders_of};
+use crate::{invalid_argument, invalid_data, unsupported};
+
+pub(crate) type Reader = Box<dyn Read + Send>;
+
+/// Files, folders or a stream of bytes. A path converts to one.
+///
+/// A folder stands for the files below it, in the order of their names. Names that start with `.` or `_` are left out, and
+/// a subfolder such as `year=2013` adds a column.
+pub struct Source(Kind);
+
+enum Kind {
+    Paths(Vec<PathBuf>),
+    Reader(String, Reader),
+}
+
+impl Source {
+    /// Files or folders that have the same columns, in this order.
+    pub fn paths(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        Self(Kind::Paths(paths.into_iter().map(|path| path.as_ref().into()).collect()))
+    }
+
+    /// The bytes of one file, which errors call `name`. Parquet is first copied to a temporary file, since its index is at
+    /// its end.
+    pub fn reader(name: impl Into<String>, reader: impl Read + Send + 'static) -> Self {
+        Self(Kind::Reader(name.into(), Box::new(reader)))
+    }
+
+    /// What progress calls the whole source.
+    pub(super) fn name(&self) -> String {
+        match &self.0 {
+            Kind::Paths(paths) if paths.len() == 1 => format!("{:?}", paths[0]),
+            Kind::Paths(paths) => format!("{} files", paths.len()),
+            Kind::Reader(name, _) => name.clone(),
+        }
+    }
+
+    /// There is at least one.
+    pub(super) fn into_inputs(self) -> Result<Vec<Input>> {
+        let paths = match self.0 {
+            Kind::Paths(paths) if paths.is_empty() => {
+                return Err(invalid_argument("there are no files to read"));
+            }
+            Kind::Paths(paths) => paths,
+            Kind::Reader(name, reader) => {
+                return Ok(vec![Input { name, place: Place::Reader(reader), folders: vec![] }]);
+            }
+        };
+        let mut inputs = Vec::new();
+        for path in paths {
+            match path.is_dir() {
+                true => {
+                    add_files(&path, &mut inputs).map_err(|error| cannot_read(&format!("{path:?}"), error))?
+                }
+                false => inputs.push(Input::at(path, vec![])),
+            }
+        }
+        Ok(inputs)
+    }
+}
+
+impl<P: AsRef<Path>> From<P> for Source {
+    fn from(path: P) -> Self {
+        Self::paths([path])
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Source({})", self.name())
+    }
+}
+
+fn add_files(folder: &Path, inputs: &mut Vec<Input>) -> Result<()> {
+    let is_data = |entry: &DirEntry| match entry.file_name().as_bytes() {
+        _ if entry.depth() == 0 => true,
+        name @ [b'_', ..] => entry.file_type().is_dir() && name.contains(&b'='),
+        name => !name.starts_with(b"."),
+    };
+    let before = inputs.len();
+    for entry in WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_data)
+    {
+        let entry = entry
+            .map_err(|cause| io::Error::other(format!("{:?}", cause.to_string())))
+            .or_io("it cannot be listed")?;
+        if entry.file_type().is_file() {
+            let folders = folders_of(entry.path().strip_prefix(folder).unwrap_or(entry.path()))?;
+            inputs.push(Input::at(entry.into_path(), folders));
+        }
+    }
+    if inputs.len() == before { Err(invalid_argument("the folder has no data files")) } else { Ok(()) }
+}
+
+pub(crate) fn cannot_read(name: &str, error: Error) -> Error {
+    error.context(format!("cannot read {name}"))
+}
+
+/// One file.
+pub(crate) struct Input {
+    /// As errors show it.
+    pub(crate) name: String,
+    pub(crate) place: Place,
+    pub(crate) folders: Folders,
+}
+
+pub(crate) enum Place {
+    Path(PathBuf),
+    /// A regular file that has been opened.
+    File(File),
+    Reader(Reader),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Content {
+    Parquet,
+    Arrow,
+}
+
+impl Input {
+    fn at(path: PathBuf, folders: Folders) -> Self {
+        Self { name: format!("{path:?}"), place: Place::Path(path), folders }
+    }
+}
+
+/// A file that has been opened, and of which nothing has been consumed.
+pub(crate) enum Opened {
+    File(File),
+    /// A pipe, or anything else that cannot seek.
+    Stream(Reader),
+}
+
+impl Place {
+    /// Opens the file, and tells its format by its first bytes. `is_stopped` is asked when a signal interrupts a read.
+    pub(crate) fn open(self, is_stopped: fn() -> bool) -> Result<(Opened, Content)> {
+        let file = match self {
+            Self::Path(path) => File::open(path).or_io("it cannot be opened")?,
+            Self::File(file) => file,
+            Self::Reader(reader) => return open_stream(reader),
+        };
+        let metadata = file.metadata().or_io("it cannot be opened")?;
+        if !metadata.is_file() {
+            return open_stream(Box::new(Interruptible(file, is_stopped)));
+        }
+        let mut magic = vec![0; MAGIC.min(metadata.len() as usize)];
+        file.read_exact_at(&mut magic, 0).or_io("it cannot be read")?;
+        Ok((Opened::File(file), content_of(&magic)?))
+    }
+}
+
+impl From<Opened> for Place {
+    fn from(opened: Opened) -> Self {
+        match opened {
+            Opened::File(file) => Self::File(file),
+            Opened::Stream(reader) => Self::Reader(reader),
+        }
+    }
+}
+
+/// This many bytes tell the formats apart.
+const MAGIC: usize = 8;
+
+fn open_stream(mut reader: Reader) -> Result<(Opened, Content)> {
+    let mut magic = Vec::new();
+    reader.by_ref().take(MAGIC as u64).read_to_end(&mut magic).or_io("it cannot be read")?;
+    let content = content_of(&magic)?;
+    Ok((Opened::Stream(Box::new(Cursor::new(magic).chain(reader))), content))
+}
+
+fn content_of(magic: &[u8]) -> Result<Content> {
+    match magic {
+        [] => Err(invalid_data("it is empty")),
+        [b'P', b'A', b'R', b'1', ..] => Ok(Content::Parquet),
+        [b'P', b'A', b'R', b'E', ..] => Err(unsupported("it is encrypted")),
+        // The reader refuses Feather V1 by name.
+        [b'A', b'R', b'R', b'O', b'W', b'1', ..]
+        | [b'F', b'E', b'A', b'1', ..]
+        | [0xff, 0xff, 0xff, 0xff, ..] => Ok(Content::Arrow),
+        // Before Arrow 0.15: a length that keeps the body aligned, and then the small offset of a table.
+        [low, _, _, _, 4..=255, 0, 0, 0] if low % 8 == 4 => Ok(Content::Arrow),
+        _ => Err(invalid_data(
+            "the formats that can be read are Parquet, Arrow file, Feather V2 and Arrow stream",
+        )),
+    }
+}
+
+/// A pipe whose reads a signal can end. The standard library would try them again.
+struct Interruptible(File, fn() -> bool);
+
+impl Read for Interruptible {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(bytes) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted && self.1() => {
+                Err(io::Error::other("it was stopped"))
+            }
+            outcome => outcome,
+        }
+    }
+}

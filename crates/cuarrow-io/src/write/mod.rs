@@ -1,0 +1,207 @@
+//! Writing tables.
+
+mod output;
+
+use std::io::{BufWriter, Write};
+use std::path::Path;
+use std::str::FromStr;
+
+use arrow_ipc::CompressionType;
+use arrow_ipc::writer::IpcWriteOptions;
+use arrow_schema::{DataType, SchemaRef};
+use cuarrow_column::__private::child_types;
+use cuarrow_column::{DeviceRecordBatch, IpcWriter};
+use cuarrow_memory::{Error, ExecContext, Result};
+
+use self::output::Output;
+use crate::{invalid_argument, unsupported};
+
+/// Writes batches to a file, in the [`Format`] that its extension names, and returns the number of rows. The batches'
+/// columns are matched to `schema` by name.
+///
+/// An existing file is replaced only when the new one is complete, and keeps its owner, group and mode. A link is followed,
+/// and a named pipe is written into.
+pub fn write(
+    path: impl AsRef<Path>,
+    schema: SchemaRef,
+    batches: impl IntoIterator<Item: Into<Result<DeviceRecordBatch>>>,
+    ctx: &ExecContext,
+) -> Result<usize> {
+    WriteOptions::new().write(path, schema, batches, ctx)
+}
+
+/// A file format. It parses from its extension.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// `.parquet`.
+    Parquet,
+    /// `.arrow` or `.feather`.
+    ArrowFile,
+    /// `.arrows`.
+    ArrowStream,
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match &*name.to_ascii_lowercase() {
+            "parquet" => Ok(Self::Parquet),
+            "arrow" | "feather" => Ok(Self::ArrowFile),
+            "arrows" => Ok(Self::ArrowStream),
+            _ => Err(invalid_argument(format!(
+                "the format must be parquet, arrow, feather or arrows, not {name:?}"
+            ))),
+        }
+    }
+}
+
+/// A way to compress a file's values. It parses from its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// The default for Arrow.
+    None,
+    /// Only for Parquet, where it is the default.
+    Snappy,
+    /// Only for Parquet.
+    Gzip,
+    /// Only for Parquet.
+    Brotli,
+    /// LZ4.
+    Lz4,
+    /// Zstandard.
+    Zstd,
+}
+
+impl FromStr for Compression {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match &*name.to_ascii_lowercase() {
+            "none" | "uncompressed" => Ok(Self::None),
+            "snappy" => Ok(Self::Snappy),
+            "gzip" => Ok(Self::Gzip),
+            "brotli" => Ok(Self::Brotli),
+            "lz4" => Ok(Self::Lz4),
+            "zstd" => Ok(Self::Zstd),
+            _ => Err(invalid_argument(format!(
+                "the compression must be none, snappy, gzip, brotli, lz4 or zstd, not {name:?}"
+            ))),
+        }
+    }
+}
+
+/// The options of [`write`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct WriteOptions {
+    format: Option<Format>,
+    compression: Option<Compression>,
+}
+
+impl WriteOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The format, whatever the file's extension.
+    pub fn format(self, format: Format) -> Self {
+        Self { format: Some(format), ..self }
+    }
+
+    /// How to compress the values.
+    pub fn compression(self, compression: Compression) -> Self {
+        Self { compression: Some(compression), ..self }
+    }
+
+    /// As [`write`], with these options.
+    pub fn write(
+        self,
+        path: impl AsRef<Path>,
+        schema: SchemaRef,
+        batches: impl IntoIterator<Item: Into<Result<DeviceRecordBatch>>>,
+        ctx: &ExecContext,
+    ) -> Result<usize> {
+        let path = path.as_ref();
+        let format = self.format.or_else(|| path.extension()?.to_str()?.parse().ok());
+        let format = format.ok_or_else(|| {
+            invalid_argument(format!(
+                "{path:?} must end in .arrow, .arrows or .parquet, unless a format is given"
+            ))
+        })?;
+        let write = || {
+            let mut output = Output::create(path)?;
+            let rows = self.format(format).write_to(output.file(), schema, batches, ctx)?;
+            output.commit().map(|()| rows)
+        };
+        write().map_err(|error: Error| error.context(format!("cannot write {path:?}")))
+    }
+
+    /// Writes to anything, such as standard output, and returns the number of rows. The default format is an Arrow stream.
+    pub fn write_to(
+        self,
+        mut writer: impl Write + Send,
+        schema: SchemaRef,
+        batches: impl IntoIterator<Item: Into<Result<DeviceRecordBatch>>>,
+        ctx: &ExecContext,
+    ) -> Result<usize> {
+        let mut rows = 0_usize;
+        let mut batches = batches.into_iter().map(Into::into).inspect(|batch| {
+            rows = rows.saturating_add(batch.as_ref().map_or(0, DeviceRecordBatch::num_rows));
+        });
+        self.encode(&mut writer, schema, &mut batches, ctx).map(|()| rows)
+    }
+
+    fn encode(
+        self,
+        writer: &mut (dyn Write + Send),
+        schema: SchemaRef,
+        batches: &mut dyn Iterator<Item = Result<DeviceRecordBatch>>,
+        ctx: &ExecContext,
+    ) -> Result<()> {
+        let format = self.format.unwrap_or(Format::ArrowStream);
+        if format == Format::Parquet {
+            #[cfg(feature = "parquet")]
+            return crate::parquet::write(
+                writer,
+                schema,
+                batches,
+                self.compression.unwrap_or(Compression::Snappy),
+                ctx,
+            );
+            #[cfg(not(feature = "parquet"))]
+            return Err(crate::no_parquet());
+        }
+        let codec = match self.compression.unwrap_or(Compression::None) {
+            Compression::None => None,
+            Compression::Lz4 => Some(CompressionType::LZ4_FRAME),
+            Compression::Zstd => Some(CompressionType::ZSTD),
+            other => {
+                return Err(invalid_argument(format!(
+                    "Arrow's formats can be compressed with lz4 or zstd, not {other:?}"
+                )));
+            }
+        };
+        let options = IpcWriteOptions::default().try_with_compression(codec);
+        let options = options.map_err(|cause| unsupported("it cannot be compressed").with_source(cause))?;
+        let merges = format == Format::ArrowFile
+            && schema.fields().iter().any(|field| has_dictionary(field.data_type()));
+        let start = if format == Format::ArrowFile { IpcWriter::file } else { IpcWriter::stream };
+        let mut writer = start(BufWriter::new(writer), schema, options)?;
+        if merges {
+            writer.write_all(&batches.collect::<Result<Vec<_>>>()?, ctx)?;
+        } else {
+            for batch in batches {
+                writer.write(&batch?, ctx)?;
+            }
+        }
+        writer.finish().map(drop)
+    }
+}
+
+pub(crate) fn has_dictionary(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Dictionary(..)) || child_types(data_type).into_iter().any(has_dictionary)
+}

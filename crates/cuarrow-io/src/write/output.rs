@@ -1,0 +1,58 @@
+//! Where a file is written.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+use atomic_write_file::AtomicWriteFile;
+use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::Result;
+
+pub(super) enum Output {
+    /// A file that appears whole or not at all.
+    Replacement(AtomicWriteFile),
+    /// A named pipe or a device, which must stay what it is.
+    Direct(File),
+}
+
+impl Output {
+    pub(super) fn create(path: &Path) -> Result<Self> {
+        let existing = match fs::metadata(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            found => Some(found.or_io("it cannot be made")?),
+        };
+        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+            return File::options().write(true).open(path).map(Self::Direct).or_io("it cannot be opened");
+        }
+        let file = AtomicWriteFile::open(behind_links(path)).or_io("it cannot be made")?;
+        // Only root can keep another user's ownership, and the library then leaves the group too. Under another group, the
+        // same mode would let other people read the file.
+        if let Some(existing) = existing {
+            fchown(file.as_file(), None, Some(existing.gid())).or_io("its group cannot be kept")?;
+        }
+        Ok(Self::Replacement(file))
+    }
+
+    pub(super) fn file(&mut self) -> &mut (dyn Write + Send) {
+        match self {
+            Self::Replacement(file) => file,
+            Self::Direct(file) => file,
+        }
+    }
+
+    pub(super) fn commit(self) -> Result<()> {
+        match self {
+            Self::Replacement(file) => file.commit().or_io("it cannot be put in place"),
+            Self::Direct(_) => Ok(()),
+        }
+    }
+}
+
+/// Unlike `canonicalize`, this also follows a link to a file that does not exist yet.
+fn behind_links(path: &Path) -> PathBuf {
+    /// As in Linux.
+    const MOST_LINKS: usize = 40;
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    std::iter::successors(Some(path.into()), follow).take(1 + MOST_LINKS).last().unwrap_or_default()
+}
