@@ -18,11 +18,12 @@ pub const STACK: usize = 8 << 20;
 /// The result of `work` for each item, in order. `bytes` is roughly how much all the work reads.
 ///
 /// The threads are shared by the whole process, so `work` must not wait for a device.
-pub fn map_on_cores<T: Sync, R: Send>(
-    items: &[T],
+pub fn map_on_cores<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
     bytes: usize,
-    work: impl Fn(&T) -> R + Sync + Send,
+    work: impl Fn(T) -> R + Sync + Send,
 ) -> Vec<R> {
+    let items: Vec<T> = items.into_iter().collect();
     // A forked child has none of the threads of rayon's global pool, and would wait for them for ever.
     static POOL: PerProcess<OnceLock<Option<ThreadPool>>> = PerProcess::new();
     let start =
@@ -31,9 +32,9 @@ pub fn map_on_cores<T: Sync, R: Send>(
         && bytes >= WORTH_SHARING
         && let Some(pool) = POOL.get().get_or_init(start)
     {
-        return pool.install(|| items.par_iter().map(work).collect());
+        return pool.install(|| items.into_par_iter().map(work).collect());
     }
-    items.iter().map(work).collect()
+    items.into_iter().map(work).collect()
 }
 
 /// Divides `rows`, which hold about `bytes` in all, into blocks. Gives the result of `work` for each, in order.
@@ -43,6 +44,5 @@ pub(crate) fn map_blocks<R: Send>(
     work: impl Fn(Range<usize>) -> R + Sync + Send,
 ) -> Vec<R> {
     let step = rows.div_ceil(bytes / BLOCK + 1).max(1);
-    let starts: Vec<_> = (0..rows).step_by(step).collect();
-    map_on_cores(&starts, bytes, |&start| work(start..rows.min(start + step)))
+    map_on_cores((0..rows).step_by(step), bytes, |start| work(start..rows.min(start + step)))
 }

@@ -5,10 +5,11 @@
 use std::ops::Range;
 
 use arrow_buffer::{BooleanBuffer, Buffer};
+use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
 use arrow_schema::DataType;
 use simdutf8::basic::from_utf8;
 
-use super::views::long_view;
+use super::views::visit_long;
 use crate::cores::map_blocks;
 use crate::dictionary::key_capacity;
 use crate::layout::Layout;
@@ -89,16 +90,43 @@ fn are_keys_valid<const WIDTH: usize, K: Ord + Into<u64>>(
 fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: bool) -> bool {
     /// The top bit of each of the twelve bytes that a view can hold.
     const NOT_ASCII: u128 = 0x8080_8080_8080_8080_8080_8080 << 32;
-    views.as_chunks::<16>().0[rows].iter().all(|raw| {
-        let view = u128::from_le_bytes(*raw);
-        let Some(long) = long_view(view) else {
-            let len = view as u32 as usize;
-            let is_padded = view >> 32 >> (8 * len) == 0;
-            return is_padded && (!is_text || view & NOT_ASCII == 0 || from_utf8(&raw[4..4 + len]).is_ok());
-        };
-        let range = long.offset as usize..long.offset as usize + long.length as usize;
-        data.get(long.buffer_index as usize).and_then(|buffer| buffer.get(range)).is_some_and(|bytes| {
-            bytes[..4] == raw[4..8] && (!is_text || bytes.is_ascii() || from_utf8(bytes).is_ok())
-        })
-    })
+    let views = &views.as_chunks::<16>().0[rows];
+    let padding = |len: usize| u128::MAX << 32 << (8 * len);
+    let bytes_of = |view: ByteView| {
+        data.get(view.buffer_index as usize)?.get(view.offset as usize..)?.get(..view.length as usize)
+    };
+    let (mut stray_bits, mut is_valid, mut is_ascii) = (0, true, true);
+    // Long values mostly lie end to end, and are then tested for ASCII together.
+    let (mut buffer, mut run): (&[u8], _) = (&[], 0..0);
+    // By a view's length, the bits that are clear in ASCII with zeros after it. The last is for long views.
+    let forbidden: [u128; 14] =
+        std::array::from_fn(
+            |len| if len > 12 { 0 } else { padding(len) | (NOT_ASCII * u128::from(is_text)) },
+        );
+    visit_long(
+        views,
+        |view| stray_bits |= view & forbidden[(view as u32).min(13) as usize],
+        |_, view| {
+            let Some(own) = data.get(view.buffer_index as usize) else { return is_valid = false };
+            let bytes = view.offset as usize..view.offset as usize + view.length as usize;
+            if own.get(bytes.clone()).is_none_or(|bytes| bytes[..4] != view.prefix.to_le_bytes()) {
+                return is_valid = false;
+            }
+            if own.as_ptr() != buffer.as_ptr() || bytes.start != run.end {
+                is_ascii &= !is_text || buffer[run.clone()].is_ascii();
+                run.start = bytes.start;
+            }
+            (buffer, run.end) = (own, bytes.end);
+        },
+    );
+    if is_valid && stray_bits == 0 && is_ascii && (!is_text || buffer[run].is_ascii()) {
+        return true;
+    }
+    let is_utf8 = |raw: &[u8; 16]| match u128::from_le_bytes(*raw) {
+        view if view as u32 > MAX_INLINE_VIEW_LEN => {
+            bytes_of(view.into()).is_some_and(|bytes| from_utf8(bytes).is_ok())
+        }
+        view => view & padding(view as u32 as usize) == 0 && from_utf8(&raw[4..]).is_ok(),
+    };
+    is_valid && is_text && views.iter().all(is_utf8)
 }

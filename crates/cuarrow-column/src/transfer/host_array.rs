@@ -38,7 +38,7 @@ pub(super) unsafe fn validated(
             let validity = validity.clone().map(|bits| BooleanBuffer::new(bits, 0, len));
             let views = Views { bytes: buffers[0].clone(), validity };
             views.used_bytes(&buffers[1..].iter().map(Buffer::len).collect::<Vec<_>>(), false)?;
-            buffers[0] = views.of(0..len).collect();
+            buffers[0] = views.rewritten(None);
         }
         _ => {}
     }

@@ -235,7 +235,7 @@ impl<'a, Made: Clone> Plan<'a, Made> {
                 let (views, sizes) =
                     (Views { bytes: read(0, 16)?, validity: valid()? }, buffers[1..].iter().map(Buffer::len));
                 let used = views.used_bytes(&sizes.collect::<Vec<_>>(), is_exact)?;
-                let views = views.repointed(&used.moved_to((0..).map(|buffer| (buffer, 0))));
+                let views = views.rewritten(Some(&used.moved_to((0..).map(|buffer| (buffer, 0)))));
                 let data = used.ranges().map(|(index, bytes)| pick(&buffers[1 + index], &bytes, landing));
                 ([Ok(Rewritten(views))].into_iter().chain(data).collect::<Result<_>>()?, vec![])
             }

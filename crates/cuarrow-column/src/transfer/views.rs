@@ -1,5 +1,6 @@
 //! Finding the bytes that string and binary views use, and pointing the views at where those bytes will go.
 
+use std::mem;
 use std::ops::Range;
 
 use arrow_buffer::{BooleanBuffer, Buffer};
@@ -7,7 +8,7 @@ use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
 use cuarrow_memory::Result;
 
 use super::ranges::Ranges;
-use crate::cores::map_blocks;
+use crate::cores::{map_blocks, map_on_cores};
 use crate::structure::invalid;
 
 /// Views that may hold anything, with their validity.
@@ -53,42 +54,75 @@ impl Views {
         self.bytes.len() / 16
     }
 
-    /// The views of some rows. That of a null is zero.
-    #[inline]
-    pub(super) fn of(&self, rows: Range<usize>) -> impl Iterator<Item = u128> {
-        let views = self.bytes.as_chunks().0[rows.clone()].iter().zip(rows);
-        views.map(|(view, row)| match self.validity.as_ref().is_none_or(|bits| bits.value(row)) {
-            true => u128::from_le_bytes(*view),
-            false => 0,
-        })
+    fn all(&self) -> &[[u8; 16]] {
+        self.bytes.as_chunks().0
     }
 
-    pub(super) fn are_nulls_zero(&self) -> bool {
-        let raw = self.bytes.as_chunks().0;
-        let is_zero =
-            |rows: Range<usize>| self.of(rows.clone()).eq(raw[rows].iter().copied().map(u128::from_le_bytes));
-        self.validity.is_none() || !map_blocks(self.len(), self.bytes.len(), is_zero).contains(&false)
+    /// The positions, counted from `rows.start`, of the nulls among some rows.
+    fn nulls(&self, rows: Range<usize>) -> Vec<usize> {
+        let nulls = self.validity.as_ref().map(|bits| !&bits.slice(rows.start, rows.len()));
+        nulls.map(|nulls| nulls.set_indices().collect()).unwrap_or_default()
+    }
+
+    /// Visits the views among some rows that are not null, and point into a data buffer.
+    #[inline]
+    fn visit_long(&self, rows: Range<usize>, mut visit: impl FnMut(usize, ByteView)) {
+        visit_long(
+            &self.all()[rows.clone()],
+            |_| (),
+            |index, view| {
+                if self.validity.as_ref().is_none_or(|bits| bits.value(rows.start + index)) {
+                    visit(index, view);
+                }
+            },
+        );
+    }
+
+    /// Writes the views of some rows as `moves` changes them. That of a null becomes zero.
+    pub(super) fn write<T: Copy>(
+        &self,
+        rows: Range<usize>,
+        moves: Option<&Moves>,
+        target: &mut [T],
+        convert: impl Fn(u128) -> T,
+    ) {
+        /// This many views stay in the first-level cache between being copied and being changed.
+        const STEP: usize = 512;
+        for (target, start) in target.chunks_mut(STEP).zip(rows.step_by(STEP)) {
+            let rows = start..start + target.len();
+            target
+                .iter_mut()
+                .zip(&self.all()[rows.clone()])
+                .for_each(|(slot, view)| *slot = convert(u128::from_le_bytes(*view)));
+            if let Some(moves) = moves.filter(|moves| !moves.is_still) {
+                self.visit_long(rows.clone(), |index, view| target[index] = convert(moves.repoint(view)));
+            }
+            self.nulls(rows).into_iter().for_each(|index| target[index] = convert(0));
+        }
     }
 
     /// What the views use of data buffers with these sizes, with each byte once. Unless `is_exact`, gaps that add up to an
     /// eighth of a buffer's range are kept too.
     pub(super) fn used_bytes(&self, sizes: &[usize], is_exact: bool) -> Result<UsedBytes> {
         let survey = |rows: Range<usize>| {
-            let mut runs = Vec::<Run>::new();
-            for (row, view) in rows.clone().zip(self.of(rows)) {
-                let Some(ByteView { buffer_index, offset, length, .. }) = long_view(view) else { continue };
+            let (mut runs, mut run, mut stray) =
+                (Vec::new(), Run { buffer: usize::MAX, bytes: 0..0, used: 0 }, None);
+            self.visit_long(rows.clone(), |index, ByteView { buffer_index, offset, length, .. }| {
                 let (buffer, start, used) = (buffer_index as usize, offset as usize, length as usize);
-                let run = Run { buffer, bytes: start..start + used, used };
-                if sizes.get(buffer).is_none_or(|&size| run.bytes.end > size) {
-                    let bytes = run.bytes;
-                    return Err(invalid(format!(
-                        "view {row} names bytes {bytes:?} of data buffer {buffer}, which do not exist"
-                    )));
+                let own = Run { buffer, bytes: start..start + used, used };
+                if sizes.get(buffer).is_none_or(|&size| own.bytes.end > size) {
+                    stray.get_or_insert((rows.start + index, own));
+                } else if !run.absorb(&own, is_exact) {
+                    runs.push(mem::replace(&mut run, own));
                 }
-                if !runs.last_mut().is_some_and(|last| last.absorb(&run, is_exact)) {
-                    runs.push(run);
-                }
+            });
+            if let Some((row, Run { buffer, bytes, .. })) = stray {
+                return Err(invalid(format!(
+                    "view {row} names bytes {bytes:?} of data buffer {buffer}, which do not exist"
+                )));
             }
+            runs.push(run);
+            runs.retain(|run| run.used > 0);
             Ok(merged(runs, is_exact))
         };
         let blocks =
@@ -100,19 +134,50 @@ impl Views {
         Ok(UsedBytes(runs))
     }
 
-    /// The views, pointing at where their bytes have moved to.
-    pub(super) fn repointed(&self, moves: &Moves) -> Buffer {
-        if moves.is_still && self.are_nulls_zero() {
+    /// All the views, as [`Self::write`] gives them.
+    pub(super) fn rewritten(&self, moves: Option<&Moves>) -> Buffer {
+        let are_nulls_zero = |rows: Range<usize>| {
+            self.nulls(rows.clone()).into_iter().all(|index| self.all()[rows.start + index] == [0; 16])
+        };
+        if moves.is_none_or(|moves| moves.is_still)
+            && (self.validity.is_none()
+                || !map_blocks(self.len(), self.bytes.len(), are_nulls_zero).contains(&false))
+        {
             return self.bytes.clone();
         }
-        let block = |rows| self.of(rows).map(|view| moves.repoint(view)).collect::<Vec<_>>();
-        Buffer::from_vec(map_blocks(self.len(), self.bytes.len(), block).concat())
+        /// Views in one thread's share.
+        const STEP: usize = 1 << 16;
+        let mut views = vec![0; self.len()];
+        let blocks = views.chunks_mut(STEP).zip((0..).step_by(STEP));
+        map_on_cores(blocks, self.bytes.len(), |(target, start)| {
+            self.write(start..start + target.len(), moves, target, |view| view)
+        });
+        Buffer::from_vec(views)
     }
 }
 
+/// Calls `each` for every view, and `visit` for those that point into a data buffer, with their positions.
+///
+/// Whether a view is long is often as good as random, so they are picked out with no branch.
 #[inline]
-pub(super) fn long_view(view: u128) -> Option<ByteView> {
-    (view as u32 > MAX_INLINE_VIEW_LEN).then(|| ByteView::from(view))
+pub(super) fn visit_long(
+    views: &[[u8; 16]],
+    mut each: impl FnMut(u128),
+    mut visit: impl FnMut(usize, ByteView),
+) {
+    const STEP: usize = 256;
+    for (views, start) in views.chunks(STEP).zip((0..).step_by(STEP)) {
+        let (mut long, mut count) = ([0_u8; STEP], 0);
+        for (index, &view) in views.iter().enumerate() {
+            let view = u128::from_le_bytes(view);
+            each(view);
+            long[count % STEP] = index as u8;
+            count += usize::from(view as u32 > MAX_INLINE_VIEW_LEN);
+        }
+        for index in long[..count].iter().map(|&index| usize::from(index)) {
+            visit(start + index, u128::from_le_bytes(views[index]).into());
+        }
+    }
 }
 
 /// Ranges of data buffers, in order, that do not overlap.
@@ -164,9 +229,8 @@ struct Move {
 
 impl Moves {
     /// Takes one of the views whose bytes have moved.
-    #[inline]
-    pub(super) fn repoint(&self, view: u128) -> u128 {
-        let Some(old) = long_view(view) else { return view };
+    #[inline(always)]
+    fn repoint(&self, old: ByteView) -> u128 {
         let own =
             &self.moves[self.first[old.buffer_index as usize]..self.first[old.buffer_index as usize + 1]];
         let moved = &own[own[1..].partition_point(|next| next.from <= old.offset)];

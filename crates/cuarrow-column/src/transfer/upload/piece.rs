@@ -76,7 +76,9 @@ unsafe impl Generated for Piece {
             }
             Self::Views(both) => {
                 let ((views, moves), rows) = (&**both, start / 16..(start + target.len()) / 16);
-                fill(target, views.of(rows).map(|view| moves.repoint(view).to_le_bytes()));
+                views.write(rows, Some(moves), target.as_chunks_mut().0, |view| {
+                    view.to_le_bytes().map(MaybeUninit::new)
+                });
             }
         }
     }

@@ -27,8 +27,8 @@ use crate::read::source::{Input, cannot_read};
 const SCAN_BATCH: usize = 16 << 20;
 const SCAN_WINDOW: usize = 4 << 20;
 /// The same when the whole table is read.
-const READ_BATCH: usize = 64 << 20;
-const READ_WINDOW: usize = 16 << 20;
+const READ_BATCH: usize = 256 << 20;
+const READ_WINDOW: usize = 32 << 20;
 /// Even a batch that was asked for by its rows ends here, well before 32-bit offsets would overflow.
 const LARGEST_BATCH: usize = 1 << 30;
 

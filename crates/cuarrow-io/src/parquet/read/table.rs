@@ -1,7 +1,7 @@
 //! The files of a table, the columns that are read from them, and the row groups.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use cuarrow_column::__private::{in_column, map_on_cores};
@@ -18,6 +18,9 @@ use crate::read::partitions::Partition;
 use crate::read::source::{Input, cannot_read};
 use crate::read::{Origin, ReadOptions, same_columns};
 use crate::{invalid_data, unsupported};
+
+/// Opening a file takes about as long as reading this many bytes.
+const FOOTER: usize = 256 << 10;
 
 pub(super) struct Table {
     pub(super) files: Vec<Arc<ParquetFile>>,
@@ -50,20 +53,12 @@ impl Table {
         partitions: &[Partition],
         options: &ReadOptions,
     ) -> Result<(Self, usize)> {
-        let inputs: Vec<_> =
-            inputs.into_iter().map(|input| (input.name, Mutex::new(Some(input.place)))).collect();
-        let open = |(name, place): &(String, Mutex<Option<_>>)| {
-            let place = place.lock().ok()?.take()?;
-            Some(
-                ParquetFile::open(name, place, options.is_stopped)
-                    .map(Arc::new)
-                    .map_err(|error| cannot_read(name, error)),
-            )
+        let open = |Input { name, place, .. }| {
+            ParquetFile::open(&name, place, options.is_stopped).map_err(|error| cannot_read(&name, error))
         };
-        let files = map_on_cores(&inputs, inputs.len() << 16, open)
-            .into_iter()
-            .flatten()
-            .collect::<Result<Vec<_>>>()?;
+        let footer_bytes = inputs.len() * FOOTER;
+        let files = map_on_cores(inputs, footer_bytes, open).into_iter().map(|file| file.map(Arc::new));
+        let files = files.collect::<Result<Vec<_>>>()?;
         let first = &files[0];
         let (origins, asked_for) =
             options.choose(&first.names, partitions).map_err(|error| cannot_read(&first.name, error))?;
@@ -77,7 +72,7 @@ impl Table {
             };
             positions.into_iter().map(column).collect::<Result<Vec<_>>>()
         };
-        let by_file = map_on_cores(&files, files.len() << 16, |file| {
+        let by_file = map_on_cores(&files, footer_bytes, |file| {
             columns_of(file).map_err(|error| cannot_read(&file.name, error))
         });
         let mut by_file =

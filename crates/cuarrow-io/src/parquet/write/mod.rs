@@ -150,10 +150,9 @@ impl<'a> Writer<'a> {
         if batches.is_empty() {
             return Ok(());
         }
-        let (columns, codec) =
-            (self.columns.iter().zip(self.schema.fields()).enumerate().collect::<Vec<_>>(), self.codec);
+        let (columns, codec) = (self.columns.iter().zip(self.schema.fields()).enumerate(), self.codec);
         // Encoding is slow enough to be worth sharing sooner than copying is.
-        let encoded = map_on_cores(&columns, 16 * bytes, |&(index, (column, field))| {
+        let encoded = map_on_cores(columns, 16 * bytes, |(index, (column, field))| {
             let chunks: Vec<ArrayRef> = batches.iter().map(|batch| batch.column(index).clone()).collect();
             catching_panics("it cannot be encoded", || column.encode(field, &chunks, codec))
                 .map_err(|error| in_column(field, error))
