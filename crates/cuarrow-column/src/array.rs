@@ -102,7 +102,7 @@ impl DeviceArray {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        transfer::upload_chunks(field, chunks, &mut Default::default(), ctx, out)
+        transfer::ColumnUpload::new(field, None, ctx, out)?.append(chunks)?.finish(&mut Default::default())
     }
 
     /// Downloads the array's rows, waits for them, and validates them in full.
@@ -207,6 +207,12 @@ impl DeviceArray {
     #[inline]
     pub fn device(&self) -> Option<&Device> {
         self.data.device.as_ref()
+    }
+
+    /// The size of all its buffers and its children's, whatever the rows use of them.
+    pub(crate) fn size_of_buffers(&self) -> usize {
+        let children = self.children().iter().map(Self::size_of_buffers);
+        self.own_buffers().map(Buffer::len).chain(children).fold(0, usize::saturating_add)
     }
 
     /// The validity bits and the other buffers, but not the children's.

@@ -1,7 +1,8 @@
 //! Spreading work for the CPU over all cores.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
+use std::thread;
 
 use cuarrow_memory::__private::PerProcess;
 use rayon::prelude::*;
@@ -14,6 +15,12 @@ const BLOCK: usize = 512 << 10;
 
 /// As large as a main thread's, since the work recurses through nested types.
 pub const STACK: usize = 8 << 20;
+
+/// How many cores this process may use.
+pub fn core_count() -> usize {
+    static COUNT: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    *COUNT
+}
 
 /// The result of `work` for each item, in order. `bytes` is roughly how much all the work reads.
 ///

@@ -34,7 +34,7 @@ pub mod __private {
     pub use crate::array::{identity, mark_checked, unchecked};
     pub use crate::arrow_rs::{check_fits, check_take, with_nullable_fields, with_type};
     pub use crate::batch::{assemble, in_column};
-    pub use crate::cores::{STACK, map_on_cores};
+    pub use crate::cores::{STACK, core_count, map_on_cores};
     pub use crate::dictionary::{
         Merged, SharedDictionary, concat_dictionaries, concat_on_host, key_capacity, merge,
     };
@@ -42,7 +42,7 @@ pub mod __private {
     pub use crate::ffi::array::{as_batch, as_struct, with_owner};
     pub use crate::ffi::schema::{export_field, field_of, import_field, schema_of};
     pub use crate::ffi::stream::{AnyStream, ArrowArrayStream};
-    pub use crate::ffi::upload::{Uploader, import_to_host};
+    pub use crate::ffi::upload::{Uploader, import_to_host, upload_all};
     pub use crate::format::{
         HoldingWriter, check_encodable, decode_schema, decode_schema_message, encode_schema_message,
     };

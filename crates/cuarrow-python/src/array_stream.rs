@@ -1,13 +1,13 @@
 //! Reading another library's stream of arrays.
 
-use std::mem;
 use std::sync::Arc;
+use std::{iter, mem};
 
 use cuarrow::arrow::array::ArrayRef;
 use cuarrow::arrow::datatypes::FieldRef;
-use cuarrow::column::__private::{AnyStream, ArrowArrayStream, Uploader};
+use cuarrow::column::__private::{AnyStream, ArrowArrayStream, Uploader, upload_all};
 use cuarrow::column::DeviceArray;
-use cuarrow::column::ffi::ArrowDeviceArrayStream;
+use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
 use cuarrow::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
 
@@ -42,28 +42,48 @@ struct Reader {
 }
 
 impl Reader {
-    /// With `takes_all`, arrays in CPU memory come all at once, so that every core validates them.
-    fn next(&mut self, takes_all: bool, ctx: Option<&ExecContext>) -> Result<Option<Chunk>> {
-        let mut read = || {
-            let Some(array) = parking_at_exit(|| self.stream.next_array())? else { return Ok(None) };
-            if array.device()?.cuda_ordinal().is_some() {
-                // SAFETY: it has its stream's type, and Arrow's arrays are immutable.
-                return Ok(Some(Chunk::Device(unsafe { land(array, self.field.clone(), ctx, None) }?.array)));
-            }
-            let mut arrays = vec![array];
-            while takes_all && let Some(array) = parking_at_exit(|| self.stream.next_array())? {
-                arrays.push(array);
-            }
-            // SAFETY: as above.
-            Ok(Some(Chunk::Host(unsafe { self.uploader.read(arrays, self.field.data_type()) }?)))
-        };
+    fn next(&mut self, ctx: Option<&ExecContext>) -> Result<Option<Chunk>> {
         match (self.unread.take(), self.failure.clone()) {
-            (None, None) => read().inspect_err(|error: &Error| {
-                self.failure = Some(error.clone()).filter(|error| error.kind() != ErrorKind::TimedOut);
-            }),
+            (None, None) => self
+                .next_array()
+                .and_then(|array| array.map(|array| self.import(array, ctx)).transpose())
+                .inspect_err(|error: &Error| {
+                    self.failure = Some(error.clone()).filter(|error| error.kind() != ErrorKind::TimedOut);
+                }),
             (None, Some(failure)) => Err(failure),
             (unread, _) => Ok(unread),
         }
+    }
+
+    fn next_array(&mut self) -> Result<Option<ArrowDeviceArray>> {
+        parking_at_exit(|| self.stream.next_array())
+    }
+
+    /// Takes one of this stream's arrays.
+    fn import(&mut self, array: ArrowDeviceArray, ctx: Option<&ExecContext>) -> Result<Chunk> {
+        // SAFETY: it has its stream's type, and Arrow's arrays are immutable.
+        Ok(unsafe {
+            match array.device()?.cuda_ordinal() {
+                None => Chunk::Host(vec![self.uploader.read(array, self.field.data_type())?]),
+                Some(_) => Chunk::Device(land(array, self.field.clone(), ctx, None)?.array),
+            }
+        })
+    }
+
+    /// Uploads `first`, which is in CPU memory, and all the arrays after it, as one.
+    fn upload_all(
+        &mut self,
+        first: ArrowDeviceArray,
+        ctx: Option<&ExecContext>,
+        out: Option<&Resource>,
+    ) -> Result<Array> {
+        let arrays = iter::once(Ok(first))
+            .chain(iter::from_fn(|| self.next_array().transpose()))
+            .collect::<Result<_>>()?;
+        let (ctx, out) = place(None, ctx, out)?;
+        settle(ctx.stream())?;
+        // SAFETY: they have their stream's type, and Arrow's arrays are immutable.
+        Ok(Array::new(unsafe { upload_all(&self.field, arrays, &ctx, &out) }?, &self.field))
     }
 
     /// CPU memory is uploaded. Device memory stays where it is, unless there is an `out`.
@@ -109,7 +129,7 @@ impl ArrayStream {
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<Option<Array>> {
-        self.0.with(py, |reader| match reader.next(false, ctx)? {
+        self.0.with(py, |reader| match reader.next(ctx)? {
             Some(chunk) => reader.land(chunk, ctx, out).map(Some),
             None => {
                 reader.uploader = Uploader::default();
@@ -131,15 +151,16 @@ impl ArrayStream {
         detached(py, move || {
             let temp = || context(None, ctx, out).map(|ctx| Resource(ctx.temp().clone()));
             let (mut arrays, mut window, mut bytes) = (Vec::new(), Vec::new(), 0);
-            while let Some(chunk) = reader.next(is_in_memory, ctx)? {
+            while let Some(array) = reader.next_array()? {
+                if is_in_memory && arrays.is_empty() && array.device()?.cuda_ordinal().is_none() {
+                    return Ok(vec![reader.upload_all(array, ctx, out)?]);
+                }
+                let chunk = reader.import(array, ctx)?;
                 if !window.is_empty() && (bytes >= WINDOW || matches!(chunk, Chunk::Device(_))) {
                     arrays.push(reader.land(Chunk::Host(mem::take(&mut window)), ctx, Some(&temp()?))?);
                     bytes = 0;
                 }
                 match chunk {
-                    Chunk::Host(more) if is_in_memory && arrays.is_empty() => {
-                        return Ok(vec![reader.land(Chunk::Host(more), ctx, out)?]);
-                    }
                     Chunk::Host(more) => {
                         bytes += more.iter().map(|array| array.get_buffer_memory_size()).sum::<usize>();
                         window.extend(more);

@@ -23,10 +23,11 @@ use crate::structure::{Parts, invalid, unsigned};
 ///
 /// As [`ArrowDeviceArray::into_array`].
 pub(super) unsafe fn import(
-    array: ArrowDeviceArray,
+    array: impl Into<Arc<ArrowDeviceArray>>,
     data_type: &DataType,
     ctx: &ExecContext,
 ) -> Result<DeviceArray> {
+    let array = array.into();
     check_type(data_type)?;
     check_live(&array.array)?;
     let (kind, device) = (array.kind()?, array.device()?);
@@ -34,7 +35,7 @@ pub(super) unsafe fn import(
     let event = Some(array.sync_event).filter(|event| !event.is_null() && kind != MemoryKind::Host);
     // SAFETY: for CUDA's kinds of memory, the specification makes this a pointer to an event.
     let written = event.map(|event| unsafe { RawEvent::follow(event, ctx.stream()) }).transpose()?;
-    let import = Import { root: Arc::new(array), kind, written, ctx };
+    let import = Import { root: array, kind, written, ctx };
     import.array(&import.root.array, data_type)
 }
 

@@ -189,6 +189,11 @@ impl IpcReader<'_> {
         self.shapes.iter().try_for_each(|(shape, is_read)| declare(shape, *is_read, &mut self.declared))
     }
 
+    /// The position in the bytes that the reader has got to.
+    pub fn bytes_read(&self) -> usize {
+        self.messages.input.position
+    }
+
     /// The custom metadata of the message that held the last batch.
     pub fn batch_metadata(&self) -> &HashMap<String, String> {
         &self.batch_metadata

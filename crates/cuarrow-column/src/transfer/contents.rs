@@ -99,10 +99,17 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
     // Long values mostly lie end to end, and are then tested for ASCII together.
     let (mut buffer, mut run): (&[u8], _) = (&[], 0..0);
     // By a view's length, the bits that are clear in ASCII with zeros after it. The last is for long views.
-    let forbidden: [u128; 14] =
+    let mut forbidden: [u128; 14] =
         std::array::from_fn(
             |len| if len > 12 { 0 } else { padding(len) | (NOT_ASCII * u128::from(is_text)) },
         );
+    if data.iter().all(Buffer::is_empty) {
+        forbidden[13] = u128::MAX;
+        let stray = |view: u128| view & forbidden[(view as u32).min(13) as usize];
+        if views.iter().fold(0, |all, &view| all | stray(u128::from_le_bytes(view))) == 0 {
+            return true;
+        }
+    }
     visit_long(
         views,
         |view| stray_bits |= view & forbidden[(view as u32).min(13) as usize],

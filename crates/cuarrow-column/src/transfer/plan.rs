@@ -405,8 +405,5 @@ fn pick(buffer: &Buffer, bytes: &Ranges, landing: Landing<'_>) -> Result<Piece> 
 
 /// Whether an array takes so much memory that a bit for each of its rows is no burden.
 fn can_afford_row_mask(array: &DeviceArray) -> bool {
-    fn size(array: &DeviceArray) -> usize {
-        array.buffers().iter().map(Buffer::len).chain(array.children().iter().map(size)).sum()
-    }
-    array.len() / 8 <= size(array).max(1 << 24)
+    array.len() / 8 <= array.size_of_buffers().max(1 << 24)
 }

@@ -2,6 +2,8 @@
 
 use std::mem;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow_buffer::{BooleanBuffer, Buffer};
 use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
@@ -101,6 +103,31 @@ impl Views {
         }
     }
 
+    /// As [`Self::used_bytes`] when it is not exact, for views that are known to be valid. Most use all of their buffers, and
+    /// adding up their lengths shows that sooner.
+    pub(super) fn bytes_worth_sending(&self, sizes: &[usize]) -> Result<UsedBytes> {
+        let (size, found) = (sizes.iter().sum::<usize>(), AtomicUsize::new(0));
+        let is_enough = || found.load(Relaxed) >= size - size / 8;
+        let long_len = |view: &[u8; 16]| {
+            Some(u128::from_le_bytes(*view) as u32).filter(|&len| len > MAX_INLINE_VIEW_LEN).unwrap_or(0)
+                as usize
+        };
+        let add = |rows: Range<usize>| {
+            let views = &self.all()[rows.clone()];
+            let under_nulls: usize = self.nulls(rows).into_iter().map(|index| long_len(&views[index])).sum();
+            found.fetch_add(views.iter().map(long_len).sum::<usize>() - under_nulls, Relaxed);
+        };
+        if !is_enough() {
+            map_blocks(self.len(), self.bytes.len(), |rows| (!is_enough()).then(|| add(rows)));
+        }
+        let whole = |(buffer, &used)| (used > 0).then_some(Run { buffer, bytes: 0..used, used });
+        if is_enough() {
+            Ok(UsedBytes(sizes.iter().enumerate().filter_map(whole).collect()))
+        } else {
+            self.used_bytes(sizes, false)
+        }
+    }
+
     /// What the views use of data buffers with these sizes, with each byte once. Unless `is_exact`, gaps that add up to an
     /// eighth of a buffer's range are kept too.
     pub(super) fn used_bytes(&self, sizes: &[usize], is_exact: bool) -> Result<UsedBytes> {
@@ -181,7 +208,7 @@ pub(super) fn visit_long(
 }
 
 /// Ranges of data buffers, in order, that do not overlap.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct UsedBytes(Vec<Run>);
 
 impl UsedBytes {

@@ -1,7 +1,6 @@
 //! The batches of Arrow files and streams.
 
-use std::fs::File;
-use std::io::{BufReader, Seek};
+use std::io::BufReader;
 use std::sync::Arc;
 use std::vec;
 
@@ -28,7 +27,6 @@ pub(super) struct ArrowFiles {
     position: usize,
     /// What is left of the last batch that was read.
     rest: Option<DeviceRecordBatch>,
-    bytes_read: usize,
     options: ReadOptions,
     ctx: ExecContext,
     out: Resource,
@@ -38,7 +36,7 @@ struct Current {
     name: String,
     reader: IpcReader<'static>,
     /// Unless it is a pipe.
-    file: Option<Arc<File>>,
+    size: Option<u64>,
 }
 
 impl Current {
@@ -55,12 +53,12 @@ impl Current {
                 Ok((IpcReader::builder().read(BufReader::new(reader), ctx, out)?, None))
             }
             (Opened::File(file), _) => {
-                let file = Arc::new(file);
-                Ok((IpcReader::builder().read_seekable(file.clone(), ctx, out)?, Some(file)))
+                let size = file.metadata().or_io("it has no size")?.len();
+                Ok((IpcReader::builder().read_seekable(file, ctx, out)?, Some(size)))
             }
         };
-        let (reader, file) = open().map_err(|error| cannot_read(&name, error))?;
-        Ok(Self { name, reader, file })
+        let (reader, size) = open().map_err(|error| cannot_read(&name, error))?;
+        Ok(Self { name, reader, size })
     }
 }
 
@@ -93,7 +91,6 @@ impl ArrowFiles {
             later,
             position: 0,
             rest: None,
-            bytes_read: 0,
             options,
             ctx: ctx.clone(),
             out: out.clone(),
@@ -124,7 +121,6 @@ impl ArrowFiles {
     /// The shard's share of the next batch.
     fn next_in_file(&mut self) -> Result<Option<DeviceRecordBatch>> {
         let Some(batch) = self.current.reader.next().transpose()? else { return Ok(None) };
-        self.bytes_read += batch.columns().iter().map(size_of_buffers).sum::<usize>();
         let rows = self.options.share_of(batch.num_rows());
         with_schema(&batch, &self.first.1)?.slice(rows.start, rows.len()).map(Some)
     }
@@ -143,25 +139,9 @@ impl ArrowFiles {
 
     /// How much has been read, and of how much. A pipe gives bytes, of an unknown number.
     pub(super) fn progress(&self) -> (u64, Option<u64>) {
-        let percent = |mut file: &File| -> Result<u64> {
-            let len = file.metadata().or_io("it has no size")?.len();
-            Ok(100 * file.stream_position().or_io("it cannot seek")? / len.max(1))
-        };
-        match self.current.file.as_deref().map(percent) {
-            Some(Ok(percent)) => (
-                100 * self.position as u64 + percent,
-                Some(100 * (self.position + 1 + self.later.len()) as u64),
-            ),
-            _ => (self.bytes_read as u64, None),
-        }
+        let done = self.current.reader.bytes_read() as u64;
+        let Some(size) = self.current.size else { return (done, None) };
+        let (before, files) = (self.position as u64, (self.position + 1 + self.later.len()) as u64);
+        (100 * before + 100 * done / size.max(1), Some(100 * files))
     }
-}
-
-fn size_of_buffers(array: &DeviceArray) -> usize {
-    array
-        .buffers()
-        .iter()
-        .map(|buffer| buffer.len())
-        .chain(array.children().iter().map(size_of_buffers))
-        .sum()
 }

@@ -16,7 +16,7 @@ use crate::cores::map_on_cores;
 use crate::layout::{Layout, child_fields};
 use crate::transfer::ranges::Ranges;
 use crate::transfer::rebase;
-use crate::transfer::views::{UsedBytes, Views};
+use crate::transfer::views::Views;
 
 /// Arrow's offsets into a view's data buffer are signed.
 const LARGEST_DATA_BUFFER: usize = i32::MAX as usize;
@@ -201,10 +201,7 @@ impl Level {
             let (bytes, data) =
                 (rows.shifted(array.offset()).scaled(16).of(&array.buffers()[0]), &array.buffers()[1..]);
             let views = Views { bytes, validity: validity_of(array, rows).map(|(bits, _)| bits) };
-            let used = match data.iter().all(Buffer::is_empty) {
-                true => UsedBytes::default(),
-                false => views.used_bytes(&data.iter().map(Buffer::len).collect::<Vec<_>>(), false)?,
-            };
+            let used = views.bytes_worth_sending(&data.iter().map(Buffer::len).collect::<Vec<_>>())?;
             let data: Vec<_> = used.ranges().map(|(index, bytes)| bytes.of(&data[index])).collect();
             Result::Ok((views, used, data))
         };

@@ -47,20 +47,49 @@ pub(crate) fn upload(
 }
 
 /// Uploads the chunks of a column as one array.
-pub(crate) fn upload_chunks(
-    field: &Field,
-    chunks: &[ArrayRef],
-    dictionaries: &mut Uploaded,
-    ctx: &ExecContext,
-    out: &Resource,
-) -> Result<DeviceArray> {
+pub(crate) struct ColumnUpload<'a> {
+    level: Level,
+    field: &'a Field,
+    ctx: &'a ExecContext,
+    out: &'a Resource,
+}
+
+impl<'a> ColumnUpload<'a> {
+    /// The chunks will have exactly this many `rows`, if that is known.
+    pub(crate) fn new(
+        field: &'a Field,
+        rows: Option<usize>,
+        ctx: &'a ExecContext,
+        out: &'a Resource,
+    ) -> Result<Self> {
+        Ok(Self { level: level_of(field, rows)?, field, ctx, out })
+    }
+
+    pub(crate) fn append(mut self, chunks: &[ArrayRef]) -> Result<Self> {
+        append(&mut self.level, chunks).map(|()| self)
+    }
+
+    /// Sends what can go straight to its final buffer already.
+    pub(crate) fn send(mut self) -> Result<Self> {
+        let mut targets = Vec::new();
+        self.level.find_targets(|target| target.final_size.is_some(), &mut targets);
+        Target::send(targets, self.ctx, self.out).map(|()| self)
+    }
+
+    /// `dictionaries` do not go up again, and are replaced by those that this array has.
+    pub(crate) fn finish(self, dictionaries: &mut Uploaded) -> Result<DeviceArray> {
+        let mut arrays =
+            finish(vec![self.level], false, dictionaries, self.ctx, self.out).map_err(Failure::into_error)?;
+        arrays[0].take_order_from(self.field);
+        Ok(arrays.swap_remove(0))
+    }
+}
+
+fn level_of(field: &Field, rows: Option<usize>) -> Result<Level> {
     check_type(field.data_type())?;
     let mut level = Level::of(field)?;
-    append(&mut level, chunks)?;
-    let mut array =
-        finish(vec![level], false, dictionaries, ctx, out).map_err(Failure::into_error)?.swap_remove(0);
-    array.take_order_from(field);
-    Ok(array)
+    rows.into_iter().for_each(|rows| level.expect_rows(rows));
+    Ok(level)
 }
 
 fn append(level: &mut Level, chunks: &[ArrayRef]) -> Result<()> {
@@ -105,13 +134,7 @@ pub struct TableUpload {
 impl TableUpload {
     /// Starts with no rows. Pass the exact number of `rows` that there will be, if you know it.
     pub fn new(schema: SchemaRef, rows: Option<usize>, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        let level = |field: &FieldRef| {
-            let mut level = check_type(field.data_type())
-                .and_then(|()| Level::of(field))
-                .map_err(|error| in_column(field, error))?;
-            rows.into_iter().for_each(|rows| level.expect_rows(rows));
-            Ok(level)
-        };
+        let level = |field: &FieldRef| level_of(field, rows).map_err(|error| in_column(field, error));
         let levels = schema.fields().iter().map(level).collect::<Result<_>>()?;
         Ok(Self { schema, levels, rows: 0, widens: false, ctx: ctx.clone(), out: out.clone() })
     }

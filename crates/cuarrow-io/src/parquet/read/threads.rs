@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use cuarrow_column::__private::STACK;
+use cuarrow_column::__private::{STACK, core_count};
 use cuarrow_memory::__private::{Condvar, Generation, IoContext, Mutex};
 use cuarrow_memory::Result;
 
@@ -50,7 +50,7 @@ struct State {
 impl Threads {
     /// `window_per_core` is how many bytes each thread may be ahead.
     pub(super) fn start(table: Arc<Table>, groups: Vec<Arc<Group>>, window_per_core: usize) -> Result<Self> {
-        let (cores, columns) = (thread::available_parallelism().map_or(1, usize::from), table.columns.len());
+        let (cores, columns) = (core_count(), table.columns.len());
         let steps = groups.iter().map(|group| columns.saturating_mul(1 + (group.wanted.len() >> 16)));
         let (count, window) = (cores.min(steps.fold(0, usize::saturating_add)), cores * window_per_core);
         let state = State {
