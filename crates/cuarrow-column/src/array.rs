@@ -102,7 +102,7 @@ impl DeviceArray {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        transfer::ColumnUpload::new(field, None, ctx, out)?.append(chunks)?.finish(&mut Default::default())
+        transfer::upload_chunks(field, chunks, &mut Default::default(), ctx, out)
     }
 
     /// Downloads the array's rows, waits for them, and validates them in full.

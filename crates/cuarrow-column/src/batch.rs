@@ -87,7 +87,7 @@ impl DeviceRecordBatch {
             rows = rows.saturating_add(chunk.num_rows());
         }
         let batch = TableUpload::new(schema, None, ctx, out)?
-            .append(rows, &columns)?
+            .append([Ok((rows, columns))], |_| Ok(()))?
             .finish(&mut Default::default())?;
         batch.check_nulls().map(|()| batch)
     }

@@ -26,7 +26,6 @@ mod writable;
 pub use array::DeviceArray;
 pub use batch::DeviceRecordBatch;
 pub use format::{IpcReader, IpcReaderBuilder, IpcWriter};
-pub use transfer::{TableUpload, Uploaded};
 
 /// What the other cuarrow crates need of this one. It may change in any release.
 #[doc(hidden)]
@@ -54,6 +53,8 @@ pub mod __private {
     pub use crate::nbytes::nbytes_waits;
     pub use crate::relocate::{Keep, Relocation};
     pub use crate::structure::{Parts, check_extent};
-    pub use crate::transfer::{Downloader, null_count_on_host, validate_on_host};
+    pub use crate::transfer::{
+        Chunks, Downloader, TableUpload, Uploaded, null_count_on_host, validate_on_host,
+    };
     pub use crate::writable::{WritableArray, dense_array};
 }

@@ -1,24 +1,22 @@
 //! Reading and uploading arrays that another library has in CPU memory.
 
-use std::sync::{Arc, mpsc};
-use std::thread;
+use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use arrow_schema::{DataType, Field};
-use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{Buffer, Device, ExecContext, Resource, Result};
 
 use super::array::ArrowDeviceArray;
 use super::import::{cpu_bytes, import};
 use crate::array::DeviceArray;
-use crate::cores::{STACK, core_count, map_on_cores};
-use crate::structure::invalid;
-use crate::transfer::{self, ColumnUpload, Dictionaries, Failure, Landing, Uploaded};
+use crate::cores::{core_count, map_on_cores};
+use crate::structure::{invalid, unsigned};
+use crate::transfer::{self, Dictionaries, Failure, Landing, Uploaded};
 
 /// A large table is validated in this many steps, and each goes up while the next is validated.
-const STEPS: usize = 8;
+const STEPS: usize = 12;
 /// A smaller step would not keep all the threads busy.
-const SMALLEST_STEP: usize = 256 << 20;
+const SMALLEST_STEP: usize = 384 << 20;
 /// Importing a chunk takes about as long as reading this many bytes.
 const COST_OF_A_CHUNK: usize = 64 << 10;
 
@@ -51,7 +49,7 @@ impl Uploader {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<DeviceArray> {
-        ColumnUpload::new(field, None, ctx, out)?.append(chunks)?.finish(&mut self.uploaded)
+        transfer::upload_chunks(field, chunks, &mut self.uploaded, ctx, out)
     }
 }
 
@@ -81,43 +79,31 @@ pub unsafe fn upload_all(
         (chunks.into_iter().map(Arc::new).collect(), ExecContext::for_thread(&Device::host())?);
     // SAFETY: the caller's promise.
     let import = |root: &Arc<ArrowDeviceArray>| unsafe { import(root.clone(), field.data_type(), &host) };
-    let chunks = map_on_cores(&roots, roots.len() * COST_OF_A_CHUNK, import)
-        .into_iter()
-        .collect::<Result<Vec<_>>>()?;
-    let rows = chunks.iter().try_fold(0, |rows, chunk| chunk.len().checked_add(rows));
-    let rows = rows.ok_or_else(|| invalid("the chunks have 2^64 rows or more"))?;
-    let bytes = chunks.iter().map(DeviceArray::size_of_buffers).fold(0, usize::saturating_add);
-    let steps: Vec<_> =
-        chunks.chunks(chunks.len().div_ceil((bytes / SMALLEST_STEP).clamp(1, STEPS)).max(1)).collect();
+    let mut lens = roots.iter().map(|root| unsigned(root.array.length, "its length"));
+    let rows = lens.try_fold(0, |rows, len| {
+        len?.checked_add(rows).ok_or_else(|| invalid("the chunks have 2^64 rows or more"))
+    })?;
+    // The middle chunk stands for them all.
+    let middle = roots.get(roots.len() / 2).filter(|_| roots.len() > 1).map(import).transpose()?;
+    let bytes = middle.map_or(0, |chunk| chunk.size_of_buffers()).saturating_mul(roots.len());
+    let steps = roots.chunks(roots.len().div_ceil((bytes / SMALLEST_STEP).clamp(1, STEPS)).max(1));
 
-    // Each core validates a run of chunks, so it meets a dictionary that they share only once.
-    let mut dictionaries = vec![Dictionaries::new(); core_count()];
-    let mut validate_step = |chunks: &[DeviceArray]| {
-        let runs = chunks.chunks(chunks.len().div_ceil(dictionaries.len())).zip(&mut dictionaries);
+    // Each core takes a run of chunks, so it meets a dictionary that they share only once.
+    let (mut dictionaries, mut valid) = (vec![Dictionaries::new(); core_count()], Vec::new());
+    let validate_run = |(run, dictionaries): (&[_], &mut _)| {
         // SAFETY: an import onto the host device is all of CPU memory.
-        let runs = map_on_cores(runs, bytes, |(run, dictionaries)| unsafe { validate(run, dictionaries) });
-        Ok(runs.into_iter().collect::<Result<Vec<_>>>()?.concat())
+        unsafe { validate(&run.iter().map(import).collect::<Result<Vec<_>>>()?, dictionaries) }
     };
-    let (mut upload, mut valid) = (ColumnUpload::new(field, Some(rows), ctx, out)?, Vec::new());
-    if let [only] = steps[..] {
-        valid = validate_step(only)?;
-        upload = upload.append(&valid)?;
-    } else {
-        upload = thread::scope(|scope| {
-            let (sender, validated) = mpsc::channel::<Result<Vec<ArrayRef>>>();
-            let validator = thread::Builder::new().name("cuarrow-check".into()).stack_size(STACK);
-            let work = move || steps.into_iter().try_for_each(|step| sender.send(validate_step(step)));
-            validator.spawn_scoped(scope, work).or_io("cannot start a thread")?;
-            validated.into_iter().try_fold(upload, |upload, step| {
-                let step = step?;
-                valid.extend_from_slice(&step);
-                upload.append(&step)?.send()
-            })
-        })?;
-    }
-    let array = upload.finish(&mut Uploaded::default());
-    // Chunks of views have thousands of buffers each.
-    map_on_cores(valid.into_iter().zip(chunks), roots.len() * COST_OF_A_CHUNK, drop);
+    let steps = steps.map(|step| {
+        let runs = step.chunks(step.len().div_ceil(dictionaries.len())).zip(&mut dictionaries);
+        let runs = map_on_cores(runs, bytes.max(step.len() * COST_OF_A_CHUNK), validate_run);
+        let chunks = runs.into_iter().collect::<Result<Vec<_>>>()?.concat();
+        valid.extend_from_slice(&chunks);
+        Ok(chunks)
+    });
+    let array = transfer::upload_in_steps(field, rows, steps, ctx, out);
+    // Chunks of views have thousands of buffers each, so even freeing them is worth sharing.
+    map_on_cores(valid, roots.len() * COST_OF_A_CHUNK, drop);
     array
 }
 

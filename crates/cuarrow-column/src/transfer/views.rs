@@ -106,6 +106,8 @@ impl Views {
     /// As [`Self::used_bytes`] when it is not exact, for views that are known to be valid. Most use all of their buffers, and
     /// adding up their lengths shows that sooner.
     pub(super) fn bytes_worth_sending(&self, sizes: &[usize]) -> Result<UsedBytes> {
+        /// Views that share a few values reach the sum early, and this many are added at a time.
+        const STEP: usize = 4096;
         let (size, found) = (sizes.iter().sum::<usize>(), AtomicUsize::new(0));
         let is_enough = || found.load(Relaxed) >= size - size / 8;
         let long_len = |view: &[u8; 16]| {
@@ -118,7 +120,10 @@ impl Views {
             found.fetch_add(views.iter().map(long_len).sum::<usize>() - under_nulls, Relaxed);
         };
         if !is_enough() {
-            map_blocks(self.len(), self.bytes.len(), |rows| (!is_enough()).then(|| add(rows)));
+            map_blocks(self.len(), self.bytes.len(), |rows| {
+                let starts = rows.clone().step_by(STEP).take_while(|_| !is_enough());
+                starts.for_each(|start| add(start..rows.end.min(start + STEP)));
+            });
         }
         let whole = |(buffer, &used)| (used > 0).then_some(Run { buffer, bytes: 0..used, used });
         if is_enough() {

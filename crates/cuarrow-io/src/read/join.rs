@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow_schema::{Field, Schema, SchemaRef};
-use cuarrow_column::__private::{Downloader, assemble, in_column};
-use cuarrow_column::{DeviceArray, DeviceRecordBatch, TableUpload};
+use cuarrow_column::__private::{Downloader, TableUpload, assemble, in_column};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_compute::concat;
 use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
 
@@ -46,11 +46,11 @@ pub(super) fn join(
 /// Joins the parts through the host, since an upload can give a column a wider type.
 fn widened(field: &Field, parts: Vec<DeviceArray>, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     let (schema, mut downloader) = (Arc::new(Schema::new(vec![field.clone()])), Downloader::default());
-    let mut upload = TableUpload::new(schema.clone(), None, ctx, out)?.widening();
-    for part in parts {
+    let steps = parts.into_iter().map(|part| {
         let rows = part.len();
         let part = downloader.download(&assemble(schema.clone(), vec![part], rows)?, ctx)?;
-        upload = upload.append(rows, &[part.columns().into()])?.send()?;
-    }
+        Ok((rows, vec![part.columns().into()]))
+    });
+    let upload = TableUpload::new(schema.clone(), None, ctx, out)?.widening().append(steps, |_| Ok(()))?;
     Ok(upload.finish(&mut Default::default())?.columns()[0].clone())
 }

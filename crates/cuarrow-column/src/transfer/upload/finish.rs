@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::dictionaries::{ByValues, Distinct, Uploaded};
 use super::level::{Level, in_child};
 use super::piece::{Change, Piece};
-use super::target::Target;
+use super::target::{Sent, Target};
 use crate::array::{DeviceArray, mark_checked};
 use crate::arrow_rs::check_fits;
 use crate::dictionary::{concat_dictionaries, key_capacity, merge};
@@ -40,6 +40,7 @@ pub(super) struct Finish<'a> {
 /// Makes an array of each level. `known` dictionaries do not go up again, and are replaced by those that these arrays have.
 pub(super) fn finish(
     mut levels: Vec<Level>,
+    mut sent: Sent,
     widens: bool,
     known: &mut Uploaded,
     ctx: &ExecContext,
@@ -51,7 +52,8 @@ pub(super) fn finish(
     }
     let mut started = Vec::new();
     levels.iter_mut().for_each(|level| level.find_targets(Target::has_started, &mut started));
-    Target::send(started, ctx, out)?;
+    sent.take_from(started);
+    sent.send(ctx, out)?;
 
     let mut sources = Vec::with_capacity(2 * levels.len());
     for (_, values) in &finish.dictionaries.all {
@@ -63,7 +65,8 @@ pub(super) fn finish(
     let uploaded = upload_parts(&sources.iter().map(SmallVec::as_slice).collect::<Vec<_>>(), ctx, out)?;
     drop(sources);
 
-    let mut build = Build { uploaded: uploaded.into_iter(), dictionaries: ByValues::default(), ctx, out };
+    let mut build =
+        Build { sent, uploaded: uploaded.into_iter(), dictionaries: ByValues::default(), ctx, out };
     for (data, values) in finish.dictionaries.all {
         let array = match values {
             Values::Known(array) => array,
@@ -157,7 +160,8 @@ impl Finish<'_> {
         let mut joined = Level::new(all[0].data_type(), false)?;
         joined
             .append(&all.iter().map(|&values| (values, Ranges::from(0..values.len()))).collect::<Vec<_>>())?;
-        let joined = finish(vec![joined], false, &mut Uploaded::default(), self.ctx, self.ctx.temp());
+        let joined =
+            finish(vec![joined], Sent::default(), false, &mut Uploaded::default(), self.ctx, self.ctx.temp());
         let joined =
             concat_dictionaries(slice::from_ref(&joined.map_err(Failure::into_error)?[0]), self.ctx)?;
         let lens: Vec<_> = all.iter().map(|values| values.len()).collect();
@@ -210,6 +214,7 @@ fn unsent<'a>(level: &'a Level, sources: &mut Vec<SmallVec<[Part<'a>; 2]>>) {
 }
 
 struct Build<'a> {
+    sent: Sent,
     uploaded: std::vec::IntoIter<Buffer>,
     dictionaries: ByValues<DeviceArray>,
     ctx: &'a ExecContext,
@@ -223,11 +228,7 @@ impl Build<'_> {
         let mut buffers: SmallVec<_> =
             self.uploaded.by_ref().take(usize::from(layout == Layout::Bits)).collect();
         for target in targets {
-            buffers.extend(if target.has_started() {
-                Some(target.finish(self.ctx, self.out)?)
-            } else {
-                self.uploaded.next()
-            });
+            buffers.extend(self.sent.finish(&target, self.ctx, self.out)?.or_else(|| self.uploaded.next()));
         }
         let children = match dictionaries {
             Some(distinct) => vec![self.dictionaries.all[distinct.chosen].1.clone()],

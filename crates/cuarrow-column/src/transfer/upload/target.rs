@@ -1,4 +1,6 @@
-//! One buffer of the result, while its pieces are gathered and sent.
+//! The buffers of the result, while their pieces are gathered and sent.
+
+use std::mem;
 
 use cuarrow_memory::__private::{Part, upload_into};
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
@@ -7,64 +9,103 @@ use smallvec::SmallVec;
 use super::piece::Piece;
 use crate::structure::invalid;
 
+type Pieces = SmallVec<[Piece; 1]>;
+
+/// The plan of one buffer.
 #[derive(Debug, Default)]
 pub(super) struct Target {
     /// Those that have not been sent.
-    pub(super) pieces: SmallVec<[Piece; 1]>,
+    pub(super) pieces: Pieces,
     /// The size of the whole buffer, if it is known before all of its pieces are.
     pub(super) final_size: Option<usize>,
-    /// The final buffer, if its size is known. Otherwise, a temporary one for each time that pieces were sent.
-    sent: Vec<BufferMut>,
-    bytes_sent: usize,
+    /// Its position in [`Sent`], once some of it is on its way.
+    slot: Option<usize>,
 }
 
 impl Target {
     pub(super) fn has_started(&self) -> bool {
-        !self.sent.is_empty()
+        self.slot.is_some()
     }
 
     pub(super) fn parts(&self) -> impl Iterator<Item = Part<'_>> {
         self.pieces.iter().map(Piece::as_part)
     }
+}
 
-    /// Sends the pieces that the targets have so far, and lets go of them.
+/// The buffers that go up a few pieces at a time. They are apart from their targets, which can be planned meanwhile.
+#[derive(Debug, Default)]
+pub(super) struct Sent(Vec<Slot>);
+
+#[derive(Debug, Default)]
+struct Slot {
+    final_size: Option<usize>,
+    /// The final buffer, if its size is known. Otherwise, a temporary one for each time that pieces were sent.
+    buffers: Vec<BufferMut>,
+    bytes_sent: usize,
+    /// What is sent next.
+    pieces: Pieces,
+}
+
+impl Sent {
+    /// Takes the pieces that the targets have so far.
+    pub(super) fn take_from(&mut self, targets: Vec<&mut Target>) {
+        for target in targets.into_iter().filter(|target| !target.pieces.is_empty()) {
+            let slot = *target.slot.get_or_insert(self.0.len());
+            if slot == self.0.len() {
+                self.0.push(Slot { final_size: target.final_size, ..Slot::default() });
+            }
+            self.0[slot].pieces.append(&mut target.pieces);
+        }
+    }
+
+    /// Sends the pieces that have been taken, and lets go of them. After an error, nothing more may be called.
     #[allow(unsafe_code)]
-    pub(super) fn send(mut targets: Vec<&mut Self>, ctx: &ExecContext, out: &Resource) -> Result<()> {
-        targets.retain(|target| !target.pieces.is_empty());
-        let pieces: Vec<_> = targets.iter_mut().map(|target| std::mem::take(&mut target.pieces)).collect();
+    pub(super) fn send(&mut self, ctx: &ExecContext, out: &Resource) -> Result<()> {
+        let pieces: Vec<_> = self.0.iter_mut().map(|slot| mem::take(&mut slot.pieces)).collect();
         let parts: Vec<Vec<_>> = pieces.iter().map(|own| own.iter().map(Piece::as_part).collect()).collect();
         let mut copies = Vec::new();
-        for (target, parts) in targets.into_iter().zip(&parts) {
+        for (slot, parts) in self.0.iter_mut().zip(&parts).filter(|(_, parts)| !parts.is_empty()) {
             let size: usize = parts.iter().map(|part| part.size()).sum();
-            // SAFETY: the parts fill a temporary buffer, and `finish` gives up the final one only when it is full.
-            match target.final_size {
-                None => target.sent.push(unsafe { BufferMut::uninit(size, ctx, ctx.temp()) }?),
-                Some(all) if target.sent.is_empty() => {
-                    target.sent.push(unsafe { BufferMut::uninit(all, ctx, out) }?)
+            match slot.final_size {
+                // SAFETY: the parts fill it.
+                None => slot.buffers.push(unsafe { BufferMut::uninit(size, ctx, ctx.temp()) }?),
+                // SAFETY: `finish` gives it up only when it is full.
+                Some(all) if slot.buffers.is_empty() => {
+                    slot.buffers.push(unsafe { BufferMut::uninit(all, ctx, out) }?)
                 }
                 Some(_) => {}
             }
-            let offset = target.final_size.map_or(0, |_| target.bytes_sent);
-            target.bytes_sent += size;
-            copies.extend(target.sent.last_mut().map(|buffer| (buffer, offset, &parts[..])));
+            let offset = slot.final_size.map_or(0, |_| slot.bytes_sent);
+            slot.bytes_sent += size;
+            copies.extend(slot.buffers.last_mut().map(|buffer| (buffer, offset, &parts[..])));
         }
         upload_into(copies, ctx)
     }
 
-    /// The buffer, on `out`, after all of its pieces have been sent without an error.
+    /// A target's buffer, on `out`, after all its pieces have been sent. `None` if it never started.
     #[allow(unsafe_code)]
-    pub(super) fn finish(mut self, ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
-        match self.final_size {
-            Some(size) if size == self.bytes_sent => return Ok(self.sent.swap_remove(0).freeze()),
+    pub(super) fn finish(
+        &mut self,
+        target: &Target,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Option<Buffer>> {
+        let Some(Slot { final_size, mut buffers, bytes_sent, .. }) =
+            target.slot.map(|slot| mem::take(&mut self.0[slot]))
+        else {
+            return Ok(None);
+        };
+        match final_size {
+            Some(size) if size == bytes_sent => return Ok(buffers.pop().map(BufferMut::freeze)),
             Some(_) => return Err(invalid("it has fewer rows than were expected")),
             None => {}
         }
         // SAFETY: the temporary buffers add up to this size.
-        let (mut whole, mut offset) = (unsafe { BufferMut::uninit(self.bytes_sent, ctx, out) }?, 0);
-        for part in self.sent.into_iter().map(BufferMut::freeze) {
+        let (mut whole, mut offset) = (unsafe { BufferMut::uninit(bytes_sent, ctx, out) }?, 0);
+        for part in buffers.into_iter().map(BufferMut::freeze) {
             whole.copy_from(offset, &part, ctx)?;
             offset += part.len();
         }
-        Ok(whole.freeze())
+        Ok(Some(whole.freeze()))
     }
 }

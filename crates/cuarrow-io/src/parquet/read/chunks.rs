@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef};
+use cuarrow_column::__private::Chunks;
 use cuarrow_memory::Result;
 
 use super::table::{Group, Table};
@@ -12,12 +13,6 @@ use super::task::Decoded;
 use super::threads::Threads;
 use crate::parquet::arrays::DictionaryRun;
 use crate::write::has_dictionary;
-
-/// Some rows on the host. Each column has them in any number of chunks.
-pub(super) struct Chunks {
-    pub(super) rows: usize,
-    pub(super) columns: Vec<Vec<ArrayRef>>,
-}
 
 /// Where a batch ends: at whichever of these comes first.
 #[derive(Clone, Copy)]
@@ -48,6 +43,23 @@ impl Cutter {
             row: 0,
             all_rows,
         })
+    }
+
+    /// All the batches that are left. It knows which is the last.
+    pub(super) fn batches(&mut self, limits: Limits) -> impl Iterator<Item = Result<Chunks>> + Send {
+        struct Batches<'a>(&'a mut Cutter, Limits);
+        impl Iterator for Batches<'_> {
+            type Item = Result<Chunks>;
+
+            fn next(&mut self) -> Option<Self::Item> {
+                self.0.next(self.1).transpose()
+            }
+
+            fn size_hint(&self) -> (usize, Option<usize>) {
+                (0, Some(self.0.all_rows - self.0.row))
+            }
+        }
+        Batches(self, limits)
     }
 
     pub(super) fn next(&mut self, limits: Limits) -> Result<Option<Chunks>> {
@@ -95,6 +107,6 @@ impl Cutter {
             })
         };
         let columns = taken.into_iter().map(|chunks| chunks.into_iter().filter_map(cut).collect()).collect();
-        Ok(Some(Chunks { rows: self.row - start, columns }))
+        Ok(Some((self.row - start, columns)))
     }
 }

@@ -14,10 +14,11 @@ mod threads;
 use std::sync::Arc;
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::{DeviceRecordBatch, TableUpload, Uploaded};
+use cuarrow_column::__private::{TableUpload, Uploaded};
+use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use self::chunks::{Chunks, Cutter, Limits};
+use self::chunks::{Cutter, Limits};
 use self::table::Table;
 use crate::read::ReadOptions;
 use crate::read::partitions::Partition;
@@ -77,29 +78,21 @@ impl ParquetFiles {
 
     pub(crate) fn next(&mut self) -> Result<Option<DeviceRecordBatch>> {
         self.options.check_not_stopped()?;
-        let Some(Chunks { rows, columns }) = self.cutter.next(self.limits)? else { return Ok(None) };
-        let upload = TableUpload::new(self.schema.clone(), None, &self.ctx, &self.out)?;
-        let batch = upload.append(rows, &columns).and_then(|upload| upload.finish(&mut self.dictionaries));
-        batch.map(Some).map_err(|error| cannot_read(&self.name, error))
+        let Some(chunks) = self.cutter.next(self.limits)? else { return Ok(None) };
+        let upload = TableUpload::new(self.schema.clone(), None, &self.ctx, &self.out)?
+            .append([Ok(chunks)], |_| Ok(()))?;
+        upload.finish(&mut self.dictionaries).map(Some).map_err(|error| cannot_read(&self.name, error))
     }
 
     /// All the rows as one batch. `show` gets the progress.
     pub(crate) fn read_all(&mut self, mut show: impl FnMut(u64, Option<u64>)) -> Result<DeviceRecordBatch> {
-        let named = |error| cannot_read(&self.name, error);
-        let mut upload =
-            TableUpload::new(self.schema.clone(), Some(self.cutter.all_rows), &self.ctx, &self.out)?
-                .widening();
-        while let Some(Chunks { rows, columns }) =
-            self.cutter.next(Limits { minds_dictionaries: false, ..self.limits })?
-        {
-            self.options.check_not_stopped()?;
-            upload = upload.append(rows, &columns).map_err(named)?;
-            if self.cutter.row < self.cutter.all_rows {
-                upload = upload.send().map_err(named)?;
-            }
-            show(self.cutter.row as u64, Some(self.cutter.all_rows as u64));
-        }
-        upload.finish(&mut Uploaded::default()).map_err(named)
+        let (all_rows, limits) = (self.cutter.all_rows, Limits { minds_dictionaries: false, ..self.limits });
+        let upload = TableUpload::new(self.schema.clone(), Some(all_rows), &self.ctx, &self.out)?.widening();
+        let upload = upload.append(self.cutter.batches(limits), |rows| {
+            show(rows as u64, Some(all_rows as u64));
+            self.options.check_not_stopped()
+        })?;
+        upload.finish(&mut Uploaded::default()).map_err(|error| cannot_read(&self.name, error))
     }
 
     /// How many rows have been read, and of how many.

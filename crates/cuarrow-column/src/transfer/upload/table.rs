@@ -1,0 +1,115 @@
+//! Uploading a table as its chunks arrive.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow_array::ArrayRef;
+use arrow_schema::{Field, FieldRef, Schema, SchemaRef};
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::finish::finish;
+use super::level::Level;
+use super::piece::Piece;
+use super::target::{Sent, Target};
+use super::{Uploaded, append, level_of, mismatch, overlap};
+use crate::batch::{DeviceRecordBatch, assemble, in_column};
+
+/// A number of rows on the host, and each column's chunks of them. The columns may be cut in different places.
+pub type Chunks = (usize, Vec<Vec<ArrayRef>>);
+
+/// Uploads a table that arrives a few chunks at a time, as one batch.
+///
+/// If you have all the chunks already, [`DeviceRecordBatch::from_host_chunks`] does this in one call.
+#[derive(Debug)]
+pub struct TableUpload {
+    schema: SchemaRef,
+    levels: Vec<Level>,
+    sent: Sent,
+    rows: usize,
+    widens: bool,
+    ctx: ExecContext,
+    out: Resource,
+}
+
+impl TableUpload {
+    /// Starts with no rows. Pass the exact number of `rows` that there will be, if you know it.
+    pub fn new(schema: SchemaRef, rows: Option<usize>, ctx: &ExecContext, out: &Resource) -> Result<Self> {
+        let level = |field: &FieldRef| level_of(field, rows).map_err(|error| in_column(field, error));
+        let levels = schema.fields().iter().map(level).collect::<Result<_>>()?;
+        Ok(Self {
+            schema,
+            levels,
+            sent: Sent::default(),
+            rows: 0,
+            widens: false,
+            ctx: ctx.clone(),
+            out: out.clone(),
+        })
+    }
+
+    /// Lets a column that outgrows its type have a wider one, such as `LargeUtf8` for `Utf8`, or wider dictionary keys.
+    #[must_use]
+    pub fn widening(self) -> Self {
+        Self { widens: true, ..self }
+    }
+
+    /// Adds the rows of each step. The values of one go up while another thread gets the next, and `before_sending` is then
+    /// called on this thread with the number of rows so far. Offsets, bitmaps and dictionaries stay on the host until the end.
+    ///
+    /// Buffers whose size follows from the number of rows go straight to `out`. The others go to `ctx.temp()`, and are
+    /// copied to `out` at the end, one at a time.
+    pub fn append(
+        mut self,
+        steps: impl IntoIterator<Item = Result<Chunks>, IntoIter: Send>,
+        mut before_sending: impl FnMut(usize) -> Result<()>,
+    ) -> Result<Self> {
+        let (fields, all_rows) = (self.schema.fields(), AtomicUsize::new(self.rows));
+        let plan = |levels: &mut [Level], (rows, columns): Chunks| {
+            if columns.len() != levels.len() {
+                return Err(mismatch(format!(
+                    "there are {} columns, where {} are expected",
+                    columns.len(),
+                    levels.len()
+                )));
+            }
+            let total = all_rows
+                .load(Relaxed)
+                .checked_add(rows)
+                .ok_or_else(|| mismatch("there are 2^64 rows or more".into()))?;
+            for ((level, chunks), field) in levels.iter_mut().zip(columns).zip(fields) {
+                append(level, &chunks).map_err(|error| in_column(field, error))?;
+                if level.len != total {
+                    return Err(in_column(
+                        field,
+                        mismatch(format!("its chunks do not add up to {rows} rows")),
+                    ));
+                }
+            }
+            all_rows.store(total, Relaxed);
+            Ok(())
+        };
+        let is_final = |target: &Target| !matches!(target.pieces.first(), Some(Piece::Integers { .. }));
+        let send = |sent: &mut Sent| {
+            before_sending(all_rows.load(Relaxed)).and_then(|()| sent.send(&self.ctx, &self.out))
+        };
+        overlap(&mut self.levels, &mut self.sent, is_final, steps.into_iter(), plan, send)?;
+        Ok(Self { rows: all_rows.into_inner(), ..self })
+    }
+
+    /// Uploads the rest. A dictionary that is in `known` does not go up again, and `known` then holds this batch's. So use
+    /// one `known` with one `out`.
+    pub fn finish(self, known: &mut Uploaded) -> Result<DeviceRecordBatch> {
+        let Self { mut schema, levels, sent, rows, widens, ctx, out } = self;
+        let columns = finish(levels, sent, widens, known, &ctx, &out)
+            .map_err(|failure| failure.among(schema.fields()))?;
+        if widens {
+            let pairs = schema.fields().iter().zip(&columns);
+            let fields =
+                pairs.map(|(field, column)| Field::clone(field).with_data_type(column.data_type().clone()));
+            schema =
+                Arc::new(Schema::new_with_metadata(fields.collect::<Vec<_>>(), schema.metadata().clone()));
+        }
+        assemble(schema, columns, rows)
+    }
+}
