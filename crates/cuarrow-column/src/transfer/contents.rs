@@ -97,7 +97,7 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
     };
     let (mut stray_bits, mut is_valid, mut is_ascii) = (0, true, true);
     // Long values mostly lie end to end, and are then tested for ASCII together.
-    let (mut buffer, mut run): (&[u8], _) = (&[], 0..0);
+    let (mut index, mut buffer, mut run) = (0, data.first().map_or(&[][..], Buffer::as_slice), 0..0);
     // By a view's length, the bits that are clear in ASCII with zeros after it. The last is for long views.
     let mut forbidden: [u128; 14] =
         std::array::from_fn(
@@ -114,18 +114,18 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
         views,
         |view| stray_bits |= view & forbidden[(view as u32).min(13) as usize],
         |_, view| {
-            let Some(own) = data.get(view.buffer_index as usize) else { return is_valid = false };
-            let bytes = view.offset as usize..view.offset as usize + view.length as usize;
-            if own.get(bytes.clone()).is_none_or(|bytes| bytes[..4] != view.prefix.to_le_bytes()) {
-                return is_valid = false;
+            let start = view.offset as usize;
+            if view.buffer_index != index || start != run.end {
+                is_ascii &= !is_text || buffer.get(run.clone()).is_some_and(<[u8]>::is_ascii);
+                is_valid &= run.end <= buffer.len();
+                (index, run.start) = (view.buffer_index, start);
+                buffer = data.get(index as usize).map_or(&[], Buffer::as_slice);
             }
-            if own.as_ptr() != buffer.as_ptr() || bytes.start != run.end {
-                is_ascii &= !is_text || buffer[run.clone()].is_ascii();
-                run.start = bytes.start;
-            }
-            (buffer, run.end) = (own, bytes.end);
+            run.end = start + view.length as usize;
+            is_valid &= buffer.get(start..start + 4) == Some(&view.prefix.to_le_bytes());
         },
     );
+    is_valid &= run.end <= buffer.len();
     if is_valid && stray_bits == 0 && is_ascii && (!is_text || buffer[run].is_ascii()) {
         return true;
     }

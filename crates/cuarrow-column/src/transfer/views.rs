@@ -88,19 +88,23 @@ impl Views {
         target: &mut [T],
         convert: impl Fn(u128) -> T,
     ) {
-        /// This many views stay in the first-level cache between being copied and being changed.
-        const STEP: usize = 512;
-        for (target, start) in target.chunks_mut(STEP).zip(rows.step_by(STEP)) {
-            let rows = start..start + target.len();
-            target
-                .iter_mut()
-                .zip(&self.all()[rows.clone()])
-                .for_each(|(slot, view)| *slot = convert(u128::from_le_bytes(*view)));
-            if let Some(moves) = moves.filter(|moves| !moves.is_still) {
+        let (views, read) = (&self.all()[rows.clone()], |view: &[u8; 16]| u128::from_le_bytes(*view));
+        let slots = target.iter_mut().zip(views.iter().map(read));
+        match moves.filter(|moves| !moves.is_still) {
+            None => slots.for_each(|(slot, view)| *slot = convert(view)),
+            Some(Moves { shifts: Some(shifts), .. }) => slots.for_each(|(slot, view)| {
+                // Whether a view is long is often as good as random, so there is no branch on it.
+                let place = (view >> 64) as u64;
+                let entry = (place as u32 as usize + 1) * usize::from(view as u32 > MAX_INLINE_VIEW_LEN);
+                let place = place.wrapping_add(shifts[entry.min(shifts.len() - 1)]);
+                *slot = convert(u128::from(place) << 64 | u128::from(view as u64));
+            }),
+            Some(moves) => {
+                slots.for_each(|(slot, view)| *slot = convert(view));
                 self.visit_long(rows.clone(), |index, view| target[index] = convert(moves.repoint(view)));
             }
-            self.nulls(rows).into_iter().for_each(|index| target[index] = convert(0));
         }
+        self.nulls(rows).into_iter().for_each(|index| target[index] = convert(0));
     }
 
     /// As [`Self::used_bytes`] when it is not exact, for views that are known to be valid. Most use all of their buffers, and
@@ -228,7 +232,12 @@ impl UsedBytes {
 
     /// For each item of [`Self::ranges`], `places` gives the new buffer and the offset from which its ranges lie end to end.
     pub(super) fn moved_to(&self, places: impl IntoIterator<Item = (usize, usize)>) -> Moves {
-        let mut moves = Moves { first: Vec::new(), moves: Vec::with_capacity(self.0.len()), is_still: true };
+        let mut moves = Moves {
+            first: Vec::new(),
+            moves: Vec::with_capacity(self.0.len()),
+            shifts: None,
+            is_still: true,
+        };
         for (runs, (buffer, mut to)) in self.by_buffer().zip(places) {
             moves.first.resize(runs[0].buffer + 1, moves.moves.len());
             for run in runs {
@@ -238,6 +247,15 @@ impl UsedBytes {
             }
         }
         moves.first.push(moves.moves.len());
+        if self.by_buffer().all(|runs| runs.len() == 1) {
+            let mut shifts = vec![0; moves.first.len()];
+            for (run, moved) in self.0.iter().zip(&moves.moves) {
+                let place = |buffer: u64, offset: u32| buffer | u64::from(offset) << 32;
+                shifts[1 + run.buffer] =
+                    place(moved.buffer.into(), moved.to).wrapping_sub(place(run.buffer as u64, moved.from));
+            }
+            moves.shifts = Some(shifts);
+        }
         moves
     }
 }
@@ -248,6 +266,9 @@ pub(super) struct Moves {
     /// For each old buffer, the position of its first move; and then the number of moves.
     first: Vec<usize>,
     moves: Vec<Move>,
+    /// If each buffer moves in one piece: zero, and then what to add to the buffer and offset, read as one number, of each
+    /// buffer's views.
+    shifts: Option<Vec<u64>>,
     /// Whether every byte stays where it is.
     pub(super) is_still: bool,
 }
