@@ -44,6 +44,22 @@ def on_host(batch):
     return pa.record_batch(batch.to_host())
 
 
+def loaded(source, out, **options):
+    table = pa.table(cuarrow.io.read(source, out=out, **options).to_host())
+    table.validate(full=True)
+    return table
+
+
+def scanned(source, out, **options):
+    scan = cuarrow.io.scan(source, out=out, **options)
+    return pa.Table.from_batches(map(on_host, scan), pa.schema(scan.schema))
+
+
+def rows_of(table):
+    """The values as text, in which NaN equals NaN, and -0.0 differs from 0.0."""
+    return repr(table.to_pydict())
+
+
 def decoded(table):
     """Each reader of Parquet orders a dictionary in its own way, which pyarrow counts as a difference."""
     columns = [column.cast(getattr(column.type, "value_type", column.type)) for column in table.columns]

@@ -14,7 +14,7 @@ use crate::structure::{invalid, unsigned};
 use crate::transfer::{self, Dictionaries, Failure, Landing, Uploaded};
 
 /// A large table is validated in this many steps, and each goes up while the next is validated.
-const STEPS: usize = 12;
+const STEPS: usize = 4;
 /// A smaller step would not keep all the threads busy.
 const SMALLEST_STEP: usize = 384 << 20;
 /// Importing a chunk takes about as long as reading this many bytes.

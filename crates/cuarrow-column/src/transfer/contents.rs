@@ -9,7 +9,7 @@ use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
 use arrow_schema::DataType;
 use simdutf8::basic::from_utf8;
 
-use super::views::visit_long;
+use super::views::{look_ahead, read, visit_long};
 use crate::cores::map_blocks;
 use crate::dictionary::key_capacity;
 use crate::layout::Layout;
@@ -106,7 +106,7 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
     if data.iter().all(Buffer::is_empty) {
         forbidden[13] = u128::MAX;
         let stray = |view: u128| view & forbidden[(view as u32).min(13) as usize];
-        if views.iter().fold(0, |all, &view| all | stray(u128::from_le_bytes(view))) == 0 {
+        if views.iter().map(read).fold(0, |all, view| all | stray(view)) == 0 {
             return true;
         }
     }
@@ -121,6 +121,7 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
                 (index, run.start) = (view.buffer_index, start);
                 buffer = data.get(index as usize).map_or(&[], Buffer::as_slice);
             }
+            look_ahead(buffer.as_ptr().wrapping_add(start));
             run.end = start + view.length as usize;
             is_valid &= buffer.get(start..start + 4) == Some(&view.prefix.to_le_bytes());
         },

@@ -88,7 +88,7 @@ impl Views {
         target: &mut [T],
         convert: impl Fn(u128) -> T,
     ) {
-        let (views, read) = (&self.all()[rows.clone()], |view: &[u8; 16]| u128::from_le_bytes(*view));
+        let views = &self.all()[rows.clone()];
         let slots = target.iter_mut().zip(views.iter().map(read));
         match moves.filter(|moves| !moves.is_still) {
             None => slots.for_each(|(slot, view)| *slot = convert(view)),
@@ -115,8 +115,7 @@ impl Views {
         let (size, found) = (sizes.iter().sum::<usize>(), AtomicUsize::new(0));
         let is_enough = || found.load(Relaxed) >= size - size / 8;
         let long_len = |view: &[u8; 16]| {
-            Some(u128::from_le_bytes(*view) as u32).filter(|&len| len > MAX_INLINE_VIEW_LEN).unwrap_or(0)
-                as usize
+            Some(read(view) as u32).filter(|&len| len > MAX_INLINE_VIEW_LEN).unwrap_or(0) as usize
         };
         let add = |rows: Range<usize>| {
             let views = &self.all()[rows.clone()];
@@ -192,6 +191,27 @@ impl Views {
     }
 }
 
+/// Has the CPU fetch what lies a page after `address`. It does not look ahead across pages by itself, and a loop over
+/// views would spend much of its time waiting at each.
+#[inline(always)]
+pub(super) fn look_ahead(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has this instruction, which reads nothing and cannot fault.
+    #[allow(unsafe_code)]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.wrapping_add(4096).cast());
+    }
+    _ = address;
+}
+
+/// Reads a view, in a loop that goes on to the ones after it.
+#[inline(always)]
+pub(super) fn read(view: &[u8; 16]) -> u128 {
+    look_ahead(view.as_ptr());
+    u128::from_le_bytes(*view)
+}
+
 /// Calls `each` for every view, and `visit` for those that point into a data buffer, with their positions.
 ///
 /// Whether a view is long is often as good as random, so they are picked out with no branch.
@@ -204,8 +224,7 @@ pub(super) fn visit_long(
     const STEP: usize = 256;
     for (views, start) in views.chunks(STEP).zip((0..).step_by(STEP)) {
         let (mut long, mut count) = ([0_u8; STEP], 0);
-        for (index, &view) in views.iter().enumerate() {
-            let view = u128::from_le_bytes(view);
+        for (index, view) in views.iter().map(read).enumerate() {
             each(view);
             long[count % STEP] = index as u8;
             count += usize::from(view as u32 > MAX_INLINE_VIEW_LEN);

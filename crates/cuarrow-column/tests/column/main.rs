@@ -1,6 +1,7 @@
 //! Tests of `cuarrow-column` through its public API, on each device, against arrow-rs.
 
 mod bad_bytes;
+mod chunks;
 mod ffi;
 mod format;
 mod gold;
@@ -14,6 +15,7 @@ mod support;
 fn main() -> std::process::ExitCode {
     cuarrow_testing::harness::main([
         round_trip::tests(),
+        chunks::tests(),
         placement::tests(),
         nbytes::tests(),
         malformed::tests(),

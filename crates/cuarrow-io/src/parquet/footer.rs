@@ -19,6 +19,8 @@ pub(super) struct Footer {
     depth: usize,
     /// For the key and the value of each pair: where its length starts, and where its bytes are.
     pairs: Vec<[(usize, Range<usize>); 2]>,
+    /// Fields that Dremio wrote with an id that Parquet later gave to an integer. The `parquet` crate would misread them.
+    strays: Vec<Range<usize>>,
     is_encrypted: bool,
 }
 
@@ -55,14 +57,33 @@ impl Footer {
                 }
                 Some(())
             }),
+            (4, Kind::LIST) => thrift.items(|thrift, _| footer.visit_row_group(thrift)),
             // The `parquet` crate would read these as lists, whatever type they claim.
-            (2 | 5, _) => None,
+            (2 | 4 | 5, _) => None,
             _ => {
                 footer.is_encrypted |= id == 8;
                 thrift.skip(kind)
             }
         });
         walked.map(|()| footer).ok_or_else(|| invalid_data("its footer is damaged"))
+    }
+
+    fn visit_row_group(&mut self, thrift: &mut Thrift<'_>) -> Option<()> {
+        let mut visit_metadata = |thrift: &mut Thrift<'_>, id, kind| {
+            let header = thrift.position - 1;
+            thrift.skip(kind)?;
+            self.strays.extend((id == 15 && kind != Kind::I32).then_some(header..thrift.position));
+            Some(())
+        };
+        thrift.fields(|thrift, id, kind| match (id, kind) {
+            (1, Kind::LIST) => thrift.items(|thrift, _| {
+                thrift.fields(|thrift, id, kind| match (id, kind) {
+                    (3, Kind::STRUCT) => thrift.fields(&mut visit_metadata),
+                    _ => thrift.skip(kind),
+                })
+            }),
+            _ => thrift.skip(kind),
+        })
     }
 
     pub(super) fn check_readable(&self) -> Result<()> {
@@ -73,17 +94,25 @@ impl Footer {
         check_depth(self.depth / 2)
     }
 
-    /// The footer's `bytes`, with each pair of metadata replaced by what `change` gives for it, if anything.
-    pub(super) fn with_pairs(&self, bytes: &[u8], change: fn(&[u8], &[u8]) -> Option<Pair>) -> Vec<u8> {
-        let (mut changed, mut copied) = (Vec::with_capacity(bytes.len()), 0);
+    /// The footer's `bytes` with no stray fields, and with each pair of metadata replaced by what `change` gives for it, if
+    /// anything.
+    pub(super) fn rewritten(&self, bytes: &[u8], change: fn(&[u8], &[u8]) -> Option<Pair>) -> Vec<u8> {
+        // A stray field keeps its id, and becomes the integer zero.
+        let zero = |field: &Range<usize>| (field.clone(), vec![bytes[field.start] & 0xf0 | Kind::I32.0, 0]);
+        let mut edits: Vec<_> = self.strays.iter().map(zero).collect();
         for [key, value] in &self.pairs {
             let Some(new) = change(&bytes[key.1.clone()], &bytes[value.1.clone()]) else { continue };
             for ((start, old), new) in [(key, new.0), (value, new.1)] {
-                changed.extend(&bytes[copied..*start]);
-                push_unsigned(&mut changed, new.len());
-                changed.extend(new);
-                copied = old.end;
+                let mut string = Vec::new();
+                push_unsigned(&mut string, new.len());
+                edits.push((*start..old.end, [string, new].concat()));
             }
+        }
+        edits.sort_by_key(|(old, _)| old.start);
+        let (mut changed, mut copied) = (Vec::with_capacity(bytes.len()), 0);
+        for (old, new) in edits {
+            changed.extend(bytes[copied..old.start].iter().chain(&new));
+            copied = old.end;
         }
         changed.extend(&bytes[copied..]);
         changed

@@ -14,7 +14,7 @@ pub(super) struct Thrift<'a> {
 
 /// The type of a field, or of a list's items.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Kind(u8);
+pub(super) struct Kind(pub(super) u8);
 
 impl Kind {
     pub(super) const I32: Self = Self(5);

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow_array::RecordBatch;
-use arrow_schema::{Schema, SchemaRef};
+use arrow_schema::{Field, Schema, SchemaRef};
 use cuarrow_column::__private::{Keep, Relocation};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_compute::{Expr, filter};
@@ -93,7 +92,14 @@ impl Scan {
         };
         // A filter that does not suit the columns is an error even if no row is read.
         if scan.filter.is_some() {
-            let no_rows = DeviceRecordBatch::from_host(&RecordBatch::new_empty(read), ctx, temp)?;
+            // An ordered dictionary with no values would refuse every literal.
+            let fields = read.fields().iter().map(|field| Field::clone(field).with_dict_is_ordered(false));
+            let no_rows = DeviceRecordBatch::from_host_chunks(
+                Arc::new(Schema::new(fields.collect::<Vec<_>>())),
+                &[],
+                ctx,
+                temp,
+            )?;
             scan.filtered(no_rows, temp).map_err(|error| error.context("the filter"))?;
         }
         Ok(scan)

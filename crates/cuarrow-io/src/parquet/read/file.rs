@@ -124,6 +124,6 @@ fn read_footer(file: &Region) -> Result<ParquetMetaData> {
     )?;
     let footer = Footer::of(&bytes)?;
     footer.check_readable()?;
-    ParquetMetaDataReader::decode_metadata(&footer.with_pairs(&bytes, escaped))
+    ParquetMetaDataReader::decode_metadata(&footer.rewritten(&bytes, escaped))
         .or_invalid("its footer is damaged")
 }

@@ -4,6 +4,7 @@
 //! is given the keys, as plain integers. Its pages then get a dictionary in front, and are marked as keys into that.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -34,8 +35,10 @@ const CANNOT_ENCODE: &str = "its dictionary cannot be encoded";
 
 /// The one dictionary that a leaf has in a row group.
 pub(super) struct Categories {
-    /// None repeats, and none is null.
-    values: Vec<Bytes>,
+    /// The dictionary's page: each value after its length. None repeats, and none is null.
+    plain: Vec<u8>,
+    /// Where each value is in the page.
+    values: Vec<Range<usize>>,
     /// For each chunk that is still to come, the last first: the new key of each of its values.
     new_keys: Vec<Arc<[Option<i32>]>>,
 }
@@ -63,12 +66,15 @@ impl Categories {
         let merged =
             merge(&all, &distinct.iter().map(|values| values.len()).collect::<Vec<_>>(), is_ordered)?;
 
-        let (mut values, mut keys) = (Vec::new(), Vec::new());
+        let (mut plain, mut values, mut keys) = (Vec::new(), Vec::new(), Vec::new());
         for row in 0..merged.values.len() {
             keys.push(merged.values.is_valid(row).then_some(values.len() as i32));
-            values.extend(
-                merged.values.is_valid(row).then(|| Bytes::copy_from_slice(bytes_at(&merged.values, row))),
-            );
+            if merged.values.is_valid(row) {
+                let value = bytes_at(&merged.values, row);
+                plain.extend_from_slice(&(value.len() as u32).to_le_bytes());
+                values.push(plain.len()..plain.len() + value.len());
+                plain.extend_from_slice(value);
+            }
         }
         let (mut positions, mut new_keys) = (merged.positions.iter(), Vec::new());
         for run in runs {
@@ -77,7 +83,7 @@ impl Categories {
             new_keys.extend(run.iter().map(|_| own.clone()));
         }
         new_keys.reverse();
-        Ok(Self { values, new_keys })
+        Ok(Self { plain, values, new_keys })
     }
 
     /// The keys of the next chunk, into this dictionary.
@@ -103,25 +109,20 @@ impl Categories {
     ) -> Result<(Bytes, ColumnChunkMetaData)> {
         let (mut output, mut size) = (TrackedWrite::new(Vec::new()), 0);
         let mut writer = SerializedPageWriter::new(&mut output);
-        let mut write = |bytes: Vec<u8>, page: &dyn Fn(Bytes) -> Page| {
+        let mut write = |bytes: &[u8], page: &dyn Fn(Bytes) -> Page| {
             if bytes.len() > i32::MAX as usize / 2 {
                 return Err(unsupported("Parquet cannot hold a dictionary of over 1 GiB"));
             }
             let page = CompressedPage::new(
-                page(compressed(&bytes, codec).or_invalid(CANNOT_ENCODE)?.into()),
+                page(compressed(bytes, codec).or_invalid(CANNOT_ENCODE)?.into()),
                 bytes.len(),
             );
             let written = writer.write_page(page).or_invalid(CANNOT_ENCODE)?;
             size += written.uncompressed_size as i64;
             Ok(written.bytes_written as i64)
         };
-        let (plain, num_values) = (
-            self.values.iter().flat_map(|value| {
-                (value.len() as u32).to_le_bytes().into_iter().chain(value.iter().copied())
-            }),
-            self.values.len() as u32,
-        );
-        let first_page = write(plain.collect(), &|buf| Page::DictionaryPage {
+        let num_values = self.values.len() as u32;
+        let first_page = write(&self.plain, &|buf| Page::DictionaryPage {
             buf,
             num_values,
             encoding: Encoding::PLAIN,
@@ -141,7 +142,7 @@ impl Categories {
             let (levels, keys) = page.buffer().split_at(levels.fold(0, |at, _| at + 4 + len_at(at)));
             let keys: Vec<_> = keys.as_chunks().0.iter().map(|key| u32::from_le_bytes(*key)).collect();
             keys.iter().for_each(|&key| is_used[key as usize] = true);
-            write([levels, &packed(&keys, self.values.len())].concat(), &|buf| Page::DataPage {
+            write(&[levels, &packed(&keys, self.values.len())].concat(), &|buf| Page::DataPage {
                 buf,
                 num_values: page.num_values(),
                 encoding: Encoding::RLE_DICTIONARY,
@@ -152,11 +153,16 @@ impl Categories {
             pages += 1;
         }
 
-        let used =
-            || self.values.iter().zip(&is_used).filter(|(_, is_used)| **is_used).map(|(value, _)| value);
+        let used = || {
+            self.values
+                .iter()
+                .zip(&is_used)
+                .filter(|(_, is_used)| **is_used)
+                .map(|(value, _)| &self.plain[value.clone()])
+        };
         let bounds =
             used().min().zip(used().max()).filter(|(min, max)| min.len().max(max.len()) <= LONGEST_BOUND);
-        let (min, max) = bounds.map(|(min, max)| (min.clone().into(), max.clone().into())).unzip();
+        let (min, max) = bounds.map(|(min, max)| (min.to_vec().into(), max.to_vec().into())).unzip();
         let nulls = keys.statistics().and_then(Statistics::null_count_opt);
         let bytes = output.into_inner().or_invalid(CANNOT_ENCODE)?;
         let metadata = ColumnChunkMetaData::builder(leaf)

@@ -177,7 +177,7 @@ fn restore_metadata(end: &mut Vec<u8>) {
     let tail = end.len() - TAIL;
     let start = tail - end[tail..].first_chunk().map_or(0, |len| u32::from_le_bytes(*len) as usize);
     if let Ok(footer) = Footer::of(&end[start..tail]) {
-        let footer = footer.with_pairs(&end[start..tail], restored);
+        let footer = footer.rewritten(&end[start..tail], restored);
         end.splice(start..tail + 4, footer.iter().copied().chain((footer.len() as u32).to_le_bytes()));
     }
 }
