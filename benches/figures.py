@@ -16,7 +16,7 @@ PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 RUN = """
 echo == card; nvidia-smi --query-gpu=name,driver_version --format=csv,noheader -i 0
 dist/bundle/run bench; echo == python; dist/bundle/run python-bench; dist/peers/run
-echo == shapes; dist/bundle/run shapes; echo == cudf; dist/bundle/run cudf
+echo == shapes; dist/bundle/run shapes; echo == cudf; dist/bundle/run cudf; echo == files; dist/bundle/run files
 """
 
 # A cell is the section of the log that has it, and a pattern in which # is its number. None leaves a cell empty.
@@ -80,6 +80,10 @@ FIRST_CALLS = [
 LONG_ROWS = [
     *("4,096 images of 150 kB: take", "4,096 images of 150 kB: the driver's copy"),
     *("2^20 embeddings of 1 KiB: take", "2^20 lists of some 256 tokens: take", "strings of 4 KiB: take"),
+]
+REAL_TABLES = [
+    *("upload lineitem", "upload 30 copies of the flights"),
+    *("download lineitem", "download 20 copies of the flights"),
 ]
 
 # By the first cell of each row.
@@ -152,10 +156,21 @@ ROWS: dict[str, list[Cell]] = {
         for way in ("up", "down")
     },
     **{
-        name: [
-            ("load", rf"^flights x +{times}:[^\n]*?{after}") for after in ("# MiB in", "# ms", "with +# MiB")
+        name: [("files", rf"^{name} [^\n]*?{after}") for after in ("# GB/s", "numbers +# GB/s", "#%")]
+        for name in REAL_TABLES
+    },
+    **{
+        f"`{call}`, onto the GPU": [("files", rf"^{call} of lineitem +# ms")]
+        for call in ("io.read", "io.scan")
+    },
+    "pyarrow, to the host": [("files", "^pyarrow, to the host +# ms")],
+    "libcudf, which decodes on the GPU": [("files", "^libcudf +# ms")],
+    **{
+        f"the flights x {times}, {kind}": [
+            ("load", rf"^{kind} x +{times}:[^\n]*?{after}") for after in ("# MiB in", "# ms", "with +# MiB")
         ]
-        for name, times in (("the flights", 1), ("ten times as many", 10))
+        for kind in ("Arrow", "Parquet")
+        for times in (1, 10, 100)
     },
 }
 

@@ -82,7 +82,9 @@ def test_generated_tables_are_read_however_they_were_written(seed, file, out):
         "use_dictionary": chance.random() < 0.5,
         "store_schema": chance.random() < 0.7,
     }
-    pq.write_table(table, file, row_group_size=chance.choice([70, 300]), data_page_size=64, write_batch_size=9, **options)
+    pq.write_table(
+        table, file, row_group_size=chance.choice([70, 300]), data_page_size=64, write_batch_size=9, **options
+    )
     assert_reads_as_pyarrow_does(file, out, batch_rows=chance.choice([7, 128]))
 
 
@@ -100,7 +102,9 @@ def test_a_dictionary_may_give_way_to_plain_pages(type, file, out):
     assert_reads_as_pyarrow_does(file, out)
 
 
-@pytest.mark.parametrize(("rows", "group_rows", "columns"), [(3_000_000, 3_000_000, 1), (200_000, 10, 2), (20, 20, 5000)])
+@pytest.mark.parametrize(
+    ("rows", "group_rows", "columns"), [(3_000_000, 3_000_000, 1), (200_000, 10, 2), (20, 20, 5000)]
+)
 def test_row_groups_may_have_any_shape(rows, group_rows, columns, file, out):
     table = pa.table({f"c{index}": np.arange(rows) * 7 + index for index in range(columns)})
     pq.write_table(table, file, row_group_size=group_rows)
@@ -119,7 +123,11 @@ def test_batches_are_sized_by_their_bytes_even_if_a_dictionary_hides_them(file, 
 def test_over_2_gib_of_text_is_read_as_large_and_scanned_as_it_is(format, file, out):
     part = pa.table({"s": [letter * 2**20 for letter in "abc"] * 23})
     options = pa.ipc.IpcWriteOptions(compression="lz4")
-    with pq.ParquetWriter(file, part.schema) if format == "parquet" else pa.ipc.new_stream(file, part.schema, options=options) as writer:
+    with (
+        pq.ParquetWriter(file, part.schema)
+        if format == "parquet"
+        else pa.ipc.new_stream(file, part.schema, options=options) as writer
+    ):
         for _ in range(30):
             writer.write_table(part)
     assert {pa.schema(batch.schema) for batch in cuarrow.io.scan(file, out=out)} == {part.schema}
@@ -131,7 +139,9 @@ def test_over_2_gib_of_text_is_read_as_large_and_scanned_as_it_is(format, file, 
 @pytest.mark.parametrize("count", [1, 3, 7])
 @pytest.mark.parametrize("format", ["parquet", "arrows"])
 def test_shards_are_even_and_have_each_row_once(format, count, file, out):
-    table = pa.table({"n": np.arange(600_000), "l": pa.ListArray.from_arrays(np.arange(600_001), np.arange(600_000))})
+    table = pa.table(
+        {"n": np.arange(600_000), "l": pa.ListArray.from_arrays(np.arange(600_001), np.arange(600_000))}
+    )
     if format == "parquet":
         pq.write_table(table, file, row_group_size=400_000, data_page_size=4096)
     else:
@@ -154,26 +164,68 @@ def test_columns_and_batch_rows(out):
 
 def filters():
     n, x, s = col("n"), col("x"), col("s")
-    yield from [n < 10, n <= 10, n > 89, n >= 90, n == 50, n != 50, 30 > n, n > 10.5, n.is_in([3, 77]), n.is_in([None])]
-    yield from [~(n < 50), (n < 5) | (n > 95), (n > 20) & (x < 30), ~((n > 20) | (x < 9)), n + 1 == 10, n.is_null()]
+    yield from [
+        n < 10,
+        n <= 10,
+        n > 89,
+        n >= 90,
+        n == 50,
+        n != 50,
+        30 > n,
+        n > 10.5,
+        n.is_in([3, 77]),
+        n.is_in([None]),
+    ]
+    yield from [
+        ~(n < 50),
+        (n < 5) | (n > 95),
+        (n > 20) & (x < 30),
+        ~((n > 20) | (x < 9)),
+        n + 1 == 10,
+        n.is_null(),
+    ]
     yield from [x > 50, ~(x > 50), x != 15.0, x == 0.0, ~(x <= 99), x.is_nan(), x < math.nan, x.is_not_null()]
-    yield from [s > "p" * 5000 + "55", s == "p" * 5000 + "07", s < "é", s.starts_with("é"), col("u") > 2**63 + 49]
-    yield from [col("d") > Decimal("-0.5"), col("b"), ~col("b"), col("c") == "k7", col("o") < "k5", col("t") >= datetime(1970, 1, 1, 0, 1)]
+    yield from [
+        s > "p" * 5000 + "55",
+        s == "p" * 5000 + "07",
+        s < "é",
+        s.starts_with("é"),
+        col("u") > 2**63 + 49,
+    ]
+    yield from [
+        col("d") > Decimal("-0.5"),
+        col("b"),
+        ~col("b"),
+        col("c") == "k7",
+        col("o") < "k5",
+        col("t") >= datetime(1970, 1, 1, 0, 1),
+    ]
 
 
 @pytest.mark.parametrize("has_statistics", [True, False])
 def test_a_filter_gives_the_rows_that_filtering_everything_does(has_statistics, file, out):
     n = pa.array([None if 60 <= row < 70 or row == 5 else row for row in range(100)])
-    x = [math.nan if row % 20 == 3 or 40 <= row < 50 else 15.0 if 10 <= row < 30 else -0.0 if row < 3 else row for row in range(100)]
+    x = [
+        math.nan if row % 20 == 3 or 40 <= row < 50 else 15.0 if 10 <= row < 30 else -0.0 if row < 3 else row
+        for row in range(100)
+    ]
     keys = pa.array(np.arange(100) // 10, pa.int8())
-    table = pa.table({
-        "n": n, "x": x, "s": [("é" if row > 80 else "p") * 5000 + f"{row:02}" for row in range(100)],
-        "u": np.arange(100, dtype="u8") + (2**63 - 1), "d": pa.array([Decimal(row - 70) / 10 for row in range(100)], pa.decimal128(20, 1)),
-        "b": pc.greater(n, 34), "t": n.cast(pa.timestamp("s")),
-        "c": pa.DictionaryArray.from_arrays(keys, [f"k{key}" for key in range(10)]),
-        "o": pa.DictionaryArray.from_arrays(keys, [f"k{9 - key}" for key in range(10)], ordered=True),
-    })
-    pq.write_table(table.append_column("row", [range(100)]), file, row_group_size=10, write_statistics=has_statistics)
+    table = pa.table(
+        {
+            "n": n,
+            "x": x,
+            "s": [("é" if row > 80 else "p") * 5000 + f"{row:02}" for row in range(100)],
+            "u": np.arange(100, dtype="u8") + (2**63 - 1),
+            "d": pa.array([Decimal(row - 70) / 10 for row in range(100)], pa.decimal128(20, 1)),
+            "b": pc.greater(n, 34),
+            "t": n.cast(pa.timestamp("s")),
+            "c": pa.DictionaryArray.from_arrays(keys, [f"k{key}" for key in range(10)]),
+            "o": pa.DictionaryArray.from_arrays(keys, [f"k{9 - key}" for key in range(10)], ordered=True),
+        }
+    )
+    pq.write_table(
+        table.append_column("row", [range(100)]), file, row_group_size=10, write_statistics=has_statistics
+    )
     whole = cuarrow.io.read(file, out=out)
     for index, condition in enumerate(filters()):
         expected = pa.array(cuarrow.compute.filter(whole, condition)["row"].to_host()).to_pylist()
@@ -182,7 +234,10 @@ def test_a_filter_gives_the_rows_that_filtering_everything_does(has_statistics, 
 
 
 @needs_public
-@pytest.mark.parametrize("name", ["binary_truncated_min_max", "floating_orders_nan_count", "single_nan", "fixed_length_decimal_legacy"])
+@pytest.mark.parametrize(
+    "name",
+    ["binary_truncated_min_max", "floating_orders_nan_count", "single_nan", "fixed_length_decimal_legacy"],
+)
 def test_odd_statistics_lose_no_rows(name, out):
     path = PUBLIC / f"{name}.parquet"
     whole = cuarrow.io.read(path, out=out)
@@ -190,7 +245,9 @@ def test_odd_statistics_lose_no_rows(name, out):
         if field.type != pa.float16():
             for value in pc.unique(pq.read_table(path)[field.name]).drop_null().to_pylist()[:12]:
                 for condition in (col(field.name) == value, col(field.name) != value):
-                    assert len(cuarrow.io.read(path, filter=condition, out=out)) == len(cuarrow.compute.filter(whole, condition))
+                    assert len(cuarrow.io.read(path, filter=condition, out=out)) == len(
+                        cuarrow.compute.filter(whole, condition)
+                    )
 
 
 def test_row_groups_that_a_filter_rules_out_are_not_read(file, out):
@@ -212,7 +269,12 @@ def varint(number):
 
 @pytest.mark.parametrize(
     ("damage", "words"),
-    [("claims", "claims to hold"), ("ends", "ends early"), ("checksum", "checksum"), ("key", "cannot be decoded")],
+    [
+        ("claims", "claims to hold"),
+        ("ends", "ends early"),
+        ("checksum", "checksum"),
+        ("key", "cannot be decoded"),
+    ],
 )
 def test_a_damaged_page_is_an_error_that_names_the_file_and_the_column(damage, words, file, out):
     table = pa.table({"good": [1] * 96, "bad": ["a", "b", "c"] * 32})
@@ -236,7 +298,9 @@ def test_a_damaged_page_is_an_error_that_names_the_file_and_the_column(damage, w
     assert out.usage().current_bytes == 0
 
 
-@pytest.mark.parametrize(("content", "words"), [(b"", "empty"), (b"a,b\n1,2\n", "formats"), (b"PAR1" + bytes(99), "cut short")])
+@pytest.mark.parametrize(
+    ("content", "words"), [(b"", "empty"), (b"a,b\n1,2\n", "formats"), (b"PAR1" + bytes(99), "cut short")]
+)
 def test_what_is_no_table_is_refused(content, words, file, out):
     file.write_bytes(content)
     with pytest.raises(cuarrow.Error, match=f"t.parquet.*{words}"):
@@ -258,7 +322,12 @@ def test_a_scan_repeats_its_error(file, out):
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
 def test_a_folder_as_spark_writes_it(suffix, tmp_path, out):
     write = pq.write_table if suffix == "parquet" else pytest.importorskip("pyarrow.feather").write_feather
-    parts = ["year=2014/to=a%2Fb/part-0", "year=2013/to=007/part-1", "year=2013/to=007/part-0", "year=2015/to=__HIVE_DEFAULT_PARTITION__/p"]
+    parts = [
+        "year=2014/to=a%2Fb/part-0",
+        "year=2013/to=007/part-1",
+        "year=2013/to=007/part-0",
+        "year=2015/to=__HIVE_DEFAULT_PARTITION__/p",
+    ]
     for number, part in enumerate(parts):
         path = tmp_path / f"{part}.{suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -267,7 +336,12 @@ def test_a_folder_as_spark_writes_it(suffix, tmp_path, out):
     (tmp_path / "_SUCCESS").touch()
     (tmp_path / "_temporary").mkdir()
     (tmp_path / "_temporary/part").write_bytes(b"half")
-    expected = {"n": [2, 1, 0, 3], "m": [0] * 4, "year": [2013, 2013, 2014, 2015], "to": ["007", "007", "a/b", None]}
+    expected = {
+        "n": [2, 1, 0, 3],
+        "m": [0] * 4,
+        "year": [2013, 2013, 2014, 2015],
+        "to": ["007", "007", "a/b", None],
+    }
     assert loaded(tmp_path, out).to_pydict() == scanned(tmp_path, out).to_pydict() == expected
     assert loaded(tmp_path, out, columns=["n"], filter=col("year") == 2014).to_pydict() == {"n": [0]}
     assert loaded(tmp_path, out, columns=["year"])["year"].to_pylist() == expected["year"]
@@ -275,12 +349,18 @@ def test_a_folder_as_spark_writes_it(suffix, tmp_path, out):
 
 def test_files_may_differ_as_one_writers_files_do(tmp_path, out):
     def write(name, keys, text, **more):
-        pq.write_table(pa.table({"c": pa.array([name], pa.dictionary(keys, pa.string())), "s": [text], **more}), tmp_path / name)
+        pq.write_table(
+            pa.table({"c": pa.array([name], pa.dictionary(keys, pa.string())), "s": [text], **more}),
+            tmp_path / name,
+        )
         return tmp_path / name
 
     paths = [write("b", pa.int8(), None), write("a", pa.int16(), "text")]
     table = loaded(paths, out)
-    assert table.to_pydict() == {"c": ["b", "a"], "s": [None, "text"]} and table["c"].type.index_type == pa.int16()
+    assert (
+        table.to_pydict() == {"c": ["b", "a"], "s": [None, "text"]}
+        and table["c"].type.index_type == pa.int16()
+    )
     with pytest.raises(cuarrow.Error, match='/c": column "s": it is Int64, where Utf8'):
         loaded([*paths, write("c", pa.int8(), 1)], out)
     with pytest.raises(cuarrow.Error, match='/d": it has the column "extra"'):
@@ -353,21 +433,39 @@ def test_int96_timestamps_keep_their_dates(far, unit, file, out):
 
 def test_int96_timestamps_that_no_unit_holds_are_refused_by_name(tmp_path, out):
     for name, value, unit in [("a", 1, "ns"), ("b", 10**17, "us")]:
-        pq.write_table(pa.table({"until": pa.array([value], pa.timestamp(unit))}), tmp_path / name, use_deprecated_int96_timestamps=True)
+        pq.write_table(
+            pa.table({"until": pa.array([value], pa.timestamp(unit))}),
+            tmp_path / name,
+            use_deprecated_int96_timestamps=True,
+        )
     with pytest.raises(cuarrow.Error, match='column "until".*INT96'):
         loaded(tmp_path, out)
 
 
-@pytest.mark.parametrize("column", [pa.array([True, False]), pa.array([5], pa.decimal128(20, 2)), pa.array([7, 5])], ids=["bool", "decimal", "int"])
+@pytest.mark.parametrize(
+    "column",
+    [pa.array([True, False]), pa.array([5], pa.decimal128(20, 2)), pa.array([7, 5])],
+    ids=["bool", "decimal", "int"],
+)
 def test_other_dictionaries_than_text_are_read_as_pyarrow_reads_them(column, file, out):
-    pq.write_table(pa.table({"c": column.dictionary_encode(), "t": pa.array([0] * len(column), pa.timestamp("s", "Asia/Tokyo"))}), file)
+    pq.write_table(
+        pa.table(
+            {
+                "c": column.dictionary_encode(),
+                "t": pa.array([0] * len(column), pa.timestamp("s", "Asia/Tokyo")),
+            }
+        ),
+        file,
+    )
     assert_reads_as_pyarrow_does(file, out)
 
 
 @pytest.mark.parametrize("group_rows", [100, 200])
 def test_categories_may_outnumber_their_keys(group_rows, file, out):
     type = pa.dictionary(pa.int8(), pa.string())
-    table = pa.table({"c": pa.chunked_array([pa.array([f"{part}{n}" for n in range(100)], type) for part in "ab"])})
+    table = pa.table(
+        {"c": pa.chunked_array([pa.array([f"{part}{n}" for n in range(100)], type) for part in "ab"])}
+    )
     pq.write_table(table, file, row_group_size=group_rows)
     assert loaded(file, out)["c"].type.index_type == pa.int16() and scanned(file, out)["c"].type == type
     assert rows_of(loaded(file, out)) == rows_of(scanned(file, out)) == rows_of(table)

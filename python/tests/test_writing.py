@@ -31,7 +31,9 @@ def file(tmp_path):
 
 @pytest.fixture
 def write(out):
-    return lambda path, table, **options: cuarrow.io.write(path, cuarrow.record_batches(table, out=out), schema=table.schema, **options)
+    return lambda path, table, **options: cuarrow.io.write(
+        path, cuarrow.record_batches(table, out=out), schema=table.schema, **options
+    )
 
 
 @pytest.fixture
@@ -48,8 +50,13 @@ def through(tmp_path, out):
 @pytest.mark.parametrize("seed", range(30))
 def test_generated_tables_reach_pyarrow_and_come_back(seed, file, write, out):
     chance = random.Random(seed)
-    table = pa.table({f"c{index}": generated.column(chance, generated.any_type(chance), 200) for index in range(4)})
-    assert write(file, table, compression=chance.choice(["none", "snappy", "gzip", "brotli", "lz4", "zstd"])) == 200
+    table = pa.table(
+        {f"c{index}": generated.column(chance, generated.any_type(chance), 200) for index in range(4)}
+    )
+    assert (
+        write(file, table, compression=chance.choice(["none", "snappy", "gzip", "brotli", "lz4", "zstd"]))
+        == 200
+    )
     back = loaded(file, out)
     assert back.schema == table.schema and rows_of(back) == rows_of(table)
     # pyarrow cannot read a fixed-size list that has nulls.
@@ -58,13 +65,21 @@ def test_generated_tables_reach_pyarrow_and_come_back(seed, file, write, out):
 
 
 def test_times_are_times_for_other_readers_and_keep_their_units_for_cuarrow(file, write, out):
-    table = pa.table({
-        "ts": pa.array([1700000000, None], pa.timestamp("s", "Asia/Tokyo")), "time": pa.array([1, 86399], pa.time32("s")),
-        "date": pa.array([date(1, 1, 1), None], pa.date64()), "long": pa.array([-1, 2**62], pa.duration("s")),
-    })
+    table = pa.table(
+        {
+            "ts": pa.array([1700000000, None], pa.timestamp("s", "Asia/Tokyo")),
+            "time": pa.array([1, 86399], pa.time32("s")),
+            "date": pa.array([date(1, 1, 1), None], pa.date64()),
+            "long": pa.array([-1, 2**62], pa.duration("s")),
+        }
+    )
     write(file, table)
     assert pq.read_table(file).cast(table.schema) == table and loaded(file, out) == table
-    assert [str(column.logical_type.type) for column in pq.ParquetFile(file).schema][:3] == ["TIMESTAMP", "TIME", "DATE"]
+    assert [str(column.logical_type.type) for column in pq.ParquetFile(file).schema][:3] == [
+        "TIMESTAMP",
+        "TIME",
+        "DATE",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +109,9 @@ def test_metadata_survives_even_if_it_is_not_utf8(suffix, tmp_path, write, out):
     inner = pa.field("x", pa.int8(), metadata=odd)
     table = pa.table([[{"x": 1}]], pa.schema([pa.field("s", pa.struct([inner]), metadata=odd)], odd))
     theirs, ours = tmp_path / "theirs", tmp_path / f"ours.{suffix}"
-    with {"parquet": pq.ParquetWriter, "arrow": pa.ipc.new_file, "arrows": pa.ipc.new_stream}[suffix](theirs, table.schema) as writer:
+    with {"parquet": pq.ParquetWriter, "arrow": pa.ipc.new_file, "arrows": pa.ipc.new_stream}[suffix](
+        theirs, table.schema
+    ) as writer:
         writer.write_table(table)
     write(ours, table)
     for found in (loaded(theirs, out), READERS[suffix](ours), loaded(io.BytesIO(ours.read_bytes()), out)):
@@ -105,12 +122,18 @@ def test_metadata_survives_even_if_it_is_not_utf8(suffix, tmp_path, write, out):
 @pytest.mark.parametrize("suffix", READERS)
 def test_a_pandas_frame_makes_the_round_trip(suffix, file, through):
     pd = pytest.importorskip("pandas")
-    frame = pd.DataFrame({
-        "id": pd.array([2**53 + 1, None, 3] * 1000), "text": ["é", None, ""] * 1000, "x": [np.nan, -0.0, np.inf] * 1000,
-        "size": pd.Categorical(["hi", None, "lo"] * 1000, ["lo", "unused", "hi"], ordered=True),
-        "kind": pd.Categorical(["b", "a", "b"] * 1000, ["z", "b", "a"]),
-        "at": pd.date_range("2020", periods=3000, tz="Europe/Paris"), "wait": pd.to_timedelta(range(3000), "ms"),
-    }, index=pd.Index([f"k{n}" for n in range(3000)], name="key"))
+    frame = pd.DataFrame(
+        {
+            "id": pd.array([2**53 + 1, None, 3] * 1000),
+            "text": ["é", None, ""] * 1000,
+            "x": [np.nan, -0.0, np.inf] * 1000,
+            "size": pd.Categorical(["hi", None, "lo"] * 1000, ["lo", "unused", "hi"], ordered=True),
+            "kind": pd.Categorical(["b", "a", "b"] * 1000, ["z", "b", "a"]),
+            "at": pd.date_range("2020", periods=3000, tz="Europe/Paris"),
+            "wait": pd.to_timedelta(range(3000), "ms"),
+        },
+        index=pd.Index([f"k{n}" for n in range(3000)], name="key"),
+    )
     frame.to_parquet(file, row_group_size=700)
     pd.testing.assert_frame_equal(READERS[suffix](through(file, suffix)).to_pandas(), pd.read_parquet(file))
 
@@ -118,11 +141,18 @@ def test_a_pandas_frame_makes_the_round_trip(suffix, file, through):
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
 def test_a_polars_frame_makes_the_round_trip(suffix, file, through):
     pl = pytest.importorskip("polars")
-    frame = pl.DataFrame({
-        "e": pl.Series(["hi", None, "lo", "hi"], dtype=pl.Enum(["lo", "unused", "hi"])), "c": pl.Series(list("baab"), dtype=pl.Categorical),
-        "l": [["a"], None, [], [None, "b"]], "s": [{"x": 1.5}, None, {"x": None}, {"x": 0.0}], "d": [Decimal("1.50")] * 4,
-        "a": pl.Series([[1, 2], None, [3, 4], [5, 6]], dtype=pl.Array(pl.Int8, 2)), "none": [None] * 4, "day": [date(9999, 1, 1)] * 4,
-    })
+    frame = pl.DataFrame(
+        {
+            "e": pl.Series(["hi", None, "lo", "hi"], dtype=pl.Enum(["lo", "unused", "hi"])),
+            "c": pl.Series(list("baab"), dtype=pl.Categorical),
+            "l": [["a"], None, [], [None, "b"]],
+            "s": [{"x": 1.5}, None, {"x": None}, {"x": 0.0}],
+            "d": [Decimal("1.50")] * 4,
+            "a": pl.Series([[1, 2], None, [3, 4], [5, 6]], dtype=pl.Array(pl.Int8, 2)),
+            "none": [None] * 4,
+            "day": [date(9999, 1, 1)] * 4,
+        }
+    )
     frame.write_parquet(file, row_group_size=2)
     back = (pl.read_parquet if suffix == "parquet" else pl.read_ipc)(through(file, suffix))
     assert back.schema == frame.schema and back.equals(frame)
@@ -145,19 +175,28 @@ def test_a_duckdb_table_makes_the_round_trip(file, through, out):
 @pytest.mark.parametrize("codec", ["none", "snappy", "gzip", "brotli", "lz4", "zstd"])
 def test_categories_keep_their_order_through_many_pages_and_inside_lists(codec, file, write, out):
     levels = pa.array([f"level {n}" for n in range(999, 0, -1)])
-    keys = pa.array(np.random.default_rng(0).integers(0, 900, 50_000), pa.int16(), mask=np.arange(50_000) % 9 == 0)
+    keys = pa.array(
+        np.random.default_rng(0).integers(0, 900, 50_000), pa.int16(), mask=np.arange(50_000) % 9 == 0
+    )
     column = pa.DictionaryArray.from_arrays(keys, levels, ordered=True)
     table = pa.table({"c": column, "l": pa.ListArray.from_arrays(np.arange(50_001) // 2 * 2, column)})
     write(file, pa.Table.from_batches(table.to_batches(7000)), compression=codec)
     for found in (pq.read_table(file), loaded(file, out)):
         assert found["c"].chunk(0) == column and found["l"].chunk(0).values == column
     statistics = pq.read_metadata(file).row_group(0).column(0).statistics
-    assert (statistics.min, statistics.max, statistics.null_count) == ("level 100", "level 999", keys.null_count)
+    assert (statistics.min, statistics.max, statistics.null_count) == (
+        "level 100",
+        "level 999",
+        keys.null_count,
+    )
 
 
 @pytest.mark.parametrize("suffix", READERS)
 def test_batches_with_other_dictionaries_share_a_file(suffix, tmp_path, write):
-    chunks = [pa.DictionaryArray.from_arrays([1, 0, None], values) for values in (["a", "b"], ["c", None], ["b", "b"])]
+    chunks = [
+        pa.DictionaryArray.from_arrays([1, 0, None], values)
+        for values in (["a", "b"], ["c", None], ["b", "b"])
+    ]
     table = pa.table({"c": pa.chunked_array(chunks)})
     write(tmp_path / f"t.{suffix}", table)
     assert rows_of(READERS[suffix](tmp_path / f"t.{suffix}")) == rows_of(table)
@@ -166,7 +205,9 @@ def test_batches_with_other_dictionaries_share_a_file(suffix, tmp_path, write):
 def test_a_large_batch_is_cut_into_row_groups_and_a_dictionary_is_not_repeated_for_small_ones(file, write):
     rows = 2_500_000
     write(file, pa.table({"n": np.arange(rows)}))
-    assert pq.read_metadata(file).num_row_groups == 3 and pq.read_table(file)["n"] == pa.chunked_array([np.arange(rows)])
+    assert pq.read_metadata(file).num_row_groups == 3 and pq.read_table(file)["n"] == pa.chunked_array(
+        [np.arange(rows)]
+    )
     names = pa.array(np.arange(100_000)).cast("string")
     write(file, pa.Table.from_batches(pa.table({"d": names.dictionary_encode()}).to_batches(500)))
     assert file.stat().st_size < 2 * names.nbytes
@@ -220,7 +261,9 @@ def command(serve_flights, device, path):
 
     def command(name, *arguments, **options):
         place = ["--device", str(device)] if name == "demo" else [path]
-        return subprocess.check_output([os.environ["CUARROW_COMMAND"], name, *place, *arguments], timeout=100, **options)
+        return subprocess.check_output(
+            [os.environ["CUARROW_COMMAND"], name, *place, *arguments], timeout=100, **options
+        )
 
     return command
 

@@ -93,7 +93,7 @@ impl FromStr for Compression {
     }
 }
 
-/// The options of [`write`].
+/// The options of [`write()`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct WriteOptions {
@@ -117,7 +117,7 @@ impl WriteOptions {
         Self { compression: Some(compression), ..self }
     }
 
-    /// As [`write`], with these options.
+    /// As [`write()`], with these options.
     pub fn write(
         self,
         path: impl AsRef<Path>,

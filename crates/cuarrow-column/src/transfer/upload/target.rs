@@ -66,14 +66,10 @@ impl Sent {
         let mut copies = Vec::new();
         for (slot, parts) in self.0.iter_mut().zip(&parts).filter(|(_, parts)| !parts.is_empty()) {
             let size: usize = parts.iter().map(|part| part.size()).sum();
-            match slot.final_size {
-                // SAFETY: the parts fill it.
-                None => slot.buffers.push(unsafe { BufferMut::uninit(size, ctx, ctx.temp()) }?),
-                // SAFETY: `finish` gives it up only when it is full.
-                Some(all) if slot.buffers.is_empty() => {
-                    slot.buffers.push(unsafe { BufferMut::uninit(all, ctx, out) }?)
-                }
-                Some(_) => {}
+            if slot.final_size.is_none() || slot.buffers.is_empty() {
+                let (size, place) = slot.final_size.map_or((size, ctx.temp()), |all| (all, out));
+                // SAFETY: the parts fill a temporary buffer, and `finish` gives up the final one only when it is full.
+                slot.buffers.push(unsafe { BufferMut::uninit(size, ctx, place) }?);
             }
             let offset = slot.final_size.map_or(0, |_| slot.bytes_sent);
             slot.bytes_sent += size;
