@@ -36,6 +36,8 @@ def array(
             return _native.import_array(schema, values, ctx, out)
     if (stream := _stream(obj)) is not None:
         return _concatenate(stream.read_all(isinstance(obj, Sized), ctx, out), ctx, out)
+    if isinstance(obj, _native.Scan):
+        raise TypeError("a scan gives its batches one by one: for one batch, use cuarrow.io.read")
     if is_tensor(obj):
         return from_tensor(obj, True if copy is None else copy, ctx, out)
     raise TypeError(

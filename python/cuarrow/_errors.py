@@ -1,5 +1,6 @@
 """A class for each kind of error that has a likeness among Python's own."""
 
+import errno
 import functools
 import traceback
 from collections.abc import Callable
@@ -50,6 +51,15 @@ class IoError(Error, OSError):
     pass
 
 
+class MissingFileError(IoError, FileNotFoundError):
+    pass
+
+
+class ForbiddenError(IoError, PermissionError):
+    pass
+
+
+_OS_CLASSES: dict[int | None, type[Error]] = {errno.ENOENT: MissingFileError, errno.EACCES: ForbiddenError}
 _CLASSES = {
     "InvalidArgument": InvalidError,
     "InvalidData": InvalidError,
@@ -64,8 +74,8 @@ _CLASSES = {
 }
 
 
-def error(kind: str, message: str) -> Error:
-    made = _CLASSES.get(kind, Error)(message)
+def error(kind: str, message: str, os_error: int | None = None) -> Error:
+    made = (_OS_CLASSES.get(os_error, IoError) if kind == "Io" else _CLASSES.get(kind, Error))(message)
     made.kind = kind
     return made
 

@@ -4,8 +4,10 @@ A source is a path, a folder, a list of paths, or a binary file object. Its form
 """
 
 import itertools
+import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from io import TextIOBase
 from typing import IO, Any
 
 from . import _native
@@ -80,7 +82,7 @@ def write(
             raise TypeError(f"{type(path).__name__} is neither a path nor a file object")
         if format is None:
             raise error("InvalidArgument", "a file object needs format=, which is parquet, arrow or arrows")
-    if hasattr(batches, "__arrow_c_stream__"):
+    if hasattr(batches, "__arrow_c_stream__") or isinstance(batches, Mapping):
         raise TypeError(f"{type(batches).__name__} is not on a device: use cuarrow.record_batch")
     rest = map(_checked, [batches] if isinstance(batches, RecordBatch) else batches)
     first = list(itertools.islice(rest, 1))
@@ -109,20 +111,24 @@ def _reading(
     progress: bool,
 ) -> tuple[Any, ...]:
     """The arguments that the native module takes."""
-    if isinstance(columns, str):
-        raise TypeError("columns must be a list of names, not one name")
+    names = None if columns is None else list(columns)
+    if isinstance(columns, str) or not all(isinstance(name, str) for name in names or ()):
+        raise TypeError("columns must be a list of names")
+    if isinstance(source, TextIOBase):
+        raise TypeError("the file must be open in binary mode")
     if not isinstance(filter, Expr | None):
         raise TypeError(f"a filter is made with cuarrow.col, and is not {type(filter).__name__}")
-    if min([batch_rows or 0, *(shard or ())]) < 0:
+    if shard is not None and len(shard) != 2:
+        raise TypeError("a shard is an index and a count")
+    if min(map(operator.index, [batch_rows or 0, *(shard or ())])) < 0:
         raise error("InvalidArgument", "batch_rows and shard cannot be negative")
     origin: Any
     if isinstance(source, str | os.PathLike):
-        origin = [source]
+        origin = source
     elif hasattr(source, "read"):
         origin = (source, ascii(source.name) if hasattr(source, "name") else "the file object")
     elif isinstance(source, Iterable) and not isinstance(source, bytes | bytearray | memoryview):
         origin = [os.fspath(path) for path in source]
     else:
         raise TypeError(f"{type(source).__name__} is not a path, a list of paths or a file object")
-    names = None if columns is None else list(columns)
     return origin, names, filter, batch_rows, shard and tuple(shard), bool(progress)

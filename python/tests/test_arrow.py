@@ -107,10 +107,10 @@ def test_streams_are_concatenated_or_read_in_turn(out):
 
 
 @pytest.mark.parametrize("chunks", [0, 1, 2])
-def test_a_table_leaves_no_temporary_and_one_chunk_needs_none(out, chunks):
+def test_a_table_needs_no_temporary(out, chunks):
     ctx = cuarrow.ExecContext(temp=out)
     batch = cuarrow.record_batch(pa.Table.from_batches([SAMPLE] * chunks, SAMPLE.schema), ctx=ctx)
-    assert (len(batch), out.usage().current_bytes, out.usage().peak_bytes > 0) == (3 * chunks, 0, chunks > 1)
+    assert (len(batch), out.usage().peak_bytes) == (3 * chunks, 0)
     assert {ctx.temp, ctx.stream, batch["n"].type} == {out, ctx.stream, batch["n"].type}
 
 
@@ -176,3 +176,30 @@ def test_pickling_points_to_tickets(out, duplicate):
     for data in (cuarrow.record_batch(SAMPLE, out=out), cuarrow.array(SAMPLE["n"], out=out)):
         with pytest.raises(TypeError, match="ticket"):
             duplicate(data)
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_table_of_many_steps_goes_up_whole(is_lazy, out):
+    rows = 1_000_003
+    text = pa.array(np.arange(rows) * 10**9, mask=np.arange(rows) % 7 == 0).cast("string")
+    part = pa.record_batch(
+        {
+            "n": np.arange(rows),
+            "s": text,
+            "v": text.cast("string_view"),
+            "d": text[:9].dictionary_encode().take(np.arange(rows) % 9),
+        }
+    )
+    table = pa.Table.from_batches([part.slice(start) for start in range(14)])
+    batch = cuarrow.record_batch(table.to_reader() if is_lazy else table, out=out)
+    assert pa.table(batch.to_host()).equals(table)
+
+
+def test_slices_of_text_with_rubbish_under_nulls_cost_their_own_rows(out):
+    text = pa.array([b"\xff", b"ok"] * 500)
+    valid = pa.array([False, True] * 500).buffers()[1]
+    text = pa.Array.from_buffers(pa.string(), 1000, [valid, *text.buffers()[1:]])
+    column = cuarrow.array(
+        pa.chunked_array([text[start : start + 10] for start in range(0, 1000, 10)]), out=out
+    )
+    assert values(column) == [None, "ok"] * 500

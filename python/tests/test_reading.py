@@ -1,5 +1,6 @@
 """`io.read` and `io.scan`, on files that other tools wrote."""
 
+import base64
 import io
 import math
 import os
@@ -18,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from support import FLIGHTS, loaded, rows_of, scanned, start
+from support import FLIGHTS, loaded, rows_of, run, scanned, start
 
 import cuarrow
 from cuarrow import col
@@ -184,7 +185,16 @@ def filters():
         n + 1 == 10,
         n.is_null(),
     ]
-    yield from [x > 50, ~(x > 50), x != 15.0, x == 0.0, ~(x <= 99), x.is_nan(), x < math.nan, x.is_not_null()]
+    yield from [
+        x > 50,
+        ~(x > 50),
+        x != 15.0,
+        x == 0.0,
+        ~(x <= 99),
+        x.is_nan(),
+        x < cuarrow.lit(math.nan),
+        x.is_not_null(),
+    ]
     yield from [
         s > "p" * 5000 + "55",
         s == "p" * 5000 + "07",
@@ -506,3 +516,138 @@ def test_runs_with_version_4_metadata(tmp_path, out):
     with pa.ipc.new_stream(tmp_path / "s", table.schema, options=options) as writer:
         writer.write_table(table)
     assert loaded(tmp_path / "s", out) == table
+
+
+@pytest.mark.parametrize("encoding", ["DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY"])
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_delta_strings_are_read_unless_they_claim_too_many_lengths(encoding, version, file, out):
+    table = pa.table({"s": [None if row % 9 == 0 else "ab" * (row % 13) for row in range(300)]})
+    pq.write_table(
+        table,
+        file,
+        use_dictionary=False,
+        column_encoding=encoding,
+        compression="none",
+        data_page_version=version,
+    )
+    assert loaded(file, out) == table
+    # A run of lengths starts with the size of a block, its number of parts, and the count.
+    header = varint(128) + varint(4) + varint(266)
+    data = file.read_bytes()
+    at = data.rindex(header) + 3
+    file.write_bytes(data[:at] + varint(2**42 - 1) + data[at + 6 :])
+    with pytest.raises(cuarrow.Error, match='column "s".*damaged'):
+        loaded(file, out)
+
+
+@pytest.mark.parametrize("start", [b"\x15\x02\x11", b"\x18\xff\xff\x7f\x19"], ids=["boolean", "string"])
+def test_a_deep_schema_cannot_hide_behind_a_wrong_type(start, file, out):
+    depth = 200_000
+    elements = (
+        b"\xfc"
+        + varint(depth + 1)
+        + b"\x35\x00\x18\x01x\x15\x02\x00" * depth
+        + b"\x15\x02\x25\x00\x18\x01x\x00"
+    )
+    footer = (start + elements).ljust(2**21 + 8, b"\0")
+    file.write_bytes(b"PAR1" + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    with pytest.raises(cuarrow.Error, match="footer is damaged"):
+        loaded(file, out)
+
+
+def test_a_row_group_of_only_nulls_adds_no_category(file, out):
+    levels = pa.DictionaryArray.from_arrays([1, 0], ["lo", "hi"], ordered=True)
+    with pq.ParquetWriter(file, pa.schema([("c", levels.type)])) as writer:
+        for column in (levels, pa.nulls(2, levels.type)):
+            writer.write_table(pa.table({"c": column}))
+    assert loaded(file, out)["c"].chunk(0).dictionary == levels.dictionary
+    assert scanned(file, out, filter=col("c") > "lo", batch_rows=2)["c"].to_pylist() == ["hi"]
+    assert loaded(file, out, filter=col("c") > "hi")["c"].chunk(0).dictionary == levels.dictionary
+
+
+@pytest.mark.parametrize(
+    ("written", "stored"),
+    [
+        (pa.decimal128(10, 2), pa.decimal64(10, 4)),
+        (pa.binary(), pa.string()),
+        (pa.binary(), pa.string_view()),
+    ],
+    ids=str,
+)
+def test_a_stored_schema_that_is_out_of_date_changes_no_value(written, stored, file, out):
+    table = pa.table(
+        {"c": pa.array([b"\xff" if written == pa.binary() else Decimal("12345678.90")], written)}
+    )
+    with pq.ParquetWriter(file, table.schema, store_schema=False) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata(
+            {"ARROW:schema": base64.b64encode(pa.schema([("c", stored)]).serialize())}
+        )
+    if written == pa.binary():
+        with pytest.raises(cuarrow.Error, match='column "c".*UTF-8'):
+            loaded(file, out)
+    else:
+        assert loaded(file, out) == table
+
+
+def test_files_may_have_small_and_large_types_and_listed_paths_keep_their_folders(tmp_path, out, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = [Path("k=1/j=2/a"), Path("j=3/k=4/a"), Path("a")]
+    for path, text, items in zip(
+        paths,
+        [pa.string(), pa.large_string(), pa.string_view()],
+        [pa.list_, pa.large_list, pa.list_],
+        strict=True,
+    ):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table({"s": pa.array(["x"], text), "l": pa.array([["y"]], items(text))}), path)
+    scan = cuarrow.io.scan(paths, batch_rows=1, out=out)
+    monkeypatch.chdir("/")
+    table = pa.Table.from_batches([pa.record_batch(batch.to_host()) for batch in scan])
+    assert table.to_pydict() == {"s": ["x"] * 3, "l": [["y"]] * 3, "k": [1, 4, None], "j": [2, 3, None]}
+    assert table["s"].type == pa.large_string()
+    with pytest.raises(FileNotFoundError):
+        loaded(tmp_path / "missing", out)
+
+
+def test_an_arrow_stream_is_read_as_it_comes_and_no_further(out):
+    reading, writing = os.pipe()
+    with open(reading, "rb") as source, open(writing, "wb", 0) as sink:
+        for number in range(2):
+            with pa.ipc.new_stream(sink, pa.schema([("n", pa.int64())])) as writer:
+                writer.write_table(pa.table({"n": [number]}))
+        assert [loaded(source, out)["n"].to_pylist() for _ in range(2)] == [[0], [1]]
+
+
+def test_shards_of_tiny_arrow_batches_are_even(tmp_path, out):
+    with pa.ipc.new_stream(tmp_path / "s", pa.schema([("n", pa.int64())])) as writer:
+        writer.write_table(pa.table({"n": range(100)}), 1)
+    assert [len(loaded(tmp_path / "s", out, shard=(index, 4))) for index in range(4)] == [25] * 4
+
+
+@pytest.mark.parametrize("call", ["read(pipe)", "write(pipe, batch, format='arrows')"])
+@pytest.mark.parametrize("has_other_end", [False, True])
+def test_ctrl_c_ends_a_wait_for_a_pipe(call, has_other_end, tmp_path):
+    source = f"""
+        import os, signal
+        os.mkfifo(pipe := sys.argv[1])
+        batch = cuarrow.record_batch(pa.table({{"n": range(10**6)}}))
+        {has_other_end} and os.open(pipe, os.O_RDWR)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            cuarrow.io.{call}
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    assert run(source, tmp_path / "pipe") == "stopped"
+
+
+def test_a_filtered_read_does_not_hold_the_text_of_dropped_rows(file, out, device):
+    schema = pa.schema([("n", pa.int64()), ("s", pa.string_view())])
+    with pa.ipc.new_stream(file, schema) as writer:
+        for row in range(64):
+            writer.write_table(pa.table([[row, 7], [f"{row:02}" * 2**19, "kept, and not inline"]], schema))
+    temp = cuarrow.Statistics(cuarrow.Pool(device))
+    found = loaded(file, out, filter=col("n") == 7, ctx=cuarrow.ExecContext(temp=temp))
+    assert len(found) == 65 and found["s"][7].as_py() == "07" * 2**19 and temp.usage().peak_bytes < 16 << 20

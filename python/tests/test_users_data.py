@@ -163,7 +163,7 @@ def test_too_many_runs_are_an_error_and_no_panic(out, capfd):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda piece: pa.table({"v": pa.chunked_array([piece] * 5)}),
+        lambda piece: pa.table({"v": pa.chunked_array([piece] * 9)}),
         lambda piece: {str(name): piece for name in range(9)},
         lambda piece: pa.record_batch({str(name): piece for name in range(9)}),
     ],

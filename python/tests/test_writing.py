@@ -93,6 +93,7 @@ def test_times_are_times_for_other_readers_and_keep_their_units_for_cuarrow(file
         pa.DictionaryArray.from_arrays([0], [7, 5], ordered=True),
         pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1])]),
         pa.array([{}], pa.struct([])),
+        pa.array([b""], pa.binary(0)),
     ],
     ids=lambda column: str(column.type),
 )
@@ -284,3 +285,22 @@ def test_the_command_prints_a_time_that_no_calendar_shows_as_its_number(command,
     pq.write_table(pa.table({"c": pa.array([2**63 - 1, 0], pa.timestamp("us"))}), file)
     command("put", file)
     assert command("get", "t").split() == [b"c", b"9223372036854775807", b"1970-01-01T00:00:00"]
+
+
+def test_what_lies_under_a_null_is_not_refused(file, write):
+    hidden, mask = pa.array([5, 0], pa.date64()), pa.array([True, False])
+    inner = pa.StructArray.from_arrays([hidden], ["d"])
+    table = pa.table(
+        {
+            "s": pa.StructArray.from_arrays([inner], ["x"], mask=mask),
+            "l": pa.ListArray.from_arrays([0, 1, 2], hidden, mask=mask),
+        }
+    )
+    write(file, table)
+    assert rows_of(pq.read_table(file)) == rows_of(table)
+
+
+def test_a_file_object_that_takes_nothing_is_an_error(write):
+    reading, writing = os.pipe2(os.O_NONBLOCK)
+    with open(reading, "rb"), open(writing, "wb", 0) as sink, pytest.raises(BlockingIOError):
+        write(sink, pa.table({"n": np.arange(10**6)}), format="arrows")

@@ -35,10 +35,10 @@ pub struct Options {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// parquet, arrow or arrows [default: the file's extension, or arrows for standard output]
-    #[arg(long, requires = "output")]
+    #[arg(long)]
     format: Option<Format>,
     /// none, snappy, gzip, brotli, lz4 or zstd [default: snappy for Parquet, none for Arrow]
-    #[arg(long, requires = "output")]
+    #[arg(long)]
     compression: Option<Compression>,
     /// How many rows to print
     #[arg(short = 'n', long, default_value_t = 10, conflicts_with = "output")]
@@ -50,6 +50,9 @@ pub fn run(options: &Options) -> Result<()> {
     let receiver = options.columns.iter().fold(read, |read, columns| read.columns(columns)).open()?;
     let (schema, ctx) = (receiver.schema(), ExecContext::new(receiver.device())?);
     let Some(path) = &options.output else {
+        if options.format.is_some() || options.compression.is_some() {
+            return Err(Error::new(ErrorKind::InvalidArgument, "--format and --compression need -o"));
+        }
         return crate::print(&first_rows(receiver, options.rows, &ctx)?, options.place.json);
     };
     let writing = options.format.into_iter().fold(WriteOptions::new(), WriteOptions::format);

@@ -44,10 +44,16 @@ impl Table {
     }
 }
 
-/// What a file's table is called.
+/// What the table of a file or a folder is called.
 pub fn name_of(path: &Path) -> Result<String> {
-    let stem = path
-        .file_stem()
-        .ok_or_else(|| Error::new(ErrorKind::InvalidArgument, format!("{path:?} is not a file")))?;
-    Ok(if path == STANDARD { "stdin".into() } else { stem.to_string_lossy().into_owned() })
+    let name = match path.extension() {
+        _ if path == STANDARD => Some("stdin".as_ref()),
+        // Spark names its folders as files are named. Any other dot is part of a folder's name.
+        Some(extension) if path.is_dir() && extension != "parquet" => path.file_name(),
+        _ => path.file_stem(),
+    };
+    let name = name.ok_or_else(|| {
+        Error::new(ErrorKind::InvalidArgument, format!("{path:?} does not end in a name for its table"))
+    })?;
+    Ok(name.to_string_lossy().into_owned())
 }

@@ -8,11 +8,15 @@ pub type Pair = (Vec<u8>, Vec<u8>);
 
 /// The text that stands for a pair, unless the pair is text already.
 pub fn escaped(key: &[u8], value: &[u8]) -> Option<Pair> {
-    let is_text = str::from_utf8(key).is_ok() && str::from_utf8(value).is_ok();
-    (!is_text).then(|| ([HEX, hex::encode(key).as_bytes()].concat(), hex::encode(value).into()))
+    (!is_text(key, value)).then(|| ([HEX, hex::encode(key).as_bytes()].concat(), hex::encode(value).into()))
 }
 
 /// Undoes [`escaped`], if the pair came from it.
 pub fn restored(key: &[u8], value: &[u8]) -> Option<Pair> {
-    Some((hex::decode(key.strip_prefix(HEX)?).ok()?, hex::decode(value).ok()?))
+    let (key, value) = (hex::decode(key.strip_prefix(HEX)?).ok()?, hex::decode(value).ok()?);
+    (!is_text(&key, &value)).then_some((key, value))
+}
+
+fn is_text(key: &[u8], value: &[u8]) -> bool {
+    str::from_utf8(key).is_ok() && str::from_utf8(value).is_ok()
 }

@@ -27,6 +27,7 @@
 
 #![forbid(unsafe_code)]
 
+mod interrupt;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod read;

@@ -109,6 +109,11 @@ impl Error {
         self.0.out_of_memory.as_ref()
     }
 
+    /// The operating system's number for the failure behind this, if there is one.
+    pub fn os_error(&self) -> Option<i32> {
+        self.0.source.as_deref()?.downcast_ref::<io::Error>()?.raw_os_error()
+    }
+
     pub(crate) fn with_figures(message: String, figures: OutOfMemory) -> Self {
         Self(Arc::new(Details {
             kind: ErrorKind::OutOfMemory,

@@ -12,7 +12,7 @@ pub type Raises<T> = Result<T, Raised>;
 
 impl From<Error> for Raised {
     fn from(error: Error) -> Self {
-        let arguments = (format!("{:?}", error.kind()), error.to_string());
+        let arguments = (format!("{:?}", error.kind()), error.to_string(), error.os_error());
         let exception =
             |py: Python<'_>| call_in(py, ("cuarrow._errors", "error"), arguments).map(PyErr::from_value);
         Self(Python::attach(exception).unwrap_or_else(|failure| failure))

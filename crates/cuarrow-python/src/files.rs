@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use cuarrow::io::{ReadOptions, Source, WriteOptions};
 use cuarrow::{Error, ErrorKind};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyBlockingIOError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
@@ -55,8 +55,14 @@ impl Write for FileObject {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         attached(|py| {
             let written = call(&self.0.bind(py).getattr("write")?, (PyBytes::new(py, bytes),))?;
-            // Many objects return nothing, and always take everything.
-            Ok(written.extract::<usize>().map_or(bytes.len(), |written| written.min(bytes.len())))
+            match written.extract::<usize>() {
+                Ok(written) => Ok(written.min(bytes.len())),
+                Err(_) if self.0.bind(py).is_instance(&py.import("io")?.getattr("RawIOBase")?)? => {
+                    Err(PyBlockingIOError::new_err("the file does not block, and has no room"))
+                }
+                // Many other objects return nothing, and always take everything.
+                Err(_) => Ok(bytes.len()),
+            }
         })
     }
 
@@ -67,7 +73,7 @@ impl Write for FileObject {
     }
 }
 
-/// What `read` and `scan` share. The source is a list of paths, or a file object and its name.
+/// What `read` and `scan` share. The source is a path, a list of paths, or a file object and its name.
 #[derive(FromPyObject)]
 pub struct Reading<'py>(
     Origin,
@@ -80,6 +86,7 @@ pub struct Reading<'py>(
 
 #[derive(FromPyObject)]
 enum Origin {
+    Path(PathBuf),
     Paths(Vec<PathBuf>),
     Object(Py<PyAny>, String),
 }
@@ -93,10 +100,9 @@ impl Reading<'_> {
         let options = batch_rows.into_iter().fold(options, ReadOptions::batch_rows);
         let options = shard.into_iter().fold(options, |options, (index, count)| options.shard(index, count));
         match origin {
+            Origin::Path(path) => (path.into(), options),
             Origin::Paths(paths) => (Source::paths(paths), options),
-            Origin::Object(file, name) => {
-                (Source::reader(name, io::BufReader::with_capacity(1 << 16, FileObject(file))), options)
-            }
+            Origin::Object(file, name) => (Source::reader(name, FileObject(file)), options),
         }
     }
 }
@@ -189,7 +195,7 @@ pub fn write_file(
         .map(|name| name.parse())
         .transpose()?
         .into_iter()
-        .fold(WriteOptions::new(), WriteOptions::format);
+        .fold(WriteOptions::new().stop_if(is_interrupted), WriteOptions::format);
     let options = compression
         .map(|name| name.parse())
         .transpose()?

@@ -117,8 +117,8 @@ fn an_unreadable_file_is_one_line(device: &Device) {
     let fails = |path: &std::path::Path, words| {
         assert_fails_in_one_line(cuarrow(device).arg("demo").arg(path), words)
     };
-    fails(&folder.path().join("missing\nfile"), "missing\\nfile\": No such file");
-    fails(folder.path(), "Is a directory");
+    fails(&folder.path().join("missing\nfile"), "missing\\nfile\": it cannot be opened: No such file");
+    fails(folder.path(), "the folder has no data files");
     let sample = include_bytes!("../../sample.parquet");
     let mut damaged = sample.to_vec();
     damaged[4..4000].fill(0xff);

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_ipc::writer::StreamWriter;
 use cuarrow::arrow::array::*;
-use cuarrow::arrow::compute::concat_batches;
 use cuarrow::arrow::datatypes::{DataType, Field, Int8Type, Schema};
 use cuarrow::arrow::util::display::{ArrayFormatter, FormatOptions};
 use cuarrow::prelude::*;
@@ -191,8 +190,7 @@ fn each_format_gets_the_same_rows_from_row_groups_with_their_own_dictionaries(de
         .unwrap()
         .map(Result::unwrap)
         .collect();
-    let whole = |batches: &[RecordBatch]| concat_batches(&groups[0].schema(), batches).unwrap();
-    assert!(whole(&read) == whole(&groups));
+    assert!(read[0].schema() == groups[0].schema() && as_text(&read) == as_text(&groups));
 }
 
 fn a_failed_get_keeps_the_file_that_was_there(device: &Device) {
@@ -207,7 +205,7 @@ fn a_failed_get_keeps_the_file_that_was_there(device: &Device) {
     for (arguments, words) in [
         (
             &["many", "-o", "out.arrow"][..],
-            "which .arrows does not need: column \"code\": the dictionaries have 200",
+            "which an Arrow stream does not need: column \"code\": the dictionaries have 200",
         ),
         (&["many", "-o", "new.arrow"], "cannot write \"new.arrow\""),
         (&["none", "-o", "out.arrow"], "there is no table"),

@@ -64,10 +64,11 @@ pub(super) unsafe fn validated(
 }
 
 fn without_text_under_nulls<O: ArrowNativeType>(data: ArrayData) -> Result<ArrayData, ArrowError> {
-    let (offsets, mut text) = (data.buffer::<O>(0), data.buffers()[1].to_vec());
+    // An import's text may go on far beyond its own rows.
+    let (offsets, used) = rebase::offsets(data.buffers()[0].clone(), &(0..data.len()).into(), size_of::<O>());
+    let (ends, mut text) = (offsets.typed_data::<O>(), used.of(&data.buffers()[1]).to_vec());
     for row in (0..data.len()).filter(|&row| data.is_null(row)) {
-        text[offsets[row].as_usize()..offsets[row + 1].as_usize()].fill(0);
+        text[ends[row].as_usize()..ends[row + 1].as_usize()].fill(0);
     }
-    let buffers = vec![data.buffers()[0].clone(), text.into()];
-    data.into_builder().buffers(buffers).build()
+    data.into_builder().buffers(vec![offsets, text.into()]).build()
 }

@@ -110,8 +110,12 @@ impl Views {
     /// As [`Self::used_bytes`] when it is not exact, for views that are known to be valid. Most use all of their buffers, and
     /// adding up their lengths shows that sooner.
     pub(super) fn bytes_worth_sending(&self, sizes: &[usize]) -> Result<UsedBytes> {
-        /// Views that share a few values reach the sum early, and this many are added at a time.
+        /// Views that share a few values reach the sum early, and this many are added at a time. Fewer are
+        /// quick to survey in full.
         const STEP: usize = 4096;
+        if self.len() <= STEP {
+            return self.used_bytes(sizes, false);
+        }
         let (size, found) = (sizes.iter().sum::<usize>(), AtomicUsize::new(0));
         let is_enough = || found.load(Relaxed) >= size - size / 8;
         let long_len = |view: &[u8; 16]| {

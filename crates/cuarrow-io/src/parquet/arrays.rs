@@ -69,6 +69,18 @@ pub(super) fn nanoseconds_in_step(data_type: &DataType) -> Option<i64> {
     })
 }
 
+/// A value of any type of text or binary.
+pub(super) fn bytes_at(values: &ArrayRef, row: usize) -> &[u8] {
+    match values.data_type() {
+        DataType::Utf8 => values.as_string::<i32>().value(row).as_bytes(),
+        DataType::LargeUtf8 => values.as_string::<i64>().value(row).as_bytes(),
+        DataType::Utf8View => values.as_string_view().value(row).as_bytes(),
+        DataType::Binary => values.as_binary::<i32>().value(row),
+        DataType::LargeBinary => values.as_binary::<i64>().value(row),
+        _ => values.as_binary_view().value(row),
+    }
+}
+
 /// The dictionaries in an array that are not inside another, each with its field.
 pub(super) fn dictionaries_in<'a>(field: &'a Field, data: &'a ArrayData) -> Vec<(&'a Field, &'a ArrayData)> {
     if let DataType::Dictionary(..) = field.data_type() {

@@ -15,6 +15,8 @@ pub(super) const TAIL: usize = 8;
 /// What a walk through a `FileMetaData` finds. The numbers below are the ids of fields in `parquet.thrift`.
 #[derive(Default)]
 pub(super) struct Footer {
+    /// Where the list of the schema's elements is.
+    schema: Range<usize>,
     /// The deepest nesting of the schema's groups.
     depth: usize,
     /// For the key and the value of each pair: where its length starts, and where its bytes are.
@@ -26,21 +28,9 @@ pub(super) struct Footer {
 
 impl Footer {
     pub(super) fn of(bytes: &[u8]) -> Result<Self> {
-        // For each group that is open, how many of its children have yet to come.
-        let (mut footer, mut open) = (Self::default(), Vec::<i64>::new());
+        let mut footer = Self::default();
         let walked = Thrift::new(bytes).fields(|thrift, id, kind| match (id, kind) {
-            (2, Kind::LIST) => thrift.items(|thrift, _| {
-                let mut children = 0;
-                thrift.fields(|thrift, id, kind| match id {
-                    5 => thrift.integer().map(|count| children = count),
-                    _ => thrift.skip(kind),
-                })?;
-                open.last_mut().into_iter().for_each(|left| *left -= 1);
-                open.push(children);
-                footer.depth = footer.depth.max(open.len());
-                while open.pop_if(|left| *left <= 0).is_some() {}
-                Some(())
-            }),
+            (2, Kind::LIST) => footer.visit_schema(thrift),
             (5, Kind::LIST) => thrift.items(|thrift, _| {
                 let mut pair = [None, None];
                 thrift.fields(|thrift, id, kind| match (id, kind) {
@@ -58,8 +48,6 @@ impl Footer {
                 Some(())
             }),
             (4, Kind::LIST) => thrift.items(|thrift, _| footer.visit_row_group(thrift)),
-            // The `parquet` crate would read these as lists, whatever type they claim.
-            (2 | 4 | 5, _) => None,
             _ => {
                 footer.is_encrypted |= id == 8;
                 thrift.skip(kind)
@@ -68,11 +56,35 @@ impl Footer {
         walked.map(|()| footer).ok_or_else(|| invalid_data("its footer is damaged"))
     }
 
+    fn visit_schema(&mut self, thrift: &mut Thrift<'_>) -> Option<()> {
+        // For each group that is open, how many of its children have yet to come.
+        let (start, mut open) = (thrift.position, Vec::<i32>::new());
+        thrift.items(|thrift, _| {
+            let mut children = 0;
+            thrift.fields(|thrift, id, kind| match (id, kind) {
+                (5, Kind::I32) => thrift.integer().map(|count| children = count as i32),
+                _ => skip_in_element(thrift, &[id], kind),
+            })?;
+            open.last_mut().into_iter().for_each(|left| *left -= 1);
+            open.push(children);
+            self.depth = self.depth.max(open.len());
+            while open.pop_if(|left| *left <= 0).is_some() {}
+            Some(())
+        })?;
+        self.schema = start..thrift.position;
+        Some(())
+    }
+
+    /// A footer that has nothing but the schema whose depth is known.
+    pub(super) fn only_schema(&self, bytes: &[u8]) -> Vec<u8> {
+        [&[2 << 4 | Kind::LIST.0], &bytes[self.schema.clone()], &[0]].concat()
+    }
+
     fn visit_row_group(&mut self, thrift: &mut Thrift<'_>) -> Option<()> {
         let mut visit_metadata = |thrift: &mut Thrift<'_>, id, kind| {
             let header = thrift.position - 1;
             thrift.skip(kind)?;
-            self.strays.extend((id == 15 && kind != Kind::I32).then_some(header..thrift.position));
+            self.strays.extend((id == 15 && kind == Kind::LIST).then_some(header..thrift.position));
             Some(())
         };
         thrift.fields(|thrift, id, kind| match (id, kind) {
@@ -116,5 +128,25 @@ impl Footer {
         }
         changed.extend(&bytes[copied..]);
         changed
+    }
+}
+
+/// Skips a field of a `SchemaElement`, which these ids lead to. It must have its proper type: the `parquet` crate goes by the id
+/// alone, and would otherwise find another schema in the bytes than this walk does.
+fn skip_in_element(thrift: &mut Thrift<'_>, ids: &[i64], kind: Kind) -> Option<()> {
+    let proper = match ids {
+        [4] | [10, 17 | 18, 1] => Kind::BINARY,
+        [1..=9] | [10, 5, 1 | 2] | [10, 18, 2] => Kind::I32,
+        [10, 7 | 8, 1] | [10, 10, 2] => Kind::FLAG,
+        [10, 10 | 16, 1] => Kind::BYTE,
+        [10] | [10, _] | [10, 7 | 8, 2] | [10, 7 | 8, 2, _] => Kind::STRUCT,
+        _ => return thrift.skip(kind),
+    };
+    match kind {
+        _ if kind != proper => None,
+        Kind::STRUCT => {
+            thrift.fields(|thrift, id, kind| skip_in_element(thrift, &[ids, &[id]].concat(), kind))
+        }
+        _ => thrift.skip(kind),
     }
 }

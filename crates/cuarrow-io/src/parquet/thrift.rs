@@ -17,6 +17,9 @@ pub(super) struct Thrift<'a> {
 pub(super) struct Kind(pub(super) u8);
 
 impl Kind {
+    /// A boolean field, which has its value in its type.
+    pub(super) const FLAG: Self = Self(0);
+    pub(super) const BYTE: Self = Self(3);
     pub(super) const I32: Self = Self(5);
     pub(super) const BINARY: Self = Self(8);
     pub(super) const LIST: Self = Self(9);
@@ -38,10 +41,8 @@ impl<'a> Thrift<'a> {
                 0 => self.integer()?,
                 step => id.checked_add(step.into())?,
             };
-            // A boolean field has its value in its type.
-            if !matches!(header & 15, 1 | 2) {
-                visit(self, id, Kind(header & 15))?;
-            }
+            i16::try_from(id).ok()?;
+            visit(self, id, if matches!(header & 15, 1 | 2) { Kind::FLAG } else { Kind(header & 15) })?;
         }
     }
 
@@ -49,6 +50,7 @@ impl<'a> Thrift<'a> {
     pub(super) fn items(&mut self, mut visit: impl FnMut(&mut Self, Kind) -> Option<()>) -> Option<()> {
         let header = self.byte()?;
         let count = if header >> 4 == 15 { self.unsigned()? } else { u64::from(header >> 4) };
+        (count == 0 || header & 15 != 0).then_some(())?;
         (0..count).try_for_each(|_| visit(self, Kind(header & 15)))
     }
 
@@ -62,10 +64,11 @@ impl<'a> Thrift<'a> {
         self.advance(len)
     }
 
-    /// Each value takes at least a byte, so the work is bounded by their number.
+    /// Each field or item takes at least a byte, so the work is bounded by their number.
     pub(super) fn skip(&mut self, kind: Kind) -> Option<()> {
         self.depth = Some(self.depth + 1).filter(|&depth| depth <= DEEPEST)?;
         match kind.0 {
+            0 => Some(()),
             1..=3 => self.advance(1).map(drop),
             4..=6 => self.unsigned().map(drop),
             7 => self.advance(8).map(drop),
@@ -73,7 +76,7 @@ impl<'a> Thrift<'a> {
             9 | 10 => self.items(Self::skip),
             11 => {
                 let count = self.unsigned()?;
-                let kinds = if count == 0 { 0 } else { self.byte()? };
+                let kinds = if count == 0 { 0 } else { self.byte().filter(|kinds| kinds >> 4 != 0)? };
                 (0..count)
                     .try_for_each(|_| self.skip(Kind(kinds >> 4)).and_then(|()| self.skip(Kind(kinds & 15))))
             }
@@ -85,7 +88,7 @@ impl<'a> Thrift<'a> {
         Some(())
     }
 
-    fn unsigned(&mut self) -> Option<u64> {
+    pub(super) fn unsigned(&mut self) -> Option<u64> {
         let mut number = 0;
         for shift in (0..64).step_by(7) {
             let byte = self.byte()?;
@@ -99,6 +102,11 @@ impl<'a> Thrift<'a> {
 
     fn byte(&mut self) -> Option<u8> {
         self.advance(1).map(|place| self.bytes[place.start])
+    }
+
+    /// The next `len` bytes.
+    pub(super) fn take(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.advance(len).map(|place| &self.bytes[place])
     }
 
     fn advance(&mut self, len: usize) -> Option<Range<usize>> {

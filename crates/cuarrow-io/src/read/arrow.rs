@@ -1,6 +1,5 @@
 //! The batches of Arrow files and streams.
 
-use std::io::BufReader;
 use std::sync::Arc;
 use std::vec;
 
@@ -27,6 +26,7 @@ pub(super) struct ArrowFiles {
     position: usize,
     /// What is left of the last batch that was read.
     rest: Option<DeviceRecordBatch>,
+    rows_read: usize,
     options: ReadOptions,
     ctx: ExecContext,
     out: Resource,
@@ -49,9 +49,7 @@ impl Current {
     ) -> Result<Self> {
         let open = || match place.open(options.is_stopped)? {
             (_, Content::Parquet) => Err(invalid_argument("it is Parquet, and the first file is Arrow")),
-            (Opened::Stream(reader), _) => {
-                Ok((IpcReader::builder().read(BufReader::new(reader), ctx, out)?, None))
-            }
+            (Opened::Stream(reader), _) => Ok((IpcReader::builder().read(reader, ctx, out)?, None)),
             (Opened::File(file), _) => {
                 let size = file.metadata().or_io("it has no size")?.len();
                 Ok((IpcReader::builder().read_seekable(file, ctx, out)?, Some(size)))
@@ -91,6 +89,7 @@ impl ArrowFiles {
             later,
             position: 0,
             rest: None,
+            rows_read: 0,
             options,
             ctx: ctx.clone(),
             out: out.clone(),
@@ -121,7 +120,8 @@ impl ArrowFiles {
     /// The shard's share of the next batch.
     fn next_in_file(&mut self) -> Result<Option<DeviceRecordBatch>> {
         let Some(batch) = self.current.reader.next().transpose()? else { return Ok(None) };
-        let rows = self.options.share_of(batch.num_rows());
+        let rows = self.options.share_of_batch(self.rows_read, batch.num_rows());
+        self.rows_read = self.rows_read.wrapping_add(batch.num_rows());
         with_schema(&batch, &self.first.1)?.slice(rows.start, rows.len()).map(Some)
     }
 

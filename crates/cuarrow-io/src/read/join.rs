@@ -2,13 +2,31 @@
 
 use std::sync::Arc;
 
-use arrow_schema::{Field, Schema, SchemaRef};
-use cuarrow_column::__private::{Downloader, TableUpload, assemble, in_column};
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use cuarrow_column::__private::{Downloader, TableUpload, assemble, child_types, in_column};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_compute::__private::compact_around_dictionaries;
 use cuarrow_compute::concat;
 use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
 
 use crate::unsupported;
+
+/// A filtered batch of views still holds the values of the rows that were dropped. This copies the others to `ctx.temp()`.
+pub(super) fn without_dropped_values(
+    batch: &DeviceRecordBatch,
+    ctx: &ExecContext,
+) -> Result<DeviceRecordBatch> {
+    fn has_views(data_type: &DataType) -> bool {
+        use DataType::*;
+        matches!(data_type, Utf8View | BinaryView | ListView(_) | LargeListView(_))
+            || child_types(data_type).into_iter().any(has_views)
+    }
+    let column = |column: &DeviceArray| match has_views(column.data_type()) {
+        true => compact_around_dictionaries(column, ctx, ctx.temp()),
+        false => Ok(column.clone()),
+    };
+    assemble(batch.schema(), batch.columns().iter().map(column).collect::<Result<_>>()?, batch.num_rows())
+}
 
 /// Joins a column at a time, and lets go of its parts before the next.
 pub(super) fn join(

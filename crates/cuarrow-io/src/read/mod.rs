@@ -90,7 +90,8 @@ impl ReadOptions {
         Self { shows_progress: Some(is_shown), ..self }
     }
 
-    /// Fails with [`ErrorKind::Aborted`] once `is_stopped` returns true. It is called on the reading thread, between batches.
+    /// Fails with [`ErrorKind::Aborted`] once `is_stopped` returns true. It is called on the reading thread: between
+    /// batches, and when a signal interrupts a wait for a pipe.
     pub fn stop_if(self, is_stopped: fn() -> bool) -> Self {
         Self { is_stopped, ..self }
     }
@@ -125,7 +126,19 @@ impl ReadOptions {
         if (self.is_stopped)() { Err(Error::new(ErrorKind::Aborted, "the read was stopped")) } else { Ok(()) }
     }
 
-    /// The shard's share of this many rows.
+    /// The shard's share of a batch of `rows`, after `before` rows of others. It is as large as if rows were dealt out in turn.
+    fn share_of_batch(&self, before: usize, rows: usize) -> Range<usize> {
+        let (count, before) = (self.shard.1 as u128, before as u128);
+        // How many of the first rows go to the shards below `index`.
+        let below = |index: u128, first: u128| first / count * index + (first % count).min(index);
+        let start = |index: usize| {
+            (below(index as u128, before + rows as u128) - below(index as u128, before)) as usize
+        };
+        start(self.shard.0)..start(self.shard.0 + 1)
+    }
+
+    /// The shard's share of a table of this many rows.
+    #[cfg(feature = "parquet")]
     pub(crate) fn share_of(&self, rows: usize) -> Range<usize> {
         let (index, count) = self.shard;
         let start = |index: usize| (rows as u128 * index as u128 / count as u128) as usize;
@@ -193,9 +206,10 @@ pub(crate) fn same_columns(
     let positions =
         positions_of(wanted.iter().map(|&position| first[position].name()), &Schema::new(later.clone()))?;
     match later.iter().find(|field| is_all && first.find(field.name()).is_none()) {
-        Some(extra) => {
-            Err(invalid_argument(format!("it has the column {:?}, which the first file lacks", extra.name())))
-        }
+        Some(extra) => Err(invalid_argument(format!(
+            "it has the column {:?}, which the first file lacks: name the columns to read",
+            extra.name()
+        ))),
         None => Ok(positions),
     }
 }

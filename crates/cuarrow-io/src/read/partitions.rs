@@ -1,5 +1,6 @@
 //! The columns that folders such as `year=2013` stand for, as Hive and Spark write them.
 
+use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use arrow_schema::Field;
 use cuarrow_memory::Result;
 use percent_encoding::percent_decode;
 
-use super::source::{Input, cannot_read};
+use super::source::Input;
 use crate::invalid_data;
 
 /// In place of a folder's value, this stands for null.
@@ -44,22 +45,21 @@ pub(crate) struct Partition {
 }
 
 impl Partition {
-    /// Every file must be in folders for the same columns.
-    pub(super) fn all(inputs: &[Input]) -> Result<Vec<Self>> {
-        let names = |input: &Input| input.folders.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
-        let (first, expected) = (&inputs[0].name, names(&inputs[0]));
-        if let Some(odd) = inputs.iter().find(|input| names(input) != expected) {
-            let message = format!(
-                "its folders give the columns {:?}, and those of {first} give {expected:?}",
-                names(odd)
-            );
-            return Err(cannot_read(&odd.name, invalid_data(message)));
-        }
-        let column = |(index, name): (usize, &String)| {
-            let values = typed(inputs.iter().map(|input| input.folders[index].1.as_deref()).collect());
+    /// A file that has no folder for a column has null.
+    pub(super) fn all(inputs: &[Input]) -> Vec<Self> {
+        let mut seen = HashSet::new();
+        let names = inputs
+            .iter()
+            .flat_map(|input| &input.folders)
+            .map(|(name, _)| name)
+            .filter(|&name| seen.insert(name));
+        let column = |name: &String| {
+            let texts =
+                inputs.iter().map(|input| input.folders.iter().find(|(own, _)| own == name)?.1.as_deref());
+            let values = typed(texts.collect());
             Self { field: Field::new(name, values.data_type().clone(), true), values }
         };
-        Ok(expected.iter().enumerate().map(column).collect())
+        names.map(column).collect()
     }
 
     /// A file's value, `rows` times.

@@ -3,23 +3,26 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow_schema::{Field, Schema, SchemaRef};
-use cuarrow_column::__private::{Keep, Relocation};
-use cuarrow_column::DeviceRecordBatch;
+use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
+use cuarrow_column::__private::{Keep, Relocation, assemble};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_compute::{Expr, filter};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::ReadOptions;
 use super::arrow::ArrowFiles;
-use super::join::join;
+use super::join::{join, without_dropped_values};
 use super::partitions::Partition;
 use super::progress::Progress;
 use super::source::{Content, Input, Source, cannot_read};
+use crate::invalid_argument;
 #[cfg(feature = "parquet")]
 use crate::parquet::ParquetFiles;
 
 /// The batches of a table, in order. [`scan`](crate::scan) makes one. After an error, it ends.
 pub struct Scan {
+    /// The source, as errors call it.
+    name: String,
     files: Files,
     schema: SchemaRef,
     filter: Option<Expr>,
@@ -48,9 +51,10 @@ impl Scan {
         out: &Resource,
     ) -> Result<Self> {
         options.check()?;
-        let progress = Progress::on_terminal(&source.name(), options.shows_progress == Some(true));
+        let whole_name = source.name();
+        let progress = Progress::on_terminal(&whole_name, options.shows_progress == Some(true));
         let mut inputs = source.into_inputs()?;
-        let partitions = Partition::all(&inputs)?;
+        let partitions = Partition::all(&inputs);
         let Input { name, place, folders } = inputs.remove(0);
         let (opened, content) = place.open(options.is_stopped).map_err(|error| cannot_read(&name, error))?;
         inputs.insert(0, Input { name, place: opened.into(), folders });
@@ -82,6 +86,7 @@ impl Scan {
             Content::Parquet => return Err(cannot_read(&inputs[0].name, crate::no_parquet())),
         };
         let scan = Self {
+            name: whole_name,
             files,
             schema: Arc::new(Schema::new_with_metadata(&read.fields()[..asked_for], read.metadata().clone())),
             filter,
@@ -92,15 +97,7 @@ impl Scan {
         };
         // A filter that does not suit the columns is an error even if no row is read.
         if scan.filter.is_some() {
-            // An ordered dictionary with no values would refuse every literal.
-            let fields = read.fields().iter().map(|field| Field::clone(field).with_dict_is_ordered(false));
-            let no_rows = DeviceRecordBatch::from_host_chunks(
-                Arc::new(Schema::new(fields.collect::<Vec<_>>())),
-                &[],
-                ctx,
-                temp,
-            )?;
-            scan.filtered(no_rows, temp).map_err(|error| error.context("the filter"))?;
+            scan.filtered(DeviceRecordBatch::from_host_chunks(read, &[], ctx, temp)?, temp)?;
         }
         Ok(scan)
     }
@@ -115,42 +112,66 @@ impl Scan {
         if let (Files::Parquet(files), None) = (&mut self.files, &self.filter) {
             return files.read_all(|done, all| self.progress.show(done, all));
         }
-        let batches = std::iter::from_fn(|| self.next_anywhere().transpose()).collect::<Result<Vec<_>>>()?;
+        let mut batches = Vec::new();
+        while let Some(batch) = self.next_anywhere()? {
+            batches.push(if self.filter.is_some() {
+                without_dropped_values(&batch, &self.ctx)?
+            } else {
+                batch
+            });
+        }
         self.files = Files::Ended;
         join(self.schema(), batches, &self.ctx, self.relocation.resource())
     }
 
-    /// The next batch, whose buffers may be temporary ones. A filter leaves no batch empty.
+    /// The next batch, whose buffers may be temporary ones.
     fn next_anywhere(&mut self) -> Result<Option<DeviceRecordBatch>> {
-        loop {
-            let (batch, (done, all)) = match &mut self.files {
-                Files::Arrow(files) => (files.next()?, files.progress()),
-                #[cfg(feature = "parquet")]
-                Files::Parquet(files) => (files.next()?, files.progress()),
-                Files::Ended => return Ok(None),
-            };
-            self.progress.show(done, all);
-            let Some(batch) = batch else { return Ok(None) };
-            let batch = self.filtered(batch, &self.kept)?;
-            if batch.num_rows() > 0 || self.filter.is_none() {
-                return Ok(Some(batch));
-            }
-        }
+        let (batch, (done, all)) = match &mut self.files {
+            Files::Arrow(files) => (files.next()?, files.progress()),
+            #[cfg(feature = "parquet")]
+            Files::Parquet(files) => (files.next()?, files.progress()),
+            Files::Ended => return Ok(None),
+        };
+        self.progress.show(done, all);
+        batch.map(|batch| self.filtered(batch, &self.kept)).transpose()
     }
 
     /// The rows that pass the filter, of the columns that were asked for.
     fn filtered(&self, batch: DeviceRecordBatch, out: &Resource) -> Result<DeviceRecordBatch> {
         let Some(predicate) = &self.filter else { return Ok(batch) };
-        let mask = cuarrow_compute::evaluate(predicate, &batch, &self.ctx, self.ctx.temp())?;
-        filter(&batch.project(&(0..self.schema.fields().len()).collect::<Vec<_>>())?, &mask, &self.ctx, out)
+        let mask =
+            cuarrow_compute::evaluate(predicate, &without_empty_orders(&batch)?, &self.ctx, self.ctx.temp());
+        let columns = batch.project(&(0..self.schema.fields().len()).collect::<Vec<_>>())?;
+        match mask {
+            Ok(mask) if mask.data_type() == &DataType::Boolean => filter(&columns, &mask, &self.ctx, out),
+            Ok(other) => {
+                Err(invalid_argument(format!("the filter must be Boolean, not {}", other.data_type())))
+            }
+            Err(error) if batch.num_rows() == 0 => Err(error.context("the filter")),
+            Err(error) => Err(error.context(format!("the filter, on a batch of {}", self.name))),
+        }
     }
+}
+
+/// An ordered dictionary with no values has only nulls, but would refuse to be compared with any literal.
+fn without_empty_orders(batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
+    let field = |(field, column): (&FieldRef, &DeviceArray)| {
+        Field::clone(field).with_dict_is_ordered(column.is_ordered() && !column.children()[0].is_empty())
+    };
+    let fields: Vec<_> = batch.schema().fields().iter().zip(batch.columns()).map(field).collect();
+    assemble(Arc::new(Schema::new(fields)), batch.columns().into(), batch.num_rows())
 }
 
 impl Iterator for Scan {
     type Item = Result<DeviceRecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let batch = self.next_anywhere().transpose().map(|batch| self.relocation.batch(&batch?));
+        let batch = loop {
+            match self.next_anywhere() {
+                Ok(Some(batch)) if batch.num_rows() == 0 && self.filter.is_some() => {}
+                batch => break batch.transpose().map(|batch| self.relocation.batch(&batch?)),
+            }
+        };
         self.relocation.forget_rows();
         if !matches!(batch, Some(Ok(_))) {
             // The threads, the files and the last dictionaries go now, even if the scan is kept.

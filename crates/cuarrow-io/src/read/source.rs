@@ -5,13 +5,15 @@ use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{Error, Result};
+use rustix::fs::OFlags;
 use walkdir::{DirEntry, WalkDir};
 
 use super::partitions::{Folders, folders_of};
+use crate::interrupt::{self, Interruptible};
 use crate::{invalid_argument, invalid_data, unsupported};
 
 pub(crate) type Reader = Box<dyn Read + Send>;
@@ -23,12 +25,13 @@ pub(crate) type Reader = Box<dyn Read + Send>;
 pub struct Source(Kind);
 
 enum Kind {
+    Path(PathBuf),
     Paths(Vec<PathBuf>),
     Reader(String, Reader),
 }
 
 impl Source {
-    /// Files or folders that have the same columns, in this order.
+    /// Files or folders that have the same columns, in this order. Every folder such as `year=2013` in these paths adds a column.
     pub fn paths(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
         Self(Kind::Paths(paths.into_iter().map(|path| path.as_ref().into()).collect()))
     }
@@ -39,9 +42,10 @@ impl Source {
         Self(Kind::Reader(name.into(), Box::new(reader)))
     }
 
-    /// What progress calls the whole source.
+    /// What progress and errors call the whole source.
     pub(super) fn name(&self) -> String {
         match &self.0 {
+            Kind::Path(path) => format!("{path:?}"),
             Kind::Paths(paths) if paths.len() == 1 => format!("{:?}", paths[0]),
             Kind::Paths(paths) => format!("{} files", paths.len()),
             Kind::Reader(name, _) => name.clone(),
@@ -50,7 +54,9 @@ impl Source {
 
     /// There is at least one.
     pub(super) fn into_inputs(self) -> Result<Vec<Input>> {
+        let is_list = matches!(self.0, Kind::Paths(_));
         let paths = match self.0 {
+            Kind::Path(path) => vec![path],
             Kind::Paths(paths) if paths.is_empty() => {
                 return Err(invalid_argument("there are no files to read"));
             }
@@ -61,11 +67,14 @@ impl Source {
         };
         let mut inputs = Vec::new();
         for path in paths {
-            match path.is_dir() {
-                true => {
-                    add_files(&path, &mut inputs).map_err(|error| cannot_read(&format!("{path:?}"), error))?
-                }
-                false => inputs.push(Input::at(path, vec![])),
+            let named = |error| cannot_read(&format!("{path:?}"), error);
+            for file in if path.is_dir() { files_in(&path).map_err(named)? } else { vec![path.clone()] } {
+                let folders =
+                    folders_of(if is_list { &file } else { file.strip_prefix(&path).unwrap_or(&file) })
+                        .map_err(named)?;
+                // The file may be opened later, when the working directory is another.
+                let (name, place) = (format!("{file:?}"), Place::Path(path::absolute(&file).unwrap_or(file)));
+                inputs.push(Input { name, place, folders });
             }
         }
         Ok(inputs)
@@ -74,7 +83,7 @@ impl Source {
 
 impl<P: AsRef<Path>> From<P> for Source {
     fn from(path: P) -> Self {
-        Self::paths([path])
+        Self(Kind::Path(path.as_ref().into()))
     }
 }
 
@@ -84,24 +93,23 @@ impl fmt::Debug for Source {
     }
 }
 
-fn add_files(folder: &Path, inputs: &mut Vec<Input>) -> Result<()> {
+fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let is_data = |entry: &DirEntry| match entry.file_name().as_bytes() {
         _ if entry.depth() == 0 => true,
         name @ [b'_', ..] => entry.file_type().is_dir() && name.contains(&b'='),
         name => !name.starts_with(b"."),
     };
-    let before = inputs.len();
+    let mut files = Vec::new();
     for entry in WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_data)
     {
         let entry = entry
             .map_err(|cause| io::Error::other(format!("{:?}", cause.to_string())))
             .or_io("it cannot be listed")?;
         if entry.file_type().is_file() {
-            let folders = folders_of(entry.path().strip_prefix(folder).unwrap_or(entry.path()))?;
-            inputs.push(Input::at(entry.into_path(), folders));
+            files.push(entry.into_path());
         }
     }
-    if inputs.len() == before { Err(invalid_argument("the folder has no data files")) } else { Ok(()) }
+    if files.is_empty() { Err(invalid_argument("the folder has no data files")) } else { Ok(files) }
 }
 
 pub(crate) fn cannot_read(name: &str, error: Error) -> Error {
@@ -129,12 +137,6 @@ pub(crate) enum Content {
     Arrow,
 }
 
-impl Input {
-    fn at(path: PathBuf, folders: Folders) -> Self {
-        Self { name: format!("{path:?}"), place: Place::Path(path), folders }
-    }
-}
-
 /// A file that has been opened, and of which nothing has been consumed.
 pub(crate) enum Opened {
     File(File),
@@ -143,10 +145,18 @@ pub(crate) enum Opened {
 }
 
 impl Place {
+    /// Whether this is anything but a regular file.
+    #[cfg(feature = "parquet")]
+    pub(crate) fn may_wait(&self) -> bool {
+        matches!(self, Self::Reader(_)) || matches!(self, Self::Path(path) if !path.is_file())
+    }
+
     /// Opens the file, and tells its format by its first bytes. `is_stopped` is asked when a signal interrupts a read.
     pub(crate) fn open(self, is_stopped: fn() -> bool) -> Result<(Opened, Content)> {
         let file = match self {
-            Self::Path(path) => File::open(path).or_io("it cannot be opened")?,
+            Self::Path(path) => {
+                interrupt::open(&path, OFlags::RDONLY, is_stopped).or_io("it cannot be opened")?
+            }
             Self::File(file) => file,
             Self::Reader(reader) => return open_stream(reader),
         };
@@ -193,19 +203,5 @@ fn content_of(magic: &[u8]) -> Result<Content> {
         _ => Err(invalid_data(
             "the formats that can be read are Parquet, Arrow file, Feather V2 and Arrow stream",
         )),
-    }
-}
-
-/// A pipe whose reads a signal can end. The standard library would try them again.
-struct Interruptible(File, fn() -> bool);
-
-impl Read for Interruptible {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        match self.0.read(bytes) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted && self.1() => {
-                Err(io::Error::other("it was stopped"))
-            }
-            outcome => outcome,
-        }
     }
 }

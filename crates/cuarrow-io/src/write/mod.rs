@@ -14,6 +14,7 @@ use cuarrow_column::{DeviceRecordBatch, IpcWriter};
 use cuarrow_memory::{Error, ExecContext, Result};
 
 use self::output::Output;
+use crate::interrupt::Interruptible;
 use crate::{invalid_argument, unsupported};
 
 /// Writes batches to a file, in the [`Format`] that its extension names, and returns the number of rows. The batches'
@@ -94,11 +95,18 @@ impl FromStr for Compression {
 }
 
 /// The options of [`write()`].
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct WriteOptions {
     format: Option<Format>,
     compression: Option<Compression>,
+    is_stopped: fn() -> bool,
+}
+
+impl Default for WriteOptions {
+    fn default() -> Self {
+        Self { format: None, compression: None, is_stopped: || false }
+    }
 }
 
 impl WriteOptions {
@@ -117,6 +125,11 @@ impl WriteOptions {
         Self { compression: Some(compression), ..self }
     }
 
+    /// Fails once `is_stopped` returns true. It is called on the writing thread, before each write of up to a few MiB.
+    pub fn stop_if(self, is_stopped: fn() -> bool) -> Self {
+        Self { is_stopped, ..self }
+    }
+
     /// As [`write()`], with these options.
     pub fn write(
         self,
@@ -133,7 +146,7 @@ impl WriteOptions {
             ))
         })?;
         let write = || {
-            let mut output = Output::create(path)?;
+            let mut output = Output::create(path, self.is_stopped)?;
             let rows = self.format(format).write_to(output.file(), schema, batches, ctx)?;
             output.commit().map(|()| rows)
         };
@@ -143,7 +156,7 @@ impl WriteOptions {
     /// Writes to anything, such as standard output, and returns the number of rows. The default format is an Arrow stream.
     pub fn write_to(
         self,
-        mut writer: impl Write + Send,
+        writer: impl Write + Send,
         schema: SchemaRef,
         batches: impl IntoIterator<Item: Into<Result<DeviceRecordBatch>>>,
         ctx: &ExecContext,
@@ -152,6 +165,7 @@ impl WriteOptions {
         let mut batches = batches.into_iter().map(Into::into).inspect(|batch| {
             rows = rows.saturating_add(batch.as_ref().map_or(0, DeviceRecordBatch::num_rows));
         });
+        let mut writer = BufWriter::with_capacity(1 << 20, Interruptible(writer, self.is_stopped));
         self.encode(&mut writer, schema, &mut batches, ctx).map(|()| rows)
     }
 
@@ -190,7 +204,7 @@ impl WriteOptions {
         let merges = format == Format::ArrowFile
             && schema.fields().iter().any(|field| has_dictionary(field.data_type()));
         let start = if format == Format::ArrowFile { IpcWriter::file } else { IpcWriter::stream };
-        let mut writer = start(BufWriter::new(writer), schema, options)?;
+        let mut writer = start(writer, schema, options)?;
         if merges {
             writer.write_all(&batches.collect::<Result<Vec<_>>>()?, ctx)?;
         } else {

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use atomic_write_file::AtomicWriteFile;
 use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::Result;
+use rustix::fs::OFlags;
+
+use crate::interrupt;
 
 pub(super) enum Output {
     /// A file that appears whole or not at all.
@@ -17,13 +20,15 @@ pub(super) enum Output {
 }
 
 impl Output {
-    pub(super) fn create(path: &Path) -> Result<Self> {
+    pub(super) fn create(path: &Path, is_stopped: fn() -> bool) -> Result<Self> {
         let existing = match fs::metadata(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             found => Some(found.or_io("it cannot be made")?),
         };
         if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            return File::options().write(true).open(path).map(Self::Direct).or_io("it cannot be opened");
+            return interrupt::open(path, OFlags::WRONLY, is_stopped)
+                .map(Self::Direct)
+                .or_io("it cannot be opened");
         }
         let file = AtomicWriteFile::open(behind_links(path)).or_io("it cannot be made")?;
         // Only root can keep another user's ownership, and the library then leaves the group too. Under another group, the

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatchReader;
 use arrow_schema::{DataType, Field, Fields, IntervalUnit, TimeUnit};
-use cuarrow_column::__private::{check_same_type, check_type, child_fields, key_capacity, with_child_fields};
+use cuarrow_column::__private::check_type;
 use cuarrow_memory::Result;
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups};
 use parquet::arrow::{FieldLevels, ProjectionMask, parquet_to_arrow_field_levels};
@@ -33,6 +33,8 @@ pub(super) struct Column {
     pub(super) field: Field,
     /// What the `parquet` crate gives.
     pub(super) decoded: Field,
+    /// Its position in the file.
+    pub(super) position: usize,
     /// The positions of its leaves in the file.
     pub(super) leaves: Range<usize>,
     /// A schema of this column alone, as it is decoded.
@@ -41,7 +43,8 @@ pub(super) struct Column {
 }
 
 impl Column {
-    pub(super) fn new(file: &Arc<ParquetFile>, position: usize) -> Result<Self> {
+    /// `stored` is the Arrow type that the column is thought to have had.
+    pub(super) fn new(file: &Arc<ParquetFile>, position: usize, stored: Option<&Field>) -> Result<Self> {
         let whole = file.footer.file_metadata().schema_descr();
         let (root, own) = (
             &whole.root_schema().get_fields()[position],
@@ -67,11 +70,7 @@ impl Column {
 
         // The stored Arrow type says which kind of list, string or decimal to make. The leaves then get a closer look.
         let plain = decode_as(None)?.0;
-        let stored = file
-            .stored
-            .as_ref()
-            .map(|stored| stored.field(position))
-            .filter(|stored| leaves(stored).len() == own.len());
+        let stored = stored.filter(|stored| leaves(stored).len() == own.len());
         let without_dictionaries = |stored| {
             with_leaves(stored, &mut |leaf| leaf.clone().with_data_type(value_type(leaf.data_type()).clone()))
         };
@@ -90,7 +89,7 @@ impl Column {
         };
         let (field, (decoded, levels)) = (assemble(wanted), decode_as(Some(&assemble(decoded)))?);
         check_type(field.data_type())?;
-        Ok(Self { file: file.clone(), field, decoded, leaves: own, schema, levels })
+        Ok(Self { file: file.clone(), position, field, decoded, leaves: own, schema, levels })
     }
 
     /// A reader of `rows` rows at a time, given the pages of each leaf.
@@ -163,6 +162,8 @@ impl Leaf<'_> {
             (plain @ Time32(_), Time32(_)) | (plain @ Date32, Date64) => {
                 (plain.clone(), if is_own { stored } else { plain }.clone())
             }
+            // The stored type may be out of date, and would move the decimal point.
+            (plain, _) if digits(plain) != digits(self.hinted.data_type()) => same(plain.clone()),
             _ => same(self.hinted.data_type().clone()),
         };
 
@@ -210,47 +211,16 @@ impl Leaf<'_> {
 /// The `parquet` crate writes a time of day as UTC if its field has this key.
 const UTC_TIME: &str = "adjusted_to_utc";
 
-/// A field that holds a column of two files. Writers vary in the names of items, in which fields are nullable, and in the width
-/// of keys. They also give the type Null to a column that has nothing else in one file.
-pub(super) fn common_field(first: &Field, other: &Field) -> Result<Field> {
+/// The precision and the scale of a decimal.
+fn digits(data_type: &DataType) -> Option<(u8, i8)> {
     use DataType::*;
-    let is_nullable = first.is_nullable() || other.is_nullable();
-    let (own, others) = (child_fields(first.data_type()), child_fields(other.data_type()));
-    let data_type = match (first.data_type(), other.data_type()) {
-        (Null, _) => return Ok(other.clone().with_name(first.name()).with_nullable(true)),
-        (_, Null) => return Ok(first.clone().with_nullable(true)),
-        (Dictionary(keys, values), Dictionary(other_keys, other_values))
-            if keys != other_keys && values == other_values =>
-        {
-            let wider = std::cmp::max_by_key(keys, other_keys, |keys| key_capacity(keys));
-            let with_wider =
-                |field: &Field| field.clone().with_data_type(Dictionary(wider.clone(), values.clone()));
-            return common_field(&with_wider(first), &with_wider(other));
-        }
-        (a, b)
-            if !own.is_empty()
-                && own.len() == others.len()
-                && with_child_fields(a, blank) == with_child_fields(b, blank)
-                && has_same_names(a, b) =>
-        {
-            let children =
-                own.iter().zip(others).map(|(a, b)| common_field(a, b)).collect::<Result<Vec<_>>>()?;
-            let mut children = children.into_iter();
-            with_child_fields(a, |child| children.next().unwrap_or_else(|| child.clone()))
-        }
-        (a, _) => check_same_type(first, other).map(|()| a.clone())?,
-    };
-    Ok(first.clone().with_data_type(data_type).with_nullable(is_nullable))
-}
-
-fn blank(_: &Field) -> Field {
-    Field::new("", DataType::Null, true)
-}
-
-/// Only the names of a struct's fields mean anything.
-fn has_same_names(a: &DataType, b: &DataType) -> bool {
-    let (DataType::Struct(a), DataType::Struct(b)) = (a, b) else { return true };
-    a.iter().map(|field| field.name()).eq(b.iter().map(|field| field.name()))
+    match *data_type {
+        Decimal32(precision, scale)
+        | Decimal64(precision, scale)
+        | Decimal128(precision, scale)
+        | Decimal256(precision, scale) => Some((precision, scale)),
+        _ => None,
+    }
 }
 
 fn reader(

@@ -12,7 +12,8 @@ use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::column::RAW;
 use crate::parquet::OrInvalid;
-use crate::parquet::arrays::{relabeled, rescaled};
+use crate::parquet::arrays::{bytes_at, relabeled, rescaled};
+use crate::write::has_dictionary;
 use crate::{invalid_data, unsupported};
 
 /// The rows of `array` as the type `to`. They come in several arrays if one dictionary's keys cannot count their values.
@@ -34,11 +35,15 @@ fn convert(array: ArrayRef, to: &DataType) -> Result<ArrayRef> {
     match (array.data_type(), to) {
         (Utf8View, Utf8View) => Ok(Arc::new(compacted(array.as_string_view()))),
         (BinaryView, BinaryView) => Ok(Arc::new(compacted(array.as_binary_view()))),
-        (from, _) if from == to => Ok(array),
+        (from, _) if from == to && !has_dictionary(to) => Ok(array),
         (Null, _) => Ok(new_null_array(to, array.len())),
         (Dictionary(..), Dictionary(key_type, _)) => {
             let dictionary = array.as_dictionary::<Int32Type>();
-            with_keys(dictionary.keys(), dictionary.values().clone(), key_type)
+            let (keys, values) = (dictionary.keys(), dictionary.values());
+            // For a dictionary with no values, the `parquet` crate gives one with an empty string.
+            let is_empty =
+                keys.null_count() == keys.len() && values.len() == 1 && bytes_at(values, 0).is_empty();
+            with_keys(keys, values.slice(0, if is_empty { 0 } else { values.len() }), key_type)
         }
         (_, Dictionary(key_type, value_type)) => {
             let values = convert(array, value_type)?;

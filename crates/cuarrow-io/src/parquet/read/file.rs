@@ -10,7 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 use cuarrow_column::__private::{decode_schema_message, escaped};
 use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::Result;
-use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader};
 
 use super::region::Region;
 use crate::parquet::footer::{Footer, TAIL};
@@ -124,6 +124,12 @@ fn read_footer(file: &Region) -> Result<ParquetMetaData> {
     )?;
     let footer = Footer::of(&bytes)?;
     footer.check_readable()?;
-    ParquetMetaDataReader::decode_metadata(&footer.rewritten(&bytes, escaped))
-        .or_invalid("its footer is damaged")
+    let decoded = ParquetMetaDataReader::decode_schema(&footer.only_schema(&bytes)).and_then(|schema| {
+        let options = ParquetMetaDataOptions::new().with_schema(schema);
+        ParquetMetaDataReader::decode_metadata_with_options(
+            &footer.rewritten(&bytes, escaped),
+            Some(&options),
+        )
+    });
+    decoded.or_invalid("its footer is damaged")
 }

@@ -2,7 +2,9 @@
 
 mod chunks;
 mod column;
+mod common;
 mod convert;
+mod delta;
 mod file;
 mod pages;
 mod region;

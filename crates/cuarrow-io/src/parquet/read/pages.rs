@@ -12,6 +12,7 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescPtr;
 
+use super::delta::are_counts_sane;
 use super::region::{HEADER, Region};
 use crate::invalid_data;
 use crate::parquet::OrInvalid;
@@ -187,7 +188,11 @@ impl Chunk {
         let pages = &self.pages[pages];
         let bytes =
             pages.first().zip(pages.last()).map_or(0..0, |(first, last)| first.bytes.start..last.bytes.end);
-        Ok(Box::new(Pages { dictionary: self.dictionary.clone(), rest: self.reader(bytes)? }))
+        Ok(Box::new(Pages {
+            descriptor: self.descriptor.clone(),
+            dictionary: self.dictionary.clone(),
+            rest: self.reader(bytes)?,
+        }))
     }
 
     pub(super) fn dictionary_size(&self) -> usize {
@@ -211,6 +216,7 @@ impl Chunk {
 }
 
 struct Pages {
+    descriptor: ColumnDescPtr,
     dictionary: Option<Page>,
     rest: SerializedPageReader<Region>,
 }
@@ -225,7 +231,12 @@ impl Iterator for Pages {
 
 impl PageReader for Pages {
     fn get_next_page(&mut self) -> Result<Option<Page>, ParquetError> {
-        self.dictionary.take().map_or_else(|| self.rest.get_next_page(), |page| Ok(Some(page)))
+        match self.dictionary.take().map_or_else(|| self.rest.get_next_page(), |page| Ok(Some(page)))? {
+            Some(page) if !are_counts_sane(&page, &self.descriptor) => {
+                Err(ParquetError::General("the lengths of a page's strings are damaged".into()))
+            }
+            page => Ok(page),
+        }
     }
 
     fn peek_next_page(&mut self) -> Result<Option<PageMetadata>, ParquetError> {

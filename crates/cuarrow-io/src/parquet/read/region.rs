@@ -1,7 +1,7 @@
 //! Reading a file's bytes from many threads.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -44,7 +44,8 @@ impl Region {
             return Ok(Self { end, place: Place::Memory(start.into(), 0) });
         }
         let mut copy = tempfile::tempfile().or_io("cannot make a temporary file for it")?;
-        io::copy(&mut start.chain(reader), &mut copy).or_io("cannot copy it to a temporary file")?;
+        io::copy(&mut BufReader::with_capacity(1 << 20, start.chain(reader)), &mut copy)
+            .or_io("cannot copy it to a temporary file")?;
         Self::of(copy)
     }
 

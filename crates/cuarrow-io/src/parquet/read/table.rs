@@ -9,7 +9,8 @@ use cuarrow_compute::__private::may_match;
 use cuarrow_memory::{ErrorKind, Result};
 
 use super::chunks::{Cutter, Limits};
-use super::column::{Column, common_field};
+use super::column::Column;
+use super::common::common_field;
 use super::file::ParquetFile;
 use super::statistics::bounds_of;
 use crate::parquet::catching_panics;
@@ -56,7 +57,9 @@ impl Table {
         let open = |Input { name, place, .. }| {
             ParquetFile::open(&name, place, options.is_stopped).map_err(|error| cannot_read(&name, error))
         };
-        let footer_bytes = inputs.len() * FOOTER;
+        // A wait for a pipe must not hold up threads that the whole process shares.
+        let has_pipe = inputs.iter().any(|input| input.place.may_wait());
+        let footer_bytes = if has_pipe { 0 } else { inputs.len() * FOOTER };
         let files = map_on_cores(inputs, footer_bytes, open).into_iter().map(|file| file.map(Arc::new));
         let files = files.collect::<Result<Vec<_>>>()?;
         let first = &files[0];
@@ -66,9 +69,8 @@ impl Table {
         let stored = Origin::positions(&origins);
         let columns_of = |file: &Arc<ParquetFile>| {
             let positions = same_columns(&first.names, &stored, &file.names, options.columns.is_none())?;
-            let column = |position: usize| {
-                catching_panics("its type cannot be read", || Column::new(file, position))
-                    .map_err(|error| in_column(&file.names[position], error))
+            let column = |position| {
+                open_column(file, position, file.stored.as_ref().map(|stored| stored.field(position)))
             };
             positions.into_iter().map(column).collect::<Result<Vec<_>>>()
         };
@@ -85,11 +87,18 @@ impl Table {
                 columns.push(TableColumn::Folder(partition));
                 continue;
             }
-            let own: Arc<[_]> = by_file.iter_mut().filter_map(Iterator::next).collect();
+            let own: Vec<_> = by_file.iter_mut().filter_map(Iterator::next).collect();
             let field = own[1..].iter().try_fold(own[0].field.clone(), |field, other| {
                 common_field(&field, &other.field)
                     .map_err(|error| cannot_read(&other.file.name, in_column(&field, error)))
             })?;
+            // The decoder can make the table's kind of string or list straight away.
+            let as_common = |column: Column| match column.field.data_type() == field.data_type() {
+                true => Ok(column),
+                false => open_column(&column.file, column.position, Some(&field))
+                    .map_err(|error| cannot_read(&column.file.name, error)),
+            };
+            let own = own.into_iter().map(as_common).collect::<Result<Arc<[_]>>>()?;
             fields.push(with_int96_unit(field, &own, &files, options)?);
             columns.push(TableColumn::Stored(own));
         }
@@ -137,6 +146,11 @@ impl Table {
         };
         Ok(groups.into_iter().filter_map(group).collect())
     }
+}
+
+fn open_column(file: &Arc<ParquetFile>, position: usize, stored: Option<&Field>) -> Result<Column> {
+    catching_panics("its type cannot be read", || Column::new(file, position, stored))
+        .map_err(|error| in_column(&file.names[position], error))
 }
 
 /// Gives a column's INT96 timestamps microseconds, if some do not fit nanoseconds. Only decoding them all can tell: their

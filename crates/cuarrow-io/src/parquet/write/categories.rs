@@ -7,7 +7,6 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
 use arrow_array::{AnyDictionaryArray, Array, ArrayRef, Int32Array, make_array};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field};
@@ -24,7 +23,7 @@ use parquet::schema::types::ColumnDescPtr;
 
 use super::column::has_categories;
 use crate::parquet::OrInvalid;
-use crate::parquet::arrays::dictionaries_in;
+use crate::parquet::arrays::{bytes_at, dictionaries_in};
 use crate::parquet::schema::leaves;
 use crate::parquet::thrift::push_unsigned;
 use crate::unsupported;
@@ -187,17 +186,6 @@ impl Categories {
             .set_total_uncompressed_size(size)
             .set_statistics(Statistics::byte_array(min, max, None, nulls, false));
         Ok((bytes.into(), metadata.build().or_invalid(CANNOT_ENCODE)?))
-    }
-}
-
-fn bytes_at(values: &ArrayRef, row: usize) -> &[u8] {
-    match values.data_type() {
-        DataType::Utf8 => values.as_string::<i32>().value(row).as_bytes(),
-        DataType::LargeUtf8 => values.as_string::<i64>().value(row).as_bytes(),
-        DataType::Utf8View => values.as_string_view().value(row).as_bytes(),
-        DataType::Binary => values.as_binary::<i32>().value(row),
-        DataType::LargeBinary => values.as_binary::<i64>().value(row),
-        _ => values.as_binary_view().value(row),
     }
 }
 

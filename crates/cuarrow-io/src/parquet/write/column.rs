@@ -44,6 +44,9 @@ impl Column {
                 "Parquet keeps the order of a dictionary only for text and binary, not for {values}"
             )));
         }
+        if stored_leaves.iter().any(|leaf| value_type(leaf.data_type()) == &DataType::FixedSizeBinary(0)) {
+            return Err(unsupported("Parquet cannot hold binary values of width zero"));
+        }
         let nearest = with_leaves(&stored, &mut |leaf| {
             leaf.clone().with_data_type(nearest_type(value_type(leaf.data_type())))
         });

@@ -38,6 +38,13 @@ pub(super) fn convert(
     categories: &mut IterMut<'_, Option<Categories>>,
 ) -> Result<ArrayRef> {
     if to.is_nested() {
+        // What lies under a null must not be refused. A `take` passes a row's null on to its children, or drops them.
+        let array = match array.nulls() {
+            Some(nulls) if may_be_refused(array.data_type()) => {
+                taken(&array, &UInt64Array::new((0..array.len() as u64).collect(), Some(nulls.clone())))?
+            }
+            _ => array,
+        };
         return with_children(&array, to, |child, to| convert(child, to, categories));
     }
     let array = match (categories.next(), array.as_any_dictionary_opt()) {
@@ -68,6 +75,12 @@ pub(super) fn convert(
     } else {
         rescaled(&array, to).map_err(|error| error.context("Parquet cannot hold it"))
     }
+}
+
+fn may_be_refused(data_type: &DataType) -> bool {
+    data_type.is_temporal()
+        || data_type.is_decimal()
+        || child_types(data_type).into_iter().any(may_be_refused)
 }
 
 fn taken(values: &dyn Array, rows: &dyn Array) -> Result<ArrayRef> {

@@ -79,10 +79,11 @@ impl Group {
         columns.all(|((run, field), column)| run.admits(field, &column.to_data()))
     }
 
-    /// Each row group repeats the dictionaries, so it has at least as many rows as they have values.
-    fn is_full(&self) -> bool {
+    /// Whether it should end before `rows` and `bytes` more. Each row group repeats the dictionaries, so it has at least as many
+    /// rows as they have values.
+    fn is_full(&self, rows: usize, bytes: usize) -> bool {
         let longest = self.dictionaries.iter().map(DictionaryRun::longest).max().unwrap_or(0);
-        (self.rows >= GROUP_ROWS || self.bytes >= GROUP_BYTES / 2)
+        (self.rows + rows > GROUP_ROWS || self.bytes + bytes > GROUP_BYTES)
             && (self.rows >= longest || self.bytes >= 8 * GROUP_BYTES)
     }
 }
@@ -134,13 +135,13 @@ impl<'a> Writer<'a> {
     }
 
     fn add(&mut self, batch: &RecordBatch) -> Result<()> {
-        if self.group.is_full() || !self.group.admits(batch) {
+        let bytes = batch.columns().iter().map(|column| size_of_rows(&column.to_data())).sum();
+        if self.group.is_full(batch.num_rows(), bytes) || !self.group.admits(batch) {
             self.write_group()?;
             self.group.admits(batch);
         }
         self.group.rows += batch.num_rows();
-        self.group.bytes +=
-            batch.columns().iter().map(|column| size_of_rows(&column.to_data())).sum::<usize>();
+        self.group.bytes += bytes;
         self.group.batches.push(batch.clone());
         Ok(())
     }

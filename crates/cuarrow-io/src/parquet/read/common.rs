@@ -1,0 +1,58 @@
+//! One type for a column that several files have.
+
+use arrow_schema::{DataType, Field};
+use cuarrow_column::__private::{check_same_type, child_fields, key_capacity, with_child_fields};
+use cuarrow_memory::Result;
+
+/// A field that holds a column of two files. Writers vary in the names of items, in which fields are nullable, and in the width
+/// of offsets and keys. They also give the type Null to a column that has nothing else in one file.
+pub(super) fn common_field(first: &Field, other: &Field) -> Result<Field> {
+    match (first.data_type(), other.data_type()) {
+        (DataType::Null, _) => return Ok(other.clone().with_name(first.name()).with_nullable(true)),
+        (_, DataType::Null) => return Ok(first.clone().with_nullable(true)),
+        _ => {}
+    }
+    let (a, b) = equally_wide(first.data_type(), other.data_type());
+    let is_alike = with_child_fields(&a, blank) == with_child_fields(&b, blank) && has_same_names(&a, &b);
+    let data_type = if a.is_nested() && is_alike && !matches!(a, DataType::Dictionary(..)) {
+        let children = child_fields(&a).into_iter().zip(child_fields(&b)).map(|(a, b)| common_field(a, b));
+        let mut children = children.collect::<Result<Vec<_>>>()?.into_iter();
+        with_child_fields(&a, |child| children.next().unwrap_or_else(|| child.clone()))
+    } else {
+        check_same_type(&first.clone().with_data_type(a.clone()), &other.clone().with_data_type(b))
+            .map(|()| a)?
+    };
+    Ok(first.clone().with_data_type(data_type).with_nullable(first.is_nullable() || other.is_nullable()))
+}
+
+/// Two types, of which each is made wider if that makes it the other's kind.
+fn equally_wide(a: &DataType, b: &DataType) -> (DataType, DataType) {
+    use DataType::*;
+    if let (Dictionary(keys, values), Dictionary(other_keys, other_values)) = (a, b) {
+        let keys = std::cmp::max_by_key(keys, other_keys, |keys| key_capacity(keys));
+        let (a, b) = equally_wide(values, other_values);
+        return (Dictionary(keys.clone(), a.into()), Dictionary(keys.clone(), b.into()));
+    }
+    let large = |data_type: &DataType| match data_type {
+        Utf8 | Utf8View => LargeUtf8,
+        Binary | BinaryView => LargeBinary,
+        List(item) | ListView(item) | LargeListView(item) => LargeList(item.clone()),
+        other => other.clone(),
+    };
+    let is_same_kind = |a: &DataType, b: &DataType| std::mem::discriminant(a) == std::mem::discriminant(b);
+    if !is_same_kind(a, b) && is_same_kind(&large(a), &large(b)) {
+        (large(a), large(b))
+    } else {
+        (a.clone(), b.clone())
+    }
+}
+
+fn blank(_: &Field) -> Field {
+    Field::new("", DataType::Null, true)
+}
+
+/// Only the names of a struct's fields mean anything.
+fn has_same_names(a: &DataType, b: &DataType) -> bool {
+    let (DataType::Struct(a), DataType::Struct(b)) = (a, b) else { return true };
+    a.iter().map(|field| field.name()).eq(b.iter().map(|field| field.name()))
+}
