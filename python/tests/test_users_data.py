@@ -173,3 +173,12 @@ def test_an_exception_holds_none_of_the_failed_calls_memory(make, device):
     with pytest.raises(MemoryError) as raised:
         cuarrow.record_batch(make(pa.array(np.zeros(MIB // 8))), ctx=cuarrow.ExecContext(temp=pool), out=pool)
     assert (raised.value.kind, pool.report().live_bytes) == ("OutOfMemory", 0)
+
+
+def test_a_result_with_no_rows_keeps_its_categories(out):
+    column = cuarrow.array(pa.array(["a", "b"]).dictionary_encode(), out=out)
+    for empty in (
+        compute.filter(column, pa.array([False, False])),
+        compute.take(column, pa.array([], "int8")),
+    ):
+        assert pa.array(empty.to_host()).dictionary.to_pylist() == ["a", "b"]

@@ -61,7 +61,11 @@ fn map(
     out: &Resource,
 ) -> Result<Vec<DeviceArray>> {
     each(input, |array| {
-        let result = function(with_nullable_fields(array.to_host(ctx)?))?;
+        let given = with_nullable_fields(array.to_host(ctx)?);
+        // arrow-rs gives an empty result empty dictionaries too.
+        let result = Some(function(given.clone())?)
+            .filter(|result| !result.is_empty())
+            .unwrap_or_else(|| given.slice(0, 0));
         DeviceArray::from_host(&with_type(result, array.data_type()), ctx, out)
     })
 }
