@@ -86,7 +86,9 @@ pub(crate) fn download(
     });
     let buffers: Vec<HostBuffer> = buffers.collect();
 
-    let (nodes, bytes) = (&plan.nodes, buffers.iter().map(HostBuffer::len).sum());
+    let nodes = &plan.nodes;
+    let to_check = nodes.iter().filter(|node| Layout::of(node.data_type).is_ok_and(Layout::needs_validation));
+    let bytes = to_check.flat_map(|node| &buffers[node.buffers.clone()]).map(HostBuffer::len).sum();
     let own = |node: &Node<'_, _>| (node.validity.map(|bits| &buffers[bits]), &buffers[node.buffers.clone()]);
     let are_sure = map_on_cores(nodes, bytes, |node| {
         let ((validity, buffers), items) =
