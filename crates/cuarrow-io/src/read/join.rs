@@ -2,31 +2,15 @@
 
 use std::sync::Arc;
 
-use arrow_schema::{DataType, Field, Schema, SchemaRef};
-use cuarrow_column::__private::{Downloader, TableUpload, assemble, child_types, in_column};
+use arrow_schema::{Field, Schema, SchemaRef};
+use cuarrow_column::__private::{Downloader, TableUpload, assemble, in_column};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_compute::__private::compact_around_dictionaries;
 use cuarrow_compute::concat;
 use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
 
+use super::has_views;
 use crate::unsupported;
-
-/// A filtered batch of views still holds the values of the rows that were dropped. This copies the others to `ctx.temp()`.
-pub(super) fn without_dropped_values(
-    batch: &DeviceRecordBatch,
-    ctx: &ExecContext,
-) -> Result<DeviceRecordBatch> {
-    fn has_views(data_type: &DataType) -> bool {
-        use DataType::*;
-        matches!(data_type, Utf8View | BinaryView | ListView(_) | LargeListView(_))
-            || child_types(data_type).into_iter().any(has_views)
-    }
-    let column = |column: &DeviceArray| match has_views(column.data_type()) {
-        true => compact_around_dictionaries(column, ctx, ctx.temp()),
-        false => Ok(column.clone()),
-    };
-    assemble(batch.schema(), batch.columns().iter().map(column).collect::<Result<_>>()?, batch.num_rows())
-}
 
 /// Joins a column at a time, and lets go of its parts before the next.
 pub(super) fn join(
@@ -48,17 +32,24 @@ pub(super) fn join(
 
     let (mut fields, mut columns) = (Vec::new(), Vec::new());
     for (field, parts) in schema.fields().iter().zip(parts) {
-        let column = match concat(&parts, ctx, out) {
+        let column = match joined(&parts, ctx, out) {
             // The rows do not fit the column's type.
             Err(error) if error.kind() == ErrorKind::InvalidArgument => widened(field, parts, ctx, out)?,
-            joined => joined
-                .and_then(|joined| joined.ensure_on(ctx, out))
-                .map_err(|error| in_column(field, error))?,
+            joined => joined.map_err(|error| in_column(field, error))?,
         };
         fields.push(Field::clone(field).with_data_type(column.data_type().clone()));
         columns.push(column);
     }
     assemble(Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())), columns, rows)
+}
+
+/// `concat` would leave dictionaries, and what views point at, in the parts' temporary memory.
+fn joined(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
+    match has_views(parts[0].data_type()) {
+        true => compact_around_dictionaries(&concat(parts, ctx, ctx.temp())?, ctx, out),
+        false => concat(parts, ctx, out),
+    }?
+    .ensure_on(ctx, out)
 }
 
 /// Joins the parts through the host, since an upload can give a column a wider type.

@@ -9,8 +9,8 @@ pub(crate) mod source;
 
 use std::ops::Range;
 
-use arrow_schema::{Field, Fields, Schema};
-use cuarrow_column::__private::positions_of;
+use arrow_schema::{DataType, Field, Fields, Schema};
+use cuarrow_column::__private::{child_types, positions_of};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_compute::__private::columns_of;
 use cuarrow_compute::Expr;
@@ -212,4 +212,11 @@ pub(crate) fn same_columns(
         ))),
         None => Ok(positions),
     }
+}
+
+/// Whether rows of this type may point anywhere in buffers that operations share with their inputs.
+fn has_views(data_type: &DataType) -> bool {
+    use DataType::*;
+    matches!(data_type, Utf8View | BinaryView | ListView(_) | LargeListView(_))
+        || child_types(data_type).into_iter().any(has_views)
 }

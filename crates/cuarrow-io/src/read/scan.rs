@@ -6,15 +6,16 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
 use cuarrow_column::__private::{Keep, Relocation, assemble};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_compute::__private::compact_around_dictionaries;
 use cuarrow_compute::{Expr, filter};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::ReadOptions;
 use super::arrow::ArrowFiles;
-use super::join::{join, without_dropped_values};
+use super::join::join;
 use super::partitions::Partition;
 use super::progress::Progress;
 use super::source::{Content, Input, Source, cannot_read};
+use super::{ReadOptions, has_views};
 use crate::invalid_argument;
 #[cfg(feature = "parquet")]
 use crate::parquet::ParquetFiles;
@@ -112,14 +113,7 @@ impl Scan {
         if let (Files::Parquet(files), None) = (&mut self.files, &self.filter) {
             return files.read_all(|done, all| self.progress.show(done, all));
         }
-        let mut batches = Vec::new();
-        while let Some(batch) = self.next_anywhere()? {
-            batches.push(if self.filter.is_some() {
-                without_dropped_values(&batch, &self.ctx)?
-            } else {
-                batch
-            });
-        }
+        let batches = std::iter::from_fn(|| self.next_anywhere().transpose()).collect::<Result<Vec<_>>>()?;
         self.files = Files::Ended;
         join(self.schema(), batches, &self.ctx, self.relocation.resource())
     }
@@ -143,7 +137,7 @@ impl Scan {
             cuarrow_compute::evaluate(predicate, &without_empty_orders(&batch)?, &self.ctx, self.ctx.temp());
         let columns = batch.project(&(0..self.schema.fields().len()).collect::<Vec<_>>())?;
         match mask {
-            Ok(mask) if mask.data_type() == &DataType::Boolean => filter(&columns, &mask, &self.ctx, out),
+            Ok(mask) if mask.data_type() == &DataType::Boolean => kept_rows(&columns, &mask, &self.ctx, out),
             Ok(other) => {
                 Err(invalid_argument(format!("the filter must be Boolean, not {}", other.data_type())))
             }
@@ -151,6 +145,21 @@ impl Scan {
             Err(error) => Err(error.context(format!("the filter, on a batch of {}", self.name))),
         }
     }
+}
+
+/// As `filter`, whose views would still hold the values of the rows that it drops.
+fn kept_rows(
+    batch: &DeviceRecordBatch,
+    mask: &DeviceArray,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    if !batch.columns().iter().any(|column| has_views(column.data_type())) {
+        return filter(batch, mask, ctx, out);
+    }
+    let kept = filter(batch, mask, ctx, ctx.temp())?;
+    let columns = kept.columns().iter().map(|column| compact_around_dictionaries(column, ctx, out));
+    assemble(kept.schema(), columns.collect::<Result<_>>()?, kept.num_rows())
 }
 
 /// An ordered dictionary with no values has only nulls, but would refuse to be compared with any literal.

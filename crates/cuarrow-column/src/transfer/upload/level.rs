@@ -122,6 +122,11 @@ impl Level {
     ) -> Result<()> {
         let (buffers, children, own) = (array.buffers(), array.child_data(), rows.shifted(array.offset()));
         let read = |index: usize, width| own.scaled(width).of(&buffers[index]);
+        // A chunk's first offset repeats the last one so far. That of the first chunk takes the place of the zero.
+        let repeated = usize::from(self.len > 0);
+        if self.len == 0 && matches!(self.layout, Layout::Bytes(_) | Layout::List(_)) {
+            self.targets[0].pieces.clear();
+        }
         let mut push = |index: usize, piece| self.targets[index].pieces.push(piece);
         // Returns the row of the child at which these rows will start.
         let mut give = |child: usize, rows: Ranges| {
@@ -137,14 +142,24 @@ impl Level {
             }),
             Layout::Fixed(element) => push(0, Piece::Bytes(read(0, element.width))),
             Layout::Bytes(width) => {
-                let (ends, first, used) = ends_of(&buffers[0], &own, width);
-                push(0, Piece::integers(ends, width, self.data_size as i64 - first));
+                let (offsets, first, used) = offsets_of(&buffers[0], &own, width);
+                push(
+                    0,
+                    Piece::integers(offsets.slice(repeated * width), width, self.data_size as i64 - first),
+                );
                 push(1, Piece::Bytes(used.of(&buffers[1])));
                 self.data_size += used.total();
             }
             Layout::List(width) => {
-                let (ends, first, used) = ends_of(&buffers[0], &own, width);
-                push(0, Piece::integers(ends, width, give(0, used).wrapping_sub(first)));
+                let (offsets, first, used) = offsets_of(&buffers[0], &own, width);
+                push(
+                    0,
+                    Piece::integers(
+                        offsets.slice(repeated * width),
+                        width,
+                        give(0, used).wrapping_sub(first),
+                    ),
+                );
             }
             Layout::ListView(width) => {
                 let (lists, validity) =
@@ -262,13 +277,13 @@ fn validity_of(array: &ArrayData, rows: &Ranges) -> Option<(BooleanBuffer, usize
     (count > 0).then_some((bits, count))
 }
 
-/// The offsets at which some rows end, the one at which the first starts, and the items that they use.
-fn ends_of(offsets: &Buffer, rows: &Ranges, width: usize) -> (Buffer, i64, Ranges) {
+/// The offsets of some rows, the first of those offsets, and the items that the rows use.
+fn offsets_of(offsets: &Buffer, rows: &Ranges, width: usize) -> (Buffer, i64, Ranges) {
     let own = rows.of_offsets(width).of(offsets);
     if rows.iter().len() != 1 {
         let (rebased, used) = rebase::offsets(own, rows, width);
-        return (rebased.slice(width), 0, used);
+        return (rebased, 0, used);
     }
     let [first, last] = [0, rows.total()].map(|index| rebase::integer_at(&own, width, index));
-    (own.slice(width), first, (first as usize..last as usize).into())
+    (own, first, (first as usize..last as usize).into())
 }
