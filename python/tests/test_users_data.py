@@ -72,6 +72,15 @@ def test_a_categorical_in_row_groups_has_each_category_once(categories, groups, 
     assert (found.type, len(found.dictionary), found.dictionary_decode()) == (column.type, categories, words)
 
 
+@pytest.mark.parametrize("value_type", [pa.int64(), pa.string(), pa.large_string()], ids=str)
+def test_large_dictionaries_are_merged_in_the_order_of_first_sight(value_type, out):
+    numbers = np.random.default_rng(1).integers(0, 200_000, (6, 70_000))
+    chunks = [pa.array(own, mask=own % 97 == 0).cast(value_type) for own in numbers]
+    column = pa.chunked_array(chunk.dictionary_encode(null_encoding="encode") for chunk in chunks)
+    found = on_host(cuarrow.record_batch(pa.table({"c": column}), out=out))["c"]
+    assert found == pa.concat_arrays(chunks).dictionary_encode(null_encoding="encode")
+
+
 def test_an_ordered_categorical_keeps_its_order_and_goes_by_it(out):
     chunks = [pa.DictionaryArray.from_arrays(keys, LEVELS, ordered=True) for keys in ([2], [0, 1])]
     batch = cuarrow.record_batch(pa.table({"c": pa.chunked_array(chunks)}), out=out)

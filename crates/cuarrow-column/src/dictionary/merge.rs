@@ -1,6 +1,8 @@
 //! The one merge of dictionaries.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
 use arrow_array::{Array, ArrayRef, BooleanArray, UInt64Array};
 use arrow_row::{RowConverter, SortField};
@@ -9,6 +11,8 @@ use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use crate::arrow_rs::{with_nullable_fields, with_type};
+use crate::cores::{core_count, map_blocks, map_on_cores};
+use crate::layout::child_types;
 
 /// Dictionaries made one, in which no value repeats.
 #[derive(Debug)]
@@ -62,17 +66,7 @@ pub fn key_capacity(key_type: &DataType) -> u128 {
 /// each instead, and this fails unless exactly one order does that.
 pub fn merge(all: &ArrayRef, lens: &[usize], is_ordered: bool) -> Result<Merged> {
     let (data_type, all) = (all.data_type(), &with_nullable_fields(all.clone()));
-    let converter = RowConverter::new(vec![SortField::new(all.data_type().clone())]).map_err(unmergeable)?;
-    let rows = converter.convert_columns(std::slice::from_ref(all)).map_err(unmergeable)?;
-    // The row of `all` in which each distinct value is first seen.
-    let (mut firsts, mut seen) = (Vec::new(), HashMap::new());
-    let position = |(row, value)| {
-        *seen.entry(value).or_insert_with(|| {
-            firsts.push(row as u64);
-            firsts.len() - 1
-        })
-    };
-    let mut positions: Vec<usize> = rows.iter().enumerate().map(position).collect();
+    let (mut firsts, mut positions) = distinct(all).map_err(unmergeable)?;
     if is_ordered {
         let nulls = all.logical_nulls();
         let null =
@@ -85,6 +79,44 @@ pub fn merge(all: &ArrayRef, lens: &[usize], is_ordered: bool) -> Result<Merged>
     }
     let values = arrow_select::take::take(all, &UInt64Array::from(firsts), None).map_err(unmergeable)?;
     Ok(Merged { values: with_type(values, data_type), positions })
+}
+
+/// The row in which each distinct value is first seen, and for each row the position of its value among those.
+fn distinct(all: &ArrayRef) -> Result<(Vec<u64>, Vec<usize>), ArrowError> {
+    let converter = RowConverter::new(vec![SortField::new(all.data_type().clone())])?;
+    // Each block of a nested type could encode all of its children again, so such an array stays whole.
+    let bytes = if child_types(all.data_type()).is_empty() { all.get_buffer_memory_size() } else { 0 };
+    // A value's hash picks its group. Equal values are in one group, so the groups can be searched side by side.
+    let (groups, hasher) = (core_count().min(256), RandomState::new());
+    let encode = |rows: Range<usize>| {
+        let values = converter.convert_columns(&[all.slice(rows.start, rows.len())])?;
+        let group_of = |value| (hasher.hash_one(value) % groups as u64) as u8;
+        let in_groups: Vec<_> = values.iter().map(group_of).collect();
+        Ok((rows.start, values, in_groups))
+    };
+    let blocks = map_blocks(all.len(), bytes, encode).into_iter().collect::<Result<Vec<_>, ArrowError>>()?;
+    // For each row of a group, the first row that has its value.
+    let search = |group| {
+        let (mut seen, mut found) = (HashMap::new(), Vec::new());
+        for (start, values, in_groups) in &blocks {
+            let own = (0..in_groups.len()).filter(|&row| usize::from(in_groups[row]) == group);
+            found.extend(own.map(|row| *seen.entry(values.row(row)).or_insert(start + row)));
+        }
+        found.into_iter()
+    };
+    let mut found = map_on_cores(0..groups, all.get_buffer_memory_size(), search);
+
+    let (mut firsts, mut positions) = (Vec::new(), Vec::with_capacity(all.len()));
+    let in_groups = blocks.iter().flat_map(|(_, _, in_groups)| in_groups);
+    for (row, first) in in_groups.filter_map(|&group| found[usize::from(group)].next()).enumerate() {
+        if first == row {
+            positions.push(firsts.len());
+            firsts.push(row as u64);
+        } else {
+            positions.push(positions[first]);
+        }
+    }
+    Ok((firsts, positions))
 }
 
 pub(super) fn unmergeable(cause: ArrowError) -> Error {
