@@ -44,6 +44,11 @@ def path(tmp_path):
 
 
 @pytest.fixture
+def file(tmp_path):
+    return tmp_path / "t.parquet"
+
+
+@pytest.fixture
 def serve_flights(path):
     """Starts the Rust command on a device, and gives a client of it."""
     if "CUARROW_COMMAND" not in os.environ:

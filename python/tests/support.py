@@ -13,6 +13,8 @@ import cuarrow
 
 ROOT = Path(__file__).parents[2]
 FLIGHTS = Path(os.environ.get("CUARROW_FLIGHTS", ROOT / "testdata/flights-january.parquet"))
+PARQUET_FILES = Path(os.environ.get("PARQUET_TEST_DATA", "/nonexistent"))
+needs_parquet_files = pytest.mark.skipif(not PARQUET_FILES.exists(), reason="needs PARQUET_TEST_DATA")
 SAMPLE = pa.record_batch({"n": [1, None, 3], "s": ["a", "bc", None]})
 # Some 50 ms of a card's clock.
 STALL = 100_000_000

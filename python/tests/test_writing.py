@@ -25,11 +25,6 @@ READERS = {
 
 
 @pytest.fixture
-def file(tmp_path):
-    return tmp_path / "t.parquet"
-
-
-@pytest.fixture
 def write(out):
     return lambda path, table, **options: cuarrow.io.write(
         path, cuarrow.record_batches(table, out=out), schema=table.schema, **options
