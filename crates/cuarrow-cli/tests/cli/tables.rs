@@ -190,7 +190,9 @@ fn each_format_gets_the_same_rows_from_row_groups_with_their_own_dictionaries(de
         .unwrap()
         .map(Result::unwrap)
         .collect();
-    assert!(read[0].schema() == groups[0].schema() && as_text(&read) == as_text(&groups));
+    // The reader gives 1,024 rows at a time.
+    let expected = groups.iter().flat_map(|group| (0..8).map(|part| group.slice(1024 * part, 1024)));
+    assert!(read.into_iter().eq(expected));
 }
 
 fn a_failed_get_keeps_the_file_that_was_there(device: &Device) {
