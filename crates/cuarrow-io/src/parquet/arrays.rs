@@ -5,7 +5,7 @@ use arrow_array::types::Int64Type;
 use arrow_array::{Array, ArrayRef, Int32Array, Int64Array, make_array};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field, TimeUnit};
-use cuarrow_column::__private::{child_fields, key_capacity};
+use cuarrow_column::__private::{child_fields, child_types, key_capacity};
 use cuarrow_memory::Result;
 
 use super::OrInvalid;
@@ -26,6 +26,19 @@ pub(super) fn relabeled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
         .build()
         .map(make_array)
         .or_invalid("it does not fit its type")
+}
+
+/// An array as the nested type `to`, with `change` made to each child. `failure` is the message if they do not fit it.
+pub(super) fn with_children(
+    array: &dyn Array,
+    to: &DataType,
+    failure: &str,
+    mut change: impl FnMut(ArrayRef, &DataType) -> Result<ArrayRef>,
+) -> Result<ArrayRef> {
+    let data = array.to_data();
+    let child = |(child, to): (&ArrayData, _)| Ok(change(make_array(child.clone()), to)?.to_data());
+    let children = data.child_data().iter().zip(child_types(to)).map(child).collect::<Result<_>>()?;
+    data.into_builder().data_type(to.clone()).child_data(children).build().map(make_array).or_invalid(failure)
 }
 
 /// Dates or times in another unit. Each must fit that unit exactly.

@@ -1,4 +1,4 @@
-//! Parquet. The `parquet` crate encodes and decodes the values, and this module sees to it that none changes.
+//! Parquet. The `parquet` crate encodes and decodes the values, and this module makes sure that none changes.
 
 mod arrays;
 mod footer;

@@ -106,7 +106,7 @@ pub fn upload_into<'a>(
     unsafe { copies.run(ctx) }
 }
 
-/// It stops at a size that no resource can supply.
+/// A sum that overflows becomes `usize::MAX`, which no resource can supply.
 fn size_of_all(parts: &[Part<'_>]) -> usize {
     parts.iter().map(|part| part.size()).fold(0, usize::saturating_add)
 }

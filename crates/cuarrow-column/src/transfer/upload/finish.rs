@@ -28,7 +28,7 @@ enum Values {
     New(Box<Level>),
 }
 
-pub(super) struct Finish<'a> {
+struct Finish<'a> {
     /// Whether a type whose offsets or keys are too narrow gets wider ones. Otherwise that is an error.
     widens: bool,
     known: &'a mut Uploaded,

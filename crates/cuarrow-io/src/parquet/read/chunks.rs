@@ -20,7 +20,7 @@ pub(super) struct Limits {
     pub(super) rows: usize,
     pub(super) bytes: usize,
     /// Whether it ends before a dictionary that might not merge with those before.
-    pub(super) minds_dictionaries: bool,
+    pub(super) ends_at_dictionaries: bool,
 }
 
 pub(super) struct Cutter {
@@ -45,7 +45,7 @@ impl Cutter {
         })
     }
 
-    /// All the batches that are left. It knows which is the last.
+    /// All the batches that are left. Its `size_hint` is zero after the last, so an upload need not ask for another.
     pub(super) fn batches(&mut self, limits: Limits) -> impl Iterator<Item = Result<Chunks>> + Send {
         struct Batches<'a>(&'a mut Cutter, Limits);
         impl Iterator for Batches<'_> {
@@ -80,7 +80,7 @@ impl Cutter {
                 let chunk =
                     self.left[column].insert(left.map_or_else(|| self.threads.take(self.row, column), Ok)?);
                 let field = self.table.schema.field(column);
-                if limits.minds_dictionaries
+                if limits.ends_at_dictionaries
                     && has_dictionary(field.data_type())
                     && !runs[column].admits(field, &chunk.array.to_data())
                 {

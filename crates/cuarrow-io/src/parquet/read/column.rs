@@ -68,7 +68,7 @@ impl Column {
             ))
         };
 
-        // The stored Arrow type says which kind of list, string or decimal to make. The leaves then get a closer look.
+        // The stored Arrow type says which kind of list, string or decimal to make. `Leaf::choose` then corrects each leaf.
         let plain = decode_as(None)?.0;
         let stored = stored.filter(|stored| leaves(stored).len() == own.len());
         let without_dictionaries = |stored| {
@@ -119,7 +119,7 @@ fn with_metadata<'a>(field: Field, pairs: impl IntoIterator<Item = (&'a str, Opt
     field.with_metadata(metadata)
 }
 
-/// Three opinions on the type of a leaf.
+/// A leaf, with the three fields that its Arrow type is chosen from.
 struct Leaf<'a> {
     file: &'a ParquetFile,
     position: usize,
@@ -137,7 +137,7 @@ impl Leaf<'_> {
     fn choose(&self) -> (Field, Field) {
         use DataType::*;
         // Parquet lacks some of Arrow's types. pyarrow gives the nearest that it has, and so does cuarrow, unless the file
-        // is its own. Its first release signed them as parquet-rs.
+        // is its own. Files from cuarrow's first release name parquet-rs as their writer.
         let is_own = self.file.was_written_by("cuarrow") || self.file.was_written_by("parquet-rs");
         let (stored, info) =
             (value_type(self.stored.data_type()), self.descriptor.self_type().get_basic_info());
@@ -190,13 +190,10 @@ impl Leaf<'_> {
     /// Whether the file still says how a dictionary was ordered. It does if every value is a key into the dictionary that the
     /// writer was given. The `parquet` crate makes a dictionary of its own.
     fn keeps_order(&self) -> bool {
+        let is_keys = |encoding| matches!(encoding, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY);
         let is_of_keys = |chunk: &ColumnChunkMetaData| match chunk.page_encoding_stats_mask() {
-            Some(encodings) => encodings
-                .encodings()
-                .all(|own| matches!(own, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY)),
-            None => chunk
-                .encodings()
-                .any(|own| matches!(own, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY)),
+            Some(encodings) => encodings.encodings().all(is_keys),
+            None => chunk.encodings().any(is_keys),
         };
         let is_all_null = |chunk: &ColumnChunkMetaData| {
             chunk.num_values() == 0

@@ -6,13 +6,13 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{ByteViewType, Int32Type, IntervalDayTime, IntervalMonthDayNano};
 use arrow_array::*;
 use arrow_schema::{DataType, IntervalUnit, TimeUnit};
-use cuarrow_column::__private::{child_types, key_capacity, merge};
+use cuarrow_column::__private::{key_capacity, merge};
 use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::column::RAW;
 use crate::parquet::OrInvalid;
-use crate::parquet::arrays::{bytes_at, relabeled, rescaled};
+use crate::parquet::arrays::{bytes_at, relabeled, rescaled, with_children};
 use crate::write::has_dictionary;
 use crate::{invalid_data, unsupported};
 
@@ -60,19 +60,7 @@ fn convert(array: ArrayRef, to: &DataType) -> Result<ArrayRef> {
             relabeled(&from_raw::<Int64Array, _>(&array, |words| int96(words, *unit))?, to)
         }
         (&RAW, Interval(unit)) => interval(&array, *unit),
-        _ if to.is_nested() => {
-            let data = array.to_data();
-            let child = |(child, to): (&arrow_data::ArrayData, _)| {
-                Ok(convert(make_array(child.clone()), to)?.to_data())
-            };
-            let children = data.child_data().iter().zip(child_types(to)).map(child).collect::<Result<_>>()?;
-            data.into_builder()
-                .data_type(to.clone())
-                .child_data(children)
-                .build()
-                .map(make_array)
-                .or_invalid("it does not fit its type")
-        }
+        _ if to.is_nested() => with_children(&array, to, "it does not fit its type", convert),
         _ => rescaled(&array, to),
     }
 }

@@ -70,7 +70,7 @@ impl ParquetFiles {
             asked_for,
             name,
             cutter: Cutter::start(Arc::new(table), groups, window)?,
-            limits: Limits { rows, bytes, minds_dictionaries: true },
+            limits: Limits { rows, bytes, ends_at_dictionaries: true },
             dictionaries: Uploaded::default(),
             options,
             ctx: ctx.clone(),
@@ -88,7 +88,8 @@ impl ParquetFiles {
 
     /// All the rows as one batch. `show` gets the progress.
     pub(crate) fn read_all(&mut self, mut show: impl FnMut(u64, Option<u64>)) -> Result<DeviceRecordBatch> {
-        let (all_rows, limits) = (self.cutter.all_rows, Limits { minds_dictionaries: false, ..self.limits });
+        let (all_rows, limits) =
+            (self.cutter.all_rows, Limits { ends_at_dictionaries: false, ..self.limits });
         let upload = TableUpload::new(self.schema.clone(), Some(all_rows), &self.ctx, &self.out)?.widening();
         let upload = upload.append(self.cutter.batches(limits), |rows| {
             show(rows as u64, Some(all_rows as u64));

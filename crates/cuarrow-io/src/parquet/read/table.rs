@@ -170,7 +170,8 @@ fn with_int96_unit(
     let mut cutter = Cutter::start(alone.clone(), alone.groups(&ReadOptions::new())?, super::SCAN_WINDOW)?;
     loop {
         options.check_not_stopped()?;
-        match cutter.next(Limits { rows: usize::MAX, bytes: super::SCAN_BATCH, minds_dictionaries: false }) {
+        match cutter.next(Limits { rows: usize::MAX, bytes: super::SCAN_BATCH, ends_at_dictionaries: false })
+        {
             Ok(Some(_)) => {}
             Err(error) if error.kind() == ErrorKind::Arithmetic => break,
             // Any other error comes again if those rows are read.

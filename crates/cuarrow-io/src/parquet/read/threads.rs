@@ -33,7 +33,7 @@ struct Shared {
 }
 
 struct State {
-    /// The row groups that have no tasks yet, the first last.
+    /// The row groups that have no tasks yet, in reverse order.
     groups: Vec<Arc<Group>>,
     /// By their next row and their column.
     tasks: BTreeMap<(usize, usize), Task>,

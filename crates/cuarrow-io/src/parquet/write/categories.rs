@@ -38,7 +38,7 @@ pub(super) struct Categories {
     plain: Vec<u8>,
     /// Where each value is in the page.
     values: Vec<Range<usize>>,
-    /// For each chunk that is still to come, the last first: the new key of each of its values.
+    /// For each chunk that is still to come, in reverse order: the new key of each of its values.
     new_keys: Vec<Arc<[Option<i32>]>>,
 }
 

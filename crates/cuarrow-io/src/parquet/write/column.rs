@@ -14,6 +14,7 @@ use parquet::column::writer::ColumnCloseResult;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 
+use super::CANNOT_ENCODE;
 use super::categories::Categories;
 use super::convert::{convert, expanded};
 use crate::parquet::OrInvalid;
@@ -130,14 +131,13 @@ impl Column {
             schema.clone(),
             options.with_parquet_schema(self.given_schema.clone()),
         );
-        let mut writer = writer.or_invalid("it cannot be encoded")?;
+        let mut writer = writer.or_invalid(CANNOT_ENCODE)?;
         for chunk in chunks {
             let given = convert(chunk, self.given.data_type(), &mut categories.iter_mut())?;
-            let batch =
-                RecordBatch::try_new(schema.clone(), vec![given]).or_invalid("it cannot be encoded")?;
-            writer.write(&batch).or_invalid("it cannot be encoded")?;
+            let batch = RecordBatch::try_new(schema.clone(), vec![given]).or_invalid(CANNOT_ENCODE)?;
+            writer.write(&batch).or_invalid(CANNOT_ENCODE)?;
         }
-        let (footer, file) = (writer.close().or_invalid("it cannot be encoded")?, Bytes::from(file));
+        let (footer, file) = (writer.close().or_invalid(CANNOT_ENCODE)?, Bytes::from(file));
 
         let (group, schema) = (footer.row_group(0), schema_of(vec![self.parquet_type.clone()])?);
         let leaf = |(index, categories): (usize, Option<Categories>)| {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::types::*;
 use arrow_array::*;
-use arrow_data::ArrayData;
 use arrow_schema::{DataType, IntervalUnit};
 use cuarrow_column::__private::child_types;
 use cuarrow_memory::Result;
 
+use super::CANNOT_ENCODE;
 use super::categories::Categories;
 use crate::parquet::OrInvalid;
-use crate::parquet::arrays::rescaled;
+use crate::parquet::arrays::{rescaled, with_children};
 use crate::unsupported;
 
 /// An array as the type `to`, which has values in place of its runs and of some of its dictionaries.
@@ -26,7 +26,7 @@ pub(super) fn expanded(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         }
         own if own == to => return Ok(make_array(array.to_data())),
         DataType::Dictionary(..) => taken(array.as_any_dictionary().values(), array.as_any_dictionary().keys())?,
-        _ => return with_children(array, to, |child, to| expanded(&child, to))
+        _ => return with_children(array, to, CANNOT_ENCODE, |child, to| expanded(&child, to))
     };
     expanded(&values, to)
 }
@@ -45,7 +45,7 @@ pub(super) fn convert(
             }
             _ => array,
         };
-        return with_children(&array, to, |child, to| convert(child, to, categories));
+        return with_children(&array, to, CANNOT_ENCODE, |child, to| convert(child, to, categories));
     }
     let array = match (categories.next(), array.as_any_dictionary_opt()) {
         (Some(Some(categories)), Some(dictionary)) => return Ok(Arc::new(categories.next_keys(dictionary))),
@@ -85,22 +85,6 @@ fn may_be_refused(data_type: &DataType) -> bool {
 
 fn taken(values: &dyn Array, rows: &dyn Array) -> Result<ArrayRef> {
     arrow_select::take::take(values, rows, None).or_invalid("its values cannot be written out")
-}
-
-fn with_children(
-    array: &dyn Array,
-    to: &DataType,
-    mut change: impl FnMut(ArrayRef, &DataType) -> Result<ArrayRef>,
-) -> Result<ArrayRef> {
-    let data = array.to_data();
-    let child = |(child, to): (&ArrayData, _)| Ok(change(make_array(child.clone()), to)?.to_data());
-    let children = data.child_data().iter().zip(child_types(to)).map(child).collect::<Result<_>>()?;
-    data.into_builder()
-        .data_type(to.clone())
-        .child_data(children)
-        .build()
-        .map(make_array)
-        .or_invalid("it cannot be encoded")
 }
 
 /// Parquet's intervals are months, days and milliseconds, each an unsigned integer of 32 bits.

@@ -30,6 +30,8 @@ use super::schema::schema_of;
 use super::{ARROW_SCHEMA, catching_panics};
 use crate::{Compression, unsupported};
 
+const CANNOT_ENCODE: &str = "it cannot be encoded";
+
 /// A row group ends at whichever of these comes first.
 const GROUP_ROWS: usize = 1 << 20;
 const GROUP_BYTES: usize = 128 << 20;
@@ -155,7 +157,7 @@ impl<'a> Writer<'a> {
         // Encoding is slow enough to be worth sharing sooner than copying is.
         let encoded = map_on_cores(columns, 16 * bytes, |(index, (column, field))| {
             let chunks: Vec<ArrayRef> = batches.iter().map(|batch| batch.column(index).clone()).collect();
-            catching_panics("it cannot be encoded", || column.encode(field, &chunks, codec))
+            catching_panics(CANNOT_ENCODE, || column.encode(field, &chunks, codec))
                 .map_err(|error| in_column(field, error))
         });
         let mut group = self.file.next_row_group().map_err(failed)?;
