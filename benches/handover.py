@@ -1,19 +1,18 @@
-"""The hand-over of handover.rs, with its one-byte acknowledgement, from Python."""
+"""The hand-over of handover.rs, with its acknowledgement through shared memory, from Python."""
 
 import multiprocessing
 import statistics
 import tempfile
 import time
-from multiprocessing.connection import Connection
+from ctypes import c_long
 
 import cuarrow
 
 
-def consume(path: str, pipe: Connection) -> None:
-    with open(pipe.fileno(), "wb", buffering=0, closefd=False) as answers:
-        for batch in cuarrow.connect(path):
-            del batch
-            answers.write(b"!")
+def consume(path: str, dropped: c_long) -> None:
+    for batch in cuarrow.connect(path):
+        del batch
+        dropped.value += 1
 
 
 def fresh(rows: int, pool: cuarrow.Pool) -> cuarrow.RecordBatch:
@@ -24,22 +23,20 @@ def fresh(rows: int, pool: cuarrow.Pool) -> cuarrow.RecordBatch:
 
 def main() -> None:
     context, pool = multiprocessing.get_context("spawn"), cuarrow.Pool()
-    ours, theirs = context.Pipe()
+    dropped = context.RawValue(c_long)
     print(f"hand-over from Python on {pool.device} ({pool.device.name})")
     with tempfile.TemporaryDirectory() as folder, cuarrow.listen(f"{folder}/socket") as listener:
-        consumer = context.Process(target=consume, args=(str(listener.path), theirs))
+        consumer = context.Process(target=consume, args=(str(listener.path), dropped))
         consumer.start()
-        with (
-            listener.accept(timeout=60).reply(fresh(1, pool).schema, out=pool) as sender,
-            open(ours.fileno(), "rb", buffering=0, closefd=False) as answers,
-        ):
+        with listener.accept(timeout=60).reply(fresh(1, pool).schema, out=pool) as sender:
             for rows in (8192, 8 << 20) if pool.device.cuda_ordinal is not None else (8192,):
                 samples = []
                 for _ in range(500):
                     batch = fresh(rows, pool)
-                    start = time.perf_counter()
+                    before, start = dropped.value, time.perf_counter()
                     sender.send(batch)
-                    assert answers.read(1) == b"!"
+                    while dropped.value == before:
+                        assert time.perf_counter() < start + 60
                     samples.append(time.perf_counter() - start)
                 print(
                     f"{rows * 128 >> 20:5} MiB: send, receive, drop, ack {statistics.median(samples) * 1e6:.1f} us"

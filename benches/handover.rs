@@ -1,58 +1,62 @@
-//! The time to hand 16 Int64 columns to another process: send, receive, drop, and a one-byte acknowledgement.
+//! The time to hand 16 Int64 columns to another process: send, receive, drop, and an acknowledgement through shared memory.
 //!
 //! Each batch is freshly allocated, written and synchronised before the clock starts, as in `peers/`. Like
 //! them, this prints medians of single hand-overs, which criterion's batched timing cannot give.
 
-use std::error::Error;
+mod exchange;
+
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
+use std::{hint, ptr};
 
-use cuarrow::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use cuarrow::prelude::*;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use self::exchange::*;
 
-const COLUMNS: usize = 16;
 const ROWS: [usize; 2] = [8192, 8 << 20];
 /// Each round times every case in turn, so that all meet the same cores and the same noise.
 const ROUNDS: usize = 10;
-/// What the producer tells the consumer to do next. Any other byte is a number of batches to receive.
-const ECHO: u8 = 0;
 
 fn main() -> Result<()> {
-    if std::env::args().any(|argument| argument == "--consumer") {
-        return consume();
+    if let Some(path) = std::env::args().skip_while(|argument| argument != "--consumer").nth(1) {
+        return consume(shared_count(path.as_ref())?);
     }
-    let device: Device = std::env::var("CUARROW_DEVICE").as_deref().unwrap_or("auto").parse()?;
+    let device = device()?;
     println!("hand-over on {device} ({}), in µs", device.name());
     ["default", "no-spin"].into_iter().try_for_each(|mode| produce(&device, mode))
 }
 
 fn produce(device: &Device, mode: &str) -> Result<()> {
-    let ((channel, input), (acks, output)) = (UnixStream::pair()?, UnixStream::pair()?);
+    let ((channel, input), (orders, output)) = (UnixStream::pair()?, UnixStream::pair()?);
+    let file = tempfile::NamedTempFile::new()?;
+    let (dropped, mut sent) = (shared_count(file.path())?, 0);
     let mut consumer = Command::new(std::env::current_exe()?)
-        .args(["--consumer", mode])
+        .args([mode, "--consumer"])
+        .arg(file.path())
         .stdin(OwnedFd::from(input))
         .stdout(OwnedFd::from(output))
         .spawn()?;
     let (ctx, pool) = (ExecContext::new(device)?, Pool::new(device)?);
-    let fields = (0..COLUMNS).map(|column| Field::new(format!("c{column}"), DataType::Int64, false));
-    let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+    let schema = schema();
     let mut sender = Request::from_socket(channel, None)?.reply(schema.clone(), &ctx, &pool)?;
 
     let fresh = |rows| fresh_batch(&schema, rows, &ctx, &pool);
-    let echo = || time(|| Ok((&acks).write_all(&[ECHO]).and_then(|()| (&acks).read_exact(&mut [0]))?));
+    let echo = || echo(&orders);
     let mut hand_over = |rows, count: u8| -> Result<Vec<f64>> {
-        (&acks).write_all(&[count])?;
+        (&orders).write_all(&[count])?;
         let one = |_| {
             let batch = fresh(rows)?;
+            sent += 1;
             time(|| {
                 assert_eq!(sender.send(&batch)?.bytes_copied, 0);
-                Ok((&acks).read_exact(&mut [0])?)
+                await_count(dropped, sent)
             })
         };
         (0..count).map(one).collect()
@@ -77,7 +81,7 @@ fn produce(device: &Device, mode: &str) -> Result<()> {
             bare.extend((0..200).map(|_| echo()).collect::<Result<Vec<_>>>()?);
         }
     }
-    drop((sender, acks));
+    drop((sender, orders));
     assert!(consumer.wait()?.success());
 
     let bare = quantile(&bare, 0.5);
@@ -96,54 +100,44 @@ fn produce(device: &Device, mode: &str) -> Result<()> {
     Ok(())
 }
 
-fn fresh_batch(
-    schema: &SchemaRef,
-    rows: usize,
-    ctx: &ExecContext,
-    out: &Resource,
-) -> Result<DeviceRecordBatch> {
-    let column = |index: usize| {
-        // SAFETY: every byte is written on the next line.
-        let mut values = unsafe { BufferMut::uninit(rows * 8, ctx, out) }?;
-        values.fill(index as u8 + 1, ctx)?;
-        DeviceArray::try_new(DataType::Int64, rows, None, [values.freeze()], [])
-    };
-    let batch = DeviceRecordBatch::try_new(
-        schema.clone(),
-        (0..COLUMNS).map(column).collect::<cuarrow::Result<_>>()?,
-    )?;
-    ctx.synchronize()?;
-    Ok(batch)
+/// The count of batches that the consumer has dropped, in a file that both processes map.
+fn shared_count(path: &Path) -> Result<&'static AtomicU64> {
+    let file = File::options().read(true).write(true).open(path)?;
+    file.set_len(8)?;
+    // SAFETY: the mapping is new, aligned and never unmapped, and both processes use it only as this atomic.
+    Ok(unsafe {
+        &*mmap(ptr::null_mut(), 8, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, 0)?.cast()
+    })
 }
 
-fn consume() -> Result<()> {
-    let mut acks = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+fn await_count(count: &AtomicU64, expected: u64) -> Result<()> {
+    let start = Instant::now();
+    while count.load(Ordering::Acquire) != expected {
+        hint::spin_loop();
+        if start.elapsed() > Duration::from_secs(30) {
+            return Err("the consumer does not answer".into());
+        }
+    }
+    Ok(())
+}
+
+/// Each byte from the producer is [`ECHO`], or a number of batches to receive.
+fn consume(dropped: &AtomicU64) -> Result<()> {
+    let mut orders = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     let mut options = Receiver::builder();
     if std::env::args().any(|argument| argument == "no-spin") {
         options = options.spin(Duration::ZERO);
     }
     let mut receiver = options.over(io::stdin().as_fd().try_clone_to_owned()?.into())?;
     let mut order = [0];
-    while acks.read(&mut order)? == 1 {
+    while orders.read(&mut order)? == 1 {
         if order == [ECHO] {
-            acks.write_all(b"k")?;
+            orders.write_all(b"k")?;
         }
         for batch in receiver.by_ref().take(order[0].into()) {
             assert_eq!(batch?.num_columns(), COLUMNS);
-            acks.write_all(b"k")?;
+            dropped.fetch_add(1, Ordering::Release);
         }
     }
     Ok(())
-}
-
-fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    let start = Instant::now();
-    work()?;
-    Ok(start.elapsed().as_secs_f64() * 1e6)
-}
-
-fn quantile(samples: &[f64], share: f64) -> f64 {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[(sorted.len() as f64 * share) as usize]
 }

@@ -6,7 +6,7 @@ device's default pool. Importing the package does not start CUDA.
 
 import atexit as _atexit
 
-from . import _buffers, _libraries, _native, compute, handle, io, testing  # noqa: F401
+from . import _buffers, _libraries, _native, _processes, compute, handle, io, testing  # noqa: F401
 from ._allocators import use_for_cupy, use_for_rmm, use_for_torch
 from ._convert import array, record_batch, record_batches
 from ._errors import Error
@@ -21,6 +21,7 @@ from ._native import (
     ExecContext,
     HostArray,
     HostBatch,
+    HostStream,
     Limit,
     Listener,
     LiveAllocation,
@@ -62,6 +63,7 @@ __all__ = [
     "ExecContext",
     "HostArray",
     "HostBatch",
+    "HostStream",
     "Limit",
     "Listener",
     "LiveAllocation",
@@ -101,4 +103,5 @@ __all__ = [
 ]
 
 _native.look_for_nvrtc_in(_libraries.nvrtc_folders())
+_processes.register()
 _atexit.register(_native.stop_releasing)

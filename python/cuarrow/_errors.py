@@ -43,6 +43,10 @@ class DisconnectedError(Error, ConnectionError):
     pass
 
 
+class BusyError(Error, ConnectionRefusedError):
+    pass
+
+
 class NotFoundError(Error, LookupError):
     pass
 
@@ -69,6 +73,7 @@ _CLASSES = {
     "Unsupported": UnsupportedError,
     "TimedOut": TimedOutError,
     "Disconnected": DisconnectedError,
+    "Busy": BusyError,
     "NotFound": NotFoundError,
     "Io": IoError,
 }

@@ -48,6 +48,8 @@ pub enum CuarrowStatus {
     Protocol = 17,
     /// The call needs a stream that is being captured into a CUDA graph.
     Capturing = 18,
+    /// The server is at one of its limits, or is stopping. The same request may succeed later.
+    Busy = 19,
 }
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
@@ -89,5 +91,5 @@ fn code(kind: ErrorKind) -> CuarrowStatus {
         };
     }
     same!(InvalidArgument InvalidData OutOfMemory Unsupported DeviceUnavailable DeviceMismatch DeviceLost Forked Driver Io
-        TimedOut Disconnected NotFound Rejected Aborted Protocol Capturing)
+        TimedOut Disconnected NotFound Rejected Aborted Protocol Capturing Busy)
 }

@@ -9,7 +9,7 @@ use cuarrow::arrow::compute::cast;
 use cuarrow::arrow::datatypes::DataType;
 use cuarrow::arrow::error::ArrowError;
 use cuarrow::arrow::util::display::{ArrayFormatter, FormatOptions, array_value_to_string};
-use cuarrow::column::__private::{Downloader, in_column};
+use cuarrow::column::parts::{Downloader, in_column};
 use cuarrow::io::{Compression, Format, WriteOptions};
 use cuarrow::memory::__private::Count;
 use cuarrow::prelude::*;

@@ -209,6 +209,20 @@ impl DeviceArray {
         self.data.device.as_ref()
     }
 
+    /// Whether this is a slice that holds more data buffers of views than it has rows. Most of those are then of no use to
+    /// it, and describing them all would cost more than the rows do. A dictionary's buffers do not count.
+    #[inline]
+    pub fn is_sparse_slice(&self) -> bool {
+        /// So few are described sooner than the views could be read.
+        const ALWAYS_KEPT: usize = 64;
+        fn data_buffers(array: &DeviceArray) -> usize {
+            let children =
+                if let DataType::Dictionary(..) = array.data_type() { &[] } else { array.children() };
+            array.buffers().len().saturating_sub(2) + children.iter().map(data_buffers).sum::<usize>()
+        }
+        self.len < self.data.whole.1 && data_buffers(self) > ALWAYS_KEPT.max(self.len)
+    }
+
     /// The size of all its buffers and its children's, whatever the rows use of them.
     pub(crate) fn size_of_buffers(&self) -> usize {
         let children = self.children().iter().map(Self::size_of_buffers);

@@ -11,7 +11,7 @@ use crate::array::{DeviceArray, check_rows};
 use crate::names::{matching_columns, position_of};
 use crate::relocate::{Keep, Relocation};
 use crate::structure::{common_device, invalid};
-use crate::transfer::{self, TableUpload};
+use crate::transfer::{self, TableUpload, Uploaded};
 
 /// An Arrow record batch whose columns are on a device. Cloning, slicing and projecting copy no values.
 ///
@@ -37,8 +37,23 @@ impl DeviceRecordBatch {
     /// Makes a batch of columns that match the schema, have one length and are on one device.
     pub fn try_new(schema: SchemaRef, columns: Vec<DeviceArray>) -> Result<Self> {
         let num_rows = columns.first().map_or(0, DeviceArray::len);
-        let batch = assemble(schema, columns, num_rows)?;
+        let batch = Self::from_parts(schema, columns, num_rows)?;
         batch.check_nulls().map(|()| batch)
+    }
+
+    /// As [`try_new`](Self::try_new), for columns that came with their schema from elsewhere. Other libraries let a column that
+    /// is not nullable have nulls, so this does too. A batch with no columns can have rows.
+    pub fn from_parts(schema: SchemaRef, mut columns: Vec<DeviceArray>, num_rows: usize) -> Result<Self> {
+        let (fields, given) = (schema.fields().len(), columns.len());
+        if fields != given {
+            return Err(invalid(format!("the schema has {fields} fields, but there are {given} columns")));
+        }
+        for (field, column) in schema.fields().iter().zip(&mut columns) {
+            check_column(field, column, num_rows).map_err(|error| in_column(field, error))?;
+            column.take_order_from(field);
+        }
+        common_device(columns.iter().filter_map(DeviceArray::device))?;
+        Ok(Self { schema, columns, num_rows })
     }
 
     fn check_nulls(&self) -> Result<()> {
@@ -62,7 +77,11 @@ impl DeviceRecordBatch {
             .map_err(|failure| failure.among(fields))?
             .into_iter();
         let join = |batch: &RecordBatch| {
-            assemble(batch.schema(), columns.by_ref().take(batch.num_columns()).collect(), batch.num_rows())
+            Self::from_parts(
+                batch.schema(),
+                columns.by_ref().take(batch.num_columns()).collect(),
+                batch.num_rows(),
+            )
         };
         batches.iter().map(join).collect()
     }
@@ -76,20 +95,7 @@ impl DeviceRecordBatch {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        let (mut columns, mut rows) = (vec![Vec::new(); schema.fields().len()], 0_usize);
-        for (index, chunk) in chunks.iter().enumerate() {
-            let positions = matching_columns(chunk.schema_ref(), &schema)
-                .map_err(|error| error.context(format!("chunk {index}")))?;
-            columns
-                .iter_mut()
-                .zip(positions)
-                .for_each(|(column, position)| column.push(chunk.column(position).clone()));
-            rows = rows.saturating_add(chunk.num_rows());
-        }
-        let batch = TableUpload::new(schema, None, ctx, out)?
-            .append([Ok((rows, columns))], |_| Ok(()))?
-            .finish(&mut Default::default())?;
-        batch.check_nulls().map(|()| batch)
+        upload_as_one(schema, chunks, &mut Uploaded::default(), ctx, out)
     }
 
     /// Downloads the batch, waits for it, and validates it in full.
@@ -149,6 +155,12 @@ impl DeviceRecordBatch {
         self.schema.clone()
     }
 
+    /// The schema, borrowed.
+    #[inline]
+    pub fn schema_ref(&self) -> &SchemaRef {
+        &self.schema
+    }
+
     /// The number of rows.
     pub fn num_rows(&self) -> usize {
         self.num_rows
@@ -185,23 +197,28 @@ impl DeviceRecordBatch {
     }
 }
 
-/// As [`DeviceRecordBatch::try_new`], for columns that came with their schema. Other libraries let a column that
-/// is not nullable have nulls, so this does too.
-pub fn assemble(
+/// See [`DeviceRecordBatch::from_host_chunks`]. `dictionaries` do not go up again, and are replaced by this batch's.
+pub(crate) fn upload_as_one(
     schema: SchemaRef,
-    mut columns: Vec<DeviceArray>,
-    num_rows: usize,
+    chunks: &[RecordBatch],
+    dictionaries: &mut Uploaded,
+    ctx: &ExecContext,
+    out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    let (fields, given) = (schema.fields().len(), columns.len());
-    if fields != given {
-        return Err(invalid(format!("the schema has {fields} fields, but there are {given} columns")));
+    let (mut columns, mut rows) = (vec![Vec::new(); schema.fields().len()], 0_usize);
+    for (index, chunk) in chunks.iter().enumerate() {
+        let positions = matching_columns(chunk.schema_ref(), &schema)
+            .map_err(|error| error.context(format!("chunk {index}")))?;
+        columns
+            .iter_mut()
+            .zip(positions)
+            .for_each(|(column, position)| column.push(chunk.column(position).clone()));
+        rows = rows.saturating_add(chunk.num_rows());
     }
-    for (field, column) in schema.fields().iter().zip(&mut columns) {
-        check_column(field, column, num_rows).map_err(|error| in_column(field, error))?;
-        column.take_order_from(field);
-    }
-    common_device(columns.iter().filter_map(DeviceArray::device))?;
-    Ok(DeviceRecordBatch { schema, columns, num_rows })
+    let batch = TableUpload::new(schema, None, ctx, out)?
+        .append([Ok((rows, columns))], |_| Ok(()))?
+        .finish(dictionaries)?;
+    batch.check_nulls().map(|()| batch)
 }
 
 fn check_column(field: &Field, column: &DeviceArray, num_rows: usize) -> Result<()> {

@@ -1,52 +1,105 @@
 //! Finding columns by name, and matching a batch's columns to another schema's.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use arrow_schema::{DataType, Field, Fields, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use crate::batch::{DeviceRecordBatch, assemble, check_nullable, in_column};
+use crate::batch::{DeviceRecordBatch, check_nullable, in_column};
 use crate::layout::{child_fields, child_types};
 
 fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-/// Takes the positions of all the columns that have this name.
-fn only(name: &str, positions: &[usize]) -> Result<usize> {
-    match positions {
-        [only] => Ok(*only),
-        [] => Err(invalid(format!("there is no column {name:?}"))),
-        several => Err(invalid(format!("the name {name:?} is ambiguous: {} columns have it", several.len()))),
-    }
+/// A schema's columns by name, for looking up many of them.
+#[derive(Debug)]
+pub struct ColumnNames(HashMap<String, Found>);
+
+/// The first column with some name, and how many have it.
+#[derive(Clone, Copy, Debug, Default)]
+struct Found {
+    position: usize,
+    count: usize,
 }
 
-/// The position of the one column with this name.
-pub fn position_of(name: &str, schema: &Schema) -> Result<usize> {
-    let fields = schema.fields().iter().enumerate();
-    only(
-        name,
-        &fields.filter(|(_, field)| field.name() == name).map(|(position, _)| position).collect::<Vec<_>>(),
-    )
-}
-
-/// The position of the one column with each name. No name may be asked for twice.
-pub fn positions_of<'a>(names: impl IntoIterator<Item = &'a String>, schema: &Schema) -> Result<Vec<usize>> {
-    let mut positions = HashMap::<_, Vec<_>>::new();
-    for (position, field) in schema.fields().iter().enumerate() {
-        positions.entry(field.name()).or_default().push(position);
-    }
-    let mut is_taken = vec![false; schema.fields().len()];
-    let find = |name: &String| {
-        let position = only(name, positions.get(name).map_or(&[], Vec::as_slice))?;
-        match std::mem::replace(&mut is_taken[position], true) {
-            true => Err(invalid(format!("the column {name:?} is asked for twice"))),
-            false => Ok(position),
+impl Found {
+    fn only(self, name: &str) -> Result<usize> {
+        match self.count {
+            1 => Ok(self.position),
+            0 => Err(invalid(format!("there is no column {name:?}"))),
+            several => Err(invalid(format!("the name {name:?} is ambiguous: {several} columns have it"))),
         }
+    }
+}
+
+impl ColumnNames {
+    /// Indexes a schema.
+    pub fn of(schema: &Schema) -> Self {
+        let mut names = HashMap::with_capacity(schema.fields().len());
+        for (position, field) in schema.fields().iter().enumerate() {
+            names.entry(field.name().clone()).or_insert(Found { position, count: 0 }).count += 1;
+        }
+        Self(names)
+    }
+
+    /// The position of the one column with this name.
+    pub fn position(&self, name: &str) -> Result<usize> {
+        self.0.get(name).copied().unwrap_or_default().only(name)
+    }
+
+    /// The position of the one column with each name. No name may be asked for twice.
+    pub fn positions<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Result<Vec<usize>> {
+        let mut taken = HashSet::new();
+        let find = |name: &String| match self.position(name)? {
+            position if taken.insert(position) => Ok(position),
+            _ => Err(invalid(format!("the column {name:?} is asked for twice"))),
+        };
+        names.into_iter().map(find).collect()
+    }
+}
+
+/// Indexing a schema takes about as long as scanning it this many times. A schema with fewer columns is always scanned.
+const SCANS_PER_INDEX: usize = 32;
+/// How many wide schemas each thread remembers.
+const RECENT_SCHEMAS: usize = 4;
+
+/// A wide schema whose columns this thread has looked up.
+struct Recent {
+    fields: Fields,
+    lookups: usize,
+    names: Option<ColumnNames>,
+}
+
+thread_local!(static RECENT: RefCell<VecDeque<Recent>> = const { RefCell::new(VecDeque::new()) });
+
+/// The position of the one column with this name. A wide schema that is asked often gets an index.
+pub(crate) fn position_of(name: &str, schema: &Schema) -> Result<usize> {
+    let fields = schema.fields();
+    let by_index = |recent: &RefCell<VecDeque<Recent>>| {
+        let mut recent = recent.borrow_mut();
+        let known = recent.iter().position(|known| known.fields.as_ptr() == fields.as_ptr());
+        let entry = known.and_then(|known| recent.remove(known));
+        recent.truncate(RECENT_SCHEMAS - 1);
+        recent.push_front(entry.unwrap_or_else(|| Recent {
+            fields: fields.clone(),
+            lookups: 0,
+            names: None,
+        }));
+        let Recent { lookups, names, .. } = &mut recent[0];
+        *lookups += 1;
+        (*lookups > SCANS_PER_INDEX)
+            .then(|| names.get_or_insert_with(|| ColumnNames::of(schema)).position(name))
     };
-    names.into_iter().map(find).collect()
+    let indexed = (fields.len() > SCANS_PER_INDEX).then(|| RECENT.try_with(by_index).ok()?).flatten();
+    indexed.unwrap_or_else(|| {
+        let mut matches = fields.iter().enumerate().filter(|(_, field)| field.name() == name);
+        let found = matches.next().map(|(position, _)| Found { position, count: 1 + matches.count() });
+        found.unwrap_or_default().only(name)
+    })
 }
 
 /// For each column of `wanted`, its position in `own`, which has the same names and types in any order.
@@ -60,7 +113,7 @@ pub fn matching_columns(own: &Schema, wanted: &Schema) -> Result<Vec<usize>> {
     let names = || wanted.iter().map(|field| field.name());
     let positions = match own.fields().iter().map(|field| field.name()).eq(names()) {
         true => (0..count).collect(),
-        false => positions_of(names(), own)?,
+        false => ColumnNames::of(own).positions(names())?,
     };
     for (field, &position) in wanted.iter().zip(&positions) {
         check_same_type(field, own.field(position)).map_err(|error| in_column(field, error))?;
@@ -79,7 +132,7 @@ pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<Devi
         Ok(column.clone())
     };
     let columns = schema.fields().iter().zip(matching_columns(&own, schema)?).map(take);
-    assemble(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
+    DeviceRecordBatch::from_parts(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
 }
 
 /// As [`with_schema`], for a caller that needs only the columns. A batch that has the schema's fields is not rebuilt.
@@ -87,9 +140,9 @@ pub fn in_order_of<'a>(
     batch: &'a DeviceRecordBatch,
     schema: &SchemaRef,
 ) -> Result<Cow<'a, DeviceRecordBatch>> {
-    let own = batch.schema();
+    let own = batch.schema_ref();
     let mut pairs = own.fields().iter().zip(schema.fields());
-    if Arc::ptr_eq(&own, schema)
+    if Arc::ptr_eq(own, schema)
         || own.fields() == schema.fields() && pairs.all(|(a, b)| are_ordered_alike(a, b))
     {
         return Ok(Cow::Borrowed(batch));

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::{mem, slice};
 
-use cuarrow_memory::__private::{Lease, clear_when_freed};
+use arrow_schema::DataType;
+use cuarrow_memory::share::{Lease, clear_when_freed};
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
 use crate::array::DeviceArray;
@@ -15,7 +16,8 @@ use crate::transfer::{self, Failure, Purpose};
 pub enum Keep {
     /// Those that are on its resource.
     OnOut,
-    /// Those that another process can map.
+    /// Those that another process can map. A [sparse slice](DeviceArray::is_sparse_slice) gets new views, and drops the data
+    /// buffers that they do not use.
     Shareable,
     /// None. The copies then hold nothing of any other row, apart from a dictionary's values.
     Nothing,
@@ -119,12 +121,30 @@ impl Relocation {
             arrays,
             purpose,
             dictionaries,
-            &|array| all_buffers(array, &keeps),
+            &|array| !(keep == Keep::Shareable && array.is_sparse_slice()) && all_buffers(array, &keeps),
             &mut place,
             ctx,
             out,
         )
     }
+}
+
+/// The same rows, starting at offset zero in buffers that hold no other row's values. Dictionaries stay as they are.
+///
+/// Values are not copied where a part of their buffer will do. Bits and offsets that must change go through the host to `out`.
+pub fn trimmed(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
+    fn find_dictionaries(array: &DeviceArray, found: &mut Vec<(DeviceArray, DeviceArray)>) {
+        match (array.data_type(), array.children()) {
+            (DataType::Dictionary(..), [values]) => found.push((values.clone(), values.clone())),
+            (_, children) => children.iter().for_each(|child| find_dictionaries(child, found)),
+        }
+    }
+    let (mut dictionaries, mut in_place) = (Vec::new(), |buffer: &Buffer, _| Ok(buffer.clone()));
+    find_dictionaries(array, &mut dictionaries);
+    let arrays = slice::from_ref(array);
+    let trimmed =
+        transfer::copy(arrays, Purpose::Download, &mut dictionaries, &|_| false, &mut in_place, ctx, out);
+    Ok(trimmed.map_err(Failure::into_error)?.swap_remove(0))
 }
 
 fn all_buffers(array: &DeviceArray, test: &impl Fn(&Buffer) -> bool) -> bool {

@@ -30,18 +30,25 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
+mod copying;
 pub mod handle;
 mod listener;
+mod offer;
 mod private_memory;
 mod protocol;
 mod receiver;
 mod request;
 mod sender;
+mod serving;
 mod tables;
 mod transport;
 
+#[cfg(feature = "tokio")]
+pub use asynchronous::{AsyncReceiver, AsyncSender};
 pub use listener::Listener;
-pub use receiver::{Receiver, ReceiverBuilder};
+pub use receiver::{Receiver, ReceiverBuilder, Transport};
 pub use request::Request;
 pub use sender::{SendReport, Sender};
 pub use tables::{Client, ReaderInfo, Server, ServerBuilder, ServerStatus, TableInfo, TableRead, Ticket};
@@ -50,7 +57,9 @@ pub use tables::{Client, ReaderInfo, Server, ServerBuilder, ServerStatus, TableI
 #[doc(hidden)]
 pub mod __private {
     pub use crate::handle::encode::Encoded;
+    pub use crate::offer::Offer;
     pub use crate::protocol::printable;
     pub use crate::protocol::replay::replay_frames;
     pub use crate::transport::interruptible;
+    pub use crate::transport::replay::replay_ring;
 }

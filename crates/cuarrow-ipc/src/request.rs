@@ -8,17 +8,18 @@ use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
-use cuarrow_column::__private::{Keep, Relocation};
-use cuarrow_memory::__private::{Generation, check_same_device, check_sharing};
+use cuarrow_memory::__private::{Generation, check_same_device};
+use cuarrow_memory::share::check_sharing;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
-use crate::private_memory::PrivateMemory;
-use crate::protocol::{FROM_RECEIVER, Message, Sending, VERSION, WIDEST_WINDOW, schema, violation};
-use crate::sender::{Copying, Sender};
+use crate::copying::Copying;
+use crate::protocol::{
+    DEFAULT_WINDOW, FIRST_STREAM, FROM_RECEIVER, Message, RING, Sending, Terms, WIDEST_WINDOW, schema,
+    violation,
+};
+use crate::sender::Sender;
 use crate::transport::{Credentials, Deadline, Lifeline, Link, Unshared, Wire, check_peer};
-
-const DEFAULT_WINDOW: usize = 16;
 
 /// A connection that has yet to say what it wants.
 pub(crate) struct Caller {
@@ -36,7 +37,7 @@ impl Caller {
 
     pub(crate) fn into_request(self, greeting: Message) -> Result<Request> {
         let Self { mut wire, peer } = self;
-        let (Message::Hello { version: 1.., label, request }, Some(lifeline)) =
+        let (Message::Hello { version: 1.., features, label, request }, Some(lifeline)) =
             (greeting, wire.descriptors.pop_front().filter(is_read_end))
         else {
             let error = violation("it did not open with a Hello that has a version and a lifeline");
@@ -46,7 +47,8 @@ impl Caller {
         let (attachment, generation) = (wire.descriptors.pop_front(), Generation::current());
         Ok(Request {
             wire,
-            lifeline,
+            lifeline: Lifeline { pipe: Unshared::new(lifeline).into(), is_senders: true },
+            features,
             label,
             body: request,
             attachment,
@@ -70,12 +72,14 @@ fn is_read_end(file: &OwnedFd) -> bool {
 /// [`reject`](Self::reject). Dropping it closes the connection.
 pub struct Request {
     wire: Wire,
-    lifeline: OwnedFd,
+    lifeline: Lifeline,
+    /// Those that the receiver has.
+    features: u64,
     label: String,
     body: Bytes,
     /// A second descriptor, which the table server has a use for.
     pub(crate) attachment: Option<OwnedFd>,
-    peer: Credentials,
+    pub(crate) peer: Credentials,
     window: usize,
     may_copy: bool,
     /// Whether the receiver must be kept out of the memory that the batches lie in.
@@ -144,17 +148,19 @@ impl Request {
     /// in a pool of their own, and count against the limit of `out`.
     pub fn reply(mut self, schema: SchemaRef, ctx: &ExecContext, out: &Resource) -> Result<Sender> {
         self.generation.check()?;
-        let accept =
-            self.acceptance(&schema, ctx, out).and_then(|accept| Ok((accept, self.copying(ctx, out)?)));
-        let (accept, copying) = accept.inspect_err(|error| self.wire.send_last(Message::refusal(error)))?;
-        self.wire.start((accept, None));
-        let link =
-            Link::start(self.wire, Lifeline::Watched(Arc::new(Unshared::new(self.lifeline))), |bell| {
-                Sending::new(self.window, bell)
-            })?;
-        link.update(|_| ());
+        let terms = self.terms(&schema, ctx, out).and_then(|terms| Ok((terms, self.copying(ctx, out)?)));
+        let (terms, copying) = terms.inspect_err(|error| self.wire.send_last(Message::refusal(error)))?;
+        let link = Link::start(self.wire, self.lifeline, |bell| Sending::new(self.features & RING, bell))?;
+        link.update(|sending| _ = sending.accept(FIRST_STREAM, terms));
         tracing::debug!(label = self.label, process = self.peer.process_id, "a channel has opened");
-        Ok(Sender::new(link, schema, ctx, copying))
+        Ok(Sender::new(link, schema, ctx.device().clone(), copying))
+    }
+
+    /// Makes a server's connection, which has no thread yet, and this request as its first event.
+    pub(crate) fn into_served_link(self, features: u64) -> Result<Arc<Link<Sending>>> {
+        Link::new(self.wire, self.lifeline, |bell| {
+            Sending::new(self.features & features, bell).served(self.label, self.body)
+        })
     }
 
     /// Refuses the request. The receiver gets an [`ErrorKind::Rejected`] with up to 4 KiB of `reason`.
@@ -169,18 +175,11 @@ impl Request {
         }
     }
 
-    pub(crate) fn is_from_another_user(&self) -> bool {
-        self.peer.is_another_user()
-    }
-
     fn copying(&self, ctx: &ExecContext, out: &Resource) -> Result<Copying> {
         match (self.copies_everything, self.may_copy) {
             (false, false) => Ok(Copying::Forbidden),
-            (false, true) => Ok(Copying::Unshareable(out.clone())),
-            (true, true) => PrivateMemory::in_place_of(out).map(|memory| Copying::Everything {
-                copies: Relocation::new(Keep::Nothing, ctx, &memory.resource()).into(),
-                _memory: memory,
-            }),
+            (false, true) => Ok(Copying::Unshareable(ctx.clone(), out.clone())),
+            (true, true) => Copying::everything(ctx, out),
             (true, false) => Err(Error::new(
                 ErrorKind::InvalidArgument,
                 "copies are forbidden, but the receiver is another user, who gets copies unless `share_memory` is set",
@@ -188,7 +187,7 @@ impl Request {
         }
     }
 
-    fn acceptance(&self, schema: &SchemaRef, ctx: &ExecContext, out: &Resource) -> Result<Message> {
+    fn terms(&self, schema: &SchemaRef, ctx: &ExecContext, out: &Resource) -> Result<Terms> {
         if !(1..=WIDEST_WINDOW).contains(&self.window) {
             let message = format!("a window must be from 1 to {WIDEST_WINDOW} batches, not {}", self.window);
             return Err(Error::new(ErrorKind::InvalidArgument, message));
@@ -196,7 +195,7 @@ impl Request {
         check_same_device("context", ctx.device(), "resource", out.device())?;
         check_sharing(ctx.device())?;
         let (device, window) = (ctx.device().uuid(), self.window as u32);
-        Ok(Message::Accept { version: VERSION, device, schema: schema::encode(schema)?, window })
+        Ok(Terms { device, schema: schema::encode(schema)?, window })
     }
 }
 

@@ -3,18 +3,18 @@
 use std::cell::Cell;
 use std::fmt;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::__private::{Keep, Relocation, in_column, in_order_of};
 use cuarrow_column::DeviceRecordBatch;
+use cuarrow_column::parts::in_order_of;
 use cuarrow_memory::__private::check_same_device;
-use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_memory::{Device, Error, ErrorKind, Result};
 
-use crate::private_memory::PrivateMemory;
-use crate::protocol::{LONGEST_REQUEST, LONGEST_SENDER_FRAME, Message, Outgoing, Role, Sending};
-use crate::transport::{Deadline, Link};
+use crate::copying::Copying;
+use crate::protocol::{FIRST_STREAM, LONGEST_REQUEST, Message, Outgoing, Sending};
+use crate::transport::{Bell, Deadline, Link, Spin};
 
 const AWAITED_BY_SEND: &str = "the receiver to take a batch";
 
@@ -23,23 +23,13 @@ const AWAITED_BY_SEND: &str = "the receiver to take a batch";
 /// Each column that is sent stays allocated until the receiver has dropped it or has died, whatever becomes
 /// of this sender or its socket. Dropping a sender without [`finish`](Self::finish) aborts the stream.
 pub struct Sender {
-    pub(crate) link: Arc<Link<Sending>>,
+    link: Arc<Link<Sending>>,
     schema: SchemaRef,
-    ctx: ExecContext,
+    device: Device,
     copying: Copying,
     timeout: Option<Duration>,
-}
-
-/// Which buffers a sender copies before it sends them.
-pub(crate) enum Copying {
-    Forbidden,
-    /// Those that cannot be mapped, to this resource.
-    Unshareable(Resource),
-    /// All, for a receiver of another user. A dictionary that consecutive batches have is copied once.
-    Everything {
-        copies: Box<Relocation>,
-        _memory: PrivateMemory,
-    },
+    spin: Spin,
+    flag: OnceLock<Arc<Bell>>,
 }
 
 /// What [`Sender::send`] did with a batch's buffers. A slice that is not copied counts the whole of the buffers that it uses.
@@ -53,13 +43,16 @@ pub struct SendReport {
 }
 
 impl Sender {
-    pub(crate) fn new(
-        link: Arc<Link<Sending>>,
-        schema: SchemaRef,
-        ctx: &ExecContext,
-        copying: Copying,
-    ) -> Self {
-        Self { link, schema, ctx: ctx.clone(), copying, timeout: None }
+    pub(crate) fn new(link: Arc<Link<Sending>>, schema: SchemaRef, device: Device, copying: Copying) -> Self {
+        Self {
+            link,
+            schema,
+            device,
+            copying,
+            timeout: None,
+            spin: Spin::up_to(Spin::BRIEF),
+            flag: OnceLock::new(),
+        }
     }
 
     /// Limits each wait in [`send`](Self::send), [`finish`](Self::finish) and [`abort`](Self::abort). By
@@ -83,45 +76,45 @@ impl Sender {
     pub fn send_with_metadata(&mut self, batch: &DeviceRecordBatch, metadata: &[u8]) -> Result<SendReport> {
         let batch = &*in_order_of(batch, &self.schema)
             .map_err(|error| error.context("the batch does not match the stream"))?;
-        batch
-            .device()
-            .map_or(Ok(()), |device| check_same_device("stream", self.ctx.device(), "batch", device))?;
+        batch.device().map_or(Ok(()), |device| check_same_device("stream", &self.device, "batch", device))?;
         if metadata.len() > LONGEST_REQUEST {
             let message = format!("a batch's metadata may have 1 MiB, not {} bytes", metadata.len());
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let deadline = Deadline::after(self.timeout);
-        let shared = if let Copying::Everything { .. } = self.copying { None } else { Outgoing::of(batch) };
+        let shared = self.copying.without_a_copy(batch);
         let (mut outgoing, bytes_copied) =
             shared.map_or_else(|| self.copy(batch, deadline), |outgoing| Ok((outgoing, 0)))?;
-        outgoing.set_metadata(metadata);
-        if outgoing.encoded_len() > LONGEST_SENDER_FRAME {
-            return Err(Error::new(ErrorKind::Unsupported, "a batch's description may take up to 256 MiB"));
-        }
-        outgoing.pin_writes()?;
+        outgoing.prepare(metadata)?;
         let report = SendReport { bytes_shared: outgoing.bytes(), bytes_copied };
         let waiting = Cell::new(Some(outgoing));
         // Whether the batch has been queued, now or before.
         let offer = |sending: &mut Sending| {
-            let refused = waiting.take().and_then(|outgoing| sending.offer(outgoing));
+            let refused = waiting.take().and_then(|outgoing| sending.offer(FIRST_STREAM, outgoing));
             let queued = refused.is_none();
             waiting.set(refused);
             queued
         };
         let ready = |sending: &mut Sending| match offer(sending) {
-            true => Some(sending.check_delivery()),
-            false => sending.failure().map(Err),
+            true => Some(sending.only_stream().check_delivery()),
+            false => sending.only_stream().failure().map(Err),
         };
-        self.link.wait(deadline, AWAITED_BY_SEND, |sending| _ = offer(sending), ready)?;
+        self.link.wait((deadline, AWAITED_BY_SEND), &mut self.spin, |sending| _ = offer(sending), ready)?;
         Ok(report)
     }
 
     /// A descriptor for an event loop, readable while [`send`](Self::send) would not wait. Do not read it.
     pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
-        self.link.flag()
+        self.link.flag(&self.flag, Sending::set_flag)
     }
 
-    /// Ends the stream cleanly, and waits until every batch has been written to the socket.
+    /// Whether [`send`](Self::send) would not wait.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn is_ready(&self) -> Result<bool> {
+        self.link.peek(|sending| sending.only_stream().is_ready())
+    }
+
+    /// Ends the stream cleanly, and waits until every batch has gone out.
     ///
     /// The process may then exit: the receiver can still read them all. After a timeout, the stream goes on
     /// finishing in the background.
@@ -135,52 +128,36 @@ impl Sender {
         self.end(Message::Abort(reason.into()))
     }
 
-    fn end(self, ending: Message) -> Result<()> {
-        let ready = |sending: &mut Sending| sending.has_ended().map(|ended| ended.then_some(())).transpose();
-        self.link.wait(
-            Deadline::after(self.timeout),
-            "the last batches to go out",
-            |sending| sending.end(ending),
-            ready,
-        )
+    fn end(mut self, ending: Message) -> Result<()> {
+        self.link.check_peer();
+        let ready = |sending: &mut Sending| {
+            sending.only_stream().has_ended().map(|ended| ended.then_some(())).transpose()
+        };
+        let wait = (Deadline::after(self.timeout), "the last batches to go out");
+        self.link.wait(wait, &mut self.spin, |sending| sending.end(FIRST_STREAM, ending), ready)
     }
 
     fn copy(&mut self, batch: &DeviceRecordBatch, deadline: Deadline) -> Result<(Outgoing, usize)> {
-        let copies = match &mut self.copying {
-            Copying::Everything { copies, .. } => &mut **copies,
-            Copying::Unshareable(out) => &mut Relocation::new(Keep::Shareable, &self.ctx, out),
-            Copying::Forbidden => {
-                let is_shareable =
-                    |column: &usize| batch.project(&[*column]).is_ok_and(|one| Outgoing::of(&one).is_some());
-                let column = (0..batch.num_columns()).find(|column| !is_shareable(column)).unwrap_or(0);
-                let error =
-                    Error::new(ErrorKind::InvalidArgument, "it is not on a Pool, and copies are forbidden");
-                return Err(in_column(self.schema.field(column), error));
-            }
-        };
         // Room comes first, so that a send that times out has copied nothing.
-        self.link.wait(deadline, AWAITED_BY_SEND, |_| (), |sending| sending.is_ready().then_some(Ok(())))?;
-        let (before, copy) = (copies.bytes_copied(), copies.batch(batch));
-        copies.forget_rows();
-        let outgoing = Outgoing::of(&copy?).ok_or_else(|| {
-            let message = format!(
-                "neither the batch nor {:?} has shareable memory: reply with a Pool",
-                copies.resource()
-            );
-            Error::new(ErrorKind::Unsupported, message)
-        })?;
-        Ok((outgoing, copies.bytes_copied() - before))
+        if !matches!(self.copying, Copying::Forbidden) {
+            let has_room = |sending: &mut Sending| sending.only_stream().is_ready().then_some(Ok(()));
+            self.link.wait((deadline, AWAITED_BY_SEND), &mut self.spin, |_| (), has_room)?;
+        }
+        let (copy, bytes_copied) = self.copying.copy(batch)?;
+        Ok((self.copying.describe(&copy)?, bytes_copied))
     }
 }
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        self.link.update(|sending| sending.end(Message::Abort("it was dropped without finishing".into())));
+        self.link.update(|sending| {
+            sending.end(FIRST_STREAM, Message::Abort("it was dropped without finishing".into()))
+        });
     }
 }
 
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sender").field("device", self.ctx.device()).finish_non_exhaustive()
+        f.debug_struct("Sender").field("device", &self.device).finish_non_exhaustive()
     }
 }

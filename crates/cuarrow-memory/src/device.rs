@@ -72,6 +72,7 @@ impl Device {
                 Some(ordinal) => return Self::cuda(ordinal),
                 None => format!("it sees {}", uuids.iter().map(uuid_text).collect::<Vec<_>>().join(", ")),
             },
+            Err(error) if error.kind() == ErrorKind::Forked => return Err(error.clone()),
             Err(error) => error.to_string(),
         };
         let message = format!("device mismatch: this process cannot see {}: {found}", uuid_text(&uuid));

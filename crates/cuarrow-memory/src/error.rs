@@ -49,6 +49,8 @@ pub enum ErrorKind {
     Protocol,
     /// The call needs a stream that is being captured into a CUDA graph. It can be repeated after the capture.
     Capturing,
+    /// The server is at one of its limits, or is stopping. The same request may succeed later.
+    Busy,
 }
 
 /// An error from any part of cuarrow. Cheap to clone.

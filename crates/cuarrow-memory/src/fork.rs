@@ -42,7 +42,8 @@ impl Generation {
         }
         Err(Error::new(
             ErrorKind::Forked,
-            "this handle was inherited across fork; make a new one in the child",
+            "this handle was inherited across fork: make a new one in the child, or in Python start the child with the \
+             method \"spawn\" or \"forkserver\"",
         ))
     }
 }

@@ -22,7 +22,7 @@ mod profile;
 mod report;
 mod resource;
 mod resources;
-mod share;
+pub mod share;
 mod stream;
 mod suballocator;
 mod sync;
@@ -50,18 +50,16 @@ pub use stream::{Event, Stream};
 pub mod __private {
     pub use crate::backend::{Card, Function, Grid, queue_calls, start_background_thread};
     pub use crate::buffer::{
-        Audit, Generated, HostBytes, Lease, Loan, Part, RawHandle, check_handles, clear_when_freed, download,
-        export_handle, hold_for, is_received, open_handle, upload, upload_into, upload_joined, upload_parts,
-        wait_for_write,
+        Audit, Generated, HostBytes, Loan, Part, download, hold_for, is_received, upload, upload_into,
+        upload_joined, upload_parts, wait_for_write,
     };
     pub use crate::defaults::{Amount, Recipe, default_resource_with_limit};
-    pub use crate::device::{check_address, check_same_device, check_sharing, in_context};
+    pub use crate::device::{check_address, check_same_device, in_context};
     pub use crate::error::IoContext;
     pub use crate::fork::{Generation, PerProcess};
     pub use crate::log::{Sample, Script};
     pub use crate::profile::Profiled;
-    pub use crate::resources::{cleared_pool, pool_without_virtual_memory};
-    pub use crate::share::{Chunk, Mirror, Region, Watcher};
+    pub use crate::resources::pool_without_virtual_memory;
     pub use crate::stream::{RawEvent, StreamPerDevice, deferring_drops, own_stream};
     pub use crate::sync::{Condvar, Mutex};
     pub use crate::units::{Count, Size};

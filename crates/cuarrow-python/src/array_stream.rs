@@ -1,11 +1,12 @@
 //! Reading another library's stream of arrays.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::{iter, mem};
 
 use cuarrow::arrow::array::ArrayRef;
 use cuarrow::arrow::datatypes::FieldRef;
-use cuarrow::column::__private::{AnyStream, ArrowArrayStream, Uploader, upload_all};
+use cuarrow::column::__private::{AnyStream, ArrowArrayStream, Uploader, in_groups, upload_all};
 use cuarrow::column::DeviceArray;
 use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
 use cuarrow::{Error, ErrorKind, Result};
@@ -135,6 +136,36 @@ impl ArrayStream {
                 reader.uploader = Uploader::default();
                 Ok(None)
             }
+        })
+    }
+
+    /// Uploads a stream that is in CPU memory as arrays of `rows` rows, or as its own chunks. There is at least one. This
+    /// closes the stream.
+    fn read_split(
+        &self,
+        py: Python<'_>,
+        rows: Option<usize>,
+        ctx: Option<&ExecContext>,
+        out: Option<&Resource>,
+    ) -> Raises<Vec<Array>> {
+        let reader = RefCell::new(self.0.take(py, None)?);
+        detached(py, move || {
+            let next = || match reader.borrow_mut().next(ctx)? {
+                Some(Chunk::Device(_)) => Err(invalid("a stream of CPU arrays gave one on a GPU")),
+                Some(Chunk::Host(mut arrays)) => Ok(arrays.pop()),
+                None => Ok(None),
+            };
+            let chunks = iter::from_fn(|| next().transpose());
+            let land = |group: Result<Vec<ArrayRef>>| reader.borrow_mut().land(Chunk::Host(group?), ctx, out);
+            let arrays: Result<Vec<_>> = match rows {
+                Some(rows) => {
+                    in_groups(chunks, rows, |array| array.len(), |array, start, len| array.slice(start, len))
+                        .map(land)
+                        .collect()
+                }
+                None => chunks.map(|chunk| land(chunk.map(|chunk| vec![chunk]))).collect(),
+            };
+            arrays.and_then(|arrays| if arrays.is_empty() { Ok(vec![land(Ok(vec![]))?]) } else { Ok(arrays) })
         })
     }
 

@@ -4,7 +4,7 @@ use std::iter;
 use std::sync::Arc;
 
 use cuarrow::arrow::datatypes as arrow;
-use cuarrow::column::__private::{as_batch, as_struct, assemble, field_of, schema_of};
+use cuarrow::column::__private::{as_batch, as_struct, field_of, schema_of};
 use cuarrow::column::DeviceRecordBatch;
 use pyo3::exceptions::{PyIndexError, PyKeyError};
 use pyo3::prelude::*;
@@ -62,7 +62,14 @@ impl RecordBatch {
             columns.iter().map(|(name, column)| (*column.field).clone().with_name(name)).collect();
         let rows = columns.first().map_or(0, |(_, column)| column.array.len());
         let columns = columns.iter().map(|(_, column)| column.array.clone()).collect();
-        Ok(Self(assemble(Arc::new(arrow::Schema::new(fields)), columns, rows)?))
+        Ok(Self(DeviceRecordBatch::from_parts(Arc::new(arrow::Schema::new(fields)), columns, rows)?))
+    }
+
+    /// A batch whose one column keeps its field as it is.
+    #[staticmethod]
+    fn _from_array(array: &Array) -> Raises<Self> {
+        let schema = Arc::new(arrow::Schema::new([array.field.clone()]));
+        Ok(Self(DeviceRecordBatch::from_parts(schema, vec![array.array.clone()], array.array.len())?))
     }
 
     #[staticmethod]

@@ -53,6 +53,8 @@ mod native {
         elementwise::Elementwise,
         exchange::{
             bytes::{Export, export_handle, open_handle, read_ipc, write_ipc},
+            host_stream::HostStream,
+            offers::{are_offers_leaving, offer, still_waiting, take_offer, withdraw_offer},
             receiver::{Receiver, connect},
             sender::{Listener, Request, Sender, listen},
             tables::{Client, Server, Ticket},

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use cuarrow::memory::__private::PerProcess;
 use cuarrow::memory::Defaults;
-use cuarrow::{Result, memory as core};
+use cuarrow::{ErrorKind, Result, memory as core};
 use pyo3::prelude::*;
 
 use crate::contract::note_context;
@@ -14,12 +14,16 @@ use crate::error::Raises;
 use crate::meter::metered_default;
 use crate::resources::Resource;
 
-/// `CUARROW_DEVICE`, or else the first card if it works.
+/// `CUARROW_DEVICE`, or else the first card if it works. A child that cannot use the card only because it was forked gets an
+/// error, since the host device would pass for it unnoticed.
 pub fn default_device() -> Result<core::Device> {
     static DEFAULT: PerProcess<OnceLock<Result<core::Device>>> = PerProcess::new();
-    let choose = || match env::var_os("CUARROW_DEVICE").filter(|name| !name.is_empty()) {
+    let choose = || match env::var_os("CUARROW_DEVICE").filter(|name| !name.is_empty() && name != "auto") {
         Some(name) => name.to_string_lossy().parse(),
-        None => Ok(core::Device::detect()),
+        None => match core::Device::cuda(0) {
+            Err(error) if error.kind() != ErrorKind::Forked => Ok(core::Device::host()),
+            card => card,
+        },
     };
     DEFAULT.get().get_or_init(choose).clone()
 }

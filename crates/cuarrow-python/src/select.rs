@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use cuarrow::Result;
 use cuarrow::arrow::datatypes::Schema;
-use cuarrow::column::__private::assemble;
 use cuarrow::column::DeviceRecordBatch;
 use cuarrow::compute as core;
 use pyo3::prelude::*;
@@ -69,7 +68,7 @@ fn as_expr(name: &str, column: &Column, batch: &mut DeviceRecordBatch) -> Result
     let field = (**field).clone().with_name(&added).with_nullable(true);
     let fields: Vec<_> = schema.fields().iter().cloned().chain([Arc::new(field)]).collect();
     let arrays = batch.columns().iter().chain([array]).cloned().collect();
-    *batch = assemble(
+    *batch = DeviceRecordBatch::from_parts(
         Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())),
         arrays,
         array.len(),

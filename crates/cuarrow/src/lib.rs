@@ -22,6 +22,8 @@
 
 #![forbid(unsafe_code)]
 
+mod read_all;
+
 pub use arrow;
 #[doc(inline)]
 pub use cuarrow_column as column;
@@ -37,6 +39,7 @@ pub use cuarrow_memory::{Error, ErrorKind, Result};
 #[cfg(feature = "testing")]
 #[doc(inline)]
 pub use cuarrow_testing as testing;
+pub use read_all::ReadAll;
 
 /// The names that most programs use.
 pub mod prelude {
@@ -44,4 +47,6 @@ pub mod prelude {
     pub use cuarrow_compute::{self as compute, col, lit};
     pub use cuarrow_ipc::{Client, Listener, Receiver, Request, Sender, Server, Ticket};
     pub use cuarrow_memory::{Buffer, BufferMut, Device, ExecContext, Pool, Resource, Statistics, Stream};
+
+    pub use crate::ReadAll;
 }

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use cuarrow::Result;
-use cuarrow::column::__private::Downloader;
+use cuarrow::column::parts::Downloader;
 use cuarrow::memory::__private::IoContext;
 use cuarrow::prelude::*;
 

@@ -5,7 +5,8 @@ pub mod probe;
 use std::fmt;
 
 use cuarrow::arrow::array::{Int8Array, Int64Array};
-use cuarrow::memory::__private::{Card, Size, check_sharing};
+use cuarrow::memory::__private::{Card, Size};
+use cuarrow::memory::share::check_sharing;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 

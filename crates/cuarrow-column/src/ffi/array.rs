@@ -9,7 +9,7 @@ use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, MemoryKind, Result, 
 
 use super::{export, import};
 use crate::array::DeviceArray;
-use crate::batch::{DeviceRecordBatch, assemble, in_column};
+use crate::batch::{DeviceRecordBatch, in_column};
 use crate::structure::invalid;
 use crate::transfer::{null_count_on_host, validate_on_host};
 
@@ -179,7 +179,7 @@ pub fn as_batch(array: &DeviceArray, schema: SchemaRef, ctx: &ExecContext) -> Re
         return Err(invalid("a struct array with null rows is not a batch"));
     }
     let columns = array.children().iter().map(|column| column.slice(array.offset(), array.len()));
-    assemble(schema, columns.collect::<Result<_>>()?, array.len())
+    DeviceRecordBatch::from_parts(schema, columns.collect::<Result<_>>()?, array.len())
 }
 
 /// Moves the array into the wrapper that `wrap` makes, and returns a view of it. Releasing the view drops the wrapper,

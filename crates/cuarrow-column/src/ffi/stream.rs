@@ -80,21 +80,14 @@ impl ArrowDeviceArrayStream {
     ) -> Self {
         let (field, device_type) = (field_of(&schema), device_code(ctx.device()).0);
         let (mut batches, consumer, ctx) = (batches.into_iter(), consumer.cloned(), ctx.clone());
-        let mut export_next = move || {
+        let export_next = move || {
             let Some(batch) = batches.next().map(Into::into).transpose()? else {
                 return Ok(ArrowDeviceArray::empty());
             };
             // The consumer will read it as the schema says.
             ArrowDeviceArray::from_batch(&with_schema(&batch, &schema)?, consumer.as_ref(), &ctx)
         };
-        // Only a timeout can be tried again. After any other error, a clean end would hide what is missing.
-        let mut failure = None;
-        let next = Box::new(move || {
-            failure.clone().map_or_else(&mut export_next, Err).inspect_err(|error: &Error| {
-                failure = (error.kind() != ErrorKind::TimedOut).then(|| error.clone());
-            })
-        });
-        Self { device_type, callbacks: Producer { field, next, error: None }.into_callbacks::<true>() }
+        Self { device_type, callbacks: Producer::new(field, export_next).into_callbacks::<true>() }
     }
 
     /// The schema of its batches.
@@ -119,9 +112,17 @@ impl Iterator for ArrowDeviceArrayStream {
 impl ArrowArrayStream {
     /// A stream of one array, which has this type.
     pub fn once(field: Field, array: FFI_ArrowArray) -> Self {
-        let mut array = ArrowDeviceArray::from(array);
-        let next = Box::new(move || Ok(mem::replace(&mut array, ArrowDeviceArray::empty())));
-        Self(Producer { field, next, error: None }.into_callbacks::<false>())
+        let mut array = Some(array);
+        Self::from_fn(field, move || Ok(array.take()))
+    }
+
+    /// A stream of the arrays that `next` gives, which have this type.
+    pub fn from_fn(
+        field: Field,
+        mut next: impl FnMut() -> Result<Option<FFI_ArrowArray>> + Send + 'static,
+    ) -> Self {
+        let next = move || Ok(next()?.map_or_else(ArrowDeviceArray::empty, Into::into));
+        Self(Producer::new(field, next).into_callbacks::<false>())
     }
 
     /// As [`ArrowDeviceArrayStream::from_raw`].
@@ -237,6 +238,17 @@ fn callbacks_of<const ON_DEVICE: bool>(stream: *mut c_void) -> *mut Callbacks {
 }
 
 impl Producer {
+    fn new(field: Field, mut next: impl FnMut() -> Result<ArrowDeviceArray> + Send + 'static) -> Self {
+        // Only a timeout can be tried again. After any other error, a clean end would hide what is missing.
+        let mut failure = None;
+        let next = Box::new(move || {
+            failure.clone().map_or_else(&mut next, Err).inspect_err(|error: &Error| {
+                failure = (error.kind() != ErrorKind::TimedOut).then(|| error.clone());
+            })
+        });
+        Self { field, next, error: None }
+    }
+
     fn into_callbacks<const ON_DEVICE: bool>(self) -> Callbacks {
         Callbacks {
             get_schema: Some(get_schema::<ON_DEVICE>),

@@ -16,7 +16,7 @@ use super::dictionaries::{Declared, Dictionaries, declare};
 use super::framing::Messages;
 use super::input::{Input, Source};
 use super::schema::{Shape, check_encodable, metadata_of, schema_of, verify_footer, verify_message};
-use crate::batch::{DeviceRecordBatch, assemble, in_column};
+use crate::batch::{DeviceRecordBatch, in_column};
 use crate::structure::{invalid, unsigned};
 
 /// Reads Arrow's IPC format, as a stream or a file (which is also Feather V2), straight onto a device.
@@ -247,7 +247,7 @@ impl IpcReader<'_> {
         });
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let columns = self.columns.iter().filter_map(|&column| arrays[column].clone()).collect();
-        assemble(self.schema(), columns, rows)
+        DeviceRecordBatch::from_parts(self.schema(), columns, rows)
     }
 
     fn dictionary(&mut self, id: i64, is_delta: bool, mut walk: Walk<'_>, body_len: usize) -> Result<()> {

@@ -23,9 +23,8 @@ pub(crate) fn copy(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<DeviceArray>, Failure> {
-    let stays = |array: &DeviceArray, rows: &Range<usize>| {
-        stays(array).then(|| array.slice(rows.start, rows.len()).ok())?
-    };
+    let stays =
+        |array: &DeviceArray, rows: &Range<usize>| array.slice(rows.start, rows.len()).ok().filter(stays);
     let terms = Terms { purpose, landing: Landing::Ordinary(ctx), known: dictionaries, stays: &stays };
     let plan = Plan::of(arrays, terms)?;
     let rewritten = plan.pieces.iter().filter_map(|piece| match piece {

@@ -5,6 +5,7 @@
 
 mod contents;
 mod copy;
+mod crossing;
 mod hidden;
 mod host_array;
 mod landing;
@@ -24,6 +25,7 @@ use arrow_schema::FieldRef;
 use cuarrow_memory::{Error, ExecContext, Result};
 
 pub(crate) use self::copy::copy;
+pub use self::crossing::Crossing;
 pub(crate) use self::landing::Landing;
 pub(crate) use self::plan::Purpose;
 use self::plan::{Node, Piece, Plan, Terms};

@@ -1,7 +1,7 @@
 //! Which bytes move, and where they land.
 
 use arrow_schema::UnionMode;
-use cuarrow_column::__private::{Keep, Relocation};
+use cuarrow_column::parts::{Keep, Relocation};
 use cuarrow_memory::__private::queue_calls;
 use cuarrow_memory::PinnedPool;
 use cuarrow_testing::{HoldsBuffers, assert_resource_contract};

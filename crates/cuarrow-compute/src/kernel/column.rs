@@ -1,8 +1,8 @@
 //! One level of an array of any type, as kernels take it.
 
 use arrow_schema::DataType;
-use cuarrow_column::__private::Layout;
 use cuarrow_column::DeviceArray;
+use cuarrow_column::parts::Layout;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use super::buffers::store_words;

@@ -6,7 +6,8 @@ use std::slice;
 use std::sync::Arc;
 
 use arrow_schema::{Field, FieldRef, Schema, SchemaRef};
-use cuarrow_column::__private::{Layout, assemble, check_same_type, in_column, in_order_of};
+use cuarrow_column::__private::check_same_type;
+use cuarrow_column::parts::{Layout, in_column, in_order_of};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::check_same_device;
 use cuarrow_memory::{Error, ExecContext, Result};
@@ -75,7 +76,7 @@ mod sealed {
             schema: Option<SchemaRef>,
             _: Token,
         ) -> Result<Self> {
-            assemble(schema.unwrap_or_else(|| Schema::empty().into()), arrays, rows)
+            DeviceRecordBatch::from_parts(schema.unwrap_or_else(|| Schema::empty().into()), arrays, rows)
         }
     }
 }

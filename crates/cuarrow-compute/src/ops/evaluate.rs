@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{Field, FieldRef, Schema};
-use cuarrow_column::__private::assemble;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
@@ -113,7 +112,7 @@ pub fn select(
         Some((field.with_name(name), array))
     };
     let (fields, arrays): (Vec<_>, _) = columns.iter().zip(&sources).filter_map(column).unzip();
-    assemble(Arc::new(Schema::new(fields)), arrays, rows)
+    DeviceRecordBatch::from_parts(Arc::new(Schema::new(fields)), arrays, rows)
 }
 
 /// The batch with more columns, calculated as by [`select`]. One that has a column's name takes that column's place,
@@ -135,7 +134,11 @@ pub fn with_columns(
         }
     }
     let (fields, arrays): (Vec<_>, _) = all.into_iter().unzip();
-    assemble(Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())), arrays, batch.num_rows())
+    DeviceRecordBatch::from_parts(
+        Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())),
+        arrays,
+        batch.num_rows(),
+    )
 }
 
 /// The programs for some expressions, with their inputs validated.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use arrow_schema::{DataType, FieldRef};
-use cuarrow_column::__private::in_column;
+use cuarrow_column::parts::in_column;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};

@@ -2,8 +2,9 @@
 
 use arrow_array::{Array, ArrayRef, Int64Array};
 use arrow_schema::DataType;
-use cuarrow_column::__private::{Parts, concat_dictionaries, mark_checked, merge};
+use cuarrow_column::__private::{concat_dictionaries, mark_checked, merge};
 use cuarrow_column::DeviceArray;
+use cuarrow_column::parts::Parts;
 use cuarrow_memory::{ExecContext, Result};
 
 use crate::cpu::call;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::vec;
 
 use arrow_schema::{Field, Fields, Schema, SchemaRef};
-use cuarrow_column::__private::{assemble, with_schema};
+use cuarrow_column::parts::with_schema;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader};
 use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{ExecContext, Resource, Result};
@@ -134,7 +134,7 @@ impl ArrowFiles {
                 Some(values.and_then(|values| DeviceArray::from_host(&values, &self.ctx, &self.out)))
             }
         });
-        assemble(self.schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
+        DeviceRecordBatch::from_parts(self.schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
     }
 
     /// How much has been read, and of how much. A pipe gives bytes, of an unknown number.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow_schema::{Field, Schema, SchemaRef};
-use cuarrow_column::__private::{Downloader, TableUpload, assemble, in_column};
+use cuarrow_column::__private::TableUpload;
+use cuarrow_column::parts::{Downloader, in_column};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_compute::__private::compact_around_dictionaries;
 use cuarrow_compute::concat;
@@ -40,7 +41,11 @@ pub(super) fn join(
         fields.push(Field::clone(field).with_data_type(column.data_type().clone()));
         columns.push(column);
     }
-    assemble(Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())), columns, rows)
+    DeviceRecordBatch::from_parts(
+        Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())),
+        columns,
+        rows,
+    )
 }
 
 /// `concat` would leave dictionaries, and what views point at, in the parts' temporary memory.
@@ -57,7 +62,8 @@ fn widened(field: &Field, parts: Vec<DeviceArray>, ctx: &ExecContext, out: &Reso
     let (schema, mut downloader) = (Arc::new(Schema::new(vec![field.clone()])), Downloader::default());
     let steps = parts.into_iter().map(|part| {
         let rows = part.len();
-        let part = downloader.download(&assemble(schema.clone(), vec![part], rows)?, ctx)?;
+        let part =
+            downloader.download(&DeviceRecordBatch::from_parts(schema.clone(), vec![part], rows)?, ctx)?;
         Ok((rows, vec![part.columns().into()]))
     });
     let upload = TableUpload::new(schema.clone(), None, ctx, out)?.widening().append(steps, |_| Ok(()))?;

@@ -10,8 +10,8 @@ pub(crate) mod source;
 use std::ops::Range;
 
 use arrow_schema::{DataType, Field, Fields, Schema};
-use cuarrow_column::__private::{child_types, positions_of};
 use cuarrow_column::DeviceRecordBatch;
+use cuarrow_column::parts::{ColumnNames, child_types};
 use cuarrow_compute::__private::columns_of;
 use cuarrow_compute::Expr;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
@@ -158,14 +158,16 @@ impl ReadOptions {
             .chain(added.map(|partition| partition.field.clone()));
         let all = Schema::new(fields.collect::<Vec<_>>());
         let mut positions = match &self.columns {
-            Some(names) => positions_of(names, &all)?,
+            Some(names) => ColumnNames::of(&all).positions(names)?,
             None => (0..origins.len()).collect(),
         };
         let asked_for = positions.len();
         let mut needed: Vec<_> = self.filter.iter().flat_map(columns_of).map(String::from).collect();
         needed.sort();
         needed.dedup();
-        for position in positions_of(&needed, &all).map_err(|error| error.context("the filter"))? {
+        for position in
+            ColumnNames::of(&all).positions(&needed).map_err(|error| error.context("the filter"))?
+        {
             if !positions.contains(&position) {
                 positions.push(position);
             }
@@ -203,8 +205,8 @@ pub(crate) fn same_columns(
     if names(first) == names(later) {
         return Ok(wanted.into());
     }
-    let positions =
-        positions_of(wanted.iter().map(|&position| first[position].name()), &Schema::new(later.clone()))?;
+    let positions = ColumnNames::of(&Schema::new(later.clone()))
+        .positions(wanted.iter().map(|&position| first[position].name()))?;
     match later.iter().find(|field| is_all && first.find(field.name()).is_none()) {
         Some(extra) => Err(invalid_argument(format!(
             "it has the column {:?}, which the first file lacks: name the columns to read",

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
-use cuarrow_column::__private::{Keep, Relocation, assemble};
+use cuarrow_column::parts::{Keep, Relocation};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_compute::__private::compact_around_dictionaries;
 use cuarrow_compute::{Expr, filter};
@@ -159,7 +159,7 @@ fn kept_rows(
     }
     let kept = filter(batch, mask, ctx, ctx.temp())?;
     let columns = kept.columns().iter().map(|column| compact_around_dictionaries(column, ctx, out));
-    assemble(kept.schema(), columns.collect::<Result<_>>()?, kept.num_rows())
+    DeviceRecordBatch::from_parts(kept.schema(), columns.collect::<Result<_>>()?, kept.num_rows())
 }
 
 /// An ordered dictionary with no values has only nulls, but would refuse to be compared with any literal.
@@ -168,7 +168,7 @@ fn without_empty_orders(batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> 
         Field::clone(field).with_dict_is_ordered(column.is_ordered() && !column.children()[0].is_empty())
     };
     let fields: Vec<_> = batch.schema().fields().iter().zip(batch.columns()).map(field).collect();
-    assemble(Arc::new(Schema::new(fields)), batch.columns().into(), batch.num_rows())
+    DeviceRecordBatch::from_parts(Arc::new(Schema::new(fields)), batch.columns().into(), batch.num_rows())
 }
 
 impl Iterator for Scan {

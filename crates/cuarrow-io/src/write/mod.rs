@@ -9,7 +9,7 @@ use std::str::FromStr;
 use arrow_ipc::CompressionType;
 use arrow_ipc::writer::IpcWriteOptions;
 use arrow_schema::{DataType, SchemaRef};
-use cuarrow_column::__private::child_types;
+use cuarrow_column::parts::child_types;
 use cuarrow_column::{DeviceRecordBatch, IpcWriter};
 use cuarrow_memory::{Error, ExecContext, Result};
 

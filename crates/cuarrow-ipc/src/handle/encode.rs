@@ -6,11 +6,11 @@ use arrow_ipc as fb;
 use arrow_ipc::convert::IpcSchemaEncoder;
 use arrow_ipc::writer::DictionaryTracker;
 use arrow_schema::{DataType, Schema, SchemaRef};
-use cuarrow_column::__private::{
-    Extent, Layout, Location, check_encodable, child_types, in_column, with_schema,
+use cuarrow_column::parts::{
+    Extent, Layout, Location, check_encodable, child_types, in_column, null_count_on_host, trimmed,
+    validate_on_host, with_schema,
 };
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_compute::__private::{compact_around_dictionaries, count_clear_bits, validate_for_export};
 use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, Resource, Result};
 
 /// Of each body and each buffer, as Arrow recommends.
@@ -115,16 +115,17 @@ impl Encoded {
     }
 
     fn add_batch(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
-        validate_for_export(batch, ctx)?;
         let (mut body, mut next_id) = (Body::default(), 0);
         for (field, column) in batch.schema().fields().iter().zip(batch.columns()) {
-            self.add_column(column, &mut body, &mut next_id, ctx).map_err(|error| in_column(field, error))?;
+            validate_on_host(column, ctx)
+                .and_then(|()| self.add_column(column, &mut body, &mut next_id, ctx))
+                .map_err(|error| in_column(field, error))?;
         }
         self.add_body(body, batch.num_rows(), None);
         Ok(())
     }
 
-    /// The format has no offsets, so a column is compacted unless its rows are plainly some bytes of its buffers.
+    /// The format has no offsets, so a column is trimmed unless its rows are plainly some bytes of its buffers.
     fn add_column(
         &mut self,
         column: &DeviceArray,
@@ -139,8 +140,7 @@ impl Encoded {
             Layout::Bits => column.offset().is_multiple_of(8),
             layout => layout == Layout::Null,
         };
-        let column =
-            if is_plain { column.clone() } else { compact_around_dictionaries(column, ctx, ctx.temp())? };
+        let column = if is_plain { column.clone() } else { trimmed(column, ctx, ctx.temp())? };
         self.add_array(&column, body, next_id, ctx)
     }
 
@@ -151,7 +151,7 @@ impl Encoded {
         next_id: &mut i64,
         ctx: &ExecContext,
     ) -> Result<()> {
-        let (layout, nulls) = (Layout::of(array.data_type())?, count_clear_bits(array, ctx)?);
+        let (layout, nulls) = (Layout::of(array.data_type())?, null_count_on_host(array, ctx)?);
         let (first, len, extents) = (array.offset(), array.len(), layout.extents());
         let rows_of = |buffer: &Buffer, extent| match extent {
             Some(Extent::Bits) => buffer.slice(first / 8, len.div_ceil(8)),

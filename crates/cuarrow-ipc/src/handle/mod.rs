@@ -28,7 +28,8 @@ use std::fmt;
 
 use arrow_schema::SchemaRef;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Mutex, PerProcess, RawHandle, check_handles, export_handle, open_handle};
+use cuarrow_memory::__private::{Mutex, PerProcess};
+use cuarrow_memory::share::{RawHandle, check_handles, export_handle, open_handle};
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
 
 use self::encode::Encoded;
@@ -143,8 +144,8 @@ impl Drop for Export {
 /// Exports a schema, its dictionaries and its batches as an Arrow IPC stream, copied on the device. This waits for it.
 ///
 /// `out` must be [`Direct`](cuarrow_memory::Direct), or an adaptor over it that keeps its addresses. One allocation is
-/// taken from it, a multiple of 2 MiB. Of a slice, only its rows are exported; compacting them may need NVRTC, and as
-/// much temporary memory as they take.
+/// taken from it, a multiple of 2 MiB. Of a slice, only its rows are exported. Offsets and bits that have to be
+/// shifted for that go through the host, and so does a column that has yet to be validated.
 pub fn export<'a>(
     schema: &SchemaRef,
     batches: impl IntoIterator<Item = &'a DeviceRecordBatch>,

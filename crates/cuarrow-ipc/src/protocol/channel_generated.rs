@@ -17,13 +17,13 @@ pub mod cuarrow {
             since = "2.0.0",
             note = "Use associated constants instead. This will no longer be generated in 2021."
         )]
-        pub const ENUM_MAX_BODY: u8 = 10;
+        pub const ENUM_MAX_BODY: u8 = 14;
         #[deprecated(
             since = "2.0.0",
             note = "Use associated constants instead. This will no longer be generated in 2021."
         )]
         #[allow(non_camel_case_types)]
-        pub const ENUM_VALUES_BODY: [Body; 11] = [
+        pub const ENUM_VALUES_BODY: [Body; 15] = [
             Body::NONE,
             Body::Hello,
             Body::Progress,
@@ -35,6 +35,10 @@ pub mod cuarrow {
             Body::Retire,
             Body::Finish,
             Body::Abort,
+            Body::Open,
+            Body::Closing,
+            Body::Ring,
+            Body::Wake,
         ];
 
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -53,9 +57,13 @@ pub mod cuarrow {
             pub const Retire: Self = Self(8);
             pub const Finish: Self = Self(9);
             pub const Abort: Self = Self(10);
+            pub const Open: Self = Self(11);
+            pub const Closing: Self = Self(12);
+            pub const Ring: Self = Self(13);
+            pub const Wake: Self = Self(14);
 
             pub const ENUM_MIN: u8 = 0;
-            pub const ENUM_MAX: u8 = 10;
+            pub const ENUM_MAX: u8 = 14;
             pub const ENUM_VALUES: &'static [Self] = &[
                 Self::NONE,
                 Self::Hello,
@@ -68,6 +76,10 @@ pub mod cuarrow {
                 Self::Retire,
                 Self::Finish,
                 Self::Abort,
+                Self::Open,
+                Self::Closing,
+                Self::Ring,
+                Self::Wake,
             ];
             /// Returns the variant's name or "" if unknown.
             pub fn variant_name(self) -> Option<&'static str> {
@@ -83,6 +95,10 @@ pub mod cuarrow {
                     Self::Retire => Some("Retire"),
                     Self::Finish => Some("Finish"),
                     Self::Abort => Some("Abort"),
+                    Self::Open => Some("Open"),
+                    Self::Closing => Some("Closing"),
+                    Self::Ring => Some("Ring"),
+                    Self::Wake => Some("Wake"),
                     _ => None,
                 }
             }
@@ -579,7 +595,7 @@ pub mod cuarrow {
         pub enum HelloOffset {}
         #[derive(Copy, Clone, PartialEq)]
 
-        /// Opens a channel. Carries the lifeline, and perhaps a second descriptor whose meaning is up to the application.
+        /// Opens a connection, and its stream 0. Carries the lifeline, and perhaps a second descriptor whose meaning is up to the application.
         pub struct Hello<'a> {
             pub _tab: ::flatbuffers::Table<'a>,
         }
@@ -776,7 +792,7 @@ pub mod cuarrow {
                 builder.finish()
             }
 
-            /// How many batches the application has taken, in all.
+            /// How many of the stream's batches the application has taken, in all.
             #[inline]
             pub fn delivered(&self) -> u64 {
                 // Safety:
@@ -905,10 +921,132 @@ pub mod cuarrow {
                 ds.finish()
             }
         }
+        pub enum OpenOffset {}
+        #[derive(Copy, Clone, PartialEq)]
+
+        /// Asks for another stream. Needs the feature "streams".
+        pub struct Open<'a> {
+            pub _tab: ::flatbuffers::Table<'a>,
+        }
+
+        impl<'a> ::flatbuffers::Follow<'a> for Open<'a> {
+            type Inner = Open<'a>;
+            #[inline]
+            unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+                Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+            }
+        }
+
+        impl<'a> Open<'a> {
+            pub const VT_LABEL: ::flatbuffers::VOffsetT = 4;
+            pub const VT_REQUEST: ::flatbuffers::VOffsetT = 6;
+
+            #[inline]
+            pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+                Open { _tab: table }
+            }
+            #[allow(unused_mut)]
+            pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+                _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+                args: &'args OpenArgs<'args>,
+            ) -> ::flatbuffers::WIPOffset<Open<'bldr>> {
+                let mut builder = OpenBuilder::new(_fbb);
+                if let Some(x) = args.request {
+                    builder.add_request(x);
+                }
+                if let Some(x) = args.label {
+                    builder.add_label(x);
+                }
+                builder.finish()
+            }
+
+            /// As in Hello.
+            #[inline]
+            pub fn label(&self) -> Option<&'a str> {
+                // Safety:
+                // Created from valid Table for this object
+                // which contains a valid value in this slot
+                unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Open::VT_LABEL, None) }
+            }
+            #[inline]
+            pub fn request(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+                // Safety:
+                // Created from valid Table for this object
+                // which contains a valid value in this slot
+                unsafe {
+                    self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                        Open::VT_REQUEST,
+                        None,
+                    )
+                }
+            }
+        }
+
+        impl ::flatbuffers::Verifiable for Open<'_> {
+            #[inline]
+            fn run_verifier(
+                v: &mut ::flatbuffers::Verifier,
+                pos: usize,
+            ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+                v.visit_table(pos)?
+                    .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("label", Self::VT_LABEL, false)?
+                    .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                        "request",
+                        Self::VT_REQUEST,
+                        false,
+                    )?
+                    .finish();
+                Ok(())
+            }
+        }
+        pub struct OpenArgs<'a> {
+            pub label: Option<::flatbuffers::WIPOffset<&'a str>>,
+            pub request: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+        }
+        impl<'a> Default for OpenArgs<'a> {
+            #[inline]
+            fn default() -> Self {
+                OpenArgs { label: None, request: None }
+            }
+        }
+
+        pub struct OpenBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+            fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+            start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+        }
+        impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenBuilder<'a, 'b, A> {
+            #[inline]
+            pub fn add_label(&mut self, label: ::flatbuffers::WIPOffset<&'b str>) {
+                self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Open::VT_LABEL, label);
+            }
+            #[inline]
+            pub fn add_request(&mut self, request: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
+                self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Open::VT_REQUEST, request);
+            }
+            #[inline]
+            pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenBuilder<'a, 'b, A> {
+                let start = _fbb.start_table();
+                OpenBuilder { fbb_: _fbb, start_: start }
+            }
+            #[inline]
+            pub fn finish(self) -> ::flatbuffers::WIPOffset<Open<'a>> {
+                let o = self.fbb_.end_table(self.start_);
+                ::flatbuffers::WIPOffset::new(o.value())
+            }
+        }
+
+        impl ::core::fmt::Debug for Open<'_> {
+            fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+                let mut ds = f.debug_struct("Open");
+                ds.field("label", &self.label());
+                ds.field("request", &self.request());
+                ds.finish()
+            }
+        }
         pub enum CancelOffset {}
         #[derive(Copy, Clone, PartialEq)]
 
-        /// The receiver wants no more batches. Its leases go on.
+        /// The receiver wants no more of a stream's batches. Its leases go on.
         pub struct Cancel<'a> {
             pub _tab: ::flatbuffers::Table<'a>,
         }
@@ -1002,7 +1140,7 @@ pub mod cuarrow {
         pub enum AcceptOffset {}
         #[derive(Copy, Clone, PartialEq)]
 
-        /// Answers Hello, and starts the stream.
+        /// Answers Hello or Open, and starts the stream.
         pub struct Accept<'a> {
             pub _tab: ::flatbuffers::Table<'a>,
         }
@@ -1197,7 +1335,7 @@ pub mod cuarrow {
         pub enum RejectOffset {}
         #[derive(Copy, Clone, PartialEq)]
 
-        /// Answers Hello, and ends the connection.
+        /// Refuses Open, or refuses Hello and ends the connection.
         pub struct Reject<'a> {
             pub _tab: ::flatbuffers::Table<'a>,
         }
@@ -1213,6 +1351,7 @@ pub mod cuarrow {
         impl<'a> Reject<'a> {
             pub const VT_REASON: ::flatbuffers::VOffsetT = 4;
             pub const VT_NOT_FOUND: ::flatbuffers::VOffsetT = 6;
+            pub const VT_BUSY: ::flatbuffers::VOffsetT = 8;
 
             #[inline]
             pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1227,6 +1366,7 @@ pub mod cuarrow {
                 if let Some(x) = args.reason {
                     builder.add_reason(x);
                 }
+                builder.add_busy(args.busy);
                 builder.add_not_found(args.not_found);
                 builder.finish()
             }
@@ -1246,6 +1386,14 @@ pub mod cuarrow {
                 // which contains a valid value in this slot
                 unsafe { self._tab.get::<bool>(Reject::VT_NOT_FOUND, Some(false)).unwrap() }
             }
+            /// The sender is at a limit, or is stopping. The same request may succeed later.
+            #[inline]
+            pub fn busy(&self) -> bool {
+                // Safety:
+                // Created from valid Table for this object
+                // which contains a valid value in this slot
+                unsafe { self._tab.get::<bool>(Reject::VT_BUSY, Some(false)).unwrap() }
+            }
         }
 
         impl ::flatbuffers::Verifiable for Reject<'_> {
@@ -1257,6 +1405,7 @@ pub mod cuarrow {
                 v.visit_table(pos)?
                     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("reason", Self::VT_REASON, false)?
                     .visit_field::<bool>("not_found", Self::VT_NOT_FOUND, false)?
+                    .visit_field::<bool>("busy", Self::VT_BUSY, false)?
                     .finish();
                 Ok(())
             }
@@ -1264,11 +1413,12 @@ pub mod cuarrow {
         pub struct RejectArgs<'a> {
             pub reason: Option<::flatbuffers::WIPOffset<&'a str>>,
             pub not_found: bool,
+            pub busy: bool,
         }
         impl<'a> Default for RejectArgs<'a> {
             #[inline]
             fn default() -> Self {
-                RejectArgs { reason: None, not_found: false }
+                RejectArgs { reason: None, not_found: false, busy: false }
             }
         }
 
@@ -1284,6 +1434,10 @@ pub mod cuarrow {
             #[inline]
             pub fn add_not_found(&mut self, not_found: bool) {
                 self.fbb_.push_slot::<bool>(Reject::VT_NOT_FOUND, not_found, false);
+            }
+            #[inline]
+            pub fn add_busy(&mut self, busy: bool) {
+                self.fbb_.push_slot::<bool>(Reject::VT_BUSY, busy, false);
             }
             #[inline]
             pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RejectBuilder<'a, 'b, A> {
@@ -1302,6 +1456,7 @@ pub mod cuarrow {
                 let mut ds = f.debug_struct("Reject");
                 ds.field("reason", &self.reason());
                 ds.field("not_found", &self.not_found());
+                ds.field("busy", &self.busy());
                 ds.finish()
             }
         }
@@ -1899,6 +2054,222 @@ pub mod cuarrow {
                 ds.finish()
             }
         }
+        pub enum ClosingOffset {}
+        #[derive(Copy, Clone, PartialEq)]
+
+        /// The sender will reject every later Open. Needs the feature "streams".
+        pub struct Closing<'a> {
+            pub _tab: ::flatbuffers::Table<'a>,
+        }
+
+        impl<'a> ::flatbuffers::Follow<'a> for Closing<'a> {
+            type Inner = Closing<'a>;
+            #[inline]
+            unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+                Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+            }
+        }
+
+        impl<'a> Closing<'a> {
+            #[inline]
+            pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+                Closing { _tab: table }
+            }
+            #[allow(unused_mut)]
+            pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+                _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+                _args: &'args ClosingArgs,
+            ) -> ::flatbuffers::WIPOffset<Closing<'bldr>> {
+                let mut builder = ClosingBuilder::new(_fbb);
+                builder.finish()
+            }
+        }
+
+        impl ::flatbuffers::Verifiable for Closing<'_> {
+            #[inline]
+            fn run_verifier(
+                v: &mut ::flatbuffers::Verifier,
+                pos: usize,
+            ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+                v.visit_table(pos)?.finish();
+                Ok(())
+            }
+        }
+        pub struct ClosingArgs {}
+        impl<'a> Default for ClosingArgs {
+            #[inline]
+            fn default() -> Self {
+                ClosingArgs {}
+            }
+        }
+
+        pub struct ClosingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+            fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+            start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+        }
+        impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClosingBuilder<'a, 'b, A> {
+            #[inline]
+            pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ClosingBuilder<'a, 'b, A> {
+                let start = _fbb.start_table();
+                ClosingBuilder { fbb_: _fbb, start_: start }
+            }
+            #[inline]
+            pub fn finish(self) -> ::flatbuffers::WIPOffset<Closing<'a>> {
+                let o = self.fbb_.end_table(self.start_);
+                ::flatbuffers::WIPOffset::new(o.value())
+            }
+        }
+
+        impl ::core::fmt::Debug for Closing<'_> {
+            fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+                let mut ds = f.debug_struct("Closing");
+                ds.finish()
+            }
+        }
+        pub enum RingOffset {}
+        #[derive(Copy, Clone, PartialEq)]
+
+        /// Passes the ring that this end writes. Carries one descriptor: its memory.
+        pub struct Ring<'a> {
+            pub _tab: ::flatbuffers::Table<'a>,
+        }
+
+        impl<'a> ::flatbuffers::Follow<'a> for Ring<'a> {
+            type Inner = Ring<'a>;
+            #[inline]
+            unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+                Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+            }
+        }
+
+        impl<'a> Ring<'a> {
+            #[inline]
+            pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+                Ring { _tab: table }
+            }
+            #[allow(unused_mut)]
+            pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+                _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+                _args: &'args RingArgs,
+            ) -> ::flatbuffers::WIPOffset<Ring<'bldr>> {
+                let mut builder = RingBuilder::new(_fbb);
+                builder.finish()
+            }
+        }
+
+        impl ::flatbuffers::Verifiable for Ring<'_> {
+            #[inline]
+            fn run_verifier(
+                v: &mut ::flatbuffers::Verifier,
+                pos: usize,
+            ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+                v.visit_table(pos)?.finish();
+                Ok(())
+            }
+        }
+        pub struct RingArgs {}
+        impl<'a> Default for RingArgs {
+            #[inline]
+            fn default() -> Self {
+                RingArgs {}
+            }
+        }
+
+        pub struct RingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+            fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+            start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+        }
+        impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RingBuilder<'a, 'b, A> {
+            #[inline]
+            pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RingBuilder<'a, 'b, A> {
+                let start = _fbb.start_table();
+                RingBuilder { fbb_: _fbb, start_: start }
+            }
+            #[inline]
+            pub fn finish(self) -> ::flatbuffers::WIPOffset<Ring<'a>> {
+                let o = self.fbb_.end_table(self.start_);
+                ::flatbuffers::WIPOffset::new(o.value())
+            }
+        }
+
+        impl ::core::fmt::Debug for Ring<'_> {
+            fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+                let mut ds = f.debug_struct("Ring");
+                ds.finish()
+            }
+        }
+        pub enum WakeOffset {}
+        #[derive(Copy, Clone, PartialEq)]
+
+        /// Says only that there is something in the ring.
+        pub struct Wake<'a> {
+            pub _tab: ::flatbuffers::Table<'a>,
+        }
+
+        impl<'a> ::flatbuffers::Follow<'a> for Wake<'a> {
+            type Inner = Wake<'a>;
+            #[inline]
+            unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+                Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+            }
+        }
+
+        impl<'a> Wake<'a> {
+            #[inline]
+            pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+                Wake { _tab: table }
+            }
+            #[allow(unused_mut)]
+            pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+                _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+                _args: &'args WakeArgs,
+            ) -> ::flatbuffers::WIPOffset<Wake<'bldr>> {
+                let mut builder = WakeBuilder::new(_fbb);
+                builder.finish()
+            }
+        }
+
+        impl ::flatbuffers::Verifiable for Wake<'_> {
+            #[inline]
+            fn run_verifier(
+                v: &mut ::flatbuffers::Verifier,
+                pos: usize,
+            ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+                v.visit_table(pos)?.finish();
+                Ok(())
+            }
+        }
+        pub struct WakeArgs {}
+        impl<'a> Default for WakeArgs {
+            #[inline]
+            fn default() -> Self {
+                WakeArgs {}
+            }
+        }
+
+        pub struct WakeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+            fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+            start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+        }
+        impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WakeBuilder<'a, 'b, A> {
+            #[inline]
+            pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WakeBuilder<'a, 'b, A> {
+                let start = _fbb.start_table();
+                WakeBuilder { fbb_: _fbb, start_: start }
+            }
+            #[inline]
+            pub fn finish(self) -> ::flatbuffers::WIPOffset<Wake<'a>> {
+                let o = self.fbb_.end_table(self.start_);
+                ::flatbuffers::WIPOffset::new(o.value())
+            }
+        }
+
+        impl ::core::fmt::Debug for Wake<'_> {
+            fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+                let mut ds = f.debug_struct("Wake");
+                ds.finish()
+            }
+        }
         pub enum MessageOffset {}
         #[derive(Copy, Clone, PartialEq)]
 
@@ -1917,6 +2288,7 @@ pub mod cuarrow {
         impl<'a> Message<'a> {
             pub const VT_BODY_TYPE: ::flatbuffers::VOffsetT = 4;
             pub const VT_BODY: ::flatbuffers::VOffsetT = 6;
+            pub const VT_STREAM: ::flatbuffers::VOffsetT = 8;
 
             #[inline]
             pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1928,6 +2300,7 @@ pub mod cuarrow {
                 args: &'args MessageArgs,
             ) -> ::flatbuffers::WIPOffset<Message<'bldr>> {
                 let mut builder = MessageBuilder::new(_fbb);
+                builder.add_stream(args.stream);
                 if let Some(x) = args.body {
                     builder.add_body(x);
                 }
@@ -1953,6 +2326,14 @@ pub mod cuarrow {
                         None,
                     )
                 }
+            }
+            /// The stream that the message is about. Hello opens stream 0, and only the feature "streams" allows others.
+            #[inline]
+            pub fn stream(&self) -> u64 {
+                // Safety:
+                // Created from valid Table for this object
+                // which contains a valid value in this slot
+                unsafe { self._tab.get::<u64>(Message::VT_STREAM, Some(0)).unwrap() }
             }
             #[inline]
             #[allow(non_snake_case)]
@@ -2103,6 +2484,66 @@ pub mod cuarrow {
                     None
                 }
             }
+
+            #[inline]
+            #[allow(non_snake_case)]
+            pub fn body_as_open(&self) -> Option<Open<'a>> {
+                if self.body_type() == Body::Open {
+                    self.body().map(|t| {
+                        // Safety:
+                        // Created from a valid Table for this object
+                        // Which contains a valid union in this slot
+                        unsafe { Open::init_from_table(t) }
+                    })
+                } else {
+                    None
+                }
+            }
+
+            #[inline]
+            #[allow(non_snake_case)]
+            pub fn body_as_closing(&self) -> Option<Closing<'a>> {
+                if self.body_type() == Body::Closing {
+                    self.body().map(|t| {
+                        // Safety:
+                        // Created from a valid Table for this object
+                        // Which contains a valid union in this slot
+                        unsafe { Closing::init_from_table(t) }
+                    })
+                } else {
+                    None
+                }
+            }
+
+            #[inline]
+            #[allow(non_snake_case)]
+            pub fn body_as_ring(&self) -> Option<Ring<'a>> {
+                if self.body_type() == Body::Ring {
+                    self.body().map(|t| {
+                        // Safety:
+                        // Created from a valid Table for this object
+                        // Which contains a valid union in this slot
+                        unsafe { Ring::init_from_table(t) }
+                    })
+                } else {
+                    None
+                }
+            }
+
+            #[inline]
+            #[allow(non_snake_case)]
+            pub fn body_as_wake(&self) -> Option<Wake<'a>> {
+                if self.body_type() == Body::Wake {
+                    self.body().map(|t| {
+                        // Safety:
+                        // Created from a valid Table for this object
+                        // Which contains a valid union in this slot
+                        unsafe { Wake::init_from_table(t) }
+                    })
+                } else {
+                    None
+                }
+            }
         }
 
         impl ::flatbuffers::Verifiable for Message<'_> {
@@ -2160,9 +2601,27 @@ pub mod cuarrow {
                                 "Body::Abort",
                                 pos,
                             ),
+                            Body::Open => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Open>>(
+                                "Body::Open",
+                                pos,
+                            ),
+                            Body::Closing => v
+                                .verify_union_variant::<::flatbuffers::ForwardsUOffset<Closing>>(
+                                    "Body::Closing",
+                                    pos,
+                                ),
+                            Body::Ring => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Ring>>(
+                                "Body::Ring",
+                                pos,
+                            ),
+                            Body::Wake => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Wake>>(
+                                "Body::Wake",
+                                pos,
+                            ),
                             _ => Ok(()),
                         },
                     )?
+                    .visit_field::<u64>("stream", Self::VT_STREAM, false)?
                     .finish();
                 Ok(())
             }
@@ -2170,11 +2629,12 @@ pub mod cuarrow {
         pub struct MessageArgs {
             pub body_type: Body,
             pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+            pub stream: u64,
         }
         impl<'a> Default for MessageArgs {
             #[inline]
             fn default() -> Self {
-                MessageArgs { body_type: Body::NONE, body: None }
+                MessageArgs { body_type: Body::NONE, body: None, stream: 0 }
             }
         }
 
@@ -2190,6 +2650,10 @@ pub mod cuarrow {
             #[inline]
             pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>) {
                 self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Message::VT_BODY, body);
+            }
+            #[inline]
+            pub fn add_stream(&mut self, stream: u64) {
+                self.fbb_.push_slot::<u64>(Message::VT_STREAM, stream, 0);
             }
             #[inline]
             pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MessageBuilder<'a, 'b, A> {
@@ -2278,11 +2742,40 @@ pub mod cuarrow {
                             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
                         }
                     }
+                    Body::Open => {
+                        if let Some(x) = self.body_as_open() {
+                            ds.field("body", &x)
+                        } else {
+                            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+                        }
+                    }
+                    Body::Closing => {
+                        if let Some(x) = self.body_as_closing() {
+                            ds.field("body", &x)
+                        } else {
+                            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+                        }
+                    }
+                    Body::Ring => {
+                        if let Some(x) = self.body_as_ring() {
+                            ds.field("body", &x)
+                        } else {
+                            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+                        }
+                    }
+                    Body::Wake => {
+                        if let Some(x) = self.body_as_wake() {
+                            ds.field("body", &x)
+                        } else {
+                            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+                        }
+                    }
                     _ => {
                         let x: Option<()> = None;
                         ds.field("body", &x)
                     }
                 };
+                ds.field("stream", &self.stream());
                 ds.finish()
             }
         }

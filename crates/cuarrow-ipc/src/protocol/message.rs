@@ -10,19 +10,47 @@ use super::{LONGEST_TEXT, violation};
 pub(crate) type Node = fb::Node;
 pub(crate) type Span = fb::Span;
 
-/// `format/channel.fbs` says what each means. Version 1 has no optional features.
+/// `format/channel.fbs` says what each means.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Message {
-    Hello { version: u32, label: String, request: Bytes },
+    Hello {
+        version: u32,
+        features: u64,
+        label: String,
+        request: Bytes,
+    },
+    Open {
+        label: String,
+        request: Bytes,
+    },
     Progress(Progress),
     Cancel(String),
-    Accept { version: u32, device: [u8; 16], schema: Bytes, window: u32 },
-    Reject { reason: String, not_found: bool },
+    Accept {
+        version: u32,
+        features: u64,
+        terms: Terms,
+    },
+    /// Its kind is `NotFound`, `Busy` or `Rejected`.
+    Reject {
+        reason: String,
+        kind: ErrorKind,
+    },
     Chunk(ChunkPlace),
     Batch(Description),
     Retire(u64),
     Finish,
     Abort(String),
+    Closing,
+    Ring,
+    Wake,
+}
+
+/// What a sender says of a stream that it accepts.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Terms {
+    pub(crate) device: [u8; 16],
+    pub(crate) schema: Bytes,
+    pub(crate) window: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -59,7 +87,8 @@ impl Description {
 
 impl Message {
     pub(crate) fn refusal(error: &Error) -> Self {
-        Self::Reject { reason: error.to_string(), not_found: error.kind() == ErrorKind::NotFound }
+        let kind = Some(error.kind()).filter(|kind| matches!(kind, ErrorKind::NotFound | ErrorKind::Busy));
+        Self::Reject { reason: error.to_string(), kind: kind.unwrap_or(ErrorKind::Rejected) }
     }
 
     pub(crate) fn name(&self) -> &'static str {
@@ -78,11 +107,15 @@ impl Message {
             Self::Retire(_) => fb::Body::Retire,
             Self::Finish => fb::Body::Finish,
             Self::Abort(_) => fb::Body::Abort,
+            Self::Open { .. } => fb::Body::Open,
+            Self::Closing => fb::Body::Closing,
+            Self::Ring => fb::Body::Ring,
+            Self::Wake => fb::Body::Wake,
         }
     }
 
     /// Leaves the whole frame, with its length in front, as the builder's finished data.
-    pub(crate) fn encode(&self, builder: &mut FlatBufferBuilder<'static>) {
+    pub(crate) fn encode(&self, stream: u64, builder: &mut FlatBufferBuilder<'static>) {
         macro_rules! table {
             ($table:ident, $args:ident { $($fields:tt)* }) => {{
                 let args = fb::$args { $($fields)* };
@@ -91,11 +124,11 @@ impl Message {
         }
         builder.reset();
         let body = match self {
-            Self::Hello { version, label, request } => table!(
+            Self::Hello { version, features, label, request } => table!(
                 Hello,
                 HelloArgs {
                     version: *version,
-                    features: 0,
+                    features: *features,
                     label: text(builder, label),
                     request: Some(builder.create_vector(request))
                 }
@@ -110,18 +143,25 @@ impl Message {
                 }
             ),
             Self::Cancel(reason) => table!(Cancel, CancelArgs { reason: text(builder, reason) }),
-            Self::Accept { version, device, schema, window } => table!(
+            Self::Accept { version, features, terms: Terms { device, schema, window } } => table!(
                 Accept,
                 AcceptArgs {
                     version: *version,
-                    features: 0,
+                    features: *features,
                     device: Some(builder.create_vector(device)),
                     schema: Some(builder.create_vector(schema)),
                     window: *window
                 }
             ),
-            Self::Reject { reason, not_found } => {
-                table!(Reject, RejectArgs { reason: text(builder, reason), not_found: *not_found })
+            Self::Reject { reason, kind } => {
+                table!(
+                    Reject,
+                    RejectArgs {
+                        reason: text(builder, reason),
+                        not_found: *kind == ErrorKind::NotFound,
+                        busy: *kind == ErrorKind::Busy
+                    }
+                )
             }
             Self::Chunk(place) => table!(
                 Chunk,
@@ -145,14 +185,25 @@ impl Message {
             Self::Retire(chunk) => table!(Retire, RetireArgs { chunk: *chunk }),
             Self::Finish => table!(Finish, FinishArgs {}),
             Self::Abort(reason) => table!(Abort, AbortArgs { reason: text(builder, reason) }),
+            Self::Open { label, request } => {
+                table!(
+                    Open,
+                    OpenArgs { label: text(builder, label), request: Some(builder.create_vector(request)) }
+                )
+            }
+            Self::Closing => table!(Closing, ClosingArgs {}),
+            Self::Ring => table!(Ring, RingArgs {}),
+            Self::Wake => table!(Wake, WakeArgs {}),
         };
-        let message =
-            fb::Message::create(builder, &fb::MessageArgs { body_type: self.kind(), body: Some(body) });
+        let message = fb::Message::create(
+            builder,
+            &fb::MessageArgs { body_type: self.kind(), body: Some(body), stream },
+        );
         fb::finish_size_prefixed_message_buffer(builder, message);
     }
 
-    /// Reads a whole frame, with its length in front.
-    pub(crate) fn decode(frame: &[u8]) -> Result<Self> {
+    /// Reads a whole frame, with its length in front. Returns its stream too.
+    pub(crate) fn decode(frame: &[u8]) -> Result<(u64, Self)> {
         if frame.get(8..12) != Some(fb::MESSAGE_IDENTIFIER.as_bytes()) {
             return Err(violation("a frame is not a cuarrow message"));
         }
@@ -163,6 +214,7 @@ impl Message {
             ))
         })?;
         Self::from_table(message)
+            .map(|body| (message.stream(), body))
             .ok_or_else(|| violation(format!("{:?} is unknown or incomplete", message.body_type())))
     }
 
@@ -174,7 +226,12 @@ impl Message {
             fb::Body::Hello => {
                 let hello = message.body_as_hello()?;
                 let request = hello.request().map(bytes).unwrap_or_default();
-                Self::Hello { version: hello.version(), label: text(hello.label()), request }
+                Self::Hello {
+                    version: hello.version(),
+                    features: hello.features(),
+                    label: text(hello.label()),
+                    request,
+                }
             }
             fb::Body::Progress => {
                 let progress = message.body_as_progress()?;
@@ -190,11 +247,17 @@ impl Message {
             fb::Body::Accept => {
                 let accept = message.body_as_accept()?;
                 let (device, schema) = (accept.device().bytes().try_into().ok()?, bytes(accept.schema()));
-                Self::Accept { version: accept.version(), device, schema, window: accept.window() }
+                let terms = Terms { device, schema, window: accept.window() };
+                Self::Accept { version: accept.version(), features: accept.features(), terms }
             }
             fb::Body::Reject => {
                 let reject = message.body_as_reject()?;
-                Self::Reject { reason: text(reject.reason()), not_found: reject.not_found() }
+                let kind = match (reject.not_found(), reject.busy()) {
+                    (true, _) => ErrorKind::NotFound,
+                    (_, true) => ErrorKind::Busy,
+                    _ => ErrorKind::Rejected,
+                };
+                Self::Reject { reason: text(reject.reason()), kind }
             }
             fb::Body::Chunk => {
                 let chunk = message.body_as_chunk()?;
@@ -218,6 +281,16 @@ impl Message {
             fb::Body::Retire => Self::Retire(message.body_as_retire()?.chunk()),
             fb::Body::Finish => Self::Finish,
             fb::Body::Abort => Self::Abort(text(message.body_as_abort()?.reason())),
+            fb::Body::Open => {
+                let open = message.body_as_open()?;
+                Self::Open {
+                    label: text(open.label()),
+                    request: open.request().map(bytes).unwrap_or_default(),
+                }
+            }
+            fb::Body::Closing => Self::Closing,
+            fb::Body::Ring => Self::Ring,
+            fb::Body::Wake => Self::Wake,
             _ => return None,
         })
     }

@@ -4,9 +4,13 @@
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, unsafe_op_in_unsafe_fn, unused_imports)]
 #[allow(missing_debug_implementations, mismatched_lifetime_syntaxes, unknown_lints)]
 mod channel_generated;
-mod description;
+#[cfg(test)]
+mod fixtures;
+mod flag;
+mod incoming;
 mod mailbox;
 mod message;
+mod outgoing;
 mod receiving;
 pub(crate) mod replay;
 pub(crate) mod schema;
@@ -18,15 +22,26 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use cuarrow_memory::{Error, ErrorKind, Result};
-pub(crate) use description::{EndedLeases, Outgoing};
-pub(crate) use mailbox::Ring;
-pub(crate) use message::Message;
+pub(crate) use flag::Flag;
+pub(crate) use mailbox::Doorbell;
+pub(crate) use message::{Message, Terms};
+pub(crate) use outgoing::{EndedLeases, Outgoing};
 pub(crate) use receiving::Receiving;
-pub(crate) use sending::Sending;
+pub(crate) use sending::{Event, Feed, Sending};
 
 pub(crate) const VERSION: u32 = 1;
+/// The feature by which small messages go through shared memory.
+pub(crate) const RING: u64 = 1;
+/// The feature by which a connection carries any number of streams.
+pub(crate) const STREAMS: u64 = 2;
+
+/// The stream that `Hello` opens.
+pub(crate) const FIRST_STREAM: u64 = 0;
+/// The most streams that a sender keeps track of for one connection.
+const MOST_STREAMS: usize = 1 << 21;
 
 /// The longest frame from a sender, which leaves room for some three million columns.
 pub(crate) const LONGEST_SENDER_FRAME: usize = 256 << 20;
@@ -34,6 +49,7 @@ pub(crate) const LONGEST_SENDER_FRAME: usize = 256 << 20;
 pub(crate) const LONGEST_REQUEST: usize = 1 << 20;
 /// The longest label. Reasons are cut to this length.
 pub(crate) const LONGEST_TEXT: usize = 4096;
+pub(crate) const DEFAULT_WINDOW: usize = 16;
 pub(crate) const WIDEST_WINDOW: usize = 1 << 16;
 /// The most chunks passed and not yet mapped. The kernel limits each user's descriptors in flight.
 pub(crate) const MOST_CHUNKS_IN_FLIGHT: usize = 64;
@@ -46,29 +62,50 @@ pub(crate) struct Allowance {
 }
 
 pub(crate) const FROM_SENDER: Allowance =
-    Allowance { frame_len: LONGEST_SENDER_FRAME, descriptors: MOST_CHUNKS_IN_FLIGHT };
+    Allowance { frame_len: LONGEST_SENDER_FRAME, descriptors: MOST_CHUNKS_IN_FLIGHT + 1 };
 pub(crate) const FROM_RECEIVER: Allowance = Allowance { frame_len: 2 << 20, descriptors: 2 };
 
 /// A message, and the descriptor that travels with it.
-pub(crate) type Envelope = (Message, Option<OwnedFd>);
+pub(crate) struct Envelope {
+    pub(crate) stream: u64,
+    pub(crate) message: Message,
+    pub(crate) descriptor: Option<OwnedFd>,
+}
 
-/// One end of an open channel.
+impl Envelope {
+    pub(crate) fn new(stream: u64, message: Message) -> Self {
+        Self { stream, message, descriptor: None }
+    }
+}
+
+/// One end of a connection.
 pub(crate) trait Role: Send + 'static {
+    /// Whether a call takes in all that has arrived. Otherwise it stops as soon as it has what it came for.
+    const READS_AHEAD: bool;
+
     /// Takes in a message, and its descriptor if it has one. An error breaks the connection.
-    fn receive(&mut self, message: Message, descriptors: &mut VecDeque<OwnedFd>) -> Result<()>;
+    fn receive(&mut self, stream: u64, message: Message, descriptors: &mut VecDeque<OwnedFd>) -> Result<()>;
 
     /// The next message to write, which counts as sent from now on. Called only when the one before has
     /// been written in full.
     fn next(&mut self) -> Option<Envelope>;
 
+    /// The last message has been written in full. [`Self::next`] implies this.
+    fn written(&mut self) {}
+
     /// No more messages will pass, because of `error` or, with none, because the peer closed the socket.
     fn disconnected(&mut self, error: Option<Error>);
 
-    /// The peer has let go of all that it was given, or has died.
-    fn peer_gone(&mut self) {}
+    /// After a disconnection, the peer has closed its end of the lifeline too, or has died.
+    fn peer_gone(&mut self);
 
-    /// Whether the application's next `send` or `recv` would return without waiting.
-    fn is_ready(&self) -> bool;
+    /// Whether an event loop is watching a stream, and so must hear of each message at once.
+    fn has_flags(&self) -> bool;
+
+    /// How soon it will [be done](Self::is_done) if nothing happens.
+    fn closes_in(&self) -> Option<Duration> {
+        None
+    }
 
     /// Whether [`Self::next`] is held up by the device, which sends no notice when it is done.
     fn awaits_device(&self) -> bool {

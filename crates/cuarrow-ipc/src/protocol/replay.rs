@@ -1,8 +1,8 @@
-//! Feeding arbitrary frames to both state machines, for the fuzzer and for the inputs that it has found.
+//! Feeding arbitrary messages to both state machines, for the fuzzer and for the inputs that it has found.
 
 use std::collections::VecDeque;
 use std::iter;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use arrow_schema::{DataType, Field, Schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
@@ -10,20 +10,36 @@ use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{BufferMut, Device, ExecContext, Pool, Result};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use super::{Message, Outgoing, Receiving, Ring, Role, Sending, schema};
+use super::{
+    Doorbell, Event, FIRST_STREAM, Message, Outgoing, Receiving, Role, STREAMS, Sending, Terms, VERSION,
+    schema,
+};
 
 /// The size of the memory that comes with each `Chunk`.
 const CHUNK: u64 = 2 << 20;
+/// How many streams the receiver opens.
+const STREAMS_OPENED: u64 = 3;
 
-pub(super) struct Silent;
-
-impl Ring for Silent {
-    fn ring(&self) {}
+/// A bell that wakes nobody.
+pub(super) fn silent() -> Weak<dyn Doorbell> {
+    struct Silent;
+    impl Doorbell for Silent {
+        fn ring(&self) {}
+    }
+    Weak::<Silent>::new()
 }
 
-/// Gives each frame to a receiver, which starts afresh at each `Accept`, and to a sender with one batch out. Returns how
-/// many could be decoded. An error is this machine's, not the frames'.
+/// Gives each frame to [`replay_messages`]. Returns how many could be decoded. An error is this machine's, not the frames'.
 pub fn replay_frames(mut bytes: &[u8]) -> Result<usize> {
+    let frames = iter::from_fn(|| {
+        bytes.first_chunk().and_then(|len| bytes.split_off(..4 + u32::from_le_bytes(*len) as usize))
+    });
+    replay_messages(frames.filter_map(|frame| Message::decode(frame).ok()))
+}
+
+/// Gives each message to a receiver, which starts afresh at each `Accept` of the first stream, and to a server that answers
+/// each request with one batch. Returns how many there were.
+pub(crate) fn replay_messages(messages: impl Iterator<Item = (u64, Message)>) -> Result<usize> {
     let device = Device::host();
     let (ctx, pool) =
         (ExecContext::for_thread(&device)?, Pool::builder(&device).limit(CHUNK as usize).build()?);
@@ -31,38 +47,46 @@ pub fn replay_frames(mut bytes: &[u8]) -> Result<usize> {
     let column =
         DeviceArray::try_new(DataType::Int8, 1, None, [BufferMut::zeroed(1, &ctx, &pool)?.freeze()], [])?;
     ctx.synchronize()?;
-    let mut sending = Sending::new(2, Arc::new(Silent));
-    Outgoing::of(&DeviceRecordBatch::try_new(one_column.clone(), vec![column])?)
-        .map(|batch| sending.offer(batch));
-    let (mut receiving, mut decoded) = (Receiving::new(device.clone(), one_column, 2, Arc::new(Silent)), 0);
+    let terms = Terms { device: device.uuid(), schema: schema::encode(&one_column)?, window: 2 };
+    let batch = DeviceRecordBatch::try_new(one_column, vec![column])?;
+    let fresh = || Receiving::new(STREAMS, Some(device.clone()), silent());
+    let mut sending = Sending::new(STREAMS, silent()).served(String::new(), Default::default());
+    let (mut receiving, mut count) = (fresh(), 0);
+    deliver(
+        &mut receiving,
+        FIRST_STREAM,
+        Message::Accept { version: VERSION, features: STREAMS, terms: terms.clone() },
+    )?;
 
-    while let Some(frame) =
-        bytes.first_chunk().and_then(|len| bytes.split_off(..4 + u32::from_le_bytes(*len) as usize))
-    {
-        let (Ok(message), Ok(again)) = (Message::decode(frame), Message::decode(frame)) else { continue };
-        decoded += 1;
-        match &message {
-            Message::Accept { schema, .. } => {
-                if let Ok(schema) = schema::decode(schema) {
-                    receiving = Receiving::new(device.clone(), Arc::new(schema), 2, Arc::new(Silent));
-                }
-            }
-            _ => deliver(&mut receiving, message)?,
+    for (stream, message) in messages {
+        count += 1;
+        if let (FIRST_STREAM, Message::Accept { .. }) = (stream, &message) {
+            receiving = fresh();
         }
-        while let Some(Ok(Some((batch, _)))) = receiving.take() {
+        if count <= STREAMS_OPENED as usize && receiving.is_shared() == Some(true) {
+            receiving.open(String::new(), Default::default())?;
+        }
+        deliver(&mut receiving, stream, message.clone())?;
+        while let Some(Ok(Some((batch, _)))) = receiving.take(stream) {
             _ = batch.to_host(&ctx);
         }
-        deliver(&mut sending, again)?;
+        while let Some(event) = sending.next_event() {
+            if let (Event::Opened { stream, .. }, Some(outgoing)) = (event, Outgoing::of(&batch)) {
+                sending.accept(stream, terms.clone());
+                sending.offer(stream, outgoing);
+            }
+        }
+        deliver(&mut sending, stream, message)?;
     }
     sending.disconnected(None);
     sending.peer_gone();
     sending.tidy();
     assert_eq!(pool.report().leased_bytes, 0, "a lease outlived its connection");
-    Ok(decoded)
+    Ok(count)
 }
 
 /// A message that breaks the rules is passed over, where a connection would end, so that later ones still count.
-fn deliver(role: &mut impl Role, message: Message) -> Result<()> {
+fn deliver(role: &mut impl Role, stream: u64, message: Message) -> Result<()> {
     let mut descriptors = VecDeque::new();
     if let Message::Chunk(_) = message {
         let memory = fs::memfd_create("replay", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC)
@@ -73,7 +97,7 @@ fn deliver(role: &mut impl Role, message: Message) -> Result<()> {
         descriptors.push_back(memory);
     }
     iter::from_fn(|| role.next()).for_each(drop);
-    _ = role.receive(message, &mut descriptors);
+    _ = role.receive(stream, message, &mut descriptors);
     role.tidy();
     Ok(())
 }

@@ -1,10 +1,12 @@
 //! Schemas on the wire, in Arrow's own encoding.
 
+use std::collections::HashMap;
+
 use arrow_ipc::convert::IpcSchemaEncoder;
 use arrow_ipc::writer::DictionaryTracker;
-use arrow_schema::Schema;
+use arrow_schema::{Schema, SchemaRef};
 use bytes::Bytes;
-use cuarrow_column::__private::{check_encodable, decode_schema};
+use cuarrow_column::parts::{check_encodable, decode_schema};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::{LONGEST_SENDER_FRAME, violation};
@@ -24,4 +26,29 @@ pub(crate) fn encode(schema: &Schema) -> Result<Bytes> {
 
 pub(crate) fn decode(bytes: &[u8]) -> Result<Schema> {
     decode_schema(bytes).map_err(|cause| violation(format!("its schema is malformed: {cause}")))
+}
+
+/// The schemas that a connection has met lately. Reads of one table, or of tables that are alike, decode theirs once.
+#[derive(Default)]
+pub(super) struct Schemas {
+    known: HashMap<Bytes, SchemaRef>,
+    encoded_len: usize,
+}
+
+impl Schemas {
+    /// They are all forgotten when their encodings add up to more than this.
+    const MOST_BYTES: usize = 1 << 20;
+
+    pub(super) fn decode(&mut self, bytes: &Bytes) -> Result<SchemaRef> {
+        if let Some(schema) = self.known.get(bytes) {
+            return Ok(schema.clone());
+        }
+        if self.encoded_len > Self::MOST_BYTES {
+            *self = Self::default();
+        }
+        let schema = SchemaRef::new(decode(bytes)?);
+        self.encoded_len += bytes.len();
+        self.known.insert(bytes.clone(), schema.clone());
+        Ok(schema)
+    }
 }

@@ -8,20 +8,18 @@ use cuarrow_memory::{BufferMut, Device, ExecContext, Pool};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::replay::Silent;
+use super::fixtures::*;
 use super::*;
 
-const WINDOW: usize = 3;
+const WINDOW: u32 = 3;
 
-/// One way of the socket. Messages wait in it for any time.
+/// One way of the connection. Messages wait in it for any time.
 #[derive(Default)]
 struct Pipe(VecDeque<Envelope>);
 
 impl Pipe {
     fn deliver(&mut self, role: &mut impl Role) {
-        if let Some((message, descriptor)) = self.0.pop_front() {
-            role.receive(message, &mut descriptor.into_iter().collect()).unwrap();
-        }
+        self.0.pop_front().into_iter().for_each(|envelope| deliver(role, envelope).unwrap());
     }
 }
 
@@ -31,21 +29,32 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
     // Every new batch is filled with its own byte, so memory that is reused too soon shows in what the receiver holds.
     let pool = Pool::builder(ctx.device()).limit(6 << 20).build().unwrap();
     let schema = Arc::new(Schema::new(vec![Field::new("bytes", DataType::UInt8, false); 2]));
-    let mut sending = Sending::new(WINDOW, Arc::new(Silent));
-    let mut receiving = Some(Receiving::new(ctx.device().clone(), schema.clone(), WINDOW, Arc::new(Silent)));
+    let (mut sending, receiving) = pair(if seed.is_multiple_of(2) { 0 } else { STREAMS }, &schema, WINDOW);
+    let (mut receiving, mut streams) = (Some(receiving), vec![FIRST_STREAM]);
     let (mut down, mut up, mut is_connected) = (Pipe::default(), Pipe::default(), true);
     let (mut held, mut checked, mut retired) = (Vec::<(DeviceArray, u8)>::new(), 0, 0);
-    let mut is_finished = false;
     let mut check = |(column, byte): &(DeviceArray, u8)| {
         let bytes = &column.buffers()[0];
         let ends = [0, bytes.len() - 1].map(|at| bytes.slice(at, 1).unwrap().to_host(ctx).unwrap()[0]);
         assert_eq!(ends, [*byte; 2], "seed {seed}");
         checked += 1;
     };
+    let mut closed = 0;
+    let mut serve = |sending: &mut Sending| {
+        while let Some(event) = sending.next_event() {
+            match event {
+                Event::Opened { stream, .. } => _ = sending.accept(stream, terms(&schema, WINDOW)),
+                _ => closed += usize::from(matches!(event, Event::Closed(_))),
+            }
+        }
+        sending.tidy();
+    };
 
     for step in 0..250_u8 {
-        match (random.random_range(0..200), &mut receiving) {
-            (0..30, _) if !is_finished => {
+        let (stream, is_late) =
+            (streams[random.random_range(0..streams.len())], step > 100 || streams.len() > 1);
+        match (random.random_range(0..208), &mut receiving) {
+            (0..30, _) => {
                 let rows = [100, 70_000, 1_100_000][random.random_range(0..3)];
                 let column = |_| {
                     let mut bytes = BufferMut::zeroed(rows, ctx, &pool).ok()?;
@@ -55,34 +64,32 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
                 let Some(columns) = (0..2).map(column).collect() else { continue };
                 let mut batch =
                     Outgoing::of(&DeviceRecordBatch::try_new(schema.clone(), columns).unwrap()).unwrap();
-                batch.set_metadata(&[step]);
+                batch.prepare(&[step, stream as u8]).unwrap();
                 ctx.synchronize().unwrap();
-                drop(sending.offer(batch));
+                drop(sending.offer(stream, batch));
             }
             (30..60, _) if is_connected => {
-                down.0.extend(
-                    sending.next().inspect(|(message, _)| {
-                        retired += usize::from(matches!(message, Message::Retire(_)))
-                    }),
-                );
+                let count = |envelope: &Envelope| {
+                    retired += usize::from(matches!(envelope.message, Message::Retire(_)))
+                };
+                down.0.extend(sending.next().inspect(count));
             }
             (60..90, Some(receiving)) => down.deliver(receiving),
             (90..110, Some(receiving)) => {
-                if let Some(Ok(Some((batch, byte)))) = receiving.take() {
-                    held.extend(batch.columns().iter().map(|column| (column.clone(), byte[0])));
+                if let Some(Ok(Some((batch, note)))) = receiving.take(stream) {
+                    assert_eq!(note[1], stream as u8);
+                    held.extend(batch.columns().iter().map(|column| (column.clone(), note[0])));
                 }
             }
             (110..135, _) if !held.is_empty() => check(&held.swap_remove(random.random_range(0..held.len()))),
             (135..160, Some(receiving)) if is_connected => up.0.extend(receiving.next()),
             (160..185, _) => up.deliver(&mut sending),
             (185..196, _) => _ = pool.trim().unwrap(),
-            (196, Some(receiving)) if step > 100 => receiving.cancel("enough"),
-            (197, _) if step > 100 => {
-                is_finished = true;
-                sending.end(Message::Finish);
-            }
-            (198 | 199, _) if step > 100 && is_connected => {
+            (196 | 197, Some(receiving)) if is_late => receiving.drop_stream(stream),
+            (198 | 199, _) if is_late => sending.end(stream, Message::Finish),
+            (200 | 201, _) if step > 100 && is_connected => {
                 (down, up, is_connected) = (Pipe::default(), Pipe::default(), false);
+                sending.written();
                 sending.disconnected(None);
                 receiving.iter_mut().for_each(|receiving| receiving.disconnected(None));
                 // Either just the socket has broken, or the receiver has died.
@@ -91,33 +98,38 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
                     sending.peer_gone();
                 }
             }
+            (202.., Some(receiving)) if receiving.is_shared() == Some(true) && streams.len() < 4 => {
+                streams.push(receiving.open(String::new(), Default::default()).unwrap());
+            }
             _ => {}
         }
-        sending.tidy();
+        serve(&mut sending);
     }
 
     // A receiver that lets go of everything needs no death to empty the pool.
     held.drain(..).for_each(|column| check(&column));
     if let Some(receiving) = receiving.as_mut().filter(|_| is_connected) {
-        receiving.cancel("done");
+        streams.iter().for_each(|&stream| receiving.drop_stream(stream));
         for _ in 0..100 {
             down.0.extend(sending.next());
             down.deliver(receiving);
             up.0.extend(receiving.next());
             up.deliver(&mut sending);
+            serve(&mut sending);
         }
     } else {
         sending.peer_gone();
     }
-    sending.tidy();
+    serve(&mut sending);
     assert_eq!((pool.report().leased_bytes, pool.report().live_bytes), (0, 0), "seed {seed}");
+    assert!(!is_connected || closed == (seed % 2) as usize * streams.len(), "seed {seed}");
     (checked, retired)
 }
 
 #[test]
 fn leased_memory_is_never_reused_and_always_returns() {
     let ctx = ExecContext::new(&Device::host()).unwrap();
-    let (checked, retired): (Vec<_>, Vec<_>) = (0..60).map(|seed| run(seed, &ctx)).unzip();
+    let (checked, retired): (Vec<_>, Vec<_>) = (0..120).map(|seed| run(seed, &ctx)).unzip();
     assert!(
         checked.iter().sum::<usize>() > 300 && retired.iter().sum::<usize>() > 10,
         "{checked:?} {retired:?}"

@@ -11,8 +11,8 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
+use super::fixtures::*;
 use super::message::{ChunkPlace, Description, Node, Progress, Span};
-use super::replay::Silent;
 use super::*;
 
 const CHUNK: usize = 2 << 20;
@@ -30,21 +30,28 @@ fn sender(rows: usize) -> (Sending, Pool) {
         let values = BufferMut::zeroed(4 * rows, &ctx, &pool).unwrap().freeze();
         DeviceArray::try_new(DataType::Int32, rows, None, [values], []).unwrap()
     });
-    let mut sending = Sending::new(2, Arc::new(Silent));
+    let mut sending = pair(0, &two_columns(), 2).0;
     assert!(
         sending
-            .offer(Outgoing::of(&DeviceRecordBatch::try_new(two_columns(), columns.into()).unwrap()).unwrap())
+            .offer(
+                FIRST_STREAM,
+                Outgoing::of(&DeviceRecordBatch::try_new(two_columns(), columns.into()).unwrap()).unwrap()
+            )
             .is_none()
     );
     (sending, pool)
 }
 
 fn names(role: &mut impl Role) -> Vec<&'static str> {
-    std::iter::from_fn(|| role.next()).map(|(message, _)| message.name()).collect()
+    std::iter::from_fn(|| role.next()).map(|envelope| envelope.message.name()).collect()
 }
 
-fn deliver(role: &mut impl Role, (message, descriptor): Envelope) -> Result<()> {
-    role.receive(message, &mut descriptor.into_iter().collect())
+fn plain(message: Message) -> Envelope {
+    Envelope::new(FIRST_STREAM, message)
+}
+
+fn with_file(place: ChunkPlace, descriptor: Option<OwnedFd>) -> Envelope {
+    Envelope { stream: FIRST_STREAM, message: Message::Chunk(place), descriptor }
 }
 
 fn memfd(len: usize, seals: SealFlags) -> Option<OwnedFd> {
@@ -57,33 +64,27 @@ fn memfd(len: usize, seals: SealFlags) -> Option<OwnedFd> {
 const PLACE: ChunkPlace = ChunkPlace { id: 1, region: 1, region_len: 4 * CHUNK, chunk_len: CHUNK, slot: 1 };
 
 fn chunk(place: ChunkPlace) -> Envelope {
-    (Message::Chunk(place), memfd(CHUNK, SealFlags::SHRINK))
+    with_file(place, memfd(CHUNK, SealFlags::SHRINK))
 }
 
 /// A batch of two rows, whose second column lies at this span.
 fn batch(region: u64, offset: usize, len: u64) -> Envelope {
     let spans = vec![Span::new(1, CHUNK as u64, 8), Span::new(region, offset as u64, len)];
-    (
-        Message::Batch(Description {
-            rows: 2,
-            nodes: vec![Node::new(2, 0, 0, 1, false, false); 2],
-            spans,
-            metadata: "note".into(),
-        }),
-        None,
-    )
+    plain(Message::Batch(Description {
+        rows: 2,
+        nodes: vec![Node::new(2, 0, 0, 1, false, false); 2],
+        spans,
+        metadata: "note".into(),
+    }))
 }
 
 fn progress(delivered: u64, mapped: u64, released: &[u64], unmapped: &[u64]) -> Envelope {
-    (
-        Message::Progress(Progress {
-            delivered,
-            mapped,
-            released: released.into(),
-            unmapped: unmapped.into(),
-        }),
-        None,
-    )
+    plain(Message::Progress(Progress {
+        delivered,
+        mapped,
+        released: released.into(),
+        unmapped: unmapped.into(),
+    }))
 }
 
 #[test]
@@ -100,7 +101,9 @@ fn a_receiver_that_breaks_the_rules_ends_no_lease() {
         (progress(1, 1, &[0], &[]), "released lease 0"),
         (progress(1, 1, &[2], &[]), "released lease 2"),
         (progress(1, 1, &[], &[u64::MAX]), "was not retired"),
-        ((Message::Finish, None), "a receiver sent Finish"),
+        (plain(Message::Finish), "a receiver sent Finish"),
+        (plain(Message::Open { label: String::new(), request: Bytes::new() }), "a receiver sent Open"),
+        (Envelope::new(1, Message::Cancel(String::new())), "never opened stream 1"),
     ];
     for (envelope, words) in cases {
         let (mut sending, pool) = sender(64);
@@ -121,7 +124,7 @@ fn a_receiver_that_breaks_the_rules_ends_no_lease() {
 fn a_sender_that_breaks_the_rules_gets_an_error() {
     let other = ChunkPlace { id: 2, slot: 2, ..PLACE };
     let described =
-        |nodes, spans| (Message::Batch(Description { rows: 0, nodes, spans, metadata: Bytes::new() }), None);
+        |nodes, spans| plain(Message::Batch(Description { rows: 0, nodes, spans, metadata: Bytes::new() }));
     let cases = [
         (vec![batch(1, 2 * CHUNK - 4, 8)], "outside the chunks passed"),
         (vec![batch(1, 0, 8)], "outside the chunks passed"),
@@ -136,22 +139,24 @@ fn a_sender_that_breaks_the_rules_gets_an_error() {
             "more nodes",
         ),
         (vec![batch(1, CHUNK, 8), batch(1, CHUNK, 8), batch(1, CHUNK, 8)], "window"),
-        (vec![batch(1, CHUNK, 8), (Message::Retire(1), None)], "still in use"),
-        (vec![(Message::Retire(2), None)], "not mapped"),
-        (vec![(Message::Chunk(other), None)], "no descriptor"),
-        (vec![(Message::Chunk(other), memfd(CHUNK - 1, SealFlags::SHRINK))], "holds 2097151 bytes"),
-        (vec![(Message::Chunk(other), memfd(CHUNK, SealFlags::GROW))], "sealed"),
+        (vec![batch(1, CHUNK, 8), plain(Message::Retire(1))], "still in use"),
+        (vec![plain(Message::Retire(2))], "not mapped"),
+        (vec![with_file(other, None)], "no descriptor"),
+        (vec![with_file(other, memfd(CHUNK - 1, SealFlags::SHRINK))], "holds 2097151 bytes"),
+        (vec![with_file(other, memfd(CHUNK, SealFlags::GROW))], "sealed"),
         (vec![chunk(ChunkPlace { id: 1, ..other })], "passed twice"),
         (vec![chunk(ChunkPlace { slot: 1, ..other })], "already holds"),
         (vec![chunk(ChunkPlace { slot: usize::MAX, ..other })], "outside its region"),
         (vec![chunk(ChunkPlace { region_len: 8 * CHUNK, ..other })], "changed its shape"),
-        (vec![chunk(ChunkPlace { region: 2, region_len: usize::MAX, ..other })], "32 TiB"),
+        (vec![chunk(ChunkPlace { region: 2, region_len: usize::MAX, ..other })], "16 TiB"),
         (vec![chunk(ChunkPlace { region: 2, chunk_len: 0, ..other })], "power of two"),
-        (vec![(Message::Finish, None), batch(1, CHUNK, 8)], "after the end"),
+        (vec![plain(Message::Finish), batch(1, CHUNK, 8)], "after the end"),
+        (vec![Envelope::new(1, Message::Finish)], "after the end"),
+        (vec![plain(Message::Closing)], "a sender sent Closing"),
         (vec![progress(0, 0, &[], &[])], "a sender sent Progress"),
     ];
     for (mut envelopes, words) in cases {
-        let mut receiving = Receiving::new(Device::host(), two_columns(), 2, Arc::new(Silent));
+        let mut receiving = pair(0, &two_columns(), 2).1;
         let last = envelopes.pop().unwrap();
         [chunk(PLACE)]
             .into_iter()
@@ -163,7 +168,7 @@ fn a_sender_that_breaks_the_rules_gets_an_error() {
             "{words}: {error:?}"
         );
         receiving.disconnected(Some(error));
-        receiving.cancel("done");
+        receiving.drop_stream(FIRST_STREAM);
         receiving.tidy();
         assert!(receiving.is_done(), "{words}");
     }
@@ -172,13 +177,18 @@ fn a_sender_that_breaks_the_rules_gets_an_error() {
 fn every_message() -> [Message; 10] {
     let schema = schema::encode(&two_columns()).unwrap();
     [
-        Message::Hello { version: 1, label: "label".into(), request: Bytes::from_static(b"table") },
-        progress(1, 2, &[3, 4], &[5]).0,
+        Message::Hello {
+            version: 1,
+            features: 0,
+            label: "label".into(),
+            request: Bytes::from_static(b"table"),
+        },
+        progress(1, 2, &[3, 4], &[5]).message,
         Message::Cancel("why".into()),
-        Message::Accept { version: 1, device: [9; 16], schema, window: 3 },
-        Message::Reject { reason: "why".into(), not_found: true },
-        chunk(PLACE).0,
-        batch(1, 2, 3).0,
+        Message::Accept { version: 1, features: 0, terms: Terms { device: [9; 16], schema, window: 3 } },
+        Message::Reject { reason: "why".into(), kind: ErrorKind::NotFound },
+        chunk(PLACE).message,
+        batch(1, 2, 3).message,
         Message::Retire(6),
         Message::Finish,
         Message::Abort("why".into()),
@@ -192,15 +202,17 @@ fn the_frames_of_version_one_still_decode() {
     let mut rest = &recorded[..];
     for mut expected in every_message() {
         let len = 4 + u32::from_le_bytes(*rest.first_chunk().unwrap()) as usize;
-        let found = Message::decode(rest.split_off(..len).unwrap()).unwrap();
+        let (stream, found) = Message::decode(rest.split_off(..len).unwrap()).unwrap();
         // Another arrow-rs may write the same schema in other bytes.
-        if let (Message::Accept { schema: found, .. }, Message::Accept { schema, .. }) =
-            (&found, &mut expected)
+        if let (
+            Message::Accept { terms: Terms { schema: found, .. }, .. },
+            Message::Accept { terms: Terms { schema, .. }, .. },
+        ) = (&found, &mut expected)
         {
             assert_eq!(schema::decode(found).unwrap(), *two_columns());
             schema.clone_from(found);
         }
-        assert_eq!(found, expected);
+        assert_eq!((stream, found), (FIRST_STREAM, expected));
     }
     assert!(rest.is_empty());
 }
@@ -209,22 +221,29 @@ fn the_frames_of_version_one_still_decode() {
 fn messages_survive_encoding_and_damaged_ones_never_panic() {
     let (mut builder, mut random) = (FlatBufferBuilder::new(), SmallRng::seed_from_u64(0));
     let mut seed = Vec::<u8>::new();
-    for message in every_message() {
-        message.encode(&mut builder);
+    let later = [
+        Message::Open { label: "label".into(), request: Bytes::from_static(b"table") },
+        Message::Reject { reason: "why".into(), kind: ErrorKind::Busy },
+        Message::Closing,
+        Message::Ring,
+        Message::Wake,
+    ];
+    for (message, stream) in every_message().into_iter().chain(later).zip(0..) {
+        message.encode(stream, &mut builder);
         let frame = builder.finished_data();
-        assert_eq!(Message::decode(frame).unwrap(), message);
+        assert_eq!(Message::decode(frame).unwrap(), (stream, message));
         seed.extend(frame);
         for _ in 0..3000 {
             let mut damaged = frame.to_vec();
             damaged[random.random_range(4..frame.len())] = random.random();
-            let outcome = Message::decode(&damaged).and_then(|message| match message {
-                Message::Accept { schema, .. } => schema::decode(&schema).map(drop),
+            let outcome = Message::decode(&damaged).and_then(|(_, message)| match message {
+                Message::Accept { terms, .. } => schema::decode(&terms.schema).map(drop),
                 _ => Ok(()),
             });
             assert!(outcome.err().is_none_or(|error| error.kind() == ErrorKind::Protocol));
         }
     }
-    assert_eq!(replay::replay_frames(&seed).unwrap(), 10);
+    assert_eq!(replay::replay_frames(&seed).unwrap(), 15);
 }
 
 #[test]
@@ -249,24 +268,25 @@ fn a_dictionary_is_described_again_only_when_it_differs() {
     let mixed =
         DeviceRecordBatch::try_new(schema.clone(), [&b.columns()[..2], &a.columns()[2..]].concat()).unwrap();
     ctx.synchronize().unwrap();
-    let (mut sending, mut receiving) =
-        (Sending::new(9, Arc::new(Silent)), Receiving::new(device, schema, 9, Arc::new(Silent)));
+    let (mut sending, mut receiving) = pair(0, &schema, 9);
     for (batch, nodes) in [(&a, 7), (&a.slice(1, 2).unwrap(), 5), (&mixed, 7), (&mixed, 5), (&b, 5), (&a, 7)]
     {
-        assert!(sending.offer(Outgoing::of(batch).unwrap()).is_none());
+        assert!(sending.offer(FIRST_STREAM, Outgoing::of(batch).unwrap()).is_none());
         for envelope in std::iter::from_fn(|| sending.next()) {
-            assert!(!matches!(&envelope.0, Message::Batch(description) if description.nodes.len() != nodes));
+            assert!(
+                !matches!(&envelope.message, Message::Batch(description) if description.nodes.len() != nodes)
+            );
             deliver(&mut receiving, envelope).unwrap();
         }
-        let (received, _) = receiving.take().unwrap().unwrap().unwrap();
+        let (received, _) = receiving.take(FIRST_STREAM).unwrap().unwrap().unwrap();
         assert_eq!(received.to_host(&ctx).unwrap(), batch.to_host(&ctx).unwrap());
     }
 
     // Taking a batch gives back what it repeated, and leaving it does not.
-    assert_eq!(receiving.allowance, description::MOST_REPEATED);
+    assert_eq!(receiving.allowance, incoming::MOST_REPEATED);
     receiving.allowance = 20;
     let mut outcomes = (0..3).map(|_| {
-        assert!(sending.offer(Outgoing::of(&a).unwrap()).is_none());
+        assert!(sending.offer(FIRST_STREAM, Outgoing::of(&a).unwrap()).is_none());
         deliver(&mut receiving, sending.next().unwrap())
     });
     outcomes.next().unwrap().unwrap();

@@ -2,25 +2,26 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
-use super::messages::{Answer, Ask, Read, ServerStatus, TableInfo, Which};
+use super::messages::{Answer, Ask, ServerStatus, TableInfo, Which};
+use super::read::TableRead;
 use super::ticket::Ticket;
 use crate::protocol::{LONGEST_SENDER_FRAME, printable, violation};
 use crate::receiver::{Receiver, ReceiverBuilder};
 use crate::request::Request;
 
-/// Asks a [`Server`](crate::Server) in another process. Each call is a connection of its own, and only reading and
-/// putting need a GPU.
+/// Asks a [`Server`](crate::Server) in another process. Only putting needs the server's GPU.
+///
+/// All of a process's clients of one server share a connection, so each chunk of its memory is mapped once.
 #[derive(Clone, Debug)]
 pub struct Client {
     path: PathBuf,
-    options: ReceiverBuilder,
+    pub(super) options: ReceiverBuilder,
 }
 
 impl Client {
@@ -29,7 +30,7 @@ impl Client {
         Self::with_options(path, Receiver::builder())
     }
 
-    /// A client whose connections have these options: a label, a timeout, another user, or patience for a server that
+    /// A client whose requests have these options: a label, a timeout, another user, or patience for a server that
     /// is not up yet. Their request is not used.
     pub fn with_options(path: impl Into<PathBuf>, options: ReceiverBuilder) -> Self {
         Self { path: path.into(), options }
@@ -37,12 +38,12 @@ impl Client {
 
     /// Starts a read of whichever table has this name when it is opened.
     pub fn read(&self, name: &str) -> TableRead {
-        TableRead { client: self.clone(), table: Ok(Which::Name(name.into())), columns: None, shard: None }
+        TableRead::new(self.clone(), Ok(Which::Name(name.into())))
     }
 
     /// Starts a read of a ticket's table through this client's path, which in a container may not be the ticket's.
     pub fn read_ticket(&self, ticket: &Ticket) -> TableRead {
-        TableRead { client: self.clone(), table: ticket.to_request(), columns: None, shard: None }
+        TableRead::new(self.clone(), ticket.to_request())
     }
 
     /// The tables, by name.
@@ -79,7 +80,7 @@ impl Client {
         let mut source = Ok(());
         let sent = Request::from_socket(ours, timeout).and_then(|mut request| {
             // This process made both ends of `ours`, so the server's user is taken from the first connection.
-            request.copies_everything = outcome.peer.is_another_user();
+            request.copies_everything = outcome.subscription.peer.is_another_user();
             let mut sender = request.reply(schema, ctx, out)?;
             sender.set_timeout(timeout);
             for batch in batches {
@@ -94,9 +95,14 @@ impl Client {
         table.map(|table| table.0.ticket).ok_or_else(|| violation("its answer has no table"))
     }
 
-    fn ask(&self, ask: &Ask, socket: Option<UnixStream>) -> Result<Receiver> {
+    /// A request with a socket has a connection of its own.
+    pub(super) fn ask(&self, ask: &Ask, socket: Option<UnixStream>) -> Result<Receiver> {
         let request = serde_json::to_vec(ask).or_io("cannot write JSON")?;
-        self.options.clone().request(request).connect_with(&self.path, socket.map(Into::into))
+        let options = self.options.clone().request(request);
+        match socket {
+            Some(socket) => options.connect_with(&self.path, Some(socket.into())),
+            None => options.open_shared(&self.path),
+        }
     }
 }
 
@@ -113,47 +119,5 @@ fn answer(mut receiver: Receiver) -> Result<Answer> {
             Err(Error::new(ErrorKind::Rejected, format!("the server refused: {}", printable(&error))))
         }
         answer => answer.map_err(|_| violation("it is not a table server")),
-    }
-}
-
-/// A read of a table that is yet to be opened, from [`Ticket::read`] or [`Client::read`].
-#[derive(Clone, Debug)]
-#[must_use = "nothing is read until it is opened"]
-pub struct TableRead {
-    client: Client,
-    table: Result<Which>,
-    columns: Option<Vec<String>>,
-    shard: Option<(usize, usize)>,
-}
-
-impl TableRead {
-    /// Only the columns with these names, in this order.
-    pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.columns = Some(names.into_iter().map(Into::into).collect());
-        self
-    }
-
-    /// Only batches `index`, `index + count`, `index + 2 * count` and so on. Shards count from 0.
-    pub fn shard(mut self, index: usize, count: usize) -> Self {
-        self.shard = Some((index, count));
-        self
-    }
-
-    /// What the server's status calls this reader.
-    pub fn label(mut self, label: impl Into<String>) -> Self {
-        self.client.options = self.client.options.label(label);
-        self
-    }
-
-    /// Limits the wait for the server's reply, and each later wait for a batch.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.client.options = self.client.options.timeout(timeout);
-        self
-    }
-
-    /// Connects, and waits for the table's schema.
-    pub fn open(self) -> Result<Receiver> {
-        self.client
-            .ask(&Ask::Read(Read { table: self.table?, columns: self.columns, shard: self.shard }), None)
     }
 }

@@ -22,6 +22,12 @@ pub(super) struct Read {
     pub(super) columns: Option<Vec<String>>,
     /// Which, and of how many.
     pub(super) shard: Option<(usize, usize)>,
+    /// The first row, and the one after the last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) rows: Option<(usize, usize)>,
+    /// Whether to send copies in host memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) on_host: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,8 +61,8 @@ pub struct TableInfo {
 pub struct ServerStatus {
     /// The UUID of the server's device, as [`Device::from_uuid`](cuarrow_memory::Device::from_uuid) takes it.
     pub device_uuid: [u8; 16],
-    /// What its resource has taken from the device. These three are zero for a resource that gives no report, and
-    /// each includes the copies that readers of other users have.
+    /// What its resource has taken from the device. Each of these three figures includes the copies that readers of
+    /// other users have, and is at least what the tables and their readers account for, on whichever pool those lie.
     pub reserved_bytes: usize,
     /// What is allocated from it.
     pub live_bytes: usize,

@@ -2,12 +2,16 @@
 
 mod client;
 mod messages;
+mod read;
+mod readers;
 mod registry;
 mod server;
-mod session;
+mod service;
+mod table;
 mod ticket;
 
-pub use client::{Client, TableRead};
+pub use client::Client;
 pub use messages::{ReaderInfo, ServerStatus, TableInfo};
+pub use read::TableRead;
 pub use server::{Server, ServerBuilder};
 pub use ticket::Ticket;

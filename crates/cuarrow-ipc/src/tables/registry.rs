@@ -1,47 +1,56 @@
 //! A server's tables and readers. No lock is held while a table is copied, sent or freed.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::__private::{Keep, Relocation, with_schema};
+use cuarrow_column::parts::{Keep, Relocation, with_schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::{Lease, Mutex, check_sharing, clear_when_freed};
-use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, Resource, Result, Stream};
+use cuarrow_memory::__private::Mutex;
+use cuarrow_memory::share::{Lease, check_sharing, clear_when_freed};
+use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, MemoryReport, Resource, Result};
 
-use super::messages::{ReaderInfo, ServerStatus, TableInfo, Which};
+use super::messages::{ServerStatus, TableInfo, Which};
+use super::readers::{Extents, Readers, bytes_in};
+use super::table::Table;
 use super::ticket::{Ticket, machine};
 use crate::private_memory::private_reports;
-use crate::protocol::{LONGEST_TEXT, Outgoing, Role, Sending, schema};
-use crate::request::Request;
-use crate::sender::Sender;
-use crate::transport::Link;
+use crate::protocol::{LONGEST_TEXT, Outgoing, schema};
 
-pub(super) struct Table {
-    pub(super) info: TableInfo,
-    pub(super) schema: SchemaRef,
-    pub(super) batches: Vec<DeviceRecordBatch>,
-    /// The streams on which its memory will be cleared.
-    streams: Vec<Stream>,
+#[derive(Default)]
+struct Tables {
+    by_name: BTreeMap<String, Arc<Table>>,
+    /// By the number in their tickets.
+    by_id: HashMap<u64, Arc<Table>>,
+}
+
+impl Tables {
+    /// Returns the table that had the name.
+    fn insert(&mut self, table: Arc<Table>) -> Option<Arc<Table>> {
+        let replaced = self.remove(&table.info.name);
+        self.by_name.insert(table.info.name.clone(), table.clone());
+        self.by_id.insert(table.info.ticket.table, table);
+        replaced
+    }
+
+    fn remove(&mut self, name: &str) -> Option<Arc<Table>> {
+        self.by_name.remove(name).inspect(|table| drop(self.by_id.remove(&table.info.ticket.table)))
+    }
 }
 
 pub(super) struct Registry {
     pub(super) ctx: ExecContext,
-    out: Resource,
+    pub(super) out: Resource,
     /// These complete when the tables that have gone, and that nobody held, have been cleared.
     cleared: Mutex<Vec<Event>>,
     /// What every ticket of this run is like.
     template: Ticket,
     next_id: AtomicU64,
-    tables: Mutex<BTreeMap<String, Arc<Table>>>,
-    /// A connection lasts, by its own thread, until its last lease ends.
-    readers: Mutex<Vec<(ReaderInfo, Weak<Link<Sending>>)>>,
-    /// The readers that have a place, and are being answered.
-    joining: AtomicUsize,
-    most_readers: usize,
+    tables: Mutex<Tables>,
+    pub(super) readers: Arc<Readers>,
 }
 
 impl Registry {
@@ -54,9 +63,7 @@ impl Registry {
             template: Ticket { machine: machine(), run, table: 0, path: path.into() },
             next_id: AtomicU64::new(1),
             tables: Mutex::default(),
-            readers: Mutex::default(),
-            joining: AtomicUsize::new(0),
-            most_readers,
+            readers: Readers::new(most_readers),
         }
     }
 
@@ -73,7 +80,7 @@ impl Registry {
                 format!("a name has 1 to 4,096 bytes, not {}", name.len()),
             ));
         }
-        schema::encode(&schema)?;
+        let encoded_schema = schema::encode(&schema)?;
         check_sharing(self.ctx.device())?;
         let mut copies = Relocation::new(Keep::Shareable, &self.ctx, &self.out).clearing();
         let keep = |(index, batch): (usize, Result<DeviceRecordBatch>)| {
@@ -94,7 +101,7 @@ impl Registry {
         }
         drop(copies);
 
-        let (mut seen, mut bytes, mut streams, mut recorded) = (HashSet::new(), 0, Vec::new(), Ok(()));
+        let (mut buffers, mut streams, mut recorded) = (Extents::new(), Vec::new(), Ok(()));
         for column in batches.iter().flat_map(DeviceRecordBatch::columns) {
             for_each_buffer(column, &mut |buffer| {
                 // A reader can see all of a chunk, and so would find what a table had left in it.
@@ -104,7 +111,7 @@ impl Registry {
                 if recorded.is_ok() {
                     recorded = Lease::new(buffer).pin_write();
                 }
-                bytes += if seen.insert((buffer.address(), buffer.len())) { buffer.len() } else { 0 };
+                buffers.insert((buffer.address(), buffer.len()));
             });
         }
         recorded?;
@@ -114,13 +121,11 @@ impl Registry {
             rows: batches.iter().fold(0, |rows, batch| batch.num_rows().saturating_add(rows)),
             columns: schema.fields().len(),
             batches: batches.len(),
-            bytes,
+            bytes: bytes_in(&buffers),
         };
         tracing::debug!(name, rows = info.rows, bytes = info.bytes, "a table has been put");
-        let replaced = self
-            .tables
-            .lock()
-            .insert(name.into(), Arc::new(Table { info: info.clone(), schema, batches, streams }));
+        let table = Table::new(info.clone(), (schema, encoded_schema), batches, streams);
+        let replaced = self.tables.lock().insert(table.into());
         replaced.into_iter().for_each(|table| self.discard(table));
         Ok(info)
     }
@@ -138,7 +143,8 @@ impl Registry {
 
     /// What a new reader must wait for.
     pub(super) fn cleared(&self) -> Vec<Event> {
-        self.cleared.lock().clone()
+        let events = self.cleared.lock().clone();
+        events.into_iter().filter(|event| !event.is_complete().unwrap_or(false)).collect()
     }
 
     fn check(&self, batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
@@ -159,59 +165,42 @@ impl Registry {
     }
 
     pub(super) fn list(&self) -> Vec<TableInfo> {
-        self.tables.lock().values().map(|table| table.info.clone()).collect()
+        self.tables.lock().by_name.values().map(|table| table.info.clone()).collect()
     }
 
     pub(super) fn find(&self, which: &Which) -> Result<Arc<Table>> {
         let ticket: Ticket = match which {
-            Which::Name(name) => return self.tables.lock().get(name).cloned().ok_or_else(|| no_table(name)),
+            Which::Name(name) => {
+                return self.tables.lock().by_name.get(name).cloned().ok_or_else(|| no_table(name));
+            }
             Which::Ticket(ticket) => ticket.parse()?,
         };
         let refuse = |message| Error::new(ErrorKind::NotFound, message);
         if ticket.run != self.template.run {
             return Err(refuse("the ticket is from an earlier run of the server"));
         }
-        let found =
-            self.tables.lock().values().find(|table| table.info.ticket.table == ticket.table).cloned();
+        let found = self.tables.lock().by_id.get(&ticket.table).cloned();
         found.ok_or_else(|| refuse("the table that the ticket names has been replaced or removed"))
     }
 
-    /// Accepts a reader of the table with this name, unless there are too many.
-    pub(super) fn add_reader(&self, request: Request, table: String, schema: SchemaRef) -> Result<Sender> {
-        let mut readers = self.readers.lock();
-        readers.retain(|(_, link)| link.strong_count() > 0);
-        let has_place = readers.len() + self.joining.load(Ordering::SeqCst) < self.most_readers;
-        self.joining.fetch_add(usize::from(has_place), Ordering::SeqCst);
-        // A reply may call the user's resource.
-        drop(readers);
-        if !has_place {
-            let message = format!("the server has its limit of {} readers", self.most_readers);
-            request.reject(&message);
-            return Err(Error::new(ErrorKind::Rejected, message));
-        }
-        let (label, process_id) = (request.label().to_owned(), request.process_id());
-        let info = ReaderInfo { label, process_id, table, bytes_held: 0, oldest_lease: None };
-        let sender = request.reply(schema, &self.ctx, &self.out);
-        let mut readers = self.readers.lock();
-        readers.extend(sender.as_ref().ok().map(|sender| (info, Arc::downgrade(&sender.link))));
-        self.joining.fetch_sub(1, Ordering::SeqCst);
-        sender
-    }
-
     pub(super) fn status(&self) -> ServerStatus {
-        let readers = self.readers.lock().clone();
-        let readers = readers.into_iter().filter_map(|(info, link)| {
-            let (bytes_held, since) =
-                link.upgrade()?.peek(|sending| (!sending.is_done()).then(|| sending.held())).ok()??;
-            Some(ReaderInfo { bytes_held, oldest_lease: since.map(|since| since.elapsed()), ..info })
-        });
+        let (readers, mut buffers) = self.readers.report();
+        let (leased, tables): (_, Vec<_>) =
+            (bytes_in(&buffers), self.tables.lock().by_id.values().cloned().collect());
+        for column in tables.iter().flat_map(|table| &table.batches).flat_map(DeviceRecordBatch::columns) {
+            for_each_buffer(column, &mut |buffer| _ = buffers.insert((buffer.address(), buffer.len())));
+        }
         let reports: Vec<_> = private_reports(&self.out).into_iter().chain(self.out.report()).collect();
+        // A table may lie on a pool that is not `out`.
+        let total =
+            |figure: fn(&MemoryReport) -> usize, least: usize| least.max(reports.iter().map(figure).sum());
+        let live = bytes_in(&buffers);
         ServerStatus {
             device_uuid: self.ctx.device().uuid(),
-            reserved_bytes: reports.iter().map(|report| report.reserved_bytes).sum(),
-            live_bytes: reports.iter().map(|report| report.live_bytes).sum(),
-            leased_bytes: reports.iter().map(|report| report.leased_bytes).sum(),
-            readers: readers.collect(),
+            reserved_bytes: total(|report| report.reserved_bytes, live),
+            live_bytes: total(|report| report.live_bytes, live),
+            leased_bytes: total(|report| report.leased_bytes, leased),
+            readers,
         }
     }
 }

@@ -1,26 +1,24 @@
 //! The table server.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
-use std::{fmt, mem};
 
 use arrow_schema::SchemaRef;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Generation, IoContext, check_same_device, start_background_thread};
-use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
-use rustix::process::{Resource as Limited, getrlimit};
+use cuarrow_memory::__private::{Generation, check_same_device};
+use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::messages::{ServerStatus, TableInfo};
 use super::registry::Registry;
-use super::session::{Grants, PATIENCE, Shared};
+use super::service::{Grants, TableService};
 use super::ticket::Ticket;
 use crate::listener::Listener;
+use crate::serving::Serving;
 
-const DEFAULT_READERS: u64 = 1024;
-/// Requests that may be under way beyond the readers, so that a full server can still be looked into.
-const SPARE_SESSIONS: usize = 64;
+/// A reader that waits takes some kilobytes.
+const DEFAULT_READERS: usize = 1 << 20;
 
 /// Offers named tables to any number of processes, each reading at its own pace. It serves from threads of its own.
 ///
@@ -46,9 +44,10 @@ const SPARE_SESSIONS: usize = 64;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Server {
-    shared: Arc<Shared>,
+    /// First, so that the threads stop before the tables go.
+    _serving: Serving,
+    service: Arc<TableService>,
     path: PathBuf,
-    thread: Option<JoinHandle<()>>,
     generation: Generation,
 }
 
@@ -89,9 +88,8 @@ impl ServerBuilder {
         self.admit_user(user_id)
     }
 
-    /// How many readers there may be at once, those that only hold batches included: by default 1,024, or a
-    /// quarter of the process's limit on descriptors if that is less. More are refused. Each takes three descriptors,
-    /// and up to two threads.
+    /// How many readers there may be at once, those that only hold batches included: by default 2^20.
+    /// More are refused, as [`Busy`](cuarrow_memory::ErrorKind::Busy).
     pub fn max_readers(mut self, readers: usize) -> Self {
         self.most_readers = readers;
         self
@@ -114,56 +112,20 @@ impl ServerBuilder {
         check_same_device("context", ctx.device(), "resource", out.device())?;
         let mut listener = Listener::bind(path)?;
         self.other_users.iter().try_for_each(|&user| listener.admit_user(user))?;
-        listener.set_timeout(Some(PATIENCE));
         let (path, registry) =
             (listener.path().to_owned(), Registry::new(listener.path(), ctx, out, self.most_readers));
         for (name, schema, batches) in self.tables {
             registry.put(&name, schema, batches.into_iter().map(Ok))?;
         }
-        let shared = Arc::new(Shared { registry, grants: self.grants, is_stopping: AtomicBool::new(false) });
-        let (serving, most_sessions) = (shared.clone(), self.most_readers.saturating_add(SPARE_SESSIONS));
-        let thread = thread::Builder::new()
-            .name("cuarrow-server".into())
-            .spawn(move || run(listener, &serving, most_sessions));
+        let service =
+            Arc::new(TableService { registry, grants: self.grants, is_stopping: AtomicBool::new(false) });
         Ok(Server {
-            shared,
+            _serving: Serving::start(listener, service.clone())?,
+            service,
             path,
-            thread: Some(thread.or_io("cannot start the server's thread")?),
             generation: Generation::current(),
         })
     }
-}
-
-fn run(listener: Listener, shared: &Arc<Shared>, most_sessions: usize) {
-    let mut sessions = Vec::<JoinHandle<()>>::new();
-    while !shared.is_stopping.load(Ordering::Relaxed) {
-        let accepted = listener.accept();
-        sessions.extract_if(.., |session| session.is_finished()).for_each(|session| _ = session.join());
-        match accepted {
-            Ok(request) if sessions.len() >= most_sessions => {
-                request.reject("the server has too many requests under way")
-            }
-            Ok(request) => {
-                let shared = shared.clone();
-                let session = thread::Builder::new().name("cuarrow-session".into()).spawn(move || {
-                    start_background_thread();
-                    _ = shared
-                        .serve(request)
-                        .inspect_err(|error| tracing::debug!(%error, "a request has ended early"));
-                });
-                sessions
-                    .extend(session.inspect_err(|error| tracing::warn!(%error, "cannot serve a request")));
-            }
-            Err(error) if error.kind() == ErrorKind::TimedOut => {}
-            // Most likely there are no descriptors left, until some reader leaves.
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a request");
-                thread::sleep(PATIENCE);
-            }
-        }
-    }
-    drop(listener);
-    sessions.into_iter().for_each(|session| _ = session.join());
 }
 
 impl Server {
@@ -174,11 +136,10 @@ impl Server {
 
     /// Starts a server with options.
     pub fn builder() -> ServerBuilder {
-        let descriptors = getrlimit(Limited::Nofile).current.unwrap_or(u64::MAX);
         ServerBuilder {
             grants: Grants::default(),
             other_users: Vec::new(),
-            most_readers: DEFAULT_READERS.min(descriptors / 4) as usize,
+            most_readers: DEFAULT_READERS,
             tables: Vec::new(),
         }
     }
@@ -186,7 +147,8 @@ impl Server {
     /// Offers batches under a name of up to 4 KiB, in place of any table that has it. Those on a pool are not copied.
     ///
     /// Columns are matched to the schema by name. `batches` may yield results, as a reader or a
-    /// [`Receiver`](crate::Receiver) does. After an error, nothing has changed.
+    /// [`Receiver`](crate::Receiver) does. After an error, nothing has changed. For a table on the host, pass
+    /// [`DeviceRecordBatch::from_host_split`].
     pub fn put(
         &self,
         name: &str,
@@ -217,18 +179,13 @@ impl Server {
     }
 
     fn registry(&self) -> Result<&Registry> {
-        self.generation.check().map(|()| &self.shared.registry)
+        self.generation.check().map(|()| &self.service.registry)
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let thread = self.thread.take();
-        if !self.generation.is_current() {
-            return mem::forget(thread);
-        }
-        self.shared.is_stopping.store(true, Ordering::Relaxed);
-        _ = thread.map(JoinHandle::join);
+        self.service.is_stopping.store(true, Ordering::Relaxed);
     }
 }
 

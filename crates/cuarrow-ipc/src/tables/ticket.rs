@@ -4,13 +4,16 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::OnceLock;
 use std::{fmt, fs};
 
+use cuarrow_memory::__private::PerProcess;
 use cuarrow_memory::{Error, ErrorKind, Result};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
-use super::client::{Client, TableRead};
+use super::client::Client;
 use super::messages::Which;
+use super::read::TableRead;
 use crate::receiver::Receiver;
 
 const PREFIX: &str = "cuarrow:1:";
@@ -32,11 +35,14 @@ pub struct Ticket {
 
 /// The start of the kernel's id for this boot, which containers share. Zero where it cannot be read.
 pub(super) fn machine() -> u64 {
-    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    id.chars()
-        .filter_map(|digit| digit.to_digit(16))
-        .take(12)
-        .fold(0, |high, digit| high << 4 | u64::from(digit))
+    static MACHINE: PerProcess<OnceLock<u64>> = PerProcess::new();
+    *MACHINE.get().get_or_init(|| {
+        let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        id.chars()
+            .filter_map(|digit| digit.to_digit(16))
+            .take(12)
+            .fold(0, |high, digit| high << 4 | u64::from(digit))
+    })
 }
 
 impl Ticket {
@@ -45,7 +51,7 @@ impl Ticket {
         self.read().open()
     }
 
-    /// Starts a read of some columns or one shard, or with a label or a timeout.
+    /// Starts a read of some columns or rows, or one shard, or with a label or a timeout.
     pub fn read(&self) -> TableRead {
         Client::new(&self.path).read_ticket(self)
     }

@@ -3,8 +3,10 @@
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
@@ -26,9 +28,32 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 #[derive(Debug)]
 pub(crate) struct Bound {
     pub(crate) socket: Unshared,
-    claim: Claim,
-    /// The socket's file. Someone may remove it, and another listener may then take its path.
-    file: FileId,
+    path: PathBuf,
+    /// The claim on the path, and the socket's file. Someone may remove that, and another listener may then take its path.
+    /// An abstract socket has neither.
+    file: Option<(Claim, FileId)>,
+}
+
+/// Tells apart the sockets that have been at one path.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum SocketId {
+    File(FileId),
+    Abstract(PathBuf),
+}
+
+impl SocketId {
+    /// `None` if there is no file at the path.
+    pub(crate) fn at(path: &Path) -> Option<Self> {
+        match abstract_name(path) {
+            Some(_) => Some(Self::Abstract(path.into())),
+            None => fs::metadata(path).ok().map(|file| Self::File(id_of(&file))),
+        }
+    }
+}
+
+/// A path that starts with a zero byte names a socket in Linux's abstract namespace, which leaves no file behind.
+fn abstract_name(path: &Path) -> Option<&[u8]> {
+    path.as_os_str().as_bytes().strip_prefix(&[0])
 }
 
 /// A device and an inode. No other file gets them while the socket is bound, or the file is open.
@@ -50,6 +75,11 @@ struct Claim {
 impl Bound {
     pub(crate) fn new(path: &Path) -> Result<Self> {
         let bind = || {
+            if let Some(name) = abstract_name(path) {
+                let socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+                socket.set_nonblocking(true)?;
+                return Ok(Self { socket: Unshared::new(socket.into()), path: path.into(), file: None });
+            }
             let claim = Claim::new(path::absolute(path)?)?;
             remove_stale(path)?;
             let socket = if path.as_os_str().len() <= LONGEST_ADDRESS {
@@ -58,11 +88,8 @@ impl Bound {
                 bind_long(&claim)?
             };
             let unblocked = socket.set_nonblocking(true);
-            let bound = Self {
-                file: id_of(&fs::symlink_metadata(&claim.path)?),
-                socket: Unshared::new(socket.into()),
-                claim,
-            };
+            let (file, path) = (id_of(&fs::symlink_metadata(&claim.path)?), claim.path.clone());
+            let bound = Self { socket: Unshared::new(socket.into()), path, file: Some((claim, file)) };
             unblocked.map(|()| bound)
         };
         bind().or_io(format_args!("cannot listen on {path:?}"))
@@ -70,15 +97,17 @@ impl Bound {
 
     /// The absolute path.
     pub(crate) fn path(&self) -> &Path {
-        &self.claim.path
+        &self.path
     }
 }
 
 impl Drop for Bound {
     fn drop(&mut self) {
-        let is_ours = fs::symlink_metadata(self.path()).is_ok_and(|found| id_of(&found) == self.file);
-        if self.claim.generation.is_current() && is_ours {
-            let _ = fs::remove_file(&self.claim.path);
+        if let Some((claim, file)) = &self.file
+            && claim.generation.is_current()
+            && fs::symlink_metadata(&self.path).is_ok_and(|found| id_of(&found) == *file)
+        {
+            let _ = fs::remove_file(&self.path);
         }
     }
 }
@@ -158,14 +187,14 @@ fn by_descriptor(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// If `is_patient`, a listener that is not up yet is waited for.
-pub(crate) fn connect(path: &Path, is_patient: bool, deadline: Deadline) -> Result<OwnedFd> {
+/// If `waits_for_listener`, a listener that is not up yet is waited for.
+pub(crate) fn connect(path: &Path, waits_for_listener: bool, deadline: Deadline) -> Result<OwnedFd> {
     let (mut awaited, mut pause) = ("the listener to have room".to_owned(), Duration::from_millis(1));
     loop {
         let left = deadline.remaining(&awaited)?;
         match dial(path, left) {
             Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(Errno::NOENT | Errno::CONNREFUSED) if is_patient => {
+            Err(Errno::NOENT | Errno::CONNREFUSED) if waits_for_listener => {
                 std::thread::sleep(left.unwrap_or(pause).min(pause));
                 (awaited, pause) = (format!("a listener at {path:?}"), LONGEST_PAUSE.min(2 * pause));
             }
@@ -182,6 +211,9 @@ fn dial(path: &Path, timeout: Option<Duration>) -> Result<OwnedFd, Errno> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     // Connecting waits while the listener's backlog is full, for as long as a write would.
     set_socket_timeout(&socket, Timeout::Send, timeout)?;
-    net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    net::connect(
+        &socket,
+        &abstract_name(path).map_or_else(|| SocketAddrUnix::new(path), SocketAddrUnix::new_abstract_name)?,
+    )?;
     Ok(socket)
 }

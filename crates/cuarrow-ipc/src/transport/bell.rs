@@ -7,13 +7,14 @@ use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::Result;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::protocol::Ring;
+use crate::protocol::{Doorbell, Flag};
 
 const QUIET: u8 = 0;
 const RUNG: u8 = 1;
 const LISTENING: u8 = 2;
 
-pub(super) struct Bell {
+/// An eventfd. It also serves as the flag that an event loop polls.
+pub(crate) struct Bell {
     state: AtomicU8,
     pub(super) event: OwnedFd,
 }
@@ -46,7 +47,13 @@ impl Bell {
     }
 }
 
-impl Ring for Bell {
+impl Flag for Bell {
+    fn set(&self, is_raised: bool) {
+        if is_raised { self.sound() } else { self.silence() }
+    }
+}
+
+impl Doorbell for Bell {
     fn ring(&self) {
         if self.state.swap(RUNG, SeqCst) == LISTENING {
             self.sound();

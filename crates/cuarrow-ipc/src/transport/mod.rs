@@ -1,61 +1,33 @@
-//! Sockets and threads, around the protocol.
+//! Sockets, rings and threads, around the protocol.
 
 mod address;
 mod bell;
 mod connection;
+mod duplex;
 mod interrupt;
 mod link;
+pub(crate) mod replay;
+mod ring;
 mod unshared;
+mod waiting;
 mod wire;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-pub(crate) use address::{Bound, connect};
+pub(crate) use address::{Bound, SocketId, connect};
+pub(crate) use bell::Bell;
 pub(crate) use connection::Lifeline;
 use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{Error, ErrorKind, Result};
 pub use interrupt::interruptible;
-pub(crate) use link::Link;
+pub(crate) use link::{Link, prepare_thread};
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
 pub(crate) use unshared::Unshared;
+pub(crate) use waiting::{Deadline, Spin};
 pub(crate) use wire::Wire;
-
-/// When a wait gives up, if ever.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Deadline {
-    end: Option<Instant>,
-    /// Until then, the wait keeps checking instead of sleeping.
-    spin_end: Option<Instant>,
-}
-
-impl Deadline {
-    pub(crate) fn after(timeout: Option<Duration>) -> Self {
-        Self { end: timeout.and_then(|timeout| Instant::now().checked_add(timeout)), spin_end: None }
-    }
-
-    pub(crate) fn spinning_until(self, spin_end: Option<Instant>) -> Self {
-        Self { spin_end, ..self }
-    }
-
-    fn is_spinning(self) -> bool {
-        self.spin_end.is_some_and(|end| Instant::now() < end)
-    }
-
-    /// How long to sleep, if that is limited. Fails when no time is left, saying what was `awaited`.
-    ///
-    /// This may run a signal handler, so call it with no lock held.
-    pub(crate) fn remaining(self, awaited: &str) -> Result<Option<Duration>> {
-        match self.end.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
-            Some(Duration::ZERO) => {
-                Err(Error::new(ErrorKind::TimedOut, format!("timed out waiting for {awaited}")))
-            }
-            left => interrupt::shorten(left),
-        }
-    }
-}
 
 /// Sleeps until a descriptor is ready or the time is up. May return early.
 pub(crate) fn poll(descriptors: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<()> {
@@ -78,6 +50,17 @@ impl Credentials {
     pub(crate) fn is_another_user(self) -> bool {
         self.user_id != rustix::process::geteuid().as_raw()
     }
+
+    /// Checks that the process is of this user, or of one of the `others`.
+    pub(crate) fn check(self, others: &[u32]) -> Result<()> {
+        match rustix::process::geteuid().as_raw() {
+            ours if ours == self.user_id || others.contains(&self.user_id) => Ok(()),
+            ours => Err(Error::new(
+                ErrorKind::Rejected,
+                format!("the peer is user {}, whom user {ours} has not admitted", self.user_id),
+            )),
+        }
+    }
 }
 
 /// Checks that the peer is a process of this user, or of one of the `others`.
@@ -98,13 +81,6 @@ pub(crate) fn check_peer(socket: BorrowedFd<'_>, others: &[u32]) -> Result<Crede
     {
         return Err(io::Error::last_os_error()).or_io("cannot read the peer's credentials");
     }
-    match rustix::process::geteuid().as_raw() {
-        ours if ours == peer.uid || others.contains(&peer.uid) => {
-            Ok(Credentials { process_id: Some(peer.pid as u32).filter(|&id| id != 0), user_id: peer.uid })
-        }
-        ours => Err(Error::new(
-            ErrorKind::Rejected,
-            format!("the peer is user {}, whom user {ours} has not admitted", peer.uid),
-        )),
-    }
+    let peer = Credentials { process_id: Some(peer.pid as u32).filter(|&id| id != 0), user_id: peer.uid };
+    peer.check(others).map(|()| peer)
 }

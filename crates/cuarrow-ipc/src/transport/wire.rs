@@ -19,7 +19,7 @@ use rustix::net::{
 use smallvec::SmallVec;
 
 use super::{Deadline, Unshared, poll};
-use crate::protocol::{Allowance, Envelope, Message, violation};
+use crate::protocol::{Allowance, Envelope, FIRST_STREAM, Message, violation};
 
 const READ_AT_ONCE: usize = 16 << 10;
 /// How long to wait when the user has too many descriptors in flight. No event says when that has passed.
@@ -41,6 +41,9 @@ pub(crate) struct Wire {
     /// Up to two descriptors, for its first byte.
     pub(crate) attachments: SmallVec<[OwnedFd; 2]>,
     throttled: bool,
+    /// How many frames have been decoded, and how many started.
+    pub(super) frames_read: u64,
+    pub(super) frames_started: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,6 +68,8 @@ impl Wire {
             unwritten: 0,
             attachments: SmallVec::new(),
             throttled: false,
+            frames_read: 0,
+            frames_started: 0,
         }
     }
 
@@ -112,8 +117,13 @@ impl Wire {
         })
     }
 
-    /// The next whole frame that has been read.
-    pub(crate) fn decode(&mut self) -> Result<Option<Message>> {
+    pub(super) fn has_whole_frame(&self) -> bool {
+        let unread = self.inbox[self.start..self.end].split_first_chunk();
+        unread.is_some_and(|(len, rest)| rest.len() >= u32::from_le_bytes(*len) as usize)
+    }
+
+    /// The next whole frame that has been read, with its stream.
+    pub(crate) fn decode(&mut self) -> Result<Option<(u64, Message)>> {
         let unread = &self.inbox[self.start..self.end];
         let Some(prefix) = unread.first_chunk() else { return Ok(None) };
         let len = u32::from_le_bytes(*prefix) as usize;
@@ -125,7 +135,7 @@ impl Wire {
             )));
         }
         let Some(frame) = unread.get(..prefix.len() + len) else { return Ok(None) };
-        self.start += frame.len();
+        (self.start, self.frames_read) = (self.start + frame.len(), self.frames_read + 1);
         Message::decode(frame).map(Some)
     }
 
@@ -141,13 +151,25 @@ impl Wire {
     }
 
     /// Starts a frame. The one before must have been flushed.
-    pub(crate) fn start(&mut self, (message, descriptor): Envelope) {
-        message.encode(&mut self.outbox);
+    pub(crate) fn start(&mut self, Envelope { stream, message, descriptor }: Envelope) {
+        self.encode(stream, &message);
+        self.start_encoded(descriptor);
+    }
+
+    /// The first half of [`Self::start`], for a frame that may go another way.
+    pub(super) fn encode(&mut self, stream: u64, message: &Message) -> &[u8] {
+        message.encode(stream, &mut self.outbox);
+        self.outbox.finished_data()
+    }
+
+    pub(super) fn start_encoded(&mut self, descriptor: Option<OwnedFd>) {
         (self.unwritten, self.attachments) =
             (self.outbox.finished_data().len(), descriptor.into_iter().collect());
+        self.frames_started += 1;
     }
 
     /// Writes what the socket will take of the frame, and says whether that was all of it.
+    #[inline]
     pub(crate) fn flush(&mut self) -> Result<bool> {
         self.throttled = false;
         while self.unwritten > 0 {
@@ -189,18 +211,6 @@ impl Wire {
         self.throttled
     }
 
-    /// Writes all of the frame, for the handshake.
-    pub(crate) fn flush_until(&mut self, deadline: Deadline) -> Result<()> {
-        while !self.flush()? {
-            let left = deadline.remaining("the peer to read")?;
-            match self.throttled {
-                true => std::thread::sleep(RETRY),
-                false => poll(&mut [PollFd::new(&self.socket, PollFlags::OUT)], left)?,
-            }
-        }
-        Ok(())
-    }
-
     /// The next message if it has arrived, for the handshake.
     pub(crate) fn try_receive(&mut self) -> Result<Option<Message>> {
         let mut read = Read::More;
@@ -213,7 +223,7 @@ impl Wire {
                         "the peer closed the connection before it was open",
                     ));
                 }
-                (message, _) => return Ok(message),
+                (message, _) => return Ok(message.map(|(_, message)| message)),
             }
         }
     }
@@ -231,7 +241,7 @@ impl Wire {
     /// Says why the connection is closing, if the socket will take it at once.
     pub(crate) fn send_last(&mut self, message: Message) {
         if self.is_flushed() {
-            self.start((message, None));
+            self.start(Envelope::new(FIRST_STREAM, message));
             let _ = self.flush();
         }
     }

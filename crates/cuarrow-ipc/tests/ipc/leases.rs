@@ -30,7 +30,8 @@ fn a_held_batch_survives_whatever_becomes_of_the_sender(device: &Device) {
         |sender, _, _| drop(sender),
         |mut sender, socket, producer| {
             socket.shutdown(Shutdown::Both).unwrap();
-            assert_fails(sender.send(&producer.batch(0, 1)), ErrorKind::Disconnected, "receiver");
+            let error = (0..).find_map(|_| sender.send(&producer.batch(0, 0)).err()).unwrap();
+            assert_fails::<()>(Err(error), ErrorKind::Disconnected, "receiver");
         },
     ];
     for end in endings {

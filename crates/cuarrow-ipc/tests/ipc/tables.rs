@@ -259,7 +259,7 @@ fn readers_are_limited_and_nonsense_is_refused(device: &Device) {
     let served = Served::new(device, 16 * MIB, Server::builder().max_readers(2));
     let ticket = served.put("t", 0..1);
     let [first, _second] = [(); 2].map(|()| next(&mut ticket.open().unwrap()));
-    assert_fails(ticket.open(), ErrorKind::Rejected, "its limit of 2 readers");
+    assert_fails(ticket.open(), ErrorKind::Busy, "its limit of 2 readers");
     assert_eq!(served.client.status().unwrap().readers.len(), 2);
     drop(first);
     eventually("there is room again", || ticket.open().is_ok());

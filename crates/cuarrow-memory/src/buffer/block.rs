@@ -12,8 +12,8 @@ use crate::allocation::{ALIGNMENT, Allocation};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, log_on_error};
 use crate::resource::{MemoryKind, Resource};
-use crate::share::Region;
-use crate::stream::{Event, Stream, Timeline, drop_owner, free_after};
+use crate::share::{Borrowed, Region};
+use crate::stream::{Event, Stream, Timeline, drop_after, drop_owner, free_after};
 use crate::sync::Mutex;
 
 /// From this many readers on, each doubling forgets those that are gone.
@@ -43,6 +43,8 @@ pub(super) enum Origin {
         /// Whether it is another process's, and mapped read-only.
         is_received: bool,
     },
+    /// Another process's chunks, mapped read-only.
+    Borrowed(Borrowed),
     /// The whole of a [`Loan`](super::Loan), as its borrower has written it.
     Lent { base: Buffer, owner: Box<dyn Send + Sync> },
     /// No memory: an empty buffer, or one being dropped.
@@ -50,6 +52,7 @@ pub(super) enum Origin {
 }
 
 impl Block {
+    #[inline]
     pub(super) fn new(device: &Device, address: usize, len: usize, origin: Origin) -> Self {
         let (readers, leases) = (Mutex::default(), AtomicUsize::new(0));
         Self { device: device.clone(), address, len, origin, readers, leases, era: audit::era() }
@@ -100,10 +103,11 @@ impl Block {
             Origin::Resource { resource, .. } => resource.kind(),
             Origin::Foreign { kind, .. } => *kind,
             Origin::Lent { base, .. } => base.kind(),
-            Origin::Nothing => MemoryKind::Device.on(&self.device),
+            Origin::Borrowed(_) | Origin::Nothing => MemoryKind::Device.on(&self.device),
         }
     }
 
+    #[inline]
     pub(super) fn region(&self) -> Option<&Region> {
         let Origin::Resource { allocation, .. } = &self.base().origin else { return None };
         // SAFETY: the allocation is live and we hold its resource, so the pool that owns the region is alive.
@@ -218,6 +222,8 @@ impl Drop for Block {
                 _ => unsafe { resource.deallocate(allocation, &home) },
             },
             Origin::Foreign { owner, .. } => drop_owner(readers.drain(..).map(Event::now), owner),
+            Origin::Borrowed(hold) if readers.is_empty() => drop(hold),
+            Origin::Borrowed(hold) => drop_after(readers.drain(..).map(Event::now), hold),
             Origin::Lent { base, owner } => {
                 base.frozen.block.add_readers(readers.iter());
                 drop_owner(readers.drain(..).map(Event::now), owner);

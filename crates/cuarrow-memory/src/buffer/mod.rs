@@ -29,6 +29,7 @@ use crate::context::ExecContext;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::resource::{MemoryKind, Resource};
+use crate::share::Borrowed;
 use crate::stream::{Event, Stream};
 use crate::sync::Mutex;
 
@@ -75,6 +76,7 @@ impl Drop for Frozen {
 }
 
 impl Buffer {
+    #[inline]
     fn new(block: Block, written: Option<Event>) -> Self {
         Self {
             offset: 0,
@@ -119,7 +121,17 @@ impl Buffer {
         Self::new(Block::new(device, address, len, origin), written)
     }
 
-    /// Another process's memory.
+    /// Another process's memory, in a mirror.
+    ///
+    /// # Safety
+    ///
+    /// As [`from_foreign`](Self::from_foreign), for bytes that have been written.
+    #[inline]
+    pub(crate) unsafe fn borrowed(device: &Device, address: usize, len: usize, hold: Borrowed) -> Self {
+        Self::new(Block::new(device, address, len, Origin::Borrowed(hold)), None)
+    }
+
+    /// Another process's memory, behind a CUDA IPC handle.
     ///
     /// # Safety
     ///
@@ -217,7 +229,7 @@ impl fmt::Debug for Buffer {
 
 /// Whether a buffer lies in another process's memory, where a write may fault.
 pub fn is_received(buffer: &Buffer) -> bool {
-    matches!(buffer.frozen.block.origin, Origin::Foreign { is_received: true, .. })
+    matches!(buffer.frozen.block.origin, Origin::Foreign { is_received: true, .. } | Origin::Borrowed(_))
 }
 
 /// Has the whole allocation under a buffer filled with zeros when it is freed. Returns the stream that will do that, unless
@@ -229,7 +241,7 @@ pub fn clear_when_freed(buffer: &Buffer) -> Option<&Stream> {
             buffer.frozen.needs_clearing.store(true, Ordering::Relaxed);
             Some(home)
         }
-        Origin::Foreign { .. } | Origin::Nothing => None,
+        Origin::Foreign { .. } | Origin::Borrowed(_) | Origin::Nothing => None,
     }
 }
 

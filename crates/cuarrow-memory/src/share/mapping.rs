@@ -28,8 +28,10 @@ impl Slots {
     }
 
     /// The slots under `len` bytes at `offset`.
+    #[inline]
     pub(super) fn under(&self, offset: usize, len: usize) -> Range<usize> {
-        offset / self.slot_len..(offset + len).div_ceil(self.slot_len)
+        let shift = self.slot_len.trailing_zeros();
+        offset >> shift..(offset + len + self.slot_len - 1) >> shift
     }
 
     fn address(&self, slot: usize) -> usize {

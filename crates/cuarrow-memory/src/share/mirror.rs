@@ -2,29 +2,72 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::os::fd::BorrowedFd;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use rustix::process::{Resource as Limited, getrlimit};
 use smallvec::SmallVec;
 
 use super::mapping::{Mapping, Slots};
 use crate::buffer::Buffer;
 use crate::device::{Device, check_sharing};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::units::{GIB, MIB, Size};
 
-const CHUNK_LENS: std::ops::RangeInclusive<usize> = 2 * MIB..=GIB;
+const CHUNK_LENS: Range<usize> = 2 * MIB..GIB + 1;
 const LONGEST_REGION: usize = 16 << 40;
+/// The addresses that are reserved at a time for a region that is not reserved whole, unless a buffer needs more.
+const WINDOW: usize = 128 * MIB;
 
-/// Addresses laid out like a peer's region, holding those of its chunks that it has passed.
+/// Those chunks of a peer's region that it has passed, at addresses that are laid out like the region's.
+///
+/// If this process is short of addresses, only windows of the region are reserved, as buffers need them. A chunk may then be
+/// mapped in several windows, so its descriptor is kept.
 pub struct Mirror {
+    device: Device,
+    len: usize,
+    chunk_len: usize,
+    windows: Vec<Window>,
+    /// Each slot that has a chunk. Its descriptor is kept unless one window covers the region.
+    chunks: BTreeMap<usize, Option<OwnedFd>>,
+    is_whole: bool,
+}
+
+/// Reserved addresses for some of a region's slots.
+struct Window {
+    covers: Range<usize>,
     slots: Arc<Slots>,
+    /// By the slot in the region.
     mapped: BTreeMap<usize, Arc<Mapping>>,
 }
 
+/// Is told when buffers over a [`Mirror`] have gone.
+pub trait Lender: Send + Sync {
+    /// A buffer that was made with this `tag` has gone, and its streams have finished. Must not block or panic.
+    fn give_back(&self, tag: usize);
+}
+
+/// What a buffer over a [`Mirror`] holds.
+pub(crate) struct Borrowed {
+    mappings: SmallVec<[Arc<Mapping>; 2]>,
+    lender: Arc<dyn Lender>,
+    tag: usize,
+}
+
+impl Drop for Borrowed {
+    #[inline]
+    fn drop(&mut self) {
+        // The chunks go first, since the peer may retire them as soon as it hears.
+        self.mappings.clear();
+        self.lender.give_back(self.tag);
+    }
+}
+
 impl Mirror {
-    /// Reserves `len` addresses, for chunks of `chunk_len` bytes.
-    pub fn new(device: &Device, len: usize, chunk_len: usize) -> Result<Self> {
+    /// Prepares for a region of `len` bytes, in chunks of `chunk_len`. It is reserved whole if it fits in `spare_addresses`,
+    /// and the process's addresses are not limited.
+    pub fn new(device: &Device, len: usize, chunk_len: usize, spare_addresses: usize) -> Result<Self> {
         if !chunk_len.is_power_of_two() || !CHUNK_LENS.contains(&chunk_len) {
             let size = Size(chunk_len);
             return Err(Error::invalid(format!(
@@ -35,72 +78,138 @@ impl Mirror {
             return Err(Error::invalid(format!("a region of {len} bytes is not whole chunks, up to 16 TiB")));
         }
         check_sharing(device)?;
-        Ok(Self { slots: Slots::reserve(device, len, chunk_len)?, mapped: BTreeMap::new() })
+        // Under a limit, the whole region might fit and leave the program nothing.
+        let may_be_whole = len <= spare_addresses && getrlimit(Limited::As).current.is_none();
+        let whole =
+            may_be_whole.then(|| Window::reserve(device, 0..len / chunk_len, chunk_len).ok()).flatten();
+        let (device, is_whole, windows) = (device.clone(), whole.is_some(), Vec::from_iter(whole));
+        Ok(Self { device, len, chunk_len, windows, chunks: BTreeMap::new(), is_whole })
+    }
+
+    /// The device that the region is on.
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     /// The region's length and its chunks'.
     pub fn shape(&self) -> (usize, usize) {
-        (self.slots.len, self.slots.slot_len)
+        (self.len, self.chunk_len)
     }
 
-    /// Whether no chunk is mapped.
+    /// How many addresses are reserved.
+    pub fn reserved_addresses(&self) -> usize {
+        self.windows.iter().map(|window| window.slots.len).sum()
+    }
+
+    /// Whether it has no chunk.
     pub fn is_empty(&self) -> bool {
-        self.mapped.is_empty()
+        self.chunks.is_empty()
     }
 
-    /// Maps a chunk into an empty slot.
-    pub fn map(&mut self, slot: usize, descriptor: BorrowedFd<'_>) -> Result<()> {
-        if slot >= self.slots.len / self.slots.slot_len || self.mapped.contains_key(&slot) {
+    /// Puts a chunk in an empty slot.
+    pub fn map(&mut self, slot: usize, descriptor: OwnedFd) -> Result<()> {
+        if slot >= self.len / self.chunk_len || self.chunks.contains_key(&slot) {
             return Err(Error::invalid(format!(
                 "slot {slot} is outside its region, or already holds a chunk"
             )));
         }
-        // SAFETY: the slot exists, and is unmapped: `unmap` forgets a mapping only by dropping it. Every
-        // buffer over it holds the mapping until its streams have finished.
-        let mapping = unsafe { Mapping::import(&self.slots, slot, descriptor) }?;
-        self.mapped.insert(slot, Arc::new(mapping));
+        if self.is_whole {
+            self.windows[0].map(slot, &descriptor)?;
+        }
+        self.chunks.insert(slot, (!self.is_whole).then_some(descriptor));
         Ok(())
     }
 
     /// Unmaps a chunk that no buffer uses.
     pub fn unmap(&mut self, slot: usize) -> Result<()> {
-        if self.mapped.get_mut(&slot).and_then(Arc::get_mut).is_none() {
+        let mut mappings = self.windows.iter_mut().filter_map(|window| window.mapped.get_mut(&slot));
+        if mappings.any(|mapping| Arc::get_mut(mapping).is_none()) || self.chunks.remove(&slot).is_none() {
             return Err(Error::invalid(format!("slot {slot} is empty, or its chunk is still in use")));
         }
-        self.mapped.remove(&slot);
+        self.windows.iter_mut().for_each(|window| drop(window.mapped.remove(&slot)));
+        self.windows.retain(|window| self.is_whole || !window.mapped.is_empty());
         Ok(())
     }
 
-    /// A buffer over mapped chunks. `lease` is dropped when the buffer has gone, its streams have finished
-    /// and it has let go of the chunks.
+    /// A buffer over chunks that have been passed. If it is made, `lender` later gets `tag` back.
     ///
     /// # Safety
     ///
-    /// The peer has finished writing these bytes, and leaves them alone until `lease` is dropped.
+    /// The peer has finished writing these bytes, and leaves them alone until then.
+    #[inline]
     pub unsafe fn buffer(
-        &self,
+        &mut self,
         offset: usize,
         len: usize,
-        lease: impl Send + Sync + 'static,
+        lender: &Arc<dyn Lender>,
+        tag: usize,
     ) -> Result<Buffer> {
         let outside =
             || Error::invalid(format!("{len} bytes at offset {offset} lie outside the chunks passed"));
-        offset.checked_add(len).filter(|&end| end <= self.slots.len).ok_or_else(outside)?;
-        let under = self.slots.under(offset, len);
-        let mappings: SmallVec<[_; 2]> =
-            self.mapped.range(under.clone()).map(|(_, chunk)| chunk.clone()).collect();
-        if mappings.len() != under.len() {
-            return Err(outside());
+        let end = offset.checked_add(len).filter(|&end| len > 0 && end <= self.len).ok_or_else(outside)?;
+        let shift = self.chunk_len.trailing_zeros();
+        let under = offset >> shift..((end - 1) >> shift) + 1;
+        let window =
+            if self.is_whole { &self.windows[0] } else { self.window_for(&under)?.ok_or_else(outside)? };
+        let mut mappings = SmallVec::new();
+        for slot in under {
+            mappings.push(window.mapped.get(&slot).ok_or_else(outside)?.clone());
         }
-        let (device, address) = (&self.slots.device, self.slots.start + offset);
+        let address = window.slots.start + offset - (window.covers.start << shift);
+        let borrowed = Borrowed { mappings, lender: lender.clone(), tag };
         // SAFETY: the mappings keep the bytes readable, and the caller vouches that they do not change.
-        // A tuple drops its fields in order, so the lease goes last.
-        Ok(unsafe { Buffer::received(device, address, len, (mappings, lease)) })
+        Ok(unsafe { Buffer::borrowed(&window.slots.device, address, len, borrowed) })
+    }
+
+    /// A window in which these slots are mapped. `None` if one of them has no chunk.
+    #[cold]
+    fn window_for(&mut self, slots: &Range<usize>) -> Result<Option<&Window>> {
+        if self.chunks.range(slots.clone()).count() != slots.len() {
+            return Ok(None);
+        }
+        let covers = |window: &Window| window.covers.start <= slots.start && slots.end <= window.covers.end;
+        let index = self.windows.iter().position(covers).map_or_else(|| self.add_window(slots), Ok)?;
+        let window = &mut self.windows[index];
+        for (&slot, descriptor) in self.chunks.range(slots.clone()) {
+            descriptor.iter().try_for_each(|descriptor| window.map(slot, descriptor))?;
+        }
+        Ok(Some(window))
+    }
+
+    /// Windows that no buffer uses go first, so that reading a table batch by batch takes few addresses.
+    fn add_window(&mut self, slots: &Range<usize>) -> Result<usize> {
+        self.windows.retain(|window| window.mapped.values().any(|mapping| Arc::strong_count(mapping) > 1));
+        let end = (slots.start + WINDOW / self.chunk_len).clamp(slots.end, self.len / self.chunk_len);
+        let reserve = |covers| Window::reserve(&self.device, covers, self.chunk_len);
+        self.windows.push(match reserve(slots.start..end) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => reserve(slots.clone())?,
+            reserved => reserved?,
+        });
+        Ok(self.windows.len() - 1)
+    }
+}
+
+impl Window {
+    fn reserve(device: &Device, covers: Range<usize>, chunk_len: usize) -> Result<Self> {
+        let slots = Slots::reserve(device, covers.len() * chunk_len, chunk_len)?;
+        Ok(Self { covers, slots, mapped: BTreeMap::new() })
+    }
+
+    /// Maps a slot that the window covers, unless it is mapped already.
+    fn map(&mut self, slot: usize, descriptor: &OwnedFd) -> Result<()> {
+        if !self.mapped.contains_key(&slot) {
+            // SAFETY: the slot exists, and is unmapped: `Mirror::unmap` forgets a mapping only by dropping it. Every
+            // buffer over it holds the mapping until its streams have finished.
+            let mapping =
+                unsafe { Mapping::import(&self.slots, slot - self.covers.start, descriptor.as_fd()) }?;
+            self.mapped.insert(slot, Arc::new(mapping));
+        }
+        Ok(())
     }
 }
 
 impl fmt::Debug for Mirror {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Mirror({} chunks)", self.mapped.len())
+        write!(f, "Mirror({} chunks)", self.chunks.len())
     }
 }

@@ -66,11 +66,13 @@ impl Region {
     }
 
     /// Unique within this process, and not zero.
+    #[inline]
     pub fn id(&self) -> u64 {
         self.id
     }
 
     /// The addresses.
+    #[inline]
     pub fn range(&self) -> Range<usize> {
         self.slots.start..self.slots.start + self.slots.len
     }
@@ -81,6 +83,7 @@ impl Region {
     }
 
     /// The slots under `len` bytes at `offset`.
+    #[inline]
     pub(crate) fn slots_under(&self, offset: usize, len: usize) -> Range<usize> {
         self.slots.under(offset, len)
     }
@@ -122,6 +125,7 @@ impl Region {
         backed.into_iter().for_each(|backed| self.give_up(backed));
     }
 
+    #[inline]
     pub(crate) fn count_leased(&self, bytes: isize) {
         self.ledger.leased.fetch_add(bytes, Ordering::SeqCst);
     }

@@ -177,7 +177,7 @@ fn memory_is_still_cleared_if_it_is_freed_during_a_capture(device: &Device) {
     let (borrowed, pool) = (theirs.borrow(), limited(device, MIB));
     let secret = filled(9, MIB, &borrowed, &pool);
     let address = secret.address();
-    __private::clear_when_freed(&secret);
+    cuarrow_memory::share::clear_when_freed(&secret);
     theirs.capturing(|| drop(secret));
     eventually("the memory is freed", || pool.report().live_bytes == 0);
     // SAFETY: it is the same memory, all of which has been written.

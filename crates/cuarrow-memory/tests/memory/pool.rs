@@ -228,7 +228,7 @@ fn with_no_virtual_memory_a_pool_keeps_its_limit_and_reuses_its_room(device: &De
     let small: Vec<_> = (0..16).map(|byte| filled(byte, MIB, &ctx, &pool)).collect();
     assert_fails(untouched(1, &ctx, &pool), ErrorKind::OutOfMemory, "limit 16 MiB");
     small.iter().zip(0..).for_each(|(buffer, byte)| assert_holds(buffer, byte, &ctx));
-    assert!(__private::Lease::locate(&small[0]).is_none());
+    assert!(cuarrow_memory::share::Lease::locate(&small[0]).is_none());
     drop(small);
     // No segment is this large, so the pool has to give the others back.
     assert_holds(&filled(9, 16 * MIB, &ctx, &pool), 9, &ctx);

@@ -1,12 +1,17 @@
 //! Batches between processes.
 
 pub mod bytes;
+pub mod host_stream;
+pub mod offers;
 pub mod receiver;
 pub mod sender;
 pub mod tables;
 
+use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
+
 use cuarrow::arrow::datatypes::SchemaRef;
 use cuarrow::column::DeviceRecordBatch;
+use cuarrow::memory::__private::IoContext;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
@@ -36,6 +41,11 @@ fn with_table<R>(
         Ok(receiver) => receiver.get().convert(data.py(), true, with_schema),
         Err(_) => with_schema(batches_of(data)?),
     }
+}
+
+/// A descriptor for asyncio, which Python must close.
+fn copy_of_flag(flag: BorrowedFd<'_>) -> cuarrow::Result<RawFd> {
+    flag.try_clone_to_owned().map(IntoRawFd::into_raw_fd).or_io("cannot watch the channel")
 }
 
 fn batches_of(data: Any<'_, '_>) -> PyResult<Vec<DeviceRecordBatch>> {

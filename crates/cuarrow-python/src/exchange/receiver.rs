@@ -1,6 +1,7 @@
 //! The receiving end of a channel.
 
 use std::collections::VecDeque;
+use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{iter, mem};
@@ -13,14 +14,17 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
-use super::Any;
+use super::host_stream::HostStream;
+use super::{Any, copy_of_flag};
 use crate::batch::RecordBatch;
 use crate::capsules::stream_capsule;
 use crate::closable::Closable;
-use crate::device::{Device, Stream};
+use crate::device::{Device, ExecContext, Stream};
 use crate::error::Raises;
-use crate::interpreter::call;
+use crate::interpreter::{call, call_in};
+use crate::place::context;
 use crate::requested;
+use crate::resources::Resource;
 use crate::types::Schema;
 use crate::waiting::{self, detached, on_behalf};
 
@@ -42,6 +46,7 @@ pub struct Receiver {
     inbox: Mutex<Inbox>,
     schema: SchemaRef,
     device: memory::Device,
+    is_copied: bool,
     timeout: Option<Duration>,
 }
 
@@ -54,6 +59,7 @@ impl Receiver {
         let receiver = detached(py, open)?;
         let (schema, device) = (receiver.schema(), receiver.device().clone());
         Ok(Self {
+            is_copied: receiver.transport() == core::Transport::Copied,
             receiver: Closable::new(receiver, "receiver"),
             inbox: Mutex::default(),
             schema,
@@ -80,6 +86,17 @@ impl Receiver {
             taken.into_iter().rev().for_each(|batch| unread.push_front(batch));
         }
         converted
+    }
+
+    /// The rest of the stream, for another library to read. This is then closed.
+    fn hand_over(&self, py: Python<'_>) -> Raises<impl Iterator<Item = Result<DeviceRecordBatch>> + use<>> {
+        let mut receiver = self.receiver.take(py, None)?;
+        let unread = mem::take(&mut self.inbox.lock().unread);
+        receiver.set_timeout(self.timeout);
+        Ok(unread
+            .into_iter()
+            .map(|(batch, _)| Ok(batch))
+            .chain(iter::from_fn(move || on_behalf(|| receiver.next()))))
     }
 
     /// Takes the next batch or, if `to_end`, all that are left. After an error, what has come is still unread.
@@ -155,6 +172,12 @@ impl Receiver {
         Device(self.device.clone())
     }
 
+    /// "mapped" if the batches lie in the sender's memory, or "copied".
+    #[getter]
+    fn transport(&self) -> &'static str {
+        if self.is_copied { "copied" } else { "mapped" }
+    }
+
     /// What was sent with the batch that was received last.
     #[getter]
     fn metadata(&self) -> Vec<u8> {
@@ -168,6 +191,41 @@ impl Receiver {
         let (batch, metadata) = self.take(py, timeout, false)?.pop().unzip();
         self.inbox.lock().metadata = metadata.unwrap_or_default();
         Ok(batch.map(RecordBatch))
+    }
+
+    /// As `recv`, for asyncio. A task that is cancelled loses no batch.
+    #[pyo3(signature = (*, timeout=None))]
+    fn recv_async<'py>(this: &Bound<'py, Self>, timeout: Option<f64>) -> Raises<Bound<'py, PyAny>> {
+        let timeout = timeout.map_or(Ok(this.get().timeout), |_| waiting::timeout(timeout))?;
+        Ok(call_in(
+            this.py(),
+            ("cuarrow._asyncio", "receive"),
+            (this, timeout.map(|timeout| timeout.as_secs_f64())),
+        )?)
+    }
+
+    /// The rest of the stream as one batch. Several are joined on `out`. One stays where it lies, unless `out` is given.
+    ///
+    /// If this fails, as with a timeout, the batches that had come are kept for the next call.
+    #[pyo3(signature = (*, ctx=None, out=None))]
+    fn read_all<'py>(
+        this: &Bound<'py, Self>,
+        ctx: Option<&Bound<'py, ExecContext>>,
+        out: Option<&Bound<'py, Resource>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._convert", "read_all"), (this, ctx, out))
+    }
+
+    /// Hands over the rest of the stream, to be downloaded batch by batch by pyarrow, Polars, DuckDB or any other reader of
+    /// Arrow. That leaves this closed.
+    #[pyo3(signature = (*, ctx=None))]
+    fn to_host(&self, py: Python<'_>, ctx: Option<&ExecContext>) -> Raises<HostStream> {
+        let ctx = detached(py, || context(Some(&self.device), ctx, None))?;
+        Ok(HostStream::new(self.schema.clone(), Box::new(self.hand_over(py)?), ctx))
+    }
+
+    fn _copy_flag(&self, py: Python<'_>) -> Raises<RawFd> {
+        self.receiver.with(py, |receiver| copy_of_flag(receiver.poll_fd()?))
     }
 
     /// Calls `convert` with a list of the next batch or of all that are left, which stay unread if it fails.
@@ -196,16 +254,7 @@ impl Receiver {
         // This only refuses a schema with the wrong number of fields. A cast would copy every batch, so the stream keeps
         // its own types, as the interface allows.
         requested::differs(&field_of(&self.schema), requested_schema)?;
-        let batches = || {
-            let mut receiver = self.receiver.take(py, None)?;
-            let unread = mem::take(&mut self.inbox.lock().unread);
-            receiver.set_timeout(self.timeout);
-            Ok(unread
-                .into_iter()
-                .map(|(batch, _)| Ok(batch))
-                .chain(iter::from_fn(move || on_behalf(|| receiver.next()))))
-        };
-        stream_capsule(py, (self.schema.clone(), Some(&self.device)), batches, stream, kwargs)
+        stream_capsule(py, (self.schema.clone(), Some(&self.device)), || self.hand_over(py), stream, kwargs)
     }
 
     fn __iter__(this: Py<Self>) -> Py<Self> {
@@ -214,6 +263,28 @@ impl Receiver {
 
     fn __next__(&self, py: Python<'_>) -> PyResult<Option<RecordBatch>> {
         Ok(self.recv(py, None)?)
+    }
+
+    fn __aiter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __anext__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let timeout = this.get().timeout.map(|timeout| timeout.as_secs_f64());
+        call_in(this.py(), ("cuarrow._asyncio", "next_batch"), (this, timeout))
+    }
+
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._asyncio", "enter"), (this,))
+    }
+
+    fn __aexit__<'py>(
+        this: &Bound<'py, Self>,
+        kind: Any<'_, 'py>,
+        exception: Any<'_, 'py>,
+        traceback: Any<'_, 'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._asyncio", "leave"), (this, kind, exception, traceback))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

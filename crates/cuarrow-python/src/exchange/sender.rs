@@ -1,16 +1,18 @@
 //! The listener, and the sending end of a channel.
 
+use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use cuarrow::ipc as core;
 use pyo3::prelude::*;
 
-use super::Any;
+use super::{Any, copy_of_flag};
 use crate::batch::RecordBatch;
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
+use crate::interpreter::call_in;
 use crate::place::place;
 use crate::reports::SendReport;
 use crate::resources::Resource;
@@ -152,6 +154,22 @@ impl Sender {
         report.map(Into::into)
     }
 
+    /// As `send`, for asyncio. If the task is cancelled, the batch has not been queued.
+    #[pyo3(signature = (batch, *, metadata=None, timeout=None))]
+    fn send_async<'py>(
+        this: &Bound<'py, Self>,
+        batch: &Bound<'py, RecordBatch>,
+        metadata: Option<&[u8]>,
+        timeout: Option<f64>,
+    ) -> Raises<Bound<'py, PyAny>> {
+        let timeout = waiting::timeout(timeout)?.map(|timeout| timeout.as_secs_f64());
+        Ok(call_in(this.py(), ("cuarrow._asyncio", "send"), (this, batch, metadata, timeout))?)
+    }
+
+    fn _copy_flag(&self, py: Python<'_>) -> Raises<RawFd> {
+        self.0.with(py, |sender| copy_of_flag(sender.poll_fd()?))
+    }
+
     /// Ends the stream cleanly, and waits until every batch has gone out. The process may then exit.
     #[pyo3(signature = (*, timeout=None))]
     fn finish(&self, py: Python<'_>, timeout: Option<f64>) -> Raises<()> {
@@ -162,6 +180,19 @@ impl Sender {
     #[pyo3(signature = (reason, *, timeout=None))]
     fn abort(&self, py: Python<'_>, reason: &str, timeout: Option<f64>) -> Raises<()> {
         self.end(py, Some(reason), timeout)
+    }
+
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._asyncio", "enter"), (this,))
+    }
+
+    fn __aexit__<'py>(
+        this: &Bound<'py, Self>,
+        kind: Any<'_, 'py>,
+        exception: Any<'_, 'py>,
+        traceback: Any<'_, 'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._asyncio", "leave"), (this, kind, exception, traceback))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -13,7 +13,7 @@ use super::level::Level;
 use super::piece::Piece;
 use super::target::{Sent, Target};
 use super::{Uploaded, append, level_of, mismatch, overlap};
-use crate::batch::{DeviceRecordBatch, assemble, in_column};
+use crate::batch::{DeviceRecordBatch, in_column};
 
 /// A number of rows on the host, and each column's chunks of them. The columns may be cut in different places.
 pub type Chunks = (usize, Vec<Vec<ArrayRef>>);
@@ -110,6 +110,6 @@ impl TableUpload {
             schema =
                 Arc::new(Schema::new_with_metadata(fields.collect::<Vec<_>>(), schema.metadata().clone()));
         }
-        assemble(schema, columns, rows)
+        DeviceRecordBatch::from_parts(schema, columns, rows)
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::fmt::Write;
 
 use arrow_schema::DataType;
-use cuarrow_column::__private::Layout;
+use cuarrow_column::parts::Layout;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use crate::errors::unsupported;

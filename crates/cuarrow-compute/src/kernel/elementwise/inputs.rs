@@ -1,8 +1,8 @@
 //! How an element-wise function reads each type. `inputs.cuh` has the readers.
 
 use arrow_schema::{DataType, FieldRef};
-use cuarrow_column::__private::Layout;
 use cuarrow_column::DeviceArray;
+use cuarrow_column::parts::Layout;
 use cuarrow_memory::{ExecContext, Result};
 
 use crate::errors::unsupported;

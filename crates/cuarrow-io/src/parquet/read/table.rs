@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
-use cuarrow_column::__private::{in_column, map_on_cores};
+use cuarrow_column::__private::map_on_cores;
+use cuarrow_column::parts::in_column;
 use cuarrow_compute::__private::may_match;
 use cuarrow_memory::{ErrorKind, Result};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
-use cuarrow_column::__private::in_column;
+use cuarrow_column::parts::in_column;
 use cuarrow_memory::Result;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 

@@ -7,7 +7,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::*;
 use arrow_array::*;
 use arrow_schema::{DataType, IntervalUnit};
-use cuarrow_column::__private::child_types;
+use cuarrow_column::parts::child_types;
 use cuarrow_memory::Result;
 
 use super::CANNOT_ENCODE;

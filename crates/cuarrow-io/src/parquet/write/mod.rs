@@ -11,10 +11,9 @@ use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_schema::{Field, Schema, SchemaRef};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use cuarrow_column::__private::{
-    Downloader, HoldingWriter, encode_schema_message, in_column, map_on_cores, restored, with_schema,
-};
+use cuarrow_column::__private::{HoldingWriter, encode_schema_message, map_on_cores, restored};
 use cuarrow_column::DeviceRecordBatch;
+use cuarrow_column::parts::{Downloader, in_column, with_schema};
 use cuarrow_memory::__private::IoContext;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 use parquet::basic::Compression as Codec;

@@ -24,10 +24,15 @@ pub(super) fn is_started() -> bool {
 pub(super) fn start() -> Result<usize> {
     let (generation, cards) = STARTED.get_or_init(|| Ok((Generation::current(), initialise()?))).clone()?;
     if !generation.is_current() {
-        let message = "CUDA was started before this process forked; start the child with exec or spawn";
-        return Err(Error::new(ErrorKind::Forked, message));
+        return Err(forked());
     }
     Ok(cards)
+}
+
+fn forked() -> Error {
+    let message = "CUDA was started before this process forked: start the child with exec, or in Python with the method \
+                   \"spawn\" or \"forkserver\"";
+    Error::new(ErrorKind::Forked, message)
 }
 
 fn initialise() -> Result<usize> {
@@ -50,10 +55,23 @@ fn initialise() -> Result<usize> {
         )));
     }
     // SAFETY: the flags must be zero, and are.
-    check("cuInit", unsafe { sys::cuInit(0) }).map_err(|error| unavailable(error.to_string()))?;
+    match unsafe { sys::cuInit(0) } {
+        // Another library started the driver in the parent.
+        sys::CUDA_ERROR_NOT_INITIALIZED if has_forked_without_exec() => return Err(forked()),
+        status => check("cuInit", status).map_err(|error| unavailable(error.to_string()))?,
+    }
     // SAFETY: the driver is initialised, and the pointer is to a local.
     check("cuDeviceGetCount", unsafe { sys::cuDeviceGetCount(&mut cards) })?;
     Ok(cards as usize)
+}
+
+/// Asks the kernel, since cuarrow may have been loaded only after the fork.
+fn has_forked_without_exec() -> bool {
+    const PF_FORKNOEXEC: u64 = 0x40;
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    let flags =
+        stat.rsplit(')').next().and_then(|fields| fields.split_whitespace().nth(6)?.parse::<u64>().ok());
+    flags.is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
 }
 
 pub(super) fn card(ordinal: usize) -> Result<CUdevice> {

@@ -39,6 +39,7 @@ macro_rules! constants {
 constants! {
     cudaError_enum {
         CUDA_SUCCESS = 0,
+        CUDA_ERROR_NOT_INITIALIZED = 3,
         CUDA_ERROR_STUB_LIBRARY = 34,
         CUDA_ERROR_NOT_FOUND = 500,
         CUDA_ERROR_NOT_READY = 600,

@@ -10,8 +10,8 @@ use std::collections::HashSet;
 use std::{iter, mem, slice};
 
 use arrow_schema::{DataType, UnionFields};
-use cuarrow_column::__private::{Keep, Layout, Relocation};
 use cuarrow_column::DeviceArray;
+use cuarrow_column::parts::{Keep, Layout, Relocation};
 use cuarrow_memory::{ExecContext, Resource, Result};
 use smallvec::{SmallVec, smallvec};
 

@@ -1,23 +1,24 @@
 //! The receiving end of a channel.
 
+mod connect;
+mod copies;
+
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::IoContext;
-use cuarrow_memory::{Device, Error, ErrorKind, Result};
+use cuarrow_memory::{Device, ErrorKind, Result};
 
-use crate::protocol::{
-    FROM_SENDER, LONGEST_REQUEST, LONGEST_TEXT, Message, Receiving, VERSION, WIDEST_WINDOW, printable,
-    schema, violation,
-};
-use crate::transport::{self, Credentials, Deadline, Lifeline, Link, Unshared, Wire, check_peer};
+use self::connect::Subscription;
+use self::copies::Copier;
+pub use self::copies::Transport;
+use crate::transport::{self, Bell, Deadline, Spin};
 
 /// Waking a sleeping core takes up to some 50 µs, which is no more than 5% of any longer wait.
 const DEFAULT_SPIN: Duration = Duration::from_millis(1);
@@ -31,19 +32,35 @@ const LONGEST_SPIN: Duration = Duration::from_secs(60);
 /// As an iterator it yields the batches, then one error if the stream did not finish cleanly. See the
 /// [crate](crate) for an example.
 pub struct Receiver {
-    link: Arc<Link<Receiving>>,
+    pub(crate) subscription: Subscription,
     schema: SchemaRef,
     device: Device,
     timeout: Option<Duration>,
-    spin: Duration,
-    /// Whether the last wait was within `spin`, so that the next may well be.
-    prompt: bool,
+    spin: Spin,
     failed: bool,
     metadata: Bytes,
-    pub(crate) peer: Credentials,
+    flag: OnceLock<Arc<Bell>>,
+    copier: Option<Box<Copier>>,
+    /// A batch that could not be copied, perhaps for lack of memory. It comes next.
+    uncopied: Option<(DeviceRecordBatch, Bytes)>,
 }
 
 impl Receiver {
+    fn new(subscription: Subscription, schema: SchemaRef, device: Device, options: &ReceiverBuilder) -> Self {
+        Self {
+            subscription,
+            schema,
+            device,
+            timeout: options.timeout,
+            spin: Spin::up_to(options.spin),
+            failed: false,
+            metadata: Bytes::new(),
+            flag: OnceLock::new(),
+            copier: None,
+            uncopied: None,
+        }
+    }
+
     /// Connects with an empty request, and waits for the sender's reply.
     pub fn connect(path: impl AsRef<Path>) -> Result<Self> {
         Self::builder().connect(path)
@@ -56,7 +73,7 @@ impl Receiver {
             label: String::new(),
             timeout: None,
             spin: DEFAULT_SPIN,
-            is_patient: false,
+            waits_for_listener: false,
             other_users: Vec::new(),
             device: None,
         }
@@ -72,6 +89,11 @@ impl Receiver {
         &self.device
     }
 
+    /// Whether the batches lie in the sender's memory, or are copies. See [`TableRead::copy`](crate::TableRead::copy).
+    pub fn transport(&self) -> Transport {
+        if self.copier.is_some() { Transport::Copied } else { Transport::Mapped }
+    }
+
     /// Limits each wait for a batch. After a timeout, you can wait again.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = timeout;
@@ -81,10 +103,23 @@ impl Receiver {
     ///
     /// If the sender aborted or died, the batches that it sent come first, and then the error.
     pub fn recv(&mut self) -> Result<Option<DeviceRecordBatch>> {
-        let received = match self.link.peek(Receiving::take_quietly)? {
-            None => self.wait()?,
-            waiting => waiting,
+        let (Subscription { link, stream, .. }, deadline) =
+            (&self.subscription, Deadline::after(self.timeout));
+        let mut received = match self.uncopied.take() {
+            None => {
+                link.wait((deadline, "a batch"), &mut self.spin, |_| (), |receiving| receiving.take(*stream))?
+            }
+            uncopied => uncopied,
         };
+        match (&mut self.copier, &mut received) {
+            (Some(copier), Some((batch, metadata))) => {
+                *batch = copier
+                    .copy(batch)
+                    .inspect_err(|_| self.uncopied = Some((batch.clone(), metadata.clone())))?;
+            }
+            (Some(copier), None) => **copier = Copier::Finished,
+            (None, _) => {}
+        }
         let (batch, metadata) = received.unzip();
         self.metadata = metadata.unwrap_or_default();
         Ok(batch)
@@ -97,15 +132,8 @@ impl Receiver {
 
     /// A descriptor for an event loop, readable while [`recv`](Self::recv) would not wait. Do not read it.
     pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
-        self.link.flag()
-    }
-
-    fn wait(&mut self) -> Result<Option<(DeviceRecordBatch, Bytes)>> {
-        let spin_end = Instant::now() + self.spin;
-        let deadline = Deadline::after(self.timeout).spinning_until(self.prompt.then_some(spin_end));
-        let received = self.link.wait(deadline, "a batch", |_| (), Receiving::take);
-        self.prompt = Instant::now() < spin_end;
-        received
+        let Subscription { link, stream, .. } = &self.subscription;
+        link.flag(&self.flag, |receiving, flag| receiving.set_flag(*stream, flag))
     }
 }
 
@@ -117,12 +145,6 @@ impl Iterator for Receiver {
             return None;
         }
         self.recv().inspect_err(|error| self.failed = error.kind() != ErrorKind::TimedOut).transpose()
-    }
-}
-
-impl Drop for Receiver {
-    fn drop(&mut self) {
-        self.link.update(|receiving| receiving.cancel("it was dropped"));
     }
 }
 
@@ -140,7 +162,7 @@ pub struct ReceiverBuilder {
     label: String,
     pub(crate) timeout: Option<Duration>,
     spin: Duration,
-    is_patient: bool,
+    waits_for_listener: bool,
     other_users: Vec<u32>,
     /// The only device to accept, so that a peer cannot make this process start another.
     pub(crate) device: Option<Device>,
@@ -176,7 +198,7 @@ impl ReceiverBuilder {
 
     /// Waits for a listener that is not up yet, within the timeout. By default that is an error.
     pub fn wait_for_listener(mut self) -> Self {
-        self.is_patient = true;
+        self.waits_for_listener = true;
         self
     }
 
@@ -194,82 +216,12 @@ impl ReceiverBuilder {
     /// `attachment` goes with the request.
     pub(crate) fn connect_with(self, path: &Path, attachment: Option<OwnedFd>) -> Result<Receiver> {
         let deadline = Deadline::after(self.timeout);
-        let socket = transport::connect(path, self.is_patient, deadline)?;
-        self.open(socket, attachment, deadline)
+        let socket = transport::connect(path, self.waits_for_listener, deadline)?;
+        self.open_alone(socket, attachment, deadline)
     }
 
     /// Uses a socket that is already connected, such as one of a pair, and waits for the sender's reply.
     pub fn over(self, socket: UnixStream) -> Result<Receiver> {
-        let deadline = Deadline::after(self.timeout);
-        self.open(socket.into(), None, deadline)
-    }
-
-    fn open(self, socket: OwnedFd, attachment: Option<OwnedFd>, deadline: Deadline) -> Result<Receiver> {
-        let Self { request, label, timeout, spin, other_users, device, .. } = self;
-        if request.len() > LONGEST_REQUEST || label.len() > LONGEST_TEXT {
-            let message = format!(
-                "a request may have 1 MiB and a label 4 KiB, not {} and {} bytes",
-                request.len(),
-                label.len()
-            );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
-        let peer = check_peer(socket.as_fd(), &other_users)?;
-        let (watched, held) = Unshared::pipe().or_io("cannot create a pipe")?;
-        let mut wire = Wire::new(socket, FROM_SENDER);
-        wire.start((Message::Hello { version: VERSION, label, request }, Some(watched)));
-        wire.attachments.extend(attachment);
-        match wire.flush_until(deadline) {
-            // A listener that has hung up may have said why.
-            Err(error) if error.kind() != ErrorKind::Disconnected => return Err(error),
-            _ => {}
-        }
-        let terms = wire.receive(deadline, "the sender's reply").and_then(|reply| terms_of(reply, device));
-        let (device, schema, window) =
-            terms.inspect_err(|error| wire.send_last(Message::Cancel(error.to_string())))?;
-        let link = Link::start(wire, Lifeline::Held(held), |bell| {
-            Receiving::new(device.clone(), schema.clone(), window, bell)
-        })?;
-        Ok(Receiver {
-            link,
-            schema,
-            device,
-            timeout,
-            spin,
-            prompt: false,
-            failed: false,
-            metadata: Bytes::new(),
-            peer,
-        })
-    }
-}
-
-/// The device, schema and window of a sender that has accepted.
-fn terms_of(reply: Message, only: Option<Device>) -> Result<(Device, SchemaRef, usize)> {
-    if let (Message::Accept { device, .. }, Some(only)) = (&reply, only)
-        && *device != only.uuid()
-    {
-        return Err(Error::new(
-            ErrorKind::DeviceMismatch,
-            format!("the batches must be on {only} ({})", only.name()),
-        ));
-    }
-    match reply {
-        Message::Accept { version: VERSION, device, schema, window }
-            if (1..=WIDEST_WINDOW).contains(&(window as usize)) =>
-        {
-            Ok((Device::from_uuid(device)?, Arc::new(schema::decode(&schema)?), window as usize))
-        }
-        Message::Accept { version, window, .. } => {
-            Err(violation(format!("it chose version {version} and a window of {window}")))
-        }
-        Message::Reject { reason, not_found: true } => {
-            Err(Error::new(ErrorKind::NotFound, printable(&reason)))
-        }
-        Message::Reject { reason, .. } => Err(Error::new(
-            ErrorKind::Rejected,
-            format!("the sender rejected the request: {}", printable(&reason)),
-        )),
-        other => Err(violation(format!("it replied with {}", other.name()))),
+        self.open_alone(socket.into(), None, Deadline::after(self.timeout))
     }
 }

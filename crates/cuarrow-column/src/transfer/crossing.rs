@@ -1,0 +1,35 @@
+//! Copying batches from one device to another.
+
+use arrow_array::Array;
+use cuarrow_memory::{Device, ExecContext, Resource, Result};
+
+use super::{Dictionaries, Landing, Uploaded, download, upload};
+use crate::batch::DeviceRecordBatch;
+
+/// Copies batches to another device, through the host. A dictionary that consecutive batches have crosses once.
+#[derive(Debug)]
+pub struct Crossing {
+    ctx: ExecContext,
+    out: Resource,
+    downloaded: Dictionaries,
+    uploaded: Uploaded,
+}
+
+impl Crossing {
+    /// The copies will be made on `out`.
+    pub fn new(ctx: &ExecContext, out: &Resource) -> Self {
+        Self { ctx: ctx.clone(), out: out.clone(), downloaded: Vec::new(), uploaded: Uploaded::default() }
+    }
+
+    /// Downloads a batch on this thread's stream of its device, validates it, and uploads it.
+    pub fn batch(&mut self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
+        let source = ExecContext::for_thread(&batch.device().cloned().unwrap_or_else(Device::host))?;
+        let fields = batch.schema_ref().fields();
+        let on_host = download(batch.columns(), &mut self.downloaded, Landing::Ordinary(&source))
+            .map_err(|failure| failure.among(fields))?;
+        let on_host: Vec<&dyn Array> = on_host.iter().map(AsRef::as_ref).collect();
+        let columns = upload(&on_host, &mut self.uploaded, &self.ctx, &self.out)
+            .map_err(|failure| failure.among(fields))?;
+        DeviceRecordBatch::from_parts(batch.schema(), columns, batch.num_rows())
+    }
+}

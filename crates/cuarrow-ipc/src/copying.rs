@@ -1,0 +1,84 @@
+//! Copying what a receiver cannot map, or may not.
+
+use cuarrow_column::parts::{Crossing, Keep, Relocation, in_column};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Pool, Resource, Result};
+
+use crate::private_memory::PrivateMemory;
+use crate::protocol::Outgoing;
+
+/// Which buffers a sender copies before it sends them.
+pub(crate) enum Copying {
+    Forbidden,
+    /// Those that cannot be mapped, to this resource.
+    Unshareable(ExecContext, Resource),
+    /// All, for a receiver of another user. A dictionary that consecutive batches have is copied once.
+    Everything {
+        copies: Box<Relocation>,
+        _memory: PrivateMemory,
+    },
+}
+
+impl Copying {
+    pub(crate) fn everything(ctx: &ExecContext, out: &Resource) -> Result<Self> {
+        let memory = PrivateMemory::in_place_of(out)?;
+        Ok(Self::Everything {
+            copies: Relocation::new(Keep::Nothing, ctx, &memory.resource()).into(),
+            _memory: memory,
+        })
+    }
+
+    /// The batch as it is, unless some of it has to be copied.
+    pub(crate) fn without_a_copy(&self, batch: &DeviceRecordBatch) -> Option<Outgoing> {
+        match self {
+            Self::Everything { .. } => None,
+            Self::Unshareable(..) => as_it_lies(batch),
+            Self::Forbidden => Outgoing::of(batch),
+        }
+    }
+
+    /// The batch in memory that the receiver may map, and how many bytes that took copying.
+    pub(crate) fn copy(&mut self, batch: &DeviceRecordBatch) -> Result<(DeviceRecordBatch, usize)> {
+        let copies = match self {
+            Self::Everything { copies, .. } => &mut **copies,
+            Self::Unshareable(ctx, out) => &mut Relocation::new(Keep::Shareable, ctx, out),
+            Self::Forbidden => {
+                let is_shareable =
+                    |column: &usize| batch.project(&[*column]).is_ok_and(|one| Outgoing::of(&one).is_some());
+                let column = (0..batch.num_columns()).find(|column| !is_shareable(column)).unwrap_or(0);
+                let error =
+                    Error::new(ErrorKind::InvalidArgument, "it is not on a Pool, and copies are forbidden");
+                return Err(in_column(batch.schema_ref().field(column), error));
+            }
+        };
+        let (before, copy) = (copies.bytes_copied(), copies.batch(batch));
+        copies.forget_rows();
+        Ok((copy?, copies.bytes_copied() - before))
+    }
+
+    /// Describes the result of [`Self::copy`].
+    pub(crate) fn describe(&self, copy: &DeviceRecordBatch) -> Result<Outgoing> {
+        Outgoing::of(copy).ok_or_else(|| {
+            let out =
+                if let Self::Unshareable(_, out) = self { format!("{out:?}") } else { "its copy".into() };
+            Error::new(
+                ErrorKind::Unsupported,
+                format!("neither the batch nor {out} has shareable memory: reply with a Pool"),
+            )
+        })
+    }
+}
+
+/// `None` if a buffer cannot be mapped, or a slice is better sent with new views.
+pub(crate) fn as_it_lies(batch: &DeviceRecordBatch) -> Option<Outgoing> {
+    (!batch.columns().iter().any(DeviceArray::is_sparse_slice)).then(|| Outgoing::of(batch))?
+}
+
+/// Copies batches to host memory that serves one receiver, which cannot see their GPU.
+pub(crate) fn to_host_memory() -> Result<Crossing> {
+    let host = Device::host();
+    Ok(Crossing::new(
+        &ExecContext::for_thread(&host)?,
+        &Pool::builder(&host).name("for a reader with no GPU").build()?.into(),
+    ))
+}

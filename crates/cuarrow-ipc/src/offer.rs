@@ -1,0 +1,177 @@
+//! Batches that wait in this process for one other to take them, as when a queue carries a note of where they are.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::iter;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use cuarrow_column::DeviceRecordBatch;
+use cuarrow_memory::__private::{Mutex, PerProcess};
+use cuarrow_memory::share::check_sharing;
+use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
+
+use crate::copying::{Copying, as_it_lies};
+use crate::listener::Listener;
+use crate::protocol::schema;
+use crate::receiver::Receiver;
+use crate::serving::{Asking, Reply, Route, Service, Serving};
+
+/// Says where a batch waits. The first process of this user to [take](Self::take) it gets it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// Random for each process that makes offers. It names the process's socket.
+    pub process: u64,
+    /// Counts that process's offers.
+    pub id: u64,
+    /// The UUID of the batch's device.
+    pub device: [u8; 16],
+}
+
+struct Waiting {
+    batch: DeviceRecordBatch,
+    device: Device,
+    schema: Bytes,
+}
+
+struct Shelf {
+    process: u64,
+    next_id: AtomicU64,
+    waiting: Mutex<HashMap<u64, Waiting>>,
+}
+
+#[derive(Default)]
+struct Outbox {
+    /// Starts with the first offer, and lasts as long as the process.
+    started: OnceLock<(Arc<Shelf>, Serving)>,
+    starting: Mutex<()>,
+}
+
+static OUTBOX: PerProcess<Outbox> = PerProcess::new();
+
+fn socket_of(process: u64) -> String {
+    format!("\0cuarrow-offers-{process:016x}")
+}
+
+fn start() -> Result<&'static Shelf> {
+    let outbox = OUTBOX.get();
+    let _alone = outbox.starting.lock();
+    if let Some((shelf, _)) = outbox.started.get() {
+        return Ok(shelf);
+    }
+    let process = RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()));
+    let shelf = Arc::new(Shelf { process, next_id: AtomicU64::new(0), waiting: Mutex::default() });
+    let serving = Serving::start(Listener::bind(socket_of(process))?, shelf.clone())?;
+    Ok(&outbox.started.get_or_init(|| (shelf, serving)).0)
+}
+
+impl Offer {
+    /// Keeps a batch until it is taken or withdrawn. Buffers that are not on a pool are copied, to where `place_on` says for
+    /// their device.
+    pub fn new(
+        batch: &DeviceRecordBatch,
+        place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
+    ) -> Result<Self> {
+        let device = batch.device().cloned().unwrap_or_else(Device::host);
+        check_sharing(&device)?;
+        let schema = schema::encode(batch.schema_ref())?;
+        let (batch, mut outgoing) = match as_it_lies(batch) {
+            Some(outgoing) => (batch.clone(), outgoing),
+            None => {
+                let mut copying = place_on(&device).map(|(ctx, out)| Copying::Unshareable(ctx, out))?;
+                let (copy, _) = copying.copy(batch)?;
+                copying.describe(&copy).map(|outgoing| (copy, outgoing))?
+            }
+        };
+        // A later wait for the batch's writes would wait for all that has been queued since, too.
+        outgoing.prepare(&[])?;
+        let shelf = start()?;
+        let offer = Self {
+            process: shelf.process,
+            id: shelf.next_id.fetch_add(1, Ordering::Relaxed),
+            device: device.uuid(),
+        };
+        shelf.waiting.lock().insert(offer.id, Waiting { batch, device, schema });
+        Ok(offer)
+    }
+
+    /// Maps the batch. A process that cannot see its GPU gets a copy, where `own_place` says.
+    pub fn take(
+        &self,
+        own_place: impl FnOnce() -> Result<(ExecContext, Resource)>,
+    ) -> Result<DeviceRecordBatch> {
+        if let Some(shelf) = self.own_shelf() {
+            return shelf.remove(self.id).map(|waiting| waiting.batch);
+        }
+        let is_to_host =
+            Device::from_uuid(self.device).is_err_and(|error| error.kind() == ErrorKind::DeviceMismatch);
+        let request = [&self.id.to_le_bytes()[..], &[is_to_host.into()]].concat();
+        let receive = || {
+            let mut receiver =
+                Receiver::builder().request(request).open_shared(Path::new(&socket_of(self.process)))?;
+            if is_to_host {
+                receiver = own_place().and_then(|(ctx, out)| receiver.copying_to(&ctx, &out))?;
+            }
+            receiver.recv()?.ok_or_else(taken)
+        };
+        receive().map_err(|error| {
+            if error.kind() != ErrorKind::Disconnected && error.os_error() != Some(libc::ECONNREFUSED) {
+                return error;
+            }
+            let message =
+                "the process that sent this batch has exited or was killed before the batch was taken";
+            Error::new(ErrorKind::Disconnected, message)
+        })
+    }
+
+    /// Whether this process made the offer, and still has the batch.
+    pub fn is_waiting(&self) -> bool {
+        self.own_shelf().is_some_and(|shelf| shelf.waiting.lock().contains_key(&self.id))
+    }
+
+    /// Lets go of the batch, and says whether it [was waiting](Self::is_waiting).
+    pub fn withdraw(&self) -> bool {
+        self.own_shelf().is_some_and(|shelf| shelf.remove(self.id).is_ok())
+    }
+
+    /// Whether a batch that has been asked for is yet to go out. If not, those that were taken outlive this process.
+    pub fn are_any_leaving() -> bool {
+        OUTBOX.get().started.get().is_some_and(|(_, serving)| serving.has_unfinished_streams())
+    }
+
+    fn own_shelf(&self) -> Option<&'static Shelf> {
+        OUTBOX.get().started.get().map(|(shelf, _)| &**shelf).filter(|shelf| shelf.process == self.process)
+    }
+}
+
+fn taken() -> Error {
+    Error::new(
+        ErrorKind::NotFound,
+        "this batch has been taken already, or its sender has given up waiting for that",
+    )
+}
+
+impl Shelf {
+    fn remove(&self, id: u64) -> Result<Waiting> {
+        self.waiting.lock().remove(&id).ok_or_else(taken)
+    }
+}
+
+impl Service for Shelf {
+    fn open(self: Arc<Self>, asking: Asking<'_>) -> Result<Reply> {
+        let Some((id, &[is_to_host])) = asking.request.split_first_chunk() else {
+            return Err(Error::new(ErrorKind::Rejected, "that is not a request for an offered batch"));
+        };
+        let Waiting { batch, device, schema } = self.remove(u64::from_le_bytes(*id))?;
+        let route = Route {
+            device,
+            copying: Copying::Forbidden,
+            is_to_host: is_to_host != 0,
+            preconditions: Vec::new(),
+        };
+        let (terms, feed) = route.feed(schema, iter::once(Ok(batch)))?;
+        Ok(Reply { terms, feed, place: Box::new(()) })
+    }
+}

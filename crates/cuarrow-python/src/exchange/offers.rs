@@ -1,0 +1,44 @@
+//! What `cuarrow._processes` pickles in place of a batch.
+
+use cuarrow::ipc::__private::Offer;
+use pyo3::prelude::*;
+
+use crate::batch::RecordBatch;
+use crate::error::Raises;
+use crate::place::place;
+use crate::waiting::detached;
+
+/// An offer's process, id and device.
+type Parts = (u64, u64, u128);
+
+fn from_parts((process, id, device): Parts) -> Offer {
+    Offer { process, id, device: device.to_le_bytes() }
+}
+
+#[pyfunction]
+pub fn offer(py: Python<'_>, batch: &RecordBatch) -> Raises<Parts> {
+    let Offer { process, id, device } =
+        detached(py, || Offer::new(&batch.0, |device| place(Some(device), None, None)))?;
+    Ok((process, id, u128::from_le_bytes(device)))
+}
+
+#[pyfunction]
+pub fn take_offer(py: Python<'_>, offer: Parts) -> Raises<RecordBatch> {
+    detached(py, || from_parts(offer).take(|| place(None, None, None))).map(RecordBatch)
+}
+
+#[pyfunction]
+pub fn withdraw_offer(py: Python<'_>, offer: Parts) -> bool {
+    py.detach(|| from_parts(offer).withdraw())
+}
+
+#[pyfunction]
+pub fn still_waiting(mut offers: Vec<Parts>) -> Vec<Parts> {
+    offers.retain(|&offer| from_parts(offer).is_waiting());
+    offers
+}
+
+#[pyfunction]
+pub fn are_offers_leaving(py: Python<'_>) -> bool {
+    py.detach(Offer::are_any_leaving)
+}

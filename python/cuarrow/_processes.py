@@ -1,0 +1,116 @@
+"""Batches and arrays in the queues, pipes and pools of `multiprocessing`, and in what is built on those.
+
+Its pickler gets only an offer: a note of where the batch waits in this process. Unpickling the offer maps the batch.
+"""
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from multiprocessing import parent_process, reduction, util
+from types import FrameType
+from typing import Any, NoReturn
+
+from . import _carriers, _native
+from ._errors import Error, error, holding_no_memory
+from ._native import Array, RecordBatch
+
+# An exit waits until this many seconds have passed in which no batch was taken.
+_EXIT_WAIT = 30.0
+# After the finalizer that has a queue's thread pickle what is left, whose priority is -5.
+_EXIT_PRIORITY = -100
+_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+_PIPES = (__name__, "cuarrow._errors", "multiprocessing.connection", "multiprocessing.queues")
+
+
+def register() -> None:
+    for kind in (RecordBatch, Array):
+        reduction.register(kind, _reduce)
+    # A finalizer that is added during the exit does not run, so the first offer could be too late. A new process forgets
+    # those that it has.
+    _add_finalizer()
+    util.register_after_fork(_add_finalizer, lambda add: add())
+
+
+def _add_finalizer() -> None:
+    util.Finalize(None, _wait_at_exit, exitpriority=_EXIT_PRIORITY)
+
+
+@holding_no_memory
+def _offer(data: RecordBatch | Array) -> _carriers.Offer:
+    return _native.offer(data if isinstance(data, RecordBatch) else RecordBatch._from_array(data))
+
+
+def _reduce(data: RecordBatch | Array) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    offer = _offer(data)
+    _carriers.note(offer, sys._getframe(1).f_back)
+    return _take, (offer, isinstance(data, Array))
+
+
+def _take(offer: _carriers.Offer, is_array: bool) -> Any:
+    try:
+        batch = _native.take_offer(offer)
+    except Error as failure:
+        if not _is_for_a_pool(sys._getframe()):
+            raise
+        return LostBatch(failure.kind, str(failure))
+    return batch[0] if is_array else batch
+
+
+def _is_for_a_pool(frame: FrameType | None) -> bool:
+    while frame and frame.f_globals.get("__name__") in _PIPES:
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") in _POOLS
+
+
+class LostBatch:
+    """Stands for a batch that a pool could not receive, and raises the reason when it is used.
+
+    An exception while unpickling would end the pool's worker or its thread, and the task would then never finish.
+    """
+
+    def __init__(self, kind: str, message: str) -> None:
+        self._kind, self._message = kind, message
+
+    def _fail(self, *_arguments: object) -> NoReturn:
+        raise error(self._kind, self._message)
+
+    __getattr__ = __getitem__ = __len__ = __iter__ = _fail
+
+    def __reduce__(self) -> tuple[type["LostBatch"], tuple[str, str]]:
+        return LostBatch, (self._kind, self._message)
+
+    def __repr__(self) -> str:
+        return f"<cuarrow batch that was lost: {self._message}>"
+
+
+def _is_a_loaders_worker() -> bool:
+    """PyTorch ends a worker only when it wants no more of its batches."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def _wait_at_exit() -> None:
+    if _is_a_loaders_worker():
+        return
+    limit = float(os.environ.get("CUARROW_EXIT_WAIT") or _EXIT_WAIT)
+    lost, last_count, deadline, pause = 0, -1, 0.0, 0.0002
+    while True:
+        # By now the main process has joined its children, so only a stranger can still take a batch.
+        lost += _carriers.withdraw_abandoned(family_is_gone=parent_process() is None)
+        count = _carriers.count_waiting()
+        if count == 0 and not _native.are_offers_leaving():
+            break
+        if count != last_count:
+            last_count, deadline = count, time.monotonic() + limit
+        if time.monotonic() >= deadline:
+            lost += max(count, 1)
+            break
+        time.sleep(pause)
+        pause = min(2 * pause, 0.02)
+    if lost:
+        message = (
+            f"process {os.getpid()} is exiting, and no other took {lost} of the cuarrow batches that it sent"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
