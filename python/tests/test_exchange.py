@@ -69,7 +69,7 @@ def test_a_client_puts_a_table_and_exits(path, out):
         assert [on_host(batch).to_pydict() for batch in cuarrow.Client(path).read(ticket)] == [{"n": [4, 5]}]
         assert server.put("none", [], schema=SAMPLE.schema).open().schema.names == ["n", "s"]
         with pytest.raises(TypeError, match="cuarrow.record_batch"):
-            server.put("host", SAMPLE)
+            server.put("host", [1])
         cuarrow.Client(path).remove("t")
         assert [table.name for table in server.list()] == ["none"]
 

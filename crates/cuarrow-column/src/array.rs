@@ -44,7 +44,7 @@ pub struct DeviceArray {
 struct Data {
     data_type: DataType,
     validity: Option<Buffer>,
-    buffers: SmallVec<[Buffer; 2]>,
+    buffers: Buffers,
     children: Vec<DeviceArray>,
     device: Option<Device>,
     depth: usize,
@@ -52,6 +52,22 @@ struct Data {
     whole: (usize, usize, Option<usize>),
     /// Whether the contents of those rows, and of the children, are known to be valid.
     checked: AtomicBool,
+}
+
+/// An array's buffers. One or two take no allocation, and unlike a `SmallVec` they are put in place without being copied.
+enum Buffers {
+    One([Buffer; 1]),
+    Two([Buffer; 2]),
+    Any(Vec<Buffer>),
+}
+
+impl From<SmallVec<[Buffer; 2]>> for Buffers {
+    fn from(mut buffers: SmallVec<[Buffer; 2]>) -> Self {
+        if buffers.len() == 1 {
+            return Self::One([buffers.swap_remove(0)]);
+        }
+        buffers.into_inner().map_or_else(|buffers| Self::Any(buffers.into_vec()), Self::Two)
+    }
 }
 
 impl DeviceArray {
@@ -81,6 +97,29 @@ impl DeviceArray {
     ) -> Result<Self> {
         let (buffers, children) = (buffers.into_iter().collect(), children.into_iter().collect());
         Parts { data_type, offset: 0, len, null_count: None, validity, buffers, children }.build()
+    }
+
+    /// Takes parts that have been checked. `whole` is the offset, the length and the null count.
+    #[inline(always)]
+    pub(crate) fn of_fixed_width(
+        data_type: DataType,
+        whole: (usize, usize, Option<usize>),
+        validity: Option<Buffer>,
+        values: Buffer,
+    ) -> Self {
+        let (device, buffers) = (Some(values.device().clone()), Buffers::One([values]));
+        // Values of a fixed width cannot be invalid.
+        let data = Data {
+            data_type,
+            validity,
+            buffers,
+            children: Vec::new(),
+            device,
+            depth: 1,
+            whole,
+            checked: true.into(),
+        };
+        Self { data: Arc::new(data), offset: whole.0, len: whole.1, null_count: whole.2, is_ordered: false }
     }
 
     /// Uploads an array. Of a slice, only what its rows need is moved; a dictionary is moved whole.
@@ -194,7 +233,11 @@ impl DeviceArray {
     /// The buffers after the validity bits.
     #[inline]
     pub fn buffers(&self) -> &[Buffer] {
-        &self.data.buffers
+        match &self.data.buffers {
+            Buffers::One(buffers) => buffers,
+            Buffers::Two(buffers) => buffers,
+            Buffers::Any(buffers) => buffers,
+        }
     }
 
     /// The children. A dictionary's one child is its values.
@@ -231,7 +274,7 @@ impl DeviceArray {
 
     /// The validity bits and the other buffers, but not the children's.
     pub(crate) fn own_buffers(&self) -> impl Iterator<Item = &Buffer> {
-        self.data.validity.iter().chain(&self.data.buffers)
+        self.data.validity.iter().chain(self.buffers())
     }
 }
 
@@ -278,7 +321,16 @@ impl Parts {
             _ => Some(if data_type == DataType::Null { len } else { 0 }),
         };
         let (whole, checked) = ((offset, len, null_count), AtomicBool::new(false));
-        let data = Arc::new(Data { data_type, validity, buffers, children, device, depth, whole, checked });
+        let data = Arc::new(Data {
+            data_type,
+            validity,
+            buffers: buffers.into(),
+            children,
+            device,
+            depth,
+            whole,
+            checked,
+        });
         Ok(DeviceArray { data, offset, len, null_count, is_ordered: false })
     }
 }

@@ -13,6 +13,7 @@ mod cores;
 mod dictionary;
 mod escape;
 pub mod ffi;
+mod fixed_width;
 mod format;
 mod layout;
 mod location;
@@ -31,6 +32,7 @@ pub use format::{IpcReader, IpcReaderBuilder, IpcWriter};
 /// What arrays are made of, and how they move: for code that takes them apart, as a channel does. Most programs need none of it.
 pub mod parts {
     pub use crate::batch::in_column;
+    pub use crate::fixed_width::FixedWidth;
     pub use crate::format::{check_encodable, decode_schema};
     pub use crate::layout::{Element, Extent, Layout, child_fields, child_types};
     pub use crate::location::Location;

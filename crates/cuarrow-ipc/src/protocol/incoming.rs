@@ -3,9 +3,10 @@
 use std::slice;
 
 use arrow_schema::{DataType, SchemaRef};
-use cuarrow_column::parts::{Parts, child_types, in_column};
+use cuarrow_column::parts::{FixedWidth, Parts, child_types, in_column};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Buffer, Error, ErrorKind, Result};
+use smallvec::SmallVec;
 
 use super::message::{Description, Node, Span};
 use super::outgoing::Described;
@@ -14,13 +15,28 @@ use super::outgoing::Described;
 /// any amount of memory.
 pub(super) const MOST_REPEATED: usize = 1 << 23;
 
+/// A schema, with what can be worked out once for all its batches.
+pub(super) struct Shape {
+    pub(super) schema: SchemaRef,
+    fixed_widths: Vec<Option<FixedWidth>>,
+}
+
+impl Shape {
+    pub(super) fn of(schema: SchemaRef) -> Self {
+        Self {
+            fixed_widths: schema.fields().iter().map(|field| FixedWidth::of(field.data_type())).collect(),
+            schema,
+        }
+    }
+}
+
 impl Description {
     /// Makes the batch that a peer described. `open` takes a column's position and one of its spans.
     ///
     /// The nodes and spans that it repeats are taken out of `allowance`.
     pub(super) fn build(
         &self,
-        schema: &SchemaRef,
+        Shape { schema, fixed_widths }: &Shape,
         last: &mut Described,
         allowance: &mut usize,
         mut open: impl FnMut(usize, &Span) -> Result<Buffer>,
@@ -32,9 +48,16 @@ impl Description {
             dictionaries: 0,
         };
         let mut columns = Vec::with_capacity(schema.fields().len());
-        for (index, field) in schema.fields().iter().enumerate() {
-            let column = rest.array(field.data_type(), &mut |span| open(index, span));
-            columns.push(column.map_err(|error| in_column(field, error))?);
+        for (index, (field, fixed_width)) in schema.fields().iter().zip(fixed_widths).enumerate() {
+            let blame = |error| in_column(field, error);
+            match (fixed_width, rest.nodes.as_slice().first()) {
+                (Some(kind), Some(node)) if rest.has_only_values(node) => {
+                    columns.push(rest.fixed_width(kind, node, index, &mut open).map_err(blame)?);
+                }
+                _ => {
+                    columns.push(rest.array(field.data_type(), &mut |span| open(index, span)).map_err(blame)?)
+                }
+            }
         }
         if rest.nodes.len() > 0 || !rest.spans.is_empty() {
             return Err(Error::new(
@@ -55,7 +78,33 @@ struct Rest<'a> {
     dictionaries: usize,
 }
 
+/// A node's offset, length and null count.
+fn counts(node: &Node) -> (usize, usize, Option<usize>) {
+    (node.offset() as usize, node.length() as usize, usize::try_from(node.null_count()).ok())
+}
+
 impl Rest<'_> {
+    /// Whether the next node has one buffer besides its validity bits.
+    fn has_only_values(&self, node: &Node) -> bool {
+        let count = 1 + usize::from(node.has_validity());
+        !node.repeats() && node.span_count() as usize == count && self.spans.len() >= count
+    }
+
+    /// Takes the next node, which [has only values](Self::has_only_values).
+    #[inline(always)]
+    fn fixed_width(
+        &mut self,
+        kind: &FixedWidth,
+        node: &Node,
+        column: usize,
+        open: &mut impl FnMut(usize, &Span) -> Result<Buffer>,
+    ) -> Result<DeviceArray> {
+        let (own, rest) = self.spans.split_at(node.span_count() as usize);
+        (_, self.spans) = (self.nodes.next(), rest);
+        let validity = if node.has_validity() { Some(open(column, &own[0])?) } else { None };
+        kind.build(counts(node), validity, open(column, &own[own.len() - 1])?)
+    }
+
     fn array(
         &mut self,
         data_type: &DataType,
@@ -65,7 +114,10 @@ impl Rest<'_> {
         let node = self.nodes.next().filter(|node| !node.repeats()).ok_or_else(short)?;
         let mut spans = self.spans.split_off(..node.span_count() as usize).ok_or_else(short)?.iter();
         let validity = if node.has_validity() { Some(open(spans.next().ok_or_else(short)?)?) } else { None };
-        let buffers = spans.map(&mut *open).collect::<Result<_>>()?;
+        let mut buffers = SmallVec::with_capacity(spans.len());
+        for span in spans {
+            buffers.push(open(span)?);
+        }
         let children = match data_type {
             DataType::Dictionary(_, values) if self.last.is_some() => vec![self.values(values, open)?],
             _ => child_types(data_type)
@@ -73,8 +125,7 @@ impl Rest<'_> {
                 .map(|child| self.array(child, open))
                 .collect::<Result<_>>()?,
         };
-        let (offset, len) = (node.offset() as usize, node.length() as usize);
-        let null_count = usize::try_from(node.null_count()).ok();
+        let (offset, len, null_count) = counts(node);
         Parts { data_type: data_type.clone(), offset, len, null_count, validity, buffers, children }.build()
     }
 

@@ -7,6 +7,7 @@ mod channel_generated;
 #[cfg(test)]
 mod fixtures;
 mod flag;
+mod held;
 mod incoming;
 mod mailbox;
 mod message;
@@ -26,9 +27,10 @@ use std::time::Duration;
 
 use cuarrow_memory::{Error, ErrorKind, Result};
 pub(crate) use flag::Flag;
+pub(crate) use held::EndedLeases;
 pub(crate) use mailbox::Doorbell;
 pub(crate) use message::{Message, Terms};
-pub(crate) use outgoing::{EndedLeases, Outgoing};
+pub(crate) use outgoing::Outgoing;
 pub(crate) use receiving::Receiving;
 pub(crate) use sending::{Event, Feed, Sending};
 
@@ -89,6 +91,11 @@ pub(crate) trait Role: Send + 'static {
     /// The next message to write, which counts as sent from now on. Called only when the one before has
     /// been written in full.
     fn next(&mut self) -> Option<Envelope>;
+
+    /// Whether it has something to say that cannot wait for a nap. A call that has what it came for leaves the rest.
+    fn has_urgent_messages(&self) -> bool {
+        true
+    }
 
     /// The last message has been written in full. [`Self::next`] implies this.
     fn written(&mut self) {}

@@ -1,53 +1,21 @@
 //! Turning a batch into nodes and spans, and holding its buffers for the receiver.
 
 use std::ops::Range;
-use std::panic::{self, AssertUnwindSafe};
 
 use arrow_schema::DataType;
 use bytes::Bytes;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::share::Lease;
 use cuarrow_memory::{Error, ErrorKind, Event, Result};
-use smallvec::SmallVec;
 
 use super::LONGEST_SENDER_FRAME;
+use super::held::Held;
 use super::message::{Description, Node, Span};
-
-/// The buffers of one column, held for the receiver.
-pub(super) type ColumnLease = SmallVec<[Lease; 2]>;
-
-/// Leases that have ended. Dropping them may free memory, and so run a user's resource or destructor.
-#[derive(Default)]
-pub(crate) struct EndedLeases(Vec<ColumnLease>);
-
-impl EndedLeases {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub(super) fn push(&mut self, column: ColumnLease) {
-        self.0.push(column);
-    }
-
-    pub(super) fn add(&mut self, columns: Vec<Option<ColumnLease>>) {
-        self.0.extend(columns.into_iter().flatten());
-    }
-}
-
-impl Drop for EndedLeases {
-    fn drop(&mut self) {
-        for lease in self.0.drain(..) {
-            // One panic must not take the other leases with it.
-            let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(lease)));
-        }
-    }
-}
 
 /// A batch that is ready to be queued.
 pub(crate) struct Outgoing {
     pub(super) description: Description,
-    /// Each is taken when its lease ends.
-    pub(super) columns: Vec<Option<ColumnLease>>,
+    pub(super) held: Held,
     /// What must complete before the receiver gets any of the batch's chunks.
     preconditions: Vec<Event>,
     /// The nodes and spans of the values of each dictionary that is not inside another.
@@ -73,14 +41,13 @@ impl Outgoing {
         let description = Description { rows: batch.num_rows(), nodes, spans, metadata: Default::default() };
         let mut outgoing = Self {
             description,
-            columns: Vec::with_capacity(count),
+            held: Held::for_columns(count),
             preconditions: Vec::new(),
             dictionaries: Vec::new(),
         };
         for column in batch.columns() {
-            let mut lease = ColumnLease::new();
-            outgoing.describe(column, &mut lease)?;
-            outgoing.columns.push(Some(lease));
+            outgoing.describe(column)?;
+            outgoing.held.end_column();
         }
         Some(outgoing)
     }
@@ -92,7 +59,7 @@ impl Outgoing {
         if self.description.encoded_len() > LONGEST_SENDER_FRAME {
             return Err(Error::new(ErrorKind::Unsupported, "a batch's description may take up to 256 MiB"));
         }
-        self.leases().try_for_each(Lease::pin_write)
+        self.held.buffers().try_for_each(Lease::pin_write)
     }
 
     /// Puts one node in place of each dictionary that the last batch described in the same words.
@@ -128,11 +95,7 @@ impl Outgoing {
     }
 
     pub(super) fn is_written(&self) -> Result<bool> {
-        self.leases().try_fold(true, |all, lease| Ok(all && lease.is_written()?))
-    }
-
-    fn leases(&self) -> impl Iterator<Item = &Lease> {
-        self.columns.iter().flatten().flatten()
+        self.held.buffers().try_fold(true, |all, lease| Ok(all && lease.is_written()?))
     }
 
     /// The size of the buffers.
@@ -140,7 +103,7 @@ impl Outgoing {
         self.description.spans.iter().map(|span| span.length() as usize).sum()
     }
 
-    fn describe(&mut self, array: &DeviceArray, lease: &mut ColumnLease) -> Option<()> {
+    fn describe(&mut self, array: &DeviceArray) -> Option<()> {
         let Description { nodes, spans, .. } = &mut self.description;
         let first = spans.len();
         for buffer in array.validity().into_iter().chain(array.buffers()) {
@@ -148,7 +111,7 @@ impl Outgoing {
                 Span::default()
             } else {
                 let (region, offset) = Lease::locate(buffer)?;
-                lease.push(Lease::new(buffer));
+                self.held.push(Lease::new(buffer));
                 Span::new(region.id(), offset as u64, buffer.len() as u64)
             });
         }
@@ -163,7 +126,7 @@ impl Outgoing {
             false,
         ));
         let (first_node, first_span, outer) = (nodes.len(), spans.len(), self.dictionaries.len());
-        array.children().iter().try_for_each(|child| self.describe(child, lease))?;
+        array.children().iter().try_for_each(|child| self.describe(child))?;
         if let DataType::Dictionary(..) = array.data_type() {
             self.dictionaries.truncate(outer);
             self.dictionaries

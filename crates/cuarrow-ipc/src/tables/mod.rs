@@ -5,6 +5,8 @@ mod messages;
 mod read;
 mod readers;
 mod registry;
+#[cfg(test)]
+mod released;
 mod server;
 mod service;
 mod table;

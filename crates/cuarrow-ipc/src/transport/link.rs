@@ -121,7 +121,9 @@ impl<R: Role> Link<R> {
                 result = if R::READS_AHEAD { None } else { ready(role) };
                 result.is_some()
             });
-            has_news |= connection.write();
+            if result.is_none() || connection.role.has_urgent_messages() {
+                has_news |= connection.write();
+            }
             if result.is_none() {
                 result = ready(&mut connection.role);
                 has_news |= result.is_some() && connection.write();

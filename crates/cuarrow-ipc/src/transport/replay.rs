@@ -39,3 +39,30 @@ pub fn replay_ring(bytes: &[u8]) -> Result<usize> {
     };
     replay_messages(iter::from_fn(next).take(MOST_SLOTS).flatten())
 }
+
+#[cfg(test)]
+mod tests {
+    use flatbuffers::FlatBufferBuilder;
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_whole_ring_is_read_as_it_wraps_and_a_damaged_one_never_panics() {
+        let (mut builder, mut random) = (FlatBufferBuilder::new(), SmallRng::seed_from_u64(0));
+        Message::Retire(7).encode(0, &mut builder);
+        // Slots of a length that does not divide the ring would not repeat cleanly, so the frame is padded to 15 words.
+        let mut slot = [&[0; 8], builder.finished_data()].concat();
+        slot.resize(128, 0);
+        slot[8] = 116;
+        let ring = [&[16, 0, 0].map(u64::to_le_bytes).concat()[..], &slot].concat();
+        assert_eq!(replay_ring(&ring).unwrap(), MOST_SLOTS);
+        let damage = |_| {
+            let mut damaged = ring.clone();
+            damaged[random.random_range(0..40)] = random.random();
+            replay_ring(&damaged).unwrap()
+        };
+        assert!((0..60).map(damage).filter(|&read| read == 0).count() > 20);
+    }
+}

@@ -114,7 +114,7 @@ fn a_stopped_reader_holds_up_no_other(device: &Device) {
     producer.await_empty();
 }
 
-/// A relay passes on the handshake whole, and then half of the next thing that one end says.
+/// A relay passes on the handshake whole, and then half of the next thing that one end says on the socket.
 fn either_end_may_die_in_the_middle_of_a_frame(device: &Device) {
     use std::io::{IoSlice, IoSliceMut};
     use std::mem::MaybeUninit;

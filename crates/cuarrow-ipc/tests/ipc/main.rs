@@ -1,12 +1,17 @@
 //! Tests of `cuarrow-ipc` through its public API, on each device, between real processes.
 
 mod arrow_cpp;
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod connections;
 mod deaths;
 mod forks;
 mod handles;
 mod leases;
+mod links;
 mod options;
+mod reads;
+mod rings;
 mod root;
 mod slow;
 mod soak;
@@ -22,6 +27,11 @@ fn main() -> std::process::ExitCode {
         forks::tests(),
         root::tests(),
         tables::tests(),
+        reads::tests(),
+        links::tests(),
+        rings::tests(),
+        #[cfg(feature = "tokio")]
+        asynchronous::tests(),
         soak::tests(),
         slow::tests(),
         handles::tests(),

@@ -24,28 +24,37 @@ fn read_for_ever(_: &Device, test: &mut Control) {
     let (mut random, mut kept) =
         (SmallRng::seed_from_u64(test.hear().parse().unwrap()), Vec::<DeviceRecordBatch>::new());
     let check = |batch: &DeviceRecordBatch| assert_batch(batch, byte_for(batch.num_rows()));
-    for round in 0.. {
-        let (shards, mut count) = (random.random_range(1..3), 0);
-        for batch in client.read(NAMES[random.random_range(0..2)]).shard(0, shards).open().unwrap() {
-            check(batch.as_ref().unwrap());
-            count += 1;
-            // Some are kept past their table's replacement, and checked again.
-            kept.extend(batch.ok().filter(|_| random.random_bool(0.2)));
-            if kept.len() > 4 {
-                check(&kept.swap_remove(random.random_range(0..5)));
+    let open = |random: &mut SmallRng| {
+        let shards = random.random_range(1..3);
+        (client.read(NAMES[random.random_range(0..2)]).shard(0, shards).open().unwrap(), BATCHES / shards)
+    };
+    // They share the process's link.
+    let mut reads = [(); 3].map(|()| open(&mut random));
+    for step in 0.. {
+        let read = &mut reads[random.random_range(0..3)];
+        let batch = read.0.recv().unwrap();
+        assert_eq!(batch.is_some(), read.1 > 0);
+        match batch.inspect(check) {
+            Some(batch) if !random.random_bool(0.02) => {
+                read.1 -= 1;
+                // Some are kept past their table's replacement, and checked again.
+                kept.extend(random.random_bool(0.2).then_some(batch));
             }
-            if (round, count) == (0, 1) {
-                test.say("reading");
-            }
+            _ => *read = open(&mut random),
         }
-        assert_eq!(count, BATCHES / shards);
+        if kept.len() > 4 {
+            check(&kept.swap_remove(random.random_range(0..5)));
+        }
+        if step == 0 {
+            test.say("reading");
+        }
     }
 }
 
 /// `CUARROW_SOAK_KILLS` makes it longer.
 fn no_reader_sees_a_wrong_value_and_nothing_is_left_behind(device: &Device) {
     let kills = std::env::var("CUARROW_SOAK_KILLS").map_or(24, |kills| kills.parse().unwrap());
-    let Served { server, producer, .. } = &Served::new(device, 120 * MIB, Server::builder());
+    let Served { server, producer, .. } = &Served::new(device, 256 * MIB, Server::builder());
     let replace = |name, random: &mut SmallRng| {
         let batches = (0..BATCHES)
             .map(|_| random.random_range(1..60_000))

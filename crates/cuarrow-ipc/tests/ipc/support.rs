@@ -160,11 +160,11 @@ pub fn next(receiver: &mut Receiver) -> DeviceRecordBatch {
     receiver.recv().unwrap().unwrap()
 }
 
-/// This process's descriptors and threads, and its mappings of host chunks.
+/// This process's descriptors and threads, and its mappings of host chunks and of rings.
 pub fn footprint() -> [usize; 3] {
     let count = |folder| std::fs::read_dir(folder).unwrap().count();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    [count("/proc/self/fd"), count("/proc/self/task"), maps.matches("cuarrow-chunk").count()]
+    [count("/proc/self/fd"), count("/proc/self/task"), maps.matches("memfd:cuarrow-").count()]
 }
 
 #[track_caller]

@@ -14,6 +14,7 @@ device_tests![
     a_put_matches_columns_by_name_and_copies_only_its_rows,
     a_removed_table_leaves_nothing_for_the_next_reader,
     a_buffer_in_many_batches_is_held_once: host,
+    the_status_counts_a_table_on_another_pool,
     a_thousand_fresh_tables_leave_the_pool_as_it_was,
     readers_are_limited_and_nonsense_is_refused: host,
     a_long_answer_arrives_whole: host,
@@ -40,12 +41,12 @@ impl Served {
         }
     }
 
-    fn usual(device: &Device) -> Self {
+    pub fn usual(device: &Device) -> Self {
         Self::new(device, 16 * MIB, Server::builder().allow_changes())
     }
 
     /// A table with a batch for each byte.
-    fn put(&self, name: &str, bytes: std::ops::Range<u8>) -> Ticket {
+    pub fn put(&self, name: &str, bytes: std::ops::Range<u8>) -> Ticket {
         self.server.put(name, schema(), bytes.map(|byte| self.producer.batch(byte, KIB))).unwrap()
     }
 }
@@ -239,6 +240,22 @@ fn a_buffer_in_many_batches_is_held_once(device: &Device) {
     let ticket = served.server.put("t", schema(), vec![served.producer.batch(1, KIB); 5]).unwrap();
     let _held: Vec<_> = ticket.open().unwrap().collect();
     assert_eq!(served.server.status().unwrap().readers[0].bytes_held, COLUMNS * KIB);
+}
+
+fn the_status_counts_a_table_on_another_pool(device: &Device) {
+    let (served, other) = (Served::usual(device), Producer::with_limit(device, 256 * MIB));
+    let ticket = served.server.put("t", schema(), [other.batch(1, 64 * MIB)]).unwrap();
+    let held = next(&mut ticket.read().columns(["c1"]).open().unwrap());
+    let figures = || {
+        served
+            .client
+            .status()
+            .map(|status| (status.live_bytes, status.leased_bytes, status.readers[0].bytes_held))
+    };
+    assert_eq!(figures().unwrap(), (COLUMNS * 64 * MIB, 64 * MIB, 64 * MIB));
+    served.server.remove("t").unwrap();
+    assert_eq!(figures().unwrap(), (64 * MIB, 64 * MIB, 64 * MIB));
+    assert_column(&held.columns()[0], 2);
 }
 
 fn a_thousand_fresh_tables_leave_the_pool_as_it_was(device: &Device) {

@@ -206,6 +206,13 @@ fn join(readers: &mut SmallVec<[Arc<Timeline>; 2]>, stream: &Stream) -> Result<(
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
+        // A received column that no stream has used needs only its fields dropped.
+        if matches!(self.origin, Origin::Borrowed(_))
+            && self.readers.get_mut().is_empty()
+            && !self.device.is_inherited()
+        {
+            return;
+        }
         let (origin, readers) = (mem::replace(&mut self.origin, Origin::Nothing), self.readers.get_mut());
         if self.device.is_inherited() {
             return mem::forget((origin, mem::take(readers)));
@@ -222,7 +229,6 @@ impl Drop for Block {
                 _ => unsafe { resource.deallocate(allocation, &home) },
             },
             Origin::Foreign { owner, .. } => drop_owner(readers.drain(..).map(Event::now), owner),
-            Origin::Borrowed(hold) if readers.is_empty() => drop(hold),
             Origin::Borrowed(hold) => drop_after(readers.drain(..).map(Event::now), hold),
             Origin::Lent { base, owner } => {
                 base.frozen.block.add_readers(readers.iter());

@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::process::{Resource as Limited, getrlimit};
-use smallvec::SmallVec;
 
 use super::mapping::{Mapping, Slots};
 use crate::buffer::Buffer;
@@ -50,7 +49,9 @@ pub trait Lender: Send + Sync {
 
 /// What a buffer over a [`Mirror`] holds.
 pub(crate) struct Borrowed {
-    mappings: SmallVec<[Arc<Mapping>; 2]>,
+    /// The chunks under it. Most buffers lie in one, and then need no list.
+    first: Option<Arc<Mapping>>,
+    others: Option<Box<[Arc<Mapping>]>>,
     lender: Arc<dyn Lender>,
     tag: usize,
 }
@@ -59,7 +60,7 @@ impl Drop for Borrowed {
     #[inline]
     fn drop(&mut self) {
         // The chunks go first, since the peer may retire them as soon as it hears.
-        self.mappings.clear();
+        (self.first, self.others) = (None, None);
         self.lender.give_back(self.tag);
     }
 }
@@ -136,7 +137,7 @@ impl Mirror {
     /// # Safety
     ///
     /// The peer has finished writing these bytes, and leaves them alone until then.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn buffer(
         &mut self,
         offset: usize,
@@ -151,12 +152,14 @@ impl Mirror {
         let under = offset >> shift..((end - 1) >> shift) + 1;
         let window =
             if self.is_whole { &self.windows[0] } else { self.window_for(&under)?.ok_or_else(outside)? };
-        let mut mappings = SmallVec::new();
-        for slot in under {
-            mappings.push(window.mapped.get(&slot).ok_or_else(outside)?.clone());
-        }
+        let first = Some(window.mapped.get(&under.start).ok_or_else(outside)?.clone());
+        let others = if under.len() > 1 {
+            Some(window.mappings(under.start + 1..under.end).ok_or_else(outside)?)
+        } else {
+            None
+        };
         let address = window.slots.start + offset - (window.covers.start << shift);
-        let borrowed = Borrowed { mappings, lender: lender.clone(), tag };
+        let borrowed = Borrowed { first, others, lender: lender.clone(), tag };
         // SAFETY: the mappings keep the bytes readable, and the caller vouches that they do not change.
         Ok(unsafe { Buffer::borrowed(&window.slots.device, address, len, borrowed) })
     }
@@ -193,6 +196,11 @@ impl Window {
     fn reserve(device: &Device, covers: Range<usize>, chunk_len: usize) -> Result<Self> {
         let slots = Slots::reserve(device, covers.len() * chunk_len, chunk_len)?;
         Ok(Self { covers, slots, mapped: BTreeMap::new() })
+    }
+
+    /// `None` if one of these slots is not mapped.
+    fn mappings(&self, slots: Range<usize>) -> Option<Box<[Arc<Mapping>]>> {
+        slots.map(|slot| self.mapped.get(&slot).cloned()).collect()
     }
 
     /// Maps a slot that the window covers, unless it is mapped already.

@@ -19,10 +19,10 @@ use self::chunks::Chunks;
 use self::leases::Leases;
 use self::stream::{Accepted, Arrived, Inflow};
 use super::flag::{Flag, Readiness};
+use super::held::EndedLeases;
 use super::incoming::MOST_REPEATED;
 use super::mailbox::Doorbell;
 use super::message::{ChunkPlace, Description, Progress, Terms};
-use super::outgoing::EndedLeases;
 use super::schema::Schemas;
 use super::{
     Envelope, FIRST_STREAM, MOST_STREAMS, Message, Role, STREAMS, VERSION, WIDEST_WINDOW, printable,
@@ -123,7 +123,9 @@ impl Receiving {
     pub(crate) fn answer(&self, id: u64) -> Option<Result<(Device, SchemaRef)>> {
         let stream = self.streams.get(&id)?;
         match &stream.accepted {
-            Some(Accepted { device: Some(device), schema, .. }) => Some(Ok((device.clone(), schema.clone()))),
+            Some(Accepted { device: Some(device), shape, .. }) => {
+                Some(Ok((device.clone(), shape.schema.clone())))
+            }
             _ => stream.outcome.clone()?.err().map(Err),
         }
     }
@@ -198,11 +200,11 @@ impl Receiving {
             self.features &= features;
             self.phase = if self.has_streams() { Phase::Shared } else { Phase::Closing };
         }
-        let (schema, device) = (self.schemas.decode(&terms.schema)?, self.find_device(terms.device));
+        let (shape, device) = (self.schemas.decode(&terms.schema)?, self.find_device(terms.device));
         device.as_ref().err().into_iter().for_each(|error| self.cancel(id, &error.to_string()));
         self.change(id, |stream| {
             stream.outcome = device.as_ref().err().cloned().map(Err);
-            stream.accepted = Some(Accepted { device: device.ok(), schema, window });
+            stream.accepted = Some(Accepted { device: device.ok(), shape, window });
         });
         Ok(())
     }
@@ -226,32 +228,39 @@ impl Receiving {
 
     fn add_batch(&mut self, id: u64, description: Description) -> Result<()> {
         let Some(stream) = self.streams.get_mut(&id) else { return Ok(()) };
-        let (is_wanted, Some(Accepted { device, schema, window })) = (stream.is_open(), &stream.accepted)
+        let (is_wanted, Some(Accepted { device, shape, window })) = (stream.is_open(), &stream.accepted)
         else {
             return Ok(());
         };
         if stream.queue.len() >= *window {
             return Err(violation("it sent more batches than its window"));
         }
-        let leases = self.leases.start(schema.fields().len());
+        let leases = self.leases.start(shape.schema.fields().len());
         let Some(device) = device.as_ref().filter(|_| is_wanted) else {
             leases.end_unused();
             return Ok(());
         };
         let (lender, mut left): (Arc<dyn Lender>, _) = (leases.clone(), self.allowance);
-        let batch = description.build(schema, &mut stream.described, &mut left, |column, span| {
-            if span.length() == 0 {
-                return Ok(Buffer::empty(device));
-            }
-            let mirror = self.chunks.mirror(span.region(), device)?;
-            // SAFETY: a sender describes only buffers whose writes have finished, and is trusted to leave them
-            // alone until the lease ends, which is when the last of its column's buffers is given back. None is
-            // dropped before its column is whole, unless the batch fails.
-            let buffer =
-                unsafe { mirror.buffer(span.offset() as usize, span.length() as usize, &lender, column) }?;
-            leases.count(column);
-            Ok(buffer)
-        });
+        let batch = description.build(
+            shape,
+            &mut stream.described,
+            &mut left,
+            #[inline(always)]
+            |column, span| {
+                if span.length() == 0 {
+                    return Ok(Buffer::empty(device));
+                }
+                let mirror = self.chunks.mirror(span.region(), device)?;
+                // SAFETY: a sender describes only buffers whose writes have finished, and is trusted to leave them
+                // alone until the lease ends, which is when the last of its column's buffers is given back. None is
+                // dropped before its column is whole, unless the batch fails.
+                let buffer = unsafe {
+                    mirror.buffer(span.offset() as usize, span.length() as usize, &lender, column)
+                }?;
+                leases.count(column);
+                Ok(buffer)
+            },
+        );
         leases.end_unused();
         stream.queue.push_back(Arrived {
             batch: batch?,
@@ -333,6 +342,10 @@ impl Role for Receiving {
             (progress.mapped, self.mapped.1) = (self.mapped.0, self.mapped.0);
         }
         Some(envelope)
+    }
+
+    fn has_urgent_messages(&self) -> bool {
+        !self.outbox.is_empty() || self.mapped.0 > self.mapped.1 || !self.unmapped.is_empty()
     }
 
     fn disconnected(&mut self, error: Option<Error>) {

@@ -1,13 +1,14 @@
 //! One stream of a connection, at the receiver.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use arrow_schema::SchemaRef;
 use bytes::Bytes;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{Device, Result};
 
 use crate::protocol::flag::Readiness;
+use crate::protocol::incoming::Shape;
 use crate::protocol::outgoing::Described;
 
 #[derive(Default)]
@@ -31,7 +32,7 @@ pub(super) struct Inflow {
 pub(super) struct Accepted {
     /// `None` if this process cannot use it.
     pub(super) device: Option<Device>,
-    pub(super) schema: SchemaRef,
+    pub(super) shape: Arc<Shape>,
     pub(super) window: usize,
 }
 

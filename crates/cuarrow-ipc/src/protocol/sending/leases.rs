@@ -7,7 +7,7 @@ use std::time::Instant;
 use cuarrow_memory::Result;
 use cuarrow_memory::share::Lease;
 
-use crate::protocol::outgoing::{ColumnLease, EndedLeases};
+use crate::protocol::held::{EndedLeases, Held};
 use crate::protocol::violation;
 
 #[derive(Default)]
@@ -21,19 +21,18 @@ pub(super) struct Leases {
 
 struct Sent {
     stream: u64,
-    columns: Vec<Option<ColumnLease>>,
-    held: usize,
+    held: Held,
     since: Instant,
 }
 
 impl Leases {
     /// Starts a lease on each column, and returns the first's id.
-    pub(super) fn start(&mut self, stream: u64, columns: Vec<Option<ColumnLease>>) -> u64 {
-        let (first, held) = (self.next_id, columns.len());
-        tracing::trace!(first, count = held, "leases have started");
-        self.next_id += held as u64;
-        if held > 0 {
-            self.batches.insert(first, Sent { stream, columns, held, since: Instant::now() });
+    pub(super) fn start(&mut self, stream: u64, held: Held) -> u64 {
+        let (first, count) = (self.next_id, held.column_count());
+        tracing::trace!(first, count, "leases have started");
+        self.next_id += count as u64;
+        if count > 0 {
+            self.batches.insert(first, Sent { stream, held, since: Instant::now() });
         }
         first
     }
@@ -44,15 +43,16 @@ impl Leases {
         let mut ids = ids.iter().copied().peekable();
         while let Some(&id) = ids.peek() {
             let (&first, batch) = self.batches.range_mut(..=id).next_back().ok_or_else(|| not_held(id))?;
-            let own = first..first + batch.columns.len() as u64;
+            let own = first..first + batch.held.column_count() as u64;
             if !own.contains(&id) {
                 return Err(not_held(id));
             }
             while let Some(id) = ids.next_if(|id| own.contains(id)) {
-                self.ended.push(batch.columns[(id - first) as usize].take().ok_or_else(|| not_held(id))?);
-                batch.held -= 1;
+                if !batch.held.release((id - first) as usize, &mut self.ended) {
+                    return Err(not_held(id));
+                }
             }
-            if batch.held == 0 {
+            if !batch.held.has_columns_left() {
                 emptied(batch.stream);
                 self.batches.remove(&first);
             }
@@ -63,19 +63,19 @@ impl Leases {
     /// Ends the leases of a batch that never reached the receiver.
     pub(super) fn take_back(&mut self, first: u64) -> Option<u64> {
         let batch = self.batches.remove(&first)?;
-        self.ended.add(batch.columns);
+        self.ended.add(batch.held);
         Some(batch.stream)
     }
 
     pub(super) fn end_all(&mut self) {
-        mem::take(&mut self.batches).into_values().for_each(|batch| self.ended.add(batch.columns));
+        mem::take(&mut self.batches).into_values().for_each(|batch| self.ended.add(batch.held));
     }
 
     /// Each lease on a buffer, with its stream and the time that it began, oldest first.
     pub(super) fn iter(&self) -> impl Iterator<Item = (u64, Instant, &Lease)> {
-        self.batches.values().flat_map(|batch| {
-            batch.columns.iter().flatten().flatten().map(|lease| (batch.stream, batch.since, lease))
-        })
+        self.batches
+            .values()
+            .flat_map(|batch| batch.held.buffers().map(|lease| (batch.stream, batch.since, lease)))
     }
 }
 

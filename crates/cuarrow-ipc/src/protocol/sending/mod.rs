@@ -19,9 +19,10 @@ use self::leases::Leases;
 use self::stream::{Ending, Step};
 pub(crate) use self::stream::{Feed, Outflow};
 use super::flag::{Flag, Readiness};
+use super::held::EndedLeases;
 use super::mailbox::Doorbell;
 use super::message::{Progress, Terms};
-use super::outgoing::{EndedLeases, Outgoing};
+use super::outgoing::Outgoing;
 use super::{Envelope, FIRST_STREAM, MOST_STREAMS, Message, Role, STREAMS, VERSION, printable, violation};
 
 pub(crate) struct Sending {

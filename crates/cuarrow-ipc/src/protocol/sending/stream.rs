@@ -26,8 +26,8 @@ pub(crate) struct Outflow {
     pub(super) window: u64,
     /// Batches that have not gone out, which the receiver knows nothing of.
     queue: VecDeque<Outgoing>,
-    /// How many columns of the first of them have had all their chunks passed.
-    searched_columns: usize,
+    /// How many buffers of the first of them have had all their chunks passed.
+    searched: usize,
     pub(super) ending: Ending,
     failure: Option<Error>,
     queued: u64,
@@ -105,7 +105,7 @@ impl Outflow {
     /// Stops sending batches. Those that went out stay leased.
     pub(super) fn fail(&mut self, error: Error, leases: &mut Leases) {
         self.failure.get_or_insert(error);
-        self.queue.drain(..).for_each(|batch| leases.ended.add(batch.columns));
+        self.queue.drain(..).for_each(|batch| leases.ended.add(batch.held));
         if let Ending::Queued(_) = self.ending {
             self.ending = Ending::Undecided;
         }
@@ -133,20 +133,19 @@ impl Outflow {
         if !batch.may_be_shown()? {
             return Ok(Step::AwaitDevice);
         }
-        for column in &batch.columns[self.searched_columns..] {
-            if let Some((region, slot)) = column.iter().flatten().find_map(|lease| chunks.missing(lease)) {
-                let send = |(place, descriptor)| Step::Send(Message::Chunk(place), Some(descriptor));
-                return Ok(chunks.pass(region, slot)?.map_or(Step::AwaitReceiver, send));
-            }
-            self.searched_columns += 1;
+        let lacking = |(position, buffer)| chunks.missing(buffer).map(|chunk| (position, chunk));
+        if let Some((position, (region, slot))) = batch.held.buffers_from(self.searched).find_map(lacking) {
+            self.searched = position;
+            let send = |(place, descriptor)| Step::Send(Message::Chunk(place), Some(descriptor));
+            return Ok(chunks.pass(region, slot)?.map_or(Step::AwaitReceiver, send));
         }
         if !batch.is_written()? {
             return Ok(Step::AwaitDevice);
         }
         let Some(mut batch) = self.queue.pop_front() else { return Ok(Step::Nothing) };
         batch.abbreviate(&mut self.described);
-        (self.searched_columns, self.sent) = (0, self.sent + 1);
-        self.leased_batches += usize::from(!batch.columns.is_empty());
-        Ok(Step::SendBatch(Message::Batch(batch.description), leases.start(id, batch.columns)))
+        (self.searched, self.sent) = (0, self.sent + 1);
+        self.leased_batches += usize::from(batch.held.has_columns_left());
+        Ok(Step::SendBatch(Message::Batch(batch.description), leases.start(id, batch.held)))
     }
 }

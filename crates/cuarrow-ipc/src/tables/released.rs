@@ -1,0 +1,117 @@
+//! Today's client and server, each against what the first release's other end said. See `testdata/README.md`.
+
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
+use std::{iter, thread};
+
+use arrow_array::{RecordBatch, record_batch};
+use cuarrow_column::DeviceRecordBatch;
+use cuarrow_memory::{Device, ErrorKind, ExecContext, Pool};
+use cuarrow_testing::harness::{assert_fails, eventually};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+
+use super::{Client, Server};
+use crate::protocol::{FROM_RECEIVER, FROM_SENDER, Message};
+use crate::transport::{Deadline, Wire};
+
+const FROM_CLIENT: &[u8] = include_bytes!("../../../../testdata/server-v1/read.client");
+const FROM_SERVER: &[u8] = include_bytes!("../../../../testdata/server-v1/read.server");
+const CHUNK: &[u8] = include_bytes!("../../../../testdata/server-v1/read.chunk");
+
+fn table() -> [RecordBatch; 2] {
+    let whole =
+        record_batch!(("n", Int32, [Some(1), None, Some(3)]), ("s", Utf8, [Some("a"), Some("bc"), None]))
+            .unwrap();
+    [whole.clone(), whole.slice(1, 2)]
+}
+
+fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (&[u8], Message)> {
+    let frames =
+        iter::from_fn(move || bytes.split_off(..4 + u32::from_le_bytes(*bytes.first_chunk()?) as usize));
+    frames.map(|frame| (frame, Message::decode(frame).unwrap().1))
+}
+
+/// Sends frames as they were recorded. `file` goes with each that carries a descriptor.
+fn replay<'a>(wire: &Wire, frames: impl Iterator<Item = (&'a [u8], Message)>, file: BorrowedFd<'_>) {
+    for (frame, message) in frames {
+        let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if let Message::Hello { .. } | Message::Chunk(_) = message {
+            control.push(SendAncillaryMessage::ScmRights(&files));
+        }
+        // A client that refuses the stream may have gone.
+        _ = sendmsg(wire.socket(), &[IoSlice::new(frame)], &mut control, SendFlags::NOSIGNAL);
+    }
+}
+
+fn next(wire: &mut Wire) -> Option<Message> {
+    wire.receive(Deadline::after(Some(Duration::from_secs(30))), "a frame").ok()
+}
+
+#[test]
+fn a_released_server_is_read() {
+    let (folder, ctx) = (tempfile::tempdir().unwrap(), ExecContext::new(&Device::host()).unwrap());
+    let (path, chunk) =
+        (folder.path().join("s"), fs::memfd_create("chunk", MemfdFlags::ALLOW_SEALING).unwrap());
+    rustix::io::write(&chunk, CHUNK).unwrap();
+    fs::ftruncate(&chunk, 2 << 20).and_then(|()| fs::fcntl_add_seals(&chunk, SealFlags::SHRINK)).unwrap();
+    let listener = UnixListener::bind(&path).unwrap();
+    let serve_one = || {
+        let mut wire = Wire::new(listener.accept().unwrap().0.into(), FROM_RECEIVER);
+        let Some(Message::Hello { version: 1, request, .. }) = next(&mut wire) else { panic!("no Hello") };
+        replay(&wire, frames(FROM_SERVER), chunk.as_fd());
+        assert!(
+            iter::from_fn(|| next(&mut wire))
+                .all(|message| matches!(message, Message::Progress(_) | Message::Cancel(_)))
+        );
+        request
+    };
+    let requests = thread::scope(|scope| {
+        let servers = [(); 3].map(|()| scope.spawn(serve_one));
+        let reads = [(); 2].map(|()| Client::new(&path).read("t").open().unwrap());
+        reads.into_iter().for_each(|read| assert!(read.to_host(&ctx).map(Result::unwrap).eq(table())));
+        assert_fails(
+            Client::new(&path).read("t").rows(0..1).open(),
+            ErrorKind::Unsupported,
+            "an earlier release",
+        );
+        servers.map(|server| server.join().unwrap())
+    });
+    let Some((_, Message::Hello { request, .. })) = frames(FROM_CLIENT).next() else { panic!("no Hello") };
+    assert_eq!(requests.iter().filter(|&ours| *ours == request).count(), 2);
+}
+
+#[test]
+fn a_released_client_is_served() {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::host());
+    let (ctx, pool) =
+        (ExecContext::new(&device).unwrap(), Pool::builder(&device).limit(2 << 20).build().unwrap());
+    let server = Server::bind(folder.path().join("s"), &ctx, &pool).unwrap();
+    server
+        .put("t", table()[0].schema(), DeviceRecordBatch::from_host_many(&table(), &ctx, &pool).unwrap())
+        .unwrap();
+    let (mut wire, (lifeline, _held)) = (
+        Wire::new(UnixStream::connect(server.path()).unwrap().into(), FROM_SENDER),
+        rustix::pipe::pipe().unwrap(),
+    );
+    replay(&wire, frames(FROM_CLIENT).take(1), lifeline.as_fd());
+    for (_, recorded) in frames(FROM_SERVER) {
+        match (next(&mut wire).unwrap(), recorded) {
+            (Message::Accept { version, features, .. }, Message::Accept { .. }) => {
+                assert_eq!((version, features), (1, 0))
+            }
+            (Message::Batch(ours), Message::Batch(recorded)) => {
+                assert_eq!((ours.rows, ours.nodes), (recorded.rows, recorded.nodes))
+            }
+            (ours, recorded) => assert_eq!(ours.name(), recorded.name()),
+        }
+    }
+    assert!(pool.report().leased_bytes > 0);
+    replay(&wire, frames(FROM_CLIENT).skip(1), lifeline.as_fd());
+    eventually("the recorded releases have ended every lease", || pool.report().leased_bytes == 0);
+    assert!(wire.try_receive().is_ok_and(|message| message.is_none()));
+}
