@@ -11,22 +11,25 @@ from collections.abc import Callable
 from multiprocessing import parent_process, reduction, util
 from types import FrameType
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 from . import _carriers, _native
 from ._errors import Error, error, holding_no_memory
 from ._native import Array, RecordBatch
+
+_Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
 # An exit waits until this many seconds have passed in which no batch was taken.
 _EXIT_WAIT = 30.0
 # After the finalizer that has a queue's thread pickle what is left, whose priority is -5.
 _EXIT_PRIORITY = -100
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")
-_PIPES = (__name__, "cuarrow._errors", "multiprocessing.connection", "multiprocessing.queues")
+_PIPES = (__name__, "multiprocessing.connection", "multiprocessing.queues")
 
 
 def register() -> None:
-    for kind in (RecordBatch, Array):
-        reduction.register(kind, _reduce)
+    reduction.register(RecordBatch, _reduce_batch)
+    reduction.register(Array, _reduce_array)
     # A finalizer that is added during the exit does not run, so the first offer could be too late. A new process forgets
     # those that it has.
     _add_finalizer()
@@ -38,24 +41,52 @@ def _add_finalizer() -> None:
 
 
 @holding_no_memory
-def _offer(data: RecordBatch | Array) -> _carriers.Offer:
-    return _native.offer(data if isinstance(data, RecordBatch) else RecordBatch._from_array(data))
+def _reduce_batch(batch: RecordBatch) -> _Reduced:
+    return _take, (_offer(batch, sys._getframe(2)),)
 
 
-def _reduce(data: RecordBatch | Array) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    offer = _offer(data)
-    _carriers.note(offer, sys._getframe(1).f_back)
-    return _take, (offer, isinstance(data, Array))
+@holding_no_memory
+def _reduce_array(array: Array) -> _Reduced:
+    pickling, column = sys._getframe(2), RecordBatch._from_array(array)
+    key = (id(pickling), len(array))
+    group = _groups.get(key)
+    if group is None or not _native.add_to_offer(group.offer, column):
+        group = _groups[key] = _Group(_offer(column, pickling))
+    group.count += 1
+    return _column_of, (group, group.count - 1)
 
 
-def _take(offer: _carriers.Offer, is_array: bool) -> Any:
+def _offer(batch: RecordBatch, pickling: FrameType) -> _carriers.Offer:
+    offer = _native.offer(batch)
+    _carriers.note(offer, pickling.f_back)
+    return offer
+
+
+class _Group:
+    """The arrays of one length in one pickle. They are taken as one batch, which saves a round trip for each."""
+
+    def __init__(self, offer: _carriers.Offer) -> None:
+        self.offer, self.count = offer, 0
+
+    def __reduce__(self) -> _Reduced:
+        return _take, (self.offer,)
+
+
+# By the frame that is pickling, and the length. The pickler keeps each alive, until it has finished.
+_groups: WeakValueDictionary[tuple[int, int], _Group] = WeakValueDictionary()
+
+
+def _take(offer: _carriers.Offer) -> "RecordBatch | LostBatch":
     try:
-        batch = _native.take_offer(offer)
+        return _native.take_offer(offer)
     except Error as failure:
         if not _is_for_a_pool(sys._getframe()):
             raise
         return LostBatch(failure.kind, str(failure))
-    return batch[0] if is_array else batch
+
+
+def _column_of(batch: "RecordBatch | LostBatch", index: int) -> "Array | LostBatch":
+    return batch if isinstance(batch, LostBatch) else batch[index]
 
 
 def _is_for_a_pool(frame: FrameType | None) -> bool:

@@ -23,7 +23,7 @@ class Flights(IterableDataset[RecordBatch]):  # type: ignore[misc]
     def __iter__(self) -> Iterator[RecordBatch]:
         worker, scales = get_worker_info(), FEATURES | TARGET
         scaled = {name: (col(name) / scale).cast("float32") for name, scale in scales.items()}
-        has_landed = col("arr_delay").is_valid()
+        has_landed = col("arr_delay").is_not_null()
         for batch in io.scan(
             self.path, columns=list(scales), batch_rows=1024, shard=(worker.id, worker.num_workers)
         ):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from support import FLIGHTS, MEND_NUMBA, ROOT, run
 
@@ -60,6 +61,14 @@ def test_the_examples_run(page, tmp_path, device):
     (tmp_path / "flights.parquet").symlink_to(FLIGHTS)
     source = "\n".join([MEND_NUMBA, *blocks, "print('ran')"])
     assert blocks and run(source, device=device, cwd=tmp_path).endswith("ran")
+
+
+def test_the_examples_with_processes_run(tmp_path, device):
+    (tmp_path / "flights.parquet").symlink_to(FLIGHTS)
+    (tmp_path / "examples.py").write_text("\n".join(examples("docs/processes.md")))
+    source = "import subprocess; subprocess.check_call([sys.executable, 'examples.py'])"
+    delays = pq.read_table(FLIGHTS)["dep_delay"].drop_null().to_pylist()
+    assert run(source, device=device, cwd=tmp_path) == str(sum(delay > 60 for delay in delays))
 
 
 @pytest.mark.parametrize("library", ["torch", "pylibcudf"])

@@ -63,6 +63,13 @@ def put_and_stay(queue):
     time.sleep(60)
 
 
+def keep_the_last(pipe):
+    arrays = pipe.recv()
+    pipe.send([pa.array(array.to_host()) for array in arrays])
+    del arrays[:-1]
+    time.sleep(60)
+
+
 def take_and_stay(pipe):
     held = pipe.recv()
     pipe.send(len(held))
@@ -78,6 +85,20 @@ def test_a_pool_takes_and_returns_batches_and_arrays(method, out):
         returned = pool.apply(echo, ({"batch": batch},))["batch"]
     assert on_host(returned) == RICH.slice(1) and returned.device == out.device
     del batch
+    eventually(lambda: out.usage().current_bytes == 0)
+
+
+def test_arrays_of_any_lengths_cross_together_and_return_one_by_one(out):
+    given = [pa.array(range(rows), kind) for rows in (3, 100, 3, 0) for kind in (pa.int64(), pa.float32())]
+    arrays = [cuarrow.array(array, out=out) for array in given] + [cuarrow.array(pa.nulls(3))]
+    ours, theirs = SPAWN.Pipe()
+    child = SPAWN.Process(target=keep_the_last, args=(theirs,))
+    child.start()
+    ours.send(arrays[::-1])
+    del arrays
+    assert ours.recv() == [*given, pa.nulls(3)][::-1]
+    eventually(lambda: out.usage().current_bytes == 3 * 8)
+    child.kill()
     eventually(lambda: out.usage().current_bytes == 0)
 
 
@@ -224,7 +245,7 @@ def test_a_pool_whose_batch_is_lost_fails_the_task(out):
         def __reduce__(self):
             return spent
 
-    spent = cuarrow._processes._reduce(cuarrow.record_batch(SAMPLE, out=out))
+    spent = cuarrow._processes._reduce_batch(cuarrow.record_batch(SAMPLE, out=out))
     spent[0](*spent[1])
     with SPAWN.Pool(1) as pool, pytest.raises(LookupError, match="taken already"):
         pool.apply_async(len, (Spent(),)).get(30)

@@ -99,7 +99,7 @@ def test_other_libraries_read_the_stream_once(server, flights, library):
 
     def total(stream):
         if library == "duckdb":
-            return module.sql("select sum(distance) from stream").fetchone()[0]
+            return module.sql("select sum(distance) from stream").fetchall()[0][0]
         return sum(
             module.DataFrame(stream)["distance"]
             if library == "polars"

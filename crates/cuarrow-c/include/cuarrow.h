@@ -118,6 +118,8 @@ typedef enum CuarrowStatus {
   CUARROW_PROTOCOL = 17,
   // The call needs a stream that is being captured into a CUDA graph.
   CUARROW_CAPTURING = 18,
+  // The server is at one of its limits, or is stopping. The same request may succeed later.
+  CUARROW_BUSY = 19,
 } CuarrowStatus;
 
 // A stream, and a resource for temporaries.

@@ -61,7 +61,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
         .try_for_each(|signal| register_conditional_default(signal, is_loading.clone()).map(drop));
     let mut signals = registered.and_then(|()| Signals::new(endings)).or_io("cannot handle signals")?;
 
-    // The usual soft limit is for the sake of `select`, and leaves room for only 256 readers.
+    // The usual soft limit is for the sake of `select`, and leaves room for only 256 reading processes.
     let descriptors = getrlimit(Limited::Nofile);
     _ = setrlimit(Limited::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
 

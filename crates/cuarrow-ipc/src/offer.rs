@@ -7,8 +7,9 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use bytes::Bytes;
+use arrow_schema::{Fields, Schema};
 use cuarrow_column::DeviceRecordBatch;
+use cuarrow_column::parts::check_encodable;
 use cuarrow_memory::__private::{Mutex, PerProcess};
 use cuarrow_memory::share::check_sharing;
 use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
@@ -31,9 +32,21 @@ pub struct Offer {
 }
 
 struct Waiting {
-    batch: DeviceRecordBatch,
+    /// These have one length, and lie in shareable memory. Their columns are taken as one batch.
+    parts: Vec<DeviceRecordBatch>,
     device: Device,
-    schema: Bytes,
+}
+
+impl Waiting {
+    fn into_batch(mut self) -> Result<DeviceRecordBatch> {
+        if self.parts.len() == 1 {
+            return Ok(self.parts.swap_remove(0));
+        }
+        let fields: Fields =
+            self.parts.iter().flat_map(|part| part.schema_ref().fields().iter().cloned()).collect();
+        let columns = self.parts.iter().flat_map(DeviceRecordBatch::columns).cloned().collect();
+        DeviceRecordBatch::from_parts(Schema::new(fields).into(), columns, self.parts[0].num_rows())
+    }
 }
 
 struct Shelf {
@@ -74,27 +87,31 @@ impl Offer {
         batch: &DeviceRecordBatch,
         place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
     ) -> Result<Self> {
-        let device = batch.device().cloned().unwrap_or_else(Device::host);
-        check_sharing(&device)?;
-        let schema = schema::encode(batch.schema_ref())?;
-        let (batch, mut outgoing) = match as_it_lies(batch) {
-            Some(outgoing) => (batch.clone(), outgoing),
-            None => {
-                let mut copying = place_on(&device).map(|(ctx, out)| Copying::Unshareable(ctx, out))?;
-                let (copy, _) = copying.copy(batch)?;
-                copying.describe(&copy).map(|outgoing| (copy, outgoing))?
-            }
-        };
-        // A later wait for the batch's writes would wait for all that has been queued since, too.
-        outgoing.prepare(&[])?;
+        let (batch, device) = shareable(batch, place_on)?;
         let shelf = start()?;
         let offer = Self {
             process: shelf.process,
             id: shelf.next_id.fetch_add(1, Ordering::Relaxed),
             device: device.uuid(),
         };
-        shelf.waiting.lock().insert(offer.id, Waiting { batch, device, schema });
+        shelf.waiting.lock().insert(offer.id, Waiting { parts: vec![batch], device });
         Ok(offer)
+    }
+
+    /// Adds columns to the batch that is waiting, so that one request takes them all. False if it has gone, or if they have
+    /// another length or device.
+    pub fn add_columns(
+        &self,
+        columns: &DeviceRecordBatch,
+        place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
+    ) -> Result<bool> {
+        let Some(shelf) = self.own_shelf() else { return Ok(false) };
+        let (columns, device) = shareable(columns, place_on)?;
+        let fits = |waiting: &&mut Waiting| {
+            waiting.device == device && waiting.parts[0].num_rows() == columns.num_rows()
+        };
+        let mut all = shelf.waiting.lock();
+        Ok(all.get_mut(&self.id).filter(fits).map(|waiting| waiting.parts.push(columns.clone())).is_some())
     }
 
     /// Maps the batch. A process that cannot see its GPU gets a copy, where `own_place` says.
@@ -103,7 +120,7 @@ impl Offer {
         own_place: impl FnOnce() -> Result<(ExecContext, Resource)>,
     ) -> Result<DeviceRecordBatch> {
         if let Some(shelf) = self.own_shelf() {
-            return shelf.remove(self.id).map(|waiting| waiting.batch);
+            return shelf.remove(self.id).and_then(Waiting::into_batch);
         }
         let is_to_host =
             Device::from_uuid(self.device).is_err_and(|error| error.kind() == ErrorKind::DeviceMismatch);
@@ -146,6 +163,26 @@ impl Offer {
     }
 }
 
+/// The batch or a copy of it, ready to be sent at any time, and its device.
+fn shareable(
+    batch: &DeviceRecordBatch,
+    place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
+) -> Result<(DeviceRecordBatch, Device)> {
+    let device = batch.device().cloned().unwrap_or_else(Device::host);
+    check_sharing(&device)?;
+    check_encodable(batch.schema_ref())?;
+    let (batch, mut outgoing) = match as_it_lies(batch) {
+        Some(outgoing) => (batch.clone(), outgoing),
+        None => {
+            let mut copying = place_on(&device).map(|(ctx, out)| Copying::Unshareable(ctx, out))?;
+            let (copy, _) = copying.copy(batch)?;
+            copying.describe(&copy).map(|outgoing| (copy, outgoing))?
+        }
+    };
+    // A later wait for the batch's writes would wait for all that has been queued since, too.
+    outgoing.prepare(&[]).map(|()| (batch, device))
+}
+
 fn taken() -> Error {
     Error::new(
         ErrorKind::NotFound,
@@ -164,14 +201,15 @@ impl Service for Shelf {
         let Some((id, &[is_to_host])) = asking.request.split_first_chunk() else {
             return Err(Error::new(ErrorKind::Rejected, "that is not a request for an offered batch"));
         };
-        let Waiting { batch, device, schema } = self.remove(u64::from_le_bytes(*id))?;
+        let waiting = self.remove(u64::from_le_bytes(*id))?;
+        let (device, batch) = (waiting.device.clone(), waiting.into_batch()?);
         let route = Route {
             device,
             copying: Copying::Forbidden,
             is_to_host: is_to_host != 0,
             preconditions: Vec::new(),
         };
-        let (terms, feed) = route.feed(schema, iter::once(Ok(batch)))?;
+        let (terms, feed) = route.feed(schema::encode(batch.schema_ref())?, iter::once(Ok(batch)))?;
         Ok(Reply { terms, feed, place: Box::new(()) })
     }
 }

@@ -54,7 +54,7 @@ mod native {
         exchange::{
             bytes::{Export, export_handle, open_handle, read_ipc, write_ipc},
             host_stream::HostStream,
-            offers::{are_offers_leaving, offer, still_waiting, take_offer, withdraw_offer},
+            offers::{add_to_offer, are_offers_leaving, offer, still_waiting, take_offer, withdraw_offer},
             receiver::{Receiver, connect},
             sender::{Listener, Request, Sender, listen},
             tables::{Client, Server, Ticket},

@@ -23,6 +23,11 @@ pub fn offer(py: Python<'_>, batch: &RecordBatch) -> Raises<Parts> {
 }
 
 #[pyfunction]
+pub fn add_to_offer(py: Python<'_>, offer: Parts, columns: &RecordBatch) -> Raises<bool> {
+    detached(py, || from_parts(offer).add_columns(&columns.0, |device| place(Some(device), None, None)))
+}
+
+#[pyfunction]
 pub fn take_offer(py: Python<'_>, offer: Parts) -> Raises<RecordBatch> {
     detached(py, || from_parts(offer).take(|| place(None, None, None))).map(RecordBatch)
 }
