@@ -78,7 +78,10 @@ def _forget_all() -> None:
     _lock, _is_checking = threading.RLock(), False
 
 
-os.register_at_fork(after_in_child=_forget_all)
+# A check briefly opens a writing end of the pipe, which a child must not inherit.
+os.register_at_fork(
+    before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget_all
+)
 
 
 def _connection_of(sender: FrameType | None) -> Any:

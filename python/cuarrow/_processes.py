@@ -4,10 +4,12 @@ Its pickler gets only an offer: a note of where the batch waits in this process.
 """
 
 import os
+import pickle
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from io import BytesIO
 from multiprocessing import parent_process, reduction, util
 from types import FrameType
 from typing import Any, NoReturn
@@ -42,38 +44,51 @@ def _add_finalizer() -> None:
 
 @holding_no_memory
 def _reduce_batch(batch: RecordBatch) -> _Reduced:
-    return _take, (_offer(batch, sys._getframe(2)),)
+    return _part_of, (_Offered(batch, sys._getframe(2)), None)
 
 
 @holding_no_memory
 def _reduce_array(array: Array) -> _Reduced:
+    """The arrays of one length in one pickle are taken as one batch, which saves a round trip for each."""
     pickling, column = sys._getframe(2), RecordBatch._from_array(array)
     key = (id(pickling), len(array))
     group = _groups.get(key)
-    if group is None or not _native.add_to_offer(group.offer, column):
-        group = _groups[key] = _Group(_offer(column, pickling))
-    group.count += 1
-    return _column_of, (group, group.count - 1)
+    if group is not None and _native.add_to_offer(group.offer, column):
+        group.columns += 1
+    else:
+        group = _Offered(column, pickling)
+        if group.output is not None:
+            _groups[key] = group
+    return _part_of, (group, group.columns - 1)
 
 
-def _offer(batch: RecordBatch, pickling: FrameType) -> _carriers.Offer:
-    offer = _native.offer(batch)
-    _carriers.note(offer, pickling.f_back)
-    return offer
+class _Offered:
+    """An offer that is being pickled. The pickler keeps this until it has finished, or has failed."""
 
+    output: BytesIO | None = None
 
-class _Group:
-    """The arrays of one length in one pickle. They are taken as one batch, which saves a round trip for each."""
-
-    def __init__(self, offer: _carriers.Offer) -> None:
-        self.offer, self.count = offer, 0
+    def __init__(self, batch: RecordBatch, pickling: FrameType) -> None:
+        self.offer, self.columns = _native.offer(batch), batch.num_columns
+        _carriers.note(self.offer, pickling.f_back)
+        # Each function of that module has a pickler of its own.
+        if pickling.f_globals is vars(reduction):
+            outputs = (pickling.f_locals.get(name) for name in ("buf", "file"))
+            self.output = next((output for output in outputs if isinstance(output, BytesIO)), None)
+            self.start = self.output.tell() if self.output else 0
 
     def __reduce__(self) -> _Reduced:
         return _take, (self.offer,)
 
+    def __del__(self) -> None:
+        """A pickle that has no end failed on some other object, and will never be sent."""
+        if self.output is None or self.output.closed:
+            return
+        if self.output.tell() == self.start or not self.output.getvalue().endswith(pickle.STOP):
+            _native.withdraw_offer(self.offer)
 
-# By the frame that is pickling, and the length. The pickler keeps each alive, until it has finished.
-_groups: WeakValueDictionary[tuple[int, int], _Group] = WeakValueDictionary()
+
+# By the frame that is pickling, and the length.
+_groups: WeakValueDictionary[tuple[int, int], _Offered] = WeakValueDictionary()
 
 
 def _take(offer: _carriers.Offer) -> "RecordBatch | LostBatch":
@@ -85,8 +100,8 @@ def _take(offer: _carriers.Offer) -> "RecordBatch | LostBatch":
         return LostBatch(failure.kind, str(failure))
 
 
-def _column_of(batch: "RecordBatch | LostBatch", index: int) -> "Array | LostBatch":
-    return batch if isinstance(batch, LostBatch) else batch[index]
+def _part_of(batch: "RecordBatch | LostBatch", column: int | None) -> "RecordBatch | Array | LostBatch":
+    return batch if column is None or isinstance(batch, LostBatch) else batch[column]
 
 
 def _is_for_a_pool(frame: FrameType | None) -> bool:

@@ -1,11 +1,13 @@
 """Batches and arrays in multiprocessing, concurrent.futures and PyTorch's DataLoader."""
 
+import io
 import multiprocessing
 import os
 import pickle
 import re
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.reduction import ForkingPickler
@@ -199,6 +201,23 @@ def test_an_offer_is_taken_once_and_plain_pickle_refuses(out):
         pickle.dumps(batch)
 
 
+@pytest.mark.parametrize("padding", [b"", bytes(1 << 20)], ids=["short", "long"])
+def test_a_message_that_cannot_be_pickled_keeps_no_batch(out, padding):
+    queue, batch = SPAWN.SimpleQueue(), cuarrow.record_batch(SAMPLE, out=out)
+    with pytest.raises(TypeError, match="lock"):
+        queue.put((batch, batch.columns, padding, threading.Lock()))
+    del batch
+    assert out.usage().current_bytes == 0
+
+
+def test_two_picklers_keep_their_arrays_apart(out):
+    files = [io.BytesIO(), io.BytesIO()]
+    picklers = [ForkingPickler(file) for file in files]
+    for number, pickler in enumerate(picklers):
+        pickler.dump(cuarrow.array(pa.array([number]), out=out))
+    assert [values(pickle.loads(file.getvalue())) for file in files] == [[0], [1]]
+
+
 FORKED = """
     import multiprocessing, warnings
     warnings.simplefilter("ignore")
@@ -243,10 +262,10 @@ def test_a_worker_that_cannot_see_the_gpu_gets_a_copy(cuda, monkeypatch):
 def test_a_pool_whose_batch_is_lost_fails_the_task(out):
     class Spent:
         def __reduce__(self):
-            return spent
+            return cuarrow._processes._take, (offer,)
 
-    spent = cuarrow._processes._reduce_batch(cuarrow.record_batch(SAMPLE, out=out))
-    spent[0](*spent[1])
+    offer = cuarrow._native.offer(cuarrow.record_batch(SAMPLE, out=out))
+    cuarrow._native.withdraw_offer(offer)
     with SPAWN.Pool(1) as pool, pytest.raises(LookupError, match="taken already"):
         pool.apply_async(len, (Spent(),)).get(30)
 

@@ -1,13 +1,13 @@
 //! One column on a device.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::{DataType, Field};
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
 use smallvec::SmallVec;
+use triomphe::Arc;
 
 use crate::layout::{check_depth, child_fields};
 use crate::relocate::{Keep, Relocation};

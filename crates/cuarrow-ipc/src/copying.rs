@@ -1,8 +1,8 @@
 //! Copying what a receiver cannot map, or may not.
 
-use cuarrow_column::parts::{Crossing, Keep, Relocation, in_column};
+use cuarrow_column::parts::{Keep, Relocation, in_column};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Pool, Resource, Result};
+use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use crate::private_memory::PrivateMemory;
 use crate::protocol::Outgoing;
@@ -72,13 +72,4 @@ impl Copying {
 /// `None` if a buffer cannot be mapped, or a slice is better sent with new views.
 pub(crate) fn as_it_lies(batch: &DeviceRecordBatch) -> Option<Outgoing> {
     (!batch.columns().iter().any(DeviceArray::is_sparse_slice)).then(|| Outgoing::of(batch))?
-}
-
-/// Copies batches to host memory that serves one receiver, which cannot see their GPU.
-pub(crate) fn to_host_memory() -> Result<Crossing> {
-    let host = Device::host();
-    Ok(Crossing::new(
-        &ExecContext::for_thread(&host)?,
-        &Pool::builder(&host).name("for a reader with no GPU").build()?.into(),
-    ))
 }

@@ -68,16 +68,16 @@ fn socket_of(process: u64) -> String {
     format!("\0cuarrow-offers-{process:016x}")
 }
 
-fn start() -> Result<&'static Shelf> {
+fn start() -> Result<&'static (Arc<Shelf>, Serving)> {
     let outbox = OUTBOX.get();
     let _alone = outbox.starting.lock();
-    if let Some((shelf, _)) = outbox.started.get() {
-        return Ok(shelf);
+    if let Some(started) = outbox.started.get() {
+        return Ok(started);
     }
     let process = RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()));
     let shelf = Arc::new(Shelf { process, next_id: AtomicU64::new(0), waiting: Mutex::default() });
     let serving = Serving::start(Listener::bind(socket_of(process))?, shelf.clone())?;
-    Ok(&outbox.started.get_or_init(|| (shelf, serving)).0)
+    Ok(outbox.started.get_or_init(|| (shelf, serving)))
 }
 
 impl Offer {
@@ -88,7 +88,8 @@ impl Offer {
         place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
     ) -> Result<Self> {
         let (batch, device) = shareable(batch, place_on)?;
-        let shelf = start()?;
+        let (shelf, serving) = start()?;
+        serving.expect_request();
         let offer = Self {
             process: shelf.process,
             id: shelf.next_id.fetch_add(1, Ordering::Relaxed),
@@ -96,6 +97,11 @@ impl Offer {
         };
         shelf.waiting.lock().insert(offer.id, Waiting { parts: vec![batch], device });
         Ok(offer)
+    }
+
+    /// Whether offering a batch would copy some of it. If not, that never waits.
+    pub fn would_copy(batch: &DeviceRecordBatch) -> bool {
+        as_it_lies(batch).is_none()
     }
 
     /// Adds columns to the batch that is waiting, so that one request takes them all. False if it has gone, or if they have
@@ -206,10 +212,9 @@ impl Service for Shelf {
         let route = Route {
             device,
             copying: Copying::Forbidden,
-            is_to_host: is_to_host != 0,
+            to_host_for: (is_to_host != 0).then_some(asking.peer.user_id),
             preconditions: Vec::new(),
         };
-        let (terms, feed) = route.feed(schema::encode(batch.schema_ref())?, iter::once(Ok(batch)))?;
-        Ok(Reply { terms, feed, place: Box::new(()) })
+        route.reply(schema::encode(batch.schema_ref())?, iter::once(Ok(batch)), ())
     }
 }

@@ -37,14 +37,17 @@ impl Caller {
 
     pub(crate) fn into_request(self, greeting: Message) -> Result<Request> {
         let Self { mut wire, peer } = self;
+        let descriptors = std::mem::take(&mut wire.descriptors).into_iter().collect::<Result<Vec<_>>>();
+        let busy = |error: &Error| Message::refusal(&Error::new(ErrorKind::Busy, error.to_string()));
+        let mut descriptors = descriptors.inspect_err(|error| wire.send_last(busy(error)))?.into_iter();
         let (Message::Hello { version: 1.., features, label, request }, Some(lifeline)) =
-            (greeting, wire.descriptors.pop_front().filter(is_read_end))
+            (greeting, descriptors.next().filter(is_read_end))
         else {
             let error = violation("it did not open with a Hello that has a version and a lifeline");
             wire.send_last(Message::refusal(&error));
             return Err(error);
         };
-        let (attachment, generation) = (wire.descriptors.pop_front(), Generation::current());
+        let (attachment, generation) = (descriptors.next(), Generation::current());
         Ok(Request {
             wire,
             lifeline: Lifeline { pipe: Unshared::new(lifeline).into(), is_senders: true },

@@ -27,5 +27,5 @@ pub(super) fn deliver(
     role: &mut impl Role,
     Envelope { stream, message, descriptor }: Envelope,
 ) -> Result<()> {
-    role.receive(stream, message, &mut descriptor.into_iter().collect())
+    role.receive(stream, message, &mut descriptor.into_iter().map(Ok).collect())
 }

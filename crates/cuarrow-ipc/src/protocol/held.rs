@@ -2,6 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
+use cuarrow_memory::Event;
 use cuarrow_memory::share::Lease;
 
 /// The buffers of one batch, column by column.
@@ -54,8 +55,8 @@ impl Held {
             (column.checked_sub(1).map_or(0, |before| self.columns[before].0), self.columns[column]);
         if !is_released {
             (self.columns[column].1, self.columns_left) = (true, self.columns_left - 1);
-            ended.0.reserve(self.buffers.len() - start);
-            ended.0.extend(self.buffers[start..end].iter_mut().map(Option::take));
+            ended.leases.reserve(self.buffers.len() - start);
+            ended.leases.extend(self.buffers[start..end].iter_mut().map(Option::take));
         }
         !is_released
     }
@@ -63,21 +64,29 @@ impl Held {
 
 /// Leases that have ended. Dropping them may free memory, and so run a user's resource or destructor.
 #[derive(Default)]
-pub(crate) struct EndedLeases(Vec<Option<Lease>>);
+pub(crate) struct EndedLeases {
+    leases: Vec<Option<Lease>>,
+    events: Vec<Event>,
+}
 
 impl EndedLeases {
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.leases.is_empty() && self.events.is_empty()
+    }
+
+    /// An event may have the last handle of a user's stream.
+    pub(super) fn add_events(&mut self, mut events: Vec<Event>) {
+        self.events.append(&mut events);
     }
 
     pub(super) fn add(&mut self, mut batch: Held) {
-        self.0.append(&mut batch.buffers);
+        self.leases.append(&mut batch.buffers);
     }
 }
 
 impl Drop for EndedLeases {
     fn drop(&mut self) {
-        for lease in &mut self.0 {
+        for lease in &mut self.leases {
             // One panic must not take the other leases with it.
             let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(lease.take())));
         }

@@ -88,7 +88,7 @@ impl Description {
 impl Message {
     pub(crate) fn refusal(error: &Error) -> Self {
         let kind = Some(error.kind()).filter(|kind| matches!(kind, ErrorKind::NotFound | ErrorKind::Busy));
-        Self::Reject { reason: error.to_string(), kind: kind.unwrap_or(ErrorKind::Rejected) }
+        Self::Reject { reason: shorten(&error.to_string()).into(), kind: kind.unwrap_or(ErrorKind::Rejected) }
     }
 
     pub(crate) fn name(&self) -> &'static str {

@@ -43,7 +43,7 @@ pub(crate) const STREAMS: u64 = 2;
 /// The stream that `Hello` opens.
 pub(crate) const FIRST_STREAM: u64 = 0;
 /// The most streams that a sender keeps track of for one connection.
-const MOST_STREAMS: usize = 1 << 21;
+pub(crate) const MOST_STREAMS: usize = 1 << 21;
 
 /// The longest frame from a sender, which leaves room for some three million columns.
 pub(crate) const LONGEST_SENDER_FRAME: usize = 256 << 20;
@@ -67,6 +67,9 @@ pub(crate) const FROM_SENDER: Allowance =
     Allowance { frame_len: LONGEST_SENDER_FRAME, descriptors: MOST_CHUNKS_IN_FLIGHT + 1 };
 pub(crate) const FROM_RECEIVER: Allowance = Allowance { frame_len: 2 << 20, descriptors: 2 };
 
+/// Descriptors that have arrived, for the messages that carry one to take in order. One that was lost is an error.
+pub(crate) type Descriptors = VecDeque<Result<OwnedFd>>;
+
 /// A message, and the descriptor that travels with it.
 pub(crate) struct Envelope {
     pub(crate) stream: u64,
@@ -86,11 +89,16 @@ pub(crate) trait Role: Send + 'static {
     const READS_AHEAD: bool;
 
     /// Takes in a message, and its descriptor if it has one. An error breaks the connection.
-    fn receive(&mut self, stream: u64, message: Message, descriptors: &mut VecDeque<OwnedFd>) -> Result<()>;
+    fn receive(&mut self, stream: u64, message: Message, descriptors: &mut Descriptors) -> Result<()>;
 
     /// The next message to write, which counts as sent from now on. Called only when the one before has
     /// been written in full.
     fn next(&mut self) -> Option<Envelope>;
+
+    /// Whether it has so much to do that it should take in nothing more for now.
+    fn has_backlog(&self) -> bool {
+        false
+    }
 
     /// Whether it has something to say that cannot wait for a nap. A call that has what it came for leaves the rest.
     fn has_urgent_messages(&self) -> bool {

@@ -17,7 +17,7 @@ pub(crate) struct Outgoing {
     pub(super) description: Description,
     pub(super) held: Held,
     /// What must complete before the receiver gets any of the batch's chunks.
-    preconditions: Vec<Event>,
+    pub(super) preconditions: Vec<Event>,
     /// The nodes and spans of the values of each dictionary that is not inside another.
     dictionaries: Vec<(Range<usize>, Range<usize>)>,
 }

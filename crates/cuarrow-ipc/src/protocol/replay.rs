@@ -64,7 +64,7 @@ pub(crate) fn replay_messages(messages: impl Iterator<Item = (u64, Message)>) ->
             receiving = fresh();
         }
         if count <= STREAMS_OPENED as usize && receiving.is_shared() == Some(true) {
-            receiving.open(String::new(), Default::default())?;
+            receiving.open(String::new(), Default::default());
         }
         deliver(&mut receiving, stream, message.clone())?;
         while let Some(Ok(Some((batch, _)))) = receiving.take(stream) {
@@ -94,7 +94,7 @@ fn deliver(role: &mut impl Role, stream: u64, message: Message) -> Result<()> {
         fs::ftruncate(&memory, CHUNK)
             .and_then(|()| fs::fcntl_add_seals(&memory, SealFlags::SHRINK))
             .or_io("cannot make a chunk")?;
-        descriptors.push_back(memory);
+        descriptors.push_back(Ok(memory));
     }
     iter::from_fn(|| role.next()).for_each(drop);
     _ = role.receive(stream, message, &mut descriptors);

@@ -99,7 +99,7 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
                 }
             }
             (202.., Some(receiving)) if receiving.is_shared() == Some(true) && streams.len() < 4 => {
-                streams.push(receiving.open(String::new(), Default::default()).unwrap());
+                streams.push(receiving.open(String::new(), Default::default()));
             }
             _ => {}
         }

@@ -283,8 +283,8 @@ fn a_dictionary_is_described_again_only_when_it_differs() {
     }
 
     // Taking a batch gives back what it repeated, and leaving it does not.
-    assert_eq!(receiving.allowance, incoming::MOST_REPEATED);
-    receiving.allowance = 20;
+    assert_eq!(*receiving.allowance(), incoming::MOST_REPEATED);
+    *receiving.allowance() = 20;
     let mut outcomes = (0..3).map(|_| {
         assert!(sending.offer(FIRST_STREAM, Outgoing::of(&a).unwrap()).is_none());
         deliver(&mut receiving, sending.next().unwrap())

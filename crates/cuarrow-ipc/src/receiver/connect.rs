@@ -18,6 +18,8 @@ use crate::transport::{
 };
 
 const AWAITED: &str = "the sender's reply";
+/// How many connections of other threads' a request tries. A server of an earlier release shares none.
+const MOST_TRIES: usize = 4;
 
 /// By the server's socket, and the user that this process was when it connected.
 type Links = HashMap<(SocketId, u32), (Weak<Link<Receiving>>, Credentials)>;
@@ -54,24 +56,27 @@ impl ReceiverBuilder {
     pub(crate) fn open_shared(&self, path: &Path) -> Result<Receiver> {
         self.check_lengths()?;
         let (deadline, user) = (Deadline::after(self.timeout), rustix::process::geteuid().as_raw());
-        let find = |links: &Links, id: &SocketId| {
-            links.get(&(id.clone(), user)).and_then(|(link, peer)| Some((link.upgrade()?, *peer)))
+        // The connections that have been found to take no more streams.
+        let mut spent = Vec::<Arc<Link<Receiving>>>::new();
+        let find = |links: &Links, id: &SocketId, spent: &[Arc<_>]| {
+            let (link, peer) = links.get(&(id.clone(), user)).filter(|_| spent.len() < MOST_TRIES)?;
+            Some((link.upgrade().filter(|link| !spent.iter().any(|other| Arc::ptr_eq(link, other)))?, *peer))
         };
-        let mut needs_new_link = false;
         loop {
             let id = SocketId::at(path);
-            let known = id.as_ref().filter(|_| !needs_new_link).and_then(|id| find(&LINKS.get().lock(), id));
+            let known = id.as_ref().and_then(|id| find(&LINKS.get().lock(), id, &spent));
             if let Some((link, peer)) = known {
-                if let Some(receiver) = self.open_on(link, peer, deadline)? {
-                    return Ok(receiver);
+                match self.open_on(&link, peer, deadline)? {
+                    Some(receiver) => return Ok(receiver),
+                    None => spent.push(link),
                 }
-                needs_new_link = true;
+                continue;
             }
             let socket = transport::connect(path, self.waits_for_listener, deadline)?;
             // Otherwise there is no telling which server has answered.
             let Some(id) = id.filter(|id| SocketId::at(path).as_ref() == Some(id)) else { continue };
             let mut links = LINKS.get().lock();
-            if needs_new_link || find(&links, &id).is_none() {
+            if find(&links, &id, &spent).is_none() {
                 let first = self.greet(socket, None, RING | STREAMS)?;
                 links.retain(|_, (link, _)| link.strong_count() > 0);
                 links.insert((id, user), (Arc::downgrade(&first.link), first.peer));
@@ -84,14 +89,14 @@ impl ReceiverBuilder {
     /// `None` if the connection takes no more streams, as when its server has stopped or is of an earlier release.
     fn open_on(
         &self,
-        link: Arc<Link<Receiving>>,
+        link: &Arc<Link<Receiving>>,
         peer: Credentials,
         deadline: Deadline,
     ) -> Result<Option<Receiver>> {
         peer.check(&self.other_users)?;
         let open = |receiving: &mut Receiving| {
             let is_shared = receiving.is_shared()?;
-            Some(is_shared.then(|| receiving.open(self.label.clone(), self.request.clone())).transpose())
+            Some(Ok(is_shared.then(|| receiving.open(self.label.clone(), self.request.clone()))))
         };
         let Some(stream) = link.wait((deadline, AWAITED), &mut Spin::never(), |_| (), open)? else {
             return Ok(None);

@@ -1,10 +1,16 @@
 //! Making a stream of some batches, in the way that its reader needs.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
 use bytes::Bytes;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::{Device, Event, Result};
+use cuarrow_column::parts::Crossing;
+use cuarrow_memory::__private::{Mutex, PerProcess};
+use cuarrow_memory::{Device, Event, ExecContext, Pool, Result};
 
-use crate::copying::{Copying, to_host_memory};
+use super::Reply;
+use crate::copying::Copying;
 use crate::protocol::{DEFAULT_WINDOW, Feed, Terms};
 
 /// Copies on the host are kept few, since a reader copies each again before it takes the next.
@@ -15,21 +21,25 @@ pub(crate) struct Route {
     /// Theirs.
     pub(crate) device: Device,
     pub(crate) copying: Copying,
-    /// Whether they must end up in host memory.
-    pub(crate) is_to_host: bool,
+    /// The reader's user, if they must end up in host memory.
+    pub(crate) to_host_for: Option<u32>,
     /// What must complete before the reader gets any memory.
     pub(crate) preconditions: Vec<Event>,
 }
 
 impl Route {
-    /// `schema` is encoded.
-    pub(crate) fn feed(
+    /// `schema` is encoded. `place` is as in [`Reply`].
+    pub(crate) fn reply(
         self,
         schema: Bytes,
         batches: impl Iterator<Item = Result<DeviceRecordBatch>> + Send + 'static,
-    ) -> Result<(Terms, Feed)> {
-        let Self { device, mut copying, is_to_host, mut preconditions } = self;
-        let mut crossing = is_to_host.then(to_host_memory).transpose()?;
+        place: impl Send + 'static,
+    ) -> Result<Reply> {
+        let Self { device, mut copying, to_host_for, mut preconditions } = self;
+        let (host_pool, is_to_host) = (to_host_for.map(host_pool_of).transpose()?, to_host_for.is_some());
+        let crossing =
+            |pool: &Arc<Pool>| ExecContext::for_thread(pool.device()).map(|ctx| Crossing::new(&ctx, pool));
+        let mut crossing = host_pool.as_ref().map(crossing).transpose()?;
         let is_private = matches!(copying, Copying::Everything { .. });
         let describe = move |batch: Result<DeviceRecordBatch>| {
             let batch = if is_private { copying.copy(&batch?)?.0 } else { batch? };
@@ -43,6 +53,21 @@ impl Route {
         let (device, window) =
             if is_to_host { (Device::host(), HOST_WINDOW) } else { (device, DEFAULT_WINDOW) };
         let feed = Feed { batches: Box::new(batches.map(describe)), is_slow: is_private || is_to_host };
-        Ok((Terms { device: device.uuid(), schema, window: window as u32 }, feed))
+        let terms = Terms { device: device.uuid(), schema, window: window as u32 };
+        Ok(Reply { terms, feed, place: Box::new((place, host_pool)) })
     }
+}
+
+/// The host memory for one user's readers that cannot see the GPU. It lasts while any of them reads or holds a batch.
+fn host_pool_of(user: u32) -> Result<Arc<Pool>> {
+    static POOLS: PerProcess<Mutex<HashMap<u32, Weak<Pool>>>> = PerProcess::new();
+    let (mut pools, host) = (POOLS.get().lock(), Device::host());
+    if let Some(pool) = pools.get(&user).and_then(Weak::upgrade) {
+        return Ok(pool);
+    }
+    let pool = Arc::new(
+        Pool::builder(&host).limit(host.total_memory() / 4).name("for readers with no GPU").build()?,
+    );
+    pools.insert(user, Arc::downgrade(&pool));
+    Ok(pool)
 }

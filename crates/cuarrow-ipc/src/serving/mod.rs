@@ -87,6 +87,15 @@ impl Serving {
         Ok(Self { state, thread, sessions: Mutex::new(sessions), generation: Generation::current() })
     }
 
+    /// Wakes the threads of a few connections, which then keep checking for a while. A request that follows finds them awake.
+    pub(crate) fn expect_request(&self) {
+        /// With more, most of them would spin in vain.
+        const MOST_WOKEN: usize = 2;
+        if self.state.links.lock().iter().filter(|link| link.strong_count() > 0).nth(MOST_WOKEN).is_none() {
+            self.state.links().iter().for_each(|link| link.update(Sending::expect_request));
+        }
+    }
+
     /// Whether any stream still has something to send.
     pub(crate) fn has_unfinished_streams(&self) -> bool {
         self.state.links().iter().any(|link| link.peek(Sending::has_unfinished_streams).unwrap_or(false))

@@ -11,7 +11,7 @@ use cuarrow_memory::__private::{IoContext, start_background_thread};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::{Asking, Reply, Service, stopping};
-use crate::protocol::{Event, Feed, Message, RING, Role, STREAMS, Sending};
+use crate::protocol::{Event, Feed, MOST_STREAMS, Message, RING, Role, STREAMS, Sending};
 use crate::request::Request;
 use crate::transport::{Credentials, Deadline, Link, Spin, prepare_thread};
 
@@ -24,6 +24,7 @@ pub(super) struct Session {
     attachment: Option<OwnedFd>,
     room_to_read: Result<()>,
     counter: Arc<()>,
+    spin: Spin,
     places: HashMap<u64, Box<dyn Send>>,
     /// Gets the batches of slow feeds. It starts with the first of those.
     worker: Option<mpsc::Sender<(u64, Feed)>>,
@@ -42,7 +43,17 @@ impl Session {
         let link = request.into_served_link(if room_to_read.is_ok() { RING | STREAMS } else { RING })?;
         let (weak, counter, places, service) =
             (Arc::downgrade(&link), Arc::new(()), HashMap::new(), Some(service));
-        let session = Self { link, peer, attachment, room_to_read, counter, places, worker: None, service };
+        let session = Self {
+            link,
+            peer,
+            attachment,
+            room_to_read,
+            counter,
+            spin: Spin::up_to(Spin::BRIEF),
+            places,
+            worker: None,
+            service,
+        };
         let thread = thread::Builder::new().name("cuarrow-session".into()).spawn(|| session.run());
         thread.or_io("cannot start a connection's thread").map(|_| weak)
     }
@@ -53,8 +64,8 @@ impl Session {
             None => sending.is_done().then_some(Ok(None)),
             event => Some(Ok(event)),
         };
-        let mut spin = Spin::up_to(Spin::BRIEF);
-        while let Ok(Some(event)) = self.link.wait((Deadline::after(None), ""), &mut spin, |_| (), next) {
+        while let Ok(Some(event)) = self.link.wait((Deadline::after(None), ""), &mut self.spin, |_| (), next)
+        {
             // Freeing a table runs its resource's code, whose panic must not cut off the other streams.
             _ = panic::catch_unwind(AssertUnwindSafe(|| self.handle(event)));
         }
@@ -87,12 +98,20 @@ impl Session {
             Event::Resume(stream, feed) => send_one(&self.link, stream, feed),
             Event::Discard(feed) => drop(feed),
             Event::Closed(stream) => drop(self.places.remove(&stream)),
+            Event::Expect => self.spin = Spin::up_to(Spin::BRIEF),
             Event::Stopped => (self.worker, self.service) = (None, None),
         }
     }
 
     fn ask(&mut self, stream: u64, label: String, request: Bytes) -> Result<Reply> {
         let service = self.service.as_ref().ok_or_else(stopping)?.0.clone();
+        // The protocol's own limit leaves room for as many refusals.
+        if self.places.len() >= MOST_STREAMS / 2 {
+            return Err(Error::new(
+                ErrorKind::Busy,
+                "this process has its limit of 2^20 reads of one server",
+            ));
+        }
         let (attachment, room_to_read) = (self.attachment.take(), self.room_to_read.clone());
         let Self { link, peer, counter, .. } = &*self;
         service.open(Asking { label, request, attachment, peer: *peer, link, stream, room_to_read, counter })

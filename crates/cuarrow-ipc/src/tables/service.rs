@@ -103,11 +103,10 @@ impl TableService {
         let route = Route {
             device: ctx.device().clone(),
             copying: if is_trusted { Copying::Forbidden } else { Copying::everything(ctx, out)? },
-            is_to_host: read.on_host,
+            to_host_for: read.on_host.then_some(asking.peer.user_id),
             preconditions: self.registry.cleared(),
         };
-        let (terms, feed) = route.feed(schema, batches)?;
-        Ok(Reply { terms, feed, place: Box::new(place) })
+        route.reply(schema, batches, place)
     }
 
     fn put(&self, socket: OwnedFd, peer: Credentials, name: &str) -> Result<TableInfo> {

@@ -2,7 +2,6 @@
 //!
 //! A message goes through the ring if it has no descriptor and there is room. Otherwise it goes through the socket.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,7 @@ use cuarrow_memory::Result;
 
 use super::ring::{Memory, Rings, Watch};
 use super::wire::{Read, Wire};
-use crate::protocol::{Envelope, FIRST_STREAM, Message, RING, violation};
+use crate::protocol::{Descriptors, Envelope, FIRST_STREAM, Message, RING, violation};
 
 /// The rings do not tell of a peer's death, so a connection that never sleeps looks at the socket this often.
 const SOCKET_CHECK: Duration = Duration::from_micros(200);
@@ -60,7 +59,7 @@ impl Duplex {
         }
     }
 
-    pub(super) fn descriptors(&mut self) -> &mut VecDeque<OwnedFd> {
+    pub(super) fn descriptors(&mut self) -> &mut Descriptors {
         &mut self.wire.descriptors
     }
 
@@ -116,7 +115,7 @@ impl Duplex {
             (Message::Wake, Some(_)) => Ok(Arrival::Handled),
             (Message::Ring, Some(rings)) => {
                 let file = self.wire.descriptors.pop_front();
-                rings.attach(file.ok_or_else(|| violation("a ring came with no descriptor"))?.as_fd())?;
+                rings.attach(file.ok_or_else(|| violation("a ring came with no descriptor"))??.as_fd())?;
                 Ok(Arrival::Handled)
             }
             _ => self.notice_agreement(stream, &message).map(|()| Arrival::Message(stream, message)),

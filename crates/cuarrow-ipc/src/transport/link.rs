@@ -119,7 +119,7 @@ impl<R: Role> Link<R> {
             let (connection, mut result) = (&mut shared.connection, None);
             has_news |= connection.read(|role| {
                 result = if R::READS_AHEAD { None } else { ready(role) };
-                result.is_some()
+                result.is_some() || role.has_backlog()
             });
             if result.is_none() || connection.role.has_urgent_messages() {
                 has_news |= connection.write();

@@ -1,6 +1,5 @@
 //! Frames and descriptors over a Unix stream socket, without ever blocking in it.
 
-use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,7 +18,7 @@ use rustix::net::{
 use smallvec::SmallVec;
 
 use super::{Deadline, Unshared, poll};
-use crate::protocol::{Allowance, Envelope, FIRST_STREAM, Message, violation};
+use crate::protocol::{Allowance, Descriptors, Envelope, FIRST_STREAM, Message, violation};
 
 const READ_AT_ONCE: usize = 16 << 10;
 /// How long to wait when the user has too many descriptors in flight. No event says when that has passed.
@@ -33,8 +32,7 @@ pub(crate) struct Wire {
     inbox: Vec<u8>,
     start: usize,
     end: usize,
-    /// Descriptors that have arrived, for the messages that carry one to take in order.
-    pub(crate) descriptors: VecDeque<OwnedFd>,
+    pub(crate) descriptors: Descriptors,
     /// The frame being written, of which the last `unwritten` bytes are left.
     outbox: FlatBufferBuilder<'static>,
     unwritten: usize,
@@ -63,7 +61,7 @@ impl Wire {
             inbox: Vec::new(),
             start: 0,
             end: 0,
-            descriptors: VecDeque::new(),
+            descriptors: Descriptors::new(),
             outbox: FlatBufferBuilder::new(),
             unwritten: 0,
             attachments: SmallVec::new(),
@@ -98,12 +96,12 @@ impl Wire {
         let before = self.descriptors.len();
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                self.descriptors.extend(descriptors);
+                self.descriptors.extend(descriptors.map(Ok));
             }
         }
         if read.flags.contains(ReturnFlags::CTRUNC) {
             let message = "a descriptor was lost on the way: this process may have too many files open";
-            return Err(Error::new(ErrorKind::Io, message));
+            self.descriptors.push_back(Err(Error::new(ErrorKind::Io, message)));
         }
         if self.descriptors.len() > self.allowance.descriptors {
             return Err(violation("it sent descriptors that no message carries"));

@@ -10,6 +10,9 @@ device_tests![
     threads_that_start_together_share_one_link,
     a_read_that_is_not_consumed_holds_up_no_other,
     a_read_that_is_dropped_returns_only_its_own_memory,
+    a_read_that_is_over_does_not_count_against_the_next: host,
+    a_chunk_that_cannot_be_mapped_ends_only_its_read: host,
+    a_stopped_process_that_holds_nothing_keeps_no_chunk,
     a_server_that_replaces_a_killed_one_is_reached: host,
     results_of_senders_that_have_exited_take_no_descriptor_or_thread: host,
     a_full_server_is_busy_and_can_still_be_looked_into: host,
@@ -85,6 +88,62 @@ fn a_read_that_is_dropped_returns_only_its_own_memory(device: &Device) {
     assert_column(&column, 11);
     drop(column);
     served.producer.await_empty();
+}
+
+fn a_read_that_is_over_does_not_count_against_the_next(device: &Device) {
+    let served = Served::new(device, 16 * MIB, Server::builder().max_readers(1));
+    let ticket = served.put("t", 0..3);
+    (0..200).for_each(|_| assert_eq!(ticket.open().unwrap().map(Result::unwrap).count(), 3));
+    assert!(served.client.status().unwrap().readers.is_empty());
+}
+
+fn a_chunk_that_cannot_be_mapped_ends_only_its_read(device: &Device) {
+    let (served, other) = (Served::usual(device), Producer::new(device));
+    served.put("a", 0..40);
+    served.server.put("b", schema(), [other.batch(7, KIB)]).unwrap();
+    let mut reader = Peer::spawn(device, |_, test| {
+        let client = Client::with_options(test.hear(), Receiver::builder().timeout(PATIENCE));
+        let mut first = client.read("a").open().unwrap();
+        let held = next(&mut first);
+        limit(Limited::Nofile, 100);
+        let files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+        assert_fails(
+            client.read("b").open().and_then(|mut read| read.recv()),
+            ErrorKind::Io,
+            "too many files open",
+        );
+        drop(files);
+        assert_eq!(first.zip(1..).map(|(batch, byte)| assert_batch(&batch.unwrap(), byte)).count(), 39);
+        assert_batch(&next(&mut client.read("b").open().unwrap()), 7);
+        test.say("holding one");
+        test.hear();
+        assert_batch(&held, 0);
+    });
+    reader.say(served.server.path().display());
+    reader.expect("holding one");
+    served.server.remove("a").unwrap();
+    served.producer.await_live(COLUMNS * KIB);
+    reader.say("go on");
+    reader.join();
+}
+
+fn a_stopped_process_that_holds_nothing_keeps_no_chunk(device: &Device) {
+    let served = Served::usual(device);
+    let mut reader = Peer::spawn(device, |_, test| {
+        for byte in [1, 2] {
+            assert_batch(&next(&mut test.hear().parse::<Ticket>().unwrap().open().unwrap()), byte);
+            test.say("read");
+        }
+    });
+    reader.say(served.put("t", 1..2));
+    reader.expect("read");
+    eventually("it holds nothing", || served.server.status().unwrap().readers.is_empty());
+    reader.stop();
+    served.server.remove("t").unwrap();
+    served.producer.await_empty();
+    reader.resume();
+    reader.say(served.put("t", 2..3));
+    reader.join();
 }
 
 /// Serves one batch at the path that it hears, and says its ticket.

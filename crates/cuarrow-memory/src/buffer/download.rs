@@ -1,7 +1,6 @@
 //! Copies from the device to the host.
 
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 use std::{fmt, ptr, slice};
 
 use rustix::mm::{Advice, madvise};
@@ -119,7 +118,7 @@ pub(super) fn through_staging(
         let gap = last.replace((source, device + len)).and_then(|(before, end)| {
             device
                 .checked_sub(end)
-                .filter(|&gap| gap <= LARGEST_GAP && Arc::ptr_eq(&before.frozen, &source.frozen))
+                .filter(|&gap| gap <= LARGEST_GAP && triomphe::Arc::ptr_eq(&before.frozen, &source.frozen))
         });
         // A gap has no place on the host.
         let over = |gap| Span { host: None, skipped: 0, device: device - gap, len: gap, continues: true };

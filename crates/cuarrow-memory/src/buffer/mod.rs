@@ -12,9 +12,10 @@ mod staging;
 mod upload;
 
 use std::marker::PhantomData;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
+
+use triomphe::Arc;
 
 pub use audit::Audit;
 pub use download::{HostBytes, download};

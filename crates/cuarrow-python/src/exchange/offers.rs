@@ -1,5 +1,6 @@
 //! What `cuarrow._processes` pickles in place of a batch.
 
+use cuarrow::Result;
 use cuarrow::ipc::__private::Offer;
 use pyo3::prelude::*;
 
@@ -15,16 +16,27 @@ fn from_parts((process, id, device): Parts) -> Offer {
     Offer { process, id, device: device.to_le_bytes() }
 }
 
+/// Keeps the GIL unless there is a copy to wait for. Getting it back from a busy thread would take far longer than the offer.
+fn offering<T: Send>(
+    py: Python<'_>,
+    batch: &RecordBatch,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Raises<T> {
+    if Offer::would_copy(&batch.0) { detached(py, work) } else { Ok(work()?) }
+}
+
 #[pyfunction]
 pub fn offer(py: Python<'_>, batch: &RecordBatch) -> Raises<Parts> {
     let Offer { process, id, device } =
-        detached(py, || Offer::new(&batch.0, |device| place(Some(device), None, None)))?;
+        offering(py, batch, || Offer::new(&batch.0, |device| place(Some(device), None, None)))?;
     Ok((process, id, u128::from_le_bytes(device)))
 }
 
 #[pyfunction]
 pub fn add_to_offer(py: Python<'_>, offer: Parts, columns: &RecordBatch) -> Raises<bool> {
-    detached(py, || from_parts(offer).add_columns(&columns.0, |device| place(Some(device), None, None)))
+    offering(py, columns, || {
+        from_parts(offer).add_columns(&columns.0, |device| place(Some(device), None, None))
+    })
 }
 
 #[pyfunction]

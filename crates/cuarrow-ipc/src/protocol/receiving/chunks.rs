@@ -18,27 +18,25 @@ const MOST_CHUNKS: usize = 1 << 20;
 #[derive(Default)]
 pub(super) struct Chunks {
     mirrors: BTreeMap<u64, Mirror>,
-    /// The region and slot of each chunk. One of a device that this process cannot use is not mapped, and has neither.
+    /// The region and slot of each chunk. One that could not be mapped has neither.
     places: HashMap<u64, Option<(u64, usize)>>,
 }
 
 impl Chunks {
-    pub(super) fn map(
-        &mut self,
-        place: ChunkPlace,
-        device: Option<&Device>,
-        descriptor: OwnedFd,
-    ) -> Result<()> {
-        if place.region == 0 || self.places.contains_key(&place.id) {
+    /// Takes note of a chunk, which can then be retired whether or not it is mapped.
+    pub(super) fn note(&mut self, place: ChunkPlace) -> Result<()> {
+        if place.region == 0 || self.places.insert(place.id, None).is_some() {
             return Err(violation(format!("chunk {} was passed twice, or is in region 0", place.id)));
-        } else if self.places.len() >= MOST_CHUNKS {
+        } else if self.places.len() > MOST_CHUNKS {
             return Err(violation("it passed over 2^20 chunks"));
         }
-        if let Some(device) = device {
-            self.mirror_for(place, device)?.map(place.slot, descriptor)?;
-            tracing::trace!(chunk = place.id, region = place.region, slot = place.slot, "mapped a chunk");
-        }
-        self.places.insert(place.id, device.map(|_| (place.region, place.slot)));
+        Ok(())
+    }
+
+    pub(super) fn map(&mut self, place: ChunkPlace, device: &Device, descriptor: OwnedFd) -> Result<()> {
+        self.mirror_for(place, device)?.map(place.slot, descriptor)?;
+        tracing::trace!(chunk = place.id, region = place.region, slot = place.slot, "mapped a chunk");
+        self.places.insert(place.id, Some((place.region, place.slot)));
         Ok(())
     }
 

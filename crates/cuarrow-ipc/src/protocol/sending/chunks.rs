@@ -86,6 +86,10 @@ impl Chunks {
         }
     }
 
+    pub(super) fn are_any_retiring(&self) -> bool {
+        !self.retiring.is_empty()
+    }
+
     /// Takes in the receiver's report.
     pub(super) fn confirm(&mut self, mapped: u64, unmapped: &[u64]) -> Result<()> {
         if !(self.mapped..=self.passed).contains(&mapped) {

@@ -5,9 +5,8 @@ mod leases;
 mod stream;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{iter, mem};
 
 use bytes::Bytes;
@@ -23,7 +22,15 @@ use super::held::EndedLeases;
 use super::mailbox::Doorbell;
 use super::message::{Progress, Terms};
 use super::outgoing::Outgoing;
-use super::{Envelope, FIRST_STREAM, MOST_STREAMS, Message, Role, STREAMS, VERSION, printable, violation};
+use super::{
+    Descriptors, Envelope, FIRST_STREAM, LONGEST_REQUEST, MOST_STREAMS, Message, Role, STREAMS, VERSION,
+    printable, violation,
+};
+
+/// The most requests that wait for a server before it reads no more of them.
+const MOST_UNHANDLED: usize = 64;
+/// How long a receiver with no stream has to unmap a retired chunk. It is less than a pool waits for that.
+const TIME_TO_UNMAP: Duration = Duration::from_millis(500);
 
 pub(crate) struct Sending {
     /// Those that both ends have.
@@ -39,6 +46,10 @@ pub(crate) struct Sending {
     chunks: Chunks,
     /// For a server to handle. A connection that is not a server's has none, and never forgets its stream.
     events: Option<VecDeque<Event>>,
+    /// How many of the events are requests.
+    unhandled: usize,
+    /// Since when the connection has had no stream, and a chunk that the receiver has yet to unmap.
+    in_the_way_since: Option<Instant>,
     must_announce_closing: bool,
     has_flags: bool,
     is_connected: bool,
@@ -67,6 +78,8 @@ pub(crate) enum Event {
     Discard(Feed),
     /// The stream has ended, and so have its leases.
     Closed(u64),
+    /// A request is likely to come soon.
+    Expect,
     /// See [`Sending::stop`].
     Stopped,
 }
@@ -84,6 +97,8 @@ impl Sending {
             leases: Leases::default(),
             chunks: Chunks::new(bell),
             events: None,
+            unhandled: 0,
+            in_the_way_since: None,
             must_announce_closing: false,
             has_flags: false,
             is_connected: true,
@@ -93,11 +108,17 @@ impl Sending {
 
     /// Makes it a server's connection, whose first event is the first stream's request.
     pub(crate) fn served(self, label: String, request: Bytes) -> Self {
-        Self { events: Some([Event::Opened { stream: FIRST_STREAM, label, request }].into()), ..self }
+        Self {
+            events: Some([Event::Opened { stream: FIRST_STREAM, label, request }].into()),
+            unhandled: 1,
+            ..self
+        }
     }
 
     pub(crate) fn next_event(&mut self) -> Option<Event> {
-        self.events.as_mut()?.pop_front()
+        let event = self.events.as_mut()?.pop_front()?;
+        self.unhandled -= usize::from(matches!(event, Event::Opened { .. }));
+        Some(event)
     }
 
     /// The only stream of a connection that is not a server's.
@@ -156,6 +177,12 @@ impl Sending {
             );
         }
         self.raise(Event::Stopped);
+    }
+
+    pub(crate) fn expect_request(&mut self) {
+        if self.events.as_ref().is_some_and(VecDeque::is_empty) {
+            self.raise(Event::Expect);
+        }
     }
 
     /// Whether any stream still has something to send, now or later.
@@ -221,7 +248,10 @@ impl Sending {
         if stream <= self.last_opened || self.streams.len() >= MOST_STREAMS {
             return Err(violation(format!("it opened stream {stream} out of turn, or beyond the limit")));
         }
-        self.last_opened = stream;
+        if request.len() > LONGEST_REQUEST {
+            return Err(violation("it sent a request of over 1 MiB"));
+        }
+        (self.last_opened, self.unhandled) = (stream, self.unhandled + 1);
         self.streams.insert(stream, Outflow::default());
         self.raise(Event::Opened { stream, label, request });
         Ok(())
@@ -281,7 +311,7 @@ impl Sending {
 impl Role for Sending {
     const READS_AHEAD: bool = true;
 
-    fn receive(&mut self, id: u64, message: Message, _: &mut VecDeque<OwnedFd>) -> Result<()> {
+    fn receive(&mut self, id: u64, message: Message, _: &mut Descriptors) -> Result<()> {
         match message {
             Message::Open { label, request } if self.features & STREAMS != 0 => self.open(id, label, request),
             _ if id > self.last_opened => Err(violation(format!("it never opened stream {id}"))),
@@ -348,7 +378,19 @@ impl Role for Sending {
         self.awaits_device
     }
 
+    fn has_backlog(&self) -> bool {
+        self.unhandled >= MOST_UNHANDLED
+    }
+
+    fn closes_in(&self) -> Option<Duration> {
+        self.in_the_way_since.map(|since| TIME_TO_UNMAP.saturating_sub(since.elapsed()))
+    }
+
+    /// A stopped process that holds nothing must not keep a pool from its limit, so its connection is closed.
     fn tidy(&mut self) -> EndedLeases {
+        let is_in_the_way = self.streams.is_empty() && self.chunks.are_any_retiring();
+        self.in_the_way_since = is_in_the_way.then(|| self.in_the_way_since.unwrap_or_else(Instant::now));
+        self.is_done |= self.closes_in() == Some(Duration::ZERO);
         mem::take(&mut self.leases.ended)
     }
 

@@ -105,7 +105,10 @@ impl Outflow {
     /// Stops sending batches. Those that went out stay leased.
     pub(super) fn fail(&mut self, error: Error, leases: &mut Leases) {
         self.failure.get_or_insert(error);
-        self.queue.drain(..).for_each(|batch| leases.ended.add(batch.held));
+        for batch in self.queue.drain(..) {
+            leases.ended.add(batch.held);
+            leases.ended.add_events(batch.preconditions);
+        }
         if let Ending::Queued(_) = self.ending {
             self.ending = Ending::Undecided;
         }
@@ -144,6 +147,7 @@ impl Outflow {
         }
         let Some(mut batch) = self.queue.pop_front() else { return Ok(Step::Nothing) };
         batch.abbreviate(&mut self.described);
+        leases.ended.add_events(batch.preconditions);
         (self.searched, self.sent) = (0, self.sent + 1);
         self.leased_batches += usize::from(batch.held.has_columns_left());
         Ok(Step::SendBatch(Message::Batch(batch.description), leases.start(id, batch.held)))
