@@ -6,7 +6,7 @@ device's default pool. Importing the package does not start CUDA.
 
 import atexit as _atexit
 
-from . import _buffers, _libraries, _native, _processes, compute, handle, io, testing  # noqa: F401
+from . import _buffers, _libraries, _native, _processes, _tables, compute, handle, io, testing  # noqa: F401
 from ._allocators import use_for_cupy, use_for_rmm, use_for_torch
 from ._convert import array, record_batch, record_batches
 from ._errors import Error

@@ -84,14 +84,22 @@ os.register_at_fork(
 )
 
 
-def _connection_of(sender: FrameType | None) -> Any:
+def _name_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+
+
+def is_a_queues_thread(sender: FrameType | None) -> bool:
     """Takes the frame that called the pickler."""
-    match sender and (sender.f_globals.get("__name__"), sender.f_code.co_name):
-        case "multiprocessing.connection", "send" if sender:
+    return sender is not None and _name_of(sender) == "multiprocessing.queues._feed"
+
+
+def _connection_of(sender: FrameType) -> Any:
+    match _name_of(sender):
+        case "multiprocessing.connection.send":
             return sender.f_locals["self"]
-        case "multiprocessing.queues", "put" if sender:
+        case "multiprocessing.queues.put":
             return sender.f_locals["self"]._writer
-        case "multiprocessing.queues", "_feed" if sender:
+        case _ if is_a_queues_thread(sender):
             variables = sender.f_locals
             connection = variables["send_bytes"].__self__
             # Before Python 3.13 these are a copy, which would keep the batch for as long as the queue's thread runs.
@@ -103,7 +111,7 @@ def _connection_of(sender: FrameType | None) -> Any:
 
 def note(offer: Offer, sender: FrameType | None) -> None:
     global _is_checking
-    connection = _connection_of(sender)
+    connection = _connection_of(sender) if sender else None
     # Offers with no known connection share a carrier.
     key = _Carrier if connection is None else connection
     with _lock:

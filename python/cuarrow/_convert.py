@@ -106,30 +106,6 @@ def read_all(receiver: Receiver, ctx: ExecContext | None, out: Resource | None) 
     return record_batch(receiver, ctx=ctx, out=out)
 
 
-@holding_no_memory
-def uploaded(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Resource | None) -> Any:
-    """For the native module: another library's table as a list of batches. cuarrow's own objects stay as they are."""
-    if isinstance(obj, RecordBatch | Receiver):
-        return obj
-    if isinstance(obj, list | tuple):
-        is_foreign = [hasattr(item, "__arrow_c_array__") for item in obj]
-        return [
-            record_batch(item, ctx=ctx, out=out) if up else item
-            for item, up in zip(obj, is_foreign, strict=True)
-        ]
-    if hasattr(obj, "__arrow_c_device_stream__"):
-        return list(record_batches(obj, ctx=ctx, out=out))
-    if (stream := _stream(obj)) is not None:
-        return [RecordBatch._from_struct(part, ctx) for part in stream.read_split(batch_rows, ctx, out)]
-    if (
-        isinstance(obj, Mapping)
-        or hasattr(obj, "__arrow_c_array__")
-        or hasattr(obj, "__arrow_c_device_array__")
-    ):
-        return record_batch(obj, ctx=ctx, out=out)
-    return obj
-
-
 def items_of(obj: Any) -> list[Any] | None:
     """For the native module, which takes iterables of batches. None if `obj` is not one."""
     # Another library's table iterates over its columns.

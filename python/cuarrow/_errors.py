@@ -4,7 +4,7 @@ import errno
 import functools
 import traceback
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import NoReturn, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -83,6 +83,27 @@ def error(kind: str, message: str, os_error: int | None = None) -> Error:
     made = (_OS_CLASSES.get(os_error, IoError) if kind == "Io" else _CLASSES.get(kind, Error))(message)
     made.kind = kind
     return made
+
+
+class LostBatch:
+    """Stands for a batch that a pool of processes could not receive, and raises the reason when it is used.
+
+    An exception while unpickling would end the pool's worker or its thread, and the task would then never finish.
+    """
+
+    def __init__(self, kind: str, message: str) -> None:
+        self._kind, self._message = kind, message
+
+    def fail(self, *_arguments: object) -> NoReturn:
+        raise error(self._kind, self._message)
+
+    __getattr__ = __getitem__ = __len__ = __iter__ = fail
+
+    def __reduce__(self) -> tuple[type["LostBatch"], tuple[str, str]]:
+        return LostBatch, (self._kind, self._message)
+
+    def __repr__(self) -> str:
+        return f"<cuarrow batch that was lost: {self._message}>"
 
 
 def holding_no_memory(function: Callable[_P, _R]) -> Callable[_P, _R]:

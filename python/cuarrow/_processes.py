@@ -3,6 +3,7 @@
 Its pickler gets only an offer: a note of where the batch waits in this process. Unpickling the offer maps the batch.
 """
 
+import contextlib
 import os
 import pickle
 import sys
@@ -12,11 +13,11 @@ from collections.abc import Callable
 from io import BytesIO
 from multiprocessing import parent_process, reduction, util
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakValueDictionary
 
 from . import _carriers, _native
-from ._errors import Error, error, holding_no_memory
+from ._errors import Error, LostBatch, error, holding_no_memory
 from ._native import Array, RecordBatch
 
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -30,8 +31,8 @@ _PIPES = (__name__, "multiprocessing.connection", "multiprocessing.queues")
 
 
 def register() -> None:
-    reduction.register(RecordBatch, _reduce_batch)
-    reduction.register(Array, _reduce_array)
+    for kind in (RecordBatch, Array):
+        reduction.register(kind, _reduce)
     # A finalizer that is added during the exit does not run, so the first offer could be too late. A new process forgets
     # those that it has.
     _add_finalizer()
@@ -43,14 +44,22 @@ def _add_finalizer() -> None:
 
 
 @holding_no_memory
-def _reduce_batch(batch: RecordBatch) -> _Reduced:
-    return _part_of, (_Offered(batch, sys._getframe(2)), None)
+def _reduce(data: RecordBatch | Array) -> _Reduced:
+    pickling = sys._getframe(2)
+    try:
+        if isinstance(data, Array):
+            return _reduce_array(data, pickling)
+        return _part_of, (_Offered(data, pickling), None)
+    except Error as failure:
+        # A queue's thread would only print the error, and its reader would wait for ever.
+        if not _carriers.is_a_queues_thread(pickling.f_back):
+            raise
+        return _lost, (failure.kind, str(failure))
 
 
-@holding_no_memory
-def _reduce_array(array: Array) -> _Reduced:
+def _reduce_array(array: Array, pickling: FrameType) -> _Reduced:
     """The arrays of one length in one pickle are taken as one batch, which saves a round trip for each."""
-    pickling, column = sys._getframe(2), RecordBatch._from_array(array)
+    column = RecordBatch._from_array(array)
     key = (id(pickling), len(array))
     group = _groups.get(key)
     if group is not None and _native.add_to_offer(group.offer, column):
@@ -91,16 +100,20 @@ class _Offered:
 _groups: WeakValueDictionary[tuple[int, int], _Offered] = WeakValueDictionary()
 
 
-def _take(offer: _carriers.Offer) -> "RecordBatch | LostBatch":
+def _take(offer: _carriers.Offer) -> RecordBatch | LostBatch:
     try:
         return _native.take_offer(offer)
     except Error as failure:
-        if not _is_for_a_pool(sys._getframe()):
-            raise
-        return LostBatch(failure.kind, str(failure))
+        return _lost(failure.kind, str(failure))
 
 
-def _part_of(batch: "RecordBatch | LostBatch", column: int | None) -> "RecordBatch | Array | LostBatch":
+def _lost(kind: str, message: str) -> LostBatch:
+    if not _is_for_a_pool(sys._getframe()):
+        raise error(kind, message) from None
+    return LostBatch(kind, message)
+
+
+def _part_of(batch: RecordBatch | LostBatch, column: int | None) -> RecordBatch | Array | LostBatch:
     return batch if column is None or isinstance(batch, LostBatch) else batch[column]
 
 
@@ -110,37 +123,26 @@ def _is_for_a_pool(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_globals.get("__name__") in _POOLS
 
 
-class LostBatch:
-    """Stands for a batch that a pool could not receive, and raises the reason when it is used.
-
-    An exception while unpickling would end the pool's worker or its thread, and the task would then never finish.
-    """
-
-    def __init__(self, kind: str, message: str) -> None:
-        self._kind, self._message = kind, message
-
-    def _fail(self, *_arguments: object) -> NoReturn:
-        raise error(self._kind, self._message)
-
-    __getattr__ = __getitem__ = __len__ = __iter__ = _fail
-
-    def __reduce__(self) -> tuple[type["LostBatch"], tuple[str, str]]:
-        return LostBatch, (self._kind, self._message)
-
-    def __repr__(self) -> str:
-        return f"<cuarrow batch that was lost: {self._message}>"
-
-
 def _is_a_loaders_worker() -> bool:
     """PyTorch ends a worker only when it wants no more of its batches."""
     data = sys.modules.get("torch.utils.data")
     return data is not None and data.get_worker_info() is not None
 
 
+def _exit_wait() -> float:
+    text = os.environ.get("CUARROW_EXIT_WAIT") or _EXIT_WAIT
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    warnings.warn(
+        f"CUARROW_EXIT_WAIT is ignored: {text!r} is not a number of seconds", RuntimeWarning, stacklevel=1
+    )
+    return _EXIT_WAIT
+
+
 def _wait_at_exit() -> None:
     if _is_a_loaders_worker():
         return
-    limit = float(os.environ.get("CUARROW_EXIT_WAIT") or _EXIT_WAIT)
     lost, last_count, deadline, pause = 0, -1, 0.0, 0.0002
     while True:
         # By now the main process has joined its children, so only a stranger can still take a batch.
@@ -149,7 +151,7 @@ def _wait_at_exit() -> None:
         if count == 0 and not _native.are_offers_leaving():
             break
         if count != last_count:
-            last_count, deadline = count, time.monotonic() + limit
+            last_count, deadline = count, time.monotonic() + _exit_wait()
         if time.monotonic() >= deadline:
             lost += max(count, 1)
             break

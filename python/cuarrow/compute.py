@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from . import _native
 from ._convert import array, is_tensor
-from ._errors import error, holding_no_memory
+from ._errors import LostBatch, error, holding_no_memory
 from ._native import Array, Buffer, ExecContext, Expr, Receiver, RecordBatch, Resource, col, if_else, lit
 
 __all__ = [
@@ -43,6 +43,8 @@ _T = TypeVar("_T", Array, RecordBatch)
 
 def _context(data: Array | RecordBatch, ctx: ExecContext | None, out: Resource | None) -> ExecContext:
     if not isinstance(data, Array | RecordBatch):
+        if isinstance(data, LostBatch):
+            data.fail()
         raise TypeError(
             f"{type(data).__name__} is not on a device: use cuarrow.array or cuarrow.record_batch"
         )

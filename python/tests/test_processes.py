@@ -238,6 +238,21 @@ def test_a_forked_worker_works_on_the_host():
     assert run(FORKED, device="host").split() == ["2", "2"]
 
 
+def test_a_batch_that_a_forked_child_inherited_is_an_error_for_the_taker(device):
+    source = """
+        import multiprocessing, warnings
+        warnings.simplefilter("ignore")
+        context, batch = multiprocessing.get_context("fork"), cuarrow.record_batch({"n": pa.array([4, 5])})
+        queue = context.Queue()
+        context.Process(target=lambda: queue.put(batch.slice(1))).start()
+        try:
+            queue.get(timeout=20)
+        except cuarrow.Error as error:
+            print(error.kind, '"spawn"' in str(error))
+    """
+    assert run(source, device=device) == "Forked True"
+
+
 def test_a_forked_worker_on_a_gpu_is_told_to_spawn(cuda):
     assert run(FORKED, device="").split() == ["Forked", "True"] * 2
 
@@ -266,8 +281,10 @@ def test_a_pool_whose_batch_is_lost_fails_the_task(out):
 
     offer = cuarrow._native.offer(cuarrow.record_batch(SAMPLE, out=out))
     cuarrow._native.withdraw_offer(offer)
-    with SPAWN.Pool(1) as pool, pytest.raises(LookupError, match="taken already"):
-        pool.apply_async(len, (Spent(),)).get(30)
+    with SPAWN.Pool(1) as pool:
+        for task in (len, cuarrow.compute.compact):
+            with pytest.raises(LookupError, match="taken already"):
+                pool.apply_async(task, (Spent(),)).get(30)
 
 
 class Numbers:

@@ -41,7 +41,9 @@ def test_put_takes_what_users_have(server, library, out):
     forms = {
         "pyarrow": lambda _: [
             table.to_batches()[0],
-            table.to_batches(2),
+            table.to_batches(1),
+            iter(table.to_batches(1)),
+            [table[:1], table[1:]],
             table.to_reader(),
             {"n": table["n"]},
             cuarrow.record_batch(table, out=out),
@@ -62,6 +64,22 @@ def test_a_range_of_rows_is_read_as_one_batch(server, flights, out):
     for start, stop in [(5, 9), (4000, 12_289), (len(flights) - 1, 1 << 60), (7, 7)]:
         batch = ticket.open(rows=(start, stop), columns=["carrier", "dep_delay"]).read_all(out=out)
         assert on_host(batch).to_pydict() == flights[start:stop].select(["carrier", "dep_delay"]).to_pydict()
+
+
+def test_mistakes_are_named(server):
+    ticket = server.put("t", [SAMPLE, SAMPLE.select(["s", "n"])])
+    assert on_host(ticket.open(rows=[2, None]).read_all()) == pa.concat_batches([SAMPLE[2:], SAMPLE])
+    for call, words in [
+        (lambda: ticket.open(rows=(-3, 10)), "0 or more"),
+        (lambda: ticket.open(shard=(1, 2, 3)), "two numbers"),
+        (lambda: ticket.open(columns="n"), "a list of names"),
+        (lambda: server.put("t", SAMPLE, batch_rows=-1), "at least 1"),
+        (lambda: server.put("t", "flights.parquet"), "cuarrow.io.scan"),
+        (lambda: server.put("t", [SAMPLE, SAMPLE.select(["n"])]), "item 1 has other columns"),
+    ]:
+        with pytest.raises((TypeError, cuarrow.Error), match=words):
+            call()
+    assert server.list()[0].ticket == ticket
 
 
 def test_a_copy_holds_nothing_of_the_servers(server, out):

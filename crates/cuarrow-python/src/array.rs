@@ -68,7 +68,7 @@ pub fn settle_for_nbytes(arrays: &[DeviceArray], ctx: &core::ExecContext) -> Res
 pub fn refuse_pickling() -> PyErr {
     PyTypeError::new_err(
         "device memory cannot be pickled, since the bytes would outlive it: multiprocessing's queues, pipes and pools take \
-         batches and arrays as they are; otherwise put the batch on a cuarrow.Server and pass its ticket, or use to_host()",
+         batches and arrays as they are; otherwise put the batch on a cuarrow.Server and pass its ticket, or pass to_host() to pyarrow",
     )
 }
 

@@ -53,11 +53,12 @@ mod native {
         elementwise::Elementwise,
         exchange::{
             bytes::{Export, export_handle, open_handle, read_ipc, write_ipc},
+            client::{Client, Ticket},
             host_stream::HostStream,
             offers::{add_to_offer, are_offers_leaving, offer, still_waiting, take_offer, withdraw_offer},
             receiver::{Receiver, connect},
             sender::{Listener, Request, Sender, listen},
-            tables::{Client, Server, Ticket},
+            server::Server,
         },
         expression::{Expr, col, if_else, lit},
         files::{Scan, read_file, scan_file, write_file},

@@ -3,7 +3,7 @@
 use cuarrow::{ipc, memory, testing};
 use pyo3::prelude::*;
 
-use crate::exchange::tables::Ticket;
+use crate::exchange::client::Ticket;
 
 macro_rules! records {
     ($($(#[$doc:meta])+ $name:ident($source:ident: $from:ty) { $($field:ident: $type:ty $(= $value:expr)?),+ })+) => {$(

@@ -41,7 +41,9 @@ impl Grants {
         match (peer.is_another_user(), self.allows_changes) {
             _ if self.changers.contains(&peer.user_id) => None,
             (false, true) => None,
-            (false, false) => Some("this server does not let clients change its tables".into()),
+            (false, false) => Some(
+                "this server does not let clients change its tables: see its option allow_changes".into(),
+            ),
             (true, _) => Some(format!("this server does not let user {} change its tables", peer.user_id)),
         }
     }

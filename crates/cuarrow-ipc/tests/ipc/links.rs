@@ -57,8 +57,8 @@ fn threads_that_start_together_share_one_link(device: &Device) {
     let (ticket, barrier) = (served.put("t", 0..100), std::sync::Barrier::new(8));
     let read = || {
         barrier.wait();
-        let rounds = (0..20).map(|_| ticket.open().unwrap().map(Result::unwrap).collect::<Vec<_>>());
-        let batches = rounds.inspect(|batches| assert_eq!(batches.len(), 100)).last().unwrap();
+        (0..20).for_each(|_| assert_eq!(ticket.open().unwrap().map(Result::unwrap).count(), 100));
+        let batches: Vec<_> = ticket.open().unwrap().map(Result::unwrap).collect();
         batches.iter().zip(0..).for_each(|(batch, byte)| assert_batch(batch, byte));
         batches
     };

@@ -7,8 +7,7 @@ use std::time::Instant;
 use cuarrow::ipc as core;
 use pyo3::prelude::*;
 
-use super::{Any, copy_of_flag};
-use crate::batch::RecordBatch;
+use super::{Any, batch_of, copy_of_flag};
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
@@ -143,10 +142,11 @@ impl Sender {
     fn send(
         &self,
         py: Python<'_>,
-        batch: &RecordBatch,
+        batch: Any<'_, '_>,
         metadata: Option<&[u8]>,
         timeout: Option<f64>,
     ) -> Raises<SendReport> {
+        let batch = batch_of(batch)?.get();
         let report = self.0.wait(py, waiting::timeout(timeout)?, |sender, turn| {
             sender.set_timeout(Some(turn));
             sender.send_with_metadata(&batch.0, metadata.unwrap_or_default())
@@ -158,7 +158,7 @@ impl Sender {
     #[pyo3(signature = (batch, *, metadata=None, timeout=None))]
     fn send_async<'py>(
         this: &Bound<'py, Self>,
-        batch: &Bound<'py, RecordBatch>,
+        batch: Any<'_, 'py>,
         metadata: Option<&[u8]>,
         timeout: Option<f64>,
     ) -> Raises<Bound<'py, PyAny>> {
