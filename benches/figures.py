@@ -110,6 +110,20 @@ ROWS: dict[str, list[Cell]] = {
     "µs from connecting to a new process's first 1 MiB, once it has started CUDA": [
         ("throughput", "median # us")
     ],
+    **{
+        row: [("tickets", rf"^{case}: [^\n]*?{after} #") for after in ("first batch", "bare socket")]
+        for row, case in (("one read after another", "back to back"), ("after a pause of 2 ms", "after 2 ms"))
+    },
+    "% of a core for 1,000 idle readers and their server": [("tickets", "idle readers: #%")],
+    **{
+        row: [("python", rf"^{case}: # us")]
+        for row, case in (
+            ("a batch of 16 columns", "a batch"),
+            ("a list of 16 arrays", "a list of arrays"),
+            ("a list of 16 of PyTorch's tensors", "PyTorch's tensors"),
+            ("a list of 16 numbers", "a list of numbers"),
+        )
+    },
     "filter Int64, half kept": operation("filter, half kept", "filter, half kept"),
     "sum": operation("sum", "sum"),
     "random take": operation("random take", "gather, random u32 indices"),

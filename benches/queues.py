@@ -40,7 +40,8 @@ def main() -> None:
         "a batch": lambda: cuarrow.record_batch({f"c{index}": array for index, array in enumerate(arrays())}),
         "a list of arrays": arrays,
         "PyTorch's tensors": tensors,
-        "a list of numbers": lambda: list(range(16)),
+        # The queue's own time, after as long a pause.
+        "a list of numbers": lambda: [len(array) for array in arrays()],
     }
     samples: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(5):
