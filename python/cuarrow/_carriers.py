@@ -27,13 +27,13 @@ _CHECK_INTERVAL = 0.5
 class _Carrier:
     """The offers that went into one connection, or into none that is known."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Any, is_a_queues: bool) -> None:
         self.offers: list[Offer] = []
         self.connection = weakref.ref(connection) if connection is not None else lambda: None
         # It names a pipe, and keeps neither of its ends open.
         self.pipe: int | None = None
-        # Whether a process that is not a relative may be at the other end.
-        self.is_public = False
+        # Whether only this process's family can be at the other end.
+        self.is_private = connection is None or is_a_queues
         if connection is None:
             return
         with contextlib.suppress(OSError):
@@ -41,7 +41,7 @@ class _Carrier:
                 self.pipe = os.open(f"/proc/self/fd/{connection.fileno()}", os.O_PATH)
             else:
                 with socket.socket(fileno=os.dup(connection.fileno())) as end:
-                    self.is_public = bool(end.getsockname() or end.getpeername())
+                    self.is_private = end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) == os.getpid()
 
     def has_no_reader(self) -> bool:
         with contextlib.suppress(OSError):
@@ -116,7 +116,9 @@ def note(offer: Offer, sender: FrameType | None) -> None:
     key = _Carrier if connection is None else connection
     with _lock:
         if (carrier := _by_connection.get(key)) is None:
-            carrier = _by_connection[key] = _Carrier(connection)
+            carrier = _by_connection[key] = _Carrier(
+                connection, sender is not None and "queues" in _name_of(sender)
+            )
             _carriers.append(carrier)
         carrier.offers.append(offer)
         if not _is_checking:
@@ -148,7 +150,7 @@ def withdraw_abandoned(*, family_is_gone: bool = False) -> int:
         offers = [
             offer
             for carrier in _carriers
-            if (family_is_gone and not carrier.is_public) or carrier.has_no_reader()
+            if (family_is_gone and carrier.is_private) or carrier.has_no_reader()
             for offer in carrier.offers
         ]
     return sum(map(_native.withdraw_offer, offers))

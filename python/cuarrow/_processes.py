@@ -27,6 +27,7 @@ _EXIT_WAIT = 30.0
 # After the finalizer that has a queue's thread pickle what is left, whose priority is -5.
 _EXIT_PRIORITY = -100
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+_FIRST_PROCESS = os.getpid()
 _PIPES = (__name__, "multiprocessing.connection", "multiprocessing.queues")
 
 
@@ -36,6 +37,7 @@ def register() -> None:
     # A finalizer that is added during the exit does not run, so the first offer could be too late. A new process forgets
     # those that it has.
     _add_finalizer()
+    os.register_at_fork(after_in_child=_add_finalizer)
     util.register_after_fork(_add_finalizer, lambda add: add())
 
 
@@ -143,10 +145,11 @@ def _exit_wait() -> float:
 def _wait_at_exit() -> None:
     if _is_a_loaders_worker():
         return
+    # By now the main process has joined its children, so only a stranger can still take a batch.
+    is_main = parent_process() is None and os.getpid() == _FIRST_PROCESS
     lost, last_count, deadline, pause = 0, -1, 0.0, 0.0002
     while True:
-        # By now the main process has joined its children, so only a stranger can still take a batch.
-        lost += _carriers.withdraw_abandoned(family_is_gone=parent_process() is None)
+        lost += _carriers.withdraw_abandoned(family_is_gone=is_main)
         count = _carriers.count_waiting()
         if count == 0 and not _native.are_offers_leaving():
             break

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from support import FLIGHTS, ROOT, SAMPLE, eventually, on_host, run, values
+from support import FLIGHTS, ROOT, SAMPLE, eventually, on_host, run, start, values
 
 import cuarrow
 
@@ -189,6 +189,18 @@ def test_a_main_process_with_no_consumer_left_exits_at_once(device):
     """
     printed = run(source, device=device, env={"CUARROW_EXIT_WAIT": "1000"}, stderr=subprocess.STDOUT)
     assert "no other took 1 of" in printed
+
+
+def test_a_program_that_was_given_a_connection_waits_for_its_batch_to_be_taken(device):
+    ours, theirs = SPAWN.Pipe()
+    source = """
+        from multiprocessing.connection import Connection
+        Connection(int(sys.argv[1])).send(cuarrow.array(pa.array([7])))
+    """
+    with start(source, theirs.fileno(), device=device, pass_fds=[theirs.fileno()]) as program:
+        assert ours.poll(60)
+        time.sleep(0.3)
+        assert values(ours.recv()) == [7] and program.wait(20) == 0
 
 
 def test_an_offer_is_taken_once_and_plain_pickle_refuses(out):

@@ -66,6 +66,16 @@ def test_a_range_of_rows_is_read_as_one_batch(server, flights, out):
         assert on_host(batch).to_pydict() == flights[start:stop].select(["carrier", "dep_delay"]).to_pydict()
 
 
+def test_copies_and_whole_reads_keep_the_resource_contract(server, device):
+    ticket = server.put("t", pa.Table.from_batches([SAMPLE] * 3))
+    cuarrow.testing.assert_resource_contract(
+        lambda ctx, out: ticket.open().read_all(ctx=ctx, out=out), device
+    )
+    cuarrow.testing.assert_resource_contract(
+        lambda ctx, out: list(ticket.open(copy=True, ctx=ctx, out=out)), device
+    )
+
+
 def test_mistakes_are_named(server):
     ticket = server.put("t", [SAMPLE, SAMPLE.select(["s", "n"])])
     assert on_host(ticket.open(rows=[2, None]).read_all()) == pa.concat_batches([SAMPLE[2:], SAMPLE])

@@ -3,6 +3,7 @@
 use arrow_array::{ArrayRef, Int32Array, RecordBatch, StringViewArray};
 use arrow_select::concat::concat_batches;
 use cuarrow_memory::{FailNth, Statistics};
+use cuarrow_testing::assert_resource_contract;
 
 use crate::support::*;
 use crate::tables::Served;
@@ -128,6 +129,10 @@ fn a_table_on_the_host_is_split_evenly(device: &Device) {
     let ticket = served.server.put("t", schema.clone(), split(4)).unwrap();
     assert_eq!(on_host(ticket.open().unwrap()), [0..4, 4..8, 8..12, 12..14].map(numbers));
     assert_fails(served.server.put("t", schema.clone(), split(0)), ErrorKind::InvalidArgument, "at least 1");
+    assert_resource_contract(device, |ctx, out| {
+        DeviceRecordBatch::from_host_split(schema.clone(), [0..3, 3..9].map(numbers).map(Ok), 4, ctx, out)
+            .collect::<Result<Vec<_>>>()
+    });
 }
 
 fn a_slice_of_views_takes_only_the_buffers_of_its_rows(device: &Device) {

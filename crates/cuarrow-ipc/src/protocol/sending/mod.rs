@@ -2,6 +2,7 @@
 
 mod chunks;
 mod leases;
+mod served;
 mod stream;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -9,12 +10,12 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{iter, mem};
 
-use bytes::Bytes;
 use cuarrow_memory::share::Lease;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use self::chunks::Chunks;
 use self::leases::Leases;
+pub(crate) use self::served::Event;
 use self::stream::{Ending, Step};
 pub(crate) use self::stream::{Feed, Outflow};
 use super::flag::{Flag, Readiness};
@@ -22,10 +23,7 @@ use super::held::EndedLeases;
 use super::mailbox::Doorbell;
 use super::message::{Progress, Terms};
 use super::outgoing::Outgoing;
-use super::{
-    Descriptors, Envelope, FIRST_STREAM, LONGEST_REQUEST, MOST_STREAMS, Message, Role, STREAMS, VERSION,
-    printable, violation,
-};
+use super::{Descriptors, Envelope, FIRST_STREAM, Message, Role, STREAMS, VERSION, printable, violation};
 
 /// The most requests that wait for a server before it reads no more of them.
 const MOST_UNHANDLED: usize = 64;
@@ -65,25 +63,6 @@ enum Writing {
     Refusal,
 }
 
-/// What a server must see to, with the connection unlocked.
-pub(crate) enum Event {
-    Opened {
-        stream: u64,
-        label: String,
-        request: Bytes,
-    },
-    /// The stream has room for a batch.
-    Resume(u64, Feed),
-    /// Its stream takes no more batches.
-    Discard(Feed),
-    /// The stream has ended, and so have its leases.
-    Closed(u64),
-    /// A request is likely to come soon.
-    Expect,
-    /// See [`Sending::stop`].
-    Stopped,
-}
-
 impl Sending {
     /// Starts with the first stream waiting for its answer.
     pub(crate) fn new(features: u64, bell: Weak<dyn Doorbell>) -> Self {
@@ -104,21 +83,6 @@ impl Sending {
             is_connected: true,
             is_done: false,
         }
-    }
-
-    /// Makes it a server's connection, whose first event is the first stream's request.
-    pub(crate) fn served(self, label: String, request: Bytes) -> Self {
-        Self {
-            events: Some([Event::Opened { stream: FIRST_STREAM, label, request }].into()),
-            unhandled: 1,
-            ..self
-        }
-    }
-
-    pub(crate) fn next_event(&mut self) -> Option<Event> {
-        let event = self.events.as_mut()?.pop_front()?;
-        self.unhandled -= usize::from(matches!(event, Event::Opened { .. }));
-        Some(event)
     }
 
     /// The only stream of a connection that is not a server's.
@@ -149,13 +113,6 @@ impl Sending {
         batch
     }
 
-    /// Keeps a stream's feed, which comes back in an event when there is room for a batch or the stream is over.
-    pub(crate) fn park(&mut self, id: u64, feed: Feed) {
-        let mut feed = Some(feed);
-        self.change(id, |stream, _| stream.parked = feed.take());
-        feed.into_iter().for_each(|feed| self.raise(Event::Discard(feed)));
-    }
-
     /// Ends a stream after the batches that are queued, unless it is over already.
     pub(crate) fn end(&mut self, id: u64, ending: Message) {
         self.change(id, |stream, _| {
@@ -163,31 +120,6 @@ impl Sending {
                 stream.ending = Ending::Queued(ending.into());
             }
         });
-    }
-
-    /// Ends every stream, and tells the receiver to open no more. Leases go on.
-    pub(crate) fn stop(&mut self, reason: &Error) {
-        self.must_announce_closing = self.features & STREAMS != 0;
-        let is_accepted = |(&id, stream): (&u64, &Outflow)| (id, stream.window > 0);
-        for (id, is_accepted) in self.streams.iter().map(is_accepted).collect::<Vec<_>>() {
-            self.must_announce_closing &= is_accepted || id != FIRST_STREAM;
-            self.end(
-                id,
-                if is_accepted { Message::Abort(reason.to_string()) } else { Message::refusal(reason) },
-            );
-        }
-        self.raise(Event::Stopped);
-    }
-
-    pub(crate) fn expect_request(&mut self) {
-        if self.events.as_ref().is_some_and(VecDeque::is_empty) {
-            self.raise(Event::Expect);
-        }
-    }
-
-    /// Whether any stream still has something to send, now or later.
-    pub(crate) fn has_unfinished_streams(&self) -> bool {
-        self.streams.values().any(|stream| stream.has_ended().is_ok_and(|has_ended| !has_ended))
     }
 
     /// Each lease on a buffer, with its stream and the time that it began, oldest first.
@@ -199,10 +131,6 @@ impl Sending {
     pub(crate) fn set_flag(&mut self, flag: Arc<dyn Flag>) {
         self.has_flags = true;
         self.change(FIRST_STREAM, |stream, _| stream.readiness = Readiness::with(flag));
-    }
-
-    fn raise(&mut self, event: Event) {
-        self.events.get_or_insert_default().push_back(event);
     }
 
     /// Changes a stream, if it is still known, and does all that follows from its new state.
@@ -242,19 +170,6 @@ impl Sending {
                 stream.ending = Ending::Queued(abort.into());
             }
         });
-    }
-
-    fn open(&mut self, stream: u64, label: String, request: Bytes) -> Result<()> {
-        if stream <= self.last_opened || self.streams.len() >= MOST_STREAMS {
-            return Err(violation(format!("it opened stream {stream} out of turn, or beyond the limit")));
-        }
-        if request.len() > LONGEST_REQUEST {
-            return Err(violation("it sent a request of over 1 MiB"));
-        }
-        (self.last_opened, self.unhandled) = (stream, self.unhandled + 1);
-        self.streams.insert(stream, Outflow::default());
-        self.raise(Event::Opened { stream, label, request });
-        Ok(())
     }
 
     fn progress(&mut self, id: u64, progress: Progress) -> Result<()> {
