@@ -29,7 +29,7 @@ pub(super) fn silent() -> Weak<dyn Doorbell> {
     Weak::<Silent>::new()
 }
 
-/// Gives each frame to [`replay_messages`]. Returns how many could be decoded. An error is this machine's, not the frames'.
+/// Gives each frame to both state machines. Returns how many could be decoded. An error is this machine's, not the frames'.
 pub fn replay_frames(mut bytes: &[u8]) -> Result<usize> {
     let frames = iter::from_fn(|| {
         bytes.first_chunk().and_then(|len| bytes.split_off(..4 + u32::from_le_bytes(*len) as usize))
