@@ -30,6 +30,8 @@ fn two_thousand_reads_take_no_more_descriptors_threads_or_mappings_than_one(devi
         let start = || ticket.open().map(|mut receiver| (next(&mut receiver), receiver)).unwrap();
         let (first, _) = start();
         assert_batch(&first, 0);
+        // The server has mapped this end's ring by the time that it answers again.
+        Client::new(ticket.path()).list().unwrap();
         let before = footprint();
         test.say("one");
         test.hear();
