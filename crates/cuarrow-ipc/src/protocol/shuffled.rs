@@ -129,9 +129,9 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
 #[test]
 fn leased_memory_is_never_reused_and_always_returns() {
     let ctx = ExecContext::new(&Device::host()).unwrap();
-    let (checked, retired): (Vec<_>, Vec<_>) = (0..60).map(|seed| run(seed, &ctx)).unzip();
+    let (checked, retired): (Vec<_>, Vec<_>) = (0..120).map(|seed| run(seed, &ctx)).unzip();
     assert!(
-        checked.iter().sum::<usize>() > 200 && retired.iter().sum::<usize>() > 10,
+        checked.iter().sum::<usize>() > 300 && retired.iter().sum::<usize>() > 10,
         "{checked:?} {retired:?}"
     );
 }
