@@ -27,13 +27,13 @@ _CHECK_INTERVAL = 0.5
 class _Carrier:
     """The offers that went into one connection, or into none that is known."""
 
-    def __init__(self, connection: Any, is_a_queues: bool) -> None:
+    def __init__(self, connection: Any, belongs_to_a_queue: bool) -> None:
         self.offers: list[Offer] = []
         self.connection = weakref.ref(connection) if connection is not None else lambda: None
         # It names a pipe, and keeps neither of its ends open.
         self.pipe: int | None = None
         # Whether only this process's family can be at the other end.
-        self.is_private = connection is None or is_a_queues
+        self.is_private = connection is None or belongs_to_a_queue
         if connection is None:
             return
         with contextlib.suppress(OSError):

@@ -26,8 +26,11 @@ _Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 _EXIT_WAIT = 30.0
 # After the finalizer that has a queue's thread pickle what is left, whose priority is -5.
 _EXIT_PRIORITY = -100
+# The modules that send a pool's tasks and results.
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+# A child of a plain fork has no parent process either, but it has another ID.
 _FIRST_PROCESS = os.getpid()
+# The modules whose frames lie between a sender and its pickler.
 _PIPES = (__name__, "multiprocessing.connection", "multiprocessing.queues")
 
 

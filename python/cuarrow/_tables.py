@@ -12,8 +12,8 @@ from ._errors import error, holding_no_memory
 from ._native import ExecContext, Receiver, RecordBatch, Resource
 
 
-class _Batches(list[RecordBatch]):
-    """They keep their iterable's schema, which counts if there are none."""
+class _BatchesWithSchema(list[RecordBatch]):
+    """Keeps the schema of the iterable that the batches came from. An empty table needs it."""
 
     schema: Any
 
@@ -42,7 +42,7 @@ def uploaded(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Res
         return uploaded(
             pyarrow.RecordBatchReader.from_batches(schema, _chunks(items, schema)), batch_rows, ctx, out
         )
-    batches = _Batches()
+    batches = _BatchesWithSchema()
     for item in items:
         is_foreign = _is_one_batch(item) or hasattr(item, "__arrow_c_stream__")
         batches.append(

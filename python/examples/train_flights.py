@@ -35,7 +35,7 @@ def tensor(batch: RecordBatch, names: dict[str, float]) -> torch.Tensor:
 
 
 def main(path: str) -> None:
-    # A process that has started CUDA cannot fork. The batches reach it with no copy.
+    # Workers are spawned, since a forked one could not use CUDA. Their batches arrive with no copy.
     loader = DataLoader(
         Flights(path),
         batch_size=None,

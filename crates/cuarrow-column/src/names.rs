@@ -62,8 +62,10 @@ impl ColumnNames {
     }
 }
 
-/// Indexing a schema takes about as long as scanning it this many times. A schema with fewer columns is always scanned.
-const SCANS_PER_INDEX: usize = 32;
+/// A schema with up to this many columns is always scanned.
+const WIDEST_UNINDEXED: usize = 32;
+/// A wider one gets an index once it has been scanned this many times.
+const SCANS_BEFORE_INDEXING: usize = 32;
 /// How many wide schemas each thread remembers.
 const RECENT_SCHEMAS: usize = 4;
 
@@ -91,10 +93,10 @@ pub(crate) fn position_of(name: &str, schema: &Schema) -> Result<usize> {
         }));
         let Recent { lookups, names, .. } = &mut recent[0];
         *lookups += 1;
-        (*lookups > SCANS_PER_INDEX)
+        (*lookups > SCANS_BEFORE_INDEXING)
             .then(|| names.get_or_insert_with(|| ColumnNames::of(schema)).position(name))
     };
-    let indexed = (fields.len() > SCANS_PER_INDEX).then(|| RECENT.try_with(by_index).ok()?).flatten();
+    let indexed = (fields.len() > WIDEST_UNINDEXED).then(|| RECENT.try_with(by_index).ok()?).flatten();
     indexed.unwrap_or_else(|| {
         let mut matches = fields.iter().enumerate().filter(|(_, field)| field.name() == name);
         let found = matches.next().map(|(position, _)| Found { position, count: 1 + matches.count() });

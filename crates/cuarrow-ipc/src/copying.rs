@@ -32,7 +32,7 @@ impl Copying {
     pub(crate) fn without_a_copy(&self, batch: &DeviceRecordBatch) -> Option<Outgoing> {
         match self {
             Self::Everything { .. } => None,
-            Self::Unshareable(..) => as_it_lies(batch),
+            Self::Unshareable(..) => describe_in_place(batch),
             Self::Forbidden => Outgoing::of(batch),
         }
     }
@@ -69,7 +69,7 @@ impl Copying {
     }
 }
 
-/// `None` if a buffer cannot be mapped, or a slice is better sent with new views.
-pub(crate) fn as_it_lies(batch: &DeviceRecordBatch) -> Option<Outgoing> {
+/// Describes a batch where it is. `None` if a buffer cannot be mapped, or a slice is better sent with new views.
+pub(crate) fn describe_in_place(batch: &DeviceRecordBatch) -> Option<Outgoing> {
     (!batch.columns().iter().any(DeviceArray::is_sparse_slice)).then(|| Outgoing::of(batch))?
 }

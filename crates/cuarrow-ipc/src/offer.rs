@@ -1,7 +1,6 @@
 //! Batches that wait in this process for one other to take them, as when a queue carries a note of where they are.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
 use std::iter;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,11 +13,11 @@ use cuarrow_memory::__private::{Mutex, PerProcess};
 use cuarrow_memory::share::check_sharing;
 use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
 
-use crate::copying::{Copying, as_it_lies};
+use crate::copying::{Copying, describe_in_place};
 use crate::listener::Listener;
 use crate::protocol::schema;
 use crate::receiver::Receiver;
-use crate::serving::{Asking, Reply, Route, Service, Serving};
+use crate::serving::{Asking, Reply, Route, Service, Serving, random_id};
 
 /// Says where a batch waits. The first process of this user to [take](Self::take) it gets it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +48,7 @@ impl Waiting {
     }
 }
 
-struct Shelf {
+struct WaitingBatches {
     process: u64,
     next_id: AtomicU64,
     waiting: Mutex<HashMap<u64, Waiting>>,
@@ -58,7 +57,7 @@ struct Shelf {
 #[derive(Default)]
 struct Outbox {
     /// Starts with the first offer, and lasts as long as the process.
-    started: OnceLock<(Arc<Shelf>, Serving)>,
+    started: OnceLock<(Arc<WaitingBatches>, Serving)>,
     starting: Mutex<()>,
 }
 
@@ -68,16 +67,16 @@ fn socket_of(process: u64) -> String {
     format!("\0cuarrow-offers-{process:016x}")
 }
 
-fn start() -> Result<&'static (Arc<Shelf>, Serving)> {
+fn start() -> Result<&'static (Arc<WaitingBatches>, Serving)> {
     let outbox = OUTBOX.get();
     let _alone = outbox.starting.lock();
     if let Some(started) = outbox.started.get() {
         return Ok(started);
     }
-    let process = RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()));
-    let shelf = Arc::new(Shelf { process, next_id: AtomicU64::new(0), waiting: Mutex::default() });
-    let serving = Serving::start(Listener::bind(socket_of(process))?, shelf.clone())?;
-    Ok(outbox.started.get_or_init(|| (shelf, serving)))
+    let process = random_id();
+    let batches = Arc::new(WaitingBatches { process, next_id: AtomicU64::new(0), waiting: Mutex::default() });
+    let serving = Serving::start(Listener::bind(socket_of(process))?, batches.clone())?;
+    Ok(outbox.started.get_or_init(|| (batches, serving)))
 }
 
 impl Offer {
@@ -88,20 +87,20 @@ impl Offer {
         place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
     ) -> Result<Self> {
         let (batch, device) = shareable(batch, place_on)?;
-        let (shelf, serving) = start()?;
+        let (batches, serving) = start()?;
         serving.expect_request();
         let offer = Self {
-            process: shelf.process,
-            id: shelf.next_id.fetch_add(1, Ordering::Relaxed),
+            process: batches.process,
+            id: batches.next_id.fetch_add(1, Ordering::Relaxed),
             device: device.uuid(),
         };
-        shelf.waiting.lock().insert(offer.id, Waiting { parts: vec![batch], device });
+        batches.waiting.lock().insert(offer.id, Waiting { parts: vec![batch], device });
         Ok(offer)
     }
 
     /// Whether offering a batch would copy some of it. If not, that never waits.
     pub fn would_copy(batch: &DeviceRecordBatch) -> bool {
-        as_it_lies(batch).is_none()
+        describe_in_place(batch).is_none()
     }
 
     /// Adds columns to the batch that is waiting, so that one request takes them all. False if it has gone, or if they have
@@ -111,12 +110,12 @@ impl Offer {
         columns: &DeviceRecordBatch,
         place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
     ) -> Result<bool> {
-        let Some(shelf) = self.own_shelf() else { return Ok(false) };
+        let Some(batches) = self.own_batches() else { return Ok(false) };
         let (columns, device) = shareable(columns, place_on)?;
         let fits = |waiting: &&mut Waiting| {
             waiting.device == device && waiting.parts[0].num_rows() == columns.num_rows()
         };
-        let mut all = shelf.waiting.lock();
+        let mut all = batches.waiting.lock();
         Ok(all.get_mut(&self.id).filter(fits).map(|waiting| waiting.parts.push(columns.clone())).is_some())
     }
 
@@ -125,8 +124,8 @@ impl Offer {
         &self,
         own_place: impl FnOnce() -> Result<(ExecContext, Resource)>,
     ) -> Result<DeviceRecordBatch> {
-        if let Some(shelf) = self.own_shelf() {
-            return shelf.remove(self.id).and_then(Waiting::into_batch);
+        if let Some(batches) = self.own_batches() {
+            return batches.remove(self.id).and_then(Waiting::into_batch);
         }
         let is_to_host =
             Device::from_uuid(self.device).is_err_and(|error| error.kind() == ErrorKind::DeviceMismatch);
@@ -151,21 +150,26 @@ impl Offer {
 
     /// Whether this process made the offer, and still has the batch.
     pub fn is_waiting(&self) -> bool {
-        self.own_shelf().is_some_and(|shelf| shelf.waiting.lock().contains_key(&self.id))
+        self.own_batches().is_some_and(|batches| batches.waiting.lock().contains_key(&self.id))
     }
 
     /// Lets go of the batch, and says whether it [was waiting](Self::is_waiting).
     pub fn withdraw(&self) -> bool {
-        self.own_shelf().is_some_and(|shelf| shelf.remove(self.id).is_ok())
+        self.own_batches().is_some_and(|batches| batches.remove(self.id).is_ok())
     }
 
-    /// Whether a batch that has been asked for is yet to go out. If not, those that were taken outlive this process.
+    /// Whether a batch has been asked for and not yet sent. While one has, this process must not exit.
     pub fn are_any_leaving() -> bool {
         OUTBOX.get().started.get().is_some_and(|(_, serving)| serving.has_unfinished_streams())
     }
 
-    fn own_shelf(&self) -> Option<&'static Shelf> {
-        OUTBOX.get().started.get().map(|(shelf, _)| &**shelf).filter(|shelf| shelf.process == self.process)
+    fn own_batches(&self) -> Option<&'static WaitingBatches> {
+        OUTBOX
+            .get()
+            .started
+            .get()
+            .map(|(batches, _)| &**batches)
+            .filter(|batches| batches.process == self.process)
     }
 }
 
@@ -177,7 +181,7 @@ fn shareable(
     let device = batch.device().cloned().unwrap_or_else(Device::host);
     check_sharing(&device)?;
     check_encodable(batch.schema_ref())?;
-    let (batch, mut outgoing) = match as_it_lies(batch) {
+    let (batch, mut outgoing) = match describe_in_place(batch) {
         Some(outgoing) => (batch.clone(), outgoing),
         None => {
             let mut copying = place_on(&device).map(|(ctx, out)| Copying::Unshareable(ctx, out))?;
@@ -196,13 +200,13 @@ fn taken() -> Error {
     )
 }
 
-impl Shelf {
+impl WaitingBatches {
     fn remove(&self, id: u64) -> Result<Waiting> {
         self.waiting.lock().remove(&id).ok_or_else(taken)
     }
 }
 
-impl Service for Shelf {
+impl Service for WaitingBatches {
     fn open(self: Arc<Self>, asking: Asking<'_>) -> Result<Reply> {
         let Some((id, &[is_to_host])) = asking.request.split_first_chunk() else {
             return Err(Error::new(ErrorKind::Rejected, "that is not a request for an offered batch"));

@@ -63,6 +63,7 @@ pub(crate) struct Allowance {
     pub(crate) descriptors: usize,
 }
 
+/// The one descriptor beyond the chunks is the ring's.
 pub(crate) const FROM_SENDER: Allowance =
     Allowance { frame_len: LONGEST_SENDER_FRAME, descriptors: MOST_CHUNKS_IN_FLIGHT + 1 };
 pub(crate) const FROM_RECEIVER: Allowance = Allowance { frame_len: 2 << 20, descriptors: 2 };
@@ -118,9 +119,7 @@ pub(crate) trait Role: Send + 'static {
     fn has_flags(&self) -> bool;
 
     /// How soon it will [be done](Self::is_done) if nothing happens.
-    fn closes_in(&self) -> Option<Duration> {
-        None
-    }
+    fn closes_in(&self) -> Option<Duration>;
 
     /// Whether [`Self::next`] is held up by the device, which sends no notice when it is done.
     fn awaits_device(&self) -> bool {

@@ -90,7 +90,7 @@ impl Outgoing {
         self.preconditions = events;
     }
 
-    pub(super) fn may_be_shown(&self) -> Result<bool> {
+    pub(super) fn are_preconditions_met(&self) -> Result<bool> {
         self.preconditions.iter().try_fold(true, |all, event| Ok(all && event.is_complete()?))
     }
 

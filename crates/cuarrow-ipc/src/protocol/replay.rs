@@ -30,11 +30,13 @@ pub(super) fn silent() -> Weak<dyn Doorbell> {
 }
 
 /// Gives each frame to both state machines. Returns how many could be decoded. An error is this machine's, not the frames'.
-pub fn replay_frames(mut bytes: &[u8]) -> Result<usize> {
-    let frames = iter::from_fn(|| {
-        bytes.first_chunk().and_then(|len| bytes.split_off(..4 + u32::from_le_bytes(*len) as usize))
-    });
-    replay_messages(frames.filter_map(|frame| Message::decode(frame).ok()))
+pub fn replay_frames(bytes: &[u8]) -> Result<usize> {
+    replay_messages(split_frames(bytes).filter_map(|frame| Message::decode(frame).ok()))
+}
+
+/// The whole frames in `bytes`, each with its length in front.
+pub(crate) fn split_frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    iter::from_fn(move || bytes.split_off(..4 + u32::from_le_bytes(*bytes.first_chunk()?) as usize))
 }
 
 /// Gives each message to a receiver, which starts afresh at each `Accept` of the first stream, and to a server that answers

@@ -18,7 +18,7 @@ use crate::transport::{
 };
 
 const AWAITED: &str = "the sender's reply";
-/// How many connections of other threads' a request tries. A server of an earlier release shares none.
+/// How many existing connections a request tries before it makes its own. A server of an earlier release shares none.
 const MOST_TRIES: usize = 4;
 
 /// By the server's socket, and the user that this process was when it connected.

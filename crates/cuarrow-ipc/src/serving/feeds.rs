@@ -18,7 +18,7 @@ const HOST_WINDOW: usize = 2;
 
 /// How batches that are in shareable memory get to one reader.
 pub(crate) struct Route {
-    /// Theirs.
+    /// The batches' device.
     pub(crate) device: Device,
     pub(crate) copying: Copying,
     /// The reader's user, if they must end up in host memory.

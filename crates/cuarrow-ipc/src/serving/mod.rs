@@ -3,6 +3,7 @@
 mod feeds;
 mod session;
 
+use std::hash::{BuildHasher, RandomState};
 use std::mem;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,7 +24,7 @@ use crate::transport::{Credentials, Link};
 
 /// How soon a wait notices that the server is stopping.
 pub(crate) const PATIENCE: Duration = Duration::from_millis(100);
-/// Each has a thread.
+/// The most connections at once. Each takes a thread.
 const MOST_LINKS: u64 = 16_384;
 /// Connections that may be open beyond the limit, so that a full server can still be looked into.
 const SPARE_LINKS: usize = 64;
@@ -151,4 +152,9 @@ impl Drop for Serving {
         self.state.links().iter().for_each(|link| link.update(|sending| sending.stop(&stopping())));
         _ = self.sessions.get_mut().recv_timeout(TIME_TO_STOP);
     }
+}
+
+/// Tells one run of a service from any other.
+pub(crate) fn random_id() -> u64 {
+    RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
 }

@@ -80,7 +80,7 @@ impl Readers {
                 (buffers.as_ref().map_or(0, bytes_in), since.map(|since| since.elapsed()));
             Some(ReaderInfo { bytes_held, oldest_lease, ..info })
         };
-        (readers.iter().cloned().filter_map(describe).collect(), all)
+        (readers.into_iter().filter_map(describe).collect(), all)
     }
 }
 

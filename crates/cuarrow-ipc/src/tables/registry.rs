@@ -1,7 +1,6 @@
 //! A server's tables and readers. No lock is held while a table is copied, sent or freed.
 
 use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,6 +18,7 @@ use super::table::Table;
 use super::ticket::{Ticket, machine};
 use crate::private_memory::private_reports;
 use crate::protocol::{LONGEST_TEXT, Outgoing, schema};
+use crate::serving::random_id;
 
 #[derive(Default)]
 struct Tables {
@@ -55,7 +55,7 @@ pub(super) struct Registry {
 
 impl Registry {
     pub(super) fn new(path: &Path, ctx: &ExecContext, out: &Resource, most_readers: usize) -> Self {
-        let run = RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()));
+        let run = random_id();
         Self {
             ctx: ctx.clone(),
             out: out.clone(),

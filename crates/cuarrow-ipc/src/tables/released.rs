@@ -29,10 +29,8 @@ fn table() -> [RecordBatch; 2] {
     [whole.clone(), whole.slice(1, 2)]
 }
 
-fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (&[u8], Message)> {
-    let frames =
-        iter::from_fn(move || bytes.split_off(..4 + u32::from_le_bytes(*bytes.first_chunk()?) as usize));
-    frames.map(|frame| (frame, Message::decode(frame).unwrap().1))
+fn frames(bytes: &[u8]) -> impl Iterator<Item = (&[u8], Message)> {
+    crate::protocol::replay::split_frames(bytes).map(|frame| (frame, Message::decode(frame).unwrap().1))
 }
 
 /// Sends frames as they were recorded. `file` goes with each that carries a descriptor.

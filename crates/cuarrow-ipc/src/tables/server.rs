@@ -17,7 +17,6 @@ use super::ticket::Ticket;
 use crate::listener::Listener;
 use crate::serving::Serving;
 
-/// A reader that waits takes some kilobytes.
 const DEFAULT_READERS: usize = 1 << 20;
 
 /// Offers named tables to any number of processes, each reading at its own pace. It serves from threads of its own.

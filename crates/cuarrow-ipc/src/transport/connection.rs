@@ -51,7 +51,7 @@ impl<R: Role> Connection<R> {
         matches!(self.state, State::Closed)
     }
 
-    /// Has the next [`Self::read`] notice a peer that has gone, however lately.
+    /// Has the next [`Self::read`] notice a peer that has gone, even a moment ago.
     pub(super) fn check_socket(&mut self) {
         if let State::Open(duplex, _) = &mut self.state {
             duplex.check_socket();

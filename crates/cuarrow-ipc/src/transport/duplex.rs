@@ -91,7 +91,7 @@ impl Duplex {
                 return Message::decode(frame).map(|(stream, message)| Arrival::Message(stream, message));
             }
             if let Some((stream, message)) = self.wire.decode()? {
-                return self.sort(stream, message);
+                return self.take_from_socket(stream, message);
             }
             let announced = || self.rings.as_ref().and_then(Rings::peers_socket_frames);
             self.socket = match self.socket {
@@ -109,8 +109,8 @@ impl Duplex {
         }
     }
 
-    /// Takes a message from the socket.
-    fn sort(&mut self, stream: u64, message: Message) -> Result<Arrival> {
+    /// Handles `Wake` and `Ring` here, and passes any other message on.
+    fn take_from_socket(&mut self, stream: u64, message: Message) -> Result<Arrival> {
         match (&message, &mut self.rings) {
             (Message::Wake, Some(_)) => Ok(Arrival::Handled),
             (Message::Ring, Some(rings)) => {

@@ -42,7 +42,7 @@ struct Shared<R> {
     connection: Connection<R>,
     /// How many threads are in a call, and how many of those wait for news.
     callers: usize,
-    listeners: usize,
+    waiting_callers: usize,
     /// Counts the turns in which something happened.
     version: u64,
     socket: Socket,
@@ -74,7 +74,7 @@ impl<R: Role> Link<R> {
         let shared = Shared {
             connection,
             callers: 0,
-            listeners: 0,
+            waiting_callers: 0,
             version: 0,
             socket,
             naps: NAPS,
@@ -166,7 +166,7 @@ impl<R: Role> Link<R> {
         self.generation.check().map(|()| look(&self.shared.lock().connection.role))
     }
 
-    /// Notices a peer that has gone, however lately.
+    /// Notices a peer that has gone, even a moment ago.
     pub(crate) fn check_peer(&self) {
         if self.generation.is_current() {
             self.shared.lock().connection.check_socket();
@@ -206,7 +206,7 @@ impl<R: Role> Link<R> {
             shared.socket = Socket::Waking;
             self.bell.sound();
         }
-        if shared.listeners > 0 {
+        if shared.waiting_callers > 0 {
             self.news.notify_all();
         }
     }
@@ -272,9 +272,9 @@ impl<R: Role> Link<R> {
         left: Option<Duration>,
     ) -> MutexGuard<'a, Shared<R>> {
         if shared.socket != Socket::Unwatched {
-            shared.listeners += 1;
+            shared.waiting_callers += 1;
             shared = self.news.wait(shared, left);
-            shared.listeners -= 1;
+            shared.waiting_callers -= 1;
             return shared;
         }
         let Some((file, events)) = self.bell.listen().then(|| shared.connection.prepare_to_sleep()).flatten()
@@ -297,7 +297,7 @@ impl<R: Role> Link<R> {
         if !descriptors[0].revents().is_empty() {
             self.bell.silence();
         }
-        if shared.listeners > 0 {
+        if shared.waiting_callers > 0 {
             self.news.notify_all();
         }
         shared

@@ -74,6 +74,11 @@ impl Memory {
         unsafe { slice::from_raw_parts(self.0.as_ptr(), LEN / 8) }
     }
 
+    #[inline]
+    fn slot_word(&self, position: u64) -> &AtomicU64 {
+        &self.words()[HEADER_WORDS + position as usize % SLOT_WORDS]
+    }
+
     /// `len` words of slots from `position`, in two parts if they wrap around.
     #[inline]
     fn slots(&self, position: u64, len: usize) -> [&[AtomicU64]; 2] {
@@ -150,7 +155,7 @@ impl Rings {
             }
         }
         let (whole, rest) = frame.as_chunks::<8>();
-        self.own.slots(self.head, 1)[0][0].store(socket_frames, Relaxed);
+        self.own.slot_word(self.head).store(socket_frames, Relaxed);
         let [first, second] = self.own.slots(self.head + 1, whole.len());
         for (words, bytes) in [(first, whole), (second, &whole[first.len()..])] {
             words.iter().zip(bytes).for_each(|(word, bytes)| word.store(u64::from_ne_bytes(*bytes), Relaxed));
@@ -158,7 +163,7 @@ impl Rings {
         if !rest.is_empty() {
             let mut last = [0; 8];
             last[..rest.len()].copy_from_slice(rest);
-            self.own.slots(end - 1, 1)[0][0].store(u64::from_ne_bytes(last), Relaxed);
+            self.own.slot_word(end - 1).store(u64::from_ne_bytes(last), Relaxed);
         }
         self.head = end;
         self.own.words()[HEAD].store(end, Release);
@@ -186,7 +191,7 @@ impl Rings {
     /// The peer's next frame, unless it follows more than `socket_frames` on the socket.
     pub(super) fn pop(&mut self, socket_frames: u64) -> Result<Option<&[u8]>> {
         let (Some(written), Some(peer)) = (self.due(socket_frames)?, &self.peer) else { return Ok(None) };
-        let first = peer.slots(self.tail + 1, 1)[0][0].load(Relaxed).to_ne_bytes();
+        let first = peer.slot_word(self.tail + 1).load(Relaxed).to_ne_bytes();
         let len = 4 + u32::from_le_bytes([first[0], first[1], first[2], first[3]]) as usize;
         if len > LONGEST_FRAME || 1 + len.div_ceil(8) > written {
             return Err(violation(format!("its ring has a slot of {len} bytes, which is too long")));
@@ -209,7 +214,7 @@ impl Rings {
             written @ 2..=SLOT_WORDS => written,
             _ => return Err(violation("the head of its ring is out of range")),
         };
-        match peer.slots(self.tail, 1)[0][0].load(Relaxed) {
+        match peer.slot_word(self.tail).load(Relaxed) {
             follows if follows == socket_frames => Ok(Some(written)),
             follows if follows > socket_frames && follows <= peer.acquire(SOCKET_FRAMES) => Ok(None),
             _ => Err(violation("a slot of its ring is out of order")),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::device::{Device, check_sharing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::units::{GIB, MIB, Size};
 
-const CHUNK_LENS: Range<usize> = 2 * MIB..GIB + 1;
+const CHUNK_LENS: RangeInclusive<usize> = 2 * MIB..=GIB;
 const LONGEST_REGION: usize = 16 << 40;
 /// The addresses that are reserved at a time for a region that is not reserved whole, unless a buffer needs more.
 const WINDOW: usize = 128 * MIB;

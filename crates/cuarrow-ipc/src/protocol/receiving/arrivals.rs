@@ -83,7 +83,7 @@ impl Receiving {
         let descriptor = descriptor.ok_or_else(|| violation("a chunk came with no descriptor"))?;
         let device = self.streams.get(&id).and_then(|stream| stream.accepted.as_ref()?.device.as_ref());
         self.chunks.note(place)?;
-        self.mapped.0 += 1;
+        self.chunks_handled += 1;
         match device.map(|device| self.chunks.map(place, device, descriptor?)) {
             Some(Err(error)) if is_senders_fault(&error) => return Err(error),
             Some(Err(error)) => self.lose_chunks(error.context("cannot map the sender's memory")),

@@ -42,8 +42,9 @@ pub(crate) struct Receiving {
     outbox: VecDeque<Envelope>,
     chunks: Chunks,
     leases: Leases,
-    /// How many chunks have been handled, and how many of them reported.
-    mapped: (u64, u64),
+    /// How many `Chunk` messages have been handled, and how many of them the sender has been told of.
+    chunks_handled: u64,
+    chunks_reported: u64,
     unmapped: Vec<u64>,
     /// Why a chunk could not be mapped, if one could not.
     loss: Option<Error>,
@@ -79,7 +80,8 @@ impl Receiving {
             outbox: VecDeque::new(),
             chunks: Chunks::default(),
             leases: Leases::new(bell),
-            mapped: (0, 0),
+            chunks_handled: 0,
+            chunks_reported: 0,
             unmapped: Vec::new(),
             loss: None,
             schemas: Schemas::default(),
@@ -114,7 +116,7 @@ impl Receiving {
             Some(Accepted { device: Some(device), shape, .. }) => {
                 Some(Ok((device.clone(), shape.schema.clone())))
             }
-            // Until then the sender counts the stream, and might refuse one that is opened in its place.
+            // A failure is reported only once the sender has ended the stream. Before that, it might refuse a retry as one too many.
             _ if self.has_streams() && !stream.has_ended => None,
             _ => stream.outcome.clone()?.err().map(Err),
         }
@@ -185,6 +187,10 @@ impl Receiving {
         &mut self.streams.get_mut(&FIRST_STREAM).unwrap().accepted.as_mut().unwrap().allowance
     }
 
+    fn has_news_of_chunks(&self) -> bool {
+        self.chunks_handled > self.chunks_reported || !self.unmapped.is_empty()
+    }
+
     fn is_idle(&self) -> bool {
         self.open_streams == 0 && self.leases.are_all_over()
     }
@@ -207,7 +213,7 @@ impl Role for Receiving {
 
     fn next(&mut self) -> Option<Envelope> {
         self.leases.collect();
-        let has_news = self.mapped.0 > self.mapped.1 || self.leases.released.len() + self.unmapped.len() > 0;
+        let has_news = self.has_news_of_chunks() || !self.leases.released.is_empty();
         // Releases go before a request, so that a read that is over does not count against the next.
         if has_news && self.outbox.front().is_none_or(|next| matches!(next.message, Message::Open { .. })) {
             let delivered = self.streams.get(&FIRST_STREAM).map_or(0, |first| first.last_sent);
@@ -215,20 +221,20 @@ impl Role for Receiving {
         }
         let mut envelope = self.outbox.pop_front()?;
         if let Message::Progress(progress) = &mut envelope.message {
-            self.streams
-                .get_mut(&envelope.stream)
-                .into_iter()
-                .for_each(|stream| stream.last_sent = progress.delivered);
+            if let Some(stream) = self.streams.get_mut(&envelope.stream) {
+                stream.last_sent = progress.delivered;
+            }
             let some = |ids: &mut Vec<u64>| ids.split_off(ids.len().saturating_sub(MOST_IDS));
             (progress.released, progress.unmapped) =
                 (some(&mut self.leases.released), some(&mut self.unmapped));
-            (progress.mapped, self.mapped.1) = (self.mapped.0, self.mapped.0);
+            progress.mapped = self.chunks_handled;
+            self.chunks_reported = self.chunks_handled;
         }
         Some(envelope)
     }
 
     fn has_urgent_messages(&self) -> bool {
-        !self.outbox.is_empty() || self.mapped.0 > self.mapped.1 || !self.unmapped.is_empty()
+        !self.outbox.is_empty() || self.has_news_of_chunks()
     }
 
     fn disconnected(&mut self, error: Option<Error>) {
@@ -238,12 +244,9 @@ impl Role for Receiving {
         };
         let error = error.unwrap_or_else(|| Error::new(ErrorKind::Disconnected, cause));
         self.phase = Phase::Closing;
-        self.streams
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.end(id, Err(error.clone())));
+        for id in self.streams.keys().copied().collect::<Vec<_>>() {
+            self.end(id, Err(error.clone()));
+        }
         // Buffers hold the chunks that they lie in. No batch will come to use the others.
         self.chunks = Chunks::default();
     }

@@ -47,7 +47,7 @@ pub(crate) struct Sending {
     /// How many of the events are requests.
     unhandled: usize,
     /// Since when the connection has had no stream, and a chunk that the receiver has yet to unmap.
-    in_the_way_since: Option<Instant>,
+    awaits_unmap_since: Option<Instant>,
     must_announce_closing: bool,
     has_flags: bool,
     is_connected: bool,
@@ -77,12 +77,17 @@ impl Sending {
             chunks: Chunks::new(bell),
             events: None,
             unhandled: 0,
-            in_the_way_since: None,
+            awaits_unmap_since: None,
             must_announce_closing: false,
             has_flags: false,
             is_connected: true,
             is_done: false,
         }
+    }
+
+    /// Whether the receiver has agreed to the feature "streams".
+    fn has_streams(&self) -> bool {
+        self.features & STREAMS != 0
     }
 
     /// The only stream of a connection that is not a server's.
@@ -161,12 +166,12 @@ impl Sending {
         }
     }
 
-    /// Stops a stream's batches. If `says_so`, an `Abort` follows, unless the stream has had its ending.
-    fn fail(&mut self, id: u64, error: Error, says_so: bool) {
+    /// Stops a stream's batches. If `must_abort`, an `Abort` follows, unless the stream has had its ending.
+    fn fail(&mut self, id: u64, error: Error, must_abort: bool) {
         self.change(id, |stream, leases| {
             let abort = Message::Abort(error.to_string());
             stream.fail(error, leases);
-            if says_so && stream.ending == Ending::Undecided {
+            if must_abort && stream.ending == Ending::Undecided {
                 stream.ending = Ending::Queued(abort.into());
             }
         });
@@ -174,7 +179,7 @@ impl Sending {
 
     fn progress(&mut self, id: u64, progress: Progress) -> Result<()> {
         // A receiver forgets a shared connection's streams once they have ended, and then has no count for them.
-        let is_shared = self.features & STREAMS != 0;
+        let is_shared = self.has_streams();
         let confirm = |stream: &mut Outflow, _: &mut Leases| match stream.ending {
             Ending::Writing | Ending::Written if is_shared => Ok(()),
             _ => stream.confirm(progress.delivered),
@@ -212,7 +217,7 @@ impl Sending {
                     return Some(Envelope { stream: id, message, descriptor });
                 }
                 Ok(Step::AwaitDevice) => self.awaits_device = true,
-                Ok(Step::AwaitReceiver | Step::Nothing) => {}
+                Ok(Step::Nothing) => {}
                 Err(error) => {
                     self.fail(id, error, true);
                     turns = self.listed.len();
@@ -228,12 +233,12 @@ impl Role for Sending {
 
     fn receive(&mut self, id: u64, message: Message, _: &mut Descriptors) -> Result<()> {
         match message {
-            Message::Open { label, request } if self.features & STREAMS != 0 => self.open(id, label, request),
+            Message::Open { label, request } if self.has_streams() => self.open(id, label, request),
             _ if id > self.last_opened => Err(violation(format!("it never opened stream {id}"))),
             Message::Progress(progress) => self.progress(id, progress),
             Message::Cancel(reason) => {
                 let message = format!("the receiver stopped receiving: {}", printable(&reason));
-                self.fail(id, Error::new(ErrorKind::Disconnected, message), self.features & STREAMS != 0);
+                self.fail(id, Error::new(ErrorKind::Disconnected, message), self.has_streams());
                 Ok(())
             }
             other => Err(violation(format!("a receiver sent {}", other.name()))),
@@ -254,10 +259,10 @@ impl Role for Sending {
         if let Some(chunk) = self.chunks.next_retirement() {
             return Some(Envelope::new(FIRST_STREAM, Message::Retire(chunk)));
         }
-        // The receiver learns from `Accept` that there can be such a message.
-        let has_accepted = self.must_announce_closing
-            && self.streams.get(&FIRST_STREAM).is_none_or(|first| first.acceptance.is_none());
-        if has_accepted {
+        // `Closing` waits for the first `Accept`, which tells the receiver that there can be such a message.
+        if self.must_announce_closing
+            && self.streams.get(&FIRST_STREAM).is_none_or(|first| first.acceptance.is_none())
+        {
             self.must_announce_closing = false;
             return Some(Envelope::new(FIRST_STREAM, Message::Closing));
         }
@@ -298,13 +303,13 @@ impl Role for Sending {
     }
 
     fn closes_in(&self) -> Option<Duration> {
-        self.in_the_way_since.map(|since| TIME_TO_UNMAP.saturating_sub(since.elapsed()))
+        self.awaits_unmap_since.map(|since| TIME_TO_UNMAP.saturating_sub(since.elapsed()))
     }
 
     /// A stopped process that holds nothing must not keep a pool from its limit, so its connection is closed.
     fn tidy(&mut self) -> EndedLeases {
-        let is_in_the_way = self.streams.is_empty() && self.chunks.are_any_retiring();
-        self.in_the_way_since = is_in_the_way.then(|| self.in_the_way_since.unwrap_or_else(Instant::now));
+        let awaits_unmap = self.streams.is_empty() && self.chunks.are_any_retiring();
+        self.awaits_unmap_since = awaits_unmap.then(|| self.awaits_unmap_since.unwrap_or_else(Instant::now));
         self.is_done |= self.closes_in() == Some(Duration::ZERO);
         mem::take(&mut self.leases.ended)
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use cuarrow_memory::{Error, Result};
 
 use super::{Feed, Outflow, Sending};
-use crate::protocol::{FIRST_STREAM, LONGEST_REQUEST, MOST_STREAMS, Message, STREAMS, violation};
+use crate::protocol::{FIRST_STREAM, LONGEST_REQUEST, MOST_STREAMS, Message, violation};
 
 /// What a server must see to, with the connection unlocked.
 pub(crate) enum Event {
@@ -52,7 +52,7 @@ impl Sending {
 
     /// Ends every stream, and tells the receiver to open no more. Leases go on.
     pub(crate) fn stop(&mut self, reason: &Error) {
-        self.must_announce_closing = self.features & STREAMS != 0;
+        self.must_announce_closing = self.has_streams();
         let is_accepted = |(&id, stream): (&u64, &Outflow)| (id, stream.window > 0);
         for (id, is_accepted) in self.streams.iter().map(is_accepted).collect::<Vec<_>>() {
             self.must_announce_closing &= is_accepted || id != FIRST_STREAM;

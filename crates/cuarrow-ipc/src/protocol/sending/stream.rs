@@ -59,7 +59,7 @@ pub(super) enum Step {
     /// A `Batch`, and the id of its first lease.
     SendBatch(Message, u64),
     AwaitDevice,
-    AwaitReceiver,
+    /// It has nothing to send, or waits for a message from the receiver.
     Nothing,
 }
 
@@ -133,14 +133,14 @@ impl Outflow {
             self.ending = Ending::Writing;
             return Ok(Step::Send(message, None));
         };
-        if !batch.may_be_shown()? {
+        if !batch.are_preconditions_met()? {
             return Ok(Step::AwaitDevice);
         }
         let lacking = |(position, buffer)| chunks.missing(buffer).map(|chunk| (position, chunk));
         if let Some((position, (region, slot))) = batch.held.buffers_from(self.searched).find_map(lacking) {
             self.searched = position;
             let send = |(place, descriptor)| Step::Send(Message::Chunk(place), Some(descriptor));
-            return Ok(chunks.pass(region, slot)?.map_or(Step::AwaitReceiver, send));
+            return Ok(chunks.pass(region, slot)?.map_or(Step::Nothing, send));
         }
         if !batch.is_written()? {
             return Ok(Step::AwaitDevice);
