@@ -40,8 +40,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use report::{MemoryReport, OutOfMemory};
 pub use resource::{MemoryKind, MemoryResource, Resource};
 pub use resources::{
-    Arena, BestFit, Bump, BySize, Direct, DriverPool, FixedSize, Managed, PinnedPool, Placement, Pool,
-    PoolBuilder, Segregated,
+    Arena, BestFit, Bump, BySize, Direct, DriverPool, FixedSize, MakeRoom, Managed, PinnedPool, Placement,
+    Pool, PoolBuilder, Segregated,
 };
 pub use stream::{Event, Stream};
 

@@ -13,4 +13,5 @@ pub use by_size::BySize;
 pub use direct::{Direct, DriverPool, Managed};
 pub use fixed_size::FixedSize;
 pub use pinned::PinnedPool;
-pub use pool::{Pool, PoolBuilder, cleared_pool, pool_without_virtual_memory};
+pub(crate) use pool::RoomMakers;
+pub use pool::{MakeRoom, Pool, PoolBuilder, cleared_pool, pool_without_virtual_memory};

@@ -11,6 +11,7 @@ use crate::error::{ErrorKind, Result};
 use crate::heap::{Block, BlockId, Request};
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, MemoryResource};
+use crate::resources::RoomMakers;
 use crate::stream::{Stream, release_after};
 
 /// A [`Backing`] of real memory.
@@ -36,6 +37,7 @@ pub(crate) struct Pooled<B: Store> {
     device: Device,
     kind: MemoryKind,
     pub(crate) core: Arc<Suballocator<Stream, B>>,
+    pub(crate) room_makers: RoomMakers,
 }
 
 impl<B: Store> Pooled<B> {
@@ -45,7 +47,7 @@ impl<B: Store> Pooled<B> {
         kind: MemoryKind,
         core: Suballocator<Stream, B>,
     ) -> Self {
-        Self { name, device: device.clone(), kind, core: Arc::new(core) }
+        Self { name, device: device.clone(), kind, core: Arc::new(core), room_makers: RoomMakers::default() }
     }
 
     pub(crate) fn figures(&self) -> MemoryReport {
@@ -68,11 +70,20 @@ impl<B: Store> Pooled<B> {
 
     #[cold]
     fn allocate_slowly(&self, request: Request, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        let cause = match self.core.allocate_slowly(request, stream) {
-            Ok(block) => return Ok(allocation(block, layout)),
-            Err(Refusal::OverLimit) => None,
-            Err(Refusal::Failed(error)) if error.kind() == ErrorKind::OutOfMemory => Some(error.to_string()),
-            Err(Refusal::Failed(error)) => return Err(error),
+        let cause = loop {
+            let cause = match self.core.allocate_slowly(request, stream) {
+                Ok(block) => return Ok(allocation(block, layout)),
+                Err(Refusal::OverLimit) => None,
+                Err(Refusal::Failed(error)) if error.kind() == ErrorKind::OutOfMemory => {
+                    Some(error.to_string())
+                }
+                Err(Refusal::Failed(error)) => return Err(error),
+            };
+            match if request.len > self.core.limit { Ok(false) } else { self.room_makers.ask(request.len) } {
+                Ok(true) => {}
+                Ok(false) => break cause,
+                Err(error) => break Some(format!("no room could be made: {error}")),
+            }
         };
         Err(self.figures().refuse(layout.size(), &self.device, &self.name, cause.as_deref()))
     }

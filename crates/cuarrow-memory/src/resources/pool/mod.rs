@@ -2,9 +2,14 @@
 
 mod chunks;
 mod memory;
+mod room;
+
+use std::sync::Weak;
 
 use self::chunks::Chunks;
 use self::memory::Memory;
+pub use self::room::MakeRoom;
+pub(crate) use self::room::RoomMakers;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::heap::Heap;
@@ -80,6 +85,11 @@ impl Pool {
     /// A chunk that was sent to another process stays in `reserved_bytes` until that process unmaps it.
     pub fn trim(&self) -> Result<usize> {
         self.0.inner.trim()
+    }
+
+    /// Has the pool ask `maker` to free memory before it fails an allocation, for as long as `maker` lives.
+    pub fn when_full(&self, maker: Weak<dyn MakeRoom>) {
+        self.0.inner.room_makers.add(maker);
     }
 }
 

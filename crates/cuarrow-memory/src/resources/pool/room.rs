@@ -1,0 +1,54 @@
+//! Asking the holders of a full pool's memory to give some up.
+
+use std::cell::Cell;
+use std::sync::{Arc, Weak};
+
+use crate::error::Result;
+use crate::sync::Mutex;
+
+/// Something that holds a pool's memory and can free some on request, such as a cache or a `SpillStore`.
+///
+/// Register it with [`Pool::when_full`](crate::Pool::when_full).
+pub trait MakeRoom: Send + Sync {
+    /// Frees about `bytes` of the pool's memory, and says whether it freed any. The pool then tries again, and may ask again.
+    ///
+    /// It runs on the thread that found the pool full, with none of the pool's locks held, and may run on several threads
+    /// at once. If it allocates from a full pool, that allocation fails without asking anybody for room.
+    fn make_room(&self, bytes: usize) -> Result<bool>;
+}
+
+/// Those whom a pool asks for room, in the order in which they registered.
+#[derive(Default)]
+pub(crate) struct RoomMakers(Mutex<Vec<Weak<dyn MakeRoom>>>);
+
+thread_local!(static IS_MAKING_ROOM: Cell<bool> = const { Cell::new(false) });
+
+impl RoomMakers {
+    pub(crate) fn add(&self, maker: Weak<dyn MakeRoom>) {
+        let mut makers = self.0.lock();
+        makers.retain(|maker| maker.strong_count() > 0);
+        makers.push(maker);
+    }
+
+    /// Asks each in turn until one frees something. If none does, this returns the first failure, or else false.
+    pub(crate) fn ask(&self, bytes: usize) -> Result<bool> {
+        struct Leave;
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                IS_MAKING_ROOM.set(false);
+            }
+        }
+        let makers: Vec<Arc<dyn MakeRoom>> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
+        if makers.is_empty() || IS_MAKING_ROOM.replace(true) {
+            return Ok(false);
+        }
+        let (_leave, mut outcome) = (Leave, Ok(false));
+        for maker in makers {
+            match maker.make_room(bytes) {
+                Ok(true) => return Ok(true),
+                other => outcome = outcome.and(other),
+            }
+        }
+        outcome
+    }
+}
