@@ -9,6 +9,7 @@ from typing_extensions import Self, disjoint_base
 _T = TypeVar("_T", Array, RecordBatch)
 _R = TypeVar("_R")
 _Path: TypeAlias = str | PathLike[str]
+_Size: TypeAlias = int | str
 _Ctx: TypeAlias = ExecContext | None
 _Out: TypeAlias = Resource | None
 _Batches: TypeAlias = RecordBatch | Iterable[RecordBatch]
@@ -74,7 +75,7 @@ class Resource:
 @final
 class Pool(Resource):
     def __new__(
-        cls, device: Device | None = None, *, limit: int | None = None, initial_size: int = 0
+        cls, device: Device | None = None, *, limit: _Size | None = None, initial_size: _Size | None = None
     ) -> Self: ...
     def trim(self) -> int: ...
 
@@ -95,7 +96,7 @@ class Tracking(Resource):
 
 @final
 class Limit(Resource):
-    def __new__(cls, upstream: Resource, bytes: int) -> Self: ...
+    def __new__(cls, upstream: Resource, bytes: _Size) -> Self: ...
 
 @final
 class MemoryReport:

@@ -27,6 +27,7 @@ mod reports;
 mod requested;
 mod resources;
 mod select;
+mod size;
 mod tensor;
 mod types;
 mod waiting;

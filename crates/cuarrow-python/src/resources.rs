@@ -7,6 +7,7 @@ use crate::device::{Device, chosen};
 use crate::error::Raises;
 use crate::meter::metered;
 use crate::reports::{LiveAllocation, MemoryReport, Usage};
+use crate::size::Size;
 use crate::waiting::detached;
 
 /// A source of memory on a device: what `out` takes. Two are equal if they are the same one.
@@ -47,16 +48,18 @@ pub struct Pool(core::Pool);
 #[pymethods]
 impl Pool {
     #[new]
-    #[pyo3(signature = (device=None, *, limit=None, initial_size=0))]
+    #[pyo3(signature = (device=None, *, limit=None, initial_size=None))]
     fn new(
         py: Python<'_>,
         device: Option<&Device>,
-        limit: Option<usize>,
-        initial_size: usize,
+        limit: Option<Size>,
+        initial_size: Option<Size>,
     ) -> PyResult<PyClassInitializer<Self>> {
         let pool = detached(py, || {
-            let builder = core::Pool::builder(&chosen(device)?).initial_size(initial_size);
-            limit.into_iter().fold(builder, |builder, limit| builder.limit(limit)).build()
+            let device = chosen(device)?;
+            let builder =
+                core::Pool::builder(&device).initial_size(initial_size.map_or(0, |size| size.on(&device)));
+            limit.into_iter().fold(builder, |builder, limit| builder.limit(limit.on(&device))).build()
         })?;
         Ok(over(&metered(&pool)).add_subclass(Self(pool)))
     }
@@ -128,7 +131,7 @@ pub struct Limit;
 #[pymethods]
 impl Limit {
     #[new]
-    fn new(upstream: &Resource, bytes: usize) -> PyClassInitializer<Self> {
-        over(&core::Limit::new(&upstream.0, bytes)).add_subclass(Self)
+    fn new(upstream: &Resource, bytes: Size) -> PyClassInitializer<Self> {
+        over(&core::Limit::new(&upstream.0, bytes.of(&upstream.0))).add_subclass(Self)
     }
 }

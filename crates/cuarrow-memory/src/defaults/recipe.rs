@@ -91,7 +91,8 @@ pub enum Amount {
 }
 
 impl Amount {
-    fn bytes_on(self, device: &Device) -> usize {
+    /// The number of bytes that it comes to on `device`.
+    pub fn bytes_on(self, device: &Device) -> usize {
         match self {
             Self::Bytes(bytes) => bytes,
             Self::Share(share) => (device.total_memory() as f64 * share) as usize,
