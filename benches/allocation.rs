@@ -83,6 +83,18 @@ impl Workload {
         black_box(blocks).into_iter().flatten().for_each(|block| block.free(&ctx, out));
         ctx.synchronize().map(|()| each)
     }
+
+    /// Nanoseconds a step, with the blocks spread over new streams. One thread takes all the steps, so the peak is the same.
+    fn run_on_streams(&self, streams: usize, out: &Resource) -> Result<f64> {
+        let contexts = (0..streams).map(|_| ExecContext::new(out.device())).collect::<Result<Vec<_>>>()?;
+        let mut blocks: Vec<Option<BufferMut>> = (0..self.live).map(|_| None).collect();
+        let start = Instant::now();
+        for &(slot, size) in &self.steps {
+            blocks[slot] = None;
+            blocks[slot] = Some(Handle::allocate(size, &contexts[slot % streams], out)?);
+        }
+        Ok(start.elapsed().as_secs_f64() * 1e9 / self.steps.len() as f64)
+    }
 }
 
 fn median(samples: impl Iterator<Item = Result<f64>>) -> Result<f64> {
@@ -155,18 +167,18 @@ fn overheads(pool: &Pool) -> Result<()> {
 }
 
 fn large_blocks(device: &Device) -> Result<()> {
-    for seed in 4..7 {
+    for (streams, seed) in [1, 8].into_iter().flat_map(|streams| (4..7).map(move |seed| (streams, seed))) {
         let workload = Workload::new(100_000, 500, 256 * MIB, seed);
         let peak = workload.peak();
         let held = |pool: Pool| {
             workload
-                .run::<Allocation>(&pool)
+                .run_on_streams(streams, &pool)
                 .map(|each| (each, pool.report().reserved_bytes as f64 / peak as f64))
         };
         let (free, limited) =
             (held(Pool::new(device)?)?, held(Pool::builder(device).limit(peak / 100 * 115).build()?)?);
         println!(
-            "large blocks, live peak {} MiB: holds {:.2} x with no limit ({:.0} ns a step); \
+            "large blocks with streams = {streams}, live peak {} MiB: holds {:.2} x with no limit ({:.0} ns a step); \
              finishes under a limit of 1.15 x ({:.0} ns a step)",
             peak / MIB,
             free.1,

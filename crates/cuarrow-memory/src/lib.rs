@@ -41,7 +41,7 @@ pub use report::{MemoryReport, OutOfMemory};
 pub use resource::{MemoryKind, MemoryResource, Resource};
 pub use resources::{
     Arena, BestFit, Bump, BySize, Direct, DriverPool, FixedSize, MakeRoom, Managed, PinnedPool, Placement,
-    Pool, PoolBuilder, Segregated,
+    Pool, PoolBuilder, Reservation, Segregated,
 };
 pub use stream::{Event, Stream};
 

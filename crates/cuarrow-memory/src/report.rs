@@ -18,6 +18,8 @@ pub struct MemoryReport {
     pub live_bytes: usize,
     /// Allocations not yet freed.
     pub live_count: usize,
+    /// Bytes that [reservations](crate::Pool::reserve) keep from other requests, and have yet to use.
+    pub set_aside_bytes: usize,
     /// Live bytes that other processes hold through channels. The pool counts these, so a resource built
     /// over one reports the pool's figure, up to its own live bytes.
     pub leased_bytes: usize,
@@ -47,13 +49,17 @@ impl MemoryReport {
         cause: Option<&str>,
     ) -> Error {
         let message = format!(
-            "out of memory on {device}: asked for {} from {resource} ({}{} live in {} buffer{}, \
+            "out of memory on {device}: asked for {} from {resource} ({}{} live in {} buffer{}, {}\
              {} leased to other processes, largest free block {}){}",
             Size(requested_bytes),
             self.limit_bytes.map(|limit| format!("limit {}, ", Size(limit))).unwrap_or_default(),
             Size(self.live_bytes),
             Count(self.live_count),
             if self.live_count == 1 { "" } else { "s" },
+            match self.set_aside_bytes {
+                0 => String::new(),
+                bytes => format!("{} more set aside for reservations, ", Size(bytes)),
+            },
             Size(self.leased_bytes),
             Size(self.largest_free_bytes),
             cause.map(|cause| format!(": {cause}")).unwrap_or_default(),

@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 use std::fmt::{self, Debug};
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::allocation::{ALIGNMENT, Allocation};
 use crate::device::Device;
@@ -75,9 +75,19 @@ pub unsafe trait MemoryResource: Debug + Send + Sync {
 ///
 /// Pools and adaptors dereference to this, so `&pool` serves wherever a `&Resource` is wanted.
 #[derive(Clone)]
-pub struct Resource {
+pub struct Resource(Arc<Shared>);
+
+/// How many separately counted handles a resource has for its buffers. Streams share them beyond that.
+const BUFFER_HANDLES: usize = 32;
+
+/// It is aligned so that its reference count has a cache line to itself.
+#[repr(align(128))]
+struct Shared {
     inner: Arc<dyn MemoryResource>,
     device: Device,
+    /// The handles that buffers hold, by the number of their stream, so that threads do not contend for one count.
+    /// Those handles have none of their own.
+    for_buffers: Option<Box<[OnceLock<Resource>; BUFFER_HANDLES]>>,
 }
 
 impl Resource {
@@ -87,18 +97,27 @@ impl Resource {
     }
 
     fn from_arc(inner: Arc<dyn MemoryResource>) -> Self {
-        Self { device: inner.device().clone(), inner }
+        Self(Arc::new(Shared { device: inner.device().clone(), inner, for_buffers: Some(Box::default()) }))
+    }
+
+    /// An equal handle, whose reference count is not shared with most other streams.
+    #[inline]
+    pub(crate) fn clone_for(&self, stream: &Stream) -> Self {
+        let Shared { inner, device, for_buffers: Some(handles) } = &*self.0 else { return self.clone() };
+        let separate =
+            || Self(Arc::new(Shared { inner: inner.clone(), device: device.clone(), for_buffers: None }));
+        handles[stream.number().unwrap_or(0) % BUFFER_HANDLES].get_or_init(separate).clone()
     }
 
     /// The device whose streams can use the memory.
     #[inline]
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.0.device
     }
 
     /// Where the memory lives.
     pub fn kind(&self) -> MemoryKind {
-        self.inner.kind()
+        self.0.inner.kind()
     }
 
     /// Allocates memory that is usable in order on `stream`, aligned to at least 256 bytes.
@@ -106,13 +125,13 @@ impl Resource {
     /// An empty request succeeds without reaching the resource.
     #[inline]
     pub fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        self.device.check_same("resource", stream.device(), "stream")?;
+        self.0.device.check_same("resource", stream.device(), "stream")?;
         let layout = layout.align_to(ALIGNMENT).map_err(|_| self.too_large(layout.size()))?;
         if layout.size() == 0 {
             return Ok(Allocation::new(layout.align(), layout, 0, None));
         }
         stream.check_not_capturing()?;
-        self.inner.allocate(layout, stream)
+        self.0.inner.allocate(layout, stream)
     }
 
     /// Gives memory back, to be reused once the work already queued on `stream` has finished.
@@ -124,7 +143,7 @@ impl Resource {
     /// As [`MemoryResource::deallocate`].
     #[inline]
     pub unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
-        if allocation.size() == 0 || self.device.is_inherited() {
+        if allocation.size() == 0 || self.0.device.is_inherited() {
             return;
         }
         if stream.is_capturing() {
@@ -132,7 +151,7 @@ impl Resource {
             return unsafe { self.deallocate_after_capture(allocation, stream) };
         }
         // SAFETY: the caller's promise.
-        unsafe { self.inner.deallocate(allocation, stream) }
+        unsafe { self.0.inner.deallocate(allocation, stream) }
     }
 
     /// # Safety
@@ -142,14 +161,14 @@ impl Resource {
     unsafe fn deallocate_after_capture(&self, allocation: Allocation, stream: &Stream) {
         let resource = self.clone();
         // SAFETY: the caller's promise, and `stream` will have finished with the memory.
-        free_after(&self.device, vec![stream.mark()], move |idle| unsafe {
+        free_after(&self.0.device, vec![stream.mark()], move |idle| unsafe {
             resource.deallocate(allocation, idle)
         });
     }
 
     /// What the resource holds now, if it keeps count. Most adaptors give their upstream's report.
     pub fn report(&self) -> Option<MemoryReport> {
-        self.inner.report()
+        self.0.inner.report()
     }
 
     pub(crate) fn leased_bytes(&self) -> usize {
@@ -158,12 +177,11 @@ impl Resource {
 
     pub(crate) fn too_large(&self, size: usize) -> crate::Error {
         let cause = Some("no address space is that large");
-        self.report().unwrap_or_default().refuse(size, &self.device, &format!("{self:?}"), cause)
+        self.report().unwrap_or_default().refuse(size, &self.0.device, &format!("{self:?}"), cause)
     }
 }
 
-impl Drop for Resource {
-    #[inline]
+impl Drop for Shared {
     fn drop(&mut self) {
         if self.device.is_inherited() {
             mem::forget(self.inner.clone());
@@ -173,7 +191,7 @@ impl Drop for Resource {
 
 impl PartialEq for Resource {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.inner, &other.inner)
+        Arc::ptr_eq(&self.0.inner, &other.0.inner)
     }
 }
 
@@ -181,7 +199,7 @@ impl Eq for Resource {}
 
 impl Debug for Resource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.inner.fmt(f)
+        self.0.inner.fmt(f)
     }
 }
 

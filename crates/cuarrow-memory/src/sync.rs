@@ -81,6 +81,11 @@ impl<T> BriefLock<T> {
         guard.map(|value| read(&value)).unwrap_or_default()
     }
 
+    #[cfg(test)]
+    pub(crate) fn is_locked(&self) -> bool {
+        self.inner.is_locked()
+    }
+
     #[cold]
     fn lock_contended(&self) -> SpinMutexGuard<'_, T> {
         // A lone waiter has met one short section. Among several, each change of holder costs more in cache

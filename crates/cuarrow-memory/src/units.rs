@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;
 pub(crate) const GIB: usize = 1 << 30;
 

@@ -71,7 +71,8 @@ impl Block {
         }
         audit::notify(&allocation, resource);
         let address = allocation.address();
-        let origin = Origin::Resource { allocation, resource: resource.clone(), home: stream.clone() };
+        let origin =
+            Origin::Resource { allocation, resource: resource.clone_for(stream), home: stream.clone() };
         Ok(Self::new(resource.device(), address, len, origin))
     }
 

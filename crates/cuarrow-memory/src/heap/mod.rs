@@ -7,6 +7,7 @@
 //! slabs of their own instead of splitting the space that large ones need.
 
 mod bins;
+mod loans;
 mod spans;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,8 @@ use std::collections::BTreeMap;
 use std::{iter, mem};
 
 use self::bins::{Bins, class_above, class_of};
+pub(crate) use self::loans::Piece;
+pub(crate) use self::spans::Unit;
 use crate::allocation::{ALIGNMENT, RegionRef};
 use crate::units::MIB;
 
@@ -30,9 +33,9 @@ const GAP: Lane = Lane::MAX - 1;
 const NONE: BlockId = BlockId::MAX;
 
 /// Requests under this size are small, in a heap that keeps small blocks apart.
-const SMALL: usize = MIB;
+pub(crate) const SMALL: usize = MIB;
 /// How much is moved to the small zone at a time.
-const SLAB: usize = 2 * MIB;
+pub(crate) const SLAB: usize = 2 * MIB;
 /// A freed block absorbs a clean neighbour up to this size. Absorbing any would let one small free
 /// withhold most of the heap from the other streams.
 const REACH: usize = 32 * MIB;
@@ -78,6 +81,8 @@ impl Request {
 pub(crate) struct Block {
     pub(crate) id: BlockId,
     pub(crate) address: usize,
+    /// The tick at which the memory was last freed, or zero if it was clean.
+    pub(crate) tick: u64,
     pub(crate) region: Option<RegionRef>,
 }
 
@@ -118,6 +123,8 @@ pub(crate) struct Heap {
     /// By lane, then large and small.
     bins: Vec<[Bins; 2]>,
     gaps: BTreeMap<usize, BlockId>,
+    /// The blocks that are lent to other heaps, by address.
+    lent: BTreeMap<usize, BlockId>,
     small_below: usize,
 }
 
@@ -128,6 +135,7 @@ impl Heap {
             spare: Vec::new(),
             bins: vec![Default::default()],
             gaps: BTreeMap::new(),
+            lent: BTreeMap::new(),
             small_below: if small_apart { SMALL } else { 0 },
         }
     }
@@ -156,12 +164,12 @@ impl Heap {
         Some(self.take(id, request))
     }
 
-    /// Finds a free block of `lane` in either zone, with the tick at which it was freed. Tries up to
+    /// Finds a free block of `lane` in either zone, with its length. Tries up to
     /// `effort` blocks of each class that may or may not fit.
-    pub(crate) fn search(&self, lane: Lane, request: Request, effort: usize) -> Option<(BlockId, u64)> {
+    pub(crate) fn search(&self, lane: Lane, request: Request, effort: usize) -> Option<(BlockId, usize)> {
         let bins = self.bins[lane as usize].iter().rev();
         let mut candidates = bins.flat_map(|bins| self.blocks_from(bins, class_of(request.len), effort));
-        candidates.find(|&id| self.node(id).fits(request)).map(|id| (id, self.node(id).tick))
+        candidates.find(|&id| self.node(id).fits(request)).map(|id| (id, self.node(id).len))
     }
 
     /// Allocates from a free block that fits.
@@ -180,7 +188,7 @@ impl Heap {
         }
         let node = self.node_mut(id);
         node.lane = USED;
-        Block { id, address: node.start, region: node.region }
+        Block { id, address: node.start, tick: node.tick, region: node.region }
     }
 
     /// Frees an allocated block and returns its length.
@@ -209,14 +217,32 @@ impl Heap {
 
     /// Gives every free block of `lane` to `owner`, merged as far as possible whatever its zone.
     pub(crate) fn gather(&mut self, lane: Lane, owner: Owner) {
+        // All are taken out first, so that filing one cannot absorb another that is still to come.
+        let blocks = self.take_all(lane);
+        self.free_all(blocks, owner);
+    }
+
+    /// Allocates every free block of `lane`.
+    pub(crate) fn take_all(&mut self, lane: Lane) -> Vec<BlockId> {
         let blocks: Vec<_> = self.blocks(lane).collect();
-        // Taken out first, so that filing one cannot absorb another that is still to come.
         for &id in &blocks {
             self.unlink(id);
             self.node_mut(id).lane = USED;
         }
+        blocks
+    }
+
+    /// Frees allocated blocks into the large zone, merged as far as possible.
+    pub(crate) fn free_all(&mut self, blocks: Vec<BlockId>, owner: Owner) {
         for id in blocks {
             self.file(id, owner, false, usize::MAX);
+        }
+    }
+
+    /// Sets the tick of every free block of `lane` to zero.
+    pub(crate) fn forget_ticks(&mut self, lane: Lane) {
+        for id in self.blocks(lane).collect::<Vec<_>>() {
+            self.node_mut(id).tick = 0;
         }
     }
 
@@ -352,6 +378,10 @@ impl Heap {
         if let Some(next) = self.nodes.get_mut(next as usize) {
             next.previous = previous;
         }
+    }
+
+    fn blocks_of_all_lanes(&self) -> impl Iterator<Item = BlockId> {
+        (0..self.bins.len() as Lane).flat_map(|lane| self.blocks(lane))
     }
 
     fn blocks(&self, lane: Lane) -> impl Iterator<Item = BlockId> {

@@ -3,10 +3,20 @@
 //! A *span* is a run of addresses within which blocks merge. It is either backed whole, or reserved
 //! as one *gap* that is then filled and vacated in chunks aligned to their size.
 
+use std::iter;
 use std::ops::Range;
 
-use super::{BlockId, CLEAN, GAP, Heap, Lane, NONE, Node, Owner, Request};
+use super::{BlockId, CLEAN, GAP, Heap, Lane, NONE, Node, Owner, Request, USED};
 use crate::allocation::RegionRef;
+
+/// The pieces in which a heap's memory can be given up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Unit {
+    /// Whole spans.
+    Span,
+    /// Chunks of this size, which leave gaps.
+    Chunk(usize),
+}
 
 impl Heap {
     /// Adds a span that is backed whole.
@@ -15,17 +25,10 @@ impl Heap {
         self.file(id, owner, false, 0);
     }
 
-    /// Whether a span is entirely one free block of `lane`.
-    pub(crate) fn has_empty_span(&self, lane: Lane) -> bool {
-        self.blocks(lane).any(|id| self.is_whole_span(id))
-    }
-
-    /// Removes the spans that are entirely one clean block, and returns where they start.
-    pub(crate) fn remove_empty_spans(&mut self) -> Vec<usize> {
-        let empty: Vec<_> = self.blocks(CLEAN).filter(|&id| self.is_whole_span(id)).collect();
-        empty.iter().for_each(|&id| self.unlink(id));
-        self.spare.extend(&empty);
-        empty.into_iter().map(|id| self.node(id).start).collect()
+    /// As [`Self::add_span`], for small blocks only.
+    pub(crate) fn add_small_span(&mut self, range: Range<usize>, region: Option<RegionRef>, owner: Owner) {
+        let id = self.insert_span(range, region);
+        self.file(id, owner, true, 0);
     }
 
     /// Adds a span with no memory behind it.
@@ -65,29 +68,63 @@ impl Heap {
         self.file(id, owner, false, usize::MAX);
     }
 
-    /// Whether a free block of `lane` covers a whole chunk.
-    pub(crate) fn has_empty_chunk(&self, lane: Lane, chunk: usize) -> bool {
-        self.blocks(lane).any(|id| !self.whole_chunks(id, chunk).is_empty())
+    /// Whether one free block of `lane` covers a whole unit.
+    pub(crate) fn has_empty(&self, lane: Lane, unit: Unit) -> bool {
+        self.blocks(lane).any(|id| self.units_in(id, id, unit).next().is_some())
     }
 
-    /// Turns every chunk that lies within a clean block into a gap, and returns their addresses.
-    pub(crate) fn vacate(&mut self, chunk: usize) -> Vec<Range<usize>> {
-        let found = self.blocks(CLEAN).map(|id| (id, self.whole_chunks(id, chunk)));
-        let found: Vec<_> = found.filter(|(_, range)| !range.is_empty()).collect();
-        for (id, range) in &found {
-            self.unlink(*id);
-            let id = self.isolate(*id, range.clone(), Self::link);
-            self.mark_gap(id);
+    /// The units in which nothing is allocated, whatever the lanes and zones of their free blocks.
+    pub(crate) fn empty_units(&self, unit: Unit) -> Vec<Range<usize>> {
+        let is_free = |id: &BlockId| *id != NONE && ![USED, GAP].contains(&self.node(*id).lane);
+        let last_of_run =
+            |first| iter::successors(Some(first), |&id| Some(self.node(id).right).filter(is_free)).last();
+        let firsts = self.blocks_of_all_lanes().filter(|&id| !is_free(&self.node(id).left));
+        firsts.flat_map(|first| self.units_in(first, last_of_run(first).unwrap_or(first), unit)).collect()
+    }
+
+    /// Gives up the units that lie within a clean block and that `choose` accepts, and returns their addresses.
+    pub(crate) fn vacate(
+        &mut self,
+        unit: Unit,
+        mut choose: impl FnMut(&Range<usize>) -> bool,
+    ) -> Vec<Range<usize>> {
+        let mut vacated = Vec::new();
+        for id in self.blocks(CLEAN).collect::<Vec<_>>() {
+            // From the top down, so that `id` goes on naming the part of the block that is still to come.
+            for range in self.units_in(id, id, unit).rev().filter(&mut choose) {
+                self.unlink(id);
+                let id = self.isolate(id, range.clone(), Self::link);
+                match unit {
+                    Unit::Span => _ = self.remove(id),
+                    Unit::Chunk(_) => self.mark_gap(id),
+                }
+                vacated.push(range);
+            }
         }
-        found.into_iter().map(|(_, range)| range).collect()
+        vacated
     }
 
-    fn whole_chunks(&self, id: BlockId, chunk: usize) -> Range<usize> {
-        let node = self.node(id);
-        node.start.next_multiple_of(chunk)..node.end() / chunk * chunk
+    /// The whole units within the neighbouring blocks from `first` to `last`.
+    fn units_in(
+        &self,
+        first: BlockId,
+        last: BlockId,
+        unit: Unit,
+    ) -> impl DoubleEndedIterator<Item = Range<usize>> + use<> {
+        let (first, last) = (self.node(first), self.node(last));
+        let (start, len, count) = match unit {
+            Unit::Span => {
+                (first.start, last.end() - first.start, usize::from(first.left == NONE && last.right == NONE))
+            }
+            Unit::Chunk(len) => {
+                let start = first.start.next_multiple_of(len);
+                (start, len, last.end().saturating_sub(start) / len)
+            }
+        };
+        (0..count).map(move |index| start + index * len..start + (index + 1) * len)
     }
 
-    fn is_whole_span(&self, id: BlockId) -> bool {
+    pub(super) fn is_whole_span(&self, id: BlockId) -> bool {
         self.node(id).left == NONE && self.node(id).right == NONE
     }
 
@@ -110,7 +147,7 @@ impl Heap {
     }
 
     /// Splits an unlisted block so that `range` is one of its own, and hands what is left over to `keep`.
-    fn isolate(
+    pub(super) fn isolate(
         &mut self,
         mut id: BlockId,
         range: Range<usize>,

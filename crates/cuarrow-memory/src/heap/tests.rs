@@ -57,7 +57,7 @@ proptest! {
         }
         slots.values().for_each(|block| _ = heap.free(block.id, Owner::NOBODY));
         heap.gather(CLEAN, Owner::NOBODY);
-        prop_assert_eq!(heap.remove_empty_spans(), [START]);
+        prop_assert_eq!(heap.vacate(Unit::Span, |_| true).pop(), Some(START..START + LEN));
         prop_assert_eq!(heap.spare.len(), heap.nodes.len());
     }
 }
@@ -89,7 +89,7 @@ fn growth_takes_the_fewest_chunks_beside_free_space() {
     let [low, middle, high] =
         [20, 80, 28].map(|len| heap.allocate(Owner::NOBODY, request(len * MIB)).unwrap());
     heap.free(middle.id, Owner::NOBODY);
-    assert_eq!(heap.vacate(chunk), [chunks(1, 3)]);
+    assert_eq!(heap.vacate(Unit::Chunk(chunk), |_| true), [chunks(2, 3), chunks(1, 2)]);
     // The gap has 12 MiB free on its left, and 4 MiB on its right.
     assert_eq!(heap.best_gap(CLEAN, request(44 * MIB), chunk), Some(chunks(1, 2)));
     assert_eq!(heap.best_gap(CLEAN, request(80 * MIB), chunk), Some(chunks(1, 3)));
@@ -98,6 +98,6 @@ fn growth_takes_the_fewest_chunks_beside_free_space() {
     for block in [low, high] {
         heap.free(block.id, Owner::NOBODY);
     }
-    assert_eq!(heap.vacate(chunk).len(), 2);
+    assert_eq!(heap.vacate(Unit::Chunk(chunk), |_| true).len(), 2);
     assert_eq!(heap.best_gap(CLEAN, request(10 * chunk), chunk), Some(chunks(0, 10)));
 }

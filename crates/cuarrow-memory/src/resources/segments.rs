@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::allocation::{Allocation, RegionRef};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Heap, Lane, Request};
+use crate::heap::{Request, Unit};
 use crate::resource::Resource;
 use crate::stream::Stream;
-use crate::suballocator::{Backing, Locked, Store};
+use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
 use crate::sync::Mutex;
 use crate::units::Size;
 
@@ -88,10 +88,9 @@ impl Segments {
             held_bytes: AtomicUsize::new(0),
         }
     }
-}
 
-impl Backing<Stream> for Segments {
-    fn grow(&self, lanes: &Locked<Stream>, stream: &Stream, request: Request) -> Result<()> {
+    /// Takes a segment in which `request` fits, as free space of `stream`.
+    pub(super) fn extend(&self, central: &Locked<Stream>, stream: &Stream, request: Request) -> Result<()> {
         let exit = match self.exit.get() {
             Some(exit) => exit,
             None => Stream::new(stream.device()).map(|fresh| self.exit.get_or_init(|| fresh))?,
@@ -108,22 +107,28 @@ impl Backing<Stream> for Segments {
         let (range, region) = (segment.range(), segment.region());
         self.held_bytes.fetch_add(range.len(), Ordering::Relaxed);
         self.held.lock().insert(range.start, segment);
-        let mut lanes = lanes.lock();
-        let owner = lanes.owner(stream.timeline());
-        lanes.heap.add_span(range, region, owner);
+        let mut central = central.lock();
+        let owner = central.owner(stream.timeline());
+        central.heap.add_span(range, region, owner);
         Ok(())
     }
+}
 
-    fn shrink(&self, lanes: &Locked<Stream>) -> usize {
-        let empty = lanes.lock().heap.remove_empty_spans();
-        let segments = empty.into_iter().filter_map(|address| self.held.lock().remove(&address));
+impl Backing<Stream> for Segments {
+    fn unit(&self) -> Option<Unit> {
+        Some(Unit::Span)
+    }
+
+    fn grow(&self, central: &Locked<Stream>, stream: &Stream, request: Request) -> Result<(), Refusal> {
+        Ok(self.extend(central, stream, request)?)
+    }
+
+    fn shrink(&self, central: &Locked<Stream>, which: Shrink) -> usize {
+        let empty = central.lock().vacate(Unit::Span, which);
+        let segments = empty.into_iter().filter_map(|range| self.held.lock().remove(&range.start));
         let bytes = segments.map(|segment| segment.range().len()).sum();
         self.held_bytes.fetch_sub(bytes, Ordering::Relaxed);
         bytes
-    }
-
-    fn can_shrink(&self, heap: &Heap, lane: Lane) -> bool {
-        heap.has_empty_span(lane)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Streams and events.
 
+mod numbers;
 mod owners;
 mod per_device;
 mod raw_event;
@@ -11,6 +12,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::{fmt, mem};
 
+use numbers::Number;
+pub(crate) use numbers::STREAM_NUMBERS;
 pub use owners::deferring_drops;
 pub(crate) use owners::drop_owner;
 pub use per_device::StreamPerDevice;
@@ -45,6 +48,7 @@ struct Handle {
     queue: Arc<Queue>,
     timeline: Arc<Timeline>,
     is_borrowed: bool,
+    number: Option<Number>,
 }
 
 impl Stream {
@@ -79,7 +83,8 @@ impl Stream {
     fn over(device: &Device, queue: Queue, is_borrowed: bool) -> Self {
         let queue = Arc::new(queue);
         let timeline = Arc::new(Timeline::new(device.clone(), queue.clone()));
-        let stream = Self(Arc::new(Handle { device: device.clone(), queue, timeline, is_borrowed }));
+        let (device, number) = (device.clone(), Number::take());
+        let stream = Self(Arc::new(Handle { device, queue, timeline, is_borrowed, number }));
         registry::register(&stream);
         stream
     }
@@ -87,6 +92,12 @@ impl Stream {
     /// Whether it is another library's, and so may be given work after this handle has gone.
     pub(crate) fn is_borrowed(&self) -> bool {
         self.0.is_borrowed
+    }
+
+    /// A number below [`STREAM_NUMBERS`] that no other live stream has. It is `None` if all were taken.
+    #[inline]
+    pub(crate) fn number(&self) -> Option<usize> {
+        self.0.number.as_ref().map(|number| number.0)
     }
 
     /// The `CUstream`, valid while this stream is. `None` on the host device.

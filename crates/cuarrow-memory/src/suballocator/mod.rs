@@ -1,117 +1,95 @@
-//! Stream-ordered allocation from a [`Heap`]: when one stream may reuse what another has freed.
+//! Stream-ordered allocation from heaps: when one stream may reuse what another has freed.
 //!
-//! A free costs no driver call. The block goes to its stream's lane, stamped with the stream's tick.
-//! A request that its own lane and the clean one cannot serve tries, in order: blocks that other streams
-//! have finished with; more memory; blocks that others are still using, behind a wait on the device; and,
-//! after waiting on the CPU, giving up empty memory to get it back in a better place.
+//! All the memory belongs to one *central heap*, which enforces the limit. Each stream has a heap of its own, behind a lock
+//! of its own, that borrows spans from the central heap. Large blocks come from the central heap directly, and so does any
+//! block when no span can be had. A free costs no driver call: the block is stamped with its stream's tick.
+//!
+//! This file has the paths that need no driver call. `search` has the one that does.
+//!
+//! A stream's heap is locked before the central heap, never after it. Both are spin locks, so neither is held across a driver
+//! call. That includes dropping a clock, which may destroy events.
 
-mod hazards;
-mod lanes;
+mod central;
+mod idle;
 #[cfg(test)]
 mod model;
+mod order;
+mod placed;
+mod reserved;
 mod resource;
+mod search;
+mod stream_heaps;
 
-use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
+use std::sync::atomic::AtomicUsize;
 
-pub(crate) use hazards::Hazards;
-pub(crate) use lanes::Lanes;
+pub(crate) use central::Central;
+pub(crate) use idle::Shrink;
+pub(crate) use order::{Clock, Ordered};
+pub(crate) use placed::Placed;
+pub(crate) use reserved::Reserved;
 pub(crate) use resource::{Pooled, Store};
+use stream_heaps::StreamHeaps;
 
-use crate::error::{Error, ErrorKind, Result, unless_capturing};
-use crate::heap::{Block, BlockId, Heap, Lane, Owner, Request};
-use crate::stream::{Stream, Timeline};
-use crate::sync::BriefLock;
+use crate::allocation::RegionRef;
+use crate::error::{Error, ErrorKind, log_on_error};
+use crate::heap::{Block, BlockId, CLEAN, Heap, Request, Unit};
+use crate::report::MemoryReport;
+use crate::sync::{BriefLock, Mutex};
 
-/// What the allocator needs of a stream, so that tests can stand a model in its place.
-pub(crate) trait Ordered {
-    type Clock: Clock;
-
-    fn clock(&self) -> &Arc<Self::Clock>;
-
-    /// Makes this stream's later work wait until `other` has finished `tick`.
-    fn wait_for(&self, other: &Arc<Self::Clock>, tick: u64) -> Result<()>;
-}
-
-/// A stream's progress. See [`Timeline`].
-pub(crate) trait Clock {
-    fn now(&self) -> u64;
-
-    /// Asks how far the stream has got, and returns the last tick that has finished.
-    fn progress(&self) -> Result<u64>;
-
-    fn block_until(&self, tick: u64) -> Result<()>;
-
-    /// Whether [`Self::progress`] has to be asked twice, a moment apart, to learn that the stream is idle.
-    fn needs_second_poll(&self) -> bool {
-        false
-    }
-}
-
-impl Ordered for Stream {
-    type Clock = Timeline;
-
-    #[inline]
-    fn clock(&self) -> &Arc<Timeline> {
-        self.timeline()
-    }
-
-    fn wait_for(&self, other: &Arc<Timeline>, tick: u64) -> Result<()> {
-        Stream::wait_for(self, other, tick)
-    }
-}
-
-impl Clock for Timeline {
-    #[inline]
-    fn now(&self) -> u64 {
-        Timeline::now(self)
-    }
-
-    fn progress(&self) -> Result<u64> {
-        self.poll(self.now())?;
-        Ok(self.finished())
-    }
-
-    fn block_until(&self, tick: u64) -> Result<()> {
-        Timeline::block_until(self, tick)
-    }
-
-    fn needs_second_poll(&self) -> bool {
-        Timeline::needs_second_poll(self)
-    }
-}
-
-pub(crate) type Locked<S> = BriefLock<Lanes<<S as Ordered>::Clock>>;
+pub(crate) type Locked<S> = BriefLock<Central<<S as Ordered>::Clock>>;
 
 /// Where a heap's memory comes from. It takes the lock only to edit the heap, never across a slow call.
+///
+/// By default, the heap has all its memory from the start and keeps it.
 pub(crate) trait Backing<S: Ordered> {
-    /// Adds memory so that `request` fits, or fails with [`ErrorKind::OutOfMemory`].
-    fn grow(&self, lanes: &Locked<S>, stream: &S, request: Request) -> Result<()>;
+    /// The pieces in which memory is given up, if it ever is.
+    fn unit(&self) -> Option<Unit> {
+        None
+    }
 
-    /// Gives up the memory that is clean and wholly free, and returns its size.
-    fn shrink(&self, lanes: &Locked<S>) -> usize;
+    /// Adds memory so that `request` fits.
+    fn grow(&self, _central: &Locked<S>, _stream: &S, _request: Request) -> Result<(), Refusal> {
+        Err(Refusal::Full)
+    }
 
-    /// Whether [`Self::shrink`] would find any in `lane`, once that is clean.
-    fn can_shrink(&self, heap: &Heap, lane: Lane) -> bool;
+    /// Gives up memory that is clean and wholly free, and returns its size.
+    fn shrink(&self, _central: &Locked<S>, _which: Shrink) -> usize {
+        0
+    }
 
     /// Waits a bounded time for memory that was given up to stop counting against the limit.
-    fn settle(&self) {}
+    fn wait_for_unmaps(&self) {}
 }
 
 pub(crate) struct Suballocator<S: Ordered, B> {
-    pub(crate) lanes: Locked<S>,
+    pub(crate) central: Locked<S>,
+    heaps: StreamHeaps<S::Clock>,
     pub(crate) backing: B,
-    /// The most live bytes.
+    /// The most that the central heap hands out, lends or promises.
     pub(crate) limit: usize,
+    /// How many requests are short of room. While any is, the streams' heaps borrow no spans.
+    short_requests: AtomicUsize,
+    /// Held while other streams' free blocks are out of the central heap, so that no search ends without having seen them.
+    taking_over: Mutex<()>,
 }
 
 /// Why a request was refused.
+#[derive(Debug)]
 pub(crate) enum Refusal {
-    /// The live bytes would pass the limit.
-    OverLimit,
+    /// There is no room, and the figures show why.
+    Full,
     /// The backing could not grow, or a driver call failed.
     Failed(Error),
+}
+
+impl Refusal {
+    /// Whether freeing memory might help.
+    pub(crate) fn is_for_room(&self) -> bool {
+        match self {
+            Self::Full => true,
+            Self::Failed(error) => error.kind() == ErrorKind::OutOfMemory,
+        }
+    }
 }
 
 impl From<Error> for Refusal {
@@ -120,101 +98,97 @@ impl From<Error> for Refusal {
     }
 }
 
-/// How often to give up empty memory and start again. Other threads may take what that makes room for.
-const ROUNDS: usize = 3;
-/// Ample time for an event on an idle stream to complete.
-const EVENT_LATENCY: Duration = Duration::from_micros(50);
+/// An allocated block, with the word that frees it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Found {
+    pub(crate) address: usize,
+    /// The block's id. Above its 32 bits is the number of the stream's heap plus one, or zero for the central heap.
+    pub(crate) token: usize,
+    pub(crate) region: Option<RegionRef>,
+}
+
+impl Found {
+    #[inline]
+    fn new(block: Block, heap: Option<usize>) -> Self {
+        let token = heap.map_or(0, |number| number + 1) << BlockId::BITS | block.id as usize;
+        Self { address: block.address, token, region: block.region }
+    }
+
+    fn is_central(&self) -> bool {
+        self.token >> BlockId::BITS == 0
+    }
+}
 
 impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
+    /// An allocator with only the central heap.
     pub(crate) fn new(heap: Heap, limit: usize, backing: B) -> Self {
-        Self { lanes: BriefLock::new(Lanes::new(heap)), backing, limit }
+        Self {
+            central: BriefLock::new(Central::new(heap)),
+            heaps: StreamHeaps::none(),
+            backing,
+            limit,
+            short_requests: AtomicUsize::new(0),
+            taking_over: Mutex::default(),
+        }
+    }
+
+    /// An allocator with a heap for each stream.
+    pub(crate) fn with_stream_heaps(limit: usize, backing: B) -> Self {
+        Self { heaps: StreamHeaps::for_limit(limit), ..Self::new(Heap::new(true), limit, backing) }
     }
 
     /// Allocates from what the stream can use at once. If that fails, call [`Self::allocate_slowly`].
     #[inline(always)]
-    pub(crate) fn allocate_quickly(&self, request: Request, stream: &S) -> Option<Block> {
-        let mut lanes = self.lanes.lock();
-        if request.len > self.limit - lanes.live_bytes {
-            return None;
-        }
-        let owner = lanes.owner(stream.clock());
-        let block = lanes.heap.allocate(owner, request)?;
-        lanes.count(request);
-        Some(block)
+    pub(crate) fn allocate_quickly(&self, request: Request, stream: &S) -> Option<Found> {
+        self.allocate_from_own_heap(request, stream).or_else(|| self.allocate_centrally(request, stream))
     }
 
+    #[inline(always)]
+    pub(crate) fn free(&self, token: usize, stream: &S) {
+        match (token >> BlockId::BITS).checked_sub(1) {
+            Some(number) => self.free_from_heap(number, token as BlockId, stream),
+            None => self.free_centrally(token as BlockId, stream),
+        }
+    }
+
+    /// The figures that the heaps know, with the unused bytes of reservations left out.
+    pub(crate) fn figures(&self) -> MemoryReport {
+        let mut report = self.central.read(|central| MemoryReport {
+            live_bytes: central.live_bytes,
+            live_count: central.live_count,
+            largest_free_bytes: central.heap.largest_free(),
+            ..Default::default()
+        });
+        self.heaps.add_figures(&mut report);
+        report
+    }
+
+    fn allocate_centrally(&self, request: Request, stream: &S) -> Option<Found> {
+        self.with_central(|central| {
+            let block = central.allocate_within(self.limit, request, stream.clock())?;
+            central.add_live(request.len);
+            Some(Found::new(block, None))
+        })
+    }
+
+    fn free_centrally(&self, id: BlockId, stream: &S) {
+        self.with_central(|central| {
+            let len = central.free(id, stream.clock());
+            central.claimed_bytes -= len;
+            (central.live_bytes, central.live_count) = (central.live_bytes - len, central.live_count - 1);
+        });
+    }
+
+    /// Runs `edit` under the central lock. Afterwards it frees the lanes of finished streams, if there are many lanes.
     #[inline]
-    pub(crate) fn free(&self, id: BlockId, stream: &S) {
-        self.lanes.lock().free(id, stream.clock());
-    }
-
-    /// Waits for pending frees, then gives up all the memory that is wholly free and returns its size.
-    pub(crate) fn trim(&self) -> Result<usize> {
-        let pending = self.lanes.lock().pending();
-        for (clock, tick) in pending {
-            unless_capturing(clock.block_until(tick))?;
+    fn with_central<R>(&self, edit: impl FnOnce(&mut Central<S::Clock>) -> R) -> R {
+        let mut central = self.central.lock();
+        let (outcome, is_crowded) = (edit(&mut central), central.is_crowded());
+        drop(central);
+        if is_crowded {
+            // A free cannot fail. Without the cleaning, the lanes merely stay.
+            log_on_error(self.clean_finished(CLEAN));
         }
-        self.lanes.lock().clean_all()?;
-        Ok(self.backing.shrink(&self.lanes))
-    }
-
-    #[cold]
-    pub(crate) fn allocate_slowly(&self, request: Request, stream: &S) -> Result<Block, Refusal> {
-        let mut round = 0;
-        loop {
-            if let Some(block) = self.reclaim(request, stream)? {
-                return Ok(block);
-            }
-            let refusal = match self.backing.grow(&self.lanes, stream, request) {
-                Ok(()) => continue,
-                Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
-                Err(error) => return Err(error.into()),
-            };
-            if let Some(block) =
-                self.attempt(request, stream, |lanes, owner| lanes.borrow(stream, owner, request))?
-            {
-                return Ok(block);
-            }
-            round += 1;
-            if round == ROUNDS {
-                return Err(refusal.into());
-            }
-            // Everything free is now in this stream's lane. Block on it only if that can help.
-            let mut lanes = self.lanes.lock();
-            let lane = lanes.owner(stream.clock()).lane;
-            let worth_waiting = self.backing.can_shrink(&lanes.heap, lane);
-            drop(lanes);
-            if worth_waiting {
-                self.trim()?;
-            }
-            self.backing.settle();
-        }
-    }
-
-    /// Allocates from what other streams have finished with.
-    fn reclaim(&self, request: Request, stream: &S) -> Result<Option<Block>, Refusal> {
-        let attempt = || self.attempt(request, stream, |lanes, owner| lanes.reclaim(owner, request));
-        let block = attempt()?;
-        if block.is_some() || !self.lanes.lock().may_soon_reclaim(stream.clock(), request) {
-            return Ok(block);
-        }
-        // A short pause costs less than new memory, which the resource would then keep.
-        thread::sleep(EVENT_LATENCY);
-        attempt()
-    }
-
-    /// Runs one way of finding a block under the lock, within the limit, and counts what it finds.
-    fn attempt(
-        &self,
-        request: Request,
-        stream: &S,
-        find: impl FnOnce(&mut Lanes<S::Clock>, Owner) -> Result<Option<Block>>,
-    ) -> Result<Option<Block>, Refusal> {
-        let mut lanes = self.lanes.lock();
-        if request.len > self.limit - lanes.live_bytes {
-            return Err(Refusal::OverLimit);
-        }
-        let owner = lanes.owner(stream.clock());
-        Ok(find(&mut lanes, owner)?.inspect(|_| lanes.count(request)))
+        outcome
     }
 }

@@ -1,19 +1,26 @@
 //! Random runs of allocate, use and free on modelled streams, which check happens-before with vector clocks.
 
+use std::alloc::Layout;
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::panic::Location;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::resources::{BestFit, Placement};
+use crate::error::Result;
+use crate::heap::Owner;
+use crate::resources::BestFit;
 use crate::units::MIB;
 
-const STREAMS: usize = 4;
+const STREAMS: usize = 5;
+/// The first two streams have the same number, as a stream has that takes the place of another. The third has none.
+const NUMBERS: [Option<usize>; STREAMS] = [Some(0), Some(0), None, Some(1), Some(2)];
 const CHUNK: usize = 2 * MIB;
 const LIMIT: usize = 12 * CHUNK;
 const ADDRESSES: Range<usize> = 64 * CHUNK..128 * CHUNK;
@@ -37,9 +44,17 @@ struct World {
     /// The lines of the allocator that have made a stream wait, and the one whose waits are left out.
     waits: BTreeSet<&'static Location<'static>>,
     removed: Option<&'static Location<'static>>,
+    /// Whether one of the allocator's spin locks is held.
+    is_locked: Box<dyn Fn() -> bool>,
 }
 
 impl World {
+    /// Notes what would be a driver call.
+    #[track_caller]
+    fn call_driver(&self) {
+        assert!(!(self.is_locked)(), "a driver call was made under a spin lock");
+    }
+
     /// Queues an operation that also follows `after`, and returns what comes before its end.
     fn queue(&mut self, stream: usize, after: &Vector) -> Vector {
         let mut vector = self.history[stream][self.history[stream].len() - 1];
@@ -83,6 +98,7 @@ impl Clock for ModelClock {
     /// The last stream is stalled until the CPU waits for it. The others get somewhere at random.
     fn progress(&self) -> Result<u64> {
         let (now, world) = (self.now(), &mut *self.world.borrow_mut());
+        world.call_driver();
         if self.index + 1 < STREAMS && world.random.random_bool(0.3) {
             let tick = world.random.random_range(world.seen[self.index]..=now);
             world.see(self.index, tick);
@@ -94,6 +110,7 @@ impl Clock for ModelClock {
 
     fn block_until(&self, tick: u64) -> Result<()> {
         let mut world = self.world.borrow_mut();
+        world.call_driver();
         world.see(self.index, tick);
         world.queue(self.index, &Vector::default());
         Ok(())
@@ -109,8 +126,13 @@ impl Ordered for ModelStream {
         &self.0
     }
 
+    fn number(&self) -> Option<usize> {
+        NUMBERS[self.0.index]
+    }
+
     #[track_caller]
     fn wait_for(&self, other: &Arc<ModelClock>, tick: u64) -> Result<()> {
+        self.0.world.borrow().call_driver();
         let removed = self.0.world.borrow().removed;
         self.0.world.borrow_mut().waits.insert(Location::caller());
         if removed != Some(Location::caller()) {
@@ -142,90 +164,203 @@ struct ModelChunks {
 }
 
 impl Backing<ModelStream> for ModelChunks {
-    fn grow(&self, lanes: &Locked<ModelStream>, stream: &ModelStream, request: Request) -> Result<()> {
-        let mut lanes = lanes.lock();
-        let owner = lanes.owner(stream.clock());
-        let range = lanes
-            .heap
-            .best_gap(owner.lane, request, CHUNK)
-            .filter(|range| self.held.get() + range.len() <= LIMIT);
-        let range = range.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "full"))?;
+    fn unit(&self) -> Option<Unit> {
+        Some(Unit::Chunk(CHUNK))
+    }
+
+    fn grow(
+        &self,
+        central: &Locked<ModelStream>,
+        stream: &ModelStream,
+        request: Request,
+    ) -> Result<(), Refusal> {
+        self.world.borrow().call_driver();
+        let mut central = central.lock();
+        let owner = central.owner(stream.clock());
+        let range = central.heap.best_gap(owner.lane, request, CHUNK);
+        let range = range.filter(|range| self.held.get() + range.len() <= LIMIT).ok_or(Refusal::Full)?;
         self.held.set(self.held.get() + range.len());
-        lanes.heap.fill(range, owner);
+        central.heap.fill(range, owner);
         Ok(())
     }
 
-    fn shrink(&self, lanes: &Locked<ModelStream>) -> usize {
-        let (vacated, mut world) = (lanes.lock().heap.vacate(CHUNK), self.world.borrow_mut());
+    fn shrink(&self, central: &Locked<ModelStream>, which: Shrink) -> usize {
+        self.world.borrow().call_driver();
+        let (vacated, mut world) =
+            (central.lock().vacate(Unit::Chunk(CHUNK), which), self.world.borrow_mut());
         let seen = world.seen;
         vacated.iter().for_each(|range| world.check(range, &seen, "unmapped"));
         let bytes = vacated.iter().map(Range::len).sum();
         self.held.set(self.held.get() - bytes);
         bytes
     }
-
-    fn can_shrink(&self, heap: &Heap, lane: Lane) -> bool {
-        heap.has_empty_chunk(lane, CHUNK)
-    }
 }
 
 /// An allocator under test. Blocks are an address and a token.
-trait Subject {
+trait Subject: 'static {
     fn new(world: &Rc<RefCell<World>>) -> Self;
-    fn allocate(&mut self, request: Request, stream: &ModelStream) -> Option<(usize, usize)>;
-    fn free(&mut self, range: Range<usize>, token: usize, stream: &ModelStream);
-    /// Gives up what it can, and returns the bytes that it still holds beyond its fixed size.
-    fn trim(&mut self) -> usize;
+    fn allocate(
+        &self,
+        request: Request,
+        stream: &ModelStream,
+        random: &mut SmallRng,
+    ) -> Option<(usize, usize)>;
+    fn free(&self, range: Range<usize>, token: usize, stream: &ModelStream);
+    /// Does what may happen between allocations.
+    fn tidy(&self, _stream: &ModelStream, _random: &mut SmallRng) {}
+    /// Gives up what it can, and returns the bytes that it still holds or counts beyond its fixed size.
+    fn trim(&self) -> usize;
+    fn is_locked(&self) -> bool;
+}
+
+impl<B: Backing<ModelStream>> Suballocator<ModelStream, B> {
+    fn allocate_somehow(&self, request: Request, stream: &ModelStream) -> Option<(usize, usize)> {
+        let found =
+            self.allocate_quickly(request, stream).or_else(|| self.allocate_slowly(request, stream).ok());
+        found.map(|found| (found.address, found.token))
+    }
 }
 
 type ModelPool = Suballocator<ModelStream, ModelChunks>;
 
 impl Subject for ModelPool {
     fn new(world: &Rc<RefCell<World>>) -> Self {
-        let mut heap = Heap::new(true);
-        heap.add_gap(ADDRESSES, None);
-        Self::new(heap, LIMIT, ModelChunks { held: Cell::new(0), world: world.clone() })
+        let pool = Self::with_stream_heaps(LIMIT, ModelChunks { held: Cell::new(0), world: world.clone() });
+        pool.central.lock().heap.add_gap(ADDRESSES, None);
+        pool
     }
 
-    fn allocate(&mut self, request: Request, stream: &ModelStream) -> Option<(usize, usize)> {
-        self.allocate_quickly(request, stream)
-            .or_else(|| self.allocate_slowly(request, stream).ok())
-            .map(|block| (block.address, block.id as usize))
+    fn allocate(&self, request: Request, stream: &ModelStream, _: &mut SmallRng) -> Option<(usize, usize)> {
+        self.allocate_somehow(request, stream)
     }
 
-    fn free(&mut self, _: Range<usize>, token: usize, stream: &ModelStream) {
-        Suballocator::free(self, token as BlockId, stream);
+    fn free(&self, _: Range<usize>, token: usize, stream: &ModelStream) {
+        Suballocator::free(self, token, stream);
     }
 
-    fn trim(&mut self) -> usize {
+    fn tidy(&self, _: &ModelStream, _: &mut SmallRng) {
+        self.give_up_idle_memory(Duration::ZERO, LIMIT / 2).unwrap();
+    }
+
+    fn trim(&self) -> usize {
         Suballocator::trim(self).unwrap();
-        self.backing.held.get()
+        self.backing.held.get() + self.central.lock().claimed_bytes
+    }
+
+    fn is_locked(&self) -> bool {
+        Suballocator::is_locked(self)
     }
 }
 
-struct ModelArena(BestFit, Hazards<ModelClock>);
+/// A pool, of which half the requests go through the latest reservation.
+struct ModelReservations {
+    pool: ModelPool,
+    granted: RefCell<Vec<Reserved<ModelStream>>>,
+    /// The reservation of each live block that has one, by address.
+    owners: RefCell<BTreeMap<usize, usize>>,
+}
+
+impl Subject for ModelReservations {
+    fn new(world: &Rc<RefCell<World>>) -> Self {
+        Self { pool: Subject::new(world), granted: RefCell::default(), owners: RefCell::default() }
+    }
+
+    fn allocate(
+        &self,
+        request: Request,
+        stream: &ModelStream,
+        random: &mut SmallRng,
+    ) -> Option<(usize, usize)> {
+        let granted = self.granted.borrow();
+        let Some(reserved) = granted.last().filter(|_| random.random()) else {
+            return self.pool.allocate_somehow(request, stream);
+        };
+        let found = reserved.allocate(&self.pool, request, stream).ok()?;
+        self.owners.borrow_mut().insert(found.address, granted.len() - 1);
+        Some((found.address, found.token))
+    }
+
+    fn free(&self, range: Range<usize>, token: usize, stream: &ModelStream) {
+        match self.owners.borrow_mut().remove(&range.start) {
+            Some(index) => self.granted.borrow()[index].free(&self.pool, token, stream),
+            None => self.pool.free(token, stream),
+        }
+    }
+
+    fn tidy(&self, stream: &ModelStream, random: &mut SmallRng) {
+        self.granted.borrow().last().inspect(|reserved| reserved.close(&self.pool));
+        let size = random.random_range(0..LIMIT / 2).next_multiple_of(256);
+        let reserved = Reserved::in_one_piece(&self.pool, size, stream)
+            .or_else(|_| Reserved::as_credit(&self.pool, size));
+        self.granted.borrow_mut().extend(reserved);
+    }
+
+    fn trim(&self) -> usize {
+        self.granted.borrow().last().inspect(|reserved| reserved.close(&self.pool));
+        Subject::trim(&self.pool)
+    }
+
+    fn is_locked(&self) -> bool {
+        self.pool.is_locked() || self.granted.borrow().iter().any(Reserved::is_locked)
+    }
+}
+
+/// An arena with the default policy.
+type ModelArena = Suballocator<ModelStream, reserved::NoGrowth>;
 
 impl Subject for ModelArena {
     fn new(_: &Rc<RefCell<World>>) -> Self {
-        let mut placement = BestFit::default();
-        placement.start(ADDRESSES.start..ADDRESSES.start + LIMIT);
-        Self(placement, Hazards::new())
+        let arena = Self::with_stream_heaps(LIMIT, reserved::NoGrowth);
+        arena.central.lock().heap.add_span(ADDRESSES.start..ADDRESSES.start + LIMIT, None, Owner::NOBODY);
+        arena
     }
 
-    fn allocate(&mut self, request: Request, stream: &ModelStream) -> Option<(usize, usize)> {
-        let (address, token) =
-            self.0.place(std::alloc::Layout::from_size_align(request.len, request.align).unwrap())?;
-        self.1.reuse(address..address + request.len, stream).unwrap();
-        Some((address, token))
+    fn allocate(&self, request: Request, stream: &ModelStream, _: &mut SmallRng) -> Option<(usize, usize)> {
+        self.allocate_somehow(request, stream)
     }
 
-    fn free(&mut self, range: Range<usize>, token: usize, stream: &ModelStream) {
-        self.0.free(range.start, std::alloc::Layout::from_size_align(range.len(), 256).unwrap(), token);
-        self.1.freed(range, stream.clock());
+    fn free(&self, _: Range<usize>, token: usize, stream: &ModelStream) {
+        Suballocator::free(self, token, stream);
     }
 
-    fn trim(&mut self) -> usize {
-        LIMIT - self.0.largest_free()
+    fn trim(&self) -> usize {
+        Suballocator::trim(self).unwrap();
+        LIMIT - self.figures().largest_free_bytes
+    }
+
+    fn is_locked(&self) -> bool {
+        Suballocator::is_locked(self)
+    }
+}
+
+impl Subject for Placed<ModelClock> {
+    fn new(_: &Rc<RefCell<World>>) -> Self {
+        let range = ADDRESSES.start..ADDRESSES.start + LIMIT;
+        let placed = Self::new(BestFit::default(), &range, None);
+        placed.start(range);
+        placed
+    }
+
+    fn allocate(&self, request: Request, stream: &ModelStream, _: &mut SmallRng) -> Option<(usize, usize)> {
+        Placed::allocate(self, Layout::from_size_align(request.len, request.align).unwrap(), stream).unwrap()
+    }
+
+    fn free(&self, range: Range<usize>, token: usize, stream: &ModelStream) {
+        Placed::free(
+            self,
+            range.start,
+            Layout::from_size_align(range.len(), 256).unwrap(),
+            token,
+            stream.clock(),
+        );
+    }
+
+    fn trim(&self) -> usize {
+        LIMIT - self.figures().largest_free_bytes
+    }
+
+    fn is_locked(&self) -> bool {
+        Placed::is_locked(self)
     }
 }
 
@@ -243,10 +378,14 @@ fn run<S: Subject>(
         faults: Vec::new(),
         waits: BTreeSet::new(),
         removed,
+        is_locked: Box::new(|| false),
     }));
     let streams: [_; STREAMS] =
         std::array::from_fn(|index| ModelStream(Arc::new(ModelClock { index, world: world.clone() })));
-    let (mut subject, mut random) = (S::new(&world), SmallRng::seed_from_u64(!seed));
+    let (subject, mut random) = (Rc::new(S::new(&world)), SmallRng::seed_from_u64(!seed));
+    let watched = Rc::downgrade(&subject);
+    world.borrow_mut().is_locked =
+        Box::new(move || watched.upgrade().is_some_and(|subject| subject.is_locked()));
     // Each live block, with its token and the stream that used it last.
     let mut live: Vec<(Range<usize>, usize, &ModelStream)> = Vec::new();
     for _ in 0..1500 {
@@ -254,10 +393,11 @@ fn run<S: Subject>(
             (&streams[random.random_range(0..STREAMS)], random.random_range(0..live.len().max(1)));
         match random.random_range(0..100) {
             0 => _ = subject.trim(),
-            1..45 => {
+            1..4 => subject.tidy(stream, &mut random),
+            4..45 => {
                 let len = (2_f64.powf(random.random_range(8.0..23.0)) as usize).next_multiple_of(256);
                 let request = Request { len, align: if random.random_bool(0.1) { 8192 } else { 256 } };
-                let Some((address, token)) = subject.allocate(request, stream) else { continue };
+                let Some((address, token)) = subject.allocate(request, stream, &mut random) else { continue };
                 let range = address..address + len;
                 assert!(
                     address.is_multiple_of(request.align)
@@ -311,6 +451,16 @@ fn a_pool_reuses_nothing_before_its_last_use_and_needs_each_of_its_waits() {
 }
 
 #[test]
-fn an_arena_reuses_nothing_before_its_last_use_and_needs_its_wait() {
-    check::<ModelArena>(1);
+fn reservations_reuse_nothing_before_its_last_use_and_give_all_their_room_back() {
+    check::<ModelReservations>(2);
+}
+
+#[test]
+fn an_arena_reuses_nothing_before_its_last_use_and_needs_each_of_its_waits() {
+    check::<ModelArena>(2);
+}
+
+#[test]
+fn an_arena_with_another_policy_reuses_nothing_before_its_last_use_and_needs_its_wait() {
+    check::<Placed<ModelClock>>(1);
 }

@@ -4,14 +4,13 @@ use std::alloc::Layout;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Backing, Refusal, Suballocator};
+use super::{Backing, Found, Refusal, Suballocator};
 use crate::allocation::Allocation;
 use crate::device::Device;
-use crate::error::{ErrorKind, Result};
-use crate::heap::{Block, BlockId, Request};
+use crate::error::{Error, ErrorKind, Result};
+use crate::heap::Request;
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, MemoryResource};
-use crate::resources::RoomMakers;
 use crate::stream::{Stream, release_after};
 
 /// A [`Backing`] of real memory.
@@ -25,6 +24,14 @@ pub(crate) trait Store: Backing<Stream> + Send + Sync + 'static {
         None
     }
 
+    /// Adds what is live in reservations to `report`, and what they have yet to use.
+    fn add_reservations(&self, _report: &mut MemoryReport) {}
+
+    /// Asks the holders of memory to free `bytes`, and says whether they freed any.
+    fn make_room(&self, _bytes: usize) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The block that serves `layout`.
     #[inline]
     fn request(&self, layout: Layout) -> Result<Request> {
@@ -33,11 +40,10 @@ pub(crate) trait Store: Backing<Stream> + Send + Sync + 'static {
 }
 
 pub(crate) struct Pooled<B: Store> {
-    name: String,
+    pub(crate) name: String,
     device: Device,
     kind: MemoryKind,
     pub(crate) core: Arc<Suballocator<Stream, B>>,
-    pub(crate) room_makers: RoomMakers,
 }
 
 impl<B: Store> Pooled<B> {
@@ -47,19 +53,17 @@ impl<B: Store> Pooled<B> {
         kind: MemoryKind,
         core: Suballocator<Stream, B>,
     ) -> Self {
-        Self { name, device: device.clone(), kind, core: Arc::new(core), room_makers: RoomMakers::default() }
+        Self { name, device: device.clone(), kind, core: Arc::new(core) }
     }
 
     pub(crate) fn figures(&self) -> MemoryReport {
-        let (live_bytes, live_count, largest_free_bytes) =
-            self.core.lanes.read(|lanes| (lanes.live_bytes, lanes.live_count, lanes.heap.largest_free()));
+        let (mut report, store) = (self.core.figures(), &self.core.backing);
+        store.add_reservations(&mut report);
         MemoryReport {
             limit_bytes: Some(self.core.limit).filter(|&limit| limit != usize::MAX),
-            reserved_bytes: self.core.backing.reserved_bytes(),
-            live_bytes,
-            live_count,
-            leased_bytes: self.core.backing.leased_bytes().min(live_bytes),
-            largest_free_bytes,
+            reserved_bytes: store.reserved_bytes(),
+            leased_bytes: store.leased_bytes().min(report.live_bytes),
+            ..report
         }
     }
 
@@ -68,30 +72,53 @@ impl<B: Store> Pooled<B> {
         self.core.trim()
     }
 
+    /// Repeats `attempt` for as long as it lacks `bytes` of room and somebody makes room.
+    pub(crate) fn with_room<T>(
+        &self,
+        bytes: usize,
+        attempt: impl Fn() -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        loop {
+            match attempt() {
+                Err(refusal) if refusal.is_for_room() && bytes <= self.core.limit => {
+                    match self.core.backing.make_room(bytes) {
+                        Ok(true) => {}
+                        Ok(false) => return Err(refusal),
+                        Err(error) => {
+                            let message = format!("no room could be made: {error}");
+                            return Err(Error::new(ErrorKind::OutOfMemory, message).into());
+                        }
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// The error for a request of `size` bytes to the resource `name`, with the figures of this one.
+    pub(crate) fn explain(&self, refusal: Refusal, size: usize, name: &str) -> Error {
+        let cause = match refusal {
+            Refusal::Full => None,
+            Refusal::Failed(error) if error.kind() == ErrorKind::OutOfMemory => Some(error.to_string()),
+            Refusal::Failed(error) => return error,
+        };
+        self.figures().refuse(size, &self.device, name, cause.as_deref())
+    }
+
     #[cold]
     fn allocate_slowly(&self, request: Request, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        let cause = loop {
-            let cause = match self.core.allocate_slowly(request, stream) {
-                Ok(block) => return Ok(allocation(block, layout)),
-                Err(Refusal::OverLimit) => None,
-                Err(Refusal::Failed(error)) if error.kind() == ErrorKind::OutOfMemory => {
-                    Some(error.to_string())
-                }
-                Err(Refusal::Failed(error)) => return Err(error),
-            };
-            match if request.len > self.core.limit { Ok(false) } else { self.room_makers.ask(request.len) } {
-                Ok(true) => {}
-                Ok(false) => break cause,
-                Err(error) => break Some(format!("no room could be made: {error}")),
-            }
-        };
-        Err(self.figures().refuse(layout.size(), &self.device, &self.name, cause.as_deref()))
+        let found = self.with_room(request.len, || self.core.allocate_slowly(request, stream));
+        found
+            .map(|found| found.allocation(layout))
+            .map_err(|refusal| self.explain(refusal, layout.size(), &self.name))
     }
 }
 
-#[inline]
-fn allocation(block: Block, layout: Layout) -> Allocation {
-    Allocation::new(block.address, layout, block.id as usize, block.region)
+impl Found {
+    #[inline]
+    pub(crate) fn allocation(self, layout: Layout) -> Allocation {
+        Allocation::new(self.address, layout, self.token, self.region)
+    }
 }
 
 // SAFETY: the heap hands out disjoint, aligned blocks of the store's memory, and the sub-allocator orders
@@ -108,13 +135,13 @@ unsafe impl<B: Store> MemoryResource for Pooled<B> {
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
         let request = self.core.backing.request(layout)?;
         match self.core.allocate_quickly(request, stream) {
-            Some(block) => Ok(allocation(block, layout)),
+            Some(found) => Ok(found.allocation(layout)),
             None => self.allocate_slowly(request, layout, stream),
         }
     }
 
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
-        self.core.free(allocation.token() as BlockId, stream);
+        self.core.free(allocation.token(), stream);
     }
 
     fn report(&self) -> Option<MemoryReport> {
@@ -124,8 +151,7 @@ unsafe impl<B: Store> MemoryResource for Pooled<B> {
 
 impl<B: Store> Drop for Pooled<B> {
     fn drop(&mut self) {
-        let pending = self.core.lanes.lock().pending();
-        release_after(pending, self.core.backing.exit(), self.core.clone());
+        release_after(self.core.pending(), self.core.backing.exit(), self.core.clone());
     }
 }
 

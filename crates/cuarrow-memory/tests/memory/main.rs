@@ -7,9 +7,12 @@ mod captures;
 mod conformance;
 mod defaults;
 mod devices;
+mod idle;
 mod pool;
+mod reservations;
 mod resources;
 mod slow;
+mod stream_heaps;
 mod streams;
 mod support;
 
@@ -20,6 +23,9 @@ fn main() -> std::process::ExitCode {
         captures::tests(),
         buffers::tests(),
         pool::tests(),
+        stream_heaps::tests(),
+        reservations::tests(),
+        idle::tests(),
         slow::tests(),
         resources::tests(),
         arenas::tests(),

@@ -3,8 +3,9 @@
 mod placement;
 
 use std::alloc::Layout;
+use std::any::Any;
 use std::fmt;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 pub use placement::{BestFit, Bump, Placement, Segregated};
 
@@ -12,17 +13,17 @@ use super::segments::Segment;
 use crate::allocation::{ALIGNMENT, Allocation, RegionRef};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::heap::Request;
+use crate::heap::{Owner, Request};
 use crate::report::MemoryReport;
-use crate::resource::{MemoryKind, MemoryResource, Resource, Typed, resource_handle};
+use crate::resource::{MemoryKind, MemoryResource, Resource};
 use crate::stream::{Stream, Timeline, release_after};
-use crate::suballocator::Hazards;
-use crate::sync::BriefLock;
+use crate::suballocator::{Backing, Placed, Pooled, Store, Suballocator};
 
 /// Serves allocations from one fixed range, in the places that a [`Placement`] chooses.
 ///
-/// Over a [`Pool`](crate::Pool), its memory can be sent without a copy. A stream that is given memory near
-/// another's unfinished frees waits for that stream, so for many busy streams a pool is faster.
+/// Over a [`Pool`](crate::Pool), its memory can be sent without a copy. With the default policy, each stream has
+/// a heap of its own, as in a pool. With any other, all streams share one lock, and a stream that is given memory near another's
+/// unfinished frees waits for that stream.
 ///
 /// ```
 /// use cuarrow_memory::{Arena, BufferMut, Bump, Device, ExecContext};
@@ -33,9 +34,8 @@ use crate::sync::BriefLock;
 /// assert_eq!(scratch.report().largest_free_bytes, (1 << 20) - 1024);
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct Arena(Typed<Inner>);
-
-resource_handle!(Arena);
+#[derive(Clone)]
+pub struct Arena(Resource);
 
 impl Arena {
     /// Takes `len` bytes from `upstream`, rounded up to 256, and divides them by the default policy.
@@ -52,11 +52,9 @@ impl Arena {
         let segment =
             unsafe { Segment::take(upstream, Request { len, align: ALIGNMENT }, &stream, &stream) }?;
         let (range, region) = (segment.range(), segment.region());
-        let mut hazards = Hazards::new();
-        hazards.freed(range.clone(), stream.timeline());
         let ground =
-            Ground { upstream: Some((upstream.clone(), stream)), region, owner: Some(Box::new(segment)) };
-        Ok(Self::over(upstream.device(), upstream.kind(), range, ground, hazards, placement))
+            Ground { range, region, upstream: Some((upstream.clone(), stream)), _owner: Box::new(segment) };
+        Ok(Self::over(upstream.device(), upstream.kind(), ground, placement))
     }
 
     /// Divides memory that you lend, less any ends that are not aligned to 256 bytes. `owner` is dropped,
@@ -78,65 +76,96 @@ impl Arena {
         let start = range.start.checked_next_multiple_of(ALIGNMENT).filter(|&start| start < end);
         let start = start
             .ok_or_else(|| Error::invalid(format!("{range:#x?} holds no aligned block of 256 bytes")))?;
-        let ground = Ground { upstream: None, region: None, owner: Some(Box::new(owner)) };
-        Ok(Self::over(device, kind.on(device), start..end, ground, Hazards::new(), placement))
+        let ground = Ground { range: start..end, region: None, upstream: None, _owner: Box::new(owner) };
+        Ok(Self::over(device, kind.on(device), ground, placement))
     }
 
     /// What the arena holds now.
     pub fn report(&self) -> MemoryReport {
-        self.0.inner.figures()
+        self.0.report().unwrap_or_default()
     }
 
-    fn over(
-        device: &Device,
-        kind: MemoryKind,
-        range: Range<usize>,
-        ground: Ground,
-        hazards: Hazards<Timeline>,
-        placement: impl Placement,
-    ) -> Self {
-        let (name, len) = (format!("Arena({placement:?})"), range.len());
-        let state = State { placement: Box::new(placement), hazards, live_bytes: 0, live_count: 0 };
+    fn over(device: &Device, kind: MemoryKind, ground: Ground, placement: impl Placement) -> Self {
+        let (name, range) = (format!("Arena({placement:?})"), ground.range.clone());
+        let writer = ground.exit().map(|stream| stream.timeline().clone());
+        if (&placement as &dyn Any).is::<Segregated>() {
+            let core = Suballocator::with_stream_heaps(range.len(), ground);
+            if !range.is_empty() {
+                let mut central = core.central.lock();
+                let owner = writer.as_ref().map_or(Owner::NOBODY, |writer| central.owner(writer));
+                central.heap.add_span(range, core.backing.region, owner);
+            }
+            return Self(Resource::new(Pooled::new(name, device, kind, core)));
+        }
+        let (placed, region) = (Placed::new(placement, &range, writer.as_ref()), ground.region);
         // Whole before the policy first runs, so that the memory is still given back in order if it panics.
-        let inner = Inner { name, device: device.clone(), kind, len, ground, state: BriefLock::new(state) };
-        inner.state.lock().placement.start(range);
-        Self(Typed::new(inner))
+        let arena = WithPolicy { name, device: device.clone(), kind, region, ground: Some(ground), placed };
+        arena.placed.start(range);
+        Self(Resource::new(arena))
     }
 }
 
-struct Inner {
+impl Deref for Arena {
+    type Target = Resource;
+
+    fn deref(&self) -> &Resource {
+        &self.0
+    }
+}
+
+impl From<Arena> for Resource {
+    fn from(arena: Arena) -> Self {
+        arena.0
+    }
+}
+
+impl fmt::Debug for Arena {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The range, and where it came from.
+struct Ground {
+    range: Range<usize>,
+    region: Option<RegionRef>,
+    /// With the stream on which the range was taken from it, and goes back to it.
+    upstream: Option<(Resource, Stream)>,
+    _owner: Box<dyn Send + Sync>,
+}
+
+impl Backing<Stream> for Ground {}
+
+impl Store for Ground {
+    fn reserved_bytes(&self) -> usize {
+        self.range.len()
+    }
+
+    fn leased_bytes(&self) -> usize {
+        self.upstream.as_ref().map_or(0, |(upstream, _)| upstream.leased_bytes())
+    }
+
+    fn exit(&self) -> Option<&Stream> {
+        self.upstream.as_ref().map(|(_, exit)| exit)
+    }
+}
+
+/// An arena with any policy but the default.
+struct WithPolicy {
     name: String,
     device: Device,
     kind: MemoryKind,
-    len: usize,
-    ground: Ground,
-    state: BriefLock<State>,
-}
-
-/// Where the range came from.
-struct Ground {
-    /// With the stream on which the range goes back to it.
-    upstream: Option<(Resource, Stream)>,
     region: Option<RegionRef>,
     /// Taken on drop.
-    owner: Option<Box<dyn Send + Sync>>,
+    ground: Option<Ground>,
+    placed: Placed<Timeline>,
 }
 
-struct State {
-    placement: Box<dyn Placement>,
-    hazards: Hazards<Timeline>,
-    live_bytes: usize,
-    live_count: usize,
-}
-
-impl Inner {
+impl WithPolicy {
     fn figures(&self) -> MemoryReport {
-        let (live_bytes, live_count, largest_free_bytes) =
-            self.state.read(|state| (state.live_bytes, state.live_count, state.placement.largest_free()));
-        let leased_bytes =
-            self.ground.upstream.as_ref().map_or(0, |(upstream, _)| upstream.leased_bytes()).min(live_bytes);
-        let (limit_bytes, reserved_bytes) = (Some(self.len), self.len);
-        MemoryReport { limit_bytes, reserved_bytes, live_bytes, live_count, leased_bytes, largest_free_bytes }
+        let (figures, leased_bytes) =
+            (self.placed.figures(), self.ground.as_ref().map_or(0, Ground::leased_bytes));
+        MemoryReport { leased_bytes: leased_bytes.min(figures.live_bytes), ..figures }
     }
 }
 
@@ -145,9 +174,9 @@ fn rounded(layout: Layout) -> Layout {
     Layout::from_size_align(layout.size().next_multiple_of(ALIGNMENT), layout.align()).unwrap_or(layout)
 }
 
-// SAFETY: the policy vouches for where blocks lie, the hazards order each reuse after the last free, and the
+// SAFETY: the policy vouches for where blocks lie, `Placed` orders each reuse after the last free, and the
 // range is kept until the work pending at every free has finished.
-unsafe impl MemoryResource for Inner {
+unsafe impl MemoryResource for WithPolicy {
     fn device(&self) -> &Device {
         &self.device
     }
@@ -157,24 +186,19 @@ unsafe impl MemoryResource for Inner {
     }
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        let (block, mut state) = (rounded(layout), self.state.lock());
-        let placed = (block.size() <= self.len - state.live_bytes).then(|| state.placement.place(block));
-        let Some((address, token)) = placed.flatten() else {
-            drop(state);
-            return Err(self.figures().refuse(layout.size(), &self.device, &self.name, None));
-        };
-        let ordered = state.hazards.reuse(address..address + block.size(), stream);
-        ordered.inspect_err(|_| state.placement.free(address, block, token))?;
-        (state.live_bytes, state.live_count) = (state.live_bytes + block.size(), state.live_count + 1);
-        Ok(Allocation::new(address, layout, token, self.ground.region))
+        match self.placed.allocate(rounded(layout), stream)? {
+            Some((address, token)) => Ok(Allocation::new(address, layout, token, self.region)),
+            None => Err(self.figures().refuse(layout.size(), &self.device, &self.name, None)),
+        }
     }
 
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
-        let (address, block, mut state) =
-            (allocation.address(), rounded(allocation.layout()), self.state.lock());
-        state.hazards.freed(address..address + block.size(), stream.timeline());
-        (state.live_bytes, state.live_count) = (state.live_bytes - block.size(), state.live_count - 1);
-        state.placement.free(address, block, allocation.token());
+        self.placed.free(
+            allocation.address(),
+            rounded(allocation.layout()),
+            allocation.token(),
+            stream.timeline(),
+        );
     }
 
     fn report(&self) -> Option<MemoryReport> {
@@ -182,14 +206,14 @@ unsafe impl MemoryResource for Inner {
     }
 }
 
-impl Drop for Inner {
+impl Drop for WithPolicy {
     fn drop(&mut self) {
-        let pending = self.state.lock().hazards.pending();
-        release_after(pending, self.ground.upstream.as_ref().map(|(_, exit)| exit), self.ground.owner.take());
+        let exit = self.ground.as_ref().and_then(Ground::exit).cloned();
+        release_after(self.placed.pending(), exit.as_ref(), self.ground.take());
     }
 }
 
-impl fmt::Debug for Inner {
+impl fmt::Debug for WithPolicy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.name, self.device)
     }

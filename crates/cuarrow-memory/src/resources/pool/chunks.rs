@@ -7,10 +7,10 @@ use std::sync::Arc;
 use crate::allocation::RegionRef;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{CLEAN, Heap, Lane, Owner, Request};
+use crate::heap::{CLEAN, Owner, Request, Unit};
 use crate::share::{Ledger, Region};
 use crate::stream::Stream;
-use crate::suballocator::{Backing, Locked, Store};
+use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
 use crate::sync::Mutex;
 use crate::units::{GIB, Size};
 
@@ -45,15 +45,15 @@ impl Chunks {
     /// Backs the chunks that `request` needs, as free space of `stream` or, with none, of anyone.
     pub(super) fn extend(
         &self,
-        lanes: &Locked<Stream>,
+        central: &Locked<Stream>,
         stream: Option<&Stream>,
         request: Request,
     ) -> Result<()> {
         let mut regions = self.regions.lock();
         let best_gap = || {
-            let mut lanes = lanes.lock();
-            let lane = stream.map_or(CLEAN, |stream| lanes.owner(stream.timeline()).lane);
-            lanes.heap.best_gap(lane, request, self.chunk)
+            let mut central = central.lock();
+            let lane = stream.map_or(CLEAN, |stream| central.owner(stream.timeline()).lane);
+            central.heap.best_gap(lane, request, self.chunk)
         };
         let range = match best_gap() {
             Some(range) => range,
@@ -61,7 +61,7 @@ impl Chunks {
                 let len = request.padded().next_multiple_of(self.chunk);
                 self.afford(len)?;
                 let region = self.reserve(&regions, len)?;
-                lanes.lock().heap.add_gap(region.range(), Some(RegionRef(NonNull::from(&*region))));
+                central.lock().heap.add_gap(region.range(), Some(RegionRef(NonNull::from(&*region))));
                 regions.push(region.clone());
                 region.range().start..region.range().start + len
             }
@@ -78,10 +78,15 @@ impl Chunks {
         }
         // SAFETY: these chunks are backed and have not reached the heap. After an error, no fill is pending.
         unsafe { self.clear(&range).inspect_err(|_| self.retire(&regions, range.clone())) }?;
-        let mut lanes = lanes.lock();
-        let owner = stream.map_or(Owner::NOBODY, |stream| lanes.owner(stream.timeline()));
-        lanes.heap.fill(range, owner);
+        let mut central = central.lock();
+        let owner = stream.map_or(Owner::NOBODY, |stream| central.owner(stream.timeline()));
+        central.heap.fill(range, owner);
         Ok(())
+    }
+
+    /// The size of the chunks that are mapped here. Those that only a receiver still has mapped are left out.
+    pub(super) fn mapped_bytes(&self) -> usize {
+        self.ledger.held_bytes().saturating_sub(self.ledger.retiring_bytes())
     }
 
     /// Fills new chunks with zeros, if that was asked for, and waits. The kernel has already cleared the host device's.
@@ -141,23 +146,23 @@ fn region_at(regions: &[Arc<Region>], address: usize) -> &Region {
 }
 
 impl Backing<Stream> for Chunks {
-    fn grow(&self, lanes: &Locked<Stream>, stream: &Stream, request: Request) -> Result<()> {
-        self.extend(lanes, Some(stream), request)
+    fn unit(&self) -> Option<Unit> {
+        Some(Unit::Chunk(self.chunk))
     }
 
-    fn shrink(&self, lanes: &Locked<Stream>) -> usize {
+    fn grow(&self, central: &Locked<Stream>, stream: &Stream, request: Request) -> Result<(), Refusal> {
+        Ok(self.extend(central, Some(stream), request)?)
+    }
+
+    fn shrink(&self, central: &Locked<Stream>, which: Shrink) -> usize {
         let regions = self.regions.lock();
-        let vacated = lanes.lock().heap.vacate(self.chunk);
+        let vacated = central.lock().vacate(Unit::Chunk(self.chunk), which);
         // SAFETY: the ranges were clean free space, and are now gaps that nothing can be allocated from.
         vacated.iter().for_each(|range| unsafe { self.retire(&regions, range.clone()) });
         vacated.iter().map(Range::len).sum()
     }
 
-    fn can_shrink(&self, heap: &Heap, lane: Lane) -> bool {
-        heap.has_empty_chunk(lane, self.chunk)
-    }
-
-    fn settle(&self) {
+    fn wait_for_unmaps(&self) {
         self.ledger.await_retirements();
     }
 }

@@ -1,75 +1,106 @@
-//! Where a pool gets its memory, which depends on the GPU.
+//! Where a pool gets its memory, which depends on the GPU, and who else has a say in it.
 
 use super::chunks::Chunks;
+use super::reservation::Reservations;
+use super::room::RoomMakers;
 use crate::adaptors::Limit;
 use crate::allocation::ALIGNMENT;
 use crate::device::Device;
 use crate::error::Result;
-use crate::heap::{Heap, Lane, Request};
+use crate::heap::{Request, Unit};
+use crate::report::MemoryReport;
 use crate::resources::Direct;
 use crate::resources::segments::Segments;
 use crate::stream::Stream;
-use crate::suballocator::{Backing, Locked, Store};
+use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
 
-pub(super) enum Memory {
+pub(super) struct Memory {
+    source: Source,
+    pub(super) room_makers: RoomMakers,
+    pub(super) reservations: Reservations,
+}
+
+pub(super) enum Source {
     /// Virtual memory, which other processes can map.
     Chunks(Chunks),
     /// Plain allocations, on a GPU with no virtual memory management.
     Segments(Segments),
 }
 
-macro_rules! either {
-    ($memory:expr, $inner:ident => $call:expr) => {
-        match $memory {
-            Memory::Chunks($inner) => $call,
-            Memory::Segments($inner) => $call,
-        }
-    };
-}
-
-impl Memory {
+impl Source {
     /// Up to `budget` bytes of plain allocations, each of at least `usual_len`.
     pub(super) fn segments(device: &Device, usual_len: usize, budget: usize) -> Self {
         Self::Segments(Segments::new(Limit::new(&Direct::new(device), budget).into(), usual_len, None))
     }
+}
 
-    pub(super) fn prefill(&self, lanes: &Locked<Stream>, device: &Device, bytes: usize) -> Result<()> {
+impl Memory {
+    pub(super) fn new(source: Source) -> Self {
+        Self { source, room_makers: RoomMakers::default(), reservations: Reservations::default() }
+    }
+
+    pub(super) fn prefill(&self, central: &Locked<Stream>, device: &Device, bytes: usize) -> Result<()> {
         let request = Request { len: bytes.next_multiple_of(ALIGNMENT), align: ALIGNMENT };
-        match self {
-            Self::Chunks(chunks) => chunks.extend(lanes, None, request),
-            Self::Segments(segments) => segments.grow(lanes, &Stream::new(device)?, request),
+        match &self.source {
+            Source::Chunks(chunks) => chunks.extend(central, None, request),
+            Source::Segments(segments) => segments.extend(central, &Stream::new(device)?, request),
+        }
+    }
+
+    /// The size of the memory that the pool can use now.
+    pub(super) fn usable_bytes(&self) -> usize {
+        match &self.source {
+            Source::Chunks(chunks) => chunks.mapped_bytes(),
+            Source::Segments(segments) => segments.reserved_bytes(),
+        }
+    }
+
+    fn store(&self) -> &dyn Store {
+        match &self.source {
+            Source::Chunks(chunks) => chunks,
+            Source::Segments(segments) => segments,
         }
     }
 }
 
 impl Backing<Stream> for Memory {
-    fn grow(&self, lanes: &Locked<Stream>, stream: &Stream, request: Request) -> Result<()> {
-        either!(self, memory => memory.grow(lanes, stream, request))
+    fn unit(&self) -> Option<Unit> {
+        self.store().unit()
     }
 
-    fn shrink(&self, lanes: &Locked<Stream>) -> usize {
-        either!(self, memory => memory.shrink(lanes))
+    fn grow(&self, central: &Locked<Stream>, stream: &Stream, request: Request) -> Result<(), Refusal> {
+        let grown = self.store().grow(central, stream, request);
+        super::idle::notice_growth();
+        grown
     }
 
-    fn can_shrink(&self, heap: &Heap, lane: Lane) -> bool {
-        either!(self, memory => memory.can_shrink(heap, lane))
+    fn shrink(&self, central: &Locked<Stream>, which: Shrink) -> usize {
+        self.store().shrink(central, which)
     }
 
-    fn settle(&self) {
-        either!(self, memory => memory.settle());
+    fn wait_for_unmaps(&self) {
+        self.store().wait_for_unmaps();
     }
 }
 
 impl Store for Memory {
     fn reserved_bytes(&self) -> usize {
-        either!(self, memory => memory.reserved_bytes())
+        self.store().reserved_bytes()
     }
 
     fn leased_bytes(&self) -> usize {
-        either!(self, memory => memory.leased_bytes())
+        self.store().leased_bytes()
     }
 
     fn exit(&self) -> Option<&Stream> {
-        either!(self, memory => memory.exit())
+        self.store().exit()
+    }
+
+    fn add_reservations(&self, report: &mut MemoryReport) {
+        self.reservations.add_figures(report);
+    }
+
+    fn make_room(&self, bytes: usize) -> Result<bool> {
+        self.room_makers.ask(bytes)
     }
 }

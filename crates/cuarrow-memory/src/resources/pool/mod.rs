@@ -1,18 +1,20 @@
 //! The default resource.
 
 mod chunks;
+mod idle;
 mod memory;
+mod reservation;
 mod room;
 
 use std::sync::Weak;
+use std::time::Duration;
 
 use self::chunks::Chunks;
-use self::memory::Memory;
+use self::memory::{Memory, Source};
+pub use self::reservation::Reservation;
 pub use self::room::MakeRoom;
-pub(crate) use self::room::RoomMakers;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::heap::Heap;
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, Typed, resource_handle};
 use crate::suballocator::{Pooled, Suballocator};
@@ -23,13 +25,15 @@ const CHUNK: usize = 32 * MIB;
 const SMALL_CHUNK: usize = 2 * MIB;
 /// Leaves room in the address space for the pool's ranges and for the arithmetic on them.
 const HIGHEST_LIMIT: usize = 4 << 40;
+const IDLE_TIME: Duration = Duration::from_secs(2);
 
 /// Device memory that grows on demand, is reused in stream order, and can all be sent to other
 /// processes without a copy.
 ///
-/// Allocating and freeing take constant time and, on one stream, no driver call. Memory is taken in
-/// chunks of 32 MiB (2 MiB under a limit below 128 MiB), which allocations may span. Empty chunks are given
-/// back by [`trim`](Self::trim), and before an allocation fails.
+/// Allocating and freeing take constant time and, on one stream, no driver call. Each stream has a heap of its own, so
+/// threads with their own streams do not slow each other down. Memory is taken in chunks of 32 MiB (2 MiB under a limit
+/// below 128 MiB), which allocations may span. A chunk is given back when it has been empty for two seconds, by
+/// [`trim`](Self::trim), and before an allocation fails.
 ///
 /// Some virtual GPUs have no virtual memory management. There, a pool divides up plain allocations, and its memory
 /// cannot be sent through a channel.
@@ -64,6 +68,7 @@ impl Pool {
             device: device.clone(),
             limit: Ok(device.total_memory()),
             initial_size: 0,
+            idle_time: Some(IDLE_TIME),
             name: None,
             clears_chunks: false,
             uses_virtual_memory: true,
@@ -87,9 +92,9 @@ impl Pool {
         self.0.inner.trim()
     }
 
-    /// Has the pool ask `maker` to free memory before it fails an allocation, for as long as `maker` lives.
+    /// Has the pool ask `maker` to free memory before it fails an allocation or has a reservation wait, for as long as `maker` lives.
     pub fn when_full(&self, maker: Weak<dyn MakeRoom>) {
-        self.0.inner.room_makers.add(maker);
+        self.0.inner.core.backing.room_makers.add(maker);
     }
 }
 
@@ -100,6 +105,7 @@ pub struct PoolBuilder {
     device: Device,
     limit: Result<usize>,
     initial_size: usize,
+    idle_time: Option<Duration>,
     name: Option<String>,
     clears_chunks: bool,
     uses_virtual_memory: bool,
@@ -136,9 +142,16 @@ impl PoolBuilder {
         self
     }
 
-    /// Memory to take at once, so that early allocations need not. By default, none.
+    /// Memory to take at once, so that early allocations need not. The pool keeps this much when idle. By default, none.
     pub fn initial_size(mut self, bytes: usize) -> Self {
         self.initial_size = bytes;
+        self
+    }
+
+    /// How long a chunk must be empty before it goes back to the driver. By default, two seconds. With `None`, it never does
+    /// for being idle.
+    pub fn idle_time(mut self, time: Option<Duration>) -> Self {
+        self.idle_time = time;
         self
     }
 
@@ -162,19 +175,21 @@ impl PoolBuilder {
         let fewest_chunks = if self.clears_chunks { 32 } else { 4 };
         let chunk = if asked >= fewest_chunks * CHUNK { CHUNK } else { SMALL_CHUNK };
         let budget = (asked / chunk).max(1) * chunk;
-        let memory = if self.uses_virtual_memory && self.device.backend().has_virtual_memory()? {
-            Memory::Chunks(Chunks::new(&self.device, chunk, budget, self.clears_chunks))
+        let source = if self.uses_virtual_memory && self.device.backend().has_virtual_memory()? {
+            Source::Chunks(Chunks::new(&self.device, chunk, budget, self.clears_chunks))
         } else {
-            Memory::segments(&self.device, chunk, budget)
+            Source::segments(&self.device, chunk, budget)
         };
-        let core = Suballocator::new(Heap::new(true), asked.min(budget), memory);
+        let core = Suballocator::with_stream_heaps(asked.min(budget), Memory::new(source));
         let name = self.name.map_or_else(|| "Pool".into(), |name| format!("Pool {name:?}"));
         if self.initial_size > 0 {
-            let filled = core.backing.prefill(&core.lanes, &self.device, self.initial_size.min(budget));
+            let filled = core.backing.prefill(&core.central, &self.device, self.initial_size.min(budget));
             filled.map_err(|error| {
                 error.context(format!("cannot give {name} its initial {}", Size(self.initial_size)))
             })?;
         }
-        Ok(Pool(Typed::new(Pooled::new(name, &self.device, MemoryKind::Device.on(&self.device), core))))
+        let pool = Pooled::new(name, &self.device, MemoryKind::Device.on(&self.device), core);
+        self.idle_time.inspect(|&time| idle::watch(&pool.core, time));
+        Ok(Pool(Typed::new(pool)))
     }
 }

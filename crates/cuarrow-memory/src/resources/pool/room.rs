@@ -19,19 +19,19 @@ pub trait MakeRoom: Send + Sync {
 
 /// Those whom a pool asks for room, in the order in which they registered.
 #[derive(Default)]
-pub(crate) struct RoomMakers(Mutex<Vec<Weak<dyn MakeRoom>>>);
+pub(super) struct RoomMakers(Mutex<Vec<Weak<dyn MakeRoom>>>);
 
 thread_local!(static IS_MAKING_ROOM: Cell<bool> = const { Cell::new(false) });
 
 impl RoomMakers {
-    pub(crate) fn add(&self, maker: Weak<dyn MakeRoom>) {
+    pub(super) fn add(&self, maker: Weak<dyn MakeRoom>) {
         let mut makers = self.0.lock();
         makers.retain(|maker| maker.strong_count() > 0);
         makers.push(maker);
     }
 
     /// Asks each in turn until one frees something. If none does, this returns the first failure, or else false.
-    pub(crate) fn ask(&self, bytes: usize) -> Result<bool> {
+    pub(super) fn ask(&self, bytes: usize) -> Result<bool> {
         struct Leave;
         impl Drop for Leave {
             fn drop(&mut self) {

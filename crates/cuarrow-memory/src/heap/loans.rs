@@ -1,0 +1,65 @@
+//! Lending memory from one heap to another, and giving it back in pieces.
+//!
+//! The lender allocates a block and marks it as lent. The borrower adds that block as a span. It may later remove any
+//! block of the span, even while its neighbours are in use, and the lender then frees just those addresses.
+
+use std::ops::Range;
+
+use super::bins::class_of;
+use super::{BlockId, Heap, Lane, NONE, Node, Owner};
+
+/// Free addresses on their way back to the heap that lent them.
+#[derive(Debug)]
+pub(crate) struct Piece {
+    pub(crate) range: Range<usize>,
+    /// The tick at which they were freed, or zero if they are clean.
+    pub(crate) tick: u64,
+}
+
+impl Heap {
+    /// Marks an allocated block as lent.
+    pub(crate) fn lend(&mut self, id: BlockId) {
+        self.lent.insert(self.node(id).start, id);
+    }
+
+    /// Frees `range`, which lies in one lent block. The rest of that block stays lent.
+    pub(crate) fn take_back(&mut self, range: Range<usize>, owner: Owner) {
+        let Some((&start, &id)) = self.lent.range(..=range.start).next_back() else { return };
+        self.lent.remove(&start);
+        let id = self.isolate(id, range, Self::lend);
+        self.free(id, owner);
+    }
+
+    /// Removes an allocated block from the heap, and returns its addresses. Its span is cut in two.
+    pub(crate) fn remove(&mut self, id: BlockId) -> Range<usize> {
+        let Node { start, len, left, right, .. } = *self.node(id);
+        if let Some(left) = self.nodes.get_mut(left as usize) {
+            left.right = NONE;
+        }
+        if let Some(right) = self.nodes.get_mut(right as usize) {
+            right.left = NONE;
+        }
+        self.spare.push(id);
+        start..start + len
+    }
+
+    /// Removes the free blocks of `lane` that have at least `least` bytes. It does not visit the smaller ones.
+    pub(crate) fn remove_free_blocks(&mut self, lane: Lane, least: usize) -> Vec<Piece> {
+        let zones = self.bins[lane as usize].iter();
+        let blocks = zones.flat_map(|bins| self.blocks_from(bins, class_of(least), usize::MAX));
+        self.remove_each(blocks.filter(|&id| self.node(id).len >= least).collect())
+    }
+
+    /// Removes the spans that are entirely one free block of `lane`.
+    pub(crate) fn remove_free_spans(&mut self, lane: Lane) -> Vec<Piece> {
+        self.remove_each(self.blocks(lane).filter(|&id| self.is_whole_span(id)).collect())
+    }
+
+    fn remove_each(&mut self, free_blocks: Vec<BlockId>) -> Vec<Piece> {
+        let remove = |id| {
+            self.unlink(id);
+            Piece { tick: self.node(id).tick, range: self.remove(id) }
+        };
+        free_blocks.into_iter().map(remove).collect()
+    }
+}

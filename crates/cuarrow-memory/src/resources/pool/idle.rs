@@ -1,0 +1,91 @@
+//! The background thread that gives the pools' idle memory back to the driver.
+
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use super::memory::Memory;
+use crate::error::log_on_error;
+use crate::fork::PerProcess;
+use crate::stream::Stream;
+use crate::suballocator::Suballocator;
+use crate::sync::{Condvar, Mutex};
+
+/// The time between two looks at the pools. The thread sleeps for good while no pool holds more than its initial size.
+const INTERVAL: Duration = Duration::from_millis(250);
+
+static WATCHER: PerProcess<Watcher> = PerProcess::new();
+
+#[derive(Default)]
+struct Watcher {
+    state: Mutex<State>,
+    grown: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    pools: Vec<Watched>,
+    has_grown: bool,
+    is_started: bool,
+}
+
+#[derive(Clone)]
+struct Watched {
+    pool: Weak<Suballocator<Stream, Memory>>,
+    idle_time: Duration,
+    kept_bytes: usize,
+}
+
+/// Has memory that is empty for `idle_time` given back, down to what the pool holds now.
+pub(super) fn watch(pool: &Arc<Suballocator<Stream, Memory>>, idle_time: Duration) {
+    let watched = Watched { pool: Arc::downgrade(pool), idle_time, kept_bytes: pool.backing.usable_bytes() };
+    let pools = &mut WATCHER.get().state.lock().pools;
+    if pools.len() == pools.capacity() {
+        pools.retain(|watched| watched.pool.strong_count() > 0);
+    }
+    pools.push(watched);
+}
+
+/// Wakes the thread, or starts it. If it cannot be started, the next growth tries again.
+pub(super) fn notice_growth() {
+    let watcher = WATCHER.get();
+    let mut state = watcher.state.lock();
+    if !state.is_started {
+        state.is_started = thread::Builder::new().name("cuarrow-idle".into()).spawn(|| watcher.run()).is_ok();
+    }
+    if !std::mem::replace(&mut state.has_grown, true) {
+        watcher.grown.notify_one();
+    }
+}
+
+impl Watcher {
+    fn run(&self) {
+        crate::backend::start_background_thread();
+        loop {
+            thread::sleep(INTERVAL);
+            let mut state = self.state.lock();
+            state.has_grown = false;
+            state.pools.retain(|watched| watched.pool.strong_count() > 0);
+            let pools = state.pools.clone();
+            drop(state);
+            if pools.iter().filter(|pool| pool.give_back_idle_memory()).count() == 0 {
+                let mut state = self.state.lock();
+                while !state.has_grown {
+                    state = self.grown.wait(state, None);
+                }
+            }
+        }
+    }
+}
+
+impl Watched {
+    /// Returns whether the pool held more than it keeps.
+    fn give_back_idle_memory(&self) -> bool {
+        let Some(pool) = self.pool.upgrade() else { return false };
+        let excess = pool.backing.usable_bytes().saturating_sub(self.kept_bytes);
+        if excess > 0 {
+            log_on_error(pool.give_up_idle_memory(self.idle_time, excess));
+        }
+        excess > 0
+    }
+}

@@ -1,0 +1,29 @@
+//! Small numbers for the live streams, so that a resource can keep something for each stream in an array.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// How many streams can have a number at once.
+pub(crate) const STREAM_NUMBERS: usize = 256;
+
+/// One bit for each number in use.
+static TAKEN: [AtomicU64; STREAM_NUMBERS / 64] = [const { AtomicU64::new(0) }; _];
+
+/// A number below [`STREAM_NUMBERS`], which is free again once this is dropped.
+pub(super) struct Number(pub(super) usize);
+
+impl Number {
+    /// The lowest number that is free.
+    pub(super) fn take() -> Option<Self> {
+        TAKEN.iter().enumerate().find_map(|(word, bits)| {
+            let set_lowest_zero = |bits: u64| Some(bits | bits.checked_add(1)?);
+            let before = bits.fetch_update(Relaxed, Relaxed, set_lowest_zero).ok()?;
+            Some(Self(64 * word + before.trailing_ones() as usize))
+        })
+    }
+}
+
+impl Drop for Number {
+    fn drop(&mut self) {
+        TAKEN[self.0 / 64].fetch_and(!(1 << (self.0 % 64)), Relaxed);
+    }
+}

@@ -1,0 +1,187 @@
+//! The bookkeeping of one reservation.
+//!
+//! A reservation borrows its bytes from the pool in one piece and divides them itself, so that no other request can take them
+//! or break them up. Bytes that it has a right to but does not hold are its *credit*: they count against the pool's limit, and
+//! pay for blocks from the pool's central heap. It has credit when the pool had no piece that large, and when it has given back
+//! free blocks that were too small for a request.
+
+use super::{Backing, Found, Ordered, Refusal, Suballocator};
+use crate::allocation::ALIGNMENT;
+use crate::heap::{BlockId, CLEAN, Heap, Request};
+use crate::report::MemoryReport;
+use crate::sync::BriefLock;
+
+/// Marks the token of a block that came from the pool's central heap.
+const OUTSIDE: usize = 1 << 63;
+
+pub(super) struct NoGrowth;
+
+impl<S: Ordered> Backing<S> for NoGrowth {}
+
+pub(crate) struct Reserved<S: Ordered> {
+    size: usize,
+    own: Suballocator<S, NoGrowth>,
+    account: BriefLock<Account>,
+}
+
+/// The pool counts the three kinds of bytes here as claimed.
+#[derive(Clone, Copy, Default)]
+struct Account {
+    is_open: bool,
+    /// What is left of the borrowed piece, live or free.
+    held_bytes: usize,
+    outside_bytes: usize,
+    outside_count: usize,
+    credit: usize,
+}
+
+impl<S: Ordered> Reserved<S> {
+    /// Sets `size` bytes aside, a multiple of the alignment. `stream` waits for their earlier users, and later users for it.
+    pub(crate) fn in_one_piece(
+        pool: &Suballocator<S, impl Backing<S>>,
+        size: usize,
+        stream: &S,
+    ) -> Result<Self, Refusal> {
+        let reserved = Self::as_credit(pool, size)?;
+        if size > 0 {
+            let found = pool.find_centrally(Request { len: size, align: ALIGNMENT }, stream);
+            let piece = found.inspect_err(|_| reserved.close(pool))?;
+            pool.central.lock().heap.lend(piece.id);
+            let mut central = reserved.own.central.lock();
+            let owner = central.owner(stream.clock());
+            central.heap.add_span(piece.address..piece.address + size, piece.region, owner);
+            *reserved.account.lock() = Account { is_open: true, held_bytes: size, ..Account::default() };
+        }
+        Ok(reserved)
+    }
+
+    /// Counts `size` bytes against the pool's limit, and holds no memory for them.
+    pub(crate) fn as_credit(pool: &Suballocator<S, impl Backing<S>>, size: usize) -> Result<Self, Refusal> {
+        pool.claim(size)?;
+        let account = BriefLock::new(Account { is_open: true, credit: size, ..Account::default() });
+        Ok(Self { size, own: Suballocator::new(Heap::new(false), size, NoGrowth), account })
+    }
+
+    pub(crate) fn allocate(
+        &self,
+        pool: &Suballocator<S, impl Backing<S>>,
+        request: Request,
+        stream: &S,
+    ) -> Result<Found, Refusal> {
+        if self.account.lock().is_open {
+            let quickly = self.own.allocate_quickly(request, stream);
+            match quickly.map_or_else(|| self.own.allocate_slowly(request, stream), Ok) {
+                Err(refusal) if refusal.is_for_room() => {}
+                outcome => return outcome,
+            }
+        }
+        match self.allocate_outside(pool, request, stream) {
+            // The reserved bytes would do, but they are in pieces. The pool may be able to join them.
+            Err(refusal) if refusal.is_for_room() && request.len <= self.figures().set_aside_bytes => {
+                self.give_back_free_blocks(pool);
+                self.allocate_outside(pool, request, stream)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn free(&self, pool: &Suballocator<S, impl Backing<S>>, token: usize, stream: &S) {
+        if token & OUTSIDE != 0 {
+            let len = pool.with_central(|central| central.free(token as BlockId, stream.clock()));
+            return self.add_credit(pool, len, |account| account.remove_outside(len));
+        }
+        self.own.free(token, stream);
+        if !self.account.lock().is_open {
+            self.give_back_free_blocks(pool);
+        }
+    }
+
+    /// Gives the pool all that is not live. Each live block follows when it is freed.
+    pub(crate) fn close(&self, pool: &Suballocator<S, impl Backing<S>>) {
+        self.account.lock().is_open = false;
+        self.give_back_free_blocks(pool);
+    }
+
+    /// Its `reserved_bytes` are all that the pool counts for the reservation.
+    pub(crate) fn figures(&self) -> MemoryReport {
+        let (own, account) = (self.own.figures(), self.account.read(|account| *account));
+        MemoryReport {
+            reserved_bytes: account.held_bytes + account.outside_bytes + account.credit,
+            set_aside_bytes: account.held_bytes.saturating_sub(own.live_bytes) + account.credit,
+            live_bytes: own.live_bytes + account.outside_bytes,
+            live_count: own.live_count + account.outside_count,
+            ..own
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_locked(&self) -> bool {
+        self.own.is_locked() || self.account.is_locked()
+    }
+
+    fn allocate_outside(
+        &self,
+        pool: &Suballocator<S, impl Backing<S>>,
+        request: Request,
+        stream: &S,
+    ) -> Result<Found, Refusal> {
+        let mut account = self.account.lock();
+        let mut paid = account.credit.min(request.len);
+        account.credit -= paid;
+        drop(account);
+        let found = pool.claim(request.len - paid).and_then(|()| {
+            paid = request.len;
+            pool.find_centrally(request, stream)
+        });
+        let block = found.inspect_err(|_| self.add_credit(pool, paid, |_| ()))?;
+        self.add_credit(pool, 0, |account| {
+            account.outside_bytes += request.len;
+            account.outside_count += 1;
+        });
+        Ok(Found { token: OUTSIDE | block.id as usize, ..Found::new(block, None) })
+    }
+
+    fn give_back_free_blocks(&self, pool: &Suballocator<S, impl Backing<S>>) {
+        let alone = self.own.taking_over.lock();
+        let mut own = self.own.central.lock();
+        let streams = own.streams_with_blocks().map(|(lane, clock)| (lane, Some(clock.clone())));
+        let lanes: Vec<_> = streams.chain([(CLEAN, None)]).collect();
+        let pieces: Vec<_> =
+            lanes.iter().map(|(lane, _)| own.heap.remove_free_blocks(*lane, ALIGNMENT)).collect();
+        drop((own, alone));
+        let mut bytes = 0;
+        pool.with_central(|central| {
+            for (pieces, (_, clock)) in pieces.into_iter().zip(&lanes) {
+                bytes +=
+                    pieces.into_iter().map(|piece| central.take_back(piece, clock.as_ref())).sum::<usize>();
+            }
+        });
+        self.add_credit(pool, bytes, |account| account.held_bytes -= bytes);
+    }
+
+    /// Updates the account, and keeps `bytes` more as credit. Credit beyond the reservation's size goes back to the pool.
+    fn add_credit(
+        &self,
+        pool: &Suballocator<S, impl Backing<S>>,
+        bytes: usize,
+        update: impl FnOnce(&mut Account),
+    ) {
+        let mut account = self.account.lock();
+        update(&mut account);
+        let owed = if account.is_open { self.size } else { 0 };
+        let needed = owed.saturating_sub(account.held_bytes + account.outside_bytes);
+        let excess = (account.credit + bytes).saturating_sub(needed);
+        account.credit = account.credit + bytes - excess;
+        drop(account);
+        if excess > 0 {
+            pool.central.lock().claimed_bytes -= excess;
+        }
+    }
+}
+
+impl Account {
+    fn remove_outside(&mut self, len: usize) {
+        self.outside_bytes -= len;
+        self.outside_count -= 1;
+    }
+}

@@ -1,0 +1,257 @@
+//! A heap for each stream, so that threads with streams of their own share no lock.
+//!
+//! Every free block in a stream's heap can be reused by that stream at once, so the heap needs only one lane. A block that
+//! is freed on any other stream goes straight to the central heap.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+use std::{iter, mem};
+
+use super::{Backing, Clock, Found, Ordered, Suballocator};
+use crate::allocation::ALIGNMENT;
+use crate::heap::{BlockId, CLEAN, Heap, Lane, Owner, Piece, Request, SLAB, SMALL};
+use crate::report::MemoryReport;
+use crate::stream::STREAM_NUMBERS;
+use crate::sync::BriefLock;
+use crate::units::{KIB, MIB};
+
+/// The only lane of a stream's heap. Its blocks keep their ticks, for when they go back to the central heap.
+const LANE: Lane = CLEAN;
+/// A heap's spans double in size from one slab up to this, or up to a share of the limit if that is less.
+const LARGEST_SPAN: usize = 64 * MIB;
+const SPANS_IN_THE_LIMIT: usize = 32;
+/// A stream's heap serves the requests that fit this many times in the largest span.
+const BLOCKS_IN_A_SPAN: usize = 8;
+/// A free block of the central heap that is smaller than this is not worth borrowing.
+const SMALLEST_LEFTOVER: usize = 64 * KIB;
+
+pub(super) struct StreamHeaps<C> {
+    /// By the number of the stream. A new stream takes over the heap of the last one that had its number.
+    by_number: Box<[OnceLock<Box<Slot<C>>>]>,
+    largest_span: usize,
+    largest_request: usize,
+}
+
+/// It is aligned so that no two heaps share a cache line, or a pair of lines that the processor fetches together.
+#[repr(align(128))]
+struct Slot<C>(BriefLock<StreamHeap<C>>);
+
+struct StreamHeap<C> {
+    clock: Arc<C>,
+    heap: Heap,
+    /// The size of its spans.
+    held_bytes: usize,
+    live_bytes: usize,
+    live_count: usize,
+    /// Whether it has served a request since the last search for idle memory.
+    was_used: bool,
+}
+
+/// Which free blocks the streams' heaps give back.
+#[derive(Clone, Copy)]
+pub(super) enum Drain {
+    All,
+    /// The large ones, from heaps that hold much more than is live.
+    Surplus,
+    /// The surplus, every empty span, and all from heaps that were not used since the last time.
+    Idle,
+}
+
+impl<C> StreamHeaps<C> {
+    pub(super) fn none() -> Self {
+        Self { by_number: Box::default(), largest_span: 0, largest_request: 0 }
+    }
+
+    pub(super) fn for_limit(limit: usize) -> Self {
+        let largest_span = (limit / SPANS_IN_THE_LIMIT / SLAB * SLAB).clamp(SLAB, LARGEST_SPAN);
+        let largest_request = (largest_span / BLOCKS_IN_A_SPAN).max(SMALL - ALIGNMENT);
+        Self {
+            by_number: (0..STREAM_NUMBERS).map(|_| OnceLock::new()).collect(),
+            largest_span,
+            largest_request,
+        }
+    }
+
+    pub(super) fn add_figures(&self, report: &mut MemoryReport) {
+        for heap in self.iter() {
+            let (bytes, count, largest) =
+                heap.read(|it| (it.live_bytes, it.live_count, it.heap.largest_free()));
+            report.live_bytes += bytes;
+            report.live_count += count;
+            report.largest_free_bytes = report.largest_free_bytes.max(largest);
+        }
+    }
+
+    #[inline(always)]
+    fn get(&self, number: usize) -> Option<&BriefLock<StreamHeap<C>>> {
+        self.by_number.get(number)?.get().map(|slot| &slot.0)
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &BriefLock<StreamHeap<C>>> {
+        (0..self.by_number.len()).filter_map(|number| self.get(number))
+    }
+}
+
+impl<C: Clock> StreamHeap<C> {
+    fn new(clock: Arc<C>) -> Self {
+        Self { clock, heap: Heap::new(true), held_bytes: 0, live_bytes: 0, live_count: 0, was_used: true }
+    }
+
+    #[inline(always)]
+    fn allocate(&mut self, request: Request, number: usize) -> Option<Found> {
+        let block = self.heap.allocate(Owner { lane: LANE, tick: self.clock.now() }, request)?;
+        (self.live_bytes, self.live_count) = (self.live_bytes + request.len, self.live_count + 1);
+        self.was_used = true;
+        Some(Found::new(block, Some(number)))
+    }
+
+    fn remove_free_blocks(&mut self, which: Drain) -> Vec<Piece> {
+        let has_surplus = self.held_bytes - self.live_bytes > self.live_bytes / 2;
+        let mut pieces = match which {
+            Drain::All => return self.heap.remove_free_blocks(LANE, ALIGNMENT),
+            Drain::Idle if !mem::take(&mut self.was_used) => return self.remove_free_blocks(Drain::All),
+            Drain::Idle => self.heap.remove_free_spans(LANE),
+            Drain::Surplus => Vec::new(),
+        };
+        if has_surplus {
+            pieces.extend(self.heap.remove_free_blocks(LANE, SMALL));
+        }
+        pieces
+    }
+}
+
+impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
+    /// Allocates from the stream's own heap, which borrows a span if it needs one that the stream can use at once.
+    #[inline(always)]
+    pub(super) fn allocate_from_own_heap(&self, request: Request, stream: &S) -> Option<Found> {
+        let number = stream.number().filter(|_| request.padded() <= self.heaps.largest_request)?;
+        if let Some(heap) = self.heaps.get(number) {
+            let mut heap = heap.lock();
+            if Arc::ptr_eq(&heap.clock, stream.clock())
+                && let Some(found) = heap.allocate(request, number)
+            {
+                return Some(found);
+            }
+        }
+        self.allocate_from_new_span(request, number, stream.clock())
+    }
+
+    #[inline(always)]
+    pub(super) fn free_from_heap(&self, number: usize, id: BlockId, stream: &S) {
+        let Some(lock) = self.heaps.get(number) else { return };
+        let mut heap = lock.lock();
+        if Arc::ptr_eq(&heap.clock, stream.clock()) {
+            heap.live_bytes -= heap.heap.free(id, Owner { lane: LANE, tick: stream.clock().now() });
+            heap.live_count -= 1;
+        } else {
+            self.free_on_other_stream(&mut heap, id, stream.clock());
+            drop(heap);
+            self.with_central(|_| ());
+        }
+    }
+
+    /// Has the streams' heaps give free blocks back to the central heap.
+    pub(super) fn drain(&self, which: Drain) {
+        self.heaps.iter().for_each(|heap| self.drain_one(&mut heap.lock(), which));
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_locked(&self) -> bool {
+        self.central.is_locked() || self.heaps.iter().any(BriefLock::is_locked)
+    }
+
+    #[cold]
+    fn allocate_from_new_span(
+        &self,
+        request: Request,
+        number: usize,
+        clock: &Arc<S::Clock>,
+    ) -> Option<Found> {
+        let new_slot = || Box::new(Slot(BriefLock::new(StreamHeap::new(clock.clone()))));
+        let lock = &self.heaps.by_number.get(number)?.get_or_init(new_slot).0;
+        self.take_over(lock, clock);
+        let mut heap = lock.lock();
+        let found = Arc::ptr_eq(&heap.clock, clock).then(|| {
+            heap.allocate(request, number).or_else(|| {
+                self.borrow_span(&mut heap, request);
+                heap.allocate(request, number)
+            })
+        });
+        drop(heap);
+        self.with_central(|_| ());
+        found.flatten()
+    }
+
+    /// Makes the heap that of the stream of `clock`. It keeps its free blocks if its earlier stream has finished with them.
+    fn take_over(&self, lock: &BriefLock<StreamHeap<S::Clock>>, clock: &Arc<S::Clock>) {
+        let heap = lock.lock();
+        if Arc::ptr_eq(&heap.clock, clock) {
+            return;
+        }
+        let earlier = heap.clock.clone();
+        drop(heap);
+        let finished = earlier.progress().unwrap_or(0);
+        let mut heap = lock.lock();
+        if Arc::ptr_eq(&heap.clock, &earlier) {
+            if heap.heap.latest_tick(LANE).is_none_or(|tick| tick <= finished) {
+                heap.heap.forget_ticks(LANE);
+            } else {
+                self.drain_one(&mut heap, Drain::All);
+            }
+            heap.clock = clock.clone();
+        }
+    }
+
+    /// Tries to add a span in which `request` fits.
+    fn borrow_span(&self, heap: &mut StreamHeap<S::Clock>, request: Request) {
+        if self.short_requests.load(SeqCst) > 0 {
+            return;
+        }
+        let mut central = self.central.lock();
+        let least = request.padded().next_multiple_of(SLAB);
+        let wanted = heap.held_bytes.next_multiple_of(SLAB).min(self.heaps.largest_span).max(least);
+        let halve = |&len: &usize| (len > least).then(|| (len / 2).next_multiple_of(SLAB).max(least));
+        // Small blocks fill what is left of other streams' slabs first, or those that live long would each keep a slab.
+        let leftover = Some(request.padded().max(SMALLEST_LEFTOVER)).filter(|&len| len < SMALL);
+        let leftover = leftover.and_then(|len| central.take_leftover(self.limit, len..SLAB, &heap.clock));
+        let span = leftover.or_else(|| {
+            iter::successors(Some(wanted), halve).find_map(|len| {
+                Some((
+                    central.allocate_within(self.limit, Request { len, align: ALIGNMENT }, &heap.clock)?,
+                    len,
+                ))
+            })
+        });
+        let Some((span, len)) = span else { return };
+        central.heap.lend(span.id);
+        drop(central);
+        let (range, owner) = (span.address..span.address + len, Owner { lane: LANE, tick: span.tick });
+        if len < SLAB {
+            heap.heap.add_small_span(range, span.region, owner);
+        } else {
+            heap.heap.add_span(range, span.region, owner);
+        }
+        heap.held_bytes += len;
+    }
+
+    #[cold]
+    fn free_on_other_stream(&self, heap: &mut StreamHeap<S::Clock>, id: BlockId, clock: &Arc<S::Clock>) {
+        let range = heap.heap.remove(id);
+        heap.held_bytes -= range.len();
+        (heap.live_bytes, heap.live_count) = (heap.live_bytes - range.len(), heap.live_count - 1);
+        let mut central = self.central.lock();
+        central.claimed_bytes -= central.take_back(Piece { range, tick: clock.now() }, Some(clock));
+    }
+
+    /// Both locks are held while the blocks move, so that no search of the heaps can miss them.
+    fn drain_one(&self, heap: &mut StreamHeap<S::Clock>, which: Drain) {
+        let pieces = heap.remove_free_blocks(which);
+        if pieces.is_empty() {
+            return;
+        }
+        let mut central = self.central.lock();
+        let bytes: usize = pieces.into_iter().map(|piece| central.take_back(piece, Some(&heap.clock))).sum();
+        central.claimed_bytes -= bytes;
+        heap.held_bytes -= bytes;
+    }
+}
