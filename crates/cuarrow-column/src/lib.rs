@@ -1,8 +1,8 @@
 //! Apache Arrow arrays and record batches in device memory, for every data type.
 //!
 //! [`DeviceArray`] and [`DeviceRecordBatch`] keep Arrow's own layout. This crate moves them to and from
-//! the host, reads and writes Arrow's IPC format, lends them to other libraries through [`ffi`], and launches no kernel.
-//! Most programs depend on the `cuarrow` crate, which re-exports it.
+//! the host, [spills](SpillStore) them, reads and writes Arrow's IPC format, lends them to other libraries through [`ffi`],
+//! and launches no kernel. Most programs depend on the `cuarrow` crate, which re-exports it.
 
 #![deny(unsafe_code)]
 
@@ -20,6 +20,7 @@ mod location;
 mod names;
 mod nbytes;
 mod relocate;
+mod spill;
 mod split;
 mod structure;
 mod transfer;
@@ -28,6 +29,7 @@ mod writable;
 pub use array::DeviceArray;
 pub use batch::DeviceRecordBatch;
 pub use format::{IpcReader, IpcReaderBuilder, IpcWriter};
+pub use spill::{SpillReport, SpillStore, SpillStoreBuilder, Spillable, Tier};
 
 /// What arrays are made of, and how they move: for code that takes them apart, as a channel does. Most programs need none of it.
 pub mod parts {

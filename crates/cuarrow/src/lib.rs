@@ -43,7 +43,7 @@ pub use read_all::ReadAll;
 
 /// The names that most programs use.
 pub mod prelude {
-    pub use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader, IpcWriter};
+    pub use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader, IpcWriter, SpillStore, Spillable};
     pub use cuarrow_compute::{self as compute, col, lit};
     pub use cuarrow_ipc::{Client, Listener, Receiver, Request, Sender, Server, Ticket};
     pub use cuarrow_memory::{Buffer, BufferMut, Device, ExecContext, Pool, Resource, Statistics, Stream};

@@ -40,20 +40,20 @@ pub(crate) enum Purpose {
 type Moved<Made> = Vec<(DeviceArray, Made)>;
 
 /// What a plan is made for. `Made` is the kind of array that its nodes will become.
-pub(super) struct Terms<'a, Made> {
-    pub(super) purpose: Purpose,
-    pub(super) landing: Landing<'a>,
+pub(crate) struct Terms<'a, Made> {
+    pub(crate) purpose: Purpose,
+    pub(crate) landing: Landing<'a>,
     /// Dictionaries that need not be moved, each with the copy that exists already.
-    pub(super) known: &'a [(DeviceArray, Made)],
+    pub(crate) known: &'a [(DeviceArray, Made)],
     /// Gives the rows of an array that can stay where it is.
-    pub(super) stays: &'a dyn Fn(&DeviceArray, &Range<usize>) -> Option<Made>,
+    pub(crate) stays: &'a dyn Fn(&DeviceArray, &Range<usize>) -> Option<Made>,
 }
 
 /// Arrays cut down to their rows, each starting at offset zero.
-pub(super) struct Plan<'a, Made> {
+pub(crate) struct Plan<'a, Made> {
     /// Children come before their parents.
-    pub(super) nodes: Vec<Node<'a, Made>>,
-    pub(super) pieces: Vec<Piece>,
+    pub(crate) nodes: Vec<Node<'a, Made>>,
+    pub(crate) pieces: Vec<Piece>,
     /// The node of each array that was asked for, in rising order.
     roots: Vec<usize>,
     /// The dictionaries in this plan, each with its node, by fingerprint.
@@ -64,19 +64,19 @@ pub(super) struct Plan<'a, Made> {
 }
 
 /// One array. Its buffers are positions in the plan's pieces, and its children positions in its nodes.
-pub(super) struct Node<'a, Made> {
-    pub(super) data_type: &'a DataType,
-    pub(super) len: usize,
+pub(crate) struct Node<'a, Made> {
+    pub(crate) data_type: &'a DataType,
+    pub(crate) len: usize,
     /// If the source knows it for these rows.
-    pub(super) null_count: Option<usize>,
-    pub(super) validity: Option<usize>,
-    pub(super) buffers: Range<usize>,
-    pub(super) children: Vec<usize>,
+    pub(crate) null_count: Option<usize>,
+    pub(crate) validity: Option<usize>,
+    pub(crate) buffers: Range<usize>,
+    pub(crate) children: Vec<usize>,
     /// The array, if it exists already. It then has no pieces.
-    pub(super) ready: Option<Made>,
+    pub(crate) ready: Option<Made>,
 }
 
-pub(super) enum Piece {
+pub(crate) enum Piece {
     /// Part of one of the source's buffers, where it lies.
     Original(Buffer),
     /// Bytes on the host, which had to be read, shifted or joined.
@@ -87,7 +87,7 @@ pub(super) enum Piece {
 type Contents = (SmallVec<[Piece; 2]>, Vec<usize>);
 
 impl<'a, Made: Clone> Plan<'a, Made> {
-    pub(super) fn of(arrays: &'a [DeviceArray], terms: Terms<'a, Made>) -> Result<Self, Failure> {
+    pub(crate) fn of(arrays: &'a [DeviceArray], terms: Terms<'a, Made>) -> Result<Self, Failure> {
         let mut known = HashMap::<_, Vec<_>>::new();
         terms.known.iter().for_each(|pair| known.entry(fingerprint(&pair.0)).or_default().push(pair));
         let mut plan = Self {
@@ -107,7 +107,7 @@ impl<'a, Made: Clone> Plan<'a, Made> {
 
     /// Makes every node from its position, itself and its children. Returns the arrays that were asked for, and each
     /// dictionary with what it became.
-    pub(super) fn assemble(
+    pub(crate) fn assemble(
         &self,
         mut make: impl FnMut(usize, &Node<'a, Made>, Vec<Made>) -> Result<Made>,
     ) -> Result<(Vec<Made>, Moved<Made>), Failure> {

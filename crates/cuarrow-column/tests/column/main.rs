@@ -10,6 +10,8 @@ mod malformed;
 mod nbytes;
 mod placement;
 mod round_trip;
+mod spill;
+mod spill_files;
 mod support;
 
 fn main() -> std::process::ExitCode {
@@ -22,6 +24,8 @@ fn main() -> std::process::ExitCode {
         ffi::tests(),
         format::tests(),
         bad_bytes::tests(),
+        spill::tests(),
+        spill_files::tests(),
         gold::tests(),
     ])
 }

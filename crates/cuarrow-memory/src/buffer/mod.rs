@@ -3,11 +3,13 @@
 mod audit;
 mod block;
 mod download;
+mod gather;
 mod handle;
 mod host_access;
 mod lease;
 mod loan;
 mod mutable;
+mod ownership;
 mod staging;
 mod upload;
 

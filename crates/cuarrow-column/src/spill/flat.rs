@@ -1,0 +1,188 @@
+//! Columns taken apart into shapes and buffers, so that the store can count who else holds each buffer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_schema::DataType;
+use cuarrow_memory::{Buffer, ExecContext, Result};
+
+use crate::array::{DeviceArray, mark_checked, unchecked};
+use crate::structure::Parts;
+use crate::transfer::{Failure, Landing, Piece, Plan, Purpose, Terms};
+
+/// An array without its bytes. Its buffers are positions in a list.
+///
+/// Batches often share a dictionary's values, so those are stored apart. An empty array of their type stands in for them.
+#[derive(Clone)]
+pub(super) struct Shape {
+    data_type: DataType,
+    offset: usize,
+    len: usize,
+    null_count: Option<usize>,
+    is_checked: bool,
+    validity: Option<usize>,
+    buffers: Range<usize>,
+    children: Vec<Shape>,
+}
+
+impl Shape {
+    /// Adds the array's buffers to `buffers`, and the values of its dictionaries to `dictionaries`.
+    fn of(array: &DeviceArray, buffers: &mut Vec<Buffer>, dictionaries: &mut Vec<DeviceArray>) -> Self {
+        let first = buffers.len();
+        buffers.extend(array.own_buffers().cloned());
+        let (validity, own) =
+            (array.validity().map(|_| first), buffers.len() - array.buffers().len()..buffers.len());
+        let children = if let DataType::Dictionary(..) = array.data_type() {
+            dictionaries.extend_from_slice(array.children());
+            array.children().iter().map(|values| Self::stand_in(values, buffers)).collect()
+        } else {
+            array.children().iter().map(|child| Self::of(child, buffers, dictionaries)).collect()
+        };
+        Self {
+            data_type: array.data_type().clone(),
+            offset: array.offset(),
+            len: array.len(),
+            null_count: array.known_null_count(),
+            is_checked: unchecked(array).is_none(),
+            validity,
+            buffers: own,
+            children,
+        }
+    }
+
+    fn stand_in(values: &DeviceArray, buffers: &mut Vec<Buffer>) -> Self {
+        let first = buffers.len();
+        // Only views have more than two buffers, and they may have any number.
+        buffers.extend(values.buffers().iter().take(2).map(|buffer| Buffer::empty(buffer.device())));
+        Self {
+            data_type: values.data_type().clone(),
+            offset: 0,
+            len: 0,
+            null_count: None,
+            is_checked: false,
+            validity: None,
+            buffers: first..buffers.len(),
+            children: values.children().iter().map(|child| Self::stand_in(child, buffers)).collect(),
+        }
+    }
+
+    fn is_dictionary(&self) -> bool {
+        matches!(self.data_type, DataType::Dictionary(..))
+    }
+
+    /// Adds the positions of its buffers and its children's, apart from those of stand-ins.
+    pub(super) fn list_buffers(&self, positions: &mut Vec<usize>) {
+        positions.extend(self.validity.into_iter().chain(self.buffers.clone()));
+        if !self.is_dictionary() {
+            self.children.iter().for_each(|child| child.list_buffers(positions));
+        }
+    }
+
+    fn with_children(&self, buffers: &[Buffer], children: Vec<DeviceArray>) -> Result<DeviceArray> {
+        Parts {
+            data_type: self.data_type.clone(),
+            offset: self.offset,
+            len: self.len,
+            null_count: self.null_count,
+            validity: self.validity.map(|bits| buffers[bits].clone()),
+            buffers: buffers[self.buffers.clone()].into(),
+            children,
+        }
+        .build()
+    }
+
+    fn with_stand_ins(&self, buffers: &[Buffer]) -> Result<DeviceArray> {
+        let children = self.children.iter().map(|child| child.with_stand_ins(buffers));
+        self.with_children(buffers, children.collect::<Result<_>>()?)
+    }
+
+    /// # Safety
+    ///
+    /// As [`Flat::column`], and `buffers` have the bytes that this shape was made for.
+    #[allow(unsafe_code)]
+    unsafe fn build(
+        &self,
+        buffers: &[Buffer],
+        dictionaries: &mut impl Iterator<Item = DeviceArray>,
+    ) -> Result<DeviceArray> {
+        let children = if self.is_dictionary() {
+            dictionaries.take(1).collect()
+        } else {
+            // SAFETY: the caller's promise.
+            self.children
+                .iter()
+                .map(|child| unsafe { child.build(buffers, dictionaries) })
+                .collect::<Result<_>>()?
+        };
+        let array = self.with_children(buffers, children)?;
+        if self.is_checked {
+            // SAFETY: it has the values of an array that had been checked. Each offset has moved with what it points at.
+            unsafe { mark_checked(&array) };
+        }
+        Ok(array)
+    }
+}
+
+/// Some columns on the device, apart from their dictionaries' values.
+pub(super) struct Flat {
+    pub(super) columns: Arc<[Shape]>,
+    pub(super) buffers: Vec<Buffer>,
+    /// Whether the buffers are known to hold no more than the rows need.
+    pub(super) is_trimmed: bool,
+}
+
+impl Flat {
+    /// Takes columns apart. Also returns the values of each column's dictionaries.
+    pub(super) fn of(arrays: &[DeviceArray]) -> (Self, Vec<Vec<DeviceArray>>) {
+        let (mut buffers, mut dictionaries) = (Vec::new(), vec![Vec::new(); arrays.len()]);
+        let columns =
+            arrays.iter().zip(&mut dictionaries).map(|(array, own)| Shape::of(array, &mut buffers, own));
+        (Self { columns: columns.collect(), buffers, is_trimmed: false }, dictionaries)
+    }
+
+    /// Puts a column together again.
+    ///
+    /// # Safety
+    ///
+    /// `dictionaries` equal those that [`Self::of`] returned for this column.
+    #[allow(unsafe_code)]
+    pub(super) unsafe fn column(&self, index: usize, dictionaries: Vec<DeviceArray>) -> Result<DeviceArray> {
+        // SAFETY: the caller's promise. The buffers are the originals, or copies that have come back intact.
+        unsafe { self.columns[index].build(&self.buffers, &mut dictionaries.into_iter()) }
+    }
+
+    /// The bytes that the rows need, and the shapes that those make. This takes none of the device's memory.
+    pub(super) fn trim(&self, ctx: &ExecContext) -> Result<(Arc<[Shape]>, Vec<Piece>)> {
+        let arrays = self.columns.iter().map(|column| column.with_stand_ins(&self.buffers));
+        let arrays = arrays.collect::<Result<Vec<_>>>()?;
+        let terms = Terms {
+            purpose: Purpose::Copy,
+            landing: Landing::Ordinary(ctx),
+            known: &[],
+            stays: &|_, _| None,
+        };
+        let plan = Plan::of(&arrays, terms).map_err(Failure::into_error)?;
+        let shapes = plan.assemble(|_, node, children| {
+            Ok(Shape {
+                data_type: node.data_type.clone(),
+                offset: 0,
+                len: node.len,
+                null_count: node.null_count,
+                is_checked: false,
+                validity: node.validity,
+                buffers: node.buffers.clone(),
+                children,
+            })
+        });
+        let shapes = shapes.map_err(Failure::into_error)?.0.into_iter().zip(self.columns.iter());
+        Ok((
+            shapes.map(|(shape, whole)| Shape { is_checked: whole.is_checked, ..shape }).collect(),
+            plan.pieces,
+        ))
+    }
+
+    /// As [`Self::trim`], but with every buffer whole.
+    pub(super) fn untrimmed(&self) -> (Arc<[Shape]>, Vec<Piece>) {
+        (self.columns.clone(), self.buffers.iter().cloned().map(Piece::Original).collect())
+    }
+}

@@ -1,0 +1,118 @@
+//! The store's pinned memory. Pinning takes ten times as long as filling, so a page that falls free is kept for reuse.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+
+use cuarrow_memory::__private::Mutex;
+use cuarrow_memory::{Buffer, BufferMut, Device, ExecContext, PinnedPool, Result};
+
+use super::image::Packer;
+
+pub(super) struct HostMemory {
+    pub(super) limit: usize,
+    pinned: PinnedPool,
+    state: Mutex<State>,
+}
+
+/// `used_bytes` and `spare_bytes` add up to no more than the limit.
+#[derive(Default)]
+struct State {
+    used_bytes: usize,
+    spare_bytes: usize,
+    /// By size.
+    spare: BTreeMap<usize, Vec<BufferMut>>,
+}
+
+impl State {
+    /// The smallest spare page of `least` to `most` bytes.
+    fn take_spare(&mut self, least: usize, most: usize) -> Option<BufferMut> {
+        let (&len, pages) = self.spare.range_mut(least..=most).next()?;
+        let page = pages.pop();
+        if pages.is_empty() {
+            self.spare.remove(&len);
+        }
+        self.spare_bytes -= len;
+        page
+    }
+}
+
+impl HostMemory {
+    pub(super) fn new(device: &Device, limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, pinned: PinnedPool::new(device), state: Mutex::default() })
+    }
+
+    /// The bytes in use, and those kept for reuse.
+    pub(super) fn held_bytes(&self) -> usize {
+        let state = self.state.lock();
+        state.used_bytes + state.spare_bytes
+    }
+
+    /// Unpins the memory that is not in use, and returns its size.
+    pub(super) fn trim(&self) -> Result<usize> {
+        let mut state = self.state.lock();
+        let (spare, bytes) = (mem::take(&mut state.spare), mem::take(&mut state.spare_bytes));
+        drop(state);
+        drop(spare);
+        self.pinned.trim().map(|_| bytes)
+    }
+
+    /// Copies an image here. `None` if the limit leaves no room for it.
+    pub(super) fn write(self: &Arc<Self>, packer: &Packer, ctx: &ExecContext) -> Result<Option<HostPages>> {
+        let (image, mut state) = (&packer.image, self.state.lock());
+        let Some(mut slack) = (self.limit - state.used_bytes).checked_sub(image.len) else { return Ok(None) };
+        let (mut reused, mut unwanted) = (Vec::new(), Vec::new());
+        for page in image.pages() {
+            let spare = state.take_spare(page.len(), page.len() + slack.min(page.len() / 4));
+            slack -= spare.as_ref().map_or(0, |spare| spare.len() - page.len());
+            reused.push((page, spare));
+        }
+        let bytes = self.limit - state.used_bytes - slack;
+        state.used_bytes += bytes;
+        while state.spare_bytes > slack {
+            unwanted.extend(state.take_spare(0, usize::MAX));
+        }
+        drop(state);
+        drop(unwanted);
+
+        let mut written = HostPages { pages: Vec::new(), bytes, memory: self.clone() };
+        let mut pages = Vec::with_capacity(reused.len());
+        for (page, spare) in reused {
+            // SAFETY: the packer writes the page's bytes, and no others are read.
+            #[allow(unsafe_code)]
+            let memory =
+                spare.map_or_else(|| unsafe { BufferMut::uninit(page.len(), ctx, &self.pinned) }, Ok)?;
+            pages.push((page, memory));
+        }
+        packer.fill(&mut pages, ctx)?;
+        written.pages = pages.into_iter().map(|(page, memory)| (memory.freeze(), page.len())).collect();
+        // The pages now count as written, so that no reader waits for what this stream does next.
+        ctx.synchronize().map(|()| Some(written))
+    }
+}
+
+/// An image in pinned memory.
+pub(super) struct HostPages {
+    /// Each page's memory, and how much of it the page fills.
+    pages: Vec<(Buffer, usize)>,
+    bytes: usize,
+    memory: Arc<HostMemory>,
+}
+
+impl HostPages {
+    pub(super) fn page(&self, index: usize) -> Result<Buffer> {
+        self.pages[index].0.slice(0, self.pages[index].1)
+    }
+}
+
+impl Drop for HostPages {
+    fn drop(&mut self) {
+        let pages: Vec<_> = self.pages.drain(..).filter_map(|(memory, _)| memory.into_mut().ok()).collect();
+        let mut state = self.memory.state.lock();
+        state.used_bytes -= self.bytes;
+        for page in pages {
+            state.spare_bytes += page.len();
+            state.spare.entry(page.len()).or_default().push(page);
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A batch's bytes laid end to end, and moved off the device and back a page at a time.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_buffer::Buffer as HostBuffer;
+use cuarrow_memory::__private::wait_for_write;
+use cuarrow_memory::{ALIGNMENT, Buffer, BufferMut, ErrorKind, ExecContext, Resource, Result};
+
+use super::flat::{Flat, Shape};
+use crate::transfer::Piece;
+
+/// The size of each page of an image but the last. Starting a copy takes a few hundredths of the time that a page does.
+const PAGE: usize = 8 << 20;
+/// Small buffers come back in shared allocations of about this size, each with one copy. Larger ones get their own.
+const PACK: usize = 4 << 20;
+/// What Arrow recommends.
+const BUFFER_ALIGNMENT: usize = 64;
+
+/// Where the buffers of some columns lie in their pages.
+pub(super) struct Image {
+    columns: Arc<[Shape]>,
+    buffers: Vec<Range<usize>>,
+    pub(super) len: usize,
+}
+
+impl Image {
+    /// The bytes in each page.
+    pub(super) fn pages(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let len = self.len;
+        (0..len).step_by(PAGE).map(move |start| start..len.min(start + PAGE))
+    }
+
+    /// Copies these columns to `out`. `read` gives a page in pinned memory. The other columns' buffers are left empty.
+    pub(super) fn unpack(
+        &self,
+        columns: &[usize],
+        read: impl Fn(usize) -> Result<Buffer>,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Flat> {
+        let mut wanted = Vec::new();
+        columns.iter().for_each(|&column| self.columns[column].list_buffers(&mut wanted));
+        wanted.retain(|&buffer| !self.buffers[buffer].is_empty());
+        wanted.sort_unstable_by_key(|&buffer| self.buffers[buffer].start);
+        let packs = packs(wanted.iter().map(|&buffer| self.buffers[buffer].clone()));
+
+        // SAFETY: the pages cover every byte, and the buffers are dropped unread if one fails.
+        #[allow(unsafe_code)]
+        let targets = packs.iter().map(|pack| unsafe { BufferMut::uninit(pack.len(), ctx, out) });
+        let mut targets = targets.collect::<Result<Vec<_>>>()?;
+        for (index, page) in self.pages().enumerate() {
+            let first = packs.partition_point(|pack| pack.end <= page.start);
+            let end = packs.partition_point(|pack| pack.start < page.end);
+            if first == end {
+                continue;
+            }
+            let bytes = read(index)?;
+            for (pack, target) in packs[first..end].iter().zip(&mut targets[first..end]) {
+                let Some((in_pack, in_page)) = overlap(pack, &page) else { continue };
+                target.copy_from(in_pack.start, &bytes.slice(in_page.start, in_page.len())?, ctx)?;
+            }
+        }
+
+        let targets: Vec<_> = targets.into_iter().map(BufferMut::freeze).collect();
+        let mut buffers = vec![Buffer::empty(ctx.device()); self.buffers.len()];
+        for buffer in wanted {
+            let bytes = &self.buffers[buffer];
+            let pack = packs.partition_point(|pack| pack.end <= bytes.start);
+            buffers[buffer] = targets[pack].slice(bytes.start - packs[pack].start, bytes.len())?;
+        }
+        Ok(Flat { columns: self.columns.clone(), buffers, is_trimmed: true })
+    }
+}
+
+/// Joins ranges, which come in order of their starts, into those that get an allocation each.
+fn packs(buffers: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
+    let mut packs: Vec<Range<usize>> = Vec::new();
+    for next in buffers {
+        let takes = |pack: &Range<usize>| {
+            next.start < pack.end || next.start < pack.end + ALIGNMENT && pack.len().max(next.len()) < PACK
+        };
+        match packs.last_mut() {
+            Some(pack) if takes(pack) => pack.end = pack.end.max(next.end),
+            _ => packs.push(next),
+        }
+    }
+    packs
+}
+
+/// What two ranges have in common, from the start of each.
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<(Range<usize>, Range<usize>)> {
+    let (start, end) = (a.start.max(b.start), a.end.min(b.end));
+    (start < end).then(|| (start - a.start..end - a.start, start - b.start..end - b.start))
+}
+
+/// An image, and where its bytes are to come from.
+pub(super) struct Packer {
+    pub(super) image: Image,
+    /// Each with its offset in the image, in rising order.
+    on_device: Vec<(usize, Buffer)>,
+    on_host: Vec<(usize, HostBuffer)>,
+    /// The bytes between buffers, which become zeros so that nothing of an earlier batch is left in a page.
+    gaps: Vec<Range<usize>>,
+}
+
+impl Packer {
+    /// Waits for the columns to be written, and lays out the bytes that their rows need.
+    pub(super) fn of(flat: &Flat, ctx: &ExecContext) -> Result<Self> {
+        flat.buffers.iter().try_for_each(wait_for_write)?;
+        let (columns, pieces) = match (!flat.is_trimmed).then(|| flat.trim(ctx)) {
+            Some(Ok(trimmed)) => trimmed,
+            Some(Err(error)) if error.kind() != ErrorKind::InvalidData => return Err(error),
+            // Malformed offsets cannot be followed. They come back as they were, and whatever uses them reports them.
+            Some(Err(_)) | None => flat.untrimmed(),
+        };
+        let image = Image { columns, buffers: vec![0..0; pieces.len()], len: 0 };
+        let mut packer = Self { image, on_device: Vec::new(), on_host: Vec::new(), gaps: Vec::new() };
+        let mut originals = Vec::with_capacity(pieces.len());
+        for (position, piece) in pieces.into_iter().enumerate() {
+            match piece {
+                Piece::Original(buffer) => {
+                    originals.extend((!buffer.is_empty()).then_some((position, buffer)))
+                }
+                Piece::Rewritten(bytes) => {
+                    let offset = packer.place(position, None, bytes.len());
+                    packer.on_host.push((offset, bytes));
+                }
+            }
+        }
+        // Buffers that are neighbours on the device keep their distance, so that one copy takes them all.
+        originals.sort_unstable_by_key(|(_, buffer)| buffer.address());
+        for (position, buffer) in originals {
+            let beside =
+                packer.on_device.last().map(|(offset, last)| offset + (buffer.address() - last.address()));
+            let beside = beside.filter(|&offset| {
+                offset < packer.image.len + ALIGNMENT && offset.is_multiple_of(BUFFER_ALIGNMENT)
+            });
+            let offset = packer.place(position, beside, buffer.len());
+            packer.on_device.push((offset, buffer));
+        }
+        Ok(packer)
+    }
+
+    /// Puts a buffer at `offset`, or else at the end, and returns where.
+    fn place(&mut self, position: usize, offset: Option<usize>, len: usize) -> usize {
+        let end = self.image.len;
+        let offset = offset.unwrap_or(end.next_multiple_of(BUFFER_ALIGNMENT));
+        self.gaps.extend((end < offset).then_some(end..offset));
+        (self.image.buffers[position], self.image.len) = (offset..offset + len, end.max(offset + len));
+        offset
+    }
+
+    /// Writes every byte of each page to the start of the pinned memory beside it, and waits.
+    pub(super) fn fill(&self, pages: &mut [(Range<usize>, BufferMut)], ctx: &ExecContext) -> Result<()> {
+        let sources = |page: &Range<usize>| {
+            let part = |(offset, buffer): &(usize, Buffer)| {
+                let (in_buffer, in_page) = overlap(&(*offset..offset + buffer.len()), page)?;
+                Some(buffer.slice(in_buffer.start, in_buffer.len()).map(|part| (in_page.start, part)))
+            };
+            self.on_device.iter().filter_map(part).collect::<Result<Vec<_>>>()
+        };
+        let targets = pages.iter_mut().map(|(page, memory)| Ok((memory, sources(page)?)));
+        BufferMut::gather(&mut targets.collect::<Result<Vec<_>>>()?, ctx)?;
+        for (page, memory) in pages {
+            let memory = memory.as_host_slice_mut()?;
+            for (offset, bytes) in &self.on_host {
+                if let Some((in_bytes, in_page)) = overlap(&(*offset..offset + bytes.len()), page) {
+                    memory[in_page].copy_from_slice(&bytes[in_bytes]);
+                }
+            }
+            self.gaps
+                .iter()
+                .filter_map(|gap| overlap(gap, page))
+                .for_each(|(_, in_page)| memory[in_page].fill(0));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,231 @@
+//! What is where, and what should move next. Nothing here copies, waits or frees: what is let go is returned.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::thread::ThreadId;
+
+use cuarrow_memory::Buffer;
+
+use super::file::FilePages;
+use super::flat::Flat;
+use super::host::HostPages;
+use super::image::Image;
+use super::report::{SpillReport, Tier};
+use crate::location::Location;
+
+pub(super) type Id = u64;
+
+/// A copy that is off the device.
+pub(super) struct Spilled {
+    pub(super) image: Arc<Image>,
+    pub(super) pages: Pages,
+}
+
+pub(super) enum Pages {
+    Host(HostPages),
+    File(FilePages),
+}
+
+/// A batch's rows, or a dictionary's values. At least one of `resident` and `spilled` is there.
+pub(super) struct Entry {
+    resident: Option<Arc<Flat>>,
+    /// It is kept when the entry comes back, so that spilling it again costs nothing.
+    pub(super) spilled: Option<Arc<Spilled>>,
+    pub(super) is_dictionary: bool,
+    /// Where a dictionary's resident values lie, by which a later batch that has them is recognised.
+    location: Option<Location>,
+    /// How many batches have it.
+    users: usize,
+    pub(super) last_use: u64,
+    /// Whether a thread is making a new `spilled`.
+    pub(super) is_being_written: bool,
+    /// The thread that is making it resident.
+    pub(super) loader: Option<ThreadId>,
+}
+
+impl Entry {
+    pub(super) fn resident(&self) -> Option<&Arc<Flat>> {
+        self.resident.as_ref()
+    }
+
+    pub(super) fn tier(&self) -> Tier {
+        match (&self.resident, self.is_on_host()) {
+            (Some(_), _) => Tier::Device,
+            (None, true) => Tier::Host,
+            (None, false) => Tier::File,
+        }
+    }
+
+    fn is_on_host(&self) -> bool {
+        self.spilled.as_ref().is_some_and(|spilled| matches!(spilled.pages, Pages::Host(_)))
+    }
+
+    /// Host copies of resident entries come first, since they can go without being written.
+    fn host_order(&self) -> (bool, u64) {
+        (self.resident.is_none(), self.last_use)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    entries: HashMap<Id, Entry>,
+    clock: u64,
+    /// The resident entries, least recently used first.
+    on_device: BTreeMap<u64, Id>,
+    on_host: BTreeMap<(bool, u64), Id>,
+    dictionaries: HashMap<Location, Id>,
+    /// How many buffers of resident entries lie in each allocation, by its address and size.
+    allocations: HashMap<(usize, usize), usize>,
+    /// The threads that are spilling an entry.
+    pub(super) spillers: Vec<ThreadId>,
+    /// Rises each time that a spill has ended.
+    pub(super) last_spill: u64,
+}
+
+/// The buffers whose memory would go back to a resource, each with its allocation's address and size.
+fn allocations(flat: &Flat) -> impl Iterator<Item = ((usize, usize), &Buffer)> {
+    let owned = flat.buffers.iter().filter(|buffer| buffer.resource().is_some());
+    owned.map(|buffer| ((buffer.allocation().start, buffer.allocation().len()), buffer))
+}
+
+impl Ledger {
+    /// Adds a resident entry. If a dictionary lies at that location already, it gets another user instead.
+    pub(super) fn add(&mut self, flat: &Arc<Flat>, is_dictionary: bool, location: Option<Location>) -> Id {
+        if let Some(&id) = location.as_ref().and_then(|location| self.dictionaries.get(location)) {
+            self.update(id, |entry| entry.users += 1);
+            self.touch(id);
+            return id;
+        }
+        self.clock += 1;
+        let (id, last_use) = (self.clock, self.clock);
+        let entry = Entry {
+            resident: None,
+            spilled: None,
+            is_dictionary,
+            location: None,
+            users: 1,
+            last_use,
+            is_being_written: false,
+            loader: None,
+        };
+        self.entries.insert(id, entry);
+        self.make_resident(id, flat, location);
+        id
+    }
+
+    /// Takes away a user. After the last, this returns what the entry had.
+    pub(super) fn release(&mut self, id: Id) -> Option<(Option<Arc<Flat>>, Entry)> {
+        let entry = self.entries.get_mut(&id)?;
+        entry.users -= 1;
+        if entry.users > 0 {
+            return None;
+        }
+        let (resident, _) = self.evict(id);
+        let entry = self.entries.remove(&id)?;
+        self.on_host.remove(&entry.host_order());
+        Some((resident, entry))
+    }
+
+    /// An entry that has a user.
+    pub(super) fn entry(&self, id: Id) -> &Entry {
+        &self.entries[&id]
+    }
+
+    /// Changes an entry, unless it has gone, and keeps its place in the queues right.
+    pub(super) fn update<T>(&mut self, id: Id, change: impl FnOnce(&mut Entry) -> T) -> Option<T> {
+        let entry = self.entries.get_mut(&id)?;
+        self.on_device.remove(&entry.last_use);
+        self.on_host.remove(&entry.host_order());
+        let outcome = change(entry);
+        self.on_device.extend(entry.resident.is_some().then_some((entry.last_use, id)));
+        self.on_host.extend(entry.is_on_host().then_some((entry.host_order(), id)));
+        Some(outcome)
+    }
+
+    /// Makes an entry the most recently used.
+    pub(super) fn touch(&mut self, id: Id) {
+        self.clock += 1;
+        let now = self.clock;
+        self.update(id, |entry| entry.last_use = now);
+    }
+
+    /// Does nothing if the entry is resident already.
+    pub(super) fn make_resident(&mut self, id: Id, flat: &Arc<Flat>, location: Option<Location>) {
+        if self.entry(id).resident.is_some() {
+            return;
+        }
+        allocations(flat).for_each(|(allocation, _)| *self.allocations.entry(allocation).or_default() += 1);
+        self.dictionaries.extend(location.clone().map(|location| (location, id)));
+        self.update(id, |entry| (entry.resident, entry.location) = (Some(flat.clone()), location));
+    }
+
+    /// Takes an entry's buffers. Also returns the size of the allocations that no other entry or user has.
+    pub(super) fn evict(&mut self, id: Id) -> (Option<Arc<Flat>>, usize) {
+        let (flat, location) =
+            self.update(id, |entry| (entry.resident.take(), entry.location.take())).unwrap_or_default();
+        location.inspect(|location| _ = self.dictionaries.remove(location));
+        let mut own = HashMap::<_, usize>::new();
+        let mut freed = 0;
+        for (allocation, buffer) in flat.iter().flat_map(|flat| allocations(flat)) {
+            let (own, all) =
+                (own.entry(allocation).or_default(), self.allocations.entry(allocation).or_insert(1));
+            (*own, *all) = (*own + 1, *all - 1);
+            if *all == 0 {
+                freed += if buffer.strong_count() <= *own { allocation.1 } else { 0 };
+                self.allocations.remove(&allocation);
+            }
+        }
+        (flat, freed)
+    }
+
+    /// Whether dropping these buffers, with any of the store's that share their allocations, would free most of their bytes.
+    fn is_worth_spilling(&self, flat: &Arc<Flat>) -> bool {
+        let is_free = |(allocation, buffer): &(_, &Buffer)| {
+            Some(&buffer.strong_count()) <= self.allocations.get(allocation)
+        };
+        // An empty slice may be all that keeps a large allocation.
+        let weight = |buffer: &Buffer| buffer.len().max(buffer.resource().is_some().into());
+        let free: usize = allocations(flat).filter(is_free).map(|(_, buffer)| weight(buffer)).sum();
+        Arc::strong_count(flat) == 1 && 2 * free > flat.buffers.iter().map(weight).sum()
+    }
+
+    /// The least recently used entry that nobody holds. Unless `may_write`, it has a spilled copy already.
+    pub(super) fn next_to_spill(&self, may_write: bool) -> Option<Id> {
+        self.on_device.values().copied().find(|&id| {
+            let entry = self.entry(id);
+            (entry.spilled.is_some() || may_write && !entry.is_being_written)
+                && entry.resident().is_some_and(|flat| self.is_worth_spilling(flat))
+        })
+    }
+
+    /// The entry that should give up its host memory next. Nobody is reading that memory.
+    pub(super) fn next_to_leave_host(&self) -> Option<Id> {
+        self.on_host.values().copied().find(|&id| {
+            let entry = self.entry(id);
+            !entry.is_being_written
+                && entry.spilled.as_ref().is_some_and(|spilled| Arc::strong_count(spilled) == 1)
+        })
+    }
+
+    /// Everything but the memory and the disk space that are held.
+    pub(super) fn report(&self) -> SpillReport {
+        let device_bytes = self.allocations.keys().map(|(_, len)| len).sum();
+        let mut report = SpillReport { device_bytes, ..SpillReport::default() };
+        for entry in self.entries.values() {
+            let batches = usize::from(!entry.is_dictionary);
+            let bytes = entry.spilled.as_ref().map_or(0, |spilled| spilled.image.len);
+            match entry.tier() {
+                Tier::Device => report.device_batches += batches,
+                Tier::Host => {
+                    (report.host_batches, report.host_bytes) =
+                        (report.host_batches + batches, report.host_bytes + bytes)
+                }
+                Tier::File => {
+                    (report.file_batches, report.file_bytes) =
+                        (report.file_batches + batches, report.file_bytes + bytes)
+                }
+            }
+        }
+        report
+    }
+}

@@ -1,0 +1,246 @@
+//! Moving entries between the device, the host and the file.
+//!
+//! The ledger is never locked during a copy, a write or a free. A thread that brings an entry back may wait for threads
+//! that spill. Those wait only for the device and the disk, so no circle can form.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+
+use cuarrow_memory::__private::{Condvar, Generation, Mutex, Size};
+use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, MakeRoom, Pool, Resource, Result};
+
+use super::file::SpillFile;
+use super::flat::Flat;
+use super::host::{HostMemory, HostPages};
+use super::image::Packer;
+use super::ledger::{Id, Ledger, Pages, Spilled};
+use crate::location::Location;
+
+/// After this many failures, one call writes no more. A full disk would otherwise have it try every batch.
+const MOST_FAILURES: usize = 4;
+
+/// Numbers the spills of all stores.
+static SPILLS: AtomicU64 = AtomicU64::new(0);
+thread_local!(static LAST_SPILL_REPORTED: Cell<u64> = const { Cell::new(0) });
+
+pub(super) struct Mover {
+    pub(super) pool: Pool,
+    pub(super) host: Arc<HostMemory>,
+    pub(super) file: Option<Arc<SpillFile>>,
+    pub(super) ledger: Mutex<Ledger>,
+    /// Notified when a spill or a load ends.
+    changed: Condvar,
+    /// Each spill takes one for itself, or makes another.
+    idle_contexts: Mutex<Vec<ExecContext>>,
+    pub(super) generation: Generation,
+}
+
+/// Changes the ledger and wakes the waiters when it is dropped, even by a panic in a user's resource.
+struct Finally<'a, F: FnMut(&mut Ledger)>(&'a Mover, F);
+
+impl<F: FnMut(&mut Ledger)> Drop for Finally<'_, F> {
+    fn drop(&mut self) {
+        (self.1)(&mut self.0.ledger.lock());
+        self.0.changed.notify_all();
+    }
+}
+
+impl Mover {
+    pub(super) fn new(pool: Pool, host_limit: usize, file: Option<Arc<SpillFile>>) -> Self {
+        Self {
+            host: HostMemory::new(pool.device(), host_limit),
+            pool,
+            file,
+            ledger: Mutex::default(),
+            changed: Condvar::default(),
+            idle_contexts: Mutex::default(),
+            generation: Generation::current(),
+        }
+    }
+
+    /// Spills until `bytes` of the device's memory are free, or nothing more can go. Returns how much that freed, and the
+    /// first failure if it fell short.
+    pub(super) fn spill(&self, bytes: usize) -> (usize, Result<()>) {
+        let (mut freed, mut failures) = (0, Vec::new());
+        while freed < bytes {
+            match self.spill_one(failures.len() < MOST_FAILURES) {
+                Ok(Some(more)) => freed += more,
+                Ok(None) => return (freed, failures.into_iter().next().map_or(Ok(()), Err)),
+                Err(error) => failures.push(error),
+            }
+        }
+        (freed, Ok(()))
+    }
+
+    /// Spills the next entry, if there is one, and returns the bytes that this freed.
+    fn spill_one(&self, may_write: bool) -> Result<Option<usize>> {
+        let (mut ledger, this_thread) = (self.ledger.lock(), thread::current().id());
+        let Some(id) = ledger.next_to_spill(may_write) else { return Ok(None) };
+        ledger.spillers.push(this_thread);
+        let entry = ledger.entry(id);
+        let (unwritten, last_use) =
+            (entry.resident().filter(|_| entry.spilled.is_none()).cloned(), entry.last_use);
+        let (evicted, freed) = if unwritten.is_some() {
+            ledger.update(id, |entry| entry.is_being_written = true);
+            (None, 0)
+        } else {
+            ledger.evict(id)
+        };
+        drop(ledger);
+        let has_succeeded = Cell::new(false);
+        let _ended = Finally(self, |ledger| {
+            let position = ledger.spillers.iter().position(|&spiller| spiller == this_thread);
+            position.map(|position| ledger.spillers.swap_remove(position));
+            if has_succeeded.get() {
+                ledger.last_spill = SPILLS.fetch_add(1, Ordering::Relaxed) + 1;
+            }
+        });
+        drop(evicted);
+        let freed = unwritten.map_or(Ok(freed), |flat| self.write_and_evict(id, &flat, last_use))?;
+        has_succeeded.set(true);
+        Ok(Some(freed))
+    }
+
+    /// Copies an entry off the device. It stays resident too if it has been used since `last_use`.
+    fn write_and_evict(&self, id: Id, flat: &Flat, last_use: u64) -> Result<usize> {
+        let _written = Finally(self, |ledger| _ = ledger.update(id, |entry| entry.is_being_written = false));
+        // An entry that fails goes to the back of the queue, so that it does not block the others.
+        let spilled = self.write(flat).inspect_err(|_| self.ledger.lock().touch(id))?;
+        let (spilled, mut ledger) = (Arc::new(spilled), self.ledger.lock());
+        let is_unused = ledger.update(id, |entry| {
+            entry.spilled = Some(spilled.clone());
+            entry.last_use == last_use
+        });
+        // `flat` outlives the lock, so nothing is freed under it.
+        Ok(if is_unused == Some(true) { ledger.evict(id).1 } else { 0 })
+    }
+
+    fn write(&self, flat: &Flat) -> Result<Spilled> {
+        let idle = self.idle_contexts.lock().pop();
+        let ctx =
+            idle.map_or_else(|| ExecContext::builder(self.pool.device()).temp(&self.pool).build(), Ok)?;
+        let spilled = Packer::of(flat, &ctx).and_then(|packer| {
+            let pages = match (self.write_to_host(&packer, &ctx), &self.file) {
+                (Err(_), Some(file)) => Pages::File(file.write(staged_pages(&packer, &ctx))?),
+                (on_host, _) => Pages::Host(on_host?),
+            };
+            Ok(Spilled { image: Arc::new(packer.image), pages })
+        });
+        self.idle_contexts.lock().push(ctx);
+        spilled
+    }
+
+    fn write_to_host(&self, packer: &Packer, ctx: &ExecContext) -> Result<HostPages> {
+        let (len, limit) = (packer.image.len, self.host.limit);
+        loop {
+            if let Some(pages) = self.host.write(packer, ctx)? {
+                return Ok(pages);
+            }
+            if len > limit || !self.free_host_memory()? {
+                let message = format!(
+                    "cannot spill {} within the host limit of {}, of which batches take {}: raise the limit, or give the \
+                     store a folder",
+                    Size(len),
+                    Size(limit),
+                    Size(self.ledger.lock().report().host_bytes)
+                );
+                return Err(Error::new(ErrorKind::OutOfMemory, message));
+            }
+        }
+    }
+
+    /// Drops the host copy of a resident entry, or else moves one to the file. False if neither can be done.
+    fn free_host_memory(&self) -> Result<bool> {
+        let mut ledger = self.ledger.lock();
+        let Some(id) = ledger.next_to_leave_host() else { return Ok(false) };
+        let Some(old) = ledger.entry(id).spilled.clone() else { return Ok(false) };
+        if ledger.entry(id).resident().is_some() {
+            ledger.update(id, |entry| entry.spilled = None);
+            drop(ledger);
+            return Ok(true);
+        }
+        let (Some(file), Pages::Host(pages)) = (&self.file, &old.pages) else { return Ok(false) };
+        ledger.update(id, |entry| entry.is_being_written = true);
+        drop(ledger);
+        let _written = Finally(self, |ledger| _ = ledger.update(id, |entry| entry.is_being_written = false));
+        let pages = file.write(old.image.pages().enumerate().map(|(index, _)| pages.page(index)))?;
+        let new = Arc::new(Spilled { image: old.image.clone(), pages: Pages::File(pages) });
+        self.ledger.lock().update(id, |entry| entry.spilled = Some(new.clone()));
+        Ok(true)
+    }
+
+    /// An entry's buffers, or at least those of these columns. If `stays`, they are all its columns, and an entry that comes
+    /// back becomes resident, at the location that `locate` gives.
+    pub(super) fn load(
+        &self,
+        (id, columns): (Id, &[usize]),
+        stays: bool,
+        locate: impl FnOnce(&Flat) -> Option<Location>,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Arc<Flat>> {
+        let (mut ledger, this_thread) = (self.ledger.lock(), thread::current().id());
+        // One copy serves all who ask at once. But a thread may be here while it spills, from a user's resource, and the
+        // loader may be waiting for that spill.
+        while ledger.entry(id).loader.is_some_and(|loader| loader != this_thread)
+            && stays
+            && !ledger.spillers.contains(&this_thread)
+        {
+            ledger = self.changed.wait(ledger, None);
+        }
+        ledger.touch(id);
+        let spilled = match (ledger.entry(id).resident(), &ledger.entry(id).spilled) {
+            (Some(flat), _) => return Ok(flat.clone()),
+            (None, spilled) => spilled.clone().expect("an entry that is not resident has been spilled"),
+        };
+        if stays {
+            ledger.update(id, |entry| entry.loader = Some(this_thread));
+        }
+        drop(ledger);
+        let _loaded =
+            stays.then(|| Finally(self, |ledger| _ = ledger.update(id, |entry| entry.loader = None)));
+        let page = |index| match &spilled.pages {
+            Pages::Host(pages) => pages.page(index),
+            Pages::File(pages) => pages.page(index, ctx),
+        };
+        let flat = Arc::new(spilled.image.unpack(columns, page, ctx, out)?);
+        if stays {
+            let location = locate(&flat);
+            self.ledger.lock().make_resident(id, &flat, location);
+        }
+        Ok(flat)
+    }
+}
+
+/// The pages of an image, each in staging memory until it is dropped.
+fn staged_pages(packer: &Packer, ctx: &ExecContext) -> impl Iterator<Item = Result<Buffer>> {
+    packer.image.pages().map(move |page| {
+        // SAFETY: the packer writes every byte, and the memory is dropped unread if it fails.
+        #[allow(unsafe_code)]
+        let memory = unsafe { BufferMut::uninit(page.len(), ctx, ctx.staging()) }?;
+        let mut pages = [(page, memory)];
+        packer.fill(&mut pages, ctx)?;
+        let [(_, memory)] = pages;
+        Ok(memory.freeze())
+    })
+}
+
+impl MakeRoom for Mover {
+    fn make_room(&self, bytes: usize) -> Result<bool> {
+        self.generation.check()?;
+        let (_, outcome) = self.spill(bytes);
+        // Another thread's spill makes room too, whether it is under way or has ended since the pool was found full. So
+        // every spill that this thread has not yet reported is a reason to try again.
+        let (mut ledger, this_thread) = (self.ledger.lock(), thread::current().id());
+        while ledger.last_spill <= LAST_SPILL_REPORTED.get() {
+            if ledger.spillers.is_empty() || ledger.spillers.contains(&this_thread) {
+                return outcome.map(|()| false);
+            }
+            ledger = self.changed.wait(ledger, None);
+        }
+        LAST_SPILL_REPORTED.set(ledger.last_spill);
+        Ok(true)
+    }
+}

@@ -1,0 +1,165 @@
+//! A batch in a store.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::{fmt, mem, slice};
+
+use arrow_schema::SchemaRef;
+use cuarrow_memory::__private::check_same_device;
+use cuarrow_memory::share::Lease;
+use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
+
+use super::flat::Flat;
+use super::ledger::Id;
+use super::mover::Mover;
+use super::report::Tier;
+use crate::array::DeviceArray;
+use crate::batch::DeviceRecordBatch;
+use crate::location::Location;
+
+/// A batch that may leave the device, from [`SpillStore::put`](super::SpillStore::put).
+///
+/// Clones are the same batch. It leaves the store when the last is dropped, and keeps the store working until then.
+#[derive(Clone)]
+pub struct Spillable {
+    stored: Arc<Stored>,
+    schema: SchemaRef,
+    num_rows: usize,
+}
+
+impl Spillable {
+    pub(super) fn new(mover: &Arc<Mover>, batch: &DeviceRecordBatch) -> Result<Self> {
+        let stored = Arc::new(Stored::new(mover, batch.columns(), false)?);
+        Ok(Self { stored, schema: batch.schema(), num_rows: batch.num_rows() })
+    }
+
+    /// The batch, on the device. Nothing is copied if it is there already, and it stays there while the result is held.
+    ///
+    /// A spilled batch comes back on `out`, in order on the context's stream, which may spill others. If `out` is the
+    /// store's pool itself, the store keeps it there for later calls. On any other resource, such as a reservation, the copy
+    /// is yours alone and is freed when you drop it.
+    ///
+    /// After an error the batch is where it was. Damage to the file is [`InvalidData`](ErrorKind::InvalidData).
+    pub fn get(&self, ctx: &ExecContext, out: &Resource) -> Result<DeviceRecordBatch> {
+        let all: Vec<_> = (0..self.schema.fields().len()).collect();
+        DeviceRecordBatch::from_parts(self.schema(), self.columns(&all, ctx, out)?, self.num_rows)
+    }
+
+    /// As [`get`](Self::get), for the columns at these positions, in this order. The other columns of a spilled batch stay
+    /// off the device, and the copy is then yours alone.
+    pub fn get_columns(
+        &self,
+        indices: &[usize],
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<DeviceRecordBatch> {
+        let schema = self.schema.project(indices).map_err(|cause| {
+            Error::new(ErrorKind::InvalidArgument, "cannot project the batch").with_source(cause)
+        })?;
+        DeviceRecordBatch::from_parts(schema.into(), self.columns(indices, ctx, out)?, self.num_rows)
+    }
+
+    fn columns(&self, indices: &[usize], ctx: &ExecContext, out: &Resource) -> Result<Vec<DeviceArray>> {
+        let Mover { pool, generation, .. } = &*self.stored.mover;
+        generation.check()?;
+        check_same_device("store", pool.device(), "context", ctx.device())?;
+        check_same_device("store", pool.device(), "resource", out.device())?;
+        self.stored.columns(indices, &mut HashMap::new(), ctx, out)
+    }
+
+    /// Where the batch's rows are now. Another thread may move them at any time.
+    pub fn tier(&self) -> Result<Tier> {
+        let Stored { mover, id, .. } = &*self.stored;
+        mover.generation.check().map(|()| mover.ledger.lock().entry(*id).tier())
+    }
+
+    /// The schema.
+    pub fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    /// The number of rows.
+    pub fn num_rows(&self) -> usize {
+        self.num_rows
+    }
+}
+
+impl fmt::Debug for Spillable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Spillable")
+            .field("num_rows", &self.num_rows)
+            .field("num_columns", &self.schema.fields().len())
+            .field("tier", &self.tier().ok())
+            .finish_non_exhaustive()
+    }
+}
+
+/// One user of an entry in the ledger.
+struct Stored {
+    mover: Arc<Mover>,
+    id: Id,
+    /// For each column, the values of its dictionaries.
+    dictionaries: Vec<Vec<Stored>>,
+    /// Whether it is a dictionary's values that other batches may share. Those with dictionaries of their own are not,
+    /// since the inner values move separately.
+    is_shared: bool,
+}
+
+impl Stored {
+    fn new(mover: &Arc<Mover>, arrays: &[DeviceArray], is_dictionary: bool) -> Result<Self> {
+        let (flat, dictionaries) = Flat::of(arrays);
+        // Record the writes' events now, so that a spill does not also wait for what their streams are given later.
+        flat.buffers.iter().try_for_each(|buffer| Lease::new(buffer).pin_write())?;
+        let is_shared = is_dictionary && dictionaries.iter().all(Vec::is_empty);
+        let (flat, location) = (Arc::new(flat), arrays.first().filter(|_| is_shared).map(Location::of));
+        let id = mover.ledger.lock().add(&flat, is_dictionary, location);
+        let mut stored = Self { mover: mover.clone(), id, dictionaries: Vec::new(), is_shared };
+        for column in dictionaries {
+            let column = column.iter().map(|values| Self::new(mover, slice::from_ref(values), true));
+            stored.dictionaries.push(column.collect::<Result<_>>()?);
+        }
+        Ok(stored)
+    }
+
+    /// `known` has the dictionaries that this call has got so far.
+    #[allow(unsafe_code)]
+    fn columns(
+        &self,
+        indices: &[usize],
+        known: &mut HashMap<Id, DeviceArray>,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Vec<DeviceArray>> {
+        let mut is_wanted = vec![false; self.dictionaries.len()];
+        indices.iter().for_each(|&index| is_wanted[index] = true);
+        let stays = out == &*self.mover.pool && !is_wanted.contains(&false);
+        let locate = |flat: &Flat| {
+            // SAFETY: shared values have no dictionaries.
+            self.is_shared.then(|| unsafe { flat.column(0, Vec::new()) })?.ok().as_ref().map(Location::of)
+        };
+        let flat = self.mover.load((self.id, indices), stays, locate, ctx, out)?;
+        let column = |&index: &usize| {
+            let mut dictionaries = Vec::new();
+            for stored in &self.dictionaries[index] {
+                if !known.contains_key(&stored.id) {
+                    let values = stored.columns(&[0], known, ctx, out)?.swap_remove(0);
+                    known.insert(stored.id, values);
+                }
+                dictionaries.push(known[&stored.id].clone());
+            }
+            // SAFETY: these were stored from the column's own dictionaries, in order.
+            unsafe { flat.column(index, dictionaries) }
+        };
+        indices.iter().map(column).collect()
+    }
+}
+
+impl Drop for Stored {
+    fn drop(&mut self) {
+        // A forked child shares the parent's file, and must free no part of it.
+        if !self.mover.generation.is_current() {
+            return mem::forget(self.mover.clone());
+        }
+        let _freed_without_the_lock = self.mover.ledger.lock().release(self.id);
+    }
+}
