@@ -1,12 +1,14 @@
 //! `cuarrow serve`.
 
 use std::collections::HashSet;
-use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{env, fmt, iter};
 
 use cuarrow::memory::__private::{Amount, IoContext, default_resource_with_limit};
+use cuarrow::memory::Defaults;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 use rustix::process::{Resource as Limited, Rlimit, getrlimit, setrlimit};
@@ -28,6 +30,15 @@ pub struct Options {
     /// The most device memory to take, such as 8GiB or 50% [default: CUARROW_MEMORY_LIMIT]
     #[arg(long, value_name = "SIZE")]
     limit: Option<String>,
+    /// Serve more than fits, by moving batches to host memory and then to a file in this folder
+    #[arg(long, value_name = "FOLDER")]
+    spill: Option<PathBuf>,
+    /// The most host memory that spilled batches take, such as 32GiB, 50% or 0 [default: 25%]
+    #[arg(long, value_name = "SIZE", requires = "spill")]
+    host_limit: Option<String>,
+    /// How long a read waits for room while no other read moves either [default: 30]
+    #[arg(long, value_name = "SECONDS", requires = "spill")]
+    spill_timeout: Option<u64>,
     /// Refuse `put` and `rm`
     #[arg(long)]
     read_only: bool,
@@ -74,25 +85,35 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
         ));
     }
     let limit = options.limit.as_deref().map(str::parse::<Amount>).transpose()?;
-    let (pool, ctx) = (default_resource_with_limit(device, limit)?, ExecContext::new(device)?);
-    let tables = options
-        .files
-        .iter()
-        .map(|file| options.batching.load(file, &ctx, &pool))
-        .collect::<Result<Vec<_>>>()?;
+    let store =
+        options.spill.as_deref().map(|folder| spill_store(device, limit, folder, options)).transpose()?;
+    let pool = match &store {
+        Some(store) => {
+            Defaults::new(device).resource(store.pool()).install().map(|()| store.pool().clone().into())?
+        }
+        None => default_resource_with_limit(device, limit)?,
+    };
+    let ctx = ExecContext::new(device)?;
+    let tables = names.iter().zip(&options.files).map(|(name, file)| {
+        let scan = options.batching.scan(file, &ctx, &pool)?;
+        Ok((name.clone(), scan.schema(), scan))
+    });
+    // The socket is made after the last table, and a signal must then remove it.
+    let tables = tables.chain(iter::from_fn(|| {
+        is_loading.store(false, Ordering::SeqCst);
+        None
+    }));
 
-    is_loading.store(false, Ordering::SeqCst);
     let builder = if options.read_only { Server::builder() } else { Server::builder().allow_changes() };
     let builder = options.admit_user.iter().fold(builder, |builder, &user| builder.admit_user(user));
     let builder =
         options.share_memory_with.iter().fold(builder, |builder, &user| builder.share_memory_with(user));
     let builder =
         options.allow_changes_by.iter().fold(builder, |builder, &user| builder.allow_changes_by(user));
-    let builder = names
-        .iter()
-        .zip(tables)
-        .fold(builder, |builder, (name, table)| builder.table(name, table.schema, table.batches));
-    let server = builder.bind(&options.socket, &ctx, &pool)?;
+    let builder = store.iter().fold(builder, |builder, store| builder.spill(store));
+    let timeout = options.spill_timeout.map(Duration::from_secs);
+    let builder = timeout.into_iter().fold(builder, |builder, timeout| builder.spill_timeout(timeout));
+    let server = builder.load_and_bind(&options.socket, tables, &ctx, &pool)?;
     let ready = Ready {
         socket: server.path().display().to_string(),
         device: device.to_string(),
@@ -101,6 +122,35 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     crate::print(&ready, options.json)?;
     signals.forever().next();
     Ok(())
+}
+
+/// A store, and a pool for it. No other kind of resource can ask for room.
+fn spill_store(
+    device: &Device,
+    limit: Option<Amount>,
+    folder: &Path,
+    options: &Options,
+) -> Result<SpillStore> {
+    const VARIABLE: &str = "CUARROW_MEMORY_LIMIT";
+    let limit = match (limit, env::var_os(VARIABLE).filter(|text| !text.is_empty())) {
+        (None, Some(text)) => {
+            Some(text.to_string_lossy().parse().map_err(|error: Error| error.context(VARIABLE))?)
+        }
+        (limit, _) => limit,
+    };
+    let pool = Pool::builder(device)
+        .limit(limit.map_or(device.total_memory(), |limit| limit.bytes_on(device)))
+        .build()?;
+    let builder = SpillStore::builder(&pool).folder(folder);
+    match options.host_limit.as_deref() {
+        None => builder,
+        Some("0") => builder.host_limit(0),
+        Some(text) => {
+            let limit = text.parse::<Amount>().map_err(|error| error.context("--host-limit"))?;
+            builder.host_limit(limit.bytes_on(&Device::host()))
+        }
+    }
+    .build()
 }
 
 /// Whether the process was started as `nohup` starts one.

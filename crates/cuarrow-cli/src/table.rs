@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use cuarrow::arrow::datatypes::SchemaRef;
-use cuarrow::io::{ReadOptions, Source};
+use cuarrow::io::{ReadOptions, Scan, Source};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 
@@ -24,15 +24,12 @@ pub struct Batching {
 }
 
 impl Batching {
-    pub fn load(&self, path: &Path, ctx: &ExecContext, out: &Resource) -> Result<Table> {
+    /// A long scan shows its progress on a terminal.
+    pub fn scan(&self, path: &Path, ctx: &ExecContext, out: &Resource) -> Result<Scan> {
         let source =
             if path == STANDARD { Source::reader("standard input", io::stdin()) } else { path.into() };
-        Table::load(
-            source,
-            self.batch_rows.into_iter().fold(ReadOptions::new(), ReadOptions::batch_rows),
-            ctx,
-            out,
-        )
+        let options = self.batch_rows.into_iter().fold(ReadOptions::new(), ReadOptions::batch_rows);
+        options.progress(true).scan(source, ctx, out)
     }
 }
 

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cuarrow::Result;
+use cuarrow::column::SpillReport;
+use cuarrow::ipc::TableInfo;
 use cuarrow::memory::__private::{Count, Size};
 use cuarrow::memory::Defaults;
 use cuarrow::prelude::*;
@@ -100,6 +102,59 @@ struct Status {
     live_bytes: usize,
     leased_bytes: usize,
     readers: Vec<Reader>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    spill: Option<Spill>,
+}
+
+#[derive(serde::Serialize)]
+struct Spill {
+    device_bytes: usize,
+    host_bytes: usize,
+    file_bytes: usize,
+    host_reserved_bytes: usize,
+    file_reserved_bytes: usize,
+    tables: Vec<Placed>,
+}
+
+#[derive(serde::Serialize)]
+struct Placed {
+    name: String,
+    device_batches: usize,
+    host_batches: usize,
+    file_batches: usize,
+}
+
+impl Spill {
+    fn new(report: SpillReport, tables: Vec<TableInfo>) -> Self {
+        let SpillReport {
+            device_bytes,
+            host_bytes,
+            file_bytes,
+            host_reserved_bytes,
+            file_reserved_bytes,
+            ..
+        } = report;
+        let placed = |TableInfo { name, batches, host_batches, file_batches, .. }| {
+            let device_batches = batches.saturating_sub(host_batches).saturating_sub(file_batches);
+            Placed { name, device_batches, host_batches, file_batches }
+        };
+        let tables = tables.into_iter().map(placed).collect();
+        Self { device_bytes, host_bytes, file_bytes, host_reserved_bytes, file_reserved_bytes, tables }
+    }
+}
+
+impl fmt::Display for Spill {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [device, host, file] = [self.device_bytes, self.host_bytes, self.file_bytes].map(Size);
+        writeln!(f, "tables: {device} on the device, {host} on the host, {file} in the file")?;
+        let row = |table: &Placed| {
+            let [device, host, file] = [table.device_batches, table.host_batches, table.file_batches]
+                .map(|count| Count(count).to_string());
+            vec![table.name.clone(), device, host, file]
+        };
+        let heading = ["BATCHES OF", "ON DEVICE", "ON HOST", "IN FILE"].map(String::from).to_vec();
+        f.write_str(&grid([heading].into_iter().chain(self.tables.iter().map(row))))
+    }
 }
 
 #[derive(serde::Serialize)]
@@ -112,7 +167,10 @@ struct Reader {
 }
 
 pub fn status(place: &Place) -> Result<()> {
-    let status = place.client("ps").status()?;
+    let client = place.client("ps");
+    let status = client.status()?;
+    let spill =
+        status.spill.map(|report| client.list().map(|tables| Spill::new(report, tables))).transpose()?;
     let readers = status.readers.into_iter().map(|reader| Reader {
         label: reader.label,
         pid: reader.process_id,
@@ -122,13 +180,17 @@ pub fn status(place: &Place) -> Result<()> {
     });
     let (reserved_bytes, live_bytes, leased_bytes) =
         (status.reserved_bytes, status.live_bytes, status.leased_bytes);
-    crate::print(&Status { reserved_bytes, live_bytes, leased_bytes, readers: readers.collect() }, place.json)
+    crate::print(
+        &Status { reserved_bytes, live_bytes, leased_bytes, readers: readers.collect(), spill },
+        place.json,
+    )
 }
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [reserved, live, leased] = [self.reserved_bytes, self.live_bytes, self.leased_bytes].map(Size);
         writeln!(f, "{reserved} reserved, {live} live, {leased} leased")?;
+        self.spill.iter().try_for_each(|spill| writeln!(f, "{spill}\n"))?;
         let row = |reader: &Reader| {
             let pid = reader.pid.map_or("-".into(), |pid| pid.to_string());
             let age = reader.oldest_lease_seconds.map_or("-".into(), |age| format!("{age:.1} s"));
@@ -153,8 +215,8 @@ pub fn put(chosen: Option<Device>, options: &Put) -> Result<()> {
     let servers = client.status()?.device_uuid;
     let device = chosen.map_or_else(|| Device::from_uuid(servers), Ok)?;
     let (ctx, pool) = (ExecContext::new(&device)?, Defaults::resource_of(&device)?);
-    let table = options.batching.load(&options.file, &ctx, &pool)?;
-    let ticket = client.put(&name, table.schema, table.batches, &ctx, &pool)?;
+    let scan = options.batching.scan(&options.file, &ctx, &pool)?;
+    let ticket = client.put(&name, scan.schema(), scan, &ctx, &pool)?;
     crate::print(&Changed { name, ticket: Some(ticket.to_string()) }, options.place.json)
 }
 

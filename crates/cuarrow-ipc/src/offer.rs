@@ -218,7 +218,8 @@ impl Service for WaitingBatches {
             copying: Copying::Forbidden,
             to_host_for: (is_to_host != 0).then_some(asking.peer.user_id),
             preconditions: Vec::new(),
+            patience: None,
         };
-        route.reply(schema::encode(batch.schema_ref())?, iter::once(Ok(batch)), ())
+        route.reply(schema::encode(batch.schema_ref())?, iter::once(0), move |_| Ok(batch.clone()), ())
     }
 }

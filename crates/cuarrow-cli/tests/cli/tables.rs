@@ -26,6 +26,7 @@ device_tests![
     a_failed_get_keeps_the_file_that_was_there: host,
     each_signal_cleans_up_and_mistakes_are_one_line: host,
     a_server_obeys_the_memory_variables,
+    a_server_that_spills_loads_and_serves_more_than_its_limit,
     the_doctor_finds_what_works,
     help_and_completions_cover_every_command: host,
 ];
@@ -84,6 +85,55 @@ fn write_stream(path: &Path, batches: &[RecordBatch]) {
     let mut writer = StreamWriter::try_new(File::create(path).unwrap(), &batches[0].schema()).unwrap();
     batches.iter().for_each(|batch| writer.write(batch).unwrap());
     writer.finish().unwrap();
+}
+
+fn a_server_that_spills_loads_and_serves_more_than_its_limit(device: &Device) {
+    // Each file has 12 MiB, in batches of 512 KiB.
+    let batch = |index: i64| {
+        let values = Int64Array::from_iter_values(index << 16..(index + 1) << 16);
+        RecordBatch::try_from_iter([("n", Arc::new(values) as ArrayRef)]).unwrap()
+    };
+    let batches: Vec<_> = (0..24).map(batch).collect();
+    let arguments = ["a.arrows", "b.parquet", "--limit", "8MiB", "--batch-rows", "65536"];
+    let spilling = [&arguments[..], &["--spill", ".", "--host-limit", "2MiB"]].concat();
+    let served = Served::start(device, &spilling, |folder| {
+        write_stream(&folder.join("a.arrows"), &batches);
+        let plain = WriterProperties::builder().set_dictionary_enabled(false).build();
+        let file = File::create(folder.join("b.parquet")).unwrap();
+        let mut writer = ArrowWriter::try_new(file, batches[0].schema(), Some(plain)).unwrap();
+        batches.iter().for_each(|batch| writer.write(batch).unwrap());
+        writer.close().unwrap();
+    });
+    output_of(&mut served.command("put", &["a.arrows", "--name", "c"]));
+    let status = json_of(&mut served.command("ps", &[]));
+    let bytes =
+        ["device_bytes", "host_bytes", "file_bytes"].map(|tier| status["spill"][tier].as_u64().unwrap());
+    assert!(bytes[0] <= 8 << 20 && bytes[1] == 2 << 20 && bytes.iter().sum::<u64>() == 36 << 20, "{status}");
+    assert_eq!(status["spill"]["tables"][0]["file_batches"], 24);
+    let shown = output_of(&mut served.command("ps", &[]));
+    assert!(
+        shown.contains("2 MiB on the host") && shown.contains("\na           0          0        24\n"),
+        "{shown}"
+    );
+    assert_eq!(served.names(), ["a.arrows", "b.parquet", "s", "s.lock"]);
+    for name in ["a", "b", "c"] {
+        output_of(&mut served.command("get", &[name, "-o", "back.arrows"]));
+        let back = StreamReader::try_new(File::open(served.folder.path().join("back.arrows")).unwrap(), None)
+            .unwrap();
+        assert!(back.map(Result::unwrap).eq(batches.iter().cloned()), "{name}");
+    }
+
+    let mistakes: [(&[&str], _); 3] = [
+        (&[], "out of memory"),
+        (&["--spill", "no\x1bwhere"], "cannot make a spill file in \"no\\u{1b}where\""),
+        (&["--spill", ".", "--host-limit", "lots"], "--host-limit: \"lots\" is not an amount"),
+    ];
+    for (options, words) in mistakes {
+        assert_fails_in_one_line(
+            cuarrow(device).current_dir(&served.folder).args(["serve", "t"]).args(arguments).args(options),
+            words,
+        );
+    }
 }
 
 fn tables_are_served_listed_put_and_removed(device: &Device) {

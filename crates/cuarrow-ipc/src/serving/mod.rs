@@ -1,6 +1,7 @@
 //! Answering any number of streams on each connection to a socket. The table server and offers are built on this.
 
 mod feeds;
+mod pressure;
 mod session;
 
 use std::hash::{BuildHasher, RandomState};
@@ -17,6 +18,7 @@ use cuarrow_memory::{Error, ErrorKind, Result};
 use rustix::process::{Resource as Limited, getrlimit};
 
 pub(crate) use self::feeds::Route;
+pub(crate) use self::pressure::Pressure;
 use self::session::Session;
 use crate::listener::Listener;
 use crate::protocol::{Feed, Sending, Terms};

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Weak, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use bytes::Bytes;
 use cuarrow_memory::__private::{IoContext, start_background_thread};
@@ -14,6 +15,9 @@ use super::{Asking, Reply, Service, stopping};
 use crate::protocol::{Event, Feed, MOST_STREAMS, Message, RING, Role, STREAMS, Sending};
 use crate::request::Request;
 use crate::transport::{Credentials, Deadline, Link, Spin, prepare_thread};
+
+/// How long a stream pauses when there is no room for its next batch.
+const PAUSE_FOR_ROOM: Duration = Duration::from_millis(1);
 
 /// The service, and what tells the server when this session has let go of it.
 type Hold = (Arc<dyn Service>, mpsc::Sender<()>);
@@ -141,6 +145,11 @@ impl Session {
 fn send_one(link: &Link<Sending>, stream: u64, mut feed: Feed) {
     let batch = match caught(|| feed.batches.next().transpose()) {
         Ok(batch) => batch,
+        // The connection's other streams get their turns meanwhile, and the stream can be cancelled.
+        Err(error) if feed.is_slow && error.kind() == ErrorKind::Busy => {
+            thread::sleep(PAUSE_FOR_ROOM);
+            return link.update(|sending| sending.park(stream, feed));
+        }
         Err(error) => return link.update(|sending| sending.end(stream, Message::Abort(error.to_string()))),
     };
     let feed = (batch.is_some() && feed.batches.size_hint().1 != Some(0)).then_some(feed);

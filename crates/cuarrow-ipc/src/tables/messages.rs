@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use cuarrow_column::SpillReport;
 use serde::{Deserialize, Serialize};
 
 use super::ticket::Ticket;
@@ -53,6 +54,10 @@ pub struct TableInfo {
     pub batches: usize,
     /// The size of its buffers, each counted once.
     pub bytes: usize,
+    /// How many of its batches have been spilled to host memory.
+    pub host_batches: usize,
+    /// How many of its batches have been spilled to the file.
+    pub file_batches: usize,
 }
 
 /// A [`Server`](crate::Server)'s memory, and who holds it.
@@ -70,6 +75,8 @@ pub struct ServerStatus {
     pub leased_bytes: usize,
     /// Those who are reading, or still hold what they read, in the order in which they came.
     pub readers: Vec<ReaderInfo>,
+    /// What is where, if the server [spills](crate::ServerBuilder::spill).
+    pub spill: Option<SpillReport>,
 }
 
 /// One reader of a table.
@@ -114,6 +121,10 @@ struct TableJson {
     columns: usize,
     batches: usize,
     bytes: usize,
+    #[serde(default)]
+    host_batches: usize,
+    #[serde(default)]
+    file_batches: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -125,6 +136,8 @@ struct StatusJson {
     leased_bytes: usize,
     #[serde(with = "readers")]
     readers: Vec<ReaderInfo>,
+    #[serde(default, with = "spill")]
+    spill: Option<SpillReport>,
 }
 
 mod as_text {
@@ -179,4 +192,43 @@ mod readers {
         };
         Ok(Vec::deserialize(deserializer)?.into_iter().map(info).collect())
     }
+}
+
+mod spill {
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    /// Another crate cannot build a [`SpillReport`] in one expression, so serde cannot either.
+    macro_rules! figures {
+        ($($field:ident),+) => {
+            #[derive(Serialize, Deserialize)]
+            struct Figures {
+                $($field: usize,)+
+            }
+
+            pub(super) fn serialize<S: Serializer>(report: &Option<SpillReport>, serializer: S) -> Result<S::Ok, S::Error> {
+                report.map(|report| Figures { $($field: report.$field),+ }).serialize(serializer)
+            }
+
+            pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SpillReport>, D::Error> {
+                Ok(Option::<Figures>::deserialize(deserializer)?.map(|figures| {
+                    let mut report = SpillReport::default();
+                    $(report.$field = figures.$field;)+
+                    report
+                }))
+            }
+        };
+    }
+
+    figures!(
+        device_batches,
+        device_bytes,
+        host_batches,
+        host_bytes,
+        host_reserved_bytes,
+        file_batches,
+        file_bytes,
+        file_reserved_bytes
+    );
 }

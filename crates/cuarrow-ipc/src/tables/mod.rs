@@ -9,6 +9,7 @@ mod registry;
 mod released;
 mod server;
 mod service;
+mod storage;
 mod table;
 mod ticket;
 

@@ -6,18 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::parts::{Keep, Relocation, with_schema};
-use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::__private::Mutex;
-use cuarrow_memory::share::{Lease, check_sharing, clear_when_freed};
-use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, MemoryReport, Resource, Result};
+use cuarrow_memory::{Error, ErrorKind, Event, MemoryReport, Result};
 
 use super::messages::{ServerStatus, TableInfo, Which};
-use super::readers::{Extents, Readers, bytes_in};
+use super::readers::{Readers, bytes_in};
+use super::storage::{Contents, Kept, Storage, add_extents};
 use super::table::Table;
 use super::ticket::{Ticket, machine};
 use crate::private_memory::private_reports;
-use crate::protocol::{LONGEST_TEXT, Outgoing, schema};
 use crate::serving::random_id;
 
 #[derive(Default)]
@@ -42,8 +40,7 @@ impl Tables {
 }
 
 pub(super) struct Registry {
-    pub(super) ctx: ExecContext,
-    pub(super) out: Resource,
+    pub(super) storage: Storage,
     /// These complete when the tables that have gone, and that nobody held, have been cleared.
     cleared: Mutex<Vec<Event>>,
     /// What every ticket of this run is like.
@@ -54,11 +51,10 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub(super) fn new(path: &Path, ctx: &ExecContext, out: &Resource, most_readers: usize) -> Self {
+    pub(super) fn new(path: &Path, storage: Storage, most_readers: usize) -> Self {
         let run = random_id();
         Self {
-            ctx: ctx.clone(),
-            out: out.clone(),
+            storage,
             cleared: Mutex::default(),
             template: Ticket { machine: machine(), run, table: 0, path: path.into() },
             next_id: AtomicU64::new(1),
@@ -74,60 +70,18 @@ impl Registry {
         schema: SchemaRef,
         batches: impl Iterator<Item = Result<DeviceRecordBatch>>,
     ) -> Result<TableInfo> {
-        if !(1..=LONGEST_TEXT).contains(&name.len()) {
-            return Err(Error::new(
-                ErrorKind::InvalidArgument,
-                format!("a name has 1 to 4,096 bytes, not {}", name.len()),
-            ));
-        }
-        let encoded_schema = schema::encode(&schema)?;
-        check_sharing(self.ctx.device())?;
-        let mut copies = Relocation::new(Keep::Shareable, &self.ctx, &self.out).clearing();
-        let keep = |(index, batch): (usize, Result<DeviceRecordBatch>)| {
-            let batch = batch?;
-            self.check(&batch, &schema)
-                .and_then(|batch| copies.batch(&batch))
-                .map_err(|error| error.context(format!("batch {index}")))
-        };
-        let batches = batches.enumerate().map(keep).collect::<Result<Vec<_>>>()?;
-        if copies.bytes_copied() > 0 {
-            if batches.iter().any(|batch| Outgoing::of(batch).is_none()) {
-                let message =
-                    format!("neither the table nor {:?} has shareable memory: serve from a Pool", self.out);
-                return Err(Error::new(ErrorKind::Unsupported, message));
-            }
-            // The originals may be a client's, which is about to be told that it can exit.
-            self.ctx.synchronize()?;
-        }
-        drop(copies);
+        self.storage.take(name, schema, batches).map(|contents| self.publish(contents))
+    }
 
-        let (mut buffers, mut streams, mut recorded) = (Extents::new(), Vec::new(), Ok(()));
-        for column in batches.iter().flat_map(DeviceRecordBatch::columns) {
-            for_each_buffer(column, &mut |buffer| {
-                // A reader can see all of a chunk, and so would find what a table had left in it.
-                let stream = clear_when_freed(buffer).filter(|&stream| !streams.contains(stream));
-                streams.extend(stream.cloned());
-                // Record the write's event now: when a reader comes, the writer's stream may be under capture.
-                if recorded.is_ok() {
-                    recorded = Lease::new(buffer).pin_write();
-                }
-                buffers.insert((buffer.address(), buffer.len()));
-            });
-        }
-        recorded?;
-        let info = TableInfo {
-            name: name.into(),
-            ticket: Ticket { table: self.next_id.fetch_add(1, Ordering::Relaxed), ..self.template.clone() },
-            rows: batches.iter().fold(0, |rows, batch| batch.num_rows().saturating_add(rows)),
-            columns: schema.fields().len(),
-            batches: batches.len(),
-            bytes: bytes_in(&buffers),
-        };
-        tracing::debug!(name, rows = info.rows, bytes = info.bytes, "a table has been put");
-        let table = Table::new(info.clone(), (schema, encoded_schema), batches, streams);
+    /// Offers a table, in place of any that has its name.
+    pub(super) fn publish(&self, contents: Contents) -> TableInfo {
+        let ticket = Ticket { table: self.next_id.fetch_add(1, Ordering::Relaxed), ..self.template.clone() };
+        let table = Table::new(contents, ticket);
+        let info = table.describe();
+        tracing::debug!(name = info.name, rows = info.rows, bytes = info.bytes, "a table has been put");
         let replaced = self.tables.lock().insert(table.into());
         replaced.into_iter().for_each(|table| self.discard(table));
-        Ok(info)
+        info
     }
 
     fn discard(&self, table: Arc<Table>) {
@@ -147,16 +101,6 @@ impl Registry {
         events.into_iter().filter(|event| !event.is_complete().unwrap_or(false)).collect()
     }
 
-    fn check(&self, batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
-        if let Some(device) = batch.device().filter(|&device| device != self.ctx.device()) {
-            return Err(Error::new(
-                ErrorKind::DeviceMismatch,
-                format!("it is on {device}, and the server on {}", self.ctx.device()),
-            ));
-        }
-        with_schema(batch, schema)
-    }
-
     pub(super) fn remove(&self, name: &str) -> Result<()> {
         let removed = self.tables.lock().remove(name);
         self.discard(removed.ok_or_else(|| no_table(name))?);
@@ -165,7 +109,8 @@ impl Registry {
     }
 
     pub(super) fn list(&self) -> Vec<TableInfo> {
-        self.tables.lock().by_name.values().map(|table| table.info.clone()).collect()
+        let tables: Vec<_> = self.tables.lock().by_name.values().cloned().collect();
+        tables.iter().map(|table| table.describe()).collect()
     }
 
     pub(super) fn find(&self, which: &Which) -> Result<Arc<Table>> {
@@ -183,33 +128,33 @@ impl Registry {
         found.ok_or_else(|| refuse("the table that the ticket names has been replaced or removed"))
     }
 
-    pub(super) fn status(&self) -> ServerStatus {
+    pub(super) fn status(&self) -> Result<ServerStatus> {
+        let (Storage { ctx, out, .. }, store) = (&self.storage, self.storage.store());
         let (readers, mut buffers) = self.readers.report();
         let (leased, tables): (_, Vec<_>) =
             (bytes_in(&buffers), self.tables.lock().by_id.values().cloned().collect());
-        for column in tables.iter().flat_map(|table| &table.batches).flat_map(DeviceRecordBatch::columns) {
-            for_each_buffer(column, &mut |buffer| _ = buffers.insert((buffer.address(), buffer.len())));
+        for batch in tables.iter().flat_map(|table| &table.batches) {
+            if let Kept::OnDevice(batch) = batch {
+                add_extents(batch, &mut buffers);
+            }
         }
-        let reports: Vec<_> = private_reports(&self.out).into_iter().chain(self.out.report()).collect();
+        let spill = store.map(|store| store.report()).transpose()?;
+        let reports: Vec<_> = private_reports(out).into_iter().chain(out.report()).collect();
         // A table may lie on a pool that is not `out`.
         let total =
             |figure: fn(&MemoryReport) -> usize, least: usize| least.max(reports.iter().map(figure).sum());
-        let live = bytes_in(&buffers);
-        ServerStatus {
-            device_uuid: self.ctx.device().uuid(),
+        let live = bytes_in(&buffers).max(spill.map_or(0, |spill| spill.device_bytes));
+        Ok(ServerStatus {
+            device_uuid: ctx.device().uuid(),
             reserved_bytes: total(|report| report.reserved_bytes, live),
             live_bytes: total(|report| report.live_bytes, live),
             leased_bytes: total(|report| report.leased_bytes, leased),
             readers,
-        }
+            spill,
+        })
     }
 }
 
 fn no_table(name: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no table {name:?}"))
-}
-
-fn for_each_buffer(array: &DeviceArray, visit: &mut impl FnMut(&Buffer)) {
-    array.validity().into_iter().chain(array.buffers()).for_each(&mut *visit);
-    array.children().iter().for_each(|child| for_each_buffer(child, visit));
 }

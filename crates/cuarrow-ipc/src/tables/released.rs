@@ -14,6 +14,7 @@ use cuarrow_testing::harness::{assert_fails, eventually};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
+use super::messages::Answer;
 use super::{Client, Server};
 use crate::protocol::{FROM_RECEIVER, FROM_SENDER, Message};
 use crate::transport::{Deadline, Wire};
@@ -112,4 +113,15 @@ fn a_released_client_is_served() {
     replay(&wire, frames(FROM_CLIENT).skip(1), lifeline.as_fd());
     eventually("the recorded releases have ended every lease", || pool.report().leased_bytes == 0);
     assert!(wire.try_receive().is_ok_and(|message| message.is_none()));
+}
+
+#[test]
+fn a_released_answer_has_nothing_spilled() {
+    let json = r#"{
+        "tables": [{"name": "t", "ticket": "cuarrow:1:0:1:1:/s", "rows": 3, "columns": 2, "batches": 1, "bytes": 9}],
+        "status": {"device_uuid": [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
+                   "reserved_bytes": 9, "live_bytes": 9, "leased_bytes": 0, "readers": []}
+    }"#;
+    let Answer { tables, status, .. } = serde_json::from_str(json).unwrap();
+    assert_eq!((tables[0].0.host_batches, tables[0].0.file_batches, status.unwrap().0.spill), (0, 0, None));
 }

@@ -1,23 +1,26 @@
 //! The table server.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fmt, iter};
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Generation, check_same_device};
+use cuarrow_column::{DeviceRecordBatch, SpillStore};
+use cuarrow_memory::__private::Generation;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::messages::{ServerStatus, TableInfo};
 use super::registry::Registry;
 use super::service::{Grants, TableService};
+use super::storage::Storage;
 use super::ticket::Ticket;
 use crate::listener::Listener;
 use crate::serving::Serving;
 
 const DEFAULT_READERS: usize = 1 << 20;
+const DEFAULT_SPILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Offers named tables to any number of processes, each reading at its own pace. It serves from threads of its own.
 ///
@@ -57,6 +60,8 @@ pub struct ServerBuilder {
     grants: Grants,
     other_users: Vec<u32>,
     most_readers: usize,
+    store: Option<SpillStore>,
+    spill_timeout: Duration,
     tables: Vec<(String, SchemaRef, Vec<DeviceRecordBatch>)>,
 }
 
@@ -94,6 +99,21 @@ impl ServerBuilder {
         self
     }
 
+    /// Keeps the tables in `store`, so that they may be larger than its pool. Pass that pool as `out`.
+    ///
+    /// A read brings each batch back when it is next in line, and holds only a window of them on the device. When readers
+    /// hold the whole pool, reads wait for them to drop batches.
+    pub fn spill(mut self, store: &SpillStore) -> Self {
+        self.store = Some(store.clone());
+        self
+    }
+
+    /// How long a read waits for room while no other read moves either: by default 30 seconds. It is then aborted.
+    pub fn spill_timeout(mut self, timeout: Duration) -> Self {
+        self.spill_timeout = timeout;
+        self
+    }
+
     /// A table to [put](Server::put) before the first client is answered.
     pub fn table(
         mut self,
@@ -108,14 +128,45 @@ impl ServerBuilder {
     /// Starts serving at `path`, as [`Listener::bind`] does. Tables that are not in shareable memory are copied to
     /// `out`, on the context's stream.
     pub fn bind(self, path: impl AsRef<Path>, ctx: &ExecContext, out: &Resource) -> Result<Server> {
-        check_same_device("context", ctx.device(), "resource", out.device())?;
+        self.load_and_bind(
+            path,
+            iter::empty::<Result<(String, SchemaRef, iter::Empty<DeviceRecordBatch>)>>(),
+            ctx,
+            out,
+        )
+    }
+
+    /// As [`bind`](Self::bind), but first [puts](Server::put) these tables: each a name, a schema and its batches.
+    ///
+    /// Unlike [`table`](Self::table), it takes one batch at a time, so a server that [spills](Self::spill) can load more than
+    /// fits. The socket is made only when they have all been loaded.
+    pub fn load_and_bind(
+        self,
+        path: impl AsRef<Path>,
+        tables: impl IntoIterator<
+            Item = Result<(
+                String,
+                SchemaRef,
+                impl IntoIterator<Item = impl Into<Result<DeviceRecordBatch>>>,
+            )>,
+        >,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Server> {
+        let (storage, mut loaded) =
+            (Storage::new(self.store.map(|store| (store, self.spill_timeout)), ctx, out)?, Vec::new());
+        for table in tables {
+            let (name, schema, batches) = table?;
+            loaded.push(storage.take(&name, schema, batches.into_iter().map(Into::into))?);
+        }
         let mut listener = Listener::bind(path)?;
         self.other_users.iter().try_for_each(|&user| listener.admit_user(user))?;
         let (path, registry) =
-            (listener.path().to_owned(), Registry::new(listener.path(), ctx, out, self.most_readers));
+            (listener.path().to_owned(), Registry::new(listener.path(), storage, self.most_readers));
         for (name, schema, batches) in self.tables {
             registry.put(&name, schema, batches.into_iter().map(Ok))?;
         }
+        loaded.into_iter().for_each(|contents| _ = registry.publish(contents));
         let service =
             Arc::new(TableService { registry, grants: self.grants, is_stopping: AtomicBool::new(false) });
         Ok(Server {
@@ -139,6 +190,8 @@ impl Server {
             grants: Grants::default(),
             other_users: Vec::new(),
             most_readers: DEFAULT_READERS,
+            store: None,
+            spill_timeout: DEFAULT_SPILL_TIMEOUT,
             tables: Vec::new(),
         }
     }
@@ -169,7 +222,7 @@ impl Server {
 
     /// The memory, and who holds it.
     pub fn status(&self) -> Result<ServerStatus> {
-        self.registry().map(Registry::status)
+        self.registry()?.status()
     }
 
     /// The socket's absolute path.

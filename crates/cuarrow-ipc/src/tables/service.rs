@@ -13,6 +13,7 @@ use cuarrow_memory::{Device, Error, ErrorKind, Result};
 
 use super::messages::{Answer, Ask, Read, StatusRecord, TableInfo, TableRecord};
 use super::registry::Registry;
+use super::storage::Storage;
 use crate::copying::Copying;
 use crate::protocol::{DEFAULT_WINDOW, Feed, LONGEST_REQUEST, Outgoing, Terms, schema};
 use crate::receiver::Receiver;
@@ -89,7 +90,9 @@ impl Service for TableService {
                 tables: self.registry.list().into_iter().map(TableRecord).collect(),
                 ..Answer::default()
             },
-            Ask::Status => Answer { status: Some(StatusRecord(self.registry.status())), ..Answer::default() },
+            Ask::Status => {
+                Answer { status: Some(StatusRecord(self.registry.status()?)), ..Answer::default() }
+            }
         };
         answer_with(|| answer, false, asking.counter)
     }
@@ -97,24 +100,25 @@ impl Service for TableService {
 
 impl TableService {
     fn read(&self, asking: &Asking<'_>, read: &Read) -> Result<Reply> {
-        let Registry { ctx, out, readers, .. } = &self.registry;
+        let Registry { storage: Storage { ctx, out, spilling }, readers, .. } = &self.registry;
         let table = self.registry.find(&read.table)?;
-        let name = table.info.name.clone();
-        let ((schema, batches), place) = (table.select(read)?, readers.admit(asking, name)?);
+        let (name, batch_bytes) = (table.info.name.clone(), table.info.bytes / table.info.batches.max(1));
+        let ((schema, positions, make), place) = (table.select(read)?, readers.admit(asking, name)?);
         let is_trusted = !asking.peer.is_another_user() || self.grants.sharers.contains(&asking.peer.user_id);
         let route = Route {
             device: ctx.device().clone(),
             copying: if is_trusted { Copying::Forbidden } else { Copying::everything(ctx, out)? },
             to_host_for: read.on_host.then_some(asking.peer.user_id),
             preconditions: self.registry.cleared(),
+            patience: spilling.as_ref().map(|spilling| spilling.pressure.patience(batch_bytes)),
         };
-        route.reply(schema, batches, place)
+        route.reply(schema, positions, make, place)
     }
 
     fn put(&self, socket: OwnedFd, peer: Credentials, name: &str) -> Result<TableInfo> {
         let mut options =
             Receiver::builder().label("the table server").admit_user(peer.user_id).timeout(TIME_TO_START);
-        options.device = Some(self.registry.ctx.device().clone());
+        options.device = Some(self.registry.storage.ctx.device().clone());
         let mut receiver = options.over(socket.into())?;
         receiver.set_timeout(Some(PATIENCE));
         let schema = receiver.schema();

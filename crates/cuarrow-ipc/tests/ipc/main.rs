@@ -15,6 +15,7 @@ mod rings;
 mod root;
 mod slow;
 mod soak;
+mod spilling;
 mod streams;
 mod support;
 mod tables;
@@ -28,6 +29,7 @@ fn main() -> std::process::ExitCode {
         root::tests(),
         tables::tests(),
         reads::tests(),
+        spilling::tests(),
         links::tests(),
         rings::tests(),
         #[cfg(feature = "tokio")]

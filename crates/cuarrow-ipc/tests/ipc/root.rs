@@ -3,13 +3,14 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use cuarrow_column::SpillStore;
 use rustix::process::{DumpableBehavior, Resource as Limited, Rlimit, set_dumpable_behavior, setrlimit};
 
 use crate::support::*;
 use crate::tables::Served;
 
 device_tests![both_ends_must_admit_another_user: host, another_user_sees_only_copies_unless_memory_is_shared, another_user_changes_tables_only_if_allowed_to,
-    copies_for_another_user_count_against_the_limit, two_thousand_chunks_pass_between_unprivileged_siblings];
+    copies_for_another_user_count_against_the_limit, a_full_server_spills_to_make_room_for_copies, two_thousand_chunks_pass_between_unprivileged_siblings];
 
 const NOBODY: u32 = 65_534;
 
@@ -123,6 +124,30 @@ fn copies_for_another_user_count_against_the_limit(device: &Device) {
         });
     }
     other.say("keep both");
+    other.join();
+}
+
+fn a_full_server_spills_to_make_room_for_copies(device: &Device) {
+    let producer = Producer::with_limit(device, 12 * MIB);
+    let (store, path) =
+        (SpillStore::builder(&producer.pool).build().unwrap(), producer.path.with_file_name("s"));
+    let server = Server::builder()
+        .admit_user(NOBODY)
+        .spill(&store)
+        .bind(&path, &producer.ctx, &producer.pool)
+        .unwrap();
+    fs::set_permissions(path.parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
+    server.put("t", schema(), (0..12).map(|byte| producer.batch(byte, MIB / 2))).unwrap();
+    assert_eq!(producer.pool.report().live_bytes, 12 * MIB);
+    let mut other = Peer::spawn(device, |_, test| {
+        become_nobody();
+        let options = Receiver::builder().admit_user(0).timeout(PATIENCE);
+        let mut read = Client::with_options(test.hear(), options).read("t").open().unwrap();
+        let first = next(&mut read);
+        (1..12).for_each(|byte| assert_batch(&next(&mut read), byte));
+        assert_batch(&first, 0);
+    });
+    other.say(path.display());
     other.join();
 }
 

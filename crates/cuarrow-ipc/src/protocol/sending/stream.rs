@@ -13,6 +13,7 @@ use crate::protocol::{Message, violation};
 
 /// The batches of a stream that a server has yet to send.
 pub(crate) struct Feed {
+    /// From a slow feed, [`ErrorKind::Busy`] means that the batch should be asked for again.
     pub(crate) batches: Box<dyn Iterator<Item = Result<Outgoing>> + Send>,
     /// Whether getting a batch takes long enough to hold up the connection's other streams.
     pub(crate) is_slow: bool,
