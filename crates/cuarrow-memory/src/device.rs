@@ -94,12 +94,13 @@ impl Device {
         self.0.properties.uuid
     }
 
-    /// The size of the device's memory, in bytes.
+    /// The size of the device's memory, in bytes. On the host, this is the container's memory limit, if there is a lower one.
     pub fn total_memory(&self) -> usize {
         self.0.properties.total_memory
     }
 
-    /// How much of it no process is using now. On the host, the system's file cache counts as used.
+    /// How much of it no process is using now. On the host, the system's file cache counts as used, and
+    /// the result is no more than the container's memory limit has room for.
     pub fn free_memory(&self) -> Result<usize> {
         self.check()?;
         self.backend().free_memory()

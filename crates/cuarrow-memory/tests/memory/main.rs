@@ -5,6 +5,7 @@ mod arenas;
 mod buffers;
 mod captures;
 mod conformance;
+mod container;
 mod defaults;
 mod devices;
 mod idle;
@@ -32,5 +33,6 @@ fn main() -> std::process::ExitCode {
         adaptors::tests(),
         conformance::tests(),
         defaults::tests(),
+        container::tests(),
     ])
 }

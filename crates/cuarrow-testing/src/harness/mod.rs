@@ -5,7 +5,8 @@
 //! one named `gold` read Arrow's integration files, and are ignored unless `ARROW_TEST_DATA` is. Those in
 //! one named `nvrtc` compile kernels, and are ignored unless `CUARROW_NVRTC_TESTS` is. Those in one named
 //! `arrow_cpp` run the program that `CUARROW_ARROW_PEER` names, and are ignored without it. Those in one named
-//! `root` start processes of other users, and are ignored for anyone else.
+//! `root` start processes of other users, and are ignored for anyone else. Those in one named `container`
+//! make cgroups inside the one that `CUARROW_TEST_CGROUP` names, and are ignored without it.
 
 mod peer;
 
@@ -63,6 +64,7 @@ pub fn main(modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
             ("slow::", "CUARROW_SLOW_TESTS"),
             ("gold::", "ARROW_TEST_DATA"),
             ("arrow_cpp::", "CUARROW_ARROW_PEER"),
+            ("container::", "CUARROW_TEST_CGROUP"),
             ("nvrtc::", "CUARROW_NVRTC_TESTS"),
         ];
         name.starts_with("root::") && !rustix::process::geteuid().is_root()

@@ -5,24 +5,16 @@ use std::ffi::c_void;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::io::Errno;
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::capacity::commit;
 use crate::allocation::ALIGNMENT;
 use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::units::MIB;
 
 const INACCESSIBLE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
-
-pub(crate) fn total_memory() -> usize {
-    let info = rustix::system::sysinfo();
-    info.totalram as usize * info.mem_unit as usize
-}
-
-pub(crate) fn free_memory() -> usize {
-    let info = rustix::system::sysinfo();
-    info.freeram as usize * info.mem_unit as usize
-}
 
 /// Memory that lasts while it is open or mapped in any process.
 pub(crate) struct Memfd(OwnedFd);
@@ -68,6 +60,7 @@ pub(crate) unsafe fn map_new(address: usize, len: usize) -> Result<Memfd> {
     let file = fs::memfd_create("cuarrow-chunk", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
     let file = checked(file, "cannot create a chunk")?;
     checked(fs::ftruncate(&file, len as u64), "cannot size a chunk")?;
+    commit(len, || take_pages(&file, len))?;
     // A peer that reads a truncated file gets SIGBUS, so it insists on these seals.
     checked(fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW), "cannot seal a chunk")?;
     // SAFETY: the caller's promise.
@@ -75,6 +68,18 @@ pub(crate) unsafe fn map_new(address: usize, len: usize) -> Result<Memfd> {
     // Leaves ours as the only writable mapping. Kernels before 5.1 lack this seal, and peers do not need it.
     let _ = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
     Ok(Memfd(file))
+}
+
+fn take_pages(file: &OwnedFd, len: usize) -> Result<()> {
+    // A signal undoes a whole call, so each call is short enough to finish between a profiler's signals.
+    (0..len).step_by(MIB).try_for_each(|offset| {
+        let take =
+            || fs::fallocate(file, FallocateFlags::empty(), offset as u64, MIB.min(len - offset) as u64);
+        // Some sandboxes lack the call, and count the pages only as they are used.
+        let taken =
+            retry_on_intr(take).or_else(|errno| if errno == Errno::OPNOTSUPP { Ok(()) } else { Err(errno) });
+        checked(taken, "cannot take a chunk's pages")
+    })
 }
 
 pub(crate) unsafe fn map_imported(address: usize, len: usize, file: BorrowedFd<'_>) -> Result<()> {
@@ -107,7 +112,19 @@ fn refused() -> Error {
 pub(crate) fn allocate(len: usize) -> Result<usize> {
     // SAFETY: the layout is not empty.
     let memory = unsafe { alloc::alloc(layout(len)?) };
-    if memory.is_null() { Err(refused()) } else { Ok(memory.expose_provenance()) }
+    if memory.is_null() {
+        return Err(refused());
+    }
+    let touch_pages = || {
+        for offset in (0..len).step_by(rustix::param::page_size()).chain(len.checked_sub(1)) {
+            // SAFETY: the byte lies in the new block, which nothing else has seen.
+            unsafe { memory.add(offset).write_volatile(0) };
+        }
+        Ok(())
+    };
+    let address = memory.expose_provenance();
+    // SAFETY: the block was just allocated with this length, and is not used after the error.
+    commit(len, touch_pages).map(|()| address).inspect_err(|_| _ = unsafe { free(address, len) })
 }
 
 pub(crate) unsafe fn free(address: usize, len: usize) -> Result<()> {

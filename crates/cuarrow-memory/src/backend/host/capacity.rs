@@ -1,0 +1,73 @@
+//! How much memory the host device has, and refusing what a container's limit would not allow.
+//!
+//! Linux counts a page against a limit when the page is first used, and kills a process if there is then no room. So under
+//! a limit, new memory is checked against the room that is left, and its pages are taken at once.
+
+use std::sync::OnceLock;
+
+use super::cgroup::Cgroup;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fork::PerProcess;
+use crate::sync::Mutex;
+use crate::units::{MIB, Size};
+
+/// A sixteenth of the limit, up to this much, is left for the program's other needs.
+const LARGEST_MARGIN: usize = 256 * MIB;
+/// Reading the kernel's figures is slow, so one reading serves small requests until they add up to this.
+const BYTES_PER_READING: usize = MIB;
+
+fn limits() -> &'static [Cgroup] {
+    static LIMITS: PerProcess<OnceLock<Vec<Cgroup>>> = PerProcess::new();
+    LIMITS.get().get_or_init(|| Cgroup::all_below(machine_memory()))
+}
+
+fn machine_memory() -> usize {
+    let info = rustix::system::sysinfo();
+    info.totalram as usize * info.mem_unit as usize
+}
+
+pub(crate) fn total_memory() -> usize {
+    limits().iter().map(|group| group.limit).fold(machine_memory(), usize::min)
+}
+
+pub(crate) fn free_memory() -> usize {
+    let info = rustix::system::sysinfo();
+    limits()
+        .iter()
+        .filter_map(Cgroup::free_bytes)
+        .fold(info.freeram as usize * info.mem_unit as usize, usize::min)
+}
+
+/// Under a limit, checks that `len` more bytes fit, and calls `take_pages` to have the kernel count them. With no limit, this
+/// does nothing.
+pub(super) fn commit(len: usize, take_pages: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// What the last reading still allows. It stays locked until the pages are counted, so two threads cannot take the same room.
+    static ALLOWANCE: PerProcess<Mutex<usize>> = PerProcess::new();
+    if limits().is_empty() {
+        return Ok(());
+    }
+    let (mut allowance, len) = (ALLOWANCE.get().lock(), len.max(rustix::param::page_size()));
+    *allowance = match allowance.checked_sub(len) {
+        Some(left) => left,
+        None => limits()
+            .iter()
+            .try_fold(BYTES_PER_READING, |least, group| room_after(group, len).map(|room| room.min(least)))?,
+    };
+    take_pages()
+}
+
+fn room_after(group: &Cgroup, len: usize) -> Result<usize> {
+    let Some(free) = group.free_bytes() else { return Ok(usize::MAX) };
+    let margin = LARGEST_MARGIN.min(group.limit / 16);
+    free.saturating_sub(margin).checked_sub(len).ok_or_else(|| {
+        let message = format!(
+            "the container's memory limit of {} has no room for {} more ({} is free, and {} is kept for the rest of the \
+             program): free some memory, or raise that limit",
+            Size(group.limit),
+            Size(len),
+            Size(free),
+            Size(margin),
+        );
+        Error::new(ErrorKind::OutOfMemory, message)
+    })
+}
