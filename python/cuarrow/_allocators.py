@@ -29,7 +29,8 @@ def use_for_torch(resource: Resource) -> None:
     Tensors that already exist stay where they are.
 
     Only a pool's own card can reach its memory, and `torch.multiprocessing` cannot share it. For either, use
-    `Direct`.
+    `Direct`. PyTorch's allocator cannot run Python code, so a `Callback` fails there, and a `Retry` does not
+    call its hook.
     """
     _ordinal(resource)
     import torch

@@ -17,6 +17,8 @@ class Error(Exception):
 
     #: What went wrong, as Rust's `ErrorKind` names it: "OutOfMemory", "Forked", "Rejected" and so on.
     kind: str = "Unknown"
+    #: The size of the request, if a resource ran out of memory.
+    requested_bytes: int | None = None
 
 
 class InvalidError(Error, ValueError):
@@ -79,9 +81,9 @@ _CLASSES = {
 }
 
 
-def error(kind: str, message: str, os_error: int | None = None) -> Error:
+def error(kind: str, message: str, os_error: int | None = None, requested_bytes: int | None = None) -> Error:
     made = (_OS_CLASSES.get(os_error, IoError) if kind == "Io" else _CLASSES.get(kind, Error))(message)
-    made.kind = kind
+    made.kind, made.requested_bytes = kind, requested_bytes
     return made
 
 

@@ -1,15 +1,19 @@
 import builtins
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, TypeAlias, TypeVar, final
 
 from typing_extensions import Self, disjoint_base
 
+from ._errors import Error
+
 _T = TypeVar("_T", Array, RecordBatch)
 _R = TypeVar("_R")
 _Path: TypeAlias = str | PathLike[str]
 _Size: TypeAlias = int | str
+_SizeKey = TypeVar("_SizeKey", bound=_Size)
+_Placement: TypeAlias = Literal["segregated", "best-fit", "bump"]
 _Ctx: TypeAlias = ExecContext | None
 _Out: TypeAlias = Resource | None
 _Batches: TypeAlias = RecordBatch | Iterable[RecordBatch]
@@ -52,7 +56,12 @@ class Stream:
 @final
 class ExecContext:
     def __new__(
-        cls, device: Device | None = None, *, stream: Stream | None = None, temp: _Out = None
+        cls,
+        device: Device | None = None,
+        *,
+        stream: Stream | None = None,
+        temp: _Out = None,
+        staging: _Out = None,
     ) -> Self: ...
     @staticmethod
     def synchronize_all(device: Device | None = None) -> None: ...
@@ -64,24 +73,83 @@ class ExecContext:
     def stream(self) -> Stream: ...
     @property
     def temp(self) -> Resource: ...
+    @property
+    def staging(self) -> Resource: ...
     def synchronize(self) -> None: ...
 
 @disjoint_base
 class Resource:
     @property
     def device(self) -> Device: ...
+    @property
+    def kind(self) -> Literal["device", "pinned", "managed", "host"]: ...
     def report(self) -> MemoryReport: ...
 
 @final
 class Pool(Resource):
     def __new__(
-        cls, device: Device | None = None, *, limit: _Size | None = None, initial_size: _Size | None = None
+        cls,
+        device: Device | None = None,
+        *,
+        limit: _Size | None = None,
+        initial_size: _Size | None = None,
+        idle_time: float | None = 2.0,
+        name: str | None = None,
     ) -> Self: ...
+    @property
+    def limit(self) -> int: ...
     def trim(self) -> int: ...
+
+@final
+class PinnedPool(Resource):
+    def __new__(cls, device: Device | None = None) -> Self: ...
+    def trim(self) -> int: ...
+
+@final
+class Arena(Resource):
+    def __new__(cls, upstream: Resource, size: _Size, *, placement: _Placement = "segregated") -> Self: ...
+    @staticmethod
+    def from_raw(
+        address: int,
+        size: _Size,
+        owner: object,
+        device: Device | None = None,
+        *,
+        placement: _Placement = "segregated",
+    ) -> Arena: ...
+
+@final
+class FixedSize(Resource):
+    def __new__(cls, upstream: Resource, block_size: _Size, blocks_at_once: int = 128) -> Self: ...
+    def trim(self) -> int: ...
+
+@final
+class BySize(Resource):
+    def __new__(cls, routes: Mapping[_SizeKey, Resource], rest: Resource) -> Self: ...
 
 @final
 class Direct(Resource):
     def __new__(cls, device: Device | None = None) -> Self: ...
+
+@final
+class Managed(Resource):
+    def __new__(cls, device: Device | None = None, *, prefetch: bool = False) -> Self: ...
+
+@final
+class DriverPool(Resource):
+    def __new__(cls, device: Device | None = None) -> Self: ...
+    @staticmethod
+    def from_raw(raw: int, owner: object, device: Device | None = None) -> DriverPool: ...
+    def trim(self) -> int: ...
+
+@final
+class Callback(Resource):
+    def __new__(
+        cls,
+        allocate: Callable[[int, Stream], int | None],
+        deallocate: Callable[[int, int, Stream], object],
+        device: Device | None = None,
+    ) -> Self: ...
 
 @final
 class Statistics(Resource):
@@ -90,13 +158,45 @@ class Statistics(Resource):
 
 @final
 class Tracking(Resource):
-    def __new__(cls, upstream: Resource) -> Self: ...
+    def __new__(cls, upstream: Resource, *, backtraces: bool = False) -> Self: ...
     def live(self) -> list[LiveAllocation]: ...
     def leak_report(self) -> str | None: ...
 
 @final
 class Limit(Resource):
     def __new__(cls, upstream: Resource, bytes: _Size) -> Self: ...
+
+@final
+class Retry(Resource):
+    def __new__(cls, upstream: Resource, hook: Callable[[Error], object]) -> Self: ...
+
+@final
+class Logging(Resource):
+    def __new__(cls, upstream: Resource, path: _Path) -> Self: ...
+    def flush(self) -> None: ...
+
+@final
+class FailNth(Resource):
+    def __new__(cls, upstream: Resource, n: int) -> Self: ...
+    def has_failed(self) -> bool: ...
+
+@final
+class Poison(Resource):
+    NEW: ClassVar[int]
+    FREED: ClassVar[int]
+    def __new__(cls, upstream: Resource) -> Self: ...
+    def check(self) -> None: ...
+
+def set_defaults(
+    device: Device | None = None,
+    *,
+    resource: _Out = None,
+    pool_limit: _Size | None = None,
+    pool_initial_size: _Size | None = None,
+    temp_limit: _Size | None = None,
+    thread_streams: int | None = None,
+) -> None: ...
+def default_resource(device: Device | None = None) -> Resource: ...
 
 @final
 class MemoryReport:
@@ -121,6 +221,7 @@ class LiveAllocation:
     number: int
     address: int
     size: int
+    lines: list[str]
 
 @final
 class SendReport:
@@ -606,11 +707,13 @@ def read_ipc(bytes: builtins.bytes, ctx: _Ctx, out: _Out) -> list[RecordBatch]: 
 def check_resource_contract(
     operation: Callable[[ExecContext, Resource], list[Array]], device: Device | None
 ) -> ContractReport: ...
+def check_resource_conforms(make: Callable[[], Resource]) -> None: ...
 def supply_torch(resource: Resource) -> None: ...
 def take_torch_refusal() -> str | None: ...
 def start_meter() -> None: ...
 def stop_meter() -> None: ...
-def read_meter() -> tuple[int, int, int]: ...
+def read_meter() -> Usage: ...
+def describe_metered_leaks() -> str: ...
 
 @final
 class Scan:

@@ -1,4 +1,7 @@
-"""`pytest --cuarrow` reports each test's peak, and fails a test whose memory outlives its fixtures."""
+"""`pytest --cuarrow` reports each test's peak, and fails a test whose memory outlives its fixtures.
+
+A failure names the lines that allocated that memory.
+"""
 
 import gc
 import time
@@ -39,7 +42,7 @@ class _Meter:
             yield
         finally:
             _native.stop_meter()
-            item.user_properties.append((_PEAK, _native.read_meter()[0]))
+            item.user_properties.append((_PEAK, _native.read_meter().peak_bytes))
         # A failed test's traceback holds its variables.
         self.passed = item
 
@@ -50,12 +53,15 @@ class _Meter:
             return
         getattr(item, "funcargs", {}).clear()
         deadline = time.monotonic() + _PATIENCE
-        while _native.read_meter()[2] and time.monotonic() < deadline:
+        while _native.read_meter().current_count and time.monotonic() < deadline:
             gc.collect()
             time.sleep(0.005)
-        _, size, count = _native.read_meter()
-        if count:
-            pytest.fail(f"cuarrow: the test leaked {size:,} bytes in {count:,} allocations", pytrace=False)
+        left = _native.read_meter()
+        if count := left.current_count:
+            total = f"{left.current_bytes:,} bytes in {count:,} allocation{'s' if count > 1 else ''}"
+            pytest.fail(
+                f"cuarrow: the test leaked {total}\n{_native.describe_metered_leaks()}", pytrace=False
+            )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if isinstance(peak := dict(report.user_properties).get(_PEAK), int):

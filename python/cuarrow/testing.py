@@ -1,11 +1,24 @@
-"""Proving where an operation's bytes went."""
+"""Proving where an operation's bytes went, and that a resource keeps its promises."""
 
 from collections.abc import Callable, Iterator, Mapping
 
 from . import _native
 from ._native import Array, Buffer, ContractReport, Device, ExecContext, RecordBatch, Resource
 
-__all__ = ["assert_resource_contract"]
+__all__ = ["assert_resource_conforms", "assert_resource_contract"]
+
+
+def assert_resource_conforms(make: Callable[[], Resource]) -> None:
+    """Checks that a resource, such as a `Callback`, keeps the promises that every resource makes.
+
+    Those are alignment, no overlap, stream order, threads, failing cleanly, reusing freed memory, and outliving
+    its last handle. A broken promise raises `AssertionError`, which names it.
+
+    `make()` is called for each check. Its resource must serve blocks of up to 64 KiB, and 32 MiB of them at
+    once. A resource that frees too early can fault a GPU, so try the host device first.
+    """
+    __tracebackhide__ = True
+    _native.check_resource_conforms(make)
 
 
 def assert_resource_contract(

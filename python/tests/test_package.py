@@ -63,6 +63,13 @@ def test_the_examples_run(page, tmp_path, device):
     assert blocks and run(source, device=device, cwd=tmp_path).endswith("ran")
 
 
+def test_the_leak_report_in_the_docs_is_what_its_example_prints(tmp_path, device):
+    [example] = examples("docs/testing.md")
+    (tmp_path / "leaky.py").write_text(example)
+    printed = run("import runpy; runpy.run_path('leaky.py')", device=device, cwd=tmp_path)
+    assert f"```text\n{printed}\n```" in (ROOT / "docs/testing.md").read_text()
+
+
 def test_the_examples_with_processes_run(tmp_path, device):
     (tmp_path / "flights.parquet").symlink_to(FLIGHTS)
     (tmp_path / "examples.py").write_text("\n".join(examples("docs/processes.md")))

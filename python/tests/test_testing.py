@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import SAMPLE
+from support import FLIGHTS, SAMPLE
 
 import cuarrow
 from cuarrow import col, compute
@@ -189,6 +189,81 @@ def test_buffers_may_be_the_result(device):
 
     assert assert_resource_contract(buffers, device).out.current_bytes == 1 + 12 + 1
     assert "rule 3" in failure_of(lambda ctx, out: buffers(ctx, ctx.temp)[1], device)[0]
+
+
+def test_a_leak_report_has_one_entry_for_each_line_with_the_largest_first(out):
+    tracking = cuarrow.Tracking(out, backtraces=True)
+
+    def small():
+        return cuarrow.array(np.arange(2), out=tracking)
+
+    def leak():
+        few = [cuarrow.array(np.arange(100), out=tracking) for _ in range(2)]
+        return few, [small() for _ in range(500)]
+
+    kept = leak()
+    total, many, callers, few, _ = tracking.leak_report().splitlines()
+    assert total == "9.4 KiB is live in 502 allocations"
+    assert names(many, small, "cuarrow.array") and many.endswith(": 8,000 bytes in 500 allocations")
+    assert names(callers.split(",")[0], leak, "small()") and "pytest" not in callers
+    assert names(few, leak, "few = ") and few.endswith(": 1,600 bytes in 2 allocations")
+    assert tracking.live()[0].lines[0] == few.split(": ")[0]
+    del kept
+    assert tracking.leak_report() is None
+
+
+def test_each_kind_of_call_is_traced_to_its_line(out, path):
+    tracking = cuarrow.Tracking(out, backtraces=True)
+    batch = cuarrow.record_batch(SAMPLE, out=out)
+    with cuarrow.Server(path, out=out) as server:
+        ticket = server.put("t", batch)
+        for call in (
+            lambda: cuarrow.io.read(FLIGHTS, out=tracking),
+            lambda: next(cuarrow.io.scan(FLIGHTS, out=tracking)),
+            lambda: compute.filter(batch, col("n") > 1, out=tracking),
+            lambda: next(ticket.open(copy=True, out=tracking)),
+        ):
+            made = max((live.number for live in tracking.live()), default=0)
+            kept = call()
+            new = [live for live in tracking.live() if live.number > made]
+            assert len(kept) and new and all(names(live.lines[0], call, "out=tracking") for live in new)
+
+
+def test_a_file_name_in_a_leak_report_stays_text(out):
+    tracking = cuarrow.Tracking(out, backtraces=True)
+    code = compile("cuarrow.array(np.arange(2), out=tracking)", "a\x1b[2J\n.py", "eval")
+    _kept = eval(code, {"cuarrow": cuarrow, "np": np, "tracking": tracking})
+    assert tracking.leak_report().splitlines()[1] == r"a\u{1b}[2J\n.py:1: 16 bytes in 1 allocation"
+
+
+def test_the_plugin_adds_up_resources_and_counts_each_byte_once(pytester):
+    pytester.makepyfile(
+        test_stack="""
+        import cuarrow, numpy, pytest
+        KEPT = []
+
+        @pytest.fixture(scope="module")
+        def blocks():
+            return cuarrow.FixedSize(cuarrow.Pool(), 1024)
+
+        def test_stacked(blocks):
+            resources = blocks, cuarrow.Arena(cuarrow.Pool(), "1MiB"), cuarrow.Managed()
+            columns = [cuarrow.array(numpy.arange(100), out=out) for out in resources]
+
+        def test_leaky(blocks):
+            for _ in range(500):
+                KEPT.append(cuarrow.array(numpy.arange(2), out=blocks))
+    """
+    )
+    result = pytester.runpytest_subprocess("--cuarrow")
+    result.assert_outcomes(passed=2, errors=1)
+    leak = [
+        "*leaked 8,000 bytes in 500 allocations",
+        "test_stack.py:14: 8,000 bytes in 500 allocations",
+        "=*",
+    ]
+    result.stdout.fnmatch_lines(leak, consecutive=True)
+    result.stdout.fnmatch_lines(["* 2,400  *test_stacked"])
 
 
 def test_the_plugin_reports_peaks_and_fails_leaks_only_when_asked(pytester):

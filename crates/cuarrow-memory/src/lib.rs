@@ -18,6 +18,7 @@ mod error;
 mod fork;
 mod heap;
 mod log;
+mod origin;
 mod profile;
 mod report;
 mod resource;
@@ -48,6 +49,7 @@ pub use stream::{Event, Stream};
 /// What the other cuarrow crates need of this one. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::adaptors::{Meter, describe_leaks, tracking_with_lines};
     pub use crate::backend::{Card, Function, Grid, queue_calls, start_background_thread};
     pub use crate::buffer::{
         Audit, Generated, HostBytes, Loan, Part, download, hold_for, is_received, upload, upload_into,
@@ -58,6 +60,7 @@ pub mod __private {
     pub use crate::error::IoContext;
     pub use crate::fork::{Generation, PerProcess};
     pub use crate::log::{Sample, Script};
+    pub use crate::origin::{ListLines, Origin};
     pub use crate::profile::Profiled;
     pub use crate::resources::pool_without_virtual_memory;
     pub use crate::stream::{RawEvent, StreamPerDevice, deferring_drops, own_stream};
@@ -67,6 +70,16 @@ pub mod __private {
     /// As [`Stream::record`](crate::Stream::record), but the driver is not called until the event is used.
     pub fn mark(stream: &crate::Stream) -> crate::Event {
         stream.mark()
+    }
+
+    /// Drops `owner`, whose destructor may run any code, once the work queued so far on `stream` has finished.
+    pub fn drop_owner_after(stream: &crate::Stream, owner: impl Send + Sync + 'static) {
+        crate::stream::drop_owner([stream.mark()], Box::new(owner));
+    }
+
+    /// How many handles keep the resource alive. Python's garbage collector relies on every holder being counted.
+    pub fn handle_count(resource: &crate::Resource) -> usize {
+        resource.handle_count()
     }
 
     /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if the stream is being captured into a graph.

@@ -3,6 +3,7 @@
 use std::alloc::Layout;
 use std::fmt::{self, Debug};
 use std::mem;
+use std::sync::atomic::{self, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::allocation::{ALIGNMENT, Allocation};
@@ -169,6 +170,16 @@ impl Resource {
     /// What the resource holds now, if it keeps count. Most adaptors give their upstream's report.
     pub fn report(&self) -> Option<MemoryReport> {
         self.0.inner.report()
+    }
+
+    /// This handle's clones, and the handles that buffers have made from them.
+    pub(crate) fn handle_count(&self) -> usize {
+        let clones = Arc::strong_count(&self.0);
+        // A clone may make a buffer's handle and then be dropped, so the buffers are counted second.
+        atomic::fence(Ordering::Acquire);
+        let for_buffers =
+            self.0.for_buffers.iter().flat_map(|handles| handles.iter()).filter_map(OnceLock::get);
+        clones + for_buffers.map(|handle| Arc::strong_count(&handle.0) - 1).sum::<usize>()
     }
 
     pub(crate) fn leased_bytes(&self) -> usize {

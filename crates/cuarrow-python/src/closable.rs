@@ -13,7 +13,7 @@ use parking_lot::{FairMutex, Mutex};
 use pyo3::prelude::*;
 
 use crate::error::{Raises, invalid};
-use crate::waiting::detached;
+use crate::waiting::{detached, for_caller};
 
 /// The threads that are waiting divide this time between them, so each has a turn soon however many there are.
 const ROUND: Duration = Duration::from_millis(50);
@@ -58,7 +58,9 @@ impl<T: Send> Closable<T> {
                 let share = ROUND / self.queued.load(Ordering::Relaxed).max(1);
                 work(value.as_mut().ok_or_else(|| self.closed())?, left().min(share))
             };
-            match py.detach(|| self.locked(left().min(PATIENCE), turn)).unwrap_or_else(|| Err(self.busy())) {
+            match for_caller(py, || self.locked(left().min(PATIENCE), turn))?
+                .unwrap_or_else(|| Err(self.busy()))
+            {
                 Err(error) if error.kind() == ErrorKind::TimedOut && !left().is_zero() => {
                     py.check_signals()?
                 }

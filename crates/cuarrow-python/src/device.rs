@@ -63,7 +63,7 @@ impl Device {
         self.0.uuid()
     }
 
-    /// The size of its memory, in bytes.
+    /// The size of its memory, in bytes. On the host, this is the container's memory limit, if there is a lower one.
     #[getter]
     fn total_memory(&self) -> usize {
         self.0.total_memory()
@@ -174,27 +174,30 @@ pub fn raw(stream: &core::Stream) -> Option<usize> {
     stream.as_raw().map(|raw| raw.expose_provenance())
 }
 
-/// A stream, and a resource for temporaries. By default, a new stream and the device's default pool.
+/// A stream, a resource for temporaries, and pinned memory for staging copies. By default, these are a new stream, the
+/// device's default resource and a shared `PinnedPool`.
 #[pyclass(module = "cuarrow", frozen)]
 pub struct ExecContext(pub core::ExecContext);
 
 #[pymethods]
 impl ExecContext {
     #[new]
-    #[pyo3(signature = (device=None, *, stream=None, temp=None))]
+    #[pyo3(signature = (device=None, *, stream=None, temp=None, staging=None))]
     fn new(
         py: Python<'_>,
         device: Option<&Device>,
         stream: Option<&Stream>,
         temp: Option<&Resource>,
+        staging: Option<&Resource>,
     ) -> Raises<Self> {
         let named = device
             .map(|device| &device.0)
             .or(stream.map(|stream| stream.0.device()))
-            .or(temp.map(|temp| temp.0.device()));
+            .or(temp.or(staging).map(|resource| resource.0.device()));
         let build = || {
             let builder = core::ExecContext::builder(&named.cloned().map_or_else(default_device, Ok)?);
             let builder = stream.iter().fold(builder, |builder, stream| builder.stream(&stream.0));
+            let builder = staging.iter().fold(builder, |builder, staging| builder.staging(&staging.0));
             match temp {
                 Some(temp) => builder.temp(&temp.0).build(),
                 None => place::metered(builder.build()?),
@@ -226,6 +229,12 @@ impl ExecContext {
     #[getter]
     fn temp(&self) -> Resource {
         Resource(self.0.temp().clone())
+    }
+
+    /// The pinned memory through which uploads and downloads pass.
+    #[getter]
+    fn staging(&self) -> Resource {
+        Resource(self.0.staging().clone())
     }
 
     /// Waits for the work queued so far.

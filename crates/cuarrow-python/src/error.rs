@@ -12,7 +12,8 @@ pub type Raises<T> = Result<T, Raised>;
 
 impl From<Error> for Raised {
     fn from(error: Error) -> Self {
-        let arguments = (format!("{:?}", error.kind()), error.to_string(), error.os_error());
+        let requested_bytes = error.out_of_memory().map(|figures| figures.requested_bytes);
+        let arguments = (format!("{:?}", error.kind()), error.to_string(), error.os_error(), requested_bytes);
         let exception =
             |py: Python<'_>| call_in(py, ("cuarrow._errors", "error"), arguments).map(PyErr::from_value);
         Self(Python::attach(exception).unwrap_or_else(|failure| failure))
@@ -37,4 +38,11 @@ pub fn invalid(message: impl Into<String>) -> Error {
 
 pub fn unsupported(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unsupported, message)
+}
+
+/// A user's text with its control characters escaped, so that it stays on one line and does nothing to a terminal.
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|letter| if letter.is_control() { letter.escape_debug().to_string() } else { letter.into() })
+        .collect()
 }

@@ -19,10 +19,11 @@ mod expression;
 mod files;
 mod host;
 mod interpreter;
-mod meter;
+mod lines;
 mod owner;
 mod parts;
 mod place;
+mod plugin;
 mod reports;
 mod requested;
 mod resources;
@@ -64,14 +65,22 @@ mod native {
         expression::{Expr, col, if_else, lit},
         files::{Scan, read_file, scan_file, write_file},
         host::{HostArray, HostBatch},
-        meter::{read_meter, start_meter, stop_meter},
         owner::stop_releasing,
         place::context_for,
+        plugin::{describe_metered_leaks, read_meter, start_meter, stop_meter},
         reports::{
             ContractReport, LiveAllocation, MemoryReport, ReaderInfo, SendReport, ServerStatus, TableInfo,
             Usage,
         },
-        resources::{Direct, Limit, Pool, Resource, Statistics, Tracking},
+        resources::{
+            Resource,
+            adaptors::{FailNth, Limit, Logging, Poison, Retry, Statistics, Tracking},
+            callback::Callback,
+            check_resource_conforms,
+            defaults::{default_resource, set_defaults},
+            direct::{Direct, DriverPool, Managed},
+            pools::{Arena, BySize, FixedSize, PinnedPool, Pool},
+        },
         select::calculate,
         tensor::{
             import::{import_dlpack, import_interface},

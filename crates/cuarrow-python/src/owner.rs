@@ -13,6 +13,10 @@ pub fn stop_releasing() {
     IS_EXITING.store(true, Ordering::Relaxed);
 }
 
+pub fn is_exiting() -> bool {
+    IS_EXITING.load(Ordering::Relaxed)
+}
+
 /// Keeps another library's memory. Whichever thread drops this takes the GIL to release the memory.
 ///
 /// Without the GIL, PyO3 would put off dropping a Python object until this module's next call. pylibcudf's Arrow arrays
@@ -27,7 +31,7 @@ impl Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if !IS_EXITING.load(Ordering::Relaxed) {
+        if !is_exiting() {
             Python::try_attach(|_| self.0.take().map(drop));
         }
         mem::forget(self.0.take());

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use crate::contract::note_context;
 use crate::device::{Device, ExecContext};
 use crate::error::Raises;
-use crate::meter::metered_default;
+use crate::plugin::metered_default;
 use crate::resources::Resource;
 
 /// `CUARROW_DEVICE`, or else the first card if it works. A child that cannot use the card only because it was forked gets an
@@ -51,7 +51,11 @@ pub fn context(
 pub fn metered(ctx: core::ExecContext) -> Result<core::ExecContext> {
     match metered_default(ctx.temp()) {
         temp if temp == *ctx.temp() => Ok(ctx),
-        temp => core::ExecContext::builder(ctx.device()).stream(ctx.stream()).temp(&temp).build(),
+        temp => core::ExecContext::builder(ctx.device())
+            .stream(ctx.stream())
+            .temp(&temp)
+            .staging(ctx.staging())
+            .build(),
     }
 }
 

@@ -42,8 +42,9 @@ records! {
     Usage(usage: memory::Usage) {
         current_bytes: usize, peak_bytes: usize, total_bytes: usize, current_count: usize, peak_count: usize, total_count: usize
     }
-    /// An allocation that `Tracking` has not seen freed. They are numbered from 1.
-    LiveAllocation(live: memory::LiveAllocation) { number: usize, address: usize, size: usize = live.layout.size() }
+    /// An allocation that `Tracking` has not seen freed. They are numbered from 1. With backtraces, `lines` has the
+    /// lines of your code that made it, as "file:line", innermost first.
+    LiveAllocation(live: memory::LiveAllocation) { number: usize, address: usize, size: usize = live.layout.size(), lines: Vec<String> = live.lines() }
     /// What `Sender.send` did with a batch's buffers.
     SendReport(report: ipc::SendReport) { bytes_shared: usize, bytes_copied: usize }
     /// A table on a server.

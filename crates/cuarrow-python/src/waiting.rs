@@ -13,15 +13,27 @@ use cuarrow::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
 
 use crate::error::{Raises, invalid};
+use crate::lines;
 
 thread_local! {
     /// What a signal's handler, or other Python code, raised during the present call.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+    /// Whether this thread is inside [`for_caller`], which will raise that exception.
+    static HAS_CALLER: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Has the present [`detached`] call raise this, whatever else it returns. The first exception wins.
 pub fn raise_later(exception: PyErr) {
     RAISED.set(RAISED.take().or(Some(exception)));
+}
+
+/// As [`raise_later`], for code that any thread may run. Gives the exception back if no call from Python would raise it.
+pub fn raise_in_caller(exception: PyErr) -> PyResult<()> {
+    if !HAS_CALLER.get() {
+        return Err(exception);
+    }
+    raise_later(exception);
+    Ok(())
 }
 
 /// Runs the handlers of signals. If one raises, so will the present [`detached`] call.
@@ -32,8 +44,23 @@ pub fn is_interrupted() -> bool {
 
 /// Runs `work` without the GIL. If a signal's handler ends one of its waits, that exception is the result.
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> Raises<T> {
-    let outcome = py.detach(|| interruptible(is_interrupted, work));
-    RAISED.take().map_or_else(|| Ok(outcome?), |raised| Err(raised.into()))
+    Ok(for_caller(py, || interruptible(is_interrupted, work))??)
+}
+
+/// Runs `work` without the GIL, as one call from Python. Its allocations are traced to the caller's line, and an exception
+/// from Python code that it runs is the result.
+pub fn for_caller<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            HAS_CALLER.set(self.0);
+        }
+    }
+    let _restore = Restore(HAS_CALLER.replace(true));
+    // Python code that another call runs may make this call, and must not be given that call's exception.
+    let outer = RAISED.take();
+    let outcome = lines::recording(py, || py.detach(work));
+    RAISED.replace(outer).map_or(Ok(outcome), Err)
 }
 
 /// As [`detached`], for a call from another library, to which an exception can only be an error. The exception is raised

@@ -2,6 +2,7 @@
 
 use std::alloc::Layout;
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -50,6 +51,13 @@ macro_rules! ensure {
 /// ```
 #[track_caller]
 pub fn assert_resource_conforms(mut make: impl FnMut() -> Resource) {
+    if let Ok(Some(fault)) = find_broken_promise(|| Ok::<_, Infallible>(make())) {
+        panic!("{fault}");
+    }
+}
+
+/// As [`assert_resource_conforms`], but this returns the first broken promise, and `make` may fail.
+pub fn find_broken_promise<E>(mut make: impl FnMut() -> Result<Resource, E>) -> Result<Option<String>, E> {
     let checks: [(_, Check); 9] = [
         ("an allocation has the layout that was asked for", layouts),
         ("live allocations do not overlap", overlap),
@@ -62,12 +70,13 @@ pub fn assert_resource_conforms(mut make: impl FnMut() -> Resource) {
         ("pending work survives the resource", early_drop),
     ];
     for (promise, check) in checks {
-        let resource = make();
+        let resource = make()?;
         let name = format!("{resource:?}");
         if let Err(fault) = check(resource) {
-            panic!("{name} does not conform: {promise}: {fault}");
+            return Ok(Some(format!("{name} does not conform: {promise}: {fault}")));
         }
     }
+    Ok(None)
 }
 
 /// Contexts that leave the device's defaults alone. Their resources are warmed, since taking memory from the

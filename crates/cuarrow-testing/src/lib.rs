@@ -18,5 +18,6 @@ pub use stall::Stall;
 /// What the other cuarrow crates need of this one. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::conformance::find_broken_promise;
     pub use crate::contract::{Caller, check_for};
 }

@@ -1,8 +1,10 @@
 //! Resources that wrap another and add one thing to it.
 
 mod fail_nth;
+mod leaks;
 mod limit;
 mod logging;
+mod meter;
 mod poison;
 mod retry;
 mod statistics;
@@ -12,12 +14,14 @@ use std::alloc::Layout;
 use std::fmt;
 
 pub use fail_nth::FailNth;
+pub use leaks::describe_leaks;
 pub use limit::Limit;
 pub use logging::Logging;
+pub use meter::Meter;
 pub use poison::Poison;
 pub use retry::Retry;
 pub use statistics::{Statistics, Usage};
-pub use tracking::{BadFree, BadFreeKind, LiveAllocation, Tracking};
+pub use tracking::{BadFree, BadFreeKind, LiveAllocation, Tracking, tracking_with_lines};
 
 use crate::allocation::Allocation;
 use crate::device::Device;
@@ -33,6 +37,8 @@ use crate::stream::Stream;
 /// Allocations keep the promises of [`MemoryResource`], as they do when passed through unchanged.
 pub(crate) unsafe trait Adaptor: Send + Sync + 'static {
     const NAME: &str;
+    /// Whether the resource's name mentions the adaptor.
+    const IS_NAMED: bool = true;
 
     #[inline]
     fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {
@@ -99,6 +105,6 @@ unsafe impl<A: Adaptor> MemoryResource for Adapted<A> {
 
 impl<A: Adaptor> fmt::Debug for Adapted<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} over {:?}", A::NAME, self.upstream)
+        if A::IS_NAMED { write!(f, "{} over {:?}", A::NAME, self.upstream) } else { self.upstream.fmt(f) }
     }
 }

@@ -51,13 +51,19 @@ impl Statistics {
 
     /// The figures now.
     pub fn usage(&self) -> Usage {
-        self.0.adaptor().0.read(|usage| *usage)
+        self.0.adaptor().usage()
     }
 }
 
 /// One lock is cheaper than six atomic counters, and keeps the figures consistent with each other.
 #[derive(Default)]
-struct Counters(BriefLock<Usage>);
+pub(super) struct Counters(BriefLock<Usage>);
+
+impl Counters {
+    pub(super) fn usage(&self) -> Usage {
+        self.0.read(|usage| *usage)
+    }
+}
 
 // SAFETY: allocations pass through unchanged.
 unsafe impl Adaptor for Counters {

@@ -3,12 +3,14 @@
 use std::alloc::Layout;
 use std::backtrace::Backtrace;
 use std::collections::{HashMap, VecDeque};
-use std::fmt::{self, Write};
+use std::fmt;
 use std::sync::Arc;
 
+use super::leaks::{allocations, describe_leaks};
 use super::{Adapted, Adaptor};
 use crate::allocation::{ALIGNMENT, Allocation};
 use crate::error::Result;
+use crate::origin::{ListLines, Origin};
 use crate::resource::{Resource, Typed, resource_handle};
 use crate::stream::Stream;
 use crate::sync::BriefLock;
@@ -50,6 +52,19 @@ pub struct LiveAllocation {
     pub layout: Layout,
     /// Where it was made, if backtraces are on.
     pub backtrace: Option<Arc<Backtrace>>,
+    pub(super) origin: Option<Origin>,
+}
+
+impl LiveAllocation {
+    pub(super) fn new(number: usize, allocation: &Allocation, origin: Option<Origin>) -> Self {
+        let backtrace = origin.as_ref().and_then(Origin::backtrace);
+        Self { number, address: allocation.address(), layout: allocation.layout(), backtrace, origin }
+    }
+
+    /// The lines of your code that made it, as `file:line`, innermost first. This needs backtraces and debug information.
+    pub fn lines(&self) -> Vec<String> {
+        self.origin.as_ref().map(Origin::lines).unwrap_or_default()
+    }
 }
 
 /// A free that a [`Tracking`] refused.
@@ -81,12 +96,12 @@ pub enum BadFreeKind {
 impl Tracking {
     /// Tracks addresses and sizes.
     pub fn new(upstream: &Resource) -> Self {
-        Self(Typed::over(upstream, Tracker { backtraces: false, state: BriefLock::default() }))
+        Self(Typed::over(upstream, Tracker::default()))
     }
 
     /// Also captures where each allocation is made, which takes tens of microseconds.
     pub fn with_backtraces(upstream: &Resource) -> Self {
-        Self(Typed::over(upstream, Tracker { backtraces: true, state: BriefLock::default() }))
+        Self(Typed::over(upstream, Tracker { backtraces: true, ..Tracker::default() }))
     }
 
     /// The live allocations, oldest first.
@@ -96,20 +111,35 @@ impl Tracking {
         live
     }
 
-    /// The live allocations in words, with their backtraces, or `None` if there are none.
+    /// The live allocations in words, or `None` if there are none.
+    ///
+    /// With backtraces, there is one entry for each line of your code that allocated, largest first. Without them, there is
+    /// one for each size.
+    ///
+    /// ```text
+    /// 2.0 MiB is live in 501 allocations
+    /// src/cache.rs:31: 2,048,000 bytes in 500 allocations
+    ///   called from src/main.rs:12
+    /// src/main.rs:9: 100 bytes in 1 allocation
+    /// ```
     pub fn leak_report(&self) -> Option<String> {
         let live = Some(self.live()).filter(|live| !live.is_empty())?;
-        let (bytes, plural) =
-            (live.iter().map(|leak| leak.layout.size()).sum(), if live.len() == 1 { "" } else { "s" });
-        let mut report = format!("{} is live in {} allocation{plural}", Size(bytes), Count(live.len()));
-        live.iter().try_for_each(|leak| write!(report, "\n{leak}")).ok()?;
-        Some(report)
+        let bytes = live.iter().map(|leak| leak.layout.size()).sum();
+        Some(format!("{} is live in {}\n{}", Size(bytes), allocations(live.len()), describe_leaks(&live)))
     }
 
     /// The first 1,024 frees that were refused.
     pub fn bad_frees(&self) -> Vec<BadFree> {
         self.0.adaptor().state.read(|state| state.bad_frees.clone())
     }
+}
+
+/// As [`Tracking::with_backtraces`], for a program in another language.
+pub fn tracking_with_lines(upstream: &Resource, list_lines: ListLines) -> Tracking {
+    Tracking(Typed::over(
+        upstream,
+        Tracker { backtraces: true, list_lines: Some(list_lines), ..Tracker::default() },
+    ))
 }
 
 impl fmt::Display for LiveAllocation {
@@ -131,8 +161,10 @@ impl fmt::Display for BadFree {
     }
 }
 
+#[derive(Default)]
 struct Tracker {
     backtraces: bool,
+    list_lines: Option<ListLines>,
     state: BriefLock<State>,
 }
 
@@ -145,8 +177,8 @@ struct State {
 }
 
 impl Tracker {
-    fn backtrace(&self) -> Option<Arc<Backtrace>> {
-        self.backtraces.then(|| Arc::new(Backtrace::force_capture()))
+    fn origin(&self) -> Option<Origin> {
+        self.backtraces.then(|| Origin::capture(self.list_lines))
     }
 }
 
@@ -171,10 +203,10 @@ unsafe impl Adaptor for Tracker {
 
     fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {
         upstream.allocate(layout, stream).inspect(|allocation| {
-            let (address, backtrace, mut state) = (allocation.address(), self.backtrace(), self.state.lock());
+            let (origin, mut state) = (self.origin(), self.state.lock());
             state.made += 1;
-            let live = LiveAllocation { number: state.made, address, layout, backtrace };
-            state.live.insert(address, live);
+            let live = LiveAllocation::new(state.made, allocation, origin);
+            state.live.insert(live.address, live);
         })
     }
 
@@ -188,7 +220,7 @@ unsafe impl Adaptor for Tracker {
             kind,
             address: allocation.address(),
             size: allocation.size(),
-            backtrace: self.backtrace(),
+            backtrace: self.origin().and_then(|origin| origin.backtrace()),
         };
         tracing::error!("{bad}");
         let mut state = self.state.lock();

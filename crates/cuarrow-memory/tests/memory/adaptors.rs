@@ -8,6 +8,8 @@ device_tests![
     no_adaptor_adds_a_wait_or_loses_one,
     statistics_stay_exact_under_threads_and_nest,
     tracking_lists_what_is_live,
+    a_leak_report_has_one_entry_for_each_line_with_the_largest_first,
+    a_leak_report_without_backtraces_is_short_too,
     tracking_refuses_bad_frees,
     a_limit_holds_under_threads_and_failures,
     a_retry_hook_spills_until_there_is_room,
@@ -75,13 +77,65 @@ fn tracking_lists_what_is_live(device: &Device) {
             .collect();
         assert_eq!(live, [(1, first.address(), 1000, traced), (3, third.address(), 3000, traced)]);
         let report = out.leak_report().unwrap();
-        assert!(
-            report.starts_with("3.9 KiB is live in 2 allocations\nallocation 1: 1,000 bytes at 0x"),
-            "{report}"
+        assert!(report.starts_with("3.9 KiB is live in 2 allocations\n"), "{report}");
+        let (first_at, third_at) = (first.address(), third.address());
+        let untraced = format!(
+            "\nallocation 3: 3,000 bytes at {third_at:#x}\nallocation 1: 1,000 bytes at {first_at:#x}"
         );
+        assert_eq!(report.ends_with(&untraced), !traced, "{report}");
         drop((first, third));
         assert!(out.leak_report().is_none() && out.bad_frees().is_empty());
     }
+}
+
+fn a_leak_report_has_one_entry_for_each_line_with_the_largest_first(device: &Device) {
+    #[inline(never)]
+    fn leak(len: usize, ctx: &ExecContext, out: &Resource) -> (BufferMut, u32) {
+        (BufferMut::zeroed(len, ctx, out).unwrap(), line!())
+    }
+    let [ctx] = contexts(device);
+    let out = Tracking::with_backtraces(ctx.temp());
+    let (_single, single_line) = (BufferMut::zeroed(5000, &ctx, &out).unwrap(), line!());
+    let (many, caller_line) = ((0..499).map(|_| leak(100, &ctx, &out)).collect::<Vec<_>>(), line!());
+    let _by_another_path = leak(7, &ctx, &out);
+    let report = out.leak_report().unwrap();
+    let lines: Vec<_> = report.lines().collect();
+    assert!(lines.len() <= 5 && lines[0] == "53.6 KiB is live in 501 allocations", "{report}");
+    // A binary without debug information has no lines in its backtraces. It has functions, unless it is stripped.
+    if !std::backtrace::Backtrace::force_capture().to_string().contains("adaptors.rs:") {
+        let entries =
+            ["::leak: 49,907 bytes in 500 allocations", "49,900 bytes in 499 allocations of 100 bytes each"];
+        return assert!(entries.iter().any(|entry| lines[1].contains(entry)), "{report}");
+    }
+    assert!(
+        lines[1].ends_with(&format!("adaptors.rs:{}: 49,907 bytes in 500 allocations", many[0].1)),
+        "{report}"
+    );
+    assert!(
+        lines[2].starts_with("  called from ") && lines[2].contains(&format!("adaptors.rs:{caller_line}")),
+        "{report}"
+    );
+    assert!(lines[2].ends_with("(the largest of 2 paths)"), "{report}");
+    assert!(
+        lines[3].ends_with(&format!("adaptors.rs:{single_line}: 5,000 bytes in 1 allocation")),
+        "{report}"
+    );
+    assert!(out.live()[0].lines()[0].ends_with(&format!("adaptors.rs:{single_line}")));
+}
+
+fn a_leak_report_without_backtraces_is_short_too(device: &Device) {
+    let [ctx] = contexts(device);
+    let out = Tracking::new(ctx.temp());
+    let kept: Vec<_> = (1..=30).chain([64; 500]).map(|len| untouched(len, &ctx, &out).unwrap()).collect();
+    let report = out.leak_report().unwrap();
+    let lines: Vec<_> = report.lines().collect();
+    let oldest = out.live()[30].address;
+    assert_eq!(
+        lines[1],
+        format!("32,000 bytes in 500 allocations of 64 bytes each, from allocation 31 at {oldest:#x}")
+    );
+    assert_eq!(lines[21..], ["and 66 more bytes in 11 allocations"]);
+    drop(kept);
 }
 
 fn tracking_refuses_bad_frees(device: &Device) {

@@ -18,7 +18,7 @@ use plthook::ObjectFile;
 use pyo3::prelude::*;
 
 use crate::error::{Raises, invalid, unsupported};
-use crate::resources::Resource;
+use crate::resources::{Resource, without_python};
 use crate::waiting::detached;
 
 const ALLOCATOR_LIBRARY: &str = "libc10_cuda.so";
@@ -165,7 +165,7 @@ unsafe extern "C" fn free(memory: *mut c_void) -> c_int {
 impl Source {
     /// Memory that any stream may use at once, as that of `cudaMalloc` is.
     fn take_segment(&self, size: usize) -> Result<Loan> {
-        let memory = Loan::allocate(size, &self.stream, &self.resource)?;
+        let memory = without_python(|| Loan::allocate(size, &self.stream, &self.resource))?;
         self.stream.synchronize().map(|()| memory)
     }
 }

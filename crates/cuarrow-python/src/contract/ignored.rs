@@ -6,8 +6,8 @@ use std::cell::RefCell;
 
 use cuarrow::memory::ExecContext;
 
-use super::lines;
-use crate::meter::metered_default;
+use crate::lines;
+use crate::plugin::metered_default;
 
 /// A failure shows this many calls.
 const SHOWN: usize = 3;

@@ -1,7 +1,6 @@
 //! The resource-contract check, for an operation written in Python.
 
 mod ignored;
-mod lines;
 
 use cuarrow::column::DeviceArray;
 use cuarrow::testing::__private::{Caller, check_for};
@@ -14,6 +13,7 @@ use crate::array::Array;
 use crate::device::{Device, ExecContext, chosen};
 use crate::error::Raises;
 use crate::interpreter::{call as call_python, call_in};
+use crate::lines;
 use crate::reports::ContractReport;
 use crate::resources::Resource;
 
@@ -24,7 +24,7 @@ pub fn check_resource_contract(
     operation: Py<PyAny>,
     device: Option<&Device>,
 ) -> Raises<ContractReport> {
-    let caller = Caller { location: lines::of_the_check(py)?, list_lines: Some(lines::of_the_operation) };
+    let caller = Caller { location: lines::of_the_check(py), list_lines: Some(lines::of_the_operation) };
     let mut ignoring = Vec::new();
     // An exception from the first call, in which nothing is made to fail, is the caller's to see. So is Ctrl-C.
     let (mut is_first, mut raised) = (true, None);

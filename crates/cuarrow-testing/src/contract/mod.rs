@@ -1,7 +1,6 @@
 //! Proving where an operation's bytes went.
 
 mod holds;
-mod origin;
 mod report;
 mod witness;
 
@@ -9,14 +8,21 @@ use std::collections::BTreeSet;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Arc;
 
-use cuarrow_memory::__private::{Audit, Mutex};
+use cuarrow_memory::__private::{Audit, ListLines, Mutex, Origin};
 use cuarrow_memory::{Device, Direct, ErrorKind, ExecContext, Pool, Resource, Result, Statistics, Tracking};
 pub use holds::HoldsBuffers;
-pub use origin::Caller;
 pub use report::{ContractReport, Violation};
 
-use self::origin::Origin;
 use self::witness::{Entry, Journal, Source, Witness};
+
+/// The code that asked for a check.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    /// Where it did so, as `file:line`. A violation that has no line of its own gets this one.
+    pub location: String,
+    /// For an operation in another language, whose lines a Rust backtrace does not have.
+    pub list_lines: Option<ListLines>,
+}
 
 /// Checks that an operation puts its result on `out`, and nothing else anywhere that it should not be.
 ///

@@ -5,12 +5,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use cuarrow_memory::__private::Mutex;
+use cuarrow_memory::__private::{ListLines, Mutex, Origin};
 use cuarrow_memory::{
     Allocation, Device, MemoryKind, MemoryReport, MemoryResource, Resource, Result, Stream,
 };
-
-use super::origin::{ListLines, Origin};
 
 /// What an allocation was taken from.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,35 +9,29 @@ use std::sync::Arc;
 pub type ListLines = fn() -> Vec<String>;
 
 /// The crates whose frames are not the user's.
-const OWN_CRATES: [&str; 5] =
-    ["cuarrow-memory", "cuarrow-column", "cuarrow-compute", "cuarrow-ipc", "cuarrow-testing"];
-
-/// The code that asked for a check.
-#[derive(Clone, Debug)]
-pub struct Caller {
-    /// Where it did so, as `file:line`. A violation that has no line of its own gets this one.
-    pub location: String,
-    /// For an operation in another language, whose lines a Rust backtrace does not have.
-    pub list_lines: Option<ListLines>,
-}
+const OWN_CRATES: [&str; 6] =
+    ["cuarrow-memory", "cuarrow-column", "cuarrow-compute", "cuarrow-io", "cuarrow-ipc", "cuarrow-testing"];
 
 /// Where an allocation was made.
 #[derive(Clone, Debug)]
-pub(super) enum Origin {
-    /// Its symbols are slow to look up, so that is left until a rule is broken.
+pub enum Origin {
+    /// Its symbols are slow to look up, so that is left until a report needs them.
     Backtrace(Arc<Backtrace>),
+    /// The lines of a program in another language, which a Rust backtrace does not have.
     Lines(Vec<String>),
 }
 
 impl Origin {
-    pub(super) fn capture(list_lines: Option<ListLines>) -> Self {
+    /// This thread's calls: those that `list_lines` gives, or else Rust's.
+    pub fn capture(list_lines: Option<ListLines>) -> Self {
         match list_lines {
             Some(list_lines) => Self::Lines(list_lines()),
             None => Self::Backtrace(Arc::new(Backtrace::force_capture())),
         }
     }
 
-    pub(super) fn backtrace(&self) -> Option<Arc<Backtrace>> {
+    /// The whole backtrace, if the calls are Rust's.
+    pub fn backtrace(&self) -> Option<Arc<Backtrace>> {
         match self {
             Self::Backtrace(backtrace) => Some(backtrace.clone()),
             Self::Lines(_) => None,
@@ -45,11 +39,21 @@ impl Origin {
     }
 
     /// The user's lines, innermost first. A program without debug information has none.
-    pub(super) fn lines(&self) -> Vec<String> {
+    pub fn lines(&self) -> Vec<String> {
         match self {
             // Stable Rust gives frames only as text. The alternate form has whole paths.
             Self::Backtrace(backtrace) => users_lines(&format!("{backtrace:#}")),
             Self::Lines(lines) => lines.clone(),
+        }
+    }
+
+    /// As [`lines`](Self::lines), or the user's functions if the program has no debug information.
+    pub(crate) fn frames(&self) -> Vec<String> {
+        match (self.lines(), self) {
+            (lines, Self::Backtrace(backtrace)) if lines.is_empty() => {
+                users_functions(&backtrace.to_string())
+            }
+            (lines, _) => lines,
         }
     }
 }
@@ -72,6 +76,22 @@ fn users_lines(backtrace: &str) -> Vec<String> {
     lines
 }
 
+/// Reads frames such as `12: my_crate::load`.
+fn users_functions(backtrace: &str) -> Vec<String> {
+    let is_users = |function: &&str| {
+        let name =
+            function.trim_start_matches(['<', '&']).split_once("::").map(|(name, _)| name.replace('_', "-"));
+        name.is_some_and(|name| {
+            !name.contains(' ')
+                && !["std", "core", "alloc"].iter().chain(&OWN_CRATES).any(|other| *other == name)
+        })
+    };
+    let frames = backtrace.lines().filter_map(|line| line.trim_start().split_once(": "));
+    let functions =
+        frames.filter(|(number, _)| number.parse::<usize>().is_ok()).map(|(_, function)| function);
+    functions.filter(is_users).map(Into::into).collect()
+}
+
 /// Reads `at src/main.rs:12:5`, in which the column is optional.
 fn file_and_line(text: &str) -> Option<(&str, &str)> {
     let place = text.trim_start().strip_prefix("at ")?;
@@ -90,4 +110,26 @@ fn is_source_of(name: &str, file: &str) -> bool {
     let folder = file.rsplit_once("/src/").and_then(|(root, _)| root.rsplit('/').next());
     let version = folder.and_then(|folder| folder.strip_prefix(name));
     matches!(version, Some("" | concat!("-", env!("CARGO_PKG_VERSION"))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_debug_information_the_users_functions_are_found() {
+        let backtrace =
+            "   0: <cuarrow_memory::adaptors::Adapted<A> as cuarrow_memory::MemoryResource>::allocate
+   1: cuarrow_io::read
+   2: <my_app::Cache as core::default::Default>::default
+   3: <F as core::ops::FnOnce<A>>::call_once
+   4: my_app::main
+   5: std::rt::lang_start_internal
+             at /rustc/0/library/std/src/rt.rs:175:24
+   6: __libc_start_main";
+        assert_eq!(
+            users_functions(backtrace),
+            ["<my_app::Cache as core::default::Default>::default", "my_app::main"]
+        );
+    }
 }

@@ -1,0 +1,80 @@
+//! Describing live allocations to a person.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::LiveAllocation;
+use crate::origin::Origin;
+use crate::units::Count;
+
+const ENTRIES_SHOWN: usize = 20;
+const CALLERS_SHOWN: usize = 3;
+
+/// What the allocations of one entry have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    /// The user's innermost line.
+    Place(String),
+    /// The size, where the place is not known.
+    Size(usize),
+}
+
+struct Entry<'a> {
+    oldest: &'a LiveAllocation,
+    bytes: usize,
+    count: usize,
+    /// The bytes that each chain of callers led to.
+    callers: BTreeMap<Vec<String>, usize>,
+}
+
+/// One entry for each place of allocation, largest first. `live` has the oldest allocation first.
+pub fn describe_leaks(live: &[LiveAllocation]) -> String {
+    let mut entries = BTreeMap::new();
+    for allocation in live {
+        let size = allocation.layout.size();
+        let mut frames = allocation.origin.as_ref().map(Origin::frames).unwrap_or_default().into_iter();
+        let key = frames.next().map_or(Key::Size(size), Key::Place);
+        let empty = Entry { oldest: allocation, bytes: 0, count: 0, callers: BTreeMap::new() };
+        let entry = entries.entry(key).or_insert(empty);
+        (entry.bytes, entry.count) = (entry.bytes + size, entry.count + 1);
+        *entry.callers.entry(frames.take(CALLERS_SHOWN).collect()).or_default() += size;
+    }
+    let mut entries: Vec<_> = entries.into_iter().collect();
+    entries.sort_by_key(|(_, entry)| Reverse(entry.bytes));
+    let rest = entries.split_off(entries.len().min(ENTRIES_SHOWN));
+    let mut lines: Vec<_> = entries.iter().map(|(key, entry)| entry.describe(key)).collect();
+    if !rest.is_empty() {
+        let (bytes, count) =
+            rest.iter().fold((0, 0), |sum, (_, entry)| (sum.0 + entry.bytes, sum.1 + entry.count));
+        lines.push(format!("and {} more bytes in {}", Count(bytes), allocations(count)));
+    }
+    lines.join("\n")
+}
+
+impl Entry<'_> {
+    fn describe(&self, key: &Key) -> String {
+        let total = format!("{} bytes in {}", Count(self.bytes), allocations(self.count));
+        let LiveAllocation { number, address, .. } = self.oldest;
+        let mut text = match key {
+            Key::Place(place) => format!("{place}: {total}"),
+            Key::Size(_) if self.count == 1 => {
+                format!("allocation {number}: {} bytes at {address:#x}", Count(self.bytes))
+            }
+            Key::Size(size) => {
+                format!("{total} of {} bytes each, from allocation {number} at {address:#x}", Count(*size))
+            }
+        };
+        let largest = self.callers.iter().max_by_key(|(_, bytes)| **bytes).map(|(callers, _)| callers);
+        if let Some(callers) = largest.filter(|callers| !callers.is_empty()) {
+            text += &format!("\n  called from {}", callers.join(", from "));
+            if self.callers.len() > 1 {
+                text += &format!(" (the largest of {} paths)", Count(self.callers.len()));
+            }
+        }
+        text
+    }
+}
+
+pub(super) fn allocations(count: usize) -> String {
+    format!("{} allocation{}", Count(count), if count == 1 { "" } else { "s" })
+}

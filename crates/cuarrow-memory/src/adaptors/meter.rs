@@ -1,0 +1,122 @@
+//! One set of statistics for many resources, over one period at a time. A test runner makes each test a period.
+
+use std::alloc::Layout;
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::statistics::Counters;
+use super::{Adaptor, LiveAllocation, Usage};
+use crate::allocation::Allocation;
+use crate::error::Result;
+use crate::origin::{ListLines, Origin};
+use crate::resource::{Resource, Typed};
+use crate::stream::Stream;
+use crate::sync::Mutex;
+
+/// Counts the allocations that its resources make between [`start`](Self::start) and [`stop`](Self::stop), until each is freed.
+/// Where one of its resources draws on another, only the outer one counts. It keeps no resource alive.
+#[derive(Default)]
+pub struct Meter(Mutex<State>);
+
+thread_local!(static IS_UNCOUNTED: Cell<bool> = const { Cell::new(false) });
+
+#[derive(Default)]
+struct State {
+    is_running: bool,
+    latest: Arc<Period>,
+}
+
+#[derive(Default)]
+struct Period {
+    /// The adaptor behind [`Statistics`](super::Statistics).
+    counters: Counters,
+    made: AtomicUsize,
+    /// By number.
+    live: Mutex<BTreeMap<usize, LiveAllocation>>,
+}
+
+impl Meter {
+    /// A resource that this meter counts. It has its upstream's name.
+    pub fn over(&'static self, upstream: &Resource, list_lines: ListLines) -> Resource {
+        Typed::over(upstream, Metered { meter: self, list_lines, counted: Mutex::default() }).resource
+    }
+
+    /// Starts a new period, from zero.
+    pub fn start(&self) {
+        *self.0.lock() = State { is_running: true, latest: Arc::default() };
+    }
+
+    /// Counts no more allocations. Frees of those that were counted still count.
+    pub fn stop(&self) {
+        self.0.lock().is_running = false;
+    }
+
+    /// The figures of the latest period.
+    pub fn usage(&self) -> Usage {
+        self.0.lock().latest.counters.usage()
+    }
+
+    /// The latest period's allocations that are still live, oldest first.
+    pub fn live(&self) -> Vec<LiveAllocation> {
+        self.0.lock().latest.live.lock().values().cloned().collect()
+    }
+
+    /// Runs `work`, and counts none of the allocations that this thread makes meanwhile.
+    pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
+        struct Restore(bool);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                IS_UNCOUNTED.set(self.0);
+            }
+        }
+        let _restore = Restore(IS_UNCOUNTED.replace(true));
+        work()
+    }
+
+    fn running_period(&self) -> Option<Arc<Period>> {
+        let state = self.0.lock();
+        (state.is_running && !IS_UNCOUNTED.get()).then(|| state.latest.clone())
+    }
+}
+
+impl fmt::Debug for Meter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Meter").field(&self.usage()).finish()
+    }
+}
+
+struct Metered {
+    meter: &'static Meter,
+    list_lines: ListLines,
+    /// The period that counted each allocation, and its number there, by address.
+    counted: Mutex<HashMap<usize, (Arc<Period>, usize)>>,
+}
+
+// SAFETY: allocations pass through unchanged.
+unsafe impl Adaptor for Metered {
+    const NAME: &str = "Meter";
+    const IS_NAMED: bool = false;
+
+    fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {
+        let Some(period) = self.meter.running_period() else { return upstream.allocate(layout, stream) };
+        let allocation = Meter::uncounted(|| period.counters.allocate(upstream, layout, stream))?;
+        let (address, number) = (allocation.address(), period.made.fetch_add(1, Ordering::Relaxed) + 1);
+        let live = LiveAllocation::new(number, &allocation, Some(Origin::capture(Some(self.list_lines))));
+        period.live.lock().insert(number, live);
+        self.counted.lock().insert(address, (period, number));
+        Ok(allocation)
+    }
+
+    unsafe fn deallocate(&self, upstream: &Resource, allocation: Allocation, stream: &Stream) {
+        let Some((period, number)) = self.counted.lock().remove(&allocation.address()) else {
+            // SAFETY: the caller's promise.
+            return unsafe { upstream.deallocate(allocation, stream) };
+        };
+        period.live.lock().remove(&number);
+        // SAFETY: the caller's promise.
+        unsafe { period.counters.deallocate(upstream, allocation, stream) }
+    }
+}
