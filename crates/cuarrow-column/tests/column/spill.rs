@@ -2,6 +2,7 @@
 
 use std::sync::Barrier;
 use std::thread;
+use std::time::Duration;
 
 use cuarrow_column::parts::Location;
 use cuarrow_column::{SpillStore, Spillable, Tier};
@@ -20,6 +21,7 @@ device_tests![
     slices_of_one_batch_cost_their_own_rows,
     a_shared_dictionary_is_spilled_once_and_comes_back_shared,
     a_pool_with_no_room_at_all_can_spill,
+    a_reservation_spills_and_takes_a_batch_of_its_own,
     batches_of_several_pages_and_many_columns_come_back,
     a_store_with_nowhere_to_spill_says_what_to_do,
     host_memory_is_reused_until_it_is_trimmed,
@@ -203,6 +205,20 @@ fn a_pool_with_no_room_at_all_can_spill(device: &Device) {
     rig.check(&stored, &batch.slice(3, 40));
 }
 
+fn a_reservation_spills_and_takes_a_batch_of_its_own(device: &Device) {
+    let rig = Rig::new(device, 4 * MIB, 64 * MIB);
+    let stored: Vec<_> = (0..4).map(|seed| rig.put(&numbers(seed, MIB))).collect();
+    let reservation = rig.pool.reserve(2 * MIB, Some(Duration::ZERO)).unwrap();
+    assert_eq!(tiers(&stored), [Tier::Host, Tier::Host, Tier::Device, Tier::Device]);
+    let own = stored[0].get(&rig.ctx, &reservation).unwrap();
+    assert_eq!((reservation.report().live_bytes, stored[0].tier().unwrap()), (MIB, Tier::Host));
+    // A result that outlives its reservation can be stored and spilled like any other.
+    let result = rig.store.put(own).unwrap();
+    drop(reservation);
+    drop(rig.pool.reserve(4 * MIB, Some(Duration::ZERO)).unwrap());
+    rig.check(&result, &numbers(0, MIB));
+}
+
 fn batches_of_several_pages_and_many_columns_come_back(device: &Device) {
     let column = |seed, bytes| (format!("c{seed}"), numbers(seed, bytes).column(0).clone());
     let tall = RecordBatch::try_from_iter((0..2).map(|seed| column(seed, 9 * MIB + 8))).unwrap();
@@ -279,7 +295,7 @@ fn written_late(rig: &Rig) -> (Spillable, Stall, RecordBatch) {
 fn spill_across(rig: &Rig, stall: Stall) {
     thread::scope(|scope| {
         let spiller = scope.spawn(|| rig.store.spill(1).unwrap());
-        thread::sleep(std::time::Duration::from_millis(50));
+        thread::sleep(Duration::from_millis(50));
         drop(stall);
         assert_eq!(spiller.join().unwrap(), MIB);
     });
@@ -309,7 +325,7 @@ fn a_spill_that_waits_holds_up_no_other_batch(device: &Device) {
     let (late, stall, zeros) = written_late(&rig);
     thread::scope(|scope| {
         let spiller = scope.spawn(|| rig.store.spill(1).unwrap());
-        thread::sleep(std::time::Duration::from_millis(50));
+        thread::sleep(Duration::from_millis(50));
         let back = rig.get(&other);
         assert!(back.to_host(&rig.ctx).unwrap() == numbers(1, MIB));
         // A batch that is asked for while it is being spilled stays.
