@@ -236,6 +236,8 @@ class TableInfo:
     columns: int
     batches: int
     bytes: int
+    host_batches: int
+    file_batches: int
 
 @final
 class ReaderInfo:
@@ -252,6 +254,7 @@ class ServerStatus:
     live_bytes: int
     leased_bytes: int
     readers: list[ReaderInfo]
+    spill: SpillReport | None
 
 @final
 class ContractReport:
@@ -561,6 +564,41 @@ def connect(
 ) -> Receiver: ...
 
 @final
+class SpillStore:
+    def __new__(cls, pool: Pool, *, host_limit: _Size | None = None, folder: _Path | None = None) -> Self: ...
+    @property
+    def pool(self) -> Pool: ...
+    @property
+    def host_limit(self) -> int: ...
+    def put(self, batch: RecordBatch) -> Spillable: ...
+    def spill(self, size: _Size | None = None) -> int: ...
+    def trim(self) -> int: ...
+    def report(self) -> SpillReport: ...
+
+@final
+class Spillable:
+    @property
+    def tier(self) -> Literal["device", "host", "file"]: ...
+    @property
+    def schema(self) -> Schema: ...
+    @property
+    def num_rows(self) -> int: ...
+    def get(
+        self, *, columns: Sequence[str] | None = None, ctx: _Ctx = None, out: _Out = None
+    ) -> RecordBatch: ...
+
+@final
+class SpillReport:
+    device_batches: int
+    device_bytes: int
+    host_batches: int
+    host_bytes: int
+    host_reserved_bytes: int
+    file_batches: int
+    file_bytes: int
+    file_reserved_bytes: int
+
+@final
 class Server:
     def __new__(
         cls,
@@ -571,6 +609,8 @@ class Server:
         admit_users: Sequence[int] = ...,
         allow_changes_by: Sequence[int] = ...,
         share_memory_with: Sequence[int] = ...,
+        spill: SpillStore | None = None,
+        spill_timeout: float | None = ...,
         ctx: _Ctx = None,
         out: _Out = None,
     ) -> Self: ...
@@ -649,10 +689,15 @@ class Export:
 # The rest is for the package's own modules.
 
 @final
+class ArrayParts:
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Array: ...
+
+@final
 class ArrayStream:
     def __new__(cls, capsule: object) -> Self: ...
     def read(self, ctx: _Ctx, out: _Out) -> Array | None: ...
-    def read_split(self, rows: int | None, ctx: _Ctx, out: _Out) -> list[Array]: ...
+    def split(self, rows: int | None, ctx: _Ctx, out: _Out) -> ArrayParts: ...
     def read_all(self, is_in_memory: bool, ctx: _Ctx, out: _Out) -> list[Array]: ...
 
 @final

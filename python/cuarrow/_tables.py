@@ -18,18 +18,46 @@ class _BatchesWithSchema(list[RecordBatch]):
     schema: Any
 
 
+class _Uploading:
+    """Batches that are read and uploaded as they are asked for, with their source's schema if it has one."""
+
+    def __init__(self, batches: Iterator[Any], source: Any = None) -> None:
+        self.batches, self._source = batches, source
+
+    @property
+    def schema(self) -> Any:
+        return self._source.schema
+
+    @holding_no_memory
+    def next_batch(self) -> tuple[Any, ...] | None:
+        """The item comes in a tuple, so that one that is wrongly None cannot pass for the end."""
+        return tuple(itertools.islice(self.batches, 1)) or None
+
+
 @holding_no_memory
 def uploaded(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Resource | None) -> Any:
     """For the native module: a batch, a receiver or a list of batches. A table on the host gets `batch_rows` in each."""
+    data = uploading(obj, batch_rows, ctx, out)
+    if not isinstance(data, _Uploading):
+        return data
+    batches = _BatchesWithSchema(data.batches)
+    if hasattr(data, "schema"):
+        batches.schema = data.schema
+    return batches
+
+
+@holding_no_memory
+def uploading(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Resource | None) -> Any:
+    """As `uploaded`, with an `_Uploading` in place of the list."""
     if isinstance(obj, RecordBatch | Receiver):
         return obj
     if isinstance(obj, str | os.PathLike):
         raise TypeError("a path is not a table: read the file with cuarrow.io.scan or cuarrow.io.read")
     if hasattr(obj, "__arrow_c_device_stream__"):
-        return list(record_batches(obj, ctx=ctx, out=out))
+        return _Uploading(record_batches(obj, ctx=ctx, out=out))
     if hasattr(obj, "__arrow_c_stream__"):
-        parts = _native.ArrayStream(obj.__arrow_c_stream__()).read_split(batch_rows, ctx, out)
-        return [RecordBatch._from_struct(part, ctx) for part in parts]
+        parts = _native.ArrayStream(obj.__arrow_c_stream__()).split(batch_rows, ctx, out)
+        return _Uploading(RecordBatch._from_struct(part, ctx) for part in parts)
     if isinstance(obj, Mapping) or _is_one_batch(obj):
         return record_batch(obj, ctx=ctx, out=out)
     if not isinstance(obj, Iterable):
@@ -39,18 +67,15 @@ def uploaded(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Res
     items, pyarrow = itertools.chain(first, items), sys.modules.get("pyarrow")
     if first and pyarrow and isinstance(first[0], pyarrow.RecordBatch | pyarrow.Table):
         schema = first[0].schema
-        return uploaded(
+        return uploading(
             pyarrow.RecordBatchReader.from_batches(schema, _chunks(items, schema)), batch_rows, ctx, out
         )
-    batches = _BatchesWithSchema()
-    for item in items:
-        is_foreign = _is_one_batch(item) or hasattr(item, "__arrow_c_stream__")
-        batches.append(
-            record_batch(item, ctx=ctx, out=out) if is_foreign and not isinstance(item, RecordBatch) else item
-        )
-    if hasattr(obj, "schema"):
-        batches.schema = obj.schema
-    return batches
+    return _Uploading((_on_device(item, ctx, out) for item in items), obj)
+
+
+def _on_device(item: Any, ctx: ExecContext | None, out: Resource | None) -> Any:
+    is_foreign = _is_one_batch(item) or hasattr(item, "__arrow_c_stream__")
+    return record_batch(item, ctx=ctx, out=out) if is_foreign and not isinstance(item, RecordBatch) else item
 
 
 def _is_one_batch(obj: Any) -> bool:

@@ -50,7 +50,9 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/kernels.md", "docs/files.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/kernels.md", "docs/files.md", "docs/spilling.md"]
+)
 def test_the_examples_run(page, tmp_path, device):
     """A block that starts with "# Needs" runs only on a card."""
     blocks = [

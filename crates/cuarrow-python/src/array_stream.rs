@@ -1,6 +1,5 @@
 //! Reading another library's stream of arrays.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 use std::{iter, mem};
 
@@ -10,6 +9,7 @@ use cuarrow::column::__private::{AnyStream, ArrowArrayStream, Uploader, in_group
 use cuarrow::column::DeviceArray;
 use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
 use cuarrow::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::array::Array;
@@ -139,34 +139,39 @@ impl ArrayStream {
         })
     }
 
-    /// Uploads a stream that is in CPU memory as arrays of `rows` rows, or as its own chunks. There is at least one. This
+    /// The parts of a stream that is in CPU memory: arrays of `rows` rows, or its own chunks. There is at least one. This
     /// closes the stream.
-    fn read_split(
+    fn split(
         &self,
         py: Python<'_>,
         rows: Option<usize>,
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
-    ) -> Raises<Vec<Array>> {
-        let reader = RefCell::new(self.0.take(py, None)?);
-        detached(py, move || {
-            let next = || match reader.borrow_mut().next(ctx)? {
-                Some(Chunk::Device(_)) => Err(invalid("a stream of CPU arrays gave one on a GPU")),
-                Some(Chunk::Host(mut arrays)) => Ok(arrays.pop()),
-                None => Ok(None),
-            };
-            let chunks = iter::from_fn(|| next().transpose());
-            let land = |group: Result<Vec<ArrayRef>>| reader.borrow_mut().land(Chunk::Host(group?), ctx, out);
-            let arrays: Result<Vec<_>> = match rows {
-                Some(rows) => {
-                    in_groups(chunks, rows, |array| array.len(), |array, start, len| array.slice(start, len))
-                        .map(land)
-                        .collect()
-                }
-                None => chunks.map(|chunk| land(chunk.map(|chunk| vec![chunk]))).collect(),
-            };
-            arrays.and_then(|arrays| if arrays.is_empty() { Ok(vec![land(Ok(vec![]))?]) } else { Ok(arrays) })
-        })
+    ) -> Raises<ArrayParts> {
+        let (ctx, out) = (ctx.map(|ctx| ExecContext(ctx.0.clone())), out.map(|out| Resource(out.0.clone())));
+        let reader = Arc::new(Mutex::new(self.0.take(py, None)?));
+        let source = reader.clone();
+        let next = move || match source.lock().next(None)? {
+            Some(Chunk::Device(_)) => Err(invalid("a stream of CPU arrays gave one on a GPU")),
+            Some(Chunk::Host(mut arrays)) => Ok(arrays.pop()),
+            None => Ok(None),
+        };
+        let chunks = iter::from_fn(move || next().transpose());
+        let mut groups: Box<dyn Iterator<Item = Result<Vec<ArrayRef>>> + Send> = match rows {
+            Some(rows) => Box::new(in_groups(
+                chunks,
+                rows,
+                |array| array.len(),
+                |array, start, len| array.slice(start, len),
+            )),
+            None => Box::new(chunks.map(|chunk| chunk.map(|chunk| vec![chunk]))),
+        };
+        let mut if_empty = Some(Vec::new());
+        let upload = move || {
+            let group = groups.next().transpose()?.or(if_empty.take());
+            group.map(|group| reader.lock().land(Chunk::Host(group), ctx.as_ref(), out.as_ref())).transpose()
+        };
+        Ok(ArrayParts(Closable::new(Box::new(upload), "stream")))
     }
 
     /// One array on `out`, or several to be concatenated, of which those that are uploaded are temporaries. This closes the
@@ -209,5 +214,20 @@ impl ArrayStream {
             }
             Ok(arrays)
         })
+    }
+}
+
+/// Uploads the next part each time that it is asked.
+#[pyclass(module = "cuarrow._native", frozen)]
+pub struct ArrayParts(Closable<Box<dyn FnMut() -> Result<Option<Array>> + Send>>);
+
+#[pymethods]
+impl ArrayParts {
+    fn __iter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __next__(&self, py: Python<'_>) -> Raises<Option<Array>> {
+        self.0.with(py, |upload| upload())
     }
 }

@@ -29,6 +29,7 @@ mod requested;
 mod resources;
 mod select;
 mod size;
+mod spill;
 mod tensor;
 mod types;
 mod waiting;
@@ -42,7 +43,7 @@ mod native {
             torch::{supply_torch, take_torch_refusal},
         },
         array::Array,
-        array_stream::ArrayStream,
+        array_stream::{ArrayParts, ArrayStream},
         batch::RecordBatch,
         buffer::Buffer,
         capsules::import_array,
@@ -69,8 +70,8 @@ mod native {
         place::context_for,
         plugin::{describe_metered_leaks, read_meter, start_meter, stop_meter},
         reports::{
-            ContractReport, LiveAllocation, MemoryReport, ReaderInfo, SendReport, ServerStatus, TableInfo,
-            Usage,
+            ContractReport, LiveAllocation, MemoryReport, ReaderInfo, SendReport, ServerStatus, SpillReport,
+            TableInfo, Usage,
         },
         resources::{
             Resource,
@@ -82,6 +83,7 @@ mod native {
             pools::{Arena, BySize, FixedSize, PinnedPool, Pool},
         },
         select::calculate,
+        spill::{SpillStore, Spillable},
         tensor::{
             import::{import_dlpack, import_interface},
             writable::WritableArray,

@@ -1,6 +1,6 @@
 //! Figures, as read-only records with the fields that they have in Rust.
 
-use cuarrow::{ipc, memory, testing};
+use cuarrow::{column, ipc, memory, testing};
 use pyo3::prelude::*;
 
 use crate::exchange::client::Ticket;
@@ -47,9 +47,15 @@ records! {
     LiveAllocation(live: memory::LiveAllocation) { number: usize, address: usize, size: usize = live.layout.size(), lines: Vec<String> = live.lines() }
     /// What `Sender.send` did with a batch's buffers.
     SendReport(report: ipc::SendReport) { bytes_shared: usize, bytes_copied: usize }
-    /// A table on a server.
+    /// What a `SpillStore` has in each tier. The reserved bytes are all the host memory and the disk space that it holds.
+    SpillReport(report: column::SpillReport) {
+        device_batches: usize, device_bytes: usize, host_batches: usize, host_bytes: usize, host_reserved_bytes: usize,
+        file_batches: usize, file_bytes: usize, file_reserved_bytes: usize
+    }
+    /// A table on a server, with how many of its batches have been spilled to the host and to the file.
     TableInfo(table: ipc::TableInfo) {
-        name: String, ticket: Ticket = Ticket(table.ticket), rows: usize, columns: usize, batches: usize, bytes: usize
+        name: String, ticket: Ticket = Ticket(table.ticket), rows: usize, columns: usize, batches: usize, bytes: usize,
+        host_batches: usize, file_batches: usize
     }
     /// One reader of a table. Its oldest lease's age is in seconds.
     ReaderInfo(reader: ipc::ReaderInfo) {
@@ -59,7 +65,8 @@ records! {
     /// A server's memory, and who holds it.
     ServerStatus(status: ipc::ServerStatus) {
         device_uuid: [u8; 16], reserved_bytes: usize, live_bytes: usize, leased_bytes: usize,
-        readers: Vec<ReaderInfo> = status.readers.into_iter().map(Into::into).collect()
+        readers: Vec<ReaderInfo> = status.readers.into_iter().map(Into::into).collect(),
+        spill: Option<SpillReport> = status.spill.map(Into::into)
     }
     /// What an operation took from `out` and from `ctx.temp`, and how many allocations it asked for.
     ContractReport(report: testing::ContractReport) {

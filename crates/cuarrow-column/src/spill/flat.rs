@@ -109,10 +109,8 @@ impl Shape {
             dictionaries.take(1).collect()
         } else {
             // SAFETY: the caller's promise.
-            self.children
-                .iter()
-                .map(|child| unsafe { child.build(buffers, dictionaries) })
-                .collect::<Result<_>>()?
+            let build = |child: &Self| unsafe { child.build(buffers, dictionaries) };
+            self.children.iter().map(build).collect::<Result<_>>()?
         };
         let array = self.with_children(buffers, children)?;
         if self.is_checked {

@@ -2,19 +2,21 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuarrow::{Result, ipc as core, memory};
 use pyo3::prelude::*;
 
 use super::client::Ticket;
-use super::{Any, with_table_to_put};
+use super::{Any, with_batches_to_put, with_table_to_put};
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
 use crate::place::place;
 use crate::reports::{ServerStatus, TableInfo};
 use crate::resources::Resource;
-use crate::waiting::detached;
+use crate::spill::SpillStore;
+use crate::waiting::{detached, timeout};
 
 /// Offers named tables to other processes, from threads of its own. Tables that are not on a pool are copied to `out`.
 ///
@@ -23,12 +25,16 @@ use crate::waiting::detached;
 /// `allow_changes` lets this user's clients put and remove tables. Users in `admit_users` read copies of the tables.
 /// Users in `allow_changes_by` may change them too. Users in `share_memory_with` map the server's memory, and so can read
 /// all of it and, on a GPU, overwrite it.
+///
+/// With a `SpillStore` as `spill`, the tables may be larger than its pool, which is then the default `out`. A read that finds
+/// the pool held by readers waits for room. It is aborted if no read moves for `spill_timeout` seconds, unless that is None.
 #[pyclass(module = "cuarrow", frozen)]
 pub struct Server {
     server: Closable<(Arc<core::Server>, memory::ExecContext, memory::Resource)>,
     /// The socket's absolute path.
     #[pyo3(get)]
     path: PathBuf,
+    spills: bool,
 }
 
 impl Server {
@@ -47,7 +53,7 @@ impl Server {
 impl Server {
     #[new]
     #[pyo3(signature = (path, *, allow_changes=false, max_readers=None, admit_users=Vec::new(), allow_changes_by=Vec::new(),
-        share_memory_with=Vec::new(), ctx=None, out=None))]
+        share_memory_with=Vec::new(), spill=None, spill_timeout=Some(30.0), ctx=None, out=None))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
         py: Python<'_>,
@@ -57,6 +63,8 @@ impl Server {
         admit_users: Vec<u32>,
         allow_changes_by: Vec<u32>,
         share_memory_with: Vec<u32>,
+        spill: Option<&SpillStore>,
+        spill_timeout: Option<f64>,
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<Self> {
@@ -68,16 +76,23 @@ impl Server {
             allow_changes_by.into_iter().fold(builder, |builder, user| builder.allow_changes_by(user));
         let builder =
             share_memory_with.into_iter().fold(builder, |builder, user| builder.share_memory_with(user));
-        let (ctx, out) = detached(py, || place(None, ctx, out))?;
+        let builder = spill.into_iter().fold(builder, |builder, spill| builder.spill(&spill.store));
+        let builder = builder.spill_timeout(timeout(spill_timeout)?.unwrap_or(Duration::MAX));
+        let pool = spill.map(|spill| Resource(spill.out.clone()));
+        let (ctx, out) = detached(py, || place(None, ctx, out.or(pool.as_ref())))?;
         let server = detached(py, || builder.bind(path, &ctx, &out))?;
-        Ok(Self { path: server.path().into(), server: Closable::new((server.into(), ctx, out), "server") })
+        Ok(Self {
+            path: server.path().into(),
+            spills: spill.is_some(),
+            server: Closable::new((server.into(), ctx, out), "server"),
+        })
     }
 
     /// Offers a batch, an iterable of them or a table on the host, in place of any table that has this name. Columns are
     /// matched by name.
     ///
     /// With `batch_rows`, a table on the host is uploaded as batches of that many rows, so that shards are even. A longer batch
-    /// on the device is sliced.
+    /// on the device is sliced. A server that spills takes one batch at a time, so the table need not fit on the device.
     #[pyo3(signature = (name, batches, *, schema=None, batch_rows=None))]
     fn put(
         &self,
@@ -90,6 +105,10 @@ impl Server {
         let place = self
             .server
             .with(py, |(_, ctx, out)| Ok((Some(ExecContext(ctx.clone())), Some(Resource(out.clone())))))?;
+        if self.spills {
+            let put = |schema, batches| self.with(py, |server| server.put(name, schema, batches));
+            return with_batches_to_put((batches, schema, batch_rows), place, put).map(Ticket);
+        }
         with_table_to_put((batches, schema, batch_rows), place, |schema, batches| {
             self.with(py, |server| server.put(name, schema, batches))
         })
