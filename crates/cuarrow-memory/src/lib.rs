@@ -41,10 +41,11 @@ pub use error::{Error, ErrorKind, Result};
 pub use report::{MemoryReport, OutOfMemory};
 pub use resource::{MemoryKind, MemoryResource, Resource};
 pub use resources::{
-    Arena, BestFit, Bump, BySize, Direct, DriverPool, FixedSize, MakeRoom, Managed, PinnedPool, Placement,
-    Pool, PoolBuilder, Reservation, Segregated,
+    Arena, BestFit, Bump, BySize, Direct, DriverPool, FixedSize, Managed, PinnedPool, Placement, Pool,
+    PoolBuilder, Reservation, Segregated,
 };
 pub use stream::{Event, Stream};
+pub use suballocator::MakeRoom;
 
 /// What the other cuarrow crates need of this one. It may change in any release.
 #[doc(hidden)]

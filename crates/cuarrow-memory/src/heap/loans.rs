@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use super::bins::class_of;
-use super::{BlockId, Heap, Lane, NONE, Node, Owner};
+use super::{BlockId, Heap, Lane, NONE, Node, Owner, REACH};
 
 /// Free addresses on their way back to the heap that lent them.
 #[derive(Debug)]
@@ -23,11 +22,13 @@ impl Heap {
     }
 
     /// Frees `range`, which lies in one lent block. The rest of that block stays lent.
-    pub(crate) fn take_back(&mut self, range: Range<usize>, owner: Owner) {
+    ///
+    /// Clean neighbours are absorbed only if `owner` is likely to allocate again, since that withholds them from the others.
+    pub(crate) fn take_back(&mut self, range: Range<usize>, owner: Owner, will_allocate: bool) {
         let Some((&start, &id)) = self.lent.range(..=range.start).next_back() else { return };
         self.lent.remove(&start);
         let id = self.isolate(id, range, Self::lend);
-        self.free(id, owner);
+        self.file(id, owner, self.node(id).small, if will_allocate { REACH } else { 0 });
     }
 
     /// Removes an allocated block from the heap, and returns its addresses. Its span is cut in two.
@@ -43,11 +44,9 @@ impl Heap {
         start..start + len
     }
 
-    /// Removes the free blocks of `lane` that have at least `least` bytes. It does not visit the smaller ones.
-    pub(crate) fn remove_free_blocks(&mut self, lane: Lane, least: usize) -> Vec<Piece> {
-        let zones = self.bins[lane as usize].iter();
-        let blocks = zones.flat_map(|bins| self.blocks_from(bins, class_of(least), usize::MAX));
-        self.remove_each(blocks.filter(|&id| self.node(id).len >= least).collect())
+    /// Removes the free blocks of `lane`.
+    pub(crate) fn remove_free_blocks(&mut self, lane: Lane) -> Vec<Piece> {
+        self.remove_each(self.blocks(lane).collect())
     }
 
     /// Removes the spans that are entirely one free block of `lane`.

@@ -45,10 +45,17 @@ const REACH: usize = 32 * MIB;
 pub(crate) struct Owner {
     pub(crate) lane: Lane,
     pub(crate) tick: u64,
+    /// The block merges with no block of the lane that was freed before this tick.
+    pub(crate) merges_from: u64,
 }
 
 impl Owner {
-    pub(crate) const NOBODY: Self = Self { lane: CLEAN, tick: 0 };
+    pub(crate) const NOBODY: Self = Self::new(CLEAN, 0);
+
+    #[inline]
+    pub(crate) const fn new(lane: Lane, tick: u64) -> Self {
+        Self { lane, tick, merges_from: 0 }
+    }
 }
 
 /// A size and an alignment, both multiples of 256. The size is not zero, and the sum does not overflow.
@@ -164,6 +171,12 @@ impl Heap {
         Some(self.take(id, request))
     }
 
+    /// Finds the smaller of the blocks that fit in the large zones of `lane` and of the clean lane, with its length.
+    pub(crate) fn closest_fit(&self, lane: Lane, request: Request) -> Option<(BlockId, usize)> {
+        let fitting = [lane, CLEAN].into_iter().filter_map(|lane| self.good_fit(lane, false, request));
+        fitting.map(|id| (id, self.node(id).len)).min_by_key(|(_, len)| *len)
+    }
+
     /// Finds a free block of `lane` in either zone, with its length. Tries up to
     /// `effort` blocks of each class that may or may not fit.
     pub(crate) fn search(&self, lane: Lane, request: Request, effort: usize) -> Option<(BlockId, usize)> {
@@ -211,7 +224,7 @@ impl Heap {
     pub(crate) fn dissolve_slabs(&mut self, lane: Lane) {
         while let Some(id) = self.good_fit(lane, true, Request { len: SLAB, align: ALIGNMENT }) {
             self.unlink(id);
-            self.file(id, Owner { lane, tick: self.node(id).tick }, false, REACH);
+            self.file(id, Owner::new(lane, self.node(id).tick), false, REACH);
         }
     }
 
@@ -290,7 +303,8 @@ impl Heap {
     fn file(&mut self, mut id: BlockId, owner: Owner, small: bool, reach: usize) -> BlockId {
         let joins = |heap: &Self, id: BlockId| {
             heap.nodes.get(id as usize).is_some_and(|node| {
-                node.small == small && (node.lane == owner.lane || node.lane == CLEAN && node.len <= reach)
+                let is_own = node.lane == owner.lane && node.tick >= owner.merges_from;
+                node.small == small && (is_own || node.lane == CLEAN && node.len <= reach)
             })
         };
         let mut tick = owner.tick;

@@ -6,7 +6,7 @@
 use std::iter;
 use std::ops::Range;
 
-use super::{BlockId, CLEAN, GAP, Heap, Lane, NONE, Node, Owner, Request, USED};
+use super::{Block, BlockId, CLEAN, GAP, Heap, Lane, NONE, Node, Owner, Request, USED};
 use crate::allocation::RegionRef;
 
 /// The pieces in which a heap's memory can be given up.
@@ -66,6 +66,20 @@ impl Heap {
             heap.gaps.insert(heap.node(rest).start, rest);
         });
         self.file(id, owner, false, usize::MAX);
+    }
+
+    /// As [`Self::take`], but from whichever end of the block leaves more of its chunks empty. Only those can be given up.
+    pub(crate) fn take_sparing_chunks(&mut self, mut id: BlockId, request: Request, chunk: usize) -> Block {
+        let (start, end) = (self.node(id).start, self.node(id).end());
+        let chunks_in = |start: usize, end: usize| (end / chunk).saturating_sub(start.div_ceil(chunk));
+        let top = end - request.len;
+        if top.is_multiple_of(request.align) && chunks_in(start, top) > chunks_in(start + request.len, end) {
+            self.unlink(id);
+            let (below, above) = (id, self.split(id, top - start));
+            [below, above].into_iter().for_each(|part| self.link(part));
+            id = above;
+        }
+        self.take(id, request)
     }
 
     /// Whether one free block of `lane` covers a whole unit.

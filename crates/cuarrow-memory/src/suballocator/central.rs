@@ -1,18 +1,20 @@
 //! The central heap, together with the stream behind each of its lanes. Nothing here calls the driver.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use super::Clock;
 use super::idle::EmptySince;
 use crate::allocation::ALIGNMENT;
-use crate::heap::{Block, BlockId, CLEAN, Heap, Lane, Owner, Piece, Request};
+use crate::heap::{Block, BlockId, CLEAN, Heap, Lane, Owner, Piece, Request, SLAB, SMALL, Unit};
 
 /// From this many streams on, each doubling frees the lanes of those that have finished.
 const STREAMS_BEFORE_CLEANING: usize = 32;
 
 pub(crate) struct Central<C> {
     pub(crate) heap: Heap,
+    /// The pieces in which memory is given up, if it ever is.
+    unit: Option<Unit>,
     /// What counts against the limit: blocks, spans lent to streams, reservations, and requests that are being served.
     pub(super) claimed_bytes: usize,
     /// The blocks that users have from this heap directly.
@@ -29,12 +31,16 @@ struct Tenant<C> {
     clock: Arc<C>,
     /// Blocks freed up to this tick have been cleaned already.
     cleaned: u64,
+    /// The first tick after the stream was last asked for its progress. A merged block has the latest tick of its parts, so if later
+    /// frees merged with earlier ones, a stream that is never idle would keep them all for ever.
+    merges_from: u64,
 }
 
 impl<C: Clock> Central<C> {
-    pub(super) fn new(heap: Heap) -> Self {
+    pub(super) fn new(heap: Heap, unit: Option<Unit>) -> Self {
         Self {
             heap,
+            unit,
             claimed_bytes: 0,
             live_bytes: 0,
             live_count: 0,
@@ -48,14 +54,16 @@ impl<C: Clock> Central<C> {
     /// The lane and present tick of a stream, which hold until the lock is released.
     #[inline]
     pub(crate) fn owner(&mut self, clock: &Arc<C>) -> Owner {
-        Owner { lane: self.lane_of(clock).unwrap_or_else(|| self.add_stream(clock)), tick: clock.now() }
+        let (lane, tick) = (self.lane_of(clock).unwrap_or_else(|| self.add_stream(clock)), clock.now());
+        let merges_from = self.streams[lane as usize - 1].as_ref().map_or(0, |tenant| tenant.merges_from);
+        Owner { lane, tick, merges_from: merges_from.min(tick) }
     }
 
     /// Who owns a block that a stream freed at an earlier `tick`.
     pub(super) fn owner_at(&mut self, clock: &Arc<C>, tick: u64) -> Owner {
         let lane = self.owner(clock).lane;
         let is_clean = self.streams[lane as usize - 1].as_ref().is_some_and(|tenant| tick <= tenant.cleaned);
-        if is_clean { Owner::NOBODY } else { Owner { lane, tick } }
+        if is_clean { Owner::NOBODY } else { Owner::new(lane, tick) }
     }
 
     /// Counts `bytes` against the limit, unless they would pass it.
@@ -63,6 +71,20 @@ impl<C: Clock> Central<C> {
         let fits = bytes <= limit - self.claimed_bytes;
         self.claimed_bytes += if fits { bytes } else { 0 };
         fits
+    }
+
+    /// Whether so much of the limit is in use that a close fit matters more than speed.
+    #[inline]
+    pub(super) fn is_tight(&self, limit: usize) -> bool {
+        self.claimed_bytes > limit / 2
+    }
+
+    /// Whether another stream has a free block that fits a large request more closely than any that `clock`'s can use at once.
+    pub(super) fn has_closer_fit_elsewhere(&mut self, request: Request, clock: &Arc<C>) -> bool {
+        let own = self.owner(clock).lane;
+        let fit = |lane| self.heap.closest_fit(lane, request).map_or(usize::MAX, |(_, len)| len);
+        let usable = fit(own);
+        self.streams_with_blocks().any(|(lane, _)| fit(lane) < usable)
     }
 
     #[inline]
@@ -88,6 +110,9 @@ impl<C: Clock> Central<C> {
     #[inline]
     pub(super) fn allocate(&mut self, request: Request, clock: &Arc<C>) -> Option<Block> {
         let owner = self.owner(clock);
+        if request.len >= SMALL {
+            return self.heap.closest_fit(owner.lane, request).map(|(id, _)| self.take(id, request));
+        }
         let block = self.heap.allocate(owner, request)?;
         self.empty_since.forget(block.address..block.address + request.len);
         Some(block)
@@ -100,23 +125,34 @@ impl<C: Clock> Central<C> {
         Some(self.take(id, request))
     }
 
-    /// Allocates and claims the whole of a free block whose length is in `lens`, if the stream can use one at once.
-    pub(super) fn take_leftover(
+    /// Allocates and claims as much of one free block as `lens` and the limit allow, and returns it with its length.
+    ///
+    /// It takes the smallest block that the stream can use at once. Streams thus fill the holes that others have left, and the
+    /// large free blocks stay whole.
+    pub(super) fn take_span(
         &mut self,
         limit: usize,
-        lens: Range<usize>,
+        lens: RangeInclusive<usize>,
         clock: &Arc<C>,
     ) -> Option<(Block, usize)> {
-        let (lanes, least) = ([self.owner(clock).lane, CLEAN], Request { len: lens.start, align: ALIGNMENT });
+        let (lanes, least) =
+            ([self.owner(clock).lane, CLEAN], Request { len: *lens.start(), align: ALIGNMENT });
         let (id, len) = lanes
             .into_iter()
-            .find_map(|lane| self.heap.search(lane, least, 1).filter(|(_, len)| *len < lens.end))?;
-        self.claim(len, limit).then(|| (self.take(id, Request { len, ..least }), len))
+            .filter_map(|lane| self.heap.search(lane, least, 1))
+            .min_by_key(|(_, len)| *len)?;
+        let len = len.min(*lens.end()).min((limit - self.claimed_bytes) / ALIGNMENT * ALIGNMENT);
+        // Small blocks could not use the end of a span that is not whole slabs.
+        let len = if least.len < SMALL && len > SLAB { len / SLAB * SLAB } else { len };
+        (len >= least.len && self.claim(len, limit)).then(|| (self.take(id, Request { len, ..least }), len))
     }
 
     /// Allocates from a free block that fits.
     pub(super) fn take(&mut self, id: BlockId, request: Request) -> Block {
-        let block = self.heap.take(id, request);
+        let block = match self.unit {
+            Some(Unit::Chunk(chunk)) => self.heap.take_sparing_chunks(id, request, chunk),
+            _ => self.heap.take(id, request),
+        };
         self.empty_since.forget(block.address..block.address + request.len);
         block
     }
@@ -132,7 +168,7 @@ impl<C: Clock> Central<C> {
     pub(super) fn take_back(&mut self, Piece { range, tick }: Piece, clock: Option<&Arc<C>>) -> usize {
         let (len, owner) =
             (Range::len(&range), clock.map_or(Owner::NOBODY, |clock| self.owner_at(clock, tick)));
-        self.heap.take_back(range, owner);
+        self.heap.take_back(range, owner, true);
         len
     }
 
@@ -149,12 +185,12 @@ impl<C: Clock> Central<C> {
         streams.filter_map(|(lane, clock)| Some((clock.clone(), self.heap.latest_tick(lane)?))).collect()
     }
 
-    /// Cleans the blocks that a stream freed up to the tick `finished`.
-    pub(super) fn clean(&mut self, clock: &Arc<C>, finished: u64) {
-        if let Some(lane) = self.lane_of(clock)
-            && let Some(tenant) = &mut self.streams[lane as usize - 1]
-            && finished > tenant.cleaned
-        {
+    /// Cleans the blocks that a stream freed up to the tick `finished`, which it reported when it was at the tick `asked`.
+    pub(super) fn clean(&mut self, clock: &Arc<C>, asked: u64, finished: u64) {
+        let Some(lane) = self.lane_of(clock) else { return };
+        let Some(tenant) = &mut self.streams[lane as usize - 1] else { return };
+        tenant.merges_from = asked + 1;
+        if finished > tenant.cleaned {
             tenant.cleaned = finished;
             self.heap.clean(lane, finished);
         }
@@ -190,7 +226,7 @@ impl<C: Clock> Central<C> {
             self.streams.push(None);
             self.heap.add_lane() as usize - 1
         });
-        self.streams[index] = Some(Tenant { clock: clock.clone(), cleaned: 0 });
+        self.streams[index] = Some(Tenant { clock: clock.clone(), cleaned: 0, merges_from: 0 });
         self.stream_count += 1;
         index as Lane + 1
     }

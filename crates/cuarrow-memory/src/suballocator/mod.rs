@@ -17,6 +17,7 @@ mod order;
 mod placed;
 mod reserved;
 mod resource;
+mod room;
 mod search;
 mod stream_heaps;
 
@@ -28,11 +29,13 @@ pub(crate) use order::{Clock, Ordered};
 pub(crate) use placed::Placed;
 pub(crate) use reserved::Reserved;
 pub(crate) use resource::{Pooled, Store};
+pub use room::MakeRoom;
+pub(crate) use room::RoomMakers;
 use stream_heaps::StreamHeaps;
 
 use crate::allocation::RegionRef;
 use crate::error::{Error, ErrorKind, log_on_error};
-use crate::heap::{Block, BlockId, CLEAN, Heap, Request, Unit};
+use crate::heap::{Block, BlockId, CLEAN, Heap, Request, SMALL, Unit};
 use crate::report::MemoryReport;
 use crate::sync::{BriefLock, Mutex};
 
@@ -123,7 +126,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     /// An allocator with only the central heap.
     pub(crate) fn new(heap: Heap, limit: usize, backing: B) -> Self {
         Self {
-            central: BriefLock::new(Central::new(heap)),
+            central: BriefLock::new(Central::new(heap, backing.unit())),
             heaps: StreamHeaps::none(),
             backing,
             limit,
@@ -165,6 +168,13 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
 
     fn allocate_centrally(&self, request: Request, stream: &S) -> Option<Found> {
         self.with_central(|central| {
+            // The slow path first asks whether that stream has finished with the block.
+            if request.len >= SMALL
+                && central.is_tight(self.limit)
+                && central.has_closer_fit_elsewhere(request, stream.clock())
+            {
+                return None;
+            }
             let block = central.allocate_within(self.limit, request, stream.clock())?;
             central.add_live(request.len);
             Some(Found::new(block, None))

@@ -146,8 +146,7 @@ impl<S: Ordered> Reserved<S> {
         let mut own = self.own.central.lock();
         let streams = own.streams_with_blocks().map(|(lane, clock)| (lane, Some(clock.clone())));
         let lanes: Vec<_> = streams.chain([(CLEAN, None)]).collect();
-        let pieces: Vec<_> =
-            lanes.iter().map(|(lane, _)| own.heap.remove_free_blocks(*lane, ALIGNMENT)).collect();
+        let pieces: Vec<_> = lanes.iter().map(|(lane, _)| own.heap.remove_free_blocks(*lane)).collect();
         drop((own, alone));
         let mut bytes = 0;
         pool.with_central(|central| {

@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Backing, Found, Refusal, Suballocator};
+use super::{Backing, Found, Refusal, RoomMakers, Suballocator};
 use crate::allocation::Allocation;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -27,9 +27,9 @@ pub(crate) trait Store: Backing<Stream> + Send + Sync + 'static {
     /// Adds what is live in reservations to `report`, and what they have yet to use.
     fn add_reservations(&self, _report: &mut MemoryReport) {}
 
-    /// Asks the holders of memory to free `bytes`, and says whether they freed any.
-    fn make_room(&self, _bytes: usize) -> Result<bool> {
-        Ok(false)
+    /// Those who can be asked to free memory.
+    fn room_makers(&self) -> Option<&RoomMakers> {
+        None
     }
 
     /// The block that serves `layout`.
@@ -79,18 +79,24 @@ impl<B: Store> Pooled<B> {
         attempt: impl Fn() -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         loop {
-            match attempt() {
-                Err(refusal) if refusal.is_for_room() && bytes <= self.core.limit => {
-                    match self.core.backing.make_room(bytes) {
-                        Ok(true) => {}
-                        Ok(false) => return Err(refusal),
-                        Err(error) => {
-                            let message = format!("no room could be made: {error}");
-                            return Err(Error::new(ErrorKind::OutOfMemory, message).into());
-                        }
-                    }
+            let outcome = attempt();
+            let lacks_room = outcome.as_ref().is_err_and(Refusal::is_for_room) && bytes <= self.core.limit;
+            let Some(makers) =
+                self.core.backing.room_makers().filter(|makers| lacks_room && makers.can_ask())
+            else {
+                return outcome;
+            };
+            // If the limit has room, the free memory is in pieces, and there is no telling how much more would join them.
+            let over_limit = (self.core.central.lock().claimed_bytes + bytes).saturating_sub(self.core.limit);
+            // After a refusal, one more attempt finds any room that another thread has made meanwhile.
+            match makers.ask(over_limit.max(bytes.div_ceil(8))) {
+                Ok(true) => {}
+                Ok(false) => return attempt(),
+                Err(error) => {
+                    let error = Error::new(ErrorKind::OutOfMemory, format!("no room could be made: {error}"));
+                    return attempt()
+                        .map_err(|refusal| if refusal.is_for_room() { error.into() } else { refusal });
                 }
-                outcome => return outcome,
             }
         }
     }

@@ -93,9 +93,13 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         let others = central.streams_with_blocks().filter(|(lane, _)| *lane != except);
         let clocks: Vec<_> = others.map(|(_, clock)| clock.clone()).collect();
         drop(central);
-        let finished = clocks.iter().map(|clock| clock.progress()).collect::<Result<Vec<_>>>()?;
+        let answers =
+            clocks.iter().map(|clock| Ok((clock.now(), clock.progress()?))).collect::<Result<Vec<_>>>()?;
         let mut central = self.central.lock();
-        clocks.iter().zip(finished).for_each(|(clock, finished)| central.clean(clock, finished));
+        clocks
+            .iter()
+            .zip(answers)
+            .for_each(|(clock, (asked, finished))| central.clean(clock, asked, finished));
         let forgotten = central.forget_streams_without_blocks();
         drop((central, forgotten));
         Ok(())

@@ -3,9 +3,9 @@
 //! Every free block in a stream's heap can be reused by that stream at once, so the heap needs only one lane. A block that
 //! is freed on any other stream goes straight to the central heap.
 
+use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
-use std::{iter, mem};
 
 use super::{Backing, Clock, Found, Ordered, Suballocator};
 use crate::allocation::ALIGNMENT;
@@ -23,7 +23,7 @@ const SPANS_IN_THE_LIMIT: usize = 32;
 /// A stream's heap serves the requests that fit this many times in the largest span.
 const BLOCKS_IN_A_SPAN: usize = 8;
 /// A free block of the central heap that is smaller than this is not worth borrowing.
-const SMALLEST_LEFTOVER: usize = 64 * KIB;
+const SMALLEST_SPAN: usize = 64 * KIB;
 
 pub(super) struct StreamHeaps<C> {
     /// By the number of the stream. A new stream takes over the heap of the last one that had its number.
@@ -51,7 +51,7 @@ struct StreamHeap<C> {
 #[derive(Clone, Copy)]
 pub(super) enum Drain {
     All,
-    /// The large ones, from heaps that hold much more than is live.
+    /// Those of the heaps that hold much more than is live.
     Surplus,
     /// The surplus, every empty span, and all from heaps that were not used since the last time.
     Idle,
@@ -99,7 +99,7 @@ impl<C: Clock> StreamHeap<C> {
 
     #[inline(always)]
     fn allocate(&mut self, request: Request, number: usize) -> Option<Found> {
-        let block = self.heap.allocate(Owner { lane: LANE, tick: self.clock.now() }, request)?;
+        let block = self.heap.allocate(Owner::new(LANE, self.clock.now()), request)?;
         (self.live_bytes, self.live_count) = (self.live_bytes + request.len, self.live_count + 1);
         self.was_used = true;
         Some(Found::new(block, Some(number)))
@@ -107,16 +107,11 @@ impl<C: Clock> StreamHeap<C> {
 
     fn remove_free_blocks(&mut self, which: Drain) -> Vec<Piece> {
         let has_surplus = self.held_bytes - self.live_bytes > self.live_bytes / 2;
-        let mut pieces = match which {
-            Drain::All => return self.heap.remove_free_blocks(LANE, ALIGNMENT),
-            Drain::Idle if !mem::take(&mut self.was_used) => return self.remove_free_blocks(Drain::All),
-            Drain::Idle => self.heap.remove_free_spans(LANE),
-            Drain::Surplus => Vec::new(),
-        };
-        if has_surplus {
-            pieces.extend(self.heap.remove_free_blocks(LANE, SMALL));
+        match which {
+            Drain::Surplus if !has_surplus => Vec::new(),
+            Drain::Idle if mem::take(&mut self.was_used) && !has_surplus => self.heap.remove_free_spans(LANE),
+            _ => self.heap.remove_free_blocks(LANE),
         }
-        pieces
     }
 }
 
@@ -141,7 +136,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         let Some(lock) = self.heaps.get(number) else { return };
         let mut heap = lock.lock();
         if Arc::ptr_eq(&heap.clock, stream.clock()) {
-            heap.live_bytes -= heap.heap.free(id, Owner { lane: LANE, tick: stream.clock().now() });
+            heap.live_bytes -= heap.heap.free(id, Owner::new(LANE, stream.clock().now()));
             heap.live_count -= 1;
         } else {
             self.free_on_other_stream(&mut heap, id, stream.clock());
@@ -208,25 +203,17 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
             return;
         }
         let mut central = self.central.lock();
-        let least = request.padded().next_multiple_of(SLAB);
-        let wanted = heap.held_bytes.next_multiple_of(SLAB).min(self.heaps.largest_span).max(least);
-        let halve = |&len: &usize| (len > least).then(|| (len / 2).next_multiple_of(SLAB).max(least));
-        // Small blocks fill what is left of other streams' slabs first, or those that live long would each keep a slab.
-        let leftover = Some(request.padded().max(SMALLEST_LEFTOVER)).filter(|&len| len < SMALL);
-        let leftover = leftover.and_then(|len| central.take_leftover(self.limit, len..SLAB, &heap.clock));
-        let span = leftover.or_else(|| {
-            iter::successors(Some(wanted), halve).find_map(|len| {
-                Some((
-                    central.allocate_within(self.limit, Request { len, align: ALIGNMENT }, &heap.clock)?,
-                    len,
-                ))
-            })
-        });
-        let Some((span, len)) = span else { return };
+        // A span keeps its chunks for as long as any of its blocks is live. In a tight pool, only small blocks are worth that.
+        if request.len >= SMALL && central.is_tight(self.limit) {
+            return;
+        }
+        let least = request.padded().max(SMALLEST_SPAN);
+        let most = heap.held_bytes.min(self.heaps.largest_span).max(least).next_multiple_of(SLAB);
+        let Some((span, len)) = central.take_span(self.limit, least..=most, &heap.clock) else { return };
         central.heap.lend(span.id);
         drop(central);
-        let (range, owner) = (span.address..span.address + len, Owner { lane: LANE, tick: span.tick });
-        if len < SLAB {
+        let (range, owner) = (span.address..span.address + len, Owner::new(LANE, span.tick));
+        if len < SLAB && request.padded() < SMALL {
             heap.heap.add_small_span(range, span.region, owner);
         } else {
             heap.heap.add_span(range, span.region, owner);
@@ -240,7 +227,10 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         heap.held_bytes -= range.len();
         (heap.live_bytes, heap.live_count) = (heap.live_bytes - range.len(), heap.live_count - 1);
         let mut central = self.central.lock();
-        central.claimed_bytes -= central.take_back(Piece { range, tick: clock.now() }, Some(clock));
+        let owner = central.owner(clock);
+        central.claimed_bytes -= range.len();
+        // That stream is not the one that allocates, so its blocks merge no further than lets each be cleaned in time.
+        central.heap.take_back(range, Owner { merges_from: owner.tick, ..owner }, false);
     }
 
     /// Both locks are held while the blocks move, so that no search of the heaps can miss them.

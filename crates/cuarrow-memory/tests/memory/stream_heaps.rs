@@ -10,6 +10,7 @@ use crate::support::*;
 
 device_tests![
     blocks_freed_on_another_stream_for_ever_keep_the_memory_level,
+    a_freeing_stream_that_is_never_idle_keeps_the_memory_level,
     a_thousand_short_lived_streams_keep_the_memory_level,
     one_live_block_on_each_stream_keeps_nothing_else_from_a_request,
     threads_that_stay_within_the_limit_are_never_refused,
@@ -45,6 +46,26 @@ fn blocks_freed_on_another_stream_for_ever_keep_the_memory_level(device: &Device
     // 5 GiB have passed through, and never more than 13 MiB were live or unfinished.
     let report = pool.report();
     assert!(report.reserved_bytes <= 64 * MIB && report.live_count == 0, "{report:?}");
+}
+
+fn a_freeing_stream_that_is_never_idle_keeps_the_memory_level(device: &Device) {
+    for len in [256 * KIB, 12 * MIB] {
+        let ([producer, consumer], pool) = (contexts(device), Pool::new(device).unwrap());
+        let mut stall = Stall::new(consumer.stream()).unwrap();
+        for _ in 0..200 {
+            for _ in 0..12 * MIB / len {
+                let block = pool.allocate(layout(len), producer.stream()).unwrap();
+                // SAFETY: it came from this pool, and was never used.
+                unsafe { pool.deallocate(block, consumer.stream()) };
+            }
+            // The consumer finishes all that it has so far, and is already held up by something new.
+            let so_far = consumer.stream().record().unwrap();
+            stall = Stall::new(consumer.stream()).unwrap();
+            so_far.synchronize().unwrap();
+        }
+        drop(stall);
+        assert!(pool.report().reserved_bytes <= 96 * MIB, "blocks of {len}: {:?}", pool.report());
+    }
 }
 
 fn a_thousand_short_lived_streams_keep_the_memory_level(device: &Device) {

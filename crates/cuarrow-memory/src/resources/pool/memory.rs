@@ -2,7 +2,6 @@
 
 use super::chunks::Chunks;
 use super::reservation::Reservations;
-use super::room::RoomMakers;
 use crate::adaptors::Limit;
 use crate::allocation::ALIGNMENT;
 use crate::device::Device;
@@ -12,7 +11,7 @@ use crate::report::MemoryReport;
 use crate::resources::Direct;
 use crate::resources::segments::Segments;
 use crate::stream::Stream;
-use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
+use crate::suballocator::{Backing, Locked, Refusal, RoomMakers, Shrink, Store};
 
 pub(super) struct Memory {
     source: Source,
@@ -100,7 +99,7 @@ impl Store for Memory {
         self.reservations.add_figures(report);
     }
 
-    fn make_room(&self, bytes: usize) -> Result<bool> {
-        self.room_makers.ask(bytes)
+    fn room_makers(&self) -> Option<&RoomMakers> {
+        Some(&self.room_makers)
     }
 }

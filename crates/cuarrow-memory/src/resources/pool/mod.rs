@@ -4,7 +4,6 @@ mod chunks;
 mod idle;
 mod memory;
 mod reservation;
-mod room;
 
 use std::sync::Weak;
 use std::time::Duration;
@@ -12,12 +11,11 @@ use std::time::Duration;
 use self::chunks::Chunks;
 use self::memory::{Memory, Source};
 pub use self::reservation::Reservation;
-pub use self::room::MakeRoom;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, Typed, resource_handle};
-use crate::suballocator::{Pooled, Suballocator};
+use crate::suballocator::{MakeRoom, Pooled, Suballocator};
 use crate::units::{MIB, Size};
 
 const CHUNK: usize = 32 * MIB;

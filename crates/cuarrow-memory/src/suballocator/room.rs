@@ -19,19 +19,24 @@ pub trait MakeRoom: Send + Sync {
 
 /// Those whom a pool asks for room, in the order in which they registered.
 #[derive(Default)]
-pub(super) struct RoomMakers(Mutex<Vec<Weak<dyn MakeRoom>>>);
+pub(crate) struct RoomMakers(Mutex<Vec<Weak<dyn MakeRoom>>>);
 
 thread_local!(static IS_MAKING_ROOM: Cell<bool> = const { Cell::new(false) });
 
 impl RoomMakers {
-    pub(super) fn add(&self, maker: Weak<dyn MakeRoom>) {
+    pub(crate) fn add(&self, maker: Weak<dyn MakeRoom>) {
         let mut makers = self.0.lock();
         makers.retain(|maker| maker.strong_count() > 0);
         makers.push(maker);
     }
 
+    /// Whether there is anybody to ask, and this thread is not making room already.
+    pub(crate) fn can_ask(&self) -> bool {
+        !IS_MAKING_ROOM.get() && !self.0.lock().is_empty()
+    }
+
     /// Asks each in turn until one frees something. If none does, this returns the first failure, or else false.
-    pub(super) fn ask(&self, bytes: usize) -> Result<bool> {
+    pub(crate) fn ask(&self, bytes: usize) -> Result<bool> {
         struct Leave;
         impl Drop for Leave {
             fn drop(&mut self) {
@@ -39,9 +44,7 @@ impl RoomMakers {
             }
         }
         let makers: Vec<Arc<dyn MakeRoom>> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
-        if makers.is_empty() || IS_MAKING_ROOM.replace(true) {
-            return Ok(false);
-        }
+        IS_MAKING_ROOM.set(true);
         let (_leave, mut outcome) = (Leave, Ok(false));
         for maker in makers {
             match maker.make_room(bytes) {
