@@ -81,6 +81,7 @@ mod native {
             defaults::{default_resource, set_defaults},
             direct::{Direct, DriverPool, Managed},
             pools::{Arena, BySize, FixedSize, PinnedPool, Pool},
+            reservation::Reservation,
         },
         select::calculate,
         spill::{SpillStore, Spillable},

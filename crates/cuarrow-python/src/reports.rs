@@ -35,8 +35,8 @@ macro_rules! records {
 records! {
     /// What a resource holds.
     MemoryReport(report: memory::MemoryReport) {
-        limit_bytes: Option<usize>, reserved_bytes: usize, live_bytes: usize, live_count: usize, leased_bytes: usize,
-        largest_free_bytes: usize
+        limit_bytes: Option<usize>, reserved_bytes: usize, live_bytes: usize, live_count: usize, set_aside_bytes: usize,
+        leased_bytes: usize, largest_free_bytes: usize
     }
     /// What has gone through `Statistics`: now, at most, and in all.
     Usage(usage: memory::Usage) {

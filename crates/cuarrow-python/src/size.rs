@@ -18,6 +18,11 @@ impl Size {
         self.0.bytes_on(device)
     }
 
+    /// In bytes. A percentage is of `whole`.
+    pub fn share_of(self, whole: usize) -> usize {
+        self.0.bytes_of(whole)
+    }
+
     /// In bytes. A percentage is of the memory that the resource draws on, which is the host's for pinned memory.
     pub fn of(self, resource: &Resource) -> usize {
         match resource.kind() {

@@ -48,6 +48,11 @@ pub fn describe_leaks(live: &[LiveAllocation]) -> String {
             rest.iter().fold((0, 0), |sum, (_, entry)| (sum.0 + entry.bytes, sum.1 + entry.count));
         lines.push(format!("and {} more bytes in {}", Count(bytes), allocations(count)));
     }
+    let has_no_names =
+        |leak: &LiveAllocation| leak.origin.as_ref().is_some_and(|origin| origin.frames().is_empty());
+    if live.iter().any(|leak| leak.backtrace.is_some()) && live.iter().all(has_no_names) {
+        lines.push("The backtraces name none of your code. To see it, build with debug information and do not strip.".into());
+    }
     lines.join("\n")
 }
 

@@ -2,32 +2,28 @@
 
 use std::{ptr, slice};
 
-use super::block::Block;
 use super::{Buffer, BufferMut};
 use crate::context::ExecContext;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::resource::MemoryKind;
+use crate::resource::{MemoryKind, Resource};
+use crate::stream::Stream;
 
-impl Block {
-    /// Fails unless the CPU may hold a reference to the memory.
-    fn check_host_access(&self) -> Result<()> {
-        self.device.check()?;
-        let why = match self.kind() {
-            _ if self.len == 0 => return Ok(()),
-            // A reference would promise that the memory's owner, perhaps another process, leaves it alone.
-            _ if self.resource().is_none() => "it belongs to another library or process",
-            MemoryKind::Device => "it is on the card",
-            MemoryKind::Managed if !self.device.backend().pages_on_demand()? => {
-                "this card cannot share it while it runs"
-            }
-            MemoryKind::Managed | MemoryKind::Pinned | MemoryKind::Host => return Ok(()),
-        };
-        Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("the CPU cannot borrow this buffer, as {why}: use to_host"),
-        ))
-    }
+/// Fails unless the CPU may hold a reference to this resource's memory.
+fn check_host_access(resource: Option<&Resource>) -> Result<()> {
+    let why = match resource.map(|resource| (resource.kind(), resource.device())) {
+        // A reference would promise that the memory's owner, perhaps another process, leaves it alone.
+        None => "it belongs to another library or process",
+        Some((MemoryKind::Device, _)) => "it is on the card",
+        Some((MemoryKind::Managed, device)) if !device.backend().pages_on_demand()? => {
+            "this card cannot share it while it runs"
+        }
+        Some((MemoryKind::Managed | MemoryKind::Pinned | MemoryKind::Host, _)) => return Ok(()),
+    };
+    Err(Error::new(
+        ErrorKind::Unsupported,
+        format!("the CPU cannot borrow this buffer, as {why}: use to_host"),
+    ))
 }
 
 impl Buffer {
@@ -39,7 +35,8 @@ impl Buffer {
         if self.is_empty() {
             return Ok(&[]);
         }
-        self.frozen.block.check_host_access()?;
+        self.device().check()?;
+        check_host_access(self.resource())?;
         self.frozen.written.as_ref().map_or(Ok(()), |written| written.synchronize())?;
         // SAFETY: the CPU can read this memory, its last write has finished, and a frozen buffer gets no more.
         Ok(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address()), self.len) })
@@ -62,13 +59,16 @@ impl BufferMut {
     ///
     /// Fails unless they are pinned, managed or host memory.
     pub fn as_host_slice_mut(&mut self) -> Result<&mut [u8]> {
-        self.0.check_host_access()?;
-        if let Some(home) = self.0.home().cloned() {
-            self.0.write_on(&home)?;
-            home.synchronize()?;
+        self.device().check()?;
+        if self.is_empty() {
+            return Ok(&mut []);
         }
+        check_host_access(Some(&self.resource))?;
+        let home = Stream::clone(&self.home);
+        let address = self.ptr_mut(&home)?.address();
+        home.synchronize()?;
         // SAFETY: the CPU can write this memory, no work on it is pending, and the borrow keeps any from being
         // queued. The maker of an uninitialised buffer promised to write it first.
-        Ok(unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.0.address), self.0.len) })
+        Ok(unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address), self.len()) })
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use super::block::Block;
 use super::{Buffer, BufferMut};
 use crate::device::Device;
 use crate::error::Result;
@@ -38,7 +37,7 @@ impl Loan {
     /// Lends new memory, which holds whatever was there before.
     pub fn allocate(len: usize, stream: &Stream, resource: &Resource) -> Result<Self> {
         // Only `freeze` and `Buffer::from_foreign` can read it, and their callers promise that it is initialised.
-        Self::new(BufferMut(Block::allocate(len, stream, resource)?), stream)
+        Self::new(BufferMut::allocate(len, stream, resource)?, stream)
     }
 
     /// The address of the first byte.
@@ -59,7 +58,7 @@ impl Loan {
     /// Keeps the memory until another stream has finished with it too. Nothing waits, so a capture is no obstacle.
     pub fn keep_for(&self, stream: &Stream) -> Result<()> {
         self.base.device().check_same("buffer", stream.device(), "stream")?;
-        self.base.frozen.block.add_readers([stream.timeline()]);
+        self.base.frozen.block.readers.add([stream.timeline()]);
         hold_for(&self.base, stream)
     }
 
@@ -70,7 +69,7 @@ impl Loan {
     /// That work initialises them, and nothing changes them afterwards.
     pub unsafe fn freeze(&self) -> Result<Buffer> {
         let Self { base, home } = self;
-        base.frozen.block.follow_readers(home)?;
+        base.frozen.block.readers.follow(home)?;
         // SAFETY: the caller's promise. This loan will be found, and the result holds its memory.
         Ok(unsafe {
             Buffer::from_foreign(

@@ -10,6 +10,7 @@ mod lease;
 mod loan;
 mod mutable;
 mod ownership;
+mod readers;
 mod staging;
 mod upload;
 

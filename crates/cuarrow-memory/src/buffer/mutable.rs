@@ -1,9 +1,14 @@
 //! A buffer while it is being written.
 
-use std::fmt;
+use std::alloc::Layout;
+use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
+use std::{fmt, mem, ptr};
 
-use super::block::Block;
-use super::{Buffer, DevicePtr, check_range};
+use super::block::{Block, Origin};
+use super::readers::Readers;
+use super::{Buffer, DevicePtr, audit, check_range};
+use crate::allocation::{ALIGNMENT, Allocation};
 use crate::context::ExecContext;
 use crate::device::Device;
 use crate::error::Result;
@@ -21,7 +26,17 @@ use crate::stream::Stream;
 /// assert_eq!(buffer.freeze().to_host(&ctx)?, [0, 7, 8, 0]);
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct BufferMut(pub(super) Block);
+// It is kept small, since moving it costs as much as allocating its memory.
+pub struct BufferMut {
+    allocation: ManuallyDrop<Allocation>,
+    pub(super) resource: Resource,
+    /// It allocated or last wrote the memory, and is where the memory will be deallocated.
+    pub(super) home: Stream,
+    /// Most writable buffers have none.
+    readers: OnceLock<Box<Readers>>,
+    /// When it was made, for audits.
+    era: u64,
+}
 
 impl BufferMut {
     /// `len` zero bytes on `out`.
@@ -38,30 +53,66 @@ impl BufferMut {
     ///
     /// Every byte is written before it is read, downloaded or sent. That may be through
     /// [`as_host_slice_mut`](Self::as_host_slice_mut), if the slice is only written.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn uninit(len: usize, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Block::allocate(len, ctx.stream(), out).map(Self)
+        Self::allocate(len, ctx.stream(), out)
+    }
+
+    /// As [`Self::uninit`], whose promise the caller keeps.
+    #[inline(always)]
+    pub(super) fn allocate(len: usize, stream: &Stream, resource: &Resource) -> Result<Self> {
+        let layout = Layout::from_size_align(len, ALIGNMENT).map_err(|_| resource.too_large(len))?;
+        let allocation = resource.allocate(layout, stream)?;
+        if len > 0 {
+            audit::notify(&allocation, resource);
+        }
+        let (resource, home, allocation) =
+            (resource.clone_for(stream), stream.clone(), ManuallyDrop::new(allocation));
+        Ok(Self { allocation, resource, home, readers: OnceLock::new(), era: audit::era() })
+    }
+
+    /// Takes a block's memory, if that is from a resource.
+    pub(super) fn take_from(block: &mut Block) -> Option<Self> {
+        match mem::replace(&mut block.origin, Origin::Nothing) {
+            Origin::Resource { allocation, resource, home } => {
+                let readers = Box::new(mem::take(&mut block.readers)).into();
+                Some(Self {
+                    allocation: ManuallyDrop::new(allocation),
+                    resource,
+                    home,
+                    readers,
+                    era: block.era,
+                })
+            }
+            other => {
+                block.origin = other;
+                None
+            }
+        }
     }
 
     /// The size in bytes.
     pub fn len(&self) -> usize {
-        self.0.len
+        self.allocation.size()
     }
 
     /// Whether there are no bytes.
     pub fn is_empty(&self) -> bool {
-        self.0.len == 0
+        self.len() == 0
     }
 
     /// The device whose streams can use the buffer.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        self.resource.device()
     }
 
     /// The address, for reading. As [`Buffer::ptr`].
     pub fn ptr<'a>(&'a self, stream: &'a Stream) -> Result<DevicePtr<'a>> {
-        self.0.read_on(stream, || self.0.home().map(Stream::mark))?;
-        Ok(DevicePtr::new(self.0.address))
+        self.device().check_same("buffer", stream.device(), "stream")?;
+        if *stream != self.home && !self.is_empty() {
+            self.readers.get_or_init(Box::default).begin(stream, || Some(self.home.mark()))?;
+        }
+        Ok(DevicePtr::new(self.allocation.address()))
     }
 
     /// The address, for writes that are queued on `stream` while the result is held.
@@ -69,8 +120,13 @@ impl BufferMut {
     /// The stream waits for the earlier writer and for all earlier readers.
     #[inline]
     pub fn ptr_mut<'a>(&'a mut self, stream: &'a Stream) -> Result<DevicePtr<'a>> {
-        self.0.write_on(stream)?;
-        Ok(DevicePtr::new(self.0.address))
+        self.device().check_same("buffer", stream.device(), "stream")?;
+        if *stream != self.home && !self.is_empty() {
+            stream.wait(&self.home.mark())?;
+            self.home = stream.clone();
+        }
+        self.readers.get_mut().map_or(Ok(()), |readers| readers.join(stream))?;
+        Ok(DevicePtr::new(self.allocation.address()))
     }
 
     /// Sets every byte.
@@ -98,13 +154,50 @@ impl BufferMut {
 
     /// Ends the writing. Readers will wait for the writes that have been queued.
     pub fn freeze(self) -> Buffer {
-        let written = self.0.home().map(Stream::mark);
-        Buffer::new(self.0, written)
+        if self.is_empty() {
+            return Buffer::empty(self.device());
+        }
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never dropped or used again, so the block becomes the only owner of these three.
+        let (allocation, resource, home) = unsafe {
+            (ManuallyDrop::take(&mut this.allocation), ptr::read(&this.resource), ptr::read(&this.home))
+        };
+        let written = home.mark();
+        Buffer::new(this.block_of(allocation, resource, home), Some(written))
+    }
+
+    /// A block of this buffer's memory, which takes its readers.
+    #[inline]
+    fn block_of(&mut self, allocation: Allocation, resource: Resource, home: Stream) -> Block {
+        let (device, address, len) = (resource.device().clone(), allocation.address(), allocation.size());
+        let mut block = Block::new(&device, address, len, Origin::Resource { allocation, resource, home });
+        block.era = self.era;
+        self.readers.take().into_iter().for_each(|readers| block.readers = *readers);
+        block
+    }
+
+    /// A block knows how to wait for readers, and what to do when it cannot.
+    #[cold]
+    fn free_after_readers(&mut self, allocation: Allocation) {
+        drop(self.block_of(allocation, self.resource.clone(), self.home.clone()));
+    }
+}
+
+impl Drop for BufferMut {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let allocation = unsafe { ManuallyDrop::take(&mut self.allocation) };
+        if self.readers.get_mut().is_some() {
+            return self.free_after_readers(allocation);
+        }
+        // SAFETY: the allocation is this resource's, and with no readers the home stream is ordered after every use.
+        unsafe { self.resource.deallocate(allocation, &self.home) }
     }
 }
 
 impl fmt::Debug for BufferMut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "BufferMut({} bytes at {:#x} on {})", self.0.len, self.0.address, self.0.device)
+        write!(f, "BufferMut({} bytes at {:#x} on {})", self.len(), self.allocation.address(), self.device())
     }
 }

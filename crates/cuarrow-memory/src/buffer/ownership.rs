@@ -1,11 +1,9 @@
 //! Who shares a buffer's memory, and taking it back for writing.
 
-use std::mem;
 use std::ops::Range;
 
 use triomphe::Arc;
 
-use super::block::Block;
 use super::{Buffer, BufferMut};
 
 impl Buffer {
@@ -38,10 +36,9 @@ impl Buffer {
         let Some(frozen) = Arc::get_mut(&mut self.frozen) else { return Err(self) };
         // A writable buffer neither clears itself nor keeps another library's streams.
         let has_duties = *frozen.needs_clearing.get_mut() || !frozen.held.get_mut().is_empty();
-        if has_duties || frozen.block.home().is_none() || frozen.block.len != self.len {
+        if has_duties || frozen.block.len != self.len {
             return Err(self);
         }
-        let empty = Block::empty(&frozen.block.device);
-        Ok(BufferMut(mem::replace(&mut frozen.block, empty)))
+        BufferMut::take_from(&mut frozen.block).ok_or(self)
     }
 }

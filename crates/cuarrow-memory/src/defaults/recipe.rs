@@ -93,9 +93,14 @@ pub enum Amount {
 impl Amount {
     /// The number of bytes that it comes to on `device`.
     pub fn bytes_on(self, device: &Device) -> usize {
+        self.bytes_of(device.total_memory())
+    }
+
+    /// The number of bytes that it comes to, where a share is of `whole`.
+    pub fn bytes_of(self, whole: usize) -> usize {
         match self {
             Self::Bytes(bytes) => bytes,
-            Self::Share(share) => (device.total_memory() as f64 * share) as usize,
+            Self::Share(share) => (whole as f64 * share) as usize,
         }
     }
 }

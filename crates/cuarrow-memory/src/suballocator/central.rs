@@ -23,6 +23,8 @@ pub(crate) struct Central<C> {
     pub(super) empty_since: EmptySince,
     /// The stream of lane `i + 1`.
     streams: Vec<Option<Tenant<C>>>,
+    /// It wraps, so one refusal in 256 is the first.
+    refused_spans: u8,
     stream_count: usize,
     crowded_above: usize,
 }
@@ -46,6 +48,7 @@ impl<C: Clock> Central<C> {
             live_count: 0,
             empty_since: EmptySince::default(),
             streams: Vec::new(),
+            refused_spans: 0,
             stream_count: 0,
             crowded_above: STREAMS_BEFORE_CLEANING,
         }
@@ -77,6 +80,12 @@ impl<C: Clock> Central<C> {
     #[inline]
     pub(super) fn is_tight(&self, limit: usize) -> bool {
         self.claimed_bytes > limit / 2
+    }
+
+    /// Notes that a span was refused because the heap is tight, and says whether it is time to look for unused spans.
+    pub(super) fn count_refused_span(&mut self) -> bool {
+        self.refused_spans = self.refused_spans.wrapping_add(1);
+        self.refused_spans == 1
     }
 
     /// Whether another stream has a free block that fits a large request more closely than any that `clock`'s can use at once.

@@ -141,7 +141,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     }
 
     /// Allocates from what the stream can use at once. If that fails, call [`Self::allocate_slowly`].
-    #[inline(always)]
+    #[inline]
     pub(crate) fn allocate_quickly(&self, request: Request, stream: &S) -> Option<Found> {
         self.allocate_from_own_heap(request, stream).or_else(|| self.allocate_centrally(request, stream))
     }
@@ -181,12 +181,17 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         })
     }
 
+    #[inline(never)]
     fn free_centrally(&self, id: BlockId, stream: &S) {
         self.with_central(|central| {
             let len = central.free(id, stream.clock());
             central.claimed_bytes -= len;
             (central.live_bytes, central.live_count) = (central.live_bytes - len, central.live_count - 1);
         });
+    }
+
+    fn free_lanes_if_crowded(&self) {
+        self.with_central(|_| ());
     }
 
     /// Runs `edit` under the central lock. Afterwards it frees the lanes of finished streams, if there are many lanes.

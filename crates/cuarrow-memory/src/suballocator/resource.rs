@@ -111,8 +111,11 @@ impl<B: Store> Pooled<B> {
         self.figures().refuse(size, &self.device, name, cause.as_deref())
     }
 
-    #[cold]
-    fn allocate_slowly(&self, request: Request, layout: Layout, stream: &Stream) -> Result<Allocation> {
+    #[inline(never)]
+    fn allocate_elsewhere(&self, request: Request, layout: Layout, stream: &Stream) -> Result<Allocation> {
+        if let Some(found) = self.core.allocate_quickly(request, stream) {
+            return Ok(found.allocation(layout));
+        }
         let found = self.with_room(request.len, || self.core.allocate_slowly(request, stream));
         found
             .map(|found| found.allocation(layout))
@@ -140,9 +143,9 @@ unsafe impl<B: Store> MemoryResource for Pooled<B> {
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
         let request = self.core.backing.request(layout)?;
-        match self.core.allocate_quickly(request, stream) {
+        match self.core.allocate_at_once(request, stream) {
             Some(found) => Ok(found.allocation(layout)),
-            None => self.allocate_slowly(request, layout, stream),
+            None => self.allocate_elsewhere(request, layout, stream),
         }
     }
 

@@ -82,6 +82,12 @@ impl<C> StreamHeaps<C> {
         }
     }
 
+    /// The number of the heap that serves `request`, if any does.
+    #[inline(always)]
+    fn number_for(&self, request: Request, stream: &impl Ordered) -> Option<usize> {
+        stream.number().filter(|_| request.padded() <= self.largest_request)
+    }
+
     #[inline(always)]
     fn get(&self, number: usize) -> Option<&BriefLock<StreamHeap<C>>> {
         self.by_number.get(number)?.get().map(|slot| &slot.0)
@@ -116,19 +122,12 @@ impl<C: Clock> StreamHeap<C> {
 }
 
 impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
-    /// Allocates from the stream's own heap, which borrows a span if it needs one that the stream can use at once.
+    /// Allocates from what the stream's own heap holds already. This is the usual case.
     #[inline(always)]
-    pub(super) fn allocate_from_own_heap(&self, request: Request, stream: &S) -> Option<Found> {
-        let number = stream.number().filter(|_| request.padded() <= self.heaps.largest_request)?;
-        if let Some(heap) = self.heaps.get(number) {
-            let mut heap = heap.lock();
-            if Arc::ptr_eq(&heap.clock, stream.clock())
-                && let Some(found) = heap.allocate(request, number)
-            {
-                return Some(found);
-            }
-        }
-        self.allocate_from_new_span(request, number, stream.clock())
+    pub(super) fn allocate_at_once(&self, request: Request, stream: &S) -> Option<Found> {
+        let number = self.heaps.number_for(request, stream)?;
+        let mut heap = self.heaps.get(number)?.lock();
+        if Arc::ptr_eq(&heap.clock, stream.clock()) { heap.allocate(request, number) } else { None }
     }
 
     #[inline(always)]
@@ -141,7 +140,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         } else {
             self.free_on_other_stream(&mut heap, id, stream.clock());
             drop(heap);
-            self.with_central(|_| ());
+            self.free_lanes_if_crowded();
         }
     }
 
@@ -155,29 +154,30 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         self.central.is_locked() || self.heaps.iter().any(BriefLock::is_locked)
     }
 
-    #[cold]
-    fn allocate_from_new_span(
-        &self,
-        request: Request,
-        number: usize,
-        clock: &Arc<S::Clock>,
-    ) -> Option<Found> {
+    /// Allocates from the stream's own heap, which borrows a span if it needs one and the stream can use one at once.
+    pub(super) fn allocate_from_own_heap(&self, request: Request, stream: &S) -> Option<Found> {
+        let (number, clock) = (self.heaps.number_for(request, stream)?, stream.clock());
         let new_slot = || Box::new(Slot(BriefLock::new(StreamHeap::new(clock.clone()))));
         let lock = &self.heaps.by_number.get(number)?.get_or_init(new_slot).0;
         self.take_over(lock, clock);
         let mut heap = lock.lock();
-        let found = Arc::ptr_eq(&heap.clock, clock).then(|| {
-            heap.allocate(request, number).or_else(|| {
-                self.borrow_span(&mut heap, request);
-                heap.allocate(request, number)
-            })
-        });
+        if !Arc::ptr_eq(&heap.clock, clock) {
+            return None;
+        }
+        if let Some(found) = heap.allocate(request, number) {
+            return Some(found);
+        }
+        let should_drain = self.borrow_span(&mut heap, request);
+        let found = heap.allocate(request, number);
         drop(heap);
-        self.with_central(|_| ());
-        found.flatten()
+        if should_drain {
+            self.drain(Drain::Surplus);
+        }
+        self.free_lanes_if_crowded();
+        found
     }
 
-    /// Makes the heap that of the stream of `clock`. It keeps its free blocks if its earlier stream has finished with them.
+    /// Makes the heap that of the stream of `clock`. It can keep its free blocks if its earlier stream has finished with them.
     fn take_over(&self, lock: &BriefLock<StreamHeap<S::Clock>>, clock: &Arc<S::Clock>) {
         let heap = lock.lock();
         if Arc::ptr_eq(&heap.clock, clock) {
@@ -188,7 +188,8 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         let finished = earlier.progress().unwrap_or(0);
         let mut heap = lock.lock();
         if Arc::ptr_eq(&heap.clock, &earlier) {
-            if heap.heap.latest_tick(LANE).is_none_or(|tick| tick <= finished) {
+            // The room around live blocks is best used by filling it. With none, the spans may as well join again.
+            if heap.live_count > 0 && heap.heap.latest_tick(LANE).is_none_or(|tick| tick <= finished) {
                 heap.heap.forget_ticks(LANE);
             } else {
                 self.drain_one(&mut heap, Drain::All);
@@ -197,19 +198,22 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         }
     }
 
-    /// Tries to add a span in which `request` fits.
-    fn borrow_span(&self, heap: &mut StreamHeap<S::Clock>, request: Request) {
+    /// Tries to add a span in which `request` fits. Returns true if the caller should drain the heaps, in case it is only their
+    /// unused spans that make the pool tight.
+    fn borrow_span(&self, heap: &mut StreamHeap<S::Clock>, request: Request) -> bool {
         if self.short_requests.load(SeqCst) > 0 {
-            return;
+            return false;
         }
         let mut central = self.central.lock();
         // A span keeps its chunks for as long as any of its blocks is live. In a tight pool, only small blocks are worth that.
         if request.len >= SMALL && central.is_tight(self.limit) {
-            return;
+            return central.count_refused_span();
         }
         let least = request.padded().max(SMALLEST_SPAN);
         let most = heap.held_bytes.min(self.heaps.largest_span).max(least).next_multiple_of(SLAB);
-        let Some((span, len)) = central.take_span(self.limit, least..=most, &heap.clock) else { return };
+        let Some((span, len)) = central.take_span(self.limit, least..=most, &heap.clock) else {
+            return false;
+        };
         central.heap.lend(span.id);
         drop(central);
         let (range, owner) = (span.address..span.address + len, Owner::new(LANE, span.tick));
@@ -219,6 +223,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
             heap.heap.add_span(range, span.region, owner);
         }
         heap.held_bytes += len;
+        false
     }
 
     #[cold]

@@ -6,6 +6,7 @@ pub mod defaults;
 pub mod direct;
 mod function;
 pub mod pools;
+pub mod reservation;
 
 use cuarrow::memory as core;
 use cuarrow::testing::__private::find_broken_promise;

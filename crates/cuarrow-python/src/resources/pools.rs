@@ -5,6 +5,7 @@ use cuarrow::memory::__private::Meter;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 
+use super::reservation::Reservation;
 use super::{Resource, over};
 use crate::device::{Device, chosen};
 use crate::error::{Raised, Raises, invalid};
@@ -49,6 +50,16 @@ impl Pool {
     #[getter]
     fn limit(&self) -> usize {
         self.0.limit()
+    }
+
+    /// Waits until `size` of the pool is free, and sets it aside. Use the result in a `with` block, as `out`.
+    ///
+    /// Requests are served in the order in which they came. One above the pool's limit raises `MemoryError` at once, and one that
+    /// has waited for `timeout` seconds raises `TimeoutError`. A percentage is of the pool's limit.
+    #[pyo3(signature = (size, *, timeout=None))]
+    fn reserve(&self, py: Python<'_>, size: Size, timeout: Option<f64>) -> PyResult<Py<Reservation>> {
+        let timeout = self::timeout(timeout).map_err(Raised::from)?;
+        Reservation::wait_for(py, &self.0, size.share_of(self.0.limit()), timeout)
     }
 
     /// Gives unused memory back to the device, and returns its size.
