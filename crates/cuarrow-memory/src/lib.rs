@@ -53,8 +53,8 @@ pub mod __private {
     pub use crate::adaptors::{Meter, describe_leaks, tracking_with_lines};
     pub use crate::backend::{Card, Function, Grid, queue_calls, start_background_thread};
     pub use crate::buffer::{
-        Audit, Generated, HostBytes, Loan, Part, download, hold_for, is_received, upload, upload_into,
-        upload_joined, upload_parts, wait_for_write,
+        Audit, Generated, HostBytes, Loan, Part, copy_in_runs, download, hold_for, is_received, upload,
+        upload_into, upload_joined, upload_parts, wait_for_write,
     };
     pub use crate::defaults::{Amount, Recipe, default_resource_with_limit};
     pub use crate::device::{check_address, check_same_device, in_context};

@@ -66,6 +66,14 @@ impl Shape {
         }
     }
 
+    /// Whether it has fixed-width values, and buffers that end with its rows. Such a column has nothing to trim.
+    fn is_plain(&self, buffers: &[Buffer]) -> bool {
+        let Some(width) = self.data_type.primitive_width() else { return false };
+        self.offset == 0
+            && buffers[self.buffers.clone()].iter().all(|values| values.len() == self.len * width)
+            && self.validity.is_none_or(|bits| buffers[bits].len() == self.len.div_ceil(8))
+    }
+
     fn is_dictionary(&self) -> bool {
         matches!(self.data_type, DataType::Dictionary(..))
     }
@@ -135,7 +143,9 @@ impl Flat {
         let (mut buffers, mut dictionaries) = (Vec::new(), vec![Vec::new(); arrays.len()]);
         let columns =
             arrays.iter().zip(&mut dictionaries).map(|(array, own)| Shape::of(array, &mut buffers, own));
-        (Self { columns: columns.collect(), buffers, is_trimmed: false }, dictionaries)
+        let columns: Arc<[Shape]> = columns.collect();
+        let is_trimmed = columns.iter().all(|column| column.is_plain(&buffers));
+        (Self { columns, buffers, is_trimmed }, dictionaries)
     }
 
     /// Puts a column together again.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_buffer::Buffer as HostBuffer;
-use cuarrow_memory::__private::wait_for_write;
+use cuarrow_memory::__private::{copy_in_runs, wait_for_write};
 use cuarrow_memory::{ALIGNMENT, Buffer, BufferMut, ErrorKind, ExecContext, Resource, Result};
 
 use super::flat::{Flat, Shape};
@@ -161,7 +161,7 @@ impl Packer {
             self.on_device.iter().filter_map(part).collect::<Result<Vec<_>>>()
         };
         let targets = pages.iter_mut().map(|(page, memory)| Ok((memory, sources(page)?)));
-        BufferMut::gather(&mut targets.collect::<Result<Vec<_>>>()?, ctx)?;
+        copy_in_runs(&mut targets.collect::<Result<Vec<_>>>()?, ctx)?;
         for (page, memory) in pages {
             let memory = memory.as_host_slice_mut()?;
             for (offset, bytes) in &self.on_host {

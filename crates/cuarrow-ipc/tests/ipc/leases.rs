@@ -18,6 +18,7 @@ device_tests![
     a_receiver_that_reads_nothing_returns_everything,
     new_bytes_arrive_from_an_address_that_was_trimmed,
     a_retired_chunk_counts_until_a_stopped_receiver_unmaps_it,
+    an_idle_pool_loses_no_room_to_a_stopped_receiver,
     a_full_pool_moves_chunks_that_the_receiver_has_mapped,
     drops_do_not_block_while_the_sender_is_stopped,
     a_broken_socket_keeps_only_the_chunks_under_leases,
@@ -195,6 +196,22 @@ fn a_retired_chunk_counts_until_a_stopped_receiver_unmaps_it(device: &Device) {
     assert_fails(batch(1, MIB, &producer.ctx, &producer.pool), ErrorKind::OutOfMemory, "yet to unmap 4 MiB");
     reader.resume();
     producer.await_empty();
+    sender.send(&producer.batch(1, MIB)).unwrap();
+    sender.finish().unwrap();
+    reader.join();
+}
+
+fn an_idle_pool_loses_no_room_to_a_stopped_receiver(device: &Device) {
+    let producer = Producer::with_limit(device, 4 * MIB);
+    let (reader, mut sender) = producer.serve(check_each);
+    sender.send(&producer.batch(0, MIB)).unwrap();
+    producer.await_live(0);
+    reader.stop();
+    eventually("a chunk is given up", || producer.pool.report().largest_free_bytes == 2 * MIB);
+    std::thread::sleep(std::time::Duration::from_millis(600));
+    BufferMut::zeroed(4 * MIB, &producer.ctx, &producer.pool).unwrap();
+    reader.resume();
+    eventually("the rest is given up", || producer.pool.report().reserved_bytes == 0);
     sender.send(&producer.batch(1, MIB)).unwrap();
     sender.finish().unwrap();
     reader.join();

@@ -3,7 +3,6 @@
 mod audit;
 mod block;
 mod download;
-mod gather;
 mod handle;
 mod host_access;
 mod lease;
@@ -11,6 +10,7 @@ mod loan;
 mod mutable;
 mod ownership;
 mod readers;
+mod runs;
 mod staging;
 mod upload;
 
@@ -26,6 +26,7 @@ pub use handle::{RawHandle, check_handles, export_handle, open_handle};
 pub use lease::Lease;
 pub use loan::{Loan, hold_for};
 pub use mutable::BufferMut;
+pub use runs::copy_in_runs;
 pub use upload::{Generated, Part, upload, upload_into, upload_joined, upload_parts};
 
 use self::block::{Block, Origin};

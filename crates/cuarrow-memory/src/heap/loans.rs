@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{BlockId, Heap, Lane, NONE, Node, Owner, REACH};
+use super::{BlockId, Heap, Lane, NONE, Node, Owner, REACH, Unit};
 
 /// Free addresses on their way back to the heap that lent them.
 #[derive(Debug)]
@@ -52,6 +52,19 @@ impl Heap {
     /// Removes the spans that are entirely one free block of `lane`.
     pub(crate) fn remove_free_spans(&mut self, lane: Lane) -> Vec<Piece> {
         self.remove_each(self.blocks(lane).filter(|&id| self.is_whole_span(id)).collect())
+    }
+
+    /// Removes up to `most` of the chunks that lie within a free block of `lane`.
+    pub(crate) fn remove_empty_chunks(&mut self, lane: Lane, chunk: usize, most: usize) -> Vec<Piece> {
+        // From the top down, so that an id goes on naming the part of its block that is still to come.
+        let chunks_in = |id| self.units_in(id, id, Unit::Chunk(chunk)).rev().map(move |range| (id, range));
+        let chunks: Vec<_> = self.blocks(lane).flat_map(chunks_in).take(most).collect();
+        let remove = |(id, range)| {
+            self.unlink(id);
+            let id = self.isolate(id, range, Self::link);
+            Piece { tick: self.node(id).tick, range: self.remove(id) }
+        };
+        chunks.into_iter().map(remove).collect()
     }
 
     fn remove_each(&mut self, free_blocks: Vec<BlockId>) -> Vec<Piece> {

@@ -82,9 +82,9 @@ impl Heap {
         self.take(id, request)
     }
 
-    /// Whether one free block of `lane` covers a whole unit.
-    pub(crate) fn has_empty(&self, lane: Lane, unit: Unit) -> bool {
-        self.blocks(lane).any(|id| self.units_in(id, id, unit).next().is_some())
+    /// How many units lie within a free block of `lane`.
+    pub(crate) fn count_empty(&self, lane: Lane, unit: Unit) -> usize {
+        self.blocks(lane).map(|id| self.units_in(id, id, unit).count()).sum()
     }
 
     /// The units in which nothing is allocated, whatever the lanes and zones of their free blocks.
@@ -119,7 +119,7 @@ impl Heap {
     }
 
     /// The whole units within the neighbouring blocks from `first` to `last`.
-    fn units_in(
+    pub(super) fn units_in(
         &self,
         first: BlockId,
         last: BlockId,

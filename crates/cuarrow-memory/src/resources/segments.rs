@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::allocation::{Allocation, RegionRef};
 use crate::error::{Error, ErrorKind, Result};
@@ -14,6 +16,9 @@ use crate::stream::Stream;
 use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
 use crate::sync::Mutex;
 use crate::units::Size;
+
+/// The driver may wait for the whole device before it frees a segment.
+const SHRINK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Memory from an upstream resource, which goes back to it on drop.
 pub(super) struct Segment {
@@ -75,6 +80,8 @@ pub(super) struct Segments {
     /// By address.
     held: Mutex<HashMap<usize, Segment>>,
     held_bytes: AtomicUsize,
+    /// How many threads are giving segments back. Those are out of the heap, but the upstream may still count them.
+    shrinking: AtomicUsize,
 }
 
 impl Segments {
@@ -86,6 +93,7 @@ impl Segments {
             exit: OnceLock::new(),
             held: Mutex::default(),
             held_bytes: AtomicUsize::new(0),
+            shrinking: AtomicUsize::new(0),
         }
     }
 
@@ -124,11 +132,20 @@ impl Backing<Stream> for Segments {
     }
 
     fn shrink(&self, central: &Locked<Stream>, which: Shrink) -> usize {
+        self.shrinking.fetch_add(1, Ordering::SeqCst);
         let empty = central.lock().vacate(Unit::Span, which);
         let segments = empty.into_iter().filter_map(|range| self.held.lock().remove(&range.start));
         let bytes = segments.map(|segment| segment.range().len()).sum();
         self.held_bytes.fetch_sub(bytes, Ordering::Relaxed);
+        self.shrinking.fetch_sub(1, Ordering::SeqCst);
         bytes
+    }
+
+    fn wait_for_unmaps(&self) {
+        let start = Instant::now();
+        while self.shrinking.load(Ordering::SeqCst) > 0 && start.elapsed() < SHRINK_PATIENCE {
+            thread::sleep(Duration::from_micros(100));
+        }
     }
 }
 

@@ -115,14 +115,16 @@ impl Region {
         Ok(())
     }
 
-    /// Empties the slot at `address`, and tells those who passed its chunk on.
+    /// Empties the slot at `address`, and tells those who passed its chunk on. The chunk lives until they have all let go.
     ///
     /// # Safety
     ///
     /// No allocation lies in the slot, and no work that uses it is pending.
-    pub(crate) unsafe fn retire(&self, address: usize) {
-        let backed = self.backed.lock().remove(&self.slot_at(address));
-        backed.into_iter().for_each(|backed| self.give_up(backed));
+    pub(crate) unsafe fn retire(&self, address: usize) -> Weak<Chunk> {
+        let Some(backed) = self.backed.lock().remove(&self.slot_at(address)) else { return Weak::new() };
+        let chunk = Arc::downgrade(&backed.chunk);
+        self.give_up(backed);
+        chunk
     }
 
     #[inline]

@@ -143,7 +143,8 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     /// Allocates from what the stream can use at once. If that fails, call [`Self::allocate_slowly`].
     #[inline]
     pub(crate) fn allocate_quickly(&self, request: Request, stream: &S) -> Option<Found> {
-        self.allocate_from_own_heap(request, stream).or_else(|| self.allocate_centrally(request, stream))
+        self.refill_own_heap_and_allocate(request, stream)
+            .or_else(|| self.allocate_centrally(request, stream))
     }
 
     #[inline(always)]

@@ -216,7 +216,7 @@ trait Subject: 'static {
 impl<B: Backing<ModelStream>> Suballocator<ModelStream, B> {
     fn allocate_somehow(&self, request: Request, stream: &ModelStream) -> Option<(usize, usize)> {
         let found = self
-            .allocate_at_once(request, stream)
+            .allocate_from_own_heap(request, stream)
             .or_else(|| self.allocate_quickly(request, stream))
             .or_else(|| self.allocate_slowly(request, stream).ok());
         found.map(|found| (found.address, found.token))

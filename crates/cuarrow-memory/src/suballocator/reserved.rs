@@ -3,11 +3,12 @@
 //! A reservation borrows its bytes from the pool in one piece and divides them itself, so that no other request can take them
 //! or break them up. Bytes that it has a right to but does not hold are its *credit*: they count against the pool's limit, and
 //! pay for blocks from the pool's central heap. It has credit when the pool had no piece that large, and when it has given back
-//! free blocks that were too small for a request.
+//! empty chunks, to get them back side by side.
 
+use super::search::Patience;
 use super::{Backing, Found, Ordered, Refusal, Suballocator};
 use crate::allocation::ALIGNMENT;
-use crate::heap::{BlockId, CLEAN, Heap, Request};
+use crate::heap::{BlockId, CLEAN, Heap, Lane, Piece, Request, Unit};
 use crate::report::MemoryReport;
 use crate::sync::BriefLock;
 
@@ -42,16 +43,21 @@ impl<S: Ordered> Reserved<S> {
         size: usize,
         stream: &S,
     ) -> Result<Self, Refusal> {
-        let reserved = Self::as_credit(pool, size)?;
-        if size > 0 {
-            let found = pool.find_centrally(Request { len: size, align: ALIGNMENT }, stream);
-            let piece = found.inspect_err(|_| reserved.close(pool))?;
-            pool.central.lock().heap.lend(piece.id);
-            let mut central = reserved.own.central.lock();
-            let owner = central.owner(stream.clock());
-            central.heap.add_span(piece.address..piece.address + size, piece.region, owner);
-            *reserved.account.lock() = Account { is_open: true, held_bytes: size, ..Account::default() };
+        if size == 0 {
+            return Self::as_credit(pool, size);
         }
+        // The bytes are not claimed during the search, which may fail again and again, lest it keep them from others.
+        pool.claim(size)?;
+        pool.central.lock().claimed_bytes -= size;
+        let piece = pool.find_centrally(Request { len: size, align: ALIGNMENT }, stream, Patience::Brief)?;
+        let reserved = Self::as_credit(pool, size)
+            .inspect_err(|_| _ = pool.central.lock().free(piece.id, stream.clock()))?;
+        pool.central.lock().heap.lend(piece.id);
+        let mut central = reserved.own.central.lock();
+        let owner = central.owner(stream.clock());
+        central.heap.add_span(piece.address..piece.address + size, piece.region, owner);
+        drop(central);
+        *reserved.account.lock() = Account { is_open: true, held_bytes: size, ..Account::default() };
         Ok(reserved)
     }
 
@@ -76,9 +82,7 @@ impl<S: Ordered> Reserved<S> {
             }
         }
         match self.allocate_outside(pool, request, stream) {
-            // The reserved bytes would do, but they are in pieces. The pool may be able to join them.
-            Err(refusal) if refusal.is_for_room() && request.len <= self.figures().set_aside_bytes => {
-                self.give_back_free_blocks(pool);
+            Err(refusal) if refusal.is_for_room() && self.trade_chunks(pool, request) => {
                 self.allocate_outside(pool, request, stream)
             }
             outcome => outcome,
@@ -100,6 +104,10 @@ impl<S: Ordered> Reserved<S> {
     pub(crate) fn close(&self, pool: &Suballocator<S, impl Backing<S>>) {
         self.account.lock().is_open = false;
         self.give_back_free_blocks(pool);
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.account.read(|account| account.is_open)
     }
 
     /// Its `reserved_bytes` are all that the pool counts for the reservation.
@@ -131,7 +139,7 @@ impl<S: Ordered> Reserved<S> {
         drop(account);
         let found = pool.claim(request.len - paid).and_then(|()| {
             paid = request.len;
-            pool.find_centrally(request, stream)
+            pool.find_centrally(request, stream, Patience::Unlimited)
         });
         let block = found.inspect_err(|_| self.add_credit(pool, paid, |_| ()))?;
         self.add_credit(pool, 0, |account| {
@@ -142,20 +150,50 @@ impl<S: Ordered> Reserved<S> {
     }
 
     fn give_back_free_blocks(&self, pool: &Suballocator<S, impl Backing<S>>) {
-        let alone = self.own.taking_over.lock();
+        self.give_back(pool, |heap, lanes| lanes.iter().map(|&lane| heap.remove_free_blocks(lane)).collect());
+    }
+
+    /// For when the free bytes would do, but are in pieces. If there are enough empty chunks among them, this turns those into
+    /// credit, and the pool can move them together. Otherwise it keeps them all, since credit is less sure than memory.
+    fn trade_chunks(&self, pool: &Suballocator<S, impl Backing<S>>, request: Request) -> bool {
+        let Some(Unit::Chunk(chunk)) = pool.backing.unit() else { return false };
+        let mut needed = request.padded().saturating_sub(self.account.lock().credit).div_ceil(chunk);
+        let bytes = self.give_back(pool, |heap, lanes| {
+            if lanes.iter().map(|&lane| heap.count_empty(lane, Unit::Chunk(chunk))).sum::<usize>() < needed {
+                return Vec::new();
+            }
+            let remove = |&lane| {
+                let pieces = heap.remove_empty_chunks(lane, chunk, needed);
+                needed -= pieces.len();
+                pieces
+            };
+            lanes.iter().map(remove).collect()
+        });
+        bytes > 0
+    }
+
+    /// Gives the pool what `remove` takes out of each of these lanes, and returns its size.
+    fn give_back(
+        &self,
+        pool: &Suballocator<S, impl Backing<S>>,
+        remove: impl FnOnce(&mut Heap, &[Lane]) -> Vec<Vec<Piece>>,
+    ) -> usize {
+        // It is held until the bytes are credit, so that no other request finds them missing.
+        let _alone = self.own.taking_over.lock();
         let mut own = self.own.central.lock();
         let streams = own.streams_with_blocks().map(|(lane, clock)| (lane, Some(clock.clone())));
-        let lanes: Vec<_> = streams.chain([(CLEAN, None)]).collect();
-        let pieces: Vec<_> = lanes.iter().map(|(lane, _)| own.heap.remove_free_blocks(*lane)).collect();
-        drop((own, alone));
+        let (lanes, clocks): (Vec<_>, Vec<_>) = streams.chain([(CLEAN, None)]).unzip();
+        let pieces = remove(&mut own.heap, &lanes);
+        drop(own);
         let mut bytes = 0;
         pool.with_central(|central| {
-            for (pieces, (_, clock)) in pieces.into_iter().zip(&lanes) {
+            for (pieces, clock) in pieces.into_iter().zip(&clocks) {
                 bytes +=
                     pieces.into_iter().map(|piece| central.take_back(piece, clock.as_ref())).sum::<usize>();
             }
         });
         self.add_credit(pool, bytes, |account| account.held_bytes -= bytes);
+        bytes
     }
 
     /// Updates the account, and keeps `bytes` more as credit. Credit beyond the reservation's size goes back to the pool.

@@ -72,17 +72,18 @@ impl<B: Store> Pooled<B> {
         self.core.trim()
     }
 
-    /// Repeats `attempt` for as long as it lacks `bytes` of room and somebody makes room.
+    /// Repeats `attempt` for as long as it lacks `bytes` of room and somebody makes room, and `go_on` allows.
     pub(crate) fn with_room<T>(
         &self,
         bytes: usize,
         attempt: impl Fn() -> Result<T, Refusal>,
+        mut go_on: impl FnMut() -> bool,
     ) -> Result<T, Refusal> {
         loop {
             let outcome = attempt();
             let lacks_room = outcome.as_ref().is_err_and(Refusal::is_for_room) && bytes <= self.core.limit;
             let Some(makers) =
-                self.core.backing.room_makers().filter(|makers| lacks_room && makers.can_ask())
+                self.core.backing.room_makers().filter(|makers| lacks_room && makers.can_ask() && go_on())
             else {
                 return outcome;
             };
@@ -112,11 +113,16 @@ impl<B: Store> Pooled<B> {
     }
 
     #[inline(never)]
-    fn allocate_elsewhere(&self, request: Request, layout: Layout, stream: &Stream) -> Result<Allocation> {
+    fn allocate_after_own_heap_missed(
+        &self,
+        request: Request,
+        layout: Layout,
+        stream: &Stream,
+    ) -> Result<Allocation> {
         if let Some(found) = self.core.allocate_quickly(request, stream) {
             return Ok(found.allocation(layout));
         }
-        let found = self.with_room(request.len, || self.core.allocate_slowly(request, stream));
+        let found = self.with_room(request.len, || self.core.allocate_slowly(request, stream), || true);
         found
             .map(|found| found.allocation(layout))
             .map_err(|refusal| self.explain(refusal, layout.size(), &self.name))
@@ -143,9 +149,9 @@ unsafe impl<B: Store> MemoryResource for Pooled<B> {
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
         let request = self.core.backing.request(layout)?;
-        match self.core.allocate_at_once(request, stream) {
+        match self.core.allocate_from_own_heap(request, stream) {
             Some(found) => Ok(found.allocation(layout)),
-            None => self.allocate_elsewhere(request, layout, stream),
+            None => self.allocate_after_own_heap_missed(request, layout, stream),
         }
     }
 

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::stream_heaps::Drain;
 use super::{Backing, Clock, Found, Ordered, Refusal, Shrink, Suballocator};
@@ -23,6 +23,18 @@ const MOST_ROUNDS: usize = 32;
 /// Ample time for an event on an idle stream to complete.
 const EVENT_LATENCY: Duration = Duration::from_micros(50);
 
+/// How long a search that may not block gives other streams to finish with empty memory.
+const BRIEF_WAIT: Duration = Duration::from_millis(10);
+
+/// How long a search may make the CPU wait.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Patience {
+    /// For as long as the streams take, since the request fails otherwise.
+    Unlimited,
+    /// Only briefly, since the caller has a deadline and will try again.
+    Brief,
+}
+
 /// Counts a request as short of room, until this is dropped.
 struct Short<'a>(&'a AtomicUsize);
 
@@ -36,8 +48,9 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     #[cold]
     pub(crate) fn allocate_slowly(&self, request: Request, stream: &S) -> Result<Found, Refusal> {
         self.claim(request.len)?;
-        let from_own_heap = || self.allocate_from_own_heap(request, stream);
-        let outcome = self.find(request, stream, from_own_heap, |block| Found::new(block, None));
+        let from_own_heap = || self.refill_own_heap_and_allocate(request, stream);
+        let outcome =
+            self.find(request, stream, Patience::Unlimited, from_own_heap, |block| Found::new(block, None));
         let mut central = self.central.lock();
         match outcome {
             Ok(found) if found.is_central() => central.add_live(request.len),
@@ -61,6 +74,15 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         self.central.lock().pending()
     }
 
+    /// What is claimed, plus `bytes`. If that is above `bound`, the streams' heaps first give back what they are not using.
+    pub(crate) fn bytes_needed_with(&self, bytes: usize, bound: usize) -> usize {
+        let needed = || self.central.lock().claimed_bytes + bytes;
+        if needed() > bound {
+            self.drain(Drain::All);
+        }
+        needed()
+    }
+
     /// Counts `bytes` against the limit. If they do not fit, the streams' heaps give back what they are not using.
     pub(super) fn claim(&self, bytes: usize) -> Result<(), Refusal> {
         let claim = || self.central.lock().claim(bytes, self.limit);
@@ -72,11 +94,16 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         if claim() { Ok(()) } else { Err(Refusal::Full) }
     }
 
-    /// Allocates from the central heap, for bytes that have been claimed. The block does not count as live.
-    pub(super) fn find_centrally(&self, request: Request, stream: &S) -> Result<Block, Refusal> {
+    /// Allocates from the central heap. The block is neither claimed nor counted as live.
+    pub(super) fn find_centrally(
+        &self,
+        request: Request,
+        stream: &S,
+        patience: Patience,
+    ) -> Result<Block, Refusal> {
         match self.with_central(|central| central.allocate(request, stream.clock())) {
             Some(block) => Ok(block),
-            None => self.find(request, stream, || None, |block| block),
+            None => self.find(request, stream, patience, || None, |block| block),
         }
     }
 
@@ -110,6 +137,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         &self,
         request: Request,
         stream: &S,
+        patience: Patience,
         elsewhere: impl Fn() -> Option<T>,
         from_block: impl Fn(Block) -> T,
     ) -> Result<T, Refusal> {
@@ -143,11 +171,13 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
                 return Ok(from_block(block));
             }
             rounds += 1;
-            fruitless_rounds += usize::from(self.trim_if_that_helps(stream)? == 0);
+            fruitless_rounds += usize::from(self.trim_if_that_helps(stream, patience)? == 0);
             if fruitless_rounds == FRUITLESS_ROUNDS || rounds == MOST_ROUNDS {
                 return Err(refusal);
             }
-            self.backing.wait_for_unmaps();
+            if patience == Patience::Unlimited {
+                self.backing.wait_for_unmaps();
+            }
         }
     }
 
@@ -254,11 +284,22 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     }
 
     /// Everything free is now in the stream's lane. This blocks on that stream only if it has empty memory to give up.
-    fn trim_if_that_helps(&self, stream: &S) -> Result<usize> {
+    fn trim_if_that_helps(&self, stream: &S, patience: Patience) -> Result<usize> {
         let mut central = self.central.lock();
         let lane = central.owner(stream.clock()).lane;
-        let helps = self.backing.unit().is_some_and(|unit| central.heap.has_empty(lane, unit));
+        let helps = self.backing.unit().is_some_and(|unit| central.heap.count_empty(lane, unit) > 0);
         drop(central);
-        if helps { self.trim() } else { Ok(0) }
+        if !helps {
+            return Ok(0);
+        } else if patience == Patience::Unlimited {
+            return self.trim();
+        }
+        let start = Instant::now();
+        loop {
+            match self.shrink(Shrink::All)? {
+                0 if start.elapsed() < BRIEF_WAIT => thread::sleep(EVENT_LATENCY),
+                bytes => return Ok(bytes),
+            }
+        }
     }
 }

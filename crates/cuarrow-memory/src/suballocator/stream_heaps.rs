@@ -124,7 +124,7 @@ impl<C: Clock> StreamHeap<C> {
 impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     /// Allocates from what the stream's own heap holds already. This is the usual case.
     #[inline(always)]
-    pub(super) fn allocate_at_once(&self, request: Request, stream: &S) -> Option<Found> {
+    pub(super) fn allocate_from_own_heap(&self, request: Request, stream: &S) -> Option<Found> {
         let number = self.heaps.number_for(request, stream)?;
         let mut heap = self.heaps.get(number)?.lock();
         if Arc::ptr_eq(&heap.clock, stream.clock()) { heap.allocate(request, number) } else { None }
@@ -155,7 +155,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     }
 
     /// Allocates from the stream's own heap, which borrows a span if it needs one and the stream can use one at once.
-    pub(super) fn allocate_from_own_heap(&self, request: Request, stream: &S) -> Option<Found> {
+    pub(super) fn refill_own_heap_and_allocate(&self, request: Request, stream: &S) -> Option<Found> {
         let (number, clock) = (self.heaps.number_for(request, stream)?, stream.clock());
         let new_slot = || Box::new(Slot(BriefLock::new(StreamHeap::new(clock.clone()))));
         let lock = &self.heaps.by_number.get(number)?.get_or_init(new_slot).0;

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cuarrow_testing::assert_resource_conforms;
 
@@ -17,7 +17,10 @@ device_tests![
     nobody_else_can_take_the_reserved_room,
     an_outgrown_reservation_takes_unreserved_room_or_fails_and_stays_whole,
     reserved_room_that_is_in_pieces_is_joined,
+    a_request_that_no_piece_fits_leaves_the_reservation_its_pieces,
     a_pool_whose_room_is_in_pieces_still_grants_it,
+    a_request_that_waits_for_one_piece_keeps_nothing_from_others_and_then_takes_several,
+    the_timeout_holds_while_a_stream_is_busy_or_room_is_being_made,
     buffers_outlive_their_reservation_and_keep_only_their_own_bytes,
     a_reservation_is_ordered_after_the_last_users_of_its_memory,
     a_full_pool_asks_for_room_for_allocations_and_reservations,
@@ -144,10 +147,62 @@ fn reserved_room_that_is_in_pieces_is_joined(device: &Device) {
     assert_fails(untouched(1, &ctx, &pool), ErrorKind::OutOfMemory, "24 MiB more set aside");
 }
 
+/// Fills `out` with blocks of `len`, and frees every other one.
+fn checkered(len: usize, count: usize, ctx: &ExecContext, out: &Resource) -> Vec<BufferMut> {
+    let blocks: Vec<_> = (0..count).map(|_| untouched(len, ctx, out).unwrap()).collect();
+    blocks.into_iter().step_by(2).collect()
+}
+
+fn a_request_that_no_piece_fits_leaves_the_reservation_its_pieces(device: &Device) {
+    let ([ctx], pool) = (contexts(device), limited(device, 64 * MIB));
+    let room = pool.reserve(32 * MIB, None).unwrap();
+    let _outside = checkered(256 * KIB, 128, &ctx, &pool);
+    let _inside = checkered(MIB, 32, &ctx, &room);
+    assert_fails(untouched(8 * MIB, &ctx, &room), ErrorKind::OutOfMemory, "asked for 8 MiB");
+    assert_fails(untouched(MIB, &ctx, &pool), ErrorKind::OutOfMemory, "asked for 1 MiB");
+    let _rest = [(); 16].map(|()| untouched(MIB, &ctx, &room).unwrap());
+    assert_eq!(room.report().live_bytes, 32 * MIB);
+}
+
+fn a_request_that_waits_for_one_piece_keeps_nothing_from_others_and_then_takes_several(device: &Device) {
+    let ([ctx], pool) = (contexts(device), limited(device, 64 * MIB));
+    let (_open, _between) = (pool.reserve(2 * MIB, None).unwrap(), checkered(MIB, 62, &ctx, &pool));
+    let (start, is_over) = (Instant::now(), AtomicBool::new(false));
+    thread::scope(|scope| {
+        // Its first second is spent hoping for one piece.
+        scope.spawn(|| pool.reserve_while(31 * MIB, || !is_over.load(SeqCst)));
+        while start.elapsed() < Duration::from_millis(300) {
+            let outcome = untouched(MIB, &ctx, &pool);
+            assert!(outcome.is_ok() || start.elapsed() >= Duration::from_secs(1), "{outcome:?}");
+        }
+        is_over.store(true, SeqCst);
+    });
+    let room = pool.reserve(31 * MIB, PATIENCE).unwrap();
+    assert_eq!((room.report().set_aside_bytes, room.report().largest_free_bytes), (31 * MIB, 0));
+}
+
+fn the_timeout_holds_while_a_stream_is_busy_or_room_is_being_made(device: &Device) {
+    struct Endless;
+    impl MakeRoom for Endless {
+        fn make_room(&self, _: usize) -> Result<bool> {
+            Ok(true)
+        }
+    }
+    let ([ctx], pool) = (contexts(device), limited(device, 34 * MIB));
+    let _open = pool.reserve(2 * MIB, None).unwrap();
+    let _stall = Stall::new(ctx.stream()).unwrap();
+    // The empty chunks could be joined, but only when the stream has finished.
+    let _between = checkered(2 * MIB, 16, &ctx, &pool);
+    assert_fails(pool.reserve(8 * MIB, AT_ONCE), ErrorKind::TimedOut, "8 MiB");
+    assert_blocked(&ctx);
+    let endless = Arc::new(Endless);
+    pool.when_full(Arc::<Endless>::downgrade(&endless));
+    assert_fails(pool.reserve(30 * MIB, AT_ONCE), ErrorKind::TimedOut, "30 MiB");
+}
+
 fn a_pool_whose_room_is_in_pieces_still_grants_it(device: &Device) {
     let ([ctx], pool) = (contexts(device), limited(device, 16 * MIB));
-    let blocks: Vec<_> = (0..16).map(|_| untouched(MIB, &ctx, &pool).unwrap()).collect();
-    let _between: Vec<_> = blocks.into_iter().step_by(2).collect();
+    let _between = checkered(MIB, 16, &ctx, &pool);
     let room = pool.reserve(8 * MIB, AT_ONCE).unwrap();
     assert_fails(untouched(1, &ctx, &pool), ErrorKind::OutOfMemory, "8 MiB more set aside");
     let _used = [(); 8].map(|()| filled(1, MIB, &ctx, &room));

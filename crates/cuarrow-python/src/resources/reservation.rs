@@ -13,8 +13,8 @@ use crate::waiting::{detached, is_interrupted};
 
 /// Room in a pool that no other request can take, from `Pool.reserve`. Use it as `out`, and as a context's `temp`.
 ///
-/// An allocation that does not fit takes room that nobody has reserved, or fails at once. Leaving its `with` block gives the
-/// unused room back. Arrays that outlive it stay valid, and count as the pool's.
+/// An allocation that does not fit takes room that nobody has reserved, or fails. Leaving its `with` block, or dropping it,
+/// gives the unused room back: a context that uses it does not keep it open. Arrays that outlive it stay valid, and count as the pool's.
 #[pyclass(module = "cuarrow", frozen, extends = Resource)]
 pub struct Reservation {
     open: Mutex<Option<core::Reservation>>,

@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::allocation::RegionRef;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{CLEAN, Owner, Request, Unit};
-use crate::share::{Ledger, Region};
+use crate::share::{Chunk, Ledger, Region};
 use crate::stream::Stream;
 use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
 use crate::sync::Mutex;
@@ -17,6 +19,9 @@ use crate::units::{GIB, Size};
 /// The first range is twice the limit, up to this, so that thousands of pools fit in an address space.
 /// Each later one doubles the total.
 const FIRST_RANGE: usize = 16 * GIB;
+
+/// How long to wait for receivers to unmap one idle chunk, before leaving the rest for later.
+const UNMAP_PATIENCE: Duration = Duration::from_millis(20);
 
 pub(super) struct Chunks {
     device: Device,
@@ -28,6 +33,9 @@ pub(super) struct Chunks {
     /// Held across each change to the heap's gaps, so that they always match the regions' empty slots.
     /// Regions are never removed, and do not move: allocations point at them.
     regions: Mutex<Vec<Arc<Region>>>,
+    /// The last chunk that was given up for being idle. A receiver that is stopped keeps it, so no other follows until it has
+    /// gone, and it does not count against the budget: being idle must not cost the pool any room.
+    last_idle: Mutex<Weak<Chunk>>,
 }
 
 impl Chunks {
@@ -39,6 +47,7 @@ impl Chunks {
             clears,
             ledger: Arc::default(),
             regions: Mutex::default(),
+            last_idle: Mutex::default(),
         }
     }
 
@@ -105,8 +114,9 @@ impl Chunks {
     }
 
     fn afford(&self, len: usize) -> Result<()> {
-        let held = self.ledger.held_bytes();
-        if len <= self.budget - held {
+        let excused = if self.is_last_idle_mapped() { self.chunk } else { 0 };
+        let held = self.ledger.held_bytes().saturating_sub(excused);
+        if len <= self.budget.saturating_sub(held) {
             return Ok(());
         }
         let mut message = format!("it holds {} and would need {} more", Size(held), Size(len));
@@ -114,6 +124,30 @@ impl Chunks {
             message += &format!(", and a receiver has yet to unmap {}", Size(retiring));
         }
         Err(Error::new(ErrorKind::OutOfMemory, message))
+    }
+
+    fn is_last_idle_mapped(&self) -> bool {
+        self.last_idle.lock().strong_count() > 0
+    }
+
+    /// Gives up idle chunks one at a time, for as long as receivers unmap each promptly.
+    fn give_up_idle(&self, central: &Locked<Stream>, time: Duration, most: usize) -> usize {
+        let mut bytes = 0;
+        while bytes + self.chunk <= most && !self.is_last_idle_mapped() {
+            let regions = self.regions.lock();
+            let vacated =
+                central.lock().vacate(Unit::Chunk(self.chunk), Shrink::Idle { time, most: self.chunk }).pop();
+            let Some(Range { start, .. }) = vacated else { break };
+            // SAFETY: the chunk was clean free space, and is now a gap that nothing can be allocated from.
+            *self.last_idle.lock() = unsafe { region_at(&regions, start).retire(start) };
+            drop(regions);
+            bytes += self.chunk;
+            let retired = Instant::now();
+            while self.is_last_idle_mapped() && retired.elapsed() < UNMAP_PATIENCE {
+                thread::sleep(Duration::from_micros(100));
+            }
+        }
+        bytes
     }
 
     /// Reserves a range of at least `least` bytes, settling for less than it would like.
@@ -136,7 +170,7 @@ impl Chunks {
     unsafe fn retire(&self, regions: &[Arc<Region>], range: Range<usize>) {
         for address in range.step_by(self.chunk) {
             // SAFETY: the caller's promise.
-            unsafe { region_at(regions, address).retire(address) };
+            _ = unsafe { region_at(regions, address).retire(address) };
         }
     }
 }
@@ -155,6 +189,9 @@ impl Backing<Stream> for Chunks {
     }
 
     fn shrink(&self, central: &Locked<Stream>, which: Shrink) -> usize {
+        if let Shrink::Idle { time, most } = which {
+            return self.give_up_idle(central, time, most);
+        }
         let regions = self.regions.lock();
         let vacated = central.lock().vacate(Unit::Chunk(self.chunk), which);
         // SAFETY: the ranges were clean free space, and are now gaps that nothing can be allocated from.

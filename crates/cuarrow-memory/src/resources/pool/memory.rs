@@ -1,7 +1,7 @@
 //! Where a pool gets its memory, which depends on the GPU, and who else has a say in it.
 
+use super::admission::Reservations;
 use super::chunks::Chunks;
-use super::reservation::Reservations;
 use crate::adaptors::Limit;
 use crate::allocation::ALIGNMENT;
 use crate::device::Device;

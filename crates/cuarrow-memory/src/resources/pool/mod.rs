@@ -1,5 +1,6 @@
 //! The default resource.
 
+mod admission;
 mod chunks;
 mod idle;
 mod memory;
