@@ -1,9 +1,11 @@
 """The spill store, and a server that uses one, against pyarrow."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import generated
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -166,3 +168,60 @@ def test_keeping_every_batch_fails_and_copies_do_not(pool, store, path, out):
     with cuarrow.Server(path, spill=store, spill_timeout=None) as server:
         whole = server.put("t", table).open(copy=True, out=out, timeout=20).read_all(out=out)
         assert pa.table(on_host(whole)) == table
+
+
+def test_a_batch_from_another_pool_is_refused_by_a_store_and_copied_by_a_server(
+    device, pool, store, tmp_path
+):
+    other = cuarrow.Pool(device)
+    with pytest.raises(ValueError, match="1 MiB of the batch's 1 MiB are not in the store's pool"):
+        store.put(cuarrow.record_batch(numbers(0), out=other))
+    with cuarrow.Server(tmp_path / "s.sock", spill=store) as server:
+        ticket = server.put("t", (cuarrow.record_batch(numbers(seed), out=other) for seed in range(12)))
+        assert other.report().live_bytes == 0 and store.report().file_batches > 0
+        assert [on_host(batch) for batch in ticket.open()] == [numbers(seed) for seed in range(12)]
+
+
+def test_a_host_limit_of_nothing_may_be_text(pool):
+    assert [cuarrow.SpillStore(pool, host_limit=text).host_limit for text in ("0", "0B", "0%")] == [0, 0, 0]
+
+
+def test_a_spiller_that_is_held_up_in_a_users_resource_hangs_nobody(device, pool, store):
+    lock, is_freeing, blocks = threading.RLock(), threading.Event(), {}
+
+    def allocate(size, stream):
+        block = cuarrow.array(np.zeros(size, np.uint8), out=other)
+        block.to_host()
+        blocks[block.buffers()[-1].address] = block
+        return block.buffers()[-1].address
+
+    def deallocate(address, size, stream):
+        is_freeing.set()
+        with lock:
+            del blocks[address]
+
+    other, own = cuarrow.Pool(device), cuarrow.Callback(allocate, deallocate, device)
+    a, b = cuarrow.array(np.zeros(MIB // 8), out=pool), cuarrow.array(np.zeros(MIB // 8, np.uint8), out=own)
+    stored = store.put(cuarrow.record_batch({"a": a, "b": b}))
+    del a, b
+    held = cuarrow.array(np.zeros(MIB // 8), out=pool)
+    with ThreadPoolExecutor(1) as spiller, lock:
+        spiller.submit(store.spill)
+        assert is_freeing.wait(60)
+        with pytest.raises(MemoryError):
+            cuarrow.array(np.zeros(7 * MIB // 16), out=pool)
+    assert stored.tier == "host" and len(held) == MIB // 8
+
+
+def test_a_table_with_categories_that_does_not_fit_is_written_to_an_arrow_file(store, tmp_path):
+    kinds = pa.array(["a", "b"] * (MIB // 16)).dictionary_encode()
+    table = pa.Table.from_batches([numbers(seed).append_column("kind", kinds) for seed in range(12)])
+    with cuarrow.Server(tmp_path / "s.sock", spill=store, spill_timeout=5) as server:
+        cuarrow.io.write(tmp_path / "t.arrow", server.put("t", table, batch_rows=MIB // 32).open())
+    assert pa.ipc.open_file(tmp_path / "t.arrow").read_all() == table
+
+
+def test_a_full_pool_says_that_the_stores_batches_are_held(pool, store):
+    held = [store.put(cuarrow.record_batch(numbers(seed), out=pool)) for seed in range(8)]
+    with pytest.raises(MemoryError, match="still held"):
+        held = [stored.get() for stored in held]

@@ -113,7 +113,13 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     let builder = store.iter().fold(builder, |builder, store| builder.spill(store));
     let timeout = options.spill_timeout.map(Duration::from_secs);
     let builder = timeout.into_iter().fold(builder, |builder, timeout| builder.spill_timeout(timeout));
-    let server = builder.load_and_bind(&options.socket, tables, &ctx, &pool)?;
+    let server =
+        builder.load_and_bind(&options.socket, tables, &ctx, &pool).map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory if store.is_some() => {
+                error.context("a few batches must fit in --limit at once, so try a lower --batch-rows")
+            }
+            _ => error,
+        })?;
     let ready = Ready {
         socket: server.path().display().to_string(),
         device: device.to_string(),
@@ -144,9 +150,8 @@ fn spill_store(
     let builder = SpillStore::builder(&pool).folder(folder);
     match options.host_limit.as_deref() {
         None => builder,
-        Some("0") => builder.host_limit(0),
         Some(text) => {
-            let limit = text.parse::<Amount>().map_err(|error| error.context("--host-limit"))?;
+            let limit = Amount::parse_or_zero(text).map_err(|error| error.context("--host-limit"))?;
             builder.host_limit(limit.bytes_on(&Device::host()))
         }
     }

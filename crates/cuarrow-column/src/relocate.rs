@@ -5,7 +5,7 @@ use std::{mem, slice};
 
 use arrow_schema::DataType;
 use cuarrow_memory::share::{Lease, clear_when_freed};
-use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
+use cuarrow_memory::{Buffer, ExecContext, Pool, Resource, Result};
 
 use crate::array::DeviceArray;
 use crate::batch::DeviceRecordBatch;
@@ -34,6 +34,7 @@ pub struct Relocation {
     ctx: ExecContext,
     out: Resource,
     clears: bool,
+    only_in: Option<Pool>,
     /// The last batch's copied buffers and dictionaries. Older ones are forgotten, so that their originals can be freed.
     copies: Copies,
     dictionaries: Vec<(DeviceArray, DeviceArray)>,
@@ -49,6 +50,7 @@ impl Relocation {
             ctx,
             out,
             clears: false,
+            only_in: None,
             copies: Copies::new(),
             dictionaries: Vec::new(),
             bytes_copied: 0,
@@ -58,6 +60,11 @@ impl Relocation {
     /// Has each copy filled with zeros when it is freed.
     pub fn clearing(self) -> Self {
         Self { clears: true, ..self }
+    }
+
+    /// Also copies what would be kept, if it does not lie in `pool`.
+    pub fn keeping_only_in(self, pool: Option<&Pool>) -> Self {
+        Self { only_in: pool.cloned(), ..self }
     }
 
     /// Where the copies go.
@@ -88,11 +95,12 @@ impl Relocation {
     }
 
     fn arrays(&mut self, arrays: &[DeviceArray]) -> Result<Vec<DeviceArray>, Failure> {
-        let Self { keep, ctx, out, clears, copies, dictionaries, bytes_copied } = self;
+        let Self { keep, ctx, out, clears, only_in, copies, dictionaries, bytes_copied } = self;
         let (keep, out, mut earlier) = (*keep, &*out, mem::take(copies));
         let keeps = |buffer: &Buffer| match keep {
             // An empty slice still holds its memory, so only a buffer with no memory is at home everywhere.
             _ if buffer.is_empty() && buffer.resource().is_none() => true,
+            _ if only_in.as_ref().is_some_and(|pool| !pool.contains(buffer)) => false,
             Keep::OnOut => buffer.resource() == Some(out),
             Keep::Shareable => Lease::locate(buffer).is_some(),
             Keep::Nothing => false,

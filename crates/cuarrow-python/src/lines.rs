@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, iter};
 
 use pyo3::intern;
@@ -33,7 +33,7 @@ const CHECK: &str = "cuarrow.testing";
 /// How many lines are recorded for an allocation.
 const MOST_LINES: usize = 8;
 
-static IS_RECORDING: AtomicBool = AtomicBool::new(false);
+static RECORDERS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// The user's lines that led to this thread's present call.
@@ -76,9 +76,20 @@ pub fn of_the_operation() -> Vec<String> {
     Python::try_attach(list).unwrap_or_default()
 }
 
-/// From now on, each call records its lines for [`of_the_call`].
-pub fn start_recording() {
-    IS_RECORDING.store(true, Ordering::Relaxed);
+/// While one of these lives, each call records its lines for [`of_the_call`].
+pub struct Recorder(());
+
+impl Recorder {
+    pub fn start() -> Self {
+        RECORDERS.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        RECORDERS.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 /// Runs `work` as one call from Python. The lines are read now, because an allocation that waited for the GIL could deadlock
@@ -90,7 +101,7 @@ pub fn recording<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
             _ = CALL.try_with(|call| call.replace(std::mem::take(&mut self.0)));
         }
     }
-    if !IS_RECORDING.load(Ordering::Relaxed) {
+    if RECORDERS.load(Ordering::Relaxed) == 0 {
         return work();
     }
     let lines = users_lines(frames(py).take_while(|frame| !frame.is_of(&RUNNERS))).take(MOST_LINES).collect();

@@ -16,8 +16,9 @@ static DEFAULTS: PerProcess<Mutex<Vec<(Resource, Resource)>>> = PerProcess::new(
 
 #[pyfunction]
 pub fn start_meter() {
-    IS_ON.store(true, Ordering::Relaxed);
-    lines::start_recording();
+    if !IS_ON.swap(true, Ordering::Relaxed) {
+        std::mem::forget(lines::Recorder::start());
+    }
     METER.get().start();
 }
 

@@ -37,7 +37,7 @@ impl<'py> FromPyObject<'_, 'py> for Size {
 
     fn extract(size: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         if let Ok(text) = size.cast::<PyString>() {
-            return Ok(Self(text.to_string_lossy().parse().map_err(Raised::from)?));
+            return Ok(Self(Amount::parse_or_zero(&text.to_string_lossy()).map_err(Raised::from)?));
         }
         match size.extract() {
             Ok(bytes) => Ok(Self(Amount::Bytes(bytes))),

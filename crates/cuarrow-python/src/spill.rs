@@ -58,7 +58,7 @@ impl SpillStore {
         Ok(Spillable { batch: detached(this.py(), || store.put(batch))?, store: this.unbind() })
     }
 
-    /// Spills now, until `size` of the device's memory is free, or else all that nobody holds. Returns the bytes freed.
+    /// Spills now, until it has freed `size` of the device's memory, or else all that nobody holds. Returns the bytes freed.
     #[pyo3(signature = (size=None))]
     fn spill(&self, py: Python<'_>, size: Option<Size>) -> Raises<usize> {
         detached(py, || self.store.spill(size.map_or(usize::MAX, |size| size.of(&self.out))))
@@ -143,6 +143,7 @@ impl Spillable {
     }
 
     fn __repr__(&self) -> String {
-        format!("{:?}", self.batch)
+        let tier = self.batch.tier().map_or("unknown".into(), |tier| format!("{tier:?}").to_lowercase());
+        format!("Spillable(num_rows={}, tier={tier:?})", self.batch.num_rows())
     }
 }

@@ -78,6 +78,8 @@ pub(super) struct Ledger {
     allocations: HashMap<(usize, usize), usize>,
     /// The threads that are spilling an entry.
     pub(super) spillers: Vec<ThreadId>,
+    /// How many of them are still copying. The others are freeing, which may run a user's code.
+    pub(super) copying: usize,
     /// Rises each time that a spill has ended.
     pub(super) last_spill: u64,
 }
@@ -124,6 +126,10 @@ impl Ledger {
         let entry = self.entries.remove(&id)?;
         self.on_host.remove(&entry.host_order());
         Some((resident, entry))
+    }
+
+    pub(super) fn resident_count(&self) -> usize {
+        self.on_device.len()
     }
 
     /// An entry that has a user.
@@ -190,12 +196,19 @@ impl Ledger {
     }
 
     /// The least recently used entry that nobody holds. Unless `may_write`, it has a spilled copy already.
-    pub(super) fn next_to_spill(&self, may_write: bool) -> Option<Id> {
-        self.on_device.values().copied().find(|&id| {
+    ///
+    /// The held entries that come before it are in use, so they go to the back. Otherwise every spill would look at them again.
+    pub(super) fn next_to_spill(&mut self, may_write: bool) -> Option<Id> {
+        let mut held = Vec::new();
+        let next = self.on_device.values().copied().find(|&id| {
             let entry = self.entry(id);
-            (entry.spilled.is_some() || may_write && !entry.is_being_written)
-                && entry.resident().is_some_and(|flat| self.is_worth_spilling(flat))
-        })
+            let may_go = entry.spilled.is_some() || may_write && !entry.is_being_written;
+            let is_free = may_go && entry.resident().is_some_and(|flat| self.is_worth_spilling(flat));
+            held.extend((may_go && !is_free).then_some(id));
+            is_free
+        })?;
+        held.into_iter().for_each(|id| self.touch(id));
+        Some(next)
     }
 
     /// The entry that should give up its host memory next. Nobody is reading that memory.

@@ -96,9 +96,8 @@ impl SpillStore {
 
     /// Takes a batch, without copying it or waiting for it. It can be spilled once your other clones and slices have gone.
     ///
-    /// The batch should lie in the pool's memory, directly or through an adaptor or a reservation. One that is mostly in
-    /// another library's memory, or another process's, is never spilled: copy it first with
-    /// [`ensure_on`](DeviceRecordBatch::ensure_on).
+    /// Most of the batch must lie in the pool's memory, directly or through an adaptor or a reservation, since spilling it would
+    /// otherwise make no room there. Copy any other first, with [`ensure_on`](DeviceRecordBatch::ensure_on).
     pub fn put(&self, batch: DeviceRecordBatch) -> Result<Spillable> {
         self.0.generation.check()?;
         if let Some(device) = batch.device() {
@@ -107,7 +106,7 @@ impl SpillStore {
         Spillable::new(&self.0, &batch)
     }
 
-    /// Spills now, until `bytes` of the device's memory are free or every batch that is left is held. Returns the bytes freed.
+    /// Spills now, until it has freed `bytes` of the device's memory or every batch that is left is held. Returns the bytes freed.
     ///
     /// Fails if it fell short because a batch had nowhere to go. That batch stays where it was.
     pub fn spill(&self, bytes: usize) -> Result<usize> {

@@ -1,12 +1,14 @@
 //! Moving entries between the device, the host and the file.
 //!
 //! The ledger is never locked during a copy, a write or a free. A thread that brings an entry back may wait for threads
-//! that spill. Those wait only for the device and the disk, so no circle can form.
+//! that spill. While those copy, they wait only for the device and the disk. When they free, a user's resource may wait for
+//! anything, so nobody waits long for that.
 
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use cuarrow_memory::__private::{Condvar, Generation, Mutex, Size};
 use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, MakeRoom, Pool, Resource, Result};
@@ -20,6 +22,9 @@ use crate::location::Location;
 
 /// After this many failures, one call writes no more. A full disk would otherwise have it try every batch.
 const MOST_FAILURES: usize = 4;
+
+/// How long to wait for another thread that has only to free what it has spilled.
+const FREEING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Numbers the spills of all stores.
 static SPILLS: AtomicU64 = AtomicU64::new(0);
@@ -60,7 +65,7 @@ impl Mover {
         }
     }
 
-    /// Spills until `bytes` of the device's memory are free, or nothing more can go. Returns how much that freed, and the
+    /// Spills until it has freed `bytes` of the device's memory, or nothing more can go. Returns how much that freed, and the
     /// first failure if it fell short.
     pub(super) fn spill(&self, bytes: usize) -> (usize, Result<()>) {
         let (mut freed, mut failures) = (0, Vec::new());
@@ -84,6 +89,7 @@ impl Mover {
             (entry.resident().filter(|_| entry.spilled.is_none()).cloned(), entry.last_use);
         let (evicted, freed) = if unwritten.is_some() {
             ledger.update(id, |entry| entry.is_being_written = true);
+            ledger.copying += 1;
             (None, 0)
         } else {
             ledger.evict(id)
@@ -105,7 +111,10 @@ impl Mover {
 
     /// Copies an entry off the device. It stays resident too if it has been used since `last_use`.
     fn write_and_evict(&self, id: Id, flat: &Flat, last_use: u64) -> Result<usize> {
-        let _written = Finally(self, |ledger| _ = ledger.update(id, |entry| entry.is_being_written = false));
+        let _written = Finally(self, |ledger| {
+            ledger.update(id, |entry| entry.is_being_written = false);
+            ledger.copying -= 1;
+        });
         // An entry that fails goes to the back of the queue, so that it does not block the others.
         let spilled = self.write(flat).inspect_err(|_| self.ledger.lock().touch(id))?;
         let (spilled, mut ledger) = (Arc::new(spilled), self.ledger.lock());
@@ -234,11 +243,21 @@ impl MakeRoom for Mover {
         // Another thread's spill makes room too, whether it is under way or has ended since the pool was found full. So
         // every spill that this thread has not yet reported is a reason to try again.
         let (mut ledger, this_thread) = (self.ledger.lock(), thread::current().id());
+        let mut freeing_since = None;
         while ledger.last_spill <= LAST_SPILL_REPORTED.get() {
-            if ledger.spillers.is_empty() || ledger.spillers.contains(&this_thread) {
-                return outcome.map(|()| false);
+            freeing_since = freeing_since.or_else(|| Some(Instant::now())).filter(|_| ledger.copying == 0);
+            let is_stuck = freeing_since.is_some_and(|since| since.elapsed() >= FREEING_PATIENCE);
+            if is_stuck || ledger.spillers.is_empty() || ledger.spillers.contains(&this_thread) {
+                return outcome.and_then(|()| match ledger.resident_count() {
+                    0 => Ok(false),
+                    _ => Err(Error::new(
+                        ErrorKind::OutOfMemory,
+                        "every batch that the spill store has on the device is still held: drop your own after `put`, and each \
+                         result of `get` after use",
+                    )),
+                });
             }
-            ledger = self.changed.wait(ledger, None);
+            ledger = self.changed.wait(ledger, Some(FREEING_PATIENCE));
         }
         LAST_SPILL_REPORTED.set(ledger.last_spill);
         Ok(true)

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::{fmt, mem, slice};
 
 use arrow_schema::SchemaRef;
-use cuarrow_memory::__private::check_same_device;
+use cuarrow_memory::__private::{Size, check_same_device};
 use cuarrow_memory::share::Lease;
-use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Pool, Resource, Result};
 
 use super::flat::Flat;
 use super::ledger::Id;
@@ -108,6 +108,9 @@ struct Stored {
 impl Stored {
     fn new(mover: &Arc<Mover>, arrays: &[DeviceArray], is_dictionary: bool) -> Result<Self> {
         let (flat, dictionaries) = Flat::of(arrays);
+        if !is_dictionary {
+            check_in_pool(&flat, &mover.pool)?;
+        }
         // Record the writes' events now, so that a spill does not also wait for what their streams are given later.
         flat.buffers.iter().try_for_each(|buffer| Lease::new(buffer).pin_write())?;
         let is_shared = is_dictionary && dictionaries.iter().all(Vec::is_empty);
@@ -152,6 +155,21 @@ impl Stored {
         };
         indices.iter().map(column).collect()
     }
+}
+
+fn check_in_pool(flat: &Flat, pool: &Pool) -> Result<()> {
+    let all: usize = flat.buffers.iter().map(Buffer::len).sum();
+    let outside: usize = flat.buffers.iter().filter(|buffer| !pool.contains(buffer)).map(Buffer::len).sum();
+    if outside == 0 || 2 * outside < all {
+        return Ok(());
+    }
+    let message = format!(
+        "{} of the batch's {} are not in the store's pool, so spilling it would make no room there: make the batch with that pool \
+         as `out`, or copy it with `ensure_on`",
+        Size(outside),
+        Size(all)
+    );
+    Err(Error::new(ErrorKind::InvalidArgument, message))
 }
 
 impl Drop for Stored {

@@ -9,9 +9,10 @@ use std::str::FromStr;
 use arrow_ipc::CompressionType;
 use arrow_ipc::writer::IpcWriteOptions;
 use arrow_schema::{DataType, SchemaRef};
-use cuarrow_column::parts::child_types;
-use cuarrow_column::{DeviceRecordBatch, IpcWriter};
-use cuarrow_memory::{Error, ExecContext, Result};
+use cuarrow_column::parts::{Keep, Relocation, child_types};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcWriter};
+use cuarrow_memory::__private::is_received;
+use cuarrow_memory::{Error, ExecContext, PinnedPool, Result};
 
 use self::output::Output;
 use crate::interrupt::Interruptible;
@@ -206,7 +207,7 @@ impl WriteOptions {
         let start = if format == Format::ArrowFile { IpcWriter::file } else { IpcWriter::stream };
         let mut writer = start(writer, schema, options)?;
         if merges {
-            writer.write_all(&batches.collect::<Result<Vec<_>>>()?, ctx)?;
+            writer.write_all(&collect_without_leases(batches, ctx)?, ctx)?;
         } else {
             for batch in batches {
                 writer.write(&batch?, ctx)?;
@@ -214,6 +215,21 @@ impl WriteOptions {
         }
         writer.finish().map(drop)
     }
+}
+
+/// All the batches. Another process's are copied to host memory, since a server that spills may have no room to lend them all.
+fn collect_without_leases(
+    batches: &mut dyn Iterator<Item = Result<DeviceRecordBatch>>,
+    ctx: &ExecContext,
+) -> Result<Vec<DeviceRecordBatch>> {
+    fn is_leased(array: &DeviceArray) -> bool {
+        array.buffers().iter().any(is_received) || array.children().iter().any(is_leased)
+    }
+    let mut copies = Relocation::new(Keep::OnOut, ctx, &PinnedPool::new(ctx.device()));
+    let mut own = |batch: DeviceRecordBatch| {
+        if batch.columns().iter().any(is_leased) { copies.batch(&batch) } else { Ok(batch) }
+    };
+    batches.map(|batch| own(batch?)).collect()
 }
 
 pub(crate) fn has_dictionary(data_type: &DataType) -> bool {

@@ -56,9 +56,11 @@ impl Patience {
         };
         let made = batches_made.load(Ordering::Relaxed);
         self.waiting.take_if(|&mut (_, then)| then != made);
-        if is_private && store.spill(1).is_ok_and(|freed| freed > 0)
-            || self.waiting.get_or_insert((Instant::now(), made)).0.elapsed() < *timeout
-        {
+        if is_private {
+            // If it fails, the read runs out of time and says that there is no room.
+            _ = store.spill(1);
+        }
+        if self.waiting.get_or_insert((Instant::now(), made)).0.elapsed() < *timeout {
             return Err(Error::new(ErrorKind::Busy, "there is no room yet"));
         }
         Err(error.context(format!(

@@ -117,7 +117,9 @@ impl Storage {
         }
         let encoded_schema = schema::encode(&schema)?;
         check_sharing(self.ctx.device())?;
-        let mut copies = Relocation::new(Keep::Shareable, &self.ctx, &self.out).clearing();
+        let mut copies = Relocation::new(Keep::Shareable, &self.ctx, &self.out)
+            .clearing()
+            .keeping_only_in(self.store().map(SpillStore::pool));
         let (mut kept, mut size) = (Vec::new(), TableSize::default());
         let mut streams = Vec::from_iter(self.spilling.iter().map(|spilling| spilling.ctx.stream().clone()));
         let spilling = self.spilling.as_ref().map(|Spilling { pressure, ctx }| {

@@ -10,7 +10,8 @@ use crate::support::*;
 use crate::tables::Served;
 
 device_tests![both_ends_must_admit_another_user: host, another_user_sees_only_copies_unless_memory_is_shared, another_user_changes_tables_only_if_allowed_to,
-    copies_for_another_user_count_against_the_limit, a_full_server_spills_to_make_room_for_copies, two_thousand_chunks_pass_between_unprivileged_siblings];
+    copies_for_another_user_count_against_the_limit, a_full_server_spills_to_make_room_for_copies,
+    another_users_read_that_keeps_more_than_fits_is_aborted, two_thousand_chunks_pass_between_unprivileged_siblings];
 
 const NOBODY: u32 = 65_534;
 
@@ -146,6 +147,27 @@ fn a_full_server_spills_to_make_room_for_copies(device: &Device) {
         let first = next(&mut read);
         (1..12).for_each(|byte| assert_batch(&next(&mut read), byte));
         assert_batch(&first, 0);
+    });
+    other.say(path.display());
+    other.join();
+}
+
+fn another_users_read_that_keeps_more_than_fits_is_aborted(device: &Device) {
+    let producer = Producer::with_limit(device, 8 * MIB);
+    let (store, path) =
+        (SpillStore::builder(&producer.pool).build().unwrap(), producer.path.with_file_name("s"));
+    let builder = Server::builder()
+        .admit_user(NOBODY)
+        .spill(&store)
+        .spill_timeout(std::time::Duration::from_millis(200));
+    let server = builder.bind(&path, &producer.ctx, &producer.pool).unwrap();
+    fs::set_permissions(path.parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
+    server.put("t", schema(), (0..30).map(|byte| producer.batch(byte, MIB / 2))).unwrap();
+    let mut other = Peer::spawn(device, |_, test| {
+        become_nobody();
+        let options = Receiver::builder().admit_user(0).timeout(PATIENCE);
+        let read = Client::with_options(test.hear(), options).read("t").open().unwrap();
+        assert_fails(read.collect::<Result<Vec<_>>>(), ErrorKind::Aborted, "no room for the next batch");
     });
     other.say(path.display());
     other.join();

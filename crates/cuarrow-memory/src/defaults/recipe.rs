@@ -91,6 +91,18 @@ pub enum Amount {
 }
 
 impl Amount {
+    /// As `parse`, for where an amount of nothing makes sense, such as "0" or "0%".
+    pub fn parse_or_zero(text: &str) -> Result<Self> {
+        let unit = text
+            .trim()
+            .strip_prefix('0')
+            .filter(|unit| !unit.starts_with(|c: char| c == '.' || c.is_ascii_digit()));
+        match unit.map(|unit| format!("1{unit}").parse::<Self>()) {
+            Some(Ok(_)) => Ok(Self::Bytes(0)),
+            _ => text.parse(),
+        }
+    }
+
     /// The number of bytes that it comes to on `device`.
     pub fn bytes_on(self, device: &Device) -> usize {
         self.bytes_of(device.total_memory())
@@ -148,6 +160,10 @@ mod tests {
             assert_eq!(text.parse::<Amount>().unwrap(), Amount::Bytes(bytes));
         }
         assert_eq!("12.5%".parse::<Amount>().unwrap(), Amount::Share(0.125));
+        for text in ["0", "0B", "0%", " 0 GiB"] {
+            assert_eq!(Amount::parse_or_zero(text).unwrap(), Amount::Bytes(0), "{text}");
+        }
+        assert_eq!(Amount::parse_or_zero("0.5KiB").unwrap(), Amount::Bytes(512));
         for text in ["", "0", "-1", "GiB", "8G", "1e9", "0%", "101%", "1.2.3", "99999999TiB", "8 GiB!"] {
             assert!(text.parse::<Amount>().is_err(), "{text}");
         }

@@ -54,6 +54,11 @@ impl Heap {
         self.remove_each(self.blocks(lane).filter(|&id| self.is_whole_span(id)).collect())
     }
 
+    /// Removes the free blocks of `lane` that are at the end of a span.
+    pub(crate) fn remove_free_ends(&mut self, lane: Lane) -> Vec<Piece> {
+        self.remove_each(self.blocks(lane).filter(|&id| self.node(id).right == NONE).collect())
+    }
+
     /// Removes up to `most` of the chunks that lie within a free block of `lane`.
     pub(crate) fn remove_empty_chunks(&mut self, lane: Lane, chunk: usize, most: usize) -> Vec<Piece> {
         // From the top down, so that an id goes on naming the part of its block that is still to come.

@@ -293,7 +293,9 @@ impl Heap {
     fn add_slab(&mut self, owner: Owner) -> Option<BlockId> {
         let slab = Request { len: SLAB, align: ALIGNMENT };
         let id = self.good_fit(owner.lane, false, slab).or_else(|| self.good_fit(CLEAN, false, slab))?;
-        let id = self.take(id, slab).id;
+        let Block { id, tick, .. } = self.take(id, slab);
+        // Memory that stays in the clean lane is no more in use than it was.
+        let owner = if owner.lane == CLEAN { Owner::new(CLEAN, tick) } else { owner };
         Some(self.file(id, owner, true, REACH))
     }
 

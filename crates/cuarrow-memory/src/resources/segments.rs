@@ -1,7 +1,7 @@
 //! A sub-allocator's memory, taken from another resource in segments that no block crosses.
 
 use std::alloc::Layout;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -78,7 +78,7 @@ pub(super) struct Segments {
     /// Made with the first segment.
     exit: OnceLock<Stream>,
     /// By address.
-    held: Mutex<HashMap<usize, Segment>>,
+    held: Mutex<BTreeMap<usize, Segment>>,
     held_bytes: AtomicUsize,
     /// How many threads are giving segments back. Those are out of the heap, but the upstream may still count them.
     shrinking: AtomicUsize,
@@ -95,6 +95,14 @@ impl Segments {
             held_bytes: AtomicUsize::new(0),
             shrinking: AtomicUsize::new(0),
         }
+    }
+
+    pub(super) fn contains(&self, address: usize) -> bool {
+        self.held
+            .lock()
+            .range(..=address)
+            .next_back()
+            .is_some_and(|(_, segment)| segment.range().contains(&address))
     }
 
     /// Takes a segment in which `request` fits, as free space of `stream`.

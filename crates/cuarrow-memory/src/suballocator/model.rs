@@ -284,7 +284,7 @@ impl Subject for ModelReservations {
 
     fn free(&self, range: Range<usize>, token: usize, stream: &ModelStream) {
         match self.owners.borrow_mut().remove(&range.start) {
-            Some(index) => self.granted.borrow()[index].free(&self.pool, token, stream),
+            Some(index) => self.granted.borrow()[index].free(&self.pool, token, range.len(), stream),
             None => self.pool.free(token, stream),
         }
     }

@@ -8,12 +8,16 @@
 use super::search::Patience;
 use super::{Backing, Found, Ordered, Refusal, Suballocator};
 use crate::allocation::ALIGNMENT;
-use crate::heap::{BlockId, CLEAN, Heap, Lane, Piece, Request, Unit};
+use crate::heap::{BlockId, CLEAN, Heap, Lane, Piece, Request, SMALL, Unit};
 use crate::report::MemoryReport;
 use crate::sync::BriefLock;
 
 /// Marks the token of a block that came from the pool's central heap.
 const OUTSIDE: usize = 1 << 63;
+/// Marks the token of a small block that is an ordinary allocation of the pool.
+const PACKED: usize = 1 << 62;
+/// Such blocks take no more unreserved room than one part in this many of the reservation.
+const PARTS_FOR_PACKING: usize = 8;
 
 pub(super) struct NoGrowth;
 
@@ -25,7 +29,7 @@ pub(crate) struct Reserved<S: Ordered> {
     account: BriefLock<Account>,
 }
 
-/// The pool counts the three kinds of bytes here as claimed.
+/// The pool counts the held bytes, the outside bytes and the credit as claimed.
 #[derive(Clone, Copy, Default)]
 struct Account {
     is_open: bool,
@@ -34,6 +38,11 @@ struct Account {
     outside_bytes: usize,
     outside_count: usize,
     credit: usize,
+    /// The small blocks that are ordinary allocations of the pool, which counts them itself.
+    packed_bytes: usize,
+    packed_count: usize,
+    /// Whether the pool has refused one. It is then not asked again.
+    stopped_packing: bool,
 }
 
 impl<S: Ordered> Reserved<S> {
@@ -74,6 +83,9 @@ impl<S: Ordered> Reserved<S> {
         request: Request,
         stream: &S,
     ) -> Result<Found, Refusal> {
+        if let Some(found) = self.pack_in_pool(pool, request, stream) {
+            return Ok(found);
+        }
         if self.account.lock().is_open {
             let quickly = self.own.allocate_quickly(request, stream);
             match quickly.map_or_else(|| self.own.allocate_slowly(request, stream), Ok) {
@@ -89,9 +101,16 @@ impl<S: Ordered> Reserved<S> {
         }
     }
 
-    pub(crate) fn free(&self, pool: &Suballocator<S, impl Backing<S>>, token: usize, stream: &S) {
+    pub(crate) fn free(&self, pool: &Suballocator<S, impl Backing<S>>, token: usize, len: usize, stream: &S) {
+        if token & PACKED != 0 {
+            pool.free(token & !PACKED, stream);
+            let account = &mut *self.account.lock();
+            (account.packed_bytes, account.packed_count) =
+                (account.packed_bytes - len, account.packed_count - 1);
+            return;
+        }
         if token & OUTSIDE != 0 {
-            let len = pool.with_central(|central| central.free(token as BlockId, stream.clock()));
+            pool.with_central(|central| central.free(token as BlockId, stream.clock()));
             return self.add_credit(pool, len, |account| account.remove_outside(len));
         }
         self.own.free(token, stream);
@@ -110,6 +129,11 @@ impl<S: Ordered> Reserved<S> {
         self.account.read(|account| account.is_open)
     }
 
+    /// The bytes and the count of the live blocks that [`Self::figures`] leaves to the pool to count.
+    pub(crate) fn packed(&self) -> (usize, usize) {
+        self.account.read(|account| (account.packed_bytes, account.packed_count))
+    }
+
     /// Its `reserved_bytes` are all that the pool counts for the reservation.
     pub(crate) fn figures(&self) -> MemoryReport {
         let (own, account) = (self.own.figures(), self.account.read(|account| *account));
@@ -125,6 +149,30 @@ impl<S: Ordered> Reserved<S> {
     #[cfg(test)]
     pub(super) fn is_locked(&self) -> bool {
         self.own.is_locked() || self.account.is_locked()
+    }
+
+    /// Puts a small block among the pool's other small blocks, if there is unreserved room. Small results often outlive their
+    /// reservation, and in its piece each would keep a whole chunk.
+    fn pack_in_pool(
+        &self,
+        pool: &Suballocator<S, impl Backing<S>>,
+        request: Request,
+        stream: &S,
+    ) -> Option<Found> {
+        let account = *self.account.lock();
+        let is_allowed = account.packed_bytes + request.len <= self.size / PARTS_FOR_PACKING;
+        if request.padded() >= SMALL || !is_allowed || account.stopped_packing {
+            return None;
+        }
+        let found = pool
+            .allocate_from_own_heap(request, stream)
+            .or_else(|| pool.allocate_without_waiting(request, stream));
+        let account = &mut *self.account.lock();
+        account.stopped_packing |= found.is_none();
+        let found = found?;
+        (account.packed_bytes, account.packed_count) =
+            (account.packed_bytes + request.len, account.packed_count + 1);
+        Some(Found { token: PACKED | found.token, ..found })
     }
 
     fn allocate_outside(

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::stream_heaps::Drain;
 use super::{Backing, Clock, Found, Ordered, Refusal, Shrink, Suballocator};
 use crate::error::{Result, unless_capturing};
-use crate::heap::{Block, CLEAN, Lane, Owner, Request};
+use crate::heap::{Block, CLEAN, Lane, Owner, Request, SLAB};
 
 /// How many blocks of a borderline size to try before taking more memory.
 const EFFORT_BEFORE_GROWING: usize = 16;
@@ -58,6 +58,16 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
             _ => central.claimed_bytes -= request.len,
         }
         outcome
+    }
+
+    /// Allocates from what other streams have finished with, or from new memory. It makes nobody wait, and drains no heap.
+    pub(super) fn allocate_without_waiting(&self, request: Request, stream: &S) -> Option<Found> {
+        let attempt = || self.allocate_quickly(request, stream);
+        let has_room = || self.central.lock().claimed_bytes + SLAB <= self.limit;
+        attempt().or_else(|| self.clean_others(stream).ok().and_then(|()| attempt())).or_else(|| {
+            has_room()
+                .then(|| self.backing.grow(&self.central, stream, request).ok().and_then(|()| attempt()))?
+        })
     }
 
     /// Waits for pending frees, then gives up all the memory that is wholly free and returns its size.

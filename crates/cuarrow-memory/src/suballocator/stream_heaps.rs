@@ -55,6 +55,8 @@ pub(super) enum Drain {
     Surplus,
     /// The surplus, every empty span, and all from heaps that were not used since the last time.
     Idle,
+    /// Those at the ends of spans.
+    Ends,
 }
 
 impl<C> StreamHeaps<C> {
@@ -114,6 +116,7 @@ impl<C: Clock> StreamHeap<C> {
     fn remove_free_blocks(&mut self, which: Drain) -> Vec<Piece> {
         let has_surplus = self.held_bytes - self.live_bytes > self.live_bytes / 2;
         match which {
+            Drain::Ends => self.heap.remove_free_ends(LANE),
             Drain::Surplus if !has_surplus => Vec::new(),
             Drain::Idle if mem::take(&mut self.was_used) && !has_surplus => self.heap.remove_free_spans(LANE),
             _ => self.heap.remove_free_blocks(LANE),
@@ -166,6 +169,10 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         }
         if let Some(found) = heap.allocate(request, number) {
             return Some(found);
+        }
+        // No block crosses from one span to the next, so short spans would waste their ends. Given back, those start the next span.
+        if request.len < SMALL && heap.held_bytes <= LARGEST_SPAN {
+            self.drain_one(&mut heap, Drain::Ends);
         }
         let should_drain = self.borrow_span(&mut heap, request);
         let found = heap.allocate(request, number);

@@ -22,6 +22,7 @@ device_tests![
     a_request_that_waits_for_one_piece_keeps_nothing_from_others_and_then_takes_several,
     the_timeout_holds_while_a_stream_is_busy_or_room_is_being_made,
     buffers_outlive_their_reservation_and_keep_only_their_own_bytes,
+    small_results_that_outlive_their_reservations_share_a_chunk,
     a_reservation_is_ordered_after_the_last_users_of_its_memory,
     a_full_pool_asks_for_room_for_allocations_and_reservations,
 ];
@@ -222,6 +223,19 @@ fn buffers_outlive_their_reservation_and_keep_only_their_own_bytes(device: &Devi
     assert_holds(&later, 5, &ctx);
     drop(later);
     assert_eq!(pool.reserve(64 * MIB, AT_ONCE).unwrap().size(), 64 * MIB);
+}
+
+fn small_results_that_outlive_their_reservations_share_a_chunk(device: &Device) {
+    let ([ctx], pool) = (contexts(device), limited(device, GIB));
+    let serve = |_| {
+        let room = pool.reserve(256 * MIB, AT_ONCE).unwrap();
+        let (_input, result) = (untouched(128 * MIB, &ctx, &room).unwrap(), filled(1, 80, &ctx, &room));
+        assert_eq!((room.report().live_count, pool.report().live_bytes % MIB > 0), (2, true));
+        result
+    };
+    let _results: Vec<_> = (0..40).map(serve).collect();
+    assert_eq!(pool.report().live_bytes, 40 * 256);
+    untouched(960 * MIB, &ctx, &pool.reserve(960 * MIB, AT_ONCE).unwrap()).unwrap();
 }
 
 fn a_reservation_is_ordered_after_the_last_users_of_its_memory(device: &Device) {

@@ -15,6 +15,7 @@ device_tests![
     one_live_block_on_each_stream_keeps_nothing_else_from_a_request,
     threads_that_stay_within_the_limit_are_never_refused,
     what_one_stream_has_freed_serves_another_before_the_pool_grows,
+    blocks_that_do_not_divide_a_span_still_fill_a_small_pool,
     more_streams_than_heaps_all_allocate,
     the_buffers_of_many_streams_keep_their_resource_and_then_let_it_go,
 ];
@@ -120,6 +121,16 @@ fn what_one_stream_has_freed_serves_another_before_the_pool_grows(device: &Devic
         pool.report().reserved_bytes
     });
     assert!(held.iter().all(|&bytes| bytes <= 288 * MIB), "{held:?}");
+}
+
+fn blocks_that_do_not_divide_a_span_still_fill_a_small_pool(device: &Device) {
+    let [ctx] = contexts(device);
+    for size in [8 * MIB, 64 * MIB] {
+        for out in both(device, size) {
+            let blocks: Vec<_> = std::iter::from_fn(|| untouched(800_000, &ctx, &out).ok()).collect();
+            assert_eq!(blocks.len(), size / 800_000, "{out:?}");
+        }
+    }
 }
 
 fn more_streams_than_heaps_all_allocate(device: &Device) {

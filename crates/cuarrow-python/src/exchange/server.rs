@@ -92,7 +92,8 @@ impl Server {
     /// matched by name.
     ///
     /// With `batch_rows`, a table on the host is uploaded as batches of that many rows, so that shards are even. A longer batch
-    /// on the device is sliced. A server that spills takes one batch at a time, so the table need not fit on the device.
+    /// on the device is sliced. A server that spills takes one batch at a time, so the table need not fit on the device, unless it
+    /// is a `Receiver`. A few batches must fit at once, so give `batch_rows` for a table with large chunks.
     #[pyo3(signature = (name, batches, *, schema=None, batch_rows=None))]
     fn put(
         &self,

@@ -37,7 +37,10 @@ impl Statistics {
 
 /// Knows each live allocation that it has passed on to `upstream`. With `backtraces`, it knows which lines made each.
 #[pyclass(module = "cuarrow", frozen, extends = Resource)]
-pub struct Tracking(core::Tracking);
+pub struct Tracking(
+    core::Tracking,
+    #[expect(dead_code, reason = "it works by living")] Option<lines::Recorder>,
+);
 
 #[pymethods]
 impl Tracking {
@@ -45,12 +48,11 @@ impl Tracking {
     #[pyo3(signature = (upstream, *, backtraces=false))]
     fn new(upstream: &Resource, backtraces: bool) -> PyClassInitializer<Self> {
         let tracking = if backtraces {
-            lines::start_recording();
             tracking_with_lines(&upstream.0, lines::of_the_call)
         } else {
             core::Tracking::new(&upstream.0)
         };
-        over(&tracking).add_subclass(Self(tracking))
+        over(&tracking).add_subclass(Self(tracking, backtraces.then(lines::Recorder::start)))
     }
 
     /// The live allocations, oldest first.

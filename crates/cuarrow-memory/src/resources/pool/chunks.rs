@@ -93,6 +93,10 @@ impl Chunks {
         Ok(())
     }
 
+    pub(super) fn contains(&self, address: usize) -> bool {
+        self.regions.lock().iter().any(|region| region.range().contains(&address))
+    }
+
     /// The size of the chunks that are mapped here. Those that only a receiver still has mapped are left out.
     pub(super) fn mapped_bytes(&self) -> usize {
         self.ledger.held_bytes().saturating_sub(self.ledger.retiring_bytes())

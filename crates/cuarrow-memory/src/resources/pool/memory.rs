@@ -54,6 +54,13 @@ impl Memory {
         }
     }
 
+    pub(super) fn contains(&self, address: usize) -> bool {
+        match &self.source {
+            Source::Chunks(chunks) => chunks.contains(address),
+            Source::Segments(segments) => segments.contains(address),
+        }
+    }
+
     fn store(&self) -> &dyn Store {
         match &self.source {
             Source::Chunks(chunks) => chunks,

@@ -12,6 +12,7 @@ use std::time::Duration;
 use self::chunks::Chunks;
 use self::memory::{Memory, Source};
 pub use self::reservation::Reservation;
+use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::report::MemoryReport;
@@ -89,6 +90,13 @@ impl Pool {
     /// A chunk that was sent to another process stays in `reserved_bytes` until that process unmaps it.
     pub fn trim(&self) -> Result<usize> {
         self.0.inner.trim()
+    }
+
+    /// Whether a buffer lies in the pool's memory, from the pool itself or from any resource over it.
+    pub fn contains(&self, buffer: &Buffer) -> bool {
+        buffer.resource().is_some()
+            && !self.device().is_inherited()
+            && self.0.inner.core.backing.contains(buffer.allocation().start)
     }
 
     /// Has the pool ask `maker` to free memory before it fails an allocation or has a reservation wait, for as long as `maker` lives.

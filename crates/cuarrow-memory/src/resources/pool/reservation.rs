@@ -90,7 +90,10 @@ struct Inner {
 
 impl Inner {
     fn figures(&self) -> MemoryReport {
-        let figures = self.reserved.figures();
+        let (mut figures, (bytes, count)) = (self.reserved.figures(), self.reserved.packed());
+        figures.reserved_bytes += bytes;
+        figures.live_bytes += bytes;
+        figures.live_count += count;
         MemoryReport { leased_bytes: self.pool.leased_bytes().min(figures.live_bytes), ..figures }
     }
 
@@ -122,7 +125,12 @@ unsafe impl MemoryResource for Inner {
     }
 
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
-        self.reserved.free(&self.pool.0.inner.core, allocation.token(), stream);
+        self.reserved.free(
+            &self.pool.0.inner.core,
+            allocation.token(),
+            Request::of(allocation.layout()).len,
+            stream,
+        );
     }
 
     fn report(&self) -> Option<MemoryReport> {
