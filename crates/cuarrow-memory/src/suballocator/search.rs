@@ -84,11 +84,11 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         self.central.lock().pending()
     }
 
-    /// What is claimed, plus `bytes`. If that is above `bound`, the streams' heaps first give back what they are not using.
+    /// What is claimed, plus `bytes`. If that is above `bound`, the streams' heaps first give back their surplus.
     pub(crate) fn bytes_needed_with(&self, bytes: usize, bound: usize) -> usize {
         let needed = || self.central.lock().claimed_bytes + bytes;
         if needed() > bound {
-            self.drain(Drain::All);
+            self.drain(Drain::Surplus);
         }
         needed()
     }
@@ -176,8 +176,10 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
                 Err(refusal) if refusal.is_for_room() => refusal,
                 Err(refusal) => return Err(refusal),
             };
+            // A reservation tries without the heaps' last slabs first, so that small blocks stay together while they can.
+            let which = if patience == Patience::Brief && rounds == 0 { Drain::Surplus } else { Drain::All };
             short.get_or_insert_with(|| self.become_short());
-            if let Some(block) = self.take_after_wait(request, stream)? {
+            if let Some(block) = self.take_after_wait(request, stream, which)? {
                 return Ok(from_block(block));
             }
             rounds += 1;
@@ -227,9 +229,9 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
 
     /// Allocates from any free block, and makes `stream` wait for the streams that are still using it. Nothing can wait for a
     /// stream that is being captured, so its blocks are left alone.
-    fn take_after_wait(&self, request: Request, stream: &S) -> Result<Option<Block>> {
+    fn take_after_wait(&self, request: Request, stream: &S, which: Drain) -> Result<Option<Block>> {
         let _alone = self.taking_over.lock();
-        self.drain(Drain::All);
+        self.drain(which);
         self.clean_others(stream)?;
         let found = self.central.lock().search(request, stream.clock(), usize::MAX);
         match found {

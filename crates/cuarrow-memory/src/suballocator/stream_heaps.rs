@@ -114,7 +114,8 @@ impl<C: Clock> StreamHeap<C> {
     }
 
     fn remove_free_blocks(&mut self, which: Drain) -> Vec<Piece> {
-        let has_surplus = self.held_bytes - self.live_bytes > self.live_bytes / 2;
+        // A heap keeps its last slab. Small blocks that live long would otherwise end up in a new chunk after every drain.
+        let has_surplus = self.held_bytes - self.live_bytes > self.live_bytes / 2 + SLAB;
         match which {
             Drain::Ends => self.heap.remove_free_ends(LANE),
             Drain::Surplus if !has_surplus => Vec::new(),

@@ -233,7 +233,12 @@ fn small_results_that_outlive_their_reservations_share_a_chunk(device: &Device) 
         assert_eq!((room.report().live_count, pool.report().live_bytes % MIB > 0), (2, true));
         result
     };
-    let _results: Vec<_> = (0..40).map(serve).collect();
+    let _while_idle: Vec<_> = (0..20).map(serve).collect();
+    // A busy stream keeps each piece from the next request, until the pool has grown to its limit.
+    let stall = Stall::new(ctx.stream()).unwrap();
+    let _while_busy: Vec<_> = (0..20).map(serve).collect();
+    drop(stall);
+    ctx.synchronize().unwrap();
     assert_eq!(pool.report().live_bytes, 40 * 256);
     untouched(960 * MIB, &ctx, &pool.reserve(960 * MIB, AT_ONCE).unwrap()).unwrap();
 }
