@@ -1,7 +1,7 @@
 """Runs every benchmark beside its peers, and rewrites the tables and the chart of docs/performance.md.
 
 usage: figures.py            on a GPU machine, with dist/ from scripts/bundle and benches/peers/build
-       figures.py LOG        from what an earlier run printed
+       figures.py LOG        from what an earlier run printed; rows that it has nothing for stay as they are
        figures.py --chart    only redraws the chart from the tables
 """
 
@@ -21,6 +21,11 @@ echo == shapes; dist/bundle/run shapes; echo == cudf; dist/bundle/run cudf; echo
 
 # A cell is the section of the log that has it, and a pattern in which # is its number. None leaves a cell empty.
 Cell = tuple[str, str] | None
+
+SPILLED_SHAPES = [
+    f"{size:,} MiB in {columns:,} columns"
+    for size, columns in [(1024, 16), (256, 256), (256, 1024), (16, 16), (16, 256)]
+]
 
 
 def sizes(section: str, after: str, before: str = "") -> list[Cell]:
@@ -155,7 +160,20 @@ ROWS: dict[str, list[Cell]] = {
     },
     "64 KiB on one thread": [("allocation", "#, each of 8 threads")],
     "the same, on each of 8": [("allocation", "each of 8 threads #")],
-    "`Pool`, with no limit": [("allocation", rf"(?:holds.*?){{{seed}}}holds # x") for seed in range(3)],
+    **{
+        f"`Pool`, with no limit, on {name}": [
+            ("allocation", rf"streams = {streams},.*?(?:holds.*?){{{seed}}}holds # x") for seed in range(3)
+        ]
+        for streams, name in [(1, "one stream"), (8, "eight streams")]
+    },
+    **{
+        shape: [
+            ("spill", rf"^{shape.replace(',', '')}, {way} [^\n]*?{after}")
+            for way in ("spill", "bring back")
+            for after in ("# GB/s", "#%")
+        ]
+        for shape in SPILLED_SHAPES
+    },
     "RMM's pool, grown on demand": [("rmm", "holds # x"), None, None],
     "its own, with no cuarrow": training("alone"),
     "its own, beside a reading thread": training("own"),
@@ -230,6 +248,9 @@ def rewrite(page: str, printed: str) -> str:
     lines, unseen = page.split("\n"), set(ROWS)
     for index, line in enumerate(lines):
         if line.startswith("| ") and (old := cells(line))[0] in ROWS:
+            unseen.remove(old[0])
+            if not any(cell and cell[0] in log for cell in ROWS[old[0]]):
+                continue
             figures = [figure(log, cell) for cell in ROWS[old[0]]]
             bold = ["**" * cell.strip().startswith("**") for cell in line.split("|")[1:-1]]
             lines[index] = "|".join(
@@ -242,11 +263,10 @@ def rewrite(page: str, printed: str) -> str:
                     "",
                 ]
             )
-            unseen.remove(old[0])
     if unseen:
         sys.exit(f"the page has no row for {unseen}")
     card, driver = log["card"].strip().split(", ")
-    origin = f"All figures are from one run on an {card}, with driver {driver}. Compare only within a run."
+    origin = f"Each table is from one run on an {card}, with driver {driver}. Compare only within a table."
     return re.sub(r"(?<=^# Performance\n\n).*?(?=\n\n)", origin, "\n".join(lines), count=1, flags=re.DOTALL)
 
 

@@ -60,7 +60,8 @@ def test_the_examples_run(page, tmp_path, device):
         for block in examples(page)
         if not block.startswith("# Needs") or device != cuarrow.Device.host()
     ]
-    (tmp_path / "flights.parquet").symlink_to(FLIGHTS)
+    # The examples assert January's figures.
+    (tmp_path / "flights.parquet").symlink_to(ROOT / "testdata/flights-january.parquet")
     source = "\n".join([MEND_NUMBA, *blocks, "print('ran')"])
     assert blocks and run(source, device=device, cwd=tmp_path).endswith("ran")
 
