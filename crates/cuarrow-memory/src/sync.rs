@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{self, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
@@ -51,6 +51,13 @@ impl Condvar {
     /// Wakes one waiter.
     pub fn notify_one(&self) {
         self.0.notify_one();
+    }
+}
+
+/// Sleeps in short steps for as long as `condition` holds, but not past `deadline`. It is for changes that wake nobody.
+pub(crate) fn sleep_while(deadline: Instant, condition: impl Fn() -> bool) {
+    while condition() && Instant::now() < deadline {
+        thread::sleep(Duration::from_micros(100));
     }
 }
 

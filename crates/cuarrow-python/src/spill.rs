@@ -143,7 +143,7 @@ impl Spillable {
     }
 
     fn __repr__(&self) -> String {
-        let tier = self.batch.tier().map_or("unknown".into(), |tier| format!("{tier:?}").to_lowercase());
+        let tier = self.batch.tier().map_or("unknown".into(), |tier| tier.to_string());
         format!("Spillable(num_rows={}, tier={tier:?})", self.batch.num_rows())
     }
 }

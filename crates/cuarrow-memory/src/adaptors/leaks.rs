@@ -39,6 +39,7 @@ pub fn describe_leaks(live: &[LiveAllocation]) -> String {
         (entry.bytes, entry.count) = (entry.bytes + size, entry.count + 1);
         *entry.callers.entry(frames.take(CALLERS_SHOWN).collect()).or_default() += size;
     }
+    let has_places = entries.keys().any(|key| matches!(key, Key::Place(_)));
     let mut entries: Vec<_> = entries.into_iter().collect();
     entries.sort_by_key(|(_, entry)| Reverse(entry.bytes));
     let rest = entries.split_off(entries.len().min(ENTRIES_SHOWN));
@@ -48,9 +49,7 @@ pub fn describe_leaks(live: &[LiveAllocation]) -> String {
             rest.iter().fold((0, 0), |sum, (_, entry)| (sum.0 + entry.bytes, sum.1 + entry.count));
         lines.push(format!("and {} more bytes in {}", Count(bytes), allocations(count)));
     }
-    let has_no_names =
-        |leak: &LiveAllocation| leak.origin.as_ref().is_some_and(|origin| origin.frames().is_empty());
-    if live.iter().any(|leak| leak.backtrace.is_some()) && live.iter().all(has_no_names) {
+    if !has_places && live.iter().any(|leak| leak.backtrace.is_some()) {
         lines.push("The backtraces name none of your code. To see it, build with debug information and do not strip.".into());
     }
     lines.join("\n")

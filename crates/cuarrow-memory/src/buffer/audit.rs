@@ -53,11 +53,6 @@ impl Audit {
         (Self(ERA.fetch_add(1, Ordering::Relaxed) + 1), work())
     }
 
-    /// The address and size of all the memory that a buffer keeps alive.
-    pub fn memory_of(buffer: &Buffer) -> (usize, usize) {
-        (buffer.frozen.block.address, buffer.frozen.block.len)
-    }
-
     /// Whether a buffer's memory existed before the audit began.
     pub fn follows(self, buffer: &Buffer) -> bool {
         buffer.frozen.block.base().era < self.0

@@ -57,7 +57,7 @@ proptest! {
         }
         slots.values().for_each(|block| _ = heap.free(block.id, Owner::NOBODY));
         heap.gather(CLEAN, Owner::NOBODY);
-        prop_assert_eq!(heap.vacate(Unit::Span, |_| true).pop(), Some(START..START + LEN));
+        prop_assert_eq!(heap.vacate(Unit::Span, |_| true), Vec::from_iter(iter::once(START..START + LEN)));
         prop_assert_eq!(heap.spare.len(), heap.nodes.len());
     }
 }

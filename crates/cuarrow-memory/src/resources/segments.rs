@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::allocation::{Allocation, RegionRef};
@@ -14,7 +13,7 @@ use crate::heap::{Request, Unit};
 use crate::resource::Resource;
 use crate::stream::Stream;
 use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, sleep_while};
 use crate::units::Size;
 
 /// The driver may wait for the whole device before it frees a segment.
@@ -150,10 +149,7 @@ impl Backing<Stream> for Segments {
     }
 
     fn wait_for_unmaps(&self) {
-        let start = Instant::now();
-        while self.shrinking.load(Ordering::SeqCst) > 0 && start.elapsed() < SHRINK_PATIENCE {
-            thread::sleep(Duration::from_micros(100));
-        }
+        sleep_while(Instant::now() + SHRINK_PATIENCE, || self.shrinking.load(Ordering::SeqCst) > 0);
     }
 }
 

@@ -1,10 +1,9 @@
 //! The totals of one pool that other processes have a hand in.
 
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::sync::Mutex;
+use crate::sync::{Mutex, sleep_while};
 
 /// How long after retiring a chunk an allocation will wait for peers to unmap it.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -37,8 +36,6 @@ impl Ledger {
     /// Gives peers time to unmap retired chunks. One that is stopped delays allocations only once.
     pub(crate) fn await_retirements(&self) {
         let Some(retired) = *self.last_retirement.lock() else { return };
-        while self.retiring_bytes() > 0 && retired.elapsed() < PATIENCE {
-            thread::sleep(Duration::from_micros(100));
-        }
+        sleep_while(retired + PATIENCE, || self.retiring_bytes() > 0);
     }
 }

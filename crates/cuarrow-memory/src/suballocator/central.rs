@@ -23,7 +23,7 @@ pub(crate) struct Central<C> {
     pub(super) empty_since: EmptySince,
     /// The stream of lane `i + 1`.
     streams: Vec<Option<Tenant<C>>>,
-    /// It wraps, so one refusal in 256 is the first.
+    /// Counts refused spans. It wraps, so that the heaps are drained once for every 256.
     refused_spans: u8,
     stream_count: usize,
     crowded_above: usize,

@@ -4,7 +4,7 @@
 //! of its own, that borrows spans from the central heap. Large blocks come from the central heap directly, and so does any
 //! block when no span can be had. A free costs no driver call: the block is stamped with its stream's tick.
 //!
-//! This file has the paths that need no driver call. `search` has the one that does.
+//! This file and `stream_heaps` have the quick paths. `search` finds room when those fail.
 //!
 //! A stream's heap is locked before the central heap, never after it. Both are spin locks, so neither is held across a driver
 //! call. That includes dropping a clock, which may destroy events.
@@ -169,7 +169,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
 
     fn allocate_centrally(&self, request: Request, stream: &S) -> Option<Found> {
         self.with_central(|central| {
-            // The slow path first asks whether that stream has finished with the block.
+            // If another stream has a closer fit, leave the request to the search, which asks whether that stream has finished.
             if request.len >= SMALL
                 && central.is_tight(self.limit)
                 && central.has_closer_fit_elsewhere(request, stream.clock())

@@ -55,7 +55,7 @@ impl<S: Ordered> Reserved<S> {
         if size == 0 {
             return Self::as_credit(pool, size);
         }
-        // The bytes are not claimed during the search, which may fail again and again, lest it keep them from others.
+        // This only checks that the bytes fit. Claiming them during a search that keeps failing would refuse other requests.
         pool.claim(size)?;
         pool.central.lock().claimed_bytes -= size;
         let piece = pool.find_centrally(Request { len: size, align: ALIGNMENT }, stream, Patience::Brief)?;

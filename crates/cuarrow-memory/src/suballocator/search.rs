@@ -60,14 +60,22 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         outcome
     }
 
-    /// Allocates from what other streams have finished with, or from new memory. It makes nobody wait, and drains no heap.
+    /// Allocates from what other streams have finished with, or from new memory. No stream has to wait for another.
     pub(super) fn allocate_without_waiting(&self, request: Request, stream: &S) -> Option<Found> {
         let attempt = || self.allocate_quickly(request, stream);
-        let has_room = || self.central.lock().claimed_bytes + SLAB <= self.limit;
-        attempt().or_else(|| self.clean_others(stream).ok().and_then(|()| attempt())).or_else(|| {
-            has_room()
-                .then(|| self.backing.grow(&self.central, stream, request).ok().and_then(|()| attempt()))?
-        })
+        if let Some(found) = attempt() {
+            return Some(found);
+        }
+        if self.clean_others(stream).is_ok()
+            && let Some(found) = attempt()
+        {
+            return Some(found);
+        }
+        if self.central.lock().claimed_bytes + SLAB > self.limit {
+            return None;
+        }
+        self.backing.grow(&self.central, stream, request).ok()?;
+        attempt()
     }
 
     /// Waits for pending frees, then gives up all the memory that is wholly free and returns its size.

@@ -185,7 +185,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         found
     }
 
-    /// Makes the heap that of the stream of `clock`. It can keep its free blocks if its earlier stream has finished with them.
+    /// Hands the heap to the stream of `clock`. The heap can keep its free blocks if its earlier stream has finished with them.
     fn take_over(&self, lock: &BriefLock<StreamHeap<S::Clock>>, clock: &Arc<S::Clock>) {
         let heap = lock.lock();
         if Arc::ptr_eq(&heap.clock, clock) {
@@ -242,7 +242,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         let mut central = self.central.lock();
         let owner = central.owner(clock);
         central.claimed_bytes -= range.len();
-        // That stream is not the one that allocates, so its blocks merge no further than lets each be cleaned in time.
+        // The block merges only with frees of the same tick, so that later frees cannot delay its reuse by other streams.
         central.heap.take_back(range, Owner { merges_from: owner.tick, ..owner }, false);
     }
 

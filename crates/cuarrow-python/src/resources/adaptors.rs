@@ -39,7 +39,7 @@ impl Statistics {
 #[pyclass(module = "cuarrow", frozen, extends = Resource)]
 pub struct Tracking(
     core::Tracking,
-    #[expect(dead_code, reason = "it works by living")] Option<lines::Recorder>,
+    #[expect(dead_code, reason = "lines are recorded until it is dropped")] Option<lines::Recorder>,
 );
 
 #[pymethods]

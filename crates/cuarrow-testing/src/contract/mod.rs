@@ -166,7 +166,7 @@ impl Run {
         let journal = self.journal.lock();
         let (mut violations, mut held) = (Vec::new(), BTreeSet::new());
         result.for_each_buffer(&mut |buffer| {
-            let (address, len) = Audit::memory_of(buffer);
+            let (address, len) = (buffer.allocation().start, buffer.allocation().len());
             if audit.follows(buffer) || len == 0 {
                 return;
             }

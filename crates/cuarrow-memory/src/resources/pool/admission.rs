@@ -17,7 +17,7 @@ use crate::units::Size;
 /// Frees wake nobody, so that they stay cheap. A waiter therefore looks again after a pause, which doubles between these.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
-/// A search disturbs the pool's other users. Unless a reservation ends, a waiter rests for this many times as long as its last one took.
+/// A search slows the pool's other users. After one fails, the waiter rests this many times as long, or until a reservation ends.
 const REST_PER_SEARCH: u32 = 10;
 const LONGEST_REST: Duration = Duration::from_millis(250);
 /// How long to hope that other reservations end and leave the free room in one piece, before taking it in several.
@@ -100,8 +100,8 @@ impl Pool {
     /// [asks for room](Self::when_full) first.
     ///
     /// The room is one piece if possible. When the pool has the bytes only between live blocks, and no other reservation is open or a
-    /// second has passed, they are granted as they are. A large allocation may then fail, and the reservation's report has no
-    /// `largest_free_bytes`.
+    /// second has passed, they are granted as they are. A large allocation may then fail, and the reservation reports a
+    /// `largest_free_bytes` of zero.
     ///
     /// Reserve all that a job needs in one call, before it allocates. Jobs that wait while they hold memory can wait for each other
     /// for ever.
@@ -168,7 +168,7 @@ impl Pool {
         &self.0.inner.core.backing.reservations
     }
 
-    /// One attempt by the first request in the queue, for which the limit has had room for `waited`.
+    /// One attempt by the first request in the queue. `waited` is how long its size has fitted under the limit.
     fn try_reserve(
         &self,
         size: usize,

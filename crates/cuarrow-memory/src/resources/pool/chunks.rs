@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::allocation::RegionRef;
@@ -13,7 +12,7 @@ use crate::heap::{CLEAN, Owner, Request, Unit};
 use crate::share::{Chunk, Ledger, Region};
 use crate::stream::Stream;
 use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, sleep_while};
 use crate::units::{GIB, Size};
 
 /// The first range is twice the limit, up to this, so that thousands of pools fit in an address space.
@@ -146,10 +145,7 @@ impl Chunks {
             *self.last_idle.lock() = unsafe { region_at(&regions, start).retire(start) };
             drop(regions);
             bytes += self.chunk;
-            let retired = Instant::now();
-            while self.is_last_idle_mapped() && retired.elapsed() < UNMAP_PATIENCE {
-                thread::sleep(Duration::from_micros(100));
-            }
+            sleep_while(Instant::now() + UNMAP_PATIENCE, || self.is_last_idle_mapped());
         }
         bytes
     }

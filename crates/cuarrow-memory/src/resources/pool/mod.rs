@@ -32,8 +32,8 @@ const IDLE_TIME: Duration = Duration::from_secs(2);
 ///
 /// Allocating and freeing take constant time and, on one stream, no driver call. Each stream has a heap of its own, so
 /// threads with their own streams do not slow each other down. Memory is taken in chunks of 32 MiB (2 MiB under a limit
-/// below 128 MiB), which allocations may span. A chunk is given back when it has been empty for two seconds, by
-/// [`trim`](Self::trim), and before an allocation fails.
+/// below 128 MiB), which allocations may span. An empty chunk is given back after two seconds. That happens sooner if you
+/// call [`trim`](Self::trim), or if an allocation would otherwise fail.
 ///
 /// Some virtual GPUs have no virtual memory management. There, a pool divides up plain allocations, and its memory
 /// cannot be sent through a channel.
@@ -99,7 +99,7 @@ impl Pool {
             && self.0.inner.core.backing.contains(buffer.allocation().start)
     }
 
-    /// Has the pool ask `maker` to free memory before it fails an allocation or has a reservation wait, for as long as `maker` lives.
+    /// Registers `maker`, until it is dropped. The pool asks it to free memory before an allocation fails or a reservation waits.
     pub fn when_full(&self, maker: Weak<dyn MakeRoom>) {
         self.0.inner.core.backing.room_makers.add(maker);
     }
