@@ -7,32 +7,55 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from . import _native
-from ._convert import array, is_tensor
-from ._errors import LostBatch, error, holding_no_memory
-from ._native import Array, Buffer, ExecContext, Expr, Receiver, RecordBatch, Resource, col, if_else, lit
+from ._errors import holding_no_memory
+from ._keyed import JoinTable, aggregate, distinct, encode, join, sort, top_k
+from ._native import (
+    Aggregate,
+    Array,
+    Buffer,
+    ExecContext,
+    Expr,
+    Receiver,
+    RecordBatch,
+    Resource,
+    col,
+    count_rows,
+    if_else,
+    lit,
+)
+from ._operands import context, for_each_key, is_column, operand, temporary
 
 __all__ = [
+    "Aggregate",
     "Elementwise",
     "Expr",
+    "JoinTable",
+    "aggregate",
     "col",
     "compact",
     "concat",
     "count",
+    "count_rows",
     "cumulative_sum",
+    "distinct",
+    "encode",
     "evaluate",
     "filter",
     "hash_partition",
     "if_else",
+    "join",
     "lit",
     "max",
     "min",
     "null_count",
     "offsets",
     "select",
+    "sort",
     "sort_indices",
     "sum",
     "sum_checked",
     "take",
+    "top_k",
     "validate",
     "validity",
     "with_columns",
@@ -41,42 +64,28 @@ __all__ = [
 _T = TypeVar("_T", Array, RecordBatch)
 
 
-def _context(data: Array | RecordBatch, ctx: ExecContext | None, out: Resource | None) -> ExecContext:
-    if not isinstance(data, Array | RecordBatch):
-        if isinstance(data, LostBatch):
-            data.fail()
-        raise TypeError(
-            f"{type(data).__name__} is not on a device: use cuarrow.array or cuarrow.record_batch"
-        )
-    return ctx or _native.context_for(data.device, None, out)
-
-
-def _temporary(obj: Any, ctx: ExecContext) -> Array:
-    return obj if isinstance(obj, Array) else array(obj, ctx=ctx, out=ctx.temp)
-
-
 @holding_no_memory
 def filter(data: _T, mask: Any, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The rows at which a boolean `mask`, of the same length, is true. For a batch, it may be an expression."""
-    ctx = _context(data, ctx, out)
+    ctx = context(data, ctx, out)
     if isinstance(mask, Expr):
         if not isinstance(data, RecordBatch):
             raise TypeError("only a batch can be filtered by an expression")
         mask = _native.evaluate(mask, data, ctx, ctx.temp)
-    return _native.pick_rows(data, _temporary(mask, ctx), True, ctx, out)
+    return _native.pick_rows(data, temporary(mask, ctx), True, ctx, out)
 
 
 @holding_no_memory
 def take(data: _T, indices: Any, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The rows at these integer `indices`, which are checked. A null index gives a null row."""
-    ctx = _context(data, ctx, out)
-    return _native.pick_rows(data, _temporary(indices, ctx), False, ctx, out)
+    ctx = context(data, ctx, out)
+    return _native.pick_rows(data, temporary(indices, ctx), False, ctx, out)
 
 
 @holding_no_memory
 def compact(data: _T, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The same rows in buffers of their own, which lets go of the rest of a slice, or of a received batch."""
-    return _native.pick_rows(data, None, False, _context(data, ctx, out), out)
+    return _native.pick_rows(data, None, False, context(data, ctx, out), out)
 
 
 @holding_no_memory
@@ -85,7 +94,7 @@ def concat(parts: Iterable[_T], *, ctx: ExecContext | None = None, out: Resource
     if isinstance(parts, Receiver):
         return parts._convert(lambda batches: concat(batches, ctx=ctx, out=out), True)
     parts = list(parts)
-    ctx = _context(parts[0], ctx, out) if parts else _native.context_for(None, ctx, out)
+    ctx = context(parts[0], ctx, out) if parts else _native.context_for(None, ctx, out)
     return _native.concat(parts, ctx, out)
 
 
@@ -94,17 +103,7 @@ def evaluate(
     expr: Expr, batch: RecordBatch, *, ctx: ExecContext | None = None, out: Resource | None = None
 ) -> Array:
     """An expression's value in each row, from one fused kernel."""
-    return _native.evaluate(expr, batch, _context(batch, ctx, out), out)
-
-
-def _is_column(obj: Any) -> bool:
-    """Whether it has rows, as opposed to being one value."""
-    is_arrow = any(hasattr(obj, f"__arrow_c_{form}__") for form in ("array", "device_array", "stream"))
-    return is_arrow or (is_tensor(obj) and getattr(obj, "ndim", 1) > 0)
-
-
-def _operand(value: Any, ctx: ExecContext) -> Array | Expr:
-    return _temporary(value, ctx) if _is_column(value) else lit(value)
+    return _native.evaluate(expr, batch, context(batch, ctx, out), out)
 
 
 def _calculate(
@@ -115,11 +114,11 @@ def _calculate(
     ctx: ExecContext,
     out: Resource | None,
 ) -> RecordBatch:
-    operands = [(name, _operand(value, ctx)) for name, value in columns]
-    mask = None if where is None else _operand(where, ctx)
+    operands = [(name, operand(value, ctx)) for name, value in columns]
+    mask = None if where is None else operand(where, ctx)
     result = _native.calculate(batch, operands, mask, keeps_others, ctx, out)
     # Other libraries' columns were uploaded to `ctx.temp`, and the result may share their buffers.
-    uploaded = [name for name, value in columns if _is_column(value) and not isinstance(value, Array)]
+    uploaded = [name for name, value in columns if is_column(value) and not isinstance(value, Array)]
     if not uploaded:
         return result
     moved: list[tuple[str, Array | Expr]] = [
@@ -151,7 +150,7 @@ def select(
     Expressions are calculated only in those rows, so an arithmetic error counts only there. An array as long as
     the batch may take the place of an expression, or of `where`.
     """
-    return _calculate(batch, _named(columns), where, False, _context(batch, ctx, out), out)
+    return _calculate(batch, _named(columns), where, False, context(batch, ctx, out), out)
 
 
 @holding_no_memory
@@ -163,7 +162,7 @@ def with_columns(
     out: Resource | None = None,
 ) -> RecordBatch:
     """The batch with these expressions or arrays as columns, which replace any of the same names. It shares the others."""
-    return _calculate(batch, _named(columns), None, True, _context(batch, ctx, out), out)
+    return _calculate(batch, _named(columns), None, True, context(batch, ctx, out), out)
 
 
 @holding_no_memory
@@ -174,8 +173,8 @@ def offsets(
 
     A null length counts as zero. A negative one is an error, and so is a total that does not fit.
     """
-    ctx = _context(lengths, ctx, out) if isinstance(lengths, Array) else _native.context_for(None, ctx, out)
-    return _native.offsets(_temporary(lengths, ctx), large, ctx, out)
+    ctx = context(lengths, ctx, out) if isinstance(lengths, Array) else _native.context_for(None, ctx, out)
+    return _native.offsets(temporary(lengths, ctx), large, ctx, out)
 
 
 @holding_no_memory
@@ -183,7 +182,7 @@ def cumulative_sum(data: Array, *, ctx: ExecContext | None = None, out: Resource
     """The total of each row and those before it, in the type that `sum` gives. A null row stays null."""
     if isinstance(data, RecordBatch):
         raise TypeError("cumulative_sum takes one column, not a batch")
-    return _native.cumulative_sum(data, _context(data, ctx, out), out)
+    return _native.cumulative_sum(data, context(data, ctx, out), out)
 
 
 @holding_no_memory
@@ -192,38 +191,38 @@ def validity(
 ) -> Buffer | None:
     """A bitmap of the rows in which none of the arrays is null, from bit 0. `None` if they are known to have no nulls."""
     arrays = [arrays] if isinstance(arrays, Array) else list(arrays)
-    ctx = _context(arrays[0], ctx, out) if arrays else _native.context_for(None, ctx, out)
+    ctx = context(arrays[0], ctx, out) if arrays else _native.context_for(None, ctx, out)
     return _native.validity(arrays, ctx, out)
 
 
 @holding_no_memory
 def sum(data: _T, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The total of each column, as one row. Integers widen to 64 bits, and overflow is an error."""
-    return _native.reduce("sum", data, _context(data, ctx, out), out)
+    return _native.reduce("sum", data, context(data, ctx, out), out)
 
 
 @holding_no_memory
 def sum_checked(data: _T, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """As `sum`, but the total has the column's own type, and must fit it."""
-    return _native.reduce("sum_checked", data, _context(data, ctx, out), out)
+    return _native.reduce("sum_checked", data, context(data, ctx, out), out)
 
 
 @holding_no_memory
 def min(data: _T, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The least value of each column, as one row. It is NaN only if there is no number."""
-    return _native.reduce("min", data, _context(data, ctx, out), out)
+    return _native.reduce("min", data, context(data, ctx, out), out)
 
 
 @holding_no_memory
 def max(data: _T, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The greatest value of each column, as one row. It is NaN only if there is no number."""
-    return _native.reduce("max", data, _context(data, ctx, out), out)
+    return _native.reduce("max", data, context(data, ctx, out), out)
 
 
 @holding_no_memory
 def count(data: _T, *, ctx: ExecContext | None = None, out: Resource | None = None) -> _T:
     """The rows of each column that are not null, as one row."""
-    return _native.reduce("count", data, _context(data, ctx, out), out)
+    return _native.reduce("count", data, context(data, ctx, out), out)
 
 
 @holding_no_memory
@@ -236,14 +235,10 @@ def sort_indices(
     out: Resource | None = None,
 ) -> Array:
     """The indices that put rows in order, for `take`. The sort is stable. Options are for all keys, or each."""
-    ctx = _context(keys, ctx, out)
+    ctx = context(keys, ctx, out)
     width = keys.num_columns if isinstance(keys, RecordBatch) else 1
-    each = [[option] * width if isinstance(option, bool) else option for option in (descending, nulls_first)]
-    if any(len(options) != width for options in each):
-        raise error(
-            "InvalidArgument", f"descending and nulls_first each take one bool, or {width}: one for each key"
-        )
-    return _native.sort_indices(keys, list(zip(each[0], each[1], strict=True)), ctx, out)
+    each = for_each_key("descending", descending, width), for_each_key("nulls_first", nulls_first, width)
+    return _native.sort_indices(keys, list(zip(*each, strict=True)), ctx, out)
 
 
 @holding_no_memory
@@ -254,23 +249,23 @@ def hash_partition(
 
     `keys` is an array, a batch, or a list of the names of `data`'s columns.
     """
-    ctx = _context(data, ctx, out)
+    ctx = context(data, ctx, out)
     if isinstance(data, RecordBatch) and isinstance(keys, str | list | tuple):
         keys = data.project([keys] if isinstance(keys, str) else keys)
-    keys = keys if isinstance(keys, RecordBatch) else _temporary(keys, ctx)
+    keys = keys if isinstance(keys, RecordBatch) else temporary(keys, ctx)
     return _native.hash_partition(data, keys, partitions, ctx, out)
 
 
 @holding_no_memory
 def null_count(data: Array, *, ctx: ExecContext | None = None) -> int:
     """The number of null rows."""
-    return _native.null_count(data, _context(data, ctx, None))
+    return _native.null_count(data, context(data, ctx, None))
 
 
 @holding_no_memory
 def validate(data: Array | RecordBatch, *, ctx: ExecContext | None = None) -> None:
     """Checks offsets, keys and text now. Otherwise, the first operation that depends on them does."""
-    _native.validate(data, _context(data, ctx, None))
+    _native.validate(data, context(data, ctx, None))
 
 
 class Elementwise:
@@ -309,5 +304,5 @@ class Elementwise:
             raise TypeError("pass a context as ctx=, and a resource as out=")
         device = next((given.device for given in inputs if isinstance(given, Array)), None)
         ctx = ctx or _native.context_for(device, None, out)
-        operands = [_temporary(given, ctx) if _is_column(given) else given for given in inputs]
+        operands = [temporary(given, ctx) if is_column(given) else given for given in inputs]
         return self._function.call(operands, ctx, out)

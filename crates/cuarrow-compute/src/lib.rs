@@ -35,10 +35,11 @@ pub use kernel::{
     TypedKernel, Values,
 };
 pub use ops::{
-    Columns, Predicate, compact, concat, count, cumulative_sum, evaluate, filter, hash_partition, max, min,
-    null_count, offsets, select, sort_indices, sum, sum_checked, take, validate, validity, with_columns,
+    Aggregator, Columns, JoinOptions, JoinTable, JoinType, Predicate, aggregate, compact, concat, count,
+    cumulative_sum, distinct, encode, evaluate, filter, hash_partition, join, max, min, null_count, offsets,
+    select, sort, sort_indices, sum, sum_checked, take, top_k, validate, validity, with_columns,
 };
-pub use plan::{Expr, Literal, col, if_else, lit, scalar};
+pub use plan::{Aggregate, Expr, Literal, col, count_rows, if_else, lit, scalar};
 
 /// What the other cuarrow crates, the macros and the tests need of this crate. It may change in any release.
 #[doc(hidden)]
@@ -47,7 +48,7 @@ pub mod __private {
     pub use crate::kernel::{Arguments, Constant, Declarations, compilations, look_for_nvrtc_in};
     pub use crate::ops::{
         check_summable, compact_around_dictionaries, count_clear_bits, export_stream, kernels_of,
-        validate_for_export,
+        kernels_of_aggregate, validate_for_export,
     };
     pub use crate::plan::{Bounds, columns_of, may_match};
 }

@@ -93,7 +93,11 @@ pub fn run<T: Send>(
     detached(py, || work(&ctx.0, &output(&ctx.0, out)?))
 }
 
-fn plain(array: DeviceArray) -> Array {
+pub fn borrowed(names: &[String]) -> Vec<&str> {
+    names.iter().map(String::as_str).collect()
+}
+
+pub fn plain(array: DeviceArray) -> Array {
     let field = (*unnamed(array.data_type())).clone().with_dict_is_ordered(array.is_ordered());
     Array::new(array, &field.into())
 }

@@ -8,6 +8,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyFloat, PyString};
 
+use crate::aggregate::Aggregate;
 use crate::array::Array;
 use crate::capsules::read_host_array;
 use crate::error::Raises;
@@ -152,6 +153,59 @@ macro_rules! methods {
                 let values: Vec<Bound<'_, PyAny>> = call_in(values.py(), ("cuarrow._literals", "members_of"), (values,))?.extract()?;
                 let values = values.iter().map(literal).collect::<Raises<Vec<_>>>()?;
                 Ok(Self(self.0.clone().is_in(values)))
+            }
+
+            /// The total of each group. Integers widen to 64 bits, and overflow is an error.
+            fn sum(&self) -> Aggregate {
+                Aggregate(self.0.clone().sum())
+            }
+
+            /// The mean of each group, as `float64`.
+            fn mean(&self) -> Aggregate {
+                Aggregate(self.0.clone().mean())
+            }
+
+            /// The least value of each group. It is NaN only if there is no number.
+            fn min(&self) -> Aggregate {
+                Aggregate(self.0.clone().min())
+            }
+
+            /// The greatest value of each group. It is NaN only if there is no number.
+            fn max(&self) -> Aggregate {
+                Aggregate(self.0.clone().max())
+            }
+
+            /// The number of values in each group that are not null.
+            fn count(&self) -> Aggregate {
+                Aggregate(self.0.clone().count())
+            }
+
+            /// The number of different values in each group that are not null.
+            fn count_distinct(&self) -> Aggregate {
+                Aggregate(self.0.clone().count_distinct())
+            }
+
+            /// Whether any boolean of each group is true.
+            fn any(&self) -> Aggregate {
+                Aggregate(self.0.clone().any())
+            }
+
+            /// Whether all booleans of each group are true.
+            fn all(&self) -> Aggregate {
+                Aggregate(self.0.clone().all())
+            }
+
+            /// The variance of each group. `ddof` is 0 for a population, as in pyarrow and NumPy, or 1 for a sample, as in
+            /// pandas and SQL.
+            #[pyo3(signature = (ddof=0))]
+            fn var(&self, ddof: u32) -> Aggregate {
+                Aggregate(self.0.clone().var(ddof))
+            }
+
+            /// The standard deviation of each group: the square root of `var`.
+            #[pyo3(signature = (ddof=0))]
+            fn std(&self, ddof: u32) -> Aggregate {
+                Aggregate(self.0.clone().std(ddof))
             }
 
             fn __bool__(&self) -> PyResult<bool> {

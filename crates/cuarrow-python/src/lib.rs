@@ -2,6 +2,7 @@
 
 #![allow(missing_debug_implementations, reason = "no Rust program sees these types")]
 
+mod aggregate;
 mod allocators;
 mod array;
 mod array_stream;
@@ -19,6 +20,7 @@ mod expression;
 mod files;
 mod host;
 mod interpreter;
+mod keyed;
 mod lines;
 mod owner;
 mod parts;
@@ -38,6 +40,7 @@ mod waiting;
 mod native {
     #[pymodule_export]
     use crate::{
+        aggregate::{Aggregate, Aggregator, aggregate, count_rows},
         allocators::{
             Loan,
             torch::{supply_torch, take_torch_refusal},
@@ -66,6 +69,7 @@ mod native {
         expression::{Expr, col, if_else, lit},
         files::{Scan, read_file, scan_file, write_file},
         host::{HostArray, HostBatch},
+        keyed::{JoinTable, distinct, encode, join, sort, top_k},
         owner::stop_releasing,
         place::context_for,
         plugin::{describe_metered_leaks, read_meter, start_meter, stop_meter},

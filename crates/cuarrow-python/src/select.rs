@@ -51,7 +51,7 @@ pub fn calculate(
 }
 
 /// The expression for a column. An array as long as the batch is added to the batch, under an unused name.
-fn as_expr(name: &str, column: &Column, batch: &mut DeviceRecordBatch) -> Result<core::Expr> {
+pub fn as_expr(name: &str, column: &Column, batch: &mut DeviceRecordBatch) -> Result<core::Expr> {
     let Array { array, field } = match column {
         Column::Expr(expr) => return Ok(expr.get().0.clone()),
         Column::Array(array) => array.get(),

@@ -1,5 +1,7 @@
 //! Running a program on the host device, a few rows at a time.
 
+use std::mem;
+
 use arrow_array::ArrayRef;
 use arrow_buffer::i256;
 use cuarrow_column::DeviceArray;
@@ -9,7 +11,7 @@ use super::rows::Builder;
 use super::value::{
     Outcome, Reader, Value, calculate_decimal, calculate_float, calculate_integer, round_to, wrap_to,
 };
-use crate::plan::{Action, Failure, Input, Misfit, Node, Operator, Program, Search};
+use crate::plan::{Action, Failure, Misfit, Node, Operator, Program, Search};
 
 /// A node is calculated for this many rows before the next node is. That is faster than going row by row.
 const BLOCK: usize = 64;
@@ -33,8 +35,7 @@ pub(super) fn run(
 ) -> Result<Vec<DeviceArray>> {
     let mut results = Vec::new();
     for program in programs {
-        let download = |input: &Input| input.array.to_host(ctx).map_err(|error| input.blame(error));
-        let inputs = program.inputs.iter().map(download).collect::<Result<Vec<_>>>()?;
+        let inputs = download_inputs(program, ctx)?;
         for result in calculate_outputs(program, &inputs, rows.clone(), count)? {
             results.push(DeviceArray::from_host(&result, ctx, out)?);
         }
@@ -42,31 +43,53 @@ pub(super) fn run(
     Ok(results)
 }
 
+pub(super) fn download_inputs(program: &Program, ctx: &ExecContext) -> Result<Vec<ArrayRef>> {
+    program.inputs.iter().map(|input| input.array.to_host(ctx).map_err(|error| input.blame(error))).collect()
+}
+
+/// A reader for each node that is an input or a literal.
+pub(super) fn readers_of<'a>(program: &'a Program, inputs: &'a [ArrayRef]) -> Vec<Option<Reader<'a>>> {
+    let reader = |node: &'a Node| match &node.action {
+        Action::Input(place) => Some(Reader::of(&inputs[*place])),
+        Action::Literal(value) => Some(Reader::of(&value.0)),
+        _ => None,
+    };
+    program.nodes.iter().map(reader).collect()
+}
+
+/// Calls `visit` with each block of the rows and the outcomes of each node in them, for as long as it returns true.
+pub(super) fn for_each_block<'a>(
+    program: &Program,
+    readers: &'a [Option<Reader<'a>>],
+    mut rows: impl Iterator<Item = usize>,
+    mut visit: impl FnMut(&[usize], &[[Outcome<'a>; BLOCK]]) -> bool,
+) {
+    let mut outcomes = vec![[Ok(Value::Null); BLOCK]; program.nodes.len()];
+    let (mut block, mut is_first) = (Vec::with_capacity(BLOCK), true);
+    loop {
+        block.clear();
+        block.extend(rows.by_ref().take(BLOCK));
+        if block.is_empty() {
+            return;
+        }
+        calculate_block(program, readers, &block, mem::take(&mut is_first), &mut outcomes);
+        if !visit(&block, &outcomes) {
+            return;
+        }
+    }
+}
+
 fn calculate_outputs(
     program: &Program,
     inputs: &[ArrayRef],
-    mut rows: impl Iterator<Item = usize>,
+    rows: impl Iterator<Item = usize>,
     count: usize,
 ) -> Result<Vec<ArrayRef>> {
     // A result that is too large for memory must fail before a reader makes a bitmap for as many null rows.
     let builders = program.outputs.iter().map(|output| Builder::new(program.type_of(output.node), count));
     // An output keeps its first error. The first output that has one is blamed, as on a GPU.
     let mut builders: Vec<_> = builders.collect::<Result<Vec<_>>>()?.into_iter().map(Ok).collect();
-    let readers = program.nodes.iter().map(|node| match &node.action {
-        Action::Input(place) => Some(Reader::of(&inputs[*place])),
-        Action::Literal(value) => Some(Reader::of(&value.0)),
-        _ => None,
-    });
-    let readers: Vec<_> = readers.collect();
-    let mut outcomes = vec![[Ok(Value::Null); BLOCK]; program.nodes.len()];
-    let mut block = Vec::with_capacity(BLOCK);
-    for first in (0..count).step_by(BLOCK) {
-        if builders[0].is_err() {
-            break;
-        }
-        block.clear();
-        block.extend(rows.by_ref().take(BLOCK));
-        calculate_block(program, &readers, &block, first == 0, &mut outcomes);
+    for_each_block(program, &readers_of(program, inputs), rows, |block, outcomes| {
         for (output, builder) in program.outputs.iter().zip(&mut builders) {
             for (&row, &outcome) in block.iter().zip(&outcomes[output.node]) {
                 match (&mut *builder, outcome) {
@@ -76,7 +99,8 @@ fn calculate_outputs(
                 }
             }
         }
-    }
+        builders[0].is_ok()
+    });
     builders.into_iter().collect::<Result<Vec<_>>>()?.into_iter().map(Builder::finish).collect()
 }
 

@@ -2,7 +2,10 @@
 //!
 //! Inputs are copied out and validated, since they may lie in another process's memory.
 
+mod aggregate;
 mod evaluate;
+mod join;
+mod keys;
 mod partition;
 mod reduce;
 pub(crate) mod rows;
@@ -21,12 +24,15 @@ pub(crate) use cuarrow_column::parts::null_count_on_host as count_clear_bits;
 use cuarrow_column::parts::validate_on_host;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
+pub(crate) use self::aggregate::aggregate;
 pub(crate) use self::evaluate::evaluate;
+pub(crate) use self::join::Index;
+pub(crate) use self::keys::{first_rows, number_keys};
 pub(crate) use self::partition::partition;
 pub(crate) use self::reduce::{first_in_order, sum};
 pub(crate) use self::scan::{cumulative_sum, offsets};
-pub(crate) use self::select::{compact, select, take};
-pub(crate) use self::sort::sort_indices;
+pub(crate) use self::select::{compact, select, take, take_unchecked};
+pub(crate) use self::sort::{sort_indices, top_rows};
 use crate::errors::invalid;
 use crate::ops::columns::{Columns, Shape, blame, each};
 

@@ -43,6 +43,15 @@ pub(crate) fn take(
     }
 }
 
+pub(crate) fn take_unchecked(
+    input: &impl Columns,
+    indices: &DeviceArray,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    gather(input, &indices.to_host(ctx)?, ctx, out)
+}
+
 /// Dictionaries are always copied.
 pub(crate) fn compact(
     input: &impl Columns,

@@ -6,7 +6,7 @@ use arrow_array::{Array, UInt32Array};
 use arrow_ord::ord::{DynComparator, make_comparator};
 use arrow_schema::SortOptions;
 use cuarrow_column::DeviceArray;
-use cuarrow_memory::{ExecContext, Resource, Result};
+use cuarrow_memory::{Error, ExecContext, Resource, Result};
 
 use super::call;
 use super::value::{Reader, Value};
@@ -29,6 +29,23 @@ pub(super) fn comparator(key: &dyn Array, options: SortOptions) -> Result<DynCom
     Ok(Box::new(move |a, b| places[a].partial_cmp(&places[b]).unwrap_or(Ordering::Equal)))
 }
 
+/// Compares two rows by all of their keys, and equal rows by their numbers. `blame` names the key at a position.
+fn row_comparator(
+    keys: &[DeviceArray],
+    options: &[SortOptions],
+    blame: impl Fn(usize, Error) -> Error,
+    ctx: &ExecContext,
+) -> Result<impl Fn(&u32, &u32) -> Ordering> {
+    let of_key = |(index, (key, &options)): (usize, (&DeviceArray, _))| {
+        comparator(&key.to_host(ctx).map_err(|error| blame(index, error))?, options)
+    };
+    let comparators = keys.iter().zip(options).enumerate().map(of_key).collect::<Result<Vec<_>>>()?;
+    Ok(move |&a: &u32, &b: &u32| {
+        let mut orderings = comparators.iter().map(|compare| compare(a as usize, b as usize));
+        orderings.find(|ordering| ordering.is_ne()).unwrap_or(a.cmp(&b))
+    })
+}
+
 /// arrow-rs's own sorts are not stable.
 pub(crate) fn sort_indices(
     input: &impl Columns,
@@ -37,15 +54,22 @@ pub(crate) fn sort_indices(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    let download =
-        |(index, key): (usize, &DeviceArray)| key.to_host(ctx).map_err(|error| blame(input, index, error));
-    let keys = keys.iter().enumerate().map(download).collect::<Result<Vec<_>>>()?;
-    let comparators = keys.iter().zip(options).map(|(key, &options)| comparator(key, options));
-    let comparators = comparators.collect::<Result<Vec<_>>>()?;
     let mut order: Vec<u32> = (0..input.rows() as u32).collect();
-    order.sort_by(|&a, &b| {
-        let mut orderings = comparators.iter().map(|compare| compare(a as usize, b as usize));
-        orderings.find(|ordering| ordering.is_ne()).unwrap_or(Ordering::Equal)
-    });
+    order.sort_by(row_comparator(keys, options, |index, error| blame(input, index, error), ctx)?);
     DeviceArray::from_host(&UInt32Array::from(order), ctx, out)
+}
+
+pub(crate) fn top_rows(
+    input: &impl Columns,
+    keys: &[DeviceArray],
+    options: &[SortOptions],
+    k: usize,
+    ctx: &ExecContext,
+) -> Result<DeviceArray> {
+    let compare = row_comparator(keys, options, |index, error| error.context(format!("key {index}")), ctx)?;
+    let mut order: Vec<u32> = (0..input.rows() as u32).collect();
+    order.select_nth_unstable_by(k - 1, &compare);
+    order.truncate(k);
+    order.sort_by(compare);
+    DeviceArray::from_host(&UInt32Array::from(order), ctx, ctx.temp())
 }

@@ -5,13 +5,17 @@ mod ops;
 mod primitives;
 
 pub(crate) use self::codegen::evaluate;
+pub(crate) use self::ops::aggregate::aggregate;
 pub(crate) use self::ops::concat::concat;
 pub(crate) use self::ops::count::{count, count_clear_bits};
+pub(crate) use self::ops::distinct::{first_rows, number_keys};
+pub(crate) use self::ops::join::Index;
 pub(crate) use self::ops::partition::partition;
 pub(crate) use self::ops::reduce::{first_in_order, sum};
 pub(crate) use self::ops::scan::{cumulative_sum, offsets};
-pub(crate) use self::ops::select::{compact, select, take};
+pub(crate) use self::ops::select::{compact, select, take, take_unchecked};
 pub(crate) use self::ops::sort::sort_indices;
+pub(crate) use self::ops::top_k::top_rows;
 pub(crate) use self::ops::validate::{validate, validate as prepare};
 use crate::Kernel;
 

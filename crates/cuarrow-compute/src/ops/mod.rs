@@ -1,11 +1,15 @@
 //! The public operations. Each checks its arguments, and then chooses a device once, through [`on_device`].
 
+mod aggregate;
 pub(crate) mod columns;
 mod concat;
 mod count;
+mod distinct;
 mod evaluate;
 mod export;
 mod extreme;
+mod join;
+pub(crate) mod keys;
 mod partition;
 mod scan;
 mod select;
@@ -14,16 +18,19 @@ mod sum;
 mod validate;
 mod validity;
 
+pub use self::aggregate::{Aggregator, aggregate, kernels_of_aggregate};
 pub use self::columns::Columns;
 pub use self::concat::concat;
 pub use self::count::{count, count_clear_bits, null_count};
+pub use self::distinct::{distinct, encode};
 pub use self::evaluate::{evaluate, kernels_of, select, with_columns};
 pub use self::export::{export_stream, validate_for_export};
 pub use self::extreme::{max, min};
+pub use self::join::{JoinOptions, JoinTable, JoinType, join};
 pub use self::partition::hash_partition;
 pub use self::scan::{cumulative_sum, offsets};
 pub use self::select::{Predicate, compact, compact_around_dictionaries, filter, take};
-pub use self::sort::sort_indices;
+pub use self::sort::{sort, sort_indices, top_k};
 pub use self::sum::{check_summable, sum, sum_checked};
 pub(crate) use self::validate::prepare;
 pub use self::validate::validate;

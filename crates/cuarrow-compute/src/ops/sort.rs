@@ -1,11 +1,12 @@
 //! The order of rows by their keys.
 
-use arrow_schema::SortOptions;
-use cuarrow_column::DeviceArray;
+use arrow_schema::{DataType, SortOptions};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Profiled;
-use cuarrow_memory::{ExecContext, Resource, Result};
+use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
 use super::columns::{Columns, Shape, each};
+use super::keys::{positions, rows_at};
 use super::{on_device, prepare};
 use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;
@@ -49,6 +50,65 @@ pub fn sort_indices(
     let ranked = each(keys, |key| by_own_order(key, ctx))?;
     // SAFETY: the keys are validated and have passed `check_keys`, and each has its options.
     unsafe { on_device!(ctx, sort_indices(keys, &ranked, options, ctx, out)) }
+}
+
+/// The batch with its rows in the order of [`sort_indices`]. `by` has the name and the options of each key.
+///
+/// The other columns may have any type. The result shares what [`take`](crate::take)'s does.
+pub fn sort(
+    batch: &DeviceRecordBatch,
+    by: &[(&str, SortOptions)],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    let _range = Profiled::new("sort");
+    let (names, options): (Vec<_>, Vec<_>) = by.iter().copied().unzip();
+    let order = sort_indices(&batch.project(&positions(batch, &names)?)?, &options, ctx, ctx.temp())?;
+    // SAFETY: these are the batch's rows.
+    unsafe { rows_at(batch, &order, ctx, out) }
+}
+
+/// The first `k` rows in order of their keys, or all if there are fewer, without sorting the others. `by` has the name of
+/// each key, and whether its greatest values come first.
+///
+/// In both directions, NaN comes after the numbers, and then the nulls. Otherwise the order is that of [`sort`], so equal
+/// rows keep theirs.
+///
+/// ```
+/// use arrow_array::record_batch;
+/// use cuarrow_column::DeviceRecordBatch;
+/// use cuarrow_memory::{Device, ExecContext};
+///
+/// let ctx = ExecContext::new(&Device::detect())?;
+/// let flights = record_batch!(("delay", Int64, [None, Some(4), Some(9)]))?;
+/// let flights = DeviceRecordBatch::from_host(&flights, &ctx, ctx.temp())?;
+/// let latest = cuarrow_compute::top_k(&flights, 2, &[("delay", true)], &ctx, ctx.temp())?;
+/// assert_eq!(latest.to_host(&ctx)?, record_batch!(("delay", Int64, [9, 4]))?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn top_k(
+    batch: &DeviceRecordBatch,
+    k: usize,
+    by: &[(&str, bool)],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    let _range = Profiled::new("top_k");
+    let (names, options): (Vec<_>, Vec<_>) =
+        by.iter().map(|&(name, descending)| (name, SortOptions { descending, nulls_first: false })).unzip();
+    let (keys, k) = (batch.project(&positions(batch, &names)?)?, k.min(batch.num_rows()));
+    check_keys(&keys)?;
+    prepare(batch, ctx)?;
+    let ranked = each(&keys, |key| by_own_order(key, ctx))?;
+    // SAFETY: the keys are validated and have passed `check_keys`, each has its options, and there are `k` rows. The
+    // result is some of the batch's rows.
+    unsafe {
+        let rows = match k {
+            0 => DeviceArray::try_new(DataType::UInt32, 0, None, [Buffer::empty(ctx.device())], [])?,
+            _ => on_device!(ctx, top_rows(batch, &ranked, &options, k, ctx))?,
+        };
+        rows_at(batch, &rows, ctx, out)
+    }
 }
 
 /// Row numbers are `u32`, as in arrow-rs.

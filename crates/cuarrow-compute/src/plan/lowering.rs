@@ -9,7 +9,9 @@ use cuarrow_memory::{ExecContext, Result};
 use super::expr::{Arithmetic, Comparison, Misfit, Operator, Step};
 use super::literal::{Literal, storage};
 use super::order::Order;
-use super::program::{Action, Input, Node, Program, check, is_comparable, is_number, is_plain};
+use super::program::{
+    Action, Input, Node, Program, check, has_own_nulls, is_comparable, is_number, is_plain,
+};
 use super::promotion::{Use, may_not_fit};
 use super::ranks::Ranks;
 use crate::errors::{invalid, unsupported};
@@ -120,9 +122,8 @@ impl Program {
             }
             (Operator::Search(_), &[a, b]) => self.check_search(a, b).map(|()| DataType::Boolean)?,
             (Operator::IsNull, &[a]) => {
-                let has_nulls = |data_type: &DataType| match data_type {
-                    DataType::Union(..) | DataType::RunEndEncoded(..) | DataType::Dictionary(..) => false,
-                    other => self.as_literal(a).is_none() || Order::of(other).is_ok(),
+                let has_nulls = |own: &DataType| {
+                    has_own_nulls(own) && (self.as_literal(a).is_none() || Order::of(own).is_ok())
                 };
                 check(has_nulls, self.type_of(a), "be tested for nulls")?;
                 DataType::Boolean

@@ -2,10 +2,13 @@
 //!
 //! Some [`Expr`]s are checked against a batch to give a [`Program`], which either device then runs.
 
+mod aggregate;
 mod bounds;
 mod decimals;
 mod expr;
 mod functions;
+mod grouping;
+pub(crate) mod join;
 mod literal;
 mod lowering;
 pub(crate) mod order;
@@ -15,10 +18,13 @@ pub(crate) mod ranks;
 mod set;
 pub(crate) mod totals;
 
+pub use self::aggregate::{Aggregate, count_rows};
+pub(crate) use self::aggregate::{Function, Moment};
 pub use self::bounds::{Bounds, columns_of, may_match};
 pub(crate) use self::expr::{Arithmetic, Misfit, Operator, Search};
 pub use self::expr::{Expr, col, if_else, lit, scalar};
+pub(crate) use self::grouping::{GroupKeys, Grouping, Groups, HUGE, HUGE_SCALE, Measure};
 pub use self::literal::Literal;
 pub(crate) use self::literal::{Family, family};
-pub(crate) use self::program::{Action, Failure, Input, Node, Program, is_comparable};
+pub(crate) use self::program::{Action, Failure, Node, Program, is_comparable};
 pub(crate) use self::set::Member;

@@ -79,7 +79,7 @@ pub(crate) enum Action {
 
 /// What lets the expressions of a program share their common parts.
 #[derive(Default)]
-struct Seen<'a> {
+pub(super) struct Seen<'a> {
     /// A number for each distinct step with distinct operands.
     ids: HashMap<(&'a Step, Vec<usize>), usize>,
     nodes: HashMap<usize, usize>,
@@ -103,7 +103,7 @@ pub(crate) struct Failure {
 impl Program {
     pub(crate) const MOST_OUTPUTS: usize = 16;
     /// Expressions share a program up to this many steps. A larger kernel is slow to compile.
-    const SHARED_STEPS: usize = 256;
+    pub(crate) const SHARED_STEPS: usize = 256;
 
     /// Programs whose outputs are these expressions, in order. A name is for errors.
     ///
@@ -122,8 +122,10 @@ impl Program {
                 programs.push(std::mem::take(&mut program));
                 (seen, steps) = (Seen::default(), 0);
             }
-            let node = program.add(expr, &mut seen, batch, ctx).map_err(|error| in_output(name, error))?;
-            program.outputs.push(Output { node, name: name.map(String::from) });
+            let added = program.add(expr, &mut seen, batch, ctx).and_then(|node| {
+                check(is_result, program.type_of(node), "be the result of an expression").map(|()| node)
+            });
+            program.output(added.map_err(|error| in_output(name, error))?, name);
             steps += expr.count;
         }
         programs.extend((steps > 0).then_some(program));
@@ -131,7 +133,7 @@ impl Program {
     }
 
     /// Returns the node of the expression's result.
-    fn add<'a>(
+    pub(super) fn add<'a>(
         &mut self,
         expr: &'a Expr,
         seen: &mut Seen<'a>,
@@ -163,8 +165,13 @@ impl Program {
             }
             stack.push(Operand { id, node, start });
         }
-        check(is_result, self.type_of(stack[0].node), "be the result of an expression")
-            .map(|()| stack[0].node)
+        Ok(stack[0].node)
+    }
+
+    /// Makes a node the next output, and returns its position. A name is for errors.
+    pub(super) fn output(&mut self, node: usize, name: Option<&str>) -> usize {
+        self.outputs.push(Output { node, name: name.map(String::from) });
+        self.outputs.len() - 1
     }
 
     pub(crate) fn type_of(&self, node: usize) -> &DataType {
@@ -200,6 +207,13 @@ impl Program {
             self.inputs.len() - 1
         });
         self.push(Action::Input(place), vec![], value_type(column.data_type()).clone())
+    }
+
+    /// An array with the batch's rows that stands for the column with this field, and is never taken for that column.
+    pub(super) fn substitute(&mut self, array: DeviceArray, field: &FieldRef) -> usize {
+        let data_type = value_type(array.data_type()).clone();
+        self.inputs.push(Input { array, column: Some((usize::MAX, field.clone())) });
+        self.push(Action::Input(self.inputs.len() - 1), vec![], data_type)
     }
 
     pub(super) fn scalar(&mut self, array: &DeviceArray) -> Result<usize> {
@@ -238,7 +252,7 @@ impl Program {
     }
 }
 
-fn in_output(name: Option<&str>, error: Error) -> Error {
+pub(super) fn in_output(name: Option<&str>, error: Error) -> Error {
     match name {
         Some(name) => error.context(format!("column {name:?}")),
         None => error,
@@ -259,6 +273,11 @@ pub(super) fn is_plain(data_type: &DataType) -> bool {
 
 pub(super) fn is_result(data_type: &DataType) -> bool {
     is_plain(data_type) || data_type.is_decimal()
+}
+
+/// Whether its validity alone says which rows are null.
+pub(super) fn has_own_nulls(data_type: &DataType) -> bool {
+    !matches!(data_type, DataType::Union(..) | DataType::RunEndEncoded(..) | DataType::Dictionary(..))
 }
 
 pub(super) fn is_bytes(data_type: &DataType) -> bool {

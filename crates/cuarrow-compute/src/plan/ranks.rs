@@ -1,13 +1,19 @@
-//! Ordered dictionaries, with each value replaced by its place in their order.
+//! Dictionaries whose values are replaced by numbers, such as their places in an order.
 
-use arrow_array::{Array, ArrayRef, Int64Array};
+use std::collections::HashMap;
+
+use arrow_array::{Array, ArrayRef, Int64Array, UInt32Array};
+use arrow_cast::cast;
 use arrow_schema::DataType;
 use cuarrow_column::__private::{concat_dictionaries, mark_checked, merge};
 use cuarrow_column::DeviceArray;
 use cuarrow_column::parts::Parts;
 use cuarrow_memory::{ExecContext, Result};
 
+use super::order::values_of;
+use super::program::is_bytes;
 use crate::cpu::call;
+use crate::cpu::rows::Rows;
 use crate::errors::invalid;
 use crate::ops::prepare;
 
@@ -33,22 +39,9 @@ impl Ranks {
             Int64Array::new(merged.positions.iter().map(|&rank| rank as i64).collect(), all.logical_nulls());
         let (ranks, mut first) = (DeviceArray::from_host(&ranks, ctx, ctx.temp())?, 0);
         let with_ranks = |array: &DeviceArray| {
-            let (DataType::Dictionary(key, _), len) = (array.data_type(), array.children()[0].len()) else {
-                return Ok(array.clone());
-            };
-            prepare(array, ctx)?;
+            let len = array.children()[0].len();
             first += len;
-            let ranked = Parts {
-                data_type: DataType::Dictionary(key.clone(), DataType::Int64.into()),
-                offset: array.offset(),
-                len: array.len(),
-                null_count: array.known_null_count(),
-                validity: array.validity().cloned(),
-                buffers: array.buffers().into(),
-                children: vec![ranks.slice(first - len, len)?],
-            };
-            // SAFETY: on a GPU the keys have been validated, against as many values. The host device checks what it reads.
-            ranked.build().inspect(|ranked| unsafe { mark_checked(ranked) })
+            with_values(array, ranks.slice(first - len, len)?, ctx)
         };
         Ok(Self { arrays: arrays.iter().map(with_ranks).collect::<Result<_>>()?, values: merged.values })
     }
@@ -68,4 +61,42 @@ pub(crate) fn by_own_order(array: &DeviceArray, ctx: &ExecContext) -> Result<Dev
         return Ok(array.clone());
     }
     Ok(Ranks::of(std::slice::from_ref(array), ctx)?.arrays.swap_remove(0))
+}
+
+/// A key that puts rows in the same groups as this one. If it is a dictionary of text that is small for its rows, each
+/// value is replaced by a number, so that the text is compared once and not in every row. That downloads the values.
+pub(crate) fn with_numbered_values(key: &DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
+    /// A GPU compares about this many strings in the time that the CPU takes for one.
+    const ROWS_FOR_EACH: usize = 256;
+    let values = values_of(key);
+    if !is_bytes(values.data_type()) || values.len() >= key.len() / ROWS_FOR_EACH {
+        return Ok(key.clone());
+    }
+    let values = values.to_host(ctx)?;
+    let (text, mut known) = (Rows::of(&values), HashMap::new());
+    let number = |row| values.is_valid(row).then(|| *known.entry(text.get(row)).or_insert(row as u32));
+    let numbers: UInt32Array = (0..values.len()).map(number).collect();
+    let narrowest = match values.len() {
+        ..=0x100 => DataType::UInt8,
+        0x101..=0x10000 => DataType::UInt16,
+        _ => DataType::UInt32,
+    };
+    with_values(key, DeviceArray::from_host(&call(|| cast(&numbers, &narrowest))?, ctx, ctx.temp())?, ctx)
+}
+
+/// A dictionary array, validated, with other values. They have a fixed width, and are as many as its own.
+fn with_values(array: &DeviceArray, values: DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
+    let DataType::Dictionary(key, _) = array.data_type() else { return Ok(array.clone()) };
+    prepare(array, ctx)?;
+    let replaced = Parts {
+        data_type: DataType::Dictionary(key.clone(), values.data_type().clone().into()),
+        offset: array.offset(),
+        len: array.len(),
+        null_count: array.known_null_count(),
+        validity: array.validity().cloned(),
+        buffers: array.buffers().into(),
+        children: vec![values],
+    };
+    // SAFETY: on a GPU the keys have been validated, against as many values. The host device checks what it reads.
+    replaced.build().inspect(|replaced| unsafe { mark_checked(replaced) })
 }

@@ -34,6 +34,21 @@ pub(crate) fn range_of(data_type: &DataType) -> [i256; 2] {
     }
 }
 
+/// The words of an integer, and one more for its sign.
+pub(crate) fn five_words(integer: i256) -> [u64; 5] {
+    let (low, high) = integer.to_parts();
+    [low as u64, (low >> 64) as u64, high as u64, (high >> 64) as u64, (high >> 127) as u64]
+}
+
+/// The digits after a decimal's point. Any other type has none.
+pub(crate) fn scale_of(data_type: &DataType) -> i8 {
+    use DataType::*;
+    match *data_type {
+        Decimal32(_, scale) | Decimal64(_, scale) | Decimal128(_, scale) | Decimal256(_, scale) => scale,
+        _ => 0,
+    }
+}
+
 /// The first row that keeps some lengths from having offsets.
 pub(crate) enum BadRow {
     Negative(usize),

@@ -7,6 +7,7 @@ use crate::support::*;
 
 device_tests![
     every_kernel_compiles: host,
+    the_kernels_of_aggregates_and_joins_compile: host,
     an_error_shows_the_compilers_message: host,
     the_cache_is_shared_by_processes_and_only_ever_costs_time: host,
     a_missing_compiler_says_how_to_get_it: host,
@@ -38,6 +39,41 @@ fn every_kernel_compiles(_: &Device) {
         }
         for (source, output) in [(UPPER, DataType::Utf8), (WORDS, DataType::new_list(DataType::Utf8, true))] {
             try_function(&[("s", DataType::Utf8View)], source, output).unwrap().check(architecture).unwrap();
+        }
+    }
+}
+
+fn the_kernels_of_aggregates_and_joins_compile(_: &Device) {
+    use DataType::*;
+    let types = [
+        ("i64", Int64),
+        ("u8", UInt8),
+        ("flag", Boolean),
+        ("f32", Float32),
+        ("text", Utf8),
+        ("category", Dictionary(Int8.into(), Utf8View.into())),
+        ("money", Decimal128(15, 2)),
+        ("huge", Decimal256(70, -1)),
+        ("span", Interval(arrow_schema::IntervalUnit::MonthDayNano)),
+        ("null", Null),
+    ];
+    let schema = arrow_schema::Schema::new(types.map(|(name, own)| Field::new(name, own, true)).to_vec());
+    let exact =
+        vec![col("i64").sum(), col("money").sum(), col("huge").mean(), col("flag").sum(), count_rows()];
+    let floats = vec![col("f32").mean(), col("money").std(1), col("f32").min(), col("flag").all()];
+    let extremes = vec![col("category").max(), col("money").min(), col("u8").max(), col("text").count()];
+    let queries = [
+        (vec![col("i64").sum()], &["i64"][..], 75),
+        (exact, &["u8", "flag", "null"], 90),
+        (floats, &[], 120),
+        (extremes, &["text", "span", "f32"], 90),
+        (vec![], &["f32", "u8"], 90),
+    ];
+    for (aggregates, by, architecture) in queries {
+        let named: Vec<_> = aggregates.iter().map(|aggregate| ("result", aggregate)).collect();
+        let predicate = (col("i64") + lit(1)).gt(lit(0));
+        for kernel in __private::kernels_of_aggregate(&schema, &named, by, Some(&predicate)).unwrap() {
+            assert!(kernel.compile(architecture).unwrap().starts_with(b"\x7fELF"), "{kernel:?}");
         }
     }
 }

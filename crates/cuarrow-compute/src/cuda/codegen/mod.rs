@@ -1,36 +1,25 @@
-//! Running a program as one kernel. A sink takes each row's outputs: it stores all rows, or those that a mask keeps.
+//! Running a program as one kernel. A sink takes each row's outputs: it stores all rows, or those that a mask keeps,
+//! or it adds them to their [`groups`].
 
+pub(crate) mod groups;
 mod source;
+mod store;
 
 use std::collections::HashMap;
 
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::__private::{Mutex, PerProcess};
-use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
+use cuarrow_memory::{ExecContext, Resource, Result};
 
 use self::source::{Operands, rows_source, value_in_cuda};
+use self::store::{Stored, Targets};
 use super::primitives::builtin::{prelude, source};
-use super::primitives::faults::{Faults, Reporter};
+use super::primitives::faults::Faults;
 use super::primitives::selection::{Kept, Mask};
-use crate::kernel::buffers::{bitmap, values};
 use crate::kernel::column::may_read_as_null;
-use crate::kernel::{THREADS, Table};
+use crate::kernel::{Declarations, THREADS};
 use crate::plan::{Action, Failure, Misfit, Node, Operator, Program};
-use crate::{Kernel, Out, Param, kernel_params};
-
-kernel_params! {
-    struct Target<'a> {
-        values: Out<'a, u8>,
-        /// There is none if no row can be null.
-        validity: Out<'a, u32>,
-    }
-
-    struct Targets<'a> {
-        columns: Table<Target<'a>, { Program::MOST_OUTPUTS }>,
-        /// It has a slot for each output, unless none can fail.
-        faults: Reporter<'a>,
-    }
-}
+use crate::{Kernel, Param};
 
 /// # Safety
 ///
@@ -61,20 +50,13 @@ pub(super) unsafe fn run(
     for program in programs {
         let (kernel, operands, nullable) =
             (kernel(program, mask.is_some())?, Operands::of(program, ctx)?, nullable(program));
-        let mut faults =
-            Faults::new(if program.nodes.iter().any(can_fail) { program.outputs.len() } else { 0 }, ctx)?;
+        let mut faults = faults_for(program, ctx)?;
         // SAFETY: the kernel writes every value, and every word of a bitmap.
-        let allocate = |node: usize| unsafe {
-            let width = program.type_of(node).primitive_width();
-            let result = width.map_or_else(|| bitmap(len, ctx, out), |width| values(len, width, ctx, out))?;
-            Ok((result, nullable[node].then(|| bitmap(len, ctx, out)).transpose()?))
-        };
-        let mut buffers =
+        let allocate =
+            |node: usize| unsafe { Stored::new(program.type_of(node), len, nullable[node], ctx, out) };
+        let mut stored =
             program.outputs.iter().map(|output| allocate(output.node)).collect::<Result<Vec<_>>>()?;
-        let columns = buffers
-            .iter_mut()
-            .map(|(values, validity)| Target { values: values.into(), validity: validity.as_mut().into() });
-        let targets = Targets { columns: columns.collect(), faults: faults.reporter(0) };
+        let targets = Targets::of(&mut stored, &mut faults);
         let launch = kernel.launch(ctx).arg(&operands).arg(&targets);
         // SAFETY: the kernel was made for these operands and targets, and reads only the rows that the caller vouches
         // for. It reports a fault only for a node that can fail.
@@ -89,42 +71,50 @@ pub(super) unsafe fn run(
             }
         }?;
         drop(targets);
-        if let Some((slot, fault)) = faults.first(ctx)? {
-            // As `Fault` in operators.cuh.
-            let failure = Failure { node: fault.cause as usize / 2, is_zero_divisor: fault.cause % 2 == 1 };
-            return Err(program.explain(&program.outputs[slot], failure, fault.row));
-        }
-        for (output, (values, validity)) in program.outputs.iter().zip(buffers) {
-            let (data_type, validity) =
-                (program.type_of(output.node).clone(), validity.map(BufferMut::freeze));
-            results.push(DeviceArray::try_new(data_type, len, validity, [values.freeze()], [])?);
-        }
+        first_failure(program, faults, ctx)?;
+        results.extend(stored.into_iter().map(Stored::finish).collect::<Result<Vec<_>>>()?);
     }
     Ok(results)
 }
 
+/// A slot for each output of a program, unless none can fail.
+fn faults_for(program: &Program, ctx: &ExecContext) -> Result<Faults> {
+    Faults::new(if program.nodes.iter().any(can_fail) { program.outputs.len() } else { 0 }, ctx)
+}
+
+/// The error of the first output that failed, if any did.
+fn first_failure(program: &Program, faults: Faults, ctx: &ExecContext) -> Result<()> {
+    let Some((slot, fault)) = faults.first(ctx)? else { return Ok(()) };
+    // As `Fault` in operators.cuh.
+    let failure = Failure { node: fault.cause as usize / 2, is_zero_divisor: fault.cause % 2 == 1 };
+    Err(program.explain(&program.outputs[slot], failure, fault.row))
+}
+
 pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
-    static KERNELS: PerProcess<Mutex<HashMap<String, Kernel>>> = PerProcess::new();
     let own = format!(
         "{}constexpr int EACH = {};\nusing Picked = {};\n",
         rows_source(program)?,
         rows_in_flight(program, has_mask),
         if has_mask { "Kept" } else { "i64" }
     );
+    let declare =
+        |declarations: &mut Declarations| _ = [Targets::declare, Kept::declare].map(|one| one(declarations));
+    Ok(cached_kernel("cuarrow_evaluate", &[&own], declare, &[&own, source!("store.cuh", "sinks.cu")]))
+}
+
+/// The kernel whose source is the structs that `declare` adds, the operators, and then the `parts`. Of those, only the
+/// `generated` ones differ between kernels of this name.
+fn cached_kernel(name: &str, generated: &[&str], declare: fn(&mut Declarations), parts: &[&str]) -> Kernel {
+    static KERNELS: PerProcess<Mutex<HashMap<String, Kernel>>> = PerProcess::new();
+    let key = [name, &generated.concat()].concat();
     let mut kernels = KERNELS.get().lock();
-    let kernel = kernels.entry(own).or_insert_with_key(|own| {
+    let kernel = kernels.entry(key).or_insert_with(|| {
         let mut declarations = prelude();
-        Targets::declare(&mut declarations);
-        Kept::declare(&mut declarations);
-        let parts = [
-            &declarations.into_source(),
-            source!("operators.cuh", "functions.cuh"),
-            own,
-            source!("sinks.cu"),
-        ];
-        Kernel::from_source("cuarrow_evaluate", parts.concat())
+        declare(&mut declarations);
+        let operators = source!("operators.cuh", "functions.cuh");
+        Kernel::from_source(name, [&declarations.into_source(), operators, &parts.concat()].concat())
     });
-    Ok(kernel.clone())
+    kernel.clone()
 }
 
 /// How many rows a thread calculates at once. Each takes registers for its inputs, and adds to the time that the

@@ -3,26 +3,6 @@
 //   EACH, the rows that a thread has in flight
 //   Picked, which is the number of rows or a mask of them
 
-// Stores one row's outputs. A whole warp does so at once, for the 32 places of one word. A null holds zero.
-template <class StoreBit>
-struct Store {
-  const Targets& targets;
-  // The row of the input, and its place in the output.
-  i64 row, place;
-  bool is_live;
-  StoreBit store_bit;
-
-  template <class T>
-  __device__ void put(int output, Maybe<T> result, Fault fault) const {
-    const Target& target = targets.columns[output];
-    T value = result.valid ? result.value : T();
-    if constexpr (IS_SAME<T, bool>) store_bit(reinterpret_cast<u32*>(target.values), place, value && is_live);
-    else if (is_live) reinterpret_cast<T*>(target.values)[place] = value;
-    if (target.validity) store_bit(target.validity, place, result.valid && is_live);
-    if (fault && is_live) targets.faults.fail(row, fault, output);
-  }
-};
-
 // The compiler moves no load past this call. Without it, a thread may wait for one row's loads before starting the next's.
 __device__ inline void finish_fetching() { __syncwarp(); }
 
@@ -56,10 +36,7 @@ __device__ __forceinline__ void store_rows(const Operands& operands, const Targe
   __shared__ u16 listed[MASK_TILE];
   Tile tile = kept.list(blockIdx.x, listed);
   if (tile.count == 0) return;
-  auto store_bit = [&](u32* bits, i64 place, bool value) {
-    u32 word = __ballot_sync(WARP, value);
-    if (lane() == 0) store_bits(bits, place >> 5, word, tile.first, tile.first + tile.count, tile.total);
-  };
+  auto store_bit = bit_storer(tile);
 #pragma unroll 1
   for (int first = int(threadIdx.x & ~31) - int(tile.first & 31); first < tile.count; first += THREADS * EACH) {
     Inputs inputs[EACH];

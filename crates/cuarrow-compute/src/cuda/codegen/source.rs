@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::fmt::Write;
 
-use arrow_schema::DataType;
+use arrow_schema::{DataType, IntervalUnit};
 use cuarrow_column::parts::Layout;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
@@ -165,7 +165,7 @@ fn read(data_type: &DataType, column: usize, row: &str) -> Result<String> {
                 read(values, column + 1, &key)?
             )
         }
-        _ if !is_comparable(data_type) => format!("read_validity({arguments})"),
+        _ if !has_readable_values(data_type) => format!("read_validity({arguments})"),
         (Layout::Bytes(width), _) => format!("read_bytes<Kind::Offsets, {width}>({arguments})"),
         (Layout::Views, _) => format!("read_bytes<Kind::Views, 0>({arguments})"),
         (_, DataType::FixedSizeBinary(_)) => format!("read_bytes<Kind::Fixed, 0>({arguments})"),
@@ -181,12 +181,19 @@ fn levels(data_type: &DataType) -> usize {
 pub(super) fn value_in_cuda(data_type: &DataType) -> &'static str {
     match value_type(data_type) {
         // Only its nulls are read.
-        other if !is_comparable(other) => "bool",
+        other if !has_readable_values(other) => "bool",
+        // As keys, intervals need only be told apart.
+        DataType::Interval(IntervalUnit::DayTime) => "u64",
+        DataType::Interval(IntervalUnit::MonthDayNano) => "Wide<2>",
         DataType::Float16 => "f16",
         DataType::Decimal128(..) => "Wide<2>",
         DataType::Decimal256(..) => "Wide<4>",
         other => element_of(other).unwrap_or("Bytes"),
     }
+}
+
+fn has_readable_values(data_type: &DataType) -> bool {
+    is_comparable(data_type) || matches!(data_type, DataType::Interval(_))
 }
 
 /// A literal has a word for its validity, and then its value or the place of its bytes in the text.

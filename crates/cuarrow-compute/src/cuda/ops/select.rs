@@ -58,9 +58,24 @@ pub(crate) unsafe fn take(
     if let Some((_, fault)) = faults.first(ctx)? {
         return Ok(Err(fault.row));
     }
-    let rows = Selection::Indices(Indices::of(indices, ctx)?);
     // SAFETY: the caller's promise, and the check above.
-    unsafe { gather(input.arrays(), &rows, Ownership::Shared, ctx, out) }.map(Ok)
+    unsafe { take_unchecked(input, indices, ctx, out) }.map(Ok)
+}
+
+/// # Safety
+///
+/// As [`take`], and each index is null or is one of the input's rows.
+pub(crate) unsafe fn take_unchecked(
+    input: &impl Columns,
+    indices: &DeviceArray,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>> {
+    load_together(kernels_for(input.arrays(), Way::Indices), ctx);
+    // SAFETY: the caller's promise.
+    unsafe {
+        gather(input.arrays(), &Selection::Indices(Indices::of(indices, ctx)?), Ownership::Shared, ctx, out)
+    }
 }
 
 /// # Safety

@@ -4,6 +4,7 @@ pub(super) mod builtin;
 pub(super) mod draft;
 pub(super) mod faults;
 pub(super) mod gather;
+pub(super) mod hash_table;
 pub(super) mod key;
 pub(super) mod radix;
 pub(super) mod selection;

@@ -2,7 +2,6 @@
 
 use std::slice;
 
-use arrow_buffer::i256;
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
@@ -14,7 +13,7 @@ use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::buffers::{bitmap, values};
 use crate::kernel::{THREADS, Table, load_together};
 use crate::plan::order::Order;
-use crate::plan::totals::range_of;
+use crate::plan::totals::{five_words, range_of};
 use crate::{Out, TypedKernel, kernel_params};
 
 kernel_params! {
@@ -155,12 +154,6 @@ pub(crate) unsafe fn sum(
         let has_overflowed = overflowed.as_mut().map(|word| word.as_host_slice_mut()).transpose()?;
         Ok(has_overflowed.is_none_or(|word| word[0] == 0).then_some(total))
     }
-}
-
-/// The words of an integer, and one more for its sign.
-fn five_words(integer: i256) -> [u64; 5] {
-    let (low, high) = integer.to_parts();
-    [low as u64, (low >> 64) as u64, high as u64, (high >> 64) as u64, (high >> 127) as u64]
 }
 
 /// # Safety

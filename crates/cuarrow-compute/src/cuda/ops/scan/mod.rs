@@ -12,7 +12,7 @@ use crate::kernel::column::{Column, may_have_nulls};
 use crate::kernel::{THREADS, load_together};
 use crate::plan::order::Order;
 use crate::plan::totals::BadRow;
-use crate::{Out, TypedKernel, kernel_params};
+use crate::{Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {
     struct Scan<'a> {
@@ -37,6 +37,11 @@ builtins! {
     SUM_FLOATS: Scan = "sum_tiles<f64>";
     SCAN_INTEGERS: Scan = "scan_tiles<u64>";
     SCAN_FLOATS: Scan = "scan_tiles<f64>";
+}
+
+/// The kernels that [`offsets`] needs, apart from that of a series.
+pub(super) fn offset_kernels() -> [&'static Kernel; 2] {
+    [SUM_INTEGERS.kernel(), SCAN_INTEGERS.kernel()]
 }
 
 /// The offsets and their total. They have wrapped if the total does not fit `to`.

@@ -1,0 +1,227 @@
+//! Aggregates on the host device.
+
+use std::cmp::Ordering;
+
+use arrow_array::UInt32Array;
+use arrow_buffer::i256;
+use arrow_schema::DataType;
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::evaluate::{download_inputs, for_each_block, readers_of};
+use super::keys::{KeyNumbers, encode};
+use super::rows::Builder;
+use super::value::Value;
+use crate::plan::totals::{range_of, scale_of};
+use crate::plan::{Function, GroupKeys, Grouping, Groups, HUGE, HUGE_SCALE, Measure, Moment};
+
+pub(crate) fn aggregate(
+    grouping: &Grouping,
+    _keys: &DeviceRecordBatch,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Groups> {
+    let (program, measures) = (&grouping.program, &grouping.measures);
+    let inputs = download_inputs(program, ctx)?;
+    let readers = readers_of(program, &inputs);
+    let (mut numbers, mut key, mut first_rows) = (KeyNumbers::default(), Vec::new(), Vec::new());
+    // Each group has a state for each measure. With no keys there is one group, even if there are no rows.
+    let new_states = || measures.iter().map(|measure| State::new(measure, grouping));
+    let mut states: Vec<_> = new_states().filter(|_| grouping.keys.is_empty()).collect();
+    // The first output that fails is blamed, at its first row, as on a GPU.
+    let (mut failures, mut values) = (vec![None; program.outputs.len()], Vec::new());
+
+    for_each_block(program, &readers, 0..grouping.rows, |rows, outcomes| {
+        for (place, &row) in rows.iter().enumerate() {
+            values.clear();
+            for (output, failure) in program.outputs.iter().zip(&mut failures) {
+                let outcome = outcomes[output.node][place];
+                values.push(
+                    outcome.inspect_err(|&own| _ = failure.get_or_insert((own, row))).unwrap_or(Value::Null),
+                );
+                if grouping.has_predicate() && values[0].flag() != Some(true) {
+                    break;
+                }
+            }
+            if grouping.has_predicate() && values[0].flag() != Some(true) {
+                continue;
+            }
+            let mut group = 0;
+            if !grouping.keys.is_empty() {
+                encode(values[grouping.keys.clone()].iter().copied(), &mut key);
+                let is_new;
+                (group, is_new) = numbers.add(&key);
+                if is_new {
+                    first_rows.push(row as u32);
+                    states.extend(new_states());
+                }
+            }
+            for (measure, state) in measures.iter().zip(&mut states[group as usize * measures.len()..]) {
+                state.add(measure, |at| measure.operands.get(at).map(|&output| values[output]), row);
+            }
+        }
+        true
+    });
+    if let Some((output, (failure, row))) =
+        program.outputs.iter().zip(failures).find_map(|(a, b)| Some((a, b?)))
+    {
+        return Err(program.explain(output, failure, row));
+    }
+
+    let len = if grouping.keys.is_empty() { 1 } else { first_rows.len() };
+    let result = |(index, measure): (usize, &Measure)| {
+        let mut builder = Builder::new(measure.stored_type(), len)?;
+        for state in states.iter().skip(index).step_by(measures.len()) {
+            builder.push(state.finish(measure, grouping)?);
+        }
+        DeviceArray::from_host(
+            &builder.finish()?,
+            ctx,
+            if measure.source.is_some() { ctx.temp() } else { out },
+        )
+    };
+    let keys = match grouping.keys.is_empty() {
+        true => GroupKeys::Values(None),
+        false => {
+            GroupKeys::FirstRows(DeviceArray::from_host(&UInt32Array::from(first_rows), ctx, ctx.temp())?)
+        }
+    };
+    Ok(Groups { len, keys, results: measures.iter().enumerate().map(result).collect::<Result<_>>()? })
+}
+
+/// What one measure has seen of one group.
+struct State<'a> {
+    count: u64,
+    summary: Summary<'a>,
+}
+
+enum Summary<'a> {
+    Nothing,
+    /// `wraps` counts how often the total has passed the end of its 256 bits, upwards less downwards.
+    Exact {
+        total: i256,
+        wraps: i64,
+    },
+    /// Values beyond [`HUGE`] are scaled down, and added apart.
+    Floats {
+        total: f64,
+        huge: f64,
+    },
+    Best {
+        value: Value<'a>,
+        row: usize,
+    },
+    /// The sums of the differences from the first value, and of their squares.
+    Moments {
+        first: f64,
+        sum: f64,
+        squares: f64,
+    },
+}
+
+impl<'a> State<'a> {
+    fn new(measure: &Measure, grouping: &Grouping) -> Self {
+        let summary = match measure.function {
+            Function::Count => Summary::Nothing,
+            Function::Sum(_) | Function::Mean if grouping.type_of(measure.operands[0]).is_floating() => {
+                Summary::Floats { total: 0.0, huge: 0.0 }
+            }
+            Function::Sum(_) | Function::Mean => Summary::Exact { total: i256::ZERO, wraps: 0 },
+            Function::Moment(_) => Summary::Moments { first: 0.0, sum: 0.0, squares: 0.0 },
+            _ => Summary::Best { value: Value::Null, row: 0 },
+        };
+        Self { count: 0, summary }
+    }
+
+    fn add(&mut self, measure: &Measure, operand: impl Fn(usize) -> Option<Value<'a>>, row: usize) {
+        let value = operand(0).unwrap_or(Value::Integer(0));
+        if let Value::Null = value {
+            return;
+        }
+        let weight = if let Some(Value::Integer(count)) = operand(1) { count as u64 } else { 1 };
+        let is_first = self.count == 0;
+        self.count += weight;
+        match (&mut self.summary, value) {
+            (Summary::Exact { total, wraps }, value) => {
+                let added = match value {
+                    Value::Decimal(decimal) => decimal,
+                    Value::Integer(integer) => i256::from_i128(integer),
+                    _ => i256::ZERO,
+                };
+                let has_wrapped;
+                (*total, has_wrapped) = total.overflowing_add(added);
+                *wraps += i64::from(has_wrapped) * if added.is_negative() { -1 } else { 1 };
+            }
+            (Summary::Floats { huge, .. }, Value::Float(float)) if float.abs() > HUGE => {
+                *huge += float / HUGE_SCALE * weight as f64;
+            }
+            (Summary::Floats { total, .. }, Value::Float(float)) => *total += float * weight as f64,
+            (Summary::Moments { first, sum, squares }, Value::Float(float)) => {
+                *first = if is_first { float } else { *first };
+                let variance = if let Some(Value::Float(variance)) = operand(2) { variance } else { 0.0 };
+                let difference = float - *first;
+                *sum += difference * weight as f64;
+                *squares += (difference * difference + variance) * weight as f64;
+            }
+            (Summary::Best { value: best, row: best_row }, value) => {
+                let is_max = matches!(measure.function, Function::Max | Function::Any);
+                if is_first || is_better(value, *best, is_max) {
+                    (*best, *best_row) = (value, row);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn finish(&self, measure: &Measure, grouping: &Grouping) -> Result<Value<'a>> {
+        let count = self.count as f64;
+        Ok(match (&self.summary, &measure.function) {
+            (Summary::Nothing, _) => Value::Integer(self.count.into()),
+            _ if self.count == 0 => Value::Null,
+            (&Summary::Exact { total, wraps }, Function::Mean) => {
+                let (Value::Float(digits), _) = Value::Decimal(total).cast(&DataType::Float64) else {
+                    return Ok(Value::Null);
+                };
+                let digits = digits + wraps as f64 * 2_f64.powi(256);
+                let scale = i32::from(scale_of(grouping.type_of(measure.operands[0])));
+                let power = 10_f64.powi(scale.abs());
+                Value::Float(if scale < 0 { digits * power } else { digits / power } / count)
+            }
+            (&Summary::Exact { total, wraps }, _) => match range_of(measure.field.data_type()) {
+                [least, greatest] if wraps == 0 && (least..=greatest).contains(&total) => {
+                    Value::Decimal(total)
+                }
+                _ => return Err(measure.overflow()),
+            },
+            (Summary::Floats { total, huge }, Function::Mean) => {
+                Value::Float(total / count + huge / count * HUGE_SCALE)
+            }
+            (Summary::Floats { total, huge }, _) => Value::Float(total + huge * HUGE_SCALE),
+            (&Summary::Best { row, .. }, _) if measure.source.is_some() => Value::Integer(row as i128),
+            (&Summary::Best { value, .. }, _) => value,
+            (&Summary::Moments { first, sum, squares }, function) => {
+                let variance = |ddof: u32| {
+                    let deviations = squares - sum * (sum / count);
+                    let deviations = if deviations < 0.0 { 0.0 } else { deviations };
+                    (count > ddof.into()).then(|| deviations / (count - f64::from(ddof)))
+                };
+                let result = match *function {
+                    Function::Moment(Moment::Variance { ddof }) => variance(ddof),
+                    Function::Moment(Moment::Deviation { ddof }) => variance(ddof).map(f64::sqrt),
+                    _ => Some(first + sum / count),
+                };
+                result.map_or(Value::Null, Value::Float)
+            }
+        })
+    }
+}
+
+/// Any number is better than NaN, and -0.0 is less than 0.0, so that the order of the rows does not matter.
+fn is_better(value: Value, best: Value, is_max: bool) -> bool {
+    let order = match (value, best) {
+        (Value::Float(a), Value::Float(b)) if a.is_nan() || b.is_nan() => return !a.is_nan(),
+        (Value::Float(a), Value::Float(b)) => Some(a.total_cmp(&b)),
+        _ => value.compare(best),
+    };
+    order == Some(if is_max { Ordering::Greater } else { Ordering::Less })
+}

@@ -1,0 +1,227 @@
+// What is added up for each group. cpu/aggregate.rs has the same rules for the host device.
+//
+// An accumulator has some words of a group's state, which start as zero. It has `add`, for a row, and `merge`, for another
+// state of the same group. The words from HOT_WORDS on are seldom used, and are kept out of the slots of the hash table.
+
+template <bool IS_SHARED>
+struct State {
+  u64 *hot, *cold;
+  // In shared memory, the distance between the words.
+  int step;
+
+  __device__ u64* at(int word) const { return IS_SHARED ? hot + word * step : word < HOT_WORDS ? hot + word : cold + word - HOT_WORDS; }
+
+  // For a state that no thread is changing.
+  __device__ u64 operator[](int word) const { return *at(word); }
+  __device__ f64 as_float(int word) const { return reinterpret<f64>(*at(word)); }
+
+  __device__ void add(int word, i64 value) const {
+    if (value == 0) return;
+    if constexpr (IS_SHARED) {
+      // Adding 64 bits to shared memory takes a loop, and adding two halves does not.
+      u32 *halves = reinterpret_cast<u32*>(at(word)), low = u32(value);
+      u32 high = u32(value >> 32) + (atomicAdd(halves, low) + low < low);
+      if (high) atomicAdd(halves + 1, high);
+    } else {
+      atomicAdd(at(word), u64(value));
+    }
+  }
+
+  __device__ void add(int word, f64 value) const { atomicAdd(reinterpret_cast<f64*>(at(word)), value); }
+
+  __device__ void raise(int word, u64 value) const {
+    if (IS_SHARED || value > __ldcg(at(word))) atomicMax(at(word), value);
+  }
+
+  // Sets a word if it is zero. Returns what it holds then.
+  __device__ u64 claim(int word, u64 value) const {
+    u64 seen = IS_SHARED ? 0 : __ldcg(at(word));
+    if (seen == 0) seen = atomicCAS(at(word), 0, value);
+    return seen == 0 ? value : seen;
+  }
+};
+
+template <int AT>
+struct Count {
+  template <class S>
+  __device__ static void add(const S& state, bool is_valid, i64 weight) { state.add(AT, is_valid ? weight : 0); }
+  template <class S, class From>
+  __device__ static void merge(const S& state, const From& from, const Operands&) { state.add(AT, i64(from[AT])); }
+  template <class From>
+  __device__ static i64 of(const From& from) { return from[AT]; }
+};
+
+// A sum of integers or decimals. Each is split into signed digits of 32 bits, which are added apart, so nothing is
+// carried and no word overflows. Most values have only the first digit. The words of the others start at REST.
+template <int AT, int REST, int DIGITS>
+struct ExactSum {
+  __device__ static constexpr int word_of(int digit) { return digit == 0 ? AT : REST + digit - 1; }
+
+  template <class S, class T>
+  __device__ static void add(const S& state, Maybe<T> own) {
+    if (!own.valid) return;
+    if constexpr (DIGITS == 1) {
+      state.add(AT, i64(own.value));
+    } else {
+      Wide<DIGITS / 2> value = reinterpret<Wide<DIGITS / 2>>(own.value);
+      i64 carry = 0;
+#pragma unroll
+      for (int at = 0; at < DIGITS; at++) {
+        u32 bits = u32(value.words[at / 2] >> at % 2 * 32);
+        i64 digit = carry + (at == DIGITS - 1 && !IS_SAME<T, u64> ? i64(i32(bits)) : i64(bits));
+        carry = at < DIGITS - 1 && digit >= 1ll << 31;
+        state.add(word_of(at), digit - (carry << 32));
+      }
+    }
+  }
+
+  template <class S, class From>
+  __device__ static void merge(const S& state, const From& from, const Operands&) {
+#pragma unroll
+    for (int at = 0; at < DIGITS; at++) state.add(word_of(at), i64(from[word_of(at)]));
+  }
+
+  template <int WORDS, class From>
+  __device__ static Wide<WORDS> total(const From& from) {
+    Wide<WORDS> sum = {};
+#pragma unroll
+    for (int at = DIGITS - 1; at >= 0; at--) sum = sum * Wide<WORDS>{{1ull << 32}} + extend<WORDS>(i64(from[word_of(at)]));
+    return sum;
+  }
+
+  template <class To, int WORDS, class From>
+  __device__ static To checked(const From& from, Wide<WORDS> least, Wide<WORDS> greatest, Fault& fault) {
+    Wide<WORDS> sum = total<WORDS>(from);
+    fault = sum < least || greatest < sum;
+    return reinterpret<To>(sum);
+  }
+
+  template <class From>
+  __device__ static f64 as_float(const From& from) { return convert<f64>(total<DIGITS / 2 + 1 + (DIGITS == 1)>(from)).value; }
+};
+
+// Values beyond HUGE_FLOAT are scaled down and added apart, so that a mean cannot overflow.
+template <int AT, int HUGE_AT>
+struct FloatSum {
+  template <class S, class T>
+  __device__ static void add(const S& state, Maybe<T> own, i64 weight) {
+    f64 value = to_f64(own.value);
+    if (!own.valid) return;
+    if (fabs(value) > HUGE_FLOAT) state.add(HUGE_AT, value / HUGE_SCALE * f64(weight));
+    else state.add(AT, value * f64(weight));
+  }
+
+  template <class S, class From>
+  __device__ static void merge(const S& state, const From& from, const Operands&) {
+    state.add(AT, from.as_float(AT));
+    if (from[HUGE_AT]) state.add(HUGE_AT, from.as_float(HUGE_AT));
+  }
+
+  template <class From>
+  __device__ static f64 divided(const From& from, f64 count) {
+    return from.as_float(AT) / count + from.as_float(HUGE_AT) / count * HUGE_SCALE;
+  }
+};
+
+// A word that is greater for a better number. NaN is the worst, and -0.0 is less than 0.0.
+template <bool IS_MAX, class T>
+__device__ inline u64 merit_of(T value) {
+  u64 bits;
+  if constexpr (IS_FLOAT<T>) {
+    if (isnan(to_f64(value))) return 0;
+    bits = reinterpret<u64>(to_f64(value));
+    bits ^= u64(i64(bits) >> 63) | 1ull << 63;
+  } else {
+    bits = bits_of(value);
+  }
+  return IS_MAX ? bits : ~bits;
+}
+
+// The least or the greatest of numbers of up to 64 bits.
+template <int AT, bool IS_MAX>
+struct BestNumber {
+  template <class S, class T>
+  __device__ static void add(const S& state, Maybe<T> own) {
+    if (own.valid) state.raise(AT, merit_of<IS_MAX>(own.value));
+  }
+
+  template <class S, class From>
+  __device__ static void merge(const S& state, const From& from, const Operands&) { state.raise(AT, from[AT]); }
+
+  template <class T, class From>
+  __device__ static T of(const From& from) {
+    u64 bits = IS_MAX ? from[AT] : ~from[AT];
+    if constexpr (IS_FLOAT<T>) return from_f64<T>(from[AT] == 0 ? quiet_nan() : reinterpret<f64>(bits ^ (u64(i64(~bits) >> 63) | 1ull << 63)));
+    else return integer_of<T>(IS_SAME<T, bool> ? bits & 1 : bits);
+  }
+
+  __device__ static f64 quiet_nan() { return reinterpret<f64>(0x7ff8ull << 48); }
+};
+
+template <bool IS_MAX, class T>
+__device__ inline bool is_better(T a, T b) {
+  if constexpr (IS_SAME<T, Bytes>) return compare_long(a, b) == (IS_MAX ? 1 : -1);
+  else if constexpr (sizeof(T) > 8) return IS_MAX ? b < a : a < b;
+  else return merit_of<IS_MAX>(a) > merit_of<IS_MAX>(b);
+}
+
+// The row with the least or the greatest of any values, plus one. VALUE is the member of `Row` that has them.
+template <int AT, bool IS_MAX, auto VALUE>
+struct BestRow {
+  __device__ static auto value_in(const Operands& in, i64 row) { return (calculate(in, fetch(in, row)).*VALUE).value; }
+
+  template <class S, class T>
+  __device__ static void add(const S& state, Maybe<T> own, u32 row, const Operands& in) {
+    if (!own.valid) return;
+    u64 word = u64(row) + 1, best = state.claim(AT, word);
+    while (best != word && is_better<IS_MAX>(own.value, value_in(in, best - 1))) {
+      u64 seen = atomicCAS(state.at(AT), best, word);
+      best = seen == best ? word : seen;
+    }
+  }
+
+  template <class S, class From>
+  __device__ static void merge(const S& state, const From& from, const Operands& in) {
+    if (from[AT]) add(state, calculate(in, fetch(in, from[AT] - 1)).*VALUE, u32(from[AT] - 1), in);
+  }
+
+  template <class From>
+  __device__ static Maybe<u32> row(const From& from) { return {u32(from[AT] - 1), from[AT] != 0}; }
+
+  template <class From>
+  __device__ static auto of(const From& from, const Operands& in) {
+    using T = decltype(value_in(in, 0));
+    return from[AT] ? Maybe<T>{value_in(in, from[AT] - 1), true} : Maybe<T>{};
+  }
+};
+
+// Three words: the complement of one of the values, the sum of the differences from it, and the sum of their squares.
+template <int AT, class Counted>
+struct Moments {
+  // Adds `count` values, given the two sums of their differences from `origin`.
+  template <class S>
+  __device__ static void include(const S& state, f64 origin, f64 count, f64 sum, f64 squares) {
+    f64 shift = origin - reinterpret<f64>(~state.claim(AT, ~canonical(reinterpret<u64>(origin), 8)));
+    state.add(AT + 1, sum + count * shift);
+    state.add(AT + 2, squares + shift * (2 * sum + count * shift));
+  }
+
+  template <class S>
+  __device__ static void add(const S& state, Maybe<f64> own, i64 weight, f64 variance) {
+    if (own.valid) include(state, own.value, f64(weight), 0, variance * f64(weight));
+  }
+
+  template <class S, class From>
+  __device__ static void merge(const S& state, const From& from, const Operands&) {
+    if (from[AT]) include(state, reinterpret<f64>(~from[AT]), f64(Counted::of(from)), from.as_float(AT + 1), from.as_float(AT + 2));
+  }
+
+  template <class From>
+  __device__ static f64 mean(const From& from) { return reinterpret<f64>(~from[AT]) + from.as_float(AT + 1) / f64(Counted::of(from)); }
+
+  template <class From>
+  __device__ static f64 variance(const From& from, i64 ddof) {
+    f64 sum = from.as_float(AT + 1), deviations = from.as_float(AT + 2) - sum * (sum / f64(Counted::of(from)));
+    return (deviations < 0 ? 0 : deviations) / f64(Counted::of(from) - ddof);
+  }
+};

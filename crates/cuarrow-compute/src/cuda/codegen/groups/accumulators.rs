@@ -1,0 +1,164 @@
+//! Choosing the accumulators of some measures, and the source that uses them.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use arrow_buffer::i256;
+use arrow_schema::DataType;
+
+use crate::cuda::codegen::source::value_in_cuda;
+use crate::plan::totals::{five_words, range_of, scale_of};
+use crate::plan::{Function, Grouping, Measure, Moment};
+
+/// The accumulators of accumulators.cuh that a grouping needs. Measures share those that add up the same.
+#[derive(Default)]
+pub(super) struct Accumulators {
+    pub(super) hot_words: usize,
+    pub(super) cold_words: usize,
+    /// For each measure, whether its result may be null.
+    pub(super) may_be_null: Vec<bool>,
+    /// Whether any sum may not fit its type.
+    pub(super) may_overflow: bool,
+    /// The name of each accumulator in C++, by what it adds up.
+    names: HashMap<String, String>,
+    types: String,
+    adds: String,
+    merges: String,
+    results: String,
+}
+
+impl Accumulators {
+    /// `nullable` says whether each output of the program may be null.
+    pub(super) fn of(grouping: &Grouping, nullable: &[bool]) -> Self {
+        let mut all = Self::default();
+        for (index, measure) in grouping.measures.iter().enumerate() {
+            let (value, is_valid) = all.result_of(measure, grouping, nullable);
+            all.may_be_null.push(is_valid != "true");
+            let own = value_in_cuda(measure.stored_type());
+            _ = writeln!(
+                all.results,
+                "  {{ Fault fault = 0; Maybe<{own}> result = {{{value}, {is_valid}}}; sink.put({index}, result, fault); }}"
+            );
+        }
+        all
+    }
+
+    /// Declares `add_row`, `merge_state` and `send_results`.
+    pub(super) fn functions(&self) -> String {
+        let Self { types, adds, merges, results, .. } = self;
+        format!(
+            "{types}template <class S>\n\
+             __device__ __forceinline__ void add_row(const S& state, const Row& row, u32 number, const Operands& in) {{\n{adds}}}\n\
+             template <class S, class From>\n\
+             __device__ __forceinline__ void merge_state(const S& state, const From& from, const Operands& in) {{\n{merges}}}\n\
+             template <class From, class Sink>\n\
+             __device__ __forceinline__ void send_results(const From& from, const Operands& in, const Sink& sink) {{\n{results}}}\n"
+        )
+    }
+
+    /// The C++ for a measure's value, and for whether that is valid.
+    fn result_of(&mut self, measure: &Measure, grouping: &Grouping, nullable: &[bool]) -> (String, String) {
+        let operand = |at: usize| measure.operands.get(at).map(|output| format!("row.value{output}"));
+        let (value, may_be_null) =
+            (operand(0).unwrap_or_default(), measure.operands.first().is_some_and(|&at| nullable[at]));
+        let weight = operand(1).map_or("1".into(), |count| format!("{count}.value"));
+        let counted =
+            if may_be_null { format!("{value}.valid, {weight}") } else { format!("true, {weight}") };
+        let count = |all: &mut Self| all.add("Count", &counted, [1, 0], |hot, _| format!("{hot}"));
+        // A group has a row, unless there are no keys.
+        let has_values = |all: &mut Self| match may_be_null || grouping.keys.is_empty() {
+            true => format!("{}::of(from) > 0", count(all)),
+            false => "true".into(),
+        };
+        let own = measure.operands.first().map_or(&DataType::Null, |&value| grouping.type_of(value));
+        let to = measure.field.data_type();
+        match measure.function {
+            Function::Count => (format!("{}::of(from)", count(self)), "true".into()),
+            Function::Sum(_) | Function::Mean if own.is_floating() => {
+                let sum = self.add("FloatSum", &format!("{value}, {weight}"), [1, 1], |hot, cold| {
+                    format!("{hot}, {cold}")
+                });
+                let is_mean = measure.function == Function::Mean;
+                let divisor = if is_mean { format!("f64({}::of(from))", count(self)) } else { "1".into() };
+                (format!("{sum}::divided(from, {divisor})"), has_values(self))
+            }
+            Function::Sum(_) => {
+                let (sum, digits) = self.exact_sum(&value, own);
+                // The sum of up to 2^31 single digits fits 64 bits.
+                self.may_overflow |= digits > 1 || !to.is_integer();
+                let words = (digits / 2).max(to.primitive_width().unwrap_or(8) / 8).max(1) + 1;
+                let ([least, greatest], to) =
+                    (range_of(to).map(|bound| wide(bound, words)), value_in_cuda(to));
+                (format!("{sum}::checked<{to}>(from, {least}, {greatest}, fault)"), has_values(self))
+            }
+            Function::Mean => {
+                let ((sum, _), scale) = (self.exact_sum(&value, own), i32::from(scale_of(own)));
+                let (operator, power) = (if scale < 0 { '*' } else { '/' }, 10_f64.powi(scale.abs()));
+                let mean =
+                    format!("{sum}::as_float(from) {operator} {power:e} / f64({}::of(from))", count(self));
+                (mean, has_values(self))
+            }
+            Function::Moment(moment) => {
+                let (count, variance) =
+                    (count(self), operand(2).map_or("0".into(), |own| format!("{own}.value")));
+                let arguments = format!("{value}, {weight}, {variance}");
+                let moments = self.add("Moments", &arguments, [3, 0], |hot, _| format!("{hot}, {count}"));
+                let (result, ddof) = match moment {
+                    Moment::Mean => (format!("{moments}::mean(from)"), 0),
+                    Moment::Variance { ddof } => (format!("{moments}::variance(from, {ddof})"), ddof),
+                    Moment::Deviation { ddof } => (format!("sqrt({moments}::variance(from, {ddof}))"), ddof),
+                };
+                (result, format!("{count}::of(from) > {ddof}"))
+            }
+            Function::Min | Function::Max | Function::Any | Function::All => {
+                let is_max = matches!(measure.function, Function::Max | Function::Any);
+                if measure.source.is_none() && own.primitive_width().is_none_or(|width| width <= 8) {
+                    let best = self.add(&format!("BestNumber {is_max}"), &value, [1, 0], |hot, _| {
+                        format!("{hot}, {is_max}")
+                    });
+                    return (format!("{best}::of<{}>(from)", value_in_cuda(to)), has_values(self));
+                }
+                let (arguments, output) = (format!("{value}, number, in"), measure.operands[0]);
+                let best = self.add(&format!("BestRow {is_max}"), &arguments, [1, 0], |hot, _| {
+                    format!("{hot}, {is_max}, &Row::value{output}")
+                });
+                let result = if measure.source.is_some() { "row(from)" } else { "of(from, in)" };
+                (format!("{best}::{result}.value"), format!("{best}::row(from).valid"))
+            }
+        }
+    }
+
+    /// Returns its name, and how many digits it has.
+    fn exact_sum(&mut self, value: &str, own: &DataType) -> (String, usize) {
+        let digits = own.primitive_width().unwrap_or(1).div_ceil(4);
+        (self.add("ExactSum", value, [1, digits - 1], |hot, cold| format!("{hot}, {cold}, {digits}")), digits)
+    }
+
+    /// Returns the name of an accumulator, which is added unless there is one of this kind with these arguments for a
+    /// row. A kind starts with the name of its template, whose `parameters` are made from its first hot and cold word.
+    fn add(
+        &mut self,
+        kind: &str,
+        arguments: &str,
+        [hot, cold]: [usize; 2],
+        parameters: impl FnOnce(usize, String) -> String,
+    ) -> String {
+        let (key, name) = (format!("{kind} {arguments}"), format!("A{}", self.names.len()));
+        if let Some(known) = self.names.get(&key) {
+            return known.clone();
+        }
+        let parameters = parameters(self.hot_words, format!("HOT_WORDS + {}", self.cold_words));
+        _ = writeln!(self.types, "using {name} = {}<{parameters}>;", kind.split(' ').next().unwrap_or(kind));
+        _ = writeln!(self.adds, "  {name}::add(state, {arguments});");
+        _ = writeln!(self.merges, "  {name}::merge(state, from, in);");
+        (self.hot_words, self.cold_words) = (self.hot_words + hot, self.cold_words + cold);
+        self.names.insert(key, name.clone());
+        name
+    }
+}
+
+/// An integer as a `Wide` of up to five words.
+fn wide(integer: i256, words: usize) -> String {
+    let listed: Vec<_> = five_words(integer)[..words].iter().map(|word| format!("{word}ull")).collect();
+    format!("Wide<{words}>{{{{{}}}}}", listed.join(", "))
+}

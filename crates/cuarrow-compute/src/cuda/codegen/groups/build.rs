@@ -1,0 +1,195 @@
+//! Putting rows in a hash table of the right size.
+//!
+//! A small table is tried first, since most inputs have few groups. If it gets too full, the groups are estimated from all of
+//! the keys. A table for that many is tried next, and larger ones if the estimate was too low.
+
+use std::iter;
+use std::sync::Arc;
+
+use cuarrow_memory::__private::{Card, Count};
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
+
+use super::GroupKernels;
+use crate::cuda::codegen::source::Operands;
+use crate::cuda::codegen::{faults_for, first_failure};
+use crate::cuda::primitives::faults::Reporter;
+use crate::cuda::primitives::hash_table::{Addressing, Encoding, Form};
+use crate::kernel::THREADS;
+use crate::kernel::buffers::fetch_words;
+use crate::plan::Grouping;
+use crate::{Kernel, Out, kernel_params};
+
+kernel_params! {
+    pub(super) struct Build<'a> {
+        table: Addressing,
+        slots: Out<'a, u64>,
+        cold: Out<'a, u64>,
+        rows: usize,
+        /// The rows of each block.
+        span: usize,
+        /// With none, blocks have no cache.
+        sample_rounds: u32,
+        /// Three words, which start as zero.
+        counts: Out<'a, u64>,
+        faults: Reporter<'a>,
+    }
+    const BLOCK: usize = 512;
+    const GROUPS: usize = 0;
+    const KEPT_ROWS: usize = 1;
+    const IS_FULL: usize = 2;
+}
+
+kernel_params! {
+    pub(super) struct Survey<'a> {
+        rows: usize,
+        seed: u64,
+        /// The registers, the greatest bits of a key, and the complement of the least. All start as zero.
+        found: Out<'a, u64>,
+    }
+    /// The estimate's standard error is 1.04 divided by the root of this.
+    const REGISTERS: usize = 1024;
+}
+
+/// The size of the table that is tried first, unless one of twice this size has room for every row.
+const FIRST_BYTES: usize = 4 << 20;
+/// With no more rows than this, a block's cache costs more than it saves.
+const MOST_UNCACHED: usize = 16 << 10;
+
+/// A hash table with the groups of some rows.
+pub(crate) struct Table {
+    pub(crate) addressing: Addressing,
+    pub(crate) slots: Buffer,
+    pub(crate) slot_words: usize,
+    /// The cold words of each slot's state.
+    pub(super) cold: Buffer,
+    pub(crate) encoding: Arc<Encoding>,
+    pub(crate) groups: usize,
+    /// How many rows are in the groups.
+    pub(crate) kept_rows: usize,
+}
+
+impl GroupKernels {
+    /// The kernels that [`Self::build`] may need.
+    pub(crate) fn for_building(&self, grouping: &Grouping) -> impl Iterator<Item = &Kernel> {
+        iter::once(&self.build).chain(self.may_survey(grouping).then_some(&self.survey))
+    }
+
+    /// Whether the rows are so many that the keys may have to be surveyed.
+    fn may_survey(&self, grouping: &Grouping) -> bool {
+        !grouping.keys.is_empty() && grouping.rows > self.first_capacity()
+    }
+
+    fn first_capacity(&self) -> usize {
+        FIRST_BYTES / 8 / (self.slot_words + self.accumulators.cold_words)
+    }
+
+    /// Builds the table on `ctx.temp()`, and waits for it. `grouping` is the one that these kernels were made for, and its
+    /// rows fit a `u32`.
+    pub(crate) fn build(&self, grouping: &Grouping, ctx: &ExecContext) -> Result<Table> {
+        let (operands, card) = (Operands::of(&grouping.program, ctx)?, Card::of(ctx.device())?);
+        // A table with twice as many slots as there are rows is never too full.
+        let roomy =
+            Addressing::hashed((2 * grouping.rows).max(4 * grouping.rows.min(1 << 12)).max(1), u32::MAX);
+        let mut addressing = match () {
+            () if grouping.keys.is_empty() => Addressing::hashed(1, 1),
+            () if self.may_survey(grouping) => Addressing::hashed(self.first_capacity(), 32),
+            () => roomy,
+        };
+        let mut is_surveyed = false;
+        loop {
+            if let Some(table) = self.try_build(grouping, &operands, addressing, &card, ctx)? {
+                return Ok(table);
+            }
+            let doubled = Addressing::hashed(2 * addressing.capacity, 1024);
+            addressing = match is_surveyed {
+                false => self.survey(grouping, &operands, doubled, &card, ctx)?,
+                true => doubled,
+            };
+            if !addressing.is_direct && addressing.capacity >= roomy.capacity {
+                addressing = roomy;
+            }
+            is_surveyed = true;
+        }
+    }
+
+    /// `None` if the table gets too full.
+    fn try_build(
+        &self,
+        grouping: &Grouping,
+        operands: &Operands,
+        table: Addressing,
+        card: &Card,
+        ctx: &ExecContext,
+    ) -> Result<Option<Table>> {
+        let zeroed = |words: usize| {
+            let buffer = BufferMut::zeroed(8 * words * table.slots(), ctx, ctx.temp());
+            buffer.map_err(|error| error.context(format!("a hash table of {} slots", Count(table.slots()))))
+        };
+        let (mut slots, mut cold) = (zeroed(self.slot_words)?, zeroed(self.accumulators.cold_words)?);
+        let (mut counts, mut faults) =
+            (BufferMut::zeroed(3 * 8, ctx, ctx.temp())?, faults_for(&grouping.program, ctx)?);
+        let rows = grouping.rows;
+        // Few rows are spread thinly, since each may have a very long key.
+        let span = rows.div_ceil(4 * card.multiprocessors as usize).next_multiple_of(32);
+        let (span, sample_rounds) = match rows {
+            ..=MOST_UNCACHED => (span.max(32), 0),
+            _ => (span.max(BLOCK), (span / (4 * BLOCK)).clamp(1, 8) as u32),
+        };
+        let params = Build {
+            table,
+            slots: (&mut slots).into(),
+            cold: (&mut cold).into(),
+            rows,
+            span,
+            sample_rounds,
+            counts: (&mut counts).into(),
+            faults: faults.reporter(0),
+        };
+        // SAFETY: the kernel was made for these operands, whose inputs are validated and have the rows. Each slot has the
+        // words that the kernel was made for, and a search stays among the slots. The only rows that slots hold are the
+        // input's. A fault is reported only for a node that can fail.
+        unsafe {
+            self.build.launch(ctx).arg(operands).arg(&params).run_blocks(rows.div_ceil(span), BLOCK as u32)
+        }?;
+        let counts = fetch_words(&counts.freeze(), ctx)?;
+        if counts[IS_FULL] != 0 {
+            return Ok(None);
+        }
+        first_failure(&grouping.program, faults, ctx)?;
+        Ok(Some(Table {
+            addressing: table,
+            slots: slots.freeze(),
+            slot_words: self.slot_words,
+            cold: cold.freeze(),
+            encoding: self.encoding.clone(),
+            groups: counts[GROUPS],
+            kept_rows: counts[KEPT_ROWS],
+        }))
+    }
+
+    /// A table that suits the keys. Unless they are dense, it is like `smallest`, and no smaller.
+    fn survey(
+        &self,
+        grouping: &Grouping,
+        operands: &Operands,
+        smallest: Addressing,
+        card: &Card,
+        ctx: &ExecContext,
+    ) -> Result<Addressing> {
+        let mut found = BufferMut::zeroed(8 * (REGISTERS + 2), ctx, ctx.temp())?;
+        let params = Survey { rows: grouping.rows, seed: smallest.seed, found: (&mut found).into() };
+        let blocks = grouping.rows.div_ceil(4 * THREADS as usize).min(8 * card.multiprocessors as usize);
+        // SAFETY: the kernel was made for these operands, whose inputs are validated and have the rows. It writes `found`.
+        unsafe { self.survey.launch(ctx).arg(operands).arg(&params).run_blocks(blocks, THREADS) }?;
+        let found = fetch_words(&found.freeze(), ctx)?;
+
+        let harmonic: f64 = found[..REGISTERS].iter().map(|&zeros| 0.5_f64.powi(zeros as i32)).sum();
+        let groups = (0.7213 * (REGISTERS * REGISTERS) as f64 / harmonic) as usize;
+        let (greatest, least) = (found[REGISTERS] as u64, !found[REGISTERS + 1] as u64);
+        let is_dense = greatest.checked_sub(least).is_some_and(|range| range / 9 < groups as u64 / 2);
+        Ok(match self.encoding.form {
+            Form::Narrow | Form::Whole if is_dense => Addressing::direct(least, greatest),
+            _ => Addressing { capacity: smallest.capacity.max(2 * groups), ..smallest },
+        })
+    }
+}

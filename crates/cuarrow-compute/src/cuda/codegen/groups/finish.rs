@@ -1,0 +1,76 @@
+//! Turning the groups of a table into arrays.
+
+use arrow_schema::DataType;
+use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
+
+use super::{GroupKernels, Table};
+use crate::cuda::codegen::source::Operands;
+use crate::cuda::codegen::{Stored, Targets};
+use crate::cuda::primitives::faults::Faults;
+use crate::cuda::primitives::hash_table::Addressing;
+use crate::kernel::THREADS;
+use crate::plan::{GroupKeys, Grouping, Groups};
+use crate::{In, Out, kernel_params};
+
+kernel_params! {
+    pub(super) struct Finish<'a> {
+        table: Addressing,
+        slots: In<'a, u64>,
+        cold: In<'a, u64>,
+        groups: usize,
+        /// The rows of the output that blocks have taken, which start as none.
+        written: Out<'a, u64>,
+    }
+    const SLOT_TILE: usize = 2048;
+}
+
+impl GroupKernels {
+    /// `table` was built by these kernels, from `grouping`. This waits only if a sum may not fit its type.
+    pub(crate) fn finish(
+        &self,
+        grouping: &Grouping,
+        table: &Table,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Groups> {
+        let (measures, len) = (&grouping.measures, if grouping.keys.is_empty() { 1 } else { table.groups });
+        let results = measures.iter().zip(&self.accumulators.may_be_null).map(|(measure, &may_be_null)| {
+            (measure.stored_type(), may_be_null, if measure.source.is_some() { ctx.temp() } else { out })
+        });
+        let key = (!grouping.keys.is_empty()).then(|| match self.gives_key {
+            true => (grouping.type_of(grouping.keys.start), self.key_may_be_null, out),
+            false => (&DataType::UInt32, false, ctx.temp()),
+        });
+        // SAFETY: the kernel writes every value, and every word of a bitmap.
+        let allocate =
+            |(data_type, may_be_null, out)| unsafe { Stored::new(data_type, len, may_be_null, ctx, out) };
+        let mut stored = results.chain(key).map(allocate).collect::<Result<Vec<_>>>()?;
+
+        let mut faults = Faults::new(if self.accumulators.may_overflow { measures.len() } else { 0 }, ctx)?;
+        let (operands, mut written) =
+            (Operands::of(&grouping.program, ctx)?, BufferMut::zeroed(8, ctx, ctx.temp())?);
+        let params = Finish {
+            table: table.addressing,
+            slots: (&table.slots).into(),
+            cold: (&table.cold).into(),
+            groups: len,
+            written: (&mut written).into(),
+        };
+        let targets = Targets::of(&mut stored, &mut faults);
+        let (launch, tiles) = (self.finish.launch(ctx), table.addressing.slots().div_ceil(SLOT_TILE));
+        // SAFETY: the kernel was made for these operands, this table and these targets, which have a row for each slot
+        // that is in use. Tiles share only the words at their edges, which they write atomically.
+        unsafe { launch.arg(&operands).arg(&params).arg(&targets).run_blocks(tiles, THREADS) }?;
+        drop(targets);
+        if let Some((index, _)) = faults.first(ctx)? {
+            return Err(measures[index].overflow());
+        }
+
+        let mut results = stored.into_iter().map(Stored::finish).collect::<Result<Vec<_>>>()?;
+        let keys = match results.split_off(measures.len()).pop() {
+            Some(rows) if !self.gives_key => GroupKeys::FirstRows(rows),
+            values => GroupKeys::Values(values),
+        };
+        Ok(Groups { len, keys, results })
+    }
+}

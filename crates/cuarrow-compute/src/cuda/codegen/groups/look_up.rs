@@ -1,0 +1,95 @@
+//! Looking rows up in a table.
+
+use arrow_schema::DataType;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
+
+use super::{GroupKernels, Table, declare};
+use crate::cuda::codegen::cached_kernel;
+use crate::cuda::codegen::source::{Operands, rows_source};
+use crate::cuda::primitives::builtin::source;
+use crate::cuda::primitives::hash_table::{self, Addressing, Encoding, Form};
+use crate::kernel::buffers::{bitmap, values};
+use crate::plan::Grouping;
+use crate::{In, Kernel, Out, kernel_params};
+
+kernel_params! {
+    struct LookUp<'a> {
+        table: Addressing,
+        slots: In<'a, u64>,
+        rows: usize,
+        found: Out<'a, u32>,
+        validity: Out<'a, u32>,
+    }
+}
+
+/// For each row that was looked up, the first of the table's rows with the same keys.
+pub(crate) struct Found {
+    /// It has zero for a row with no match.
+    pub(crate) rows: BufferMut,
+    pub(crate) validity: BufferMut,
+}
+
+impl Found {
+    /// As `UInt32`, with a null for a row with no match.
+    pub(crate) fn into_array(self) -> Result<DeviceArray> {
+        let len = self.rows.len() / 4;
+        DeviceArray::try_new(DataType::UInt32, len, Some(self.validity.freeze()), [self.rows.freeze()], [])
+    }
+}
+
+fn rows_in_flight(encoding: &Encoding) -> usize {
+    if encoding.form == Form::Hashed { 1 } else { 4 }
+}
+
+impl GroupKernels {
+    /// The kernel that looks up the rows of `probe` in a table that these kernels build from `built`.
+    pub(crate) fn look_up(&self, probe: &Grouping, built: &Grouping) -> Result<Kernel> {
+        look_up_kernel(probe, built, &self.encoding)
+    }
+}
+
+fn look_up_kernel(probe: &Grouping, built: &Grouping, encoding: &Encoding) -> Result<Kernel> {
+    let head = format!(
+        "{}namespace built {{\n{}}}\n{}constexpr int EACH = {};\n",
+        rows_source(&probe.program)?,
+        rows_source(&built.program)?,
+        encoding.constants(),
+        rows_in_flight(encoding)
+    );
+    let tail = encoding.functions(0);
+    let parts = [&head, hash_table::SOURCE, &tail, source!("look_up.cu")];
+    Ok(cached_kernel("cuarrow_look_up", &[&head, &tail], declare::<LookUp>, &parts))
+}
+
+impl Table {
+    /// # Safety
+    ///
+    /// The table is an index that was built from `built`. Both groupings are just keys, which have the same types in
+    /// C++. If nulls match, they are the same keys.
+    pub(crate) unsafe fn look_up(
+        &self,
+        probe: &Grouping,
+        built: &Grouping,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Found> {
+        let (kernel, rows) = (look_up_kernel(probe, built, &self.encoding)?, probe.rows);
+        let (operands, own) = (Operands::of(&probe.program, ctx)?, Operands::of(&built.program, ctx)?);
+        // SAFETY: the kernel was made for these operands, whose inputs are validated, and the table holds only rows of
+        // `built`. It writes every row and every word of the bitmap.
+        unsafe {
+            let mut found = Found { rows: values(rows, 4, ctx, out)?, validity: bitmap(rows, ctx, out)? };
+            let params = LookUp {
+                table: self.addressing,
+                slots: (&self.slots).into(),
+                rows,
+                found: (&mut found.rows).into(),
+                validity: (&mut found.validity).into(),
+            };
+            let launch = kernel.launch(ctx).arg(&operands).arg(&own).arg(&params);
+            launch.run_over(rows.div_ceil(rows_in_flight(&self.encoding)))?;
+            Ok(found)
+        }
+    }
+}

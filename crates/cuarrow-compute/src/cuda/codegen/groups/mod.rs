@@ -1,0 +1,142 @@
+//! Kernels that put rows in the hash table, or look them up there. Each is made for one [`Grouping`].
+
+mod accumulators;
+mod build;
+mod finish;
+mod look_up;
+
+use std::sync::Arc;
+
+use arrow_schema::DataType;
+use cuarrow_column::DeviceRecordBatch;
+use cuarrow_memory::Result;
+
+use self::accumulators::Accumulators;
+pub(crate) use self::build::Table;
+use self::build::{Build, Survey};
+use self::finish::Finish;
+pub(crate) use self::look_up::Found;
+use super::source::{rows_source, value_in_cuda};
+use super::{Targets, cached_kernel, nullable, rows_in_flight};
+use crate::cuda::primitives::builtin::source;
+use crate::cuda::primitives::hash_table::{self, Encoding, Form};
+use crate::cuda::primitives::key::Key;
+use crate::kernel::Declarations;
+use crate::plan::{Grouping, HUGE, HUGE_SCALE};
+use crate::{Kernel, Param};
+
+/// What a table is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose<'a> {
+    /// Its groups become rows. If the result has one key, this is that key's type.
+    Aggregate(Option<&'a DataType>),
+    /// Rows are looked up in it, which gives the first row that has their keys.
+    Index { nulls_match: bool },
+}
+
+impl<'a> Purpose<'a> {
+    /// For a result with these keys.
+    pub(crate) fn of_aggregate(keys: &'a DeviceRecordBatch) -> Self {
+        Self::Aggregate(if let [key] = keys.columns() { Some(key.data_type()) } else { None })
+    }
+}
+
+/// The kernels of one grouping, and how they lay out its table.
+pub(crate) struct GroupKernels {
+    encoding: Arc<Encoding>,
+    accumulators: Accumulators,
+    /// Whether the last kernel gives the values of the only key, rather than a row that has them.
+    pub(crate) gives_key: bool,
+    /// Whether that key may be null.
+    key_may_be_null: bool,
+    slot_words: usize,
+    pub(crate) build: Kernel,
+    pub(crate) survey: Kernel,
+    pub(crate) finish: Kernel,
+}
+
+impl GroupKernels {
+    pub(crate) fn new(grouping: &Grouping, purpose: Purpose) -> Result<Self> {
+        let (program, nullable) = (&grouping.program, nullable(&grouping.program));
+        let nullable: Vec<_> = program.outputs.iter().map(|output| nullable[output.node]).collect();
+        let keys: Vec<_> = grouping.keys.clone().map(|key| (grouping.type_of(key), nullable[key])).collect();
+        let encoding = Encoding::new(&keys, !matches!(purpose, Purpose::Index { nulls_match: false }));
+        let accumulators = Accumulators::of(grouping, &nullable);
+
+        // Equal floats may differ in their bits, so a group's are those of its first row.
+        let has_floats = keys.iter().any(|(data_type, _)| data_type.is_floating());
+        let key_type = match purpose {
+            Purpose::Aggregate(Some(own))
+                if own.is_primitive() && !has_floats && encoding.form != Form::Hashed =>
+            {
+                Some(value_in_cuda(own))
+            }
+            _ => None,
+        };
+        let finds_first_rows = matches!(purpose, Purpose::Index { .. })
+            || has_floats
+            || encoding.form == Form::Whole && key_type.is_none();
+        let constants = format!(
+            "{}constexpr bool HAS_PREDICATE = {}, FINDS_FIRST_ROWS = {finds_first_rows}, GIVES_KEY = {};\n\
+             constexpr int HOT_WORDS = {}, COLD_WORDS = {}, MEASURES = {}, EACH = {};\n\
+             constexpr f64 HUGE_FLOAT = {HUGE:e}, HUGE_SCALE = {HUGE_SCALE:e};\nusing KeyValue = {};\n",
+            encoding.constants(),
+            grouping.has_predicate(),
+            key_type.is_some(),
+            accumulators.hot_words,
+            accumulators.cold_words,
+            grouping.measures.len(),
+            if encoding.form == Form::Hashed {
+                1
+            } else {
+                rows_in_flight(program, false).min(most_in_flight(&accumulators))
+            },
+            key_type.unwrap_or("u32"),
+        );
+        let passes = if grouping.has_predicate() { "row.value0.valid && row.value0.value" } else { "true" };
+        let head = rows_source(program)? + &constants;
+        let tail = format!(
+            "{}{}__device__ __forceinline__ bool passes(const Row& row) {{ return {passes}; }}\n",
+            encoding.functions(grouping.keys.start),
+            accumulators.functions()
+        );
+        let kernel = |name, declare: fn(&mut Declarations), own: &str| {
+            let parts =
+                [&head, hash_table::SOURCE, source!("accumulators.cuh"), &tail, source!("rows.cuh"), own];
+            cached_kernel(name, &[&head, &tail], declare, &parts)
+        };
+        Ok(Self {
+            build: kernel("cuarrow_build_groups", declare::<Build>, source!("cache.cuh", "build.cu")),
+            survey: kernel("cuarrow_survey_keys", declare::<Survey>, source!("survey.cu")),
+            finish: kernel("cuarrow_finish_groups", declare_finish, source!("../store.cuh", "finish.cu")),
+            slot_words: 1
+                + usize::from(encoding.form == Form::Whole && finds_first_rows)
+                + accumulators.hot_words,
+            gives_key: key_type.is_some(),
+            key_may_be_null: keys.first().is_some_and(|&(_, may_be_null)| may_be_null),
+            encoding: encoding.into(),
+            accumulators,
+        })
+    }
+}
+
+/// The code that adds a row is compiled twice for each row in flight.
+fn most_in_flight(accumulators: &Accumulators) -> usize {
+    match accumulators.hot_words {
+        ..=2 => 4,
+        3..=4 => 2,
+        _ => 1,
+    }
+}
+
+/// Declares a kernel's parameters, and what the hash table needs.
+fn declare<P: Param>(declarations: &mut Declarations) {
+    Key::declare(declarations);
+    hash_table::Addressing::declare(declarations);
+    P::declare(declarations);
+}
+
+fn declare_finish(declarations: &mut Declarations) {
+    declare::<Finish>(declarations);
+    Targets::declare(declarations);
+}

@@ -1,0 +1,73 @@
+//! The arrays that `Store`, in store.cuh, writes.
+
+use arrow_schema::DataType;
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
+
+use crate::cuda::primitives::faults::{Faults, Reporter};
+use crate::kernel::Table;
+use crate::kernel::buffers::{bitmap, values};
+use crate::plan::{Grouping, Program};
+use crate::{Out, kernel_params};
+
+kernel_params! {
+    struct Target<'a> {
+        values: Out<'a, u8>,
+        /// There is none if no row can be null.
+        validity: Out<'a, u32>,
+    }
+
+    pub(super) struct Targets<'a> {
+        columns: Table<Target<'a>, MOST_TARGETS>,
+        /// It has a slot for each output, unless none can fail.
+        faults: Reporter<'a>,
+    }
+}
+
+/// A grouping has an output for its key too.
+const MOST_TARGETS: usize = Grouping::MOST_MEASURES + 1;
+const _: () = assert!(MOST_TARGETS >= Program::MOST_OUTPUTS);
+
+/// An array of booleans, or of a type with a fixed width, that a kernel is to write.
+pub(super) struct Stored {
+    data_type: DataType,
+    len: usize,
+    values: BufferMut,
+    validity: Option<BufferMut>,
+}
+
+impl Stored {
+    /// # Safety
+    ///
+    /// A kernel writes every value, and every word of a bitmap, before the array is finished.
+    pub(super) unsafe fn new(
+        data_type: &DataType,
+        len: usize,
+        may_be_null: bool,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let width = data_type.primitive_width();
+            let values = width.map_or_else(|| bitmap(len, ctx, out), |width| values(len, width, ctx, out))?;
+            let validity = may_be_null.then(|| bitmap(len, ctx, out)).transpose()?;
+            Ok(Self { data_type: data_type.clone(), len, values, validity })
+        }
+    }
+
+    pub(super) fn finish(self) -> Result<DeviceArray> {
+        let validity = self.validity.map(BufferMut::freeze);
+        DeviceArray::try_new(self.data_type, self.len, validity, [self.values.freeze()], [])
+    }
+}
+
+impl<'a> Targets<'a> {
+    pub(super) fn of(arrays: &'a mut [Stored], faults: &'a mut Faults) -> Self {
+        let target = |array: &'a mut Stored| Target {
+            values: (&mut array.values).into(),
+            validity: array.validity.as_mut().into(),
+        };
+        Self { columns: arrays.iter_mut().map(target).collect(), faults: faults.reporter(0) }
+    }
+}

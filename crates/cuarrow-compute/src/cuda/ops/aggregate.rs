@@ -1,0 +1,27 @@
+//! Aggregates, whose kernels are all made for the call.
+
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use crate::cuda::codegen::groups::{GroupKernels, Purpose};
+use crate::cuda::primitives::gather::{Way, kernels_for};
+use crate::kernel::load_together;
+use crate::plan::{Grouping, Groups};
+
+/// `keys` are the columns that the grouping's keys stand for. Its rows are no more than [`Grouping::MOST_ROWS`].
+pub(crate) fn aggregate(
+    grouping: &Grouping,
+    keys: &DeviceRecordBatch,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Groups> {
+    let kernels = GroupKernels::new(grouping, Purpose::of_aggregate(keys))?;
+
+    let sources = grouping.measures.iter().filter_map(|measure| measure.source.clone());
+    let gathered: Vec<DeviceArray> =
+        keys.columns().iter().filter(|_| !kernels.gives_key).cloned().chain(sources).collect();
+    let built_in: Vec<_> = kernels_for(&gathered, Way::Indices).filter(|_| !gathered.is_empty()).collect();
+    load_together(kernels.for_building(grouping).chain([&kernels.finish]).chain(built_in), ctx);
+
+    kernels.finish(grouping, &kernels.build(grouping, ctx)?, ctx, out)
+}

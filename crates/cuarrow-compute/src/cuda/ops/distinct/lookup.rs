@@ -1,0 +1,104 @@
+//! A hash table from keys to the first row that has them.
+
+use std::slice;
+use std::sync::Arc;
+
+use arrow_schema::{DataType, Field};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use crate::Kernel;
+use crate::cuda::codegen::groups::{Found, GroupKernels, Purpose, Table};
+use crate::cuda::primitives::gather::{Ownership, gather};
+use crate::cuda::primitives::selection::{Indices, Selection};
+use crate::kernel::load_together;
+use crate::ops::keys::{batch_of, columns_in};
+use crate::plan::Grouping;
+use crate::plan::order::values_of;
+
+pub(crate) struct Lookup {
+    /// With more keys than a kernel takes, the earlier ones have a table of their own. What that table finds is then the
+    /// first key of this one.
+    earlier: Option<Box<Lookup>>,
+    keys: Grouping,
+    pub(crate) table: Table,
+}
+
+impl Lookup {
+    /// Builds it on `out`. The keys are not nested, and their rows fit a `u32`. Unless nulls match, a row with a null key
+    /// is left out.
+    ///
+    /// The kernels that the caller `needs` next are compiled meanwhile, as is the one that looks up keys like `probe`.
+    pub(crate) fn new(
+        keys: &DeviceRecordBatch,
+        nulls_match: bool,
+        (probe, needs): (Option<&DeviceRecordBatch>, Vec<&'static Kernel>),
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        let (mut earlier, mut own, mut probe) = (None, keys.clone(), probe);
+        if let Some((first, last)) = split(keys)? {
+            let table = Self::new(&first, nulls_match, (None, vec![]), ctx, out)?;
+            own = with_first_key(table.find_own(ctx, out)?.into_array()?, &last)?;
+            (earlier, probe) = (Some(Box::new(table)), None);
+        }
+        let keys = Grouping::of_keys(&own, ctx)?;
+        let kernels = GroupKernels::new(&keys, Purpose::Index { nulls_match })?;
+        let look_up =
+            probe.map(|probe| kernels.look_up(&Grouping::of_keys(probe, ctx)?, &keys)).transpose()?;
+        load_together(kernels.for_building(&keys).chain(&look_up).chain(needs), ctx);
+        let mut table = kernels.build(&keys, ctx)?;
+        if out != ctx.temp() {
+            table.slots = table.slots.copy(ctx, out)?;
+        }
+        Ok(Self { earlier, keys, table })
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.keys.rows
+    }
+
+    /// Looks up the rows that the table was built from.
+    pub(crate) fn find_own(&self, ctx: &ExecContext, out: &Resource) -> Result<Found> {
+        // SAFETY: the table was built from these keys.
+        unsafe { self.table.look_up(&self.keys, &self.keys, ctx, out) }
+    }
+
+    /// For each row, the first of the table's with the same keys, or null. The result is `UInt32`, on `ctx.temp()`.
+    ///
+    /// # Safety
+    ///
+    /// Nulls do not match in this table. The keys are validated, and their values are stored as the table's are.
+    pub(crate) unsafe fn find(&self, keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
+        // SAFETY: the caller's promise covers some of the keys, and a dictionary's values. Its keys are among those.
+        unsafe {
+            let keys = match (&self.earlier, split(keys)?, keys.columns()) {
+                (Some(earlier), Some((first, last)), _) => with_first_key(earlier.find(&first, ctx)?, &last)?,
+                (.., [dictionary]) if values_of(dictionary).len() < dictionary.len() => {
+                    let found =
+                        self.find(&with_first_key(values_of(dictionary).clone(), &keys.project(&[])?)?, ctx)?;
+                    let rows = Selection::Indices(Indices::of(dictionary, ctx)?);
+                    return Ok(gather(slice::from_ref(&found), &rows, Ownership::Shared, ctx, ctx.temp())?
+                        .swap_remove(0));
+                }
+                _ => keys.clone(),
+            };
+            self.table.look_up(&Grouping::of_keys(&keys, ctx)?, &self.keys, ctx, ctx.temp())?.into_array()
+        }
+    }
+}
+
+/// If there are too many keys for a kernel: the earlier ones, and the last ones, to which one more can be added.
+fn split(keys: &DeviceRecordBatch) -> Result<Option<(DeviceRecordBatch, DeviceRecordBatch)>> {
+    if keys.num_columns() <= Grouping::MOST_KEYS {
+        return Ok(None);
+    }
+    let all: Vec<_> = (0..keys.num_columns()).collect();
+    let (first, last) = all.split_at(all.len() + 1 - Grouping::MOST_KEYS);
+    Ok(Some((keys.project(first)?, keys.project(last)?)))
+}
+
+fn with_first_key(key: DeviceArray, others: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
+    let (field, rows) = (Arc::new(Field::new("", DataType::clone(key.data_type()), true)), key.len());
+    batch_of([(field, key)].into_iter().chain(columns_in(others)), rows)
+}

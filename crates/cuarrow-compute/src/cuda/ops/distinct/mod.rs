@@ -1,0 +1,93 @@
+//! The first row of each key, and a number for each key.
+
+mod lookup;
+
+use arrow_schema::DataType;
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
+
+pub(super) use self::lookup::Lookup;
+use crate::cuda::primitives::builtin::builtins;
+use crate::cuda::primitives::gather::{Way, kernels_for};
+use crate::cuda::primitives::selection::{Kept, Mask};
+use crate::kernel::THREADS;
+use crate::kernel::buffers::values;
+use crate::{In, Kernel, Out, kernel_params};
+
+kernel_params! {
+    struct MarkFirstRows<'a> {
+        slots: In<'a, u64>,
+        len: usize,
+        /// The last word of a slot has its row.
+        slot_words: usize,
+        /// It starts as zero.
+        marks: Out<'a, u32>,
+    }
+
+    struct NumberFirstRows<'a> {
+        kept: Kept<'a>,
+        numbers: Out<'a, u32>,
+    }
+
+    struct Renumber<'a> {
+        /// The first row with each row's key, which becomes that key's number.
+        found: Out<'a, u32>,
+        validity: In<'a, u8>,
+        numbers: In<'a, u32>,
+        rows: usize,
+    }
+}
+
+builtins! {
+    in "distinct.cu";
+    MARK_FIRST_ROWS: MarkFirstRows = "mark_first_rows";
+    NUMBER_FIRST_ROWS: NumberFirstRows = "number_first_rows";
+    RENUMBER: Renumber = "renumber";
+}
+
+/// A mask of the first row of each key, on `ctx.temp()`. The keys are not nested, and their rows fit a `u32`.
+pub(crate) fn first_rows(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
+    let needs = kernels_for_filtering(keys).chain([MARK_FIRST_ROWS.kernel()]).collect();
+    let marks = mark_first_rows(&Lookup::new(keys, true, (None, needs), ctx, ctx.temp())?, ctx)?;
+    DeviceArray::try_new(DataType::Boolean, keys.num_rows(), None, [marks], [])
+}
+
+/// The mask of [`first_rows`], and for each row, as `UInt32`, how many first rows come before that of its key. Unless nulls
+/// match, a row with a null key is no first row, and has a null.
+pub(crate) fn number_keys(
+    keys: &DeviceRecordBatch,
+    nulls_match: bool,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<(DeviceArray, DeviceArray)> {
+    let (rows, needs) = (keys.num_rows(), kernels_for_filtering(keys).chain(kernels()).collect());
+    let lookup = Lookup::new(keys, nulls_match, (Some(keys), needs), ctx, ctx.temp())?;
+    let is_first = DeviceArray::try_new(DataType::Boolean, rows, None, [mark_first_rows(&lookup, ctx)?], [])?;
+    let (mask, mut found) = (Mask::of(&is_first, ctx)?, lookup.find_own(ctx, out)?);
+    drop(lookup);
+    // SAFETY: the first kernel writes a number for each first row, and the second reads no other.
+    unsafe {
+        let mut numbers = values(rows, 4, ctx, ctx.temp())?;
+        let params = NumberFirstRows { kept: mask.kept(), numbers: (&mut numbers).into() };
+        NUMBER_FIRST_ROWS.launch(ctx, &params).run_blocks(mask.tiles(), THREADS)?;
+        let (validity, numbers) = ((&found.validity).into(), (&numbers).into());
+        RENUMBER
+            .launch(ctx, &Renumber { found: (&mut found.rows).into(), validity, numbers, rows })
+            .run_over(rows)?;
+    }
+    Ok((is_first, found.into_array()?))
+}
+
+fn kernels_for_filtering(keys: &DeviceRecordBatch) -> impl Iterator<Item = &'static Kernel> {
+    kernels_for(keys.columns(), Way::Mask).chain(Mask::kernels())
+}
+
+fn mark_first_rows(lookup: &Lookup, ctx: &ExecContext) -> Result<Buffer> {
+    let (table, mut marks) =
+        (&lookup.table, BufferMut::zeroed(4 * lookup.rows().div_ceil(32), ctx, ctx.temp())?);
+    let (slots, len) = ((&table.slots).into(), table.addressing.slots());
+    let params = MarkFirstRows { slots, len, slot_words: table.slot_words, marks: (&mut marks).into() };
+    // SAFETY: the table has these slots, and they hold only its own rows.
+    unsafe { MARK_FIRST_ROWS.launch(ctx, &params).run_over(len) }?;
+    Ok(marks.freeze())
+}

@@ -1,0 +1,193 @@
+//! The first rows in an order, without sorting the others.
+//!
+//! The rows are cut into chunks, and the best row of each is found. At least `k` rows are as good as the `k`th best of
+//! those, and they all lie in `k` chunks. They are the candidates of the next round, until few are left.
+
+use std::iter;
+
+use arrow_schema::{DataType, SortOptions};
+use cuarrow_column::DeviceArray;
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
+
+use super::sort::sort_indices;
+use crate::cuda::primitives::builtin::builtins;
+use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for};
+use crate::cuda::primitives::key::{Key, pick};
+use crate::cuda::primitives::selection::{Indices, Selection};
+use crate::kernel::buffers::{fetch_words, store_params, values};
+use crate::kernel::{THREADS, load_together};
+use crate::ops::columns::{Columns, Shape};
+use crate::plan::order::Order;
+use crate::{In, Out, kernel_params};
+
+kernel_params! {
+    struct Directed {
+        key: Key,
+        descending: bool,
+    }
+}
+
+kernel_params! {
+    /// Some rows, and their order.
+    #[derive(Clone)]
+    struct Candidates<'a> {
+        first_key: &'a Directed,
+        /// An array of all the keys.
+        keys: &'a Buffer,
+        key_count: usize,
+        /// Whether two values with the same first limb are equal in all keys.
+        is_one_limb: bool,
+        /// With none, the rows count up from zero.
+        rows: Option<Buffer>,
+        len: usize,
+    }
+    with "candidates.cuh";
+}
+
+kernel_params! {
+    struct FindWinners<'a> {
+        candidates: &'a Candidates<'a>,
+        chunk: usize,
+        winners: Out<'a, u32>,
+    }
+
+    struct Collect<'a> {
+        candidates: &'a Candidates<'a>,
+        chunk: usize,
+        winners: In<'a, u32>,
+        /// The best winners in order, of which the last is the worst row to collect.
+        best: In<'a, u32>,
+        k: usize,
+        /// It starts as zero.
+        count: Out<'a, u64>,
+        collected: Out<'a, u32>,
+    }
+
+    struct RankFew<'a> {
+        candidates: &'a Candidates<'a>,
+        k: usize,
+        best: Out<'a, u32>,
+    }
+}
+
+builtins! {
+    in "top_k.cu";
+    FIND_WINNERS_8: FindWinners = "find_winners<8>";
+    FIND_WINNERS_4: FindWinners = "find_winners<4>";
+    FIND_WINNERS_ANY: FindWinners = "find_winners<0>";
+    COLLECT_8: Collect = "collect<8>";
+    COLLECT_4: Collect = "collect<4>";
+    COLLECT_ANY: Collect = "collect<0>";
+    RANK_FEW: RankFew = "rank_few";
+}
+
+/// This many chunks keep a GPU busy.
+const FEWEST_CHUNKS: usize = 2048;
+/// Up to this many rows are put in order by comparing each with every other.
+const FEW: usize = 2 * FEWEST_CHUNKS;
+
+/// The numbers of the first `k` rows, in order, as `UInt32` on `ctx.temp()`. `keys` stand for the input's columns.
+///
+/// # Safety
+///
+/// As [`sort_indices`]. Nulls come last, and `k` is from 1 to the number of rows.
+pub(crate) unsafe fn top_rows(
+    input: &impl Columns,
+    keys: &[DeviceArray],
+    options: &[SortOptions],
+    k: usize,
+    ctx: &ExecContext,
+) -> Result<DeviceArray> {
+    let direct = |(key, &SortOptions { descending, .. }): (&DeviceArray, &SortOptions)| {
+        Ok(Directed { key: Key::of(key, ctx)?.with_nan_last(descending), descending })
+    };
+    let directed = keys.iter().zip(options).map(direct).collect::<Result<Vec<_>>>()?;
+    let first = &directed[0].key;
+    let find_winners = pick(first.plain_width(), [&FIND_WINNERS_8, &FIND_WINNERS_4, &FIND_WINNERS_ANY]);
+    let collect = pick(first.plain_width(), [&COLLECT_8, &COLLECT_4, &COLLECT_ANY]);
+    let own = [find_winners.kernel(), collect.kernel(), RANK_FEW.kernel()];
+    load_together(kernels_for(input.arrays(), Way::Indices).chain(own), ctx);
+
+    let mut candidates = Candidates {
+        first_key: &directed[0],
+        keys: &store_params(directed.iter(), ctx)?,
+        key_count: keys.len(),
+        is_one_limb: keys.len() == 1 && first.order != Order::Bytes && first.values.width <= 8,
+        rows: None,
+        len: input.rows(),
+    };
+    let most_chunks = FEWEST_CHUNKS.max(4 * k);
+    // SAFETY: the caller vouches for the keys, and candidates are always distinct rows of theirs. There are at least `k`
+    // chunks, and each has a winner. No two rows are equal in the order, so just `k` chunks have rows to collect.
+    unsafe {
+        // Many small chunks are slower than sorting them.
+        while candidates.len > if most_chunks == FEWEST_CHUNKS { FEW } else { 32 * most_chunks } {
+            let chunk = candidates.len.div_ceil(most_chunks);
+            let (chunks, threads) =
+                (candidates.len.div_ceil(chunk), chunk.next_multiple_of(32).min(THREADS as usize));
+            let mut winners = values(chunks, 4, ctx, ctx.temp())?;
+            let params = FindWinners { candidates: &candidates, chunk, winners: (&mut winners).into() };
+            find_winners.launch(ctx, &params).run_blocks(chunks, threads as u32)?;
+            let winners = Candidates { rows: Some(winners.freeze()), len: chunks, ..candidates.clone() };
+            let best = best_in_order(&winners, keys, options, k, ctx)?;
+
+            let (mut count, mut collected) =
+                (BufferMut::zeroed(8, ctx, ctx.temp())?, values(k * chunk, 4, ctx, ctx.temp())?);
+            let params = Collect {
+                candidates: &candidates,
+                chunk,
+                winners: winners.rows.as_ref().into(),
+                best: (&best).into(),
+                k,
+                count: (&mut count).into(),
+                collected: (&mut collected).into(),
+            };
+            collect.launch(ctx, &params).run_blocks(chunks, threads as u32)?;
+            (candidates.len, candidates.rows) =
+                (fetch_words(&count.freeze(), ctx)?[0], Some(collected.freeze()));
+        }
+        DeviceArray::try_new(
+            DataType::UInt32,
+            k,
+            None,
+            [best_in_order(&candidates, keys, options, k, ctx)?],
+            [],
+        )
+    }
+}
+
+/// A buffer that starts with the first `k` candidates, in order.
+///
+/// # Safety
+///
+/// As [`top_rows`], and there are at least `k` candidates.
+unsafe fn best_in_order(
+    candidates: &Candidates,
+    keys: &[DeviceArray],
+    options: &[SortOptions],
+    k: usize,
+    ctx: &ExecContext,
+) -> Result<Buffer> {
+    let (len, temp) = (candidates.len, ctx.temp());
+    // SAFETY: the caller's promise. The candidates have distinct ranks, so the kernel writes each of the first `k`.
+    unsafe {
+        if len <= FEW {
+            let mut best = values(k, 4, ctx, temp)?;
+            RANK_FEW.launch(ctx, &RankFew { candidates, k, best: (&mut best).into() }).run_over(32 * len)?;
+            return Ok(best.freeze());
+        }
+        let Some(rows) = &candidates.rows else {
+            return Ok(sort_indices(&keys[0], keys, options, ctx, temp)?.buffers()[0].clone());
+        };
+        // The rows' own numbers break ties, since the candidates are in no order.
+        let rows = [DeviceArray::try_new(DataType::UInt32, len, None, [rows.clone()], [])?];
+        let mut keys =
+            gather(keys, &Selection::Indices(Indices::of(&rows[0], ctx)?), Ownership::Shared, ctx, temp)?;
+        keys.extend(rows.clone());
+        let options: Vec<_> = options.iter().copied().chain(iter::once(SortOptions::default())).collect();
+        let order = sort_indices(&rows[0], &keys, &options, ctx, temp)?.slice(0, k)?;
+        let best =
+            gather(&rows, &Selection::Indices(Indices::of(&order, ctx)?), Ownership::Shared, ctx, temp)?;
+        Ok(best[0].buffers()[0].clone())
+    }
+}

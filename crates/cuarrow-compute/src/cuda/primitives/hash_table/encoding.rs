@@ -1,0 +1,69 @@
+//! How the keys of a row become the word in a slot of the hash table.
+
+use std::fmt::Write;
+
+use arrow_schema::DataType;
+
+use crate::plan::order::Order;
+
+/// What the first word of a slot holds. encoding.cuh has the details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// Keys of up to 32 bits together, and a row that has them.
+    Narrow,
+    /// Keys of up to 64 bits together.
+    Whole,
+    /// Part of a hash of the keys, and a row with which to compare them.
+    Hashed,
+}
+
+pub(crate) struct Encoding {
+    pub(crate) form: Form,
+    /// If they do not, a row with a null key is left out.
+    nulls_match: bool,
+    /// Whether each key takes a bit for being null. The null of an only key has a slot of its own instead.
+    null_bits: Vec<bool>,
+}
+
+impl Encoding {
+    /// For keys with these types of values, each with whether it may be null.
+    pub(crate) fn new(keys: &[(&DataType, bool)], nulls_match: bool) -> Self {
+        let null_bits: Vec<_> =
+            keys.iter().map(|&(_, may_be_null)| may_be_null && nulls_match && keys.len() > 1).collect();
+        let bits_of = |(&(data_type, _), &null_bit): (&(&DataType, _), &bool)| match Order::of(data_type) {
+            Ok(Order::Bytes) => None,
+            _ => Some(data_type.primitive_width().map_or(1, |width| 8 * width) + usize::from(null_bit)),
+        };
+        let form = match keys.iter().zip(&null_bits).map(bits_of).sum() {
+            Some(..=32_usize) => Form::Narrow,
+            Some(..=64) => Form::Whole,
+            _ => Form::Hashed,
+        };
+        Self { form, nulls_match, null_bits }
+    }
+
+    /// The constants that encoding.cuh needs in front of it.
+    pub(crate) fn constants(&self) -> String {
+        format!(
+            "constexpr bool IS_WHOLE = {}, IS_HASHED = {}, NULLS_MATCH = {};\nconstexpr int KEYS = {};\n",
+            self.form == Form::Whole,
+            self.form == Form::Hashed,
+            self.nulls_match,
+            self.null_bits.len()
+        )
+    }
+
+    /// Declares `code_of` and `have_same_keys`, for rows whose keys are the outputs from `first` on.
+    pub(crate) fn functions(&self, first: usize) -> String {
+        let (mut adds, mut comparisons) = (String::new(), String::new());
+        for (output, null_bit) in (first..).zip(&self.null_bits) {
+            _ = write!(adds, " code.add<{null_bit}>(row.value{output});");
+            _ = write!(comparisons, " && is_same_key(a.value{output}, b.value{output})");
+        }
+        format!(
+            "__device__ __forceinline__ KeyCode code_of(const Row& row, u64 seed) {{ KeyCode code(seed);{adds} return code; }}\n\
+             template <class Other>\n\
+             __device__ __forceinline__ bool have_same_keys(const Row& a, const Other& b) {{ return true{comparisons}; }}\n"
+        )
+    }
+}

@@ -1,0 +1,221 @@
+//! One row for each group of rows.
+
+mod batches;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{DataType, Field, Schema};
+use cuarrow_column::DeviceRecordBatch;
+use cuarrow_memory::__private::Profiled;
+use cuarrow_memory::{Device, ExecContext, Resource, Result};
+
+pub use self::batches::Aggregator;
+use super::columns::check_device;
+use super::keys::{batch_of, check_rows, columns_in, keys_at, positions, rows_at, simplified, with_arrays};
+use super::{concat, on_device, select};
+use crate::cuda::codegen::groups::{GroupKernels, Purpose};
+use crate::errors::invalid;
+use crate::plan::{Aggregate, GroupKeys, Grouping, Program};
+use crate::{Expr, Kernel, col};
+
+/// One row for each distinct value of the columns `by`, in no fixed order: the keys, and then the named aggregates.
+/// With no keys, there is one row. Only the rows at which `predicate` is true count, also for arithmetic errors.
+///
+/// Keys may be of any type that is not nested. A null is a key of its own, -0.0 equals 0.0, all NaNs are one value, and
+/// dictionaries are compared by value. The predicate, the expressions and the aggregates are one kernel, which keeps no
+/// intermediate column. This waits for the number of groups. For many batches, use an [`Aggregator`].
+///
+/// ```
+/// use arrow_array::record_batch;
+/// use cuarrow_column::DeviceRecordBatch;
+/// use cuarrow_compute::{aggregate, col, count_rows, lit};
+/// use cuarrow_memory::{Device, ExecContext};
+///
+/// let ctx = ExecContext::new(&Device::detect())?;
+/// let flights = record_batch!(("to", Utf8, ["IAH", "MIA", "IAH"]), ("delay", Int32, [2, -4, 75]))?;
+/// let flights = DeviceRecordBatch::from_host(&flights, &ctx, ctx.temp())?;
+/// let aggregates = [("flights", count_rows()), ("worst", col("delay").max())];
+/// let late = aggregate(&flights, &aggregates, &["to"], Some(&col("delay").gt(lit(0))), &ctx, ctx.temp())?;
+/// let expected = record_batch!(("to", Utf8, ["IAH"]), ("flights", Int64, [2]), ("worst", Int32, [75]))?;
+/// assert_eq!(late.to_host(&ctx)?.columns(), expected.columns());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn aggregate(
+    batch: &DeviceRecordBatch,
+    aggregates: &[(impl AsRef<str>, Aggregate)],
+    by: &[&str],
+    predicate: Option<&Expr>,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    let _range = Profiled::new("aggregate");
+    if batch.num_rows() > Grouping::MOST_ROWS {
+        let mut aggregator = Aggregator::new(aggregates, by, predicate)?;
+        aggregator.push(batch, ctx)?;
+        return aggregator.finish(ctx, out);
+    }
+    let aggregates: Vec<_> = aggregates.iter().map(|(name, aggregate)| (name.as_ref(), aggregate)).collect();
+    check_names(&aggregates, by)?;
+    check_device(batch, ctx)?;
+    let keys = positions(batch, by)?;
+    let (distinct, plain): (Vec<_>, Vec<_>) =
+        aggregates.iter().partition(|(_, aggregate)| aggregate.is_distinct);
+    let main = group(batch, &keys, &plain, predicate, ctx, out)?;
+    let pairs = distinct.iter().map(|&named| distinct_pairs(batch, by, named, predicate, ctx));
+    with_distinct_counts(main, pairs, &aggregates, ctx, out)
+}
+
+fn check_names(aggregates: &[(&str, &Aggregate)], by: &[&str]) -> Result<()> {
+    let mut names = HashSet::new();
+    match by.iter().chain(aggregates.iter().map(|(name, _)| name)).find(|name| !names.insert(**name)) {
+        Some(name) => Err(invalid(format!("two columns are named {name:?}"))),
+        None if names.is_empty() => Err(invalid("there must be at least one key or aggregate")),
+        None => Ok(()),
+    }
+}
+
+/// The keys at these positions, and then aggregates that do not count distinct values. Their names may repeat.
+fn group(
+    batch: &DeviceRecordBatch,
+    keys: &[usize],
+    aggregates: &[(&str, &Aggregate)],
+    predicate: Option<&Expr>,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    if batch.num_rows() > Grouping::MOST_ROWS {
+        return Err(batches::too_many_groups(batch.num_rows()));
+    }
+    let keys = keys_at(batch, keys, ctx)?;
+    let (first, mut rest) = split_pass(aggregates);
+    let mut result = group_in_one_pass(batch, &keys, first, predicate, ctx, out)?;
+    while !rest.is_empty() {
+        let next;
+        (next, rest) = split_pass(rest);
+        let more = group_in_one_pass(batch, &keys, next, predicate, ctx, ctx.temp())?;
+        result = side_by_side(&result, &more, keys.num_columns(), ctx, out)?;
+    }
+    Ok(result)
+}
+
+type Named<'a> = (&'a str, &'a Aggregate);
+
+/// Splits off as many aggregates as one kernel takes.
+fn split_pass<'a>(aggregates: &'a [Named<'a>]) -> (&'a [Named<'a>], &'a [Named<'a>]) {
+    let mut steps = 0_usize;
+    let fits = |&(index, (_, aggregate)): &(usize, &Named)| {
+        steps = steps.saturating_add(aggregate.steps());
+        index == 0 || steps <= Program::SHARED_STEPS
+    };
+    aggregates.split_at(aggregates.iter().take(Grouping::MOST_MEASURES).enumerate().take_while(fits).count())
+}
+
+fn group_in_one_pass(
+    batch: &DeviceRecordBatch,
+    keys: &DeviceRecordBatch,
+    aggregates: &[Named],
+    predicate: Option<&Expr>,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    let mut compared = simplified(keys, ctx)?;
+    if keys.num_columns() > Grouping::MOST_KEYS {
+        let (_, numbers) = on_device!(ctx, number_keys(&compared, true, ctx, ctx.temp()))?;
+        compared = batch_of([(Arc::new(Field::new("", DataType::UInt32, true)), numbers)], batch.num_rows())?;
+    }
+    let grouping = Grouping::new(batch, &compared, aggregates, predicate, ctx)?;
+    let groups = on_device!(ctx, aggregate(&grouping, keys, ctx, out))?;
+
+    let key_arrays = match groups.keys {
+        GroupKeys::Values(values) => values.into_iter().collect(),
+        // SAFETY: these are rows of the batch.
+        GroupKeys::FirstRows(rows) => unsafe { rows_at(keys, &rows, ctx, out) }?.columns().to_vec(),
+    };
+    let mut columns: Vec<_> = keys.schema_ref().fields().iter().cloned().zip(key_arrays).collect();
+    for (measure, mut result) in grouping.measures.into_iter().zip(groups.results) {
+        if let Some(source) = &measure.source {
+            // SAFETY: a measure with a source gives rows of the batch, or nulls.
+            result = unsafe { rows_at(source, &result, ctx, out) }?;
+        }
+        columns.push((measure.field, result));
+    }
+    batch_of(columns, groups.len)
+}
+
+/// Adds to `result` the aggregates of `more`, which has the same groups in another order. Both start with their keys.
+fn side_by_side(
+    result: &DeviceRecordBatch,
+    more: &DeviceRecordBatch,
+    keys: usize,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    let len = result.num_rows();
+    let added = more.project(&(keys..more.num_columns()).collect::<Vec<_>>())?;
+    let added = if keys == 0 {
+        added.ensure_on(ctx, out)?
+    } else {
+        // Keys are numbered in the order in which they first appear, so those of `more` get the numbers of its rows.
+        check_rows("twice the result", 2 * len)?;
+        let own = result.project(&(0..keys).collect::<Vec<_>>())?;
+        let both = concat([&with_arrays(&own, more.columns()[..keys].to_vec())?, &own], ctx, ctx.temp())?;
+        let (_, numbers) = on_device!(ctx, number_keys(&both, true, ctx, ctx.temp()))?;
+        super::take(&added, &numbers.slice(len, len)?, ctx, out)?
+    };
+    batch_of(columns_in(result).chain(columns_in(&added)), len)
+}
+
+/// The distinct rows of the keys and of the value that an aggregate counts, on `ctx.temp()`.
+fn distinct_pairs(
+    batch: &DeviceRecordBatch,
+    by: &[&str],
+    (name, aggregate): Named,
+    predicate: Option<&Expr>,
+    ctx: &ExecContext,
+) -> Result<DeviceRecordBatch> {
+    let columns = by.iter().map(|&key| (key, col(key))).chain([(name, aggregate.operands[0].clone())]);
+    let pairs = select(batch, &columns.collect::<Vec<_>>(), predicate, ctx, ctx.temp())?;
+    group(&pairs, &(0..=by.len()).collect::<Vec<_>>(), &[], None, ctx, ctx.temp())
+}
+
+/// Completes `main`, which has the keys and the other aggregates, from the [`distinct_pairs`] of each distinct count.
+fn with_distinct_counts(
+    main: DeviceRecordBatch,
+    pairs: impl ExactSizeIterator<Item = Result<DeviceRecordBatch>>,
+    aggregates: &[Named],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    if pairs.len() == 0 {
+        return Ok(main);
+    }
+    let (keys, mut result) = (main.num_columns() + pairs.len() - aggregates.len(), main);
+    for (pairs, (name, _)) in pairs.zip(aggregates.iter().filter(|(_, aggregate)| aggregate.is_distinct)) {
+        let (pairs, key_positions): (_, Vec<_>) = (pairs?, (0..keys).collect());
+        let value = col(pairs.schema_ref().field(keys).name());
+        let counts = group(&pairs, &key_positions, &[(name, &value.count())], None, ctx, ctx.temp())?;
+        result = side_by_side(&result, &counts, keys, ctx, out)?;
+    }
+    let names: Vec<_> = aggregates.iter().map(|(name, _)| name).collect();
+    result.project(&(0..keys).chain(positions(&result, &names)?).collect::<Vec<_>>())
+}
+
+/// The kernels that a GPU would aggregate some rows of this schema with, and those that would join them by the same keys.
+pub fn kernels_of_aggregate(
+    schema: &Schema,
+    aggregates: &[Named],
+    by: &[&str],
+    predicate: Option<&Expr>,
+) -> Result<Vec<Kernel>> {
+    let ctx = &ExecContext::for_thread(&Device::host())?;
+    let empty =
+        DeviceRecordBatch::from_host(&RecordBatch::new_empty(schema.clone().into()), ctx, ctx.temp())?;
+    let keys = keys_at(&empty, &positions(&empty, by)?, ctx)?;
+    let (grouping, index) =
+        (Grouping::new(&empty, &keys, aggregates, predicate, ctx)?, Grouping::of_keys(&keys, ctx)?);
+    let own = GroupKernels::new(&grouping, Purpose::of_aggregate(&keys))?;
+    let for_join = GroupKernels::new(&index, Purpose::Index { nulls_match: false })?;
+    Ok(vec![own.build, own.survey, own.finish, for_join.look_up(&index, &index)?, for_join.build])
+}

@@ -1,0 +1,81 @@
+//! What both devices follow in a join. One side's keys are built into a hash table, and the other side probes it.
+
+use arrow_schema::{DataType, Field};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::Result;
+
+use super::order::value_type;
+use crate::errors::invalid;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Probe,
+    Build,
+}
+
+/// What is to be done with a hash table, so that a GPU can prepare for it.
+#[derive(Clone, Copy)]
+pub(crate) struct Expected<'a> {
+    /// If not, it is asked only which rows have a match.
+    pub(crate) needs_pairs: bool,
+    /// Keys like those that will probe it.
+    pub(crate) probe: &'a DeviceRecordBatch,
+    /// Columns like those that will be gathered.
+    pub(crate) columns: &'a [DeviceArray],
+}
+
+/// Whether the rows of each side that match nothing are kept.
+#[derive(Clone, Copy)]
+pub(crate) struct Unmatched {
+    pub(crate) probe: bool,
+    pub(crate) build: bool,
+}
+
+/// The row of each side that each row of a join comes from, as `UInt32` on `ctx.temp()`. A null stands for no row.
+pub(crate) struct Pairs {
+    /// `None` if each row appears once, in order.
+    pub(crate) probe: Option<DeviceArray>,
+    pub(crate) build: DeviceArray,
+    /// How many pairs, at the end, are build rows that match nothing.
+    pub(crate) unmatched_build: usize,
+}
+
+/// Checks that equal values of two keys are stored alike, or are integers.
+pub(crate) fn check_comparable(left: &Field, right: &Field) -> Result<()> {
+    use DataType::*;
+    let are_comparable = match (value_type(left.data_type()), value_type(right.data_type())) {
+        (Utf8 | LargeUtf8 | Utf8View, Utf8 | LargeUtf8 | Utf8View) => true,
+        (
+            Binary | LargeBinary | BinaryView | FixedSizeBinary(_),
+            Binary | LargeBinary | BinaryView | FixedSizeBinary(_),
+        ) => true,
+        (Timestamp(a, Some(_)), Timestamp(b, Some(_))) => a == b,
+        (Decimal32(_, a), Decimal32(_, b))
+        | (Decimal64(_, a), Decimal64(_, b))
+        | (Decimal128(_, a), Decimal128(_, b))
+        | (Decimal256(_, a), Decimal256(_, b)) => a == b,
+        (a, b) => a == b || a.is_integer() && b.is_integer(),
+    };
+    let extensions =
+        [left, right].map(|field| Some((field.extension_type_name()?, field.extension_type_metadata())));
+    let describe = |field: &Field| match field.extension_type_name() {
+        Some(name) => {
+            format!(
+                "{name:?} {:?} of {}",
+                field.extension_type_metadata().unwrap_or_default(),
+                field.data_type()
+            )
+        }
+        None => field.data_type().to_string(),
+    };
+    match extensions {
+        [a, b] if are_comparable && (a.is_none() || b.is_none() || a == b) => Ok(()),
+        _ => Err(invalid(format!(
+            "the left key {:?} is {}, and the right key {:?} is {}: cast one of them",
+            left.name(),
+            describe(left),
+            right.name(),
+            describe(right)
+        ))),
+    }
+}

@@ -1,0 +1,202 @@
+"""The operations of `cuarrow.compute` that group, pair or order rows by their keys."""
+
+import operator
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from . import _native
+from ._errors import error, holding_no_memory
+from ._native import Aggregate, Array, ExecContext, Expr, RecordBatch, Resource
+from ._operands import context, for_each_key, operand
+
+Names = str | Iterable[str]
+How = Literal["inner", "left", "right", "full", "semi", "anti"]
+
+
+def _names(argument: str, names: Names) -> list[str]:
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(
+            f"{argument} takes the names of columns: add a calculated key with with_columns first"
+        )
+    return listed
+
+
+def _batch_context(batch: RecordBatch, ctx: ExecContext | None, out: Resource | None) -> ExecContext:
+    if isinstance(batch, Array):
+        raise TypeError('this takes a batch, not one column: use cuarrow.record_batch({"name": column})')
+    return context(batch, ctx, out)
+
+
+def _named(aggregates: Mapping[str, Aggregate]) -> list[tuple[str, Aggregate]]:
+    example = '{"total": col("x").sum()}'
+    if not isinstance(aggregates, Mapping):
+        raise TypeError(f"aggregates must be a dict that gives each a name, as in {example}")
+    for name, each in aggregates.items():
+        if not isinstance(each, Aggregate):
+            raise TypeError(f"{name!r} is {type(each).__name__}, not an aggregate as in {example}")
+    return list(aggregates.items())
+
+
+@holding_no_memory
+def aggregate(
+    source: RecordBatch | Iterable[RecordBatch],
+    aggregates: Mapping[str, Aggregate],
+    by: Names = (),
+    *,
+    where: Any = None,
+    ctx: ExecContext | None = None,
+    out: Resource | None = None,
+) -> RecordBatch:
+    """One row for each distinct value of the columns `by`, in no fixed order: the keys, and then the aggregates.
+
+    With no keys, there is one row. A null is a key of its own. Only the rows at which `where` is true count.
+
+    `source` is a batch, or an iterable of batches, such as `io.scan` or a receiver. An iterable is consumed one batch
+    at a time, and only the groups are kept. For a batch, `where` may also be an array of the same length.
+    """
+    named, keys = _named(aggregates), _names("by", by)
+    if isinstance(source, RecordBatch | Array) or not isinstance(source, Iterable):
+        ctx = _batch_context(source, ctx, out)
+        return _native.aggregate(
+            source, named, keys, None if where is None else operand(where, ctx), ctx, out
+        )
+
+    if not isinstance(where, Expr | None):
+        raise TypeError("with many batches, where must be an expression")
+    aggregator, is_empty = _native.Aggregator(named, keys, where), True
+    for batch in source:
+        ctx, is_empty = _batch_context(batch, ctx, out), False
+        aggregator.push(batch, ctx)
+        # Otherwise it would be held while the next is read.
+        del batch
+    ctx = ctx or _native.context_for(None, None, out)
+    if is_empty and hasattr(source, "schema"):
+        aggregator.push_schema(source.schema, ctx)
+    return aggregator.finish(ctx, out)
+
+
+@holding_no_memory
+def join(
+    left: RecordBatch,
+    right: RecordBatch,
+    on: Names | None = None,
+    how: How = "inner",
+    *,
+    left_on: Names | None = None,
+    right_on: Names | None = None,
+    suffix: str = "_right",
+    ctx: ExecContext | None = None,
+    out: Resource | None = None,
+) -> RecordBatch:
+    """The rows of two batches whose keys are equal, in no fixed order. A null key matches nothing.
+
+    `on` names the keys, or `left_on` and `right_on` do. A `left`, `right` or `full` join also keeps the rows of those
+    sides that have no match. `semi` gives the left rows that have a match, and `anti` those that have none.
+
+    The result has the left's columns and then the right's, with each key once. A right column whose name is taken
+    gets `suffix`.
+    """
+    if on is not None and left_on is None and right_on is None:
+        left_on = right_on = _names("on", on)
+    elif on is not None or left_on is None or right_on is None:
+        raise TypeError("name the keys with on, or with both left_on and right_on")
+    ctx = _batch_context(right, _batch_context(left, ctx, out), out)
+    options = (how, _names("left_on", left_on), suffix)
+    return _native.join(left, right, _names("right_on", right_on), options, ctx, out)
+
+
+class JoinTable:
+    """The right side of a join with its hash table, which is built once for any number of left sides.
+
+    It keeps the batch, and on a GPU its table lies on `out`. Many threads can join with it at once.
+    """
+
+    @holding_no_memory
+    def __init__(
+        self, right: RecordBatch, on: Names, *, ctx: ExecContext | None = None, out: Resource | None = None
+    ) -> None:
+        self._table = _native.JoinTable(right, _names("on", on), _batch_context(right, ctx, out), out)
+
+    def __repr__(self) -> str:
+        return repr(self._table)
+
+    @holding_no_memory
+    def join(
+        self,
+        left: RecordBatch,
+        how: How = "inner",
+        *,
+        left_on: Names | None = None,
+        suffix: str = "_right",
+        ctx: ExecContext | None = None,
+        out: Resource | None = None,
+    ) -> RecordBatch:
+        """What `compute.join` gives for `left` and this table's batch.
+
+        `left_on` names the left's keys, if they are not named as the table's are.
+        """
+        options = (how, None if left_on is None else _names("left_on", left_on), suffix)
+        return self._table.join(left, options, _batch_context(left, ctx, out), out)
+
+
+@holding_no_memory
+def sort(
+    batch: RecordBatch,
+    by: Names,
+    *,
+    descending: bool | Sequence[bool] = False,
+    nulls_first: bool | Sequence[bool] = True,
+    ctx: ExecContext | None = None,
+    out: Resource | None = None,
+) -> RecordBatch:
+    """The batch in order of the columns `by`. The sort is stable. Options are for all keys, or each."""
+    names = _names("by", by)
+    downwards = for_each_key("descending", descending, len(names))
+    keys = list(zip(names, downwards, for_each_key("nulls_first", nulls_first, len(names)), strict=True))
+    return _native.sort(batch, keys, _batch_context(batch, ctx, out), out)
+
+
+@holding_no_memory
+def top_k(
+    batch: RecordBatch,
+    k: int,
+    by: Names,
+    *,
+    descending: bool | Sequence[bool] = True,
+    ctx: ExecContext | None = None,
+    out: Resource | None = None,
+) -> RecordBatch:
+    """The first `k` rows in order of the columns `by`, the greatest first, without sorting the others.
+
+    In both directions, NaN comes after the numbers, and then the nulls. Equal rows keep their order.
+    """
+    if operator.index(k) < 0:
+        raise error("InvalidArgument", f"k cannot be negative, and it is {k}")
+    names = _names("by", by)
+    keys = list(zip(names, for_each_key("descending", descending, len(names)), strict=True))
+    return _native.top_k(batch, min(k, sys.maxsize), keys, _batch_context(batch, ctx, out), out)
+
+
+@holding_no_memory
+def distinct(
+    batch: RecordBatch,
+    on: Names | None = None,
+    *,
+    ctx: ExecContext | None = None,
+    out: Resource | None = None,
+) -> RecordBatch:
+    """The first row of each distinct value of the columns `on`, or of all columns, in the batch's order."""
+    names = [] if on is None else _names("on", on)
+    if on is not None and not names:
+        raise error("InvalidArgument", "there must be at least one key")
+    return _native.distinct(batch, names, _batch_context(batch, ctx, out), out)
+
+
+@holding_no_memory
+def encode(data: Array, *, ctx: ExecContext | None = None, out: Resource | None = None) -> Array:
+    """The array as a dictionary with `int32` keys, and its values in the order in which they first appear."""
+    if isinstance(data, RecordBatch):
+        raise TypeError("encode takes one column, not a batch")
+    return _native.encode(data, context(data, ctx, out), out)

@@ -1,0 +1,44 @@
+"""How the operations of `cuarrow.compute` take their arguments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import _native
+from ._convert import array, is_tensor
+from ._errors import LostBatch, error
+from ._native import Array, ExecContext, Expr, RecordBatch, Resource, lit
+
+
+def context(data: Array | RecordBatch, ctx: ExecContext | None, out: Resource | None) -> ExecContext:
+    """The context for an operation on `data`, which must be on a device."""
+    if not isinstance(data, Array | RecordBatch):
+        if isinstance(data, LostBatch):
+            data.fail()
+        raise TypeError(
+            f"{type(data).__name__} is not on a device: use cuarrow.array or cuarrow.record_batch"
+        )
+    return ctx or _native.context_for(data.device, None, out)
+
+
+def temporary(obj: Any, ctx: ExecContext) -> Array:
+    return obj if isinstance(obj, Array) else array(obj, ctx=ctx, out=ctx.temp)
+
+
+def is_column(obj: Any) -> bool:
+    """Whether it has rows, as opposed to being one value."""
+    is_arrow = any(hasattr(obj, f"__arrow_c_{form}__") for form in ("array", "device_array", "stream"))
+    return is_arrow or (is_tensor(obj) and getattr(obj, "ndim", 1) > 0)
+
+
+def operand(value: Any, ctx: ExecContext) -> Array | Expr:
+    if isinstance(value, Expr):
+        return value
+    return temporary(value, ctx) if is_column(value) else lit(value)
+
+
+def for_each_key(name: str, option: bool | Sequence[bool], keys: int) -> Sequence[bool]:
+    """An option that is given for all keys, or for each."""
+    each = [option] * keys if isinstance(option, bool) else option
+    if len(each) != keys:
+        raise error("InvalidArgument", f"{name} takes one bool, or {keys}: one for each key")
+    return each
