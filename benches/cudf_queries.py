@@ -1,9 +1,10 @@
-"""libcudf alone, on the work for which cuarrow has no operation. Inputs have 2^27 rows unless stated.
+"""Aggregates, joins and top-k, as whole calls beside libcudf's. Inputs have 2^27 rows unless stated.
 
 usage: cudf_queries.py [TPCH_FOLDER]   The folder has tpchgen-cli's Parquet files.
 """
 
 import sys
+from collections.abc import Callable
 from datetime import date
 from functools import partial
 from typing import Any
@@ -11,17 +12,53 @@ from typing import Any
 import cupy as cp
 import pyarrow as pa
 import pylibcudf as plc
-from cudf_operations import ROWS, below, gather, random, scattered, text, use_a_pool
+import rmm
+from cudf_operations import ROWS, Pair, below, both, gather, random, scattered, text, use_a_pool
 from pylibcudf import Table, aggregation
 from timing import Work, median_us
 
-Operator, column_of = plc.binaryop.BinaryOperator, plc.Column.from_array
+import cuarrow
+from cuarrow import RecordBatch, col, compute
+
+Operator = plc.binaryop.BinaryOperator
 UNEQUAL = plc.types.NullEquality.UNEQUAL
 BOOL, FLOAT = plc.DataType(plc.TypeId.BOOL8), plc.DataType(plc.TypeId.FLOAT64)
+MIB = 1 << 20
+LINEITEM = "l_orderkey l_quantity l_extendedprice l_discount l_tax l_returnflag l_linestatus l_shipdate"
+ORDERS, CUSTOMER = "o_orderkey o_custkey o_orderdate o_shippriority", "c_custkey c_mktsegment"
+
+# It takes `ctx` and `out`, or neither.
+Query = Callable[..., RecordBatch]
 
 
-def row(name: str, work: Work) -> None:
-    print(f"{name:52} libcudf {median_us(work, cp.cuda.runtime.deviceSynchronize):8.0f} us", flush=True)
+def their_memory(work: Work) -> tuple[float, int]:
+    """The MiB that libcudf holds at its peak beyond its result, and the rows of that result."""
+    pool = rmm.mr.get_current_device_resource()
+    counted = rmm.mr.StatisticsResourceAdaptor(pool)
+    rmm.mr.set_current_device_resource(counted)
+    result: Any = work()
+    usage = counted.allocation_counts
+    first = result[0] if isinstance(result, tuple) else result
+    rows = first.num_rows() if isinstance(first, Table) else first.size()
+    del result, first
+    rmm.mr.set_current_device_resource(pool)
+    return (usage.peak_bytes - usage.current_bytes) / MIB, rows
+
+
+def our_memory(query: Query) -> tuple[float, int]:
+    counted = cuarrow.Statistics(cuarrow.default_resource())
+    result = query(ctx=cuarrow.ExecContext(temp=counted), out=counted)
+    usage = counted.usage()
+    return (usage.peak_bytes - usage.current_bytes) / MIB, len(result)
+
+
+def row(name: str, theirs: Work, ours: Query) -> None:
+    cudf, own = (median_us(work, cp.cuda.runtime.deviceSynchronize) for work in (theirs, ours))
+    (their_mib, their_rows), (our_mib, our_rows) = their_memory(theirs), our_memory(ours)
+    if their_rows != our_rows:
+        sys.exit(f"{name}: libcudf gives {their_rows} rows, and cuarrow {our_rows}")
+    times = f"cuarrow {own:8.0f} us, libcudf {cudf:8.0f} us, {cudf / own:6.2f} times"
+    print(f"{name:44} {times}; cuarrow {our_mib:7.1f} MiB, libcudf {their_mib:7.1f} MiB", flush=True)
 
 
 def grouped(keys: list[Any], *requests: tuple[Any, list[Any]]) -> Any:
@@ -30,31 +67,46 @@ def grouped(keys: list[Any], *requests: tuple[Any, list[Any]]) -> Any:
     )
 
 
+def batch(**columns: Pair) -> RecordBatch:
+    return cuarrow.record_batch({name: ours for name, (_, ours) in columns.items()})
+
+
 def sum_row(name: str, keys: Any) -> None:
-    row(
-        f"sum by {name}", partial(grouped, [keys], (column_of(below(1000, keys.size())), [aggregation.sum()]))
-    )
+    key, value = both(keys), both(below(1000, len(keys)))
+    theirs = partial(grouped, [key[0]], (value[0], [aggregation.sum()]))
+    ours = partial(compute.aggregate, batch(key=key, value=value), {"sum": col("value").sum()}, "key")
+    row(f"sum by {name}", theirs, ours)
 
 
 def groups() -> None:
-    for count in (4, 100, 10**4, 10**6, 10**8):
-        sum_row(f"{count:,} dense keys", column_of(below(count)))
-        sum_row(f"{count:,} scattered keys", column_of(scattered(below(count))))
-    sum_row(
-        "10^6 scattered keys, Zipf", column_of(scattered((10 ** (6 * random.random(ROWS))).astype(cp.int64)))
-    )
-    for count in (100, 10**6):
-        sum_row(f"{count:,} strings, in 2^24 rows", plc.Column.from_arrow(text("customer#", count, 1 << 24)))
-    sum_row("one key, in 1,000 rows", column_of(below(1000, 1000)))
-    row("top 100", partial(plc.sorting.top_k_order, column_of(scattered(below(1 << 62))), 100))
+    for name, count in (("4", 4), ("100", 100), ("10^4", 10**4), ("10^6", 10**6), ("10^8", 10**8)):
+        sum_row(f"{name} keys", scattered(below(count)))
+        if count >= 10**6:
+            sum_row(f"{name} dense keys", below(count))
+    sum_row("10^6 keys, Zipf", scattered((10 ** (6 * random.random(ROWS))).astype(cp.int64)))
+    for name, count in (("100", 100), ("10^6", 10**6)):
+        sum_row(f"{name} strings, 2^24 rows", text("customer#", count, 1 << 24))
+    sum_row("one key, 1,000 rows", below(1000, 1000))
+    values = both(scattered(below(1 << 62)))
+    ours = partial(compute.top_k, batch(value=values), 100, "value")
+    row("top 100", partial(plc.sorting.top_k_order, values[0], 100), ours)
+
+
+def join_row(name: str, left_keys: Any, right_keys: Any) -> None:
+    """libcudf gives only the numbers of the rows. cuarrow gives the key and a payload from the right side."""
+    left, right, payload = both(left_keys), both(right_keys), both(below(1000, len(right_keys)))
+    theirs = partial(plc.join.inner_join, Table([left[0]]), Table([right[0]]), UNEQUAL)
+    ours = partial(compute.join, batch(key=left), batch(key=right, payload=payload), "key")
+    row(f"join with {name}", theirs, ours)
 
 
 def joins() -> None:
     for bits in (10, 20, 24, 27):
-        dense = below(1 << bits), cp.random.permutation(1 << bits).astype(cp.int64)
-        for name, sides in (("dense", dense), ("scattered", tuple(map(scattered, dense)))):
-            left, right = (Table([column_of(keys)]) for keys in sides)
-            row(f"join with 2^{bits} unique {name} keys", partial(plc.join.inner_join, left, right, UNEQUAL))
+        left, right = below(1 << bits), cp.random.permutation(1 << bits).astype(cp.int64)
+        join_row(f"2^{bits} keys", scattered(left), scattered(right))
+        if bits == 24:
+            join_row(f"2^{bits} dense keys", left, right)
+    join_row("2^20 keys, each twice", scattered(below(1 << 21)), scattered(cp.arange(1 << 21) // 2))
 
 
 def calculate(left: Any, operator: Any, right: Any, result: Any = FLOAT) -> Any:
@@ -70,22 +122,18 @@ def where(columns: list[Any], left: Any, operator: Any, right: Any) -> list[Any]
     return list(plc.stream_compaction.apply_retention_mask(Table(columns), mask).columns())
 
 
-def tpch(folder: str) -> None:
-    """Money is Float64."""
+def their_tpch(folder: str) -> tuple[Work, Work]:
 
-    def read(name: str, columns: str = "") -> list[Any]:
+    def read(name: str, columns: str) -> list[Any]:
         source = plc.io.SourceInfo([f"{folder}/{name}.parquet"])
         options = plc.io.parquet.ParquetReaderOptions.builder(source).build()
-        if columns:
-            options.set_column_names(columns.split())
+        options.set_column_names(columns.split())
         return list(plc.io.parquet.read_parquet(options).tbl.columns())
 
-    row("read lineitem.parquet", partial(read, "lineitem"))
-    names = "l_orderkey l_quantity l_extendedprice l_discount l_tax l_returnflag l_linestatus l_shipdate"
-    order, *money, flag, status, shipped = read("lineitem", names)
+    order, *money, flag, status, shipped = read("lineitem", LINEITEM)
     quantity, price, discount, tax = (plc.unary.cast(column, FLOAT) for column in money)
-    orders = read("orders", "o_orderkey o_custkey o_orderdate o_shippriority")
-    customer, segment = read("customer", "c_custkey c_mktsegment")
+    orders = read("orders", ORDERS)
+    customer, segment = read("customer", CUSTOMER)
     total, mean = aggregation.sum(), aggregation.mean()
 
     def discounted(prices: Any, discounts: Any) -> Any:
@@ -111,8 +159,54 @@ def tpch(folder: str) -> None:
         found, [sums] = grouped(keys, (discounted(prices, discounts), [total]))
         return gather(found, plc.sorting.top_k_order(sums.columns()[0], 10))
 
-    row(f"TPC-H query 1, on {order.size():,} rows", query_1)
-    row("TPC-H query 3", query_3)
+    return query_1, query_3
+
+
+def our_tpch(folder: str) -> tuple[Query, Query]:
+    lineitem, orders, customer = (
+        cuarrow.io.read(f"{folder}/{name}.parquet", columns=columns.split(), progress=False)
+        for name, columns in (("lineitem", LINEITEM), ("orders", ORDERS), ("customer", CUSTOMER))
+    )
+    money = LINEITEM.split()[1:5]
+    lineitem = compute.with_columns(lineitem, {name: col(name).cast("float64") for name in money})
+    quantity, price, discount, tax = map(col, money)
+
+    def query_1(**place: Any) -> RecordBatch:
+        net = price * (1 - discount)
+        aggregates = {
+            "sum_qty": quantity.sum(),
+            "sum_base_price": price.sum(),
+            "sum_disc_price": net.sum(),
+            "sum_charge": (net * (1 + tax)).sum(),
+            "avg_qty": quantity.mean(),
+            "avg_price": price.mean(),
+            "avg_disc": discount.mean(),
+            "count_order": compute.count_rows(),
+        }
+        shipped = col("l_shipdate") <= date(1998, 9, 2)
+        return compute.aggregate(
+            lineitem, aggregates, ["l_returnflag", "l_linestatus"], where=shipped, **place
+        )
+
+    def query_3(**place: Any) -> RecordBatch:
+        day, used = date(1995, 3, 15), ["l_orderkey", "l_extendedprice", "l_discount"]
+        buyers = compute.select(customer, "c_custkey", where=col("c_mktsegment") == "BUILDING", **place)
+        early = compute.filter(orders, col("o_orderdate") < day, **place)
+        theirs = compute.join(early, buyers, how="semi", left_on="o_custkey", right_on="c_custkey", **place)
+        theirs = theirs.project(["o_orderkey", "o_orderdate", "o_shippriority"])
+        lines = compute.select(lineitem, used, where=col("l_shipdate") > day, **place)
+        lines = compute.join(lines, theirs, left_on="l_orderkey", right_on="o_orderkey", **place)
+        revenue = {"revenue": (price * (1 - discount)).sum()}
+        found = compute.aggregate(lines, revenue, ["l_orderkey", "o_orderdate", "o_shippriority"], **place)
+        return compute.top_k(found, 10, "revenue", **place)
+
+    return query_1, query_3
+
+
+def tpch(folder: str) -> None:
+    """The tables are on the GPU, with money as Float64."""
+    for number, theirs, ours in zip((1, 3), their_tpch(folder), our_tpch(folder), strict=True):
+        row(f"TPC-H query {number}", theirs, ours)
 
 
 if __name__ == "__main__":

@@ -34,13 +34,31 @@ CALLS: dict[str, Callable[[RecordBatch], object]] = {
     "sort by strings": lambda flights: compute.sort_indices(flights["tailnum"]),
     "sort by both": lambda flights: compute.sort_indices(flights.project(["tailnum", "dep_delay"])),
     "hash_partition": lambda flights: compute.hash_partition(flights, "dest", 8),
+    "aggregate by a number": lambda flights: compute.aggregate(
+        flights, {"miles": col("distance").sum()}, "flight"
+    ),
+    "aggregate by strings": lambda flights: compute.aggregate(
+        flights,
+        {"flights": compute.count_rows(), "mean": col("arr_delay").mean(), "worst": col("arr_delay").max()},
+        ["origin", "dest"],
+        where=col("dep_delay") > 0,
+    ),
+    "count_distinct": lambda flights: compute.aggregate(
+        flights, {"planes": col("tailnum").count_distinct()}, "dest"
+    ),
+    "join": lambda flights: compute.join(
+        flights, flights.project(["tailnum", "year"]).slice(0, 1000), "tailnum"
+    ),
+    "top_k": lambda flights: compute.top_k(flights, 10, "dep_delay"),
+    "distinct": lambda flights: compute.distinct(flights, "tailnum"),
+    "encode": lambda flights: compute.encode(flights["tailnum"]),
 }
 
 
 def time_first_call(name: str, path: str) -> None:
     flights, ctx = cuarrow.record_batch(pq.read_table(path)), cuarrow.ExecContext.for_thread()
     print(
-        f"first {name:20} {seconds(lambda: CALLS[name](flights), ctx.synchronize) * 1e3:6.0f} ms", flush=True
+        f"first {name:24} {seconds(lambda: CALLS[name](flights), ctx.synchronize) * 1e3:6.0f} ms", flush=True
     )
 
 
