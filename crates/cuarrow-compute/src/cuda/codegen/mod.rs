@@ -93,7 +93,7 @@ fn first_failure(program: &Program, faults: Faults, ctx: &ExecContext) -> Result
 pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
     let own = format!(
         "{}constexpr int EACH = {};\nusing Picked = {};\n",
-        rows_source(program)?,
+        rows_source(program, false)?,
         rows_in_flight(program, has_mask),
         if has_mask { "Kept" } else { "i64" }
     );

@@ -1,45 +1,7 @@
 // What is added up for each group. cpu/aggregate.rs has the same rules for the host device.
 //
-// An accumulator has some words of a group's state, which start as zero. It has `add`, for a row, and `merge`, for another
-// state of the same group. The words from HOT_WORDS on are seldom used, and are kept out of the slots of the hash table.
-
-template <bool IS_SHARED>
-struct State {
-  u64 *hot, *cold;
-  // In shared memory, the distance between the words.
-  int step;
-
-  __device__ u64* at(int word) const { return IS_SHARED ? hot + word * step : word < HOT_WORDS ? hot + word : cold + word - HOT_WORDS; }
-
-  // For a state that no thread is changing.
-  __device__ u64 operator[](int word) const { return *at(word); }
-  __device__ f64 as_float(int word) const { return reinterpret<f64>(*at(word)); }
-
-  __device__ void add(int word, i64 value) const {
-    if (value == 0) return;
-    if constexpr (IS_SHARED) {
-      // Adding 64 bits to shared memory takes a loop, and adding two halves does not.
-      u32 *halves = reinterpret_cast<u32*>(at(word)), low = u32(value);
-      u32 high = u32(value >> 32) + (atomicAdd(halves, low) + low < low);
-      if (high) atomicAdd(halves + 1, high);
-    } else {
-      atomicAdd(at(word), u64(value));
-    }
-  }
-
-  __device__ void add(int word, f64 value) const { atomicAdd(reinterpret_cast<f64*>(at(word)), value); }
-
-  __device__ void raise(int word, u64 value) const {
-    if (IS_SHARED || value > __ldcg(at(word))) atomicMax(at(word), value);
-  }
-
-  // Sets a word if it is zero. Returns what it holds then.
-  __device__ u64 claim(int word, u64 value) const {
-    u64 seen = IS_SHARED ? 0 : __ldcg(at(word));
-    if (seen == 0) seen = atomicCAS(at(word), 0, value);
-    return seen == 0 ? value : seen;
-  }
-};
+// An accumulator has some words of a group's state. It has `add`, for a row, and `merge`, for another
+// state of the same group.
 
 template <int AT>
 struct Count {
@@ -106,20 +68,19 @@ struct FloatSum {
   template <class S, class T>
   __device__ static void add(const S& state, Maybe<T> own, i64 weight) {
     f64 value = to_f64(own.value);
-    if (!own.valid) return;
-    if (fabs(value) > HUGE_FLOAT) state.add(HUGE_AT, value / HUGE_SCALE * f64(weight));
-    else state.add(AT, value * f64(weight));
+    bool is_huge = fabs(value) > HUGE_FLOAT;
+    if (own.valid) state.add(is_huge ? HUGE_AT : AT, (is_huge ? value * (1 / HUGE_SCALE) : value) * f64(weight));
   }
 
   template <class S, class From>
   __device__ static void merge(const S& state, const From& from, const Operands&) {
-    state.add(AT, from.as_float(AT));
-    if (from[HUGE_AT]) state.add(HUGE_AT, from.as_float(HUGE_AT));
+    state.add(AT, float_in(from, AT));
+    if (from[HUGE_AT]) state.add(HUGE_AT, float_in(from, HUGE_AT));
   }
 
   template <class From>
   __device__ static f64 divided(const From& from, f64 count) {
-    return from.as_float(AT) / count + from.as_float(HUGE_AT) / count * HUGE_SCALE;
+    return float_in(from, AT) / count + float_in(from, HUGE_AT) / count * HUGE_SCALE;
   }
 };
 
@@ -175,7 +136,7 @@ struct BestRow {
     if (!own.valid) return;
     u64 word = u64(row) + 1, best = state.claim(AT, word);
     while (best != word && is_better<IS_MAX>(own.value, value_in(in, best - 1))) {
-      u64 seen = atomicCAS(state.at(AT), best, word);
+      u64 seen = state.replace(AT, best, word);
       best = seen == best ? word : seen;
     }
   }
@@ -213,15 +174,15 @@ struct Moments {
 
   template <class S, class From>
   __device__ static void merge(const S& state, const From& from, const Operands&) {
-    if (from[AT]) include(state, reinterpret<f64>(~from[AT]), f64(Counted::of(from)), from.as_float(AT + 1), from.as_float(AT + 2));
+    if (from[AT]) include(state, reinterpret<f64>(~from[AT]), f64(Counted::of(from)), float_in(from, AT + 1), float_in(from, AT + 2));
   }
 
   template <class From>
-  __device__ static f64 mean(const From& from) { return reinterpret<f64>(~from[AT]) + from.as_float(AT + 1) / f64(Counted::of(from)); }
+  __device__ static f64 mean(const From& from) { return reinterpret<f64>(~from[AT]) + float_in(from, AT + 1) / f64(Counted::of(from)); }
 
   template <class From>
   __device__ static f64 variance(const From& from, i64 ddof) {
-    f64 sum = from.as_float(AT + 1), deviations = from.as_float(AT + 2) - sum * (sum / f64(Counted::of(from)));
+    f64 sum = float_in(from, AT + 1), deviations = float_in(from, AT + 2) - sum * (sum / f64(Counted::of(from)));
     return (deviations < 0 ? 0 : deviations) / f64(Counted::of(from) - ddof);
   }
 };

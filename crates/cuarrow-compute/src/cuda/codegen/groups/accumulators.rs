@@ -17,8 +17,8 @@ pub(super) struct Accumulators {
     pub(super) cold_words: usize,
     /// For each measure, whether its result may be null.
     pub(super) may_be_null: Vec<bool>,
-    /// Whether any sum may not fit its type.
-    pub(super) may_overflow: bool,
+    /// Whether any sum has a type with less room than `Int64`. Other sums fit unless a cold word is in use.
+    pub(super) has_narrow_sum: bool,
     /// The name of each accumulator in C++, by what it adds up.
     names: HashMap<String, String>,
     types: String,
@@ -84,8 +84,7 @@ impl Accumulators {
             }
             Function::Sum(_) => {
                 let (sum, digits) = self.exact_sum(&value, own);
-                // The sum of up to 2^31 single digits fits 64 bits.
-                self.may_overflow |= digits > 1 || !to.is_integer();
+                self.has_narrow_sum |= matches!(to, DataType::Decimal32(..) | DataType::Decimal64(..));
                 let words = (digits / 2).max(to.primitive_width().unwrap_or(8) / 8).max(1) + 1;
                 let ([least, greatest], to) =
                     (range_of(to).map(|bound| wide(bound, words)), value_in_cuda(to));

@@ -12,88 +12,119 @@ struct ReportFaults {
   }
 };
 
+__device__ inline u32 warp_total(u32 value) {
+#pragma unroll 1
+  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(WARP, value, step);
+  return value;
+}
+
+// One thread's use of the hash table.
 struct Inserter {
   const Operands& in;
   const Build& p;
+  // The groups that it has added and not yet counted.
   u32 new_groups = 0;
-  bool is_full = false;
+  bool has_failed = false, uses_cold = false;
 
-  __device__ u64 read(i64 at) const { return __ldcg(p.slots + at * SLOT_WORDS); }
+  __device__ u64* counts() const { return p.memory + p.first_count; }
+  __device__ u64 read(i64 at) const { return __ldcg(p.memory + at * SLOT_WORDS); }
+  __device__ TableState state(i64 slot) { return state_at(p.memory, p.table, slot, uses_cold); }
 
   // The slot for a row's keys, or -1 if the table is too full. `seen` was the first word of the slot `home`.
   __device__ __forceinline__ i64 slot_for(const Keyed& own, i64 home, u64 seen) {
     u64 word = own.code.word(own.number);
     auto claim = [&](i64 at) {
-      u64 there = atomicCAS(p.slots + at * SLOT_WORDS, 0, word);
+      u64 there = atomicCAS(p.memory + at * SLOT_WORDS, 0, word);
       new_groups += there == 0;
       return there == 0 ? word : there;
     };
-    i64 slot = home < 0 ? -1 : search(p.table, home, seen, word, [&](i64 at) { return read(at); }, claim, own.comparer(in));
-    is_full |= slot < 0;
+    auto has_keys = [&](u32 other) { return own.has_keys_of(other, in); };
+    i64 slot = search(p.table, home, seen, word, [&](i64 at) { return read(at); }, claim, has_keys);
+    has_failed |= slot < 0;
     if (FINDS_FIRST_ROWS && slot >= 0) {
-      u64* holder = p.slots + slot * SLOT_WORDS + IS_WHOLE;
+      u64* holder = p.memory + slot * SLOT_WORDS + IS_WHOLE;
       u64 earlier = IS_WHOLE ? u64(~own.number) : word;
       if (earlier > __ldcg(holder)) atomicMax(holder, earlier);
     }
     return slot;
+  }
+
+  // Counts a warp's new groups, and returns whether the table has too many. A search that failed counts as too many.
+  __device__ bool is_too_full() {
+    u64 added = __any_sync(WARP, has_failed) ? p.most_groups + 1 : warp_total(new_groups), before = 0;
+    if (lane() == 0) before = added > 0 ? atomicAdd(counts() + GROUPS, added) : __ldcg(counts() + GROUPS);
+    new_groups = 0;
+    return __shfl_sync(WARP, before, 0) + added > p.most_groups;
   }
 };
 
 extern "C" __global__ __launch_bounds__(BLOCK, 2) void cuarrow_build_groups(
     const __grid_constant__ Operands in, const __grid_constant__ Build p) {
   __shared__ CacheMemory memory;
-  i64 first = blockIdx.x * p.span, end = min(first + p.span, p.rows);
-  Cache cache = {memory};
-  cache.fill(in, p.table.seed, first, end, p.sample_rounds);
+  u32 first = blockIdx.x * p.span, count = min(p.span, p.rows - first);
+  Cache cache = {memory, mix(p.table.seed, blockIdx.x) | 1};
+  cache.fill(in, p.table.seed, first, count, p.sample_rounds);
 
   Inserter table = {in, p};
   u32 kept = 0;
-  // Lanes that leave a loop apart stay apart, which is slow, so each search is followed by `__syncwarp`.
 #pragma unroll 1
-  for (i64 base = first + threadIdx.x; base - lane() < end && !__any_sync(WARP, table.is_full); base += BLOCK * EACH) {
+  for (u32 base = threadIdx.x, step = 1; base - lane() < count; base += BLOCK * EACH, step++) {
     Inputs inputs[EACH];
 #pragma unroll
-    for (int k = 0; k < EACH; k++) inputs[k] = fetch(in, min(base + BLOCK * k, end - 1));
+    for (int k = 0; k < EACH; k++) inputs[k] = fetch(in, first + min(base + BLOCK * k, count - 1));
     __syncwarp();
 
     Keyed rows[EACH];
-    i64 homes[EACH];
-    u64 seen[EACH];
-    bool is_waiting[EACH];
+    u32 waiting = 0;
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
-      bool is_live = base + BLOCK * k < end;
-      const Keyed& own = rows[k] = Keyed(in, inputs[k], base + BLOCK * k, p.table.seed, is_live);
+      bool is_live = base + BLOCK * k < count;
+      const Keyed& own = rows[k] = Keyed(in, inputs[k], first + base + BLOCK * k, p.table.seed, is_live);
       send(own.row, ReportFaults{p.faults, own, is_live});
       kept += own.is_kept();
       int group = cache.groups > 0 && own.is_kept() ? cache.find(own, in) : -1;
-      __syncwarp();
+      if (IS_HASHED) __syncwarp();
       if (group >= 0) cache.add(group, own, in);
-      is_waiting[k] = own.is_kept() && group < 0;
-      if (is_waiting[k] && (homes[k] = home_of(own.code, p.table)) >= 0) seen[k] = table.read(homes[k]);
-      __syncwarp();
+      waiting |= u32(own.is_kept() && group < 0) << k;
     }
+    if (!__any_sync(WARP, waiting)) continue;
+
+    // The first slot of every row is on its way before any is waited for.
+    i64 homes[EACH];
+    u64 seen[EACH];
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
-      i64 slot = is_waiting[k] ? table.slot_for(rows[k], homes[k], seen[k]) : -1;
-      __syncwarp();
-      if (slot >= 0) add_row(state_at(p.slots, p.cold, slot), rows[k].row, rows[k].number, in);
+      homes[k] = home_of(rows[k].code, p.table);
+      seen[k] = waiting >> k & 1 && homes[k] >= 0 ? table.read(homes[k]) : 0;
     }
+#pragma unroll 1
+    for (int turn = 0; turn < EACH; turn++, waiting >>= 1) {
+      i64 slot = waiting & 1 ? table.slot_for(rows[0], homes[0], seen[0]) : -1;
+      // Lanes that leave a loop apart would stay apart, which is slow.
+      __syncwarp();
+      if (slot >= 0) add_row(table.state(slot), rows[0].row, rows[0].number, in);
+      // Moving the rows along keeps them in registers, with this code compiled only once.
+#pragma unroll
+      for (int k = 1; k < EACH; k++) rows[k - 1] = rows[k], homes[k - 1] = homes[k], seen[k - 1] = seen[k];
+    }
+    bool is_time_to_count = (step & (step - 1)) == 0 || step % 16 == 0 || __any_sync(WARP, table.has_failed);
+    if (is_time_to_count && table.is_too_full()) break;
   }
 
   if (cache.groups > 0) cache.merge_copies(in);
+  // A table that is too full is thrown away.
+  int cached = cache.groups > 0 && !table.is_too_full() ? cache.groups : 0;
 #pragma unroll 1
-  for (int group = threadIdx.x; group < cache.groups; group += BLOCK) {
-    // A block that stopped early has not seen every sampled row, but its table is thrown away.
-    i64 row = cache.row_of(group);
+  for (int group = threadIdx.x; group < cached; group += BLOCK) {
+    u32 row = cache.row_of(group);
     Keyed own(in, fetch(in, row), row, p.table.seed, true);
     i64 slot = table.slot_for(own, home_of(own.code, p.table), 0);
-    if (slot >= 0) merge_state(state_at(p.slots, p.cold, slot), cache.state(group, 0), in);
+    SharedState from = cache.state(group, 0);
+    if (slot >= 0) merge_state(table.state(slot), OwnState{from.words, from.step}, in);
   }
 
-  u32 new_groups = warp_total(table.new_groups);
+  table.is_too_full();
   kept = warp_total(kept);
-  if (lane() == 0 && new_groups > 0) atomicAdd(p.counts + GROUPS, u64(new_groups));
-  if (lane() == 0 && kept > 0) atomicAdd(p.counts + KEPT_ROWS, u64(kept));
-  if (__any_sync(WARP, table.is_full) && lane() == 0) atomicOr(p.counts + IS_FULL, 1ull);
+  if (lane() == 0 && kept > 0) atomicAdd(table.counts() + KEPT_ROWS, u64(kept));
+  if (__any_sync(WARP, table.uses_cold) && lane() == 0) atomicOr(table.counts() + USES_COLD, 1ull);
 }

@@ -22,21 +22,23 @@ use crate::{Kernel, Out, kernel_params};
 kernel_params! {
     pub(super) struct Build<'a> {
         table: Addressing,
-        slots: Out<'a, u64>,
-        cold: Out<'a, u64>,
-        rows: usize,
+        /// The slots, the cold words of each, and the counts. All start as zero.
+        memory: Out<'a, u64>,
+        first_count: usize,
+        /// With more groups than this, the table is too full.
+        most_groups: u64,
+        rows: u32,
         /// The rows of each block.
-        span: usize,
+        span: u32,
         /// With none, blocks have no cache.
         sample_rounds: u32,
-        /// Three words, which start as zero.
-        counts: Out<'a, u64>,
         faults: Reporter<'a>,
     }
     const BLOCK: usize = 512;
     const GROUPS: usize = 0;
     const KEPT_ROWS: usize = 1;
-    const IS_FULL: usize = 2;
+    const USES_COLD: usize = 2;
+    const COUNTS: usize = 3;
 }
 
 kernel_params! {
@@ -60,8 +62,8 @@ pub(crate) struct Table {
     pub(crate) addressing: Addressing,
     pub(crate) slots: Buffer,
     pub(crate) slot_words: usize,
-    /// The cold words of each slot's state.
-    pub(super) cold: Buffer,
+    /// Whether any cold word of a state is not zero. Those words follow the slots.
+    pub(super) uses_cold: bool,
     pub(crate) encoding: Arc<Encoding>,
     pub(crate) groups: usize,
     /// How many rows are in the groups.
@@ -121,13 +123,10 @@ impl GroupKernels {
         card: &Card,
         ctx: &ExecContext,
     ) -> Result<Option<Table>> {
-        let zeroed = |words: usize| {
-            let buffer = BufferMut::zeroed(8 * words * table.slots(), ctx, ctx.temp());
-            buffer.map_err(|error| error.context(format!("a hash table of {} slots", Count(table.slots()))))
-        };
-        let (mut slots, mut cold) = (zeroed(self.slot_words)?, zeroed(self.accumulators.cold_words)?);
-        let (mut counts, mut faults) =
-            (BufferMut::zeroed(3 * 8, ctx, ctx.temp())?, faults_for(&grouping.program, ctx)?);
+        let first_count = (self.slot_words + self.accumulators.cold_words) * table.slots();
+        let mut memory = BufferMut::zeroed(8 * (first_count + COUNTS), ctx, ctx.temp())
+            .map_err(|error| error.context(format!("a hash table of {} slots", Count(table.slots()))))?;
+        let mut faults = faults_for(&grouping.program, ctx)?;
         let rows = grouping.rows;
         // Few rows are spread thinly, since each may have a very long key.
         let span = rows.div_ceil(4 * card.multiprocessors as usize).next_multiple_of(32);
@@ -135,14 +134,16 @@ impl GroupKernels {
             ..=MOST_UNCACHED => (span.max(32), 0),
             _ => (span.max(BLOCK), (span / (4 * BLOCK)).clamp(1, 8) as u32),
         };
+        // Searches get long in a hashed table that is much more than half full.
+        let most_groups = if table.is_direct { table.slots() } else { table.slots() * 2 / 3 };
         let params = Build {
             table,
-            slots: (&mut slots).into(),
-            cold: (&mut cold).into(),
-            rows,
-            span,
+            memory: (&mut memory).into(),
+            first_count,
+            most_groups: most_groups as u64,
+            rows: rows as u32,
+            span: span as u32,
             sample_rounds,
-            counts: (&mut counts).into(),
             faults: faults.reporter(0),
         };
         // SAFETY: the kernel was made for these operands, whose inputs are validated and have the rows. Each slot has the
@@ -151,16 +152,17 @@ impl GroupKernels {
         unsafe {
             self.build.launch(ctx).arg(operands).arg(&params).run_blocks(rows.div_ceil(span), BLOCK as u32)
         }?;
-        let counts = fetch_words(&counts.freeze(), ctx)?;
-        if counts[IS_FULL] != 0 {
+        let memory = memory.freeze();
+        let counts = fetch_words(&memory.slice(8 * first_count, 8 * COUNTS)?, ctx)?;
+        if counts[GROUPS] > most_groups {
             return Ok(None);
         }
         first_failure(&grouping.program, faults, ctx)?;
         Ok(Some(Table {
             addressing: table,
-            slots: slots.freeze(),
+            slots: memory,
             slot_words: self.slot_words,
-            cold: cold.freeze(),
+            uses_cold: counts[USES_COLD] != 0,
             encoding: self.encoding.clone(),
             groups: counts[GROUPS],
             kept_rows: counts[KEPT_ROWS],

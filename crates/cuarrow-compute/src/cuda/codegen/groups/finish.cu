@@ -39,7 +39,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_finish_groups(
   for (int at = int(threadIdx.x) - int(tile.first & 31); at - lane() < tile.count; at += THREADS) {
     i64 slot = first_slot + listed[max(min(at, tile.count - 1), 0)];
     Store<decltype(store_bit)> store = {targets, 0, tile.first + at, at >= 0 && at < tile.count, store_bit};
-    send_results(state_at(const_cast<u64*>(p.slots), const_cast<u64*>(p.cold), slot), in, store);
+    bool uses_cold = p.uses_cold;
+    send_results(state_at(const_cast<u64*>(p.slots), p.table, slot, uses_cold), in, store);
     send_key(p, slot, store);
   }
 }

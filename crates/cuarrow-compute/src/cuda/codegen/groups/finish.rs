@@ -16,7 +16,7 @@ kernel_params! {
     pub(super) struct Finish<'a> {
         table: Addressing,
         slots: In<'a, u64>,
-        cold: In<'a, u64>,
+        uses_cold: bool,
         groups: usize,
         /// The rows of the output that blocks have taken, which start as none.
         written: Out<'a, u64>,
@@ -46,13 +46,14 @@ impl GroupKernels {
             |(data_type, may_be_null, out)| unsafe { Stored::new(data_type, len, may_be_null, ctx, out) };
         let mut stored = results.chain(key).map(allocate).collect::<Result<Vec<_>>>()?;
 
-        let mut faults = Faults::new(if self.accumulators.may_overflow { measures.len() } else { 0 }, ctx)?;
+        let may_overflow = self.accumulators.has_narrow_sum || table.uses_cold;
+        let mut faults = Faults::new(if may_overflow { measures.len() } else { 0 }, ctx)?;
         let (operands, mut written) =
             (Operands::of(&grouping.program, ctx)?, BufferMut::zeroed(8, ctx, ctx.temp())?);
         let params = Finish {
             table: table.addressing,
             slots: (&table.slots).into(),
-            cold: (&table.cold).into(),
+            uses_cold: table.uses_cold,
             groups: len,
             written: (&mut written).into(),
         };

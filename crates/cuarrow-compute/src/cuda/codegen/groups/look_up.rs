@@ -52,8 +52,8 @@ impl GroupKernels {
 fn look_up_kernel(probe: &Grouping, built: &Grouping, encoding: &Encoding) -> Result<Kernel> {
     let head = format!(
         "{}namespace built {{\n{}}}\n{}constexpr int EACH = {};\n",
-        rows_source(&probe.program)?,
-        rows_source(&built.program)?,
+        rows_source(&probe.program, false)?,
+        rows_source(&built.program, false)?,
         encoding.constants(),
         rows_in_flight(encoding)
     );

@@ -94,15 +94,22 @@ impl GroupKernels {
             key_type.unwrap_or("u32"),
         );
         let passes = if grouping.has_predicate() { "row.value0.valid && row.value0.value" } else { "true" };
-        let head = rows_source(program)? + &constants;
+        // An index is small beside the rows that probe it, so it is not worth a kernel for columns with no nulls.
+        let head = rows_source(program, matches!(purpose, Purpose::Aggregate(_)))? + &constants;
         let tail = format!(
             "{}{}__device__ __forceinline__ bool passes(const Row& row) {{ return {passes}; }}\n",
             encoding.functions(grouping.keys.start),
             accumulators.functions()
         );
         let kernel = |name, declare: fn(&mut Declarations), own: &str| {
-            let parts =
-                [&head, hash_table::SOURCE, source!("accumulators.cuh"), &tail, source!("rows.cuh"), own];
+            let parts = [
+                &head,
+                hash_table::SOURCE,
+                source!("states.cuh", "accumulators.cuh"),
+                &tail,
+                source!("rows.cuh"),
+                own,
+            ];
             cached_kernel(name, &[&head, &tail], declare, &parts)
         };
         Ok(Self {
@@ -120,7 +127,7 @@ impl GroupKernels {
     }
 }
 
-/// The code that adds a row is compiled twice for each row in flight.
+/// The code that adds a row is compiled once for each row in flight.
 fn most_in_flight(accumulators: &Accumulators) -> usize {
     match accumulators.hot_words {
         ..=2 => 4,

@@ -12,22 +12,20 @@ struct Keyed {
 
   __device__ Keyed() : code(0) {}
 
-  __device__ Keyed(const Operands& in, const Inputs& inputs, i64 number, u64 seed, bool is_live)
-      : row(calculate(in, inputs)), code(seed), number(u32(number)), is_selected(is_live && passes(row)) {
-    if (is_selected) code = code_of(row, seed);
+  __device__ Keyed(const Operands& in, const Inputs& inputs, u32 number, u64 seed, bool is_live)
+      : row(calculate(in, inputs)), code(seed), number(number), is_selected(is_live && passes(row)) {
+    if (is_selected || !IS_HASHED) code = code_of(row, seed);
   }
 
   __device__ bool is_kept() const { return is_selected && !code.is_left_out(); }
 
-  // For `search`.
-  __device__ auto comparer(const Operands& in) const {
-    return [&](u32 other) { return other == number || have_same_keys(row, calculate(in, fetch(in, i64(other)))); };
+  __device__ bool has_keys_of(u32 other, const Operands& in) const {
+    return other == number || have_same_keys(row, calculate(in, fetch(in, other)));
   }
 };
 
-__device__ inline State<false> state_at(u64* slots, u64* cold, i64 slot) {
-  return {slots + slot * SLOT_WORDS + KEY_WORDS, cold + slot * COLD_WORDS};
+// The slots are followed by the cold words of each.
+__device__ inline TableState state_at(u64* slots, const Addressing& table, i64 slot, bool& uses_cold) {
+  u64* cold = slots + (table.capacity + RESERVED_SLOTS) * SLOT_WORDS;
+  return {slots + slot * SLOT_WORDS + KEY_WORDS, cold + slot * COLD_WORDS, uses_cold};
 }
-
-// The sum of `value` over a warp.
-__device__ inline u32 warp_total(u32 value) { return __shfl_sync(WARP, warp_scan(value), 31); }

@@ -14,7 +14,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_survey_keys(
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
-      Keyed own(in, inputs[k], 0, p.seed, base + THREADS * k < p.rows);
+      Keyed own(in, inputs[k], 0u, p.seed, base + THREADS * k < p.rows);
       if (!own.is_kept()) continue;
       u64 hash = own.code.hash();
       atomicMax(registers + hash % REGISTERS, __clzll(hash | REGISTERS) + 1);

@@ -20,41 +20,56 @@ __device__ __noinline__ inline int compare_rows(const Directed* keys, i64 count,
   return 0;
 }
 
-struct Candidates : CandidatesFields {
-  __device__ u32 row_at(i64 place) const { return rows ? load<u32>(rows, place) : u32(place); }
+// What is known of the first key. See `narrowed` for WIDTH. If WIDTH is not 0, ARE_FLOATS says whether its numbers are
+// floats, so that the kernel for integers has no code for NaN.
+template <int KEY_WIDTH, bool KEYS_ARE_FLOATS = false>
+struct Known {
+  static constexpr int WIDTH = KEY_WIDTH, EACH = WIDTH > 0 ? 8 : 1;
+  static constexpr bool ARE_FLOATS = KEYS_ARE_FLOATS;
+};
 
-  // See `narrowed` for WIDTH. A null has the greatest word, which a value may have too.
-  template <int WIDTH>
+struct Candidates : CandidatesFields {
+  __device__ u32 row_at(u32 place) const { return rows ? load<u32>(rows, place) : place; }
+
+  // A null has the greatest word, which a value may have too.
+  template <class K>
   __device__ Entry entry(u32 row) const {
-    Key key = narrowed<WIDTH>(first_key.key);
+    Key key = narrowed<K::WIDTH>(first_key.key);
+    if (K::WIDTH > 0) key.order = K::ARE_FLOATS ? Order::Float : key.order == Order::Signed ? Order::Signed : Order::Unsigned;
     i64 at = key.locate(row);
     u64 code = key.limb(at, 0) ^ (first_key.descending ? ~0ull : 0);
     return {key.is_valid(at) ? code : ~0ull, row};
   }
 
+  // Whether rows that have this word are equal in all keys.
+  __device__ bool decides(u64 code) const { return is_one_limb && code != ~0ull; }
+
   // Of equal rows, the earlier comes first.
   __device__ bool is_before(Entry a, Entry b) const {
     if (a.code != b.code) return a.code < b.code;
-    bool is_equal = a.row == b.row || (is_one_limb && a.code != ~0ull);
+    bool is_equal = a.row == b.row || decides(a.code);
     int order = is_equal ? 0 : compare_rows(reinterpret_cast<const Directed*>(keys), key_count, a.row, b.row);
     return order != 0 ? order < 0 : a.row < b.row;
   }
 
-  // Calls `visit` with this thread's share of this block's chunk.
-  template <int WIDTH, class Visit>
-  __device__ void for_each_in_chunk(i64 chunk, Visit visit) const {
-    constexpr int EACH = WIDTH > 0 ? 8 : 1;
-    i64 end = min((blockIdx.x + i64(1)) * chunk, len);
+  // Goes through this thread's share of this block's chunk, a few rows at a time. `glance` gets each of those, and some twice.
+  // If it asks for a closer look at any, `visit` then gets each once.
+  template <class K, class Glance, class Visit>
+  __device__ void for_each_in_chunk(u32 chunk, Glance glance, Visit visit) const {
+    u32 first = blockIdx.x * chunk, count = min(chunk, u32(len) - first);
 #pragma unroll 1
-    for (i64 base = blockIdx.x * chunk + threadIdx.x; base < end; base += blockDim.x * EACH) {
-      Entry entries[EACH];
+    for (u32 base = threadIdx.x; base < count; base += blockDim.x * K::EACH) {
+      Entry entries[K::EACH];
 #pragma unroll
-      for (int k = 0; k < EACH; k++) entries[k].row = row_at(min(base + blockDim.x * k, end - 1));
+      for (int k = 0; k < K::EACH; k++) entries[k].row = row_at(first + min(base + blockDim.x * k, count - 1));
 #pragma unroll
-      for (int k = 0; k < EACH; k++) entries[k] = entry<WIDTH>(entries[k].row);
+      for (int k = 0; k < K::EACH; k++) entries[k] = entry<K>(entries[k].row);
+      bool is_wanted = false;
 #pragma unroll
-      for (int k = 0; k < EACH; k++)
-        if (base + blockDim.x * k < end) visit(entries[k]);
+      for (int k = 0; k < K::EACH; k++) is_wanted |= glance(entries[k]);
+#pragma unroll 1
+      for (u32 at = base; is_wanted && at < min(base + blockDim.x * K::EACH, count); at += blockDim.x)
+        visit(K::EACH == 1 ? entries[0] : entry<K>(row_at(first + at)));
     }
   }
 };

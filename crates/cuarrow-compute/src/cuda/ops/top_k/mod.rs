@@ -12,7 +12,7 @@ use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
 use super::sort::sort_indices;
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for};
-use crate::cuda::primitives::key::{Key, pick};
+use crate::cuda::primitives::key::Key;
 use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::buffers::{fetch_words, store_params, values};
 use crate::kernel::{THREADS, load_together};
@@ -72,12 +72,16 @@ kernel_params! {
 
 builtins! {
     in "top_k.cu";
-    FIND_WINNERS_8: FindWinners = "find_winners<8>";
-    FIND_WINNERS_4: FindWinners = "find_winners<4>";
-    FIND_WINNERS_ANY: FindWinners = "find_winners<0>";
-    COLLECT_8: Collect = "collect<8>";
-    COLLECT_4: Collect = "collect<4>";
-    COLLECT_ANY: Collect = "collect<0>";
+    FIND_WINNERS_8: FindWinners = "find_winners<Known<8>>" with "THREADS, 4";
+    FIND_WINNERS_4: FindWinners = "find_winners<Known<4>>" with "THREADS, 4";
+    FIND_WINNERS_F64: FindWinners = "find_winners<Known<8, true>>" with "THREADS, 4";
+    FIND_WINNERS_F32: FindWinners = "find_winners<Known<4, true>>" with "THREADS, 4";
+    FIND_WINNERS_ANY: FindWinners = "find_winners<Known<0>>" with "THREADS, 4";
+    COLLECT_8: Collect = "collect<Known<8>>";
+    COLLECT_4: Collect = "collect<Known<4>>";
+    COLLECT_F64: Collect = "collect<Known<8, true>>";
+    COLLECT_F32: Collect = "collect<Known<4, true>>";
+    COLLECT_ANY: Collect = "collect<Known<0>>";
     RANK_FEW: RankFew = "rank_few";
 }
 
@@ -103,8 +107,13 @@ pub(crate) unsafe fn top_rows(
     };
     let directed = keys.iter().zip(options).map(direct).collect::<Result<Vec<_>>>()?;
     let first = &directed[0].key;
-    let find_winners = pick(first.plain_width(), [&FIND_WINNERS_8, &FIND_WINNERS_4, &FIND_WINNERS_ANY]);
-    let collect = pick(first.plain_width(), [&COLLECT_8, &COLLECT_4, &COLLECT_ANY]);
+    let (find_winners, collect) = match (first.plain_width(), first.order) {
+        (8, Order::Float) => (&FIND_WINNERS_F64, &COLLECT_F64),
+        (4, Order::Float) => (&FIND_WINNERS_F32, &COLLECT_F32),
+        (8, _) => (&FIND_WINNERS_8, &COLLECT_8),
+        (4, _) => (&FIND_WINNERS_4, &COLLECT_4),
+        _ => (&FIND_WINNERS_ANY, &COLLECT_ANY),
+    };
     let own = [find_winners.kernel(), collect.kernel(), RANK_FEW.kernel()];
     load_together(kernels_for(input.arrays(), Way::Indices).chain(own), ctx);
 

@@ -1,13 +1,18 @@
 // A block finds the best row of its chunk.
-template <int WIDTH>
+template <class K>
 KERNEL find_winners(const FindWinners& p) {
   __shared__ Entry warps[THREADS / 32];
   const Candidates& all = p.candidates;
-  Entry best = all.entry<WIDTH>(all.row_at(blockIdx.x * p.chunk));
+  Entry best = all.entry<K>(all.row_at(blockIdx.x * p.chunk));
   auto consider = [&](Entry other) {
-    if (other.code <= best.code && all.is_before(other, best)) best = other;
+    if (all.is_before(other, best)) best = other;
   };
-  all.for_each_in_chunk<WIDTH>(p.chunk, consider);
+  auto glance = [&](Entry other) {
+    bool is_tie = other.code == best.code && (other.row < best.row || !all.decides(other.code));
+    best = other.code < best.code ? other : best;
+    return is_tie;
+  };
+  all.for_each_in_chunk<K>(p.chunk, glance, consider);
 #pragma unroll 1
   for (int step = 16; step > 0; step /= 2)
     consider({__shfl_down_sync(WARP, best.code, step), __shfl_down_sync(WARP, best.row, step)});
@@ -20,13 +25,13 @@ KERNEL find_winners(const FindWinners& p) {
 }
 
 // Lists, in no order, the rows that are at least as good as the `k`th best winner.
-template <int WIDTH>
+template <class K>
 KERNEL collect(const Collect& p) {
   const Candidates& all = p.candidates;
-  Entry worst = all.entry<WIDTH>(p.best[p.k - 1]);
-  if (all.is_before(worst, all.entry<WIDTH>(p.winners[blockIdx.x]))) return;
-  all.for_each_in_chunk<WIDTH>(p.chunk, [&](Entry own) {
-    if (own.code <= worst.code && !all.is_before(worst, own)) p.collected[atomicAdd(p.count, 1ull)] = own.row;
+  Entry worst = all.entry<K>(p.best[p.k - 1]);
+  if (all.is_before(worst, all.entry<K>(p.winners[blockIdx.x]))) return;
+  all.for_each_in_chunk<K>(p.chunk, [&](Entry own) { return own.code <= worst.code; }, [&](Entry own) {
+    if (!all.is_before(worst, own)) p.collected[atomicAdd(p.count, 1ull)] = own.row;
   });
 }
 
@@ -34,11 +39,11 @@ KERNEL collect(const Collect& p) {
 KERNEL rank_few(const RankFew& p) {
   const Candidates& all = p.candidates;
   for (i64 place = first_row() / 32; place < all.len; place += row_step() / 32) {
-    Entry own = all.entry<0>(all.row_at(place));
+    Entry own = all.entry<Known<0>>(all.row_at(place));
     i64 rank = 0;
 #pragma unroll 1
     for (i64 other = lane(); other < whole_warps(all.len) && rank < p.k; other += 32)
-      rank += __popc(__ballot_sync(WARP, other < all.len && all.is_before(all.entry<0>(all.row_at(other)), own)));
+      rank += __popc(__ballot_sync(WARP, other < all.len && all.is_before(all.entry<Known<0>>(all.row_at(other)), own)));
     if (lane() == 0 && rank < p.k) p.best[rank] = own.row;
   }
 }

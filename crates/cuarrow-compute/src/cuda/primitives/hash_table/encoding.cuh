@@ -1,41 +1,24 @@
 // How the keys of a row become the word in a slot of the hash table. encoding.rs puts its constants in front.
 
-// Reads a string eight bytes at a time, with zeros after its end. It makes aligned loads, and none outside the string.
-struct TextReader {
-  const u8* base;
-  int skew;
-  i64 end;
-  u64 low;
+// Up to three bytes, the least significant first.
+__device__ inline u32 few_bytes(const u8* bytes, int count) {
+  return (count > 0 ? bytes[0] : 0) | (count > 1 ? bytes[1] << 8 : 0) | (count > 2 ? bytes[2] << 16 : 0);
+}
 
-  __device__ TextReader(Bytes text)
-      : base(text.data - (u64(text.data) & 7)), skew(u64(text.data) & 7), end(skew + text.len), low(aligned(0, skew)) {}
-
-  // The bytes from `at`, which starts at zero and goes up in steps of eight.
-  __device__ u64 next(i64 at) {
-    u64 high = aligned(at + 8, 0), word = low >> 8 * skew | high << 1 << (63 - 8 * skew);
-    low = high;
-    return word;
-  }
-
-  // The aligned word at `at`, of which the bytes before `from` are not the string's.
-  __device__ u64 aligned(i64 at, int from) const {
-    const u8* bytes = base + at;
-    if (from == 0 && at + 8 <= end) return load<u64>(bytes, 0);
-    int to = int(min(end - at, i64(8)));
-    u64 word = 0;
-    auto take = [&](auto piece, bool is_wanted) {
-      if (!is_wanted || from + int(sizeof piece) > to) return;
-      word |= u64(load<decltype(piece)>(bytes + from, 0)) << 8 * from;
-      from += sizeof piece;
-    };
-    take(u8(), from & 1);
-    take(u16(), from & 2);
-    take(u32(), true);
-    take(u16(), true);
-    take(u8(), true);
-    return word;
-  }
-};
+// The 16 bytes of a string from `at`, with zeros after its end. It loads aligned words where it can, and nothing outside
+// the string.
+__device__ inline Pair piece_at(Bytes text, i64 at) {
+  const u8* bytes = text.data + at;
+  int len = int(min(text.len - at, i64(16))), lead = len < 4 ? len : -u64(bytes) & 3;
+  u32 first = few_bytes(bytes, lead);
+  if (len < 4) return {first, 0};
+  int whole = (len - lead) >> 2;
+  u32 last = few_bytes(bytes + lead + 4 * whole, (len - lead) & 3), words[4];
+#pragma unroll
+  for (int k = 0; k < 4; k++) words[k] = k < whole ? load<u32>(bytes + lead, k) : k == whole ? last : 0;
+  auto shifted = [&](int k) { return u64(__funnelshift_l(words[k - 1], words[k], 8 * lead)); };
+  return {first | words[0] << 8 * lead | shifted(1) << 32, shifted(2) | shifted(3) << 32};
+}
 
 template <class T>
 constexpr int BITS_OF = IS_SAME<T, bool> ? 1 : 8 * sizeof(T);
@@ -62,13 +45,18 @@ __device__ inline u64 hash_with(u64 hash, Wide<WORDS> value) {
   return hash;
 }
 
-__device__ inline u64 hash_with(u64 hash, Bytes text) {
-  TextReader reader(text);
-  // The seed is in the product, so that no bytes can cancel a difference in length.
+// This and the comparison of text are slow to compile, so they are not inlined.
+__device__ __noinline__ inline u64 hash_with(u64 hash, Bytes text) {
+  // The hash starts as a random seed. It is in every factor, so that no bytes can cancel a difference in others.
+  u64 other = hash >> 29 | hash << 35;
   hash += text.len * (hash | 1);
 #pragma unroll 1
-  for (i64 at = 0; at < text.len; at += 8) hash = mix(hash, reader.next(at));
-  return hash;
+  for (i64 at = 0; at < text.len; at += 16) {
+    Pair piece = piece_at(text, at);
+    u64 a = piece.low ^ hash, b = piece.high ^ other;
+    hash = a * b ^ __umul64hi(a, b);
+  }
+  return mix(hash, 0);
 }
 
 template <class T>
@@ -77,12 +65,13 @@ __device__ inline bool is_same_value(T a, T b) { return bits_of(a) == bits_of(b)
 template <int WORDS>
 __device__ inline bool is_same_value(Wide<WORDS> a, Wide<WORDS> b) { return relate(a, b) == EQUAL; }
 
-__device__ inline bool is_same_value(Bytes a, Bytes b) {
+__device__ __noinline__ inline bool is_same_value(Bytes a, Bytes b) {
   if (a.len != b.len || a.data == b.data) return a.len == b.len;
-  TextReader of_a(a), of_b(b);
 #pragma unroll 1
-  for (i64 at = 0; at < a.len; at += 8)
-    if (of_a.next(at) != of_b.next(at)) return false;
+  for (i64 at = 0; at < a.len; at += 16) {
+    Pair of_a = piece_at(a, at), of_b = piece_at(b, at);
+    if (of_a.low != of_b.low || of_a.high != of_b.high) return false;
+  }
   return true;
 }
 

@@ -1,0 +1,77 @@
+// The words of a group's state, in the three places where they are changed. All start as zero.
+//
+//   `add` adds an integer or a float to a word.
+//   `raise` makes a word at least a value.
+//   `claim` sets a word if it is zero, and returns what it holds then.
+//   `replace` sets a word if it holds what is expected, and returns what it held.
+//   `[]` reads a word that no thread is changing.
+
+// In a slot of the hash table. The words from HOT_WORDS on are seldom used, and lie apart, so that slots are small.
+struct TableState {
+  u64 *hot, *cold;
+  // Whether any cold word is in use. Adding to one sets it.
+  bool& uses_cold;
+
+  __device__ u64* at(int word) const {
+    uses_cold |= word >= HOT_WORDS;
+    return word < HOT_WORDS ? hot + word : cold + word - HOT_WORDS;
+  }
+
+  __device__ u64 operator[](int word) const { return word < HOT_WORDS || uses_cold ? *at(word) : 0; }
+  __device__ void add(int word, f64 value) const { atomicAdd(reinterpret_cast<f64*>(at(word)), value); }
+  __device__ u64 replace(int word, u64 expected, u64 value) const { return atomicCAS(at(word), expected, value); }
+
+  __device__ void add(int word, i64 value) const {
+    if (value != 0) atomicAdd(at(word), u64(value));
+  }
+
+  __device__ void raise(int word, u64 value) const {
+    if (value > __ldcg(at(word))) atomicMax(at(word), value);
+  }
+
+  __device__ u64 claim(int word, u64 value) const {
+    u64 seen = __ldcg(at(word));
+    if (seen == 0) seen = replace(word, 0, value);
+    return seen == 0 ? value : seen;
+  }
+};
+
+// In a block's cache, with `step` between its words.
+struct SharedState {
+  u64* words;
+  int step;
+
+  __device__ u64* at(int word) const { return words + word * step; }
+  __device__ void add(int word, f64 value) const { atomicAdd(reinterpret_cast<f64*>(at(word)), value); }
+  __device__ void raise(int word, u64 value) const { atomicMax(at(word), value); }
+  __device__ u64 replace(int word, u64 expected, u64 value) const { return atomicCAS(at(word), expected, value); }
+
+  // Adding 64 bits to shared memory takes a loop, and adding two halves does not.
+  __device__ void add(int word, i64 value) const {
+    if (value == 0) return;
+    u32 *halves = reinterpret_cast<u32*>(at(word)), low = u32(value);
+    u32 high = u32(value >> 32) + (atomicAdd(halves, low) + low < low);
+    if (high) atomicAdd(halves + 1, high);
+  }
+
+  __device__ u64 claim(int word, u64 value) const {
+    u64 seen = replace(word, 0, value);
+    return seen == 0 ? value : seen;
+  }
+};
+
+// In a block's cache, while just one thread uses it.
+struct OwnState {
+  u64* words;
+  int step;
+
+  __device__ u64& operator[](int word) const { return words[word * step]; }
+  __device__ void add(int word, i64 value) const { (*this)[word] += value; }
+  __device__ void add(int word, f64 value) const { (*this)[word] = reinterpret<u64>(reinterpret<f64>((*this)[word]) + value); }
+  __device__ void raise(int word, u64 value) const { (*this)[word] = max((*this)[word], value); }
+  __device__ u64 claim(int word, u64 value) const { return (*this)[word] ? (*this)[word] : (*this)[word] = value; }
+  __device__ u64 replace(int word, u64 expected, u64 value) const { return (*this)[word] = value, expected; }
+};
+
+template <class State>
+__device__ inline f64 float_in(const State& state, int word) { return reinterpret<f64>(u64(state[word])); }
