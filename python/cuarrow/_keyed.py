@@ -1,13 +1,14 @@
 """The operations of `cuarrow.compute` that group, pair or order rows by their keys."""
 
 import operator
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard, cast
 
 from . import _native
-from ._errors import error, holding_no_memory
-from ._native import Aggregate, Array, ExecContext, Expr, RecordBatch, Resource
+from ._errors import LostBatch, error, holding_no_memory
+from ._native import Aggregate, Array, Device, ExecContext, Expr, RecordBatch, Resource
 from ._operands import context, for_each_key, operand
 
 Names = str | Iterable[str]
@@ -16,10 +17,10 @@ How = Literal["inner", "left", "right", "full", "semi", "anti"]
 
 def _names(argument: str, names: Names) -> list[str]:
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    if not all(isinstance(name, str) for name in listed):
-        raise TypeError(
-            f"{argument} takes the names of columns: add a calculated key with with_columns first"
-        )
+    for name in listed:
+        if not isinstance(name, str):
+            advice = ": add a calculated key with with_columns first" if isinstance(name, Expr) else ""
+            raise TypeError(f"{argument} takes the names of columns, not {type(name).__name__}{advice}")
     return listed
 
 
@@ -31,12 +32,32 @@ def _batch_context(batch: RecordBatch, ctx: ExecContext | None, out: Resource | 
 
 def _named(aggregates: Mapping[str, Aggregate]) -> list[tuple[str, Aggregate]]:
     example = '{"total": col("x").sum()}'
-    if not isinstance(aggregates, Mapping):
+    if not isinstance(aggregates, Mapping) or not all(isinstance(name, str) for name in aggregates):
         raise TypeError(f"aggregates must be a dict that gives each a name, as in {example}")
     for name, each in aggregates.items():
         if not isinstance(each, Aggregate):
             raise TypeError(f"{name!r} is {type(each).__name__}, not an aggregate as in {example}")
     return list(aggregates.items())
+
+
+def _is_many(source: Any) -> TypeGuard[Iterable[RecordBatch]]:
+    """Whether the source of `aggregate` is an iterable of batches. Paths and other libraries' tables are refused."""
+    if isinstance(source, str | os.PathLike):
+        raise TypeError("aggregate takes batches, not a path: use cuarrow.io.scan")
+    if isinstance(source, RecordBatch | Array | Mapping | LostBatch):
+        return False
+    if hasattr(source, "__arrow_c_stream__"):
+        raise TypeError(
+            f"{type(source).__name__} is not on a device: use cuarrow.record_batch, or record_batches for one batch at a time"
+        )
+    return isinstance(source, Iterable)
+
+
+def _join_options(how: How, left_on: Names | None, suffix: str) -> tuple[str, list[str] | None, str]:
+    for argument, value in (("how", how), ("suffix", suffix)):
+        if not isinstance(value, str):
+            raise TypeError(f"{argument} must be a str, not {type(value).__name__}")
+    return how, None if left_on is None else _names("left_on", left_on), suffix
 
 
 @holding_no_memory
@@ -54,14 +75,14 @@ def aggregate(
     With no keys, there is one row. A null is a key of its own. Only the rows at which `where` is true count.
 
     `source` is a batch, or an iterable of batches, such as `io.scan` or a receiver. An iterable is consumed one batch
-    at a time, and only the groups are kept. For a batch, `where` may also be an array of the same length.
+    at a time, and only the groups are kept. If the call fails, the batches that it had taken are lost. For a batch,
+    `where` may also be an array of the same length.
     """
     named, keys = _named(aggregates), _names("by", by)
-    if isinstance(source, RecordBatch | Array) or not isinstance(source, Iterable):
-        ctx = _batch_context(source, ctx, out)
-        return _native.aggregate(
-            source, named, keys, None if where is None else operand(where, ctx), ctx, out
-        )
+    if not _is_many(source):
+        batch = cast(RecordBatch, source)
+        ctx = _batch_context(batch, ctx, out)
+        return _native.aggregate(batch, named, keys, None if where is None else operand(where, ctx), ctx, out)
 
     if not isinstance(where, Expr | None):
         raise TypeError("with many batches, where must be an expression")
@@ -71,7 +92,8 @@ def aggregate(
         aggregator.push(batch, ctx)
         # Otherwise it would be held while the next is read.
         del batch
-    ctx = ctx or _native.context_for(None, None, out)
+    device = getattr(source, "device", None)
+    ctx = ctx or _native.context_for(device if isinstance(device, Device) else None, None, out)
     if is_empty and hasattr(source, "schema"):
         aggregator.push_schema(source.schema, ctx)
     return aggregator.finish(ctx, out)
@@ -102,8 +124,10 @@ def join(
         left_on = right_on = _names("on", on)
     elif on is not None or left_on is None or right_on is None:
         raise TypeError("name the keys with on, or with both left_on and right_on")
+    if isinstance(right, JoinTable):
+        raise TypeError("to join with a JoinTable, call its join method")
     ctx = _batch_context(right, _batch_context(left, ctx, out), out)
-    options = (how, _names("left_on", left_on), suffix)
+    options = _join_options(how, left_on, suffix)
     return _native.join(left, right, _names("right_on", right_on), options, ctx, out)
 
 
@@ -137,7 +161,7 @@ class JoinTable:
 
         `left_on` names the left's keys, if they are not named as the table's are.
         """
-        options = (how, None if left_on is None else _names("left_on", left_on), suffix)
+        options = _join_options(how, left_on, suffix)
         return self._table.join(left, options, _batch_context(left, ctx, out), out)
 
 
@@ -172,7 +196,9 @@ def top_k(
 
     In both directions, NaN comes after the numbers, and then the nulls. Equal rows keep their order.
     """
-    if operator.index(k) < 0:
+    if not hasattr(k, "__index__"):
+        raise TypeError(f"k is the number of rows, and cannot be {type(k).__name__}")
+    if (k := operator.index(k)) < 0:
         raise error("InvalidArgument", f"k cannot be negative, and it is {k}")
     names = _names("by", by)
     keys = list(zip(names, for_each_key("descending", descending, len(names)), strict=True))

@@ -6,11 +6,13 @@ import sys
 from typing import Any
 
 from ._errors import error
-from ._native import Array
+from ._native import Aggregate, Array
 
 
 def capsules_of_literal(value: Any) -> tuple[object, object]:
     """A one-row array of the value."""
+    if isinstance(value, Aggregate):
+        raise TypeError("an aggregate is not an expression: pass it to compute.aggregate, and use the result")
     import pyarrow
 
     try:

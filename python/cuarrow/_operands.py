@@ -1,6 +1,6 @@
 """How the operations of `cuarrow.compute` take their arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from . import _native
@@ -38,7 +38,7 @@ def operand(value: Any, ctx: ExecContext) -> Array | Expr:
 
 def for_each_key(name: str, option: bool | Sequence[bool], keys: int) -> Sequence[bool]:
     """An option that is given for all keys, or for each."""
-    each = [option] * keys if isinstance(option, bool) else option
+    each = option if isinstance(option, Sized) else [option] * keys
     if len(each) != keys:
         raise error("InvalidArgument", f"{name} takes one bool, or {keys}: one for each key")
     return each

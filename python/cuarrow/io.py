@@ -51,7 +51,7 @@ def scan(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> Scan:
-    """As `read`, but an iterator of batches, which has a `schema`. It reads ahead, in bounded memory.
+    """As `read`, but an iterator of batches, which has a `schema` and a `device`. It reads ahead, in bounded memory.
 
     A batch has at most `batch_rows` rows. By default, Parquet gives batches of about 16 MiB, and Arrow gives
     those in the file.

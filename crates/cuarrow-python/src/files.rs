@@ -12,7 +12,7 @@ use pyo3::types::PyBytes;
 
 use crate::batch::RecordBatch;
 use crate::closable::Closable;
-use crate::device::ExecContext;
+use crate::device::{Device, ExecContext};
 use crate::error::Raises;
 use crate::expression::Expr;
 use crate::interpreter::{Any, call};
@@ -127,15 +127,18 @@ pub fn scan_file(
     out: Option<&Resource>,
 ) -> Raises<Scan> {
     let (source, options) = reading.into_parts();
-    let scan =
-        detached(py, || place(None, ctx, out).and_then(|(ctx, out)| options.scan(source, &ctx, &out)))?;
-    Ok(Scan { schema: Schema(scan.schema()), batches: Closable::new(Ok(scan), "scan") })
+    let (scan, device) = detached(py, || {
+        let (ctx, out) = place(None, ctx, out)?;
+        options.scan(source, &ctx, &out).map(|scan| (scan, ctx.device().clone()))
+    })?;
+    Ok(Scan { schema: Schema(scan.schema()), device, batches: Closable::new(Ok(scan), "scan") })
 }
 
 /// The batches of a table, in order. Make one with `cuarrow.io.scan`.
 #[pyclass(module = "cuarrow.io", frozen)]
 pub struct Scan {
     schema: Schema,
+    device: cuarrow::memory::Device,
     /// An error is given again and again, since a clean end would hide what is missing.
     batches: Closable<cuarrow::Result<cuarrow::io::Scan>>,
 }
@@ -146,6 +149,12 @@ impl Scan {
     #[getter]
     fn schema(&self) -> Schema {
         Schema(self.schema.0.clone())
+    }
+
+    /// The device that the batches are on.
+    #[getter]
+    fn device(&self) -> Device {
+        Device(self.device.clone())
     }
 
     /// Stops reading ahead, and closes the files.

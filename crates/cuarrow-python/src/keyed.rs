@@ -1,7 +1,11 @@
 //! The operations that pick or pair rows by their keys, behind `cuarrow.compute`, which documents them.
 
+use std::collections::HashMap;
+
 use cuarrow::Result;
 use cuarrow::arrow::compute::SortOptions;
+use cuarrow::arrow::datatypes::Field;
+use cuarrow::column::DeviceArray;
 use cuarrow::compute::{self as core, JoinOptions, JoinType};
 use pyo3::prelude::*;
 
@@ -148,5 +152,21 @@ pub fn encode(py: Python<'_>, array: &Array, ctx: &ExecContext, out: Option<&Res
     let encoded = run(py, ctx, out, |ctx, out| {
         settle_with(ctx.stream(), &array.array).and_then(|()| core::encode(&array.array, ctx, out))
     })?;
-    Ok(if encoded.data_type() == array.array.data_type() { array.like(encoded) } else { plain(encoded) })
+    Ok(if encoded.data_type() == array.array.data_type() {
+        array.like(encoded)
+    } else if array.field.extension_type_name().is_some() {
+        dictionary_of(&array.field, encoded)
+    } else {
+        plain(encoded)
+    })
+}
+
+/// A dictionary array whose values have the extension type that `values` names.
+fn dictionary_of(values: &Field, array: DeviceArray) -> Array {
+    // arrow-rs has no field for a dictionary's values. An export moves the keys with this prefix to them.
+    let metadata =
+        values.metadata().iter().map(|(key, value)| (format!("cuarrow:values:{key}"), value.clone()));
+    let field =
+        Field::new("", array.data_type().clone(), true).with_metadata(metadata.collect::<HashMap<_, _>>());
+    Array::new(array, &field.into())
 }
