@@ -15,6 +15,16 @@ TIMES = [pa.date32(), pa.time64("us"), pa.timestamp("ns"), pa.timestamp("s", "+0
 BYTES = [pa.string(), pa.large_string(), pa.binary(), pa.binary(3)]
 CATEGORIES = [pa.dictionary(pa.int8(), pa.string()), pa.dictionary(pa.int32(), pa.int64())]
 FLAT = [pa.bool_(), *NUMBERS, *DECIMALS, *TIMES, *BYTES, *CATEGORIES]
+RARE = [pa.float16(), pa.decimal32(7, 2), pa.decimal64(15, 2), pa.date64(), pa.time32("s"), pa.large_binary()]
+VIEWS = [pa.string_view(), pa.binary_view()]
+KEYS = [
+    *FLAT,
+    *RARE,
+    *VIEWS,
+    pa.month_day_nano_interval(),
+    pa.null(),
+    pa.dictionary(pa.uint16(), pa.float64()),
+]
 WORDS = ["", "a", "A", "ab", "é", "日本", "a\0", "more than twelve bytes", "more than twelve bytes!"]
 
 
@@ -49,7 +59,11 @@ def _value(random, type, nulls):
         ]
         return random.choice([-1, 1]) * float(random.choice([*edges, *[random.uniform(0, 99)] * 5]))
     if types.is_time(type):
-        return random.randrange(86_400_000_000)
+        return random.randrange(86_400_000_000 if types.is_time64(type) else 86_400)
+    if types.is_date64(type):
+        return random.randint(-99_999, 99_999) * 86_400_000
+    if types.is_interval(type):
+        return random.randint(-1, 1), random.choice([0, 30]), random.choice([0, -1, 2**40])
     if types.is_integer(type) or types.is_temporal(type):
         limits = np.iinfo(f"{'u' if types.is_unsigned_integer(type) else 'i'}{type.byte_width}")
         small = [random.randint(max(limits.min, -11), 11)] * 6
@@ -71,8 +85,19 @@ def _value(random, type, nulls):
     return random.randbytes(3) if types.is_fixed_size_binary(type) else random.choice(WORDS)
 
 
-def column(random, type, rows):
-    """Each chunk is a slice, and has a dictionary of its own."""
+def pool(random, type, size=30):
+    """Values to draw keys from, so that keys repeat and two tables have some in common."""
+    return [_value(random, type, 0) for _ in range(size)]
+
+
+def column(random, type, rows, pool=None):
+    """Each chunk is a slice, and has a dictionary of its own. The first values of a pool are the most frequent."""
+
+    def value():
+        if pool is None:
+            return _value(random, type, nulls)
+        return None if random.random() < nulls else pool[int(len(pool) * random.random() ** 3)]
+
     nulls, cuts = (
         random.choice([0, 0.1, 0.1, 0.5]),
         sorted(random.choices(range(rows + 1), k=random.randrange(3))),
@@ -80,9 +105,7 @@ def column(random, type, rows):
     chunks = []
     for start, end in zip([0, *cuts], [*cuts, rows], strict=True):
         spare = random.randrange(10)
-        chunks.append(
-            pa.array([_value(random, type, nulls) for _ in range(spare + end - start)], type)[spare:]
-        )
+        chunks.append(pa.array([value() for _ in range(spare + end - start)], type)[spare:])
     return pa.chunked_array(chunks, type)
 
 
