@@ -1,5 +1,7 @@
 """Operations on arrays and batches. Each gives the same result on both devices, and puts its result on `out`.
 
+The order of groups and of joined rows is not fixed, and neither are the last digits of floating aggregates.
+
 A mask, indices or keys may be anything that `cuarrow.array` takes.
 """
 

@@ -154,9 +154,9 @@ OPERATIONS = {
     "aggregate of batches": lambda batch, **place: compute.aggregate([batch] * 2, MEAN, "s", **place),
     **{
         f"{how} join": lambda batch, how=how, **place: compute.join(batch, batch.slice(3), "s", how, **place)
-        for how in ("right", "full", "semi")
+        for how in ("full", "semi")
     },
-    "JoinTable": lambda batch, **place: compute.JoinTable(batch, "s", **place).join(batch, **place),
+    "JoinTable": lambda batch, **place: compute.JoinTable(batch, "s", **place).join(batch, "semi", **place),
     "sort": lambda batch, **place: compute.sort(batch, "s", **place),
     "top_k": lambda batch, **place: compute.top_k(batch, 2, "s", **place),
     "distinct": lambda batch, **place: compute.distinct(batch, "s", **place),

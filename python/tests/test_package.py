@@ -73,6 +73,13 @@ def test_the_leak_report_in_the_docs_is_what_its_example_prints(tmp_path, device
     assert f"```text\n{printed}\n```" in (ROOT / "docs/testing.md").read_text()
 
 
+def test_the_page_on_aggregates_shows_what_its_examples_print(tmp_path, device):
+    page = "docs/aggregates.md"
+    (tmp_path / "flights.parquet").symlink_to(ROOT / "testdata/flights-january.parquet")
+    shown = re.findall(r"```text\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert run("\n".join(examples(page)), device=device, cwd=tmp_path) == "".join(shown).strip()
+
+
 def test_the_examples_with_processes_run(tmp_path, device):
     (tmp_path / "flights.parquet").symlink_to(FLIGHTS)
     (tmp_path / "examples.py").write_text("\n".join(examples("docs/processes.md")))
