@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import random
 import secrets
 import signal
+import subprocess
 import sys
 import time
+from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -35,6 +38,8 @@ def example(request):
         patch.setenv("CUARROW_DEVICE", str(device))
         # Both nodes use the one card, which Ray would hide from an actor that has not reserved it.
         patch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
+        # Even with no dashboard and no usage statistics, this process would ask cloud metadata services where it runs.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
         cluster = Cluster()
         for name in "ab":
             small = {"num_cpus": 2, "object_store_memory": 100 << 20, "include_dashboard": False}
@@ -70,19 +75,94 @@ def keep(self, batch):
     return pa.record_batch(batch.to_host()), self.out.usage().current_bytes
 
 
-def test_the_shuffle_gives_the_right_totals_and_frees_everything(example):
-    actors = workers(example, "aabb")
-    totals = example.shuffle(actors, str(FLIGHTS))
-    expected = pq.read_table(FLIGHTS).group_by("carrier").aggregate([("distance", "sum")]).to_pydict()
-    found = sorted(item for total in totals for item in total.items())
-    assert found == sorted(zip(expected["carrier"], expected["distance_sum"], strict=True))
+def skewed_flights():
+    """One plane has over half the flights, and a fifth have no plane. Some planes have only null delays."""
+    rng, rows = random.Random(0), 20_000
+    planes = ["N1", None, "", "N1 ", "Ñ1", *(f"a long registration, number {n}" for n in range(2000))]
+    weights = [20, 8, *(1 / rank for rank in range(1, len(planes) - 1))]
+    return pa.table(
+        {
+            "tailnum": rng.choices(planes, weights, k=rows),
+            "carrier": pa.array(rng.choices(["UA", "B6", "EV", None], k=rows)).dictionary_encode(),
+            "dest": rng.choices(["ORD", "Zürich", None], k=rows),
+            "distance": rng.choices([None, *range(100, 5000, 100)], k=rows),
+            "dep_delay": rng.choices([None] * 10 + list(range(-10, 30)), k=rows),
+        }
+    )
+
+
+@pytest.fixture(params=["real", "skewed", "fewer rows than actors"])
+def flights(request, file):
+    if request.param == "real":
+        return str(FLIGHTS)
+    table = skewed_flights()
+    pq.write_table(table if request.param == "skewed" else table.drop_null()[:3], file, row_group_size=3000)
+    return str(file)
+
+
+def by_duckdb(path):
+    with pytest.importorskip("duckdb").connect() as database:
+        database.read_parquet(path).create_view("flights")
+        database.sql("""
+            create view planes as
+            select tailnum, count(*) as flights, sum(distance)::bigint as miles, max(dep_delay) as worst_delay
+            from flights group by tailnum
+        """)
+        worst = """
+            select f.tailnum, carrier, dest, distance, dep_delay, p.flights, miles
+            from flights f join planes p on f.tailnum = p.tailnum and dep_delay = worst_delay
+        """
+        return pa.table(database.sql("from planes")), pa.table(database.sql(worst))
+
+
+def by_pyarrow(path):
+    flights = pq.read_table(path, columns=["tailnum", "carrier", "dest", "distance", "dep_delay"])
+    flights = flights.unify_dictionaries()
+    planes = flights.group_by("tailnum").aggregate(
+        [([], "count_all"), ("distance", "sum"), ("dep_delay", "max")]
+    )
+    planes = planes.rename_columns(
+        {"count_all": "flights", "distance_sum": "miles", "dep_delay_max": "worst_delay"}
+    )
+    return planes, flights.join(planes, ["tailnum", "dep_delay"], ["tailnum", "worst_delay"], "inner")
+
+
+def unordered(table):
+    return Counter(frozenset(row.items()) for row in table.to_pylist())
+
+
+@pytest.fixture(scope="module")
+def actors(example):
+    return workers(example, "aabb")
+
+
+# A GPU machine may have no DuckDB.
+@pytest.mark.parametrize("reference", [by_duckdb, by_pyarrow])
+def test_the_aggregate_and_the_join_are_right_and_free_everything(example, actors, flights, reference):
+    expected_planes, expected_worst = reference(flights)
+    planes, worst = example.shuffle(actors, flights)
+    assert unordered(planes) == unordered(expected_planes)
+    assert unordered(worst) == unordered(expected_worst)
+    assert len(worst) > 0
     eventually(lambda: not any(map(live, actors)))
+
+
+def test_the_example_runs_as_a_script(example):
+    """Ray then pickles the actor's class, with every global that it uses."""
+    env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    printed = subprocess.check_output(
+        [sys.executable, example.__file__, FLIGHTS], env=env, text=True, timeout=120
+    )
+    planes, worst = by_pyarrow(FLIGHTS)
+    for table, name in ((planes, "miles"), (worst, "dep_delay")):
+        [first] = table.sort_by([(name, "descending")])[:1].to_pylist()
+        assert f"'tailnum': {first['tailnum']!r}" in printed and f"'{name}': {first[name]}," in printed
 
 
 def test_a_batch_is_shared_on_a_node_and_copied_between_them_and_outlives_no_one(example):
     source, near, far = workers(example, "aab")
     ray.get(source.load.remote(str(FLIGHTS), 0, 1))
-    part, expected = source.part.remote(0), pq.read_table(FLIGHTS, columns=["carrier", "distance"])
+    part, expected = source.part.remote(0), pq.read_table(FLIGHTS, columns=example.COLUMNS)
     (shared, near_bytes), (copied, far_bytes) = ask(near, keep, part), ask(far, keep, part)
     assert decoded(pa.table(shared)) == decoded(pa.table(copied)) == decoded(expected)
     assert near_bytes == 0 < far_bytes
