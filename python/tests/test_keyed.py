@@ -144,6 +144,7 @@ def test_keys_keep_their_extension_type(out):
     assert encoded.type == cuarrow.array(expected, out=out).type
 
 
+COUNT = {"n": compute.count_rows()}
 MEAN = {"mean": col("n").mean()}
 AGGREGATES = {"last": col("s").max(), "numbers": col("n").count_distinct()}
 OPERATIONS = {
@@ -151,7 +152,7 @@ OPERATIONS = {
     "aggregate with a mask": lambda batch, **place: compute.aggregate(
         batch, MEAN, where=np.arange(len(batch)) > 1, **place
     ),
-    "aggregate of batches": lambda batch, **place: compute.aggregate([batch] * 2, MEAN, "s", **place),
+    "aggregate of batches": lambda batch, **place: compute.aggregate([batch] * 2, COUNT, "s", **place),
     **{
         f"{how} join": lambda batch, how=how, **place: compute.join(batch, batch.slice(3), "s", how, **place)
         for how in ("full", "semi")
@@ -173,7 +174,6 @@ def test_the_resource_contract(name, out):
 
 
 TABLE = pa.table({"k": [1], "s": ["a"], "list": [[1]]})
-COUNT = {"n": compute.count_rows()}
 MISTAKES = [
     (lambda _: compute.aggregate(TABLE, COUNT), TypeError, "Table is not on a device"),
     (lambda _: compute.aggregate(TABLE.to_reader(), COUNT), TypeError, "RecordBatchReader.*record_batches"),
