@@ -1,5 +1,10 @@
 use arrow_schema::UnionMode;
+use cuarrow_memory::Statistics;
 
+use crate::aggregates::all_of;
+use crate::inputs::*;
+use crate::keyed_model::Function::*;
+use crate::keyed_model::{JOIN_TYPES, Query};
 use crate::select::{indices, mask};
 use crate::support::*;
 
@@ -9,6 +14,12 @@ device_tests![
     calculating_keeps_the_contract,
     ordering_keeps_the_contract,
     a_filter_takes_only_its_result_from_out,
+    aggregating_keeps_the_contract,
+    aggregating_in_batches_keeps_the_contract,
+    joining_by_keys_keeps_the_contract,
+    a_join_table_lies_on_out,
+    choosing_rows_by_keys_keeps_the_contract,
+    growing_a_hash_table_keeps_the_contract: cuda,
 ];
 
 /// A batch of one column for each layout. Those with children have some that a result may share.
@@ -90,4 +101,130 @@ fn a_filter_takes_only_its_result_from_out(device: &Device) {
     let kept = filter(&values, &mask, &rig.ctx, &rig.out).unwrap();
     assert_eq!(report.out.total_bytes, 8 + kept.validity().unwrap().len());
     assert_eq!(*rig.down(Ok(kept)), Int32Array::from(vec![Some(4), None]));
+}
+
+/// A key of each kind: one that a kernel writes, one that is gathered, and two whose results share buffers.
+fn key_types() -> [DataType; 4] {
+    [DataType::Int64, DataType::Utf8, DataType::Utf8View, dictionary_of(DataType::Int8, DataType::Utf8)]
+}
+
+/// A key that repeats, and then a number for each row.
+fn keyed(rig: &Rig, data_type: &DataType, rows: usize) -> Input {
+    let pool = Generator::new(1).array(data_type, 12);
+    Input::new(rig, &[ColumnMaker::of(rows).drawn_from(&pool), row_numbers(rows)])
+}
+
+fn aggregating_keeps_the_contract(device: &Device) {
+    let rig = Rig::new(device);
+    let check =
+        |query: Query, input: &Input| assert_resource_contract(device, |ctx, out| query.run(input, ctx, out));
+    for data_type in key_types() {
+        for rows in [0, 20] {
+            check(Query::new(1, [(Rows, 1), (Sum, 1)]), &keyed(&rig, &data_type, rows));
+        }
+    }
+    let views = keyed(&rig, &DataType::Utf8View, 20);
+    check(Query::new(0, [(Min, 0), (Distinct, 1)]), &views);
+    check(Query::new(1, [(Distinct, 1)]), &views);
+    // More keys than a kernel takes, and then more aggregates, of which the last is gathered.
+    let mut columns = ColumnMaker::of(20);
+    let mut arrays: Vec<_> = (0..17).map(|_| columns.generated(&DataType::Int8, 0.3)).collect();
+    arrays.extend([row_numbers(20), columns.generated(&DataType::Utf8View, 0.3)]);
+    let wide = Input::new(&rig, &arrays);
+    check(Query::new(17, [(Rows, 17), (Sum, 17)]), &wide);
+    check(Query::new(1, [all_of(&[Min, Max], 1..13), vec![(Min, 18)]].concat()), &wide);
+}
+
+fn aggregating_in_batches_keeps_the_contract(device: &Device) {
+    let rig = Rig::new(device);
+    let [.., views, dictionary] = key_types();
+    for (data_type, measures) in [(views, vec![(Mean, 1), (Distinct, 1)]), (dictionary, vec![(Rows, 1)])] {
+        let (input, query) = (keyed(&rig, &data_type, 20), Query::new(1, measures));
+        assert_resource_contract(device, |ctx, out| {
+            let mut aggregator = query.aggregator(&input);
+            aggregator.push(&input.there, ctx)?;
+            aggregator.push(&input.slice(3, 9).there, ctx)?;
+            aggregator.finish(ctx, out)
+        });
+    }
+}
+
+fn joining_by_keys_keeps_the_contract(device: &Device) {
+    let rig = Rig::new(device);
+    let check = |left: &DeviceRecordBatch, right: &DeviceRecordBatch, how| {
+        assert_resource_contract(device, |ctx, out| join(left, right, &["c0"], how, ctx, out));
+    };
+    let (repeated, unique) =
+        (keyed(&rig, &DataType::Int64, 20).there, rig.up_batch(&batch_of(&[int64s(0..9), int64s(0..9)])));
+    let narrow = rig.up_batch(&batch_of(&[stored(&DataType::Int8, (5..20).map(Some))]));
+    for how in JOIN_TYPES {
+        let few = repeated.slice(2, 9).unwrap();
+        check(&repeated, &few, how);
+        check(&few, &repeated, how);
+        check(&unique, &unique.slice(2, 5).unwrap(), how);
+    }
+    check(&narrow, &unique, JoinType::Inner);
+    for data_type in key_types() {
+        check(&keyed(&rig, &data_type, 20).there, &keyed(&rig, &data_type, 7).there, JoinType::Full);
+    }
+    for payload in one_of_each_layout(&rig, 9) {
+        let right = with_key(&unique, &payload).slice(2, 5).unwrap();
+        check(&unique, &right, JoinType::Left);
+    }
+}
+
+/// The first column of each.
+fn with_key(key: &DeviceRecordBatch, payload: &DeviceRecordBatch) -> DeviceRecordBatch {
+    let columns = [key, payload].map(|batch| batch.columns()[0].clone());
+    let schema = schema_of(&columns.each_ref().map(|column| column.data_type().clone()));
+    DeviceRecordBatch::try_new(schema.into(), columns.into()).unwrap()
+}
+
+fn a_join_table_lies_on_out(device: &Device) {
+    let rig = Rig::new(device);
+    let wide = Input::new(&rig, &vec![stored(&DataType::Int8, [1, 2, 1].map(Some)); 17]);
+    let inputs = key_types().map(|data_type| (keyed(&rig, &data_type, 20), 1));
+    for (input, keys) in inputs.into_iter().chain([(wide, 17)]) {
+        let (batch, on) = (&input.there, input.names(keys));
+        let [temp, home] = [(); 2].map(|()| Statistics::new(&rig.out));
+        let ctx = ExecContext::builder(device).temp(&temp).build().unwrap();
+        let table = JoinTable::new(batch, &on, &ctx, &home).unwrap();
+        ctx.synchronize().unwrap();
+        let usage = home.usage();
+        assert_eq!((temp.usage().current_bytes, usage.current_bytes), (0, usage.total_bytes));
+        assert_eq!(usage.current_bytes > 0, device.cuda_ordinal().is_some());
+
+        assert_resource_contract(device, |ctx, out| table.join(batch, JoinType::Inner, ctx, out));
+        drop(table);
+        ctx.synchronize().unwrap();
+        assert_eq!(home.usage().current_bytes, 0);
+        // The check cannot list a table's buffers, but it can fail each of its allocations.
+        assert_resource_contract(device, |ctx, _| JoinTable::new(batch, &on, ctx, ctx.temp()).map(drop));
+    }
+}
+
+fn choosing_rows_by_keys_keeps_the_contract(device: &Device) {
+    let rig = Rig::new(device);
+    for batch in key_types().map(|data_type| keyed(&rig, &data_type, 20).there) {
+        assert_resource_contract(device, |ctx, out| distinct(&batch, &["c0"], ctx, out));
+        assert_resource_contract(device, |ctx, out| encode(&batch.columns()[0], ctx, out));
+        assert_resource_contract(device, |ctx, out| {
+            sort(&batch, &[("c0", SortOptions::default())], ctx, out)
+        });
+        for k in [0, 5] {
+            assert_resource_contract(device, |ctx, out| top_k(&batch, k, &[("c0", true)], ctx, out));
+        }
+    }
+    // On a GPU these take a round, in which the larger `k` sorts its candidates.
+    let batch = rig.up_batch(&batch_of(&[row_numbers(sized(device, 2000, 150_000))]));
+    for k in [100, 1100] {
+        let report = assert_resource_contract(device, |ctx, out| top_k(&batch, k, &[("c0", true)], ctx, out));
+        assert_eq!(report.out.total_bytes, 8 * k);
+    }
+}
+
+fn growing_a_hash_table_keeps_the_contract(device: &Device) {
+    let (rig, query) = (Rig::new(device), Query::new(1, [(Rows, 1), (Sum, 1)]));
+    let input = Input::new(&rig, &[int64s((0..300_000).map(scattered)), row_numbers(300_000)]);
+    assert_resource_contract(device, |ctx, out| query.run(&input, ctx, out));
 }

@@ -10,6 +10,7 @@ device_tests![
     signs_and_nans_are_as_in_rust,
     decimals_add_and_multiply_exactly,
     a_decimal_that_outgrows_its_type_is_an_error,
+    a_part_is_found_at_the_end_of_a_long_text,
 ];
 
 fn values_of(rig: &Rig, expr: &Expr, columns: &[ArrayRef]) -> Result<ArrayRef> {
@@ -158,4 +159,12 @@ fn a_decimal_that_outgrows_its_type_is_an_error(device: &Device) {
     assert_fails(calculate(col("c0") + lit(1), vec![most - 1, most]), ErrorKind::Arithmetic, "row 1");
     assert_fails(calculate(col("c0") + col("c0"), vec![-most]), ErrorKind::Arithmetic, "row 0");
     assert_fails(calculate(col("c0") / col("c0"), vec![1]), ErrorKind::Unsupported, "cast them to Float64");
+}
+
+fn a_part_is_found_at_the_end_of_a_long_text(device: &Device) {
+    let rig = Rig::new(device);
+    let texts = StringArray::from_iter_values(["yz", "y", "zy"].map(|end| "x".repeat(200) + end));
+    let batch = rig.up_batch(&batch_of(&[Arc::new(texts)]));
+    let found = evaluate(&col("c0").contains(lit("yz")), &batch, &rig.ctx, &rig.out);
+    assert_eq!(*rig.down(found), BooleanArray::from(vec![true, false, false]));
 }

@@ -1,15 +1,22 @@
 //! Tests of `cuarrow-compute` through its public API. They compare with a plain model of rows, or with arrow-rs
 //! where neither device calls it.
 
+mod aggregates;
+mod aggregator;
 mod casts;
 mod concat;
 mod contract;
 mod dictionaries;
+mod distinct;
 mod elementwise;
 mod expressions;
 mod functions;
 mod host_compiler;
+mod inputs;
+mod joins;
 mod kernels;
+mod keyed_model;
+mod keys;
 mod model;
 mod null_count;
 mod nvrtc;
@@ -22,6 +29,7 @@ mod select;
 mod slow;
 mod source;
 mod support;
+mod top_k;
 mod validate;
 
 fn main() -> std::process::ExitCode {
@@ -44,6 +52,12 @@ fn main() -> std::process::ExitCode {
         dictionaries::tests(),
         reduce::tests(),
         order::tests(),
+        top_k::tests(),
+        keys::tests(),
+        aggregates::tests(),
+        aggregator::tests(),
+        joins::tests(),
+        distinct::tests(),
         contract::tests(),
         slow::tests(),
     ])

@@ -7,7 +7,7 @@ use arrow_buffer::i256;
 
 use crate::support::*;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Cell {
     Null,
     Integer(i256),
