@@ -1,11 +1,13 @@
 //! Picking rows on the host device.
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, downcast_integer_array};
+use arrow_array::{Array, ArrayRef, downcast_integer_array, new_null_array};
 use arrow_buffer::ArrowNativeType;
+use arrow_schema::{DataType, UnionMode};
 use arrow_select::filter::FilterBuilder;
 use cuarrow_column::__private::{check_take, with_nullable_fields, with_type};
 use cuarrow_column::DeviceArray;
+use cuarrow_column::parts::child_types;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::value::{Reader, Value};
@@ -90,9 +92,22 @@ pub(super) fn gather(
     let index = |row| if let Value::Integer(index) = reader.get(row) { Some(index as usize) } else { None };
     let take = |array: ArrayRef| {
         check_take(&array, (0..indices.len()).map(index))?;
-        call(|| arrow_select::take::take(&array, indices, None))
+        // For a null index, arrow-rs fills the other children of a sparse union from a row, so it needs one.
+        let needs_a_row = array.is_empty() && !indices.is_empty() && has_sparse_union(array.data_type());
+        call(|| {
+            let array = if needs_a_row { new_null_array(array.data_type(), 1) } else { array };
+            arrow_select::take::take(&array, indices, None)
+        })
     };
     map(input, take, ctx, out)
+}
+
+fn has_sparse_union(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Union(_, UnionMode::Sparse) => true,
+        DataType::Dictionary(..) => false,
+        _ => child_types(data_type).into_iter().any(has_sparse_union),
+    }
 }
 
 fn first_outside(indices: &dyn Array, rows: usize) -> Option<usize> {

@@ -90,7 +90,7 @@ fn taking_from_every_type_is_as_in_the_model(device: &Device) {
     for shape in [(101, 0.2), (70, 0.3), (33, 0.0), (0, 0.0)] {
         check_take(&rig, &data_types(), &DataType::Int32, 40, shape);
     }
-    check_take(&rig, &layouts(), &DataType::Int32, 0, (5, 1.0));
+    check_take(&rig, &data_types(), &DataType::Int32, 0, (5, 1.0));
 }
 
 fn wide_rows_of_a_fixed_size_are_gathered(device: &Device) {
