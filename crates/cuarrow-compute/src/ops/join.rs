@@ -78,8 +78,9 @@ impl From<JoinType> for JoinOptions {
 /// types are compared by value, and so are the layouts of text, those of binary, and dictionaries. Other keys need the
 /// same type on both sides, as all do in a full join. The other columns may have any type.
 ///
-/// The hash table is built on the side with fewer rows. This waits for the size of the result before it allocates it.
-/// If each row of one side appears once and in order, the result shares that side's columns.
+/// The hash table is built on the side with fewer rows, or on the right in a full join by floats. This waits for the size
+/// of the result before it allocates it. If each row of one side appears once and in order, the result shares that side's
+/// columns.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -107,7 +108,10 @@ pub fn join(
     let _range = Profiled::new("join");
     let (options, right) = (options.into(), Input::new("the right side", right, on, ctx)?);
     let left = Input::left_of(&right, left, &options, ctx)?;
-    let is_left_built = left.batch.num_rows() < right.batch.num_rows();
+    // A full join takes a pair's keys from the side that probes, and equal floats may differ in their bits.
+    let has_floats = left.keys.columns().iter().any(|key| value_type(key.data_type()).is_floating());
+    let must_left_probe = options.how == JoinType::Full && has_floats;
+    let is_left_built = left.batch.num_rows() < right.batch.num_rows() && !must_left_probe;
     let (probe, build) = if is_left_built { (&right, &left) } else { (&left, &right) };
     let expected = Expected {
         needs_pairs: !matches!(options.how, JoinType::Semi | JoinType::Anti),
