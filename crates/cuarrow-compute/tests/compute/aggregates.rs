@@ -43,11 +43,13 @@ fn sizes(device: &Device) -> [(usize, i64); 3] {
 fn every_number_has_every_aggregate(device: &Device) {
     use DataType::*;
     let rig = Rig::new(device);
-    let sets = [
-        [Int8, UInt16, Int64, Float16],
-        [UInt8, Int32, UInt64, Float32],
-        [Int16, UInt32, Float64, Boolean],
-        [Decimal32(5, 2), Decimal64(15, -3), Decimal128(35, 10), Decimal256(72, 4)],
+    let sets: [&[_]; 6] = [
+        &[Int8, UInt16, Int64, Float16],
+        &[UInt8, Int32, UInt64, Float32],
+        &[Int16, UInt32, Float64, Boolean],
+        &[Decimal32(5, 2), Decimal64(15, -3)],
+        &[Decimal128(35, 10)],
+        &[Decimal256(72, 4)],
     ];
     for types in sets {
         for (rows, groups) in sizes(device) {
@@ -55,7 +57,7 @@ fn every_number_has_every_aggregate(device: &Device) {
             let mut arrays = vec![columns.below(groups, 0.1)];
             arrays.extend(types.iter().map(|data_type| columns.summable(data_type, 0.3)));
             let functions = [Sum, Mean, Min, Max, Var(0), Std(1)];
-            Query::new(1, all_of(&functions, 1..5)).check(&rig, &Input::sliced(&rig, &arrays));
+            Query::new(1, all_of(&functions, 1..arrays.len())).check(&rig, &Input::sliced(&rig, &arrays));
         }
     }
     for (rows, groups) in sizes(device) {
@@ -76,7 +78,10 @@ fn every_number_has_every_aggregate(device: &Device) {
 fn every_flat_type_has_a_least_and_a_greatest(device: &Device) {
     let (rig, mut types) = (Rig::new(device), flat_types());
     types.retain(|data_type| !matches!(data_type, DataType::Interval(_)));
-    for types in types.chunks(12) {
+    // A kernel with many extremes of text or of wide decimals is slow to compile, so each of those has its own.
+    let is_narrow = |data_type: &DataType| data_type.primitive_width().is_some_and(|width| width <= 8);
+    let (narrow, others): (Vec<_>, Vec<_>) = types.into_iter().partition(is_narrow);
+    for types in narrow.chunks(12).chain(others.chunks(1)) {
         for (rows, groups) in sizes(device) {
             let mut columns = ColumnMaker::of(rows);
             let mut arrays = vec![columns.below(groups, 0.1)];
