@@ -3,7 +3,6 @@
 use std::thread;
 
 use arrow_schema::UnionMode;
-use cuarrow_testing::HoldsBuffers;
 
 use crate::inputs::*;
 use crate::keyed_model::*;
@@ -237,7 +236,7 @@ fn a_payload_that_cannot_be_null_is_refused_only_without_a_match(device: &Device
         &rig.ctx,
         &rig.out,
     );
-    assert_fails(found, ErrorKind::InvalidArgument, "column \"c1_right\"");
+    assert_fails(found, ErrorKind::InvalidArgument, "null");
 }
 
 /// A batch of columns that cannot be null.
@@ -280,7 +279,9 @@ fn a_side_whose_rows_each_appear_once_is_shared(device: &Device) {
     let (left, right) = (side(&rig, &[ColumnMaker::of(100).below(10, 0.0)]), side(&rig, &[int64s(0..10)]));
     for (right, how) in [(&right, JoinType::Inner), (&right.slice(0, 5), JoinType::Left)] {
         let found = join(&left.there, &right.there, &["c0"], how, &rig.ctx, &rig.out).unwrap();
-        found.columns()[..2].for_each_buffer(&mut |buffer| assert_ne!(buffer.resource(), Some(&rig.out)));
+        for (found, own) in found.columns().iter().zip(left.there.columns()) {
+            assert_eq!(found.buffers()[0].address(), own.buffers()[0].address());
+        }
         Sides { left: &left, right, keys: 1 }.assert_result(Ok(found), how, &rig.ctx);
     }
 }

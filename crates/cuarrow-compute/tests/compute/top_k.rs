@@ -89,7 +89,8 @@ fn a_large_k_of_many_rows_is_as_in_the_model(device: &Device) {
 
 fn sorted_and_equal_rows_keep_their_order(device: &Device) {
     let rig = Rig::new(device);
-    let shapes: [(f64, fn(usize) -> i64); 4] =
+    type Key = fn(usize) -> i64;
+    let shapes: [(f64, Key); 4] =
         [(0.0, |row| row as i64), (0.0, |row| row as i64 / 700), (0.0, |_| 7), (1.0, |_| 7)];
     for (nulls, key) in shapes {
         check_both_directions(&rig, int64s(many(device).each(nulls, |row, _| key(row))), &KS);
