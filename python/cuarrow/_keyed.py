@@ -27,6 +27,10 @@ def _names(argument: str, names: Names) -> list[str]:
 def _batch_context(batch: RecordBatch, ctx: ExecContext | None, out: Resource | None) -> ExecContext:
     if isinstance(batch, Array):
         raise TypeError('this takes a batch, not one column: use cuarrow.record_batch({"name": column})')
+    if isinstance(batch, _native.Scan | _native.Receiver):
+        raise TypeError(
+            f"this takes one batch, not a {type(batch).__name__}: use compute.concat, or go batch by batch"
+        )
     return context(batch, ctx, out)
 
 

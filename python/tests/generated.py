@@ -105,7 +105,9 @@ def column(random, type, rows, pool=None):
     chunks = []
     for start, end in zip([0, *cuts], [*cuts, rows], strict=True):
         spare = random.randrange(10)
-        chunks.append(pa.array([value() for _ in range(spare + end - start)], type)[spare:])
+        chunk = pa.array([value() for _ in range(spare + end - start)], type)
+        # Some versions of pyarrow give a dictionary signed keys, whichever are asked for.
+        chunks.append((chunk if chunk.type == type else chunk.cast(type))[spare:])
     return pa.chunked_array(chunks, type)
 
 

@@ -157,7 +157,9 @@ OPERATIONS = {
         f"{how} join": lambda batch, how=how, **place: compute.join(batch, batch.slice(3), "s", how, **place)
         for how in ("full", "semi")
     },
-    "JoinTable": lambda batch, **place: compute.JoinTable(batch, "s", **place).join(batch, "semi", **place),
+    "JoinTable": lambda batch, ctx, out: compute.JoinTable(batch, "s", ctx=ctx, out=ctx.temp).join(
+        batch, "semi", ctx=ctx, out=out
+    ),
     "sort": lambda batch, **place: compute.sort(batch, "s", **place),
     "top_k": lambda batch, **place: compute.top_k(batch, 2, "s", **place),
     "distinct": lambda batch, **place: compute.distinct(batch, "s", **place),

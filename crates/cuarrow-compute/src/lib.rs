@@ -1,7 +1,8 @@
 //! Operations on cuarrow's columns, and the means to write your own.
 //!
 //! Each operation ends in `ctx, out`: it runs on the context's stream, and puts its result on `out`. It gives the same
-//! result on both devices. On a GPU its kernels are compiled by NVRTC on first use.
+//! rows on both devices, though groups and joins come in no fixed order, and sums of floats may round differently. On a GPU
+//! its kernels are compiled by NVRTC on first use.
 //!
 //! ```
 //! use arrow_array::record_batch;

@@ -19,6 +19,17 @@ use crate::ops::{check_summable, prepare};
 pub(crate) const HUGE: f64 = 1e270;
 pub(crate) const HUGE_SCALE: f64 = (1_u128 << 64) as f64;
 
+pub(crate) type Named<'a> = (&'a str, &'a Aggregate);
+
+/// What is calculated for each group.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Query<'a> {
+    pub(crate) aggregates: &'a [Named<'a>],
+    pub(crate) predicate: Option<&'a Expr>,
+    /// Whether it will run on other batches too, whose nulls may be in other columns.
+    pub(crate) is_one_of_many: bool,
+}
+
 /// Its inputs are validated, and those that are columns have `rows` rows.
 pub(crate) struct Grouping {
     /// Its outputs are the predicate if there is one, then the keys, and then the operands of the measures.
@@ -66,12 +77,11 @@ impl Grouping {
     pub(crate) fn new(
         batch: &DeviceRecordBatch,
         keys: &DeviceRecordBatch,
-        aggregates: &[(&str, &Aggregate)],
-        predicate: Option<&Expr>,
+        Query { aggregates, predicate, is_one_of_many }: Query,
         ctx: &ExecContext,
     ) -> Result<Self> {
-        let mut planner =
-            Planner { program: Program::default(), seen: Seen::default(), operands: vec![], batch, ctx };
+        let program = Program { expects_nulls: is_one_of_many, ..Program::default() };
+        let mut planner = Planner { program, seen: Seen::default(), operands: vec![], batch, ctx };
         if let Some(predicate) = predicate {
             planner.add_predicate(predicate).map_err(|error| error.context("the filter"))?;
         }
@@ -93,7 +103,7 @@ impl Grouping {
 
     /// Every row, by all of its columns.
     pub(crate) fn of_keys(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<Self> {
-        Self::new(keys, keys, &[], None, ctx)
+        Self::new(keys, keys, Query::default(), ctx)
     }
 
     /// If there is a predicate, it is output 0.

@@ -23,7 +23,7 @@ pub(crate) use self::aggregate::{Function, Moment};
 pub use self::bounds::{Bounds, columns_of, may_match};
 pub(crate) use self::expr::{Arithmetic, Misfit, Operator, Search};
 pub use self::expr::{Expr, col, if_else, lit, scalar};
-pub(crate) use self::grouping::{GroupKeys, Grouping, Groups, HUGE, HUGE_SCALE, Measure};
+pub(crate) use self::grouping::{GroupKeys, Grouping, Groups, HUGE, HUGE_SCALE, Measure, Named, Query};
 pub use self::literal::Literal;
 pub(crate) use self::literal::{Family, family};
 pub(crate) use self::program::{Action, Failure, Node, Program, is_comparable};

@@ -13,6 +13,7 @@ use super::literal::{Literal, storage};
 use super::order::{Order, value_type};
 use super::set::Set;
 use crate::errors::{invalid, unsupported};
+use crate::kernel::column::may_read_as_null;
 
 #[derive(Default)]
 pub(crate) struct Program {
@@ -20,6 +21,8 @@ pub(crate) struct Program {
     /// Operands come first. An input or a literal has one user, which may change it.
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<Output>,
+    /// Whether a nullable column counts as having nulls even if it has none, so that one kernel serves many batches.
+    pub(crate) expects_nulls: bool,
 }
 
 /// An array that a program reads.
@@ -172,6 +175,11 @@ impl Program {
     pub(super) fn output(&mut self, node: usize, name: Option<&str>) -> usize {
         self.outputs.push(Output { node, name: name.map(String::from) });
         self.outputs.len() - 1
+    }
+
+    pub(crate) fn may_be_null(&self, input: &Input) -> bool {
+        let is_nullable = input.column.as_ref().is_some_and(|(_, field)| field.is_nullable());
+        self.expects_nulls && is_nullable || may_read_as_null(&input.array)
     }
 
     pub(crate) fn type_of(&self, node: usize) -> &DataType {

@@ -78,10 +78,7 @@ fn every_number_has_every_aggregate(device: &Device) {
 fn every_flat_type_has_a_least_and_a_greatest(device: &Device) {
     let (rig, mut types) = (Rig::new(device), flat_types());
     types.retain(|data_type| !matches!(data_type, DataType::Interval(_)));
-    // A kernel with many extremes of text or of wide decimals is slow to compile, so each of those has its own.
-    let is_narrow = |data_type: &DataType| data_type.primitive_width().is_some_and(|width| width <= 8);
-    let (narrow, others): (Vec<_>, Vec<_>) = types.into_iter().partition(is_narrow);
-    for types in narrow.chunks(12).chain(others.chunks(1)) {
+    for types in types.chunks(12) {
         for (rows, groups) in sizes(device) {
             let mut columns = ColumnMaker::of(rows);
             let mut arrays = vec![columns.below(groups, 0.1)];

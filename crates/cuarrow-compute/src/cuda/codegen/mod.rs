@@ -16,7 +16,6 @@ use self::store::{Stored, Targets};
 use super::primitives::builtin::{prelude, source};
 use super::primitives::faults::Faults;
 use super::primitives::selection::{Kept, Mask};
-use crate::kernel::column::may_read_as_null;
 use crate::kernel::{Declarations, THREADS};
 use crate::plan::{Action, Failure, Misfit, Node, Operator, Program};
 use crate::{Kernel, Param};
@@ -143,7 +142,7 @@ fn nullable(program: &Program) -> Vec<bool> {
     for node in &program.nodes {
         let mut operands = node.operands.iter().map(|&operand| nullable[operand]);
         let own = match &node.action {
-            Action::Input(place) => may_read_as_null(&program.inputs[*place].array),
+            Action::Input(place) => program.may_be_null(&program.inputs[*place]),
             Action::Literal(value) => value.0.logical_null_count() > 0,
             Action::Cast(Misfit::Null) => true,
             Action::Apply(Operator::IsNull) | Action::IsIn(_) => false,

@@ -15,7 +15,7 @@ pub(crate) fn aggregate(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Groups> {
-    let kernels = GroupKernels::new(grouping, Purpose::of_aggregate(keys))?;
+    let kernels = GroupKernels::new(grouping, Purpose::Aggregate(keys))?;
 
     let sources = grouping.measures.iter().filter_map(|measure| measure.source.clone());
     let gathered: Vec<DeviceArray> =

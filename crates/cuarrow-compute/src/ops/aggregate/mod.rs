@@ -1,6 +1,8 @@
 //! One row for each group of rows.
 
 mod batches;
+mod partials;
+mod steps;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -8,7 +10,7 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::Profiled;
+use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 pub use self::batches::Aggregator;
@@ -16,8 +18,8 @@ use super::columns::check_device;
 use super::keys::{batch_of, check_rows, columns_in, keys_at, positions, rows_at, simplified, with_arrays};
 use super::{concat, on_device, select};
 use crate::cuda::codegen::groups::{GroupKernels, Purpose};
-use crate::errors::invalid;
-use crate::plan::{Aggregate, GroupKeys, Grouping, Program};
+use crate::errors::{invalid, unsupported};
+use crate::plan::{Aggregate, GroupKeys, Grouping, Named, Program, Query};
 use crate::{Expr, Kernel, col};
 
 /// One row for each distinct value of the columns `by`, in no fixed order: the keys, and then the named aggregates.
@@ -62,12 +64,12 @@ pub fn aggregate(
     let keys = positions(batch, by)?;
     let (distinct, plain): (Vec<_>, Vec<_>) =
         aggregates.iter().partition(|(_, aggregate)| aggregate.is_distinct);
-    let main = group(batch, &keys, &plain, predicate, ctx, out)?;
+    let main = group(batch, &keys, Query { aggregates: &plain, predicate, is_one_of_many: false }, ctx, out)?;
     let pairs = distinct.iter().map(|&named| distinct_pairs(batch, by, named, predicate, ctx));
     with_distinct_counts(main, pairs, &aggregates, ctx, out)
 }
 
-fn check_names(aggregates: &[(&str, &Aggregate)], by: &[&str]) -> Result<()> {
+fn check_names(aggregates: &[Named], by: &[&str]) -> Result<()> {
     let mut names = HashSet::new();
     match by.iter().chain(aggregates.iter().map(|(name, _)| name)).find(|name| !names.insert(**name)) {
         Some(name) => Err(invalid(format!("two columns are named {name:?}"))),
@@ -76,31 +78,35 @@ fn check_names(aggregates: &[(&str, &Aggregate)], by: &[&str]) -> Result<()> {
     }
 }
 
-/// The keys at these positions, and then aggregates that do not count distinct values. Their names may repeat.
+/// The keys at these positions, and then aggregates that do not count distinct values.
 fn group(
     batch: &DeviceRecordBatch,
     keys: &[usize],
-    aggregates: &[(&str, &Aggregate)],
-    predicate: Option<&Expr>,
+    query: Query,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
     if batch.num_rows() > Grouping::MOST_ROWS {
-        return Err(batches::too_many_groups(batch.num_rows()));
+        let (found, most) = (Count(batch.num_rows()), Count(Grouping::MOST_ROWS));
+        return Err(unsupported(format!(
+            "there are {found} groups to merge, and the limit is {most}: split the rows with hash_partition"
+        )));
     }
     let keys = keys_at(batch, keys, ctx)?;
-    let (first, mut rest) = split_pass(aggregates);
-    let mut result = group_in_one_pass(batch, &keys, first, predicate, ctx, out)?;
+    let (first, mut rest) = split_pass(query.aggregates);
+    let mut result = group_in_one_pass(batch, &keys, Query { aggregates: first, ..query }, ctx, out)?;
     while !rest.is_empty() {
         let next;
         (next, rest) = split_pass(rest);
-        let more = group_in_one_pass(batch, &keys, next, predicate, ctx, ctx.temp())?;
+        let more = group_in_one_pass(batch, &keys, Query { aggregates: next, ..query }, ctx, ctx.temp())?;
         result = side_by_side(&result, &more, keys.num_columns(), ctx, out)?;
     }
     Ok(result)
 }
 
-type Named<'a> = (&'a str, &'a Aggregate);
+fn named(aggregates: &[(String, Aggregate)]) -> Vec<Named<'_>> {
+    aggregates.iter().map(|(name, aggregate)| (name.as_str(), aggregate)).collect()
+}
 
 /// Splits off as many aggregates as one kernel takes.
 fn split_pass<'a>(aggregates: &'a [Named<'a>]) -> (&'a [Named<'a>], &'a [Named<'a>]) {
@@ -115,8 +121,7 @@ fn split_pass<'a>(aggregates: &'a [Named<'a>]) -> (&'a [Named<'a>], &'a [Named<'
 fn group_in_one_pass(
     batch: &DeviceRecordBatch,
     keys: &DeviceRecordBatch,
-    aggregates: &[Named],
-    predicate: Option<&Expr>,
+    query: Query,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
@@ -125,7 +130,7 @@ fn group_in_one_pass(
         let (_, numbers) = on_device!(ctx, number_keys(&compared, true, ctx, ctx.temp()))?;
         compared = batch_of([(Arc::new(Field::new("", DataType::UInt32, true)), numbers)], batch.num_rows())?;
     }
-    let grouping = Grouping::new(batch, &compared, aggregates, predicate, ctx)?;
+    let grouping = Grouping::new(batch, &compared, query, ctx)?;
     let groups = on_device!(ctx, aggregate(&grouping, keys, ctx, out))?;
 
     let key_arrays = match groups.keys {
@@ -177,7 +182,7 @@ fn distinct_pairs(
 ) -> Result<DeviceRecordBatch> {
     let columns = by.iter().map(|&key| (key, col(key))).chain([(name, aggregate.operands[0].clone())]);
     let pairs = select(batch, &columns.collect::<Vec<_>>(), predicate, ctx, ctx.temp())?;
-    group(&pairs, &(0..=by.len()).collect::<Vec<_>>(), &[], None, ctx, ctx.temp())
+    group(&pairs, &(0..=by.len()).collect::<Vec<_>>(), Query::default(), ctx, ctx.temp())
 }
 
 /// Completes `main`, which has the keys and the other aggregates, from the [`distinct_pairs`] of each distinct count.
@@ -195,7 +200,8 @@ fn with_distinct_counts(
     for (pairs, (name, _)) in pairs.zip(aggregates.iter().filter(|(_, aggregate)| aggregate.is_distinct)) {
         let (pairs, key_positions): (_, Vec<_>) = (pairs?, (0..keys).collect());
         let value = col(pairs.schema_ref().field(keys).name());
-        let counts = group(&pairs, &key_positions, &[(name, &value.count())], None, ctx, ctx.temp())?;
+        let count = Query { aggregates: &[(name, &value.count())], ..Query::default() };
+        let counts = group(&pairs, &key_positions, count, ctx, ctx.temp())?;
         result = side_by_side(&result, &counts, keys, ctx, out)?;
     }
     let names: Vec<_> = aggregates.iter().map(|(name, _)| name).collect();
@@ -213,9 +219,11 @@ pub fn kernels_of_aggregate(
     let empty =
         DeviceRecordBatch::from_host(&RecordBatch::new_empty(schema.clone().into()), ctx, ctx.temp())?;
     let keys = keys_at(&empty, &positions(&empty, by)?, ctx)?;
-    let (grouping, index) =
-        (Grouping::new(&empty, &keys, aggregates, predicate, ctx)?, Grouping::of_keys(&keys, ctx)?);
-    let own = GroupKernels::new(&grouping, Purpose::of_aggregate(&keys))?;
+    let (grouping, index) = (
+        Grouping::new(&empty, &keys, Query { aggregates, predicate, is_one_of_many: true }, ctx)?,
+        Grouping::of_keys(&keys, ctx)?,
+    );
+    let own = GroupKernels::new(&grouping, Purpose::Aggregate(&keys))?;
     let for_join = GroupKernels::new(&index, Purpose::Index { nulls_match: false })?;
     Ok(vec![own.build, own.survey, own.finish, for_join.look_up(&index, &index)?, for_join.build])
 }

@@ -1,14 +1,25 @@
 // What is added up for each group. cpu/aggregate.rs has the same rules for the host device.
 //
-// An accumulator has some words of a group's state. It has `add`, for a row, and `merge`, for another
-// state of the same group.
+// An accumulator has some words of a group's state, and `add`, for a row. If two states cannot be merged word by word, it
+// has `merge` too. A query may have many, so they use loops and calls where inlined code would be slow to compile.
+
+// Each letter says how a word is merged: as a sum of integers or of floats, as a maximum, or else by its accumulator.
+template <class S, class From>
+__device__ inline void merge_words(const S& state, const From& from, const char* letters) {
+#pragma unroll 1
+  for (int word = 0; word < HOT_WORDS + COLD_WORDS; word++) {
+    u64 value = from[word];
+    if (value == 0) continue;
+    if (letters[word] == 'i') state.add(word, i64(value));
+    if (letters[word] == 'f') state.add(word, reinterpret<f64>(value));
+    if (letters[word] == 'm') state.raise(word, value);
+  }
+}
 
 template <int AT>
 struct Count {
   template <class S>
   __device__ static void add(const S& state, bool is_valid, i64 weight) { state.add(AT, is_valid ? weight : 0); }
-  template <class S, class From>
-  __device__ static void merge(const S& state, const From& from, const Operands&) { state.add(AT, i64(from[AT])); }
   template <class From>
   __device__ static i64 of(const From& from) { return from[AT]; }
 };
@@ -25,29 +36,36 @@ struct ExactSum {
     if constexpr (DIGITS == 1) {
       state.add(AT, i64(own.value));
     } else {
-      Wide<DIGITS / 2> value = reinterpret<Wide<DIGITS / 2>>(own.value);
-      i64 carry = 0;
+      // A digit is negative if its top bit is set, and the rest is then one more. The last digit takes all that is left.
+      auto rest = reinterpret<Wide<DIGITS / 2>>(own.value);
+      u32 sign = !IS_SAME<T, u64> && i64(rest.words[DIGITS / 2 - 1]) < 0 ? ~0u : 0, carry = 0;
+      auto add_digit = [&](int at) {
+        i64 digit = i64(u32(rest.words[0])) + carry;
+        carry = at == DIGITS - 1 ? sign & 1 : digit >= 1ll << 31;
+        state.add(word_of(at), digit - (i64(carry) << 32));
+        bool is_done = carry == (sign & 1);
 #pragma unroll
-      for (int at = 0; at < DIGITS; at++) {
-        u32 bits = u32(value.words[at / 2] >> at % 2 * 32);
-        i64 digit = carry + (at == DIGITS - 1 && !IS_SAME<T, u64> ? i64(i32(bits)) : i64(bits));
-        carry = at < DIGITS - 1 && digit >= 1ll << 31;
-        state.add(word_of(at), digit - (carry << 32));
-      }
+        for (int word = 0; word < DIGITS / 2; word++) {
+          rest.words[word] = rest.words[word] >> 32 | (word + 1 < DIGITS / 2 ? rest.words[word + 1] : sign) << 32;
+          is_done &= rest.words[word] == u64(i64(i32(sign)));
+        }
+        return is_done;
+      };
+      if (add_digit(0)) return;
+#pragma unroll 1
+      for (int at = 1; !add_digit(at); at++) {}
     }
-  }
-
-  template <class S, class From>
-  __device__ static void merge(const S& state, const From& from, const Operands&) {
-#pragma unroll
-    for (int at = 0; at < DIGITS; at++) state.add(word_of(at), i64(from[word_of(at)]));
   }
 
   template <int WORDS, class From>
   __device__ static Wide<WORDS> total(const From& from) {
     Wide<WORDS> sum = {};
+#pragma unroll 1
+    for (int at = from.uses_cold ? DIGITS - 1 : 0; at >= 0; at--) {
 #pragma unroll
-    for (int at = DIGITS - 1; at >= 0; at--) sum = sum * Wide<WORDS>{{1ull << 32}} + extend<WORDS>(i64(from[word_of(at)]));
+      for (int word = WORDS - 1; word >= 0; word--) sum.words[word] = sum.words[word] << 32 | (word > 0 ? sum.words[word - 1] >> 32 : 0);
+      sum = sum + extend<WORDS>(i64(from[word_of(at)]));
+    }
     return sum;
   }
 
@@ -70,12 +88,6 @@ struct FloatSum {
     f64 value = to_f64(own.value);
     bool is_huge = fabs(value) > HUGE_FLOAT;
     if (own.valid) state.add(is_huge ? HUGE_AT : AT, (is_huge ? value * (1 / HUGE_SCALE) : value) * f64(weight));
-  }
-
-  template <class S, class From>
-  __device__ static void merge(const S& state, const From& from, const Operands&) {
-    state.add(AT, float_in(from, AT));
-    if (from[HUGE_AT]) state.add(HUGE_AT, float_in(from, HUGE_AT));
   }
 
   template <class From>
@@ -106,9 +118,6 @@ struct BestNumber {
     if (own.valid) state.raise(AT, merit_of<IS_MAX>(own.value));
   }
 
-  template <class S, class From>
-  __device__ static void merge(const S& state, const From& from, const Operands&) { state.raise(AT, from[AT]); }
-
   template <class T, class From>
   __device__ static T of(const From& from) {
     u64 bits = IS_MAX ? from[AT] : ~from[AT];
@@ -119,31 +128,40 @@ struct BestNumber {
   __device__ static f64 quiet_nan() { return reinterpret<f64>(0x7ff8ull << 48); }
 };
 
-template <bool IS_MAX, class T>
-__device__ inline bool is_better(T a, T b) {
-  if constexpr (IS_SAME<T, Bytes>) return compare_long(a, b) == (IS_MAX ? 1 : -1);
-  else if constexpr (sizeof(T) > 8) return IS_MAX ? b < a : a < b;
-  else return merit_of<IS_MAX>(a) > merit_of<IS_MAX>(b);
+__device__ __noinline__ inline int compare_text(Bytes a, Bytes b) { return compare_long(a, b); }
+
+template <class T>
+__device__ inline bool is_better(T a, T b, bool is_max) {
+  if constexpr (IS_SAME<T, Bytes>) return compare_text(a, b) == (is_max ? 1 : -1);
+  else if constexpr (sizeof(T) > 8) return is_max ? b < a : a < b;
+  else return is_max ? merit_of<true>(a) > merit_of<true>(b) : merit_of<false>(a) > merit_of<false>(b);
 }
 
-// The row with the least or the greatest of any values, plus one. VALUE is the member of `Row` that has them.
+// An output of the program in one row. VALUE is the member of `Row` that has it.
+template <auto VALUE>
+__device__ __noinline__ auto value_in(const Operands& in, u32 row) { return (calculate(in, fetch(in, row)).*VALUE).value; }
+
+// Puts a row, plus one, in a word of either kind of memory, unless that has a row which is at least as good.
+template <auto VALUE, class T>
+__device__ __noinline__ void offer_row(u64* best, T own, u32 row, bool is_max, const Operands& in) {
+  u64 word = u64(row) + 1, seen = __isGlobal(best) ? __ldcg(best) : 0;
+  while (seen == 0 || is_better(own, value_in<VALUE>(in, u32(seen - 1)), is_max)) {
+    u64 expected = seen;
+    if ((seen = atomicCAS(best, expected, word)) == expected) break;
+  }
+}
+
+// The row with the least or the greatest of any values, plus one.
 template <int AT, bool IS_MAX, auto VALUE>
 struct BestRow {
-  __device__ static auto value_in(const Operands& in, i64 row) { return (calculate(in, fetch(in, row)).*VALUE).value; }
-
   template <class S, class T>
   __device__ static void add(const S& state, Maybe<T> own, u32 row, const Operands& in) {
-    if (!own.valid) return;
-    u64 word = u64(row) + 1, best = state.claim(AT, word);
-    while (best != word && is_better<IS_MAX>(own.value, value_in(in, best - 1))) {
-      u64 seen = state.replace(AT, best, word);
-      best = seen == best ? word : seen;
-    }
+    if (own.valid) offer_row<VALUE>(state.at(AT), own.value, row, IS_MAX, in);
   }
 
   template <class S, class From>
   __device__ static void merge(const S& state, const From& from, const Operands& in) {
-    if (from[AT]) add(state, calculate(in, fetch(in, from[AT] - 1)).*VALUE, u32(from[AT] - 1), in);
+    if (from[AT]) offer_row<VALUE>(state.at(AT), value_in<VALUE>(in, row(from).value), row(from).value, IS_MAX, in);
   }
 
   template <class From>
@@ -151,8 +169,8 @@ struct BestRow {
 
   template <class From>
   __device__ static auto of(const From& from, const Operands& in) {
-    using T = decltype(value_in(in, 0));
-    return from[AT] ? Maybe<T>{value_in(in, from[AT] - 1), true} : Maybe<T>{};
+    using T = decltype(value_in<VALUE>(in, 0));
+    return from[AT] ? Maybe<T>{value_in<VALUE>(in, row(from).value), true} : Maybe<T>{};
   }
 };
 

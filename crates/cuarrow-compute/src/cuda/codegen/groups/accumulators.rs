@@ -13,14 +13,14 @@ use crate::plan::{Function, Grouping, Measure, Moment};
 /// The accumulators of accumulators.cuh that a grouping needs. Measures share those that add up the same.
 #[derive(Default)]
 pub(super) struct Accumulators {
-    pub(super) hot_words: usize,
-    pub(super) cold_words: usize,
     /// For each measure, whether its result may be null.
     pub(super) may_be_null: Vec<bool>,
     /// Whether any sum has a type with less room than `Int64`. Other sums fit unless a cold word is in use.
     pub(super) has_narrow_sum: bool,
     /// The name of each accumulator in C++, by what it adds up.
     names: HashMap<String, String>,
+    /// How each hot word is merged, and each cold one, as the letters that `merge_words` takes.
+    letters: [String; 2],
     types: String,
     adds: String,
     merges: String,
@@ -43,14 +43,23 @@ impl Accumulators {
         all
     }
 
+    pub(super) fn hot_words(&self) -> usize {
+        self.letters[0].len()
+    }
+
+    pub(super) fn cold_words(&self) -> usize {
+        self.letters[1].len()
+    }
+
     /// Declares `add_row`, `merge_state` and `send_results`.
     pub(super) fn functions(&self) -> String {
-        let Self { types, adds, merges, results, .. } = self;
+        let (Self { types, adds, merges, results, .. }, letters) = (self, self.letters.concat());
         format!(
             "{types}template <class S>\n\
              __device__ __forceinline__ void add_row(const S& state, const Row& row, u32 number, const Operands& in) {{\n{adds}}}\n\
              template <class S, class From>\n\
-             __device__ __forceinline__ void merge_state(const S& state, const From& from, const Operands& in) {{\n{merges}}}\n\
+             __device__ __forceinline__ void merge_state(const S& state, const From& from, const Operands& in) {{\n\
+             merge_words(state, from, \"{letters}\");\n{merges}}}\n\
              template <class From, class Sink>\n\
              __device__ __forceinline__ void send_results(const From& from, const Operands& in, const Sink& sink) {{\n{results}}}\n"
         )
@@ -64,7 +73,7 @@ impl Accumulators {
         let weight = operand(1).map_or("1".into(), |count| format!("{count}.value"));
         let counted =
             if may_be_null { format!("{value}.valid, {weight}") } else { format!("true, {weight}") };
-        let count = |all: &mut Self| all.add("Count", &counted, [1, 0], |hot, _| format!("{hot}"));
+        let count = |all: &mut Self| all.add("Count", &counted, ["i", ""], |hot, _| format!("{hot}"));
         // A group has a row, unless there are no keys.
         let has_values = |all: &mut Self| match may_be_null || grouping.keys.is_empty() {
             true => format!("{}::of(from) > 0", count(all)),
@@ -75,7 +84,7 @@ impl Accumulators {
         match measure.function {
             Function::Count => (format!("{}::of(from)", count(self)), "true".into()),
             Function::Sum(_) | Function::Mean if own.is_floating() => {
-                let sum = self.add("FloatSum", &format!("{value}, {weight}"), [1, 1], |hot, cold| {
+                let sum = self.add("FloatSum", &format!("{value}, {weight}"), ["f", "f"], |hot, cold| {
                     format!("{hot}, {cold}")
                 });
                 let is_mean = measure.function == Function::Mean;
@@ -101,7 +110,8 @@ impl Accumulators {
                 let (count, variance) =
                     (count(self), operand(2).map_or("0".into(), |own| format!("{own}.value")));
                 let arguments = format!("{value}, {weight}, {variance}");
-                let moments = self.add("Moments", &arguments, [3, 0], |hot, _| format!("{hot}, {count}"));
+                let moments =
+                    self.add("Moments", &arguments, ["---", ""], |hot, _| format!("{hot}, {count}"));
                 let (result, ddof) = match moment {
                     Moment::Mean => (format!("{moments}::mean(from)"), 0),
                     Moment::Variance { ddof } => (format!("{moments}::variance(from, {ddof})"), ddof),
@@ -112,13 +122,13 @@ impl Accumulators {
             Function::Min | Function::Max | Function::Any | Function::All => {
                 let is_max = matches!(measure.function, Function::Max | Function::Any);
                 if measure.source.is_none() && own.primitive_width().is_none_or(|width| width <= 8) {
-                    let best = self.add(&format!("BestNumber {is_max}"), &value, [1, 0], |hot, _| {
+                    let best = self.add(&format!("BestNumber {is_max}"), &value, ["m", ""], |hot, _| {
                         format!("{hot}, {is_max}")
                     });
                     return (format!("{best}::of<{}>(from)", value_in_cuda(to)), has_values(self));
                 }
                 let (arguments, output) = (format!("{value}, number, in"), measure.operands[0]);
-                let best = self.add(&format!("BestRow {is_max}"), &arguments, [1, 0], |hot, _| {
+                let best = self.add(&format!("BestRow {is_max}"), &arguments, ["-", ""], |hot, _| {
                     format!("{hot}, {is_max}, &Row::value{output}")
                 });
                 let result = if measure.source.is_some() { "row(from)" } else { "of(from, in)" };
@@ -130,27 +140,36 @@ impl Accumulators {
     /// Returns its name, and how many digits it has.
     fn exact_sum(&mut self, value: &str, own: &DataType) -> (String, usize) {
         let digits = own.primitive_width().unwrap_or(1).div_ceil(4);
-        (self.add("ExactSum", value, [1, digits - 1], |hot, cold| format!("{hot}, {cold}, {digits}")), digits)
+        (
+            self.add("ExactSum", value, ["i", &"i".repeat(digits - 1)], |hot, cold| {
+                format!("{hot}, {cold}, {digits}")
+            }),
+            digits,
+        )
     }
 
     /// Returns the name of an accumulator, which is added unless there is one of this kind with these arguments for a
     /// row. A kind starts with the name of its template, whose `parameters` are made from its first hot and cold word.
+    /// `hot` and `cold` have a letter for each of its words.
     fn add(
         &mut self,
         kind: &str,
         arguments: &str,
-        [hot, cold]: [usize; 2],
+        [hot, cold]: [&str; 2],
         parameters: impl FnOnce(usize, String) -> String,
     ) -> String {
         let (key, name) = (format!("{kind} {arguments}"), format!("A{}", self.names.len()));
         if let Some(known) = self.names.get(&key) {
             return known.clone();
         }
-        let parameters = parameters(self.hot_words, format!("HOT_WORDS + {}", self.cold_words));
+        let parameters = parameters(self.hot_words(), format!("HOT_WORDS + {}", self.cold_words()));
         _ = writeln!(self.types, "using {name} = {}<{parameters}>;", kind.split(' ').next().unwrap_or(kind));
         _ = writeln!(self.adds, "  {name}::add(state, {arguments});");
-        _ = writeln!(self.merges, "  {name}::merge(state, from, in);");
-        (self.hot_words, self.cold_words) = (self.hot_words + hot, self.cold_words + cold);
+        if hot.contains('-') {
+            _ = writeln!(self.merges, "  {name}::merge(state, from, in);");
+        }
+        self.letters[0] += hot;
+        self.letters[1] += cold;
         self.names.insert(key, name.clone());
         name
     }

@@ -82,7 +82,7 @@ impl GroupKernels {
     }
 
     fn first_capacity(&self) -> usize {
-        FIRST_BYTES / 8 / (self.slot_words + self.accumulators.cold_words)
+        FIRST_BYTES / 8 / (self.slot_words + self.accumulators.cold_words())
     }
 
     /// Builds the table on `ctx.temp()`, and waits for it. `grouping` is the one that these kernels were made for, and its
@@ -123,7 +123,7 @@ impl GroupKernels {
         card: &Card,
         ctx: &ExecContext,
     ) -> Result<Option<Table>> {
-        let first_count = (self.slot_words + self.accumulators.cold_words) * table.slots();
+        let first_count = (self.slot_words + self.accumulators.cold_words()) * table.slots();
         let mut memory = BufferMut::zeroed(8 * (first_count + COUNTS), ctx, ctx.temp())
             .map_err(|error| error.context(format!("a hash table of {} slots", Count(table.slots()))))?;
         let mut faults = faults_for(&grouping.program, ctx)?;

@@ -7,7 +7,6 @@ mod look_up;
 
 use std::sync::Arc;
 
-use arrow_schema::DataType;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::Result;
 
@@ -22,23 +21,17 @@ use crate::cuda::primitives::builtin::source;
 use crate::cuda::primitives::hash_table::{self, Encoding, Form};
 use crate::cuda::primitives::key::Key;
 use crate::kernel::Declarations;
+use crate::plan::order::value_type;
 use crate::plan::{Grouping, HUGE, HUGE_SCALE};
 use crate::{Kernel, Param};
 
 /// What a table is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose<'a> {
-    /// Its groups become rows. If the result has one key, this is that key's type.
-    Aggregate(Option<&'a DataType>),
+    /// Its groups become rows, which have the keys in these columns.
+    Aggregate(&'a DeviceRecordBatch),
     /// Rows are looked up in it, which gives the first row that has their keys.
     Index { nulls_match: bool },
-}
-
-impl<'a> Purpose<'a> {
-    /// For a result with these keys.
-    pub(crate) fn of_aggregate(keys: &'a DeviceRecordBatch) -> Self {
-        Self::Aggregate(if let [key] = keys.columns() { Some(key.data_type()) } else { None })
-    }
 }
 
 /// The kernels of one grouping, and how they lay out its table.
@@ -64,12 +57,11 @@ impl GroupKernels {
         let accumulators = Accumulators::of(grouping, &nullable);
 
         // Equal floats may differ in their bits, so a group's are those of its first row.
-        let has_floats = keys.iter().any(|(data_type, _)| data_type.is_floating());
-        let key_type = match purpose {
-            Purpose::Aggregate(Some(own))
-                if own.is_primitive() && !has_floats && encoding.form != Form::Hashed =>
-            {
-                Some(value_in_cuda(own))
+        let shown = if let Purpose::Aggregate(keys) = purpose { keys.columns() } else { &[] };
+        let has_floats = shown.iter().any(|key| value_type(key.data_type()).is_floating());
+        let key_type = match shown {
+            [key] if key.data_type().is_primitive() && !has_floats && encoding.form != Form::Hashed => {
+                Some(value_in_cuda(key.data_type()))
             }
             _ => None,
         };
@@ -83,8 +75,8 @@ impl GroupKernels {
             encoding.constants(),
             grouping.has_predicate(),
             key_type.is_some(),
-            accumulators.hot_words,
-            accumulators.cold_words,
+            accumulators.hot_words(),
+            accumulators.cold_words(),
             grouping.measures.len(),
             if encoding.form == Form::Hashed {
                 1
@@ -118,7 +110,7 @@ impl GroupKernels {
             finish: kernel("cuarrow_finish_groups", declare_finish, source!("../store.cuh", "finish.cu")),
             slot_words: 1
                 + usize::from(encoding.form == Form::Whole && finds_first_rows)
-                + accumulators.hot_words,
+                + accumulators.hot_words(),
             gives_key: key_type.is_some(),
             key_may_be_null: keys.first().is_some_and(|&(_, may_be_null)| may_be_null),
             encoding: encoding.into(),
@@ -129,7 +121,7 @@ impl GroupKernels {
 
 /// The code that adds a row is compiled once for each row in flight.
 fn most_in_flight(accumulators: &Accumulators) -> usize {
-    match accumulators.hot_words {
+    match accumulators.hot_words() {
         ..=2 => 4,
         3..=4 => 2,
         _ => 1,

@@ -3,7 +3,7 @@
 //   `add` adds an integer or a float to a word.
 //   `raise` makes a word at least a value.
 //   `claim` sets a word if it is zero, and returns what it holds then.
-//   `replace` sets a word if it holds what is expected, and returns what it held.
+//   `at` gives the address of a word.
 //   `[]` reads a word that no thread is changing.
 
 // In a slot of the hash table. The words from HOT_WORDS on are seldom used, and lie apart, so that slots are small.
@@ -19,7 +19,6 @@ struct TableState {
 
   __device__ u64 operator[](int word) const { return word < HOT_WORDS || uses_cold ? *at(word) : 0; }
   __device__ void add(int word, f64 value) const { atomicAdd(reinterpret_cast<f64*>(at(word)), value); }
-  __device__ u64 replace(int word, u64 expected, u64 value) const { return atomicCAS(at(word), expected, value); }
 
   __device__ void add(int word, i64 value) const {
     if (value != 0) atomicAdd(at(word), u64(value));
@@ -31,7 +30,7 @@ struct TableState {
 
   __device__ u64 claim(int word, u64 value) const {
     u64 seen = __ldcg(at(word));
-    if (seen == 0) seen = replace(word, 0, value);
+    if (seen == 0) seen = atomicCAS(at(word), 0, value);
     return seen == 0 ? value : seen;
   }
 };
@@ -44,7 +43,6 @@ struct SharedState {
   __device__ u64* at(int word) const { return words + word * step; }
   __device__ void add(int word, f64 value) const { atomicAdd(reinterpret_cast<f64*>(at(word)), value); }
   __device__ void raise(int word, u64 value) const { atomicMax(at(word), value); }
-  __device__ u64 replace(int word, u64 expected, u64 value) const { return atomicCAS(at(word), expected, value); }
 
   // Adding 64 bits to shared memory takes a loop, and adding two halves does not.
   __device__ void add(int word, i64 value) const {
@@ -55,7 +53,7 @@ struct SharedState {
   }
 
   __device__ u64 claim(int word, u64 value) const {
-    u64 seen = replace(word, 0, value);
+    u64 seen = atomicCAS(at(word), 0, value);
     return seen == 0 ? value : seen;
   }
 };
@@ -65,12 +63,12 @@ struct OwnState {
   u64* words;
   int step;
 
-  __device__ u64& operator[](int word) const { return words[word * step]; }
+  __device__ u64* at(int word) const { return words + word * step; }
+  __device__ u64& operator[](int word) const { return *at(word); }
   __device__ void add(int word, i64 value) const { (*this)[word] += value; }
   __device__ void add(int word, f64 value) const { (*this)[word] = reinterpret<u64>(reinterpret<f64>((*this)[word]) + value); }
   __device__ void raise(int word, u64 value) const { (*this)[word] = max((*this)[word], value); }
   __device__ u64 claim(int word, u64 value) const { return (*this)[word] ? (*this)[word] : (*this)[word] = value; }
-  __device__ u64 replace(int word, u64 expected, u64 value) const { return (*this)[word] = value, expected; }
 };
 
 template <class State>
