@@ -17,6 +17,7 @@ RUN = """
 echo == card; nvidia-smi --query-gpu=name,driver_version --format=csv,noheader -i 0
 dist/bundle/run bench; echo == python; dist/bundle/run python-bench; dist/peers/run
 echo == shapes; dist/bundle/run shapes; echo == cudf; dist/bundle/run cudf; echo == files; dist/bundle/run files
+echo == queries; dist/bundle/run queries
 """
 
 # A cell is the section of the log that has it, and a pattern in which # is its number. None leaves a cell empty.
@@ -55,6 +56,11 @@ def beside_cudf(name: str) -> list[Cell]:
     ]
 
 
+def query(name: str) -> list[Cell]:
+    figures = ("# us", "libcudf +# us", "# times", "# MiB", "libcudf +# MiB")
+    return [("queries", rf"^{re.escape(name)}  [^\n]*?{after}") for after in figures]
+
+
 def flights(name: str) -> list[Cell]:
     start = rf"^flights x 100, {name} +"
     return [("operations", start + after) for after in ("# us", r"[^\n]*\n +arrow-rs, on one core +# us")]
@@ -77,10 +83,26 @@ BESIDE_CUDF = [
     *(f"{work} 2^24 {text}" for text in ("IDs", "URLs") for work in ("filter", "take", "sort", "upper-case")),
     *("filter 1,000 rows of 16 columns", "concat 1,000 such batches"),
 ]
+QUERIES = [
+    *(f"sum by {keys} keys" for keys in ("4", "100", "10^4", "10^6", "10^6 dense", "10^8", "10^8 dense")),
+    *(f"sum by {count} strings, 2^24 rows" for count in ("100", "10^6")),
+    *(f"join with {keys} keys" for keys in ("2^10", "2^20", "2^24", "2^24 dense", "2^27")),
+    *("sum by 10^6 keys, Zipf", "sum by one key, 1,000 rows", "join with 2^20 keys, each twice"),
+    *("top 100", "TPC-H query 1", "TPC-H query 3"),
+]
 FIRST_CALLS = [
     *("evaluate", "filter", "select", "take", "compact", "concat", "sum", "cumulative_sum", "hash_partition"),
     *("min of numbers", "min of strings", "max of every column"),
     *("sort by numbers", "sort by strings", "sort by both"),
+    *(
+        "aggregate by a number",
+        "aggregate by strings",
+        "count_distinct",
+        "join",
+        "top_k",
+        "distinct",
+        "encode",
+    ),
 ]
 LONG_ROWS = [
     *("4,096 images of 150 kB: take", "4,096 images of 150 kB: the driver's copy"),
@@ -142,6 +164,7 @@ ROWS: dict[str, list[Cell]] = {
     "GB/s of that copy": [("operations", r"^copy +\d+ us +# GB/s")],
     "% of it that the flights reach, with half kept": [("operations", r"x 100, half kept +\d+ us +#%")],
     **{name: beside_cudf(name) for name in BESIDE_CUDF},
+    **{name: query(name) for name in QUERIES},
     **{f"first {name}": [("shapes", f"^first {name} +# ms")] for name in FIRST_CALLS},
     **{
         name: [("shapes", rf"^{re.escape(name)} [^\n]*?# {unit}") for unit in ("us", "GB/s")]

@@ -76,7 +76,8 @@ def record_batches(
     """
     if isinstance(obj, Receiver):
         return _Batches(
-            lambda: obj._convert(lambda one: record_batch(one[0], ctx=ctx, out=out) if one else None, False)
+            lambda: obj._convert(lambda one: record_batch(one[0], ctx=ctx, out=out) if one else None, False),
+            lambda: obj.schema,
         )
     if (stream := _stream(obj)) is None:
         raise TypeError(f"{type(obj).__name__} is not an Arrow stream")
@@ -85,14 +86,19 @@ def record_batches(
         chunk = stream.read(ctx, out)
         return None if chunk is None else RecordBatch._from_struct(chunk, ctx)
 
-    return _Batches(read)
+    return _Batches(read, stream.data_type)
 
 
 class _Batches(Iterator[RecordBatch]):
     """An iterator that can be read again after a timeout, which would end a generator."""
 
-    def __init__(self, read: Callable[[], RecordBatch | None]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[], RecordBatch | None], get_schema: Callable[[], Any]) -> None:
+        self._read, self._get_schema = read, get_schema
+
+    @property
+    def schema(self) -> Any:
+        """The columns, as something with `__arrow_c_schema__`. They are known even if there is no batch."""
+        return self._get_schema()
 
     @holding_no_memory
     def __next__(self) -> RecordBatch:

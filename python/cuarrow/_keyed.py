@@ -16,6 +16,8 @@ How = Literal["inner", "left", "right", "full", "semi", "anti"]
 
 
 def _names(argument: str, names: Names) -> list[str]:
+    if isinstance(names, Mapping):
+        raise TypeError(f"{argument} takes the names of columns, not a dict: pass directions as descending=")
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     for name in listed:
         if not isinstance(name, str):
@@ -68,7 +70,7 @@ def _join_options(how: How, left_on: Names | None, suffix: str) -> tuple[str, li
 def aggregate(
     source: RecordBatch | Iterable[RecordBatch],
     aggregates: Mapping[str, Aggregate],
-    by: Names = (),
+    by: Names | None = (),
     *,
     where: Any = None,
     ctx: ExecContext | None = None,
@@ -82,7 +84,7 @@ def aggregate(
     at a time, and only the groups are kept. If the call fails, the batches that it had taken are lost. For a batch,
     `where` may also be an array of the same length.
     """
-    named, keys = _named(aggregates), _names("by", by)
+    named, keys = _named(aggregates), _names("by", () if by is None else by)
     if not _is_many(source):
         batch = cast(RecordBatch, source)
         ctx = _batch_context(batch, ctx, out)
@@ -98,8 +100,8 @@ def aggregate(
         del batch
     device = getattr(source, "device", None)
     ctx = ctx or _native.context_for(device if isinstance(device, Device) else None, None, out)
-    if is_empty and hasattr(source, "schema"):
-        aggregator.push_schema(source.schema, ctx)
+    if is_empty and (schema := getattr(source, "schema", None)) is not None:
+        aggregator.push_schema(schema, ctx)
     return aggregator.finish(ctx, out)
 
 

@@ -14,6 +14,10 @@ def context(data: Array | RecordBatch, ctx: ExecContext | None, out: Resource | 
     if not isinstance(data, Array | RecordBatch):
         if isinstance(data, LostBatch):
             data.fail()
+        if isinstance(data, Expr):
+            raise TypeError(
+                "this takes data, not an expression: use evaluate, or aggregate with a method such as .sum()"
+            )
         raise TypeError(
             f"{type(data).__name__} is not on a device: use cuarrow.array or cuarrow.record_batch"
         )
@@ -40,5 +44,8 @@ def for_each_key(name: str, option: bool | Sequence[bool], keys: int) -> Sequenc
     """An option that is given for all keys, or for each."""
     each = option if isinstance(option, Sized) else [option] * keys
     if len(each) != keys:
-        raise error("InvalidArgument", f"{name} takes one bool, or {keys}: one for each key")
+        raise error(
+            "InvalidArgument",
+            f"{name} takes one bool, or a list with one for each key, of which there are {keys}",
+        )
     return each

@@ -271,6 +271,56 @@ def test_a_scan_of_no_rows_gives_the_types_on_its_own_device(flights, file, out)
             assert_groups(found, flights[:0], by, DELAYS)
 
 
+def test_an_empty_arrow_stream_gives_the_result_for_no_rows(out):
+    reader = pa.RecordBatchReader.from_batches(pa.schema({"n": pa.int8()}), [])
+    found = compute.aggregate(cuarrow.record_batches(reader, out=out), aggregates_of([("n", "sum")]), out=out)
+    assert rows(found) == [(None, 0)]
+
+
+@pytest.mark.parametrize("outlier", [0, 150_000, -1])
+def test_an_outlier_costs_a_variance_no_digits_wherever_it_is(outlier, source_of):
+    count, value = 300_000, 1.7e9 + 0.1
+    values = np.full(count, value)
+    values[outlier] = 0
+    [(found,)] = rows(compute.aggregate(source_of(pa.table({"x": values})), {"var": col("x").var()}))
+    assert found == pytest.approx(value**2 * (count - 1) / count**2, rel=1e-12)
+
+
+def test_a_variance_keeps_the_digits_that_a_partial_mean_would_round_away(out):
+    values = [1e15 + 0.375 * step for step in range(10)]
+    parts = [uploaded(pa.table({"x": part}), out) for part in (values[:2], values[2:6], values[6:])]
+    [(found,)] = rows(compute.aggregate(parts, {"var": col("x").var()}))
+    assert found == pytest.approx(statistics.pvariance(values), rel=1e-12)
+
+
+@pytest.mark.parametrize("key_type", [pa.int16(), pa.int32()], ids=str)
+def test_values_that_no_group_uses_are_not_kept_across_batches(key_type, out):
+    def batch(number):
+        values = pa.array([f"{number:03} {row:03}" for row in range(500)])
+        names = pa.DictionaryArray.from_arrays(pa.array([None, *range(1, 500)], key_type), values)
+        return uploaded(pa.table({"key": np.arange(500) % 2, "name": names}), out)
+
+    found = compute.aggregate(map(batch, range(80)), {"last": col("name").max()}, "key")
+    assert rows(found) == [(0, "079 498"), (1, "079 499")]
+    assert len(downloaded(found)["last"].chunk(0).dictionary) < 100
+
+
+def test_small_batches_of_new_keys_after_a_large_one_are_all_kept(out):
+    sizes = [5000] + [1 + number % 7 for number in range(200)]
+    keys = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    found = compute.aggregate([cuarrow.record_batch({"key": part}, out=out) for part in keys], {}, "key")
+    assert sorted(downloaded(found)["key"].to_pylist()) == list(range(sum(sizes)))
+
+
+def test_dictionaries_that_cannot_be_merged_are_named(out):
+    def batch(first):
+        names = pa.array([str(first + row) for row in range(100)], pa.dictionary(pa.int8(), pa.string()))
+        return cuarrow.record_batch({"name": names}, out=out)
+
+    with pytest.raises(ValueError, match='merging the results so far: column "name"'):
+        compute.aggregate([batch(0), batch(100)], {}, "name")
+
+
 SEND = """
     with cuarrow.listen(sys.argv[1]) as listener:
         print("listening")

@@ -216,3 +216,11 @@ def test_a_lookup_shares_the_columns_of_the_side_that_it_keeps(out):
     found = table.join(left, "left", out=results)
     assert values(found["x"]) == [[0, 1, None][row % 3] for row in range(1000)]
     assert results.usage().current_bytes < 2 * left.nbytes
+
+
+def test_a_full_join_refuses_to_put_two_right_keys_in_one_column(out):
+    left, right = (
+        cuarrow.record_batch(pa.table(side), out=out) for side in ({"a": [1]}, {"x": [5], "y": [6]})
+    )
+    with pytest.raises(ValueError, match="must all differ"):
+        compute.join(left, right, how="full", left_on=["a", "a"], right_on=["x", "y"])

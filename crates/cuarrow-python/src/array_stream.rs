@@ -20,6 +20,7 @@ use crate::error::{Raises, invalid};
 use crate::interpreter::parking_at_exit;
 use crate::place::{context, place};
 use crate::resources::Resource;
+use crate::types::DataType;
 use crate::waiting::{detached, settle};
 
 /// A stream that makes its arrays as it is read has about this many bytes of them on the host at a time.
@@ -121,6 +122,11 @@ impl ArrayStream {
         let field = Arc::new(detached(capsule.py(), || stream.field())?);
         let reader = Reader { stream, field, uploader: Uploader::default(), unread: None, failure: None };
         Ok(Self(Closable::new(reader, "stream")))
+    }
+
+    /// The type of its arrays.
+    fn data_type(&self, py: Python<'_>) -> Raises<DataType> {
+        self.0.with(py, |reader| Ok(DataType(reader.field.clone())))
     }
 
     /// Each call must have the same `out`.

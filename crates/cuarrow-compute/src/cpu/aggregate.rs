@@ -111,10 +111,10 @@ enum Summary<'a> {
         value: Value<'a>,
         row: usize,
     },
-    /// The sums of the differences from the first value, and of their squares.
+    /// The mean is `first` plus `offset`. `squares` is the sum of the squared deviations from it.
     Moments {
         first: f64,
-        sum: f64,
+        offset: f64,
         squares: f64,
     },
 }
@@ -127,7 +127,7 @@ impl<'a> State<'a> {
                 Summary::Floats { total: 0.0, huge: 0.0 }
             }
             Function::Sum(_) | Function::Mean => Summary::Exact { total: i256::ZERO, wraps: 0 },
-            Function::Moment(_) => Summary::Moments { first: 0.0, sum: 0.0, squares: 0.0 },
+            Function::Moment(_) => Summary::Moments { first: 0.0, offset: 0.0, squares: 0.0 },
             _ => Summary::Best { value: Value::Null, row: 0 },
         };
         Self { count: 0, summary }
@@ -156,12 +156,15 @@ impl<'a> State<'a> {
                 *huge += float / HUGE_SCALE * weight as f64;
             }
             (Summary::Floats { total, .. }, Value::Float(float)) => *total += float * weight as f64,
-            (Summary::Moments { first, sum, squares }, Value::Float(float)) => {
+            // Welford's method, on the differences from the first value.
+            (Summary::Moments { first, offset, squares }, Value::Float(float)) => {
                 *first = if is_first { float } else { *first };
-                let variance = if let Some(Value::Float(variance)) = operand(2) { variance } else { 0.0 };
-                let difference = float - *first;
-                *sum += difference * weight as f64;
-                *squares += (difference * difference + variance) * weight as f64;
+                let [variance, rest] =
+                    [2, 3].map(|at| if let Some(Value::Float(own)) = operand(at) { own } else { 0.0 });
+                let deviation = if float.is_finite() { float - *first + rest - *offset } else { f64::NAN };
+                let (weight, count) = (weight as f64, self.count as f64);
+                *offset += deviation * (weight / count);
+                *squares += (deviation * deviation * ((count - weight) / count) + variance) * weight;
             }
             (Summary::Best { value: best, row: best_row }, value) => {
                 let is_max = matches!(measure.function, Function::Max | Function::Any);
@@ -199,16 +202,17 @@ impl<'a> State<'a> {
             (Summary::Floats { total, huge }, _) => Value::Float(total + huge * HUGE_SCALE),
             (&Summary::Best { row, .. }, _) if measure.source.is_some() => Value::Integer(row as i128),
             (&Summary::Best { value, .. }, _) => value,
-            (&Summary::Moments { first, sum, squares }, function) => {
-                let variance = |ddof: u32| {
-                    let deviations = squares - sum * (sum / count);
-                    let deviations = if deviations < 0.0 { 0.0 } else { deviations };
-                    (count > ddof.into()).then(|| deviations / (count - f64::from(ddof)))
-                };
+            (&Summary::Moments { first, offset, squares }, function) => {
+                let variance = |ddof: u32| (count > ddof.into()).then(|| squares / (count - f64::from(ddof)));
+                let mean = first + offset;
                 let result = match *function {
                     Function::Moment(Moment::Variance { ddof }) => variance(ddof),
                     Function::Moment(Moment::Deviation { ddof }) => variance(ddof).map(f64::sqrt),
-                    _ => Some(first + sum / count),
+                    Function::Moment(Moment::RestOfMean) => {
+                        let from_offset = mean - first;
+                        Some((first - (mean - from_offset)) + (offset - from_offset))
+                    }
+                    _ => Some(mean),
                 };
                 result.map_or(Value::Null, Value::Float)
             }

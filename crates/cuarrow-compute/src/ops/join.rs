@@ -15,7 +15,7 @@ use super::columns::{blame, check_device};
 use super::keys::{batch_of, check_rows, columns_in, keys_at, positions, rows_at, with_arrays};
 use super::{concat, evaluate, filter, prepare};
 use crate::errors::invalid;
-use crate::plan::join::{Expected, Pairs, Side, Unmatched, check_comparable};
+use crate::plan::join::{Intent, Pairs, Side, Unmatched, check_comparable};
 use crate::plan::order::value_type;
 use crate::{col, cpu, cuda};
 
@@ -79,7 +79,7 @@ impl From<JoinType> for JoinOptions {
 /// same type on both sides, as all do in a full join. The other columns may have any type.
 ///
 /// The hash table is built on the side with fewer rows, or on the right in a full join by floats. This waits for the size
-/// of the result before it allocates it. If each row of one side appears once and in order, the result shares that side's
+/// of the result before it allocates it. If each row of one side appears once and in order, the result may share that side's
 /// columns.
 ///
 /// ```
@@ -113,14 +113,14 @@ pub fn join(
     let must_left_probe = options.how == JoinType::Full && has_floats;
     let is_left_built = left.batch.num_rows() < right.batch.num_rows() && !must_left_probe;
     let (probe, build) = if is_left_built { (&right, &left) } else { (&left, &right) };
-    let expected = Expected {
+    let intent = Intent {
         needs_pairs: !matches!(options.how, JoinType::Semi | JoinType::Anti),
         probe: &probe.keys_like(build, ctx)?,
         columns: &[left.batch.columns(), right.batch.columns()].concat(),
     };
-    let index = &Index::new(&build.keys, expected, ctx, ctx.temp())?;
+    let index = &Index::new(&build.keys, intent, ctx, ctx.temp())?;
     Joining { left: &left, right: &right, index, is_left_built, options: &options, ctx, out }
-        .run(expected.probe)
+        .run(intent.probe)
 }
 
 /// The right side of a join with its hash table, which is built once for any number of left sides.
@@ -153,8 +153,8 @@ impl JoinTable {
         let _range = Profiled::new("join_table");
         let right = Input::new("the right side", right, on, ctx)?;
         prepare(&right.batch, ctx)?;
-        let expected = Expected { needs_pairs: true, probe: &right.keys, columns: right.batch.columns() };
-        let index = Index::new(&right.keys, expected, ctx, out)?;
+        let intent = Intent { needs_pairs: true, probe: &right.keys, columns: right.batch.columns() };
+        let index = Index::new(&right.keys, intent, ctx, out)?;
         Ok(Self { right, index, device: ctx.device().clone() })
     }
 
@@ -199,10 +199,10 @@ enum Index {
 }
 
 impl Index {
-    fn new(keys: &DeviceRecordBatch, expected: Expected, ctx: &ExecContext, out: &Resource) -> Result<Self> {
+    fn new(keys: &DeviceRecordBatch, intent: Intent, ctx: &ExecContext, out: &Resource) -> Result<Self> {
         match ctx.device().cuda_ordinal() {
             None => cpu::Index::new(keys, ctx).map(Self::Host),
-            Some(_) => cuda::Index::new(keys, expected, ctx, out).map(Self::Cuda),
+            Some(_) => cuda::Index::new(keys, intent, ctx, out).map(Self::Cuda),
         }
     }
 
@@ -282,9 +282,14 @@ impl Input {
         for (own, other) in left.keys.schema_ref().fields().iter().zip(right_fields) {
             check_comparable(own, other)?;
             if options.how == JoinType::Full {
-                let why = "a full join puts the keys of both sides in one column";
+                let why = "a full join puts the keys of both sides in one column, so give them one type before they are uploaded";
                 check_same_type(own, other).map_err(|error| in_column(other, error).context(why))?;
             }
+        }
+        if options.how == JoinType::Full && left.on.iter().collect::<HashSet<_>>().len() < left.on.len() {
+            return Err(invalid(
+                "a full join puts each right key in the column of its left key, so those must all differ",
+            ));
         }
         Ok(left)
     }
@@ -408,7 +413,6 @@ impl Joining<'_> {
         let probed = pairs.build.len() - pairs.unmatched_build;
         let mut keys: Vec<_> = self.left.on.iter().copied().zip(0..).collect();
         keys.sort_unstable();
-        keys.dedup_by_key(|(position, _)| *position);
         for (position, key) in keys {
             let [of_probe, of_build] = [probe, build].map(|side| &side.keys.columns()[key]);
             // SAFETY: the pairs have rows of each side, or nulls.

@@ -13,7 +13,7 @@ use super::expr::Expr;
 pub struct Aggregate {
     pub(crate) function: Function,
     /// The value comes first, and only a count of rows has none. When the results of several batches are merged, a mean
-    /// is followed by the number of values that it stands for, and then by their variance.
+    /// is followed by the number of values that it stands for, and perhaps by their variance and the rest of that mean.
     pub(crate) operands: Vec<Expr>,
     /// Whether each distinct value counts once.
     pub(crate) is_distinct: bool,
@@ -37,8 +37,14 @@ pub(crate) enum Function {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Moment {
     Mean,
-    Variance { ddof: u32 },
-    Deviation { ddof: u32 },
+    /// What the mean loses by being rounded to a float.
+    RestOfMean,
+    Variance {
+        ddof: u32,
+    },
+    Deviation {
+        ddof: u32,
+    },
 }
 
 impl Aggregate {
@@ -47,7 +53,7 @@ impl Aggregate {
     }
 
     /// How many columns, literals and operators it has.
-    pub(crate) fn steps(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.operands.iter().map(|operand| operand.count).fold(0, usize::saturating_add)
     }
 }

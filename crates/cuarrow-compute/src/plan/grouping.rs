@@ -30,7 +30,7 @@ pub(crate) struct Query<'a> {
     pub(crate) is_one_of_many: bool,
 }
 
-/// Its inputs are validated, and those that are columns have `rows` rows.
+/// Its inputs are validated, and those that are columns have `rows` rows, which fit a `u32`.
 pub(crate) struct Grouping {
     /// Its outputs are the predicate if there is one, then the keys, and then the operands of the measures.
     pub(crate) program: Program,
@@ -73,13 +73,17 @@ impl Grouping {
     pub(crate) const MOST_KEYS: usize = 16;
     pub(crate) const MOST_MEASURES: usize = 24;
 
-    /// `keys` has the batch's rows, and columns that are not nested.
+    /// `keys` must have the batch's rows, and no nested column.
     pub(crate) fn new(
         batch: &DeviceRecordBatch,
         keys: &DeviceRecordBatch,
         Query { aggregates, predicate, is_one_of_many }: Query,
         ctx: &ExecContext,
     ) -> Result<Self> {
+        let most_rows = if aggregates.is_empty() { u32::MAX as usize } else { Self::MOST_ROWS };
+        if batch.num_rows() > most_rows || keys.num_rows() != batch.num_rows() {
+            return Err(invalid("the rows to group are too many, or are not those of their keys"));
+        }
         let program = Program { expects_nulls: is_one_of_many, ..Program::default() };
         let mut planner = Planner { program, seen: Seen::default(), operands: vec![], batch, ctx };
         if let Some(predicate) = predicate {
@@ -87,6 +91,7 @@ impl Grouping {
         }
         let first_key = planner.program.outputs.len();
         for (array, field) in keys.columns().iter().zip(keys.schema_ref().fields()) {
+            Order::of(array.data_type())?;
             let node = planner.program.substitute(array.clone(), field);
             planner.program.output(node, None);
         }
@@ -128,10 +133,10 @@ impl Measure {
     }
 }
 
-/// The form in which a function takes an expression.
+/// What is done to an expression before a function takes it.
 #[derive(Clone, Copy, PartialEq)]
-enum Form {
-    Itself,
+enum Conversion {
+    None,
     Float,
     /// An ordered dictionary's place in its order.
     Rank,
@@ -141,7 +146,7 @@ struct Planner<'a> {
     program: Program,
     seen: Seen<'a>,
     /// The output of each operand so far. Measures with the same operand can then share what they add up.
-    operands: Vec<(&'a Expr, Form, usize)>,
+    operands: Vec<(&'a Expr, Conversion, usize)>,
     batch: &'a DeviceRecordBatch,
     ctx: &'a ExecContext,
 }
@@ -165,14 +170,14 @@ impl<'a> Planner<'a> {
         if let (Sum(_) | Mean | Moment(_), Some((_, field))) = (&function, column) {
             check_summable(field)?;
         }
-        let mut forms = match function {
-            Moment(_) => Some(Form::Float),
-            Min | Max if column.is_some_and(|(array, _)| array.is_ordered()) => Some(Form::Rank),
+        let mut first = match function {
+            Moment(_) => Some(Conversion::Float),
+            Min | Max if column.is_some_and(|(array, _)| array.is_ordered()) => Some(Conversion::Rank),
             _ => None,
         };
         let operands = aggregate.operands.iter();
         let operands =
-            operands.map(|expr| self.add_operand(name, expr, forms.take().unwrap_or(Form::Itself)));
+            operands.map(|expr| self.add_operand(name, expr, first.take().unwrap_or(Conversion::None)));
         let operands = operands.collect::<Result<Vec<_>>>()?;
 
         let of_value = |&output: &usize| self.program.type_of(self.program.outputs[output].node);
@@ -207,24 +212,25 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns the operand's output.
-    fn add_operand(&mut self, name: &str, expr: &'a Expr, form: Form) -> Result<usize> {
-        let same = self.operands.iter().find(|(other, its, _)| *its == form && other.steps == expr.steps);
+    fn add_operand(&mut self, name: &str, expr: &'a Expr, conversion: Conversion) -> Result<usize> {
+        let same =
+            self.operands.iter().find(|(other, its, _)| *its == conversion && other.steps == expr.steps);
         if let Some(&(.., output)) = same {
             return Ok(output);
         }
-        let mut node = match (form, expr.as_column(self.batch)) {
-            (Form::Rank, Some(index)) => {
+        let mut node = match (conversion, expr.as_column(self.batch)) {
+            (Conversion::Rank, Some(index)) => {
                 let ranks = by_own_order(&self.batch.columns()[index], self.ctx)?;
                 self.program.substitute(ranks, &self.batch.schema_ref().fields()[index])
             }
             _ => self.program.add(expr, &mut self.seen, self.batch, self.ctx)?,
         };
-        if form == Form::Float {
+        if conversion == Conversion::Float {
             check(has_mean, self.program.type_of(node), "have a variance")?;
             node = self.program.cast(node, &DataType::Float64, Misfit::Round)?;
         }
         let output = self.program.output(node, Some(name));
-        self.operands.push((expr, form, output));
+        self.operands.push((expr, conversion, output));
         Ok(output)
     }
 }

@@ -15,7 +15,7 @@ pub(crate) enum Side {
 
 /// What is to be done with a hash table, so that a GPU can prepare for it.
 #[derive(Clone, Copy)]
-pub(crate) struct Expected<'a> {
+pub(crate) struct Intent<'a> {
     /// If not, it is asked only which rows have a match.
     pub(crate) needs_pairs: bool,
     /// Keys like those that will probe it.
@@ -71,7 +71,7 @@ pub(crate) fn check_comparable(left: &Field, right: &Field) -> Result<()> {
     match extensions {
         [a, b] if are_comparable && (a.is_none() || b.is_none() || a == b) => Ok(()),
         _ => Err(invalid(format!(
-            "the left key {:?} is {}, and the right key {:?} is {}: cast one of them",
+            "the left key {:?} is {}, and the right key {:?} is {}: cast one of them, before it is uploaded if they are not both integers or floats",
             left.name(),
             describe(left),
             right.name(),

@@ -8,7 +8,7 @@ use crate::cuda::primitives::gather::{Way, kernels_for};
 use crate::kernel::load_together;
 use crate::plan::{Grouping, Groups};
 
-/// `keys` are the columns that the grouping's keys stand for. Its rows are no more than [`Grouping::MOST_ROWS`].
+/// `keys` are the columns that the grouping's keys stand for.
 pub(crate) fn aggregate(
     grouping: &Grouping,
     keys: &DeviceRecordBatch,
@@ -21,7 +21,7 @@ pub(crate) fn aggregate(
     let gathered: Vec<DeviceArray> =
         keys.columns().iter().filter(|_| !kernels.gives_key).cloned().chain(sources).collect();
     let built_in: Vec<_> = kernels_for(&gathered, Way::Indices).filter(|_| !gathered.is_empty()).collect();
-    load_together(kernels.for_building(grouping).chain([&kernels.finish]).chain(built_in), ctx);
+    load_together(kernels.for_building().chain([&kernels.finish]).chain(built_in), ctx);
 
-    kernels.finish(grouping, &kernels.build(grouping, ctx)?, ctx, out)
+    kernels.aggregate(ctx, out)
 }

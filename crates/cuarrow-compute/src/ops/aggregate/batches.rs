@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Count, Profiled};
-use cuarrow_memory::{ExecContext, Resource, Result};
+use cuarrow_memory::__private::{Count, Profiled, check_same_device};
+use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 use super::partials::Partials;
-use super::steps::Steps;
+use super::stages::Stages;
 use super::{check_names, distinct_pairs, group, named, with_distinct_counts};
 use crate::Expr;
 use crate::errors::invalid;
@@ -18,7 +18,8 @@ use crate::plan::{Aggregate, Grouping, Query};
 /// Calculates what [`aggregate`](crate::aggregate) would for the rows of many batches, which it takes one at a time.
 ///
 /// It keeps no batch. What it holds is on `ctx.temp()`, and grows with the number of groups, and with the number of
-/// values that a distinct count has seen. The columns that it reads must have the same types in every batch.
+/// values that a distinct count has seen. The columns that it reads must have the same types in every batch, and the
+/// keys of its result are nullable.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -40,10 +41,12 @@ pub struct Aggregator {
     by: Vec<String>,
     predicate: Option<Expr>,
     /// They are made from the first batch.
-    steps: Option<Arc<Steps>>,
-    /// The partial results of the steps, and then the pairs of each distinct count.
+    stages: Option<Arc<Stages>>,
+    /// The partial results of the stages, and then the pairs of each distinct count.
     partials: Vec<Partials>,
     batches: usize,
+    /// That of the first batch's context.
+    device: Option<Device>,
 }
 
 impl Aggregator {
@@ -61,50 +64,63 @@ impl Aggregator {
             aggregates,
             by: by.iter().map(|&name| name.into()).collect(),
             predicate: predicate.cloned(),
-            steps: None,
+            stages: None,
             partials: vec![Partials::default(); 1 + distinct],
             batches: 0,
+            device: None,
         })
     }
 
     /// Adds the rows of a batch. If this fails, none of them have been added, and the error says which batch it was.
+    ///
+    /// Dictionaries that cannot be merged are found only when the results so far are merged, in a later call, and every merge
+    /// then fails.
     pub fn push(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
         let _range = Profiled::new("aggregate");
         let added = self.with_batch(batch, ctx);
-        let (steps, partials) = added.map_err(|error| error.context(format!("batch {}", self.batches)))?;
-        (self.steps, self.partials, self.batches) = (Some(steps), partials, self.batches + 1);
+        let (stages, partials) = added.map_err(|error| error.context(format!("batch {}", self.batches)))?;
+        (self.stages, self.partials, self.batches) = (Some(stages), partials, self.batches + 1);
+        self.device = Some(ctx.device().clone());
         Ok(())
     }
 
     /// The result for the batches so far. There must have been one, which may be empty, to give the types.
     pub fn finish(&self, ctx: &ExecContext, out: &Resource) -> Result<DeviceRecordBatch> {
         let _range = Profiled::new("aggregate");
-        let steps = self.steps.as_ref().ok_or_else(|| invalid("there is no batch to aggregate"))?;
-        let main = steps.finish(&self.partials[0], ctx, out)?;
+        let stages = self.stages.as_ref().ok_or_else(|| invalid("there is no batch to aggregate"))?;
+        self.check_context(ctx)?;
+        let main = stages.finish(&self.partials[0], ctx, out)?;
         let pairs = self.partials[1..].iter().map(|pairs| pairs.merged(self.by.len() + 1, &[], ctx));
         with_distinct_counts(main, pairs, &named(&self.aggregates), ctx, out)
+    }
+
+    fn check_context(&self, ctx: &ExecContext) -> Result<()> {
+        self.device
+            .iter()
+            .try_for_each(|device| check_same_device("aggregator", device, "context", ctx.device()))
     }
 
     fn with_batch(
         &self,
         batch: &DeviceRecordBatch,
         ctx: &ExecContext,
-    ) -> Result<(Arc<Steps>, Vec<Partials>)> {
+    ) -> Result<(Arc<Stages>, Vec<Partials>)> {
         check_device(batch, ctx)?;
+        self.check_context(ctx)?;
         let (by, predicate): (Vec<_>, _) =
             (self.by.iter().map(String::as_str).collect(), self.predicate.as_ref());
         let aggregates = named(&self.aggregates);
-        let steps = match &self.steps {
-            Some(steps) => steps.check(batch).map(|()| steps.clone())?,
-            None => Arc::new(Steps::new(batch, &by, &aggregates, predicate, ctx)?),
+        let stages = match &self.stages {
+            Some(stages) => stages.check(batch).map(|()| stages.clone())?,
+            None => Arc::new(Stages::new(batch, &by, &aggregates, predicate, ctx)?),
         };
         let (keys, rows, mut partials) = (positions(batch, &by)?, batch.num_rows(), self.partials.clone());
         for first in (0..rows.max(1)).step_by(Grouping::MOST_ROWS) {
             let slice = batch.slice(first, Grouping::MOST_ROWS.min(rows - first))?;
             let mut add_slice = || {
-                let query = Query { aggregates: &named(&steps.partial), predicate, is_one_of_many: true };
+                let query = Query { aggregates: &named(&stages.partial), predicate, is_one_of_many: true };
                 let results = group(&slice, &keys, query, ctx, ctx.temp())?;
-                partials[0].add(&results, by.len(), &named(&steps.merge), ctx)?;
+                partials[0].add(&results, by.len(), &named(&stages.merge), ctx)?;
                 let distinct = aggregates.iter().filter(|(_, aggregate)| aggregate.is_distinct);
                 distinct.zip(&mut partials[1..]).try_for_each(|(&named, pairs)| {
                     pairs.add(&distinct_pairs(&slice, &by, named, predicate, ctx)?, by.len() + 1, &[], ctx)
@@ -115,6 +131,6 @@ impl Aggregator {
                 _ => error.context(format!("counting from row {}", Count(first))),
             })?;
         }
-        Ok((steps, partials))
+        Ok((stages, partials))
     }
 }

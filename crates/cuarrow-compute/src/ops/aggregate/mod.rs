@@ -2,7 +2,7 @@
 
 mod batches;
 mod partials;
-mod steps;
+mod stages;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -112,7 +112,7 @@ fn named(aggregates: &[(String, Aggregate)]) -> Vec<Named<'_>> {
 fn split_pass<'a>(aggregates: &'a [Named<'a>]) -> (&'a [Named<'a>], &'a [Named<'a>]) {
     let mut steps = 0_usize;
     let fits = |&(index, (_, aggregate)): &(usize, &Named)| {
-        steps = steps.saturating_add(aggregate.steps());
+        steps = steps.saturating_add(aggregate.size());
         index == 0 || steps <= Program::SHARED_STEPS
     };
     aggregates.split_at(aggregates.iter().take(Grouping::MOST_MEASURES).enumerate().take_while(fits).count())
@@ -225,5 +225,5 @@ pub fn kernels_of_aggregate(
     );
     let own = GroupKernels::new(&grouping, Purpose::Aggregate(&keys))?;
     let for_join = GroupKernels::new(&index, Purpose::Index { nulls_match: false })?;
-    Ok(vec![own.build, own.survey, own.finish, for_join.look_up(&index, &index)?, for_join.build])
+    Ok(vec![own.build, own.estimate, own.finish, for_join.look_up(&index)?, for_join.build])
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow_schema::{DataType, FieldRef};
+use arrow_schema::{DataType, Field, FieldRef};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Result};
 
 use super::group;
+use crate::col;
 use crate::ops::keys::{batch_of, columns_in};
-use crate::ops::{compact, concat};
+use crate::ops::{compact, concat, encode, evaluate, take};
 use crate::plan::order::values_of;
 use crate::plan::{Grouping, Named, Query};
 
@@ -28,31 +29,20 @@ impl Partials {
         merge: &[Named],
         ctx: &ExecContext,
     ) -> Result<()> {
-        use DataType::*;
-        // Views and dictionaries would keep parts of the input alive.
-        let is_shared =
-            |array: &DeviceArray| matches!(array.data_type(), Utf8View | BinaryView | Dictionary(..));
-        let owned = |batch: DeviceRecordBatch| match batch.columns().iter().any(is_shared) {
-            true => compact(&batch, ctx, ctx.temp()),
-            false => Ok(batch),
-        };
-        self.0.push(owned(nullable(results)?)?);
+        self.0.push(detached(results, ctx)?);
         // Waiting until as much has come as was there makes all the merges together take linear time.
-        let size = |batch: &DeviceRecordBatch| {
-            batch
-                .columns()
-                .iter()
-                .map(|array| values_of(array).len())
-                .fold(batch.num_rows(), usize::max)
-                .max(1)
-        };
         let (merged, waiting) = (size(&self.0[0]), self.0[1..].iter().map(size).sum::<usize>());
         let is_enough = waiting >= Self::FEW_ROWS || self.0.len() > Self::FEW_BATCHES;
         if is_enough && waiting >= merged.min(Grouping::MOST_ROWS.saturating_sub(merged) / 2) {
-            self.0 = vec![owned(self.merged(keys, merge, ctx)?)?];
+            self.0 = vec![detached(&self.merged(keys, merge, ctx)?, ctx)?];
         } else if self.0.len() > 2 * Self::FEW_BATCHES {
-            let small = self.0.split_off(Self::FEW_BATCHES);
-            self.0.push(concat(&small, ctx, ctx.temp())?);
+            // The last ones become one batch. An earlier one joins them only if it then grows by half, so few copies are made.
+            let (mut start, mut total) = (self.0.len() - 1, size(results));
+            while start > 1 && size(&self.0[start - 1]) <= 2 * total {
+                (start, total) = (start - 1, total + size(&self.0[start - 1]));
+            }
+            let last = self.0.split_off(start);
+            self.0.push(concatenated(&last, ctx)?);
         }
         Ok(())
     }
@@ -64,15 +54,58 @@ impl Partials {
         merge: &[Named],
         ctx: &ExecContext,
     ) -> Result<DeviceRecordBatch> {
-        let all = if let [only] = &self.0[..] { only.clone() } else { concat(&self.0, ctx, ctx.temp())? };
+        let all = concatenated(&self.0, ctx)?;
         let query = Query { aggregates: merge, predicate: None, is_one_of_many: true };
-        nullable(&group(&all, &(0..keys).collect::<Vec<_>>(), query, ctx, ctx.temp())?)
+        group(&all, &(0..keys).collect::<Vec<_>>(), query, ctx, ctx.temp())
     }
 }
 
-/// Batches may differ in which columns can have nulls, so all can in their partial results.
-fn nullable(batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
-    let loosen =
-        |(field, array): (FieldRef, _)| (Arc::new(field.as_ref().clone().with_nullable(true)), array);
-    batch_of(columns_in(batch).map(loosen), batch.num_rows())
+fn size(batch: &DeviceRecordBatch) -> usize {
+    batch.columns().iter().map(|array| values_of(array).len()).fold(batch.num_rows().max(1), usize::max)
+}
+
+fn concatenated(batches: &[DeviceRecordBatch], ctx: &ExecContext) -> Result<DeviceRecordBatch> {
+    match batches {
+        [only] => Ok(only.clone()),
+        _ => concat(batches, ctx, ctx.temp()).map_err(|error| error.context("merging the results so far")),
+    }
+}
+
+/// The same rows, on `ctx.temp()`, with nothing that keeps the input alive or grows with it. Batches may differ in which
+/// columns can have nulls, so all of these can.
+fn detached(batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
+    let detach = |(field, array): (FieldRef, DeviceArray)| {
+        let array = match array.data_type() {
+            // An ordered dictionary needs its unused values too, to be merged with others in the right order.
+            DataType::Dictionary(key, _) if !array.is_ordered() && values_of(&array).len() > array.len() => {
+                compact(&without_unused_values(&array, key, ctx)?, ctx, ctx.temp())?
+            }
+            DataType::Dictionary(..) | DataType::Utf8View | DataType::BinaryView => {
+                compact(&array, ctx, ctx.temp())?
+            }
+            _ => array,
+        };
+        Ok((Arc::new(field.as_ref().clone().with_nullable(true)), array))
+    };
+    batch_of(columns_in(batch).map(detach).collect::<Result<Vec<_>>>()?, batch.num_rows())
+}
+
+/// A dictionary array with keys of this type, which is not a slice, with only the values that it uses.
+fn without_unused_values(array: &DeviceArray, key: &DataType, ctx: &ExecContext) -> Result<DeviceArray> {
+    let with_keys_of = |keys: &DeviceArray, data_type: &DataType, values: Option<DeviceArray>| {
+        DeviceArray::try_new(
+            data_type.clone(),
+            keys.len(),
+            keys.validity().cloned(),
+            keys.buffers().to_vec(),
+            values,
+        )
+    };
+    // Encoding the keys gives those that are used, and a new number for each.
+    let encoded = encode(&with_keys_of(array, key, None)?, ctx, ctx.temp())?;
+    let values = take(values_of(array), values_of(&encoded), ctx, ctx.temp())?;
+    let field = Arc::new(Field::new("key", DataType::Int32, true));
+    let numbers = batch_of([(field, with_keys_of(&encoded, &DataType::Int32, None)?)], array.len())?;
+    let numbers = evaluate(&col("key").cast(key.clone()), &numbers, ctx, ctx.temp())?;
+    with_keys_of(&numbers, array.data_type(), Some(values))
 }

@@ -173,34 +173,3 @@ struct BestRow {
     return from[AT] ? Maybe<T>{value_in<VALUE>(in, row(from).value), true} : Maybe<T>{};
   }
 };
-
-// Three words: the complement of one of the values, the sum of the differences from it, and the sum of their squares.
-template <int AT, class Counted>
-struct Moments {
-  // Adds `count` values, given the two sums of their differences from `origin`.
-  template <class S>
-  __device__ static void include(const S& state, f64 origin, f64 count, f64 sum, f64 squares) {
-    f64 shift = origin - reinterpret<f64>(~state.claim(AT, ~canonical(reinterpret<u64>(origin), 8)));
-    state.add(AT + 1, sum + count * shift);
-    state.add(AT + 2, squares + shift * (2 * sum + count * shift));
-  }
-
-  template <class S>
-  __device__ static void add(const S& state, Maybe<f64> own, i64 weight, f64 variance) {
-    if (own.valid) include(state, own.value, f64(weight), 0, variance * f64(weight));
-  }
-
-  template <class S, class From>
-  __device__ static void merge(const S& state, const From& from, const Operands&) {
-    if (from[AT]) include(state, reinterpret<f64>(~from[AT]), f64(Counted::of(from)), float_in(from, AT + 1), float_in(from, AT + 2));
-  }
-
-  template <class From>
-  __device__ static f64 mean(const From& from) { return reinterpret<f64>(~from[AT]) + float_in(from, AT + 1) / f64(Counted::of(from)); }
-
-  template <class From>
-  __device__ static f64 variance(const From& from, i64 ddof) {
-    f64 sum = float_in(from, AT + 1), deviations = float_in(from, AT + 2) - sum * (sum / f64(Counted::of(from)));
-    return (deviations < 0 ? 0 : deviations) / f64(Counted::of(from) - ddof);
-  }
-};

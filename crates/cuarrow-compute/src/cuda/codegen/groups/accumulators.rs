@@ -107,13 +107,15 @@ impl Accumulators {
                 (mean, has_values(self))
             }
             Function::Moment(moment) => {
-                let (count, variance) =
-                    (count(self), operand(2).map_or("0".into(), |own| format!("{own}.value")));
-                let arguments = format!("{value}, {weight}, {variance}");
+                let count = count(self);
+                let [variance, rest] =
+                    [2, 3].map(|at| operand(at).map_or("0".into(), |own| format!("{own}.value")));
+                let arguments = format!("{value}, {weight}, {variance}, {rest}");
                 let moments =
-                    self.add("Moments", &arguments, ["---", ""], |hot, _| format!("{hot}, {count}"));
+                    self.add("Moments", &arguments, ["-----", ""], |hot, _| format!("{hot}, {count}"));
                 let (result, ddof) = match moment {
-                    Moment::Mean => (format!("{moments}::mean(from)"), 0),
+                    Moment::Mean => (format!("{moments}::mean(from).high"), 0),
+                    Moment::RestOfMean => (format!("{moments}::mean(from).low"), 0),
                     Moment::Variance { ddof } => (format!("{moments}::variance(from, {ddof})"), ddof),
                     Moment::Deviation { ddof } => (format!("sqrt({moments}::variance(from, {ddof}))"), ddof),
                 };

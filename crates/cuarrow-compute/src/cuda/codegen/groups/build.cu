@@ -42,8 +42,8 @@ struct Inserter {
     i64 slot = search(p.table, home, seen, word, [&](i64 at) { return read(at); }, claim, has_keys);
     has_failed |= slot < 0;
     if (FINDS_FIRST_ROWS && slot >= 0) {
-      u64* holder = p.memory + slot * SLOT_WORDS + IS_WHOLE;
-      u64 earlier = IS_WHOLE ? u64(~own.number) : word;
+      u64* holder = p.memory + slot * SLOT_WORDS + IS_64_BITS;
+      u64 earlier = IS_64_BITS ? u64(~own.number) : word;
       if (earlier > __ldcg(holder)) atomicMax(holder, earlier);
     }
     return slot;

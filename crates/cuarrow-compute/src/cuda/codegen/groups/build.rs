@@ -16,7 +16,6 @@ use crate::cuda::primitives::faults::Reporter;
 use crate::cuda::primitives::hash_table::{Addressing, Encoding, Form};
 use crate::kernel::THREADS;
 use crate::kernel::buffers::fetch_words;
-use crate::plan::Grouping;
 use crate::{Kernel, Out, kernel_params};
 
 kernel_params! {
@@ -42,7 +41,7 @@ kernel_params! {
 }
 
 kernel_params! {
-    pub(super) struct Survey<'a> {
+    pub(super) struct Estimate<'a> {
         rows: usize,
         seed: u64,
         /// The registers, the greatest bits of a key, and the complement of the least. All start as zero.
@@ -70,54 +69,54 @@ pub(crate) struct Table {
     pub(crate) kept_rows: usize,
 }
 
-impl GroupKernels {
+impl GroupKernels<'_> {
     /// The kernels that [`Self::build`] may need.
-    pub(crate) fn for_building(&self, grouping: &Grouping) -> impl Iterator<Item = &Kernel> {
-        iter::once(&self.build).chain(self.may_survey(grouping).then_some(&self.survey))
+    pub(crate) fn for_building(&self) -> impl Iterator<Item = &Kernel> {
+        iter::once(&self.build).chain(self.may_estimate().then_some(&self.estimate))
     }
 
-    /// Whether the rows are so many that the keys may have to be surveyed.
-    fn may_survey(&self, grouping: &Grouping) -> bool {
-        !grouping.keys.is_empty() && grouping.rows > self.first_capacity()
+    /// Whether the rows are so many that the groups may have to be estimated.
+    fn may_estimate(&self) -> bool {
+        !self.grouping.keys.is_empty() && self.grouping.rows > self.first_capacity()
     }
 
     fn first_capacity(&self) -> usize {
         FIRST_BYTES / 8 / (self.slot_words + self.accumulators.cold_words())
     }
 
-    /// Builds the table on `ctx.temp()`, and waits for it. `grouping` is the one that these kernels were made for, and its
-    /// rows fit a `u32`.
-    pub(crate) fn build(&self, grouping: &Grouping, ctx: &ExecContext) -> Result<Table> {
-        let (operands, card) = (Operands::of(&grouping.program, ctx)?, Card::of(ctx.device())?);
+    /// Builds the table on `ctx.temp()`, and waits for it.
+    pub(crate) fn build(&self, ctx: &ExecContext) -> Result<Table> {
+        let (operands, card) = (Operands::of(&self.grouping.program, ctx)?, Card::of(ctx.device())?);
         // A table with twice as many slots as there are rows is never too full.
-        let roomy =
-            Addressing::hashed((2 * grouping.rows).max(4 * grouping.rows.min(1 << 12)).max(1), u32::MAX);
+        let roomy = Addressing::hashed(
+            (2 * self.grouping.rows).max(4 * self.grouping.rows.min(1 << 12)).max(1),
+            u32::MAX,
+        );
         let mut addressing = match () {
-            () if grouping.keys.is_empty() => Addressing::hashed(1, 1),
-            () if self.may_survey(grouping) => Addressing::hashed(self.first_capacity(), 32),
+            () if self.grouping.keys.is_empty() => Addressing::hashed(1, 1),
+            () if self.may_estimate() => Addressing::hashed(self.first_capacity(), 32),
             () => roomy,
         };
-        let mut is_surveyed = false;
+        let mut is_estimated = false;
         loop {
-            if let Some(table) = self.try_build(grouping, &operands, addressing, &card, ctx)? {
+            if let Some(table) = self.try_build(&operands, addressing, &card, ctx)? {
                 return Ok(table);
             }
             let doubled = Addressing::hashed(2 * addressing.capacity, 1024);
-            addressing = match is_surveyed {
-                false => self.survey(grouping, &operands, doubled, &card, ctx)?,
+            addressing = match is_estimated {
+                false => self.estimate(&operands, doubled, &card, ctx)?,
                 true => doubled,
             };
             if !addressing.is_direct && addressing.capacity >= roomy.capacity {
                 addressing = roomy;
             }
-            is_surveyed = true;
+            is_estimated = true;
         }
     }
 
     /// `None` if the table gets too full.
     fn try_build(
         &self,
-        grouping: &Grouping,
         operands: &Operands,
         table: Addressing,
         card: &Card,
@@ -126,8 +125,8 @@ impl GroupKernels {
         let first_count = (self.slot_words + self.accumulators.cold_words()) * table.slots();
         let mut memory = BufferMut::zeroed(8 * (first_count + COUNTS), ctx, ctx.temp())
             .map_err(|error| error.context(format!("a hash table of {} slots", Count(table.slots()))))?;
-        let mut faults = faults_for(&grouping.program, ctx)?;
-        let rows = grouping.rows;
+        let mut faults = faults_for(&self.grouping.program, ctx)?;
+        let rows = self.grouping.rows;
         // Few rows are spread thinly, since each may have a very long key.
         let span = rows.div_ceil(4 * card.multiprocessors as usize).next_multiple_of(32);
         let (span, sample_rounds) = match rows {
@@ -146,7 +145,8 @@ impl GroupKernels {
             sample_rounds,
             faults: faults.reporter(0),
         };
-        // SAFETY: the kernel was made for these operands, whose inputs are validated and have the rows. Each slot has the
+        // SAFETY: the kernel was made for these operands, whose inputs are validated and have the rows, which fit a `u32`.
+        // Each slot has the
         // words that the kernel was made for, and a search stays among the slots. The only rows that slots hold are the
         // input's. A fault is reported only for a node that can fail.
         unsafe {
@@ -157,7 +157,7 @@ impl GroupKernels {
         if counts[GROUPS] > most_groups {
             return Ok(None);
         }
-        first_failure(&grouping.program, faults, ctx)?;
+        first_failure(&self.grouping.program, faults, ctx)?;
         Ok(Some(Table {
             addressing: table,
             slots: memory,
@@ -170,19 +170,18 @@ impl GroupKernels {
     }
 
     /// A table that suits the keys. Unless they are dense, it is like `smallest`, and no smaller.
-    fn survey(
+    fn estimate(
         &self,
-        grouping: &Grouping,
         operands: &Operands,
         smallest: Addressing,
         card: &Card,
         ctx: &ExecContext,
     ) -> Result<Addressing> {
         let mut found = BufferMut::zeroed(8 * (REGISTERS + 2), ctx, ctx.temp())?;
-        let params = Survey { rows: grouping.rows, seed: smallest.seed, found: (&mut found).into() };
-        let blocks = grouping.rows.div_ceil(4 * THREADS as usize).min(8 * card.multiprocessors as usize);
+        let params = Estimate { rows: self.grouping.rows, seed: smallest.seed, found: (&mut found).into() };
+        let blocks = self.grouping.rows.div_ceil(4 * THREADS as usize).min(8 * card.multiprocessors as usize);
         // SAFETY: the kernel was made for these operands, whose inputs are validated and have the rows. It writes `found`.
-        unsafe { self.survey.launch(ctx).arg(operands).arg(&params).run_blocks(blocks, THREADS) }?;
+        unsafe { self.estimate.launch(ctx).arg(operands).arg(&params).run_blocks(blocks, THREADS) }?;
         let found = fetch_words(&found.freeze(), ctx)?;
 
         let harmonic: f64 = found[..REGISTERS].iter().map(|&zeros| 0.5_f64.powi(zeros as i32)).sum();
@@ -190,7 +189,7 @@ impl GroupKernels {
         let (greatest, least) = (found[REGISTERS] as u64, !found[REGISTERS + 1] as u64);
         let is_dense = greatest.checked_sub(least).is_some_and(|range| range / 9 < groups as u64 / 2);
         Ok(match self.encoding.form {
-            Form::Narrow | Form::Whole if is_dense => Addressing::direct(least, greatest),
+            Form::Bits32 | Form::Bits64 if is_dense => Addressing::direct(least, greatest),
             _ => Addressing { capacity: smallest.capacity.max(2 * groups), ..smallest },
         })
     }

@@ -5,7 +5,7 @@ template <class Sink>
 __device__ __forceinline__ void send_key(const Finish& p, i64 slot, const Sink& sink) {
   u64* words = const_cast<u64*>(p.slots) + slot * SLOT_WORDS;
   if constexpr (GIVES_KEY) {
-    u64 bits = slot >= p.table.capacity ? 0 : IS_WHOLE ? *words : *words >> 32;
+    u64 bits = slot >= p.table.capacity ? 0 : IS_64_BITS ? *words : *words >> 32;
     sink.put(MEASURES, Maybe<KeyValue>{integer_of<KeyValue>(bits), slot != p.table.capacity + NULL_SLOT}, 0);
   } else if constexpr (KEYS > 0) {
     sink.put(MEASURES, Maybe<u32>{~*row_in(words), true}, 0);

@@ -3,13 +3,13 @@
 use arrow_schema::DataType;
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
-use super::{GroupKernels, Table};
+use super::GroupKernels;
 use crate::cuda::codegen::source::Operands;
 use crate::cuda::codegen::{Stored, Targets};
 use crate::cuda::primitives::faults::Faults;
 use crate::cuda::primitives::hash_table::Addressing;
 use crate::kernel::THREADS;
-use crate::plan::{GroupKeys, Grouping, Groups};
+use crate::plan::{GroupKeys, Groups};
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
@@ -24,15 +24,10 @@ kernel_params! {
     const SLOT_TILE: usize = 2048;
 }
 
-impl GroupKernels {
-    /// `table` was built by these kernels, from `grouping`. This waits only if a sum may not fit its type.
-    pub(crate) fn finish(
-        &self,
-        grouping: &Grouping,
-        table: &Table,
-        ctx: &ExecContext,
-        out: &Resource,
-    ) -> Result<Groups> {
+impl GroupKernels<'_> {
+    /// Builds the table and gives its groups. This waits for the table, and again if a sum may not fit its type.
+    pub(crate) fn aggregate(&self, ctx: &ExecContext, out: &Resource) -> Result<Groups> {
+        let (grouping, table) = (self.grouping, self.build(ctx)?);
         let (measures, len) = (&grouping.measures, if grouping.keys.is_empty() { 1 } else { table.groups });
         let results = measures.iter().zip(&self.accumulators.may_be_null).map(|(measure, &may_be_null)| {
             (measure.stored_type(), may_be_null, if measure.source.is_some() { ctx.temp() } else { out })
@@ -60,7 +55,8 @@ impl GroupKernels {
         let targets = Targets::of(&mut stored, &mut faults);
         let (launch, tiles) = (self.finish.launch(ctx), table.addressing.slots().div_ceil(SLOT_TILE));
         // SAFETY: the kernel was made for these operands, this table and these targets, which have a row for each slot
-        // that is in use. Tiles share only the words at their edges, which they write atomically.
+        // that is in use. Tiles share only the words at their edges, which they write atomically. Only a sum that does not
+        // fit reports a fault, and up to 2^31 first digits fit every type but a narrow one.
         unsafe { launch.arg(&operands).arg(&params).arg(&targets).run_blocks(tiles, THREADS) }?;
         drop(targets);
         if let Some((index, _)) = faults.first(ctx)? {

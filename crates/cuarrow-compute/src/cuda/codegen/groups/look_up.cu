@@ -2,7 +2,7 @@
 
 extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_look_up(
     const __grid_constant__ Operands in, const __grid_constant__ built::Operands own_keys, const __grid_constant__ LookUp p) {
-  constexpr int SLOT_WORDS = 1 + IS_WHOLE;
+  constexpr int SLOT_WORDS = 1 + IS_64_BITS;
   auto read = [&](i64 at) { return __ldg(p.slots + at * SLOT_WORDS); };
 #pragma unroll 1
   for (i64 base = i64(blockIdx.x) * THREADS * EACH + threadIdx.x; base - lane() < p.rows; base += row_step() * EACH) {

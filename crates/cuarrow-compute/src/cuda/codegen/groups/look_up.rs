@@ -42,10 +42,10 @@ fn rows_in_flight(encoding: &Encoding) -> usize {
     if encoding.form == Form::Hashed { 1 } else { 4 }
 }
 
-impl GroupKernels {
-    /// The kernel that looks up the rows of `probe` in a table that these kernels build from `built`.
-    pub(crate) fn look_up(&self, probe: &Grouping, built: &Grouping) -> Result<Kernel> {
-        look_up_kernel(probe, built, &self.encoding)
+impl GroupKernels<'_> {
+    /// The kernel that looks up the rows of `probe` in a table that these kernels build.
+    pub(crate) fn look_up(&self, probe: &Grouping) -> Result<Kernel> {
+        look_up_kernel(probe, self.grouping, &self.encoding)
     }
 }
 

@@ -12,7 +12,7 @@ use cuarrow_memory::Result;
 
 use self::accumulators::Accumulators;
 pub(crate) use self::build::Table;
-use self::build::{Build, Survey};
+use self::build::{Build, Estimate};
 use self::finish::Finish;
 pub(crate) use self::look_up::Found;
 use super::source::{rows_source, value_in_cuda};
@@ -35,7 +35,8 @@ pub(crate) enum Purpose<'a> {
 }
 
 /// The kernels of one grouping, and how they lay out its table.
-pub(crate) struct GroupKernels {
+pub(crate) struct GroupKernels<'a> {
+    grouping: &'a Grouping,
     encoding: Arc<Encoding>,
     accumulators: Accumulators,
     /// Whether the last kernel gives the values of the only key, rather than a row that has them.
@@ -44,12 +45,12 @@ pub(crate) struct GroupKernels {
     key_may_be_null: bool,
     slot_words: usize,
     pub(crate) build: Kernel,
-    pub(crate) survey: Kernel,
+    pub(crate) estimate: Kernel,
     pub(crate) finish: Kernel,
 }
 
-impl GroupKernels {
-    pub(crate) fn new(grouping: &Grouping, purpose: Purpose) -> Result<Self> {
+impl<'a> GroupKernels<'a> {
+    pub(crate) fn new(grouping: &'a Grouping, purpose: Purpose) -> Result<Self> {
         let (program, nullable) = (&grouping.program, nullable(&grouping.program));
         let nullable: Vec<_> = program.outputs.iter().map(|output| nullable[output.node]).collect();
         let keys: Vec<_> = grouping.keys.clone().map(|key| (grouping.type_of(key), nullable[key])).collect();
@@ -67,7 +68,7 @@ impl GroupKernels {
         };
         let finds_first_rows = matches!(purpose, Purpose::Index { .. })
             || has_floats
-            || encoding.form == Form::Whole && key_type.is_none();
+            || encoding.form == Form::Bits64 && key_type.is_none();
         let constants = format!(
             "{}constexpr bool HAS_PREDICATE = {}, FINDS_FIRST_ROWS = {finds_first_rows}, GIVES_KEY = {};\n\
              constexpr int HOT_WORDS = {}, COLD_WORDS = {}, MEASURES = {}, EACH = {};\n\
@@ -97,7 +98,7 @@ impl GroupKernels {
             let parts = [
                 &head,
                 hash_table::SOURCE,
-                source!("states.cuh", "accumulators.cuh"),
+                source!("states.cuh", "accumulators.cuh", "moments.cuh"),
                 &tail,
                 source!("rows.cuh"),
                 own,
@@ -105,11 +106,12 @@ impl GroupKernels {
             cached_kernel(name, &[&head, &tail], declare, &parts)
         };
         Ok(Self {
+            grouping,
             build: kernel("cuarrow_build_groups", declare::<Build>, source!("cache.cuh", "build.cu")),
-            survey: kernel("cuarrow_survey_keys", declare::<Survey>, source!("survey.cu")),
+            estimate: kernel("cuarrow_estimate_groups", declare::<Estimate>, source!("estimate.cu")),
             finish: kernel("cuarrow_finish_groups", declare_finish, source!("../store.cuh", "finish.cu")),
             slot_words: 1
-                + usize::from(encoding.form == Form::Whole && finds_first_rows)
+                + usize::from(encoding.form == Form::Bits64 && finds_first_rows)
                 + accumulators.hot_words(),
             gives_key: key_type.is_some(),
             key_may_be_null: keys.first().is_some_and(|&(_, may_be_null)| may_be_null),

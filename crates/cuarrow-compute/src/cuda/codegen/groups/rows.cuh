@@ -1,7 +1,7 @@
 // What the kernels that put rows in groups have in common. mod.rs puts the constants and the generated functions in front.
 
 // The words of a slot: the keys', perhaps one for a row, and the hot words of the state.
-constexpr int KEY_WORDS = IS_WHOLE && FINDS_FIRST_ROWS ? 2 : 1, SLOT_WORDS = KEY_WORDS + HOT_WORDS;
+constexpr int KEY_WORDS = IS_64_BITS && FINDS_FIRST_ROWS ? 2 : 1, SLOT_WORDS = KEY_WORDS + HOT_WORDS;
 
 // A row with its outputs and its keys.
 struct Keyed {

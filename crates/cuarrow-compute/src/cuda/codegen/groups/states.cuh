@@ -2,7 +2,6 @@
 //
 //   `add` adds an integer or a float to a word.
 //   `raise` makes a word at least a value.
-//   `claim` sets a word if it is zero, and returns what it holds then.
 //   `at` gives the address of a word.
 //   `[]` reads a word that no thread is changing.
 
@@ -27,12 +26,6 @@ struct TableState {
   __device__ void raise(int word, u64 value) const {
     if (value > __ldcg(at(word))) atomicMax(at(word), value);
   }
-
-  __device__ u64 claim(int word, u64 value) const {
-    u64 seen = __ldcg(at(word));
-    if (seen == 0) seen = atomicCAS(at(word), 0, value);
-    return seen == 0 ? value : seen;
-  }
 };
 
 // In a block's cache, with `step` between its words.
@@ -51,11 +44,6 @@ struct SharedState {
     u32 high = u32(value >> 32) + (atomicAdd(halves, low) + low < low);
     if (high) atomicAdd(halves + 1, high);
   }
-
-  __device__ u64 claim(int word, u64 value) const {
-    u64 seen = atomicCAS(at(word), 0, value);
-    return seen == 0 ? value : seen;
-  }
 };
 
 // In a block's cache, while just one thread uses it.
@@ -68,7 +56,6 @@ struct OwnState {
   __device__ void add(int word, i64 value) const { (*this)[word] += value; }
   __device__ void add(int word, f64 value) const { (*this)[word] = reinterpret<u64>(reinterpret<f64>((*this)[word]) + value); }
   __device__ void raise(int word, u64 value) const { (*this)[word] = max((*this)[word], value); }
-  __device__ u64 claim(int word, u64 value) const { return (*this)[word] ? (*this)[word] : (*this)[word] = value; }
 };
 
 template <class State>

@@ -25,7 +25,7 @@ pub(crate) struct Lookup {
 }
 
 impl Lookup {
-    /// Builds it on `out`. The keys are not nested, and their rows fit a `u32`. Unless nulls match, a row with a null key
+    /// Builds it on `out`. Unless nulls match, a row with a null key
     /// is left out.
     ///
     /// The kernels that the caller `needs` next are compiled meanwhile, as is the one that looks up keys like `probe`.
@@ -44,10 +44,9 @@ impl Lookup {
         }
         let keys = Grouping::of_keys(&own, ctx)?;
         let kernels = GroupKernels::new(&keys, Purpose::Index { nulls_match })?;
-        let look_up =
-            probe.map(|probe| kernels.look_up(&Grouping::of_keys(probe, ctx)?, &keys)).transpose()?;
-        load_together(kernels.for_building(&keys).chain(&look_up).chain(needs), ctx);
-        let mut table = kernels.build(&keys, ctx)?;
+        let look_up = probe.map(|probe| kernels.look_up(&Grouping::of_keys(probe, ctx)?)).transpose()?;
+        load_together(kernels.for_building().chain(&look_up).chain(needs), ctx);
+        let mut table = kernels.build(ctx)?;
         if out != ctx.temp() {
             table.slots = table.slots.copy(ctx, out)?;
         }

@@ -45,7 +45,7 @@ builtins! {
     RENUMBER: Renumber = "renumber";
 }
 
-/// A mask of the first row of each key, on `ctx.temp()`. The keys are not nested, and their rows fit a `u32`.
+/// A mask of the first row of each key, on `ctx.temp()`.
 pub(crate) fn first_rows(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
     let needs = kernels_for_filtering(keys).chain([MARK_FIRST_ROWS.kernel()]).collect();
     let marks = mark_first_rows(&Lookup::new(keys, true, (None, needs), ctx, ctx.temp())?, ctx)?;

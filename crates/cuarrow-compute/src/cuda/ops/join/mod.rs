@@ -17,7 +17,7 @@ use crate::kernel::THREADS;
 use crate::kernel::buffers::{bitmap, values};
 use crate::kernel::column::Bits;
 use crate::ops::keys::check_rows;
-use crate::plan::join::{Expected, Pairs, Side, Unmatched};
+use crate::plan::join::{Intent, Pairs, Side, Unmatched};
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
@@ -123,23 +123,23 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    /// Builds it on `out`. The keys are not nested, and their rows fit a `u32`.
+    /// Builds it on `out`.
     pub(crate) fn new(
         keys: &DeviceRecordBatch,
-        expected: Expected,
+        intent: Intent,
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        let gathers = [Way::Mask, Way::Indices].map(|way| kernels_for(expected.columns, way));
+        let gathers = [Way::Mask, Way::Indices].map(|way| kernels_for(intent.columns, way));
         let needs = gathers
             .into_iter()
             .flatten()
             .chain(Mask::kernels())
             .chain(kernels())
             .chain(scan::offset_kernels());
-        let lookup = Lookup::new(keys, false, (Some(expected.probe), needs.collect()), ctx, out)?;
+        let lookup = Lookup::new(keys, false, (Some(intent.probe), needs.collect()), ctx, out)?;
         let mut index = Self { lookup, members: Members::default() };
-        if expected.needs_pairs && !index.is_unique() {
+        if intent.needs_pairs && !index.is_unique() {
             index.members = index.list_members(ctx, out)?;
         }
         Ok(index)

@@ -104,12 +104,12 @@ struct KeyCode {
   // Which of the reserved slots these keys have, or -1. A word of zero would make a slot look empty.
   __device__ int reserved() const {
     if (KEYS == 1 && NULLS_MATCH && has_null) return NULL_SLOT;
-    return IS_WHOLE && bits == 0 ? ZERO_SLOT : -1;
+    return IS_64_BITS && bits == 0 ? ZERO_SLOT : -1;
   }
 
   // What a slot holds for these keys. A row is stored as its complement, which is never zero.
-  __device__ u64 word(u32 row) const { return !IS_WHOLE ? bits << 32 | ~row : reserved() < 0 ? bits : 1; }
+  __device__ u64 word(u32 row) const { return !IS_64_BITS ? bits << 32 | ~row : reserved() < 0 ? bits : 1; }
 };
 
-// The 32 bits of a slot that hold a row with its keys. If IS_WHOLE, a slot has them only if the table keeps rows.
-__device__ inline u32* row_in(u64* slot) { return reinterpret_cast<u32*>(slot + IS_WHOLE); }
+// The 32 bits of a slot that hold a row with its keys. If IS_64_BITS, a slot has them only if the table keeps rows.
+__device__ inline u32* row_in(u64* slot) { return reinterpret_cast<u32*>(slot + IS_64_BITS); }

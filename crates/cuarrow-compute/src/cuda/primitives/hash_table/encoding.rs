@@ -10,9 +10,9 @@ use crate::plan::order::Order;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     /// Keys of up to 32 bits together, and a row that has them.
-    Narrow,
+    Bits32,
     /// Keys of up to 64 bits together.
-    Whole,
+    Bits64,
     /// Part of a hash of the keys, and a row with which to compare them.
     Hashed,
 }
@@ -35,8 +35,8 @@ impl Encoding {
             _ => Some(data_type.primitive_width().map_or(1, |width| 8 * width) + usize::from(null_bit)),
         };
         let form = match keys.iter().zip(&null_bits).map(bits_of).sum() {
-            Some(..=32_usize) => Form::Narrow,
-            Some(..=64) => Form::Whole,
+            Some(..=32_usize) => Form::Bits32,
+            Some(..=64) => Form::Bits64,
             _ => Form::Hashed,
         };
         Self { form, nulls_match, null_bits }
@@ -45,8 +45,8 @@ impl Encoding {
     /// The constants that encoding.cuh needs in front of it.
     pub(crate) fn constants(&self) -> String {
         format!(
-            "constexpr bool IS_WHOLE = {}, IS_HASHED = {}, NULLS_MATCH = {};\nconstexpr int KEYS = {};\n",
-            self.form == Form::Whole,
+            "constexpr bool IS_64_BITS = {}, IS_HASHED = {}, NULLS_MATCH = {};\nconstexpr int KEYS = {};\n",
+            self.form == Form::Bits64,
             self.form == Form::Hashed,
             self.nulls_match,
             self.null_bits.len()

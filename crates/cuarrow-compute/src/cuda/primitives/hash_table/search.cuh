@@ -22,7 +22,7 @@ __device__ __forceinline__ i64 search(const Addressing& table, i64 at, u64 seen,
   for (bool is_found = false;;) {
     while (!is_found && at >= 0) {
       if (seen == 0 && (seen = claim(at)) == 0) at = -1;
-      else if (IS_WHOLE ? seen == word : seen >> 32 == word >> 32) break;
+      else if (IS_64_BITS ? seen == word : seen >> 32 == word >> 32) break;
       else step();
     }
     if (!IS_HASHED) return at;

@@ -1,7 +1,7 @@
 // Estimates the number of groups with HyperLogLog, and finds the range of the keys' bits.
 
-extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_survey_keys(
-    const __grid_constant__ Operands in, const __grid_constant__ Survey p) {
+extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_estimate_groups(
+    const __grid_constant__ Operands in, const __grid_constant__ Estimate p) {
   __shared__ u32 registers[REGISTERS];
   for (int at = threadIdx.x; at < REGISTERS; at += THREADS) registers[at] = 0;
   __syncthreads();

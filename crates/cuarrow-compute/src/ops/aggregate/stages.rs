@@ -19,7 +19,7 @@ use crate::{Expr, col};
 
 /// How the aggregates that do not count distinct values are split up, merged and put together.
 #[derive(Debug, Default)]
-pub(super) struct Steps {
+pub(super) struct Stages {
     /// The columns of the first batch that are read.
     inputs: Vec<FieldRef>,
     keys: usize,
@@ -33,7 +33,7 @@ pub(super) struct Steps {
     outputs: Vec<(FieldRef, Option<String>)>,
 }
 
-impl Steps {
+impl Stages {
     pub(super) fn new(
         batch: &DeviceRecordBatch,
         by: &[&str],
@@ -50,31 +50,32 @@ impl Steps {
             }
             unused
         };
-        let mut steps = Self { keys: by.len(), ..Self::default() };
+        let empty = batch.slice(0, 0)?;
+        let mut stages = Self { keys: by.len(), ..Self::default() };
         for &name in by {
             // A later batch may have null keys, even if this one cannot.
-            steps.outputs.push((Arc::new(field(name)?.as_ref().clone().with_nullable(true)), None));
+            stages.outputs.push((Arc::new(field(name)?.as_ref().clone().with_nullable(true)), None));
         }
         for &(name, aggregate) in aggregates.iter().filter(|(_, aggregate)| !aggregate.is_distinct) {
             let alone = Query { aggregates: &[(name, aggregate)], ..Query::default() };
-            let grouping = Grouping::new(batch, &batch.project(&[])?, alone, ctx)?;
+            let grouping = Grouping::new(&empty, &empty.project(&[])?, alone, ctx)?;
             let measure = &grouping.measures[0];
             let own = measure.operands.first().map_or(&DataType::Null, |&value| grouping.type_of(value));
-            let names = [name.into(), unused(name, "count"), unused(name, "variance")];
-            let is_exact_mean = steps.split(&names, aggregate, own);
-            steps.outputs.push((measure.field.clone(), is_exact_mean.then(|| names[1].clone())));
+            let names = [name.into(), unused(name, "count"), unused(name, "variance"), unused(name, "rest")];
+            let is_exact_mean = stages.split(&names, aggregate, own);
+            stages.outputs.push((measure.field.clone(), is_exact_mean.then(|| names[1].clone())));
         }
         let exprs = aggregates.iter().flat_map(|(_, aggregate)| &aggregate.operands).chain(predicate);
         let names = exprs.flat_map(columns_of).chain(by.iter().copied());
-        steps.inputs = names.map(field).collect::<Result<_>>()?;
-        Ok(steps)
+        stages.inputs = names.map(field).collect::<Result<_>>()?;
+        Ok(stages)
     }
 
-    /// Adds the steps of an aggregate whose value has the type `own`, and whose partial results get some of these names.
+    /// Adds the stages of an aggregate whose value has the type `own`, and whose partial results get some of these names.
     /// Returns whether it is an exact mean.
-    fn split(&mut self, names: &[String; 3], aggregate: &Aggregate, own: &DataType) -> bool {
+    fn split(&mut self, names: &[String; 4], aggregate: &Aggregate, own: &DataType) -> bool {
         use Function::*;
-        let [a, b, c] = names.clone().map(col);
+        let [a, b, c, d] = names.clone().map(col);
         let of_batch = |function| Aggregate::new(function, aggregate.operands.clone());
         let of = |function, operands: &[&Expr]| {
             Aggregate::new(function, operands.iter().copied().cloned().collect::<Vec<_>>())
@@ -87,7 +88,7 @@ impl Steps {
         }));
         let is_exact_mean =
             aggregate.function == Mean && !own.is_floating() && own.primitive_width() != Some(32);
-        let (counts, mean) = (of(Sum(None), &[&b]), Moment(self::Moment::Mean));
+        let counts = of(Sum(None), &[&b]);
         let (partial, merge, last) = match aggregate.function.clone() {
             Count => (vec![of_batch(Count)], vec![of(Sum(None), &[&a])], None),
             Sum(_) => {
@@ -102,10 +103,10 @@ impl Steps {
                 (vec![of_batch(Mean), of_batch(Count)], vec![weighted.clone(), counts], Some(weighted))
             }
             moment @ Moment(_) => {
-                let variance = Moment(self::Moment::Variance { ddof: 0 });
-                let partial = vec![of_batch(mean.clone()), of_batch(Count), of_batch(variance.clone())];
-                let merge = vec![of(mean, &[&a, &b, &c]), counts, of(variance, &[&a, &b, &c])];
-                (partial, merge, Some(of(moment, &[&a, &b, &c])))
+                use self::Moment::{Mean, RestOfMean, Variance};
+                let parts = [Moment(Mean), Count, Moment(Variance { ddof: 0 }), Moment(RestOfMean)];
+                let merged = |part| if part == Count { counts.clone() } else { of(part, &[&a, &b, &c, &d]) };
+                (parts.clone().map(of_batch).into(), parts.map(merged).into(), Some(merged(moment)))
             }
             extreme @ (Min | Max | Any | All) => {
                 (vec![of_batch(extreme.clone())], vec![of(extreme, &[&a])], None)
