@@ -6,9 +6,10 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::__private::{Count, Profiled, check_same_device};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
+use super::distinct_counts::{distinct_pairs, with_distinct_counts};
 use super::partials::Partials;
 use super::stages::Stages;
-use super::{check_names, distinct_pairs, group, named, with_distinct_counts};
+use super::{check_names, group, named};
 use crate::Expr;
 use crate::errors::invalid;
 use crate::ops::columns::check_device;

@@ -1,9 +1,11 @@
 //! One row for each group of rows.
 
 mod batches;
+mod distinct_counts;
 mod partials;
 mod stages;
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -14,20 +16,21 @@ use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 pub use self::batches::Aggregator;
+use self::distinct_counts::as_plain_count;
 use super::columns::check_device;
 use super::keys::{batch_of, check_rows, columns_in, keys_at, positions, rows_at, simplified, with_arrays};
-use super::{concat, on_device, select};
+use super::{concat, on_device};
 use crate::cuda::codegen::groups::{GroupKernels, Purpose};
 use crate::errors::{invalid, unsupported};
 use crate::plan::{Aggregate, GroupKeys, Grouping, Named, Program, Query};
-use crate::{Expr, Kernel, col};
+use crate::{Expr, Kernel};
 
 /// One row for each distinct value of the columns `by`, in no fixed order: the keys, and then the named aggregates.
 /// With no keys, there is one row. Only the rows at which `predicate` is true count, also for arithmetic errors.
 ///
 /// Keys may be of any type that is not nested. A null is a key of its own, -0.0 equals 0.0, all NaNs are one value, and
 /// dictionaries are compared by value. The predicate, the expressions and the aggregates are one kernel, which keeps no
-/// intermediate column. This waits for the number of groups. For many batches, use an [`Aggregator`].
+/// intermediate column. A distinct count adds a pass before it. This waits for the number of groups. For many batches, use an [`Aggregator`].
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -62,11 +65,16 @@ pub fn aggregate(
     check_names(&aggregates, by)?;
     check_device(batch, ctx)?;
     let keys = positions(batch, by)?;
-    let (distinct, plain): (Vec<_>, Vec<_>) =
-        aggregates.iter().partition(|(_, aggregate)| aggregate.is_distinct);
-    let main = group(batch, &keys, Query { aggregates: &plain, predicate, is_one_of_many: false }, ctx, out)?;
-    let pairs = distinct.iter().map(|&named| distinct_pairs(batch, by, named, predicate, ctx));
-    with_distinct_counts(main, pairs, &aggregates, ctx, out)
+    let (mut marked, mut plain) = (batch.clone(), Vec::new());
+    for &(name, aggregate) in &aggregates {
+        plain.push(match aggregate.is_distinct {
+            true => Cow::Owned(as_plain_count(&mut marked, &keys, (name, aggregate), predicate, ctx)?),
+            false => Cow::Borrowed(aggregate),
+        });
+    }
+    let plain: Vec<_> =
+        aggregates.iter().zip(&plain).map(|(&(name, _), aggregate)| (name, &**aggregate)).collect();
+    group(&marked, &keys, Query { aggregates: &plain, predicate, is_one_of_many: false }, ctx, out)
 }
 
 fn check_names(aggregates: &[Named], by: &[&str]) -> Result<()> {
@@ -76,6 +84,14 @@ fn check_names(aggregates: &[Named], by: &[&str]) -> Result<()> {
         None if names.is_empty() => Err(invalid("there must be at least one key or aggregate")),
         None => Ok(()),
     }
+}
+
+/// `name`, with as many primes after it as it needs to be free.
+fn unused_name(mut name: String, is_taken: impl Fn(&str) -> bool) -> String {
+    while is_taken(&name) {
+        name.push('\'');
+    }
+    name
 }
 
 /// The keys at these positions, and then aggregates that do not count distinct values.
@@ -172,42 +188,6 @@ fn side_by_side(
     batch_of(columns_in(result).chain(columns_in(&added)), len)
 }
 
-/// The distinct rows of the keys and of the value that an aggregate counts, on `ctx.temp()`.
-fn distinct_pairs(
-    batch: &DeviceRecordBatch,
-    by: &[&str],
-    (name, aggregate): Named,
-    predicate: Option<&Expr>,
-    ctx: &ExecContext,
-) -> Result<DeviceRecordBatch> {
-    let columns = by.iter().map(|&key| (key, col(key))).chain([(name, aggregate.operands[0].clone())]);
-    let pairs = select(batch, &columns.collect::<Vec<_>>(), predicate, ctx, ctx.temp())?;
-    group(&pairs, &(0..=by.len()).collect::<Vec<_>>(), Query::default(), ctx, ctx.temp())
-}
-
-/// Completes `main`, which has the keys and the other aggregates, from the [`distinct_pairs`] of each distinct count.
-fn with_distinct_counts(
-    main: DeviceRecordBatch,
-    pairs: impl ExactSizeIterator<Item = Result<DeviceRecordBatch>>,
-    aggregates: &[Named],
-    ctx: &ExecContext,
-    out: &Resource,
-) -> Result<DeviceRecordBatch> {
-    if pairs.len() == 0 {
-        return Ok(main);
-    }
-    let (keys, mut result) = (main.num_columns() + pairs.len() - aggregates.len(), main);
-    for (pairs, (name, _)) in pairs.zip(aggregates.iter().filter(|(_, aggregate)| aggregate.is_distinct)) {
-        let (pairs, key_positions): (_, Vec<_>) = (pairs?, (0..keys).collect());
-        let value = col(pairs.schema_ref().field(keys).name());
-        let count = Query { aggregates: &[(name, &value.count())], ..Query::default() };
-        let counts = group(&pairs, &key_positions, count, ctx, ctx.temp())?;
-        result = side_by_side(&result, &counts, keys, ctx, out)?;
-    }
-    let names: Vec<_> = aggregates.iter().map(|(name, _)| name).collect();
-    result.project(&(0..keys).chain(positions(&result, &names)?).collect::<Vec<_>>())
-}
-
 /// The kernels that a GPU would aggregate some rows of this schema with, and those that would join them by the same keys.
 pub fn kernels_of_aggregate(
     schema: &Schema,
@@ -224,6 +204,6 @@ pub fn kernels_of_aggregate(
         Grouping::of_keys(&keys, ctx)?,
     );
     let own = GroupKernels::new(&grouping, Purpose::Aggregate(&keys))?;
-    let for_join = GroupKernels::new(&index, Purpose::Index { nulls_match: false })?;
+    let for_join = GroupKernels::new(&index, Purpose::Join)?;
     Ok(vec![own.build, own.estimate, own.finish, for_join.look_up(&index)?, for_join.build])
 }

@@ -9,8 +9,8 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::in_column;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::named;
 use super::partials::Partials;
+use super::{named, unused_name};
 use crate::ops::evaluate;
 use crate::ops::keys::batch_of;
 use crate::plan::totals::{scale_of, widened};
@@ -43,13 +43,8 @@ impl Stages {
     ) -> Result<Self> {
         let field = |name: &str| Ok(batch.schema_ref().fields()[batch.index_of(name)?].clone());
         let taken: HashSet<_> = by.iter().chain(aggregates.iter().map(|(name, _)| name)).copied().collect();
-        let unused = |name: &str, part: &str| {
-            let mut unused = format!("{name} ({part})");
-            while taken.contains(&*unused) {
-                unused.push('\'');
-            }
-            unused
-        };
+        let unused =
+            |name: &str, part: &str| unused_name(format!("{name} ({part})"), |name| taken.contains(name));
         let empty = batch.slice(0, 0)?;
         let mut stages = Self { keys: by.len(), ..Self::default() };
         for &name in by {

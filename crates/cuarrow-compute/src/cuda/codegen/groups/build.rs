@@ -1,6 +1,6 @@
 //! Putting rows in a hash table of the right size.
 //!
-//! A small table is tried first, since most inputs have few groups. If it gets too full, the groups are estimated from all of
+//! A small table is tried first, since most inputs but those of joins have few groups. If it gets too full, the groups are estimated from all of
 //! the keys. A table for that many is tried next, and larger ones if the estimate was too low.
 
 use std::iter;
@@ -92,25 +92,26 @@ impl GroupKernels<'_> {
             (2 * self.grouping.rows).max(4 * self.grouping.rows.min(1 << 12)).max(1),
             u32::MAX,
         );
-        let mut addressing = match () {
-            () if self.grouping.keys.is_empty() => Addressing::hashed(1, 1),
-            () if self.may_estimate() => Addressing::hashed(self.first_capacity(), 32),
-            () => roomy,
+        let attempt = |addressing: Addressing| {
+            let is_too_large = !addressing.is_direct && addressing.capacity >= roomy.capacity;
+            self.try_build(&operands, if is_too_large { roomy } else { addressing }, &card, ctx)
         };
-        let mut is_estimated = false;
+        let first = match () {
+            () if self.grouping.keys.is_empty() => attempt(Addressing::hashed(1, 1))?,
+            () if !self.may_estimate() => attempt(roomy)?,
+            () if self.expects_many_groups => None,
+            () => attempt(Addressing::hashed(self.first_capacity(), 32))?,
+        };
+        if let Some(table) = first {
+            return Ok(table);
+        }
+        let mut addressing =
+            self.estimate(&operands, Addressing::hashed(self.first_capacity(), 1024), &card, ctx)?;
         loop {
-            if let Some(table) = self.try_build(&operands, addressing, &card, ctx)? {
+            if let Some(table) = attempt(addressing)? {
                 return Ok(table);
             }
-            let doubled = Addressing::hashed(2 * addressing.capacity, 1024);
-            addressing = match is_estimated {
-                false => self.estimate(&operands, doubled, &card, ctx)?,
-                true => doubled,
-            };
-            if !addressing.is_direct && addressing.capacity >= roomy.capacity {
-                addressing = roomy;
-            }
-            is_estimated = true;
+            addressing = Addressing::hashed(2 * addressing.capacity, 1024);
         }
     }
 

@@ -32,6 +32,8 @@ pub(crate) enum Purpose<'a> {
     Aggregate(&'a DeviceRecordBatch),
     /// Rows are looked up in it, which gives the first row that has their keys.
     Index { nulls_match: bool },
+    /// As an index in which nulls do not match, whose keys are likely to be unique.
+    Join,
 }
 
 /// The kernels of one grouping, and how they lay out its table.
@@ -44,6 +46,7 @@ pub(crate) struct GroupKernels<'a> {
     /// Whether that key may be null.
     key_may_be_null: bool,
     slot_words: usize,
+    expects_many_groups: bool,
     pub(crate) build: Kernel,
     pub(crate) estimate: Kernel,
     pub(crate) finish: Kernel,
@@ -54,7 +57,8 @@ impl<'a> GroupKernels<'a> {
         let (program, nullable) = (&grouping.program, nullable(&grouping.program));
         let nullable: Vec<_> = program.outputs.iter().map(|output| nullable[output.node]).collect();
         let keys: Vec<_> = grouping.keys.clone().map(|key| (grouping.type_of(key), nullable[key])).collect();
-        let encoding = Encoding::new(&keys, !matches!(purpose, Purpose::Index { nulls_match: false }));
+        let encoding =
+            Encoding::new(&keys, !matches!(purpose, Purpose::Index { nulls_match: false } | Purpose::Join));
         let accumulators = Accumulators::of(grouping, &nullable);
 
         // Equal floats may differ in their bits, so a group's are those of its first row.
@@ -66,7 +70,7 @@ impl<'a> GroupKernels<'a> {
             }
             _ => None,
         };
-        let finds_first_rows = matches!(purpose, Purpose::Index { .. })
+        let finds_first_rows = !matches!(purpose, Purpose::Aggregate(_))
             || has_floats
             || encoding.form == Form::Bits64 && key_type.is_none();
         let constants = format!(
@@ -107,6 +111,7 @@ impl<'a> GroupKernels<'a> {
         };
         Ok(Self {
             grouping,
+            expects_many_groups: matches!(purpose, Purpose::Join),
             build: kernel("cuarrow_build_groups", declare::<Build>, source!("cache.cuh", "build.cu")),
             estimate: kernel("cuarrow_estimate_groups", declare::<Estimate>, source!("estimate.cu")),
             finish: kernel("cuarrow_finish_groups", declare_finish, source!("../store.cuh", "finish.cu")),

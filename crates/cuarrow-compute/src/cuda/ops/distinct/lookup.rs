@@ -25,25 +25,24 @@ pub(crate) struct Lookup {
 }
 
 impl Lookup {
-    /// Builds it on `out`. Unless nulls match, a row with a null key
-    /// is left out.
+    /// Builds it on `out`, as an index or for a join.
     ///
     /// The kernels that the caller `needs` next are compiled meanwhile, as is the one that looks up keys like `probe`.
     pub(crate) fn new(
         keys: &DeviceRecordBatch,
-        nulls_match: bool,
+        purpose: Purpose,
         (probe, needs): (Option<&DeviceRecordBatch>, Vec<&'static Kernel>),
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
         let (mut earlier, mut own, mut probe) = (None, keys.clone(), probe);
         if let Some((first, last)) = split(keys)? {
-            let table = Self::new(&first, nulls_match, (None, vec![]), ctx, out)?;
+            let table = Self::new(&first, purpose, (None, vec![]), ctx, out)?;
             own = with_first_key(table.find_own(ctx, out)?.into_array()?, &last)?;
             (earlier, probe) = (Some(Box::new(table)), None);
         }
         let keys = Grouping::of_keys(&own, ctx)?;
-        let kernels = GroupKernels::new(&keys, Purpose::Index { nulls_match })?;
+        let kernels = GroupKernels::new(&keys, purpose)?;
         let look_up = probe.map(|probe| kernels.look_up(&Grouping::of_keys(probe, ctx)?)).transpose()?;
         load_together(kernels.for_building().chain(&look_up).chain(needs), ctx);
         let mut table = kernels.build(ctx)?;

@@ -7,6 +7,7 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 pub(super) use self::lookup::Lookup;
+use crate::cuda::codegen::groups::Purpose;
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::gather::{Way, kernels_for};
 use crate::cuda::primitives::selection::{Kept, Mask};
@@ -48,7 +49,10 @@ builtins! {
 /// A mask of the first row of each key, on `ctx.temp()`.
 pub(crate) fn first_rows(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
     let needs = kernels_for_filtering(keys).chain([MARK_FIRST_ROWS.kernel()]).collect();
-    let marks = mark_first_rows(&Lookup::new(keys, true, (None, needs), ctx, ctx.temp())?, ctx)?;
+    let marks = mark_first_rows(
+        &Lookup::new(keys, Purpose::Index { nulls_match: true }, (None, needs), ctx, ctx.temp())?,
+        ctx,
+    )?;
     DeviceArray::try_new(DataType::Boolean, keys.num_rows(), None, [marks], [])
 }
 
@@ -61,7 +65,7 @@ pub(crate) fn number_keys(
     out: &Resource,
 ) -> Result<(DeviceArray, DeviceArray)> {
     let (rows, needs) = (keys.num_rows(), kernels_for_filtering(keys).chain(kernels()).collect());
-    let lookup = Lookup::new(keys, nulls_match, (Some(keys), needs), ctx, ctx.temp())?;
+    let lookup = Lookup::new(keys, Purpose::Index { nulls_match }, (Some(keys), needs), ctx, ctx.temp())?;
     let is_first = DeviceArray::try_new(DataType::Boolean, rows, None, [mark_first_rows(&lookup, ctx)?], [])?;
     let (mask, mut found) = (Mask::of(&is_first, ctx)?, lookup.find_own(ctx, out)?);
     drop(lookup);

@@ -9,6 +9,7 @@ use cuarrow_memory::{Buffer, BufferMut, Error, ExecContext, Resource, Result};
 
 use super::distinct::Lookup;
 use super::scan;
+use crate::cuda::codegen::groups::Purpose;
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for, row_numbers};
 use crate::cuda::primitives::selection::{Mask, Selection};
@@ -137,7 +138,7 @@ impl Index {
             .chain(Mask::kernels())
             .chain(kernels())
             .chain(scan::offset_kernels());
-        let lookup = Lookup::new(keys, false, (Some(intent.probe), needs.collect()), ctx, out)?;
+        let lookup = Lookup::new(keys, Purpose::Join, (Some(intent.probe), needs.collect()), ctx, out)?;
         let mut index = Self { lookup, members: Members::default() };
         if intent.needs_pairs && !index.is_unique() {
             index.members = index.list_members(ctx, out)?;

@@ -1,0 +1,84 @@
+//! Counting the distinct values of each group.
+//!
+//! In one batch, the first row with each value in each group is marked, and the marks are counted. Across batches, the
+//! distinct pairs of a group and a value are kept, and are counted at the end.
+
+use std::sync::Arc;
+
+use arrow_array::{NullArray, Scalar};
+use arrow_schema::{DataType, Field};
+use cuarrow_column::DeviceRecordBatch;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::{group, side_by_side, unused_name};
+use crate::ops::keys::{batch_of, columns_in, keys_at, positions, simplified};
+use crate::ops::{on_device, select};
+use crate::plan::{Aggregate, Named, Query};
+use crate::{Expr, col, if_else, lit};
+
+/// Adds a column of marks to the batch, on `ctx.temp()`, and returns the count of them that equals this distinct count.
+pub(super) fn as_plain_count(
+    batch: &mut DeviceRecordBatch,
+    keys: &[usize],
+    (name, aggregate): Named,
+    predicate: Option<&Expr>,
+    ctx: &ExecContext,
+) -> Result<Aggregate> {
+    let (value, rows) = (&aggregate.operands[0], batch.num_rows());
+    let only_if = |condition, value| if_else(condition, value, lit(Scalar::new(NullArray::new(1))));
+    // With the predicate as one more key, a row that it leaves out cannot take the mark from one that it keeps.
+    let mut compared = Vec::new();
+    compared.extend(
+        predicate.map(|predicate| (format!("{name} (filter)"), only_if(predicate.clone(), lit(true)))),
+    );
+    compared.push(match predicate.filter(|_| value.as_column(batch).is_none()) {
+        Some(predicate) => (name.into(), only_if(predicate.clone(), value.clone())),
+        None => (name.into(), value.clone()),
+    });
+    let (compared, keys) = (select(batch, &compared, None, ctx, ctx.temp())?, batch.project(keys)?);
+    let all = batch_of(columns_in(&keys).chain(columns_in(&compared)), rows)?;
+    let all = simplified(&keys_at(&all, &(0..all.num_columns()).collect::<Vec<_>>(), ctx)?, ctx)?;
+    let marks = on_device!(ctx, first_rows(&all, ctx))?;
+
+    let column =
+        unused_name(format!("{name} (first)"), |name| batch.schema_ref().fields().find(name).is_some());
+    let field = Arc::new(Field::new(&column, DataType::Boolean, false));
+    *batch = batch_of(columns_in(batch).chain([(field, marks)]), rows)?;
+    Ok(only_if(col(column).and(value.clone().is_not_null()), lit(true)).count())
+}
+
+/// The distinct rows of the keys and of the value that an aggregate counts, on `ctx.temp()`.
+pub(super) fn distinct_pairs(
+    batch: &DeviceRecordBatch,
+    by: &[&str],
+    (name, aggregate): Named,
+    predicate: Option<&Expr>,
+    ctx: &ExecContext,
+) -> Result<DeviceRecordBatch> {
+    let columns = by.iter().map(|&key| (key, col(key))).chain([(name, aggregate.operands[0].clone())]);
+    let pairs = select(batch, &columns.collect::<Vec<_>>(), predicate, ctx, ctx.temp())?;
+    group(&pairs, &(0..=by.len()).collect::<Vec<_>>(), Query::default(), ctx, ctx.temp())
+}
+
+/// Completes `main`, which has the keys and the other aggregates, from the [`distinct_pairs`] of each distinct count.
+pub(super) fn with_distinct_counts(
+    main: DeviceRecordBatch,
+    pairs: impl ExactSizeIterator<Item = Result<DeviceRecordBatch>>,
+    aggregates: &[Named],
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceRecordBatch> {
+    if pairs.len() == 0 {
+        return Ok(main);
+    }
+    let (keys, mut result) = (main.num_columns() + pairs.len() - aggregates.len(), main);
+    for (pairs, (name, _)) in pairs.zip(aggregates.iter().filter(|(_, aggregate)| aggregate.is_distinct)) {
+        let (pairs, key_positions): (_, Vec<_>) = (pairs?, (0..keys).collect());
+        let value = col(pairs.schema_ref().field(keys).name());
+        let count = Query { aggregates: &[(name, &value.count())], ..Query::default() };
+        let counts = group(&pairs, &key_positions, count, ctx, ctx.temp())?;
+        result = side_by_side(&result, &counts, keys, ctx, out)?;
+    }
+    let names: Vec<_> = aggregates.iter().map(|(name, _)| name).collect();
+    result.project(&(0..keys).chain(positions(&result, &names)?).collect::<Vec<_>>())
+}
