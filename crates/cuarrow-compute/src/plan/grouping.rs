@@ -62,7 +62,7 @@ pub(crate) struct Groups {
 pub(crate) enum GroupKeys {
     /// The values of the only key, or of none.
     Values(Option<DeviceArray>),
-    /// The first row of each group, as `UInt32` on `ctx.temp()`.
+    /// A row of each group, as `UInt32` on `ctx.temp()`. It is the first if equal keys can differ in their bits.
     FirstRows(DeviceArray),
 }
 

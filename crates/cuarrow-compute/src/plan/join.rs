@@ -71,7 +71,8 @@ pub(crate) fn check_comparable(left: &Field, right: &Field) -> Result<()> {
     match extensions {
         [a, b] if are_comparable && (a.is_none() || b.is_none() || a == b) => Ok(()),
         _ => Err(invalid(format!(
-            "the left key {:?} is {}, and the right key {:?} is {}: cast one of them, before it is uploaded if they are not both integers or floats",
+            "the left key {:?} is {}, and the right key {:?} is {}: cast one of them. Unless both are \
+             integers or floats, do that before it is uploaded",
             left.name(),
             describe(left),
             right.name(),

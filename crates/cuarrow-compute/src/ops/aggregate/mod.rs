@@ -30,7 +30,8 @@ use crate::{Expr, Kernel};
 ///
 /// Keys may be of any type that is not nested. A null is a key of its own, -0.0 equals 0.0, all NaNs are one value, and
 /// dictionaries are compared by value. The predicate, the expressions and the aggregates are one kernel, which keeps no
-/// intermediate column. A distinct count adds a pass before it. This waits for the number of groups. For many batches, use an [`Aggregator`].
+/// intermediate column. A distinct count adds a pass before it. This waits for the number of groups.
+/// For many batches, use an [`Aggregator`].
 ///
 /// ```
 /// use arrow_array::record_batch;

@@ -63,7 +63,8 @@ struct ExactSum {
 #pragma unroll 1
     for (int at = from.uses_cold ? DIGITS - 1 : 0; at >= 0; at--) {
 #pragma unroll
-      for (int word = WORDS - 1; word >= 0; word--) sum.words[word] = sum.words[word] << 32 | (word > 0 ? sum.words[word - 1] >> 32 : 0);
+      for (int word = WORDS - 1; word >= 0; word--)
+        sum.words[word] = sum.words[word] << 32 | (word > 0 ? sum.words[word - 1] >> 32 : 0);
       sum = sum + extend<WORDS>(i64(from[word_of(at)]));
     }
     return sum;
@@ -121,11 +122,13 @@ struct BestNumber {
   template <class T, class From>
   __device__ static T of(const From& from) {
     u64 bits = IS_MAX ? from[AT] : ~from[AT];
-    if constexpr (IS_FLOAT<T>) return from_f64<T>(from[AT] == 0 ? quiet_nan() : reinterpret<f64>(bits ^ (u64(i64(~bits) >> 63) | 1ull << 63)));
-    else return integer_of<T>(IS_SAME<T, bool> ? bits & 1 : bits);
+    if constexpr (IS_FLOAT<T>) {
+      constexpr u64 QUIET_NAN = 0x7ff8ull << 48;
+      return from_f64<T>(reinterpret<f64>(from[AT] == 0 ? QUIET_NAN : bits ^ (u64(i64(~bits) >> 63) | 1ull << 63)));
+    } else {
+      return integer_of<T>(IS_SAME<T, bool> ? bits & 1 : bits);
+    }
   }
-
-  __device__ static f64 quiet_nan() { return reinterpret<f64>(0x7ff8ull << 48); }
 };
 
 __device__ __noinline__ inline int compare_text(Bytes a, Bytes b) { return compare_long(a, b); }

@@ -1,7 +1,7 @@
 //! Putting rows in a hash table of the right size.
 //!
-//! A small table is tried first, since most inputs but those of joins have few groups. If it gets too full, the groups are estimated from all of
-//! the keys. A table for that many is tried next, and larger ones if the estimate was too low.
+//! A small table is tried first, since most aggregates have few groups. If it gets too full, or the table is for a join, the
+//! groups are estimated from all of the keys. A table for that many is tried next, and larger ones if the estimate was too low.
 
 use std::iter;
 use std::sync::Arc;

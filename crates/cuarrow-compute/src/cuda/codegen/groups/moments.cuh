@@ -48,17 +48,24 @@ struct Moments {
   template <class From>
   __device__ static f64 origin(const From& from) { return reinterpret<f64>(~from[AT]); }
   template <class From>
-  __device__ static Precise sum_at(const From& from, int word) { return Precise::sum_of(float_in(from, AT + word), float_in(from, AT + word + 1)); }
+  __device__ static Precise sum_at(const From& from, int word) {
+    return Precise::sum_of(float_in(from, AT + word), float_in(from, AT + word + 1));
+  }
+
+  template <class S>
+  __device__ static void include(const S& state, f64 origin, f64 count, Precise sum, Precise squares) {
+    add_moments(state.at(AT), state.at(AT + 1) - state.at(AT), origin, count, sum, squares);
+  }
 
   // A row stands for `count` values, with this variance. Their mean is `own` plus `rest`.
   template <class S>
   __device__ static void add(const S& state, Maybe<f64> own, f64 count, f64 variance, f64 rest) {
-    if (own.valid) add_moments(state.at(AT), state.at(AT + 1) - state.at(AT), own.value, count, {count * rest}, {count * (variance + rest * rest)});
+    if (own.valid) include(state, own.value, count, {count * rest}, {count * (variance + rest * rest)});
   }
 
   template <class S, class From>
   __device__ static void merge(const S& state, const From& from, const Operands&) {
-    if (from[AT]) add_moments(state.at(AT), state.at(AT + 1) - state.at(AT), origin(from), Counted::of(from), sum_at(from, 1), sum_at(from, 3));
+    if (from[AT]) include(state, origin(from), Counted::of(from), sum_at(from, 1), sum_at(from, 3));
   }
 
   template <class From>

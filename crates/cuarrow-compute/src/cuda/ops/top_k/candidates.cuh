@@ -14,7 +14,8 @@ __device__ __noinline__ inline int compare_rows(const Directed* keys, i64 count,
     if (has_a != has_b) return has_a ? -1 : 1;
     if (!has_a || at_a == at_b) continue;
     u64 of_a = key.limb(at_a, 0), of_b = key.limb(at_b, 0);
-    int order = of_a != of_b ? (of_a < of_b ? -1 : 1) : key.order == Order::Bytes || key.values.width > 8 ? compare_rest(key, a, b) : 0;
+    bool has_more = key.order == Order::Bytes || key.values.width > 8;
+    int order = of_a != of_b ? (of_a < of_b ? -1 : 1) : has_more ? compare_rest(key, a, b) : 0;
     if (order != 0) return keys[index].descending ? -order : order;
   }
   return 0;

@@ -1,0 +1,94 @@
+//! Checking the sides of a join, and their keys.
+
+use std::collections::HashSet;
+
+use cuarrow_column::__private::check_same_type;
+use cuarrow_column::parts::in_column;
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::{Error, ExecContext, Result};
+
+use super::{JoinOptions, JoinType};
+use crate::col;
+use crate::errors::invalid;
+use crate::ops::columns::check_device;
+use crate::ops::evaluate;
+use crate::ops::keys::{check_rows, keys_at, positions, with_arrays};
+use crate::plan::join::check_comparable;
+use crate::plan::order::value_type;
+
+/// One side of a join.
+pub(super) struct Input {
+    pub(super) batch: DeviceRecordBatch,
+    /// The positions of the keys in the batch.
+    pub(super) on: Vec<usize>,
+    pub(super) keys: DeviceRecordBatch,
+}
+
+impl Input {
+    pub(super) fn new(
+        side: &str,
+        batch: &DeviceRecordBatch,
+        on: &[impl AsRef<str>],
+        ctx: &ExecContext,
+    ) -> Result<Self> {
+        if on.is_empty() {
+            return Err(invalid("there must be at least one key"));
+        }
+        check_rows(side, batch.num_rows())?;
+        let checked = || {
+            check_device(batch, ctx)?;
+            let on = positions(batch, on)?;
+            Ok(Self { batch: batch.clone(), keys: keys_at(batch, &on, ctx)?, on })
+        };
+        checked().map_err(|error: Error| error.context(side))
+    }
+
+    pub(super) fn left_of(
+        right: &Self,
+        left: &DeviceRecordBatch,
+        options: &JoinOptions,
+        ctx: &ExecContext,
+    ) -> Result<Self> {
+        let right_fields = right.keys.schema_ref().fields();
+        let same_names = || right_fields.iter().map(|field| field.name().clone()).collect();
+        let on: Vec<_> = options.left_on.clone().unwrap_or_else(same_names);
+        if on.len() != right.on.len() {
+            let (left, right) = (on.len(), right.on.len());
+            return Err(invalid(format!("the left side has {left} keys, and the right side {right}")));
+        }
+        let left = Self::new("the left side", left, &on, ctx)?;
+        for (own, other) in left.keys.schema_ref().fields().iter().zip(right_fields) {
+            check_comparable(own, other)?;
+            if options.how == JoinType::Full {
+                let why = "a full join puts the keys of both sides in one column, so give them one type before they are uploaded";
+                check_same_type(own, other).map_err(|error| in_column(other, error).context(why))?;
+            }
+        }
+        if options.how == JoinType::Full && left.on.iter().collect::<HashSet<_>>().len() < left.on.len() {
+            return Err(invalid(
+                "a full join puts each right key in the column of its left key, so those must all differ",
+            ));
+        }
+        Ok(left)
+    }
+
+    /// The columns that are not keys.
+    pub(super) fn payload(&self) -> Result<DeviceRecordBatch> {
+        let others = (0..self.batch.num_columns()).filter(|position| !self.on.contains(position));
+        self.batch.project(&others.collect::<Vec<_>>())
+    }
+
+    /// The keys, with integers as the types of `other`'s. One that does not fit becomes null, and so matches nothing.
+    pub(super) fn keys_like(&self, other: &Self, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
+        let convert = |(position, (own, other)): (usize, (&DeviceArray, &DeviceArray))| {
+            let to = value_type(other.data_type());
+            if !to.is_integer() || to == value_type(own.data_type()) {
+                return Ok(own.clone());
+            }
+            let key = self.keys.project(&[position])?;
+            evaluate(&col(key.schema_ref().field(0).name()).try_cast(to.clone()), &key, ctx, ctx.temp())
+        };
+        let arrays = self.keys.columns().iter().zip(other.keys.columns()).enumerate().map(convert);
+        with_arrays(&self.keys, arrays.collect::<Result<_>>()?)
+    }
+}

@@ -1,0 +1,137 @@
+//! Probing the hash table of a join, and putting its result together.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow_schema::{Field, FieldRef};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::__private::Count;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::index::Index;
+use super::input::Input;
+use super::{JoinOptions, JoinType};
+use crate::errors::invalid;
+use crate::ops::columns::blame;
+use crate::ops::keys::{batch_of, columns_in, rows_at};
+use crate::ops::{concat, filter, prepare};
+use crate::plan::join::{Pairs, Side, Unmatched};
+
+/// A join whose hash table has been built from the keys of one side. The other side probes it.
+pub(super) struct Joining<'a> {
+    pub(super) left: &'a Input,
+    pub(super) right: &'a Input,
+    pub(super) index: &'a Index,
+    pub(super) is_left_built: bool,
+    pub(super) options: &'a JoinOptions,
+    pub(super) ctx: &'a ExecContext,
+    pub(super) out: &'a Resource,
+}
+
+impl Joining<'_> {
+    /// `keys` are the probe side's, from [`Input::keys_like`].
+    pub(super) fn run(&self, keys: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
+        use JoinType::*;
+        let (how, ctx) = (self.options.how, self.ctx);
+        if let Semi | Anti = how {
+            let [side, _] = self.swapped([Side::Probe, Side::Build]);
+            // SAFETY: the keys of both sides are validated and comparable, and integers have been given one type.
+            let mask = unsafe { self.index.mask(keys, side, how == Semi, ctx) }?;
+            return filter(&self.left.batch, &mask, ctx, self.out);
+        }
+        let (keeps_left, keeps_right) = (matches!(how, Left | Full), matches!(how, Right | Full));
+        let left = if keeps_right { self.left.payload()? } else { self.left.batch.clone() };
+        let right = if how == Right { self.right.batch.clone() } else { self.right.payload()? };
+        let right = self.with_suffixes(&right, if how == Right { &left } else { &self.left.batch })?;
+
+        let [probe, build] = self.swapped([keeps_left, keeps_right]);
+        // SAFETY: as above. The rows of both sides have been counted, and only a semi or an anti join builds an index
+        // that is not for pairs.
+        let pairs = unsafe { self.index.pairs(keys, Unmatched { probe, build }, ctx) }?;
+        let [left_rows, right_rows] = self.swapped([pairs.probe.as_ref(), Some(&pairs.build)]);
+        let assemble = || {
+            let mut left = self.pick(&left, left_rows, keeps_right)?;
+            if how == Full {
+                left = self.with_merged_keys(left, &pairs)?;
+            }
+            batch_of(left.into_iter().chain(self.pick(&right, right_rows, keeps_left)?), pairs.build.len())
+        };
+        assemble().map_err(|error| error.context(format!("a join of {} rows", Count(pairs.build.len()))))
+    }
+
+    /// From the order left, right to the order probe, build, or back.
+    fn swapped<T>(&self, [a, b]: [T; 2]) -> [T; 2] {
+        if self.is_left_built { [b, a] } else { [a, b] }
+    }
+
+    fn with_suffixes(
+        &self,
+        right: &DeviceRecordBatch,
+        left: &DeviceRecordBatch,
+    ) -> Result<DeviceRecordBatch> {
+        let names_in = |batch: &DeviceRecordBatch| -> HashSet<String> {
+            batch.schema_ref().fields().iter().map(|field| field.name().clone()).collect()
+        };
+        let (of_left, of_right) = (names_in(left), names_in(right));
+        let rename = |(field, array): (FieldRef, DeviceArray)| {
+            if !of_left.contains(field.name()) {
+                return Ok((field, array));
+            }
+            let name = format!("{}{}", field.name(), self.options.suffix);
+            if of_left.contains(&name) || of_right.contains(&name) {
+                return Err(invalid(format!("two columns would be named {name:?}: choose another suffix")));
+            }
+            Ok((Arc::new(Field::clone(&field).with_name(name)), array))
+        };
+        batch_of(columns_in(right).map(rename).collect::<Result<Vec<_>>>()?, right.num_rows())
+    }
+
+    /// Some columns of one side, in the rows that [`Pairs`] gives for that side.
+    fn pick(
+        &self,
+        columns: &DeviceRecordBatch,
+        rows: Option<&DeviceArray>,
+        may_get_nulls: bool,
+    ) -> Result<Vec<(FieldRef, DeviceArray)>> {
+        let picked = match rows {
+            // SAFETY: the pairs have rows of this side, or nulls.
+            Some(rows) => unsafe { rows_at(columns, rows, self.ctx, self.out) }?,
+            None => prepare(columns, self.ctx).map(|()| columns.clone())?,
+        };
+        let loosen = |(field, array): (FieldRef, DeviceArray)| match may_get_nulls {
+            true => (Arc::new(Field::clone(&field).with_nullable(true)), array),
+            false => (field, array),
+        };
+        Ok(columns_in(&picked).map(loosen).collect())
+    }
+
+    /// Puts the keys of a full join in their places among the left's other columns.
+    fn with_merged_keys(
+        &self,
+        mut columns: Vec<(FieldRef, DeviceArray)>,
+        pairs: &Pairs,
+    ) -> Result<Vec<(FieldRef, DeviceArray)>> {
+        let ([probe, build], ctx) = (self.swapped([self.left, self.right]), self.ctx);
+        let probed = pairs.build.len() - pairs.unmatched_build;
+        let mut keys: Vec<_> = self.left.on.iter().copied().zip(0..).collect();
+        keys.sort_unstable();
+        for (position, key) in keys {
+            let [of_probe, of_build] = [probe, build].map(|side| &side.keys.columns()[key]);
+            // SAFETY: the pairs have rows of each side, or nulls.
+            let parts = unsafe {
+                let first = match &pairs.probe {
+                    Some(rows) => rows_at(of_probe, &rows.slice(0, probed)?, ctx, ctx.temp())?,
+                    None => of_probe.clone(),
+                };
+                [
+                    first,
+                    rows_at(of_build, &pairs.build.slice(probed, pairs.unmatched_build)?, ctx, ctx.temp())?,
+                ]
+            };
+            let merged = concat(&parts, ctx, self.out).map_err(|error| blame(&self.left.keys, key, error))?;
+            let field = self.left.keys.schema_ref().field(key).clone().with_nullable(true);
+            columns.insert(position, (field.into(), merged));
+        }
+        Ok(columns)
+    }
+}
