@@ -37,7 +37,10 @@ impl Options {
             }
         };
         let options = JoinOptions::new(how).suffix(&self.2);
-        Ok(self.1.iter().fold(options, |options, names| options.left_on(&borrowed(names))))
+        Ok(match &self.1 {
+            Some(names) => options.left_on(&borrowed(names)),
+            None => options,
+        })
     }
 }
 

@@ -4,15 +4,15 @@ use std::cmp::Ordering;
 
 use arrow_array::UInt32Array;
 use arrow_buffer::i256;
-use arrow_schema::DataType;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::evaluate::{download_inputs, for_each_block, readers_of};
 use super::keys::{KeyNumbers, encode};
 use super::rows::Builder;
+use super::total::ExactTotal;
 use super::value::Value;
-use crate::plan::totals::{range_of, scale_of};
+use crate::plan::totals::scale_of;
 use crate::plan::{Function, GroupKeys, Grouping, Groups, HUGE, HUGE_SCALE, Measure, Moment};
 
 pub(crate) fn aggregate(
@@ -33,19 +33,17 @@ pub(crate) fn aggregate(
 
     for_each_block(program, &readers, 0..grouping.rows, |rows, outcomes| {
         for (place, &row) in rows.iter().enumerate() {
-            values.clear();
-            for (output, failure) in program.outputs.iter().zip(&mut failures) {
-                let outcome = outcomes[output.node][place];
-                values.push(
-                    outcome.inspect_err(|&own| _ = failure.get_or_insert((own, row))).unwrap_or(Value::Null),
-                );
-                if grouping.has_predicate() && values[0].flag() != Some(true) {
-                    break;
-                }
-            }
-            if grouping.has_predicate() && values[0].flag() != Some(true) {
+            let mut value_of = |output: usize| {
+                let outcome = outcomes[program.outputs[output].node][place];
+                outcome
+                    .inspect_err(|&own| _ = failures[output].get_or_insert((own, row)))
+                    .unwrap_or(Value::Null)
+            };
+            if grouping.has_predicate() && value_of(0).flag() != Some(true) {
                 continue;
             }
+            values.clear();
+            values.extend((0..program.outputs.len()).map(value_of));
             let mut group = 0;
             if !grouping.keys.is_empty() {
                 encode(values[grouping.keys.clone()].iter().copied(), &mut key);
@@ -82,9 +80,7 @@ pub(crate) fn aggregate(
     };
     let keys = match grouping.keys.is_empty() {
         true => GroupKeys::Values(None),
-        false => {
-            GroupKeys::FirstRows(DeviceArray::from_host(&UInt32Array::from(first_rows), ctx, ctx.temp())?)
-        }
+        false => GroupKeys::Rows(DeviceArray::from_host(&UInt32Array::from(first_rows), ctx, ctx.temp())?),
     };
     Ok(Groups { len, keys, results: measures.iter().enumerate().map(result).collect::<Result<_>>()? })
 }
@@ -97,11 +93,7 @@ struct State<'a> {
 
 enum Summary<'a> {
     Nothing,
-    /// `wraps` counts how often the total has passed the end of its 256 bits, upwards less downwards.
-    Exact {
-        total: i256,
-        wraps: i64,
-    },
+    Exact(ExactTotal),
     /// Values beyond [`HUGE`] are scaled down, and added apart.
     Floats {
         total: f64,
@@ -126,7 +118,7 @@ impl<'a> State<'a> {
             Function::Sum(_) | Function::Mean if grouping.type_of(measure.operands[0]).is_floating() => {
                 Summary::Floats { total: 0.0, huge: 0.0 }
             }
-            Function::Sum(_) | Function::Mean => Summary::Exact { total: i256::ZERO, wraps: 0 },
+            Function::Sum(_) | Function::Mean => Summary::Exact(ExactTotal::default()),
             Function::Moment(_) => Summary::Moments { first: 0.0, offset: 0.0, squares: 0.0 },
             _ => Summary::Best { value: Value::Null, row: 0 },
         };
@@ -142,16 +134,8 @@ impl<'a> State<'a> {
         let is_first = self.count == 0;
         self.count += weight;
         match (&mut self.summary, value) {
-            (Summary::Exact { total, wraps }, value) => {
-                let added = match value {
-                    Value::Decimal(decimal) => decimal,
-                    Value::Integer(integer) => i256::from_i128(integer),
-                    _ => i256::ZERO,
-                };
-                let has_wrapped;
-                (*total, has_wrapped) = total.overflowing_add(added);
-                *wraps += i64::from(has_wrapped) * if added.is_negative() { -1 } else { 1 };
-            }
+            (Summary::Exact(total), Value::Decimal(decimal)) => total.add(decimal),
+            (Summary::Exact(total), Value::Integer(integer)) => total.add(i256::from_i128(integer)),
             (Summary::Floats { huge, .. }, Value::Float(float)) if float.abs() > HUGE => {
                 *huge += float / HUGE_SCALE * weight as f64;
             }
@@ -181,21 +165,15 @@ impl<'a> State<'a> {
         Ok(match (&self.summary, &measure.function) {
             (Summary::Nothing, _) => Value::Integer(self.count.into()),
             _ if self.count == 0 => Value::Null,
-            (&Summary::Exact { total, wraps }, Function::Mean) => {
-                let (Value::Float(digits), _) = Value::Decimal(total).cast(&DataType::Float64) else {
-                    return Ok(Value::Null);
-                };
-                let digits = digits + wraps as f64 * 2_f64.powi(256);
+            (Summary::Exact(total), Function::Mean) => {
+                let digits = total.as_float();
                 let scale = i32::from(scale_of(grouping.type_of(measure.operands[0])));
                 let power = 10_f64.powi(scale.abs());
                 Value::Float(if scale < 0 { digits * power } else { digits / power } / count)
             }
-            (&Summary::Exact { total, wraps }, _) => match range_of(measure.field.data_type()) {
-                [least, greatest] if wraps == 0 && (least..=greatest).contains(&total) => {
-                    Value::Decimal(total)
-                }
-                _ => return Err(measure.overflow()),
-            },
+            (Summary::Exact(total), _) => {
+                Value::Decimal(total.as_type(measure.field.data_type()).ok_or_else(|| measure.overflow())?)
+            }
             (Summary::Floats { total, huge }, Function::Mean) => {
                 Value::Float(total / count + huge / count * HUGE_SCALE)
             }

@@ -69,7 +69,7 @@ pub(super) fn map_keys(
 }
 
 pub(crate) fn first_rows(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
-    number_keys(keys, true, ctx, ctx.temp()).map(|(is_first, _)| is_first)
+    mark_first_rows(&numbers_of(keys, true, ctx)?, ctx)
 }
 
 pub(crate) fn number_keys(
@@ -78,16 +78,22 @@ pub(crate) fn number_keys(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<(DeviceArray, DeviceArray)> {
-    let (mut known, mut next) = (KeyNumbers::default(), 0);
-    let numbers = map_keys(keys, nulls_match, ctx, |key| Some(known.add(key).0))?;
+    let numbers = numbers_of(keys, nulls_match, ctx)?;
+    Ok((mark_first_rows(&numbers, ctx)?, DeviceArray::from_host(&UInt32Array::from(numbers), ctx, out)?))
+}
+
+fn numbers_of(keys: &DeviceRecordBatch, nulls_match: bool, ctx: &ExecContext) -> Result<Vec<Option<u32>>> {
+    let mut known = KeyNumbers::default();
+    map_keys(keys, nulls_match, ctx, |key| Some(known.add(key).0))
+}
+
+/// Keys are numbered as they appear, so a first row is one that has the next number.
+fn mark_first_rows(numbers: &[Option<u32>], ctx: &ExecContext) -> Result<DeviceArray> {
+    let mut next = 0;
     let is_first = numbers.iter().map(|&number| {
         let is_new = number == Some(next);
         next += u32::from(is_new);
         is_new
     });
-    let is_first = BooleanArray::from(is_first.collect::<Vec<_>>());
-    Ok((
-        DeviceArray::from_host(&is_first, ctx, ctx.temp())?,
-        DeviceArray::from_host(&UInt32Array::from(numbers), ctx, out)?,
-    ))
+    DeviceArray::from_host(&BooleanArray::from(is_first.collect::<Vec<_>>()), ctx, ctx.temp())
 }

@@ -12,6 +12,7 @@ pub(crate) mod rows;
 mod scan;
 mod select;
 mod sort;
+mod total;
 pub(crate) mod value;
 
 use std::panic::{self, AssertUnwindSafe};

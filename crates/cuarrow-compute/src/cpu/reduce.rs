@@ -9,8 +9,8 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 use super::rows::Builder;
 use super::select::gather;
 use super::sort::comparator;
+use super::total::ExactTotal;
 use super::value::{Reader, Value, round_to};
-use crate::plan::totals::range_of;
 
 pub(crate) fn first_in_order(
     arrays: &[DeviceArray],
@@ -40,30 +40,24 @@ pub(crate) fn sum(
     /// Adding floats in blocks keeps small values from being lost in a large total.
     const BLOCK: usize = 4096;
     let array = &*array.to_host(ctx)?;
-    // `wraps` counts how often the decimals have passed the end of their 256 bits, upwards less downwards.
-    let (reader, mut integers, mut decimals, mut wraps, mut floats) =
-        (Reader::of(array), 0, i256::ZERO, 0, 0.0);
+    let (reader, mut integers, mut exact, mut floats) = (Reader::of(array), 0, ExactTotal::default(), 0.0);
     for first in (0..array.len()).step_by(BLOCK) {
         let mut block = 0.0;
         for row in first..array.len().min(first + BLOCK) {
             match reader.get(row) {
                 Value::Integer(integer) => integers += integer,
                 Value::Float(float) => block += float,
-                Value::Decimal(decimal) => {
-                    let has_wrapped;
-                    (decimals, has_wrapped) = decimals.overflowing_add(decimal);
-                    wraps += i64::from(has_wrapped) * if decimal.is_negative() { -1 } else { 1 };
-                }
+                Value::Decimal(decimal) => exact.add(decimal),
                 Value::Null | Value::Bytes(_) => {}
             }
         }
         floats += block;
     }
-    let (exact, [least, greatest]) = (decimals.wrapping_add(i256::from_i128(integers)), range_of(to));
+    exact.add(i256::from_i128(integers));
     let (total, fits) = match round_to(floats, to) {
         _ if array.null_count() == array.len() => (Value::Null, true),
         rounded if to.is_floating() => (Value::Float(rounded), rounded.is_infinite() == floats.is_infinite()),
-        _ => (Value::Decimal(exact), wraps == 0 && (least..=greatest).contains(&exact)),
+        _ => exact.as_type(to).map_or((Value::Null, false), |total| (Value::Decimal(total), true)),
     };
     let mut builder = Builder::new(to, 1)?;
     builder.push(total);

@@ -126,16 +126,18 @@ impl Value<'_> {
                 (Self::Float(rounded), rounded.is_infinite() == float.is_infinite())
             }
             Self::Float(float) => (Self::Integer(float as i128), wrap_to(float as i128, to) as f64 == float),
-            // A word at a time, as a GPU does it.
-            Self::Decimal(decimal) => {
-                let magnitude = decimal.wrapping_abs().to_le_bytes();
-                let words = magnitude.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word) as f64);
-                let float = words.rfold(0.0, |high, word| high * 2_f64.powi(64) + word);
-                (Self::Float(if decimal.is_negative() { -float } else { float }), true)
-            }
+            Self::Decimal(decimal) => (Self::Float(digits_as_float(decimal)), true),
             _ => (self, true),
         }
     }
+}
+
+/// The digits of a decimal, converted a word at a time, as a GPU does it.
+pub(super) fn digits_as_float(digits: i256) -> f64 {
+    let magnitude = digits.wrapping_abs().to_le_bytes();
+    let words = magnitude.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word) as f64);
+    let float = words.rfold(0.0, |high, word| high * 2_f64.powi(64) + word);
+    if digits.is_negative() { -float } else { float }
 }
 
 /// The nearest value of a type of float.

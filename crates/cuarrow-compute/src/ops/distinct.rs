@@ -1,14 +1,13 @@
 //! The distinct keys of some rows.
 
-use std::sync::Arc;
-
-use arrow_schema::{DataType, Field};
+use arrow_schema::DataType;
 use cuarrow_column::__private::mark_checked;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::keys::{batch_of, check_rows, keys_at, positions, simplified};
+use super::batch::{batch_of, named_column, positions};
+use super::keys::{check_rows, keys_at, numbered_dictionaries};
 use super::{filter, on_device, prepare};
 use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;
@@ -42,7 +41,7 @@ pub fn distinct(
         return Err(invalid("there must be at least one key"));
     }
     check_rows("the batch", batch.num_rows())?;
-    let keys = simplified(&keys_at(batch, &on, ctx)?, ctx)?;
+    let keys = numbered_dictionaries(&keys_at(batch, &on, ctx)?, ctx)?;
     filter(batch, &on_device!(ctx, first_rows(&keys, ctx))?, ctx, out)
 }
 
@@ -72,8 +71,7 @@ pub fn encode(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<
     }
     Order::of(array.data_type())?;
     check_rows("the array", array.len())?;
-    let field = Arc::new(Field::new("values", array.data_type().clone(), true));
-    let keys = batch_of([(field, array.clone())], array.len())?;
+    let keys = batch_of([named_column("values", array.clone())], array.len())?;
     let (is_first, numbers) = on_device!(ctx, number_keys(&keys, false, ctx, out))?;
     let values = filter(array, &is_first, ctx, out)?;
     if i32::try_from(values.len()).is_err() {

@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use arrow_schema::{Field, FieldRef, Schema};
+use arrow_schema::{Field, Schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
+use super::batch::{batch_of, check_names_differ, columns_in};
 use super::columns::check_device;
 use super::select::checked_mask;
 use super::{on_device, prepare};
-use crate::errors::invalid;
 use crate::plan::Program;
 use crate::{Expr, Kernel};
 
@@ -80,10 +80,7 @@ pub fn select(
 ) -> Result<DeviceRecordBatch> {
     let _range = Profiled::new("select");
     check_device(batch, ctx)?;
-    let mut names = HashSet::new();
-    if let Some((name, _)) = columns.iter().find(|(name, _)| !names.insert(name.as_ref())) {
-        return Err(invalid(format!("two columns are named {:?}", name.as_ref())));
-    }
+    check_names_differ(columns.iter().map(|(name, _)| name.as_ref()))?;
     let sources: Vec<_> = columns.iter().map(|(_, expr)| expr.as_column(batch)).collect();
     let computed = columns.iter().zip(&sources).filter(|(_, source)| source.is_none());
     let programs = prepared(computed.map(|((name, expr), _)| (Some(name.as_ref()), expr)), batch, ctx)?;
@@ -109,10 +106,9 @@ pub fn select(
             || Field::new("", array.data_type().clone(), true),
             |index| schema.field(index).clone(),
         );
-        Some((field.with_name(name), array))
+        Some((field.with_name(name).into(), array))
     };
-    let (fields, arrays): (Vec<_>, _) = columns.iter().zip(&sources).filter_map(column).unzip();
-    DeviceRecordBatch::from_parts(Arc::new(Schema::new(fields)), arrays, rows)
+    batch_of(columns.iter().zip(&sources).filter_map(column), rows)
 }
 
 /// The batch with more columns, calculated as by [`select`]. One that has a column's name takes that column's place,
@@ -124,8 +120,7 @@ pub fn with_columns(
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
     let (added, schema) = (select(batch, columns, None, ctx, out)?, batch.schema());
-    let mut all: Vec<(FieldRef, _)> =
-        schema.fields().iter().cloned().zip(batch.columns().iter().cloned()).collect();
+    let mut all: Vec<_> = columns_in(batch).collect();
     let taken: HashSet<_> = schema.fields().iter().map(|field| field.name()).collect();
     for (field, array) in added.schema().fields().iter().zip(added.columns()) {
         match taken.contains(field.name()) {

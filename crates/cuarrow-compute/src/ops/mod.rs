@@ -1,6 +1,7 @@
 //! The public operations. Each checks its arguments, and then chooses a device once, through [`on_device`].
 
 mod aggregate;
+pub(crate) mod batch;
 pub(crate) mod columns;
 mod concat;
 mod count;

@@ -5,8 +5,9 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
+use super::batch::positions;
 use super::columns::{Columns, Shape, each};
-use super::keys::{positions, rows_at};
+use super::keys::rows_at;
 use super::{on_device, prepare};
 use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;

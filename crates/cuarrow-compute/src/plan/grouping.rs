@@ -63,7 +63,7 @@ pub(crate) enum GroupKeys {
     /// The values of the only key, or of none.
     Values(Option<DeviceArray>),
     /// A row of each group, as `UInt32` on `ctx.temp()`. It is the first if equal keys can differ in their bits.
-    FirstRows(DeviceArray),
+    Rows(DeviceArray),
 }
 
 impl Grouping {

@@ -98,7 +98,12 @@ pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
     );
     let declare =
         |declarations: &mut Declarations| _ = [Targets::declare, Kept::declare].map(|one| one(declarations));
-    Ok(cached_kernel("cuarrow_evaluate", &[&own], declare, &[&own, source!("store.cuh", "sinks.cu")]))
+    Ok(cached_kernel(
+        "cuarrow_evaluate",
+        &[&own],
+        declare,
+        &[&own, source!("fetch.cuh", "store.cuh", "sinks.cu")],
+    ))
 }
 
 /// The kernel whose source is the structs that `declare` adds, the operators, and then the `parts`. Of those, only the

@@ -3,9 +3,6 @@
 //   EACH, the rows that a thread has in flight
 //   Picked, which is the number of rows or a mask of them
 
-// The compiler moves no load past this call. Without it, a thread may wait for one row's loads before starting the next's.
-__device__ inline void finish_fetching() { __syncwarp(); }
-
 // Every row. Whole tiles come first, since they need no check for the end of the input.
 __device__ __forceinline__ void store_rows(const Operands& operands, const Targets& targets, i64 rows) {
   auto store = [&](const Inputs& inputs, RowNumber row, bool is_live) {

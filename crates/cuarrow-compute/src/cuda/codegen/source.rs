@@ -53,14 +53,14 @@ impl Param for Operands {
 /// Declares `Operands` and three steps for one row: `fetch` loads its `Inputs`, `calculate` makes the `Row` of its
 /// outputs, and `send` gives those to a sink.
 ///
-/// If it `is_for_these_nulls`, it does not look for a bitmap in an input that cannot be null now.
-pub(super) fn rows_source(program: &Program, is_for_these_nulls: bool) -> Result<String> {
+/// With `skips_absent_bitmaps`, it has no code for the nulls of an input that cannot have any.
+pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Result<String> {
     let (mut inputs, mut reads, mut columns) = (String::new(), String::new(), 0);
     for (place, input) in program.inputs.iter().enumerate() {
         let (data_type, row) = (input.array.data_type(), if input.is_scalar() { "0" } else { "row" });
         _ = write!(inputs, " Maybe<{}> input{place};", value_in_cuda(data_type));
         _ = match read(data_type, columns, row)? {
-            read if is_for_these_nulls && !program.may_be_null(input) => {
+            read if skips_absent_bitmaps && !program.may_be_null(input) => {
                 write!(reads, " {{({read}).value, true}},")
             }
             read => write!(reads, " {read},"),

@@ -58,8 +58,9 @@ pub(crate) unsafe fn take(
     if let Some((_, fault)) = faults.first(ctx)? {
         return Ok(Err(fault.row));
     }
+    let rows = Selection::Indices(Indices::of(indices, ctx)?);
     // SAFETY: the caller's promise, and the check above.
-    unsafe { take_unchecked(input, indices, ctx, out) }.map(Ok)
+    unsafe { gather(input.arrays(), &rows, Ownership::Shared, ctx, out) }.map(Ok)
 }
 
 /// # Safety

@@ -16,6 +16,8 @@ struct Key : KeyFields {
 
   __device__ bool is_valid(i64 at) const { return (keys.kind == Kind::Nothing || at >= 0) && values.is_valid(at); }
 
+  __device__ bool has_several_limbs() const { return order == Order::Bytes || values.width > 8; }
+
   __device__ u64 limb(i64 at, i64 index) const {
     constexpr u64 TOP = 1ull << 63;
     if (values.kind == Kind::Nothing || (keys.kind != Kind::Nothing && at < 0)) return 0;
@@ -73,5 +75,13 @@ __device__ __forceinline__ Key narrowed(Key key) {
     key.values.width = WIDTH;
     key.order = key.order == Order::Unsigned || key.order == Order::Signed ? key.order : Order::Float;
   }
+  return key;
+}
+
+// As above. With a WIDTH, ARE_FLOATS also says whether the numbers are floats, so that a kernel for integers has no code for NaN.
+template <int WIDTH, bool ARE_FLOATS>
+__device__ __forceinline__ Key narrowed(const Key& any) {
+  Key key = narrowed<WIDTH>(any);
+  if (WIDTH > 0) key.order = ARE_FLOATS ? Order::Float : any.order == Order::Signed ? Order::Signed : Order::Unsigned;
   return key;
 }

@@ -12,8 +12,8 @@ use super::stages::Stages;
 use super::{check_names, group, named};
 use crate::Expr;
 use crate::errors::invalid;
+use crate::ops::batch::positions;
 use crate::ops::columns::check_device;
-use crate::ops::keys::positions;
 use crate::plan::{Aggregate, Grouping, Query};
 
 /// Calculates what [`aggregate`](crate::aggregate) would for the rows of many batches, which it takes one at a time.
@@ -41,12 +41,12 @@ pub struct Aggregator {
     aggregates: Vec<(String, Aggregate)>,
     by: Vec<String>,
     predicate: Option<Expr>,
-    /// They are made from the first batch.
+    /// The first batch gives the types for these.
     stages: Option<Arc<Stages>>,
     /// The partial results of the stages, and then the pairs of each distinct count.
     partials: Vec<Partials>,
     batches: usize,
-    /// That of the first batch's context.
+    /// The device of the first batch's context.
     device: Option<Device>,
 }
 
@@ -92,7 +92,7 @@ impl Aggregator {
         self.check_context(ctx)?;
         let main = stages.finish(&self.partials[0], ctx, out)?;
         let pairs = self.partials[1..].iter().map(|pairs| pairs.merged(self.by.len() + 1, &[], ctx));
-        with_distinct_counts(main, pairs, &named(&self.aggregates), ctx, out)
+        with_distinct_counts(main, self.by.len(), pairs, &named(&self.aggregates), ctx, out)
     }
 
     fn check_context(&self, ctx: &ExecContext) -> Result<()> {

@@ -11,12 +11,13 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::{group, side_by_side, unused_name};
-use crate::ops::keys::{batch_of, columns_in, keys_at, positions, simplified};
+use crate::ops::batch::{batch_of, columns_in, positions};
+use crate::ops::keys::{keys_at, numbered_dictionaries};
 use crate::ops::{on_device, select};
 use crate::plan::{Aggregate, Named, Query};
 use crate::{Expr, col, if_else, lit};
 
-/// Adds a column of marks to the batch, on `ctx.temp()`, and returns the count of them that equals this distinct count.
+/// Turns a distinct count into a plain count of marks. The marks are added to the batch as a column, on `ctx.temp()`.
 pub(super) fn as_plain_count(
     batch: &mut DeviceRecordBatch,
     keys: &[usize],
@@ -37,7 +38,7 @@ pub(super) fn as_plain_count(
     });
     let (compared, keys) = (select(batch, &compared, None, ctx, ctx.temp())?, batch.project(keys)?);
     let all = batch_of(columns_in(&keys).chain(columns_in(&compared)), rows)?;
-    let all = simplified(&keys_at(&all, &(0..all.num_columns()).collect::<Vec<_>>(), ctx)?, ctx)?;
+    let all = numbered_dictionaries(&keys_at(&all, &(0..all.num_columns()).collect::<Vec<_>>(), ctx)?, ctx)?;
     let marks = on_device!(ctx, first_rows(&all, ctx))?;
 
     let column =
@@ -60,9 +61,10 @@ pub(super) fn distinct_pairs(
     group(&pairs, &(0..=by.len()).collect::<Vec<_>>(), Query::default(), ctx, ctx.temp())
 }
 
-/// Completes `main`, which has the keys and the other aggregates, from the [`distinct_pairs`] of each distinct count.
+/// Completes `main`, which has this many keys and then the other aggregates, from the [`distinct_pairs`] of each count.
 pub(super) fn with_distinct_counts(
     main: DeviceRecordBatch,
+    keys: usize,
     pairs: impl ExactSizeIterator<Item = Result<DeviceRecordBatch>>,
     aggregates: &[Named],
     ctx: &ExecContext,
@@ -71,7 +73,7 @@ pub(super) fn with_distinct_counts(
     if pairs.len() == 0 {
         return Ok(main);
     }
-    let (keys, mut result) = (main.num_columns() + pairs.len() - aggregates.len(), main);
+    let mut result = main;
     for (pairs, (name, _)) in pairs.zip(aggregates.iter().filter(|(_, aggregate)| aggregate.is_distinct)) {
         let (pairs, key_positions): (_, Vec<_>) = (pairs?, (0..keys).collect());
         let value = col(pairs.schema_ref().field(keys).name());

@@ -6,19 +6,18 @@ mod partials;
 mod stages;
 
 use std::borrow::Cow;
-use std::collections::HashSet;
-use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use arrow_schema::{DataType, Field, Schema};
+use arrow_schema::Schema;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 pub use self::batches::Aggregator;
 use self::distinct_counts::as_plain_count;
+use super::batch::{batch_of, check_names_differ, columns_in, named_column, positions, with_arrays};
 use super::columns::check_device;
-use super::keys::{batch_of, check_rows, columns_in, keys_at, positions, rows_at, simplified, with_arrays};
+use super::keys::{check_rows, keys_at, numbered_dictionaries, rows_at};
 use super::{concat, on_device};
 use crate::cuda::codegen::groups::{GroupKernels, Purpose};
 use crate::errors::{invalid, unsupported};
@@ -79,15 +78,13 @@ pub fn aggregate(
 }
 
 fn check_names(aggregates: &[Named], by: &[&str]) -> Result<()> {
-    let mut names = HashSet::new();
-    match by.iter().chain(aggregates.iter().map(|(name, _)| name)).find(|name| !names.insert(**name)) {
-        Some(name) => Err(invalid(format!("two columns are named {name:?}"))),
-        None if names.is_empty() => Err(invalid("there must be at least one key or aggregate")),
-        None => Ok(()),
+    if aggregates.is_empty() && by.is_empty() {
+        return Err(invalid("there must be at least one key or aggregate"));
     }
+    check_names_differ(by.iter().copied().chain(aggregates.iter().map(|&(name, _)| name)))
 }
 
-/// `name`, with as many primes after it as it needs to be free.
+/// `name`, with `'` added to it until it is not taken.
 fn unused_name(mut name: String, is_taken: impl Fn(&str) -> bool) -> String {
     while is_taken(&name) {
         name.push('\'');
@@ -110,13 +107,20 @@ fn group(
         )));
     }
     let keys = keys_at(batch, keys, ctx)?;
+    let mut compared = numbered_dictionaries(&keys, ctx)?;
+    if keys.num_columns() > Grouping::MOST_KEYS {
+        let (_, numbers) = on_device!(ctx, number_keys(&compared, true, ctx, ctx.temp()))?;
+        compared = batch_of([named_column("", numbers)], batch.num_rows())?;
+    }
+    let pass = |aggregates, out| {
+        run_pass(Grouping::new(batch, &compared, Query { aggregates, ..query }, ctx)?, &keys, ctx, out)
+    };
     let (first, mut rest) = split_pass(query.aggregates);
-    let mut result = group_in_one_pass(batch, &keys, Query { aggregates: first, ..query }, ctx, out)?;
+    let mut result = pass(first, out)?;
     while !rest.is_empty() {
         let next;
         (next, rest) = split_pass(rest);
-        let more = group_in_one_pass(batch, &keys, Query { aggregates: next, ..query }, ctx, ctx.temp())?;
-        result = side_by_side(&result, &more, keys.num_columns(), ctx, out)?;
+        result = side_by_side(&result, &pass(next, ctx.temp())?, keys.num_columns(), ctx, out)?;
     }
     Ok(result)
 }
@@ -135,25 +139,19 @@ fn split_pass<'a>(aggregates: &'a [Named<'a>]) -> (&'a [Named<'a>], &'a [Named<'
     aggregates.split_at(aggregates.iter().take(Grouping::MOST_MEASURES).enumerate().take_while(fits).count())
 }
 
-fn group_in_one_pass(
-    batch: &DeviceRecordBatch,
+/// The result of one grouping, whose keys stand for the columns `keys`.
+fn run_pass(
+    grouping: Grouping,
     keys: &DeviceRecordBatch,
-    query: Query,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    let mut compared = simplified(keys, ctx)?;
-    if keys.num_columns() > Grouping::MOST_KEYS {
-        let (_, numbers) = on_device!(ctx, number_keys(&compared, true, ctx, ctx.temp()))?;
-        compared = batch_of([(Arc::new(Field::new("", DataType::UInt32, true)), numbers)], batch.num_rows())?;
-    }
-    let grouping = Grouping::new(batch, &compared, query, ctx)?;
     let groups = on_device!(ctx, aggregate(&grouping, keys, ctx, out))?;
 
     let key_arrays = match groups.keys {
         GroupKeys::Values(values) => values.into_iter().collect(),
         // SAFETY: these are rows of the batch.
-        GroupKeys::FirstRows(rows) => unsafe { rows_at(keys, &rows, ctx, out) }?.columns().to_vec(),
+        GroupKeys::Rows(rows) => unsafe { rows_at(keys, &rows, ctx, out) }?.columns().to_vec(),
     };
     let mut columns: Vec<_> = keys.schema_ref().fields().iter().cloned().zip(key_arrays).collect();
     for (measure, mut result) in grouping.measures.into_iter().zip(groups.results) {

@@ -1,14 +1,12 @@
 //! Keeping the partial results of many batches small, by aggregating them again.
 
-use std::sync::Arc;
-
-use arrow_schema::{DataType, Field, FieldRef};
+use arrow_schema::{DataType, FieldRef};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Result};
 
 use super::group;
 use crate::col;
-use crate::ops::keys::{batch_of, columns_in};
+use crate::ops::batch::{batch_of, columns_in, named_column, nullable};
 use crate::ops::{compact, concat, encode, evaluate, take};
 use crate::plan::order::values_of;
 use crate::plan::{Grouping, Named, Query};
@@ -36,7 +34,7 @@ impl Partials {
         if is_enough && waiting >= merged.min(Grouping::MOST_ROWS.saturating_sub(merged) / 2) {
             self.0 = vec![detached(&self.merged(keys, merge, ctx)?, ctx)?];
         } else if self.0.len() > 2 * Self::FEW_BATCHES {
-            // The last ones become one batch. An earlier one joins them only if it then grows by half, so few copies are made.
+            // Concatenate the last batches. A batch joins them only if they add half to its size, so a row is copied few times.
             let (mut start, mut total) = (self.0.len() - 1, size(results));
             while start > 1 && size(&self.0[start - 1]) <= 2 * total {
                 (start, total) = (start - 1, total + size(&self.0[start - 1]));
@@ -60,6 +58,7 @@ impl Partials {
     }
 }
 
+/// The rows of a batch, or the values of its largest dictionary if those are more.
 fn size(batch: &DeviceRecordBatch) -> usize {
     batch.columns().iter().map(|array| values_of(array).len()).fold(batch.num_rows().max(1), usize::max)
 }
@@ -85,12 +84,12 @@ fn detached(batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceRecord
             }
             _ => array,
         };
-        Ok((Arc::new(field.as_ref().clone().with_nullable(true)), array))
+        Ok((nullable(&field), array))
     };
     batch_of(columns_in(batch).map(detach).collect::<Result<Vec<_>>>()?, batch.num_rows())
 }
 
-/// A dictionary array with keys of this type, which is not a slice, with only the values that it uses.
+/// The dictionary array with only the values that it uses. It must not be a slice, and `key` is the type of its keys.
 fn without_unused_values(array: &DeviceArray, key: &DataType, ctx: &ExecContext) -> Result<DeviceArray> {
     let with_keys_of = |keys: &DeviceArray, data_type: &DataType, values: Option<DeviceArray>| {
         DeviceArray::try_new(
@@ -104,8 +103,8 @@ fn without_unused_values(array: &DeviceArray, key: &DataType, ctx: &ExecContext)
     // Encoding the keys gives those that are used, and a new number for each.
     let encoded = encode(&with_keys_of(array, key, None)?, ctx, ctx.temp())?;
     let values = take(values_of(array), values_of(&encoded), ctx, ctx.temp())?;
-    let field = Arc::new(Field::new("key", DataType::Int32, true));
-    let numbers = batch_of([(field, with_keys_of(&encoded, &DataType::Int32, None)?)], array.len())?;
+    let numbers =
+        batch_of([named_column("key", with_keys_of(&encoded, &DataType::Int32, None)?)], array.len())?;
     let numbers = evaluate(&col("key").cast(key.clone()), &numbers, ctx, ctx.temp())?;
     with_keys_of(&numbers, array.data_type(), Some(values))
 }

@@ -1,7 +1,6 @@
 //! Splitting aggregates into partial results that can be merged, such as a sum and a count for a mean.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use arrow_schema::{DataType, FieldRef};
 use cuarrow_column::__private::check_same_type;
@@ -11,8 +10,8 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::partials::Partials;
 use super::{named, unused_name};
+use crate::ops::batch::{batch_of, nullable};
 use crate::ops::evaluate;
-use crate::ops::keys::batch_of;
 use crate::plan::totals::{scale_of, widened};
 use crate::plan::{Aggregate, Function, Grouping, Moment, Named, Query, columns_of};
 use crate::{Expr, col};
@@ -41,7 +40,8 @@ impl Stages {
         predicate: Option<&Expr>,
         ctx: &ExecContext,
     ) -> Result<Self> {
-        let field = |name: &str| Ok(batch.schema_ref().fields()[batch.index_of(name)?].clone());
+        let field =
+            |name: &str| Result::<FieldRef>::Ok(batch.schema_ref().fields()[batch.index_of(name)?].clone());
         let taken: HashSet<_> = by.iter().chain(aggregates.iter().map(|(name, _)| name)).copied().collect();
         let unused =
             |name: &str, part: &str| unused_name(format!("{name} ({part})"), |name| taken.contains(name));
@@ -49,7 +49,7 @@ impl Stages {
         let mut stages = Self { keys: by.len(), ..Self::default() };
         for &name in by {
             // A later batch may have null keys, even if this one cannot.
-            stages.outputs.push((Arc::new(field(name)?.as_ref().clone().with_nullable(true)), None));
+            stages.outputs.push((nullable(field(name)?.as_ref()), None));
         }
         for &(name, aggregate) in aggregates.iter().filter(|(_, aggregate)| !aggregate.is_distinct) {
             let alone = Query { aggregates: &[(name, aggregate)], ..Query::default() };
@@ -70,41 +70,46 @@ impl Stages {
     /// Returns whether it is an exact mean.
     fn split(&mut self, names: &[String; 4], aggregate: &Aggregate, own: &DataType) -> bool {
         use Function::*;
-        let [a, b, c, d] = names.clone().map(col);
+        let [value, count, variance, rest] = names.clone().map(col);
         let of_batch = |function| Aggregate::new(function, aggregate.operands.clone());
         let of = |function, operands: &[&Expr]| {
             Aggregate::new(function, operands.iter().copied().cloned().collect::<Vec<_>>())
         };
         // A partial total may be out of range even if the whole is not.
-        let roomy = Sum(Some(match own {
+        let wide_sum = Sum(Some(match own {
             _ if own.is_floating() => DataType::Float64,
             _ if own.is_decimal() => DataType::Decimal256(76, scale_of(own)),
             _ => DataType::Decimal128(38, 0),
         }));
+        // There is no wider type for the total of a Decimal256, so its means are merged as those of floats are.
         let is_exact_mean =
             aggregate.function == Mean && !own.is_floating() && own.primitive_width() != Some(32);
-        let counts = of(Sum(None), &[&b]);
+        let counts = of(Sum(None), &[&count]);
         let (partial, merge, last) = match aggregate.function.clone() {
-            Count => (vec![of_batch(Count)], vec![of(Sum(None), &[&a])], None),
+            Count => (vec![of_batch(Count)], vec![of(Sum(None), &[&value])], None),
             Sum(_) => {
-                let total = of(Sum(Some(widened(own))), &[&a]);
-                (vec![of_batch(roomy.clone())], vec![of(roomy, &[&a])], Some(total))
+                let total = of(Sum(Some(widened(own))), &[&value]);
+                (vec![of_batch(wide_sum.clone())], vec![of(wide_sum, &[&value])], Some(total))
             }
-            Mean if is_exact_mean => {
-                (vec![of_batch(roomy.clone()), of_batch(Count)], vec![of(roomy, &[&a]), counts], None)
-            }
+            Mean if is_exact_mean => (
+                vec![of_batch(wide_sum.clone()), of_batch(Count)],
+                vec![of(wide_sum, &[&value]), counts],
+                None,
+            ),
             Mean => {
-                let weighted = of(Mean, &[&a, &b]);
+                let weighted = of(Mean, &[&value, &count]);
                 (vec![of_batch(Mean), of_batch(Count)], vec![weighted.clone(), counts], Some(weighted))
             }
             moment @ Moment(_) => {
                 use self::Moment::{Mean, RestOfMean, Variance};
                 let parts = [Moment(Mean), Count, Moment(Variance { ddof: 0 }), Moment(RestOfMean)];
-                let merged = |part| if part == Count { counts.clone() } else { of(part, &[&a, &b, &c, &d]) };
+                let merged = |part| {
+                    if part == Count { counts.clone() } else { of(part, &[&value, &count, &variance, &rest]) }
+                };
                 (parts.clone().map(of_batch).into(), parts.map(merged).into(), Some(merged(moment)))
             }
             extreme @ (Min | Max | Any | All) => {
-                (vec![of_batch(extreme.clone())], vec![of(extreme, &[&a])], None)
+                (vec![of_batch(extreme.clone())], vec![of(extreme, &[&value])], None)
             }
         };
         let with_names = |aggregates| names.iter().cloned().zip(aggregates);

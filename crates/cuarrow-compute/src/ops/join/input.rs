@@ -10,9 +10,10 @@ use cuarrow_memory::{Error, ExecContext, Result};
 use super::{JoinOptions, JoinType};
 use crate::col;
 use crate::errors::invalid;
+use crate::ops::batch::{positions, with_arrays};
 use crate::ops::columns::check_device;
 use crate::ops::evaluate;
-use crate::ops::keys::{check_rows, keys_at, positions, with_arrays};
+use crate::ops::keys::{check_rows, keys_at};
 use crate::plan::join::check_comparable;
 use crate::plan::order::value_type;
 

@@ -12,8 +12,9 @@ use super::index::Index;
 use super::input::Input;
 use super::{JoinOptions, JoinType};
 use crate::errors::invalid;
+use crate::ops::batch::{batch_of, columns_in, nullable};
 use crate::ops::columns::blame;
-use crate::ops::keys::{batch_of, columns_in, rows_at};
+use crate::ops::keys::rows_at;
 use crate::ops::{concat, filter, prepare};
 use crate::plan::join::{Pairs, Side, Unmatched};
 
@@ -99,7 +100,7 @@ impl Joining<'_> {
             None => prepare(columns, self.ctx).map(|()| columns.clone())?,
         };
         let loosen = |(field, array): (FieldRef, DeviceArray)| match may_get_nulls {
-            true => (Arc::new(Field::clone(&field).with_nullable(true)), array),
+            true => (nullable(&field), array),
             false => (field, array),
         };
         Ok(columns_in(&picked).map(loosen).collect())
@@ -129,8 +130,7 @@ impl Joining<'_> {
                 ]
             };
             let merged = concat(&parts, ctx, self.out).map_err(|error| blame(&self.left.keys, key, error))?;
-            let field = self.left.keys.schema_ref().field(key).clone().with_nullable(true);
-            columns.insert(position, (field.into(), merged));
+            columns.insert(position, (nullable(self.left.keys.schema_ref().field(key)), merged));
         }
         Ok(columns)
     }

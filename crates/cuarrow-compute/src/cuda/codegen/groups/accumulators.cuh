@@ -97,9 +97,9 @@ struct FloatSum {
   }
 };
 
-// A word that is greater for a better number. NaN is the worst, and -0.0 is less than 0.0.
+// A word that is greatest for the maximum if IS_MAX, and otherwise for the minimum. NaN has the least word, and -0.0 is less than 0.0.
 template <bool IS_MAX, class T>
-__device__ inline u64 merit_of(T value) {
+__device__ inline u64 rank_of(T value) {
   u64 bits;
   if constexpr (IS_FLOAT<T>) {
     if (isnan(to_f64(value))) return 0;
@@ -116,7 +116,7 @@ template <int AT, bool IS_MAX>
 struct BestNumber {
   template <class S, class T>
   __device__ static void add(const S& state, Maybe<T> own) {
-    if (own.valid) state.raise(AT, merit_of<IS_MAX>(own.value));
+    if (own.valid) state.raise(AT, rank_of<IS_MAX>(own.value));
   }
 
   template <class T, class From>
@@ -137,7 +137,7 @@ template <class T>
 __device__ inline bool is_better(T a, T b, bool is_max) {
   if constexpr (IS_SAME<T, Bytes>) return compare_text(a, b) == (is_max ? 1 : -1);
   else if constexpr (sizeof(T) > 8) return is_max ? b < a : a < b;
-  else return is_max ? merit_of<true>(a) > merit_of<true>(b) : merit_of<false>(a) > merit_of<false>(b);
+  else return is_max ? rank_of<true>(a) > rank_of<true>(b) : rank_of<false>(a) > rank_of<false>(b);
 }
 
 // An output of the program in one row. VALUE is the member of `Row` that has it.

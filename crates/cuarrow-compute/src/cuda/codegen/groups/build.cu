@@ -26,7 +26,7 @@ struct Inserter {
   u32 new_groups = 0;
   bool has_failed = false, uses_cold = false;
 
-  __device__ u64* counts() const { return p.memory + p.first_count; }
+  __device__ u64* counts() const { return p.memory + p.counts_at; }
   __device__ u64 read(i64 at) const { return __ldcg(p.memory + at * SLOT_WORDS); }
   __device__ TableState state(i64 slot) { return state_at(p.memory, p.table, slot, uses_cold); }
 
@@ -72,7 +72,7 @@ extern "C" __global__ __launch_bounds__(BLOCK, 2) void cuarrow_build_groups(
     Inputs inputs[EACH];
 #pragma unroll
     for (int k = 0; k < EACH; k++) inputs[k] = fetch(in, first + min(base + BLOCK * k, count - 1));
-    __syncwarp();
+    finish_fetching();
 
     Keyed rows[EACH];
     u32 waiting = 0;

@@ -23,7 +23,8 @@ kernel_params! {
         table: Addressing,
         /// The slots, the cold words of each, and the counts. All start as zero.
         memory: Out<'a, u64>,
-        first_count: usize,
+        /// The word of `memory` at which the counts start.
+        counts_at: usize,
         /// With more groups than this, the table is too full.
         most_groups: u64,
         rows: u32,
@@ -86,19 +87,24 @@ impl GroupKernels<'_> {
 
     /// Builds the table on `ctx.temp()`, and waits for it.
     pub(crate) fn build(&self, ctx: &ExecContext) -> Result<Table> {
-        let (operands, card) = (Operands::of(&self.grouping.program, ctx)?, Card::of(ctx.device())?);
+        self.build_from(&Operands::of(&self.grouping.program, ctx)?, ctx)
+    }
+
+    /// As [`Self::build`]. `operands` are those of the grouping's program.
+    pub(super) fn build_from(&self, operands: &Operands, ctx: &ExecContext) -> Result<Table> {
+        let card = Card::of(ctx.device())?;
         // A table with twice as many slots as there are rows is never too full.
-        let roomy = Addressing::hashed(
+        let largest = Addressing::hashed(
             (2 * self.grouping.rows).max(4 * self.grouping.rows.min(1 << 12)).max(1),
             u32::MAX,
         );
         let attempt = |addressing: Addressing| {
-            let is_too_large = !addressing.is_direct && addressing.capacity >= roomy.capacity;
-            self.try_build(&operands, if is_too_large { roomy } else { addressing }, &card, ctx)
+            let is_too_large = !addressing.is_direct && addressing.capacity >= largest.capacity;
+            self.try_build(operands, if is_too_large { largest } else { addressing }, &card, ctx)
         };
         let first = match () {
             () if self.grouping.keys.is_empty() => attempt(Addressing::hashed(1, 1))?,
-            () if !self.may_estimate() => attempt(roomy)?,
+            () if !self.may_estimate() => attempt(largest)?,
             () if self.expects_many_groups => None,
             () => attempt(Addressing::hashed(self.first_capacity(), 32))?,
         };
@@ -106,7 +112,7 @@ impl GroupKernels<'_> {
             return Ok(table);
         }
         let mut addressing =
-            self.estimate(&operands, Addressing::hashed(self.first_capacity(), 1024), &card, ctx)?;
+            self.estimate(operands, Addressing::hashed(self.first_capacity(), 1024), &card, ctx)?;
         loop {
             if let Some(table) = attempt(addressing)? {
                 return Ok(table);
@@ -123,8 +129,8 @@ impl GroupKernels<'_> {
         card: &Card,
         ctx: &ExecContext,
     ) -> Result<Option<Table>> {
-        let first_count = (self.slot_words + self.accumulators.cold_words()) * table.slots();
-        let mut memory = BufferMut::zeroed(8 * (first_count + COUNTS), ctx, ctx.temp())
+        let counts_at = (self.slot_words + self.accumulators.cold_words()) * table.slots();
+        let mut memory = BufferMut::zeroed(8 * (counts_at + COUNTS), ctx, ctx.temp())
             .map_err(|error| error.context(format!("a hash table of {} slots", Count(table.slots()))))?;
         let mut faults = faults_for(&self.grouping.program, ctx)?;
         let rows = self.grouping.rows;
@@ -139,7 +145,7 @@ impl GroupKernels<'_> {
         let params = Build {
             table,
             memory: (&mut memory).into(),
-            first_count,
+            counts_at,
             most_groups: most_groups as u64,
             rows: rows as u32,
             span: span as u32,
@@ -147,14 +153,13 @@ impl GroupKernels<'_> {
             faults: faults.reporter(0),
         };
         // SAFETY: the kernel was made for these operands, whose inputs are validated and have the rows, which fit a `u32`.
-        // Each slot has the
-        // words that the kernel was made for, and a search stays among the slots. The only rows that slots hold are the
-        // input's. A fault is reported only for a node that can fail.
+        // Each slot has the words that the kernel was made for, and a search stays among the slots. The only rows that slots
+        // hold are the input's. A fault is reported only for a node that can fail.
         unsafe {
             self.build.launch(ctx).arg(operands).arg(&params).run_blocks(rows.div_ceil(span), BLOCK as u32)
         }?;
         let memory = memory.freeze();
-        let counts = fetch_words(&memory.slice(8 * first_count, 8 * COUNTS)?, ctx)?;
+        let counts = fetch_words(&memory.slice(8 * counts_at, 8 * COUNTS)?, ctx)?;
         if counts[GROUPS] > most_groups {
             return Ok(None);
         }

@@ -9,9 +9,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_estimate_groups(
 #pragma unroll 1
   for (i64 base = i64(blockIdx.x) * THREADS * EACH + threadIdx.x; base - lane() < p.rows; base += row_step() * EACH) {
     Inputs inputs[EACH];
-#pragma unroll
-    for (int k = 0; k < EACH; k++) inputs[k] = fetch(in, min(base + THREADS * k, p.rows - 1));
-    __syncwarp();
+    fetch_rows(in, base, p.rows, inputs);
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
       Keyed own(in, inputs[k], 0u, p.seed, base + THREADS * k < p.rows);

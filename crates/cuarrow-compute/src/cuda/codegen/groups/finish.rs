@@ -27,7 +27,8 @@ kernel_params! {
 impl GroupKernels<'_> {
     /// Builds the table and gives its groups. This waits for the table, and again if a sum may not fit its type.
     pub(crate) fn aggregate(&self, ctx: &ExecContext, out: &Resource) -> Result<Groups> {
-        let (grouping, table) = (self.grouping, self.build(ctx)?);
+        let (grouping, operands) = (self.grouping, Operands::of(&self.grouping.program, ctx)?);
+        let table = self.build_from(&operands, ctx)?;
         let (measures, len) = (&grouping.measures, if grouping.keys.is_empty() { 1 } else { table.groups });
         let results = measures.iter().zip(&self.accumulators.may_be_null).map(|(measure, &may_be_null)| {
             (measure.stored_type(), may_be_null, if measure.source.is_some() { ctx.temp() } else { out })
@@ -43,8 +44,7 @@ impl GroupKernels<'_> {
 
         let may_overflow = self.accumulators.has_narrow_sum || table.uses_cold;
         let mut faults = Faults::new(if may_overflow { measures.len() } else { 0 }, ctx)?;
-        let (operands, mut written) =
-            (Operands::of(&grouping.program, ctx)?, BufferMut::zeroed(8, ctx, ctx.temp())?);
+        let mut written = BufferMut::zeroed(8, ctx, ctx.temp())?;
         let params = Finish {
             table: table.addressing,
             slots: (&table.slots).into(),
@@ -65,7 +65,7 @@ impl GroupKernels<'_> {
 
         let mut results = stored.into_iter().map(Stored::finish).collect::<Result<Vec<_>>>()?;
         let keys = match results.split_off(measures.len()).pop() {
-            Some(rows) if !self.gives_key => GroupKeys::FirstRows(rows),
+            Some(rows) if !self.gives_key => GroupKeys::Rows(rows),
             values => GroupKeys::Values(values),
         };
         Ok(Groups { len, keys, results })

@@ -1,4 +1,5 @@
-// For each row, finds the first row of the table's own that has the same keys. The namespace `built` reads those.
+// For each row, finds the first row with the same keys among those that the table was built from, which the namespace
+// `built` reads.
 
 extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_look_up(
     const __grid_constant__ Operands in, const __grid_constant__ built::Operands own_keys, const __grid_constant__ LookUp p) {
@@ -7,9 +8,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_look_up(
 #pragma unroll 1
   for (i64 base = i64(blockIdx.x) * THREADS * EACH + threadIdx.x; base - lane() < p.rows; base += row_step() * EACH) {
     Inputs inputs[EACH];
-#pragma unroll
-    for (int k = 0; k < EACH; k++) inputs[k] = fetch(in, min(base + THREADS * k, p.rows - 1));
-    __syncwarp();
+    fetch_rows(in, base, p.rows, inputs);
 
     i64 homes[EACH];
     u64 words[EACH], seen[EACH];

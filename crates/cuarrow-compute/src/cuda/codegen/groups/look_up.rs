@@ -58,7 +58,7 @@ fn look_up_kernel(probe: &Grouping, built: &Grouping, encoding: &Encoding) -> Re
         rows_in_flight(encoding)
     );
     let tail = encoding.functions(0);
-    let parts = [&head, hash_table::SOURCE, &tail, source!("look_up.cu")];
+    let parts = [&head, hash_table::SOURCE, &tail, source!("../fetch.cuh", "look_up.cu")];
     Ok(cached_kernel("cuarrow_look_up", &[&head, &tail], declare::<LookUp>, &parts))
 }
 

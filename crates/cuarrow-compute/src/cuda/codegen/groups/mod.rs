@@ -91,7 +91,7 @@ impl<'a> GroupKernels<'a> {
             key_type.unwrap_or("u32"),
         );
         let passes = if grouping.has_predicate() { "row.value0.valid && row.value0.value" } else { "true" };
-        // An index is small beside the rows that probe it, so it is not worth a kernel for columns with no nulls.
+        // Only an aggregate gains enough to have one kernel for columns with nulls and another for those without.
         let head = rows_source(program, matches!(purpose, Purpose::Aggregate(_)))? + &constants;
         let tail = format!(
             "{}{}__device__ __forceinline__ bool passes(const Row& row) {{ return {passes}; }}\n",
@@ -104,7 +104,7 @@ impl<'a> GroupKernels<'a> {
                 hash_table::SOURCE,
                 source!("states.cuh", "accumulators.cuh", "moments.cuh"),
                 &tail,
-                source!("rows.cuh"),
+                source!("../fetch.cuh", "rows.cuh"),
                 own,
             ];
             cached_kernel(name, &[&head, &tail], declare, &parts)

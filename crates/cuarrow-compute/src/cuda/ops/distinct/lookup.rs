@@ -1,9 +1,7 @@
 //! A hash table from keys to the first row that has them.
 
 use std::slice;
-use std::sync::Arc;
 
-use arrow_schema::{DataType, Field};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
@@ -12,7 +10,7 @@ use crate::cuda::codegen::groups::{Found, GroupKernels, Purpose, Table};
 use crate::cuda::primitives::gather::{Ownership, gather};
 use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::load_together;
-use crate::ops::keys::{batch_of, columns_in};
+use crate::ops::batch::{batch_of, columns_in, named_column};
 use crate::plan::Grouping;
 use crate::plan::order::values_of;
 
@@ -31,13 +29,14 @@ impl Lookup {
     pub(crate) fn new(
         keys: &DeviceRecordBatch,
         purpose: Purpose,
-        (probe, needs): (Option<&DeviceRecordBatch>, Vec<&'static Kernel>),
+        mut probe: Option<&DeviceRecordBatch>,
+        needs: Vec<&'static Kernel>,
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        let (mut earlier, mut own, mut probe) = (None, keys.clone(), probe);
+        let (mut earlier, mut own) = (None, keys.clone());
         if let Some((first, last)) = split(keys)? {
-            let table = Self::new(&first, purpose, (None, vec![]), ctx, out)?;
+            let table = Self::new(&first, purpose, None, vec![], ctx, out)?;
             own = with_first_key(table.find_own(ctx, out)?.into_array()?, &last)?;
             (earlier, probe) = (Some(Box::new(table)), None);
         }
@@ -97,6 +96,6 @@ fn split(keys: &DeviceRecordBatch) -> Result<Option<(DeviceRecordBatch, DeviceRe
 }
 
 fn with_first_key(key: DeviceArray, others: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
-    let (field, rows) = (Arc::new(Field::new("", DataType::clone(key.data_type()), true)), key.len());
-    batch_of([(field, key)].into_iter().chain(columns_in(others)), rows)
+    let rows = key.len();
+    batch_of([named_column("", key)].into_iter().chain(columns_in(others)), rows)
 }

@@ -50,14 +50,14 @@ builtins! {
 pub(crate) fn first_rows(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
     let needs = kernels_for_filtering(keys).chain([MARK_FIRST_ROWS.kernel()]).collect();
     let marks = mark_first_rows(
-        &Lookup::new(keys, Purpose::Index { nulls_match: true }, (None, needs), ctx, ctx.temp())?,
+        &Lookup::new(keys, Purpose::Index { nulls_match: true }, None, needs, ctx, ctx.temp())?,
         ctx,
     )?;
     DeviceArray::try_new(DataType::Boolean, keys.num_rows(), None, [marks], [])
 }
 
 /// The mask of [`first_rows`], and for each row, as `UInt32`, how many first rows come before that of its key. Unless nulls
-/// match, a row with a null key is no first row, and has a null.
+/// match, a row with a null key is not a first row, and its number is null.
 pub(crate) fn number_keys(
     keys: &DeviceRecordBatch,
     nulls_match: bool,
@@ -65,7 +65,7 @@ pub(crate) fn number_keys(
     out: &Resource,
 ) -> Result<(DeviceArray, DeviceArray)> {
     let (rows, needs) = (keys.num_rows(), kernels_for_filtering(keys).chain(kernels()).collect());
-    let lookup = Lookup::new(keys, Purpose::Index { nulls_match }, (Some(keys), needs), ctx, ctx.temp())?;
+    let lookup = Lookup::new(keys, Purpose::Index { nulls_match }, Some(keys), needs, ctx, ctx.temp())?;
     let is_first = DeviceArray::try_new(DataType::Boolean, rows, None, [mark_first_rows(&lookup, ctx)?], [])?;
     let (mask, mut found) = (Mask::of(&is_first, ctx)?, lookup.find_own(ctx, out)?);
     drop(lookup);

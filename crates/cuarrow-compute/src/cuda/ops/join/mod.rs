@@ -138,7 +138,7 @@ impl Index {
             .chain(Mask::kernels())
             .chain(kernels())
             .chain(scan::offset_kernels());
-        let lookup = Lookup::new(keys, Purpose::Join, (Some(intent.probe), needs.collect()), ctx, out)?;
+        let lookup = Lookup::new(keys, Purpose::Join, Some(intent.probe), needs.collect(), ctx, out)?;
         let mut index = Self { lookup, members: Members::default() };
         if intent.needs_pairs && !index.is_unique() {
             index.members = index.list_members(ctx, out)?;

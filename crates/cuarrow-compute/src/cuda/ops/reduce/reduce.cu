@@ -99,8 +99,7 @@ struct Sum {
   }
 };
 
-// Finds the first row in a sort's order, or -1. See `narrowed` for WIDTH. If WIDTH is not 0, ARE_FLOATS says whether the
-// keys are floats, so that the kernel for integers has no code for NaN.
+// Finds the first row in a sort's order, or -1. See `narrowed` for WIDTH and ARE_FLOATS.
 template <int WIDTH, bool ARE_FLOATS = false>
 struct First {
   struct State {
@@ -112,8 +111,7 @@ struct First {
   const Reduce& job;
 
   __device__ State read(RowNumber row) const {
-    Key key = narrowed<WIDTH>(job.key);
-    if (WIDTH > 0) key.order = ARE_FLOATS ? Order::Float : job.key.order == Order::Signed ? Order::Signed : Order::Unsigned;
+    Key key = narrowed<WIDTH, ARE_FLOATS>(job.key);
     i64 at = key.locate(row);
     bool valid = WIDTH > 0 ? key.values.validity[row] : key.is_valid(at);
     return {key.limb(at, 0) ^ (job.descending ? ~0ull : 0), valid ? row + 1 : 0};
@@ -122,7 +120,7 @@ struct First {
   __device__ State merge(State a, State b) const {
     if (a.number == 0 || b.number == 0) return a.number == 0 ? b : a;
     if (a.first_limb != b.first_limb) return b.first_limb < a.first_limb ? b : a;
-    bool has_more = WIDTH == 0 && (job.key.order == Order::Bytes || job.key.values.width > 8);
+    bool has_more = WIDTH == 0 && job.key.has_several_limbs();
     int order = has_more ? compare_rest(job.key, a.number - 1, b.number - 1) : 0;
     return (order == 0 ? b.number < a.number : (order < 0) == job.descending) ? b : a;
   }

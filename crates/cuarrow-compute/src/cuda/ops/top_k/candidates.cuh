@@ -1,4 +1,4 @@
-// A row, with a word that is less for a row that comes earlier. Rows with the same word need a closer look.
+// A row, with a word that is less for a row that comes earlier. Rows with the same word are compared in full.
 struct Entry {
   u64 code;
   u32 row;
@@ -14,17 +14,15 @@ __device__ __noinline__ inline int compare_rows(const Directed* keys, i64 count,
     if (has_a != has_b) return has_a ? -1 : 1;
     if (!has_a || at_a == at_b) continue;
     u64 of_a = key.limb(at_a, 0), of_b = key.limb(at_b, 0);
-    bool has_more = key.order == Order::Bytes || key.values.width > 8;
-    int order = of_a != of_b ? (of_a < of_b ? -1 : 1) : has_more ? compare_rest(key, a, b) : 0;
+    int order = of_a != of_b ? (of_a < of_b ? -1 : 1) : key.has_several_limbs() ? compare_rest(key, a, b) : 0;
     if (order != 0) return keys[index].descending ? -order : order;
   }
   return 0;
 }
 
-// What is known of the first key. See `narrowed` for WIDTH. If WIDTH is not 0, ARE_FLOATS says whether its numbers are
-// floats, so that the kernel for integers has no code for NaN.
+// The type of the first key, as far as a kernel is compiled for it. See `narrowed` for WIDTH and ARE_FLOATS.
 template <int KEY_WIDTH, bool KEYS_ARE_FLOATS = false>
-struct Known {
+struct KeyType {
   static constexpr int WIDTH = KEY_WIDTH, EACH = WIDTH > 0 ? 8 : 1;
   static constexpr bool ARE_FLOATS = KEYS_ARE_FLOATS;
 };
@@ -35,8 +33,7 @@ struct Candidates : CandidatesFields {
   // A null has the greatest word, which a value may have too.
   template <class K>
   __device__ Entry entry(u32 row) const {
-    Key key = narrowed<K::WIDTH>(first_key.key);
-    if (K::WIDTH > 0) key.order = K::ARE_FLOATS ? Order::Float : key.order == Order::Signed ? Order::Signed : Order::Unsigned;
+    Key key = narrowed<K::WIDTH, K::ARE_FLOATS>(first_key.key);
     i64 at = key.locate(row);
     u64 code = key.limb(at, 0) ^ (first_key.descending ? ~0ull : 0);
     return {key.is_valid(at) ? code : ~0ull, row};
@@ -53,10 +50,10 @@ struct Candidates : CandidatesFields {
     return order != 0 ? order < 0 : a.row < b.row;
   }
 
-  // Goes through this thread's share of this block's chunk, a few rows at a time. `glance` gets each of those, and some twice.
-  // If it asks for a closer look at any, `visit` then gets each once.
-  template <class K, class Glance, class Visit>
-  __device__ void for_each_in_chunk(u32 chunk, Glance glance, Visit visit) const {
+  // Goes through this thread's share of this block's chunk, a few rows at a time. `check_quickly` gets each of those rows,
+  // and may get one twice. If it returns true for any, `visit` then gets each once.
+  template <class K, class CheckQuickly, class Visit>
+  __device__ void for_each_in_chunk(u32 chunk, CheckQuickly check_quickly, Visit visit) const {
     u32 first = blockIdx.x * chunk, count = min(chunk, u32(len) - first);
 #pragma unroll 1
     for (u32 base = threadIdx.x; base < count; base += blockDim.x * K::EACH) {
@@ -67,7 +64,7 @@ struct Candidates : CandidatesFields {
       for (int k = 0; k < K::EACH; k++) entries[k] = entry<K>(entries[k].row);
       bool is_wanted = false;
 #pragma unroll
-      for (int k = 0; k < K::EACH; k++) is_wanted |= glance(entries[k]);
+      for (int k = 0; k < K::EACH; k++) is_wanted |= check_quickly(entries[k]);
 #pragma unroll 1
       for (u32 at = base; is_wanted && at < min(base + blockDim.x * K::EACH, count); at += blockDim.x)
         visit(K::EACH == 1 ? entries[0] : entry<K>(row_at(first + at)));

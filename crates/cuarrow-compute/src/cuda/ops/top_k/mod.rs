@@ -72,16 +72,16 @@ kernel_params! {
 
 builtins! {
     in "top_k.cu";
-    FIND_WINNERS_8: FindWinners = "find_winners<Known<8>>" with "THREADS, 4";
-    FIND_WINNERS_4: FindWinners = "find_winners<Known<4>>" with "THREADS, 4";
-    FIND_WINNERS_F64: FindWinners = "find_winners<Known<8, true>>" with "THREADS, 4";
-    FIND_WINNERS_F32: FindWinners = "find_winners<Known<4, true>>" with "THREADS, 4";
-    FIND_WINNERS_ANY: FindWinners = "find_winners<Known<0>>" with "THREADS, 4";
-    COLLECT_8: Collect = "collect<Known<8>>";
-    COLLECT_4: Collect = "collect<Known<4>>";
-    COLLECT_F64: Collect = "collect<Known<8, true>>";
-    COLLECT_F32: Collect = "collect<Known<4, true>>";
-    COLLECT_ANY: Collect = "collect<Known<0>>";
+    FIND_WINNERS_8: FindWinners = "find_winners<KeyType<8>>" with "THREADS, 4";
+    FIND_WINNERS_4: FindWinners = "find_winners<KeyType<4>>" with "THREADS, 4";
+    FIND_WINNERS_F64: FindWinners = "find_winners<KeyType<8, true>>" with "THREADS, 4";
+    FIND_WINNERS_F32: FindWinners = "find_winners<KeyType<4, true>>" with "THREADS, 4";
+    FIND_WINNERS_ANY: FindWinners = "find_winners<KeyType<0>>" with "THREADS, 4";
+    COLLECT_8: Collect = "collect<KeyType<8>>";
+    COLLECT_4: Collect = "collect<KeyType<4>>";
+    COLLECT_F64: Collect = "collect<KeyType<8, true>>";
+    COLLECT_F32: Collect = "collect<KeyType<4, true>>";
+    COLLECT_ANY: Collect = "collect<KeyType<0>>";
     RANK_FEW: RankFew = "rank_few";
 }
 

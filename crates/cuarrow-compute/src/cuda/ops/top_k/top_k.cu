@@ -7,12 +7,12 @@ KERNEL find_winners(const FindWinners& p) {
   auto consider = [&](Entry other) {
     if (all.is_before(other, best)) best = other;
   };
-  auto glance = [&](Entry other) {
+  auto check_quickly = [&](Entry other) {
     bool is_tie = other.code == best.code && (other.row < best.row || !all.decides(other.code));
     best = other.code < best.code ? other : best;
     return is_tie;
   };
-  all.for_each_in_chunk<K>(p.chunk, glance, consider);
+  all.for_each_in_chunk<K>(p.chunk, check_quickly, consider);
 #pragma unroll 1
   for (int step = 16; step > 0; step /= 2)
     consider({__shfl_down_sync(WARP, best.code, step), __shfl_down_sync(WARP, best.row, step)});
@@ -39,11 +39,11 @@ KERNEL collect(const Collect& p) {
 KERNEL rank_few(const RankFew& p) {
   const Candidates& all = p.candidates;
   for (i64 place = first_row() / 32; place < all.len; place += row_step() / 32) {
-    Entry own = all.entry<Known<0>>(all.row_at(place));
+    Entry own = all.entry<KeyType<0>>(all.row_at(place));
     i64 rank = 0;
 #pragma unroll 1
     for (i64 other = lane(); other < whole_warps(all.len) && rank < p.k; other += 32)
-      rank += __popc(__ballot_sync(WARP, other < all.len && all.is_before(all.entry<Known<0>>(all.row_at(other)), own)));
+      rank += __popc(__ballot_sync(WARP, other < all.len && all.is_before(all.entry<KeyType<0>>(all.row_at(other)), own)));
     if (lane() == 0 && rank < p.k) p.best[rank] = own.row;
   }
 }

@@ -1,0 +1,55 @@
+//! Taking batches apart, and putting them together.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow_schema::{Field, FieldRef, Schema};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_memory::Result;
+
+use crate::errors::invalid;
+
+/// The positions of the columns with these names.
+pub(super) fn positions(batch: &DeviceRecordBatch, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
+    names.iter().map(|name| batch.index_of(name.as_ref())).collect()
+}
+
+/// A batch with the names of `like`'s columns, and the types of these arrays.
+pub(super) fn with_arrays(like: &DeviceRecordBatch, arrays: Vec<DeviceArray>) -> Result<DeviceRecordBatch> {
+    let retype = |(field, array): (&FieldRef, DeviceArray)| match field.data_type() == array.data_type() {
+        true => (field.clone(), array),
+        false => (Arc::new(field.as_ref().clone().with_data_type(array.data_type().clone())), array),
+    };
+    batch_of(like.schema_ref().fields().iter().zip(arrays).map(retype), like.num_rows())
+}
+
+pub(crate) fn batch_of(
+    columns: impl IntoIterator<Item = (FieldRef, DeviceArray)>,
+    rows: usize,
+) -> Result<DeviceRecordBatch> {
+    let (fields, arrays): (Vec<_>, _) = columns.into_iter().unzip();
+    DeviceRecordBatch::from_parts(Arc::new(Schema::new(fields)), arrays, rows)
+}
+
+/// Each column with its field.
+pub(crate) fn columns_in(batch: &DeviceRecordBatch) -> impl Iterator<Item = (FieldRef, DeviceArray)> {
+    batch.schema_ref().fields().iter().cloned().zip(batch.columns().iter().cloned())
+}
+
+/// A column that may have nulls, with a field for the array's type.
+pub(crate) fn named_column(name: &str, array: DeviceArray) -> (FieldRef, DeviceArray) {
+    (Arc::new(Field::new(name, array.data_type().clone(), true)), array)
+}
+
+pub(super) fn nullable(field: &Field) -> FieldRef {
+    Arc::new(field.clone().with_nullable(true))
+}
+
+/// Checks the names of a result's columns.
+pub(super) fn check_names_differ<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let mut seen = HashSet::new();
+    match names.into_iter().find(|&name| !seen.insert(name)) {
+        Some(name) => Err(invalid(format!("two columns are named {name:?}"))),
+        None => Ok(()),
+    }
+}
