@@ -1,5 +1,8 @@
-//! Metadata that is not UTF-8. arrow-rs has no place for it, so it is kept as text under a key of our own.
+//! Metadata that is not UTF-8, or that belongs to a dictionary's values. arrow-rs has no place for either, so each is kept
+//! as text under a key of our own.
 
+/// Starts a metadata key that belongs to a dictionary's values.
+pub const VALUES_PREFIX: &str = "cuarrow:values:";
 /// Starts a key whose rest, and whose value, are in hexadecimal.
 const HEX: &[u8] = b"cuarrow:hex:";
 

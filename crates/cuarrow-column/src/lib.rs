@@ -53,7 +53,7 @@ pub mod __private {
     pub use crate::dictionary::{
         Merged, SharedDictionary, concat_dictionaries, concat_on_host, key_capacity, merge,
     };
-    pub use crate::escape::{Pair, escaped, restored};
+    pub use crate::escape::{Pair, VALUES_PREFIX, escaped, restored};
     pub use crate::ffi::array::{as_batch, as_struct, with_owner};
     pub use crate::ffi::schema::{export_field, field_of, import_field, schema_of};
     pub use crate::ffi::stream::{AnyStream, ArrowArrayStream};

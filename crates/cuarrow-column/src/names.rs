@@ -9,6 +9,7 @@ use arrow_schema::{DataType, Field, Fields, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use crate::batch::{DeviceRecordBatch, check_nullable, in_column};
+use crate::escape::VALUES_PREFIX;
 use crate::layout::{child_fields, child_types};
 
 fn invalid(message: String) -> Error {
@@ -167,8 +168,10 @@ pub fn check_same_type(expected: &Field, found: &Field) -> Result<()> {
         return Err(invalid(format!("it is {}, where {} is expected", describe(found), describe(expected))));
     }
     // These keys are part of the type: a Polars Enum's categories, and the extension type of a dictionary's values.
-    let is_of_type =
-        |key: &str| key.starts_with("_PL_ENUM_VALUES") || key.starts_with("cuarrow:values:ARROW:extension:");
+    let is_of_type = |key: &str| {
+        key.starts_with("_PL_ENUM_VALUES")
+            || key.strip_prefix(VALUES_PREFIX).is_some_and(|key| key.starts_with("ARROW:extension:"))
+    };
     let differs =
         |key: &&String| is_of_type(key) && expected.metadata().get(key) != found.metadata().get(key);
     if let Some(key) = expected.metadata().keys().chain(found.metadata().keys()).find(differs) {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use cuarrow::Result;
 use cuarrow::arrow::compute::SortOptions;
 use cuarrow::arrow::datatypes::Field;
+use cuarrow::column::__private::VALUES_PREFIX;
 use cuarrow::column::DeviceArray;
 use cuarrow::compute::{self as core, JoinOptions, JoinType};
 use pyo3::prelude::*;
@@ -23,7 +24,8 @@ pub struct Options(String, Option<Vec<String>>, String);
 
 impl Options {
     fn parse(&self) -> Result<JoinOptions> {
-        let how = match self.0.as_str() {
+        let Self(how, left_on, suffix) = self;
+        let how = match how.as_str() {
             "inner" => JoinType::Inner,
             "left" => JoinType::Left,
             "right" => JoinType::Right,
@@ -36,8 +38,8 @@ impl Options {
                 )));
             }
         };
-        let options = JoinOptions::new(how).suffix(&self.2);
-        Ok(match &self.1 {
+        let options = JoinOptions::new(how).suffix(suffix);
+        Ok(match left_on {
             Some(names) => options.left_on(&borrowed(names)),
             None => options,
         })
@@ -168,7 +170,7 @@ pub fn encode(py: Python<'_>, array: &Array, ctx: &ExecContext, out: Option<&Res
 fn dictionary_of(values: &Field, array: DeviceArray) -> Array {
     // arrow-rs has no field for a dictionary's values. An export moves the keys with this prefix to them.
     let metadata =
-        values.metadata().iter().map(|(key, value)| (format!("cuarrow:values:{key}"), value.clone()));
+        values.metadata().iter().map(|(key, value)| (format!("{VALUES_PREFIX}{key}"), value.clone()));
     let field =
         Field::new("", array.data_type().clone(), true).with_metadata(metadata.collect::<HashMap<_, _>>());
     Array::new(array, &field.into())

@@ -7,12 +7,9 @@ use std::{mem, ptr, slice};
 use arrow_schema::ffi::FFI_ArrowSchema;
 use cuarrow_memory::Result;
 
-use crate::escape::{escaped, restored};
+use crate::escape::{VALUES_PREFIX, escaped, restored};
 use crate::layout::check_depth;
 use crate::structure::{invalid, unsigned};
-
-/// Starts a key that belongs to a dictionary's values.
-const VALUES: &[u8] = b"cuarrow:values:";
 
 /// C's `ArrowSchema`. arrow-rs's has the same layout, but gives and takes metadata only as text.
 #[repr(C)]
@@ -84,16 +81,20 @@ impl Tree {
         self.children.iter_mut().for_each(Self::escape);
         if let Some(values) = &mut self.dictionary {
             values.escape();
-            self.metadata
-                .extend(values.metadata.drain(..).map(|(key, value)| ([VALUES, &key].concat(), value)));
+            self.metadata.extend(
+                values
+                    .metadata
+                    .drain(..)
+                    .map(|(key, value)| ([VALUES_PREFIX.as_bytes(), &key].concat(), value)),
+            );
         }
     }
 
     /// Undoes [`Self::escape`].
     pub(super) fn restore(&mut self) {
         if let Some(values) = &mut self.dictionary {
-            let own = self.metadata.extract_if(.., |(key, _)| key.starts_with(VALUES));
-            values.metadata.extend(own.map(|(key, value)| (key[VALUES.len()..].to_vec(), value)));
+            let own = self.metadata.extract_if(.., |(key, _)| key.starts_with(VALUES_PREFIX.as_bytes()));
+            values.metadata.extend(own.map(|(key, value)| (key[VALUES_PREFIX.len()..].to_vec(), value)));
             values.restore();
         }
         self.children.iter_mut().for_each(Self::restore);

@@ -61,7 +61,7 @@ pub fn aggregate(
         aggregator.push(batch, ctx)?;
         return aggregator.finish(ctx, out);
     }
-    let aggregates: Vec<_> = aggregates.iter().map(|(name, aggregate)| (name.as_ref(), aggregate)).collect();
+    let aggregates = named(aggregates);
     check_names(&aggregates, by)?;
     check_device(batch, ctx)?;
     let keys = positions(batch, by)?;
@@ -92,7 +92,7 @@ fn unused_name(mut name: String, is_taken: impl Fn(&str) -> bool) -> String {
     name
 }
 
-/// The keys at these positions, and then aggregates that do not count distinct values.
+/// Groups the batch by the columns at the positions `keys`. No aggregate of the query may be a distinct count.
 fn group(
     batch: &DeviceRecordBatch,
     keys: &[usize],
@@ -125,8 +125,8 @@ fn group(
     Ok(result)
 }
 
-fn named(aggregates: &[(String, Aggregate)]) -> Vec<Named<'_>> {
-    aggregates.iter().map(|(name, aggregate)| (name.as_str(), aggregate)).collect()
+fn named(aggregates: &[(impl AsRef<str>, Aggregate)]) -> Vec<Named<'_>> {
+    aggregates.iter().map(|(name, aggregate)| (name.as_ref(), aggregate)).collect()
 }
 
 /// Splits off as many aggregates as one kernel takes.
@@ -139,7 +139,7 @@ fn split_pass<'a>(aggregates: &'a [Named<'a>]) -> (&'a [Named<'a>], &'a [Named<'
     aggregates.split_at(aggregates.iter().take(Grouping::MOST_MEASURES).enumerate().take_while(fits).count())
 }
 
-/// The result of one grouping, whose keys stand for the columns `keys`.
+/// Runs one grouping. The result's keys are taken from `keys`, since the grouping may compare numbers in their place.
 fn run_pass(
     grouping: Grouping,
     keys: &DeviceRecordBatch,

@@ -11,7 +11,7 @@ use crate::ops::{compact, concat, encode, evaluate, take};
 use crate::plan::order::values_of;
 use crate::plan::{Grouping, Named, Query};
 
-/// Batches of partial results, in which a group may appear once each. The first is usually the largest.
+/// Batches of partial results. A group may have several rows among them. The first batch is usually the largest.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Partials(Vec<DeviceRecordBatch>);
 
@@ -28,7 +28,7 @@ impl Partials {
         ctx: &ExecContext,
     ) -> Result<()> {
         self.0.push(detached(results, ctx)?);
-        // Waiting until as much has come as was there makes all the merges together take linear time.
+        // Merge only when the waiting rows are as many as the merged ones, so that all merges together take linear time.
         let (merged, waiting) = (size(&self.0[0]), self.0[1..].iter().map(size).sum::<usize>());
         let is_enough = waiting >= Self::FEW_ROWS || self.0.len() > Self::FEW_BATCHES;
         if is_enough && waiting >= merged.min(Grouping::MOST_ROWS.saturating_sub(merged) / 2) {

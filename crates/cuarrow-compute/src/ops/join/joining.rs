@@ -60,7 +60,7 @@ impl Joining<'_> {
         assemble().map_err(|error| error.context(format!("a join of {} rows", Count(pairs.build.len()))))
     }
 
-    /// From the order left, right to the order probe, build, or back.
+    /// Turns `[left, right]` into `[probe, build]`, or `[probe, build]` into `[left, right]`.
     fn swapped<T>(&self, [a, b]: [T; 2]) -> [T; 2] {
         if self.is_left_built { [b, a] } else { [a, b] }
     }
@@ -99,11 +99,11 @@ impl Joining<'_> {
             Some(rows) => unsafe { rows_at(columns, rows, self.ctx, self.out) }?,
             None => prepare(columns, self.ctx).map(|()| columns.clone())?,
         };
-        let loosen = |(field, array): (FieldRef, DeviceArray)| match may_get_nulls {
+        let allow_nulls = |(field, array): (FieldRef, DeviceArray)| match may_get_nulls {
             true => (nullable(&field), array),
             false => (field, array),
         };
-        Ok(columns_in(&picked).map(loosen).collect())
+        Ok(columns_in(&picked).map(allow_nulls).collect())
     }
 
     /// Puts the keys of a full join in their places among the left's other columns.

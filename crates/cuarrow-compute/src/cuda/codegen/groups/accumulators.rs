@@ -10,7 +10,9 @@ use crate::cuda::codegen::source::value_in_cuda;
 use crate::plan::totals::{five_words, range_of, scale_of};
 use crate::plan::{Function, Grouping, Measure, Moment};
 
-/// The accumulators of accumulators.cuh that a grouping needs. Measures share those that add up the same.
+/// The accumulators of accumulators.cuh that a grouping needs. Measures that add up the same values share one.
+///
+/// An accumulator's hot words lie in its group's slot. Its cold words are seldom used, and lie after all the slots.
 #[derive(Default)]
 pub(super) struct Accumulators {
     /// For each measure, whether its result may be null.
