@@ -17,8 +17,7 @@ use cuarrow::ipc::handle::{self, Handle};
 use cuarrow::memory::{Defaults, Direct, Limit};
 use cuarrow::prelude::*;
 use cuarrow::testing::*;
-use cuarrow_testing::device_tests;
-use cuarrow_testing::harness::{self, Peer, eventually};
+use cuarrow_harness::{Peer, device_tests, eventually};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -93,5 +92,5 @@ macro_rules! example {
 include!(concat!(env!("OUT_DIR"), "/examples.rs"));
 
 fn main() -> ExitCode {
-    harness::main([tests()])
+    cuarrow_harness::main([tests()])
 }

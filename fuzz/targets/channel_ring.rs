@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    cuarrow_ipc::__private::replay_ring(bytes).unwrap();
+    cuarrow_ipc::fuzzing::replay_ring(bytes).unwrap();
 });

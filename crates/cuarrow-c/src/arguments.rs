@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use cuarrow::arrow::datatypes::{Field, SchemaRef};
 use cuarrow::arrow::ffi::FFI_ArrowSchema;
-use cuarrow::column::__private::{import_field, schema_of};
 use cuarrow::column::ffi::ArrowDeviceArray;
+use cuarrow::column::ffi::{import_field, schema_of};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 

@@ -6,9 +6,10 @@ use std::ptr;
 
 use cuarrow::Result;
 use cuarrow::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use cuarrow::column::__private::{WritableArray, as_struct, import_to_host};
+use cuarrow::column::WritableArray;
 use cuarrow::column::ffi::ArrowDeviceArray;
-use cuarrow::compute::__private::validate_for_export;
+use cuarrow::column::ffi::{as_struct, import_to_host};
+use cuarrow::compute::export::validate_for_export;
 use cuarrow::prelude::*;
 
 use crate::arguments::{batch_schema, field, given, take, take_all, write};

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::{fmt, ptr};
 
 use cuarrow::Result;
-use cuarrow::memory::__private::in_context;
+use cuarrow::memory::cuda::in_context;
 use cuarrow::memory::{Allocation, MemoryKind, MemoryReport, MemoryResource};
 use cuarrow::prelude::*;
 

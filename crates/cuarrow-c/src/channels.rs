@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 use cuarrow::arrow::datatypes::SchemaRef;
 use cuarrow::arrow::ffi::FFI_ArrowSchema;
 use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
-use cuarrow::compute::__private::export_stream;
-use cuarrow::memory::__private::check_same_device;
+use cuarrow::compute::export::export_stream;
+use cuarrow::memory::check_same_device;
 use cuarrow::prelude::*;
 use cuarrow::{ErrorKind, Result};
 

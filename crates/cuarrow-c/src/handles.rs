@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use cuarrow::arrow::ffi::FFI_ArrowSchema;
 use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
-use cuarrow::compute::__private::export_stream;
+use cuarrow::compute::export::export_stream;
 use cuarrow::ipc::handle::{self, Export, Handle};
 use cuarrow::prelude::*;
 

@@ -11,9 +11,9 @@ use cuarrow::arrow::error::ArrowError;
 use cuarrow::arrow::util::display::{ArrayFormatter, FormatOptions, array_value_to_string};
 use cuarrow::column::parts::{Downloader, in_column};
 use cuarrow::io::{Compression, Format, WriteOptions};
-use cuarrow::memory::__private::Count;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
+use cuarrow_base::Count;
 
 use crate::grid::grid;
 use crate::table::STANDARD;

@@ -1,6 +1,6 @@
 //! Rows of text, in columns.
 
-use cuarrow::ipc::__private::printable;
+use cuarrow_base::printable;
 
 /// Lines up the cells, with their control characters escaped.
 pub fn grid(rows: impl IntoIterator<Item = Vec<String>>) -> String {

@@ -17,9 +17,9 @@ use std::{panic, thread};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use cuarrow::Result;
-use cuarrow::ipc::__private::printable;
-use cuarrow::memory::__private::IoContext;
 use cuarrow::memory::Device;
+use cuarrow::memory::IoContext;
+use cuarrow_base::printable;
 
 /// Apache Arrow tables in GPU memory, shared between processes without a copy.
 #[derive(Parser)]

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fmt, iter};
 
-use cuarrow::memory::__private::{Amount, IoContext, default_resource_with_limit};
 use cuarrow::memory::Defaults;
+use cuarrow::memory::{Amount, IoContext};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 use rustix::process::{Resource as Limited, Rlimit, getrlimit, setrlimit};
@@ -91,7 +91,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
         Some(store) => {
             Defaults::new(device).resource(store.pool()).install().map(|()| store.pool().clone().into())?
         }
-        None => default_resource_with_limit(device, limit)?,
+        None => cuarrow::memory::Defaults::install_with_limit(device, limit)?,
     };
     let ctx = ExecContext::new(device)?;
     let tables = names.iter().zip(&options.files).map(|(name, file)| {

@@ -7,9 +7,9 @@ use std::time::Duration;
 use cuarrow::Result;
 use cuarrow::column::SpillReport;
 use cuarrow::ipc::TableInfo;
-use cuarrow::memory::__private::{Count, Size};
 use cuarrow::memory::Defaults;
 use cuarrow::prelude::*;
+use cuarrow_base::{Count, Size};
 
 use crate::grid::grid;
 use crate::table::{Batching, name_of};

@@ -7,7 +7,7 @@ use std::ops::Range;
 use arrow_array::{ArrayRef, make_array};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, FieldRef};
-use cuarrow_memory::__private::Count;
+use cuarrow_base::Count;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use crate::layout::{Layout, child_types};

@@ -9,8 +9,8 @@ use arrow_schema::{DataType, Field, Fields, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use crate::batch::{DeviceRecordBatch, check_nullable, in_column};
-use crate::escape::VALUES_PREFIX;
 use crate::layout::{child_fields, child_types};
+use crate::metadata::VALUES_PREFIX;
 
 fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrow_schema::{DataType, UnionFields};
-use cuarrow_memory::__private::Count;
+use cuarrow_base::Count;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use crate::array::DeviceArray;

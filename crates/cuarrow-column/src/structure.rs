@@ -1,7 +1,7 @@
 //! Checking an array's structure: all that can be known of it without reading the device.
 
 use arrow_schema::DataType;
-use cuarrow_memory::__private::Count;
+use cuarrow_base::Count;
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 

@@ -1,7 +1,7 @@
 //! Dense columns, which are one buffer with no nulls: what C and Python fill by address, and what tensors become.
 
 use arrow_schema::DataType;
-use cuarrow_memory::__private::Loan;
+use cuarrow_memory::foreign::Loan;
 use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, Resource, Result};
 
 use crate::array::DeviceArray;

@@ -33,23 +33,34 @@ mod plan;
 
 pub use kernel::{
     Argument, Element, Elementwise, In, Kernel, Launch, Lists, Offset, Operand, Out, Param, Params, Strings,
-    TypedKernel, Values,
+    TypedKernel, Values, look_for_nvrtc_in,
 };
 pub use ops::{
-    Aggregator, Columns, JoinOptions, JoinTable, JoinType, Predicate, aggregate, compact, concat, count,
-    cumulative_sum, distinct, encode, evaluate, filter, hash_partition, join, max, min, null_count, offsets,
-    select, sort, sort_indices, sum, sum_checked, take, top_k, validate, validity, with_columns,
+    Aggregator, Columns, JoinOptions, JoinTable, JoinType, Predicate, aggregate, check_summable, compact,
+    compact_around_dictionaries, concat, count, cumulative_sum, distinct, encode, evaluate, filter,
+    hash_partition, join, max, min, null_count, offsets, select, sort, sort_indices, sum, sum_checked, take,
+    top_k, validate, validity, with_columns,
 };
 pub use plan::{Aggregate, Expr, Literal, col, count_rows, if_else, lit, scalar};
 
-/// What the other cuarrow crates, the macros and the tests need of this crate. It may change in any release.
-#[doc(hidden)]
-pub mod __private {
+/// Exports through Arrow's C interfaces, with the contents validated on the device.
+pub mod export {
+    pub use crate::ops::{export_stream, validate_for_export};
+}
+
+/// The kernels that operations use. With these, a machine with no GPU can check that they compile.
+pub mod inspect {
     pub use crate::cuda::kernels;
-    pub use crate::kernel::{Arguments, Constant, Declarations, compilations, look_for_nvrtc_in};
-    pub use crate::ops::{
-        check_summable, compact_around_dictionaries, count_clear_bits, export_stream, kernels_of,
-        kernels_of_aggregate, validate_for_export,
-    };
+    pub use crate::kernel::compilations;
+    pub use crate::ops::{kernels_of, kernels_of_aggregate};
+}
+
+/// What [`kernel_params!`] and the implementations of [`Param`] are built from.
+pub mod params {
+    pub use crate::kernel::{Arguments, Constant, Declarations};
+}
+
+/// Finding the parts of a table that a filter cannot match, from the minimum and maximum of each part.
+pub mod pruning {
     pub use crate::plan::{Bounds, columns_of, may_match};
 }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, ErrorKind, Result};
 use futures_core::Stream;
 use futures_sink::Sink;

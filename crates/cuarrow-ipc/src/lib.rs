@@ -48,18 +48,16 @@ mod transport;
 #[cfg(feature = "tokio")]
 pub use asynchronous::{AsyncReceiver, AsyncSender};
 pub use listener::Listener;
+pub use offer::Offer;
 pub use receiver::{Receiver, ReceiverBuilder, Transport};
 pub use request::Request;
 pub use sender::{SendReport, Sender};
 pub use tables::{Client, ReaderInfo, Server, ServerBuilder, ServerStatus, TableInfo, TableRead, Ticket};
+pub use transport::interruptible;
 
-/// What the command, the bindings and the tests need of this crate. It may change in any release.
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::handle::encode::Encoded;
-    pub use crate::offer::Offer;
-    pub use crate::protocol::printable;
+/// Entry points for fuzzers. Each gives arbitrary bytes to the code that reads a peer's messages.
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
     pub use crate::protocol::replay::replay_frames;
-    pub use crate::transport::interruptible;
     pub use crate::transport::replay::replay_ring;
 }

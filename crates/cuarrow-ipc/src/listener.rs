@@ -7,8 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fmt, fs};
 
-use cuarrow_memory::__private::{Condvar, Generation, IoContext, Mutex};
+use cuarrow_base::{Condvar, Generation, Mutex};
 use cuarrow_memory::Result;
+use cuarrow_memory::{IoContext, check_not_forked};
 use rustix::event::{PollFd, PollFlags, epoll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
@@ -82,7 +83,7 @@ impl Listener {
 
     /// Waits for a receiver's request. Connections that stay silent or talk nonsense hold up no others.
     pub fn accept(&self) -> Result<Request> {
-        self.generation.check()?;
+        check_not_forked(self.generation)?;
         let deadline = Deadline::after(self.timeout);
         let mut callers = loop {
             if let Some(callers) = self.callers.lock().take() {

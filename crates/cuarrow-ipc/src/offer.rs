@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arrow_schema::{Fields, Schema};
+use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::check_encodable;
-use cuarrow_memory::__private::{Mutex, PerProcess};
 use cuarrow_memory::share::check_sharing;
 use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
 

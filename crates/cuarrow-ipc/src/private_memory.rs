@@ -7,7 +7,7 @@ use std::alloc::Layout;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use cuarrow_memory::__private::{Mutex, PerProcess, Size};
+use cuarrow_base::{Mutex, PerProcess, Size};
 use cuarrow_memory::share::cleared_pool;
 use cuarrow_memory::{
     Allocation, Device, Error, ErrorKind, MemoryKind, MemoryReport, MemoryResource, Pool, Resource, Result,

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
-use cuarrow_memory::__private::{Generation, check_same_device};
+use cuarrow_base::Generation;
 use cuarrow_memory::share::check_sharing;
-use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result, check_not_forked, check_same_device};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
 use crate::copying::Copying;
@@ -150,7 +150,7 @@ impl Request {
     /// Buffers that cannot be shared will be copied to `out`, on the context's stream. The copies for another user are
     /// in a pool of their own, and count against the limit of `out`.
     pub fn reply(mut self, schema: SchemaRef, ctx: &ExecContext, out: &Resource) -> Result<Sender> {
-        self.generation.check()?;
+        check_not_forked(self.generation)?;
         let terms = self.terms(&schema, ctx, out).and_then(|terms| Ok((terms, self.copying(ctx, out)?)));
         let (terms, copying) = terms.inspect_err(|error| self.wire.send_last(Message::refusal(error)))?;
         let link = Link::start(self.wire, self.lifeline, |bell| Sending::new(self.features & RING, bell))?;

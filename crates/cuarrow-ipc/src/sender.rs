@@ -9,7 +9,7 @@ use std::time::Duration;
 use arrow_schema::SchemaRef;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::in_order_of;
-use cuarrow_memory::__private::check_same_device;
+use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Device, Error, ErrorKind, Result};
 
 use crate::copying::Copying;

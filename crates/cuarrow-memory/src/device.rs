@@ -3,10 +3,10 @@
 use std::str::FromStr;
 use std::{fmt, ptr};
 
+use cuarrow_base::{Generation, Mutex, PerProcess};
+
 use crate::backend::{Backend, Properties};
-use crate::error::{Error, ErrorKind, Result};
-use crate::fork::{Generation, PerProcess};
-use crate::sync::Mutex;
+use crate::error::{Error, ErrorKind, Result, check_not_forked};
 
 /// A CUDA card, or the host, which runs the same API on ordinary memory.
 ///
@@ -124,7 +124,7 @@ impl Device {
     /// Fails if the device was inherited across `fork`, or has been lost.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.0.generation.check()?;
+        check_not_forked(self.0.generation)?;
         self.0.backend.check()
     }
 
@@ -137,7 +137,7 @@ impl Device {
 
     #[cold]
     fn mismatch(&self, ours: &str, other: &Device, theirs: &str) -> Error {
-        other.0.generation.check().err().unwrap_or_else(|| elsewhere(ours, self, theirs, other))
+        check_not_forked(other.0.generation).err().unwrap_or_else(|| elsewhere(ours, self, theirs, other))
     }
 }
 

@@ -136,6 +136,19 @@ impl fmt::Debug for Error {
     }
 }
 
+/// Fails with [`ErrorKind::Forked`] unless this is the process that `made_in` stands for.
+#[inline]
+pub fn check_not_forked(made_in: cuarrow_base::Generation) -> Result<()> {
+    if made_in.is_current() {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Forked,
+        "this handle was inherited across fork: make a new one in the child, or in Python start the child with the \
+         method \"spawn\" or \"forkserver\"",
+    ))
+}
+
 /// Turns a failed system call into an [`Error`].
 pub trait IoContext<T> {
     /// `attempt` reads like "cannot open x".

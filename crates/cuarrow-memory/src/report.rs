@@ -2,9 +2,10 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use cuarrow_base::{Count, Size};
+
 use crate::device::Device;
 use crate::error::Error;
-use crate::units::{Count, Size};
 
 /// What a resource holds, at one moment. Pools and arenas count each allocation rounded up to 256 bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

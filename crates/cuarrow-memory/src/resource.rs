@@ -162,7 +162,7 @@ impl Resource {
     unsafe fn deallocate_after_capture(&self, allocation: Allocation, stream: &Stream) {
         let resource = self.clone();
         // SAFETY: the caller's promise, and `stream` will have finished with the memory.
-        free_after(&self.0.device, vec![stream.mark()], move |idle| unsafe {
+        free_after(&self.0.device, vec![stream.record_lazily()], move |idle| unsafe {
             resource.deallocate(allocation, idle)
         });
     }
@@ -172,8 +172,9 @@ impl Resource {
         self.0.inner.report()
     }
 
-    /// This handle's clones, and the handles that buffers have made from them.
-    pub(crate) fn handle_count(&self) -> usize {
+    /// How many handles keep the resource alive: this one, its clones, and those that buffers hold. A garbage collector
+    /// can use the count to find a resource that only a reference cycle holds.
+    pub fn handle_count(&self) -> usize {
         let clones = Arc::strong_count(&self.0);
         // A clone may make a buffer's handle and then be dropped, so the buffers are counted second.
         atomic::fence(Ordering::Acquire);

@@ -4,10 +4,10 @@ use std::slice;
 use std::sync::Arc;
 
 use cuarrow::arrow::datatypes::FieldRef;
-use cuarrow::column::__private::nbytes_waits;
 use cuarrow::column::DeviceArray;
-use cuarrow::memory::__private::hold_for;
-use cuarrow::testing::HoldsBuffers;
+use cuarrow::column::HoldsBuffers;
+use cuarrow::column::parts::nbytes_waits;
+use cuarrow::memory::foreign::hold_for;
 use cuarrow::{Result, memory as core};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;

@@ -5,9 +5,11 @@ use std::{iter, mem};
 
 use cuarrow::arrow::array::ArrayRef;
 use cuarrow::arrow::datatypes::FieldRef;
-use cuarrow::column::__private::{AnyStream, ArrowArrayStream, Uploader, in_groups, upload_all};
 use cuarrow::column::DeviceArray;
-use cuarrow::column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
+use cuarrow::column::ffi::{
+    AnyStream, ArrowArrayStream, ArrowDeviceArray, ArrowDeviceArrayStream, Uploader, upload_all,
+};
+use cuarrow::column::transfer::in_groups;
 use cuarrow::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use pyo3::prelude::*;

@@ -4,8 +4,8 @@ use std::iter;
 use std::sync::Arc;
 
 use cuarrow::arrow::datatypes as arrow;
-use cuarrow::column::__private::{as_batch, as_struct, field_of, schema_of};
 use cuarrow::column::DeviceRecordBatch;
+use cuarrow::column::ffi::{as_batch, as_struct, field_of, schema_of};
 use pyo3::exceptions::{PyIndexError, PyKeyError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};

@@ -1,10 +1,9 @@
 //! The bytes behind a column.
 
 use cuarrow::arrow::datatypes::DataType;
-use cuarrow::column::__private::dense_array;
 use cuarrow::column::DeviceArray;
-use cuarrow::column::parts::Layout;
-use cuarrow::memory::__private::hold_for;
+use cuarrow::column::parts::{Layout, dense_array};
+use cuarrow::memory::foreign::hold_for;
 use cuarrow::{Result, compute, memory as core};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;

@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use cuarrow::memory::__private::{Generation, deferring_drops};
+use cuarrow::memory::check_not_forked;
+use cuarrow::memory::foreign::deferring_drops;
 use cuarrow::{Error, ErrorKind, Result};
+use cuarrow_base::Generation;
 use parking_lot::{FairMutex, Mutex};
 use pyo3::prelude::*;
 
@@ -126,7 +128,7 @@ impl<T: Send> Closable<T> {
             }
         }
         let this_thread = Some(thread::current().id());
-        if let Err(forked) = self.generation.check() {
+        if let Err(forked) = check_not_forked(self.generation) {
             return Some(Err(forked));
         } else if *self.user.lock() == this_thread {
             return Some(Err(invalid(format!(

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use cuarrow::arrow::compute::SortOptions;
-use cuarrow::column::__private::check_same_type;
+use cuarrow::column::HoldsBuffers;
+use cuarrow::column::parts::check_same_type;
 use cuarrow::column::{DeviceArray, DeviceRecordBatch};
 use cuarrow::compute::{self as core, Columns};
-use cuarrow::testing::HoldsBuffers;
 use cuarrow::{Result, memory};
 use pyo3::prelude::*;
 
@@ -187,7 +187,7 @@ pub fn cumulative_sum(
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Array> {
-    core::__private::check_summable(&array.field)?;
+    core::check_summable(&array.field)?;
     run(py, ctx, out, |ctx, out| {
         settle_with(ctx.stream(), &array.array).and_then(|()| core::cumulative_sum(&array.array, ctx, out))
     })
@@ -214,7 +214,7 @@ pub fn reduce(
     out: Option<&Resource>,
 ) -> Raises<Output> {
     if let (Input::Array(array), "sum" | "sum_checked") = (&input, name) {
-        core::__private::check_summable(&array.get().field)?;
+        core::check_summable(&array.get().field)?;
     }
     let result = run(py, ctx, out, |ctx, out| {
         either!(input => {
@@ -289,7 +289,7 @@ pub fn validate(py: Python<'_>, input: Input, ctx: &ExecContext) -> Raises<()> {
 
 #[pyfunction]
 pub fn look_for_nvrtc_in(folders: Vec<PathBuf>) {
-    core::__private::look_for_nvrtc_in(folders);
+    core::look_for_nvrtc_in(folders);
 }
 
 /// Compiles an empty kernel, which needs no card.

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use cuarrow::memory as core;
-use cuarrow::memory::__private::{check_not_capturing, own_stream};
+use cuarrow::memory::foreign::own_stream;
 use pyo3::prelude::*;
 
 use crate::error::{Raises, unsupported};
@@ -137,7 +137,7 @@ impl Stream {
 
     /// Fails if the stream is being captured into a CUDA graph.
     fn _check_not_capturing(&self) -> Raises<()> {
-        Ok(check_not_capturing(&self.0)?)
+        Ok(self.0.check_not_capturing()?)
     }
 
     fn __hash__(&self) -> usize {

@@ -3,7 +3,7 @@
 use cuarrow::arrow::array::{Array, ArrayRef, RecordBatch, StructArray};
 use cuarrow::arrow::datatypes::{Field, FieldRef};
 use cuarrow::arrow::ffi::FFI_ArrowArray;
-use cuarrow::column::__private::{ArrowArrayStream, field_of};
+use cuarrow::column::ffi::{ArrowArrayStream, field_of};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 

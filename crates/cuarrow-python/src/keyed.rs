@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use cuarrow::Result;
 use cuarrow::arrow::compute::SortOptions;
 use cuarrow::arrow::datatypes::Field;
-use cuarrow::column::__private::VALUES_PREFIX;
 use cuarrow::column::DeviceArray;
+use cuarrow::column::metadata::VALUES_PREFIX;
 use cuarrow::compute::{self as core, JoinOptions, JoinType};
 use pyo3::prelude::*;
 

@@ -2,9 +2,8 @@
 
 use cuarrow::Result;
 use cuarrow::arrow::datatypes::{DataType, FieldRef};
-use cuarrow::column::__private::{check_extent, check_type};
 use cuarrow::column::DeviceArray;
-use cuarrow::column::parts::{Extent, Layout, Parts, child_fields};
+use cuarrow::column::parts::{Extent, Layout, Parts, check_extent, check_type, child_fields};
 use cuarrow::memory::{self as core, Device};
 
 use crate::array::Array;

@@ -3,9 +3,9 @@
 use std::env;
 use std::sync::OnceLock;
 
-use cuarrow::memory::__private::PerProcess;
 use cuarrow::memory::Defaults;
 use cuarrow::{ErrorKind, Result, memory as core};
+use cuarrow_base::PerProcess;
 use pyo3::prelude::*;
 
 use crate::contract::note_context;

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cuarrow::memory::__private::{Meter, Mutex, PerProcess, describe_leaks};
 use cuarrow::memory::Resource;
+use cuarrow::memory::diagnostics::{Meter, describe_leaks};
+use cuarrow_base::{Mutex, PerProcess};
 use pyo3::prelude::*;
 
 use crate::lines;

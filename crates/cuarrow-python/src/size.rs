@@ -1,6 +1,6 @@
 //! Sizes as Python gives them: a number of bytes, or text such as "2GiB" or "70%".
 
-use cuarrow::memory::__private::Amount;
+use cuarrow::memory::Amount;
 use cuarrow::memory::{Device, MemoryKind, Resource};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;

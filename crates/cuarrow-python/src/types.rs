@@ -4,7 +4,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use cuarrow::arrow::datatypes::{self as arrow, Field, FieldRef, SchemaRef};
-use cuarrow::column::__private::{check_same_type, field_of, schema_of};
+use cuarrow::column::ffi::{field_of, schema_of};
+use cuarrow::column::parts::check_same_type;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyString};

@@ -5,10 +5,9 @@ use std::ffi::{c_int, c_void};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cuarrow::ipc::__private::interruptible;
-use cuarrow::memory::__private::{check_not_capturing, mark};
+use cuarrow::column::HoldsBuffers;
+use cuarrow::ipc::interruptible;
 use cuarrow::memory::Stream;
-use cuarrow::testing::HoldsBuffers;
 use cuarrow::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
 
@@ -84,8 +83,8 @@ pub fn on_behalf<T>(work: impl FnOnce() -> T) -> T {
 pub fn settle(stream: &Stream) -> Result<()> {
     const SPIN: Duration = Duration::from_millis(2);
     // Otherwise the thread that is capturing would wait for ever.
-    check_not_capturing(stream)?;
-    let (event, start) = (mark(stream), Instant::now());
+    stream.check_not_capturing()?;
+    let (event, start) = (stream.record_lazily(), Instant::now());
     while !event.is_complete()? {
         if start.elapsed() < SPIN {
             thread::yield_now();

@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cuarrow_memory::__private::Size;
+use cuarrow_base::Size;
 use cuarrow_memory::{
     ALIGNMENT, Allocation, Buffer, BufferMut, ErrorKind, ExecContext, Pool, Resource, Stream,
 };

@@ -3,21 +3,13 @@
 mod conformance;
 mod contract;
 mod generate;
-#[cfg(feature = "__harness")]
-#[doc(hidden)]
-pub mod harness;
 mod stall;
 
-pub use conformance::assert_resource_conforms;
+pub use conformance::{assert_resource_conforms, find_broken_promise};
 pub use contract::{
-    ContractReport, HoldsBuffers, Violation, assert_resource_contract, check_resource_contract,
+    Caller, ContractReport, Violation, assert_resource_contract, check_resource_contract,
+    check_resource_contract_for,
 };
+pub use cuarrow_column::HoldsBuffers;
 pub use generate::{Generator, data_types};
 pub use stall::Stall;
-
-/// What the other cuarrow crates need of this one. It may change in any release.
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::conformance::find_broken_promise;
-    pub use crate::contract::{Caller, check_for};
-}

@@ -3,7 +3,6 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use cuarrow_memory::__private::call_on;
 use cuarrow_memory::{Result, Stream};
 
 /// No stall lasts longer, so a failing test cannot hang a stream.
@@ -37,7 +36,7 @@ impl Stall {
     pub fn new(stream: &Stream) -> Result<Self> {
         let (held, released) = mpsc::channel();
         // SAFETY: the callback only waits on a channel.
-        unsafe { call_on(stream, move || _ = released.recv_timeout(LONGEST)) }?;
+        unsafe { stream.call_on_host(move || _ = released.recv_timeout(LONGEST)) }?;
         Ok(Self { _held: held })
     }
 }

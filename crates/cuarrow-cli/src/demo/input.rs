@@ -6,7 +6,7 @@ use std::path::Path;
 
 use cuarrow::Result;
 use cuarrow::io::{ReadOptions, Source};
-use cuarrow::memory::__private::IoContext;
+use cuarrow::memory::IoContext;
 use cuarrow::prelude::*;
 use tempfile::NamedTempFile;
 

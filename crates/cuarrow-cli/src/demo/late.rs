@@ -3,10 +3,10 @@
 use std::fmt;
 
 use cuarrow::compute::{concat, evaluate};
-use cuarrow::memory::__private::{Count, Size};
 use cuarrow::prelude::*;
 use cuarrow::testing::check_resource_contract;
 use cuarrow::{ErrorKind, Result};
+use cuarrow_base::{Count, Size};
 
 const COLUMN: &str = "dep_delay";
 const MINUTES: u8 = 60;
@@ -37,7 +37,7 @@ pub fn filter(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Resource)
         {
             eprintln!(
                 "cuarrow: the late flights were not filtered: {}",
-                cuarrow::ipc::__private::printable(&error.to_string())
+                cuarrow_base::printable(&error.to_string())
             );
             Ok(None)
         }

@@ -16,8 +16,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use cuarrow::memory::__private::IoContext;
 use cuarrow::memory::Defaults;
+use cuarrow::memory::IoContext;
 use cuarrow::memory::share::check_sharing;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};

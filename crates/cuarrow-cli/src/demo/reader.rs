@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use cuarrow::Result;
 use cuarrow::column::parts::Downloader;
-use cuarrow::memory::__private::IoContext;
+use cuarrow::memory::IoContext;
 use cuarrow::prelude::*;
 
 use super::input;

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use cuarrow::memory::__private::{Count, Size};
 use cuarrow::prelude::*;
+use cuarrow_base::{Count, Size};
 
 use super::late::Late;
 use crate::table::Table;

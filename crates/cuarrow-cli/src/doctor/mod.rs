@@ -5,10 +5,11 @@ pub mod probe;
 use std::fmt;
 
 use cuarrow::arrow::array::{Int8Array, Int64Array};
-use cuarrow::memory::__private::{Card, Size};
+use cuarrow::memory::cuda::GpuProperties;
 use cuarrow::memory::share::check_sharing;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
+use cuarrow_base::Size;
 
 use crate::grid::grid;
 
@@ -56,8 +57,10 @@ pub fn run(chosen: &str, options: &Options) -> Result<()> {
         )
     };
     let no_card = |advice| if card.is_ok() { advice } else { "mend the driver first" };
-    let driver =
-        card.clone().and_then(|card| Card::of(&card)).map(|card| format!("CUDA {}", card.driver_major));
+    let driver = card
+        .clone()
+        .and_then(|card| GpuProperties::of(&card))
+        .map(|card| format!("CUDA {}", card.driver_major));
     let checks = vec![
         Check::new(
             "driver",
@@ -115,7 +118,7 @@ pub fn run(chosen: &str, options: &Options) -> Result<()> {
 fn cards() -> Result<String> {
     let describe = |card: Device| {
         let (free, all, architecture) =
-            (Size(card.free_memory()?), Size(card.total_memory()), Card::of(&card)?.architecture);
+            (Size(card.free_memory()?), Size(card.total_memory()), GpuProperties::of(&card)?.architecture);
         Ok(format!("{card} is {} (sm_{architecture}), with {free} of {all} free", card.name()))
     };
     Ok((0..)
@@ -127,7 +130,7 @@ fn cards() -> Result<String> {
 
 /// A kernel that no cache can have is compiled, and with a card an operation is run.
 fn nvrtc(card: Option<&Device>) -> Result<String> {
-    let architecture = card.map_or(Ok(90), |card| Card::of(card).map(|card| card.architecture))?;
+    let architecture = card.map_or(Ok(90), |card| GpuProperties::of(card).map(|card| card.architecture))?;
     let source = format!("extern \"C\" __global__ void probe() {{}} // {:?}", std::time::SystemTime::now());
     compute::Kernel::from_source("probe", source).compile(architecture)?;
     let Some(card) = card else { return Ok("it compiled a kernel".into()) };

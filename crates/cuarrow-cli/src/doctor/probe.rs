@@ -10,8 +10,8 @@ use std::{env, thread};
 
 use cuarrow::arrow::array::{ArrayRef, Int32Array, RecordBatch};
 use cuarrow::ipc::handle::{self, Handle};
-use cuarrow::memory::__private::IoContext;
 use cuarrow::memory::Direct;
+use cuarrow::memory::IoContext;
 use cuarrow::memory::share::check_sharing;
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};

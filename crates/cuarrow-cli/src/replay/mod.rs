@@ -6,9 +6,11 @@ use std::fmt;
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use cuarrow::memory::__private::{Amount, Count, IoContext, Recipe, Sample, Script, Size};
 use cuarrow::memory::Device;
+use cuarrow::memory::diagnostics::{Sample, Script};
+use cuarrow::memory::{Amount, IoContext, Recipe};
 use cuarrow::{Error, ErrorKind, Result};
+use cuarrow_base::{Count, Size};
 
 use self::plot::Plot;
 

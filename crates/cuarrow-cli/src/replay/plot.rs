@@ -2,7 +2,7 @@
 
 use std::error::Error as StdError;
 
-use cuarrow::memory::__private::Sample;
+use cuarrow::memory::diagnostics::Sample;
 use cuarrow::{Error, ErrorKind, Result};
 use plotters::prelude::*;
 

@@ -6,5 +6,5 @@ mod support;
 mod tables;
 
 fn main() -> std::process::ExitCode {
-    cuarrow_testing::harness::main([demo::tests(), replay::tests(), tables::tests()])
+    cuarrow_harness::main([demo::tests(), replay::tests(), tables::tests()])
 }

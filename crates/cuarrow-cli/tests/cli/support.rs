@@ -2,7 +2,7 @@ use std::env;
 use std::process::Command;
 
 pub use cuarrow::memory::Device;
-pub use cuarrow_testing::device_tests;
+pub use cuarrow_harness::device_tests;
 
 /// The command, in a folder that has none of the project's files. A bundle says where it has put it.
 pub fn cuarrow(device: &Device) -> Command {

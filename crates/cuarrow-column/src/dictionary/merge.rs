@@ -7,11 +7,10 @@ use std::ops::Range;
 use arrow_array::{Array, ArrayRef, BooleanArray, UInt64Array};
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::{ArrowError, DataType};
-use cuarrow_memory::__private::Count;
+use cuarrow_base::{Count, core_count, map_blocks, map_on_cores};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use crate::arrow_rs::{with_nullable_fields, with_type};
-use crate::cores::{core_count, map_blocks, map_on_cores};
 use crate::layout::child_types;
 
 /// Dictionaries made one, in which no value repeats.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::{panic, ptr};
 
 use arrow_schema::DataType;
-use cuarrow_memory::__private::{RawEvent, check_same_device, wait_for_write};
+use cuarrow_memory::check_same_device;
+use cuarrow_memory::cuda::RawEvent;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result, Stream};
 
 use super::array::Node;
@@ -98,7 +99,7 @@ impl<'a> Draft<'a> {
     }
 
     fn wait_for_writes(&self) -> Result<()> {
-        self.buffers.iter().flatten().try_for_each(wait_for_write)?;
+        self.buffers.iter().flatten().try_for_each(Buffer::wait_for_write)?;
         self.children.iter().try_for_each(Self::wait_for_writes)
     }
 

@@ -8,7 +8,8 @@ use std::{ptr, slice};
 use arrow_buffer::Buffer as HostBuffer;
 use arrow_schema::DataType;
 use bytes::Bytes;
-use cuarrow_memory::__private::{RawEvent, check_same_device, is_received};
+use cuarrow_memory::check_same_device;
+use cuarrow_memory::cuda::RawEvent;
 use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, MemoryKind, Result};
 use smallvec::SmallVec;
 
@@ -55,7 +56,7 @@ pub(super) unsafe fn cpu_bytes(buffer: &Buffer) -> Result<HostBuffer> {
     if buffer.is_empty() {
         return Ok(HostBuffer::default());
     }
-    if !is_received(buffer) {
+    if !buffer.is_received() {
         return Ok(Bytes::from_owner(InPlace(buffer.clone())).into());
     }
     let mut copy = Vec::<u8>::new();

@@ -7,8 +7,8 @@ use std::{mem, ptr, slice};
 use arrow_schema::ffi::FFI_ArrowSchema;
 use cuarrow_memory::Result;
 
-use crate::escape::{VALUES_PREFIX, escaped, restored};
 use crate::layout::check_depth;
+use crate::metadata::{VALUES_PREFIX, escaped, restored};
 use crate::structure::{invalid, unsigned};
 
 /// C's `ArrowSchema`. arrow-rs's has the same layout, but gives and takes metadata only as text.

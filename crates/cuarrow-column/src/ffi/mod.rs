@@ -21,13 +21,15 @@
 
 #![allow(unsafe_code)]
 
-pub(crate) mod array;
+mod array;
 mod export;
 mod import;
 mod metadata;
-pub(crate) mod schema;
-pub(crate) mod stream;
-pub(crate) mod upload;
+mod schema;
+mod stream;
+mod upload;
 
-pub use array::ArrowDeviceArray;
-pub use stream::ArrowDeviceArrayStream;
+pub use array::{ArrowDeviceArray, as_batch, as_struct, with_owner};
+pub use schema::{export_field, field_of, import_field, schema_of};
+pub use stream::{AnyStream, ArrowArrayStream, ArrowDeviceArrayStream};
+pub use upload::{Uploader, import_to_host, upload_all};

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use arrow_schema::{DataType, Field};
+use cuarrow_base::{core_count, map_on_cores};
 use cuarrow_memory::{Buffer, Device, ExecContext, Resource, Result};
 
 use super::array::ArrowDeviceArray;
 use super::import::{cpu_bytes, import};
 use crate::array::DeviceArray;
-use crate::cores::{core_count, map_on_cores};
 use crate::structure::{invalid, unsigned};
 use crate::transfer::{self, Dictionaries, Failure, Landing, Uploaded};
 

@@ -4,7 +4,8 @@ use std::io::{self, Read};
 use std::ops::Range;
 
 use arrow_ipc as fb;
-use cuarrow_memory::__private::{Count, Size, upload, upload_joined};
+use cuarrow_base::{Count, Size};
+use cuarrow_memory::transfer::{upload, upload_joined};
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::input::Body;

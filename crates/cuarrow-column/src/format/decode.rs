@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrow_ipc as fb;
-use cuarrow_memory::__private::Count;
+use cuarrow_base::Count;
 use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::body::{self, Wanted};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::vec;
 
 use arrow_ipc as fb;
-use cuarrow_memory::__private::Size;
+use cuarrow_base::Size;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use super::input::{Input, check_enough};

@@ -3,7 +3,8 @@
 use std::io::{Read, Seek, SeekFrom};
 
 use bytes::Bytes;
-use cuarrow_memory::__private::{Count, IoContext};
+use cuarrow_base::Count;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use crate::structure::invalid;

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use crate::escape::{escaped, restored};
 use crate::layout::MAX_DEPTH;
+use crate::metadata::{escaped, restored};
 
 /// The tables that may hold pairs, or lead to some.
 #[derive(Clone, Copy)]

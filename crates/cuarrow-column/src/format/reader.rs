@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrow_ipc as fb;
 use arrow_schema::{Schema, SchemaRef};
 use bytes::Bytes;
-use cuarrow_memory::__private::Count;
+use cuarrow_base::Count;
 use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::decode::Walk;

@@ -6,7 +6,7 @@ use std::io::Write;
 use arrow_array::RecordBatch;
 use arrow_ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
 use arrow_schema::{ArrowError, Schema, SchemaRef};
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use super::framing::{TAIL, footer_len};

@@ -9,7 +9,8 @@ use std::process;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cuarrow_memory::__private::{Count, IoContext, Mutex, Size};
+use cuarrow_base::{Count, Mutex, Size};
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, Result};
 use range_alloc::RangeAllocator;
 use rustix::fs::{FallocateFlags, fallocate};

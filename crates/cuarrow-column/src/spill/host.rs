@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
-use cuarrow_memory::__private::Mutex;
+use cuarrow_base::Mutex;
 use cuarrow_memory::{Buffer, BufferMut, Device, ExecContext, PinnedPool, Result};
 
 use super::image::Packer;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_buffer::Buffer as HostBuffer;
-use cuarrow_memory::__private::{copy_in_runs, wait_for_write};
+use cuarrow_memory::transfer::copy_in_runs;
 use cuarrow_memory::{ALIGNMENT, Buffer, BufferMut, ErrorKind, ExecContext, Resource, Result};
 
 use super::flat::{Flat, Shape};
@@ -107,7 +107,7 @@ pub(super) struct Packer {
 impl Packer {
     /// Waits for the columns to be written, and lays out the bytes that their rows need.
     pub(super) fn of(flat: &Flat, ctx: &ExecContext) -> Result<Self> {
-        flat.buffers.iter().try_for_each(wait_for_write)?;
+        flat.buffers.iter().try_for_each(Buffer::wait_for_write)?;
         let (columns, pieces) = match (!flat.is_trimmed).then(|| flat.trim(ctx)) {
             Some(Ok(trimmed)) => trimmed,
             Some(Err(error)) if error.kind() != ErrorKind::InvalidData => return Err(error),

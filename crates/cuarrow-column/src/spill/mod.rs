@@ -16,8 +16,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
-use cuarrow_memory::__private::check_same_device;
 use cuarrow_memory::{Device, Pool, Result};
+use cuarrow_memory::{check_not_forked, check_same_device};
 
 use self::file::SpillFile;
 use self::mover::Mover;
@@ -99,7 +99,7 @@ impl SpillStore {
     /// Most of the batch must lie in the pool's memory, directly or through an adaptor or a reservation, since spilling it would
     /// otherwise make no room there. Copy any other first, with [`ensure_on`](DeviceRecordBatch::ensure_on).
     pub fn put(&self, batch: DeviceRecordBatch) -> Result<Spillable> {
-        self.0.generation.check()?;
+        check_not_forked(self.0.generation)?;
         if let Some(device) = batch.device() {
             check_same_device("store", self.0.pool.device(), "batch", device)?;
         }
@@ -110,19 +110,20 @@ impl SpillStore {
     ///
     /// Fails if it fell short because a batch had nowhere to go. That batch stays where it was.
     pub fn spill(&self, bytes: usize) -> Result<usize> {
-        self.0.generation.check()?;
+        check_not_forked(self.0.generation)?;
         let (freed, outcome) = self.0.spill(bytes);
         outcome.map(|()| freed)
     }
 
     /// Gives back the host memory that is kept for reuse, and returns its size.
     pub fn trim(&self) -> Result<usize> {
-        self.0.generation.check().and_then(|()| self.0.host.trim())
+        check_not_forked(self.0.generation)?;
+        self.0.host.trim()
     }
 
     /// What is where.
     pub fn report(&self) -> Result<SpillReport> {
-        self.0.generation.check()?;
+        check_not_forked(self.0.generation)?;
         let report = self.0.ledger.lock().report();
         let file_reserved_bytes = self.0.file.as_ref().map_or(0, |file| file.held_bytes());
         Ok(SpillReport { host_reserved_bytes: self.0.host.held_bytes(), file_reserved_bytes, ..report })

@@ -10,8 +10,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cuarrow_memory::__private::{Condvar, Generation, Mutex, Size};
-use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, MakeRoom, Pool, Resource, Result};
+use cuarrow_base::{Condvar, Generation, Mutex, Size};
+use cuarrow_memory::{
+    Buffer, BufferMut, Error, ErrorKind, ExecContext, MakeRoom, Pool, Resource, Result, check_not_forked,
+};
 
 use super::file::SpillFile;
 use super::flat::Flat;
@@ -238,7 +240,7 @@ fn staged_pages(packer: &Packer, ctx: &ExecContext) -> impl Iterator<Item = Resu
 
 impl MakeRoom for Mover {
     fn make_room(&self, bytes: usize) -> Result<bool> {
-        self.generation.check()?;
+        check_not_forked(self.generation)?;
         let (_, outcome) = self.spill(bytes);
         // Another thread's spill makes room too, whether it is under way or has ended since the pool was found full. So
         // every spill that this thread has not yet reported is a reason to try again.

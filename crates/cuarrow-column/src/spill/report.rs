@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cuarrow_memory::__private::{Count, Size};
+use cuarrow_base::{Count, Size};
 
 /// Where a [`Spillable`](super::Spillable) is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::{fmt, mem, slice};
 
 use arrow_schema::SchemaRef;
-use cuarrow_memory::__private::{Size, check_same_device};
+use cuarrow_base::Size;
 use cuarrow_memory::share::Lease;
-use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Pool, Resource, Result};
+use cuarrow_memory::{
+    Buffer, Error, ErrorKind, ExecContext, Pool, Resource, Result, check_not_forked, check_same_device,
+};
 
 use super::flat::Flat;
 use super::ledger::Id;
@@ -61,7 +63,7 @@ impl Spillable {
 
     fn columns(&self, indices: &[usize], ctx: &ExecContext, out: &Resource) -> Result<Vec<DeviceArray>> {
         let Mover { pool, generation, .. } = &*self.stored.mover;
-        generation.check()?;
+        check_not_forked(*generation)?;
         check_same_device("store", pool.device(), "context", ctx.device())?;
         check_same_device("store", pool.device(), "resource", out.device())?;
         self.stored.columns(indices, &mut HashMap::new(), ctx, out)
@@ -70,7 +72,8 @@ impl Spillable {
     /// Where the batch's rows are now. Another thread may move them at any time.
     pub fn tier(&self) -> Result<Tier> {
         let Stored { mover, id, .. } = &*self.stored;
-        mover.generation.check().map(|()| mover.ledger.lock().entry(*id).tier())
+        check_not_forked(mover.generation)?;
+        Ok(mover.ledger.lock().entry(*id).tier())
     }
 
     /// The schema.

@@ -7,10 +7,10 @@ use std::ops::Range;
 use arrow_buffer::{BooleanBuffer, Buffer};
 use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
 use arrow_schema::DataType;
+use cuarrow_base::map_blocks;
 use simdutf8::basic::from_utf8;
 
 use super::views::{look_ahead, read, visit_long};
-use crate::cores::map_blocks;
 use crate::dictionary::key_capacity;
 use crate::layout::Layout;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cuarrow_memory::{__private as memory, Buffer, ExecContext, Resource, Result};
+use cuarrow_memory::{Buffer, ExecContext, Resource, Result, transfer};
 
 use super::plan::{Piece, Plan, Terms};
 use super::{Failure, Landing, Purpose};
@@ -34,7 +34,7 @@ pub(crate) fn copy(
     // An upload waits for the stream, even if it is of nothing.
     let rewritten: Vec<_> = rewritten.collect();
     let mut uploaded =
-        if rewritten.is_empty() { vec![] } else { memory::upload(&rewritten, ctx, out)? }.into_iter();
+        if rewritten.is_empty() { vec![] } else { transfer::upload(&rewritten, ctx, out)? }.into_iter();
     let buffers = plan.pieces.iter().filter_map(|piece| match piece {
         Piece::Original(buffer) => Some(place(buffer, false)),
         Piece::Rewritten(_) => uploaded.next().map(|buffer| place(&buffer, true)),

@@ -1,7 +1,7 @@
 //! Bringing the bytes of buffers to the host.
 
 use arrow_buffer::Buffer as HostBuffer;
-use cuarrow_memory::{__private as memory, Buffer, ExecContext, Resource, Result};
+use cuarrow_memory::{Buffer, ExecContext, Resource, Result, transfer};
 
 use super::ranges::{Ranges, join};
 
@@ -19,8 +19,8 @@ impl Landing<'_> {
     /// Downloads buffers into memory that arrow-rs owns.
     pub(super) fn fetch(self, buffers: &[&Buffer]) -> Result<Vec<HostBuffer>> {
         let fetched = match self {
-            Self::Ordinary(ctx) => memory::download(buffers, ctx, None)?,
-            Self::Pinned(ctx, pinned) => memory::download(buffers, ctx, Some(pinned))?,
+            Self::Ordinary(ctx) => transfer::download(buffers, ctx, None)?,
+            Self::Pinned(ctx, pinned) => transfer::download(buffers, ctx, Some(pinned))?,
             Self::InPlace(present) => return buffers.iter().copied().map(present).collect(),
         };
         Ok(fetched.into_iter().map(|bytes| bytes::Bytes::from_owner(bytes).into()).collect())

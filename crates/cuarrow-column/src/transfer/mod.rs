@@ -22,6 +22,7 @@ use arrow_buffer::Buffer as HostBuffer;
 use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
 use arrow_data::ArrayData;
 use arrow_schema::FieldRef;
+use cuarrow_base::map_on_cores;
 use cuarrow_memory::{Error, ExecContext, Result};
 
 pub(crate) use self::copy::copy;
@@ -33,8 +34,8 @@ pub use self::upload::{Chunks, TableUpload, Uploaded};
 pub(crate) use self::upload::{upload, upload_chunks, upload_in_steps};
 use crate::array::{DeviceArray, mark_checked, unchecked};
 use crate::batch::{DeviceRecordBatch, in_column};
-use crate::cores::map_on_cores;
 use crate::layout::Layout;
+pub use crate::split::in_groups;
 
 /// An error, with the position of the array at fault if it was one array's.
 pub(crate) struct Failure {

@@ -7,11 +7,10 @@ use std::ops::Range;
 
 use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer};
 use arrow_schema::DataType;
-use cuarrow_memory::__private::Count;
+use cuarrow_base::{Count, map_blocks};
 use cuarrow_memory::Result;
 
 use super::ranges::{Kept, Ranges, Uses};
-use crate::cores::map_blocks;
 use crate::structure::invalid;
 
 /// A signed integer of any width that offsets have.

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow_buffer::{BooleanBuffer, Buffer};
 use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
+use cuarrow_base::{map_blocks, map_on_cores};
 use cuarrow_memory::Result;
 
 use super::ranges::Ranges;
-use crate::cores::{map_blocks, map_on_cores};
 use crate::structure::invalid;
 
 /// Views that may hold anything, with their validity.

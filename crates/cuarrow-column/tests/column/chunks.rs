@@ -2,8 +2,9 @@
 
 use arrow_array::cast::AsArray;
 use arrow_cast::display::array_value_to_string;
-use cuarrow_column::__private::{TableUpload, upload_all};
 use cuarrow_column::ffi::ArrowDeviceArray;
+use cuarrow_column::ffi::upload_all;
+use cuarrow_column::transfer::TableUpload;
 use cuarrow_testing::assert_resource_contract;
 
 use crate::support::*;

@@ -5,11 +5,12 @@ use std::time::Duration;
 use std::{mem, ptr, slice, thread};
 
 use arrow_array::ffi::{FFI_ArrowArray, from_ffi_and_data_type};
-use cuarrow_column::__private::{WritableArray, import_to_host};
+use cuarrow_column::WritableArray;
+use cuarrow_column::ffi::import_to_host;
 use cuarrow_column::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
+use cuarrow_harness::eventually;
 use cuarrow_memory::{BufferMut, Error, MemoryKind, Stream};
 use cuarrow_testing::Stall;
-use cuarrow_testing::harness::eventually;
 
 use crate::support::*;
 

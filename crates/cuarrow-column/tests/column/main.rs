@@ -15,7 +15,7 @@ mod spill_files;
 mod support;
 
 fn main() -> std::process::ExitCode {
-    cuarrow_testing::harness::main([
+    cuarrow_harness::main([
         round_trip::tests(),
         chunks::tests(),
         placement::tests(),

@@ -2,8 +2,8 @@
 
 use arrow_schema::UnionMode;
 use cuarrow_column::parts::{Keep, Relocation};
-use cuarrow_memory::__private::queue_calls;
 use cuarrow_memory::PinnedPool;
+use cuarrow_memory::diagnostics::queue_calls;
 use cuarrow_testing::{HoldsBuffers, assert_resource_contract};
 
 use crate::support::*;

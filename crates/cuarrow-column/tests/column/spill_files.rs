@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process;
 
 use cuarrow_column::{SpillStore, Tier};
+use cuarrow_harness::Peer;
 use cuarrow_memory::BufferMut;
-use cuarrow_testing::harness::Peer;
 
 use crate::spill::{MIB, Rig, numbers, tiers};
 use crate::support::*;

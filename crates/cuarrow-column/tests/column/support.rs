@@ -6,9 +6,10 @@ pub use arrow_ipc::writer::{DictionaryHandling, FileWriter, IpcWriteOptions, Str
 pub use arrow_ipc::{CompressionType, MetadataVersion};
 pub use arrow_schema::{DataType, Field, Schema, SchemaRef};
 pub use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader, IpcReaderBuilder, IpcWriter};
+pub use cuarrow_harness::assert_fails;
+pub use cuarrow_harness::device_tests;
 pub use cuarrow_memory::{Buffer, Device, ErrorKind, ExecContext, Pool, Statistics};
-pub use cuarrow_testing::harness::assert_fails;
-pub use cuarrow_testing::{Generator, data_types, device_tests};
+pub use cuarrow_testing::{Generator, data_types};
 
 pub fn setup(device: &Device) -> (ExecContext, Statistics) {
     (ExecContext::new(device).unwrap(), Statistics::new(&Pool::new(device).unwrap()))

@@ -2,8 +2,8 @@
 
 use arrow_array::BooleanArray;
 use arrow_schema::DataType;
+use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Error, ExecContext, Result};
 
 use super::keys::{KeyNumbers, map_keys};

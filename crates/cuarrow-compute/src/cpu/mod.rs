@@ -19,8 +19,8 @@ use std::panic::{self, AssertUnwindSafe};
 
 use arrow_array::Int64Array;
 use arrow_schema::ArrowError;
-use cuarrow_column::__private::concat_on_host;
 use cuarrow_column::DeviceArray;
+use cuarrow_column::dictionary::concat_on_host;
 pub(crate) use cuarrow_column::parts::null_count_on_host as count_clear_bits;
 use cuarrow_column::parts::validate_on_host;
 use cuarrow_memory::{ExecContext, Resource, Result};

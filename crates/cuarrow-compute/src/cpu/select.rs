@@ -5,8 +5,8 @@ use arrow_array::{Array, ArrayRef, downcast_integer_array, new_null_array};
 use arrow_buffer::ArrowNativeType;
 use arrow_schema::{DataType, UnionMode};
 use arrow_select::filter::FilterBuilder;
-use cuarrow_column::__private::{check_take, with_nullable_fields, with_type};
 use cuarrow_column::DeviceArray;
+use cuarrow_column::arrow_rs::{check_take, with_nullable_fields, with_type};
 use cuarrow_column::parts::child_types;
 use cuarrow_memory::{ExecContext, Resource, Result};
 

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::io::Write;
 use std::mem;
 
-use cuarrow_memory::__private::{Grid, IoContext, call_on};
+use cuarrow_memory::IoContext;
+use cuarrow_memory::cuda::Grid;
 use cuarrow_memory::{Error, ErrorKind, Result, Stream};
 use libloading::Library;
 
@@ -53,7 +54,7 @@ impl HostFunction {
         }
         // SAFETY: the caller's promise. The kernel is C++ with no exceptions, so it cannot panic or call the driver.
         unsafe {
-            call_on(stream, move || (self.run)(words.pointers().as_mut_ptr(), grid.blocks, grid.threads))
+            stream.call_on_host(move || (self.run)(words.pointers().as_mut_ptr(), grid.blocks, grid.threads))
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use cuarrow_memory::__private::{Card, Grid};
+use cuarrow_memory::cuda::{GpuProperties, Grid};
 use cuarrow_memory::{Buffer, BufferMut, Error, ExecContext, Result, Stream};
 use smallvec::SmallVec;
 
@@ -135,7 +135,7 @@ impl<'a> Launch<'a> {
     ///
     /// As [`run`](Self::run).
     pub unsafe fn run_over(self, rows: usize) -> Result<()> {
-        let grid = |card: Option<&Card>| match card {
+        let grid = |card: Option<&GpuProperties>| match card {
             Some(card) => {
                 let most = card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR;
                 (rows.div_ceil(THREADS as usize).min(most as usize) as u32, THREADS)
@@ -165,7 +165,7 @@ impl<'a> Launch<'a> {
     }
 
     /// `shape` gives the blocks and threads for a card, or for the host.
-    unsafe fn queue(self, shape: impl FnOnce(Option<&Card>) -> (u32, u32)) -> Result<()> {
+    unsafe fn queue(self, shape: impl FnOnce(Option<&GpuProperties>) -> (u32, u32)) -> Result<()> {
         let Self { kernel, arguments: Arguments { ctx, mut words, error }, shared_bytes } = self;
         // SAFETY: the caller vouches for the kernel.
         let loaded = error.map_or_else(|| unsafe { kernel.on(ctx.device()) }, Err);

@@ -15,7 +15,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, thread};
 
-use cuarrow_memory::__private::{Card, Function, Mutex, PerProcess};
+use cuarrow_base::{Mutex, PerProcess};
+use cuarrow_memory::cuda::{Function, GpuProperties};
 use cuarrow_memory::{Device, Error, ExecContext, Result};
 
 use self::compile::{Key, Source, c_string, digest};
@@ -75,7 +76,7 @@ enum Code {
 #[derive(Clone)]
 enum Loaded {
     Host(HostFunction),
-    Cuda(Function, Card),
+    Cuda(Function, GpuProperties),
 }
 
 /// NVRTC recurses deeply, so it gets the stack that a main thread has.
@@ -164,7 +165,7 @@ impl Kernel {
     }
 
     fn load_on_card(&self, device: &Device) -> Result<Loaded> {
-        let card = Card::of(device)?;
+        let card = GpuProperties::of(device)?;
         let image = match &*self.code {
             Code::Source(source) => {
                 compile::cubin(&self.name, source, card.architecture, Some(card.driver_major))?

@@ -190,14 +190,14 @@ macro_rules! kernel_params {
         impl $(<$lifetime>)? $crate::Param for $name $(<$lifetime>)? {
             const WORDS: usize = 0 $(+ <$type as $crate::Param>::WORDS)+;
 
-            fn declare(declarations: &mut $crate::__private::Declarations) -> String {
+            fn declare(declarations: &mut $crate::params::Declarations) -> String {
                 let fields = [$((<$type as $crate::Param>::declare(declarations), stringify!($field))),+];
-                let constants = [$($crate::__private::Constant::declaration(&$constant, stringify!($constant))),*];
+                let constants = [$($crate::params::Constant::declaration(&$constant, stringify!($constant))),*];
                 let methods = None$(.or(Some(($methods, include_str!($methods)))))?;
                 declarations.add_struct(stringify!($name), &fields, &constants, methods)
             }
 
-            fn write(&self, arguments: &mut $crate::__private::Arguments) {
+            fn write(&self, arguments: &mut $crate::params::Arguments) {
                 $($crate::Param::write(&self.$field, arguments);)+
             }
         }

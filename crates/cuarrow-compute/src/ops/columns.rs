@@ -6,10 +6,10 @@ use std::slice;
 use std::sync::Arc;
 
 use arrow_schema::{Field, FieldRef, Schema, SchemaRef};
-use cuarrow_column::__private::check_same_type;
+use cuarrow_column::parts::check_same_type;
 use cuarrow_column::parts::{Layout, in_column, in_order_of};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::check_same_device;
+use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Error, ExecContext, Result};
 
 use self::sealed::Token;

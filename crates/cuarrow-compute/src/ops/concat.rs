@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cuarrow_memory::__private::Profiled;
+use cuarrow_base::Profiled;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::columns::{Columns, Shape, check_nullable};

@@ -1,8 +1,8 @@
 //! Counting nulls, and the rows that are not.
 
 use arrow_array::{Array, Int64Array};
+use cuarrow_base::Profiled;
 use cuarrow_column::DeviceArray;
-use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::columns::{Columns, Shape, check_device, each};

@@ -1,9 +1,9 @@
 //! The distinct keys of some rows.
 
 use arrow_schema::DataType;
-use cuarrow_column::__private::mark_checked;
+use cuarrow_base::{Count, Profiled};
+use cuarrow_column::parts::mark_checked;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::batch::{batch_of, named_column, positions};

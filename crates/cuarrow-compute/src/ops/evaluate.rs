@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{Field, Schema};
+use cuarrow_base::Profiled;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 use super::batch::{batch_of, check_names_differ, columns_in};

@@ -1,7 +1,7 @@
 //! The least and the greatest value.
 
 use arrow_schema::DataType;
-use cuarrow_memory::__private::Profiled;
+use cuarrow_base::Profiled;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::columns::{Columns, Shape, each};

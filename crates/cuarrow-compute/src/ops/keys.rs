@@ -1,7 +1,7 @@
 //! What the operations that hash keys have in common.
 
+use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::Count;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::batch::with_arrays;

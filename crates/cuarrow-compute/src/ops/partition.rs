@@ -1,6 +1,6 @@
 //! Splitting rows by a hash of their keys.
 
-use cuarrow_memory::__private::{Count, Profiled};
+use cuarrow_base::{Count, Profiled};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::columns::{Columns, Shape, each};

@@ -1,9 +1,9 @@
 //! Running totals, and the offsets of rows of given lengths.
 
 use arrow_schema::DataType;
-use cuarrow_column::__private::check_fits;
+use cuarrow_base::{Count, Profiled};
 use cuarrow_column::DeviceArray;
-use cuarrow_memory::__private::{Count, Profiled};
+use cuarrow_column::arrow_rs::check_fits;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::columns::check_device;

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use arrow_schema::DataType;
+use cuarrow_base::{Count, Profiled};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::columns::{Columns, Shape, check_device, check_nullable};

@@ -1,8 +1,8 @@
 //! The order of rows by their keys.
 
 use arrow_schema::{DataType, SortOptions};
+use cuarrow_base::Profiled;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::Profiled;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
 use super::batch::positions;

@@ -1,7 +1,7 @@
 //! Totals.
 
 use arrow_schema::{DataType, Field};
-use cuarrow_memory::__private::Profiled;
+use cuarrow_base::Profiled;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::columns::{Columns, Shape, blame, each};

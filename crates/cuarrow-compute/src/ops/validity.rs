@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow_schema::{Field, Schema};
+use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
 use super::columns::check_device;

@@ -1,9 +1,8 @@
 //! Checking the types of each step, and lowering it to the few actions that both devices have.
 
 use arrow_schema::{DataType, TimeUnit};
-use cuarrow_column::__private::{check_same_type, check_type};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_column::parts::in_column;
+use cuarrow_column::parts::{check_same_type, check_type, in_column};
 use cuarrow_memory::{ExecContext, Result};
 
 use super::expr::{Arithmetic, Comparison, Misfit, Operator, Step};

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use arrow_schema::{DataType, FieldRef};
+use cuarrow_base::Count;
 use cuarrow_column::parts::in_column;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use super::expr::{Expr, MOST_STEPS, Misfit, Operator, Step};

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use arrow_array::{Array, ArrayRef, Int64Array, UInt32Array};
 use arrow_cast::cast;
 use arrow_schema::DataType;
-use cuarrow_column::__private::{concat_dictionaries, mark_checked, merge};
 use cuarrow_column::DeviceArray;
-use cuarrow_column::parts::Parts;
+use cuarrow_column::dictionary::{concat_dictionaries, merge};
+use cuarrow_column::parts::{Parts, mark_checked};
 use cuarrow_memory::{ExecContext, Result};
 
 use super::order::values_of;

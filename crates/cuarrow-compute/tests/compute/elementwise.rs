@@ -164,12 +164,12 @@ fn scalars_cause_no_recompile(device: &Device) {
         assert_eq!(*exclaimed, StringArray::from(vec![Some("a!!"), None, Some("!!")]));
 
         let (compilations, counts) =
-            (__private::compilations(), rig.up(&UInt8Array::from(vec![None, Some(1)])));
+            (inspect::compilations(), rig.up(&UInt8Array::from(vec![None, Some(1)])));
         let [null, one] = [0, 1].map(|row| counts.slice(row, 1).unwrap());
         let asked = call(Operand::Literal("?.".into()), Operand::Scalar(&one));
         assert_eq!(*asked, StringArray::from(vec![Some("a?."), None, Some("?.")]));
         assert_eq!(call(Operand::Column(&words), Operand::Scalar(&null)).null_count(), 3);
-        assert_eq!(__private::compilations(), compilations);
+        assert_eq!(inspect::compilations(), compilations);
     });
     process.join();
 }
@@ -188,9 +188,9 @@ fn it_keeps_the_contract_and_compiles_once(device: &Device) {
     let (_, x) = generated(&DataType::Float32, 100, 0.2, &ctx);
     let halve = |ctx: &ExecContext, out: &_| of_x("x / 2", DataType::Float32).apply(&[&x], ctx, out);
     halve(&ctx, ctx.temp()).unwrap();
-    let (compilations, report) = (__private::compilations(), assert_resource_contract(device, halve));
+    let (compilations, report) = (inspect::compilations(), assert_resource_contract(device, halve));
     assert_eq!(
-        (report.out.current_bytes, report.temp.total_bytes, __private::compilations()),
+        (report.out.current_bytes, report.temp.total_bytes, inspect::compilations()),
         (400 + 16, 0, compilations)
     );
 }

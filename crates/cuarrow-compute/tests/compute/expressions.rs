@@ -348,10 +348,10 @@ fn literals_and_names_cause_no_recompile(device: &Device) {
         rig.down(evaluate(&expr, &batch, &rig.ctx, &rig.out)).as_boolean().iter().next().unwrap()
     };
     assert_eq!(matches("word", "a", Some(1)), Some(true));
-    let before = __private::compilations();
+    let before = inspect::compilations();
     assert_eq!(matches("\"); #error", &"b".repeat(5000), Some(3)), Some(false));
     assert_eq!(matches("", "", None), None);
-    assert_eq!(__private::compilations(), before);
+    assert_eq!(inspect::compilations(), before);
 }
 
 fn what_cannot_fail_does_not_wait(device: &Device) {

@@ -29,7 +29,7 @@ fn built_in_operations_need_no_compiler(device: &Device) {
         let lengths = rig.up(&Int8Array::from(vec![Some(2), None]));
         assert_eq!(offsets::<i32>(&lengths, &rig.ctx, &rig.out).unwrap().1, 2);
         assert!(validity([&lengths], &rig.ctx, &rig.out).unwrap().is_some());
-        assert_eq!(__private::compilations(), 0);
+        assert_eq!(inspect::compilations(), 0);
     });
     process.join();
 }
@@ -73,7 +73,7 @@ fn the_cache_is_shared_by_processes(device: &Device) {
         let mut process = Peer::spawn_with(device, &cache, |device, test| {
             let doubled = double(device).unwrap().to_host(&ExecContext::new(device).unwrap());
             assert_eq!(*doubled.unwrap(), UInt8Array::from(vec![2]));
-            test.say(__private::compilations());
+            test.say(inspect::compilations());
         });
         process.expect(compilations);
         process.join();

@@ -152,7 +152,7 @@ const PTX: &str = ".version 7.0\n.target sm_70\n.address_size 64
 
 fn ptx_and_cubins_need_no_compiler(device: &Device) {
     let (file, card) =
-        (tempfile::NamedTempFile::new().unwrap(), cuarrow_memory::__private::Card::of(device).unwrap());
+        (tempfile::NamedTempFile::new().unwrap(), cuarrow_memory::cuda::GpuProperties::of(device).unwrap());
     let source =
         Kernel::from_source("seven", "extern \"C\" __global__ void seven(long long* out) { *out = 7; }");
     std::fs::write(&file, source.compile(card.architecture).unwrap()).unwrap();

@@ -33,7 +33,7 @@ mod top_k;
 mod validate;
 
 fn main() -> std::process::ExitCode {
-    cuarrow_testing::harness::main([
+    cuarrow_harness::main([
         nvrtc::tests(),
         host_compiler::tests(),
         kernels::tests(),

@@ -6,11 +6,12 @@ pub use arrow_array::*;
 pub use arrow_schema::{DataType, Field, Schema, SortOptions, TimeUnit};
 pub use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 pub use cuarrow_compute::*;
+pub use cuarrow_harness::device_tests;
+pub use cuarrow_harness::{Peer, assert_fails};
 pub use cuarrow_memory::{
     Buffer, BufferMut, Device, Direct, ErrorKind, ExecContext, Poison, Resource, Result,
 };
-pub use cuarrow_testing::harness::{Peer, assert_fails};
-pub use cuarrow_testing::{Generator, Stall, assert_resource_contract, data_types, device_tests};
+pub use cuarrow_testing::{Generator, Stall, assert_resource_contract, data_types};
 pub use rand::rngs::SmallRng;
 pub use rand::{Rng, SeedableRng};
 

@@ -5,7 +5,7 @@ use arrow_array::types::Int64Type;
 use arrow_array::{Array, ArrayRef, Int32Array, Int64Array, make_array};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field, TimeUnit};
-use cuarrow_column::__private::key_capacity;
+use cuarrow_column::dictionary::key_capacity;
 use cuarrow_column::parts::{child_fields, child_types};
 use cuarrow_memory::Result;
 

@@ -3,7 +3,8 @@
 
 use std::ops::Range;
 
-use cuarrow_column::__private::{Pair, check_depth};
+use cuarrow_column::metadata::Pair;
+use cuarrow_column::parts::check_depth;
 use cuarrow_memory::Result;
 
 use super::thrift::{Kind, Thrift, push_unsigned};

@@ -6,7 +6,7 @@ use std::vec;
 use arrow_schema::{Field, Fields, Schema, SchemaRef};
 use cuarrow_column::parts::with_schema;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader};
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::partitions::Partition;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use arrow_schema::{Field, Schema, SchemaRef};
-use cuarrow_column::__private::TableUpload;
 use cuarrow_column::parts::{Downloader, in_column};
+use cuarrow_column::transfer::TableUpload;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_compute::__private::compact_around_dictionaries;
+use cuarrow_compute::compact_around_dictionaries;
 use cuarrow_compute::concat;
 use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
 

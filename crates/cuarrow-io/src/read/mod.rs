@@ -12,8 +12,8 @@ use std::ops::Range;
 use arrow_schema::{DataType, Field, Fields, Schema};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::{ColumnNames, child_types};
-use cuarrow_compute::__private::columns_of;
 use cuarrow_compute::Expr;
+use cuarrow_compute::pruning::columns_of;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use self::partitions::Partition;

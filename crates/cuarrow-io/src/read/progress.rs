@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use cuarrow_memory::__private::Count;
+use cuarrow_base::Count;
 
 /// A load that is over sooner shows nothing.
 const DELAY: Duration = Duration::from_millis(500);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
 use cuarrow_column::parts::{Keep, Relocation};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_compute::__private::compact_around_dictionaries;
+use cuarrow_compute::compact_around_dictionaries;
 use cuarrow_compute::{Expr, filter};
 use cuarrow_memory::{ExecContext, Resource, Result};
 

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{self, Path, PathBuf};
 
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, Result};
 use rustix::fs::OFlags;
 use walkdir::{DirEntry, WalkDir};

@@ -11,7 +11,6 @@ use arrow_ipc::writer::IpcWriteOptions;
 use arrow_schema::{DataType, SchemaRef};
 use cuarrow_column::parts::{Keep, Relocation, child_types};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcWriter};
-use cuarrow_memory::__private::is_received;
 use cuarrow_memory::{Error, ExecContext, PinnedPool, Result};
 
 use self::output::Output;
@@ -223,7 +222,8 @@ fn collect_without_leases(
     ctx: &ExecContext,
 ) -> Result<Vec<DeviceRecordBatch>> {
     fn is_leased(array: &DeviceArray) -> bool {
-        array.buffers().iter().any(is_received) || array.children().iter().any(is_leased)
+        array.buffers().iter().any(cuarrow_memory::Buffer::is_received)
+            || array.children().iter().any(is_leased)
     }
     let mut copies = Relocation::new(Keep::OnOut, ctx, &PinnedPool::new(ctx.device()));
     let mut own = |batch: DeviceRecordBatch| {

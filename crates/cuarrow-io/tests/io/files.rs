@@ -6,10 +6,10 @@ use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use arrow_schema::{DataType, Field, Schema};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_compute::{col, lit};
+use cuarrow_harness::{assert_fails, device_tests};
 use cuarrow_io::{Compression, Format, ReadOptions, Source, WriteOptions};
 use cuarrow_memory::{Device, ErrorKind, ExecContext, Pool, Result, Statistics};
-use cuarrow_testing::harness::assert_fails;
-use cuarrow_testing::{Generator, assert_resource_contract, data_types, device_tests};
+use cuarrow_testing::{Generator, assert_resource_contract, data_types};
 
 device_tests![
     every_type_comes_back_or_is_refused_by_name,

@@ -5,5 +5,5 @@ mod files;
 mod heap;
 
 fn main() -> std::process::ExitCode {
-    cuarrow_testing::harness::main([files::tests()])
+    cuarrow_harness::main([files::tests()])
 }

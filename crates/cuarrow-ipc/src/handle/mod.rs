@@ -27,12 +27,12 @@ use std::collections::HashMap;
 use std::fmt;
 
 use arrow_schema::SchemaRef;
+use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Mutex, PerProcess};
 use cuarrow_memory::share::{RawHandle, check_handles, export_handle, open_handle};
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
 
-use self::encode::Encoded;
+pub use self::encode::Encoded;
 
 /// The driver maps whole pages of this size, and so would expose a smaller allocation's neighbours.
 const PAGE: usize = 2 << 20;

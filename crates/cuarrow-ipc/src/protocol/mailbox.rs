@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use cuarrow_memory::__private::Mutex;
+use cuarrow_base::Mutex;
 use cuarrow_memory::share::Watcher;
 
 /// Gets the connection to look at its mailbox soon.

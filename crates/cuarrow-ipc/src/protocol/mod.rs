@@ -13,6 +13,7 @@ mod mailbox;
 mod message;
 mod outgoing;
 mod receiving;
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod replay;
 pub(crate) mod schema;
 mod sending;
@@ -131,13 +132,6 @@ pub(crate) trait Role: Send + 'static {
 
     /// Whether the connection has nothing left to do.
     fn is_done(&self) -> bool;
-}
-
-/// A peer's words, with their control characters escaped.
-pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
 }
 
 pub(crate) fn violation(message: impl Into<String>) -> Error {

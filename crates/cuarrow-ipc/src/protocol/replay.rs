@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use arrow_schema::{DataType, Field, Schema};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{BufferMut, Device, ExecContext, Pool, Result};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 

@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use cuarrow_memory::__private::{IoContext, Mutex, PerProcess};
+use cuarrow_base::{Mutex, PerProcess};
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::{Receiver, ReceiverBuilder};

@@ -4,7 +4,7 @@ use arrow_array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
 use arrow_schema::ArrowError;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::{Crossing, Downloader, Keep, Relocation};
-use cuarrow_memory::__private::check_same_device;
+use cuarrow_memory::check_same_device;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::Receiver;

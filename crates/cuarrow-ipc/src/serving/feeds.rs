@@ -5,9 +5,9 @@ use std::iter::Peekable;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::Crossing;
-use cuarrow_memory::__private::{Mutex, PerProcess};
 use cuarrow_memory::{Device, ErrorKind, Event, ExecContext, Pool, Result};
 
 use super::Reply;

@@ -13,7 +13,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use bytes::Bytes;
-use cuarrow_memory::__private::{Generation, IoContext, Mutex};
+use cuarrow_base::{Generation, Mutex};
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, ErrorKind, Result};
 use rustix::process::{Resource as Limited, getrlimit};
 

@@ -8,7 +8,8 @@ use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cuarrow_memory::__private::{IoContext, start_background_thread};
+use cuarrow_memory::IoContext;
+use cuarrow_memory::cuda::start_background_thread;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::{Asking, Reply, Service, stopping};

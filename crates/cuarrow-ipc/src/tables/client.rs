@@ -4,14 +4,15 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use arrow_schema::SchemaRef;
+use cuarrow_base::printable;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::messages::{Answer, Ask, ServerStatus, TableInfo, Which};
 use super::read::TableRead;
 use super::ticket::Ticket;
-use crate::protocol::{LONGEST_SENDER_FRAME, printable, violation};
+use crate::protocol::{LONGEST_SENDER_FRAME, violation};
 use crate::receiver::{Receiver, ReceiverBuilder};
 use crate::request::Request;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use cuarrow_memory::__private::Mutex;
+use cuarrow_base::Mutex;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::messages::ReaderInfo;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow_schema::SchemaRef;
+use cuarrow_base::Mutex;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::Mutex;
 use cuarrow_memory::{Error, ErrorKind, Event, MemoryReport, Result};
 
 use super::messages::{ServerStatus, TableInfo, Which};

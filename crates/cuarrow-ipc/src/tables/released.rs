@@ -9,8 +9,8 @@ use std::{iter, thread};
 
 use arrow_array::{RecordBatch, record_batch};
 use cuarrow_column::DeviceRecordBatch;
+use cuarrow_harness::{assert_fails, eventually};
 use cuarrow_memory::{Device, ErrorKind, ExecContext, Pool};
-use cuarrow_testing::harness::{assert_fails, eventually};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 use std::{fmt, iter};
 
 use arrow_schema::SchemaRef;
+use cuarrow_base::Generation;
 use cuarrow_column::{DeviceRecordBatch, SpillStore};
-use cuarrow_memory::__private::Generation;
-use cuarrow_memory::{ExecContext, Resource, Result};
+use cuarrow_memory::{ExecContext, Resource, Result, check_not_forked};
 
 use super::messages::{ServerStatus, TableInfo};
 use super::registry::Registry;
@@ -231,7 +231,8 @@ impl Server {
     }
 
     fn registry(&self) -> Result<&Registry> {
-        self.generation.check().map(|()| &self.service.registry)
+        check_not_forked(self.generation)?;
+        Ok(&self.service.registry)
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arrow_schema::Schema;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Device, Error, ErrorKind, Result};
 
 use super::messages::{Answer, Ask, Read, StatusRecord, TableInfo, TableRecord};

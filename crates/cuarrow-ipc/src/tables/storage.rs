@@ -6,10 +6,9 @@ use std::time::Duration;
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
 use cuarrow_column::parts::{Keep, Relocation, with_schema};
-use cuarrow_column::{DeviceArray, DeviceRecordBatch, SpillStore, Spillable, Tier};
-use cuarrow_memory::__private::check_same_device;
+use cuarrow_column::{DeviceRecordBatch, HoldsBuffers, SpillStore, Spillable, Tier};
 use cuarrow_memory::share::{Lease, check_sharing, clear_when_freed};
-use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Resource, Result, Stream};
+use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result, Stream, check_same_device};
 
 use super::readers::{Extents, bytes_in};
 use crate::protocol::{LONGEST_TEXT, Outgoing, schema};
@@ -75,7 +74,7 @@ impl Kept {
                     None => batch.get(ctx, out)?,
                     Some((positions, _)) => batch.get_columns(positions, ctx, out)?,
                 };
-                for_each_buffer(batch.columns(), &mut |buffer| _ = clear_when_freed(buffer));
+                batch.for_each_buffer(&mut |buffer| _ = clear_when_freed(buffer));
                 Ok(batch)
             }
         }
@@ -169,7 +168,7 @@ impl Storage {
 /// Adds to `streams` those on which the batch's memory will be cleared.
 fn prepare_for_readers(batch: &DeviceRecordBatch, streams: &mut Vec<Stream>) -> Result<()> {
     let mut recorded = Ok(());
-    for_each_buffer(batch.columns(), &mut |buffer| {
+    batch.for_each_buffer(&mut |buffer| {
         // A reader can see all of a chunk, and so would find what a table had left in it.
         let stream = clear_when_freed(buffer).filter(|&stream| !streams.contains(stream));
         streams.extend(stream.cloned());
@@ -208,12 +207,5 @@ impl TableSize {
 }
 
 pub(super) fn add_extents(batch: &DeviceRecordBatch, extents: &mut Extents) {
-    for_each_buffer(batch.columns(), &mut |buffer| _ = extents.insert((buffer.address(), buffer.len())));
-}
-
-fn for_each_buffer(arrays: &[DeviceArray], visit: &mut impl FnMut(&Buffer)) {
-    for array in arrays {
-        array.validity().into_iter().chain(array.buffers()).for_each(&mut *visit);
-        for_each_buffer(array.children(), visit);
-    }
+    batch.for_each_buffer(&mut |buffer| _ = extents.insert((buffer.address(), buffer.len())));
 }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::OnceLock;
 use std::{fmt, fs};
 
-use cuarrow_memory::__private::PerProcess;
+use cuarrow_base::PerProcess;
 use cuarrow_memory::{Error, ErrorKind, Result};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 

@@ -10,7 +10,8 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
-use cuarrow_memory::__private::{Generation, IoContext};
+use cuarrow_base::Generation;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::Result;
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;

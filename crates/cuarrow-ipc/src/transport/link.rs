@@ -15,8 +15,10 @@ use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
-use cuarrow_memory::__private::{Condvar, Generation, IoContext, Mutex, start_background_thread};
+use cuarrow_base::{Condvar, Generation, Mutex};
 use cuarrow_memory::Result;
+use cuarrow_memory::cuda::start_background_thread;
+use cuarrow_memory::{IoContext, check_not_forked};
 use rustix::event::{PollFd, PollFlags};
 
 use super::bell::Bell;
@@ -107,7 +109,7 @@ impl<R: Role> Link<R> {
         change: impl FnOnce(&mut R),
         mut ready: impl FnMut(&mut R) -> Option<Result<T>>,
     ) -> Result<T> {
-        self.generation.check()?;
+        check_not_forked(self.generation)?;
         let (mut shared, mut has_news, mut waiting) = (self.shared.lock(), true, None);
         shared.callers += 1;
         change(&mut shared.connection.role);
@@ -163,7 +165,8 @@ impl<R: Role> Link<R> {
 
     /// Looks at the role, with no I/O.
     pub(crate) fn peek<T>(&self, look: impl FnOnce(&R) -> T) -> Result<T> {
-        self.generation.check().map(|()| look(&self.shared.lock().connection.role))
+        check_not_forked(self.generation)?;
+        Ok(look(&self.shared.lock().connection.role))
     }
 
     /// Notices a peer that has gone, even a moment ago.
@@ -180,7 +183,7 @@ impl<R: Role> Link<R> {
         slot: &'a OnceLock<Arc<Bell>>,
         install: impl FnOnce(&mut R, Arc<dyn Flag>),
     ) -> Result<BorrowedFd<'a>> {
-        self.generation.check()?;
+        check_not_forked(self.generation)?;
         if let Some(flag) = slot.get() {
             return Ok(flag.event.as_fd());
         }

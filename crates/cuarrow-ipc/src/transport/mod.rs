@@ -6,6 +6,7 @@ mod connection;
 mod duplex;
 mod interrupt;
 mod link;
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod replay;
 mod ring;
 mod unshared;
@@ -19,7 +20,7 @@ use std::time::Duration;
 pub(crate) use address::{Bound, SocketId, connect};
 pub(crate) use bell::Bell;
 pub(crate) use connection::Lifeline;
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, ErrorKind, Result};
 pub use interrupt::interruptible;
 pub(crate) use link::{Link, prepare_thread};

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 use std::{hint, slice};
 
-use cuarrow_memory::__private::IoContext;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::Result;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};

@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use cuarrow_memory::__private::{IoContext, Size};
+use cuarrow_base::Size;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, ErrorKind, Result};
 use flatbuffers::FlatBufferBuilder;
 use rustix::event::{PollFd, PollFlags};

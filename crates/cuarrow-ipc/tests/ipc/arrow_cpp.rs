@@ -7,9 +7,9 @@ use std::sync::Arc;
 use arrow_array::types::Int32Type;
 use arrow_array::{ArrayRef, Int64Array, ListArray, RecordBatch, StringArray};
 use cuarrow_column::DeviceRecordBatch;
+use cuarrow_harness::device_tests;
 use cuarrow_ipc::handle;
 use cuarrow_memory::{Device, Direct, ExecContext};
-use cuarrow_testing::device_tests;
 
 use crate::handles::{from_hex, open, to_hex};
 

@@ -3,11 +3,11 @@ use arrow_array::*;
 use arrow_ipc::reader::StreamReader;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader};
-use cuarrow_ipc::__private::Encoded;
+use cuarrow_harness::{Peer, assert_fails, device_tests, eventually};
+use cuarrow_ipc::handle::Encoded;
 use cuarrow_ipc::handle::{self, Handle};
 use cuarrow_memory::*;
-use cuarrow_testing::harness::{Peer, assert_fails, eventually};
-use cuarrow_testing::{Generator, assert_resource_contract, data_types, device_tests};
+use cuarrow_testing::{Generator, assert_resource_contract, data_types};
 use std::sync::Arc;
 
 device_tests![

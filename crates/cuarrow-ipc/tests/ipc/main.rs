@@ -21,7 +21,7 @@ mod support;
 mod tables;
 
 fn main() -> std::process::ExitCode {
-    cuarrow_testing::harness::main([
+    cuarrow_harness::main([
         streams::tests(),
         leases::tests(),
         options::tests(),

@@ -6,12 +6,13 @@ pub use std::time::Duration;
 
 pub use arrow_schema::{DataType, Field, Schema, SchemaRef};
 pub use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+pub use cuarrow_harness::device_tests;
+pub use cuarrow_harness::{Control, Peer, assert_fails, eventually};
 pub use cuarrow_ipc::*;
 pub use cuarrow_memory::{
     Buffer, BufferMut, Device, ErrorKind, ExecContext, MemoryKind, Pool, Resource, Result,
 };
-pub use cuarrow_testing::harness::{Control, Peer, assert_fails, eventually};
-pub use cuarrow_testing::{Generator, Stall, data_types, device_tests};
+pub use cuarrow_testing::{Generator, Stall, data_types};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use cuarrow_base::Count;
+
 use super::LiveAllocation;
 use crate::origin::Origin;
-use crate::units::Count;
 
 const ENTRIES_SHOWN: usize = 20;
 const CALLERS_SHOWN: usize = 3;

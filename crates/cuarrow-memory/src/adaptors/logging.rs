@@ -4,13 +4,14 @@ use std::alloc::Layout;
 use std::io::Write;
 use std::path::Path;
 
+use cuarrow_base::Mutex;
+
 use super::{Adapted, Adaptor};
 use crate::allocation::Allocation;
 use crate::error::{Error, IoContext, Result};
 use crate::log::{Action, HEADER, Record, file};
 use crate::resource::{Resource, Typed, resource_handle};
 use crate::stream::Stream;
-use crate::sync::Mutex;
 
 /// Logs each allocation, failure and free as a line of RMM's CSV, which `cuarrow replay` reads.
 ///

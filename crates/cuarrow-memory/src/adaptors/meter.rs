@@ -7,6 +7,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use cuarrow_base::Mutex;
+
 use super::statistics::Counters;
 use super::{Adaptor, LiveAllocation, Usage};
 use crate::allocation::Allocation;
@@ -14,7 +16,6 @@ use crate::error::Result;
 use crate::origin::{ListLines, Origin};
 use crate::resource::{Resource, Typed};
 use crate::stream::Stream;
-use crate::sync::Mutex;
 
 /// Counts the allocations that its resources make between [`start`](Self::start) and [`stop`](Self::stop), until each is freed.
 /// Where one of its resources draws on another, only the outer one counts. It keeps no resource alive.

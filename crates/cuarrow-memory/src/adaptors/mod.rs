@@ -21,7 +21,7 @@ pub use meter::Meter;
 pub use poison::Poison;
 pub use retry::Retry;
 pub use statistics::{Statistics, Usage};
-pub use tracking::{BadFree, BadFreeKind, LiveAllocation, Tracking, tracking_with_lines};
+pub use tracking::{BadFree, BadFreeKind, LiveAllocation, Tracking};
 
 use crate::allocation::Allocation;
 use crate::device::Device;

@@ -4,14 +4,14 @@ use std::alloc::Layout;
 use std::collections::{HashMap, VecDeque};
 use std::{mem, ptr, slice};
 
+use cuarrow_base::{Count, Mutex};
+
 use super::{Adapted, Adaptor};
 use crate::allocation::{ALIGNMENT, Allocation};
 use crate::defaults;
 use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::resource::{Resource, Typed, resource_handle};
 use crate::stream::{Event, Stream};
-use crate::sync::Mutex;
-use crate::units::Count;
 
 const GUARD_LEN: usize = ALIGNMENT;
 const GUARD: u8 = 0xfd;

@@ -6,6 +6,8 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
+use cuarrow_base::{Count, Size};
+
 use super::leaks::{allocations, describe_leaks};
 use super::{Adapted, Adaptor};
 use crate::allocation::{ALIGNMENT, Allocation};
@@ -14,7 +16,6 @@ use crate::origin::{ListLines, Origin};
 use crate::resource::{Resource, Typed, resource_handle};
 use crate::stream::Stream;
 use crate::sync::BriefLock;
-use crate::units::{Count, Size};
 
 /// How many frees are remembered, to tell a double free from a foreign one.
 const FREES_REMEMBERED: usize = 65_536;
@@ -132,14 +133,13 @@ impl Tracking {
     pub fn bad_frees(&self) -> Vec<BadFree> {
         self.0.adaptor().state.read(|state| state.bad_frees.clone())
     }
-}
 
-/// As [`Tracking::with_backtraces`], for a program in another language.
-pub fn tracking_with_lines(upstream: &Resource, list_lines: ListLines) -> Tracking {
-    Tracking(Typed::over(
-        upstream,
-        Tracker { backtraces: true, list_lines: Some(list_lines), ..Tracker::default() },
-    ))
+    /// As [`with_backtraces`](Self::with_backtraces), for a program in another language. `list_lines` gives the lines of that
+    /// program that made an allocation.
+    pub fn with_lines(upstream: &Resource, list_lines: ListLines) -> Self {
+        let tracker = Tracker { backtraces: true, list_lines: Some(list_lines), ..Tracker::default() };
+        Self(Typed::over(upstream, tracker))
+    }
 }
 
 impl fmt::Display for LiveAllocation {

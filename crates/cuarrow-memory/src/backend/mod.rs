@@ -7,8 +7,8 @@ mod queue;
 use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-pub use cuda::{Card, Function, Grid, start_background_thread};
 pub(crate) use cuda::{Context, StreamPool, relaxed};
+pub use cuda::{Function, GpuProperties, Grid, start_background_thread};
 pub use queue::queue_calls;
 pub(crate) use queue::{Fence, Queue};
 

@@ -121,7 +121,7 @@ impl Block {
     #[cold]
     fn free_later(mut self, prepare: fn(&mut Self)) {
         let mut uses: Vec<_> = self.readers.drain().collect();
-        uses.extend(self.home().map(Stream::mark));
+        uses.extend(self.home().map(Stream::record_lazily));
         free_after(&self.device.clone(), uses, move |idle| {
             if let Origin::Resource { home, .. } = &mut self.origin {
                 *home = idle.clone();

@@ -3,13 +3,13 @@
 use std::mem::MaybeUninit;
 use std::{fmt, ptr, slice};
 
+use cuarrow_base::Profiled;
 use rustix::mm::{Advice, madvise};
 
 use super::staging::{LARGE, ROUND, Rounds, Span};
 use super::{Buffer, BufferMut};
 use crate::context::ExecContext;
 use crate::error::{Error, ErrorKind, Result};
-use crate::profile::Profiled;
 use crate::resource::{MemoryKind, Resource};
 
 /// The most bytes between two buffers of one allocation that are fetched too, so that one copy brings both.

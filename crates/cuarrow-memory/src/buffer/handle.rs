@@ -1,11 +1,12 @@
 //! Buffers behind CUDA IPC handles.
 
+use cuarrow_base::Count;
+
 use super::Buffer;
 use crate::backend::Context;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::resource::MemoryKind;
-use crate::units::Count;
 
 /// A `CUipcMemHandle`.
 pub type RawHandle = [u8; 64];

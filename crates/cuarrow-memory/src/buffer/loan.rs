@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::mem;
 
+use cuarrow_base::{Mutex, PerProcess};
+
 use super::{Buffer, BufferMut};
 use crate::device::Device;
 use crate::error::Result;
-use crate::fork::PerProcess;
 use crate::resource::Resource;
 use crate::stream::Stream;
-use crate::sync::Mutex;
 
 /// By address, which is unique among all devices.
 static LOANS: PerProcess<Mutex<BTreeMap<usize, Buffer>>> = PerProcess::new();
@@ -52,7 +52,7 @@ impl Loan {
 
     /// Lets another stream use the memory too, after the work that the first has so far.
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
-        hold_for(&self.base, stream).and_then(|()| stream.begin_reading(Some(self.home.mark())))
+        hold_for(&self.base, stream).and_then(|()| stream.begin_reading(Some(self.home.record_lazily())))
     }
 
     /// Keeps the memory until another stream has finished with it too. Nothing waits, so a capture is no obstacle.

@@ -18,6 +18,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
 
+use cuarrow_base::Mutex;
 use triomphe::Arc;
 
 pub use audit::Audit;
@@ -36,7 +37,6 @@ use crate::error::{Error, Result};
 use crate::resource::{MemoryKind, Resource};
 use crate::share::Borrowed;
 use crate::stream::{Event, Stream};
-use crate::sync::Mutex;
 
 /// Immutable bytes on a device. Cloning and slicing copy nothing.
 ///
@@ -224,17 +224,22 @@ impl Buffer {
         unsafe { bytes.set_len(self.len) };
         Ok(bytes)
     }
+
+    /// Whether the buffer lies in another process's memory, where a write may fault.
+    pub fn is_received(&self) -> bool {
+        matches!(self.frozen.block.origin, Origin::Foreign { is_received: true, .. } | Origin::Borrowed(_))
+    }
+
+    /// Blocks this thread until the work that writes the buffer has finished.
+    pub fn wait_for_write(&self) -> Result<()> {
+        self.frozen.written.as_ref().map_or(Ok(()), Event::synchronize)
+    }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer({} bytes at {:#x} on {})", self.len, self.address(), self.device())
     }
-}
-
-/// Whether a buffer lies in another process's memory, where a write may fault.
-pub fn is_received(buffer: &Buffer) -> bool {
-    matches!(buffer.frozen.block.origin, Origin::Foreign { is_received: true, .. } | Origin::Borrowed(_))
 }
 
 /// Has the whole allocation under a buffer filled with zeros when it is freed. Returns the stream that will do that, unless
@@ -248,11 +253,6 @@ pub fn clear_when_freed(buffer: &Buffer) -> Option<&Stream> {
         }
         Origin::Foreign { .. } | Origin::Borrowed(_) | Origin::Nothing => None,
     }
-}
-
-/// Waits until a buffer's contents are final.
-pub fn wait_for_write(buffer: &Buffer) -> Result<()> {
-    buffer.frozen.written.as_ref().map_or(Ok(()), Event::synchronize)
 }
 
 fn check_range(offset: usize, len: usize, whole: usize) -> Result<()> {

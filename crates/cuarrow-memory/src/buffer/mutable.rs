@@ -110,7 +110,7 @@ impl BufferMut {
     pub fn ptr<'a>(&'a self, stream: &'a Stream) -> Result<DevicePtr<'a>> {
         self.device().check_same("buffer", stream.device(), "stream")?;
         if *stream != self.home && !self.is_empty() {
-            self.readers.get_or_init(Box::default).begin(stream, || Some(self.home.mark()))?;
+            self.readers.get_or_init(Box::default).begin(stream, || Some(self.home.record_lazily()))?;
         }
         Ok(DevicePtr::new(self.allocation.address()))
     }
@@ -122,7 +122,7 @@ impl BufferMut {
     pub fn ptr_mut<'a>(&'a mut self, stream: &'a Stream) -> Result<DevicePtr<'a>> {
         self.device().check_same("buffer", stream.device(), "stream")?;
         if *stream != self.home && !self.is_empty() {
-            stream.wait(&self.home.mark())?;
+            stream.wait(&self.home.record_lazily())?;
             self.home = stream.clone();
         }
         self.readers.get_mut().map_or(Ok(()), |readers| readers.join(stream))?;
@@ -162,7 +162,7 @@ impl BufferMut {
         let (allocation, resource, home) = unsafe {
             (ManuallyDrop::take(&mut this.allocation), ptr::read(&this.resource), ptr::read(&this.home))
         };
-        let written = home.mark();
+        let written = home.record_lazily();
         Buffer::new(this.block_of(allocation, resource, home), Some(written))
     }
 

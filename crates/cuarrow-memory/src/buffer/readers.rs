@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use cuarrow_base::Mutex;
 use smallvec::SmallVec;
 
 use crate::error::Result;
 use crate::stream::{Event, Stream, Timeline};
-use crate::sync::Mutex;
 
 /// From this many readers on, each doubling forgets those that are gone.
 const READERS_BEFORE_PRUNING: usize = 8;

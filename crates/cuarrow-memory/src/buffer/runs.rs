@@ -4,7 +4,7 @@ use std::ptr;
 
 use triomphe::Arc;
 
-use super::{Buffer, BufferMut, check_range, wait_for_write};
+use super::{Buffer, BufferMut, check_range};
 use crate::allocation::ALIGNMENT;
 use crate::context::ExecContext;
 use crate::error::Result;
@@ -19,7 +19,7 @@ pub fn copy_in_runs(targets: &mut [(&mut BufferMut, Vec<(usize, Buffer)>)], ctx:
         for (offset, source) in sources.iter() {
             source.device().check_same("buffer", stream.device(), "stream")?;
             check_range(*offset, source.len(), target.len())?;
-            wait_for_write(source)?;
+            source.wait_for_write()?;
         }
         let to = target.ptr_mut(stream)?;
         for run in sources.chunk_by(continues) {

@@ -8,11 +8,12 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{mem, panic, thread};
 
+use cuarrow_base::MIB;
+
 use super::BufferMut;
 use crate::context::ExecContext;
 use crate::error::Result;
 use crate::stream::Event;
-use crate::units::MIB;
 
 /// A thread stages this much at a time, twice over, so that its copy overlaps the device's.
 /// It is also the size of a huge page.
@@ -127,7 +128,7 @@ impl<H: Copy + Sync> Rounds<H> {
             // SAFETY: each round writes the bytes that it then reads.
             let mut memory = unsafe { BufferMut::uninit(longest, ctx, ctx.staging()) }?;
             let address = memory.ptr_mut(ctx.stream())?.address();
-            Ok(Stage { _memory: memory, address, idle: ctx.stream().mark() })
+            Ok(Stage { _memory: memory, address, idle: ctx.stream().record_lazily() })
         };
         let mut own = (0..self.rounds.len().min(2)).map(stage).collect::<Result<Vec<_>>>()?;
         let threads = self.rounds.len() / ROUNDS_A_THREAD;

@@ -3,13 +3,13 @@
 use std::mem::MaybeUninit;
 use std::{fmt, ptr, slice};
 
+use cuarrow_base::{MIB, Profiled};
+
 use super::staging::{Rounds, Span};
 use super::{Buffer, BufferMut, check_range};
 use crate::context::ExecContext;
 use crate::error::{Result, log_on_error};
-use crate::profile::Profiled;
 use crate::resource::Resource;
-use crate::units::MIB;
 
 /// Starting a copy takes about as long as moving this much.
 const SMALL: usize = 64 << 10;

@@ -59,7 +59,7 @@ impl ExecContext {
             return Err(Error::invalid(format!("a fork may have up to {MOST_STREAMS} sides, not {count}")));
         }
         let streams = defaults::of(self.device())?.side_streams.take(count, self.device())?;
-        let so_far = self.stream.mark();
+        let so_far = self.stream.record_lazily();
         let side = |stream: Stream| stream.wait(&so_far).map(|()| Self { stream, ..self.clone() });
         Ok(Fork { sides: streams.into_iter().map(side).collect::<Result<_>>()?, trunk: self.stream.clone() })
     }
@@ -79,7 +79,7 @@ impl Fork {
     }
 
     fn join_sides(&mut self) -> Result<()> {
-        self.sides.drain(..).try_for_each(|side| self.trunk.wait(&side.stream.mark()))
+        self.sides.drain(..).try_for_each(|side| self.trunk.wait(&side.stream.record_lazily()))
     }
 }
 

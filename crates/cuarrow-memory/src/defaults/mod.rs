@@ -9,17 +9,17 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use cuarrow_base::{Mutex, PerProcess};
+
 pub use recipe::{Amount, Recipe};
 pub(crate) use streams::StreamSet;
 
 use crate::adaptors::{Limit, Logging};
 use crate::device::Device;
 use crate::error::{Error, IoContext, Result};
-use crate::fork::PerProcess;
 use crate::log;
 use crate::resource::Resource;
 use crate::resources::PinnedPool;
-use crate::sync::Mutex;
 
 pub(crate) const MOST_STREAMS: usize = 1024;
 
@@ -163,12 +163,13 @@ impl Defaults {
         all.push(installed);
         Ok(installed)
     }
-}
 
-/// Installs the defaults that the environment asks for, with `limit` in place of its limit, and returns their resource.
-pub fn default_resource_with_limit(device: &Device, limit: Option<Amount>) -> Result<Resource> {
-    Defaults { chosen_limit: limit, ..Defaults::new(device) }.install()?;
-    Defaults::resource_of(device)
+    /// Installs the defaults that the environment asks for, and returns their resource. If `limit` is given, it replaces the
+    /// environment's limit.
+    pub fn install_with_limit(device: &Device, limit: Option<Amount>) -> Result<Resource> {
+        Self { chosen_limit: limit, ..Self::new(device) }.install()?;
+        Self::resource_of(device)
+    }
 }
 
 fn find(all: &[&'static Installed], device: &Device) -> Option<&'static Installed> {

@@ -1,10 +1,11 @@
 //! A bounded set of streams, shared out in turn.
 
+use cuarrow_base::Mutex;
+
 use super::MOST_STREAMS;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
-use crate::sync::Mutex;
 
 pub(crate) struct StreamSet {
     bound: usize,

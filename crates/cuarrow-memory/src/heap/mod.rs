@@ -15,11 +15,12 @@ mod tests;
 use std::collections::BTreeMap;
 use std::{iter, mem};
 
+use cuarrow_base::MIB;
+
 use self::bins::{Bins, class_above, class_of};
 pub(crate) use self::loans::Piece;
 pub(crate) use self::spans::Unit;
 use crate::allocation::{ALIGNMENT, RegionRef};
-use crate::units::MIB;
 
 pub(crate) type BlockId = u32;
 pub(crate) type Lane = u32;

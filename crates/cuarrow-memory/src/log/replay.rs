@@ -202,7 +202,7 @@ impl Replay<'_> {
         if let Some((_, allocated_on)) =
             slot.as_ref().filter(|(_, allocated_on)| *allocated_on != step.stream)
         {
-            stream.wait(&self.streams[*allocated_on].mark())?;
+            stream.wait(&self.streams[*allocated_on].record_lazily())?;
         }
         if let Some((allocation, _)) = slot.take() {
             self.live_bytes -= allocation.size();

@@ -3,13 +3,14 @@
 use std::alloc::Layout;
 use std::fmt;
 
+use cuarrow_base::Size;
+
 use crate::allocation::Allocation;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, MemoryResource, Resource, Typed, resource_handle};
 use crate::stream::Stream;
-use crate::units::Size;
 
 /// Sends each request to one of several resources, by its size. See [`FixedSize`](crate::FixedSize) for an
 /// example. Its report is that of the resource for the rest.

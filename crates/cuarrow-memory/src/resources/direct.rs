@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
+use cuarrow_base::Size;
+
 use crate::allocation::{ALIGNMENT, Allocation};
 use crate::backend::StreamPool;
 use crate::device::Device;
@@ -14,7 +16,6 @@ use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::report::{MemoryReport, Tally};
 use crate::resource::{MemoryKind, MemoryResource, Typed, resource_handle};
 use crate::stream::{Stream, drop_slowly_after};
-use crate::units::Size;
 
 const ADDRESS_SPACE: usize = 1 << 47;
 /// How long a refused request waits for frees whose streams have not finished.
@@ -247,7 +248,7 @@ unsafe impl MemoryResource for Allocator {
         }
         self.frees.asked.fetch_add(len, Ordering::AcqRel);
         let (device, frees) = (self.device.clone(), self.frees.clone());
-        drop_slowly_after([stream.mark()], Freed { device, kind: self.kind, base, len, frees });
+        drop_slowly_after([stream.record_lazily()], Freed { device, kind: self.kind, base, len, frees });
     }
 
     fn report(&self) -> Option<MemoryReport> {

@@ -1,5 +1,7 @@
 //! Blocks of one size.
 
+use cuarrow_base::Size;
+
 use super::segments::Segments;
 use crate::allocation::ALIGNMENT;
 use crate::error::{Error, Result};
@@ -7,7 +9,6 @@ use crate::heap::Heap;
 use crate::report::MemoryReport;
 use crate::resource::{Resource, Typed, resource_handle};
 use crate::suballocator::{Pooled, Suballocator};
-use crate::units::Size;
 
 /// Hands out blocks of one size, so it never fragments. It takes them from its upstream several at a time.
 ///

@@ -13,4 +13,4 @@ pub use by_size::BySize;
 pub use direct::{Direct, DriverPool, Managed};
 pub use fixed_size::FixedSize;
 pub use pinned::PinnedPool;
-pub use pool::{Pool, PoolBuilder, Reservation, cleared_pool, pool_without_virtual_memory};
+pub use pool::{Pool, PoolBuilder, Reservation, cleared_pool};

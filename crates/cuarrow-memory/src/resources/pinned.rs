@@ -1,5 +1,7 @@
 //! Pooled page-locked memory.
 
+use cuarrow_base::MIB;
+
 use super::direct::Allocator;
 use super::segments::Segments;
 use crate::device::Device;
@@ -8,7 +10,6 @@ use crate::heap::Heap;
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, Resource, Typed, resource_handle};
 use crate::suballocator::{Pooled, Suballocator};
-use crate::units::MIB;
 
 const SEGMENT: usize = 8 * MIB;
 

@@ -7,14 +7,15 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use cuarrow_base::{Mutex, Size};
+
 use crate::allocation::{Allocation, RegionRef};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Request, Unit};
 use crate::resource::Resource;
 use crate::stream::Stream;
 use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
-use crate::sync::{Mutex, sleep_while};
-use crate::units::Size;
+use crate::sync::sleep_while;
 
 /// The driver may wait for the whole device before it frees a segment.
 const SHRINK_PATIENCE: Duration = Duration::from_secs(10);

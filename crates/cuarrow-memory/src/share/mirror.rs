@@ -6,13 +6,13 @@ use std::ops::{Range, RangeInclusive};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use cuarrow_base::{GIB, MIB, Size};
 use rustix::process::{Resource as Limited, getrlimit};
 
 use super::mapping::{Mapping, Slots};
 use crate::buffer::Buffer;
 use crate::device::{Device, check_sharing};
 use crate::error::{Error, ErrorKind, Result};
-use crate::units::{GIB, MIB, Size};
 
 const CHUNK_LENS: RangeInclusive<usize> = 2 * MIB..=GIB;
 const LONGEST_REGION: usize = 16 << 40;

@@ -8,12 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use cuarrow_base::Mutex;
+
 use super::Ledger;
 use super::mapping::{Mapping, Slots};
 use crate::backend::Physical;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::sync::Mutex;
 
 /// Ids of regions and chunks start at 1 and are never reused within a process.
 fn next_id() -> u64 {

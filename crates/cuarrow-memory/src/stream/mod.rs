@@ -14,8 +14,8 @@ use std::{fmt, mem};
 
 use numbers::Number;
 pub(crate) use numbers::STREAM_NUMBERS;
-pub use owners::deferring_drops;
 pub(crate) use owners::drop_owner;
+pub use owners::{deferring_drops, drop_owner_after};
 pub use per_device::StreamPerDevice;
 pub use raw_event::RawEvent;
 pub(crate) use reaper::{drop_after, drop_slowly_after, free_after, release_after};
@@ -112,7 +112,7 @@ impl Stream {
 
     /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if the stream is being captured into a graph.
     #[inline]
-    pub(crate) fn check_not_capturing(&self) -> Result<()> {
+    pub fn check_not_capturing(&self) -> Result<()> {
         self.0.queue.on_card().map_or(Ok(()), |queue| queue.check_not_capturing())
     }
 
@@ -152,7 +152,7 @@ impl Stream {
 
     /// An event that completes when the work queued so far has finished.
     pub fn record(&self) -> Result<Event> {
-        let event = self.mark();
+        let event = self.record_lazily();
         event.timeline.fence(event.tick)?;
         Ok(event)
     }
@@ -172,10 +172,21 @@ impl Stream {
         Ok(())
     }
 
-    /// [`Self::record`] with no driver call: the event may also cover work queued before its first use.
+    /// As [`record`](Self::record), but the driver is not called until the event is first used. The event may therefore also
+    /// cover work that is queued before then.
     #[inline]
-    pub(crate) fn mark(&self) -> Event {
+    pub fn record_lazily(&self) -> Event {
         Event::now(self.0.timeline.clone())
+    }
+
+    /// Runs `callback` on another thread when the stream reaches this point. Later work on the stream waits for it to return.
+    ///
+    /// # Safety
+    ///
+    /// `callback` neither panics nor calls the CUDA driver, as dropping a buffer or a stream would.
+    pub unsafe fn call_on_host(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.queue()?.call(Box::new(callback)) }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::mem;
 
-use super::{Event, drop_after};
+use super::{Event, Stream, drop_after};
 use crate::backend::relaxed;
 
 type Owner = Box<dyn Send + Sync>;
@@ -22,6 +22,11 @@ pub fn deferring_drops<T>(work: impl FnOnce() -> T) -> T {
     }
     let _restore = Restore(DEFERRED.replace(Some(Vec::new())));
     work()
+}
+
+/// Drops `owner`, whose destructor may run any code, once the work queued so far on `stream` has finished.
+pub fn drop_owner_after(stream: &Stream, owner: impl Send + Sync + 'static) {
+    drop_owner([stream.record_lazily()], Box::new(owner));
 }
 
 /// Drops an owner once the events have completed.

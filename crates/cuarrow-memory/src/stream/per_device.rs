@@ -1,10 +1,10 @@
 //! Streams that last as long as the process.
 
+use cuarrow_base::{Mutex, PerProcess};
+
 use super::Stream;
 use crate::device::Device;
 use crate::error::Result;
-use crate::fork::PerProcess;
-use crate::sync::Mutex;
 
 /// One stream for each device, which is made when it is first asked for.
 #[derive(Debug)]

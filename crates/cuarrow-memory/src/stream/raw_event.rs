@@ -15,7 +15,7 @@ pub struct RawEvent(Option<Arc<Fence>>);
 impl RawEvent {
     /// What stands for the work on `stream` so far. The host device has no such events, so there this waits for it.
     pub fn of(stream: &Stream) -> Result<Self> {
-        let event = stream.mark();
+        let event = stream.record_lazily();
         if stream.handle().is_none() {
             event.synchronize()?;
         }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, thread};
 
+use cuarrow_base::{Condvar, Mutex, PerProcess};
+
 use super::{Event, Stream, StreamPerDevice, Timeline};
 use crate::device::Device;
 use crate::error::{ErrorKind, log_on_error};
-use crate::fork::PerProcess;
-use crate::sync::{Condvar, Mutex};
 
 /// The thread polls, since waiting for one event would hold up all the others.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
+use cuarrow_base::{Mutex, PerProcess};
+
 use super::{Event, Handle, Stream, Timeline};
 use crate::device::Device;
 use crate::error::Result;
-use crate::fork::PerProcess;
-use crate::sync::Mutex;
 
 static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
 

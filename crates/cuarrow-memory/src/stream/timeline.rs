@@ -8,11 +8,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use cuarrow_base::Mutex;
+
 use super::{Event, drop_after};
 use crate::backend::{Fence, Queue};
 use crate::device::Device;
 use crate::error::{Result, unless_capturing};
-use crate::sync::Mutex;
 
 /// How many fences may pile up before recording one looks for those that can be reused.
 const FENCES_KEPT: usize = 8;

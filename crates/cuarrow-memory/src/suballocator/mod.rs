@@ -24,6 +24,7 @@ mod stream_heaps;
 use std::sync::atomic::AtomicUsize;
 
 pub(crate) use central::Central;
+use cuarrow_base::Mutex;
 pub(crate) use idle::Shrink;
 pub(crate) use order::{Clock, Ordered};
 pub(crate) use placed::Placed;
@@ -37,7 +38,7 @@ use crate::allocation::RegionRef;
 use crate::error::{Error, ErrorKind, log_on_error};
 use crate::heap::{Block, BlockId, CLEAN, Heap, Request, SMALL, Unit};
 use crate::report::MemoryReport;
-use crate::sync::{BriefLock, Mutex};
+use crate::sync::BriefLock;
 
 pub(crate) type Locked<S> = BriefLock<Central<<S as Ordered>::Clock>>;
 

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cuarrow_base::MIB;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -16,7 +17,6 @@ use super::*;
 use crate::error::Result;
 use crate::heap::Owner;
 use crate::resources::BestFit;
-use crate::units::MIB;
 
 const STREAMS: usize = 5;
 /// The first two streams have the same number, as a stream has that takes the place of another. The third has none.

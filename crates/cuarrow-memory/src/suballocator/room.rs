@@ -3,8 +3,9 @@
 use std::cell::Cell;
 use std::sync::{Arc, Weak};
 
+use cuarrow_base::Mutex;
+
 use crate::error::Result;
-use crate::sync::Mutex;
 
 /// Something that holds a pool's memory and can free some on request, such as a cache or a `SpillStore`.
 ///

@@ -7,13 +7,14 @@ use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
+use cuarrow_base::{KIB, MIB};
+
 use super::{Backing, Clock, Found, Ordered, Suballocator};
 use crate::allocation::ALIGNMENT;
 use crate::heap::{BlockId, CLEAN, Heap, Lane, Owner, Piece, Request, SLAB, SMALL};
 use crate::report::MemoryReport;
 use crate::stream::STREAM_NUMBERS;
 use crate::sync::BriefLock;
-use crate::units::{KIB, MIB};
 
 /// The only lane of a stream's heap. Its blocks keep their ticks, for when they go back to the central heap.
 const LANE: Lane = CLEAN;

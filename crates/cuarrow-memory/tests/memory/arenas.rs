@@ -159,7 +159,7 @@ fn one_stream_makes_no_driver_call(device: &Device) {
     let arena = Arena::new(ctx.temp(), MIB).unwrap();
     ExecContext::synchronize_all(device).unwrap();
     drop(untouched(KIB, &ctx, &arena));
-    let calls = __private::queue_calls();
+    let calls = diagnostics::queue_calls();
     (1..1000).for_each(|len| drop(untouched(len * 100, &ctx, &arena).unwrap()));
-    assert_eq!(__private::queue_calls(), calls);
+    assert_eq!(diagnostics::queue_calls(), calls);
 }

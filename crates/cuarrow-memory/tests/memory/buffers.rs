@@ -50,14 +50,14 @@ fn many_buffers_cross_in_one_transfer(device: &Device) {
         let (sources, out) =
             (lens.into_iter().map(random_bytes).collect::<Vec<_>>(), Statistics::new(ctx.temp()));
         let sources: Vec<_> = sources.iter().map(Vec::as_slice).collect();
-        let buffers = __private::upload(&sources, &ctx, &out).unwrap();
+        let buffers = transfer::upload(&sources, &ctx, &out).unwrap();
         assert!(out.usage().total_count <= most_allocations, "{:?}", out.usage());
         for pinned in [None, Some(ctx.staging())] {
-            let copies = __private::download(&buffers.iter().collect::<Vec<_>>(), &ctx, pinned).unwrap();
+            let copies = transfer::download(&buffers.iter().collect::<Vec<_>>(), &ctx, pinned).unwrap();
             let copies: Vec<_> = copies.iter().map(AsRef::as_ref).collect();
             assert!(copies == sources);
             // Pinned sources go up straight, between others that are staged.
-            let joined = __private::upload_joined(&copies, &ctx, &out).unwrap();
+            let joined = transfer::upload_joined(&copies, &ctx, &out).unwrap();
             assert!(joined.iter().zip(&sources).all(|(part, source)| part.to_host(&ctx).unwrap() == *source));
         }
     }
@@ -76,7 +76,7 @@ fn slices_of_one_buffer_come_down_in_any_arrangement(device: &Device) {
         ranges.push(start..start + len);
     }
     let slices: Vec<_> = ranges.iter().map(|range| whole.slice(range.start, range.len()).unwrap()).collect();
-    let copies = __private::download(&slices.iter().collect::<Vec<_>>(), &ctx, None).unwrap();
+    let copies = transfer::download(&slices.iter().collect::<Vec<_>>(), &ctx, None).unwrap();
     assert!(copies.iter().map(AsRef::as_ref).eq(ranges.into_iter().map(|range| &bytes[range])));
 }
 

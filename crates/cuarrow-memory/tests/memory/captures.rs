@@ -52,7 +52,7 @@ impl Theirs {
 
 #[track_caller]
 fn call(device: &Device, call: impl FnOnce() -> sys::CUresult) {
-    __private::in_context(device, call).unwrap().result().unwrap();
+    cuda::in_context(device, call).unwrap().result().unwrap();
 }
 
 /// Runs `work` during a capture, which must then end with an empty graph.

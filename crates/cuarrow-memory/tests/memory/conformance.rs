@@ -18,7 +18,7 @@ macro_rules! conform {
 conform! { |device, pool|
     growing_pool: pool(),
     pool_with_no_room_to_spare: limited(device, 6 * MIB),
-    pool_with_no_virtual_memory: __private::pool_without_virtual_memory(device).limit(64 * MIB).build().unwrap(),
+    pool_with_no_virtual_memory: Pool::builder(device).without_virtual_memory().limit(64 * MIB).build().unwrap(),
     direct: Direct::new(device),
     driver_pool: DriverPool::new(device).unwrap(),
     managed: Managed::new(device),

@@ -79,7 +79,7 @@ fn memory_that_is_used_again_and_again_stays(device: &Device) {
 }
 
 fn a_pool_with_no_virtual_memory_gives_back_too(device: &Device) {
-    let ([ctx], pool) = (contexts(device), impatient(__private::pool_without_virtual_memory(device)));
+    let ([ctx], pool) = (contexts(device), impatient(Pool::builder(device).without_virtual_memory()));
     let (kept, freed) = (filled(1, KIB, &ctx, &pool), filled(2, 40 * MIB, &ctx, &pool));
     drop(freed);
     eventually("the large segment has gone", || pool.report().reserved_bytes == 32 * MIB);

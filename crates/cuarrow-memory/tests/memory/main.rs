@@ -18,7 +18,7 @@ mod streams;
 mod support;
 
 fn main() -> std::process::ExitCode {
-    cuarrow_testing::harness::main([
+    cuarrow_harness::main([
         devices::tests(),
         streams::tests(),
         captures::tests(),

@@ -106,9 +106,9 @@ fn many_holes_leave_room_for_a_block_that_fits_none_of_them(device: &Device) {
     let ([ctx], pool) = (contexts(device), limited(device, 128 * MIB));
     let blocks: Vec<_> = (0..100_000).map(|_| untouched(KIB, &ctx, &pool).unwrap()).collect();
     let _between: Vec<_> = blocks.into_iter().step_by(2).collect();
-    let (before, calls) = (pool.report(), __private::queue_calls());
+    let (before, calls) = (pool.report(), diagnostics::queue_calls());
     (0..1000).for_each(|_| drop(untouched(2 * KIB, &ctx, &pool).unwrap()));
-    assert_eq!((pool.report(), __private::queue_calls()), (before, calls));
+    assert_eq!((pool.report(), diagnostics::queue_calls()), (before, calls));
 }
 
 fn a_thousand_pools_fit_in_one_process(device: &Device) {
@@ -149,15 +149,15 @@ fn a_stream_grows_the_pool_before_it_waits_for_another(device: &Device) {
 fn a_warm_pool_makes_no_driver_call(device: &Device) {
     let ([ctx], pool) = (contexts(device), Pool::new(device).unwrap());
     drop(filled(1, 4 * KIB, &ctx, &pool));
-    let (calls, reserved) = (__private::queue_calls(), pool.report().reserved_bytes);
+    let (calls, reserved) = (diagnostics::queue_calls(), pool.report().reserved_bytes);
     for _ in 0..10_000 {
         let mut buffer = untouched(4 * KIB, &ctx, &pool).unwrap();
         buffer.ptr_mut(ctx.stream()).unwrap();
         buffer.freeze().ptr(ctx.stream()).unwrap();
     }
-    assert_eq!((__private::queue_calls(), pool.report().reserved_bytes), (calls, reserved));
+    assert_eq!((diagnostics::queue_calls(), pool.report().reserved_bytes), (calls, reserved));
     drop(filled(1, 4 * KIB, &ctx, &pool));
-    assert_eq!(__private::queue_calls(), calls + 1);
+    assert_eq!(diagnostics::queue_calls(), calls + 1);
 }
 
 fn threads_never_get_overlapping_blocks(device: &Device) {
@@ -222,7 +222,7 @@ fn options_are_applied_and_checked(device: &Device) {
 }
 
 fn with_no_virtual_memory_a_pool_keeps_its_limit_and_reuses_its_room(device: &Device) {
-    let builder = __private::pool_without_virtual_memory(device).limit(16 * MIB).initial_size(4 * MIB);
+    let builder = Pool::builder(device).without_virtual_memory().limit(16 * MIB).initial_size(4 * MIB);
     let ([ctx], pool) = (contexts(device), builder.build().unwrap());
     assert_eq!(pool.report().reserved_bytes, 4 * MIB);
     let small: Vec<_> = (0..16).map(|byte| filled(byte, MIB, &ctx, &pool)).collect();
@@ -242,7 +242,7 @@ fn a_pools_memory_can_be_registered_for_rdma_where_the_card_allows(device: &Devi
     let allowed = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
     let capable = CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
     // SAFETY: the pointers are to locals, each large enough for its attribute.
-    __private::in_context(device, || unsafe {
+    cuda::in_context(device, || unsafe {
         sys::cuDeviceGetAttribute(&mut is_allowed, allowed, 0).result().unwrap();
         sys::cuPointerGetAttribute((&raw mut is_capable).cast(), capable, buffer.address() as u64)
             .result()

@@ -1,8 +1,9 @@
 use std::alloc::Layout;
 
+pub use cuarrow_harness::device_tests;
+pub use cuarrow_harness::{Peer, assert_fails, eventually};
 pub use cuarrow_memory::*;
-pub use cuarrow_testing::harness::{Peer, assert_fails, eventually};
-pub use cuarrow_testing::{Stall, device_tests};
+pub use cuarrow_testing::Stall;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

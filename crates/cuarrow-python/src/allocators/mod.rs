@@ -2,7 +2,7 @@
 
 pub mod torch;
 
-use cuarrow::memory::__private as private;
+use cuarrow::memory::foreign;
 use pyo3::prelude::*;
 
 use crate::device::Stream;
@@ -12,13 +12,13 @@ use crate::waiting::detached;
 
 /// Memory for another library to use on `stream`, for as long as it keeps this object.
 #[pyclass(module = "cuarrow._native", frozen)]
-pub struct Loan(private::Loan);
+pub struct Loan(foreign::Loan);
 
 #[pymethods]
 impl Loan {
     #[new]
     fn new(py: Python<'_>, size: usize, stream: &Stream, resource: &Resource) -> Raises<Self> {
-        detached(py, || private::Loan::allocate(size, &stream.0, &resource.0)).map(Self)
+        detached(py, || foreign::Loan::allocate(size, &stream.0, &resource.0)).map(Self)
     }
 
     #[getter]

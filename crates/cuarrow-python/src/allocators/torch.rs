@@ -11,8 +11,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cuarrow::memory::__private::{Loan, Mutex, PerProcess};
+use cuarrow::memory::foreign::Loan;
 use cuarrow::{Error, Result, memory as core};
+use cuarrow_base::{Mutex, PerProcess};
 use libloading::Library;
 use plthook::ObjectFile;
 use pyo3::prelude::*;

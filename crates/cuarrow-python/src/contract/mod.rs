@@ -3,7 +3,7 @@
 mod ignored;
 
 use cuarrow::column::DeviceArray;
-use cuarrow::testing::__private::{Caller, check_for};
+use cuarrow::testing::{Caller, check_resource_contract_for};
 use cuarrow::{Error, ErrorKind, memory};
 pub use ignored::note_context;
 use pyo3::exceptions::{PyAssertionError, PyException, PyMemoryError};
@@ -60,7 +60,7 @@ pub fn check_resource_contract(
             arrays
         })
     };
-    let report = py.detach(|| check_for(&caller, &chosen(device)?, call));
+    let report = py.detach(|| check_resource_contract_for(&caller, &chosen(device)?, call));
     let report = raised.map_or_else(|| Raises::Ok(report?), |raised| Err(raised.into()))?;
     let mut failure = ignored::describe(&ignoring);
     failure.extend((!report.violations.is_empty()).then(|| report.to_string()));

@@ -13,7 +13,7 @@ use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 
 use cuarrow::arrow::datatypes::SchemaRef;
 use cuarrow::column::DeviceRecordBatch;
-use cuarrow::memory::__private::IoContext;
+use cuarrow::memory::IoContext;
 use cuarrow::{Error, ErrorKind, Result};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;

@@ -1,7 +1,7 @@
 //! What `cuarrow._processes` pickles in place of a batch.
 
 use cuarrow::Result;
-use cuarrow::ipc::__private::Offer;
+use cuarrow::ipc::Offer;
 use pyo3::prelude::*;
 
 use crate::batch::RecordBatch;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use std::{iter, mem};
 
 use cuarrow::arrow::datatypes::SchemaRef;
-use cuarrow::column::__private::field_of;
 use cuarrow::column::DeviceRecordBatch;
+use cuarrow::column::ffi::field_of;
 use cuarrow::{Result, ipc as core, memory};
 use parking_lot::Mutex;
 use pyo3::prelude::*;

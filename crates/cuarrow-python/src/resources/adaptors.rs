@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use cuarrow::Error;
 use cuarrow::memory as core;
-use cuarrow::memory::__private::tracking_with_lines;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
@@ -48,7 +47,7 @@ impl Tracking {
     #[pyo3(signature = (upstream, *, backtraces=false))]
     fn new(upstream: &Resource, backtraces: bool) -> PyClassInitializer<Self> {
         let tracking = if backtraces {
-            tracking_with_lines(&upstream.0, lines::of_the_call)
+            core::Tracking::with_lines(&upstream.0, lines::of_the_call)
         } else {
             core::Tracking::new(&upstream.0)
         };

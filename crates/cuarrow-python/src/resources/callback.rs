@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use cuarrow::memory::__private::{Generation, Mutex, check_address, drop_owner_after, in_context};
+use cuarrow::memory::cuda::{check_address, in_context};
+use cuarrow::memory::foreign::drop_owner_after;
 use cuarrow::memory::{ALIGNMENT, Allocation, MemoryKind, MemoryReport, MemoryResource};
 use cuarrow::{Error, ErrorKind, Result, memory as core};
+use cuarrow_base::{Generation, Mutex};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};

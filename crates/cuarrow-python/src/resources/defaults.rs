@@ -1,7 +1,7 @@
 //! A device's default resource and shared streams.
 
-use cuarrow::memory::__private::{Mutex, PerProcess};
 use cuarrow::memory::Defaults;
+use cuarrow_base::{Mutex, PerProcess};
 use pyo3::prelude::*;
 
 use super::Resource;

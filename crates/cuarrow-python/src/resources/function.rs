@@ -5,7 +5,6 @@ use std::ptr;
 use std::sync::atomic::{self, Ordering};
 use std::sync::{Arc, Weak};
 
-use cuarrow::memory::__private::handle_count;
 use cuarrow::{Result, memory as core};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -104,7 +103,7 @@ impl References {
     /// are always visited, so the functions are then found reachable too.
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         // The two handles are this one and the base class's.
-        let is_unshared = handle_count(&self.resource) == 2;
+        let is_unshared = self.resource.handle_count() == 2;
         // A free clones its function before it drops its handle, so the counts are read in the other order.
         atomic::fence(Ordering::Acquire);
         for Reference { function, rusts } in &self.functions {

@@ -9,7 +9,7 @@ pub mod pools;
 pub mod reservation;
 
 use cuarrow::memory as core;
-use cuarrow::testing::__private::find_broken_promise;
+use cuarrow::testing::find_broken_promise;
 use pyo3::exceptions::{PyAssertionError, PyTypeError};
 use pyo3::prelude::*;
 

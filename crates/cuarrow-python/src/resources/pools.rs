@@ -1,7 +1,7 @@
 //! The resources that divide up larger blocks, and the one that routes between them.
 
 use cuarrow::memory as core;
-use cuarrow::memory::__private::Meter;
+use cuarrow::memory::diagnostics::Meter;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 
@@ -147,7 +147,7 @@ impl Arena {
             let end = address.checked_add(len).filter(|_| address != 0 && len <= isize::MAX as usize);
             let end = end.ok_or_else(|| invalid(format!("there cannot be {len} bytes at {address:#x}")))?;
             if device.cuda_ordinal().is_some() {
-                core::__private::check_address(&device, address)?;
+                core::cuda::check_address(&device, address)?;
             }
             with_placement!(placement, |policy| {
                 // SAFETY: Python's protocols pass memory as integers, for which the caller vouches.

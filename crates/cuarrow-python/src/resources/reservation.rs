@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cuarrow::memory as core;
-use cuarrow::memory::__private::Mutex;
+use cuarrow_base::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 

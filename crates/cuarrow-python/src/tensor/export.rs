@@ -4,7 +4,8 @@ use std::ptr;
 
 use cuarrow::arrow::datatypes::DataType;
 use cuarrow::column::DeviceArray;
-use cuarrow::memory::__private::{StreamPerDevice, check_not_capturing, download};
+use cuarrow::memory::foreign::StreamPerDevice;
+use cuarrow::memory::transfer::download;
 use cuarrow::memory::{Buffer, Device, ExecContext, Stream};
 use cuarrow::{Error, ErrorKind, Result, compute};
 use dlpark::DlpackFlags;
@@ -46,7 +47,7 @@ impl Asked {
                 let owner = call_in(py, ("cuarrow._libraries", "owner_of_stream"), (raw,))?.unbind();
                 // SAFETY: DLPack's consumer vouches for its stream, and must keep it for as long as the tensor.
                 let stream = unsafe { stream_at(device, raw as usize, owner) }?;
-                check_not_capturing(&stream)?;
+                stream.check_not_capturing()?;
                 Ok(Some(stream))
             }
             // The per-thread default stream and the legacy one wait for each other.

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use cuarrow::arrow::datatypes::{DataType, Field, Schema};
-use cuarrow::column::__private::dense_array;
 use cuarrow::column::DeviceRecordBatch;
+use cuarrow::column::HoldsBuffers;
+use cuarrow::column::parts::dense_array;
 use cuarrow::compute::{col, evaluate, lit};
-use cuarrow::memory::__private::check_address;
+use cuarrow::memory::cuda::check_address;
 use cuarrow::memory::{self as core, Buffer, MemoryKind};
-use cuarrow::testing::HoldsBuffers;
 use cuarrow::{Error, ErrorKind, Result};
 use dlpark::ffi::DLDeviceType;
 use pyo3::prelude::*;

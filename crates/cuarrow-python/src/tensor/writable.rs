@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cuarrow::arrow::datatypes::FieldRef;
-use cuarrow::column::__private as core;
+use cuarrow::column as core;
 use dlpark::DlpackFlags;
 use pyo3::exceptions::{PyAttributeError, PyBufferError};
 use pyo3::prelude::*;

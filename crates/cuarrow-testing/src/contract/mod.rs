@@ -1,6 +1,5 @@
 //! Proving where an operation's bytes went.
 
-mod holds;
 mod report;
 mod witness;
 
@@ -8,9 +7,10 @@ use std::collections::BTreeSet;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Arc;
 
-use cuarrow_memory::__private::{Audit, ListLines, Mutex, Origin};
+use cuarrow_base::Mutex;
+use cuarrow_column::HoldsBuffers;
+use cuarrow_memory::diagnostics::{Audit, ListLines, Origin};
 use cuarrow_memory::{Device, Direct, ErrorKind, ExecContext, Pool, Resource, Result, Statistics, Tracking};
-pub use holds::HoldsBuffers;
 pub use report::{ContractReport, Violation};
 
 use self::witness::{Entry, Journal, Source, Witness};
@@ -72,7 +72,7 @@ pub fn check_resource_contract<T: HoldsBuffers>(
     device: &Device,
     operation: impl FnMut(&ExecContext, &Resource) -> Result<T>,
 ) -> Result<ContractReport> {
-    check_for(&Caller { location: callers_line(), list_lines: None }, device, operation)
+    check_resource_contract_for(&Caller { location: callers_line(), list_lines: None }, device, operation)
 }
 
 #[track_caller]
@@ -82,7 +82,7 @@ fn callers_line() -> String {
 }
 
 /// As [`check_resource_contract`], for a caller in any language.
-pub fn check_for<T: HoldsBuffers>(
+pub fn check_resource_contract_for<T: HoldsBuffers>(
     caller: &Caller,
     device: &Device,
     mut operation: impl FnMut(&ExecContext, &Resource) -> Result<T>,

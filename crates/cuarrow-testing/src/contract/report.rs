@@ -4,7 +4,7 @@ use std::backtrace::Backtrace;
 use std::fmt;
 use std::sync::Arc;
 
-use cuarrow_memory::__private::{Count, Size};
+use cuarrow_base::{Count, Size};
 use cuarrow_memory::Usage;
 
 /// A report shows this many violations in full, and this many callers of each.

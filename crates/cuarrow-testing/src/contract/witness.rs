@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use cuarrow_memory::__private::{ListLines, Mutex, Origin};
+use cuarrow_base::Mutex;
+use cuarrow_memory::diagnostics::{ListLines, Origin};
 use cuarrow_memory::{
     Allocation, Device, MemoryKind, MemoryReport, MemoryResource, Resource, Result, Stream,
 };

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Mutex;
 
+use cuarrow_harness::device_tests;
 use cuarrow_memory::*;
 use cuarrow_testing::*;
 

@@ -4,8 +4,9 @@ use std::{mem, panic, thread};
 
 use arrow_schema::{Field, Schema};
 use cuarrow_column::DeviceRecordBatch;
+use cuarrow_harness::assert_fails;
+use cuarrow_harness::device_tests;
 use cuarrow_memory::*;
-use cuarrow_testing::harness::assert_fails;
 use cuarrow_testing::*;
 
 device_tests![

@@ -4,5 +4,5 @@ mod conformance;
 mod contract;
 
 fn main() -> std::process::ExitCode {
-    cuarrow_testing::harness::main([contract::tests(), conformance::tests()])
+    cuarrow_harness::main([contract::tests(), conformance::tests()])
 }

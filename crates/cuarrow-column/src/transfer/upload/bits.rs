@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder};
-use cuarrow_memory::__private::{Generated, Part};
+use cuarrow_memory::transfer::{Generated, Part};
 
 #[derive(Debug, Default)]
 pub(super) struct Bits {

@@ -6,7 +6,7 @@ use std::{mem, slice};
 use arrow_array::ArrayRef;
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
-use cuarrow_memory::__private::{Part, upload_parts};
+use cuarrow_memory::transfer::{Part, upload_parts};
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 use smallvec::SmallVec;
 

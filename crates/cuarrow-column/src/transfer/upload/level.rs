@@ -3,6 +3,7 @@
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, Buffer};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field};
+use cuarrow_base::map_on_cores;
 use cuarrow_memory::{Error, Result};
 use smallvec::SmallVec;
 
@@ -12,7 +13,6 @@ use super::piece::Piece;
 use super::target::Target;
 use crate::arrow_rs::check_fits;
 use crate::batch::in_column;
-use crate::cores::map_on_cores;
 use crate::layout::{Layout, child_fields};
 use crate::transfer::ranges::Ranges;
 use crate::transfer::rebase;

@@ -15,7 +15,8 @@ use std::{panic, slice, thread};
 
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::Field;
-use cuarrow_memory::__private::IoContext;
+use cuarrow_base::STACK_SIZE;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 pub use self::dictionaries::Uploaded;
@@ -25,7 +26,6 @@ pub use self::table::{Chunks, TableUpload};
 use self::target::{Sent, Target};
 use super::Failure;
 use crate::array::DeviceArray;
-use crate::cores::STACK;
 use crate::layout::check_type;
 
 /// Uploads each array by itself. `dictionaries` do not go up again, and are replaced by those that these arrays have.
@@ -112,7 +112,7 @@ fn overlap<Step>(
         levels.iter_mut().for_each(|level| level.find_targets(goes_early, &mut targets));
         sent.take_from(targets);
         has_more = thread::scope(|scope| {
-            let planner = thread::Builder::new().name("cuarrow-plan".into()).stack_size(STACK);
+            let planner = thread::Builder::new().name("cuarrow-plan".into()).stack_size(STACK_SIZE);
             let planner = planner.spawn_scoped(scope, || plan_next(levels)).or_io("cannot start a thread")?;
             send(sent).and(planner.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
         })?;

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use arrow_buffer::Buffer;
-use cuarrow_memory::__private::{Generated, Part};
+use cuarrow_memory::transfer::{Generated, Part};
 
 use crate::transfer::views::{Moves, Views};
 

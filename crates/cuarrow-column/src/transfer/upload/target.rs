@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use cuarrow_memory::__private::{Part, upload_into};
+use cuarrow_memory::transfer::{Part, upload_into};
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 use smallvec::SmallVec;
 

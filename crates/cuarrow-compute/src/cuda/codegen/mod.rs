@@ -7,8 +7,8 @@ mod store;
 
 use std::collections::HashMap;
 
+use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceArray;
-use cuarrow_memory::__private::{Mutex, PerProcess};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use self::source::{Operands, rows_source, value_in_cuda};

@@ -1,8 +1,8 @@
 //! Arrays whose buffers are still to be written, so that many can share a launch.
 
 use arrow_schema::DataType;
-use cuarrow_column::__private::mark_checked;
 use cuarrow_column::DeviceArray;
+use cuarrow_column::parts::mark_checked;
 use cuarrow_memory::{Buffer, Result};
 use smallvec::SmallVec;
 

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use std::{env, fs};
 
-use cuarrow_memory::__private::{IoContext, Mutex, PerProcess};
+use cuarrow_base::{Mutex, PerProcess};
+use cuarrow_memory::IoContext;
 use cuarrow_memory::Result;
 
 use super::{HEADERS, cached};

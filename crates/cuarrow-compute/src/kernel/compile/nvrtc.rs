@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs, ptr};
 
-use cuarrow_memory::__private::{Mutex, PerProcess};
+use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_memory::{Error, ErrorKind, Result};
 use libloading::Library;
 

@@ -7,8 +7,8 @@ use std::borrow::Cow;
 
 use arrow_array::new_null_array;
 use arrow_schema::DataType;
+use cuarrow_base::{Count, Profiled};
 use cuarrow_column::DeviceArray;
-use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use self::inputs::{Reader, add_levels, reads_alike};

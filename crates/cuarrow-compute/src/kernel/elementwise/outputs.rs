@@ -1,9 +1,9 @@
 //! How the result of an element-wise function is sized and built. `outputs.cuh` has the writers.
 
 use arrow_schema::{DataType, FieldRef};
-use cuarrow_column::__private::{check_fits, check_type};
 use cuarrow_column::DeviceArray;
-use cuarrow_column::parts::Layout;
+use cuarrow_column::arrow_rs::check_fits;
+use cuarrow_column::parts::{Layout, check_type};
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use super::inputs::number_of;

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use cuarrow_base::{Count, Profiled};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Count, Profiled, check_same_device};
+use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 use super::distinct_counts::{distinct_pairs, with_distinct_counts};

@@ -9,8 +9,8 @@ use std::borrow::Cow;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
+use cuarrow_base::{Count, Profiled};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Count, Profiled};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 pub use self::batches::Aggregator;

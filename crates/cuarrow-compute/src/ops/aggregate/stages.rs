@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 
 use arrow_schema::{DataType, FieldRef};
-use cuarrow_column::__private::check_same_type;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_column::parts::in_column;
+use cuarrow_column::parts::{check_same_type, in_column};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::partials::Partials;

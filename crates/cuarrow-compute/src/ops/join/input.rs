@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use cuarrow_column::__private::check_same_type;
+use cuarrow_column::parts::check_same_type;
 use cuarrow_column::parts::in_column;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Error, ExecContext, Result};

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow_schema::{Field, FieldRef};
+use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::Count;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::index::Index;

@@ -7,8 +7,9 @@ mod options;
 
 use std::fmt;
 
+use cuarrow_base::{Count, Profiled};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::__private::{Count, Profiled, check_same_device};
+use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 use self::index::Index;

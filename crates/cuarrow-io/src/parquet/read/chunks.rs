@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef};
-use cuarrow_column::__private::Chunks;
+use cuarrow_column::transfer::Chunks;
 use cuarrow_memory::Result;
 
 use super::table::{Group, Table};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatchReader;
 use arrow_schema::{DataType, Field, Fields, IntervalUnit, TimeUnit};
-use cuarrow_column::__private::check_type;
+use cuarrow_column::parts::check_type;
 use cuarrow_memory::Result;
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups};
 use parquet::arrow::{FieldLevels, ProjectionMask, parquet_to_arrow_field_levels};

@@ -1,8 +1,9 @@
 //! One type for a column that several files have.
 
 use arrow_schema::{DataType, Field};
-use cuarrow_column::__private::{check_same_type, key_capacity, with_child_fields};
+use cuarrow_column::dictionary::key_capacity;
 use cuarrow_column::parts::child_fields;
+use cuarrow_column::parts::{check_same_type, with_child_fields};
 use cuarrow_memory::Result;
 
 /// A field that holds a column of two files. Writers vary in the names of items, in which fields are nullable, and in the width

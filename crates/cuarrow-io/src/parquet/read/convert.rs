@@ -6,8 +6,8 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{ByteViewType, Int32Type, IntervalDayTime, IntervalMonthDayNano};
 use arrow_array::*;
 use arrow_schema::{DataType, IntervalUnit, TimeUnit};
-use cuarrow_column::__private::{key_capacity, merge};
-use cuarrow_memory::__private::Count;
+use cuarrow_base::Count;
+use cuarrow_column::dictionary::{key_capacity, merge};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::column::RAW;

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use arrow_schema::{DataType, Field, Fields, Metadata, Schema};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use cuarrow_column::__private::{decode_schema_message, escaped};
-use cuarrow_memory::__private::IoContext;
+use cuarrow_column::format::decode_schema_message;
+use cuarrow_column::metadata::escaped;
+use cuarrow_memory::IoContext;
 use cuarrow_memory::Result;
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader};
 

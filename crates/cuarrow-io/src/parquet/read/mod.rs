@@ -16,8 +16,8 @@ mod threads;
 use std::sync::Arc;
 
 use arrow_schema::SchemaRef;
-use cuarrow_column::__private::{TableUpload, Uploaded};
 use cuarrow_column::DeviceRecordBatch;
+use cuarrow_column::transfer::{TableUpload, Uploaded};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use self::chunks::{Cutter, Limits};

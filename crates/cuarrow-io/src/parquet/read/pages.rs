@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cuarrow_memory::__private::{Count, Size};
+use cuarrow_base::{Count, Size};
 use cuarrow_memory::Result;
 use parquet::basic::{Compression, Type as PhysicalType};
 use parquet::column::page::{Page, PageMetadata, PageReader};

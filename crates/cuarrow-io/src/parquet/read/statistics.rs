@@ -2,7 +2,7 @@
 
 use arrow_array::{Array, new_null_array};
 use arrow_schema::DataType;
-use cuarrow_compute::__private::Bounds;
+use cuarrow_compute::pruning::Bounds;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::basic::{ColumnOrder, SortOrder, Type as PhysicalType};
 use parquet::file::metadata::ColumnChunkMetaData;

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
-use cuarrow_column::__private::map_on_cores;
+use cuarrow_base::map_on_cores;
 use cuarrow_column::parts::in_column;
-use cuarrow_compute::__private::may_match;
+use cuarrow_compute::pruning::may_match;
 use cuarrow_memory::{ErrorKind, Result};
 
 use super::chunks::{Cutter, Limits};

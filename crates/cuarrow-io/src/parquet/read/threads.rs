@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use cuarrow_column::__private::{STACK, core_count};
-use cuarrow_memory::__private::{Condvar, Generation, IoContext, Mutex};
+use cuarrow_base::{Condvar, Generation, Mutex, STACK_SIZE, core_count};
 use cuarrow_memory::Result;
+use cuarrow_memory::{IoContext, check_not_forked};
 
 use super::table::{Group, Table};
 use super::task::{Decoded, Task};
@@ -75,16 +75,16 @@ impl Threads {
         for _ in 0..count {
             let (shared, thread) =
                 (threads.shared.clone(), thread::Builder::new().name("cuarrow-parquet".into()));
-            threads
-                .handles
-                .push(thread.stack_size(STACK).spawn(move || shared.work()).or_io("cannot start a thread")?);
+            threads.handles.push(
+                thread.stack_size(STACK_SIZE).spawn(move || shared.work()).or_io("cannot start a thread")?,
+            );
         }
         Ok(threads)
     }
 
     /// Waits for the rows of a column that start at `row`, where the last ones ended.
     pub(super) fn take(&self, row: usize, column: usize) -> Result<Decoded> {
-        self.generation.check()?;
+        check_not_forked(self.generation)?;
         let mut state = self.shared.state.lock();
         loop {
             let found = state.decoded.remove(&(row, column));

@@ -11,7 +11,7 @@ use arrow_array::{AnyDictionaryArray, Array, ArrayRef, Int32Array, make_array};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field};
 use bytes::Bytes;
-use cuarrow_column::__private::merge;
+use cuarrow_column::dictionary::merge;
 use cuarrow_memory::Result;
 use parquet::basic::{Compression as Codec, Encoding, PageType};
 use parquet::column::page::{CompressedPage, Page, PageWriter};

@@ -2,12 +2,13 @@
 
 use std::os::fd::OwnedFd;
 
+use cuarrow_base::printable;
 use cuarrow_memory::{Device, Error, ErrorKind, Result};
 
 use super::stream::Accepted;
 use super::{Phase, Receiving};
 use crate::protocol::message::{ChunkPlace, Description, Terms};
-use crate::protocol::{Descriptors, FIRST_STREAM, Message, VERSION, WIDEST_WINDOW, printable, violation};
+use crate::protocol::{Descriptors, FIRST_STREAM, Message, VERSION, WIDEST_WINDOW, violation};
 
 /// Whether an error in handling a message is the sender's fault. Any other is this process's, such as a lack of descriptors.
 fn is_senders_fault(error: &Error) -> bool {

@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{iter, mem};
 
+use cuarrow_base::printable;
 use cuarrow_memory::share::Lease;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
@@ -23,7 +24,7 @@ use super::held::EndedLeases;
 use super::mailbox::Doorbell;
 use super::message::{Progress, Terms};
 use super::outgoing::Outgoing;
-use super::{Descriptors, Envelope, FIRST_STREAM, Message, Role, STREAMS, VERSION, printable, violation};
+use super::{Descriptors, Envelope, FIRST_STREAM, Message, Role, STREAMS, VERSION, violation};
 
 /// The most requests that wait for a server before it reads no more of them.
 const MOST_UNHANDLED: usize = 64;

@@ -4,12 +4,13 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
+use cuarrow_base::Generation;
+
 use super::capture::relaxed;
 use super::driver::{self, check};
 use super::sys::{self, CUcontext, CUdevice, CUresult};
 use crate::backend::Properties;
-use crate::error::{Error, ErrorKind, Result, log_on_error};
-use crate::fork::Generation;
+use crate::error::{Error, ErrorKind, Result, check_not_forked, log_on_error};
 
 pub(crate) struct Context {
     pub(super) card: CUdevice,
@@ -49,7 +50,7 @@ impl Context {
 
     /// Makes one driver call with this context current and the capture mode relaxed, then restores the thread's own.
     pub(super) fn call(&self, name: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
-        self.generation.check()?;
+        check_not_forked(self.generation)?;
         self.check()?;
         let call = || relaxed(call);
         let mut theirs = ptr::null_mut();

@@ -4,12 +4,12 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
+use cuarrow_base::Generation;
 use libloading::Library;
 
 use super::sys::{self, CUdevice, CUresult};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::fork::Generation;
 
 const OLDEST_VERSION: c_int = 12_000;
 

@@ -16,6 +16,6 @@ pub use capture::start_background_thread;
 pub(crate) use context::Context;
 pub(crate) use driver::visible_uuids;
 pub(crate) use memory::Physical;
-pub use module::{Card, Function, Grid};
+pub use module::{Function, GpuProperties, Grid};
 pub(crate) use queue::{Fence, Queue};
 pub(crate) use stream_pool::StreamPool;

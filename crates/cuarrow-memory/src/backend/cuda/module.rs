@@ -11,7 +11,7 @@ use crate::stream::Stream;
 
 /// What a kernel is compiled and sized for.
 #[derive(Clone, Copy, Debug)]
-pub struct Card {
+pub struct GpuProperties {
     /// The compute capability, as in `sm_90`.
     pub architecture: u32,
     /// How many multiprocessors it has.
@@ -51,7 +51,7 @@ fn context_of(device: &Device) -> Result<&'static Context> {
         .ok_or_else(|| Error::new(ErrorKind::Unsupported, "the host device cannot run CUDA kernels"))
 }
 
-impl Card {
+impl GpuProperties {
     /// Asks the driver. Fails on the host device.
     pub fn of(device: &Device) -> Result<Self> {
         let (context, mut version) = (context_of(device)?, 0);

@@ -4,10 +4,11 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use cuarrow_base::Mutex;
+
 use super::Context;
 use super::sys::{self, CUevent, CUresult, CUstream};
 use crate::error::{Error, ErrorKind, Result, log_on_error, unless_capturing};
-use crate::sync::Mutex;
 
 /// `CU_STREAM_LEGACY`, which a null handle also means.
 const LEGACY: usize = 1;

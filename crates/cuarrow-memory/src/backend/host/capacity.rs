@@ -5,11 +5,10 @@
 
 use std::sync::OnceLock;
 
+use cuarrow_base::{MIB, Mutex, PerProcess, Size};
+
 use super::cgroup::Cgroup;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fork::PerProcess;
-use crate::sync::Mutex;
-use crate::units::{MIB, Size};
 
 /// A sixteenth of the limit, up to this much, is left for the program's other needs.
 const LARGEST_MARGIN: usize = 256 * MIB;

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 
+use cuarrow_base::MIB;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -12,7 +13,6 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use super::capacity::commit;
 use crate::allocation::ALIGNMENT;
 use crate::error::{Error, ErrorKind, IoContext, Result};
-use crate::units::MIB;
 
 const INACCESSIBLE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, MutexGuard};
 use std::{ptr, thread};
 
+use cuarrow_base::{Condvar, Mutex};
+
 use crate::error::{IoContext, Result};
-use crate::sync::{Condvar, Mutex};
 
 type Job = Box<dyn FnOnce() + Send>;
 

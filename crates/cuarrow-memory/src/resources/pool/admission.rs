@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use cuarrow_base::{Condvar, Mutex, Size};
+
 use super::{Pool, Reservation};
 use crate::allocation::ALIGNMENT;
 use crate::error::{Error, ErrorKind, Result};
 use crate::report::MemoryReport;
 use crate::stream::Stream;
 use crate::suballocator::{Refusal, Reserved};
-use crate::sync::{BriefLock, Condvar, Mutex};
-use crate::units::Size;
+use crate::sync::BriefLock;
 
 /// Frees wake nobody, so that they stay cheap. A waiter therefore looks again after a pause, which doubles between these.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);

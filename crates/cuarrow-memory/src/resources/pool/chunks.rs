@@ -5,6 +5,8 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use cuarrow_base::{GIB, Mutex, Size};
+
 use crate::allocation::RegionRef;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -12,8 +14,7 @@ use crate::heap::{CLEAN, Owner, Request, Unit};
 use crate::share::{Chunk, Ledger, Region};
 use crate::stream::Stream;
 use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
-use crate::sync::{Mutex, sleep_while};
-use crate::units::{GIB, Size};
+use crate::sync::sleep_while;
 
 /// The first range is twice the limit, up to this, so that thousands of pools fit in an address space.
 /// Each later one doubles the total.

@@ -4,12 +4,12 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
+use cuarrow_base::{Condvar, Mutex, PerProcess};
+
 use super::memory::Memory;
 use crate::error::log_on_error;
-use crate::fork::PerProcess;
 use crate::stream::Stream;
 use crate::suballocator::Suballocator;
-use crate::sync::{Condvar, Mutex};
 
 /// The time between two looks at the pools. The thread sleeps for good while no pool holds more than its initial size.
 const INTERVAL: Duration = Duration::from_millis(250);

@@ -9,6 +9,8 @@ mod reservation;
 use std::sync::Weak;
 use std::time::Duration;
 
+use cuarrow_base::{MIB, Size};
+
 use self::chunks::Chunks;
 use self::memory::{Memory, Source};
 pub use self::reservation::Reservation;
@@ -18,7 +20,6 @@ use crate::error::{Error, Result};
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, Typed, resource_handle};
 use crate::suballocator::{MakeRoom, Pooled, Suballocator};
-use crate::units::{MIB, Size};
 
 const CHUNK: usize = 32 * MIB;
 /// The driver's granularity. A limit of a few chunks would lose too much to rounding, so it gets these.
@@ -123,12 +124,13 @@ pub fn cleared_pool(device: &Device) -> PoolBuilder {
     PoolBuilder { clears_chunks: true, ..Pool::builder(device) }
 }
 
-/// Starts a pool like those of a GPU with no virtual memory management, so that any device can test one.
-pub fn pool_without_virtual_memory(device: &Device) -> PoolBuilder {
-    PoolBuilder { uses_virtual_memory: false, ..Pool::builder(device) }
-}
-
 impl PoolBuilder {
+    /// Makes the pool work as it does on a GPU with no virtual memory management, so that any device can test that case.
+    pub fn without_virtual_memory(mut self) -> Self {
+        self.uses_virtual_memory = false;
+        self
+    }
+
     /// The most memory that the pool may hold, rounded down to whole chunks. By default, the device's size.
     ///
     /// Below 2 MiB the pool holds one chunk, and hands out no more than `bytes` of it.

@@ -5,6 +5,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use cuarrow_base::Size;
+
 use super::Pool;
 use crate::allocation::Allocation;
 use crate::device::Device;
@@ -14,7 +16,6 @@ use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, MemoryResource, Resource, Typed};
 use crate::stream::Stream;
 use crate::suballocator::Reserved;
-use crate::units::Size;
 
 /// Room in a pool that no other request can take, from [`Pool::reserve`]. It is a resource: use it as `out`, and as a
 /// context's `temp`.

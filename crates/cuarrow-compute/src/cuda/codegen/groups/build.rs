@@ -6,7 +6,8 @@
 use std::iter;
 use std::sync::Arc;
 
-use cuarrow_memory::__private::{Card, Count};
+use cuarrow_base::Count;
+use cuarrow_memory::cuda::GpuProperties;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
 
 use super::GroupKernels;
@@ -92,7 +93,7 @@ impl GroupKernels<'_> {
 
     /// As [`Self::build`]. `operands` are those of the grouping's program.
     pub(super) fn build_from(&self, operands: &Operands, ctx: &ExecContext) -> Result<Table> {
-        let card = Card::of(ctx.device())?;
+        let card = GpuProperties::of(ctx.device())?;
         // A table with twice as many slots as there are rows is never too full.
         let largest = Addressing::hashed(
             (2 * self.grouping.rows).max(4 * self.grouping.rows.min(1 << 12)).max(1),
@@ -126,7 +127,7 @@ impl GroupKernels<'_> {
         &self,
         operands: &Operands,
         table: Addressing,
-        card: &Card,
+        card: &GpuProperties,
         ctx: &ExecContext,
     ) -> Result<Option<Table>> {
         let counts_at = (self.slot_words + self.accumulators.cold_words()) * table.slots();
@@ -180,7 +181,7 @@ impl GroupKernels<'_> {
         &self,
         operands: &Operands,
         smallest: Addressing,
-        card: &Card,
+        card: &GpuProperties,
         ctx: &ExecContext,
     ) -> Result<Addressing> {
         let mut found = BufferMut::zeroed(8 * (REGISTERS + 2), ctx, ctx.temp())?;

@@ -8,8 +8,9 @@ use std::ops::Range;
 use std::{iter, mem, slice};
 
 use arrow_schema::{DataType, UnionFields};
-use cuarrow_column::__private::{SharedDictionary, check_fits};
 use cuarrow_column::DeviceArray;
+use cuarrow_column::arrow_rs::check_fits;
+use cuarrow_column::dictionary::SharedDictionary;
 use cuarrow_column::parts::{Layout, Location};
 use cuarrow_memory::{ExecContext, Resource, Result};
 use smallvec::{SmallVec, smallvec};

@@ -3,8 +3,8 @@
 use std::slice;
 
 use arrow_schema::DataType;
+use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_memory::__private::Count;
 use cuarrow_memory::{Buffer, BufferMut, Error, ExecContext, Resource, Result};
 
 use super::distinct::Lookup;

@@ -3,10 +3,9 @@
 use std::collections::HashSet;
 
 use arrow_schema::DataType;
-use cuarrow_column::__private::{identity, mark_checked, unchecked};
+use cuarrow_base::{Count, Profiled};
 use cuarrow_column::DeviceArray;
-use cuarrow_column::parts::Layout;
-use cuarrow_memory::__private::{Count, Profiled};
+use cuarrow_column::parts::{Layout, identity, mark_checked, unchecked};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use crate::cuda::primitives::builtin::builtins;

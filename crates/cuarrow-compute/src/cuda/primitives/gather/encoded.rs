@@ -1,8 +1,8 @@
 //! Working out which rows of their children some rows of a dense union, or of runs, need.
 
 use arrow_schema::{DataType, FieldRef, UnionFields};
-use cuarrow_column::__private::check_fits;
 use cuarrow_column::DeviceArray;
+use cuarrow_column::arrow_rs::check_fits;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use super::moves::{self, Move};

@@ -1,7 +1,7 @@
 //! Gathering rows that are ranges, of bytes or of a child's rows, many columns to a launch.
 
-use cuarrow_column::__private::check_fits;
 use cuarrow_column::DeviceArray;
+use cuarrow_column::arrow_rs::check_fits;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;

@@ -4,8 +4,6 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 
-use crate::error::{Error, ErrorKind, Result};
-
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// The process in which something was made.
@@ -32,19 +30,6 @@ impl Generation {
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
-    }
-
-    /// Fails with [`ErrorKind::Forked`] in a child forked since.
-    #[inline]
-    pub fn check(self) -> Result<()> {
-        if self.is_current() {
-            return Ok(());
-        }
-        Err(Error::new(
-            ErrorKind::Forked,
-            "this handle was inherited across fork: make a new one in the child, or in Python start the child with the \
-             method \"spawn\" or \"forkserver\"",
-        ))
     }
 }
 

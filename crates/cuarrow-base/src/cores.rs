@@ -4,17 +4,18 @@ use std::ops::Range;
 use std::sync::{LazyLock, OnceLock};
 use std::thread;
 
-use cuarrow_memory::__private::PerProcess;
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::fork::PerProcess;
 
 /// Work on fewer bytes is over before other threads would have woken.
 const WORTH_SHARING: usize = 1 << 20;
 /// About this many bytes are one thread's work at a time.
 const BLOCK: usize = 512 << 10;
 
-/// As large as a main thread's, since the work recurses through nested types.
-pub const STACK: usize = 8 << 20;
+/// The stack size of a worker thread. It is as large as a main thread's, since the work recurses through nested types.
+pub const STACK_SIZE: usize = 8 << 20;
 
 /// How many cores this process may use.
 pub fn core_count() -> usize {
@@ -34,7 +35,7 @@ pub fn map_on_cores<T: Send, R: Send>(
     // A forked child has none of the threads of rayon's global pool, and would wait for them for ever.
     static POOL: PerProcess<OnceLock<Option<ThreadPool>>> = PerProcess::new();
     let start =
-        || ThreadPoolBuilder::new().thread_name(|_| "cuarrow-cpu".into()).stack_size(STACK).build().ok();
+        || ThreadPoolBuilder::new().thread_name(|_| "cuarrow-cpu".into()).stack_size(STACK_SIZE).build().ok();
     if items.len() > 1
         && bytes >= WORTH_SHARING
         && let Some(pool) = POOL.get().get_or_init(start)
@@ -45,7 +46,7 @@ pub fn map_on_cores<T: Send, R: Send>(
 }
 
 /// Divides `rows`, which hold about `bytes` in all, into blocks. Gives the result of `work` for each, in order.
-pub(crate) fn map_blocks<R: Send>(
+pub fn map_blocks<R: Send>(
     rows: usize,
     bytes: usize,
     work: impl Fn(Range<usize>) -> R + Sync + Send,

@@ -1,9 +1,11 @@
-//! Listing the buffers of a result.
+//! Listing the buffers of a value.
 
-use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::Buffer;
 
-/// A result whose buffers the [contract check](crate::assert_resource_contract) can list.
+use crate::array::DeviceArray;
+use crate::batch::DeviceRecordBatch;
+
+/// A value whose buffers can be listed. The resource-contract check needs this of an operation's result.
 ///
 /// It is implemented for buffers, arrays and batches, for numbers and strings, which have none, and for
 /// vectors, arrays, options and tuples of these.

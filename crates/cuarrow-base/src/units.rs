@@ -2,9 +2,12 @@
 
 use std::fmt;
 
-pub(crate) const KIB: usize = 1 << 10;
-pub(crate) const MIB: usize = 1 << 20;
-pub(crate) const GIB: usize = 1 << 30;
+/// The bytes in a kibibyte.
+pub const KIB: usize = 1 << 10;
+/// The bytes in a mebibyte.
+pub const MIB: usize = 1 << 20;
+/// The bytes in a gibibyte.
+pub const GIB: usize = 1 << 30;
 
 /// A number of bytes, shown as `512 MiB` or `7.7 GiB`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

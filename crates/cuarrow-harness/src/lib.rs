@@ -34,14 +34,13 @@ pub struct Test {
 }
 
 /// Defines a module's `tests()`. A name followed by `: host` or `: cuda` runs on that device alone.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! device_tests {
     (@devices) => { &["host", "cuda"] };
     (@devices $device:ident) => { &[stringify!($device)] };
     ($($name:ident $(: $device:ident)?),* $(,)?) => {
-        pub fn tests() -> Vec<$crate::harness::Test> {
-            vec![$($crate::harness::Test {
+        pub fn tests() -> Vec<$crate::Test> {
+            vec![$($crate::Test {
                 path: concat!(module_path!(), "::", stringify!($name)),
                 run: $name,
                 devices: $crate::device_tests!(@devices $($device)?),

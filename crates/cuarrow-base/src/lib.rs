@@ -1,0 +1,18 @@
+//! Small tools that cuarrow's crates share, and that know nothing of GPUs or of Arrow: locks and globals that survive `fork`,
+//! a pool of CPU threads, profiler ranges, and the formatting of messages.
+//!
+//! The `cuarrow` crate does not re-export this one, and programs that use cuarrow have no need of it.
+
+mod cores;
+mod fork;
+mod profile;
+mod sync;
+mod text;
+mod units;
+
+pub use cores::{STACK_SIZE, core_count, map_blocks, map_on_cores};
+pub use fork::{Generation, PerProcess};
+pub use profile::Profiled;
+pub use sync::{Condvar, Mutex};
+pub use text::printable;
+pub use units::{Count, GIB, KIB, MIB, Size};
