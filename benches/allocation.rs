@@ -3,6 +3,8 @@
 //! The workloads are those of `peers/rmm.cu`, timed in the same way: the mean over a fixed plan, from the first
 //! allocation on. Each figure here is the median of five such runs.
 
+mod common;
+
 use std::alloc::Layout;
 use std::hint::black_box;
 use std::thread;
@@ -13,6 +15,8 @@ use cuarrow::memory::{Allocation, Arena};
 use cuarrow::prelude::*;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+
+use self::common::{device, report};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
@@ -84,16 +88,15 @@ impl Workload {
         ctx.synchronize().map(|()| each)
     }
 
-    /// Nanoseconds a step, with the blocks spread over new streams. One thread takes all the steps, so the peak is the same.
-    fn run_on_streams(&self, streams: usize, out: &Resource) -> Result<f64> {
+    /// Spreads the blocks over new streams. One thread takes all the steps, so the peak is the same.
+    fn run_on_streams(&self, streams: usize, out: &Resource) -> Result<()> {
         let contexts = (0..streams).map(|_| ExecContext::new(out.device())).collect::<Result<Vec<_>>>()?;
         let mut blocks: Vec<Option<BufferMut>> = (0..self.live).map(|_| None).collect();
-        let start = Instant::now();
         for &(slot, size) in &self.steps {
             blocks[slot] = None;
             blocks[slot] = Some(Handle::allocate(size, &contexts[slot % streams], out)?);
         }
-        Ok(start.elapsed().as_secs_f64() * 1e9 / self.steps.len() as f64)
+        Ok(())
     }
 }
 
@@ -124,81 +127,76 @@ fn in_parallel<H: Handle>(workloads: &[Workload], out: &Resource) -> Result<f64>
     })
 }
 
-fn churn<H: Handle>(name: &str, out: &Resource) -> Result<()> {
+fn churn<H: Handle>(who: &str, out: &Resource) -> Result<()> {
     Workload::new(50_000, 1000, 4 * MIB, 0).run::<H>(out)?;
-    print!("{name:16} ns per free+allocate:");
-    for (seed, live) in (1..).zip([1, 1000, 20_000]) {
+    let cases = [("1 live block", 1), ("1,000 live blocks", 1000), ("20,000 live blocks", 20_000)];
+    for (seed, (case, live)) in (1..).zip(cases) {
         let workload = Workload::new(200_000, live, 4 * MIB, seed);
-        print!(" {live} live {:.0},", of_five(|| workload.run::<H>(out))?);
+        report("allocation", case, who, of_five(|| workload.run::<H>(out))?, "ns");
     }
     let workloads: Vec<_> = (0..8).map(|seed| Workload::new(30_000, 1000, 4 * MIB, seed)).collect();
-    println!(" 8 threads x 1000 live {:.0}", of_five(|| in_parallel::<H>(&workloads, out))?);
+    let each = of_five(|| in_parallel::<H>(&workloads, out))?;
+    report("allocation", "8 threads with 1,000 each", who, each, "ns");
     Ok(())
 }
 
 fn overheads(pool: &Pool) -> Result<()> {
+    let row = |case, nanoseconds| report("other allocations", case, "cuarrow", nanoseconds, "ns");
     let (workload, counted) = (Workload::new(200_000, 1, 4 * MIB, 1), Statistics::new(pool));
     let added =
         (0..21).map(|_| Ok(workload.run::<Allocation>(&counted)? - workload.run::<Allocation>(pool)?));
-    println!("Statistics adds {:.1} ns to a free+allocate", median(added)?);
+    row("what `Statistics` adds", median(added)?);
 
     let one_size = |size| Workload { live: 1, steps: vec![(0, size); 200_000] };
     let threads = |count| {
         let workloads: Vec<_> = (0..count).map(|_| one_size(64 << 10)).collect();
         of_five(|| in_parallel::<Allocation>(&workloads, pool))
     };
-    println!(
-        "64 KiB, ns per free+allocate: 1 thread {:.0}, each of 8 threads {:.0}",
-        threads(1)?,
-        threads(8)?
-    );
+    row("64 KiB on one thread", threads(1)?);
+    row("64 KiB on each of 8 threads", threads(8)?);
 
-    for holes in [1000, 50_000] {
+    for (case, holes) in [("2 KiB among 1,000 holes", 1000), ("2 KiB among 50,000 holes", 50_000)] {
         let (ctx, pool) = (ExecContext::new(pool.device())?, Pool::new(pool.device())?);
         let blocks = (0..2 * holes)
             .map(|_| <BufferMut as Handle>::allocate(1024, &ctx, &pool))
             .collect::<Result<Vec<_>>>()?;
         let _between: Vec<_> = blocks.into_iter().step_by(2).collect();
         let workload = one_size(2048);
-        let each = of_five(|| workload.run_on::<Allocation>(ctx.clone(), &pool))?;
-        println!("2 KiB among {holes} holes of 1 KiB: {each:.0} ns");
+        row(case, of_five(|| workload.run_on::<Allocation>(ctx.clone(), &pool))?);
     }
     Ok(())
 }
 
 fn large_blocks(device: &Device) -> Result<()> {
-    for (streams, seed) in [1, 8].into_iter().flat_map(|streams| (4..7).map(move |seed| (streams, seed))) {
-        let workload = Workload::new(100_000, 500, 256 * MIB, seed);
-        let peak = workload.peak();
-        let held = |pool: Pool| {
-            workload
-                .run_on_streams(streams, &pool)
-                .map(|each| (each, pool.report().reserved_bytes as f64 / peak as f64))
-        };
-        let (free, limited) =
-            (held(Pool::new(device)?)?, held(Pool::builder(device).limit(peak / 100 * 115).build()?)?);
-        println!(
-            "large blocks with streams = {streams}, live peak {} MiB: holds {:.2} x with no limit ({:.0} ns a step); \
-             finishes under a limit of 1.15 x ({:.0} ns a step)",
-            peak / MIB,
-            free.1,
-            free.0,
-            limited.0,
-        );
+    for (who, streams) in [("`Pool`, on one stream", 1), ("`Pool`, on eight streams", 8)] {
+        for (case, seed) in [("first seed", 4), ("second seed", 5), ("third seed", 6)] {
+            let workload = Workload::new(100_000, 500, 256 * MIB, seed);
+            let peak = workload.peak();
+            let held =
+                |pool: Pool| workload.run_on_streams(streams, &pool).map(|()| pool.report().reserved_bytes);
+            report(
+                "memory held",
+                case,
+                who,
+                held(Pool::new(device)?)? as f64 / peak as f64,
+                "times the peak",
+            );
+            // The benchmark fails unless the same steps also fit under this limit.
+            held(Pool::builder(device).limit(peak / 100 * 115).build()?)?;
+        }
     }
     Ok(())
 }
 
 fn main() -> Result<()> {
-    let device: Device = std::env::var("CUARROW_DEVICE").as_deref().unwrap_or("auto").parse()?;
-    println!("allocation on {device} ({})", device.name());
+    let device = device()?;
     // As RMM's are, except where the device is smaller. The host's memory is never touched.
     let size = (24 * GIB).min(device.total_memory() / 4 * 3);
     let pool = Pool::builder(&device).initial_size(size).build()?;
-    churn::<Allocation>("Pool", &pool)?;
-    churn::<BufferMut>("Pool, BufferMut", &pool)?;
+    churn::<Allocation>("`Pool`, through `Resource`", &pool)?;
+    churn::<BufferMut>("`Pool`, through `BufferMut`", &pool)?;
     overheads(&pool)?;
-    churn::<Allocation>("Arena", &*Arena::new(&pool, size)?)?;
+    churn::<Allocation>("`Arena`, through `Resource`", &*Arena::new(&pool, size)?)?;
     drop(pool);
     large_blocks(&device)
 }

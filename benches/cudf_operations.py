@@ -4,7 +4,6 @@ usage: cudf_operations.py
 """
 
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import cupy as cp
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pylibcudf as plc
 import rmm
+from report import report
 from timing import Work, median_us
 
 import cuarrow
@@ -26,8 +26,8 @@ Pair = tuple[Any, cuarrow.Array]
 
 
 def row(name: str, theirs: Work, ours: Work) -> None:
-    cudf, own = (median_us(work, cp.cuda.runtime.deviceSynchronize) for work in (theirs, ours))
-    print(f"{name:44} cuarrow {own:8.0f} us, libcudf {cudf:8.0f} us, {cudf / own:6.2f} times", flush=True)
+    for who, work in (("libcudf", theirs), ("cuarrow", ours)):
+        report("libcudf", name, who, median_us(work, cp.cuda.runtime.deviceSynchronize), "µs")
 
 
 def both(values: Any) -> Pair:
@@ -118,7 +118,6 @@ def small_batches() -> None:
 
 def use_a_pool() -> None:
     rmm.mr.set_current_device_resource(rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 28 << 30))
-    print("libcudf", version("libcudf-cu13"))
 
 
 if __name__ == "__main__":

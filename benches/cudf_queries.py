@@ -15,6 +15,7 @@ import pylibcudf as plc
 import rmm
 from cudf_operations import ROWS, Pair, below, both, gather, random, scattered, text, use_a_pool
 from pylibcudf import Table, aggregation
+from report import report
 from timing import Work, median_us
 
 import cuarrow
@@ -57,8 +58,9 @@ def row(name: str, theirs: Work, ours: Query) -> None:
     (their_mib, their_rows), (our_mib, our_rows) = their_memory(theirs), our_memory(ours)
     if their_rows != our_rows:
         sys.exit(f"{name}: libcudf gives {their_rows} rows, and cuarrow {our_rows}")
-    times = f"cuarrow {own:8.0f} us, libcudf {cudf:8.0f} us, {cudf / own:6.2f} times"
-    print(f"{name:44} {times}; cuarrow {our_mib:7.1f} MiB, libcudf {their_mib:7.1f} MiB", flush=True)
+    for who, micros, mib in (("cuarrow", own, our_mib), ("libcudf", cudf, their_mib)):
+        report("queries", name, who, micros, "µs")
+        report("queries", name, who, mib, "MiB")
 
 
 def grouped(keys: list[Any], *requests: tuple[Any, list[Any]]) -> Any:
@@ -123,7 +125,6 @@ def where(columns: list[Any], left: Any, operator: Any, right: Any) -> list[Any]
 
 
 def their_tpch(folder: str) -> tuple[Work, Work]:
-
     def read(name: str, columns: str) -> list[Any]:
         source = plc.io.SourceInfo([f"{folder}/{name}.parquet"])
         options = plc.io.parquet.ParquetReaderOptions.builder(source).build()

@@ -1,6 +1,8 @@
 """Real tables to and from the device, beside plain numbers of the same size, pyarrow and libcudf.
 
-usage: files.py FLIGHTS.parquet LINEITEM.parquet   The second is from tpchgen-cli. Freeing a result is not timed.
+Freeing a result is not timed.
+
+usage: files.py FLIGHTS.parquet TPCH_FOLDER   The folder has tpchgen-cli's Parquet files.
 """
 
 import importlib.util
@@ -12,6 +14,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from report import report
 from timing import Work
 
 import cuarrow
@@ -44,8 +47,8 @@ def beside_numbers(name: str, table: pa.Table, *, is_up: bool) -> None:
     """Rates count the bytes that are on the device."""
     size, move = cuarrow.record_batch(table, ctx=ctx).nbytes, upload if is_up else download
     numbers = pa.table({f"c{seed}": np.arange(seed, seed + size // 128) for seed in range(16)})
-    own, plain = (size / move(each) / 1e6 for each in (table, numbers))
-    print(f"{name:40} {own:5.1f} GB/s, plain numbers {plain:5.1f} GB/s, {own / plain:4.0%}", flush=True)
+    for who, each in (("cuarrow", table), ("plain numbers", numbers)):
+        report("real tables", name, who, size / move(each) / 1e6, "GB/s")
 
 
 def with_libcudf(path: str) -> float:
@@ -58,12 +61,14 @@ def with_libcudf(path: str) -> float:
     return median_ms(partial(plc.io.parquet.read_parquet, options), deviceSynchronize)
 
 
-def main(flights_path: str, lineitem_path: str) -> None:
-    def row(name: str, millis: float) -> None:
-        print(f"{name:40} {millis:5.0f} ms", flush=True)
+def main(flights_path: str, tpch_folder: str) -> None:
+    lineitem_path = f"{tpch_folder}/lineitem.parquet"
 
-    row("io.read of lineitem", median_ms(partial(io.read, lineitem_path, progress=False, ctx=ctx)))
-    row("io.scan of lineitem", median_ms(lambda: sum(map(len, io.scan(lineitem_path, ctx=ctx)))))
+    def row(who: str, millis: float) -> None:
+        report("reading", "lineitem.parquet", who, millis, "ms")
+
+    row("`io.read`, onto the GPU", median_ms(partial(io.read, lineitem_path, progress=False, ctx=ctx)))
+    row("`io.scan`, onto the GPU", median_ms(lambda: sum(map(len, io.scan(lineitem_path, ctx=ctx)))))
     row("pyarrow, to the host", median_ms(partial(pq.read_table, lineitem_path)))
     flights, lineitem = pq.read_table(flights_path), pq.read_table(lineitem_path)
     beside_numbers("upload lineitem", lineitem, is_up=True)
@@ -74,7 +79,7 @@ def main(flights_path: str, lineitem_path: str) -> None:
     beside_numbers("upload 30 copies of the flights", pa.concat_tables(copies), is_up=True)
     beside_numbers("download 20 copies of the flights", pa.concat_tables(copies[:20]), is_up=False)
     if importlib.util.find_spec("pylibcudf"):
-        row("libcudf", with_libcudf(lineitem_path))
+        row("libcudf, which decodes on the GPU", with_libcudf(lineitem_path))
 
 
 if __name__ == "__main__":

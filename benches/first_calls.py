@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pyarrow.parquet as pq
+from report import report
 from timing import seconds
 
 import cuarrow
@@ -57,9 +58,7 @@ CALLS: dict[str, Callable[[RecordBatch], object]] = {
 
 def time_first_call(name: str, path: str) -> None:
     flights, ctx = cuarrow.record_batch(pq.read_table(path)), cuarrow.ExecContext.for_thread()
-    print(
-        f"first {name:24} {seconds(lambda: CALLS[name](flights), ctx.synchronize) * 1e3:6.0f} ms", flush=True
-    )
+    report("first calls", name, "cuarrow", seconds(lambda: CALLS[name](flights), ctx.synchronize) * 1e3, "ms")
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ import tempfile
 import time
 from ctypes import c_long
 
+from report import report
+
 import cuarrow
 
 
@@ -24,12 +26,12 @@ def fresh(rows: int, pool: cuarrow.Pool) -> cuarrow.RecordBatch:
 def main() -> None:
     context, pool = multiprocessing.get_context("spawn"), cuarrow.Pool()
     dropped = context.RawValue(c_long)
-    print(f"hand-over from Python on {pool.device} ({pool.device.name})")
+    sizes = {"1 MiB": 8192, "1 GiB": 8 << 20} if pool.device.cuda_ordinal is not None else {"1 MiB": 8192}
     with tempfile.TemporaryDirectory() as folder, cuarrow.listen(f"{folder}/socket") as listener:
         consumer = context.Process(target=consume, args=(str(listener.path), dropped))
         consumer.start()
         with listener.accept(timeout=60).reply(fresh(1, pool).schema, out=pool) as sender:
-            for rows in (8192, 8 << 20) if pool.device.cuda_ordinal is not None else (8192,):
+            for size, rows in sizes.items():
                 samples = []
                 for _ in range(500):
                     batch = fresh(rows, pool)
@@ -38,9 +40,7 @@ def main() -> None:
                     while dropped.value == before:
                         assert time.perf_counter() < start + 60
                     samples.append(time.perf_counter() - start)
-                print(
-                    f"{rows * 128 >> 20:5} MiB: send, receive, drop, ack {statistics.median(samples) * 1e6:.1f} us"
-                )
+                report("handover", size, "cuarrow, from Python", statistics.median(samples) * 1e6, "µs")
         consumer.join()
 
 

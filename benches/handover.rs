@@ -1,9 +1,10 @@
 //! The time to hand 16 Int64 columns to another process: send, receive, drop, and an acknowledgement through shared memory.
 //!
-//! Each batch is freshly allocated, written and synchronised before the clock starts, as in `peers/`. Like
-//! them, this prints medians of single hand-overs, which criterion's batched timing cannot give.
+//! Each batch is freshly allocated, written and synchronised before the clock starts, as in `peers/`. The figures are
+//! quantiles of single hand-overs.
 
-mod exchange;
+mod common;
+mod round_trip;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -18,7 +19,8 @@ use std::{hint, ptr};
 use cuarrow::prelude::*;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-use self::exchange::*;
+use self::common::{device, report};
+use self::round_trip::*;
 
 const ROWS: [usize; 2] = [8192, 8 << 20];
 /// Each round times every case in turn, so that all meet the same cores and the same noise.
@@ -29,7 +31,6 @@ fn main() -> Result<()> {
         return consume(shared_count(path.as_ref())?);
     }
     let device = device()?;
-    println!("hand-over on {device} ({}), in µs", device.name());
     ["default", "no-spin"].into_iter().try_for_each(|mode| produce(&device, mode))
 }
 
@@ -84,18 +85,17 @@ fn produce(device: &Device, mode: &str) -> Result<()> {
     drop((sender, orders));
     assert!(consumer.wait()?.success());
 
-    let bare = quantile(&bare, 0.5);
-    println!("{mode}: bare socket {bare:.1}");
-    for (size, rows) in ROWS.into_iter().enumerate() {
-        let (median, slow) = (quantile(&warm[size], 0.5), quantile(&warm[size], 0.99));
-        println!(
-            "  {:4} MiB: median {median:.1} ({:.2} x bare), 99th percentile {slow:.0}, cold {:.0}; \
-             bare socket after the same writes {:.1}",
-            (rows * 8 * COLUMNS) >> 20,
-            median / bare,
-            cold[size],
-            quantile(&rested[size], 0.5),
-        );
+    for (size, case) in ["1 MiB", "1 GiB"].into_iter().enumerate() {
+        let row = |who, micros| report("handover", case, who, micros, "µs");
+        if mode == "no-spin" {
+            row("cuarrow, with `ReceiverBuilder::spin` at zero", quantile(&warm[size], 0.5));
+            continue;
+        }
+        row("cuarrow", quantile(&warm[size], 0.5));
+        row("cuarrow, 99th percentile", quantile(&warm[size], 0.99));
+        row("cuarrow, first hand-over", cold[size]);
+        row("a bare socket's round trip, back to back", quantile(&bare, 0.5));
+        row("a bare socket's round trip, after a batch is written", quantile(&rested[size], 0.5));
     }
     Ok(())
 }

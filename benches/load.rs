@@ -1,18 +1,21 @@
 //! Scanning files of the flights, once and many times over, onto the device: the time, and the host's heap.
 
+mod common;
+#[path = "../crates/cuarrow-column/tests/column/heap.rs"]
+mod heap;
+
 use std::time::Instant;
 
 use cuarrow::io::{self, ReadOptions};
 use cuarrow::prelude::*;
 
-#[path = "../crates/cuarrow-column/tests/column/heap.rs"]
-mod heap;
+use self::common::{device, report};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let device: Device = std::env::var("CUARROW_DEVICE").as_deref().unwrap_or("auto").parse()?;
+    let device = device()?;
     let (ctx, pool, folder) = (ExecContext::new(&device)?, Pool::new(&device)?, tempfile::tempdir()?);
     if !std::fs::exists("flights.parquet")? {
-        println!("skipped: there is no flights.parquet here");
+        eprintln!("skipped: there is no flights.parquet here");
         return Ok(());
     }
     let flights = ReadOptions::new().batch_rows(65_536).scan("flights.parquet", &ctx, &pool)?;
@@ -34,10 +37,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             seconds.sort_by(f64::total_cmp);
             let [size, heap] =
                 [path.metadata()?.len() as usize, growth].map(|bytes| bytes as f64 / f64::from(1 << 20));
-            println!(
-                "{kind} x {times:3}: {size:6.1} MiB in {:6.1} ms, with {heap:5.1} MiB of the host's heap",
-                1e3 * seconds[1]
-            );
+            for (value, unit) in [(size, "MiB of file"), (1e3 * seconds[1], "ms"), (heap, "MiB of heap")] {
+                report("scans", &format!("the flights x {times}, {kind}"), "cuarrow", value, unit);
+            }
         }
     }
     Ok(())

@@ -3,6 +3,8 @@
 //! Each figure is the median of 15 whole calls, each with its allocations and a wait for the stream. Its share is the
 //! bytes of the inputs and the result over that time, as a part of a copy's rate. Words on the command line pick rows.
 
+mod common;
+
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,6 +16,8 @@ use cuarrow::arrow::datatypes::{DataType, Field, Schema};
 use cuarrow::compute::{Elementwise, concat, evaluate, filter, sort_indices, sum, take};
 use cuarrow::prelude::*;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+
+use self::common::{device, report};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -61,7 +65,7 @@ impl Bench {
         let copy = || Ok(values.buffers()[0].copy(&bench.ctx, &bench.out).and(bench.ctx.synchronize())?);
         let us = median_us(15, copy)?;
         bench.copy_rate = (16 * ROWS) as f64 / us;
-        println!("{:44} {us:8.0} us  {:.0} GB/s", "copy", bench.copy_rate / 1e3);
+        report("copy", "a copy of 1 GiB on the GPU", "cuarrow", bench.copy_rate / 1e3, "GB/s");
         Ok(bench)
     }
 
@@ -84,7 +88,7 @@ impl Bench {
     /// `read` is the size of the inputs.
     fn time(
         &self,
-        name: &str,
+        [benchmark, name, who]: [&str; 3],
         read: usize,
         work: impl Fn() -> cuarrow::Result<Vec<DeviceArray>>,
     ) -> Result<()> {
@@ -93,7 +97,8 @@ impl Bench {
             let runs = if moved < 1e6 { 1001 } else { 15 };
             let us =
                 median_us(runs, || Ok(work().and_then(|result| self.ctx.synchronize().map(|()| result))?))?;
-            println!("{name:44} {us:8.0} us  {:3.0}% of a copy's rate", 100.0 * moved / us / self.copy_rate);
+            report(benchmark, name, who, us, "µs");
+            report(benchmark, name, who, 100.0 * moved / us / self.copy_rate, "% of a copy");
         }
         Ok(())
     }
@@ -112,17 +117,16 @@ impl Bench {
                 [],
             )?)
         };
+        let who = if has_nulls { "cuarrow, 10% nulls" } else { "cuarrow" };
         let time = |name: &str, inputs: &[&DeviceArray], work: &dyn Fn() -> cuarrow::Result<DeviceArray>| {
             let read = bytes(&inputs.iter().copied().cloned().collect::<Vec<_>>());
-            self.time(&format!("{name}{}", if has_nulls { ", 10% nulls" } else { "" }), read, || {
-                Ok(vec![work()?])
-            })
+            self.time(["operations", name, who], read, || Ok(vec![work()?]))
         };
         let (values, small) =
             (column(0, "bits", DataType::Int64)?, column(0, "bits % 1000000", DataType::Int64)?);
         let mask = self.random(0, "bits % 2", DataType::Boolean)?;
         let indices = self.random(0, &format!("bits % {ROWS}"), DataType::UInt32)?;
-        time("filter, half kept", &[&values, &mask], &|| filter(&values, &mask, ctx, out))?;
+        time("filter Int64, half kept", &[&values, &mask], &|| filter(&values, &mask, ctx, out))?;
         // The sum of full-range values overflows. These take the same bytes.
         time("sum", &[&small], &|| sum(&small, ctx, out))?;
         time("random take", &[&values, &indices], &|| take(&values, &indices, ctx, out))?;
@@ -133,13 +137,15 @@ impl Bench {
             (1..5).map(|seed| column(seed, "bits * 0x1p-64", DataType::Float64)).collect::<Result<_>>()?,
         )?;
         let expr = (col("a") * col("b") + col("c")).gt(col("d"));
-        time("a * b + c > d", &floats.columns().iter().collect::<Vec<_>>(), &|| {
+        time("`a * b + c > d` on Float64", &floats.columns().iter().collect::<Vec<_>>(), &|| {
             evaluate(&expr, &floats, ctx, out)
         })?;
 
         let (few, mask) = (batch_of(vec![values.slice(0, 1000)?; 16])?, mask.slice(0, 1000)?);
-        let name = format!("filter 1,000 rows of 16 columns{}", if has_nulls { ", 10% nulls" } else { "" });
-        self.time(&name, 16 * 8 * 1000, || Ok(filter(&few, &mask, ctx, out)?.columns().to_vec()))
+        let name = format!("1,000 rows of 16 columns{}", if has_nulls { ", 10% nulls" } else { "" });
+        self.time(["filters", &name, "cuarrow"], 16 * 8 * 1000, || {
+            Ok(filter(&few, &mask, ctx, out)?.columns().to_vec())
+        })
     }
 
     fn flights(&self, file: File) -> Result<()> {
@@ -152,32 +158,33 @@ impl Bench {
         let on_host = concat_batches(&once.schema(), [&once; 100])?;
         let half = self.random(0, "bits % 2", DataType::Boolean)?.slice(0, flights.num_rows())?;
         let late = evaluate(&col("dep_delay").gt(lit(60)), &flights, ctx, out)?;
-        for (name, mask) in [("flights x 100, half kept", half), ("flights x 100, the late ones", late)] {
-            self.time(name, bytes(flights.columns()), || {
+        for (name, mask) in
+            [("the flights x 100, half kept", half), ("the flights x 100, those that left late", late)]
+        {
+            self.time(["filters", name, "cuarrow"], bytes(flights.columns()), || {
                 Ok(filter(&flights, &mask, ctx, out)?.columns().to_vec())
             })?;
             let mask = mask.to_host(ctx)?;
             let us = median_us(1, || Ok(filter_record_batch(&on_host, mask.as_boolean())?))?;
-            println!("{:44} {us:8.0} us", "  arrow-rs, on one core");
+            report("filters", name, "arrow-rs on one core", us, "µs");
         }
         Ok(())
     }
 }
 
 fn main() -> Result<()> {
-    let device = env::var("CUARROW_DEVICE").map_or_else(|_| Ok(Device::detect()), |name| name.parse())?;
+    let device = device()?;
     if device.cuda_ordinal().is_none() {
-        println!("skipped: operations are timed only on a GPU");
+        eprintln!("skipped: operations are timed only on a GPU");
         return Ok(());
     }
-    println!("{device} ({})", device.name());
     let bench = Bench::new(&device)?;
     bench.columns(false)?;
     bench.columns(true)?;
     match File::open("flights.parquet") {
         Ok(file) if bench.wants("flights") => bench.flights(file)?,
         Ok(_) => {}
-        Err(error) => println!("flights skipped: flights.parquet: {error}"),
+        Err(error) => eprintln!("flights skipped: flights.parquet: {error}"),
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.multiprocessing
+from report import report
 
 import cuarrow
 
@@ -37,9 +38,11 @@ def main() -> None:
         return [cuarrow.array(tensor, out=pool) for tensor in tensors()]
 
     cases: dict[str, Callable[[], object]] = {
-        "a batch": lambda: cuarrow.record_batch({f"c{index}": array for index, array in enumerate(arrays())}),
-        "a list of arrays": arrays,
-        "PyTorch's tensors": tensors,
+        "a cuarrow batch": lambda: cuarrow.record_batch(
+            {f"c{index}": array for index, array in enumerate(arrays())}
+        ),
+        "a list of cuarrow arrays": arrays,
+        "a list of PyTorch tensors": tensors,
         # The queue's own time, after as long a pause.
         "a list of numbers": lambda: [len(array) for array in arrays()],
     }
@@ -61,9 +64,8 @@ def main() -> None:
     del item
     queue.put(None)
     consumer.join()
-    print(f"through a queue on {pool.device} ({pool.device.name})")
     for name, times in samples.items():
-        print(f"{name}: {statistics.median(times) * 1e6:.0f} us")
+        report("queues", "16 columns", name, statistics.median(times) * 1e6, "µs")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from report import report
 from timing import Work, median_us
 
 import cuarrow
@@ -20,9 +21,11 @@ from cuarrow import array, col, compute
 random = np.random.default_rng(0)
 
 
-def row(name: str, work: Work, size: int = 0) -> None:
+def row(name: str, work: Work, size: int = 0, *, benchmark: str = "shapes", who: str = "cuarrow") -> None:
     micros = median_us(work, cp.cuda.runtime.deviceSynchronize)
-    print(f"{name:52} {micros:10.0f} us" + (f" {size / micros / 1e3:7.0f} GB/s" if size else ""), flush=True)
+    report(benchmark, name, who, micros, "µs")
+    if size:
+        report(benchmark, name, who, size / micros / 1e3, "GB/s")
 
 
 def small_batches(table: pa.Table) -> None:
@@ -82,19 +85,15 @@ def long_rows() -> None:
     row("2^20 embeddings of 1 KiB: filter", partial(compute.filter, embeddings, half), 1 << 30)
     offsets = np.r_[0, np.cumsum(random.integers(0, 512, count))].astype(np.int32)
     tokens = array(pa.ListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int32)))
-    row("2^20 lists of some 256 tokens: take", partial(compute.take, tokens, order), 8 * int(offsets[-1]))
+    row("2^20 lists of about 256 tokens: take", partial(compute.take, tokens, order), 8 * int(offsets[-1]))
     pixels = cp.random.default_rng(0).integers(0, 255, (4096, 150_528), dtype=cp.uint8)
     images, copy = array(pixels), cp.empty_like(pixels)
     order = array(random.permutation(4096))
-    row("4,096 images of 150 kB: take", partial(compute.take, images, order), 2 * pixels.size)
-    plain_copy = partial(copy.data.copy_from_device, pixels.data, pixels.size)
-    row("4,096 images of 150 kB: the driver's copy", plain_copy, 2 * pixels.size)
-
-
-def transfers(table: pa.Table) -> None:
-    chunked = pa.concat_tables([table] * 20)
-    row("20 times the flights, in chunks: upload", partial(cuarrow.record_batch, chunked), chunked.nbytes)
-    row("20 times the flights: download", cuarrow.record_batch(chunked).to_host, chunked.nbytes)
+    for who, work in (
+        ("cuarrow's `take`", partial(compute.take, images, order)),
+        ("the driver's copy", partial(copy.data.copy_from_device, pixels.data, pixels.size)),
+    ):
+        row("4,096 images of 150 kB", work, 2 * pixels.size, benchmark="images", who=who)
 
 
 def main() -> None:
@@ -102,7 +101,6 @@ def main() -> None:
     small_batches(table)
     strings()
     long_rows()
-    transfers(table)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 //! Each round spills a new batch, since one that has been spilled before costs nothing. The first rounds pin the memory and
 //! are not timed.
 
+mod common;
+
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,6 +12,8 @@ use cuarrow::arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use cuarrow::column::Tier;
 use cuarrow::memory::PinnedPool;
 use cuarrow::prelude::*;
+
+use self::common::{device, report};
 
 const MIB: usize = 1 << 20;
 const WARM_UP: usize = 2;
@@ -48,9 +52,8 @@ fn driver(bytes: usize, ctx: &ExecContext, pool: &Pool) -> cuarrow::Result<[f64;
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let device: Device = std::env::var("CUARROW_DEVICE").as_deref().unwrap_or("auto").parse()?;
+    let device = device()?;
     let ctx = ExecContext::new(&device)?;
-    println!("{device}");
     for (bytes, columns) in
         [(1024 * MIB, 16), (256 * MIB, 256), (256 * MIB, 1024), (16 * MIB, 16), (16 * MIB, 256)]
     {
@@ -75,8 +78,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         for (way, (ours, theirs)) in
             ["spill", "bring back"].iter().zip(ours.into_iter().zip(driver(bytes, &ctx, &pool)?))
         {
-            let name = format!("{} MiB in {columns} columns, {way}", bytes / MIB);
-            println!("{name:<38}{ours:>7.1} GB/s   driver{theirs:>7.1} GB/s{:>6.0}%", 100.0 * ours / theirs);
+            let case = format!("{} MiB in {columns} columns, {way}", bytes / MIB);
+            report("spilling", &case, "cuarrow", ours, "GB/s");
+            report("spilling", &case, "the driver", theirs, "GB/s");
         }
     }
     Ok(())

@@ -3,6 +3,8 @@
 //! In a pipeline, each 64 MiB batch is written by a kernel a column, sent to every reader with a window of 16, and
 //! summed there by a kernel a column. The clock stops when every reader has answered with its total, which is checked.
 
+mod common;
+
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -13,6 +15,8 @@ use std::{env, iter};
 use cuarrow::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use cuarrow::compute::{Kernel, Values};
 use cuarrow::prelude::*;
+
+use self::common::{device, report};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -30,7 +34,7 @@ extern "C" __global__ void add_up(Values<i64> values, u64* total) {
 }"#;
 
 fn main() -> Result<()> {
-    let device: Device = env::var("CUARROW_DEVICE").as_deref().unwrap_or("auto").parse()?;
+    let device = device()?;
     let ctx = ExecContext::new(&device)?;
     if env::args().any(|argument| argument == "--reader") {
         return read(&ctx);
@@ -39,7 +43,6 @@ fn main() -> Result<()> {
     let listener = Listener::bind(folder.path().join("channel"))?;
     let mut bench =
         Bench { listener, pool, ctx, fill: Kernel::from_source("fill", KERNELS), readers: Vec::new() };
-    println!("throughput on {device} ({})", device.name());
     bench.first_batches()?;
     bench.small_batches()?;
     if device.cuda_ordinal().is_some() {
@@ -138,7 +141,7 @@ impl Bench {
         Ok(self.listener.accept()?.reply(schema.clone(), &self.ctx, &self.pool)?)
     }
 
-    /// Zeros, or on a card a batch of ones that kernels are writing.
+    /// Zeros, or on a GPU a batch of ones that kernels are writing.
     fn batch(&self, schema: &SchemaRef, rows: usize) -> Result<DeviceRecordBatch> {
         let column = |_| -> Result<DeviceArray> {
             let values = match self.ctx.device().cuda_ordinal() {
@@ -174,22 +177,26 @@ impl Bench {
             times.push(self.readers[reader].answer()?);
         }
         times.sort();
-        println!("a new process's first 1 MiB, from connecting: median {} us, of {times:?}", times[3]);
+        let case = "from connecting to a new process's first 1 MiB";
+        report("small batches", case, "cuarrow", times[3] as f64, "µs");
         Ok(())
     }
 
     fn small_batches(&mut self) -> Result<()> {
         const COUNT: usize = 100_000;
-        for columns in [1, 16] {
+        for (case, columns) in [("one column of 1 KiB", 1), ("16 columns of 1 KiB", 16)] {
             let schema = schema_of(columns);
             let (batch, mut sender) = (self.batch(&schema, 128)?, self.open(0, "count", &schema)?);
             let start = Instant::now();
             (0..COUNT).try_for_each(|_| sender.send(&batch).map(drop))?;
             sender.finish()?;
             assert_eq!(self.readers[0].answer()?, COUNT);
-            println!(
-                "batches of {columns:2} x 1 KiB: {:.0} a second",
-                COUNT as f64 / start.elapsed().as_secs_f64()
+            report(
+                "small batches",
+                case,
+                "cuarrow",
+                COUNT as f64 / start.elapsed().as_secs_f64(),
+                "batches/s",
             );
         }
         Ok(())
@@ -213,7 +220,7 @@ impl Bench {
                 assert_eq!(reader.answer()?, sent * rows * columns);
             }
             if seconds == 1.0 {
-                report(&format!("{readers:2} readers, {columns:4} columns"), sent, readers, start);
+                report_pipeline("cuarrow", columns, readers, sent, start);
             }
         }
         Ok(())
@@ -235,17 +242,16 @@ impl Bench {
             writer.finish()?;
             assert_eq!(self.readers[0].answer()?, count * rows * 16);
             if count == 16 {
-                report("through ordinary host memory", count, 1, start);
+                report_pipeline("ordinary host memory and a socket", 16, 1, count, start);
             }
         }
         Ok(())
     }
 }
 
-fn report(name: &str, batches: usize, readers: usize, start: Instant) {
+fn report_pipeline(who: &str, columns: usize, readers: usize, batches: usize, start: Instant) {
     let rate = batches as f64 / start.elapsed().as_secs_f64();
-    println!(
-        "{name:28} {rate:6.0} batches a second, {:6.1} GB/s read in all",
-        rate * (readers * BATCH) as f64 / 1e9
-    );
+    let case = format!("{columns} columns, {readers} reader{}", if readers == 1 { "" } else { "s" });
+    report("pipeline", &case, who, rate, "batches/s");
+    report("pipeline", &case, who, rate * (readers * BATCH) as f64 / 1e9, "GB/s");
 }

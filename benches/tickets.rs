@@ -1,7 +1,8 @@
 //! Reading from a table server in another process: the time from opening a ticket to its first batch, and the CPU time that
 //! idle readers take.
 
-mod exchange;
+mod common;
+mod round_trip;
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,7 +13,8 @@ use std::{fs, thread};
 
 use cuarrow::prelude::*;
 
-use self::exchange::*;
+use self::common::{device, report};
+use self::round_trip::*;
 
 /// Of 16 columns of 64 KiB. They are more than a window, so a reader that takes none leaves the server waiting.
 const BATCHES: usize = 40;
@@ -60,12 +62,12 @@ fn main() -> Result<()> {
         }
     }
     let [opened, bare, rested, bare_rested] = samples.map(|samples| quantile(&samples, 0.5));
-    println!("tickets on {device} ({}), in µs", device.name());
-    println!("back to back: first batch {opened:.1} ({:.2} x bare), bare socket {bare:.1}", opened / bare);
-    println!(
-        "after 2 ms: first batch {rested:.1} ({:.2} x bare), bare socket {bare_rested:.1}",
-        rested / bare_rested
-    );
+    for (case, ours, socket) in
+        [("one read after another", opened, bare), ("after a pause of 2 ms", rested, bare_rested)]
+    {
+        report("tickets", case, "cuarrow", ours, "µs");
+        report("tickets", case, "a bare socket's round trip", socket, "µs");
+    }
 
     let readers = (0..IDLE_READERS).map(|_| ticket.open()).collect::<cuarrow::Result<Vec<_>>>()?;
     thread::sleep(IDLE_TIME / 4);
@@ -73,7 +75,7 @@ fn main() -> Result<()> {
     let before = both()?;
     thread::sleep(IDLE_TIME);
     let share = 100.0 * (both()? - before) / IDLE_TIME.as_secs_f64();
-    println!("{} idle readers: {share:.3}% of a core, in both processes", readers.len());
+    report("idle readers", "1,000 idle readers and their server", "cuarrow", share, "% of a core");
     drop((readers, echoes));
     assert!(server.wait()?.success());
     Ok(())

@@ -6,7 +6,6 @@ The run fails unless all three have the same losses and every column keeps its v
 usage: training.py [STEPS]
 """
 
-import json
 import multiprocessing
 import statistics
 import sys
@@ -19,12 +18,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from report import report
 from torch import nn
 
 import cuarrow
 from cuarrow import col, compute
 
 ROWS, WIDTH, WARM_UP = 1 << 18, 512, 3
+# Where PyTorch's memory comes from in each process.
+MODES = {
+    "alone": "PyTorch's own, with no cuarrow",
+    "own": "PyTorch's own, beside a reading thread",
+    "pool": "a `Pool`, beside a reading thread",
+}
 
 
 class Trainer:
@@ -114,25 +120,28 @@ def run(mode: str, steps: int, ticket: cuarrow.Ticket) -> dict[str, Any]:
             done.set()
             reader.result()
     pool.trim()
-    report, cached = pool.report(), torch.cuda.memory_reserved()
-    assert report.live_bytes == (cached if mode == "pool" else 0), (
+    usage, cached = pool.report(), torch.cuda.memory_reserved()
+    assert usage.live_bytes == (cached if mode == "pool" else 0), (
         "the pool holds more or less than PyTorch's cache"
     )
-    held = report.reserved_bytes if mode == "pool" else cached
-    return figures | {"held_mib": held >> 20, "rounds": len(rounds)}
+    held = usage.reserved_bytes if mode == "pool" else cached
+    return figures | {"held_mib": held >> 20}
 
 
 def main() -> None:
     steps, results = int(sys.argv[1]) if len(sys.argv) > 1 else 200, {}
     with tempfile.TemporaryDirectory() as folder, cuarrow.Server(f"{folder}/socket") as server:
         ticket = server.put("t", [cuarrow.record_batch({"n": np.arange(ROWS)}) for _ in range(4)])
-        for mode in ("alone", "own", "pool"):
+        for mode in MODES:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 results[mode] = process.submit(run, mode, steps, ticket).result()
     alone, own, pool = (figures.pop("losses") for figures in results.values())
     assert alone == own == pool, "the losses differ"
     assert alone[-1] < alone[0], "the model did not learn"
-    print(json.dumps(results))
+    for mode, figures in results.items():
+        report("training", "an eager step", MODES[mode], figures["eager_ms"], "ms")
+        report("training", "a step as a CUDA graph", MODES[mode], figures["graph_ms"], "ms")
+        report("training", "memory held", MODES[mode], figures["held_mib"], "MiB")
 
 
 if __name__ == "__main__":

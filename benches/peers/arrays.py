@@ -7,6 +7,7 @@ from typing import Any
 
 import cupy
 import torch
+from report import report
 
 ROWS = 1 << 27
 
@@ -36,15 +37,15 @@ def main() -> None:
 def measure(library: str, arrays: list[Any], argsort: Callable[[Any], object]) -> None:
     values, small, indices, mask, a, b, c, d = arrays
     works = {
-        "filter, half kept": lambda: values[mask],
+        "filter Int64, half kept": lambda: values[mask],
         "sum": values.sum,
         "random take": lambda: values[indices],
         "sort, full-range keys": lambda: argsort(values),
         "sort, keys under 10^6": lambda: argsort(small),
-        "a * b + c > d": lambda: a * b + c > d,
+        "`a * b + c > d` on Float64": lambda: a * b + c > d,
     }
     for name, work in works.items():
-        print(f"{library:8} {name:24} {median_us(work):8.0f} us", flush=True)
+        report("operations", name, library, median_us(work), "µs")
 
 
 if __name__ == "__main__":

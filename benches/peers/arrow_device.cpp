@@ -1,5 +1,5 @@
 // Arrow C++'s side of the test of the C Device Data Interface. It passes each batch of some Arrow streams through
-// cuarrow's C library on the card, whole and as a slice, and says of each file whether the rows are the same both ways.
+// cuarrow's C library on the GPU, whole and as a slice, and says of each file whether the rows are the same both ways.
 // usage: arrow_device FILE...
 #include <arrow/api.h>
 #include <arrow/c/bridge.h>
@@ -15,7 +15,7 @@ using Batch = std::shared_ptr<RecordBatch>;
 
 CuarrowContext* ctx;
 CuarrowResource* pool;
-std::shared_ptr<MemoryManager> card;
+std::shared_ptr<MemoryManager> gpu;
 
 Status check(CuarrowStatus status) { return status ? Status::Invalid(cuarrow_last_error()) : Status::OK(); }
 
@@ -23,10 +23,10 @@ Status check(CuarrowStatus status) { return status ? Status::Invalid(cuarrow_las
 Result<Batch> to_arrow(const Batch& batch, int64_t offset, int64_t length) {
   ArrowSchema schema;
   ArrowArray on_host;
-  ArrowDeviceArray on_card;
+  ArrowDeviceArray on_gpu;
   ARROW_RETURN_NOT_OK(ExportRecordBatch(*batch->Slice(offset, length), &on_host, &schema));
-  ARROW_RETURN_NOT_OK(check(cuarrow_upload(&schema, &on_host, ctx, pool, &on_card)));
-  ARROW_ASSIGN_OR_RAISE(auto imported, ImportDeviceRecordBatch(&on_card, &schema));
+  ARROW_RETURN_NOT_OK(check(cuarrow_upload(&schema, &on_host, ctx, pool, &on_gpu)));
+  ARROW_ASSIGN_OR_RAISE(auto imported, ImportDeviceRecordBatch(&on_gpu, &schema));
   return imported->CopyTo(default_cpu_memory_manager());
 }
 
@@ -34,15 +34,15 @@ Result<Batch> to_arrow(const Batch& batch, int64_t offset, int64_t length) {
 Result<Batch> from_arrow(const Batch& batch, int64_t offset, int64_t length) {
   ArrowSchema schema;
   ArrowArray on_host;
-  ArrowDeviceArray on_card;
+  ArrowDeviceArray on_gpu;
   // Its export would count a slice's nulls on the CPU, so that is done while they are there.
   Batch slice = batch->Slice(offset, length);
   for (const auto& column : slice->columns()) column->null_count();
-  ARROW_ASSIGN_OR_RAISE(auto uploaded, slice->CopyTo(card));
+  ARROW_ASSIGN_OR_RAISE(auto uploaded, slice->CopyTo(gpu));
   ARROW_ASSIGN_OR_RAISE(auto context, cuda::CudaDeviceManager::Instance().ValueOrDie()->GetContext(0));
   ARROW_RETURN_NOT_OK(context->Synchronize());
-  ARROW_RETURN_NOT_OK(ExportDeviceRecordBatch(*uploaded, nullptr, &on_card, &schema));
-  ARROW_RETURN_NOT_OK(check(cuarrow_download(&schema, &on_card, ctx, &on_host)));
+  ARROW_RETURN_NOT_OK(ExportDeviceRecordBatch(*uploaded, nullptr, &on_gpu, &schema));
+  ARROW_RETURN_NOT_OK(check(cuarrow_download(&schema, &on_gpu, ctx, &on_host)));
   return ImportRecordBatch(&on_host, &schema);
 }
 
@@ -64,10 +64,10 @@ int main(int count, char** paths) {
   if (cuarrow_device_open("cuda:0", &device) || cuarrow_context_new(device, nullptr, &ctx) ||
       cuarrow_pool_new(device, 0, &pool))
     return std::cerr << cuarrow_last_error() << std::endl, 1;
-  card = cuda::CudaDevice::Make(0).ValueOrDie()->default_memory_manager();
+  gpu = cuda::CudaDevice::Make(0).ValueOrDie()->default_memory_manager();
   for (int index = 1; index < count; index++) {
     std::cout << paths[index] << " to Arrow: " << compare(paths[index], to_arrow) << std::endl;
     std::cout << paths[index] << " from Arrow: " << compare(paths[index], from_arrow) << std::endl;
   }
-  card.reset();
+  gpu.reset();
 }

@@ -33,8 +33,8 @@ Result<std::shared_ptr<cuda::CudaBuffer>> open_next(cuda::CudaContext& context) 
   return context.OpenIpcBuffer(*handle);
 }
 
-Result<bool> holds(const RecordBatch& on_card, const RecordBatch& expected) {
-  ARROW_ASSIGN_OR_RAISE(auto copy, on_card.CopyTo(default_cpu_memory_manager()));
+Result<bool> holds(const RecordBatch& on_gpu, const RecordBatch& expected) {
+  ARROW_ASSIGN_OR_RAISE(auto copy, on_gpu.CopyTo(default_cpu_memory_manager()));
   ARROW_RETURN_NOT_OK(copy->ValidateFull());
   return copy->Equals(expected);
 }

@@ -3,18 +3,19 @@
 
 int main() {
   open_device();
-  CUdeviceptr card;
+  CUdeviceptr on_gpu;
   char *pinned, *ordinary = static_cast<char*>(malloc(GiB));
-  CU(cuMemAlloc(&card, GiB));
+  CU(cuMemAlloc(&on_gpu, GiB));
   CU(cuMemAllocHost(reinterpret_cast<void**>(&pinned), GiB));
   memset(ordinary, 1, GiB);
   auto time = [](const char* name, auto work) {
-    printf("%-34s %6.1f GB/s\n", name, GiB / 1e3 / median_us(5, [&] { work(); CU(cuCtxSynchronize()); }));
+    double micros = median_us(5, [&] { work(); CU(cuCtxSynchronize()); });
+    report("transfers", name, "the driver", GiB / 1e3 / micros, "GB/s");
   };
-  time("up, pinned", [&] { CU(cuMemcpyHtoD(card, pinned, GiB)); });
-  time("up, ordinary", [&] { CU(cuMemcpyHtoD(card, ordinary, GiB)); });
-  time("down, pinned", [&] { CU(cuMemcpyDtoH(pinned, card, GiB)); });
-  time("down, ordinary and used before", [&] { CU(cuMemcpyDtoH(ordinary, card, GiB)); });
+  time("up, from pinned memory", [&] { CU(cuMemcpyHtoD(on_gpu, pinned, GiB)); });
+  time("up, from ordinary memory", [&] { CU(cuMemcpyHtoD(on_gpu, ordinary, GiB)); });
+  time("down, to pinned memory", [&] { CU(cuMemcpyDtoH(pinned, on_gpu, GiB)); });
+  time("down, to ordinary memory that has been used before", [&] { CU(cuMemcpyDtoH(ordinary, on_gpu, GiB)); });
   // A download that makes arrays pays for the first touch of their pages. These are never freed, so that is not timed.
-  time("down, ordinary and new", [&] { CU(cuMemcpyDtoH(malloc(GiB), card, GiB)); });
+  time("down, to new ordinary memory", [&] { CU(cuMemcpyDtoH(malloc(GiB), on_gpu, GiB)); });
 }

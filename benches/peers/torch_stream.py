@@ -5,6 +5,7 @@ from multiprocessing.connection import Connection
 
 import torch
 import torch.multiprocessing as mp
+from report import report
 
 COLUMNS, ROWS, WINDOW = 16, 1 << 19, 16
 
@@ -39,6 +40,7 @@ if __name__ == "__main__":
     consumer.start()
     batches_a_second(ours, 0)
     rate = batches_a_second(ours, 1)
-    print(f"PyTorch: {rate:.0f} batches a second, {rate * COLUMNS * ROWS * 8 / 1e9:.1f} GB/s", flush=True)
+    for value, unit in ((rate, "batches/s"), (rate * COLUMNS * ROWS * 8 / 1e9, "GB/s")):
+        report("pipeline", "16 columns, 1 reader", "PyTorch", value, unit)
     ours.send(None)
     consumer.join()

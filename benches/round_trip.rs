@@ -1,4 +1,4 @@
-//! What the benchmarks of exchange share.
+//! What `handover.rs` and `tickets.rs` share: their batches, and the timing of a round trip to another process.
 
 use std::error::Error;
 use std::io::{Read, Write};
@@ -14,10 +14,6 @@ pub type Result<T> = std::result::Result<T, Box<dyn Error>>;
 pub const COLUMNS: usize = 16;
 /// Asks the other process to send one byte back.
 pub const ECHO: u8 = 0;
-
-pub fn device() -> Result<Device> {
-    Ok(std::env::var("CUARROW_DEVICE").as_deref().unwrap_or("auto").parse()?)
-}
 
 pub fn schema() -> SchemaRef {
     let fields = (0..COLUMNS).map(|column| Field::new(format!("c{column}"), DataType::Int64, false));
@@ -50,7 +46,7 @@ pub fn echo(mut socket: &UnixStream) -> Result<f64> {
     time(|| Ok(socket.write_all(&[ECHO]).and_then(|()| socket.read_exact(&mut [0]))?))
 }
 
-/// In microseconds.
+/// The microseconds that `work` takes.
 pub fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let start = Instant::now();
     work()?;
