@@ -79,7 +79,7 @@ def _measure(groups: list[str], dist: Path, out: Path) -> list[Run]:
         runner = Runner(dist, Path(work))
         out.mkdir(parents=True, exist_ok=True)
         path = out / time.strftime("run-%Y%m%d-%H%M%S.jsonl", time.gmtime())
-        print(f"On an {runner.gpu}, with driver {runner.driver}. The results go to {path}.", flush=True)
+        print(f"On one {runner.gpu}, with driver {runner.driver}. The results go to {path}.", flush=True)
         runner.prepare(groups)
         print(f"{'unpacking':12} {time.monotonic() - start:4.0f} s", flush=True)
         for group in groups:

@@ -60,7 +60,7 @@ def _replace(page: str, name: str, text: str) -> str:
 def _machines(runs: list[Run]) -> str:
     groups: dict[str, list[str]] = {}
     for run in runs:
-        groups.setdefault(f"an {run.gpu}, with driver {run.driver}", []).append(f"`{run.group}`")
+        groups.setdefault(f"one {run.gpu}, with driver {run.driver}", []).append(f"`{run.group}`")
     if len(groups) == 1:
         return f"Every group of benchmarks ran on {next(iter(groups))}."
     return "\n".join(f"- On {machine}: {', '.join(names)}." for machine, names in groups.items())

@@ -106,7 +106,7 @@ def test_a_run_fills_its_tables_and_leaves_the_others(checkout):
     ]
     assert checkout.block("spilling")[2:] == ["| big | **30.0** | 75 |"]
     assert checkout.block("queries") == others
-    assert "- On an NVIDIA X1, with driver 1.2: `tickets`, `spilling`." in checkout.block("machines")
+    assert "- On one NVIDIA X1, with driver 1.2: `tickets`, `spilling`." in checkout.block("machines")
 
 
 def test_a_later_run_of_another_group_keeps_an_earlier_one(checkout):
