@@ -10,9 +10,9 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use crate::fork::PerProcess;
 
 /// Work on fewer bytes is over before other threads would have woken.
-const WORTH_SHARING: usize = 1 << 20;
+const MIN_PARALLEL_BYTES: usize = 1 << 20;
 /// About this many bytes are one thread's work at a time.
-const BLOCK: usize = 512 << 10;
+const BLOCK_BYTES: usize = 512 << 10;
 
 /// The stack size of a worker thread. It is as large as a main thread's, since the work recurses through nested types.
 pub const STACK_SIZE: usize = 8 << 20;
@@ -37,7 +37,7 @@ pub fn map_on_cores<T: Send, R: Send>(
     let start =
         || ThreadPoolBuilder::new().thread_name(|_| "cuarrow-cpu".into()).stack_size(STACK_SIZE).build().ok();
     if items.len() > 1
-        && bytes >= WORTH_SHARING
+        && bytes >= MIN_PARALLEL_BYTES
         && let Some(pool) = POOL.get().get_or_init(start)
     {
         return pool.install(|| items.into_par_iter().map(work).collect());
@@ -51,6 +51,6 @@ pub fn map_blocks<R: Send>(
     bytes: usize,
     work: impl Fn(Range<usize>) -> R + Sync + Send,
 ) -> Vec<R> {
-    let step = rows.div_ceil(bytes / BLOCK + 1).max(1);
+    let step = rows.div_ceil(bytes / BLOCK_BYTES + 1).max(1);
     map_on_cores((0..rows).step_by(step), bytes, |start| work(start..rows.min(start + step)))
 }

@@ -17,11 +17,11 @@ impl Generation {
             FORKS.fetch_add(1, Ordering::Relaxed);
         }
         // Not a `Once`, which a fork could leave running for ever. Registering twice is harmless.
-        static WATCHING: AtomicBool = AtomicBool::new(false);
-        if !WATCHING.load(Ordering::Acquire) {
+        static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !IS_REGISTERED.load(Ordering::Acquire) {
             // SAFETY: the handler only updates an atomic, which is allowed between `fork` and `exec`.
             let status = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
-            WATCHING.store(status == 0, Ordering::Release);
+            IS_REGISTERED.store(status == 0, Ordering::Release);
         }
         Self(FORKS.load(Ordering::Relaxed))
     }

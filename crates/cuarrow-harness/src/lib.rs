@@ -20,7 +20,7 @@ use libtest_mimic::{Arguments, Trial};
 pub use peer::{Control, Peer};
 
 /// A test that takes longer has hung, and ends the run.
-const LONGEST_TEST: Duration = Duration::from_secs(300);
+const TEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A test function, and the devices that it applies to.
 #[derive(Debug)]
@@ -51,14 +51,14 @@ macro_rules! device_tests {
 
 /// The `main` of a test binary.
 pub fn main(modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
-    if peer::run_if_asked() {
+    if peer::run_if_peer() {
         return ExitCode::SUCCESS;
     }
     let mut arguments = Arguments::from_args();
     // Tests stall streams, count descriptors and fork.
     arguments.test_threads = Some(1);
     let no_gpu = env::var_os("CUARROW_REQUIRE_GPU").is_none() && Device::cuda(0).is_err();
-    let lacks = |name: &str| {
+    let lacks_requirement = |name: &str| {
         let needs = [
             ("slow::", "CUARROW_SLOW_TESTS"),
             ("gold::", "ARROW_TEST_DATA"),
@@ -79,7 +79,7 @@ pub fn main(modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
                 run(&if kind == "cuda" { Device::cuda(0)? } else { Device::host() });
                 Ok(())
             });
-            trial.with_ignored_flag(kind == "cuda" && no_gpu || lacks(name))
+            trial.with_ignored_flag(kind == "cuda" && no_gpu || lacks_requirement(name))
         })
     });
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
@@ -88,7 +88,7 @@ pub fn main(modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
 fn watchdog(test: &'static str) -> mpsc::Sender<()> {
     let (running, finished) = mpsc::channel();
     thread::spawn(move || {
-        if finished.recv_timeout(LONGEST_TEST) == Err(RecvTimeoutError::Timeout) {
+        if finished.recv_timeout(TEST_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
             eprintln!("{test} has hung");
             process::abort();
         }

@@ -11,22 +11,22 @@ use std::{env, mem};
 use cuarrow_memory::Device;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
-const VARIABLE: &str = "CUARROW_TEST_PEER";
+const PEER_VARIABLE: &str = "CUARROW_TEST_PEER";
 
 type Body = fn(&Device, &mut Control);
 
 /// A function's distance from this one is the same in every process that runs this executable.
-fn anchor() -> usize {
-    run_if_asked as fn() -> bool as usize
+fn anchor_address() -> usize {
+    run_if_peer as fn() -> bool as usize
 }
 
 /// If this process was started as a peer, runs its body and returns true.
-pub(super) fn run_if_asked() -> bool {
-    let Ok(order) = env::var(VARIABLE) else { return false };
-    let (distance, device) = order.split_once(' ').expect("a distance and a device");
+pub(super) fn run_if_peer() -> bool {
+    let Ok(value) = env::var(PEER_VARIABLE) else { return false };
+    let (distance, device) = value.split_once(' ').expect("a distance and a device");
     // SAFETY: `Peer::spawn`, in this same executable, measured the distance to a function of this type.
     let body = unsafe {
-        mem::transmute::<usize, Body>(anchor().wrapping_add(distance.parse().expect("a distance")))
+        mem::transmute::<usize, Body>(anchor_address().wrapping_add(distance.parse().expect("a distance")))
     };
     let socket = io::stdin().as_fd().try_clone_to_owned().expect("the control socket");
     body(&device.parse().expect("the device"), &mut Control::new(socket.into()));
@@ -83,7 +83,7 @@ impl Peer {
     pub fn spawn_with(device: &Device, variables: &[(&str, &str)], body: Body) -> Self {
         let (ours, theirs) = UnixStream::pair().expect("a socket pair");
         let child = Command::new(env::current_exe().expect("the test binary"))
-            .env(VARIABLE, format!("{} {device}", (body as usize).wrapping_sub(anchor())))
+            .env(PEER_VARIABLE, format!("{} {device}", (body as usize).wrapping_sub(anchor_address())))
             .envs(variables.iter().copied())
             .stdin(OwnedFd::from(theirs))
             .spawn();

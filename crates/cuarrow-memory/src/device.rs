@@ -33,7 +33,7 @@ impl Device {
     /// The host device, for machines with no GPU.
     pub fn host() -> Self {
         static HOST: PerProcess<std::sync::OnceLock<Device>> = PerProcess::new();
-        HOST.get().get_or_init(|| Self::leak(None, Backend::host())).clone()
+        HOST.get().get_or_init(|| Self::new_static(None, Backend::host())).clone()
     }
 
     /// The CUDA card with this ordinal, through its primary context.
@@ -41,16 +41,16 @@ impl Device {
     /// Never falls back: with no driver, no such card or a driver older than CUDA 12.0, it fails with
     /// [`ErrorKind::DeviceUnavailable`] and names the cause.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        static CARDS: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
-        let mut cards = CARDS.get().lock();
-        if let Some(card) = cards.iter().find(|card| card.0.ordinal == Some(ordinal)) {
-            return card.check().map(|()| card.clone());
+        static GPUS: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
+        let mut gpus = GPUS.get().lock();
+        if let Some(gpu) = gpus.iter().find(|gpu| gpu.0.ordinal == Some(ordinal)) {
+            return gpu.check().map(|()| gpu.clone());
         }
         let opened =
             Backend::cuda(ordinal).map_err(|error| error.context(format!("cannot use cuda:{ordinal}")))?;
-        let card = Self::leak(Some(ordinal), opened);
-        cards.push(card.clone());
-        Ok(card)
+        let gpu = Self::new_static(Some(ordinal), opened);
+        gpus.push(gpu.clone());
+        Ok(gpu)
     }
 
     /// `cuda:0` where that works, and otherwise the host.
@@ -107,7 +107,7 @@ impl Device {
     }
 
     /// Devices last as long as the process: primary contexts are retained once and never released.
-    fn leak(ordinal: Option<usize>, (backend, properties): (Backend, Properties)) -> Self {
+    fn new_static(ordinal: Option<usize>, (backend, properties): (Backend, Properties)) -> Self {
         Self(Box::leak(Box::new(State { ordinal, generation: Generation::current(), backend, properties })))
     }
 
@@ -130,28 +130,30 @@ impl Device {
 
     /// [`Self::check`], and that `other` is this device. The names say what is on each.
     #[inline]
-    pub(crate) fn check_same(&self, ours: &str, other: &Device, theirs: &str) -> Result<()> {
+    pub(crate) fn check_same(&self, name: &str, other: &Device, other_name: &str) -> Result<()> {
         self.check()?;
-        if self == other { Ok(()) } else { Err(self.mismatch(ours, other, theirs)) }
+        if self == other { Ok(()) } else { Err(self.mismatch(name, other, other_name)) }
     }
 
     #[cold]
-    fn mismatch(&self, ours: &str, other: &Device, theirs: &str) -> Error {
-        check_not_forked(other.0.generation).err().unwrap_or_else(|| elsewhere(ours, self, theirs, other))
+    fn mismatch(&self, name: &str, other: &Device, other_name: &str) -> Error {
+        check_not_forked(other.0.generation)
+            .err()
+            .unwrap_or_else(|| mismatch_error(name, self, other_name, other))
     }
 }
 
 /// Fails unless two things are on one device. The names say what is on each.
 #[inline]
-pub fn check_same_device(ours: &str, device: &Device, theirs: &str, other: &Device) -> Result<()> {
-    if device == other { Ok(()) } else { Err(elsewhere(ours, device, theirs, other)) }
+pub fn check_same_device(name: &str, device: &Device, other_name: &str, other: &Device) -> Result<()> {
+    if device == other { Ok(()) } else { Err(mismatch_error(name, device, other_name, other)) }
 }
 
 #[cold]
-fn elsewhere(ours: &str, device: &Device, theirs: &str, other: &Device) -> Error {
+fn mismatch_error(name: &str, device: &Device, other_name: &str, other: &Device) -> Error {
     Error::new(
         ErrorKind::DeviceMismatch,
-        format!("the {ours} is on {device}, but the {theirs} is on {other}"),
+        format!("the {name} is on {device}, but the {other_name} is on {other}"),
     )
 }
 

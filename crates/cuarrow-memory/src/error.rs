@@ -116,11 +116,11 @@ impl Error {
         self.0.source.as_deref()?.downcast_ref::<io::Error>()?.raw_os_error()
     }
 
-    pub(crate) fn with_figures(message: String, figures: OutOfMemory) -> Self {
+    pub(crate) fn with_out_of_memory(message: String, details: OutOfMemory) -> Self {
         Self(Arc::new(Details {
             kind: ErrorKind::OutOfMemory,
             message,
-            out_of_memory: Some(figures),
+            out_of_memory: Some(details),
             source: None,
         }))
     }

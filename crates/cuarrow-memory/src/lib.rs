@@ -11,13 +11,13 @@ mod adaptors;
 mod allocation;
 mod backend;
 mod buffer;
+mod call_site;
 mod context;
 mod defaults;
 mod device;
 mod error;
 mod heap;
 mod log;
-mod origin;
 mod report;
 mod resource;
 mod resources;
@@ -56,8 +56,8 @@ pub mod diagnostics {
     pub use crate::adaptors::{Meter, describe_leaks};
     pub use crate::backend::queue_calls;
     pub use crate::buffer::Audit;
+    pub use crate::call_site::{CallSite, ListLines};
     pub use crate::log::{Sample, Script};
-    pub use crate::origin::{ListLines, Origin};
 }
 
 /// Sharing memory and streams with other libraries in the same process, as a binding for another language does.

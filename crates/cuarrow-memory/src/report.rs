@@ -65,20 +65,20 @@ impl MemoryReport {
             Size(self.largest_free_bytes),
             cause.map(|cause| format!(": {cause}")).unwrap_or_default(),
         );
-        Error::with_figures(message, OutOfMemory { requested_bytes, report: self })
+        Error::with_out_of_memory(message, OutOfMemory { requested_bytes, report: self })
     }
 }
 
 /// Live bytes and allocations, for a resource with no other bookkeeping.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct LiveCounter {
     bytes: AtomicUsize,
     count: AtomicUsize,
 }
 
-impl Tally {
+impl LiveCounter {
     /// Counts an allocation, unless that would pass `limit`.
-    pub(crate) fn add_within(&self, size: usize, limit: usize) -> bool {
+    pub(crate) fn try_add(&self, size: usize, limit: usize) -> bool {
         let added = self
             .bytes
             .fetch_update(Relaxed, Relaxed, |bytes| bytes.checked_add(size).filter(|&sum| sum <= limit));

@@ -88,7 +88,7 @@ struct Shared {
     device: Device,
     /// The handles that buffers hold, by the number of their stream, so that threads do not contend for one count.
     /// Those handles have none of their own.
-    for_buffers: Option<Box<[OnceLock<Resource>; BUFFER_HANDLES]>>,
+    buffer_handles: Option<Box<[OnceLock<Resource>; BUFFER_HANDLES]>>,
 }
 
 impl Resource {
@@ -98,15 +98,15 @@ impl Resource {
     }
 
     fn from_arc(inner: Arc<dyn MemoryResource>) -> Self {
-        Self(Arc::new(Shared { device: inner.device().clone(), inner, for_buffers: Some(Box::default()) }))
+        Self(Arc::new(Shared { device: inner.device().clone(), inner, buffer_handles: Some(Box::default()) }))
     }
 
     /// An equal handle, whose reference count is not shared with most other streams.
     #[inline]
     pub(crate) fn clone_for(&self, stream: &Stream) -> Self {
-        let Shared { inner, device, for_buffers: Some(handles) } = &*self.0 else { return self.clone() };
+        let Shared { inner, device, buffer_handles: Some(handles) } = &*self.0 else { return self.clone() };
         let separate =
-            || Self(Arc::new(Shared { inner: inner.clone(), device: device.clone(), for_buffers: None }));
+            || Self(Arc::new(Shared { inner: inner.clone(), device: device.clone(), buffer_handles: None }));
         handles[stream.number().unwrap_or(0) % BUFFER_HANDLES].get_or_init(separate).clone()
     }
 
@@ -127,7 +127,7 @@ impl Resource {
     #[inline]
     pub fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
         self.0.device.check_same("resource", stream.device(), "stream")?;
-        let layout = layout.align_to(ALIGNMENT).map_err(|_| self.too_large(layout.size()))?;
+        let layout = layout.align_to(ALIGNMENT).map_err(|_| self.too_large_error(layout.size()))?;
         if layout.size() == 0 {
             return Ok(Allocation::new(layout.align(), layout, 0, None));
         }
@@ -162,8 +162,8 @@ impl Resource {
     unsafe fn deallocate_after_capture(&self, allocation: Allocation, stream: &Stream) {
         let resource = self.clone();
         // SAFETY: the caller's promise, and `stream` will have finished with the memory.
-        free_after(&self.0.device, vec![stream.record_lazily()], move |idle| unsafe {
-            resource.deallocate(allocation, idle)
+        free_after(&self.0.device, vec![stream.record_lazily()], move |other_stream| unsafe {
+            resource.deallocate(allocation, other_stream)
         });
     }
 
@@ -178,16 +178,16 @@ impl Resource {
         let clones = Arc::strong_count(&self.0);
         // A clone may make a buffer's handle and then be dropped, so the buffers are counted second.
         atomic::fence(Ordering::Acquire);
-        let for_buffers =
-            self.0.for_buffers.iter().flat_map(|handles| handles.iter()).filter_map(OnceLock::get);
-        clones + for_buffers.map(|handle| Arc::strong_count(&handle.0) - 1).sum::<usize>()
+        let buffer_handles =
+            self.0.buffer_handles.iter().flat_map(|handles| handles.iter()).filter_map(OnceLock::get);
+        clones + buffer_handles.map(|handle| Arc::strong_count(&handle.0) - 1).sum::<usize>()
     }
 
     pub(crate) fn leased_bytes(&self) -> usize {
         self.report().map_or(0, |report| report.leased_bytes)
     }
 
-    pub(crate) fn too_large(&self, size: usize) -> crate::Error {
+    pub(crate) fn too_large_error(&self, size: usize) -> crate::Error {
         let cause = Some("no address space is that large");
         self.report().unwrap_or_default().refuse(size, &self.0.device, &format!("{self:?}"), cause)
     }
@@ -216,19 +216,19 @@ impl Debug for Resource {
 }
 
 /// A [`Resource`] together with its concrete type, which is what each public resource wraps.
-pub(crate) struct Typed<T> {
+pub(crate) struct TypedResource<T> {
     pub(crate) resource: Resource,
     pub(crate) inner: Arc<T>,
 }
 
-impl<T: MemoryResource + 'static> Typed<T> {
+impl<T: MemoryResource + 'static> TypedResource<T> {
     pub(crate) fn new(inner: T) -> Self {
         let inner = Arc::new(inner);
         Self { resource: Resource::from_arc(inner.clone()), inner }
     }
 }
 
-/// Makes a newtype over [`Typed`] clonable and printable, and lets it stand for its [`Resource`].
+/// Makes a newtype over [`TypedResource`] clonable and printable, and lets it stand for its [`Resource`].
 macro_rules! resource_handle {
     ($name:ident) => {
         impl std::ops::Deref for $name {
@@ -241,7 +241,7 @@ macro_rules! resource_handle {
 
         impl Clone for $name {
             fn clone(&self) -> Self {
-                Self($crate::resource::Typed {
+                Self($crate::resource::TypedResource {
                     resource: self.0.resource.clone(),
                     inner: self.0.inner.clone(),
                 })

@@ -19,13 +19,13 @@ pub(crate) fn sleep_while(deadline: Instant, condition: impl Fn() -> bool) {
 /// It costs one atomic exchange where a mutex costs two. Waiters back off instead of queueing, so
 /// under contention the holder keeps the data in its cache and never makes a system call to wake them.
 #[derive(Debug)]
-pub(crate) struct BriefLock<T> {
+pub(crate) struct SpinLock<T> {
     inner: SpinMutex<T>,
     waiters: AtomicU32,
     generation: Generation,
 }
 
-impl<T> BriefLock<T> {
+impl<T> SpinLock<T> {
     pub(crate) fn new(value: T) -> Self {
         Self { inner: SpinMutex::new(value), waiters: AtomicU32::new(0), generation: Generation::current() }
     }
@@ -68,7 +68,7 @@ impl<T> BriefLock<T> {
     }
 }
 
-impl<T: Default> Default for BriefLock<T> {
+impl<T: Default> Default for SpinLock<T> {
     fn default() -> Self {
         Self::new(T::default())
     }

@@ -15,9 +15,9 @@ use rand::{Rng, SeedableRng};
 
 use crate::Stall;
 
-const LARGEST: usize = 64 << 10;
+const MAX_BLOCK: usize = 64 << 10;
 /// How long a stream is held back. Nothing waits for the end of it, as a resource is allowed to block.
-const STALL: Duration = Duration::from_millis(40);
+const STALL_TIME: Duration = Duration::from_millis(40);
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 type Check = fn(Resource) -> Outcome;
@@ -59,15 +59,15 @@ pub fn assert_resource_conforms(mut make: impl FnMut() -> Resource) {
 /// As [`assert_resource_conforms`], but this returns the first broken promise, and `make` may fail.
 pub fn find_broken_promise<E>(mut make: impl FnMut() -> Result<Resource, E>) -> Result<Option<String>, E> {
     let checks: [(_, Check); 9] = [
-        ("an allocation has the layout that was asked for", layouts),
-        ("live allocations do not overlap", overlap),
-        ("threads may share a resource", threads),
-        ("an impossible request fails cleanly", impossible_requests),
-        ("freed memory is used again", frees),
-        ("another stream's reuse follows the last write", reuse_after_write),
-        ("a reader follows the writer of reused memory", read_after_reuse),
-        ("memory is not reused under a reader", reuse_under_reader),
-        ("pending work survives the resource", early_drop),
+        ("an allocation has the layout that was asked for", check_layouts),
+        ("live allocations do not overlap", check_overlap),
+        ("threads may share a resource", check_threads),
+        ("an impossible request fails cleanly", check_impossible_requests),
+        ("freed memory is used again", check_frees),
+        ("another stream's reuse follows the last write", check_reuse_after_write),
+        ("a reader follows the writer of reused memory", check_read_after_reuse),
+        ("memory is not reused under a reader", check_reuse_under_reader),
+        ("pending work survives the resource", check_early_drop),
     ];
     for (promise, check) in checks {
         let resource = make()?;
@@ -85,7 +85,7 @@ fn contexts<const N: usize>(resource: &Resource) -> cuarrow_memory::Result<[Exec
     let pool = Pool::new(resource.device())?;
     let contexts = (0..N).map(|_| {
         let ctx = ExecContext::builder(resource.device()).temp(&pool).build()?;
-        filled(0, LARGEST, &ctx, &pool)?.to_host(&ctx).map(|_| ctx)
+        filled(0, MAX_BLOCK, &ctx, &pool)?.to_host(&ctx).map(|_| ctx)
     });
     let contexts = contexts.collect::<cuarrow_memory::Result<Vec<_>>>()?;
     Ok(std::array::from_fn(|index| contexts[index].clone()))
@@ -98,7 +98,7 @@ fn filled(byte: u8, len: usize, ctx: &ExecContext, out: &Resource) -> cuarrow_me
     Ok(buffer.freeze())
 }
 
-fn holds(buffer: &Buffer, byte: u8, ctx: &ExecContext) -> Outcome {
+fn check_filled_with(buffer: &Buffer, byte: u8, ctx: &ExecContext) -> Outcome {
     let bytes = buffer.to_host(ctx)?;
     ensure!(bytes == vec![byte; bytes.len()], "{buffer:?} was filled with {byte}, and then changed");
     Ok(())
@@ -112,19 +112,19 @@ fn stalled<T>(
     let stall = Stall::new(stream)?;
     thread::scope(|scope| {
         scope.spawn(|| {
-            thread::sleep(STALL);
+            thread::sleep(STALL_TIME);
             drop(stall);
         });
         work()
     })
 }
 
-fn layouts(resource: Resource) -> Outcome {
+fn check_layouts(resource: Resource) -> Outcome {
     let (stream, before) =
         (Stream::new(resource.device())?, resource.report().map(|report| report.live_bytes));
     let mut live = Vec::new();
     for (size, align) in
-        [(1, 1), (100, 8192), (255, 8), (257, 512), (100, 8192), (LARGEST, 256), (1, 1 << 16)]
+        [(1, 1), (100, 8192), (255, 8), (257, 512), (100, 8192), (MAX_BLOCK, 256), (1, 1 << 16)]
     {
         match resource.allocate(Layout::from_size_align(size, align)?, &stream) {
             Ok(allocation) => live.push((allocation, size, align.max(ALIGNMENT))),
@@ -148,35 +148,35 @@ fn layouts(resource: Resource) -> Outcome {
 }
 
 /// Replaces random blocks, each filled with a byte of its own, and checks each before it goes.
-fn churn(seed: u8, steps: u8, ctx: &ExecContext, out: &Resource) -> Outcome {
+fn replace_random_blocks(seed: u8, steps: u8, ctx: &ExecContext, out: &Resource) -> Outcome {
     let (mut random, mut blocks) = (SmallRng::seed_from_u64(seed.into()), [const { None }; 24]);
     for step in 0..steps {
         let (slot, byte) = (random.random_range(0..blocks.len()), step.wrapping_add(seed.wrapping_mul(64)));
-        blocks[slot].take().map_or(Ok(()), |(old, byte)| holds(&old, byte, ctx))?;
+        blocks[slot].take().map_or(Ok(()), |(old, byte)| check_filled_with(&old, byte, ctx))?;
         let len = 2_f64.powf(random.random_range(0.0..16.0)) as usize;
         blocks[slot] = Some((filled(byte, len, ctx, out)?, byte));
     }
-    blocks.iter().flatten().try_for_each(|(block, byte)| holds(block, *byte, ctx))
+    blocks.iter().flatten().try_for_each(|(block, byte)| check_filled_with(block, *byte, ctx))
 }
 
-fn overlap(resource: Resource) -> Outcome {
+fn check_overlap(resource: Resource) -> Outcome {
     let [ctx] = contexts(&resource)?;
-    churn(0, 200, &ctx, &resource)
+    replace_random_blocks(0, 200, &ctx, &resource)
 }
 
-fn threads(resource: Resource) -> Outcome {
+fn check_threads(resource: Resource) -> Outcome {
     let (contexts, shared) = (contexts::<4>(&resource)?, &resource);
     thread::scope(|scope| {
         let threads: Vec<_> = contexts
             .iter()
             .zip(0..)
-            .map(|(ctx, seed)| scope.spawn(move || churn(seed, 64, ctx, shared)))
+            .map(|(ctx, seed)| scope.spawn(move || replace_random_blocks(seed, 64, ctx, shared)))
             .collect();
         threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| "a thread panicked")?)
     })
 }
 
-fn impossible_requests(resource: Resource) -> Outcome {
+fn check_impossible_requests(resource: Resource) -> Outcome {
     let [ctx] = contexts(&resource)?;
     let kept = filled(1, 1000, &ctx, &resource)?;
     for size in [1 << 60, isize::MAX as usize - 255] {
@@ -187,23 +187,24 @@ fn impossible_requests(resource: Resource) -> Outcome {
             "a request for {size} bytes gave {kind:?}"
         );
     }
-    holds(&filled(2, 1000, &ctx, &resource)?, 2, &ctx)?;
-    holds(&kept, 1, &ctx)
+    check_filled_with(&filled(2, 1000, &ctx, &resource)?, 2, &ctx)?;
+    check_filled_with(&kept, 1, &ctx)
 }
 
 /// Allocates and frees the same amount over and over. A resource that never frees either runs out, or never gives an
 /// address twice. The blocks are not touched, so most of a leak on the host costs only addresses.
-fn frees(resource: Resource) -> Outcome {
+fn check_frees(resource: Resource) -> Outcome {
     const BLOCKS_AT_ONCE: usize = 16;
     /// Four times what a resource must hold, so that a small one which frees only some blocks runs out too.
-    const LEAST: usize = 128 << 20;
+    const MIN_SERVED: usize = 128 << 20;
     /// A resource may go through all of its memory before it returns to a freed block.
-    const MOST_UNREPORTED: usize = 2 << 30;
-    let most = resource.report().map_or(0, |report| report.reserved_bytes).saturating_add(MOST_UNREPORTED);
-    let (stream, layout) = (Stream::new(resource.device())?, Layout::from_size_align(LARGEST, ALIGNMENT)?);
+    const MAX_UNREPORTED: usize = 2 << 30;
+    let max_served =
+        resource.report().map_or(0, |report| report.reserved_bytes).saturating_add(MAX_UNREPORTED);
+    let (stream, layout) = (Stream::new(resource.device())?, Layout::from_size_align(MAX_BLOCK, ALIGNMENT)?);
     let (mut freed, mut has_reused, mut served) = (BTreeSet::new(), false, 0);
-    while served < LEAST || !has_reused {
-        ensure!(served <= most, "it served {}, and gave no freed address again", Size(served));
+    while served < MIN_SERVED || !has_reused {
+        ensure!(served <= max_served, "it served {}, and gave no freed address again", Size(served));
         let mut blocks = Vec::new();
         let outcome = (0..BLOCKS_AT_ONCE).try_for_each(|_| {
             allocate_with_retries(&resource, layout, &stream).map(|block| blocks.push(block))
@@ -211,13 +212,13 @@ fn frees(resource: Resource) -> Outcome {
         for block in blocks {
             let address = block.address();
             has_reused |=
-                freed.range(address.saturating_sub(LARGEST - 1)..address + LARGEST).next().is_some();
+                freed.range(address.saturating_sub(MAX_BLOCK - 1)..address + MAX_BLOCK).next().is_some();
             freed.insert(address);
-            served += LARGEST;
+            served += MAX_BLOCK;
             // SAFETY: it came from this resource on this stream, and was never used.
             unsafe { resource.deallocate(block, &stream) };
         }
-        let live = Size(BLOCKS_AT_ONCE * LARGEST);
+        let live = Size(BLOCKS_AT_ONCE * MAX_BLOCK);
         outcome.map_err(|error| {
             format!("it failed after serving {}, with under {live} live: {error}", Size(served))
         })?;
@@ -244,53 +245,53 @@ fn allocate_with_retries(
 }
 
 /// Enough blocks that one of them is likely to be the one just freed.
-fn several(byte: u8, ctx: &ExecContext, out: &Resource) -> cuarrow_memory::Result<Vec<Buffer>> {
-    (0..32).map(|_| filled(byte, LARGEST, ctx, out)).collect()
+fn filled_blocks(byte: u8, ctx: &ExecContext, out: &Resource) -> cuarrow_memory::Result<Vec<Buffer>> {
+    (0..32).map(|_| filled(byte, MAX_BLOCK, ctx, out)).collect()
 }
 
-fn reuse_after_write(resource: Resource) -> Outcome {
+fn check_reuse_after_write(resource: Resource) -> Outcome {
     let [a, b] = contexts(&resource)?;
-    let mut block = BufferMut::zeroed(LARGEST, &a, &resource)?;
+    let mut block = BufferMut::zeroed(MAX_BLOCK, &a, &resource)?;
     let twos = stalled(a.stream(), || {
         block.fill(1, &a)?;
         drop(block);
-        several(2, &b, &resource)
+        filled_blocks(2, &b, &resource)
     })?;
     a.synchronize()?;
-    twos.iter().try_for_each(|twos| holds(twos, 2, &b))
+    twos.iter().try_for_each(|twos| check_filled_with(twos, 2, &b))
 }
 
-fn read_after_reuse(resource: Resource) -> Outcome {
+fn check_read_after_reuse(resource: Resource) -> Outcome {
     let [a, b] = contexts(&resource)?;
-    let mut block = BufferMut::zeroed(LARGEST, &a, &resource)?;
+    let mut block = BufferMut::zeroed(MAX_BLOCK, &a, &resource)?;
     let copy = stalled(a.stream(), || {
         block.fill(1, &a)?;
         drop(block);
-        filled(2, LARGEST, &a, &resource)?.copy(&b, b.temp())
+        filled(2, MAX_BLOCK, &a, &resource)?.copy(&b, b.temp())
     })?;
-    holds(&copy, 2, &b)
+    check_filled_with(&copy, 2, &b)
 }
 
-fn reuse_under_reader(resource: Resource) -> Outcome {
+fn check_reuse_under_reader(resource: Resource) -> Outcome {
     let [a, b, c] = contexts(&resource)?;
-    let sevens = filled(7, LARGEST, &a, &resource)?;
+    let sevens = filled(7, MAX_BLOCK, &a, &resource)?;
     let (copy, _nines) = stalled(b.stream(), || {
         let copy = sevens.copy(&b, b.temp())?;
         drop(sevens);
-        Ok((copy, [several(9, &c, &resource)?, several(9, &a, &resource)?]))
+        Ok((copy, [filled_blocks(9, &c, &resource)?, filled_blocks(9, &a, &resource)?]))
     })?;
-    holds(&copy, 7, &b)
+    check_filled_with(&copy, 7, &b)
 }
 
-fn early_drop(resource: Resource) -> Outcome {
+fn check_early_drop(resource: Resource) -> Outcome {
     let [ctx] = contexts(&resource)?;
-    let fives = filled(5, LARGEST, &ctx, &resource)?;
+    let fives = filled(5, MAX_BLOCK, &ctx, &resource)?;
     drop(resource);
-    holds(&fives, 5, &ctx)?;
+    check_filled_with(&fives, 5, &ctx)?;
     let copy = stalled(ctx.stream(), || {
         let copy = fives.copy(&ctx, ctx.temp());
         drop(fives);
         copy
     })?;
-    holds(&copy, 5, &ctx)
+    check_filled_with(&copy, 5, &ctx)
 }

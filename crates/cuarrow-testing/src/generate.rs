@@ -36,12 +36,12 @@ pub fn data_types() -> Vec<DataType> {
         vec![
             Struct(Default::default()),
             FixedSizeList(field("item", &Int32), 0),
-            runs_of(Int16, &Utf8),
-            runs_of(Int64, &Utf8),
+            run_end_encoded(Int16, &Utf8),
+            run_end_encoded(Int64, &Utf8),
         ],
     ];
-    let once: Vec<_> = [Null, Boolean, Int64, Utf8, Utf8View].iter().flat_map(containers_of).collect();
-    let twice = containers_of(&Utf8).into_iter().flat_map(|inner| containers_of(&inner));
+    let once: Vec<_> = [Null, Boolean, Int64, Utf8, Utf8View].iter().flat_map(nested_types_of).collect();
+    let twice = nested_types_of(&Utf8).into_iter().flat_map(|inner| nested_types_of(&inner));
     flat.into_iter().flatten().chain(once).chain(twice).collect()
 }
 
@@ -49,11 +49,11 @@ fn field(name: &str, data_type: &DataType) -> FieldRef {
     Arc::new(Field::new(name, data_type.clone(), true))
 }
 
-fn runs_of(ends: DataType, values: &DataType) -> DataType {
+fn run_end_encoded(ends: DataType, values: &DataType) -> DataType {
     DataType::RunEndEncoded(Arc::new(Field::new("run_ends", ends, false)), field("values", values))
 }
 
-fn containers_of(inner: &DataType) -> Vec<DataType> {
+fn nested_types_of(inner: &DataType) -> Vec<DataType> {
     use DataType::*;
     let item = field("item", inner);
     let pair = Struct(vec![Arc::new(Field::new("key", Utf8, false)), field("value", inner)].into());
@@ -68,7 +68,7 @@ fn containers_of(inner: &DataType) -> Vec<DataType> {
         Map(Arc::new(Field::new("entries", pair, false)), false),
         Union(either.clone(), UnionMode::Sparse),
         Union(either, UnionMode::Dense),
-        runs_of(Int32, inner),
+        run_end_encoded(Int32, inner),
     ];
     // Arrow's schemas cannot describe a dictionary directly inside another.
     if !matches!(inner, Dictionary(..)) {
@@ -131,14 +131,14 @@ impl Generator {
 
     fn sliced(&mut self, data_type: &DataType, len: usize, nullable: bool) -> ArrayRef {
         let (before, after) = (self.random.random_range(0..12), self.random.random_range(0..3));
-        make_array(self.whole(data_type, before + len + after, nullable)).slice(before, len)
+        make_array(self.unsliced(data_type, before + len + after, nullable)).slice(before, len)
     }
 
     fn child(&mut self, field: &Field, len: usize) -> ArrayData {
         self.sliced(field.data_type(), len, field.is_nullable()).to_data()
     }
 
-    fn whole(&mut self, data_type: &DataType, len: usize, nullable: bool) -> ArrayData {
+    fn unsliced(&mut self, data_type: &DataType, len: usize, nullable: bool) -> ArrayData {
         use DataType::*;
         let width = if matches!(data_type, LargeBinary | LargeUtf8 | LargeList(_) | LargeListView(_)) {
             8

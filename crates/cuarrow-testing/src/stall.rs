@@ -6,7 +6,7 @@ use std::time::Duration;
 use cuarrow_memory::{Result, Stream};
 
 /// No stall lasts longer, so a failing test cannot hang a stream.
-const LONGEST: Duration = Duration::from_secs(10);
+const MAX_STALL: Duration = Duration::from_secs(10);
 
 /// Holds back the work queued on a stream after it, until it is dropped or ten seconds have passed.
 ///
@@ -36,7 +36,7 @@ impl Stall {
     pub fn new(stream: &Stream) -> Result<Self> {
         let (held, released) = mpsc::channel();
         // SAFETY: the callback only waits on a channel.
-        unsafe { stream.call_on_host(move || _ = released.recv_timeout(LONGEST)) }?;
+        unsafe { stream.call_on_host(move || _ = released.recv_timeout(MAX_STALL)) }?;
         Ok(Self { _held: held })
     }
 }

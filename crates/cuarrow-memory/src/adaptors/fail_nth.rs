@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::{Adapted, Adaptor};
 use crate::allocation::Allocation;
 use crate::error::Result;
-use crate::resource::{Resource, Typed, resource_handle};
+use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
 
 /// For tests: fails one allocation with [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and passes the others on.
@@ -19,30 +19,30 @@ use crate::stream::Stream;
 /// assert_eq!([(); 3].map(|()| BufferMut::zeroed(8, &ctx, &out).is_ok()), [true, false, true]);
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct FailNth(Typed<Adapted<Countdown>>);
+pub struct FailNth(TypedResource<Adapted<FailNthAdaptor>>);
 
 resource_handle!(FailNth);
 
 impl FailNth {
     /// Fails request number `n`, counting from 1. With 0 it fails none.
     pub fn new(upstream: &Resource, n: usize) -> Self {
-        Self(Typed::over(upstream, Countdown { n, requests: AtomicUsize::new(0) }))
+        Self(TypedResource::over(upstream, FailNthAdaptor { n, requests: AtomicUsize::new(0) }))
     }
 
     /// Whether that request has come.
     pub fn has_failed(&self) -> bool {
-        let Countdown { n, requests } = self.0.adaptor();
+        let FailNthAdaptor { n, requests } = self.0.adaptor();
         (1..=requests.load(Ordering::Relaxed)).contains(n)
     }
 }
 
-struct Countdown {
+struct FailNthAdaptor {
     n: usize,
     requests: AtomicUsize,
 }
 
 // SAFETY: allocations pass through unchanged.
-unsafe impl Adaptor for Countdown {
+unsafe impl Adaptor for FailNthAdaptor {
     const NAME: &str = "FailNth";
 
     fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {

@@ -6,16 +6,16 @@ use std::collections::BTreeMap;
 use cuarrow_base::Count;
 
 use super::LiveAllocation;
-use crate::origin::Origin;
+use crate::call_site::CallSite;
 
-const ENTRIES_SHOWN: usize = 20;
-const CALLERS_SHOWN: usize = 3;
+const MAX_ENTRIES_SHOWN: usize = 20;
+const MAX_CALLERS_SHOWN: usize = 3;
 
 /// What the allocations of one entry have in common.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
     /// The user's innermost line.
-    Place(String),
+    Location(String),
     /// The size, where the place is not known.
     Size(usize),
 }
@@ -33,24 +33,24 @@ pub fn describe_leaks(live: &[LiveAllocation]) -> String {
     let mut entries = BTreeMap::new();
     for allocation in live {
         let size = allocation.layout.size();
-        let mut frames = allocation.origin.as_ref().map(Origin::frames).unwrap_or_default().into_iter();
-        let key = frames.next().map_or(Key::Size(size), Key::Place);
+        let mut frames = allocation.call_site.as_ref().map(CallSite::frames).unwrap_or_default().into_iter();
+        let key = frames.next().map_or(Key::Size(size), Key::Location);
         let empty = Entry { oldest: allocation, bytes: 0, count: 0, callers: BTreeMap::new() };
         let entry = entries.entry(key).or_insert(empty);
         (entry.bytes, entry.count) = (entry.bytes + size, entry.count + 1);
-        *entry.callers.entry(frames.take(CALLERS_SHOWN).collect()).or_default() += size;
+        *entry.callers.entry(frames.take(MAX_CALLERS_SHOWN).collect()).or_default() += size;
     }
-    let has_places = entries.keys().any(|key| matches!(key, Key::Place(_)));
+    let has_locations = entries.keys().any(|key| matches!(key, Key::Location(_)));
     let mut entries: Vec<_> = entries.into_iter().collect();
     entries.sort_by_key(|(_, entry)| Reverse(entry.bytes));
-    let rest = entries.split_off(entries.len().min(ENTRIES_SHOWN));
+    let rest = entries.split_off(entries.len().min(MAX_ENTRIES_SHOWN));
     let mut lines: Vec<_> = entries.iter().map(|(key, entry)| entry.describe(key)).collect();
     if !rest.is_empty() {
         let (bytes, count) =
             rest.iter().fold((0, 0), |sum, (_, entry)| (sum.0 + entry.bytes, sum.1 + entry.count));
         lines.push(format!("and {} more bytes in {}", Count(bytes), allocations(count)));
     }
-    if !has_places && live.iter().any(|leak| leak.backtrace.is_some()) {
+    if !has_locations && live.iter().any(|leak| leak.backtrace.is_some()) {
         lines.push("The backtraces name none of your code. To see it, build with debug information and do not strip.".into());
     }
     lines.join("\n")
@@ -61,7 +61,7 @@ impl Entry<'_> {
         let total = format!("{} bytes in {}", Count(self.bytes), allocations(self.count));
         let LiveAllocation { number, address, .. } = self.oldest;
         let mut text = match key {
-            Key::Place(place) => format!("{place}: {total}"),
+            Key::Location(place) => format!("{place}: {total}"),
             Key::Size(_) if self.count == 1 => {
                 format!("allocation {number}: {} bytes at {address:#x}", Count(self.bytes))
             }

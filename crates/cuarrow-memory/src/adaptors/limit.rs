@@ -5,8 +5,8 @@ use std::alloc::Layout;
 use super::{Adapted, Adaptor};
 use crate::allocation::Allocation;
 use crate::error::Result;
-use crate::report::{MemoryReport, Tally};
-use crate::resource::{Resource, Typed, resource_handle};
+use crate::report::{LiveCounter, MemoryReport};
+use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
 
 /// Refuses a request that would take the live bytes allocated through it past a limit.
@@ -19,14 +19,14 @@ use crate::stream::Stream;
 /// assert_eq!(error.out_of_memory().unwrap().report.limit_bytes, Some(1000));
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct Limit(Typed<Adapted<Cap>>);
+pub struct Limit(TypedResource<Adapted<LimitAdaptor>>);
 
 resource_handle!(Limit);
 
 impl Limit {
     /// Allows `bytes`, counted as asked for, with no rounding.
     pub fn new(upstream: &Resource, bytes: usize) -> Self {
-        Self(Typed::over(upstream, Cap { limit: bytes, live: Tally::default() }))
+        Self(TypedResource::over(upstream, LimitAdaptor { limit: bytes, live: LiveCounter::default() }))
     }
 
     /// The limit and what is live under it, with the upstream's other figures.
@@ -35,17 +35,17 @@ impl Limit {
     }
 }
 
-struct Cap {
+struct LimitAdaptor {
     limit: usize,
-    live: Tally,
+    live: LiveCounter,
 }
 
 // SAFETY: allocations pass through unchanged.
-unsafe impl Adaptor for Cap {
+unsafe impl Adaptor for LimitAdaptor {
     const NAME: &str = "Limit";
 
     fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        if !self.live.add_within(layout.size(), self.limit) {
+        if !self.live.try_add(layout.size(), self.limit) {
             return Err(self.refuse(upstream, layout, None));
         }
         upstream.allocate(layout, stream).inspect_err(|_| self.live.remove(layout.size()))

@@ -10,7 +10,7 @@ use super::{Adapted, Adaptor};
 use crate::allocation::Allocation;
 use crate::error::{Error, IoContext, Result};
 use crate::log::{Action, HEADER, Record, file};
-use crate::resource::{Resource, Typed, resource_handle};
+use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
 
 /// Logs each allocation, failure and free as a line of RMM's CSV, which `cuarrow replay` reads.
@@ -22,16 +22,16 @@ use crate::stream::Stream;
 /// ```
 ///
 /// Times are in UTC. A failed write ends the log and fails no allocation; [`flush`](Self::flush) reports it.
-pub struct Logging(Typed<Adapted<Log>>);
+pub struct Logging(TypedResource<Adapted<LoggingAdaptor>>);
 
 resource_handle!(Logging);
 
 impl Logging {
     /// Logs to `writer`, with one write for each line. Give it a `BufWriter` for speed.
     pub fn new(upstream: &Resource, writer: impl Write + Send + 'static) -> Self {
-        let log = Log(Mutex::new(Ok(Box::new(writer))));
+        let log = LoggingAdaptor(Mutex::new(Ok(Box::new(writer))));
         log.write(&format!("{HEADER}\n"));
-        Self(Typed::over(upstream, log))
+        Self(TypedResource::over(upstream, log))
     }
 
     /// Logs to a file, replacing any that is there, unless another log is still being written to it. It is not buffered, so
@@ -55,9 +55,9 @@ impl Logging {
     }
 }
 
-struct Log(Mutex<Result<Box<dyn Write + Send>, Error>>);
+struct LoggingAdaptor(Mutex<Result<Box<dyn Write + Send>, Error>>);
 
-impl Log {
+impl LoggingAdaptor {
     fn record(&self, action: Action, pointer: usize, size: usize, stream: &Stream) {
         self.write(&format!("{}\n", Record::now(action, pointer, size, stream)));
     }
@@ -74,7 +74,7 @@ impl Log {
 }
 
 // SAFETY: allocations pass through unchanged.
-unsafe impl Adaptor for Log {
+unsafe impl Adaptor for LoggingAdaptor {
     const NAME: &str = "Logging";
 
     fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {

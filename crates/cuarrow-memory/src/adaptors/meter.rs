@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuarrow_base::Mutex;
 
-use super::statistics::Counters;
+use super::statistics::StatisticsAdaptor;
 use super::{Adaptor, LiveAllocation, Usage};
 use crate::allocation::Allocation;
+use crate::call_site::{CallSite, ListLines};
 use crate::error::Result;
-use crate::origin::{ListLines, Origin};
-use crate::resource::{Resource, Typed};
+use crate::resource::{Resource, TypedResource};
 use crate::stream::Stream;
 
 /// Counts the allocations that its resources make between [`start`](Self::start) and [`stop`](Self::stop), until each is freed.
@@ -33,8 +33,8 @@ struct State {
 #[derive(Default)]
 struct Period {
     /// The adaptor behind [`Statistics`](super::Statistics).
-    counters: Counters,
-    made: AtomicUsize,
+    counters: StatisticsAdaptor,
+    allocation_count: AtomicUsize,
     /// By number.
     live: Mutex<BTreeMap<usize, LiveAllocation>>,
 }
@@ -42,7 +42,8 @@ struct Period {
 impl Meter {
     /// A resource that this meter counts. It has its upstream's name.
     pub fn over(&'static self, upstream: &Resource, list_lines: ListLines) -> Resource {
-        Typed::over(upstream, Metered { meter: self, list_lines, counted: Mutex::default() }).resource
+        TypedResource::over(upstream, MeterAdaptor { meter: self, list_lines, counted: Mutex::default() })
+            .resource
     }
 
     /// Starts a new period, from zero.
@@ -89,7 +90,7 @@ impl fmt::Debug for Meter {
     }
 }
 
-struct Metered {
+struct MeterAdaptor {
     meter: &'static Meter,
     list_lines: ListLines,
     /// The period that counted each allocation, and its number there, by address.
@@ -97,15 +98,16 @@ struct Metered {
 }
 
 // SAFETY: allocations pass through unchanged.
-unsafe impl Adaptor for Metered {
+unsafe impl Adaptor for MeterAdaptor {
     const NAME: &str = "Meter";
     const IS_NAMED: bool = false;
 
     fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {
         let Some(period) = self.meter.running_period() else { return upstream.allocate(layout, stream) };
         let allocation = Meter::uncounted(|| period.counters.allocate(upstream, layout, stream))?;
-        let (address, number) = (allocation.address(), period.made.fetch_add(1, Ordering::Relaxed) + 1);
-        let live = LiveAllocation::new(number, &allocation, Some(Origin::capture(Some(self.list_lines))));
+        let (address, number) =
+            (allocation.address(), period.allocation_count.fetch_add(1, Ordering::Relaxed) + 1);
+        let live = LiveAllocation::new(number, &allocation, Some(CallSite::capture(Some(self.list_lines))));
         period.live.lock().insert(number, live);
         self.counted.lock().insert(address, (period, number));
         Ok(allocation)

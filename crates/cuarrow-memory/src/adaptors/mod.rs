@@ -27,7 +27,7 @@ use crate::allocation::Allocation;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::report::MemoryReport;
-use crate::resource::{MemoryKind, MemoryResource, Resource, Typed};
+use crate::resource::{MemoryKind, MemoryResource, Resource, TypedResource};
 use crate::stream::Stream;
 
 /// What an adaptor does around its upstream's calls. A method that is left out just forwards.
@@ -69,7 +69,7 @@ pub(crate) struct Adapted<A> {
     adaptor: A,
 }
 
-impl<A: Adaptor> Typed<Adapted<A>> {
+impl<A: Adaptor> TypedResource<Adapted<A>> {
     fn over(upstream: &Resource, adaptor: A) -> Self {
         Self::new(Adapted { upstream: upstream.clone(), adaptor })
     }

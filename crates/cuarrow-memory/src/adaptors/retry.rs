@@ -7,11 +7,11 @@ use super::{Adapted, Adaptor};
 use crate::allocation::Allocation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::report::OutOfMemory;
-use crate::resource::{Resource, Typed, resource_handle};
+use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
 
 /// A hook that always asks for another try must not hang its caller.
-const MOST_RETRIES: usize = 100_000;
+const MAX_RETRIES: usize = 100_000;
 
 /// Calls a hook when its upstream runs out of memory, and tries again for as long as the hook returns true.
 ///
@@ -34,22 +34,22 @@ const MOST_RETRIES: usize = 100_000;
 /// BufferMut::zeroed(800, &ctx, &out)?;
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct Retry(Typed<Adapted<Hook>>);
+pub struct Retry(TypedResource<Adapted<RetryAdaptor>>);
 
 resource_handle!(Retry);
 
 impl Retry {
     /// `hook` gets the error, and says whether it has made room.
     pub fn new(upstream: &Resource, hook: impl Fn(&Error) -> bool + Send + Sync + 'static) -> Self {
-        Self(Typed::over(upstream, Hook(Box::new(hook))))
+        Self(TypedResource::over(upstream, RetryAdaptor(Box::new(hook))))
     }
 }
 
-struct Hook(Box<dyn Fn(&Error) -> bool + Send + Sync>);
+struct RetryAdaptor(Box<dyn Fn(&Error) -> bool + Send + Sync>);
 
 thread_local!(static IN_HOOK: Cell<bool> = const { Cell::new(false) });
 
-impl Hook {
+impl RetryAdaptor {
     fn makes_room(&self, error: &Error) -> bool {
         struct Leave;
         impl Drop for Leave {
@@ -57,11 +57,11 @@ impl Hook {
                 IN_HOOK.set(false);
             }
         }
-        let hopeless = |figures: &OutOfMemory| {
-            figures.report.limit_bytes.is_some_and(|limit| figures.requested_bytes > limit)
+        let exceeds_limit = |details: &OutOfMemory| {
+            details.report.limit_bytes.is_some_and(|limit| details.requested_bytes > limit)
         };
         if error.kind() != ErrorKind::OutOfMemory
-            || error.out_of_memory().is_some_and(hopeless)
+            || error.out_of_memory().is_some_and(exceeds_limit)
             || IN_HOOK.replace(true)
         {
             return false;
@@ -72,11 +72,11 @@ impl Hook {
 }
 
 // SAFETY: allocations pass through unchanged.
-unsafe impl Adaptor for Hook {
+unsafe impl Adaptor for RetryAdaptor {
     const NAME: &str = "Retry";
 
     fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        let mut retries = 0..MOST_RETRIES;
+        let mut retries = 0..MAX_RETRIES;
         loop {
             match upstream.allocate(layout, stream) {
                 Err(error) if retries.next().is_some() && self.makes_room(&error) => {}

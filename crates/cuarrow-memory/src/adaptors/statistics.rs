@@ -5,9 +5,9 @@ use std::alloc::Layout;
 use super::{Adapted, Adaptor};
 use crate::allocation::Allocation;
 use crate::error::Result;
-use crate::resource::{Resource, Typed, resource_handle};
+use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
-use crate::sync::BriefLock;
+use crate::sync::SpinLock;
 
 /// Counts the allocations made through it. There is no reset: to measure a span, wrap a new one.
 ///
@@ -21,7 +21,7 @@ use crate::sync::BriefLock;
 /// assert_eq!((usage.current_bytes, usage.peak_bytes, usage.total_count), (0, 1000, 1));
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct Statistics(Typed<Adapted<Counters>>);
+pub struct Statistics(TypedResource<Adapted<StatisticsAdaptor>>);
 
 resource_handle!(Statistics);
 
@@ -46,7 +46,7 @@ pub struct Usage {
 impl Statistics {
     /// Starts counting from zero.
     pub fn new(upstream: &Resource) -> Self {
-        Self(Typed::over(upstream, Counters::default()))
+        Self(TypedResource::over(upstream, StatisticsAdaptor::default()))
     }
 
     /// The figures now.
@@ -57,16 +57,16 @@ impl Statistics {
 
 /// One lock is cheaper than six atomic counters, and keeps the figures consistent with each other.
 #[derive(Default)]
-pub(super) struct Counters(BriefLock<Usage>);
+pub(super) struct StatisticsAdaptor(SpinLock<Usage>);
 
-impl Counters {
+impl StatisticsAdaptor {
     pub(super) fn usage(&self) -> Usage {
         self.0.read(|usage| *usage)
     }
 }
 
 // SAFETY: allocations pass through unchanged.
-unsafe impl Adaptor for Counters {
+unsafe impl Adaptor for StatisticsAdaptor {
     const NAME: &str = "Statistics";
 
     #[inline]

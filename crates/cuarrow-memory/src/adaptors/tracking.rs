@@ -11,15 +11,15 @@ use cuarrow_base::{Count, Size};
 use super::leaks::{allocations, describe_leaks};
 use super::{Adapted, Adaptor};
 use crate::allocation::{ALIGNMENT, Allocation};
+use crate::call_site::{CallSite, ListLines};
 use crate::error::Result;
-use crate::origin::{ListLines, Origin};
-use crate::resource::{Resource, Typed, resource_handle};
+use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
-use crate::sync::BriefLock;
+use crate::sync::SpinLock;
 
 /// How many frees are remembered, to tell a double free from a foreign one.
 const FREES_REMEMBERED: usize = 65_536;
-const BAD_FREES_KEPT: usize = 1024;
+const MAX_BAD_FREES: usize = 1024;
 
 /// Keeps a list of the live allocations, to find leaks, and catches bad frees.
 ///
@@ -37,7 +37,7 @@ const BAD_FREES_KEPT: usize = 1024;
 /// assert_eq!(out.leak_report(), None);
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct Tracking(Typed<Adapted<Tracker>>);
+pub struct Tracking(TypedResource<Adapted<TrackingAdaptor>>);
 
 resource_handle!(Tracking);
 
@@ -53,18 +53,18 @@ pub struct LiveAllocation {
     pub layout: Layout,
     /// Where it was made, if backtraces are on.
     pub backtrace: Option<Arc<Backtrace>>,
-    pub(super) origin: Option<Origin>,
+    pub(super) call_site: Option<CallSite>,
 }
 
 impl LiveAllocation {
-    pub(super) fn new(number: usize, allocation: &Allocation, origin: Option<Origin>) -> Self {
-        let backtrace = origin.as_ref().and_then(Origin::backtrace);
-        Self { number, address: allocation.address(), layout: allocation.layout(), backtrace, origin }
+    pub(super) fn new(number: usize, allocation: &Allocation, call_site: Option<CallSite>) -> Self {
+        let backtrace = call_site.as_ref().and_then(CallSite::backtrace);
+        Self { number, address: allocation.address(), layout: allocation.layout(), backtrace, call_site }
     }
 
     /// The lines of your code that made it, as `file:line`, innermost first. This needs backtraces and debug information.
     pub fn lines(&self) -> Vec<String> {
-        self.origin.as_ref().map(Origin::lines).unwrap_or_default()
+        self.call_site.as_ref().map(CallSite::lines).unwrap_or_default()
     }
 }
 
@@ -97,12 +97,15 @@ pub enum BadFreeKind {
 impl Tracking {
     /// Tracks addresses and sizes.
     pub fn new(upstream: &Resource) -> Self {
-        Self(Typed::over(upstream, Tracker::default()))
+        Self(TypedResource::over(upstream, TrackingAdaptor::default()))
     }
 
     /// Also captures where each allocation is made, which takes tens of microseconds.
     pub fn with_backtraces(upstream: &Resource) -> Self {
-        Self(Typed::over(upstream, Tracker { backtraces: true, ..Tracker::default() }))
+        Self(TypedResource::over(
+            upstream,
+            TrackingAdaptor { backtraces: true, ..TrackingAdaptor::default() },
+        ))
     }
 
     /// The live allocations, oldest first.
@@ -137,8 +140,9 @@ impl Tracking {
     /// As [`with_backtraces`](Self::with_backtraces), for a program in another language. `list_lines` gives the lines of that
     /// program that made an allocation.
     pub fn with_lines(upstream: &Resource, list_lines: ListLines) -> Self {
-        let tracker = Tracker { backtraces: true, list_lines: Some(list_lines), ..Tracker::default() };
-        Self(Typed::over(upstream, tracker))
+        let tracker =
+            TrackingAdaptor { backtraces: true, list_lines: Some(list_lines), ..TrackingAdaptor::default() };
+        Self(TypedResource::over(upstream, tracker))
     }
 }
 
@@ -162,23 +166,23 @@ impl fmt::Display for BadFree {
 }
 
 #[derive(Default)]
-struct Tracker {
+struct TrackingAdaptor {
     backtraces: bool,
     list_lines: Option<ListLines>,
-    state: BriefLock<State>,
+    state: SpinLock<State>,
 }
 
 #[derive(Default)]
 struct State {
-    made: usize,
+    allocation_count: usize,
     live: HashMap<usize, LiveAllocation>,
     freed: VecDeque<usize>,
     bad_frees: Vec<BadFree>,
 }
 
-impl Tracker {
-    fn origin(&self) -> Option<Origin> {
-        self.backtraces.then(|| Origin::capture(self.list_lines))
+impl TrackingAdaptor {
+    fn call_site(&self) -> Option<CallSite> {
+        self.backtraces.then(|| CallSite::capture(self.list_lines))
     }
 }
 
@@ -198,14 +202,14 @@ impl State {
 }
 
 // SAFETY: allocations pass through unchanged. A free that is held back only leaks.
-unsafe impl Adaptor for Tracker {
+unsafe impl Adaptor for TrackingAdaptor {
     const NAME: &str = "Tracking";
 
     fn allocate(&self, upstream: &Resource, layout: Layout, stream: &Stream) -> Result<Allocation> {
         upstream.allocate(layout, stream).inspect(|allocation| {
-            let (origin, mut state) = (self.origin(), self.state.lock());
-            state.made += 1;
-            let live = LiveAllocation::new(state.made, allocation, origin);
+            let (call_site, mut state) = (self.call_site(), self.state.lock());
+            state.allocation_count += 1;
+            let live = LiveAllocation::new(state.allocation_count, allocation, call_site);
             state.live.insert(live.address, live);
         })
     }
@@ -220,11 +224,11 @@ unsafe impl Adaptor for Tracker {
             kind,
             address: allocation.address(),
             size: allocation.size(),
-            backtrace: self.origin().and_then(|origin| origin.backtrace()),
+            backtrace: self.call_site().and_then(|call_site| call_site.backtrace()),
         };
         tracing::error!("{bad}");
         let mut state = self.state.lock();
-        if state.bad_frees.len() < BAD_FREES_KEPT {
+        if state.bad_frees.len() < MAX_BAD_FREES {
             state.bad_frees.push(bad);
         }
     }

@@ -7,7 +7,7 @@ mod queue;
 use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-pub(crate) use cuda::{Context, StreamPool, relaxed};
+pub(crate) use cuda::{Context, MemPool, with_relaxed_capture};
 pub use cuda::{Function, GpuProperties, Grid, start_background_thread};
 pub use queue::queue_calls;
 pub(crate) use queue::{Fence, Queue};
@@ -90,23 +90,23 @@ impl Backend {
     }
 
     /// A pool of the driver's, where there is a driver.
-    pub(crate) fn new_stream_pool(&self) -> Result<Option<StreamPool>> {
-        self.context().map(StreamPool::new).transpose()
+    pub(crate) fn new_mem_pool(&self) -> Result<Option<MemPool>> {
+        self.context().map(MemPool::new).transpose()
     }
 
     /// # Safety
     ///
     /// `raw` is a `CUmemoryPool` of this card's memory that lasts as long as `owner`.
-    pub(crate) unsafe fn borrow_stream_pool(
+    pub(crate) unsafe fn borrow_mem_pool(
         &self,
         raw: *mut c_void,
         owner: Box<dyn Send + Sync>,
-    ) -> Result<StreamPool> {
+    ) -> Result<MemPool> {
         let context = self
             .context()
             .ok_or_else(|| Error::new(ErrorKind::Unsupported, "the host device has no raw pools"))?;
         // SAFETY: the caller's promise.
-        Ok(unsafe { StreamPool::borrowed(context, raw, owner) })
+        Ok(unsafe { MemPool::borrowed(context, raw, owner) })
     }
 
     /// Reserves addresses with no memory behind them.

@@ -63,7 +63,7 @@ impl Queue {
 
     /// The CUDA stream, or `None` on the host device.
     #[inline]
-    pub(crate) fn on_card(&self) -> Option<&cuda::Queue> {
+    pub(crate) fn as_cuda(&self) -> Option<&cuda::Queue> {
         match self {
             Self::Host(_) => None,
             Self::Cuda(queue) => Some(queue),
@@ -144,8 +144,8 @@ impl Queue {
     /// # Safety
     ///
     /// `callback` neither panics nor calls the driver.
-    pub(crate) unsafe fn call(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()> {
-        dispatch!(self, queue => queue.call(callback))
+    pub(crate) unsafe fn call_on_host(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()> {
+        dispatch!(self, queue => queue.call_on_host(callback))
     }
 }
 

@@ -54,7 +54,7 @@ impl Audit {
     }
 
     /// Whether a buffer's memory existed before the audit began.
-    pub fn follows(self, buffer: &Buffer) -> bool {
+    pub fn existed_before(self, buffer: &Buffer) -> bool {
         buffer.frozen.block.base().era < self.0
     }
 }

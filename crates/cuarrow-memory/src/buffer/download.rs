@@ -6,14 +6,14 @@ use std::{fmt, ptr, slice};
 use cuarrow_base::Profiled;
 use rustix::mm::{Advice, madvise};
 
-use super::staging::{LARGE, ROUND, Rounds, Span};
+use super::staging::{Extent, LARGE_EXTENT, ROUND_LEN, Rounds};
 use super::{Buffer, BufferMut};
 use crate::context::ExecContext;
 use crate::error::{Error, ErrorKind, Result};
 use crate::resource::{MemoryKind, Resource};
 
 /// The most bytes between two buffers of one allocation that are fetched too, so that one copy brings both.
-const LARGEST_GAP: usize = 256;
+const MAX_GAP: usize = 256;
 
 type Words = Vec<MaybeUninit<u128>>;
 
@@ -26,7 +26,7 @@ pub struct HostBytes {
 
 #[expect(dead_code, reason = "it is held, and read by address")]
 enum Memory {
-    Ordinary(Words),
+    Pageable(Words),
     Pinned(Buffer),
 }
 
@@ -46,10 +46,11 @@ impl fmt::Debug for HostBytes {
 /// Downloads each buffer, and waits for them all. They land in memory of `pinned`, or else in ordinary memory.
 pub fn download(buffers: &[&Buffer], ctx: &ExecContext, pinned: Option<&Resource>) -> Result<Vec<HostBytes>> {
     if let Some(pinned) = pinned {
-        return straight(buffers, ctx, pinned);
+        return download_to_pinned(buffers, ctx, pinned);
     }
-    let mut rooms = buffers.iter().map(|buffer| ordinary(buffer.len())).collect::<Result<Vec<_>>>()?;
-    let targets = buffers.iter().zip(&mut rooms).map(|(&buffer, (words, start))| {
+    let mut allocations =
+        buffers.iter().map(|buffer| allocate_pageable(buffer.len())).collect::<Result<Vec<_>>>()?;
+    let targets = buffers.iter().zip(&mut allocations).map(|(&buffer, (words, start))| {
         // SAFETY: from that start the words have room for the bytes, and neither needs to be initialised.
         (buffer, unsafe {
             slice::from_raw_parts_mut(words.as_mut_ptr().byte_add(*start).cast(), buffer.len())
@@ -59,30 +60,30 @@ pub fn download(buffers: &[&Buffer], ctx: &ExecContext, pinned: Option<&Resource
     let bytes = |(buffer, (words, start)): (&&Buffer, (Words, usize))| HostBytes {
         address: words.as_ptr().expose_provenance() + start,
         len: buffer.len(),
-        _memory: Memory::Ordinary(words),
+        _memory: Memory::Pageable(words),
     };
-    Ok(buffers.iter().zip(rooms).map(bytes).collect())
+    Ok(buffers.iter().zip(allocations).map(bytes).collect())
 }
 
 /// Room for `len` bytes, and their offset in it. It is left untouched, so that the threads that fill it share the
 /// faults on its pages. A large one starts on a huge page, so that each round has its own.
-fn ordinary(len: usize) -> Result<(Words, usize)> {
-    let (mut words, slack) = (Words::new(), if len >= LARGE { ROUND } else { 0 });
+fn allocate_pageable(len: usize) -> Result<(Words, usize)> {
+    let (mut words, slack) = (Words::new(), if len >= LARGE_EXTENT { ROUND_LEN } else { 0 });
     words.try_reserve_exact(len.div_ceil(16) + slack / 16).map_err(|cause| {
         Error::new(ErrorKind::OutOfMemory, "cannot hold a download on the host").with_source(cause)
     })?;
     if slack == 0 {
         return Ok((words, 0));
     }
-    let start = words.as_ptr().addr().wrapping_neg() % ROUND;
+    let start = words.as_ptr().addr().wrapping_neg() % ROUND_LEN;
     // SAFETY: the pages lie within the allocation, and this advice changes no contents. It may be refused.
     _ = unsafe {
-        madvise(words.as_mut_ptr().byte_add(start).cast(), len - len % ROUND, Advice::LinuxHugepage)
+        madvise(words.as_mut_ptr().byte_add(start).cast(), len - len % ROUND_LEN, Advice::LinuxHugepage)
     };
     Ok((words, start))
 }
 
-fn straight(buffers: &[&Buffer], ctx: &ExecContext, pinned: &Resource) -> Result<Vec<HostBytes>> {
+fn download_to_pinned(buffers: &[&Buffer], ctx: &ExecContext, pinned: &Resource) -> Result<Vec<HostBytes>> {
     let _range = Profiled::new("download");
     if pinned.kind() != MemoryKind::Pinned.on(ctx.device()) {
         return Err(Error::invalid(format!(
@@ -109,7 +110,7 @@ pub(super) fn through_staging(
 ) -> Result<()> {
     let _range = Profiled::new("download");
     let stream = ctx.stream();
-    let (mut spans, mut last) = (Vec::with_capacity(pairs.len()), None::<(&Buffer, usize)>);
+    let (mut extents, mut last) = (Vec::with_capacity(pairs.len()), None::<(&Buffer, usize)>);
     for (source, target) in pairs {
         let (device, len) = (source.ptr(stream)?.address(), source.len().min(target.len()));
         if len == 0 {
@@ -118,38 +119,44 @@ pub(super) fn through_staging(
         let gap = last.replace((source, device + len)).and_then(|(before, end)| {
             device
                 .checked_sub(end)
-                .filter(|&gap| gap <= LARGEST_GAP && triomphe::Arc::ptr_eq(&before.frozen, &source.frozen))
+                .filter(|&gap| gap <= MAX_GAP && triomphe::Arc::ptr_eq(&before.frozen, &source.frozen))
         });
         // A gap has no place on the host.
-        let over = |gap| Span { host: None, skipped: 0, device: device - gap, len: gap, continues: true };
-        spans.extend(gap.map(over));
+        let over = |gap| Extent {
+            host: None,
+            host_offset: 0,
+            device: device - gap,
+            len: gap,
+            follows_previous: true,
+        };
+        extents.extend(gap.map(over));
         let host = Some(target.as_mut_ptr().expose_provenance());
-        spans.push(Span { host, skipped: 0, device, len, continues: gap.is_some() });
+        extents.push(Extent { host, host_offset: 0, device, len, follows_previous: gap.is_some() });
     }
-    let rounds = Rounds::of(spans);
-    rounds.share(ctx, |stages| {
+    let rounds = Rounds::of(extents);
+    rounds.run_on_threads(ctx, |staging_buffers| {
         // Each turn starts one round on the device, then empties the stage of the round before.
         let mut started = None;
         for turn in 0.. {
             let next = rounds.take();
             if let Some(round) = next {
-                let stage = &mut stages[turn % 2];
-                for (device, place) in round.on_device() {
+                let staging = &mut staging_buffers[turn % 2];
+                for (device, place) in round.device_copies() {
                     // SAFETY: the stage has room and the CPU has finished with it. The source is borrowed and
                     // ordered for the stream, and both are kept until the stream has finished with them.
-                    unsafe { stream.queue()?.copy(stage.address + place.start, device, place.len()) }?;
+                    unsafe { stream.queue()?.copy(staging.address + place.start, device, place.len()) }?;
                 }
-                stage.idle = stream.record()?;
+                staging.device_done = stream.record()?;
             }
             if let Some(round) = std::mem::replace(&mut started, next) {
-                let stage = &stages[(turn - 1) % 2];
-                stage.idle.synchronize()?;
-                for (span, place) in round.on_host() {
-                    let Some(host) = span.host else { continue };
-                    let staged = ptr::with_exposed_provenance::<u8>(stage.address + place);
-                    let target = ptr::with_exposed_provenance_mut(host + span.skipped);
+                let staging = &staging_buffers[(turn - 1) % 2];
+                staging.device_done.synchronize()?;
+                for (extent, place) in round.host_copies() {
+                    let Some(host) = extent.host else { continue };
+                    let staged = ptr::with_exposed_provenance::<u8>(staging.address + place);
+                    let target = ptr::with_exposed_provenance_mut(host + extent.host_offset);
                     // SAFETY: the device has written this part of the stage, and no other round has this target.
-                    unsafe { staged.copy_to_nonoverlapping(target, span.len) };
+                    unsafe { staged.copy_to_nonoverlapping(target, extent.len) };
                 }
             }
             if started.is_none() {

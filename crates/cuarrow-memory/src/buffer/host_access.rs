@@ -14,9 +14,9 @@ fn check_host_access(resource: Option<&Resource>) -> Result<()> {
     let why = match resource.map(|resource| (resource.kind(), resource.device())) {
         // A reference would promise that the memory's owner, perhaps another process, leaves it alone.
         None => "it belongs to another library or process",
-        Some((MemoryKind::Device, _)) => "it is on the card",
+        Some((MemoryKind::Device, _)) => "it is on the GPU",
         Some((MemoryKind::Managed, device)) if !device.backend().pages_on_demand()? => {
-            "this card cannot share it while it runs"
+            "this GPU cannot share it while it runs"
         }
         Some((MemoryKind::Managed | MemoryKind::Pinned | MemoryKind::Host, _)) => return Ok(()),
     };

@@ -43,7 +43,7 @@ impl Lease {
     /// Keeps [`Self::is_written`] from also waiting for work that is queued from now on.
     #[inline]
     pub fn pin_write(&self) -> Result<()> {
-        self.0.frozen.written.as_ref().map_or(Ok(()), |written| written.pin())
+        self.0.frozen.written.as_ref().map_or(Ok(()), |written| written.record_now())
     }
 
     /// Whether the buffer's contents are final. Does not wait.

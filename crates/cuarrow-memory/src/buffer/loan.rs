@@ -90,7 +90,7 @@ impl Drop for Loan {
         if !self.base.device().is_inherited() {
             LOANS.get().lock().remove(&self.base.address());
             // A frozen buffer keeps the memory, but the borrower may now destroy its streams. Their work so far counts.
-            let _dropped_without_the_lock = mem::take(&mut *self.base.frozen.held.lock());
+            let _dropped_without_the_lock = mem::take(&mut *self.base.frozen.borrowed_streams.lock());
         }
     }
 }
@@ -98,9 +98,9 @@ impl Drop for Loan {
 /// As [`Buffer::ptr`], for code that goes on using the address and the stream without holding either.
 pub fn hold_for(buffer: &Buffer, stream: &Stream) -> Result<()> {
     buffer.ptr(stream)?;
-    let mut held = buffer.frozen.held.lock();
-    if stream.is_borrowed() && held.iter().all(|other| other.id() != stream.id()) {
-        held.push(stream.clone());
+    let mut borrowed_streams = buffer.frozen.borrowed_streams.lock();
+    if stream.is_borrowed() && borrowed_streams.iter().all(|other| other.id() != stream.id()) {
+        borrowed_streams.push(stream.clone());
     }
     Ok(())
 }

@@ -65,7 +65,7 @@ struct Frozen {
     written: Option<Event>,
     block: Block,
     /// Borrowed streams among the readers, whose work counts only until their handles are dropped: so after `block`.
-    held: Mutex<Vec<Stream>>,
+    borrowed_streams: Mutex<Vec<Stream>>,
     /// Whether to fill the memory with zeros before it goes back to its resource.
     needs_clearing: AtomicBool,
 }
@@ -86,7 +86,12 @@ impl Buffer {
         Self {
             offset: 0,
             len: block.len,
-            frozen: Arc::new(Frozen { written, block, held: Mutex::default(), needs_clearing: false.into() }),
+            frozen: Arc::new(Frozen {
+                written,
+                block,
+                borrowed_streams: Mutex::default(),
+                needs_clearing: false.into(),
+            }),
         }
     }
 

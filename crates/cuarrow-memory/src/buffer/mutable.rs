@@ -61,7 +61,7 @@ impl BufferMut {
     /// As [`Self::uninit`], whose promise the caller keeps.
     #[inline(always)]
     pub(super) fn allocate(len: usize, stream: &Stream, resource: &Resource) -> Result<Self> {
-        let layout = Layout::from_size_align(len, ALIGNMENT).map_err(|_| resource.too_large(len))?;
+        let layout = Layout::from_size_align(len, ALIGNMENT).map_err(|_| resource.too_large_error(len))?;
         let allocation = resource.allocate(layout, stream)?;
         if len > 0 {
             audit::notify(&allocation, resource);

@@ -35,8 +35,9 @@ impl Buffer {
     pub fn into_mut(mut self) -> Result<BufferMut, Self> {
         let Some(frozen) = Arc::get_mut(&mut self.frozen) else { return Err(self) };
         // A writable buffer neither clears itself nor keeps another library's streams.
-        let has_duties = *frozen.needs_clearing.get_mut() || !frozen.held.get_mut().is_empty();
-        if has_duties || frozen.block.len != self.len {
+        let needs_work_on_drop =
+            *frozen.needs_clearing.get_mut() || !frozen.borrowed_streams.get_mut().is_empty();
+        if needs_work_on_drop || frozen.block.len != self.len {
             return Err(self);
         }
         BufferMut::take_from(&mut frozen.block).ok_or(self)

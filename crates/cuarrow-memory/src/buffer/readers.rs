@@ -71,7 +71,7 @@ impl Readers {
 
 fn push(list: &mut List, reader: &Arc<Timeline>) {
     if list.len() >= READERS_BEFORE_PRUNING && list.len().is_power_of_two() {
-        list.retain(|reader| !reader.is_over());
+        list.retain(|reader| !reader.is_closed_and_finished());
     }
     list.push(reader.clone());
 }

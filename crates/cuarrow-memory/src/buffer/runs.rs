@@ -22,7 +22,7 @@ pub fn copy_in_runs(targets: &mut [(&mut BufferMut, Vec<(usize, Buffer)>)], ctx:
             source.wait_for_write()?;
         }
         let to = target.ptr_mut(stream)?;
-        for run in sources.chunk_by(continues) {
+        for run in sources.chunk_by(can_share_copy) {
             let (offset, first) = &run[0];
             let len = run.iter().map(|(start, source)| start - offset + source.len()).max().unwrap_or(0);
             if len > 0 {
@@ -39,7 +39,7 @@ pub fn copy_in_runs(targets: &mut [(&mut BufferMut, Vec<(usize, Buffer)>)], ctx:
 }
 
 /// Whether one copy can take both. No other allocation fits between them, and the driver sees one range of memory.
-fn continues((offset, source): &(usize, Buffer), (next_offset, next): &(usize, Buffer)) -> bool {
+fn can_share_copy((offset, source): &(usize, Buffer), (next_offset, next): &(usize, Buffer)) -> bool {
     let Some(step) = next.address().checked_sub(source.address()) else { return false };
     let regions = source.frozen.block.region().zip(next.frozen.block.region());
     next_offset.checked_sub(*offset) == Some(step)

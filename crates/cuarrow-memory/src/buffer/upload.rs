@@ -5,22 +5,22 @@ use std::{fmt, ptr, slice};
 
 use cuarrow_base::{MIB, Profiled};
 
-use super::staging::{Rounds, Span};
+use super::staging::{Extent, Rounds};
 use super::{Buffer, BufferMut, check_range};
 use crate::context::ExecContext;
 use crate::error::{Result, log_on_error};
 use crate::resource::Resource;
 
 /// Starting a copy takes about as long as moving this much.
-const SMALL: usize = 64 << 10;
+const MAX_PACKED_SOURCE: usize = 64 << 10;
 /// Up to this many small buffers still get an allocation each, so that each is freed by itself.
-const FEW: usize = 16;
+const MAX_UNPACKED_SOURCES: usize = 16;
 /// The most that small buffers share, and so the most that one of them can keep alive.
-const LARGEST_PACK: usize = MIB;
+const MAX_PACK_LEN: usize = MIB;
 /// What Arrow recommends.
 const PACKED_ALIGNMENT: usize = 64;
 /// From this size on, it is worth asking the driver whether a source needs staging.
-const WORTH_ASKING: usize = MIB;
+const MIN_LEN_TO_CHECK_PINNED: usize = MIB;
 
 /// Bytes that are worked out by the threads of an upload, straight into staging memory.
 ///
@@ -65,29 +65,29 @@ pub fn upload(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Result<Ve
 
 /// As [`upload`], for sources whose parts are to lie end to end.
 pub fn upload_parts(sources: &[&[Part<'_>]], ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
-    let is_small = |source: &[Part<'_>]| (1..=SMALL).contains(&size_of_all(source));
-    let packs = sources.iter().filter(|source| is_small(source)).count() > FEW;
-    let (mut layout, mut pack) =
-        (Layout { sizes: Vec::new(), places: Vec::with_capacity(sources.len()) }, None);
+    let is_small = |source: &[Part<'_>]| (1..=MAX_PACKED_SOURCE).contains(&total_size(source));
+    let packs = sources.iter().filter(|source| is_small(source)).count() > MAX_UNPACKED_SOURCES;
+    let (mut plan, mut pack) =
+        (UploadPlan { sizes: Vec::new(), places: Vec::with_capacity(sources.len()) }, None);
     for &source in sources {
         if !(packs && is_small(source)) {
-            layout.add(source, None);
+            plan.add(source, None);
             continue;
         }
         let has_room = |&pack: &usize| {
-            layout.sizes[pack].next_multiple_of(PACKED_ALIGNMENT) + size_of_all(source) <= LARGEST_PACK
+            plan.sizes[pack].next_multiple_of(PACKED_ALIGNMENT) + total_size(source) <= MAX_PACK_LEN
         };
-        pack = Some(layout.add(source, pack.filter(has_room)));
+        pack = Some(plan.add(source, pack.filter(has_room)));
     }
-    layout.upload(ctx, out)
+    plan.upload(ctx, out)
 }
 
 /// Uploads the sources in one piece, and returns the slice of it that each became.
 pub fn upload_joined(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
     let parts: Vec<_> = sources.iter().map(|source| Part::Bytes(source)).collect();
-    let mut layout = Layout::default();
-    parts.chunks(1).fold(None, |whole, source| Some(layout.add(source, whole)));
-    layout.upload(ctx, out)
+    let mut plan = UploadPlan::default();
+    parts.chunks(1).fold(None, |whole, source| Some(plan.add(source, whole)));
+    plan.upload(ctx, out)
 }
 
 /// Uploads parts into buffers that exist. Each buffer comes with the offset at which its first part goes.
@@ -97,7 +97,7 @@ pub fn upload_into<'a>(
 ) -> Result<()> {
     let (mut copies, mut pointers) = (Copies::default(), Vec::new());
     for (target, offset, parts) in targets {
-        check_range(offset, size_of_all(parts), target.len())?;
+        check_range(offset, total_size(parts), target.len())?;
         let pointer = target.ptr_mut(ctx.stream())?;
         copies.add(parts, pointer.address() + offset, false, ctx);
         pointers.push(pointer);
@@ -107,19 +107,19 @@ pub fn upload_into<'a>(
 }
 
 /// A sum that overflows becomes `usize::MAX`, which no resource can supply.
-fn size_of_all(parts: &[Part<'_>]) -> usize {
+fn total_size(parts: &[Part<'_>]) -> usize {
     parts.iter().map(|part| part.size()).fold(0, usize::saturating_add)
 }
 
 /// Where sources will lie in some allocations.
 #[derive(Default)]
-struct Layout<'a> {
+struct UploadPlan<'a> {
     sizes: Vec<usize>,
     /// Each source, its allocation, and the end of the one before it there.
     places: Vec<(&'a [Part<'a>], usize, usize)>,
 }
 
-impl<'a> Layout<'a> {
+impl<'a> UploadPlan<'a> {
     /// Puts a source at the end of an allocation, or in a new one, and returns which.
     fn add(&mut self, source: &'a [Part<'a>], allocation: Option<usize>) -> usize {
         let allocation = allocation.unwrap_or_else(|| {
@@ -128,7 +128,7 @@ impl<'a> Layout<'a> {
         });
         let size = &mut self.sizes[allocation];
         self.places.push((source, allocation, *size));
-        *size = size.next_multiple_of(PACKED_ALIGNMENT) + size_of_all(source);
+        *size = size.next_multiple_of(PACKED_ALIGNMENT) + total_size(source);
         allocation
     }
 
@@ -153,7 +153,7 @@ impl<'a> Layout<'a> {
         drop(pointers);
         let targets: Vec<_> = targets.into_iter().map(BufferMut::freeze).collect();
         let slice = |&(source, allocation, after): &(_, usize, usize)| {
-            targets[allocation].slice(after.next_multiple_of(PACKED_ALIGNMENT), size_of_all(source))
+            targets[allocation].slice(after.next_multiple_of(PACKED_ALIGNMENT), total_size(source))
         };
         self.places.iter().map(slice).collect()
     }
@@ -162,7 +162,7 @@ impl<'a> Layout<'a> {
 /// Parts, each with its address on the device.
 #[derive(Default)]
 struct Copies<'a> {
-    staged: Vec<Span<Part<'a>>>,
+    staged: Vec<Extent<Part<'a>>>,
     pinned: Vec<(&'a [u8], usize)>,
 }
 
@@ -172,14 +172,20 @@ impl<'a> Copies<'a> {
         for &part in parts.iter().filter(|part| part.size() > 0) {
             match part {
                 Part::Bytes(bytes)
-                    if bytes.len() >= WORTH_ASKING && ctx.device().backend().is_pinned(bytes) =>
+                    if bytes.len() >= MIN_LEN_TO_CHECK_PINNED && ctx.device().backend().is_pinned(bytes) =>
                 {
                     self.pinned.push((bytes, device));
                 }
                 _ => {
                     let touches = self.staged.last().is_some_and(|last| last.device + last.len == device);
-                    let continues = has_neighbour && touches;
-                    self.staged.push(Span { host: part, skipped: 0, device, len: part.size(), continues });
+                    let follows_previous = has_neighbour && touches;
+                    self.staged.push(Extent {
+                        host: part,
+                        host_offset: 0,
+                        device,
+                        len: part.size(),
+                        follows_previous,
+                    });
                     has_neighbour = true;
                 }
             }
@@ -193,40 +199,39 @@ impl<'a> Copies<'a> {
     unsafe fn run(self, ctx: &ExecContext) -> Result<()> {
         let _range = Profiled::new("upload");
         // SAFETY: the caller's promise.
-        unsafe { through_staging(self.staged, ctx).and_then(|()| straight(&self.pinned, ctx)) }
+        unsafe { through_staging(self.staged, ctx).and_then(|()| upload_from_pinned(&self.pinned, ctx)) }
     }
 }
 
 /// # Safety
 ///
 /// As [`Copies::run`].
-unsafe fn through_staging(spans: Vec<Span<Part<'_>>>, ctx: &ExecContext) -> Result<()> {
-    let (rounds, stream) = (Rounds::of(spans), ctx.stream());
-    rounds.share(ctx, |stages| {
+unsafe fn through_staging(extents: Vec<Extent<Part<'_>>>, ctx: &ExecContext) -> Result<()> {
+    let (rounds, stream) = (Rounds::of(extents), ctx.stream());
+    rounds.run_on_threads(ctx, |staging_buffers| {
         for (turn, round) in (0..).map_while(|turn| Some((turn, rounds.take()?))) {
-            let stage = &mut stages[turn % 2];
-            stage.idle.synchronize()?;
-            for (span, place) in round.on_host() {
-                let staged = ptr::with_exposed_provenance_mut::<u8>(stage.address + place);
+            let staging = &mut staging_buffers[turn % 2];
+            staging.device_done.synchronize()?;
+            for (extent, place) in round.host_copies() {
+                let staged = ptr::with_exposed_provenance_mut::<u8>(staging.address + place);
                 // SAFETY: the stage is this thread's, has no work pending, and has room for the round.
                 unsafe {
-                    match span.host {
+                    match extent.host {
                         Part::Bytes(bytes) => {
-                            staged.copy_from_nonoverlapping(bytes[span.skipped..].as_ptr(), span.len)
+                            staged.copy_from_nonoverlapping(bytes[extent.host_offset..].as_ptr(), extent.len)
                         }
-                        Part::Generated(bytes) => {
-                            bytes.write(span.skipped, slice::from_raw_parts_mut(staged.cast(), span.len))
-                        }
-                        Part::Zeros(_) => staged.write_bytes(0, span.len),
+                        Part::Generated(bytes) => bytes
+                            .write(extent.host_offset, slice::from_raw_parts_mut(staged.cast(), extent.len)),
+                        Part::Zeros(_) => staged.write_bytes(0, extent.len),
                     }
                 }
             }
-            for (device, place) in round.on_device() {
+            for (device, place) in round.device_copies() {
                 // SAFETY: the stage's resource keeps it until the stream has finished with it.
-                unsafe { stream.queue()?.copy(device, stage.address + place.start, place.len()) }?;
+                unsafe { stream.queue()?.copy(device, staging.address + place.start, place.len()) }?;
             }
-            if rounds.reuses_stages() {
-                stage.idle = stream.record()?;
+            if rounds.reuses_staging_buffers() {
+                staging.device_done = stream.record()?;
             }
         }
         Ok(())
@@ -238,7 +243,7 @@ unsafe fn through_staging(spans: Vec<Span<Part<'_>>>, ctx: &ExecContext) -> Resu
 /// # Safety
 ///
 /// As [`Copies::run`].
-unsafe fn straight(sources: &[(&[u8], usize)], ctx: &ExecContext) -> Result<()> {
+unsafe fn upload_from_pinned(sources: &[(&[u8], usize)], ctx: &ExecContext) -> Result<()> {
     if sources.is_empty() {
         return Ok(());
     }

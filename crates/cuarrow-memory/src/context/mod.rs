@@ -102,9 +102,10 @@ impl ExecContextBuilder {
         let device = &self.device;
         device.check()?;
         let stream = self.stream.map_or_else(|| Stream::new(device), Ok)?;
-        let temp =
-            self.temp.map_or_else(|| defaults::of(device).map(|defaults| defaults.temp.clone()), Ok)?;
-        let staging = self.staging.map_or_else(|| defaults::staging(device), Ok)?;
+        let temp = self
+            .temp
+            .map_or_else(|| defaults::installed(device).map(|defaults| defaults.temp.clone()), Ok)?;
+        let staging = self.staging.map_or_else(|| defaults::staging_pool(device), Ok)?;
         device.check_same("context", stream.device(), "stream")?;
         device.check_same("context", temp.device(), "resource for temporaries")?;
         device.check_same("context", staging.device(), "resource for staging")?;

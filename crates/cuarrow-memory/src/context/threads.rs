@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Deref;
 
 use super::ExecContext;
-use crate::defaults::{self, MOST_STREAMS};
+use crate::defaults::{self, MAX_STREAMS};
 use crate::device::Device;
 use crate::error::{Error, Result, log_on_error};
 use crate::stream::{self, Stream};
@@ -25,7 +25,7 @@ impl ExecContext {
         if let Ok(Some(ctx)) = CONTEXTS.try_with(find) {
             return Ok(ctx);
         }
-        let stream = defaults::of(device)?.thread_streams.take(1, device)?.swap_remove(0);
+        let stream = defaults::installed(device)?.thread_streams.take(1, device)?.swap_remove(0);
         let ctx = Self::builder(device).stream(&stream).build()?;
         // This fails only while the thread is exiting, when any of the streams will do.
         let _ = CONTEXTS.try_with(|contexts| contexts.borrow_mut().push(ctx.clone()));
@@ -55,13 +55,13 @@ impl ExecContext {
     /// # Ok::<(), cuarrow_memory::Error>(())
     /// ```
     pub fn fork(&self, count: usize) -> Result<Fork> {
-        if count > MOST_STREAMS {
-            return Err(Error::invalid(format!("a fork may have up to {MOST_STREAMS} sides, not {count}")));
+        if count > MAX_STREAMS {
+            return Err(Error::invalid(format!("a fork may have up to {MAX_STREAMS} sides, not {count}")));
         }
-        let streams = defaults::of(self.device())?.side_streams.take(count, self.device())?;
-        let so_far = self.stream.record_lazily();
-        let side = |stream: Stream| stream.wait(&so_far).map(|()| Self { stream, ..self.clone() });
-        Ok(Fork { sides: streams.into_iter().map(side).collect::<Result<_>>()?, trunk: self.stream.clone() })
+        let streams = defaults::installed(self.device())?.side_streams.take(count, self.device())?;
+        let fork_point = self.stream.record_lazily();
+        let side = |stream: Stream| stream.wait(&fork_point).map(|()| Self { stream, ..self.clone() });
+        Ok(Fork { sides: streams.into_iter().map(side).collect::<Result<_>>()?, parent: self.stream.clone() })
     }
 }
 
@@ -69,7 +69,7 @@ impl ExecContext {
 #[derive(Debug)]
 pub struct Fork {
     sides: Vec<ExecContext>,
-    trunk: Stream,
+    parent: Stream,
 }
 
 impl Fork {
@@ -79,7 +79,7 @@ impl Fork {
     }
 
     fn join_sides(&mut self) -> Result<()> {
-        self.sides.drain(..).try_for_each(|side| self.trunk.wait(&side.stream.record_lazily()))
+        self.sides.drain(..).try_for_each(|side| self.parent.wait(&side.stream.record_lazily()))
     }
 }
 

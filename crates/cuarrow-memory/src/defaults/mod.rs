@@ -21,7 +21,7 @@ use crate::log;
 use crate::resource::Resource;
 use crate::resources::PinnedPool;
 
-pub(crate) const MOST_STREAMS: usize = 1024;
+pub(crate) const MAX_STREAMS: usize = 1024;
 
 /// A device's default resource and shared streams. Install them once, before their first use.
 ///
@@ -52,7 +52,7 @@ pub struct Defaults {
     pool_initial_size: usize,
     pool_limit: Option<usize>,
     /// A limit from the command line, which replaces even the variable's.
-    chosen_limit: Option<Amount>,
+    limit_override: Option<Amount>,
     temp_limit: Option<usize>,
     resource: Option<Resource>,
 }
@@ -77,7 +77,7 @@ impl Defaults {
             side_streams: 8,
             pool_initial_size: 0,
             pool_limit: None,
-            chosen_limit: None,
+            limit_override: None,
             temp_limit: None,
             resource: None,
         }
@@ -135,7 +135,7 @@ impl Defaults {
 
     /// The device's default resource, to pass as `out`. This is a use of the defaults.
     pub fn resource_of(device: &Device) -> Result<Resource> {
-        of(device).map(|installed| installed.resource.clone())
+        installed(device).map(|installed| installed.resource.clone())
     }
 
     fn build(self, all: &mut Vec<&'static Installed>) -> Result<&'static Installed> {
@@ -146,12 +146,12 @@ impl Defaults {
             Some(own) => own.device().check_same("resource", device, "default").map(|()| own.clone())?,
             None => {
                 let limit = self
-                    .chosen_limit
+                    .limit_override
                     .map_or_else(|| variable("CUARROW_MEMORY_LIMIT"), |limit| Ok(Some(limit)))?;
                 let limit = limit.or(self.pool_limit.map(Amount::Bytes));
                 let recipe: Recipe = variable("CUARROW_RESOURCE")?.unwrap_or_default();
                 let made = recipe.make(device, limit, self.pool_initial_size);
-                logged(
+                with_log(
                     made.map_err(|error| error.context("cannot make the default resource"))?,
                     all.is_empty(),
                 )?
@@ -167,7 +167,7 @@ impl Defaults {
     /// Installs the defaults that the environment asks for, and returns their resource. If `limit` is given, it replaces the
     /// environment's limit.
     pub fn install_with_limit(device: &Device, limit: Option<Amount>) -> Result<Resource> {
-        Self { chosen_limit: limit, ..Self::new(device) }.install()?;
+        Self { limit_override: limit, ..Self::new(device) }.install()?;
         Self::resource_of(device)
     }
 }
@@ -176,14 +176,14 @@ fn find(all: &[&'static Installed], device: &Device) -> Option<&'static Installe
     all.iter().copied().find(|installed| installed.resource.device() == device)
 }
 
-pub(crate) fn of(device: &Device) -> Result<&'static Installed> {
+pub(crate) fn installed(device: &Device) -> Result<&'static Installed> {
     device.check()?;
     let mut all = INSTALLED.get().lock();
     find(&all, device).map_or_else(|| Defaults::new(device).build(&mut all), Ok)
 }
 
 /// The device's staging pool. It has no settings, so using it leaves the defaults open.
-pub(crate) fn staging(device: &Device) -> Result<Resource> {
+pub(crate) fn staging_pool(device: &Device) -> Result<Resource> {
     static POOLS: PerProcess<Mutex<Vec<Resource>>> = PerProcess::new();
     device.check()?;
     let mut pools = POOLS.get().lock();
@@ -207,7 +207,7 @@ fn variable<T: FromStr<Err = Error>>(name: &str) -> Result<Option<T>> {
 }
 
 /// Adds the log that the environment asks for. Each device after the first gets a file of its own.
-fn logged(resource: Resource, is_first_device: bool) -> Result<Resource> {
+fn with_log(resource: Resource, is_first_device: bool) -> Result<Resource> {
     const NAME: &str = "CUARROW_MEMORY_LOG";
     let Some(pattern) = raw_variable(NAME) else { return Ok(resource) };
     let mut path = pattern.as_bytes().to_vec();
@@ -218,7 +218,7 @@ fn logged(resource: Resource, is_first_device: bool) -> Result<Resource> {
         path.extend(format!(".{}", resource.device()).bytes());
     }
     let path = PathBuf::from(OsString::from_vec(path));
-    let file = log::file::create_beside_others(&path)
+    let file = log::file::create_without_overwriting(&path)
         .or_io(format_args!("{NAME}: cannot create the log {path:?}"))?;
     Ok(Logging::new(&resource, file).into())
 }

@@ -16,24 +16,24 @@ use crate::resources::{Arena, BestFit, Bump, Direct, DriverPool, Managed, Pinned
 pub struct Recipe(usize);
 
 /// How a recipe applies a limit: the pool has its own, others get an adaptor, and an arena is that size.
-enum Maker {
+enum Constructor {
     Pool,
     Growing(fn(&Device) -> Result<Resource>),
     Fixed(fn(&Resource, usize) -> Result<Arena>),
 }
 
-const RECIPES: [(&str, Maker); 8] = [
-    ("pool", Maker::Pool),
-    ("driver-pool", Maker::Growing(|device| DriverPool::new(device).map(Into::into))),
-    ("direct", Maker::Growing(|device| Ok(Direct::new(device).into()))),
-    ("managed", Maker::Growing(|device| Ok(Managed::prefetching(device).into()))),
-    ("pinned", Maker::Growing(|device| Ok(PinnedPool::new(device).into()))),
-    ("arena", Maker::Fixed(Arena::new)),
+const RECIPES: [(&str, Constructor); 8] = [
+    ("pool", Constructor::Pool),
+    ("driver-pool", Constructor::Growing(|device| DriverPool::new(device).map(Into::into))),
+    ("direct", Constructor::Growing(|device| Ok(Direct::new(device).into()))),
+    ("managed", Constructor::Growing(|device| Ok(Managed::prefetching(device).into()))),
+    ("pinned", Constructor::Growing(|device| Ok(PinnedPool::new(device).into()))),
+    ("arena", Constructor::Fixed(Arena::new)),
     (
         "arena-best-fit",
-        Maker::Fixed(|upstream, len| Arena::with_placement(upstream, len, BestFit::default())),
+        Constructor::Fixed(|upstream, len| Arena::with_placement(upstream, len, BestFit::default())),
     ),
-    ("arena-bump", Maker::Fixed(|upstream, len| Arena::with_placement(upstream, len, Bump::default()))),
+    ("arena-bump", Constructor::Fixed(|upstream, len| Arena::with_placement(upstream, len, Bump::default()))),
 ];
 
 impl Recipe {
@@ -46,7 +46,7 @@ impl Recipe {
     pub fn make(self, device: &Device, limit: Option<Amount>, initial_size: usize) -> Result<Resource> {
         let limit = limit.map(|limit| limit.bytes_on(device));
         match (&RECIPES[self.0].1, limit) {
-            (Maker::Pool, _) => {
+            (Constructor::Pool, _) => {
                 let limit = limit.unwrap_or(device.total_memory());
                 Pool::builder(device)
                     .limit(limit)
@@ -54,10 +54,10 @@ impl Recipe {
                     .build()
                     .map(Into::into)
             }
-            (Maker::Growing(make), None) => make(device),
-            (Maker::Growing(make), Some(limit)) => Ok(Limit::new(&make(device)?, limit).into()),
-            (Maker::Fixed(make), Some(limit)) => make(&*Pool::new(device)?, limit).map(Into::into),
-            (Maker::Fixed(_), None) => {
+            (Constructor::Growing(make), None) => make(device),
+            (Constructor::Growing(make), Some(limit)) => Ok(Limit::new(&make(device)?, limit).into()),
+            (Constructor::Fixed(make), Some(limit)) => make(&*Pool::new(device)?, limit).map(Into::into),
+            (Constructor::Fixed(_), None) => {
                 Err(Error::invalid(format!("{self} needs a limit, which is its size")))
             }
         }

@@ -2,32 +2,32 @@
 
 use cuarrow_base::Mutex;
 
-use super::MOST_STREAMS;
+use super::MAX_STREAMS;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
 pub(crate) struct StreamSet {
-    bound: usize,
+    max_streams: usize,
     /// The streams made so far, and how many have been handed out.
     state: Mutex<(Vec<Stream>, usize)>,
 }
 
 impl StreamSet {
-    pub(super) fn new(bound: usize) -> Result<Self> {
-        if !(1..=MOST_STREAMS).contains(&bound) {
+    pub(super) fn new(max_streams: usize) -> Result<Self> {
+        if !(1..=MAX_STREAMS).contains(&max_streams) {
             return Err(Error::invalid(format!(
-                "a number of streams must be from 1 to {MOST_STREAMS}, not {bound}"
+                "a number of streams must be from 1 to {MAX_STREAMS}, not {max_streams}"
             )));
         }
-        Ok(Self { bound, state: Mutex::default() })
+        Ok(Self { max_streams, state: Mutex::default() })
     }
 
     /// The next `count` streams, which are distinct as far as the bound allows.
     pub(crate) fn take(&self, count: usize, device: &Device) -> Result<Vec<Stream>> {
         let (streams, handed_out) = &mut *self.state.lock();
         let next = |_| {
-            let index = *handed_out % self.bound;
+            let index = *handed_out % self.max_streams;
             if index == streams.len() {
                 streams.push(Stream::new(device)?);
             }

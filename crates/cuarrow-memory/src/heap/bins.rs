@@ -18,7 +18,7 @@ pub(super) fn class_of(len: usize) -> usize {
 
 /// The first class in which every block has at least `len` bytes.
 #[inline]
-pub(super) fn class_above(len: usize) -> usize {
+pub(super) fn first_class_that_fits(len: usize) -> usize {
     class_of(len - ALIGNMENT) + 1
 }
 

@@ -3,11 +3,11 @@
 //! This is arithmetic only. It never touches the memory, a stream or the driver.
 //!
 //! Free blocks are filed by *lane*. A block in a stream's lane may be reused at once by that stream
-//! alone; one in the [`CLEAN`] lane by any. Each lane has two zones, so that small blocks gather in
+//! alone; one in the [`READY`] lane by any. Each lane has two zones, so that small blocks gather in
 //! slabs of their own instead of splitting the space that large ones need.
 
 mod bins;
-mod loans;
+mod lending;
 mod spans;
 #[cfg(test)]
 mod tests;
@@ -17,45 +17,45 @@ use std::{iter, mem};
 
 use cuarrow_base::MIB;
 
-use self::bins::{Bins, class_above, class_of};
-pub(crate) use self::loans::Piece;
-pub(crate) use self::spans::Unit;
+use self::bins::{Bins, class_of, first_class_that_fits};
+pub(crate) use self::lending::FreeRange;
+pub(crate) use self::spans::ReleaseUnit;
 use crate::allocation::{ALIGNMENT, RegionRef};
 
 pub(crate) type BlockId = u32;
-pub(crate) type Lane = u32;
+pub(crate) type FreeListId = u32;
 
 /// The lane of free blocks on which no work is pending.
-pub(crate) const CLEAN: Lane = 0;
+pub(crate) const READY: FreeListId = 0;
 /// In place of a lane: the block is allocated.
-const USED: Lane = Lane::MAX;
+const USED: FreeListId = FreeListId::MAX;
 /// In place of a lane: the addresses have no memory behind them.
-const GAP: Lane = Lane::MAX - 1;
+const GAP: FreeListId = FreeListId::MAX - 1;
 const NONE: BlockId = BlockId::MAX;
 
 /// Requests under this size are small, in a heap that keeps small blocks apart.
-pub(crate) const SMALL: usize = MIB;
+pub(crate) const SMALL_BLOCK_LIMIT: usize = MIB;
 /// How much is moved to the small zone at a time.
-pub(crate) const SLAB: usize = 2 * MIB;
+pub(crate) const SLAB_SIZE: usize = 2 * MIB;
 /// A freed block absorbs a clean neighbour up to this size. Absorbing any would let one small free
 /// withhold most of the heap from the other streams.
-const REACH: usize = 32 * MIB;
+const MAX_READY_MERGE: usize = 32 * MIB;
 
-/// Who may reuse a free block: the stream of `lane` at once, and others when it has finished `tick`.
+/// Who may reuse a free block: the stream of `list` at once, and others when it has finished `tick`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Owner {
-    pub(crate) lane: Lane,
+    pub(crate) list: FreeListId,
     pub(crate) tick: u64,
     /// The block merges with no block of the lane that was freed before this tick.
     pub(crate) merges_from: u64,
 }
 
 impl Owner {
-    pub(crate) const NOBODY: Self = Self::new(CLEAN, 0);
+    pub(crate) const NOBODY: Self = Self::new(READY, 0);
 
     #[inline]
-    pub(crate) const fn new(lane: Lane, tick: u64) -> Self {
-        Self { lane, tick, merges_from: 0 }
+    pub(crate) const fn new(list: FreeListId, tick: u64) -> Self {
+        Self { list, tick, merges_from: 0 }
     }
 }
 
@@ -74,7 +74,7 @@ impl Request {
 
     /// The length of a block that fits the request wherever it starts.
     #[inline]
-    pub(crate) fn padded(self) -> usize {
+    pub(crate) fn padded_len(self) -> usize {
         self.len + (self.align - ALIGNMENT)
     }
 
@@ -108,7 +108,7 @@ struct Node {
     /// Neighbours in a free list.
     previous: BlockId,
     next: BlockId,
-    lane: Lane,
+    list: FreeListId,
     /// The size class that it is listed in.
     class: u16,
     small: bool,
@@ -127,7 +127,7 @@ impl Node {
 
 pub(crate) struct Heap {
     nodes: Vec<Node>,
-    spare: Vec<BlockId>,
+    unused_ids: Vec<BlockId>,
     /// By lane, then large and small.
     bins: Vec<[Bins; 2]>,
     gaps: BTreeMap<usize, BlockId>,
@@ -137,58 +137,63 @@ pub(crate) struct Heap {
 }
 
 impl Heap {
-    pub(crate) fn new(small_apart: bool) -> Self {
+    pub(crate) fn new(separates_small_blocks: bool) -> Self {
         Self {
             nodes: Vec::new(),
-            spare: Vec::new(),
+            unused_ids: Vec::new(),
             bins: vec![Default::default()],
             gaps: BTreeMap::new(),
             lent: BTreeMap::new(),
-            small_below: if small_apart { SMALL } else { 0 },
+            small_below: if separates_small_blocks { SMALL_BLOCK_LIMIT } else { 0 },
         }
     }
 
-    pub(crate) fn add_lane(&mut self) -> Lane {
+    pub(crate) fn add_free_list(&mut self) -> FreeListId {
         self.bins.push(Default::default());
-        (self.bins.len() - 1) as Lane
+        (self.bins.len() - 1) as FreeListId
     }
 
-    pub(crate) fn is_lane_empty(&self, lane: Lane) -> bool {
-        self.bins[lane as usize].iter().all(Bins::is_empty)
+    pub(crate) fn is_list_empty(&self, list: FreeListId) -> bool {
+        self.bins[list as usize].iter().all(Bins::is_empty)
     }
 
     /// Allocates from the owner's lane or the clean one, in constant time. May miss a tight fit.
     #[inline(always)]
     pub(crate) fn allocate(&mut self, owner: Owner, request: Request) -> Option<Block> {
-        let small = request.padded() < self.small_below;
+        let small = request.padded_len() < self.small_below;
         let id = match self
-            .good_fit(owner.lane, small, request)
-            .or_else(|| self.good_fit(CLEAN, small, request))
+            .good_fit(owner.list, small, request)
+            .or_else(|| self.good_fit(READY, small, request))
         {
             Some(id) => id,
             None if small => self.add_slab(owner)?,
             None => return None,
         };
-        Some(self.take(id, request))
+        Some(self.allocate_from(id, request))
     }
 
-    /// Finds the smaller of the blocks that fit in the large zones of `lane` and of the clean lane, with its length.
-    pub(crate) fn closest_fit(&self, lane: Lane, request: Request) -> Option<(BlockId, usize)> {
-        let fitting = [lane, CLEAN].into_iter().filter_map(|lane| self.good_fit(lane, false, request));
+    /// Finds the smaller of the blocks that fit in the large zones of `list` and of the clean lane, with its length.
+    pub(crate) fn closest_fit(&self, list: FreeListId, request: Request) -> Option<(BlockId, usize)> {
+        let fitting = [list, READY].into_iter().filter_map(|list| self.good_fit(list, false, request));
         fitting.map(|id| (id, self.node(id).len)).min_by_key(|(_, len)| *len)
     }
 
-    /// Finds a free block of `lane` in either zone, with its length. Tries up to
-    /// `effort` blocks of each class that may or may not fit.
-    pub(crate) fn search(&self, lane: Lane, request: Request, effort: usize) -> Option<(BlockId, usize)> {
-        let bins = self.bins[lane as usize].iter().rev();
-        let mut candidates = bins.flat_map(|bins| self.blocks_from(bins, class_of(request.len), effort));
+    /// Finds a free block of `list` in either zone, with its length. Tries up to
+    /// `max_tries` blocks of each class that may or may not fit.
+    pub(crate) fn search(
+        &self,
+        list: FreeListId,
+        request: Request,
+        max_tries: usize,
+    ) -> Option<(BlockId, usize)> {
+        let bins = self.bins[list as usize].iter().rev();
+        let mut candidates = bins.flat_map(|bins| self.blocks_from(bins, class_of(request.len), max_tries));
         candidates.find(|&id| self.node(id).fits(request)).map(|id| (id, self.node(id).len))
     }
 
     /// Allocates from a free block that fits.
     #[inline(always)]
-    pub(crate) fn take(&mut self, mut id: BlockId, request: Request) -> Block {
+    pub(crate) fn allocate_from(&mut self, mut id: BlockId, request: Request) -> Block {
         self.unlink(id);
         let padding = request.padding_at(self.node(id).start);
         if padding > 0 {
@@ -201,7 +206,7 @@ impl Heap {
             self.link(rest);
         }
         let node = self.node_mut(id);
-        node.lane = USED;
+        node.list = USED;
         Block { id, address: node.start, tick: node.tick, region: node.region }
     }
 
@@ -209,39 +214,39 @@ impl Heap {
     #[inline(always)]
     pub(crate) fn free(&mut self, id: BlockId, owner: Owner) -> usize {
         let Node { len, small, .. } = *self.node(id);
-        self.file(id, owner, small, REACH);
+        self.insert_free(id, owner, small, MAX_READY_MERGE);
         len
     }
 
-    /// Cleans the blocks of `lane` that were freed at or before the tick `finished`.
-    pub(crate) fn clean(&mut self, lane: Lane, finished: u64) {
-        for id in self.blocks(lane).filter(|&id| self.node(id).tick <= finished).collect::<Vec<_>>() {
+    /// Cleans the blocks of `list` that were freed at or before the tick `finished`.
+    pub(crate) fn mark_ready(&mut self, list: FreeListId, finished: u64) {
+        for id in self.blocks(list).filter(|&id| self.node(id).tick <= finished).collect::<Vec<_>>() {
             self.unlink(id);
-            self.file(id, Owner::NOBODY, self.node(id).small, REACH);
+            self.insert_free(id, Owner::NOBODY, self.node(id).small, MAX_READY_MERGE);
         }
     }
 
-    /// Returns the empty slabs of `lane` to the large zone.
-    pub(crate) fn dissolve_slabs(&mut self, lane: Lane) {
-        while let Some(id) = self.good_fit(lane, true, Request { len: SLAB, align: ALIGNMENT }) {
+    /// Returns the empty slabs of `list` to the large zone.
+    pub(crate) fn release_empty_slabs(&mut self, list: FreeListId) {
+        while let Some(id) = self.good_fit(list, true, Request { len: SLAB_SIZE, align: ALIGNMENT }) {
             self.unlink(id);
-            self.file(id, Owner::new(lane, self.node(id).tick), false, REACH);
+            self.insert_free(id, Owner::new(list, self.node(id).tick), false, MAX_READY_MERGE);
         }
     }
 
-    /// Gives every free block of `lane` to `owner`, merged as far as possible whatever its zone.
-    pub(crate) fn gather(&mut self, lane: Lane, owner: Owner) {
+    /// Gives every free block of `list` to `owner`, merged as far as possible whatever its zone.
+    pub(crate) fn merge_free_blocks(&mut self, list: FreeListId, owner: Owner) {
         // All are taken out first, so that filing one cannot absorb another that is still to come.
-        let blocks = self.take_all(lane);
+        let blocks = self.allocate_all(list);
         self.free_all(blocks, owner);
     }
 
-    /// Allocates every free block of `lane`.
-    pub(crate) fn take_all(&mut self, lane: Lane) -> Vec<BlockId> {
-        let blocks: Vec<_> = self.blocks(lane).collect();
+    /// Allocates every free block of `list`.
+    pub(crate) fn allocate_all(&mut self, list: FreeListId) -> Vec<BlockId> {
+        let blocks: Vec<_> = self.blocks(list).collect();
         for &id in &blocks {
             self.unlink(id);
-            self.node_mut(id).lane = USED;
+            self.node_mut(id).list = USED;
         }
         blocks
     }
@@ -249,20 +254,20 @@ impl Heap {
     /// Frees allocated blocks into the large zone, merged as far as possible.
     pub(crate) fn free_all(&mut self, blocks: Vec<BlockId>, owner: Owner) {
         for id in blocks {
-            self.file(id, owner, false, usize::MAX);
+            self.insert_free(id, owner, false, usize::MAX);
         }
     }
 
-    /// Sets the tick of every free block of `lane` to zero.
-    pub(crate) fn forget_ticks(&mut self, lane: Lane) {
-        for id in self.blocks(lane).collect::<Vec<_>>() {
+    /// Sets the tick of every free block of `list` to zero.
+    pub(crate) fn reset_ticks(&mut self, list: FreeListId) {
+        for id in self.blocks(list).collect::<Vec<_>>() {
             self.node_mut(id).tick = 0;
         }
     }
 
-    /// The tick of the latest free in `lane`.
-    pub(crate) fn latest_tick(&self, lane: Lane) -> Option<u64> {
-        self.blocks(lane).map(|id| self.node(id).tick).max()
+    /// The tick of the latest free in `list`.
+    pub(crate) fn latest_tick(&self, list: FreeListId) -> Option<u64> {
+        self.blocks(list).map(|id| self.node(id).tick).max()
     }
 
     /// Exact unless the largest class, whose blocks are within 3% of each other, has very many.
@@ -273,13 +278,13 @@ impl Heap {
     }
 
     #[inline(always)]
-    fn good_fit(&self, lane: Lane, small: bool, request: Request) -> Option<BlockId> {
-        let bins = &self.bins[lane as usize][usize::from(small)];
+    fn good_fit(&self, list: FreeListId, small: bool, request: Request) -> Option<BlockId> {
+        let bins = &self.bins[list as usize][usize::from(small)];
         let newest = self.nodes.get(bins.newest as usize).filter(|node| node.fits(request));
         // The head of the request's own class may fit, and is worth one look.
         let listed = match bins.first_from(class_of(request.len)) {
             Some(class) if self.node(bins.head(class)).fits(request) => Some(class),
-            Some(_) => bins.first_from(class_above(request.padded())),
+            Some(_) => bins.first_from(first_class_that_fits(request.padded_len())),
             None => None,
         };
         match (newest, listed) {
@@ -292,39 +297,39 @@ impl Heap {
     /// Moves a slab to the owner's small zone, and returns the free block that holds it.
     #[cold]
     fn add_slab(&mut self, owner: Owner) -> Option<BlockId> {
-        let slab = Request { len: SLAB, align: ALIGNMENT };
-        let id = self.good_fit(owner.lane, false, slab).or_else(|| self.good_fit(CLEAN, false, slab))?;
-        let Block { id, tick, .. } = self.take(id, slab);
+        let slab = Request { len: SLAB_SIZE, align: ALIGNMENT };
+        let id = self.good_fit(owner.list, false, slab).or_else(|| self.good_fit(READY, false, slab))?;
+        let Block { id, tick, .. } = self.allocate_from(id, slab);
         // Memory that stays in the clean lane is no more in use than it was.
-        let owner = if owner.lane == CLEAN { Owner::new(CLEAN, tick) } else { owner };
-        Some(self.file(id, owner, true, REACH))
+        let owner = if owner.list == READY { Owner::new(READY, tick) } else { owner };
+        Some(self.insert_free(id, owner, true, MAX_READY_MERGE))
     }
 
     /// Makes an unlisted block free, merging it with the owner's own neighbours and with clean ones
-    /// of up to `reach` bytes. Returns the merged block.
+    /// of up to `max_ready_merge` bytes. Returns the merged block.
     #[inline(always)]
-    fn file(&mut self, mut id: BlockId, owner: Owner, small: bool, reach: usize) -> BlockId {
-        let joins = |heap: &Self, id: BlockId| {
+    fn insert_free(&mut self, mut id: BlockId, owner: Owner, small: bool, max_ready_merge: usize) -> BlockId {
+        let can_merge = |heap: &Self, id: BlockId| {
             heap.nodes.get(id as usize).is_some_and(|node| {
-                let is_own = node.lane == owner.lane && node.tick >= owner.merges_from;
-                node.small == small && (is_own || node.lane == CLEAN && node.len <= reach)
+                let is_own = node.list == owner.list && node.tick >= owner.merges_from;
+                node.small == small && (is_own || node.list == READY && node.len <= max_ready_merge)
             })
         };
         let mut tick = owner.tick;
-        while joins(self, self.node(id).left) {
+        while can_merge(self, self.node(id).left) {
             id = self.node(id).left;
             tick = tick.max(self.node(id).tick);
             self.unlink(id);
             self.absorb_right(id);
         }
-        while joins(self, self.node(id).right) {
+        while can_merge(self, self.node(id).right) {
             let right = self.node(id).right;
             tick = tick.max(self.node(right).tick);
             self.unlink(right);
             self.absorb_right(id);
         }
         let node = self.node_mut(id);
-        (node.lane, node.tick, node.small) = (owner.lane, tick, small);
+        (node.list, node.tick, node.small) = (owner.list, tick, small);
         self.link(id);
         id
     }
@@ -351,12 +356,12 @@ impl Heap {
         }
         let node = self.node_mut(id);
         (node.len, node.right) = (node.len + len, right);
-        self.spare.push(absorbed);
+        self.unused_ids.push(absorbed);
     }
 
     #[inline(always)]
     fn insert(&mut self, node: Node) -> BlockId {
-        if let Some(id) = self.spare.pop() {
+        if let Some(id) = self.unused_ids.pop() {
             *self.node_mut(id) = node;
             return id;
         }
@@ -367,8 +372,8 @@ impl Heap {
 
     #[inline(always)]
     fn link(&mut self, id: BlockId) {
-        let Node { lane, small, .. } = *self.node(id);
-        let bins = &mut self.bins[lane as usize][usize::from(small)];
+        let Node { list, small, .. } = *self.node(id);
+        let bins = &mut self.bins[list as usize][usize::from(small)];
         let id = mem::replace(&mut bins.newest, id);
         let Some(node) = self.nodes.get_mut(id as usize) else { return };
         let class = class_of(node.len);
@@ -382,8 +387,8 @@ impl Heap {
 
     #[inline(always)]
     fn unlink(&mut self, id: BlockId) {
-        let Node { previous, next, lane, small, class, .. } = *self.node(id);
-        let bins = &mut self.bins[lane as usize][usize::from(small)];
+        let Node { previous, next, list, small, class, .. } = *self.node(id);
+        let bins = &mut self.bins[list as usize][usize::from(small)];
         if bins.newest == id {
             bins.newest = NONE;
             return;
@@ -397,21 +402,21 @@ impl Heap {
         }
     }
 
-    fn blocks_of_all_lanes(&self) -> impl Iterator<Item = BlockId> {
-        (0..self.bins.len() as Lane).flat_map(|lane| self.blocks(lane))
+    fn blocks_of_all_lists(&self) -> impl Iterator<Item = BlockId> {
+        (0..self.bins.len() as FreeListId).flat_map(|list| self.blocks(list))
     }
 
-    fn blocks(&self, lane: Lane) -> impl Iterator<Item = BlockId> {
-        self.bins[lane as usize].iter().flat_map(|bins| self.blocks_from(bins, 0, usize::MAX))
+    fn blocks(&self, list: FreeListId) -> impl Iterator<Item = BlockId> {
+        self.bins[list as usize].iter().flat_map(|bins| self.blocks_from(bins, 0, usize::MAX))
     }
 
-    /// Up to `each` blocks of every class from `first` up, and then the newest block.
-    fn blocks_from(&self, bins: &Bins, first: usize, each: usize) -> impl Iterator<Item = BlockId> {
+    /// Up to `max_per_class` blocks of every class from `first` up, and then the newest block.
+    fn blocks_from(&self, bins: &Bins, first: usize, max_per_class: usize) -> impl Iterator<Item = BlockId> {
         let present = |id| (id != NONE).then_some(id);
-        let list =
+        let bin =
             move |class| iter::successors(present(bins.head(class)), move |&id| present(self.node(id).next));
         let classes = iter::successors(bins.first_from(first), |class| bins.first_from(class + 1));
-        classes.flat_map(move |class| list(class).take(each)).chain(present(bins.newest))
+        classes.flat_map(move |class| bin(class).take(max_per_class)).chain(present(bins.newest))
     }
 
     #[inline]

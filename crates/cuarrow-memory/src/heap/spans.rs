@@ -6,12 +6,12 @@
 use std::iter;
 use std::ops::Range;
 
-use super::{Block, BlockId, CLEAN, GAP, Heap, Lane, NONE, Node, Owner, Request, USED};
+use super::{Block, BlockId, FreeListId, GAP, Heap, NONE, Node, Owner, READY, Request, USED};
 use crate::allocation::RegionRef;
 
 /// The pieces in which a heap's memory can be given up.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Unit {
+pub(crate) enum ReleaseUnit {
     /// Whole spans.
     Span,
     /// Chunks of this size, which leave gaps.
@@ -22,13 +22,13 @@ impl Heap {
     /// Adds a span that is backed whole.
     pub(crate) fn add_span(&mut self, range: Range<usize>, region: Option<RegionRef>, owner: Owner) {
         let id = self.insert_span(range, region);
-        self.file(id, owner, false, 0);
+        self.insert_free(id, owner, false, 0);
     }
 
     /// As [`Self::add_span`], for small blocks only.
     pub(crate) fn add_small_span(&mut self, range: Range<usize>, region: Option<RegionRef>, owner: Owner) {
         let id = self.insert_span(range, region);
-        self.file(id, owner, true, 0);
+        self.insert_free(id, owner, true, 0);
     }
 
     /// Adds a span with no memory behind it.
@@ -38,13 +38,13 @@ impl Heap {
     }
 
     /// The fewest chunks to fill so that `request` fits, counting the free space on either side that
-    /// `lane` can use. Ties go to the lowest address.
-    pub(crate) fn best_gap(&self, lane: Lane, request: Request, chunk: usize) -> Option<Range<usize>> {
+    /// `list` can use. Ties go to the lowest address.
+    pub(crate) fn best_gap(&self, list: FreeListId, request: Request, chunk: usize) -> Option<Range<usize>> {
         let usable = |id: BlockId| match self.nodes.get(id as usize) {
-            Some(node) if !node.small && (node.lane == lane || node.lane == CLEAN) => node.len,
+            Some(node) if !node.small && (node.list == list || node.list == READY) => node.len,
             _ => 0,
         };
-        let chunks_for = |beside: usize| request.padded().saturating_sub(beside).div_ceil(chunk).max(1);
+        let chunks_for = |beside: usize| request.padded_len().saturating_sub(beside).div_ceil(chunk).max(1);
         let plans = self.gaps.values().flat_map(|&id| {
             let gap = self.node(id);
             let (left, right, whole) = (usable(gap.left), usable(gap.right), gap.len / chunk);
@@ -59,17 +59,22 @@ impl Heap {
     }
 
     /// Records that `range`, which lies in one gap, now has memory.
-    pub(crate) fn fill(&mut self, range: Range<usize>, owner: Owner) {
+    pub(crate) fn fill_gap(&mut self, range: Range<usize>, owner: Owner) {
         let Some((&start, &gap)) = self.gaps.range(..=range.start).next_back() else { return };
         self.gaps.remove(&start);
-        let id = self.isolate(gap, range, |heap, rest| {
+        let id = self.split_out(gap, range, |heap, rest| {
             heap.gaps.insert(heap.node(rest).start, rest);
         });
-        self.file(id, owner, false, usize::MAX);
+        self.insert_free(id, owner, false, usize::MAX);
     }
 
-    /// As [`Self::take`], but from whichever end of the block leaves more of its chunks empty. Only those can be given up.
-    pub(crate) fn take_sparing_chunks(&mut self, mut id: BlockId, request: Request, chunk: usize) -> Block {
+    /// As [`Self::allocate_from`], but from whichever end of the block leaves more of its chunks empty. Only those can be given up.
+    pub(crate) fn allocate_keeping_chunks_empty(
+        &mut self,
+        mut id: BlockId,
+        request: Request,
+        chunk: usize,
+    ) -> Block {
         let (start, end) = (self.node(id).start, self.node(id).end());
         let chunks_in = |start: usize, end: usize| (end / chunk).saturating_sub(start.div_ceil(chunk));
         let top = end - request.len;
@@ -79,43 +84,43 @@ impl Heap {
             [below, above].into_iter().for_each(|part| self.link(part));
             id = above;
         }
-        self.take(id, request)
+        self.allocate_from(id, request)
     }
 
-    /// How many units lie within a free block of `lane`.
-    pub(crate) fn count_empty(&self, lane: Lane, unit: Unit) -> usize {
-        self.blocks(lane).map(|id| self.units_in(id, id, unit).count()).sum()
+    /// How many units lie within a free block of `list`.
+    pub(crate) fn count_empty(&self, list: FreeListId, unit: ReleaseUnit) -> usize {
+        self.blocks(list).map(|id| self.units_in(id, id, unit).count()).sum()
     }
 
     /// The units in which nothing is allocated, whatever the lanes and zones of their free blocks.
-    pub(crate) fn empty_units(&self, unit: Unit) -> Vec<Range<usize>> {
-        let is_free = |id: &BlockId| *id != NONE && ![USED, GAP].contains(&self.node(*id).lane);
+    pub(crate) fn empty_units(&self, unit: ReleaseUnit) -> Vec<Range<usize>> {
+        let is_free = |id: &BlockId| *id != NONE && ![USED, GAP].contains(&self.node(*id).list);
         let last_of_run =
             |first| iter::successors(Some(first), |&id| Some(self.node(id).right).filter(is_free)).last();
-        let firsts = self.blocks_of_all_lanes().filter(|&id| !is_free(&self.node(id).left));
+        let firsts = self.blocks_of_all_lists().filter(|&id| !is_free(&self.node(id).left));
         firsts.flat_map(|first| self.units_in(first, last_of_run(first).unwrap_or(first), unit)).collect()
     }
 
     /// Gives up the units that lie within a clean block and that `choose` accepts, and returns their addresses.
-    pub(crate) fn vacate(
+    pub(crate) fn remove_empty_units(
         &mut self,
-        unit: Unit,
+        unit: ReleaseUnit,
         mut choose: impl FnMut(&Range<usize>) -> bool,
     ) -> Vec<Range<usize>> {
-        let mut vacated = Vec::new();
-        for id in self.blocks(CLEAN).collect::<Vec<_>>() {
+        let mut removed = Vec::new();
+        for id in self.blocks(READY).collect::<Vec<_>>() {
             // From the top down, so that `id` goes on naming the part of the block that is still to come.
             for range in self.units_in(id, id, unit).rev().filter(&mut choose) {
                 self.unlink(id);
-                let id = self.isolate(id, range.clone(), Self::link);
+                let id = self.split_out(id, range.clone(), Self::link);
                 match unit {
-                    Unit::Span => _ = self.remove(id),
-                    Unit::Chunk(_) => self.mark_gap(id),
+                    ReleaseUnit::Span => _ = self.remove(id),
+                    ReleaseUnit::Chunk(_) => self.mark_gap(id),
                 }
-                vacated.push(range);
+                removed.push(range);
             }
         }
-        vacated
+        removed
     }
 
     /// The whole units within the neighbouring blocks from `first` to `last`.
@@ -123,14 +128,14 @@ impl Heap {
         &self,
         first: BlockId,
         last: BlockId,
-        unit: Unit,
+        unit: ReleaseUnit,
     ) -> impl DoubleEndedIterator<Item = Range<usize>> + use<> {
         let (first, last) = (self.node(first), self.node(last));
         let (start, len, count) = match unit {
-            Unit::Span => {
+            ReleaseUnit::Span => {
                 (first.start, last.end() - first.start, usize::from(first.left == NONE && last.right == NONE))
             }
-            Unit::Chunk(len) => {
+            ReleaseUnit::Chunk(len) => {
                 let start = first.start.next_multiple_of(len);
                 (start, len, last.end().saturating_sub(start) / len)
             }
@@ -154,14 +159,14 @@ impl Heap {
             right,
             previous,
             next,
-            lane: GAP,
+            list: GAP,
             class: 0,
             small: false,
         })
     }
 
     /// Splits an unlisted block so that `range` is one of its own, and hands what is left over to `keep`.
-    pub(super) fn isolate(
+    pub(super) fn split_out(
         &mut self,
         mut id: BlockId,
         range: Range<usize>,
@@ -182,8 +187,8 @@ impl Heap {
 
     fn mark_gap(&mut self, mut id: BlockId) {
         let Node { left, right, .. } = *self.node(id);
-        let is_gap = |heap: &Self, id: BlockId| id != NONE && heap.node(id).lane == GAP;
-        self.node_mut(id).lane = GAP;
+        let is_gap = |heap: &Self, id: BlockId| id != NONE && heap.node(id).list == GAP;
+        self.node_mut(id).list = GAP;
         if is_gap(self, right) {
             self.gaps.remove(&self.nodes[right as usize].start);
             self.absorb_right(id);

@@ -42,8 +42,8 @@ proptest! {
             let holes = [START].into_iter().chain(used.values().copied()).zip(used.keys().copied().chain([START + LEN]));
             let holes: Vec<(usize, usize)> = holes.collect();
             let block = heap.allocate(Owner::NOBODY, request).or_else(|| {
-                heap.gather(CLEAN, Owner::NOBODY);
-                heap.search(CLEAN, request, usize::MAX).map(|(id, _)| heap.take(id, request))
+                heap.merge_free_blocks(READY, Owner::NOBODY);
+                heap.search(READY, request, usize::MAX).map(|(id, _)| heap.allocate_from(id, request))
             });
             let Some(block) = block else {
                 prop_assert!(holes.iter().all(|(start, end)| start.next_multiple_of(request.align) + request.len > *end));
@@ -56,9 +56,9 @@ proptest! {
             slots.insert(slot, block);
         }
         slots.values().for_each(|block| _ = heap.free(block.id, Owner::NOBODY));
-        heap.gather(CLEAN, Owner::NOBODY);
-        prop_assert_eq!(heap.vacate(Unit::Span, |_| true), Vec::from_iter(iter::once(START..START + LEN)));
-        prop_assert_eq!(heap.spare.len(), heap.nodes.len());
+        heap.merge_free_blocks(READY, Owner::NOBODY);
+        prop_assert_eq!(heap.remove_empty_units(ReleaseUnit::Span, |_| true), Vec::from_iter(iter::once(START..START + LEN)));
+        prop_assert_eq!(heap.unused_ids.len(), heap.nodes.len());
     }
 }
 
@@ -67,7 +67,11 @@ fn classes_are_ordered_and_the_one_above_always_fits() {
     let lens = (1..5000).chain((12..56).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]));
     for len in lens.map(|units: usize| units * ALIGNMENT) {
         assert!((0..=1).contains(&(class_of(len + ALIGNMENT) - class_of(len))), "{len}");
-        assert!(class_of(len - ALIGNMENT) < class_above(len) && class_above(len) >= class_of(len), "{len}");
+        assert!(
+            class_of(len - ALIGNMENT) < first_class_that_fits(len)
+                && first_class_that_fits(len) >= class_of(len),
+            "{len}"
+        );
     }
     assert!(heap(MIB).allocate(Owner::NOBODY, request(1 << 63)).is_none());
 }
@@ -77,7 +81,7 @@ fn small_blocks_gather_in_slabs() {
     let mut heap = heap(100 * MIB);
     let addresses =
         [256, 10 * MIB, 256].map(|len| heap.allocate(Owner::NOBODY, request(len)).unwrap().address - START);
-    assert_eq!(addresses, [0, SLAB, 256]);
+    assert_eq!(addresses, [0, SLAB_SIZE, 256]);
 }
 
 #[test]
@@ -85,19 +89,19 @@ fn growth_takes_the_fewest_chunks_beside_free_space() {
     let (mut heap, chunk) = (Heap::new(false), 32 * MIB);
     let chunks = |from: usize, to: usize| START + from * chunk..START + to * chunk;
     heap.add_gap(chunks(0, 10), None);
-    heap.fill(chunks(0, 4), Owner::NOBODY);
+    heap.fill_gap(chunks(0, 4), Owner::NOBODY);
     let [low, middle, high] =
         [20, 80, 28].map(|len| heap.allocate(Owner::NOBODY, request(len * MIB)).unwrap());
     heap.free(middle.id, Owner::NOBODY);
-    assert_eq!(heap.vacate(Unit::Chunk(chunk), |_| true), [chunks(2, 3), chunks(1, 2)]);
+    assert_eq!(heap.remove_empty_units(ReleaseUnit::Chunk(chunk), |_| true), [chunks(2, 3), chunks(1, 2)]);
     // The gap has 12 MiB free on its left, and 4 MiB on its right.
-    assert_eq!(heap.best_gap(CLEAN, request(44 * MIB), chunk), Some(chunks(1, 2)));
-    assert_eq!(heap.best_gap(CLEAN, request(80 * MIB), chunk), Some(chunks(1, 3)));
-    assert_eq!(heap.best_gap(CLEAN, request(81 * MIB), chunk), Some(chunks(4, 7)));
-    assert_eq!(heap.best_gap(CLEAN, request(7 * chunk), chunk), None);
+    assert_eq!(heap.best_gap(READY, request(44 * MIB), chunk), Some(chunks(1, 2)));
+    assert_eq!(heap.best_gap(READY, request(80 * MIB), chunk), Some(chunks(1, 3)));
+    assert_eq!(heap.best_gap(READY, request(81 * MIB), chunk), Some(chunks(4, 7)));
+    assert_eq!(heap.best_gap(READY, request(7 * chunk), chunk), None);
     for block in [low, high] {
         heap.free(block.id, Owner::NOBODY);
     }
-    assert_eq!(heap.vacate(Unit::Chunk(chunk), |_| true).len(), 2);
-    assert_eq!(heap.best_gap(CLEAN, request(10 * chunk), chunk), Some(chunks(0, 10)));
+    assert_eq!(heap.remove_empty_units(ReleaseUnit::Chunk(chunk), |_| true).len(), 2);
+    assert_eq!(heap.best_gap(READY, request(10 * chunk), chunk), Some(chunks(0, 10)));
 }

@@ -21,13 +21,13 @@ pub(crate) fn replace(path: &Path) -> io::Result<File> {
 ///
 /// If a running process has the file, this log is `PATH.PID`. A finished log is first renamed to `PATH.1`, or to the next
 /// number that is free.
-pub(crate) fn create_beside_others(path: &Path) -> io::Result<File> {
+pub(crate) fn create_without_overwriting(path: &Path) -> io::Result<File> {
     // A link to a file is followed, so that the link itself is never renamed.
     let path = &fs::canonicalize(path).ok().filter(|_| !is_descriptor(path)).unwrap_or_else(|| path.into());
     loop {
         let file = match lock(path) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                return create_beside_others(&numbered(path, std::process::id()));
+                return create_without_overwriting(&numbered(path, std::process::id()));
             }
             locked => locked?,
         };

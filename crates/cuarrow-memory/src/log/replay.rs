@@ -11,9 +11,9 @@ use crate::error::{Error, ErrorKind, IoContext, Result, log_on_error};
 use crate::resource::Resource;
 use crate::stream::Stream;
 
-const LONGEST_LINE: u64 = 1 << 16;
+const MAX_LINE_LEN: u64 = 1 << 16;
 /// A log's streams beyond this many share those before them.
-const MOST_STREAMS: usize = 256;
+const MAX_STREAMS: usize = 256;
 
 /// A log, checked and ready to run.
 #[derive(Debug, Default)]
@@ -64,13 +64,13 @@ impl Script {
             .has_headers(false)
             .flexible(true)
             .trim(csv::Trim::All)
-            .from_reader(log.take(LONGEST_LINE));
+            .from_reader(log.take(MAX_LINE_LEN));
         let (mut reader, mut fields, mut columns) = (Reader::default(), csv::StringRecord::new(), None);
         let malformed = |line, why: &str| Error::new(ErrorKind::InvalidData, format!("line {line}: {why}"));
         let no_header =
             |line| malformed(line, &format!("a log is UTF-8 CSV with commas, and starts with {HEADER}"));
         loop {
-            lines.get_mut().set_limit(LONGEST_LINE);
+            lines.get_mut().set_limit(MAX_LINE_LEN);
             let read = lines.read_record(&mut fields);
             let line = fields.position().map_or(1, |position| position.line() as usize);
             match (read, &columns) {
@@ -103,7 +103,7 @@ impl Script {
             Replay { resource, streams, slots: (0..self.slots).map(|_| None).collect(), live_bytes: 0 };
         let start = Instant::now();
         for step in &self.steps {
-            replay.take(step).map_err(|error| error.context(format_args!("line {}", step.line)))?;
+            replay.run_step(step).map_err(|error| error.context(format_args!("line {}", step.line)))?;
             if let Some(observe) = &mut observe {
                 let reserved_bytes = resource.report().map_or(0, |report| report.reserved_bytes);
                 observe(Sample { time: step.time, live_bytes: replay.live_bytes, reserved_bytes });
@@ -125,10 +125,10 @@ struct Reader {
     script: Script,
     /// The slot and size at each live pointer.
     live: HashMap<usize, (usize, usize)>,
-    vacant: Vec<usize>,
+    free_slots: Vec<usize>,
     streams: HashMap<usize, usize>,
     /// The latest time of day so far, and how long after the first line it was.
-    clock: Option<(Duration, Duration)>,
+    latest_time: Option<(Duration, Duration)>,
 }
 
 impl Reader {
@@ -144,7 +144,7 @@ impl Reader {
             (Action::Allocate, false) => {
                 let too_large = || format!("{} bytes are more than any address space holds", record.size);
                 let layout = Layout::from_size_align(record.size, ALIGNMENT).map_err(|_| too_large())?;
-                let slot = self.vacant.pop().unwrap_or(self.live.len());
+                let slot = self.free_slots.pop().unwrap_or(self.live.len());
                 self.live.insert(record.pointer, (slot, record.size));
                 script.leaked_bytes = script.leaked_bytes.checked_add(record.size).ok_or_else(too_large)?;
                 script.peak_bytes = script.peak_bytes.max(script.leaked_bytes);
@@ -153,7 +153,7 @@ impl Reader {
             }
             (Action::Free, true) => {
                 let (slot, size) = self.live.remove(&record.pointer).unwrap_or_default();
-                self.vacant.push(slot);
+                self.free_slots.push(slot);
                 (script.frees, script.leaked_bytes) = (script.frees + 1, script.leaked_bytes - size);
                 (slot, None)
             }
@@ -162,7 +162,7 @@ impl Reader {
                 return Ok(());
             }
         };
-        let next = self.streams.len() % MOST_STREAMS;
+        let next = self.streams.len() % MAX_STREAMS;
         let stream = *self.streams.entry(record.stream).or_insert(next);
         script.streams = script.streams.max(stream + 1);
         script.steps.push(Step { line, time, slot, stream, layout });
@@ -171,7 +171,7 @@ impl Reader {
 
     /// Threads log slightly out of order, so only a long step back is taken for midnight.
     fn elapsed(&mut self, time: Duration) -> Duration {
-        let (latest, elapsed) = self.clock.get_or_insert((time, Duration::ZERO));
+        let (latest, elapsed) = self.latest_time.get_or_insert((time, Duration::ZERO));
         let step = time.checked_sub(*latest).unwrap_or_else(|| (time + DAY).saturating_sub(*latest));
         if step < DAY - Duration::from_secs(3600) {
             (*latest, *elapsed) = (time, *elapsed + step);
@@ -191,7 +191,7 @@ struct Replay<'a> {
 }
 
 impl Replay<'_> {
-    fn take(&mut self, step: &Step) -> Result<()> {
+    fn run_step(&mut self, step: &Step) -> Result<()> {
         let (stream, slot) = (&self.streams[step.stream], &mut self.slots[step.slot]);
         if let Some(layout) = step.layout {
             *slot = Some((self.resource.allocate(layout, stream)?, step.stream));

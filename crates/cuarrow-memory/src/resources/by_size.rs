@@ -9,12 +9,12 @@ use crate::allocation::Allocation;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::report::MemoryReport;
-use crate::resource::{MemoryKind, MemoryResource, Resource, Typed, resource_handle};
+use crate::resource::{MemoryKind, MemoryResource, Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
 
 /// Sends each request to one of several resources, by its size. See [`FixedSize`](crate::FixedSize) for an
 /// example. Its report is that of the resource for the rest.
-pub struct BySize(Typed<Routes>);
+pub struct BySize(TypedResource<Routes>);
 
 resource_handle!(BySize);
 
@@ -36,7 +36,7 @@ impl BySize {
                 )));
             }
         }
-        Ok(Self(Typed::new(Routes { routes, rest: rest.clone() })))
+        Ok(Self(TypedResource::new(Routes { routes, rest: rest.clone() })))
     }
 }
 

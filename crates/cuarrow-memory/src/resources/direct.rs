@@ -10,22 +10,22 @@ use std::{fmt, thread};
 use cuarrow_base::Size;
 
 use crate::allocation::{ALIGNMENT, Allocation};
-use crate::backend::StreamPool;
+use crate::backend::MemPool;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_on_error};
-use crate::report::{MemoryReport, Tally};
-use crate::resource::{MemoryKind, MemoryResource, Typed, resource_handle};
-use crate::stream::{Stream, drop_slowly_after};
+use crate::report::{LiveCounter, MemoryReport};
+use crate::resource::{MemoryKind, MemoryResource, TypedResource, resource_handle};
+use crate::stream::{Stream, drop_blocking_after};
 
 const ADDRESS_SPACE: usize = 1 << 47;
 /// How long a refused request waits for frees whose streams have not finished.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PENDING_FREES_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Plain `cuMemAlloc` for each allocation, which tools such as compute-sanitizer can see one by one.
 /// On the host device, the system allocator.
 ///
 /// It is slow, and the driver may wait for the whole device when it frees or runs out. Prefer a [`Pool`](crate::Pool).
-pub struct Direct(Typed<Allocator>);
+pub struct Direct(TypedResource<DirectAllocator>);
 
 /// Managed memory, which the driver moves between the host and the card as each touches it. It may be
 /// larger than the card. On the host device it is ordinary memory.
@@ -42,11 +42,11 @@ pub struct Direct(Typed<Allocator>);
 /// buffer.freeze().prefetch(&device, &ctx)?;
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct Managed(Typed<Allocator>);
+pub struct Managed(TypedResource<DirectAllocator>);
 
 /// The driver's stream-ordered pool, as behind `cudaMallocAsync`. Its memory cannot be sent without a copy.
 /// On the host device, the system allocator.
-pub struct DriverPool(Typed<Allocator>);
+pub struct DriverPool(TypedResource<DirectAllocator>);
 
 resource_handle!(Direct);
 resource_handle!(Managed);
@@ -55,32 +55,32 @@ resource_handle!(DriverPool);
 impl Direct {
     /// The allocator of `device`.
     pub fn new(device: &Device) -> Self {
-        Self(Typed::new(Allocator::new("Direct", device, MemoryKind::Device)))
+        Self(TypedResource::new(DirectAllocator::new("Direct", device, MemoryKind::Device)))
     }
 
     /// What the resource holds now.
     pub fn report(&self) -> MemoryReport {
-        self.0.inner.figures()
+        self.0.inner.current_report()
     }
 }
 
 impl Managed {
     /// Memory that stays where it is until it is touched or [prefetched](crate::Buffer::prefetch).
     pub fn new(device: &Device) -> Self {
-        Self(Typed::new(Allocator::new("Managed", device, MemoryKind::Managed)))
+        Self(TypedResource::new(DirectAllocator::new("Managed", device, MemoryKind::Managed)))
     }
 
     /// Memory that is prefetched to the card as it is allocated, so that the first kernel does not fault on it.
     pub fn prefetching(device: &Device) -> Self {
-        Self(Typed::new(Allocator {
+        Self(TypedResource::new(DirectAllocator {
             prefetch: true,
-            ..Allocator::new("Managed", device, MemoryKind::Managed)
+            ..DirectAllocator::new("Managed", device, MemoryKind::Managed)
         }))
     }
 
     /// What the resource holds now.
     pub fn report(&self) -> MemoryReport {
-        self.0.inner.figures()
+        self.0.inner.current_report()
     }
 }
 
@@ -88,7 +88,7 @@ impl DriverPool {
     /// A new pool, which keeps its free memory until [`trim`](Self::trim).
     pub fn new(device: &Device) -> Result<Self> {
         device.check()?;
-        Ok(Self::over(device, device.backend().new_stream_pool()?))
+        Ok(Self::over(device, device.backend().new_mem_pool()?))
     }
 
     /// Uses another library's `CUmemoryPool`, or the device's default one, with its settings as they are.
@@ -104,12 +104,12 @@ impl DriverPool {
     ) -> Result<Self> {
         device.check()?;
         // SAFETY: the caller's promise.
-        Ok(Self::over(device, Some(unsafe { device.backend().borrow_stream_pool(raw, Box::new(owner)) }?)))
+        Ok(Self::over(device, Some(unsafe { device.backend().borrow_mem_pool(raw, Box::new(owner)) }?)))
     }
 
     /// What the resource holds now.
     pub fn report(&self) -> MemoryReport {
-        self.0.inner.figures()
+        self.0.inner.current_report()
     }
 
     /// Gives back the memory whose frees the driver has seen run, and returns its size. Synchronise first to
@@ -122,44 +122,47 @@ impl DriverPool {
         Ok(before.saturating_sub(pool.reserved_bytes()?))
     }
 
-    fn over(device: &Device, pool: Option<StreamPool>) -> Self {
-        Self(Typed::new(Allocator { pool, ..Allocator::new("DriverPool", device, MemoryKind::Device) }))
+    fn over(device: &Device, pool: Option<MemPool>) -> Self {
+        Self(TypedResource::new(DirectAllocator {
+            pool,
+            ..DirectAllocator::new("DriverPool", device, MemoryKind::Device)
+        }))
     }
 }
 
-pub(super) struct Allocator {
+pub(super) struct DirectAllocator {
     name: &'static str,
     device: Device,
     kind: MemoryKind,
-    pool: Option<StreamPool>,
+    pool: Option<MemPool>,
     prefetch: bool,
-    live: Tally,
-    frees: Arc<Frees>,
+    live: LiveCounter,
+    frees: Arc<FreeTotals>,
 }
 
 /// Running totals of the bytes deallocated, and of those that have been freed since their streams finished.
 #[derive(Default)]
-struct Frees {
-    asked: AtomicUsize,
+struct FreeTotals {
+    requested: AtomicUsize,
     done: AtomicUsize,
 }
 
-impl Frees {
+impl FreeTotals {
     fn pending_bytes(&self) -> usize {
         let done = self.done.load(Ordering::Acquire);
-        self.asked.load(Ordering::Acquire) - done
+        self.requested.load(Ordering::Acquire) - done
     }
 
     /// Waits for as much to be freed as is pending now.
-    fn await_pending(&self) {
-        let (asked, start) = (self.asked.load(Ordering::Acquire), Instant::now());
-        while self.done.load(Ordering::Acquire) < asked && start.elapsed() < PATIENCE {
+    fn wait_for_pending(&self) {
+        let (requested, start) = (self.requested.load(Ordering::Acquire), Instant::now());
+        while self.done.load(Ordering::Acquire) < requested && start.elapsed() < PENDING_FREES_TIMEOUT {
             thread::sleep(Duration::from_millis(1));
         }
     }
 }
 
-impl Allocator {
+impl DirectAllocator {
     pub(super) fn new(name: &'static str, device: &Device, kind: MemoryKind) -> Self {
         let (device, kind) = (device.clone(), kind.on(device));
         Self {
@@ -168,43 +171,46 @@ impl Allocator {
             kind,
             pool: None,
             prefetch: false,
-            live: Tally::default(),
+            live: LiveCounter::default(),
             frees: Arc::default(),
         }
     }
 
     /// The bytes to ask for, so that an aligned block of `layout` lies within them.
-    fn padded(&self, layout: Layout) -> usize {
+    fn padded_len(&self, layout: Layout) -> usize {
         // The driver promises 256 bytes for device and managed memory, and nothing for pinned.
-        let given = if self.kind == MemoryKind::Pinned { 1 } else { ALIGNMENT };
-        layout.size() + layout.align().saturating_sub(given)
+        let guaranteed_align = if self.kind == MemoryKind::Pinned { 1 } else { ALIGNMENT };
+        layout.size() + layout.align().saturating_sub(guaranteed_align)
     }
 
-    fn obtain(&self, len: usize, stream: &Stream) -> Result<usize> {
+    fn allocate_raw(&self, len: usize, stream: &Stream) -> Result<usize> {
         // The driver waits for the whole device before it refuses, so it is not asked for what cannot be.
-        let most = match self.kind {
+        let max_len = match self.kind {
             MemoryKind::Device | MemoryKind::Host => self.device.total_memory(),
             MemoryKind::Pinned => Device::host().total_memory(),
             MemoryKind::Managed => ADDRESS_SPACE,
         };
-        if len > most {
-            return Err(Error::new(ErrorKind::OutOfMemory, format!("there is only {} in all", Size(most))));
+        if len > max_len {
+            return Err(Error::new(
+                ErrorKind::OutOfMemory,
+                format!("there is only {} in all", Size(max_len)),
+            ));
         }
-        if let (Some(pool), Some(raw)) = (&self.pool, stream.handle()) {
+        if let (Some(pool), Some(raw)) = (&self.pool, stream.raw_handle()) {
             // SAFETY: the stream is alive, and `Resource` has checked that it is of this device.
             return unsafe { pool.allocate(len, raw) };
         }
         let attempt = || self.device.backend().allocate(self.kind, len);
         match attempt() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                self.frees.await_pending();
+                self.frees.wait_for_pending();
                 attempt()
             }
             obtained => obtained,
         }
     }
 
-    fn figures(&self) -> MemoryReport {
+    fn current_report(&self) -> MemoryReport {
         let live = self.live.report();
         let pooled = self.pool.as_ref().and_then(|pool| pool.reserved_bytes().ok());
         let reserved_bytes = pooled.unwrap_or_else(|| live.live_bytes + self.frees.pending_bytes());
@@ -214,7 +220,7 @@ impl Allocator {
 
 // SAFETY: each allocation is an aligned part of a block that the driver or the system has just handed over,
 // in order on the stream if it is from a pool. It is given back only after the stream's work.
-unsafe impl MemoryResource for Allocator {
+unsafe impl MemoryResource for DirectAllocator {
     fn device(&self) -> &Device {
         &self.device
     }
@@ -224,13 +230,17 @@ unsafe impl MemoryResource for Allocator {
     }
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        let base = self.obtain(self.padded(layout), stream).map_err(|error| match error.kind() {
-            ErrorKind::OutOfMemory => {
-                self.figures().refuse(layout.size(), &self.device, self.name, Some(&error.to_string()))
-            }
-            _ => error,
-        })?;
-        self.live.add_within(layout.size(), usize::MAX);
+        let base =
+            self.allocate_raw(self.padded_len(layout), stream).map_err(|error| match error.kind() {
+                ErrorKind::OutOfMemory => self.current_report().refuse(
+                    layout.size(),
+                    &self.device,
+                    self.name,
+                    Some(&error.to_string()),
+                ),
+                _ => error,
+            })?;
+        self.live.try_add(layout.size(), usize::MAX);
         let address = base.next_multiple_of(layout.align());
         if self.prefetch {
             // SAFETY: the memory is managed, and is freed only after this stream's work. A hint may fail.
@@ -241,30 +251,33 @@ unsafe impl MemoryResource for Allocator {
 
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
         self.live.remove(allocation.size());
-        let (base, len) = (allocation.token(), self.padded(allocation.layout()));
-        if let (Some(pool), Some(raw)) = (&self.pool, stream.handle()) {
+        let (base, len) = (allocation.token(), self.padded_len(allocation.layout()));
+        if let (Some(pool), Some(raw)) = (&self.pool, stream.raw_handle()) {
             // SAFETY: the token is what the pool returned, and the caller vouches for the stream.
             return log_on_error(unsafe { pool.free(base, raw) });
         }
-        self.frees.asked.fetch_add(len, Ordering::AcqRel);
+        self.frees.requested.fetch_add(len, Ordering::AcqRel);
         let (device, frees) = (self.device.clone(), self.frees.clone());
-        drop_slowly_after([stream.record_lazily()], Freed { device, kind: self.kind, base, len, frees });
+        drop_blocking_after(
+            [stream.record_lazily()],
+            FreeOnDrop { device, kind: self.kind, base, len, frees },
+        );
     }
 
     fn report(&self) -> Option<MemoryReport> {
-        Some(self.figures())
+        Some(self.current_report())
     }
 }
 
-struct Freed {
+struct FreeOnDrop {
     device: Device,
     kind: MemoryKind,
     base: usize,
     len: usize,
-    frees: Arc<Frees>,
+    frees: Arc<FreeTotals>,
 }
 
-impl Drop for Freed {
+impl Drop for FreeOnDrop {
     fn drop(&mut self) {
         // SAFETY: these are the arguments of one allocation, whose last stream has finished with it.
         log_on_error(unsafe { self.device.backend().free(self.kind, self.base, self.len) });
@@ -272,7 +285,7 @@ impl Drop for Freed {
     }
 }
 
-impl fmt::Debug for Allocator {
+impl fmt::Debug for DirectAllocator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.name, self.device)
     }

@@ -7,8 +7,8 @@ use crate::allocation::ALIGNMENT;
 use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::report::MemoryReport;
-use crate::resource::{Resource, Typed, resource_handle};
-use crate::suballocator::{Pooled, Suballocator};
+use crate::resource::{Resource, TypedResource, resource_handle};
+use crate::suballocator::{PooledResource, Suballocator};
 
 /// Hands out blocks of one size, so it never fragments. It takes them from its upstream several at a time.
 ///
@@ -22,7 +22,7 @@ use crate::suballocator::{Pooled, Suballocator};
 /// let out = BySize::new(&[(4096, &small)], &pool)?;
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct FixedSize(Typed<Pooled<Segments>>);
+pub struct FixedSize(TypedResource<PooledResource<Segments>>);
 
 resource_handle!(FixedSize);
 
@@ -38,18 +38,18 @@ impl FixedSize {
                     "{blocks_at_once} blocks of {block_size} bytes must come to above 0 and under 128 TiB"
                 ))
             })?;
-        let core = Suballocator::new(
+        let allocator = Suballocator::new(
             Heap::new(false),
             usize::MAX,
             Segments::new(upstream.clone(), segment, Some(block)),
         );
         let name = format!("FixedSize({})", Size(block));
-        Ok(Self(Typed::new(Pooled::new(name, upstream.device(), upstream.kind(), core))))
+        Ok(Self(TypedResource::new(PooledResource::new(name, upstream.device(), upstream.kind(), allocator))))
     }
 
     /// What the resource holds now.
     pub fn report(&self) -> MemoryReport {
-        self.0.inner.figures()
+        self.0.inner.current_report()
     }
 
     /// Waits for the streams that have freed blocks, gives back the groups that are wholly free, and returns

@@ -2,16 +2,16 @@
 
 use cuarrow_base::MIB;
 
-use super::direct::Allocator;
+use super::direct::DirectAllocator;
 use super::segments::Segments;
 use crate::device::Device;
 use crate::error::Result;
 use crate::heap::Heap;
 use crate::report::MemoryReport;
-use crate::resource::{MemoryKind, Resource, Typed, resource_handle};
-use crate::suballocator::{Pooled, Suballocator};
+use crate::resource::{MemoryKind, Resource, TypedResource, resource_handle};
+use crate::suballocator::{PooledResource, Suballocator};
 
-const SEGMENT: usize = 8 * MIB;
+const SEGMENT_LEN: usize = 8 * MIB;
 
 /// Host memory that is page-locked for fast copies, and mapped so that kernels can use it at the same
 /// address. It is pooled, because pinning is slow. On the host device it is ordinary memory.
@@ -24,22 +24,23 @@ const SEGMENT: usize = 8 * MIB;
 /// let ctx = ExecContext::builder(&device).staging(&staging).build()?;
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct PinnedPool(Typed<Pooled<Segments>>);
+pub struct PinnedPool(TypedResource<PooledResource<Segments>>);
 
 resource_handle!(PinnedPool);
 
 impl PinnedPool {
     /// An empty pool, which grows by 8 MiB or by the request.
     pub fn new(device: &Device) -> Self {
-        let upstream = Resource::new(Allocator::new("the driver", device, MemoryKind::Pinned));
+        let upstream = Resource::new(DirectAllocator::new("the driver", device, MemoryKind::Pinned));
         let kind = upstream.kind();
-        let core = Suballocator::new(Heap::new(true), usize::MAX, Segments::new(upstream, SEGMENT, None));
-        Self(Typed::new(Pooled::new("PinnedPool".into(), device, kind, core)))
+        let allocator =
+            Suballocator::new(Heap::new(true), usize::MAX, Segments::new(upstream, SEGMENT_LEN, None));
+        Self(TypedResource::new(PooledResource::new("PinnedPool".into(), device, kind, allocator)))
     }
 
     /// What the pool holds now.
     pub fn report(&self) -> MemoryReport {
-        self.0.inner.figures()
+        self.0.inner.current_report()
     }
 
     /// Waits for the streams that have freed memory, unpins what is wholly free, and returns its size.

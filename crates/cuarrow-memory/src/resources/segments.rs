@@ -11,14 +11,14 @@ use cuarrow_base::{Mutex, Size};
 
 use crate::allocation::{Allocation, RegionRef};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Request, Unit};
+use crate::heap::{ReleaseUnit, Request};
 use crate::resource::Resource;
 use crate::stream::Stream;
-use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
+use crate::suballocator::{AllocFailure, Backing, CentralLock, ResourceBacking, Shrink};
 use crate::sync::sleep_while;
 
 /// The driver may wait for the whole device before it frees a segment.
-const SHRINK_PATIENCE: Duration = Duration::from_secs(10);
+const SHRINK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Memory from an upstream resource, which goes back to it on drop.
 pub(super) struct Segment {
@@ -26,7 +26,7 @@ pub(super) struct Segment {
     upstream: Resource,
     /// The stream that it is given back on, which is its holder's own and runs no work. Keeping the one that
     /// it was taken on could keep another library's stream for good.
-    exit: Stream,
+    free_stream: Stream,
 }
 
 impl Segment {
@@ -35,19 +35,19 @@ impl Segment {
     /// # Safety
     ///
     /// The segment is dropped only when `stream` as it is now, and all work that uses the memory, has either
-    /// finished or been waited for by `exit`.
+    /// finished or been waited for by `free_stream`.
     pub(super) unsafe fn take(
         upstream: &Resource,
         request: Request,
         stream: &Stream,
-        exit: &Stream,
+        free_stream: &Stream,
     ) -> Result<Self> {
         let layout = Layout::from_size_align(request.len, request.align)
-            .map_err(|_| upstream.too_large(request.len))?;
+            .map_err(|_| upstream.too_large_error(request.len))?;
         Ok(Self {
             allocation: Some(upstream.allocate(layout, stream)?),
             upstream: upstream.clone(),
-            exit: exit.clone(),
+            free_stream: free_stream.clone(),
         })
     }
 
@@ -63,8 +63,8 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         if let Some(allocation) = self.allocation.take() {
-            // SAFETY: it came from `upstream`, and our maker promised that `exit` is ordered after every use.
-            unsafe { self.upstream.deallocate(allocation, &self.exit) };
+            // SAFETY: it came from `upstream`, and our maker promised that `free_stream` is ordered after every use.
+            unsafe { self.upstream.deallocate(allocation, &self.free_stream) };
         }
     }
 }
@@ -72,11 +72,11 @@ impl Drop for Segment {
 pub(super) struct Segments {
     upstream: Resource,
     /// The size of a segment, unless a request needs more.
-    usual_len: usize,
+    segment_len: usize,
     /// The one size of block, if there is only one.
     block_len: Option<usize>,
     /// Made with the first segment.
-    exit: OnceLock<Stream>,
+    free_stream: OnceLock<Stream>,
     /// By address.
     held: Mutex<BTreeMap<usize, Segment>>,
     held_bytes: AtomicUsize,
@@ -85,12 +85,12 @@ pub(super) struct Segments {
 }
 
 impl Segments {
-    pub(super) fn new(upstream: Resource, usual_len: usize, block_len: Option<usize>) -> Self {
+    pub(super) fn new(upstream: Resource, segment_len: usize, block_len: Option<usize>) -> Self {
         Self {
             upstream,
-            usual_len,
+            segment_len,
             block_len,
-            exit: OnceLock::new(),
+            free_stream: OnceLock::new(),
             held: Mutex::default(),
             held_bytes: AtomicUsize::new(0),
             shrinking: AtomicUsize::new(0),
@@ -106,16 +106,22 @@ impl Segments {
     }
 
     /// Takes a segment in which `request` fits, as free space of `stream`.
-    pub(super) fn extend(&self, central: &Locked<Stream>, stream: &Stream, request: Request) -> Result<()> {
-        let exit = match self.exit.get() {
-            Some(exit) => exit,
-            None => Stream::new(stream.device()).map(|fresh| self.exit.get_or_init(|| fresh))?,
+    pub(super) fn extend(
+        &self,
+        central: &CentralLock<Stream>,
+        stream: &Stream,
+        request: Request,
+    ) -> Result<()> {
+        let free_stream = match self.free_stream.get() {
+            Some(free_stream) => free_stream,
+            None => Stream::new(stream.device()).map(|fresh| self.free_stream.get_or_init(|| fresh))?,
         };
         // SAFETY: the segment enters the heap as this stream's, and leaves only once it is clean. At the end,
-        // `Pooled` has `exit` wait for the work pending in each lane, or keeps us until that has finished.
-        let take = |len| unsafe { Segment::take(&self.upstream, Request { len, ..request }, stream, exit) };
-        let segment = match take(request.len.max(self.usual_len)) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && request.len < self.usual_len => {
+        // `PooledResource` has `free_stream` wait for the work pending in each lane, or keeps us until that has finished.
+        let take =
+            |len| unsafe { Segment::take(&self.upstream, Request { len, ..request }, stream, free_stream) };
+        let segment = match take(request.len.max(self.segment_len)) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && request.len < self.segment_len => {
                 take(request.len)
             }
             taken => taken,
@@ -131,17 +137,22 @@ impl Segments {
 }
 
 impl Backing<Stream> for Segments {
-    fn unit(&self) -> Option<Unit> {
-        Some(Unit::Span)
+    fn unit(&self) -> Option<ReleaseUnit> {
+        Some(ReleaseUnit::Span)
     }
 
-    fn grow(&self, central: &Locked<Stream>, stream: &Stream, request: Request) -> Result<(), Refusal> {
+    fn grow(
+        &self,
+        central: &CentralLock<Stream>,
+        stream: &Stream,
+        request: Request,
+    ) -> Result<(), AllocFailure> {
         Ok(self.extend(central, stream, request)?)
     }
 
-    fn shrink(&self, central: &Locked<Stream>, which: Shrink) -> usize {
+    fn shrink(&self, central: &CentralLock<Stream>, which: Shrink) -> usize {
         self.shrinking.fetch_add(1, Ordering::SeqCst);
-        let empty = central.lock().vacate(Unit::Span, which);
+        let empty = central.lock().remove_empty_units(ReleaseUnit::Span, which);
         let segments = empty.into_iter().filter_map(|range| self.held.lock().remove(&range.start));
         let bytes = segments.map(|segment| segment.range().len()).sum();
         self.held_bytes.fetch_sub(bytes, Ordering::Relaxed);
@@ -150,17 +161,17 @@ impl Backing<Stream> for Segments {
     }
 
     fn wait_for_unmaps(&self) {
-        sleep_while(Instant::now() + SHRINK_PATIENCE, || self.shrinking.load(Ordering::SeqCst) > 0);
+        sleep_while(Instant::now() + SHRINK_TIMEOUT, || self.shrinking.load(Ordering::SeqCst) > 0);
     }
 }
 
-impl Store for Segments {
+impl ResourceBacking for Segments {
     fn reserved_bytes(&self) -> usize {
         self.held_bytes.load(Ordering::Relaxed)
     }
 
-    fn exit(&self) -> Option<&Stream> {
-        self.exit.get()
+    fn free_stream(&self) -> Option<&Stream> {
+        self.free_stream.get()
     }
 
     fn leased_bytes(&self) -> usize {
@@ -173,13 +184,13 @@ impl Store for Segments {
         match self.block_len {
             None => Ok(request),
             Some(len) if request.len <= len => Ok(Request { len, ..request }),
-            Some(len) => Err(oversized(layout.size(), len)),
+            Some(len) => Err(oversized_error(layout.size(), len)),
         }
     }
 }
 
 /// Not an out-of-memory error, since freeing memory would not help.
 #[cold]
-fn oversized(size: usize, block_len: usize) -> Error {
+fn oversized_error(size: usize, block_len: usize) -> Error {
     Error::invalid(format!("a request for {} is larger than a block of {}", Size(size), Size(block_len)))
 }

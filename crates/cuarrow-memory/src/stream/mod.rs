@@ -12,13 +12,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use numbers::Number;
-pub(crate) use numbers::STREAM_NUMBERS;
+pub(crate) use numbers::MAX_NUMBERED_STREAMS;
+use numbers::StreamNumber;
 pub(crate) use owners::drop_owner;
 pub use owners::{deferring_drops, drop_owner_after};
 pub use per_device::StreamPerDevice;
 pub use raw_event::RawEvent;
-pub(crate) use reaper::{drop_after, drop_slowly_after, free_after, release_after};
+pub(crate) use reaper::{drop_after, drop_blocking_after, free_after, release_memory_after};
 pub use registry::own_stream;
 pub(crate) use registry::synchronize_all;
 pub(crate) use timeline::Timeline;
@@ -48,14 +48,14 @@ struct Handle {
     queue: Arc<Queue>,
     timeline: Arc<Timeline>,
     is_borrowed: bool,
-    number: Option<Number>,
+    number: Option<StreamNumber>,
 }
 
 impl Stream {
     /// A new stream, which does not synchronise with CUDA's legacy default stream.
     pub fn new(device: &Device) -> Result<Self> {
         device.check()?;
-        Ok(Self::over(device, Queue::new(device.backend())?, false))
+        Ok(Self::from_queue(device, Queue::new(device.backend())?, false))
     }
 
     /// Uses another library's `CUstream`, keeping `owner` for as long as it does. Null is the legacy
@@ -77,13 +77,17 @@ impl Stream {
     ) -> Result<Self> {
         device.check()?;
         // SAFETY: the caller's promise.
-        Ok(Self::over(device, unsafe { Queue::borrowed(device.backend(), raw, Box::new(owner)) }?, true))
+        Ok(Self::from_queue(
+            device,
+            unsafe { Queue::borrowed(device.backend(), raw, Box::new(owner)) }?,
+            true,
+        ))
     }
 
-    fn over(device: &Device, queue: Queue, is_borrowed: bool) -> Self {
+    fn from_queue(device: &Device, queue: Queue, is_borrowed: bool) -> Self {
         let queue = Arc::new(queue);
         let timeline = Arc::new(Timeline::new(device.clone(), queue.clone()));
-        let (device, number) = (device.clone(), Number::take());
+        let (device, number) = (device.clone(), StreamNumber::take());
         let stream = Self(Arc::new(Handle { device, queue, timeline, is_borrowed, number }));
         registry::register(&stream);
         stream
@@ -94,7 +98,7 @@ impl Stream {
         self.0.is_borrowed
     }
 
-    /// A number below [`STREAM_NUMBERS`] that no other live stream has. It is `None` if all were taken.
+    /// A number below [`MAX_NUMBERED_STREAMS`] that no other live stream has. It is `None` if all were taken.
     #[inline]
     pub(crate) fn number(&self) -> Option<usize> {
         self.0.number.as_ref().map(|number| number.0)
@@ -102,18 +106,18 @@ impl Stream {
 
     /// The `CUstream`, valid while this stream is. `None` on the host device.
     pub fn as_raw(&self) -> Option<*mut c_void> {
-        self.0.queue.on_card().inspect(|queue| queue.expose()).map(|queue| queue.as_raw())
+        self.0.queue.as_cuda().inspect(|queue| queue.expose()).map(|queue| queue.as_raw())
     }
 
     /// [`Self::as_raw`] for our own driver calls. A stream whose handle nobody else has needs no checks for captures.
-    pub(crate) fn handle(&self) -> Option<*mut c_void> {
-        self.0.queue.on_card().map(|queue| queue.as_raw())
+    pub(crate) fn raw_handle(&self) -> Option<*mut c_void> {
+        self.0.queue.as_cuda().map(|queue| queue.as_raw())
     }
 
     /// Fails with [`Capturing`](crate::ErrorKind::Capturing) if the stream is being captured into a graph.
     #[inline]
     pub fn check_not_capturing(&self) -> Result<()> {
-        self.0.queue.on_card().map_or(Ok(()), |queue| queue.check_not_capturing())
+        self.0.queue.as_cuda().map_or(Ok(()), |queue| queue.check_not_capturing())
     }
 
     #[inline]
@@ -123,7 +127,7 @@ impl Stream {
 
     /// Gets the stream ready to read what is written when `written` completes.
     pub(crate) fn begin_reading(&self, written: Option<Event>) -> Result<()> {
-        let is_legacy = self.0.queue.on_card().is_some_and(|queue| queue.is_legacy());
+        let is_legacy = self.0.queue.as_cuda().is_some_and(|queue| queue.is_legacy());
         match self.check_not_capturing() {
             Ok(()) => written.map_or(Ok(()), |written| self.wait(&written)),
             // The legacy stream cannot be used while any blocking stream is being captured. That is not the caller's
@@ -153,7 +157,7 @@ impl Stream {
     /// An event that completes when the work queued so far has finished.
     pub fn record(&self) -> Result<Event> {
         let event = self.record_lazily();
-        event.timeline.fence(event.tick)?;
+        event.timeline.fence_for(event.tick)?;
         Ok(event)
     }
 
@@ -165,7 +169,7 @@ impl Stream {
     pub(crate) fn wait_for(&self, timeline: &Arc<Timeline>, tick: u64) -> Result<()> {
         let queue = self.queue()?;
         if !Arc::ptr_eq(timeline, &self.0.timeline)
-            && let Some((_, fence)) = timeline.fence(tick)?
+            && let Some((_, fence)) = timeline.fence_for(tick)?
         {
             queue.wait(&fence)?;
         }
@@ -186,7 +190,7 @@ impl Stream {
     /// `callback` neither panics nor calls the CUDA driver, as dropping a buffer or a stream would.
     pub unsafe fn call_on_host(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.queue()?.call(Box::new(callback)) }
+        unsafe { self.queue()?.call_on_host(Box::new(callback)) }
     }
 
     #[inline]
@@ -196,7 +200,7 @@ impl Stream {
 
     /// What logs call the stream: its `CUstream`, or on the host an address that stands for it.
     pub(crate) fn id(&self) -> usize {
-        self.handle().map_or(Arc::as_ptr(&self.0).addr(), <*mut c_void>::addr)
+        self.raw_handle().map_or(Arc::as_ptr(&self.0).addr(), <*mut c_void>::addr)
     }
 
     /// Queues a move of managed memory to `device`.
@@ -254,9 +258,9 @@ impl Event {
     }
 
     /// Keeps a [`Stream::mark`] from covering work that is queued from now on.
-    pub(crate) fn pin(&self) -> Result<()> {
+    pub(crate) fn record_now(&self) -> Result<()> {
         self.timeline.device.check()?;
-        self.timeline.pin(self.tick)
+        self.timeline.record_now(self.tick)
     }
 
     /// Whether the work before the event has finished. Does not wait.
@@ -286,7 +290,7 @@ mod tests {
 
     fn own_and_borrowed(device: &Device) -> [Stream; 2] {
         [false, true]
-            .map(|is_borrowed| Stream::over(device, Queue::new(device.backend()).unwrap(), is_borrowed))
+            .map(|is_borrowed| Stream::from_queue(device, Queue::new(device.backend()).unwrap(), is_borrowed))
     }
 
     #[test]

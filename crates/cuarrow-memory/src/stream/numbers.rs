@@ -3,18 +3,18 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// How many streams can have a number at once.
-pub(crate) const STREAM_NUMBERS: usize = 256;
+pub(crate) const MAX_NUMBERED_STREAMS: usize = 256;
 
 /// One bit for each number in use.
-static TAKEN: [AtomicU64; STREAM_NUMBERS / 64] = [const { AtomicU64::new(0) }; _];
+static IN_USE: [AtomicU64; MAX_NUMBERED_STREAMS / 64] = [const { AtomicU64::new(0) }; _];
 
-/// A number below [`STREAM_NUMBERS`], which is free again once this is dropped.
-pub(super) struct Number(pub(super) usize);
+/// A number below [`MAX_NUMBERED_STREAMS`], which is free again once this is dropped.
+pub(super) struct StreamNumber(pub(super) usize);
 
-impl Number {
+impl StreamNumber {
     /// The lowest number that is free.
     pub(super) fn take() -> Option<Self> {
-        TAKEN.iter().enumerate().find_map(|(word, bits)| {
+        IN_USE.iter().enumerate().find_map(|(word, bits)| {
             let set_lowest_zero = |bits: u64| Some(bits | bits.checked_add(1)?);
             let before = bits.fetch_update(Relaxed, Relaxed, set_lowest_zero).ok()?;
             Some(Self(64 * word + before.trailing_ones() as usize))
@@ -22,8 +22,8 @@ impl Number {
     }
 }
 
-impl Drop for Number {
+impl Drop for StreamNumber {
     fn drop(&mut self) {
-        TAKEN[self.0 / 64].fetch_and(!(1 << (self.0 % 64)), Relaxed);
+        IN_USE[self.0 / 64].fetch_and(!(1 << (self.0 % 64)), Relaxed);
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::mem;
 
 use super::{Event, Stream, drop_after};
-use crate::backend::relaxed;
+use crate::backend::with_relaxed_capture;
 
 type Owner = Box<dyn Send + Sync>;
 
@@ -17,7 +17,7 @@ pub fn deferring_drops<T>(work: impl FnOnce() -> T) -> T {
     impl Drop for Restore {
         fn drop(&mut self) {
             let owners = DEFERRED.replace(self.0.take());
-            owners.into_iter().flatten().map(Deferrable).for_each(drop);
+            owners.into_iter().flatten().map(DeferrableOwner).for_each(drop);
         }
     }
     let _restore = Restore(DEFERRED.replace(Some(Vec::new())));
@@ -31,12 +31,12 @@ pub fn drop_owner_after(stream: &Stream, owner: impl Send + Sync + 'static) {
 
 /// Drops an owner once the events have completed.
 pub(crate) fn drop_owner(events: impl IntoIterator<Item = Event>, owner: Owner) {
-    drop_after(events, Deferrable(owner));
+    drop_after(events, DeferrableOwner(owner));
 }
 
-struct Deferrable(Owner);
+struct DeferrableOwner(Owner);
 
-impl Drop for Deferrable {
+impl Drop for DeferrableOwner {
     fn drop(&mut self) {
         let mut owner = Some(mem::replace(&mut self.0, Box::new(())));
         // On a thread that is exiting, nothing is deferred.
@@ -47,7 +47,7 @@ impl Drop for Deferrable {
         });
         if let Some(owner) = owner {
             // The destructor may call `cuMemFree`, which would otherwise end any graph capture in the process.
-            relaxed(|| drop(owner));
+            with_relaxed_capture(|| drop(owner));
         }
     }
 }

@@ -16,10 +16,10 @@ impl RawEvent {
     /// What stands for the work on `stream` so far. The host device has no such events, so there this waits for it.
     pub fn of(stream: &Stream) -> Result<Self> {
         let event = stream.record_lazily();
-        if stream.handle().is_none() {
+        if stream.raw_handle().is_none() {
             event.synchronize()?;
         }
-        let fence = if event.is_complete()? { None } else { event.timeline.fence(event.tick)? };
+        let fence = if event.is_complete()? { None } else { event.timeline.fence_for(event.tick)? };
         Ok(Self(fence.map(|(_, fence)| fence)))
     }
 

@@ -11,8 +11,8 @@ use crate::device::Device;
 use crate::error::{ErrorKind, log_on_error};
 
 /// The thread polls, since waiting for one event would hold up all the others.
-const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+const MIN_PAUSE: Duration = Duration::from_micros(20);
+const MAX_PAUSE: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 struct Reaper {
@@ -22,11 +22,11 @@ struct Reaper {
 
 #[derive(Default)]
 struct Inbox {
-    doomed: Vec<Doomed>,
+    drops: Vec<PendingDrop>,
     started: bool,
 }
 
-struct Doomed {
+struct PendingDrop {
     events: Vec<Event>,
     _value: Box<dyn Send>,
 }
@@ -34,16 +34,16 @@ struct Doomed {
 /// Drops `value` when every event is complete: now if they are, or else on a background thread.
 pub(crate) fn drop_after(events: impl IntoIterator<Item = Event>, value: impl Send + 'static) {
     static REAPER: PerProcess<Reaper> = PerProcess::new();
-    hand_to(&REAPER, events, value);
+    drop_on_reaper(&REAPER, events, value);
 }
 
 /// As [`drop_after`], for a drop that may wait for the whole device and so must not delay the end of a lease.
-pub(crate) fn drop_slowly_after(events: impl IntoIterator<Item = Event>, value: impl Send + 'static) {
+pub(crate) fn drop_blocking_after(events: impl IntoIterator<Item = Event>, value: impl Send + 'static) {
     static REAPER: PerProcess<Reaper> = PerProcess::new();
-    hand_to(&REAPER, events, value);
+    drop_on_reaper(&REAPER, events, value);
 }
 
-fn hand_to(
+fn drop_on_reaper(
     reaper: &'static PerProcess<Reaper>,
     events: impl IntoIterator<Item = Event>,
     value: impl Send + 'static,
@@ -58,7 +58,7 @@ fn hand_to(
         inbox.started = thread::Builder::new().name("cuarrow-reaper".into()).spawn(|| reaper.run()).is_ok();
     }
     if inbox.started {
-        inbox.doomed.push(Doomed { events, _value: Box::new(value) });
+        inbox.drops.push(PendingDrop { events, _value: Box::new(value) });
         reaper.arrived.notify_all();
     } else {
         drop(inbox);
@@ -66,15 +66,15 @@ fn hand_to(
     }
 }
 
-/// Drops memory on which these streams have work up to these ticks. If it is given back on a stream, `exit`,
+/// Drops memory on which these streams have work up to these ticks. If it is given back on a stream, `free_stream`,
 /// then that stream does the waiting and the memory goes at once.
-pub(crate) fn release_after(
+pub(crate) fn release_memory_after(
     pending: Vec<(Arc<Timeline>, u64)>,
-    exit: Option<&Stream>,
+    free_stream: Option<&Stream>,
     memory: impl Send + 'static,
 ) {
     let events: Vec<_> = pending.into_iter().map(|(timeline, tick)| Event { timeline, tick }).collect();
-    if !exit.is_some_and(|exit| events.iter().all(|event| exit.wait(event).is_ok())) {
+    if !free_stream.is_some_and(|free_stream| events.iter().all(|event| free_stream.wait(event).is_ok())) {
         drop_after(events, memory);
     }
 }
@@ -107,16 +107,17 @@ fn is_pending(event: &Event) -> bool {
 impl Reaper {
     fn run(&self) {
         crate::backend::start_background_thread();
-        let (mut waiting, mut pause) = (Vec::new(), SHORTEST_PAUSE);
+        let (mut waiting, mut pause) = (Vec::new(), MIN_PAUSE);
         loop {
             let mut inbox = self.inbox.lock();
-            if inbox.doomed.is_empty() {
+            if inbox.drops.is_empty() {
                 inbox = self.arrived.wait(inbox, (!waiting.is_empty()).then_some(pause));
             }
-            pause = if inbox.doomed.is_empty() { LONGEST_PAUSE.min(pause * 2) } else { SHORTEST_PAUSE };
-            waiting.extend(mem::take(&mut inbox.doomed));
+            pause = if inbox.drops.is_empty() { MAX_PAUSE.min(pause * 2) } else { MIN_PAUSE };
+            waiting.extend(mem::take(&mut inbox.drops));
             drop(inbox);
-            for done in waiting.extract_if(.., |doomed: &mut Doomed| !doomed.events.iter().any(is_pending)) {
+            for done in waiting.extract_if(.., |drops: &mut PendingDrop| !drops.events.iter().any(is_pending))
+            {
                 // The value may be a user's, whose panic must not stop every later drop.
                 let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(done)));
             }

@@ -14,26 +14,31 @@ static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
 struct Registry {
     timelines: Vec<Arc<Timeline>>,
     /// The streams that were made here, by id.
-    own: Vec<(usize, Weak<Handle>)>,
+    own_streams: Vec<(usize, Weak<Handle>)>,
     /// How many timelines were left when those of finished streams were last removed.
-    kept: usize,
+    len_after_pruning: usize,
 }
 
 pub(super) fn register(stream: &Stream) {
     let mut registry = REGISTRY.get().lock();
-    if registry.timelines.len() >= 2 * registry.kept + 32 {
-        registry.timelines.retain(|timeline| !timeline.is_over());
-        registry.own.retain(|(_, handle)| handle.strong_count() > 0);
-        registry.kept = registry.timelines.len();
+    if registry.timelines.len() >= 2 * registry.len_after_pruning + 32 {
+        registry.timelines.retain(|timeline| !timeline.is_closed_and_finished());
+        registry.own_streams.retain(|(_, handle)| handle.strong_count() > 0);
+        registry.len_after_pruning = registry.timelines.len();
     }
     registry.timelines.push(stream.timeline().clone());
-    registry.own.extend((!stream.is_borrowed()).then(|| (stream.id(), Arc::downgrade(&stream.0))));
+    registry.own_streams.extend((!stream.is_borrowed()).then(|| (stream.id(), Arc::downgrade(&stream.0))));
 }
 
 /// The stream that has this `CUstream`, if cuarrow made it. Another library may hand one back without holding it.
 pub fn own_stream(raw: usize) -> Option<Stream> {
     let registry = REGISTRY.get().lock();
-    registry.own.iter().filter(|(id, _)| *id == raw).find_map(|(_, handle)| handle.upgrade()).map(Stream)
+    registry
+        .own_streams
+        .iter()
+        .filter(|(id, _)| *id == raw)
+        .find_map(|(_, handle)| handle.upgrade())
+        .map(Stream)
 }
 
 pub(crate) fn synchronize_all(device: &Device) -> Result<()> {
@@ -41,6 +46,6 @@ pub(crate) fn synchronize_all(device: &Device) -> Result<()> {
     let on_device = registry.timelines.iter().filter(|timeline| timeline.device == *device);
     let events: Vec<_> = on_device.cloned().map(Event::now).collect();
     drop(registry);
-    events.iter().try_for_each(Event::pin)?;
+    events.iter().try_for_each(Event::record_now)?;
     events.iter().try_for_each(Event::synchronize)
 }

@@ -16,13 +16,13 @@ use crate::device::Device;
 use crate::error::{Result, unless_capturing};
 
 /// How many fences may pile up before recording one looks for those that can be reused.
-const FENCES_KEPT: usize = 8;
+const MAX_SPARE_FENCES: usize = 8;
 
 /// The progress of one stream. It outlives the stream, so holding one keeps no driver stream alive.
 pub(crate) struct Timeline {
     pub(super) device: Device,
     /// The tick of work being queued now. It advances before each fence, query or wait.
-    open: AtomicU64,
+    current_tick: AtomicU64,
     /// Every tick up to this one has finished.
     finished: AtomicU64,
     state: Mutex<State>,
@@ -42,12 +42,17 @@ impl Timeline {
     pub(super) fn new(device: Device, queue: Arc<Queue>) -> Self {
         let state =
             State { queue: Some(queue), is_closed: false, pending: VecDeque::new(), spare: Vec::new() };
-        Self { device, open: AtomicU64::new(1), finished: AtomicU64::new(0), state: Mutex::new(state) }
+        Self {
+            device,
+            current_tick: AtomicU64::new(1),
+            finished: AtomicU64::new(0),
+            state: Mutex::new(state),
+        }
     }
 
     #[inline]
     pub(crate) fn now(&self) -> u64 {
-        self.open.load(Ordering::SeqCst)
+        self.current_tick.load(Ordering::SeqCst)
     }
 
     /// The last tick known to have finished, without asking the driver.
@@ -60,19 +65,19 @@ impl Timeline {
     ///
     /// No fence can be recorded on a stream that is being captured, so this stays false until the capture has ended.
     pub(crate) fn poll(&self, tick: u64) -> Result<bool> {
-        Ok(unless_capturing(self.poll_strictly(tick))?.unwrap_or(false))
+        Ok(unless_capturing(self.poll_or_fail_on_capture(tick))?.unwrap_or(false))
     }
 
     /// As [`Self::poll`], but a capture of the stream is an error.
-    fn poll_strictly(&self, tick: u64) -> Result<bool> {
+    fn poll_or_fail_on_capture(&self, tick: u64) -> Result<bool> {
         self.device.check()?;
         if self.finished() >= tick {
             return Ok(true);
         }
         let mut state = self.state.lock();
-        self.retire(&mut state)?;
+        self.recycle_reached_fences(&mut state)?;
         if self.finished() < tick
-            && state.covering(tick).is_none()
+            && state.fence_covering(tick).is_none()
             && let Some(queue) = &state.queue
         {
             // An event on an idle stream still takes a trip to the device, so ask first.
@@ -87,36 +92,36 @@ impl Timeline {
     }
 
     /// Makes sure that waiting for `tick` will not also wait for work queued from now on.
-    pub(super) fn pin(&self, tick: u64) -> Result<()> {
-        if self.finished() < tick && self.state.lock().covering(tick).is_none() {
-            self.poll_strictly(tick)?;
+    pub(super) fn record_now(&self, tick: u64) -> Result<()> {
+        if self.finished() < tick && self.state.lock().fence_covering(tick).is_none() {
+            self.poll_or_fail_on_capture(tick)?;
         }
         Ok(())
     }
 
     /// A fence that covers `tick`, or `None` if it is known to have finished.
-    pub(super) fn fence(&self, tick: u64) -> Result<Option<(u64, Arc<Fence>)>> {
+    pub(super) fn fence_for(&self, tick: u64) -> Result<Option<(u64, Arc<Fence>)>> {
         self.device.check()?;
         if self.finished() >= tick {
             return Ok(None);
         }
         let mut state = self.state.lock();
-        if state.pending.len() >= FENCES_KEPT {
-            self.retire(&mut state)?;
+        if state.pending.len() >= MAX_SPARE_FENCES {
+            self.recycle_reached_fences(&mut state)?;
         }
         if self.finished() >= tick {
             return Ok(None);
         }
-        if state.covering(tick).is_none() {
+        if state.fence_covering(tick).is_none() {
             state.record(self.advance())?;
         }
-        Ok(state.covering(tick).cloned())
+        Ok(state.fence_covering(tick).cloned())
     }
 
     /// Makes the CPU wait for `tick`.
     pub(crate) fn block_until(&self, tick: u64) -> Result<()> {
         if !self.poll(tick)?
-            && let Some((covered, fence)) = self.fence(tick)?
+            && let Some((covered, fence)) = self.fence_for(tick)?
         {
             fence.synchronize()?;
             self.finish(covered);
@@ -130,19 +135,19 @@ impl Timeline {
             .lock()
             .queue
             .as_ref()
-            .and_then(|queue| queue.on_card())
+            .and_then(|queue| queue.as_cuda())
             .is_some_and(|queue| queue.is_exposed())
     }
 
     /// Whether the stream has been dropped and all of its work is done.
-    pub(crate) fn is_over(&self) -> bool {
+    pub(crate) fn is_closed_and_finished(&self) -> bool {
         let dropped = self.state.lock().queue.is_none();
         dropped && self.poll(u64::MAX).unwrap_or(true)
     }
 
     /// Closes the open tick and returns it.
     pub(super) fn advance(&self) -> u64 {
-        self.open.fetch_add(1, Ordering::SeqCst)
+        self.current_tick.fetch_add(1, Ordering::SeqCst)
     }
 
     pub(super) fn finish(&self, tick: u64) {
@@ -180,7 +185,7 @@ impl Timeline {
         drop_after([Event::now(self.clone())], Closing(self.clone()));
     }
 
-    fn retire(&self, state: &mut State) -> Result<()> {
+    fn recycle_reached_fences(&self, state: &mut State) -> Result<()> {
         while let Some((tick, fence)) = state.pending.front() {
             if *tick > self.finished() && !fence.is_reached()? {
                 break;
@@ -188,7 +193,7 @@ impl Timeline {
             self.finish(*tick);
             // A fence that another thread still holds must not be recorded again under it.
             let reusable = state.pending.pop_front().and_then(|(_, fence)| Arc::into_inner(fence));
-            if state.spare.len() < FENCES_KEPT {
+            if state.spare.len() < MAX_SPARE_FENCES {
                 state.spare.extend(reusable);
             }
         }
@@ -197,7 +202,7 @@ impl Timeline {
 }
 
 impl State {
-    fn covering(&self, tick: u64) -> Option<&(u64, Arc<Fence>)> {
+    fn fence_covering(&self, tick: u64) -> Option<&(u64, Arc<Fence>)> {
         self.pending.get(self.pending.partition_point(|(covered, _)| *covered < tick))
     }
 
@@ -220,18 +225,18 @@ mod tests {
 
     #[test]
     fn a_stream_that_takes_no_fence_is_over_only_when_its_work_is() {
-        let (device, patience) = (Device::host(), Duration::from_secs(20));
+        let (device, timeout) = (Device::host(), Duration::from_secs(20));
         let (queue, (go, gate)) = (Arc::new(Queue::new(device.backend()).unwrap()), mpsc::channel::<()>());
         // SAFETY: the callback only waits.
-        unsafe { queue.call(Box::new(move || _ = gate.recv_timeout(patience))) }.unwrap();
+        unsafe { queue.call_on_host(Box::new(move || _ = gate.recv_timeout(timeout))) }.unwrap();
         let timeline = Arc::new(Timeline::new(device, queue));
         let tick = timeline.now();
         timeline.close_later();
-        assert!(!timeline.poll(tick).unwrap() && !timeline.is_over());
+        assert!(!timeline.poll(tick).unwrap() && !timeline.is_closed_and_finished());
         drop(go);
         let start = Instant::now();
-        while !timeline.is_over() {
-            assert!(start.elapsed() < patience);
+        while !timeline.is_closed_and_finished() {
+            assert!(start.elapsed() < timeout);
             thread::yield_now();
         }
         assert!(timeline.poll(tick).unwrap());

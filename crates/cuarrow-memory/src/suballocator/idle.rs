@@ -5,18 +5,18 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::stream_heaps::Drain;
-use super::{Backing, Central, Clock, Ordered, Suballocator};
+use super::{AbstractStream, AbstractTimeline, Backing, CentralHeap, Suballocator};
 use crate::error::Result;
-use crate::heap::Unit;
+use crate::heap::ReleaseUnit;
 
 /// Which of its empty memory a heap gives up.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Shrink {
     All,
-    /// Up to `most` bytes of what has been empty for `time`.
+    /// Up to `max_bytes` bytes of what has been empty for `time`.
     Idle {
         time: Duration,
-        most: usize,
+        max_bytes: usize,
     },
 }
 
@@ -49,29 +49,29 @@ impl EmptySince {
     }
 }
 
-impl<C: Clock> Central<C> {
+impl<T: AbstractTimeline> CentralHeap<T> {
     /// Takes clean, empty units out of the heap, and returns their addresses.
-    pub(crate) fn vacate(&mut self, unit: Unit, which: Shrink) -> Vec<Range<usize>> {
-        let vacated = match which {
-            Shrink::All => self.heap.vacate(unit, |_| true),
-            Shrink::Idle { time, mut most } => {
+    pub(crate) fn remove_empty_units(&mut self, unit: ReleaseUnit, which: Shrink) -> Vec<Range<usize>> {
+        let removed = match which {
+            Shrink::All => self.heap.remove_empty_units(unit, |_| true),
+            Shrink::Idle { time, mut max_bytes } => {
                 let idle = self.empty_since.idle_for(time);
-                self.heap.vacate(unit, |range| {
-                    let goes = range.len() <= most && idle.binary_search(&range.start).is_ok();
-                    most -= if goes { range.len() } else { 0 };
-                    goes
+                self.heap.remove_empty_units(unit, |range| {
+                    let is_chosen = range.len() <= max_bytes && idle.binary_search(&range.start).is_ok();
+                    max_bytes -= if is_chosen { range.len() } else { 0 };
+                    is_chosen
                 })
             }
         };
-        vacated.iter().for_each(|range| self.empty_since.forget(range.clone()));
-        vacated
+        removed.iter().for_each(|range| self.empty_since.forget(range.clone()));
+        removed
     }
 }
 
-impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
-    /// Notes which memory is empty now, and gives up at most `most` bytes that earlier calls show to have been empty for `time`.
+impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
+    /// Notes which memory is empty now, and gives up at most `max_bytes` bytes that earlier calls show to have been empty for `time`.
     /// It waits for no stream, and calls the driver only if there is something to give up.
-    pub(crate) fn give_up_idle_memory(&self, time: Duration, most: usize) -> Result<usize> {
+    pub(crate) fn release_idle_memory(&self, time: Duration, max_bytes: usize) -> Result<usize> {
         let Some(unit) = self.backing.unit() else { return Ok(0) };
         self.drain(Drain::Idle);
         let mut central = self.central.lock();
@@ -79,6 +79,6 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         central.empty_since.update(empty);
         let has_idle = !central.empty_since.idle_for(time).is_empty();
         drop(central);
-        if has_idle { self.shrink(Shrink::Idle { time, most }) } else { Ok(0) }
+        if has_idle { self.shrink(Shrink::Idle { time, max_bytes }) } else { Ok(0) }
     }
 }

@@ -13,51 +13,51 @@ mod central;
 mod idle;
 #[cfg(test)]
 mod model;
-mod order;
-mod placed;
-mod reserved;
+mod placement;
+mod reservation;
 mod resource;
 mod room;
 mod search;
 mod stream_heaps;
+mod stream_traits;
 
 use std::sync::atomic::AtomicUsize;
 
-pub(crate) use central::Central;
+pub(crate) use central::CentralHeap;
 use cuarrow_base::Mutex;
 pub(crate) use idle::Shrink;
-pub(crate) use order::{Clock, Ordered};
-pub(crate) use placed::Placed;
-pub(crate) use reserved::Reserved;
-pub(crate) use resource::{Pooled, Store};
+pub(crate) use placement::PlacementAllocator;
+pub(crate) use reservation::ReservationHeap;
+pub(crate) use resource::{PooledResource, ResourceBacking};
 pub use room::MakeRoom;
 pub(crate) use room::RoomMakers;
 use stream_heaps::StreamHeaps;
+pub(crate) use stream_traits::{AbstractStream, AbstractTimeline};
 
 use crate::allocation::RegionRef;
 use crate::error::{Error, ErrorKind, log_on_error};
-use crate::heap::{Block, BlockId, CLEAN, Heap, Request, SMALL, Unit};
+use crate::heap::{Block, BlockId, Heap, READY, ReleaseUnit, Request, SMALL_BLOCK_LIMIT};
 use crate::report::MemoryReport;
-use crate::sync::BriefLock;
+use crate::sync::SpinLock;
 
-pub(crate) type Locked<S> = BriefLock<Central<<S as Ordered>::Clock>>;
+pub(crate) type CentralLock<S> = SpinLock<CentralHeap<<S as AbstractStream>::Timeline>>;
 
 /// Where a heap's memory comes from. It takes the lock only to edit the heap, never across a slow call.
 ///
 /// By default, the heap has all its memory from the start and keeps it.
-pub(crate) trait Backing<S: Ordered> {
+pub(crate) trait Backing<S: AbstractStream> {
     /// The pieces in which memory is given up, if it ever is.
-    fn unit(&self) -> Option<Unit> {
+    fn unit(&self) -> Option<ReleaseUnit> {
         None
     }
 
     /// Adds memory so that `request` fits.
-    fn grow(&self, _central: &Locked<S>, _stream: &S, _request: Request) -> Result<(), Refusal> {
-        Err(Refusal::Full)
+    fn grow(&self, _central: &CentralLock<S>, _stream: &S, _request: Request) -> Result<(), AllocFailure> {
+        Err(AllocFailure::Full)
     }
 
     /// Gives up memory that is clean and wholly free, and returns its size.
-    fn shrink(&self, _central: &Locked<S>, _which: Shrink) -> usize {
+    fn shrink(&self, _central: &CentralLock<S>, _which: Shrink) -> usize {
         0
     }
 
@@ -65,30 +65,30 @@ pub(crate) trait Backing<S: Ordered> {
     fn wait_for_unmaps(&self) {}
 }
 
-pub(crate) struct Suballocator<S: Ordered, B> {
-    pub(crate) central: Locked<S>,
-    heaps: StreamHeaps<S::Clock>,
+pub(crate) struct Suballocator<S: AbstractStream, B> {
+    pub(crate) central: CentralLock<S>,
+    heaps: StreamHeaps<S::Timeline>,
     pub(crate) backing: B,
     /// The most that the central heap hands out, lends or promises.
     pub(crate) limit: usize,
     /// How many requests are short of room. While any is, the streams' heaps borrow no spans.
-    short_requests: AtomicUsize,
+    starved_requests: AtomicUsize,
     /// Held while other streams' free blocks are out of the central heap, so that no search ends without having seen them.
-    taking_over: Mutex<()>,
+    moving_blocks: Mutex<()>,
 }
 
 /// Why a request was refused.
 #[derive(Debug)]
-pub(crate) enum Refusal {
+pub(crate) enum AllocFailure {
     /// There is no room, and the figures show why.
     Full,
     /// The backing could not grow, or a driver call failed.
     Failed(Error),
 }
 
-impl Refusal {
+impl AllocFailure {
     /// Whether freeing memory might help.
-    pub(crate) fn is_for_room(&self) -> bool {
+    pub(crate) fn is_out_of_memory(&self) -> bool {
         match self {
             Self::Full => true,
             Self::Failed(error) => error.kind() == ErrorKind::OutOfMemory,
@@ -96,7 +96,7 @@ impl Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for AllocFailure {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
@@ -104,14 +104,14 @@ impl From<Error> for Refusal {
 
 /// An allocated block, with the word that frees it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Found {
+pub(crate) struct AllocatedBlock {
     pub(crate) address: usize,
     /// The block's id. Above its 32 bits is the number of the stream's heap plus one, or zero for the central heap.
     pub(crate) token: usize,
     pub(crate) region: Option<RegionRef>,
 }
 
-impl Found {
+impl AllocatedBlock {
     #[inline]
     fn new(block: Block, heap: Option<usize>) -> Self {
         let token = heap.map_or(0, |number| number + 1) << BlockId::BITS | block.id as usize;
@@ -123,16 +123,16 @@ impl Found {
     }
 }
 
-impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
+impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
     /// An allocator with only the central heap.
     pub(crate) fn new(heap: Heap, limit: usize, backing: B) -> Self {
         Self {
-            central: BriefLock::new(Central::new(heap, backing.unit())),
+            central: SpinLock::new(CentralHeap::new(heap, backing.unit())),
             heaps: StreamHeaps::none(),
             backing,
             limit,
-            short_requests: AtomicUsize::new(0),
-            taking_over: Mutex::default(),
+            starved_requests: AtomicUsize::new(0),
+            moving_blocks: Mutex::default(),
         }
     }
 
@@ -143,7 +143,7 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
 
     /// Allocates from what the stream can use at once. If that fails, call [`Self::allocate_slowly`].
     #[inline]
-    pub(crate) fn allocate_quickly(&self, request: Request, stream: &S) -> Option<Found> {
+    pub(crate) fn allocate_quickly(&self, request: Request, stream: &S) -> Option<AllocatedBlock> {
         self.refill_own_heap_and_allocate(request, stream)
             .or_else(|| self.allocate_centrally(request, stream))
     }
@@ -157,54 +157,54 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     }
 
     /// The figures that the heaps know, with the unused bytes of reservations left out.
-    pub(crate) fn figures(&self) -> MemoryReport {
+    pub(crate) fn current_report(&self) -> MemoryReport {
         let mut report = self.central.read(|central| MemoryReport {
             live_bytes: central.live_bytes,
             live_count: central.live_count,
             largest_free_bytes: central.heap.largest_free(),
             ..Default::default()
         });
-        self.heaps.add_figures(&mut report);
+        self.heaps.add_to_report(&mut report);
         report
     }
 
-    fn allocate_centrally(&self, request: Request, stream: &S) -> Option<Found> {
+    fn allocate_centrally(&self, request: Request, stream: &S) -> Option<AllocatedBlock> {
         self.with_central(|central| {
             // If another stream has a closer fit, leave the request to the search, which asks whether that stream has finished.
-            if request.len >= SMALL
-                && central.is_tight(self.limit)
-                && central.has_closer_fit_elsewhere(request, stream.clock())
+            if request.len >= SMALL_BLOCK_LIMIT
+                && central.is_over_half_full(self.limit)
+                && central.has_closer_fit_elsewhere(request, stream.timeline())
             {
                 return None;
             }
-            let block = central.allocate_within(self.limit, request, stream.clock())?;
+            let block = central.allocate_within(self.limit, request, stream.timeline())?;
             central.add_live(request.len);
-            Some(Found::new(block, None))
+            Some(AllocatedBlock::new(block, None))
         })
     }
 
     #[inline(never)]
     fn free_centrally(&self, id: BlockId, stream: &S) {
         self.with_central(|central| {
-            let len = central.free(id, stream.clock());
+            let len = central.free(id, stream.timeline());
             central.claimed_bytes -= len;
             (central.live_bytes, central.live_count) = (central.live_bytes - len, central.live_count - 1);
         });
     }
 
-    fn free_lanes_if_crowded(&self) {
+    fn prune_streams_if_many(&self) {
         self.with_central(|_| ());
     }
 
     /// Runs `edit` under the central lock. Afterwards it frees the lanes of finished streams, if there are many lanes.
     #[inline]
-    fn with_central<R>(&self, edit: impl FnOnce(&mut Central<S::Clock>) -> R) -> R {
+    fn with_central<R>(&self, edit: impl FnOnce(&mut CentralHeap<S::Timeline>) -> R) -> R {
         let mut central = self.central.lock();
-        let (outcome, is_crowded) = (edit(&mut central), central.is_crowded());
+        let (outcome, has_many_streams) = (edit(&mut central), central.has_many_streams());
         drop(central);
-        if is_crowded {
+        if has_many_streams {
             // A free cannot fail. Without the cleaning, the lanes merely stay.
-            log_on_error(self.clean_finished(CLEAN));
+            log_on_error(self.poll_streams(READY));
         }
         outcome
     }

@@ -26,18 +26,18 @@ const LIMIT: usize = 12 * CHUNK;
 const ADDRESSES: Range<usize> = 64 * CHUNK..128 * CHUNK;
 
 /// How many operations of each stream are known to come before some point.
-type Vector = [u64; STREAMS];
+type VectorClock = [u64; STREAMS];
 
-fn join(into: &mut Vector, other: &Vector) {
+fn join(into: &mut VectorClock, other: &VectorClock) {
     into.iter_mut().zip(other).for_each(|(ours, theirs)| *ours = (*ours).max(*theirs));
 }
 
 struct World {
     random: SmallRng,
     /// What comes before the end of each operation, by stream. Tick `t` is the end of operation `t`.
-    history: [Vec<Vector>; STREAMS],
+    history: [Vec<VectorClock>; STREAMS],
     /// What the CPU has seen finish, which comes before anything that it does next.
-    seen: Vector,
+    seen: VectorClock,
     /// Every use of memory that the CPU has not seen finish: where, on which stream, and which operation.
     uses: Vec<(Range<usize>, usize, u64)>,
     faults: Vec<String>,
@@ -56,7 +56,7 @@ impl World {
     }
 
     /// Queues an operation that also follows `after`, and returns what comes before its end.
-    fn queue(&mut self, stream: usize, after: &Vector) -> Vector {
+    fn queue(&mut self, stream: usize, after: &VectorClock) -> VectorClock {
         let mut vector = self.history[stream][self.history[stream].len() - 1];
         join(&mut vector, &self.seen);
         join(&mut vector, after);
@@ -71,7 +71,7 @@ impl World {
         self.uses.retain(|(_, stream, operation)| seen[*stream] < *operation);
     }
 
-    fn check(&mut self, range: &Range<usize>, before: &Vector, what: &str) {
+    fn check(&mut self, range: &Range<usize>, before: &VectorClock, what: &str) {
         let racing = |(used, stream, operation): &&(Range<usize>, usize, u64)| {
             overlap(used, range) && before[*stream] < *operation
         };
@@ -85,18 +85,18 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-struct ModelClock {
+struct ModelTimeline {
     index: usize,
     world: Rc<RefCell<World>>,
 }
 
-impl Clock for ModelClock {
+impl AbstractTimeline for ModelTimeline {
     fn now(&self) -> u64 {
         self.world.borrow().history[self.index].len() as u64 - 1
     }
 
     /// The last stream is stalled until the CPU waits for it. The others get somewhere at random.
-    fn progress(&self) -> Result<u64> {
+    fn poll_finished_tick(&self) -> Result<u64> {
         let (now, world) = (self.now(), &mut *self.world.borrow_mut());
         world.call_driver();
         if self.index + 1 < STREAMS && world.random.random_bool(0.3) {
@@ -104,7 +104,7 @@ impl Clock for ModelClock {
             world.see(self.index, tick);
         }
         // As on a real stream, later ticks are later than any that has been asked about.
-        world.queue(self.index, &Vector::default());
+        world.queue(self.index, &VectorClock::default());
         Ok(world.seen[self.index])
     }
 
@@ -112,17 +112,17 @@ impl Clock for ModelClock {
         let mut world = self.world.borrow_mut();
         world.call_driver();
         world.see(self.index, tick);
-        world.queue(self.index, &Vector::default());
+        world.queue(self.index, &VectorClock::default());
         Ok(())
     }
 }
 
-struct ModelStream(Arc<ModelClock>);
+struct ModelStream(Arc<ModelTimeline>);
 
-impl Ordered for ModelStream {
-    type Clock = ModelClock;
+impl AbstractStream for ModelStream {
+    type Timeline = ModelTimeline;
 
-    fn clock(&self) -> &Arc<ModelClock> {
+    fn timeline(&self) -> &Arc<ModelTimeline> {
         &self.0
     }
 
@@ -131,7 +131,7 @@ impl Ordered for ModelStream {
     }
 
     #[track_caller]
-    fn wait_for(&self, other: &Arc<ModelClock>, tick: u64) -> Result<()> {
+    fn wait_for(&self, other: &Arc<ModelTimeline>, tick: u64) -> Result<()> {
         self.0.world.borrow().call_driver();
         let removed = self.0.world.borrow().removed;
         self.0.world.borrow_mut().waits.insert(Location::caller());
@@ -143,7 +143,7 @@ impl Ordered for ModelStream {
 }
 
 impl ModelStream {
-    fn follow(&self, other: &ModelClock, tick: u64) {
+    fn follow(&self, other: &ModelTimeline, tick: u64) {
         let mut world = self.0.world.borrow_mut();
         let after = world.history[other.index][tick as usize];
         world.queue(self.0.index, &after);
@@ -151,7 +151,7 @@ impl ModelStream {
 
     fn write(&self, range: &Range<usize>) {
         let mut world = self.0.world.borrow_mut();
-        let before = world.queue(self.0.index, &Vector::default());
+        let before = world.queue(self.0.index, &VectorClock::default());
         world.check(range, &before, "written");
         world.uses.push((range.clone(), self.0.index, before[self.0.index]));
     }
@@ -164,40 +164,40 @@ struct ModelChunks {
 }
 
 impl Backing<ModelStream> for ModelChunks {
-    fn unit(&self) -> Option<Unit> {
-        Some(Unit::Chunk(CHUNK))
+    fn unit(&self) -> Option<ReleaseUnit> {
+        Some(ReleaseUnit::Chunk(CHUNK))
     }
 
     fn grow(
         &self,
-        central: &Locked<ModelStream>,
+        central: &CentralLock<ModelStream>,
         stream: &ModelStream,
         request: Request,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), AllocFailure> {
         self.world.borrow().call_driver();
         let mut central = central.lock();
-        let owner = central.owner(stream.clock());
-        let range = central.heap.best_gap(owner.lane, request, CHUNK);
-        let range = range.filter(|range| self.held.get() + range.len() <= LIMIT).ok_or(Refusal::Full)?;
+        let owner = central.owner(stream.timeline());
+        let range = central.heap.best_gap(owner.list, request, CHUNK);
+        let range = range.filter(|range| self.held.get() + range.len() <= LIMIT).ok_or(AllocFailure::Full)?;
         self.held.set(self.held.get() + range.len());
-        central.heap.fill(range, owner);
+        central.heap.fill_gap(range, owner);
         Ok(())
     }
 
-    fn shrink(&self, central: &Locked<ModelStream>, which: Shrink) -> usize {
+    fn shrink(&self, central: &CentralLock<ModelStream>, which: Shrink) -> usize {
         self.world.borrow().call_driver();
-        let (vacated, mut world) =
-            (central.lock().vacate(Unit::Chunk(CHUNK), which), self.world.borrow_mut());
+        let (removed, mut world) =
+            (central.lock().remove_empty_units(ReleaseUnit::Chunk(CHUNK), which), self.world.borrow_mut());
         let seen = world.seen;
-        vacated.iter().for_each(|range| world.check(range, &seen, "unmapped"));
-        let bytes = vacated.iter().map(Range::len).sum();
+        removed.iter().for_each(|range| world.check(range, &seen, "unmapped"));
+        let bytes = removed.iter().map(Range::len).sum();
         self.held.set(self.held.get() - bytes);
         bytes
     }
 }
 
 /// An allocator under test. Blocks are an address and a token.
-trait Subject: 'static {
+trait Allocator: 'static {
     fn new(world: &Rc<RefCell<World>>) -> Self;
     fn allocate(
         &self,
@@ -207,14 +207,14 @@ trait Subject: 'static {
     ) -> Option<(usize, usize)>;
     fn free(&self, range: Range<usize>, token: usize, stream: &ModelStream);
     /// Does what may happen between allocations.
-    fn tidy(&self, _stream: &ModelStream, _random: &mut SmallRng) {}
+    fn between_allocations(&self, _stream: &ModelStream, _random: &mut SmallRng) {}
     /// Gives up what it can, and returns the bytes that it still holds or counts beyond its fixed size.
     fn trim(&self) -> usize;
     fn is_locked(&self) -> bool;
 }
 
 impl<B: Backing<ModelStream>> Suballocator<ModelStream, B> {
-    fn allocate_somehow(&self, request: Request, stream: &ModelStream) -> Option<(usize, usize)> {
+    fn allocate_by_any_path(&self, request: Request, stream: &ModelStream) -> Option<(usize, usize)> {
         let found = self
             .allocate_from_own_heap(request, stream)
             .or_else(|| self.allocate_quickly(request, stream))
@@ -225,7 +225,7 @@ impl<B: Backing<ModelStream>> Suballocator<ModelStream, B> {
 
 type ModelPool = Suballocator<ModelStream, ModelChunks>;
 
-impl Subject for ModelPool {
+impl Allocator for ModelPool {
     fn new(world: &Rc<RefCell<World>>) -> Self {
         let pool = Self::with_stream_heaps(LIMIT, ModelChunks { held: Cell::new(0), world: world.clone() });
         pool.central.lock().heap.add_gap(ADDRESSES, None);
@@ -233,15 +233,15 @@ impl Subject for ModelPool {
     }
 
     fn allocate(&self, request: Request, stream: &ModelStream, _: &mut SmallRng) -> Option<(usize, usize)> {
-        self.allocate_somehow(request, stream)
+        self.allocate_by_any_path(request, stream)
     }
 
     fn free(&self, _: Range<usize>, token: usize, stream: &ModelStream) {
         Suballocator::free(self, token, stream);
     }
 
-    fn tidy(&self, _: &ModelStream, _: &mut SmallRng) {
-        self.give_up_idle_memory(Duration::ZERO, LIMIT / 2).unwrap();
+    fn between_allocations(&self, _: &ModelStream, _: &mut SmallRng) {
+        self.release_idle_memory(Duration::ZERO, LIMIT / 2).unwrap();
     }
 
     fn trim(&self) -> usize {
@@ -257,14 +257,14 @@ impl Subject for ModelPool {
 /// A pool, of which half the requests go through the latest reservation.
 struct ModelReservations {
     pool: ModelPool,
-    granted: RefCell<Vec<Reserved<ModelStream>>>,
+    granted: RefCell<Vec<ReservationHeap<ModelStream>>>,
     /// The reservation of each live block that has one, by address.
     owners: RefCell<BTreeMap<usize, usize>>,
 }
 
-impl Subject for ModelReservations {
+impl Allocator for ModelReservations {
     fn new(world: &Rc<RefCell<World>>) -> Self {
-        Self { pool: Subject::new(world), granted: RefCell::default(), owners: RefCell::default() }
+        Self { pool: Allocator::new(world), granted: RefCell::default(), owners: RefCell::default() }
     }
 
     fn allocate(
@@ -275,7 +275,7 @@ impl Subject for ModelReservations {
     ) -> Option<(usize, usize)> {
         let granted = self.granted.borrow();
         let Some(reserved) = granted.last().filter(|_| random.random()) else {
-            return self.pool.allocate_somehow(request, stream);
+            return self.pool.allocate_by_any_path(request, stream);
         };
         let found = reserved.allocate(&self.pool, request, stream).ok()?;
         self.owners.borrow_mut().insert(found.address, granted.len() - 1);
@@ -289,36 +289,36 @@ impl Subject for ModelReservations {
         }
     }
 
-    fn tidy(&self, stream: &ModelStream, random: &mut SmallRng) {
+    fn between_allocations(&self, stream: &ModelStream, random: &mut SmallRng) {
         self.granted.borrow().last().inspect(|reserved| reserved.close(&self.pool));
         let size = random.random_range(0..LIMIT / 2).next_multiple_of(256);
-        let reserved = Reserved::in_one_piece(&self.pool, size, stream)
-            .or_else(|_| Reserved::as_credit(&self.pool, size));
+        let reserved = ReservationHeap::in_one_piece(&self.pool, size, stream)
+            .or_else(|_| ReservationHeap::as_credit(&self.pool, size));
         self.granted.borrow_mut().extend(reserved);
     }
 
     fn trim(&self) -> usize {
         self.granted.borrow().last().inspect(|reserved| reserved.close(&self.pool));
-        Subject::trim(&self.pool)
+        Allocator::trim(&self.pool)
     }
 
     fn is_locked(&self) -> bool {
-        self.pool.is_locked() || self.granted.borrow().iter().any(Reserved::is_locked)
+        self.pool.is_locked() || self.granted.borrow().iter().any(ReservationHeap::is_locked)
     }
 }
 
 /// An arena with the default policy.
-type ModelArena = Suballocator<ModelStream, reserved::NoGrowth>;
+type ModelArena = Suballocator<ModelStream, reservation::NoGrowth>;
 
-impl Subject for ModelArena {
+impl Allocator for ModelArena {
     fn new(_: &Rc<RefCell<World>>) -> Self {
-        let arena = Self::with_stream_heaps(LIMIT, reserved::NoGrowth);
+        let arena = Self::with_stream_heaps(LIMIT, reservation::NoGrowth);
         arena.central.lock().heap.add_span(ADDRESSES.start..ADDRESSES.start + LIMIT, None, Owner::NOBODY);
         arena
     }
 
     fn allocate(&self, request: Request, stream: &ModelStream, _: &mut SmallRng) -> Option<(usize, usize)> {
-        self.allocate_somehow(request, stream)
+        self.allocate_by_any_path(request, stream)
     }
 
     fn free(&self, _: Range<usize>, token: usize, stream: &ModelStream) {
@@ -327,7 +327,7 @@ impl Subject for ModelArena {
 
     fn trim(&self) -> usize {
         Suballocator::trim(self).unwrap();
-        LIMIT - self.figures().largest_free_bytes
+        LIMIT - self.current_report().largest_free_bytes
     }
 
     fn is_locked(&self) -> bool {
@@ -335,7 +335,7 @@ impl Subject for ModelArena {
     }
 }
 
-impl Subject for Placed<ModelClock> {
+impl Allocator for PlacementAllocator<ModelTimeline> {
     fn new(_: &Rc<RefCell<World>>) -> Self {
         let range = ADDRESSES.start..ADDRESSES.start + LIMIT;
         let placed = Self::new(BestFit::default(), &range, None);
@@ -344,38 +344,43 @@ impl Subject for Placed<ModelClock> {
     }
 
     fn allocate(&self, request: Request, stream: &ModelStream, _: &mut SmallRng) -> Option<(usize, usize)> {
-        Placed::allocate(self, Layout::from_size_align(request.len, request.align).unwrap(), stream).unwrap()
+        PlacementAllocator::allocate(
+            self,
+            Layout::from_size_align(request.len, request.align).unwrap(),
+            stream,
+        )
+        .unwrap()
     }
 
     fn free(&self, range: Range<usize>, token: usize, stream: &ModelStream) {
-        Placed::free(
+        PlacementAllocator::free(
             self,
             range.start,
             Layout::from_size_align(range.len(), 256).unwrap(),
             token,
-            stream.clock(),
+            stream.timeline(),
         );
     }
 
     fn trim(&self) -> usize {
-        LIMIT - self.figures().largest_free_bytes
+        LIMIT - self.current_report().largest_free_bytes
     }
 
     fn is_locked(&self) -> bool {
-        Placed::is_locked(self)
+        PlacementAllocator::is_locked(self)
     }
 }
 
 /// Returns the faults found, and the lines that waited.
 #[expect(clippy::arc_with_non_send_sync, reason = "the allocator identifies a stream by its `Arc`")]
-fn run<S: Subject>(
+fn run<S: Allocator>(
     seed: u64,
     removed: Option<&'static Location<'static>>,
 ) -> (Vec<String>, BTreeSet<&'static Location<'static>>) {
     let world = Rc::new(RefCell::new(World {
         random: SmallRng::seed_from_u64(seed),
-        history: std::array::from_fn(|_| vec![Vector::default()]),
-        seen: Vector::default(),
+        history: std::array::from_fn(|_| vec![VectorClock::default()]),
+        seen: VectorClock::default(),
         uses: Vec::new(),
         faults: Vec::new(),
         waits: BTreeSet::new(),
@@ -383,23 +388,25 @@ fn run<S: Subject>(
         is_locked: Box::new(|| false),
     }));
     let streams: [_; STREAMS] =
-        std::array::from_fn(|index| ModelStream(Arc::new(ModelClock { index, world: world.clone() })));
-    let (subject, mut random) = (Rc::new(S::new(&world)), SmallRng::seed_from_u64(!seed));
-    let watched = Rc::downgrade(&subject);
+        std::array::from_fn(|index| ModelStream(Arc::new(ModelTimeline { index, world: world.clone() })));
+    let (allocator, mut random) = (Rc::new(S::new(&world)), SmallRng::seed_from_u64(!seed));
+    let watched = Rc::downgrade(&allocator);
     world.borrow_mut().is_locked =
-        Box::new(move || watched.upgrade().is_some_and(|subject| subject.is_locked()));
+        Box::new(move || watched.upgrade().is_some_and(|allocator| allocator.is_locked()));
     // Each live block, with its token and the stream that used it last.
     let mut live: Vec<(Range<usize>, usize, &ModelStream)> = Vec::new();
     for _ in 0..1500 {
         let (stream, pick) =
             (&streams[random.random_range(0..STREAMS)], random.random_range(0..live.len().max(1)));
         match random.random_range(0..100) {
-            0 => _ = subject.trim(),
-            1..4 => subject.tidy(stream, &mut random),
+            0 => _ = allocator.trim(),
+            1..4 => allocator.between_allocations(stream, &mut random),
             4..45 => {
                 let len = (2_f64.powf(random.random_range(8.0..23.0)) as usize).next_multiple_of(256);
                 let request = Request { len, align: if random.random_bool(0.1) { 8192 } else { 256 } };
-                let Some((address, token)) = subject.allocate(request, stream, &mut random) else { continue };
+                let Some((address, token)) = allocator.allocate(request, stream, &mut random) else {
+                    continue;
+                };
                 let range = address..address + len;
                 assert!(
                     address.is_multiple_of(request.align)
@@ -420,18 +427,18 @@ fn run<S: Subject>(
             }
             _ => {
                 let (range, token, last) = live.swap_remove(pick);
-                subject.free(range, token, last);
+                allocator.free(range, token, last);
             }
         }
     }
-    live.into_iter().for_each(|(range, token, last)| subject.free(range, token, last));
-    assert_eq!(subject.trim(), 0);
+    live.into_iter().for_each(|(range, token, last)| allocator.free(range, token, last));
+    assert_eq!(allocator.trim(), 0);
     let world = world.borrow();
     (world.faults.clone(), world.waits.clone())
 }
 
 /// Checks that the subject is sound, and that it would not be without any one of its `count` waits.
-fn check<S: Subject>(count: usize) {
+fn check<S: Allocator>(count: usize) {
     let mut waits = BTreeSet::new();
     for seed in 0..40 {
         let (faults, lines) = run::<S>(seed, None);
@@ -464,5 +471,5 @@ fn an_arena_reuses_nothing_before_its_last_use_and_needs_each_of_its_waits() {
 
 #[test]
 fn an_arena_with_another_policy_reuses_nothing_before_its_last_use_and_needs_its_wait() {
-    check::<Placed<ModelClock>>(1);
+    check::<PlacementAllocator<ModelTimeline>>(1);
 }

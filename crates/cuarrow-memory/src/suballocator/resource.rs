@@ -4,23 +4,23 @@ use std::alloc::Layout;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Backing, Found, Refusal, RoomMakers, Suballocator};
+use super::{AllocFailure, AllocatedBlock, Backing, RoomMakers, Suballocator};
 use crate::allocation::Allocation;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Request;
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, MemoryResource};
-use crate::stream::{Stream, release_after};
+use crate::stream::{Stream, release_memory_after};
 
 /// A [`Backing`] of real memory.
-pub(crate) trait Store: Backing<Stream> + Send + Sync + 'static {
+pub(crate) trait ResourceBacking: Backing<Stream> + Send + Sync + 'static {
     fn reserved_bytes(&self) -> usize;
 
     fn leased_bytes(&self) -> usize;
 
     /// The stream on which the memory is given back, if that is done in stream order.
-    fn exit(&self) -> Option<&Stream> {
+    fn free_stream(&self) -> Option<&Stream> {
         None
     }
 
@@ -39,56 +39,61 @@ pub(crate) trait Store: Backing<Stream> + Send + Sync + 'static {
     }
 }
 
-pub(crate) struct Pooled<B: Store> {
+pub(crate) struct PooledResource<B: ResourceBacking> {
     pub(crate) name: String,
     device: Device,
     kind: MemoryKind,
-    pub(crate) core: Arc<Suballocator<Stream, B>>,
+    pub(crate) allocator: Arc<Suballocator<Stream, B>>,
 }
 
-impl<B: Store> Pooled<B> {
+impl<B: ResourceBacking> PooledResource<B> {
     pub(crate) fn new(
         name: String,
         device: &Device,
         kind: MemoryKind,
-        core: Suballocator<Stream, B>,
+        allocator: Suballocator<Stream, B>,
     ) -> Self {
-        Self { name, device: device.clone(), kind, core: Arc::new(core) }
+        Self { name, device: device.clone(), kind, allocator: Arc::new(allocator) }
     }
 
-    pub(crate) fn figures(&self) -> MemoryReport {
-        let (mut report, store) = (self.core.figures(), &self.core.backing);
-        store.add_reservations(&mut report);
+    pub(crate) fn current_report(&self) -> MemoryReport {
+        let (mut report, backing) = (self.allocator.current_report(), &self.allocator.backing);
+        backing.add_reservations(&mut report);
         MemoryReport {
-            limit_bytes: Some(self.core.limit).filter(|&limit| limit != usize::MAX),
-            reserved_bytes: store.reserved_bytes(),
-            leased_bytes: store.leased_bytes().min(report.live_bytes),
+            limit_bytes: Some(self.allocator.limit).filter(|&limit| limit != usize::MAX),
+            reserved_bytes: backing.reserved_bytes(),
+            leased_bytes: backing.leased_bytes().min(report.live_bytes),
             ..report
         }
     }
 
     pub(crate) fn trim(&self) -> Result<usize> {
         self.device.check()?;
-        self.core.trim()
+        self.allocator.trim()
     }
 
-    /// Repeats `attempt` for as long as it lacks `bytes` of room and somebody makes room, and `go_on` allows.
-    pub(crate) fn with_room<T>(
+    /// Repeats `attempt` for as long as it lacks `bytes` of room and somebody makes room, and `keep_trying` allows.
+    pub(crate) fn retry_making_room<T>(
         &self,
         bytes: usize,
-        attempt: impl Fn() -> Result<T, Refusal>,
-        mut go_on: impl FnMut() -> bool,
-    ) -> Result<T, Refusal> {
+        attempt: impl Fn() -> Result<T, AllocFailure>,
+        mut keep_trying: impl FnMut() -> bool,
+    ) -> Result<T, AllocFailure> {
         loop {
             let outcome = attempt();
-            let lacks_room = outcome.as_ref().is_err_and(Refusal::is_for_room) && bytes <= self.core.limit;
-            let Some(makers) =
-                self.core.backing.room_makers().filter(|makers| lacks_room && makers.can_ask() && go_on())
+            let lacks_room =
+                outcome.as_ref().is_err_and(AllocFailure::is_out_of_memory) && bytes <= self.allocator.limit;
+            let Some(makers) = self
+                .allocator
+                .backing
+                .room_makers()
+                .filter(|makers| lacks_room && makers.can_ask() && keep_trying())
             else {
                 return outcome;
             };
             // If the limit has room, the free memory is in pieces, and there is no telling how much more would join them.
-            let over_limit = (self.core.central.lock().claimed_bytes + bytes).saturating_sub(self.core.limit);
+            let over_limit =
+                (self.allocator.central.lock().claimed_bytes + bytes).saturating_sub(self.allocator.limit);
             // After a refusal, one more attempt finds any room that another thread has made meanwhile.
             match makers.ask(over_limit.max(bytes.div_ceil(8))) {
                 Ok(true) => {}
@@ -96,20 +101,20 @@ impl<B: Store> Pooled<B> {
                 Err(error) => {
                     let error = Error::new(ErrorKind::OutOfMemory, format!("no room could be made: {error}"));
                     return attempt()
-                        .map_err(|refusal| if refusal.is_for_room() { error.into() } else { refusal });
+                        .map_err(|failure| if failure.is_out_of_memory() { error.into() } else { failure });
                 }
             }
         }
     }
 
     /// The error for a request of `size` bytes to the resource `name`, with the figures of this one.
-    pub(crate) fn explain(&self, refusal: Refusal, size: usize, name: &str) -> Error {
-        let cause = match refusal {
-            Refusal::Full => None,
-            Refusal::Failed(error) if error.kind() == ErrorKind::OutOfMemory => Some(error.to_string()),
-            Refusal::Failed(error) => return error,
+    pub(crate) fn error_for(&self, failure: AllocFailure, size: usize, name: &str) -> Error {
+        let cause = match failure {
+            AllocFailure::Full => None,
+            AllocFailure::Failed(error) if error.kind() == ErrorKind::OutOfMemory => Some(error.to_string()),
+            AllocFailure::Failed(error) => return error,
         };
-        self.figures().refuse(size, &self.device, name, cause.as_deref())
+        self.current_report().refuse(size, &self.device, name, cause.as_deref())
     }
 
     #[inline(never)]
@@ -119,17 +124,18 @@ impl<B: Store> Pooled<B> {
         layout: Layout,
         stream: &Stream,
     ) -> Result<Allocation> {
-        if let Some(found) = self.core.allocate_quickly(request, stream) {
+        if let Some(found) = self.allocator.allocate_quickly(request, stream) {
             return Ok(found.allocation(layout));
         }
-        let found = self.with_room(request.len, || self.core.allocate_slowly(request, stream), || true);
+        let found =
+            self.retry_making_room(request.len, || self.allocator.allocate_slowly(request, stream), || true);
         found
             .map(|found| found.allocation(layout))
-            .map_err(|refusal| self.explain(refusal, layout.size(), &self.name))
+            .map_err(|failure| self.error_for(failure, layout.size(), &self.name))
     }
 }
 
-impl Found {
+impl AllocatedBlock {
     #[inline]
     pub(crate) fn allocation(self, layout: Layout) -> Allocation {
         Allocation::new(self.address, layout, self.token, self.region)
@@ -138,7 +144,7 @@ impl Found {
 
 // SAFETY: the heap hands out disjoint, aligned blocks of the store's memory, and the sub-allocator orders
 // each reuse after the last free. The store outlives the work that was pending at any free: see `drop`.
-unsafe impl<B: Store> MemoryResource for Pooled<B> {
+unsafe impl<B: ResourceBacking> MemoryResource for PooledResource<B> {
     fn device(&self) -> &Device {
         &self.device
     }
@@ -148,29 +154,33 @@ unsafe impl<B: Store> MemoryResource for Pooled<B> {
     }
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
-        let request = self.core.backing.request(layout)?;
-        match self.core.allocate_from_own_heap(request, stream) {
+        let request = self.allocator.backing.request(layout)?;
+        match self.allocator.allocate_from_own_heap(request, stream) {
             Some(found) => Ok(found.allocation(layout)),
             None => self.allocate_after_own_heap_missed(request, layout, stream),
         }
     }
 
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
-        self.core.free(allocation.token(), stream);
+        self.allocator.free(allocation.token(), stream);
     }
 
     fn report(&self) -> Option<MemoryReport> {
-        Some(self.figures())
+        Some(self.current_report())
     }
 }
 
-impl<B: Store> Drop for Pooled<B> {
+impl<B: ResourceBacking> Drop for PooledResource<B> {
     fn drop(&mut self) {
-        release_after(self.core.pending(), self.core.backing.exit(), self.core.clone());
+        release_memory_after(
+            self.allocator.pending(),
+            self.allocator.backing.free_stream(),
+            self.allocator.clone(),
+        );
     }
 }
 
-impl<B: Store> fmt::Debug for Pooled<B> {
+impl<B: ResourceBacking> fmt::Debug for PooledResource<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.name, self.device)
     }

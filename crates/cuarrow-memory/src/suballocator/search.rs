@@ -10,16 +10,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::stream_heaps::Drain;
-use super::{Backing, Clock, Found, Ordered, Refusal, Shrink, Suballocator};
+use super::{AbstractStream, AbstractTimeline, AllocFailure, AllocatedBlock, Backing, Shrink, Suballocator};
 use crate::error::{Result, unless_capturing};
-use crate::heap::{Block, CLEAN, Lane, Owner, Request, SLAB};
+use crate::heap::{Block, FreeListId, Owner, READY, Request, SLAB_SIZE};
 
 /// How many blocks of a borderline size to try before taking more memory.
-const EFFORT_BEFORE_GROWING: usize = 16;
+const TRIES_BEFORE_GROWING: usize = 16;
 /// How often to start again without having found any empty memory to give up. Other threads may have freed some.
-const FRUITLESS_ROUNDS: usize = 3;
+const MAX_ROUNDS_WITHOUT_TRIM: usize = 3;
 /// How often to start again in all. Other threads may take the room that each round makes.
-const MOST_ROUNDS: usize = 32;
+const MAX_ROUNDS: usize = 32;
 /// Ample time for an event on an idle stream to complete.
 const EVENT_LATENCY: Duration = Duration::from_micros(50);
 
@@ -28,7 +28,7 @@ const BRIEF_WAIT: Duration = Duration::from_millis(10);
 
 /// How long a search may make the CPU wait.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Patience {
+pub(super) enum MaxWait {
     /// For as long as the streams take, since the request fails otherwise.
     Unlimited,
     /// Only briefly, since the caller has a deadline and will try again.
@@ -36,21 +36,26 @@ pub(super) enum Patience {
 }
 
 /// Counts a request as short of room, until this is dropped.
-struct Short<'a>(&'a AtomicUsize);
+struct StarvedRequest<'a>(&'a AtomicUsize);
 
-impl Drop for Short<'_> {
+impl Drop for StarvedRequest<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
     }
 }
 
-impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
+impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
     #[cold]
-    pub(crate) fn allocate_slowly(&self, request: Request, stream: &S) -> Result<Found, Refusal> {
+    pub(crate) fn allocate_slowly(
+        &self,
+        request: Request,
+        stream: &S,
+    ) -> Result<AllocatedBlock, AllocFailure> {
         self.claim(request.len)?;
         let from_own_heap = || self.refill_own_heap_and_allocate(request, stream);
-        let outcome =
-            self.find(request, stream, Patience::Unlimited, from_own_heap, |block| Found::new(block, None));
+        let outcome = self.find(request, stream, MaxWait::Unlimited, from_own_heap, |block| {
+            AllocatedBlock::new(block, None)
+        });
         let mut central = self.central.lock();
         match outcome {
             Ok(found) if found.is_central() => central.add_live(request.len),
@@ -61,17 +66,17 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     }
 
     /// Allocates from what other streams have finished with, or from new memory. No stream has to wait for another.
-    pub(super) fn allocate_without_waiting(&self, request: Request, stream: &S) -> Option<Found> {
+    pub(super) fn allocate_without_waiting(&self, request: Request, stream: &S) -> Option<AllocatedBlock> {
         let attempt = || self.allocate_quickly(request, stream);
         if let Some(found) = attempt() {
             return Some(found);
         }
-        if self.clean_others(stream).is_ok()
+        if self.poll_other_streams(stream).is_ok()
             && let Some(found) = attempt()
         {
             return Some(found);
         }
-        if self.central.lock().claimed_bytes + SLAB > self.limit {
+        if self.central.lock().claimed_bytes + SLAB_SIZE > self.limit {
             return None;
         }
         self.backing.grow(&self.central, stream, request).ok()?;
@@ -80,14 +85,14 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
 
     /// Waits for pending frees, then gives up all the memory that is wholly free and returns its size.
     pub(crate) fn trim(&self) -> Result<usize> {
-        for (clock, tick) in self.pending() {
-            unless_capturing(clock.block_until(tick))?;
+        for (timeline, tick) in self.pending() {
+            unless_capturing(timeline.block_until(tick))?;
         }
         self.shrink(Shrink::All)
     }
 
     /// Each stream that has freed memory, with the tick after which it is done with all of it.
-    pub(crate) fn pending(&self) -> Vec<(Arc<S::Clock>, u64)> {
+    pub(crate) fn pending(&self) -> Vec<(Arc<S::Timeline>, u64)> {
         self.drain(Drain::All);
         self.central.lock().pending()
     }
@@ -102,14 +107,14 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     }
 
     /// Counts `bytes` against the limit. If they do not fit, the streams' heaps give back what they are not using.
-    pub(super) fn claim(&self, bytes: usize) -> Result<(), Refusal> {
+    pub(super) fn claim(&self, bytes: usize) -> Result<(), AllocFailure> {
         let claim = || self.central.lock().claim(bytes, self.limit);
         if claim() {
             return Ok(());
         }
-        let _short = self.become_short();
+        let _starved = self.mark_starved();
         self.drain(Drain::All);
-        if claim() { Ok(()) } else { Err(Refusal::Full) }
+        if claim() { Ok(()) } else { Err(AllocFailure::Full) }
     }
 
     /// Allocates from the central heap. The block is neither claimed nor counted as live.
@@ -117,53 +122,55 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         &self,
         request: Request,
         stream: &S,
-        patience: Patience,
-    ) -> Result<Block, Refusal> {
-        match self.with_central(|central| central.allocate(request, stream.clock())) {
+        max_wait: MaxWait,
+    ) -> Result<Block, AllocFailure> {
+        match self.with_central(|central| central.allocate(request, stream.timeline())) {
             Some(block) => Ok(block),
-            None => self.find(request, stream, patience, || None, |block| block),
+            None => self.find(request, stream, max_wait, || None, |block| block),
         }
     }
 
     /// Gives up memory whose frees have finished, and returns its size.
     pub(super) fn shrink(&self, which: Shrink) -> Result<usize> {
-        self.clean_finished(CLEAN)?;
-        self.central.lock().heap.gather(CLEAN, Owner::NOBODY);
+        self.poll_streams(READY)?;
+        self.central.lock().heap.merge_free_blocks(READY, Owner::NOBODY);
         Ok(self.backing.shrink(&self.central, which))
     }
 
     /// Asks each stream that has free blocks how far it has got, and cleans those that it has finished with.
-    pub(super) fn clean_finished(&self, except: Lane) -> Result<()> {
+    pub(super) fn poll_streams(&self, except: FreeListId) -> Result<()> {
         let central = self.central.lock();
-        let others = central.streams_with_blocks().filter(|(lane, _)| *lane != except);
-        let clocks: Vec<_> = others.map(|(_, clock)| clock.clone()).collect();
+        let others = central.streams_with_blocks().filter(|(list, _)| *list != except);
+        let timelines: Vec<_> = others.map(|(_, timeline)| timeline.clone()).collect();
         drop(central);
-        let answers =
-            clocks.iter().map(|clock| Ok((clock.now(), clock.progress()?))).collect::<Result<Vec<_>>>()?;
+        let answers = timelines
+            .iter()
+            .map(|timeline| Ok((timeline.now(), timeline.poll_finished_tick()?)))
+            .collect::<Result<Vec<_>>>()?;
         let mut central = self.central.lock();
-        clocks
+        timelines
             .iter()
             .zip(answers)
-            .for_each(|(clock, (asked, finished))| central.clean(clock, asked, finished));
+            .for_each(|(timeline, (asked, finished))| central.mark_ready(timeline, asked, finished));
         let forgotten = central.forget_streams_without_blocks();
         drop((central, forgotten));
         Ok(())
     }
 
-    /// The whole search. Whenever there may be new room, it tries `elsewhere` before the central heap.
+    /// The whole search. Whenever there may be new room, it tries `from_own_heap` before the central heap.
     fn find<T>(
         &self,
         request: Request,
         stream: &S,
-        patience: Patience,
-        elsewhere: impl Fn() -> Option<T>,
+        max_wait: MaxWait,
+        from_own_heap: impl Fn() -> Option<T>,
         from_block: impl Fn(Block) -> T,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, AllocFailure> {
         let reuse_finished = || -> Result<Option<T>> {
-            self.clean_others(stream)?;
-            Ok(elsewhere().or_else(|| self.take_usable(request, stream).map(&from_block)))
+            self.poll_other_streams(stream)?;
+            Ok(from_own_heap().or_else(|| self.allocate_usable(request, stream).map(&from_block)))
         };
-        let (mut short, mut rounds, mut fruitless_rounds) = (None, 0, 0);
+        let (mut starved, mut rounds, mut rounds_without_trim) = (None, 0, 0);
         loop {
             if let Some(found) = reuse_finished()? {
                 return Ok(found);
@@ -172,146 +179,155 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
             if let Some(found) = reuse_finished()? {
                 return Ok(found);
             }
-            if self.may_soon_be_clean(request, stream) {
+            if self.may_soon_be_ready(request, stream) {
                 // A short pause costs less than new memory.
                 thread::sleep(EVENT_LATENCY);
                 if let Some(found) = reuse_finished()? {
                     return Ok(found);
                 }
             }
-            let refusal = match self.backing.grow(&self.central, stream, request) {
+            let failure = match self.backing.grow(&self.central, stream, request) {
                 Ok(()) => continue,
-                Err(refusal) if refusal.is_for_room() => refusal,
-                Err(refusal) => return Err(refusal),
+                Err(failure) if failure.is_out_of_memory() => failure,
+                Err(failure) => return Err(failure),
             };
             // A reservation tries without the heaps' last slabs first, so that small blocks stay together while they can.
-            let which = if patience == Patience::Brief && rounds == 0 { Drain::Surplus } else { Drain::All };
-            short.get_or_insert_with(|| self.become_short());
-            if let Some(block) = self.take_after_wait(request, stream, which)? {
+            let which = if max_wait == MaxWait::Brief && rounds == 0 { Drain::Surplus } else { Drain::All };
+            starved.get_or_insert_with(|| self.mark_starved());
+            if let Some(block) = self.allocate_with_stream_waits(request, stream, which)? {
                 return Ok(from_block(block));
             }
             rounds += 1;
-            fruitless_rounds += usize::from(self.trim_if_that_helps(stream, patience)? == 0);
-            if fruitless_rounds == FRUITLESS_ROUNDS || rounds == MOST_ROUNDS {
-                return Err(refusal);
+            rounds_without_trim += usize::from(self.trim_if_that_helps(stream, max_wait)? == 0);
+            if rounds_without_trim == MAX_ROUNDS_WITHOUT_TRIM || rounds == MAX_ROUNDS {
+                return Err(failure);
             }
-            if patience == Patience::Unlimited {
+            if max_wait == MaxWait::Unlimited {
                 self.backing.wait_for_unmaps();
             }
         }
     }
 
-    fn become_short(&self) -> Short<'_> {
-        self.short_requests.fetch_add(1, SeqCst);
-        Short(&self.short_requests)
+    fn mark_starved(&self) -> StarvedRequest<'_> {
+        self.starved_requests.fetch_add(1, SeqCst);
+        StarvedRequest(&self.starved_requests)
     }
 
     /// Cleans what the other streams have finished with, and frees empty slabs for blocks of any size.
-    fn clean_others(&self, stream: &S) -> Result<()> {
-        let own = self.central.lock().owner(stream.clock()).lane;
-        self.clean_finished(own)?;
+    fn poll_other_streams(&self, stream: &S) -> Result<()> {
+        let own = self.central.lock().owner(stream.timeline()).list;
+        self.poll_streams(own)?;
         let mut central = self.central.lock();
-        for lane in [CLEAN, central.owner(stream.clock()).lane] {
-            central.heap.dissolve_slabs(lane);
+        for list in [READY, central.owner(stream.timeline()).list] {
+            central.heap.release_empty_slabs(list);
         }
         Ok(())
     }
 
     /// Allocates from what the stream can use without waiting.
-    fn take_usable(&self, request: Request, stream: &S) -> Option<Block> {
-        let (mut central, clock) = (self.central.lock(), stream.clock());
-        central.allocate(request, clock).or_else(|| central.search(request, clock, EFFORT_BEFORE_GROWING))
+    fn allocate_usable(&self, request: Request, stream: &S) -> Option<Block> {
+        let (mut central, timeline) = (self.central.lock(), stream.timeline());
+        central
+            .allocate(request, timeline)
+            .or_else(|| central.search(request, timeline, TRIES_BEFORE_GROWING))
     }
 
     /// Whether growing can be avoided, because `request` fits in a block of a stream that a second poll may show to be idle.
-    fn may_soon_be_clean(&self, request: Request, stream: &S) -> bool {
+    fn may_soon_be_ready(&self, request: Request, stream: &S) -> bool {
         let central = self.central.lock();
-        let fitting = central.streams_with_blocks().filter(|(lane, clock)| {
-            !Arc::ptr_eq(clock, stream.clock())
-                && central.heap.search(*lane, request, EFFORT_BEFORE_GROWING).is_some()
+        let fitting = central.streams_with_blocks().filter(|(list, timeline)| {
+            !Arc::ptr_eq(timeline, stream.timeline())
+                && central.heap.search(*list, request, TRIES_BEFORE_GROWING).is_some()
         });
-        let clocks: Vec<_> = fitting.map(|(_, clock)| clock.clone()).collect();
+        let timelines: Vec<_> = fitting.map(|(_, timeline)| timeline.clone()).collect();
         drop(central);
-        self.backing.unit().is_some() && clocks.iter().any(|clock| clock.needs_second_poll())
+        self.backing.unit().is_some() && timelines.iter().any(|timeline| timeline.needs_second_poll())
     }
 
     /// Allocates from any free block, and makes `stream` wait for the streams that are still using it. Nothing can wait for a
     /// stream that is being captured, so its blocks are left alone.
-    fn take_after_wait(&self, request: Request, stream: &S, which: Drain) -> Result<Option<Block>> {
-        let _alone = self.taking_over.lock();
+    fn allocate_with_stream_waits(
+        &self,
+        request: Request,
+        stream: &S,
+        which: Drain,
+    ) -> Result<Option<Block>> {
+        let _moving = self.moving_blocks.lock();
         self.drain(which);
-        self.clean_others(stream)?;
-        let found = self.central.lock().search(request, stream.clock(), usize::MAX);
+        self.poll_other_streams(stream)?;
+        let found = self.central.lock().search(request, stream.timeline(), usize::MAX);
         match found {
             Some(block) => Ok(Some(block)),
-            None => match self.take_one_block(request, stream)? {
+            None => match self.allocate_from_busy_stream(request, stream)? {
                 Some(block) => Ok(Some(block)),
-                None => self.take_all_blocks(request, stream),
+                None => self.merge_all_lists_and_allocate(request, stream),
             },
         }
     }
 
-    fn take_one_block(&self, request: Request, stream: &S) -> Result<Option<Block>> {
-        let mut captured: Vec<Arc<S::Clock>> = Vec::new();
+    fn allocate_from_busy_stream(&self, request: Request, stream: &S) -> Result<Option<Block>> {
+        let mut captured: Vec<Arc<S::Timeline>> = Vec::new();
         loop {
             let mut central = self.central.lock();
-            let usable =
-                |(_, clock): &(Lane, &Arc<_>)| !captured.iter().any(|other| Arc::ptr_eq(other, clock));
-            let fitting = central.streams_with_blocks().filter(usable).find_map(|(lane, clock)| {
-                Some((central.heap.search(lane, request, usize::MAX)?.0, clock.clone()))
+            let usable = |(_, timeline): &(FreeListId, &Arc<_>)| {
+                !captured.iter().any(|other| Arc::ptr_eq(other, timeline))
+            };
+            let fitting = central.streams_with_blocks().filter(usable).find_map(|(list, timeline)| {
+                Some((central.heap.search(list, request, usize::MAX)?.0, timeline.clone()))
             });
-            let Some((id, clock)) = fitting else {
+            let Some((id, timeline)) = fitting else {
                 drop(central);
                 return Ok(None);
             };
-            let block = central.take(id, request);
+            let block = central.allocate_from(id, request);
             drop(central);
-            let Err(error) = stream.wait_for(&clock, block.tick) else { return Ok(Some(block)) };
+            let Err(error) = stream.wait_for(&timeline, block.tick) else { return Ok(Some(block)) };
             let mut central = self.central.lock();
-            let owner = central.owner_at(&clock, block.tick);
+            let owner = central.owner_at(&timeline, block.tick);
             central.heap.free(block.id, owner);
             drop(central);
             unless_capturing::<()>(Err(error))?;
-            captured.push(clock);
+            captured.push(timeline);
         }
     }
 
     /// For when no one block fits, but neighbours in different lanes or zones may. Moves them all to the stream's lane.
-    fn take_all_blocks(&self, request: Request, stream: &S) -> Result<Option<Block>> {
+    fn merge_all_lists_and_allocate(&self, request: Request, stream: &S) -> Result<Option<Block>> {
         let mut central = self.central.lock();
         let mut taken = Vec::new();
-        for (clock, tick) in central.pending() {
-            let lane = central.owner(&clock).lane;
-            if !Arc::ptr_eq(&clock, stream.clock()) {
-                taken.push((clock, tick, central.heap.take_all(lane)));
+        for (timeline, tick) in central.pending() {
+            let list = central.owner(&timeline).list;
+            if !Arc::ptr_eq(&timeline, stream.timeline()) {
+                taken.push((timeline, tick, central.heap.allocate_all(list)));
             }
         }
         drop(central);
-        let waits: Vec<_> = taken.iter().map(|(clock, tick, _)| stream.wait_for(clock, *tick)).collect();
+        let waits: Vec<_> =
+            taken.iter().map(|(timeline, tick, _)| stream.wait_for(timeline, *tick)).collect();
         let mut central = self.central.lock();
         // The tick is read after the waits, so that whoever takes these blocks from this stream inherits them.
-        let own = central.owner(stream.clock());
-        for ((clock, tick, blocks), wait) in taken.iter_mut().zip(&waits) {
-            let owner = if wait.is_ok() { own } else { central.owner_at(clock, *tick) };
+        let own = central.owner(stream.timeline());
+        for ((timeline, tick, blocks), wait) in taken.iter_mut().zip(&waits) {
+            let owner = if wait.is_ok() { own } else { central.owner_at(timeline, *tick) };
             central.heap.free_all(std::mem::take(blocks), owner);
         }
-        central.heap.gather(CLEAN, own);
-        central.heap.gather(own.lane, own);
+        central.heap.merge_free_blocks(READY, own);
+        central.heap.merge_free_blocks(own.list, own);
         let failure = waits.into_iter().try_for_each(|wait| unless_capturing(wait).map(drop));
-        let found = failure.map(|()| central.search(request, stream.clock(), usize::MAX));
+        let found = failure.map(|()| central.search(request, stream.timeline(), usize::MAX));
         drop(central);
         found
     }
 
     /// Everything free is now in the stream's lane. This blocks on that stream only if it has empty memory to give up.
-    fn trim_if_that_helps(&self, stream: &S, patience: Patience) -> Result<usize> {
+    fn trim_if_that_helps(&self, stream: &S, max_wait: MaxWait) -> Result<usize> {
         let mut central = self.central.lock();
-        let lane = central.owner(stream.clock()).lane;
-        let helps = self.backing.unit().is_some_and(|unit| central.heap.count_empty(lane, unit) > 0);
+        let list = central.owner(stream.timeline()).list;
+        let helps = self.backing.unit().is_some_and(|unit| central.heap.count_empty(list, unit) > 0);
         drop(central);
         if !helps {
             return Ok(0);
-        } else if patience == Patience::Unlimited {
+        } else if max_wait == MaxWait::Unlimited {
             return self.trim();
         }
         let start = Instant::now();

@@ -9,36 +9,38 @@ use std::sync::{Arc, OnceLock};
 
 use cuarrow_base::{KIB, MIB};
 
-use super::{Backing, Clock, Found, Ordered, Suballocator};
+use super::{AbstractStream, AbstractTimeline, AllocatedBlock, Backing, Suballocator};
 use crate::allocation::ALIGNMENT;
-use crate::heap::{BlockId, CLEAN, Heap, Lane, Owner, Piece, Request, SLAB, SMALL};
+use crate::heap::{
+    BlockId, FreeListId, FreeRange, Heap, Owner, READY, Request, SLAB_SIZE, SMALL_BLOCK_LIMIT,
+};
 use crate::report::MemoryReport;
-use crate::stream::STREAM_NUMBERS;
-use crate::sync::BriefLock;
+use crate::stream::MAX_NUMBERED_STREAMS;
+use crate::sync::SpinLock;
 
 /// The only lane of a stream's heap. Its blocks keep their ticks, for when they go back to the central heap.
-const LANE: Lane = CLEAN;
+const ONLY_LIST: FreeListId = READY;
 /// A heap's spans double in size from one slab up to this, or up to a share of the limit if that is less.
-const LARGEST_SPAN: usize = 64 * MIB;
-const SPANS_IN_THE_LIMIT: usize = 32;
+const MAX_SPAN_LEN: usize = 64 * MIB;
+const SPANS_PER_LIMIT: usize = 32;
 /// A stream's heap serves the requests that fit this many times in the largest span.
-const BLOCKS_IN_A_SPAN: usize = 8;
+const BLOCKS_PER_SPAN: usize = 8;
 /// A free block of the central heap that is smaller than this is not worth borrowing.
-const SMALLEST_SPAN: usize = 64 * KIB;
+const MIN_SPAN_LEN: usize = 64 * KIB;
 
-pub(super) struct StreamHeaps<C> {
+pub(super) struct StreamHeaps<T> {
     /// By the number of the stream. A new stream takes over the heap of the last one that had its number.
-    by_number: Box<[OnceLock<Box<Slot<C>>>]>,
-    largest_span: usize,
-    largest_request: usize,
+    by_number: Box<[OnceLock<Box<AlignedHeap<T>>>]>,
+    max_span_len: usize,
+    max_request_len: usize,
 }
 
 /// It is aligned so that no two heaps share a cache line, or a pair of lines that the processor fetches together.
 #[repr(align(128))]
-struct Slot<C>(BriefLock<StreamHeap<C>>);
+struct AlignedHeap<T>(SpinLock<StreamHeap<T>>);
 
-struct StreamHeap<C> {
-    clock: Arc<C>,
+struct StreamHeap<T> {
+    timeline: Arc<T>,
     heap: Heap,
     /// The size of its spans.
     held_bytes: usize,
@@ -60,22 +62,22 @@ pub(super) enum Drain {
     Ends,
 }
 
-impl<C> StreamHeaps<C> {
+impl<T> StreamHeaps<T> {
     pub(super) fn none() -> Self {
-        Self { by_number: Box::default(), largest_span: 0, largest_request: 0 }
+        Self { by_number: Box::default(), max_span_len: 0, max_request_len: 0 }
     }
 
     pub(super) fn for_limit(limit: usize) -> Self {
-        let largest_span = (limit / SPANS_IN_THE_LIMIT / SLAB * SLAB).clamp(SLAB, LARGEST_SPAN);
-        let largest_request = (largest_span / BLOCKS_IN_A_SPAN).max(SMALL - ALIGNMENT);
+        let max_span_len = (limit / SPANS_PER_LIMIT / SLAB_SIZE * SLAB_SIZE).clamp(SLAB_SIZE, MAX_SPAN_LEN);
+        let max_request_len = (max_span_len / BLOCKS_PER_SPAN).max(SMALL_BLOCK_LIMIT - ALIGNMENT);
         Self {
-            by_number: (0..STREAM_NUMBERS).map(|_| OnceLock::new()).collect(),
-            largest_span,
-            largest_request,
+            by_number: (0..MAX_NUMBERED_STREAMS).map(|_| OnceLock::new()).collect(),
+            max_span_len,
+            max_request_len,
         }
     }
 
-    pub(super) fn add_figures(&self, report: &mut MemoryReport) {
+    pub(super) fn add_to_report(&self, report: &mut MemoryReport) {
         for heap in self.iter() {
             let (bytes, count, largest) =
                 heap.read(|it| (it.live_bytes, it.live_count, it.heap.largest_free()));
@@ -87,65 +89,67 @@ impl<C> StreamHeaps<C> {
 
     /// The number of the heap that serves `request`, if any does.
     #[inline(always)]
-    fn number_for(&self, request: Request, stream: &impl Ordered) -> Option<usize> {
-        stream.number().filter(|_| request.padded() <= self.largest_request)
+    fn number_for(&self, request: Request, stream: &impl AbstractStream) -> Option<usize> {
+        stream.number().filter(|_| request.padded_len() <= self.max_request_len)
     }
 
     #[inline(always)]
-    fn get(&self, number: usize) -> Option<&BriefLock<StreamHeap<C>>> {
+    fn get(&self, number: usize) -> Option<&SpinLock<StreamHeap<T>>> {
         self.by_number.get(number)?.get().map(|slot| &slot.0)
     }
 
-    fn iter(&self) -> impl Iterator<Item = &BriefLock<StreamHeap<C>>> {
+    fn iter(&self) -> impl Iterator<Item = &SpinLock<StreamHeap<T>>> {
         (0..self.by_number.len()).filter_map(|number| self.get(number))
     }
 }
 
-impl<C: Clock> StreamHeap<C> {
-    fn new(clock: Arc<C>) -> Self {
-        Self { clock, heap: Heap::new(true), held_bytes: 0, live_bytes: 0, live_count: 0, was_used: true }
+impl<T: AbstractTimeline> StreamHeap<T> {
+    fn new(timeline: Arc<T>) -> Self {
+        Self { timeline, heap: Heap::new(true), held_bytes: 0, live_bytes: 0, live_count: 0, was_used: true }
     }
 
     #[inline(always)]
-    fn allocate(&mut self, request: Request, number: usize) -> Option<Found> {
-        let block = self.heap.allocate(Owner::new(LANE, self.clock.now()), request)?;
+    fn allocate(&mut self, request: Request, number: usize) -> Option<AllocatedBlock> {
+        let block = self.heap.allocate(Owner::new(ONLY_LIST, self.timeline.now()), request)?;
         (self.live_bytes, self.live_count) = (self.live_bytes + request.len, self.live_count + 1);
         self.was_used = true;
-        Some(Found::new(block, Some(number)))
+        Some(AllocatedBlock::new(block, Some(number)))
     }
 
-    fn remove_free_blocks(&mut self, which: Drain) -> Vec<Piece> {
+    fn remove_free_blocks(&mut self, which: Drain) -> Vec<FreeRange> {
         // A heap keeps its last slab. Small blocks that live long would otherwise end up in a new chunk after every drain.
-        let has_surplus = self.held_bytes - self.live_bytes > self.live_bytes / 2 + SLAB;
+        let has_surplus = self.held_bytes - self.live_bytes > self.live_bytes / 2 + SLAB_SIZE;
         match which {
-            Drain::Ends => self.heap.remove_free_ends(LANE),
+            Drain::Ends => self.heap.remove_free_ends(ONLY_LIST),
             Drain::Surplus if !has_surplus => Vec::new(),
-            Drain::Idle if mem::take(&mut self.was_used) && !has_surplus => self.heap.remove_free_spans(LANE),
-            _ => self.heap.remove_free_blocks(LANE),
+            Drain::Idle if mem::take(&mut self.was_used) && !has_surplus => {
+                self.heap.remove_free_spans(ONLY_LIST)
+            }
+            _ => self.heap.remove_free_blocks(ONLY_LIST),
         }
     }
 }
 
-impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
+impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
     /// Allocates from what the stream's own heap holds already. This is the usual case.
     #[inline(always)]
-    pub(super) fn allocate_from_own_heap(&self, request: Request, stream: &S) -> Option<Found> {
+    pub(super) fn allocate_from_own_heap(&self, request: Request, stream: &S) -> Option<AllocatedBlock> {
         let number = self.heaps.number_for(request, stream)?;
         let mut heap = self.heaps.get(number)?.lock();
-        if Arc::ptr_eq(&heap.clock, stream.clock()) { heap.allocate(request, number) } else { None }
+        if Arc::ptr_eq(&heap.timeline, stream.timeline()) { heap.allocate(request, number) } else { None }
     }
 
     #[inline(always)]
     pub(super) fn free_from_heap(&self, number: usize, id: BlockId, stream: &S) {
         let Some(lock) = self.heaps.get(number) else { return };
         let mut heap = lock.lock();
-        if Arc::ptr_eq(&heap.clock, stream.clock()) {
-            heap.live_bytes -= heap.heap.free(id, Owner::new(LANE, stream.clock().now()));
+        if Arc::ptr_eq(&heap.timeline, stream.timeline()) {
+            heap.live_bytes -= heap.heap.free(id, Owner::new(ONLY_LIST, stream.timeline().now()));
             heap.live_count -= 1;
         } else {
-            self.free_on_other_stream(&mut heap, id, stream.clock());
+            self.free_on_other_stream(&mut heap, id, stream.timeline());
             drop(heap);
-            self.free_lanes_if_crowded();
+            self.prune_streams_if_many();
         }
     }
 
@@ -156,24 +160,28 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
 
     #[cfg(test)]
     pub(super) fn is_locked(&self) -> bool {
-        self.central.is_locked() || self.heaps.iter().any(BriefLock::is_locked)
+        self.central.is_locked() || self.heaps.iter().any(SpinLock::is_locked)
     }
 
     /// Allocates from the stream's own heap, which borrows a span if it needs one and the stream can use one at once.
-    pub(super) fn refill_own_heap_and_allocate(&self, request: Request, stream: &S) -> Option<Found> {
-        let (number, clock) = (self.heaps.number_for(request, stream)?, stream.clock());
-        let new_slot = || Box::new(Slot(BriefLock::new(StreamHeap::new(clock.clone()))));
-        let lock = &self.heaps.by_number.get(number)?.get_or_init(new_slot).0;
-        self.take_over(lock, clock);
+    pub(super) fn refill_own_heap_and_allocate(
+        &self,
+        request: Request,
+        stream: &S,
+    ) -> Option<AllocatedBlock> {
+        let (number, timeline) = (self.heaps.number_for(request, stream)?, stream.timeline());
+        let new_heap = || Box::new(AlignedHeap(SpinLock::new(StreamHeap::new(timeline.clone()))));
+        let lock = &self.heaps.by_number.get(number)?.get_or_init(new_heap).0;
+        self.reassign_heap(lock, timeline);
         let mut heap = lock.lock();
-        if !Arc::ptr_eq(&heap.clock, clock) {
+        if !Arc::ptr_eq(&heap.timeline, timeline) {
             return None;
         }
         if let Some(found) = heap.allocate(request, number) {
             return Some(found);
         }
         // No block crosses from one span to the next, so short spans would waste their ends. Given back, those start the next span.
-        if request.len < SMALL && heap.held_bytes <= LARGEST_SPAN {
+        if request.len < SMALL_BLOCK_LIMIT && heap.held_bytes <= MAX_SPAN_LEN {
             self.drain_one(&mut heap, Drain::Ends);
         }
         let should_drain = self.borrow_span(&mut heap, request);
@@ -182,51 +190,51 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
         if should_drain {
             self.drain(Drain::Surplus);
         }
-        self.free_lanes_if_crowded();
+        self.prune_streams_if_many();
         found
     }
 
-    /// Hands the heap to the stream of `clock`. The heap can keep its free blocks if its earlier stream has finished with them.
-    fn take_over(&self, lock: &BriefLock<StreamHeap<S::Clock>>, clock: &Arc<S::Clock>) {
+    /// Hands the heap to the stream of `timeline`. The heap can keep its free blocks if its earlier stream has finished with them.
+    fn reassign_heap(&self, lock: &SpinLock<StreamHeap<S::Timeline>>, timeline: &Arc<S::Timeline>) {
         let heap = lock.lock();
-        if Arc::ptr_eq(&heap.clock, clock) {
+        if Arc::ptr_eq(&heap.timeline, timeline) {
             return;
         }
-        let earlier = heap.clock.clone();
+        let earlier = heap.timeline.clone();
         drop(heap);
-        let finished = earlier.progress().unwrap_or(0);
+        let finished = earlier.poll_finished_tick().unwrap_or(0);
         let mut heap = lock.lock();
-        if Arc::ptr_eq(&heap.clock, &earlier) {
+        if Arc::ptr_eq(&heap.timeline, &earlier) {
             // The room around live blocks is best used by filling it. With none, the spans may as well join again.
-            if heap.live_count > 0 && heap.heap.latest_tick(LANE).is_none_or(|tick| tick <= finished) {
-                heap.heap.forget_ticks(LANE);
+            if heap.live_count > 0 && heap.heap.latest_tick(ONLY_LIST).is_none_or(|tick| tick <= finished) {
+                heap.heap.reset_ticks(ONLY_LIST);
             } else {
                 self.drain_one(&mut heap, Drain::All);
             }
-            heap.clock = clock.clone();
+            heap.timeline = timeline.clone();
         }
     }
 
     /// Tries to add a span in which `request` fits. Returns true if the caller should drain the heaps, in case it is only their
     /// unused spans that make the pool tight.
-    fn borrow_span(&self, heap: &mut StreamHeap<S::Clock>, request: Request) -> bool {
-        if self.short_requests.load(SeqCst) > 0 {
+    fn borrow_span(&self, heap: &mut StreamHeap<S::Timeline>, request: Request) -> bool {
+        if self.starved_requests.load(SeqCst) > 0 {
             return false;
         }
         let mut central = self.central.lock();
         // A span keeps its chunks for as long as any of its blocks is live. In a tight pool, only small blocks are worth that.
-        if request.len >= SMALL && central.is_tight(self.limit) {
+        if request.len >= SMALL_BLOCK_LIMIT && central.is_over_half_full(self.limit) {
             return central.count_refused_span();
         }
-        let least = request.padded().max(SMALLEST_SPAN);
-        let most = heap.held_bytes.min(self.heaps.largest_span).max(least).next_multiple_of(SLAB);
-        let Some((span, len)) = central.take_span(self.limit, least..=most, &heap.clock) else {
+        let min_len = request.padded_len().max(MIN_SPAN_LEN);
+        let max_len = heap.held_bytes.min(self.heaps.max_span_len).max(min_len).next_multiple_of(SLAB_SIZE);
+        let Some((span, len)) = central.allocate_span(self.limit, min_len..=max_len, &heap.timeline) else {
             return false;
         };
         central.heap.lend(span.id);
         drop(central);
-        let (range, owner) = (span.address..span.address + len, Owner::new(LANE, span.tick));
-        if len < SLAB && request.padded() < SMALL {
+        let (range, owner) = (span.address..span.address + len, Owner::new(ONLY_LIST, span.tick));
+        if len < SLAB_SIZE && request.padded_len() < SMALL_BLOCK_LIMIT {
             heap.heap.add_small_span(range, span.region, owner);
         } else {
             heap.heap.add_span(range, span.region, owner);
@@ -236,25 +244,31 @@ impl<S: Ordered, B: Backing<S>> Suballocator<S, B> {
     }
 
     #[cold]
-    fn free_on_other_stream(&self, heap: &mut StreamHeap<S::Clock>, id: BlockId, clock: &Arc<S::Clock>) {
+    fn free_on_other_stream(
+        &self,
+        heap: &mut StreamHeap<S::Timeline>,
+        id: BlockId,
+        timeline: &Arc<S::Timeline>,
+    ) {
         let range = heap.heap.remove(id);
         heap.held_bytes -= range.len();
         (heap.live_bytes, heap.live_count) = (heap.live_bytes - range.len(), heap.live_count - 1);
         let mut central = self.central.lock();
-        let owner = central.owner(clock);
+        let owner = central.owner(timeline);
         central.claimed_bytes -= range.len();
         // The block merges only with frees of the same tick, so that later frees cannot delay its reuse by other streams.
         central.heap.take_back(range, Owner { merges_from: owner.tick, ..owner }, false);
     }
 
     /// Both locks are held while the blocks move, so that no search of the heaps can miss them.
-    fn drain_one(&self, heap: &mut StreamHeap<S::Clock>, which: Drain) {
+    fn drain_one(&self, heap: &mut StreamHeap<S::Timeline>, which: Drain) {
         let pieces = heap.remove_free_blocks(which);
         if pieces.is_empty() {
             return;
         }
         let mut central = self.central.lock();
-        let bytes: usize = pieces.into_iter().map(|piece| central.take_back(piece, Some(&heap.clock))).sum();
+        let bytes: usize =
+            pieces.into_iter().map(|piece| central.take_back(piece, Some(&heap.timeline))).sum();
         central.claimed_bytes -= bytes;
         heap.held_bytes -= bytes;
     }

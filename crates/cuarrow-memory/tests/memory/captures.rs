@@ -23,9 +23,9 @@ device_tests![
 ];
 
 /// A stream that is not cuarrow's.
-struct Theirs(usize, Device);
+struct ForeignStream(usize, Device);
 
-impl Theirs {
+impl ForeignStream {
     fn new(device: &Device, flags: CUstream_flags) -> Self {
         let mut raw = ptr::null_mut();
         // SAFETY: the pointer is to a local.
@@ -104,7 +104,7 @@ fn every_resource_works_during_a_capture_on_any_thread(device: &Device) {
         writer.synchronize().unwrap();
     };
     for flags in [CUstream_flags::CU_STREAM_NON_BLOCKING, CUstream_flags::CU_STREAM_DEFAULT] {
-        Theirs::new(device, flags).capturing(|| {
+        ForeignStream::new(device, flags).capturing(|| {
             work();
             thread::scope(|scope| drop(scope.spawn(work)));
             pause();
@@ -117,11 +117,11 @@ fn the_background_thread_leaves_a_capture_alone(device: &Device) {
     let _stall = Stall::new(ctx.stream()).unwrap();
     // The background thread now polls the stream, to learn when it may unmap the pool.
     drop((filled(1, KIB, &ctx, &pool), pool));
-    Theirs::non_blocking(device).capturing(pause);
+    ForeignStream::non_blocking(device).capturing(pause);
 }
 
 fn using_the_captured_stream_is_an_error(device: &Device) {
-    let ([own, other], theirs) = (contexts(device), Theirs::non_blocking(device));
+    let ([own, other], theirs) = (contexts(device), ForeignStream::non_blocking(device));
     let borrowed = theirs.borrow();
     for ctx in [own, borrowed] {
         let (out, elsewhere) = (Statistics::new(ctx.temp()), filled(2, KIB, &other, other.temp()));
@@ -150,7 +150,7 @@ fn using_the_captured_stream_is_an_error(device: &Device) {
 }
 
 fn a_free_that_needs_the_captured_stream_waits_for_the_capture_and_the_work_before_it(device: &Device) {
-    let ([own], theirs) = (contexts(device), Theirs::non_blocking(device));
+    let ([own], theirs) = (contexts(device), ForeignStream::non_blocking(device));
     for resource in resources(device) {
         let (out, borrowed) = (Statistics::new(&resource), theirs.borrow());
         // The captured stream is the reader of one, the writer of another, and the only user of the third.
@@ -173,7 +173,7 @@ fn a_free_that_needs_the_captured_stream_waits_for_the_capture_and_the_work_befo
 }
 
 fn memory_is_still_cleared_if_it_is_freed_during_a_capture(device: &Device) {
-    let ([own], theirs) = (contexts(device), Theirs::non_blocking(device));
+    let ([own], theirs) = (contexts(device), ForeignStream::non_blocking(device));
     let (borrowed, pool) = (theirs.borrow(), limited(device, MIB));
     let secret = filled(9, MIB, &borrowed, &pool);
     let address = secret.address();
@@ -187,11 +187,11 @@ fn memory_is_still_cleared_if_it_is_freed_during_a_capture(device: &Device) {
 }
 
 fn the_default_stream_is_left_alone_while_a_blocking_stream_is_captured(device: &Device) {
-    let ([own], default) = (contexts(device), Theirs(0, device.clone()));
+    let ([own], default) = (contexts(device), ForeignStream(0, device.clone()));
     let (out, before) = (Statistics::new(own.temp()), default.borrow());
     let (early, late) = (filled(1, KIB, &own, &out), filled(2, KIB, &own, &out));
     assert_holds(&early, 1, &before);
-    Theirs::new(device, CUstream_flags::CU_STREAM_DEFAULT).capturing(|| {
+    ForeignStream::new(device, CUstream_flags::CU_STREAM_DEFAULT).capturing(|| {
         let during = default.borrow();
         late.ptr(during.stream()).unwrap();
         assert_fails(
@@ -207,7 +207,7 @@ fn the_default_stream_is_left_alone_while_a_blocking_stream_is_captured(device: 
 }
 
 fn a_full_pool_passes_over_the_blocks_of_a_captured_stream(device: &Device) {
-    let ([busy, asking], theirs) = (contexts(device), Theirs::non_blocking(device));
+    let ([busy, asking], theirs) = (contexts(device), ForeignStream::non_blocking(device));
     let (borrowed, pool) = (theirs.borrow(), limited(device, 4 * MIB));
     let halves = [&borrowed, &busy].map(|ctx| filled(1, 2 * MIB, ctx, &pool));
     let (address, stall) = (halves[1].address(), Stall::new(busy.stream()).unwrap());
@@ -237,11 +237,11 @@ fn a_foreign_destructor_may_free_memory_during_a_capture(device: &Device) {
     let buffer = unsafe {
         Buffer::from_foreign(device, MemoryKind::Device, address as usize, KIB, None, Owner(address))
     };
-    Theirs::non_blocking(device).capturing(|| drop(buffer));
+    ForeignStream::non_blocking(device).capturing(|| drop(buffer));
 }
 
 fn captures_may_begin_while_another_thread_frees(device: &Device) {
-    let ([own], theirs) = (contexts(device), Theirs::non_blocking(device));
+    let ([own], theirs) = (contexts(device), ForeignStream::non_blocking(device));
     let (borrowed, out) = (theirs.borrow(), Statistics::new(own.temp()));
     let buffers: Vec<_> = (0..20_000).map(|_| filled(1, 256, &own, &out)).collect();
     buffers.iter().for_each(|buffer| drop(buffer.ptr(borrowed.stream()).unwrap()));
@@ -256,7 +256,7 @@ fn captures_may_begin_while_another_thread_frees(device: &Device) {
 }
 
 fn a_stream_that_was_only_refused_is_let_go_at_once(device: &Device) {
-    let (theirs, owner) = (Theirs::non_blocking(device), Arc::new(()));
+    let (theirs, owner) = (ForeignStream::non_blocking(device), Arc::new(()));
     theirs.capturing(|| {
         // SAFETY: the tests never destroy their streams.
         let stream =
@@ -267,7 +267,7 @@ fn a_stream_that_was_only_refused_is_let_go_at_once(device: &Device) {
 }
 
 fn a_pool_reuses_what_another_librarys_idle_stream_has_freed(device: &Device) {
-    let ([own], borrowed) = (contexts(device), Theirs::non_blocking(device).borrow());
+    let ([own], borrowed) = (contexts(device), ForeignStream::non_blocking(device).borrow());
     // The pool waits only briefly for the stream's answer, which another process on the GPU can delay.
     eventually("the pool does not grow", || {
         let pool = Pool::new(device).unwrap();

@@ -4,7 +4,7 @@ use crate::support::*;
 
 device_tests![
     a_device_is_found_again_by_name_and_by_uuid,
-    a_missing_card_is_an_error_and_never_the_host,
+    a_missing_gpu_is_an_error_and_never_the_host,
     things_from_two_devices_do_not_mix: cuda,
     the_threads_current_context_is_restored: cuda,
     inherited_handles_fail_in_a_forked_child_and_their_drops_do_nothing,
@@ -25,7 +25,7 @@ fn a_device_is_found_again_by_name_and_by_uuid(device: &Device) {
     }
 }
 
-fn a_missing_card_is_an_error_and_never_the_host(_: &Device) {
+fn a_missing_gpu_is_an_error_and_never_the_host(_: &Device) {
     assert_fails(Device::cuda(4096), ErrorKind::DeviceUnavailable, "cannot use cuda:4096: ");
     let hidden = Peer::spawn_with(&Device::host(), &[("CUDA_VISIBLE_DEVICES", "")], |host, _| {
         assert_fails(Device::cuda(0), ErrorKind::DeviceUnavailable, "cannot use cuda:0: ");
@@ -35,10 +35,10 @@ fn a_missing_card_is_an_error_and_never_the_host(_: &Device) {
 }
 
 fn things_from_two_devices_do_not_mix(device: &Device) {
-    let ([card], [host]) = (contexts(device), contexts(&Device::host()));
-    assert_fails(BufferMut::zeroed(1, &card, host.temp()), ErrorKind::DeviceMismatch, "resource is on host");
+    let ([gpu], [host]) = (contexts(device), contexts(&Device::host()));
+    assert_fails(BufferMut::zeroed(1, &gpu, host.temp()), ErrorKind::DeviceMismatch, "resource is on host");
     assert_fails(
-        filled(1, 1, &card, card.temp()).to_host(&host),
+        filled(1, 1, &gpu, gpu.temp()).to_host(&host),
         ErrorKind::DeviceMismatch,
         "buffer is on cuda:0",
     );
@@ -48,7 +48,7 @@ fn things_from_two_devices_do_not_mix(device: &Device) {
         "temporaries",
     );
     assert_fails(
-        ExecContext::builder(device).staging(card.temp()).build(),
+        ExecContext::builder(device).staging(gpu.temp()).build(),
         ErrorKind::InvalidArgument,
         "pinned",
     );

@@ -12,16 +12,16 @@ device_tests![
     a_pool_with_no_virtual_memory_gives_back_too,
 ];
 
-fn impatient(builder: PoolBuilder) -> Pool {
+fn with_no_idle_time(builder: PoolBuilder) -> Pool {
     builder.idle_time(Some(Duration::ZERO)).build().unwrap()
 }
 
 /// Returns once the background thread has looked at every pool a few times.
 fn let_idle_memory_go(ctx: &ExecContext) {
-    let witness = impatient(Pool::builder(ctx.device()));
+    let probe = with_no_idle_time(Pool::builder(ctx.device()));
     for _ in 0..3 {
-        drop(untouched(MIB, ctx, &witness));
-        eventually("the witness is empty", || witness.report().reserved_bytes == 0);
+        drop(untouched(MIB, ctx, &probe));
+        eventually("the probe pool is empty", || probe.report().reserved_bytes == 0);
     }
 }
 
@@ -40,7 +40,7 @@ fn by_default_chunks_go_back_after_two_seconds_down_to_the_initial_size(device: 
 }
 
 fn a_chunk_stays_while_it_is_live_or_a_stream_may_use_it(device: &Device) {
-    let ([ctx, other], pool) = (contexts(device), impatient(Pool::builder(device)));
+    let ([ctx, other], pool) = (contexts(device), with_no_idle_time(Pool::builder(device)));
     let (live, source) = (filled(1, 32 * MIB, &ctx, &pool), filled(2, 32 * MIB, &ctx, &pool));
     let mut copy = untouched(32 * MIB, &ctx, ctx.temp()).unwrap();
     let stall = Stall::new(ctx.stream()).unwrap();
@@ -55,7 +55,7 @@ fn a_chunk_stays_while_it_is_live_or_a_stream_may_use_it(device: &Device) {
 }
 
 fn a_stream_that_goes_on_working_does_not_keep_the_rest(device: &Device) {
-    let ([ctx], pool) = (contexts(device), impatient(Pool::builder(device)));
+    let ([ctx], pool) = (contexts(device), with_no_idle_time(Pool::builder(device)));
     let mut blocks: Vec<_> = (0..1000).map(|_| untouched(512 * KIB, &ctx, &pool).unwrap()).collect();
     blocks.truncate(1);
     eventually("the pool has shrunk", || {
@@ -68,18 +68,18 @@ fn memory_that_is_used_again_and_again_stays(device: &Device) {
     let ([ctx, other], pool) = (contexts(device), Pool::new(device).unwrap());
     let marker = filled(7, 40 * MIB, &ctx, &pool).address();
     // This one is left alone, and so shows when the other would have lost its chunks.
-    let witness = Pool::new(device).unwrap();
-    drop(untouched(MIB, &other, &witness));
-    eventually("the witness is empty", || {
+    let probe = Pool::new(device).unwrap();
+    drop(untouched(MIB, &other, &probe));
+    eventually("the probe pool is empty", || {
         drop(untouched(40 * MIB, &ctx, &pool));
-        witness.report().reserved_bytes == 0
+        probe.report().reserved_bytes == 0
     });
     assert_eq!(pool.report().reserved_bytes, 64 * MIB);
     assert_eq!(filled(8, 40 * MIB, &ctx, &pool).address(), marker);
 }
 
 fn a_pool_with_no_virtual_memory_gives_back_too(device: &Device) {
-    let ([ctx], pool) = (contexts(device), impatient(Pool::builder(device).without_virtual_memory()));
+    let ([ctx], pool) = (contexts(device), with_no_idle_time(Pool::builder(device).without_virtual_memory()));
     let (kept, freed) = (filled(1, KIB, &ctx, &pool), filled(2, 40 * MIB, &ctx, &pool));
     drop(freed);
     eventually("the large segment has gone", || pool.report().reserved_bytes == 32 * MIB);

@@ -6,7 +6,7 @@ use crate::support::*;
 
 device_tests![
     with_no_virtual_memory_a_pool_keeps_its_limit_and_reuses_its_room,
-    a_pools_memory_can_be_registered_for_rdma_where_the_card_allows: cuda,
+    a_pools_memory_can_be_registered_for_rdma_where_the_gpu_allows: cuda,
     it_grows_by_chunks_that_allocations_span_and_trim_returns,
     the_limit_is_whole_chunks_and_is_never_passed,
     running_out_says_what_was_asked_and_what_is_held,
@@ -235,7 +235,7 @@ fn with_no_virtual_memory_a_pool_keeps_its_limit_and_reuses_its_room(device: &De
     assert_eq!((pool.trim().unwrap(), pool.report().reserved_bytes), (16 * MIB, 0));
 }
 
-fn a_pools_memory_can_be_registered_for_rdma_where_the_card_allows(device: &Device) {
+fn a_pools_memory_can_be_registered_for_rdma_where_the_gpu_allows(device: &Device) {
     use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute};
     let ([ctx], pool) = (contexts(device), Pool::new(device).unwrap());
     let (buffer, mut is_allowed, mut is_capable) = (filled(1, MIB, &ctx, &pool), 0, 0_i32);

@@ -28,18 +28,18 @@ device_tests![
 ];
 
 /// No test waits this long unless it has failed.
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
-const AT_ONCE: Option<Duration> = Some(Duration::ZERO);
+const LONG_TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
+const NO_WAIT: Option<Duration> = Some(Duration::ZERO);
 
 fn a_reservation_conforms_while_it_is_open_when_it_is_outgrown_and_after_it_has_ended(device: &Device) {
     let mut open = Vec::new();
     for (size, limit) in [(32 * MIB, 32 * MIB), (100 * KIB, 64 * MIB)] {
         assert_resource_conforms(|| {
-            open.push(limited(device, limit).reserve(size, AT_ONCE).unwrap());
+            open.push(limited(device, limit).reserve(size, NO_WAIT).unwrap());
             Resource::clone(&open[open.len() - 1])
         });
     }
-    assert_resource_conforms(|| Resource::clone(&limited(device, 64 * MIB).reserve(MIB, AT_ONCE).unwrap()));
+    assert_resource_conforms(|| Resource::clone(&limited(device, 64 * MIB).reserve(MIB, NO_WAIT).unwrap()));
 }
 
 fn sixteen_workers_serve_every_request_on_a_pool_that_fits_seven(device: &Device) {
@@ -47,7 +47,7 @@ fn sixteen_workers_serve_every_request_on_a_pool_that_fits_seven(device: &Device
     let work = |ctx: ExecContext| {
         let mut answers = Vec::new();
         while let request @ 0..32 = next.fetch_add(1, SeqCst) {
-            let room = pool.reserve(36 * MIB, PATIENCE).unwrap();
+            let room = pool.reserve(36 * MIB, LONG_TIMEOUT).unwrap();
             let input = filled(request as u8, 12 * MIB, &ctx, &room);
             thread::sleep(Duration::from_millis(5));
             let scratch = input.copy(&ctx, &room).unwrap();
@@ -73,7 +73,7 @@ fn a_large_request_is_served_in_its_turn_while_small_ones_keep_arriving(device: 
         for _ in 0..8 {
             scope.spawn(|| {
                 while !is_over.load(SeqCst) {
-                    let _room = pool.reserve(24 * MIB, PATIENCE).unwrap();
+                    let _room = pool.reserve(24 * MIB, LONG_TIMEOUT).unwrap();
                     granted.fetch_add(1, SeqCst);
                     thread::sleep(Duration::from_millis(3));
                 }
@@ -90,11 +90,11 @@ fn a_large_request_is_served_in_its_turn_while_small_ones_keep_arriving(device: 
     });
 
     // With no threads to race: a request that would fit waits behind one that does not.
-    let (first, (joined, has_joined)) = (pool.reserve(128 * MIB, AT_ONCE).unwrap(), mpsc::channel());
+    let (first, (joined, has_joined)) = (pool.reserve(128 * MIB, NO_WAIT).unwrap(), mpsc::channel());
     thread::scope(|scope| {
         let large = scope.spawn(|| pool.reserve_while(192 * MIB, move || joined.send(()).is_ok()));
         has_joined.recv().unwrap();
-        assert_fails(pool.reserve(MIB, AT_ONCE), ErrorKind::TimedOut, "1 earlier request is still waiting");
+        assert_fails(pool.reserve(MIB, NO_WAIT), ErrorKind::TimedOut, "1 earlier request is still waiting");
         drop(first);
         assert_eq!(large.join().unwrap().unwrap().size(), 192 * MIB);
     });
@@ -109,7 +109,7 @@ fn a_request_above_the_limit_fails_at_once_and_one_that_waits_too_long_says_why(
     let late = pool.reserve(32 * MIB, Some(Duration::from_millis(20)));
     assert_fails(late, ErrorKind::TimedOut, "48 MiB more set aside for reservations");
     // The request that gave up has left the queue.
-    let (rest, nothing) = (pool.reserve(16 * MIB, AT_ONCE).unwrap(), pool.reserve(0, AT_ONCE).unwrap());
+    let (rest, nothing) = (pool.reserve(16 * MIB, NO_WAIT).unwrap(), pool.reserve(0, NO_WAIT).unwrap());
     assert_eq!([held.size(), rest.size(), nothing.size()], [48 * MIB, 16 * MIB, 0]);
 }
 
@@ -149,7 +149,7 @@ fn reserved_room_that_is_in_pieces_is_joined(device: &Device) {
 }
 
 /// Fills `out` with blocks of `len`, and frees every other one.
-fn checkered(len: usize, count: usize, ctx: &ExecContext, out: &Resource) -> Vec<BufferMut> {
+fn fragment(len: usize, count: usize, ctx: &ExecContext, out: &Resource) -> Vec<BufferMut> {
     let blocks: Vec<_> = (0..count).map(|_| untouched(len, ctx, out).unwrap()).collect();
     blocks.into_iter().step_by(2).collect()
 }
@@ -157,8 +157,8 @@ fn checkered(len: usize, count: usize, ctx: &ExecContext, out: &Resource) -> Vec
 fn a_request_that_no_piece_fits_leaves_the_reservation_its_pieces(device: &Device) {
     let ([ctx], pool) = (contexts(device), limited(device, 64 * MIB));
     let room = pool.reserve(32 * MIB, None).unwrap();
-    let _outside = checkered(256 * KIB, 128, &ctx, &pool);
-    let _inside = checkered(MIB, 32, &ctx, &room);
+    let _outside = fragment(256 * KIB, 128, &ctx, &pool);
+    let _inside = fragment(MIB, 32, &ctx, &room);
     assert_fails(untouched(8 * MIB, &ctx, &room), ErrorKind::OutOfMemory, "asked for 8 MiB");
     assert_fails(untouched(MIB, &ctx, &pool), ErrorKind::OutOfMemory, "asked for 1 MiB");
     let _rest = [(); 16].map(|()| untouched(MIB, &ctx, &room).unwrap());
@@ -167,7 +167,7 @@ fn a_request_that_no_piece_fits_leaves_the_reservation_its_pieces(device: &Devic
 
 fn a_request_that_waits_for_one_piece_keeps_nothing_from_others_and_then_takes_several(device: &Device) {
     let ([ctx], pool) = (contexts(device), limited(device, 64 * MIB));
-    let (_open, _between) = (pool.reserve(2 * MIB, None).unwrap(), checkered(MIB, 62, &ctx, &pool));
+    let (_open, _between) = (pool.reserve(2 * MIB, None).unwrap(), fragment(MIB, 62, &ctx, &pool));
     let (start, is_over) = (Instant::now(), AtomicBool::new(false));
     thread::scope(|scope| {
         // Its first second is spent hoping for one piece.
@@ -178,7 +178,7 @@ fn a_request_that_waits_for_one_piece_keeps_nothing_from_others_and_then_takes_s
         }
         is_over.store(true, SeqCst);
     });
-    let room = pool.reserve(31 * MIB, PATIENCE).unwrap();
+    let room = pool.reserve(31 * MIB, LONG_TIMEOUT).unwrap();
     assert_eq!((room.report().set_aside_bytes, room.report().largest_free_bytes), (31 * MIB, 0));
 }
 
@@ -193,18 +193,18 @@ fn the_timeout_holds_while_a_stream_is_busy_or_room_is_being_made(device: &Devic
     let _open = pool.reserve(2 * MIB, None).unwrap();
     let _stall = Stall::new(ctx.stream()).unwrap();
     // The empty chunks could be joined, but only when the stream has finished.
-    let _between = checkered(2 * MIB, 16, &ctx, &pool);
-    assert_fails(pool.reserve(8 * MIB, AT_ONCE), ErrorKind::TimedOut, "8 MiB");
+    let _between = fragment(2 * MIB, 16, &ctx, &pool);
+    assert_fails(pool.reserve(8 * MIB, NO_WAIT), ErrorKind::TimedOut, "8 MiB");
     assert_blocked(&ctx);
     let endless = Arc::new(Endless);
     pool.when_full(Arc::<Endless>::downgrade(&endless));
-    assert_fails(pool.reserve(30 * MIB, AT_ONCE), ErrorKind::TimedOut, "30 MiB");
+    assert_fails(pool.reserve(30 * MIB, NO_WAIT), ErrorKind::TimedOut, "30 MiB");
 }
 
 fn a_pool_whose_room_is_in_pieces_still_grants_it(device: &Device) {
     let ([ctx], pool) = (contexts(device), limited(device, 16 * MIB));
-    let _between = checkered(MIB, 16, &ctx, &pool);
-    let room = pool.reserve(8 * MIB, AT_ONCE).unwrap();
+    let _between = fragment(MIB, 16, &ctx, &pool);
+    let room = pool.reserve(8 * MIB, NO_WAIT).unwrap();
     assert_fails(untouched(1, &ctx, &pool), ErrorKind::OutOfMemory, "8 MiB more set aside");
     let _used = [(); 8].map(|()| filled(1, MIB, &ctx, &room));
     assert_eq!(pool.report().live_bytes, 16 * MIB);
@@ -222,13 +222,13 @@ fn buffers_outlive_their_reservation_and_keep_only_their_own_bytes(device: &Devi
     drop(result);
     assert_holds(&later, 5, &ctx);
     drop(later);
-    assert_eq!(pool.reserve(64 * MIB, AT_ONCE).unwrap().size(), 64 * MIB);
+    assert_eq!(pool.reserve(64 * MIB, NO_WAIT).unwrap().size(), 64 * MIB);
 }
 
 fn small_results_that_outlive_their_reservations_share_a_chunk(device: &Device) {
     let ([ctx], pool) = (contexts(device), limited(device, GIB));
     let serve = |_| {
-        let room = pool.reserve(256 * MIB, AT_ONCE).unwrap();
+        let room = pool.reserve(256 * MIB, NO_WAIT).unwrap();
         let (_input, result) = (untouched(128 * MIB, &ctx, &room).unwrap(), filled(1, 80, &ctx, &room));
         assert_eq!((room.report().live_count, pool.report().live_bytes % MIB > 0), (2, true));
         result
@@ -240,7 +240,7 @@ fn small_results_that_outlive_their_reservations_share_a_chunk(device: &Device) 
     drop(stall);
     ctx.synchronize().unwrap();
     assert_eq!(pool.report().live_bytes, 40 * 256);
-    untouched(960 * MIB, &ctx, &pool.reserve(960 * MIB, AT_ONCE).unwrap()).unwrap();
+    untouched(960 * MIB, &ctx, &pool.reserve(960 * MIB, NO_WAIT).unwrap()).unwrap();
 }
 
 fn a_reservation_is_ordered_after_the_last_users_of_its_memory(device: &Device) {
@@ -249,7 +249,7 @@ fn a_reservation_is_ordered_after_the_last_users_of_its_memory(device: &Device) 
     let (mut block, stall) = (untouched(4 * MIB, &a, &first).unwrap(), Stall::new(a.stream()).unwrap());
     block.fill(1, &a).unwrap();
     drop((block, first));
-    let twos = filled(2, 4 * MIB, &b, &pool.reserve(4 * MIB, AT_ONCE).unwrap());
+    let twos = filled(2, 4 * MIB, &b, &pool.reserve(4 * MIB, NO_WAIT).unwrap());
     assert_blocked(&b);
     drop(stall);
     assert_holds(&twos, 2, &a);
@@ -272,7 +272,7 @@ fn a_full_pool_asks_for_room_for_allocations_and_reservations(device: &Device) {
     assert_eq!(cached(), 8);
     let _block = untouched(4 * MIB, &ctx, &pool).unwrap();
     assert_eq!(cached(), 6);
-    let room = pool.reserve(4 * MIB, AT_ONCE).unwrap();
+    let room = pool.reserve(4 * MIB, NO_WAIT).unwrap();
     assert_eq!(cached(), 4);
     let _outgrown = untouched(6 * MIB, &ctx, &room).unwrap();
     assert_eq!(cached(), 1);

@@ -9,7 +9,7 @@ use crate::support::*;
 device_tests![
     each_resource_says_what_kind_of_memory_it_has,
     the_cpu_touches_memory_only_after_its_pending_work,
-    the_cpu_cannot_borrow_the_cards_memory: cuda,
+    the_cpu_cannot_borrow_the_gpus_memory: cuda,
     managed_memory_is_prefetched_where_it_is_asked_for: cuda,
     direct_memory_is_freed_when_its_stream_has_finished,
     a_driver_pool_keeps_its_memory_until_trimmed: cuda,
@@ -57,7 +57,7 @@ fn the_cpu_touches_memory_only_after_its_pending_work(device: &Device) {
     }
 }
 
-fn the_cpu_cannot_borrow_the_cards_memory(device: &Device) {
+fn the_cpu_cannot_borrow_the_gpus_memory(device: &Device) {
     let [ctx] = contexts(device);
     let mut buffer = BufferMut::zeroed(1, &ctx, ctx.temp()).unwrap();
     assert_fails(buffer.as_host_slice_mut(), ErrorKind::Unsupported, "use to_host");

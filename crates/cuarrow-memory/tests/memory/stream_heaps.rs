@@ -21,7 +21,7 @@ device_tests![
 ];
 
 /// A pool and an arena of this size.
-fn both(device: &Device, size: usize) -> [Resource; 2] {
+fn pool_and_arena(device: &Device, size: usize) -> [Resource; 2] {
     [limited(device, size).into(), Arena::new(&limited(device, size), size).unwrap().into()]
 }
 
@@ -88,7 +88,7 @@ fn a_thousand_short_lived_streams_keep_the_memory_level(device: &Device) {
 }
 
 fn one_live_block_on_each_stream_keeps_nothing_else_from_a_request(device: &Device) {
-    for out in both(device, 16 * MIB) {
+    for out in pool_and_arena(device, 16 * MIB) {
         let streams = contexts::<8>(device);
         let pins = streams.each_ref().map(|ctx| filled(1, 256, ctx, &out));
         assert_eq!(out.report().unwrap().live_bytes, 8 * 256);
@@ -99,7 +99,7 @@ fn one_live_block_on_each_stream_keeps_nothing_else_from_a_request(device: &Devi
 }
 
 fn threads_that_stay_within_the_limit_are_never_refused(device: &Device) {
-    for out in both(device, 8 * MIB) {
+    for out in pool_and_arena(device, 8 * MIB) {
         let start = Barrier::new(8);
         // Together they use up to all of it, and there are spans for only four of them.
         let churn = |ctx: ExecContext| {
@@ -126,7 +126,7 @@ fn what_one_stream_has_freed_serves_another_before_the_pool_grows(device: &Devic
 fn blocks_that_do_not_divide_a_span_still_fill_a_small_pool(device: &Device) {
     let [ctx] = contexts(device);
     for size in [8 * MIB, 64 * MIB] {
-        for out in both(device, size) {
+        for out in pool_and_arena(device, size) {
             let blocks: Vec<_> = std::iter::from_fn(|| untouched(800_000, &ctx, &out).ok()).collect();
             assert_eq!(blocks.len(), size / 800_000, "{out:?}");
         }
@@ -134,7 +134,7 @@ fn blocks_that_do_not_divide_a_span_still_fill_a_small_pool(device: &Device) {
 }
 
 fn more_streams_than_heaps_all_allocate(device: &Device) {
-    for out in both(device, 32 * MIB) {
+    for out in pool_and_arena(device, 32 * MIB) {
         let streams: Vec<_> = (0..300).map(|_| ExecContext::new(device).unwrap()).collect();
         let blocks: Vec<_> =
             (0..).zip(&streams).map(|(index, ctx)| filled(index as u8, KIB, ctx, &out)).collect();

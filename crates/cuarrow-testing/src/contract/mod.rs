@@ -1,7 +1,7 @@
 //! Proving where an operation's bytes went.
 
+mod journal;
 mod report;
-mod witness;
 
 use std::collections::BTreeSet;
 use std::panic::{self, AssertUnwindSafe, Location};
@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use cuarrow_base::Mutex;
 use cuarrow_column::HoldsBuffers;
-use cuarrow_memory::diagnostics::{Audit, ListLines, Origin};
+use cuarrow_memory::diagnostics::{Audit, CallSite, ListLines};
 use cuarrow_memory::{Device, Direct, ErrorKind, ExecContext, Pool, Resource, Result, Statistics, Tracking};
 pub use report::{ContractReport, Violation};
 
-use self::witness::{Entry, Journal, Source, Witness};
+use self::journal::{Entry, Journal, RecordingResource, Source};
 
 /// The code that asked for a check.
 #[derive(Clone, Debug)]
@@ -94,7 +94,7 @@ pub fn check_resource_contract_for<T: HoldsBuffers>(
     let (audit, result) = run.call(&mut operation);
     let (out, temp, allocations) =
         (run.out_usage.usage(), run.temp_usage.usage(), run.journal.lock().requests);
-    let mut violations = run.judge(audit, result?);
+    let mut violations = run.check_result(audit, result?);
     base.synchronize()?;
 
     for request in 1..=allocations {
@@ -103,7 +103,7 @@ pub fn check_resource_contract_for<T: HoldsBuffers>(
         }
         let run = Run::new(caller, &base, Some(request))?;
         violations =
-            run.judge_failure(panic::catch_unwind(AssertUnwindSafe(|| run.call(&mut operation))).ok());
+            run.check_failed_run(panic::catch_unwind(AssertUnwindSafe(|| run.call(&mut operation))).ok());
         for violation in &mut violations {
             violation.rule = 5;
             violation.detail += &format!(", when allocation {request} of {allocations} failed");
@@ -131,8 +131,8 @@ impl Run {
         let host = ExecContext::builder(&Device::host()).temp(&Direct::new(&Device::host())).build()?;
         let staging = vec![base.staging().clone(), host.staging().clone()];
         let journal = Arc::new(Mutex::new(Journal { request_to_fail, staging, ..Journal::default() }));
-        let witness = |source, upstream: &Resource| {
-            Resource::new(Witness {
+        let recording = |source, upstream: &Resource| {
+            Resource::new(RecordingResource {
                 source,
                 upstream: upstream.clone(),
                 journal: journal.clone(),
@@ -143,10 +143,10 @@ impl Run {
         let trackers = [&out_usage, &temp_usage].map(|usage| Tracking::new(usage));
         let ctx = ExecContext::builder(base.device())
             .stream(base.stream())
-            .temp(&witness(Source::Temp, &trackers[1]))
-            .staging(&witness(Source::Staging, base.staging()))
+            .temp(&recording(Source::Temp, &trackers[1]))
+            .staging(&recording(Source::Staging, base.staging()))
             .build()?;
-        let out = witness(Source::Out, &trackers[0]);
+        let out = recording(Source::Out, &trackers[0]);
         Ok(Self { caller: caller.clone(), ctx, out, out_usage, temp_usage, trackers, journal })
     }
 
@@ -162,17 +162,20 @@ impl Run {
     }
 
     /// Checks rules 1 to 4, and drops the result.
-    fn judge(&self, audit: Audit, result: impl HoldsBuffers) -> Vec<Violation> {
+    fn check_result(&self, audit: Audit, result: impl HoldsBuffers) -> Vec<Violation> {
         let journal = self.journal.lock();
         let (mut violations, mut held) = (Vec::new(), BTreeSet::new());
         result.for_each_buffer(&mut |buffer| {
             let (address, len) = (buffer.allocation().start, buffer.allocation().len());
-            if audit.follows(buffer) || len == 0 {
+            if audit.existed_before(buffer) || len == 0 {
                 return;
             }
-            let is_stray =
+            let is_on_other_resource =
                 |entry: &Entry| entry.address == address && matches!(entry.source, Source::Other(_));
-            match journal.containing(address, len).or_else(|| journal.entries.iter().rposition(is_stray)) {
+            match journal
+                .containing(address, len)
+                .or_else(|| journal.entries.iter().rposition(is_on_other_resource))
+            {
                 Some(index) => _ = held.insert(index),
                 None => {
                     let place =
@@ -184,14 +187,14 @@ impl Run {
         });
         let live: BTreeSet<_> = journal.live.values().collect();
         for (index, entry) in journal.entries.iter().enumerate() {
-            let mut blame = |rule, detail: String| violations.push(self.blame(rule, entry, detail));
+            let mut add = |rule, detail: String| violations.push(self.entry_violation(rule, entry, detail));
             match (&entry.source, held.contains(&index), live.contains(&index)) {
                 (Source::Out, true, _) | (Source::Temp | Source::Staging, false, false) => {}
-                (Source::Out, false, true) => blame(2, "from `out` are live, but not in the result".into()),
-                (Source::Out, false, false) => blame(2, "from `out` were used as a temporary".into()),
-                (source, true, _) => blame(3, format!("of the result lie on {}", name(source))),
-                (Source::Other(_), false, _) => violations.push(self.trespass(entry)),
-                (source, false, true) => blame(1, format!("from {} are still live", name(source))),
+                (Source::Out, false, true) => add(2, "from `out` are live, but not in the result".into()),
+                (Source::Out, false, false) => add(2, "from `out` were used as a temporary".into()),
+                (source, true, _) => add(3, format!("of the result lie on {}", name(source))),
+                (Source::Other(_), false, _) => violations.push(self.other_resource_violation(entry)),
+                (source, false, true) => add(1, format!("from {} are still live", name(source))),
             }
         }
         drop(journal);
@@ -204,9 +207,9 @@ impl Run {
     }
 
     /// Checks a call in which an allocation was to fail. `None` stands for a panic.
-    fn judge_failure(&self, outcome: Option<(Audit, Result<impl HoldsBuffers>)>) -> Vec<Violation> {
-        let misreport = match outcome {
-            Some((audit, Ok(result))) => return self.judge(audit, result),
+    fn check_failed_run(&self, outcome: Option<(Audit, Result<impl HoldsBuffers>)>) -> Vec<Violation> {
+        let wrong_outcome = match outcome {
+            Some((audit, Ok(result))) => return self.check_result(audit, result),
             Some((_, Err(error))) if error.kind() == ErrorKind::OutOfMemory => None,
             Some((_, Err(error))) => {
                 let error = format!("{error:?}");
@@ -218,21 +221,31 @@ impl Run {
             None => Some("were refused, and the call panicked".into()),
         };
         let journal = self.journal.lock();
-        let strays = journal.entries.iter().filter(|entry| matches!(entry.source, Source::Other(_)));
-        let (strays, failed): (Vec<_>, _) =
-            (strays.map(|entry| self.trespass(entry)).collect(), journal.failed.clone());
+        let on_other_resources =
+            journal.entries.iter().filter(|entry| matches!(entry.source, Source::Other(_)));
+        let (on_other_resources, failed): (Vec<_>, _) = (
+            on_other_resources.map(|entry| self.other_resource_violation(entry)).collect(),
+            journal.failed.clone(),
+        );
         drop(journal);
-        let misreport = misreport.map(|detail| match &failed {
-            Some(entry) => self.blame(5, entry, detail),
+        let wrong_outcome = wrong_outcome.map(|detail| match &failed {
+            Some(entry) => self.entry_violation(5, entry, detail),
             None => self.violation(5, 0, None, detail),
         });
-        misreport.into_iter().chain(strays).chain(self.leaks(5, "leaked")).chain(self.bad_frees()).collect()
+        wrong_outcome
+            .into_iter()
+            .chain(on_other_resources)
+            .chain(self.leaks(5, "leaked"))
+            .chain(self.bad_frees())
+            .collect()
     }
 
     fn leaks(&self, rule: u8, what: &str) -> Vec<Violation> {
         let journal = self.journal.lock();
         let leaks = journal.live.values().map(|&index| &journal.entries[index]);
-        leaks.map(|entry| self.blame(rule, entry, format!("from {} {what}", name(&entry.source)))).collect()
+        leaks
+            .map(|entry| self.entry_violation(rule, entry, format!("from {} {what}", name(&entry.source))))
+            .collect()
     }
 
     fn bad_frees(&self) -> impl Iterator<Item = Violation> {
@@ -240,16 +253,16 @@ impl Run {
         bad_frees.map(|bad| self.violation(1, bad.size, None, format!("were the subject of {bad}")))
     }
 
-    fn trespass(&self, entry: &Entry) -> Violation {
-        self.blame(4, entry, format!("were taken from {}", name(&entry.source)))
+    fn other_resource_violation(&self, entry: &Entry) -> Violation {
+        self.entry_violation(4, entry, format!("were taken from {}", name(&entry.source)))
     }
 
-    fn blame(&self, rule: u8, entry: &Entry, detail: String) -> Violation {
-        self.violation(rule, entry.size, Some(&entry.origin), detail)
+    fn entry_violation(&self, rule: u8, entry: &Entry, detail: String) -> Violation {
+        self.violation(rule, entry.size, Some(&entry.call_site), detail)
     }
 
-    fn violation(&self, rule: u8, bytes: usize, origin: Option<&Origin>, detail: String) -> Violation {
-        let mut lines = origin.map(Origin::lines).unwrap_or_default().into_iter();
+    fn violation(&self, rule: u8, bytes: usize, call_site: Option<&CallSite>, detail: String) -> Violation {
+        let mut lines = call_site.map(CallSite::lines).unwrap_or_default().into_iter();
         let location = lines.next().unwrap_or_else(|| self.caller.location.clone());
         Violation {
             rule,
@@ -257,7 +270,7 @@ impl Run {
             detail,
             location,
             callers: lines.collect(),
-            backtrace: origin.and_then(Origin::backtrace),
+            backtrace: call_site.and_then(CallSite::backtrace),
         }
     }
 }

@@ -8,7 +8,7 @@ use cuarrow_base::{Count, Size};
 use cuarrow_memory::Usage;
 
 /// A report shows this many violations in full, and this many callers of each.
-const SHOWN: usize = 3;
+const MAX_SHOWN: usize = 3;
 
 /// The figures of one call of an operation, and the rules that it broke.
 #[derive(Clone, Debug)]
@@ -60,7 +60,7 @@ impl fmt::Display for Violation {
             Count(self.bytes),
             self.detail
         )?;
-        match &self.callers[..self.callers.len().min(SHOWN)] {
+        match &self.callers[..self.callers.len().min(MAX_SHOWN)] {
             [] => Ok(()),
             callers => write!(f, "\n  called from {}", callers.join(", from ")),
         }
@@ -71,9 +71,9 @@ impl fmt::Display for ContractReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (out, temp) = (Size(self.out.current_bytes), Size(self.temp.peak_bytes));
         let verdict = if self.violations.is_empty() { "kept" } else { "broken" };
-        self.violations.iter().take(SHOWN).try_for_each(|violation| writeln!(f, "{violation}"))?;
-        if self.violations.len() > SHOWN {
-            writeln!(f, "and {} more", Count(self.violations.len() - SHOWN))?;
+        self.violations.iter().take(MAX_SHOWN).try_for_each(|violation| writeln!(f, "{violation}"))?;
+        if self.violations.len() > MAX_SHOWN {
+            writeln!(f, "and {} more", Count(self.violations.len() - MAX_SHOWN))?;
         }
         write!(f, "the resource contract was {verdict}: {out} of output, and at most {temp} of temporaries")
     }

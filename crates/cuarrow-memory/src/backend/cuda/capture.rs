@@ -16,7 +16,7 @@ pub fn start_background_thread() {
 }
 
 /// Runs `work` with this thread in the relaxed capture mode, if CUDA has been started.
-pub(crate) fn relaxed<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn with_relaxed_capture<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(Option<u32>);
     impl Drop for Restore {
         fn drop(&mut self) {

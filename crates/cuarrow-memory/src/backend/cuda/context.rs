@@ -6,14 +6,14 @@ use std::sync::OnceLock;
 
 use cuarrow_base::Generation;
 
-use super::capture::relaxed;
+use super::capture::with_relaxed_capture;
 use super::driver::{self, check};
 use super::sys::{self, CUcontext, CUdevice, CUresult};
 use crate::backend::Properties;
 use crate::error::{Error, ErrorKind, Result, check_not_forked, log_on_error};
 
 pub(crate) struct Context {
-    pub(super) card: CUdevice,
+    pub(super) gpu: CUdevice,
     pub(super) raw: CUcontext,
     generation: Generation,
     lost: OnceLock<Error>,
@@ -26,20 +26,20 @@ unsafe impl Sync for Context {}
 
 impl Context {
     pub(crate) fn open(ordinal: usize) -> Result<(&'static Self, Properties)> {
-        let card = driver::card(ordinal)?;
+        let gpu = driver::gpu(ordinal)?;
         let (mut raw, mut name, mut total_memory) = (ptr::null_mut(), [0_u8; 256], 0);
-        // SAFETY: `card` came from the driver, and the pointers are to locals of the stated sizes.
+        // SAFETY: `gpu` came from the driver, and the pointers are to locals of the stated sizes.
         unsafe {
             check(
                 "cuDeviceGetName",
-                sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, card),
+                sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, gpu),
             )?;
-            check("cuDeviceTotalMem", sys::cuDeviceTotalMem_v2(&mut total_memory, card))?;
-            check("cuDevicePrimaryCtxRetain", sys::cuDevicePrimaryCtxRetain(&mut raw, card))?;
+            check("cuDeviceTotalMem", sys::cuDeviceTotalMem_v2(&mut total_memory, gpu))?;
+            check("cuDevicePrimaryCtxRetain", sys::cuDevicePrimaryCtxRetain(&mut raw, gpu))?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        let properties = Properties { name, uuid: driver::uuid(card)?, total_memory };
-        let context = Self { card, raw, generation: Generation::current(), lost: OnceLock::new() };
+        let properties = Properties { name, uuid: driver::uuid(gpu)?, total_memory };
+        let context = Self { gpu, raw, generation: Generation::current(), lost: OnceLock::new() };
         Ok((Box::leak(Box::new(context)), properties))
     }
 
@@ -52,21 +52,21 @@ impl Context {
     pub(super) fn call(&self, name: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
         check_not_forked(self.generation)?;
         self.check()?;
-        let call = || relaxed(call);
-        let mut theirs = ptr::null_mut();
+        let call = || with_relaxed_capture(call);
+        let mut previous = ptr::null_mut();
         // SAFETY: the pointer is to a local.
-        self.note(check("cuCtxGetCurrent", unsafe { sys::cuCtxGetCurrent(&mut theirs) }))?;
-        if theirs == self.raw {
-            return self.note(check(name, call()));
+        self.remember_if_lost(check("cuCtxGetCurrent", unsafe { sys::cuCtxGetCurrent(&mut previous) }))?;
+        if previous == self.raw {
+            return self.remember_if_lost(check(name, call()));
         }
         // SAFETY: our context is retained for good.
-        self.note(check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(self.raw) }))?;
+        self.remember_if_lost(check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(self.raw) }))?;
         let status = call();
         // SAFETY: this is what was current a moment ago; null leaves the thread with no context, as it was.
-        let restored = unsafe { sys::cuCtxSetCurrent(theirs) };
+        let restored = unsafe { sys::cuCtxSetCurrent(previous) };
         // Reporting a failed restore instead of a successful call would leak what the call made.
         log_on_error(check("cuCtxSetCurrent", restored));
-        self.note(check(name, status))
+        self.remember_if_lost(check(name, status))
     }
 
     /// Runs `work` with this context current. It fails only if that could not be run.
@@ -100,13 +100,13 @@ impl Context {
         let mut value = 0;
         // SAFETY: the pointer is to a local.
         self.call("cuDeviceGetAttribute", || unsafe {
-            sys::cuDeviceGetAttribute(&mut value, attribute, self.card)
+            sys::cuDeviceGetAttribute(&mut value, attribute, self.gpu)
         })?;
         Ok(value)
     }
 
     /// Remembers a sticky error, so that every later call reports the first cause.
-    fn note(&self, result: Result<()>) -> Result<()> {
+    fn remember_if_lost(&self, result: Result<()>) -> Result<()> {
         result.map_err(|error| match error.kind() {
             ErrorKind::DeviceLost => self.lost.get_or_init(|| error.context("the device is lost")).clone(),
             _ => error,
@@ -121,14 +121,14 @@ mod tests {
     #[test]
     fn after_a_sticky_error_every_call_reports_it_without_reaching_the_driver() {
         let context = Context {
-            card: 0,
+            gpu: 0,
             raw: ptr::null_mut(),
             generation: Generation::current(),
             lost: OnceLock::new(),
         };
-        context.note(Err(Error::new(ErrorKind::OutOfMemory, "full"))).unwrap_err();
+        context.remember_if_lost(Err(Error::new(ErrorKind::OutOfMemory, "full"))).unwrap_err();
         context.check().unwrap();
-        context.note(Err(Error::new(ErrorKind::DeviceLost, "bad address"))).unwrap_err();
+        context.remember_if_lost(Err(Error::new(ErrorKind::DeviceLost, "bad address"))).unwrap_err();
         let error = context.call("cuLater", || unreachable!()).unwrap_err();
         assert_eq!(
             (error.kind(), error.to_string().as_str()),

@@ -11,7 +11,7 @@ use super::sys::{self, CUdevice, CUresult};
 
 use crate::error::{Error, ErrorKind, Result};
 
-const OLDEST_VERSION: c_int = 12_000;
+const MIN_DRIVER_VERSION: c_int = 12_000;
 
 /// The process that started the driver, and the number of cards that it saw.
 static STARTED: OnceLock<Result<(Generation, usize)>> = OnceLock::new();
@@ -22,14 +22,15 @@ pub(super) fn is_started() -> bool {
 
 /// Loads and initialises the driver, once, and returns the number of visible cards.
 pub(super) fn start() -> Result<usize> {
-    let (generation, cards) = STARTED.get_or_init(|| Ok((Generation::current(), initialise()?))).clone()?;
+    let (generation, gpu_count) =
+        STARTED.get_or_init(|| Ok((Generation::current(), initialise()?))).clone()?;
     if !generation.is_current() {
-        return Err(forked());
+        return Err(forked_error());
     }
-    Ok(cards)
+    Ok(gpu_count)
 }
 
-fn forked() -> Error {
+fn forked_error() -> Error {
     let message = "CUDA was started before this process forked: start the child with exec, or in Python with the method \
                    \"spawn\" or \"forkserver\"";
     Error::new(ErrorKind::Forked, message)
@@ -44,11 +45,11 @@ fn initialise() -> Result<usize> {
     unsafe { sys::load(library) }.map_err(|cause| {
         unavailable("the driver is too old, and CUDA 12.0 is needed".into()).with_source(cause)
     })?;
-    let (mut version, mut cards) = (0, 0);
+    let (mut version, mut gpu_count) = (0, 0);
     // SAFETY: every driver has this call, and it needs no initialisation.
     check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&mut version) })
         .map_err(|error| unavailable(error.to_string()))?;
-    if version < OLDEST_VERSION {
+    if version < MIN_DRIVER_VERSION {
         let (major, minor) = (version / 1000, version % 1000 / 10);
         return Err(unavailable(format!(
             "the driver is too old: it has CUDA {major}.{minor}, and 12.0 is needed"
@@ -57,12 +58,12 @@ fn initialise() -> Result<usize> {
     // SAFETY: the flags must be zero, and are.
     match unsafe { sys::cuInit(0) } {
         // Another library started the driver in the parent.
-        sys::CUDA_ERROR_NOT_INITIALIZED if has_forked_without_exec() => return Err(forked()),
+        sys::CUDA_ERROR_NOT_INITIALIZED if has_forked_without_exec() => return Err(forked_error()),
         status => check("cuInit", status).map_err(|error| unavailable(error.to_string()))?,
     }
     // SAFETY: the driver is initialised, and the pointer is to a local.
-    check("cuDeviceGetCount", unsafe { sys::cuDeviceGetCount(&mut cards) })?;
-    Ok(cards as usize)
+    check("cuDeviceGetCount", unsafe { sys::cuDeviceGetCount(&mut gpu_count) })?;
+    Ok(gpu_count as usize)
 }
 
 /// Asks the kernel, since cuarrow may have been loaded only after the fork.
@@ -74,29 +75,29 @@ fn has_forked_without_exec() -> bool {
     flags.is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
 }
 
-pub(super) fn card(ordinal: usize) -> Result<CUdevice> {
-    let cards = start()?;
-    if ordinal >= cards {
+pub(super) fn gpu(ordinal: usize) -> Result<CUdevice> {
+    let gpu_count = start()?;
+    if ordinal >= gpu_count {
         return Err(Error::new(
             ErrorKind::DeviceUnavailable,
-            format!("no such card: the driver sees {cards}"),
+            format!("no such GPU: the driver sees {gpu_count}"),
         ));
     }
-    let mut card = 0;
+    let mut gpu = 0;
     // SAFETY: the driver is initialised, and the pointer is to a local.
-    check("cuDeviceGet", unsafe { sys::cuDeviceGet(&mut card, ordinal as c_int) })?;
-    Ok(card)
+    check("cuDeviceGet", unsafe { sys::cuDeviceGet(&mut gpu, ordinal as c_int) })?;
+    Ok(gpu)
 }
 
-pub(super) fn uuid(card: CUdevice) -> Result<[u8; 16]> {
+pub(super) fn uuid(gpu: CUdevice) -> Result<[u8; 16]> {
     let mut uuid = [0; 16];
     // SAFETY: the pointer is to a local. This version of the call tells MIG instances apart.
-    check("cuDeviceGetUuid", unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, card) })?;
+    check("cuDeviceGetUuid", unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, gpu) })?;
     Ok(uuid)
 }
 
 pub(crate) fn visible_uuids() -> Result<Vec<[u8; 16]>> {
-    (0..start()?).map(|ordinal| uuid(card(ordinal)?)).collect()
+    (0..start()?).map(|ordinal| uuid(gpu(ordinal)?)).collect()
 }
 
 pub(super) fn check(call: &str, status: CUresult) -> Result<()> {

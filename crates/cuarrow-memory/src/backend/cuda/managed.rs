@@ -30,7 +30,7 @@ impl Context {
         if !(self.pages_on_demand()? && to.map_or(Ok(true), Self::pages_on_demand)?) {
             return Ok(());
         }
-        let to = to.map_or(CPU, |card| card.card);
+        let to = to.map_or(CPU, |context| context.gpu);
         // SAFETY: the caller's promise.
         self.call("cuMemPrefetchAsync", || unsafe {
             sys::cuMemPrefetchAsync(address as u64, len, to, stream)

@@ -21,7 +21,7 @@ pub(crate) struct Physical {
 
 impl Context {
     pub(super) fn location(&self) -> sys::CUmemLocation {
-        sys::CUmemLocation { kind: sys::CU_MEM_LOCATION_TYPE_DEVICE, id: self.card }
+        sys::CUmemLocation { kind: sys::CU_MEM_LOCATION_TYPE_DEVICE, id: self.gpu }
     }
 
     pub(crate) fn has_virtual_memory(&self) -> Result<bool> {
@@ -34,12 +34,12 @@ impl Context {
 
     /// Fails on a card whose memory cannot go through a channel.
     pub(crate) fn check_sharing(&self) -> Result<()> {
-        let lack = match (self.has_virtual_memory()?, self.can_share()?) {
+        let reason = match (self.has_virtual_memory()?, self.can_share()?) {
             (true, true) => return Ok(()),
             (true, false) => "cannot share virtual memory",
             (false, _) => "has no virtual memory management",
         };
-        let message = format!("this GPU {lack}, which channels and servers need: use CUDA IPC handles");
+        let message = format!("this GPU {reason}, which channels and servers need: use CUDA IPC handles");
         Err(Error::new(ErrorKind::Unsupported, message))
     }
 

@@ -120,7 +120,7 @@ impl Function {
     pub unsafe fn launch(&self, stream: &Stream, grid: Grid, arguments: &mut [*mut c_void]) -> Result<()> {
         self.device.check_same("kernel", stream.device(), "stream")?;
         stream.check_not_capturing()?;
-        let (context, queue) = (context_of(&self.device)?, stream.handle().unwrap_or_default().cast());
+        let (context, queue) = (context_of(&self.device)?, stream.raw_handle().unwrap_or_default().cast());
         let (Grid { blocks, threads, shared_bytes }, arguments) = (grid, arguments.as_mut_ptr());
         // SAFETY: the function and the stream are alive and of this context, and the caller vouches for the rest.
         let launch = || unsafe {

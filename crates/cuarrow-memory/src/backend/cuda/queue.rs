@@ -81,12 +81,13 @@ impl Queue {
     }
 
     fn shares_context(&self) -> Result<bool> {
-        let mut theirs = ptr::null_mut();
+        let mut stream_context = ptr::null_mut();
         // SAFETY: the stream is alive, and the pointer is to a local.
-        self.context.call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(self.raw, &mut theirs) })?;
+        self.context
+            .call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(self.raw, &mut stream_context) })?;
         // The primary context's events can be recorded on a green context's streams, but on no other context's.
         // That test cannot run during a capture. The stream is then accepted, and a wrong one fails when it is used.
-        Ok(theirs == self.context.raw || unless_capturing(self.record(None)).is_ok())
+        Ok(stream_context == self.context.raw || unless_capturing(self.record(None)).is_ok())
     }
 
     pub(crate) fn as_raw(&self) -> *mut c_void {
@@ -110,10 +111,10 @@ impl Queue {
     /// Fails if using the stream would add to a capture, or end it.
     #[inline]
     pub(crate) fn check_not_capturing(&self) -> Result<()> {
-        if self.is_exposed() { self.ask_about_capture() } else { Ok(()) }
+        if self.is_exposed() { self.query_capture_status() } else { Ok(()) }
     }
 
-    fn ask_about_capture(&self) -> Result<()> {
+    fn query_capture_status(&self) -> Result<()> {
         let (mut status, mut is_blocked) = (sys::CU_STREAM_CAPTURE_STATUS_NONE, false);
         self.context.call("cuStreamIsCapturing", || {
             // SAFETY: the stream is alive, and the pointer is to a local.
@@ -160,7 +161,7 @@ impl Queue {
         }
         // Another thread may have begun a capture since the check. The event is then part of the graph, which is harmless
         // until somebody uses it. If that capture has already ended, a query of the event fails.
-        if self.ask_about_capture().and_then(|()| fence.is_reached()).is_ok() {
+        if self.query_capture_status().and_then(|()| fence.is_reached()).is_ok() {
             return Ok(fence);
         }
         self.captured_fences.lock().push(fence);
@@ -205,7 +206,7 @@ impl Queue {
         self.submit("cuMemsetD8Async", |raw| unsafe { sys::cuMemsetD8Async(to as u64, byte, len, raw) })
     }
 
-    pub(crate) fn call(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()> {
+    pub(crate) fn call_on_host(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()> {
         type Callback = Box<dyn FnOnce() + Send>;
         unsafe extern "C" fn run(callback: *mut c_void) {
             // SAFETY: the driver calls this at most once, with the pointer from `Box::into_raw` below.

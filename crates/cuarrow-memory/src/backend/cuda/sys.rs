@@ -138,7 +138,7 @@ macro_rules! functions {
         $(
             #[inline]
             pub(super) unsafe fn $name($($argument: $type),*) -> CUresult {
-                let driver = DRIVER.get().expect("a card is opened only after the driver has been loaded");
+                let driver = DRIVER.get().expect("a GPU is opened only after the driver has been loaded");
                 // SAFETY: the caller keeps the driver's rules for this function.
                 unsafe { (driver.$name)($($argument),*) }
             }
@@ -152,12 +152,12 @@ functions! {
     fn cuGetErrorString(status: CUresult, text: *mut *const c_char);
 
     fn cuDeviceGetCount(count: *mut c_int);
-    fn cuDeviceGet(card: *mut CUdevice, ordinal: c_int);
-    fn cuDeviceGetName(name: *mut c_char, len: c_int, card: CUdevice);
-    fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], card: CUdevice);
-    fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, card: CUdevice);
-    fn cuDeviceTotalMem_v2(bytes: *mut usize, card: CUdevice);
-    fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, card: CUdevice);
+    fn cuDeviceGet(gpu: *mut CUdevice, ordinal: c_int);
+    fn cuDeviceGetName(name: *mut c_char, len: c_int, gpu: CUdevice);
+    fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], gpu: CUdevice);
+    fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, gpu: CUdevice);
+    fn cuDeviceTotalMem_v2(bytes: *mut usize, gpu: CUdevice);
+    fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, gpu: CUdevice);
     fn cuCtxGetCurrent(context: *mut CUcontext);
     fn cuCtxSetCurrent(context: CUcontext);
     fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);

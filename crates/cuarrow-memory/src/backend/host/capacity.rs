@@ -11,13 +11,13 @@ use super::cgroup::Cgroup;
 use crate::error::{Error, ErrorKind, Result};
 
 /// A sixteenth of the limit, up to this much, is left for the program's other needs.
-const LARGEST_MARGIN: usize = 256 * MIB;
+const MAX_MARGIN: usize = 256 * MIB;
 /// Reading the kernel's figures is slow, so one reading serves small requests until they add up to this.
 const BYTES_PER_READING: usize = MIB;
 
 fn limits() -> &'static [Cgroup] {
     static LIMITS: PerProcess<OnceLock<Vec<Cgroup>>> = PerProcess::new();
-    LIMITS.get().get_or_init(|| Cgroup::all_below(machine_memory()))
+    LIMITS.get().get_or_init(|| Cgroup::all_with_limit_below(machine_memory()))
 }
 
 fn machine_memory() -> usize {
@@ -37,9 +37,9 @@ pub(crate) fn free_memory() -> usize {
         .fold(info.freeram as usize * info.mem_unit as usize, usize::min)
 }
 
-/// Under a limit, checks that `len` more bytes fit, and calls `take_pages` to have the kernel count them. With no limit, this
+/// Under a limit, checks that `len` more bytes fit, and calls `allocate_pages` to have the kernel count them. With no limit, this
 /// does nothing.
-pub(super) fn commit(len: usize, take_pages: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(super) fn commit(len: usize, allocate_pages: impl FnOnce() -> Result<()>) -> Result<()> {
     /// What the last reading still allows. It stays locked until the pages are counted, so two threads cannot take the same room.
     static ALLOWANCE: PerProcess<Mutex<usize>> = PerProcess::new();
     if limits().is_empty() {
@@ -48,16 +48,16 @@ pub(super) fn commit(len: usize, take_pages: impl FnOnce() -> Result<()>) -> Res
     let (mut allowance, len) = (ALLOWANCE.get().lock(), len.max(rustix::param::page_size()));
     *allowance = match allowance.checked_sub(len) {
         Some(left) => left,
-        None => limits()
-            .iter()
-            .try_fold(BYTES_PER_READING, |least, group| room_after(group, len).map(|room| room.min(least)))?,
+        None => limits().iter().try_fold(BYTES_PER_READING, |least, group| {
+            free_bytes_after(group, len).map(|room| room.min(least))
+        })?,
     };
-    take_pages()
+    allocate_pages()
 }
 
-fn room_after(group: &Cgroup, len: usize) -> Result<usize> {
+fn free_bytes_after(group: &Cgroup, len: usize) -> Result<usize> {
     let Some(free) = group.free_bytes() else { return Ok(usize::MAX) };
-    let margin = LARGEST_MARGIN.min(group.limit / 16);
+    let margin = MAX_MARGIN.min(group.limit / 16);
     free.saturating_sub(margin).checked_sub(len).ok_or_else(|| {
         let message = format!(
             "the container's memory limit of {} has no room for {} more ({} is free, and {} is kept for the rest of the \

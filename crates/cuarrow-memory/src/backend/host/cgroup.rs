@@ -7,32 +7,32 @@ use procfs_core::process::MountInfo;
 use procfs_core::{FromBufRead, ProcessCGroups};
 
 /// The names that one version of cgroups gives to a group's figures.
-struct Names {
+struct FileNames {
     limit: &'static str,
     usage: &'static str,
     /// The rows of `memory.stat` that count cached files. Shared memory is not among them.
     file_cache: [&'static str; 2],
 }
 
-const VERSION_1: Names = Names {
+const VERSION_1: FileNames = FileNames {
     limit: "memory.limit_in_bytes",
     usage: "memory.usage_in_bytes",
     file_cache: ["total_active_file", "total_inactive_file"],
 };
-const VERSION_2: Names =
-    Names { limit: "memory.max", usage: "memory.current", file_cache: ["active_file", "inactive_file"] };
+const VERSION_2: FileNames =
+    FileNames { limit: "memory.max", usage: "memory.current", file_cache: ["active_file", "inactive_file"] };
 
 /// A cgroup that limits this process's memory.
 pub(super) struct Cgroup {
     folder: PathBuf,
-    names: &'static Names,
+    names: &'static FileNames,
     /// The limit when the group was found, in bytes.
     pub(super) limit: usize,
 }
 
 impl Cgroup {
     /// Every group above this process that has a limit below `machine_bytes`. A group that cannot be read is left out.
-    pub(super) fn all_below(machine_bytes: usize) -> Vec<Self> {
+    pub(super) fn all_with_limit_below(machine_bytes: usize) -> Vec<Self> {
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::find(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo"), machine_bytes)
             .unwrap_or_default()

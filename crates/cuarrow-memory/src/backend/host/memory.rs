@@ -60,7 +60,7 @@ pub(crate) unsafe fn map_new(address: usize, len: usize) -> Result<Memfd> {
     let file = fs::memfd_create("cuarrow-chunk", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
     let file = checked(file, "cannot create a chunk")?;
     checked(fs::ftruncate(&file, len as u64), "cannot size a chunk")?;
-    commit(len, || take_pages(&file, len))?;
+    commit(len, || allocate_pages(&file, len))?;
     // A peer that reads a truncated file gets SIGBUS, so it insists on these seals.
     checked(fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW), "cannot seal a chunk")?;
     // SAFETY: the caller's promise.
@@ -70,7 +70,7 @@ pub(crate) unsafe fn map_new(address: usize, len: usize) -> Result<Memfd> {
     Ok(Memfd(file))
 }
 
-fn take_pages(file: &OwnedFd, len: usize) -> Result<()> {
+fn allocate_pages(file: &OwnedFd, len: usize) -> Result<()> {
     // A signal undoes a whole call, so each call is short enough to finish between a profiler's signals.
     (0..len).step_by(MIB).try_for_each(|offset| {
         let take =
@@ -102,10 +102,10 @@ pub(crate) unsafe fn unmap(address: usize, len: usize) -> Result<()> {
 }
 
 fn layout(len: usize) -> Result<Layout> {
-    Layout::from_size_align(len.max(1), ALIGNMENT).map_err(|_| refused())
+    Layout::from_size_align(len.max(1), ALIGNMENT).map_err(|_| allocation_refused())
 }
 
-fn refused() -> Error {
+fn allocation_refused() -> Error {
     Error::new(ErrorKind::OutOfMemory, "the system allocator refused")
 }
 
@@ -113,7 +113,7 @@ pub(crate) fn allocate(len: usize) -> Result<usize> {
     // SAFETY: the layout is not empty.
     let memory = unsafe { alloc::alloc(layout(len)?) };
     if memory.is_null() {
-        return Err(refused());
+        return Err(allocation_refused());
     }
     let touch_pages = || {
         for offset in (0..len).step_by(rustix::param::page_size()).chain(len.checked_sub(1)) {

@@ -26,7 +26,7 @@ struct State {
     backlog: VecDeque<Job>,
     submitted: u64,
     finished: u64,
-    sleepers: usize,
+    waiters: usize,
 }
 
 #[derive(Clone)]
@@ -45,7 +45,7 @@ impl Queue {
             return Ok(());
         }
         let fence = fence.clone();
-        self.call(Box::new(move || fence.block()))
+        self.call_on_host(Box::new(move || fence.block()))
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
@@ -72,7 +72,7 @@ impl Queue {
     }
 
     /// Queues a job that may block, and so must not run on the caller's thread.
-    pub(crate) fn call(&self, job: Job) -> Result<()> {
+    pub(crate) fn call_on_host(&self, job: Job) -> Result<()> {
         let mut state = self.0.state.lock();
         if state.finished == state.submitted {
             self.spawn_runner()?;
@@ -114,7 +114,7 @@ impl Queue {
     fn finish_one(&self) -> MutexGuard<'_, State> {
         let mut state = self.0.state.lock();
         state.finished += 1;
-        if state.sleepers > 0 {
+        if state.waiters > 0 {
             self.0.progress.notify_all();
         }
         state
@@ -133,10 +133,10 @@ impl Fence {
 
     fn block(&self) {
         let mut state = self.queue.0.state.lock();
-        state.sleepers += 1;
+        state.waiters += 1;
         while state.finished < self.jobs {
             state = self.queue.0.progress.wait(state, None);
         }
-        state.sleepers -= 1;
+        state.waiters -= 1;
     }
 }

@@ -16,8 +16,8 @@ use crate::error::{Error, Result};
 use crate::heap::{Owner, Request};
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, MemoryResource, Resource};
-use crate::stream::{Stream, Timeline, release_after};
-use crate::suballocator::{Backing, Placed, Pooled, Store, Suballocator};
+use crate::stream::{Stream, Timeline, release_memory_after};
+use crate::suballocator::{Backing, PlacementAllocator, PooledResource, ResourceBacking, Suballocator};
 
 /// Serves allocations from one fixed range, in the places that a [`Placement`] chooses.
 ///
@@ -52,9 +52,13 @@ impl Arena {
         let segment =
             unsafe { Segment::take(upstream, Request { len, align: ALIGNMENT }, &stream, &stream) }?;
         let (range, region) = (segment.range(), segment.region());
-        let ground =
-            Ground { range, region, upstream: Some((upstream.clone(), stream)), _owner: Box::new(segment) };
-        Ok(Self::over(upstream.device(), upstream.kind(), ground, placement))
+        let memory = ArenaMemory {
+            range,
+            region,
+            upstream: Some((upstream.clone(), stream)),
+            _owner: Box::new(segment),
+        };
+        Ok(Self::over(upstream.device(), upstream.kind(), memory, placement))
     }
 
     /// Divides memory that you lend, less any ends that are not aligned to 256 bytes. `owner` is dropped,
@@ -76,8 +80,8 @@ impl Arena {
         let start = range.start.checked_next_multiple_of(ALIGNMENT).filter(|&start| start < end);
         let start = start
             .ok_or_else(|| Error::invalid(format!("{range:#x?} holds no aligned block of 256 bytes")))?;
-        let ground = Ground { range: start..end, region: None, upstream: None, _owner: Box::new(owner) };
-        Ok(Self::over(device, kind.on(device), ground, placement))
+        let memory = ArenaMemory { range: start..end, region: None, upstream: None, _owner: Box::new(owner) };
+        Ok(Self::over(device, kind.on(device), memory, placement))
     }
 
     /// What the arena holds now.
@@ -85,21 +89,21 @@ impl Arena {
         self.0.report().unwrap_or_default()
     }
 
-    fn over(device: &Device, kind: MemoryKind, ground: Ground, placement: impl Placement) -> Self {
-        let (name, range) = (format!("Arena({placement:?})"), ground.range.clone());
-        let writer = ground.exit().map(|stream| stream.timeline().clone());
+    fn over(device: &Device, kind: MemoryKind, memory: ArenaMemory, placement: impl Placement) -> Self {
+        let (name, range) = (format!("Arena({placement:?})"), memory.range.clone());
+        let writer = memory.free_stream().map(|stream| stream.timeline().clone());
         if (&placement as &dyn Any).is::<Segregated>() {
-            let core = Suballocator::with_stream_heaps(range.len(), ground);
+            let allocator = Suballocator::with_stream_heaps(range.len(), memory);
             if !range.is_empty() {
-                let mut central = core.central.lock();
+                let mut central = allocator.central.lock();
                 let owner = writer.as_ref().map_or(Owner::NOBODY, |writer| central.owner(writer));
-                central.heap.add_span(range, core.backing.region, owner);
+                central.heap.add_span(range, allocator.backing.region, owner);
             }
-            return Self(Resource::new(Pooled::new(name, device, kind, core)));
+            return Self(Resource::new(PooledResource::new(name, device, kind, allocator)));
         }
-        let (placed, region) = (Placed::new(placement, &range, writer.as_ref()), ground.region);
+        let (placed, region) = (PlacementAllocator::new(placement, &range, writer.as_ref()), memory.region);
         // Whole before the policy first runs, so that the memory is still given back in order if it panics.
-        let arena = WithPolicy { name, device: device.clone(), kind, region, ground: Some(ground), placed };
+        let arena = PolicyArena { name, device: device.clone(), kind, region, memory: Some(memory), placed };
         arena.placed.start(range);
         Self(Resource::new(arena))
     }
@@ -126,7 +130,7 @@ impl fmt::Debug for Arena {
 }
 
 /// The range, and where it came from.
-struct Ground {
+struct ArenaMemory {
     range: Range<usize>,
     region: Option<RegionRef>,
     /// With the stream on which the range was taken from it, and goes back to it.
@@ -134,9 +138,9 @@ struct Ground {
     _owner: Box<dyn Send + Sync>,
 }
 
-impl Backing<Stream> for Ground {}
+impl Backing<Stream> for ArenaMemory {}
 
-impl Store for Ground {
+impl ResourceBacking for ArenaMemory {
     fn reserved_bytes(&self) -> usize {
         self.range.len()
     }
@@ -145,27 +149,27 @@ impl Store for Ground {
         self.upstream.as_ref().map_or(0, |(upstream, _)| upstream.leased_bytes())
     }
 
-    fn exit(&self) -> Option<&Stream> {
-        self.upstream.as_ref().map(|(_, exit)| exit)
+    fn free_stream(&self) -> Option<&Stream> {
+        self.upstream.as_ref().map(|(_, free_stream)| free_stream)
     }
 }
 
 /// An arena with any policy but the default.
-struct WithPolicy {
+struct PolicyArena {
     name: String,
     device: Device,
     kind: MemoryKind,
     region: Option<RegionRef>,
     /// Taken on drop.
-    ground: Option<Ground>,
-    placed: Placed<Timeline>,
+    memory: Option<ArenaMemory>,
+    placed: PlacementAllocator<Timeline>,
 }
 
-impl WithPolicy {
-    fn figures(&self) -> MemoryReport {
-        let (figures, leased_bytes) =
-            (self.placed.figures(), self.ground.as_ref().map_or(0, Ground::leased_bytes));
-        MemoryReport { leased_bytes: leased_bytes.min(figures.live_bytes), ..figures }
+impl PolicyArena {
+    fn current_report(&self) -> MemoryReport {
+        let (report, leased_bytes) =
+            (self.placed.current_report(), self.memory.as_ref().map_or(0, ArenaMemory::leased_bytes));
+        MemoryReport { leased_bytes: leased_bytes.min(report.live_bytes), ..report }
     }
 }
 
@@ -174,9 +178,9 @@ fn rounded(layout: Layout) -> Layout {
     Layout::from_size_align(layout.size().next_multiple_of(ALIGNMENT), layout.align()).unwrap_or(layout)
 }
 
-// SAFETY: the policy vouches for where blocks lie, `Placed` orders each reuse after the last free, and the
+// SAFETY: the policy vouches for where blocks lie, `PlacementAllocator` orders each reuse after the last free, and the
 // range is kept until the work pending at every free has finished.
-unsafe impl MemoryResource for WithPolicy {
+unsafe impl MemoryResource for PolicyArena {
     fn device(&self) -> &Device {
         &self.device
     }
@@ -188,7 +192,7 @@ unsafe impl MemoryResource for WithPolicy {
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
         match self.placed.allocate(rounded(layout), stream)? {
             Some((address, token)) => Ok(Allocation::new(address, layout, token, self.region)),
-            None => Err(self.figures().refuse(layout.size(), &self.device, &self.name, None)),
+            None => Err(self.current_report().refuse(layout.size(), &self.device, &self.name, None)),
         }
     }
 
@@ -202,18 +206,18 @@ unsafe impl MemoryResource for WithPolicy {
     }
 
     fn report(&self) -> Option<MemoryReport> {
-        Some(self.figures())
+        Some(self.current_report())
     }
 }
 
-impl Drop for WithPolicy {
+impl Drop for PolicyArena {
     fn drop(&mut self) {
-        let exit = self.ground.as_ref().and_then(Ground::exit).cloned();
-        release_after(self.placed.pending(), exit.as_ref(), self.ground.take());
+        let free_stream = self.memory.as_ref().and_then(ArenaMemory::free_stream).cloned();
+        release_memory_after(self.placed.pending(), free_stream.as_ref(), self.memory.take());
     }
 }
 
-impl fmt::Debug for WithPolicy {
+impl fmt::Debug for PolicyArena {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.name, self.device)
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Debug};
 use std::ops::Range;
 
-use crate::heap::{BlockId, CLEAN, Heap, Owner, Request};
+use crate::heap::{BlockId, Heap, Owner, READY, Request};
 
 /// Decides where in an [`Arena`](crate::Arena) each allocation goes.
 ///
@@ -51,10 +51,11 @@ unsafe impl Placement for Segregated {
 
     fn place(&mut self, layout: Layout) -> Option<(usize, usize)> {
         let (heap, request) = (&mut self.0, Request::of(layout));
-        let search =
-            |heap: &mut Heap| heap.search(CLEAN, request, usize::MAX).map(|(id, _)| heap.take(id, request));
+        let search = |heap: &mut Heap| {
+            heap.search(READY, request, usize::MAX).map(|(id, _)| heap.allocate_from(id, request))
+        };
         let block = heap.allocate(Owner::NOBODY, request).or_else(|| search(heap)).or_else(|| {
-            heap.gather(CLEAN, Owner::NOBODY);
+            heap.merge_free_blocks(READY, Owner::NOBODY);
             search(heap)
         })?;
         Some((block.address, block.id as usize))

@@ -12,25 +12,25 @@ use crate::allocation::ALIGNMENT;
 use crate::error::{Error, ErrorKind, Result};
 use crate::report::MemoryReport;
 use crate::stream::Stream;
-use crate::suballocator::{Refusal, Reserved};
-use crate::sync::BriefLock;
+use crate::suballocator::{AllocFailure, ReservationHeap};
+use crate::sync::SpinLock;
 
 /// Frees wake nobody, so that they stay cheap. A waiter therefore looks again after a pause, which doubles between these.
-const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
-const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+const MIN_PAUSE: Duration = Duration::from_micros(50);
+const MAX_PAUSE: Duration = Duration::from_millis(5);
 /// A search slows the pool's other users. After one fails, the waiter rests this many times as long, or until a reservation ends.
-const REST_PER_SEARCH: u32 = 10;
-const LONGEST_REST: Duration = Duration::from_millis(250);
+const BACKOFF_FACTOR: u32 = 10;
+const MAX_BACKOFF: Duration = Duration::from_millis(250);
 /// How long to hope that other reservations end and leave the free room in one piece, before taking it in several.
 const WAIT_FOR_ONE_PIECE: Duration = Duration::from_secs(1);
 /// How often to ask for room even if the time has run out, so that a timeout of zero still spills.
-const REQUESTS_FOR_ROOM: usize = 16;
+const MIN_REQUESTS_FOR_ROOM: usize = 16;
 
 /// A pool's reservations, and the requests that are waiting for one.
 #[derive(Default)]
 pub(super) struct Reservations {
     /// It includes those that have ended but still have live blocks.
-    granted: BriefLock<Vec<Weak<Reserved<Stream>>>>,
+    granted: SpinLock<Vec<Weak<ReservationHeap<Stream>>>>,
     open_count: AtomicUsize,
     queue: Mutex<Queue>,
     changed: Condvar,
@@ -45,9 +45,9 @@ struct Queue {
 }
 
 /// A place in the queue, which is given up on drop.
-struct Place<'a>(&'a Reservations, u64);
+struct QueueEntry<'a>(&'a Reservations, u64);
 
-impl Drop for Place<'_> {
+impl Drop for QueueEntry<'_> {
     fn drop(&mut self) {
         self.0.queue.lock().waiting.retain(|&ticket| ticket != self.1);
         self.0.wake_waiters();
@@ -55,12 +55,12 @@ impl Drop for Place<'_> {
 }
 
 impl Reservations {
-    pub(super) fn add_figures(&self, report: &mut MemoryReport) {
+    pub(super) fn add_to_report(&self, report: &mut MemoryReport) {
         for reserved in self.granted.read(Vec::clone).iter().filter_map(Weak::upgrade) {
-            let figures = reserved.figures();
-            report.live_bytes += figures.live_bytes;
-            report.live_count += figures.live_count;
-            report.set_aside_bytes += figures.set_aside_bytes;
+            let reservation = reserved.current_report();
+            report.live_bytes += reservation.live_bytes;
+            report.live_count += reservation.live_count;
+            report.set_aside_bytes += reservation.set_aside_bytes;
         }
     }
 
@@ -69,7 +69,7 @@ impl Reservations {
         self.wake_waiters();
     }
 
-    fn note_grant(&self, reserved: &Arc<Reserved<Stream>>) {
+    fn note_grant(&self, reserved: &Arc<ReservationHeap<Stream>>) {
         self.open_count.fetch_add(1, SeqCst);
         let mut granted = self.granted.lock();
         if granted.len() == granted.capacity() {
@@ -80,11 +80,11 @@ impl Reservations {
         granted.push(Arc::downgrade(reserved));
     }
 
-    fn join_queue(&self) -> Place<'_> {
+    fn join_queue(&self) -> QueueEntry<'_> {
         let queue = &mut *self.queue.lock();
         queue.last_ticket += 1;
         queue.waiting.push_back(queue.last_ticket);
-        Place(self, queue.last_ticket)
+        QueueEntry(self, queue.last_ticket)
     }
 
     fn wake_waiters(&self) {
@@ -121,52 +121,52 @@ impl Pool {
             let cause = Some("a reservation cannot be larger than the limit");
             return Err(self.report().refuse(bytes, self.device(), &pool.name, cause));
         };
-        let (stream, place) = (Stream::new(self.device())?, reservations.join_queue());
+        let (stream, entry) = (Stream::new(self.device())?, reservations.join_queue());
         let mut has_given_up = false;
-        let mut goes_on = || {
+        let mut keep_trying = || {
             has_given_up = has_given_up || !keep_waiting();
             !has_given_up
         };
-        let (mut pause, mut fits_since) = (SHORTEST_PAUSE, None);
+        let (mut pause, mut fits_since) = (MIN_PAUSE, None);
         let mut failed: Option<FailedSearch> = None;
         loop {
             let queue = reservations.queue.lock();
-            let (ahead, changes) = (queue.waiting.partition_point(|&ticket| ticket < place.1), queue.changes);
+            let (ahead, changes) = (queue.waiting.partition_point(|&ticket| ticket < entry.1), queue.changes);
             drop(queue);
             let start = Instant::now();
             if ahead == 0
-                && failed.as_ref().is_none_or(|last| last.changes != changes || start >= last.rest_ends)
+                && failed.as_ref().is_none_or(|last| last.changes != changes || start >= last.retry_at)
             {
-                let fits = pool.core.bytes_needed_with(size, self.limit()) <= self.limit();
+                let fits = pool.allocator.bytes_needed_with(size, self.limit()) <= self.limit();
                 fits_since = fits_since.or(Some(start)).filter(|_| fits);
                 let waited = start - fits_since.unwrap_or(start);
-                match self.try_reserve(size, &stream, waited, &mut goes_on) {
+                match self.try_reserve(size, &stream, waited, &mut keep_trying) {
                     Ok(reserved) => {
                         let reserved = Arc::new(reserved);
                         reservations.note_grant(&reserved);
                         return Ok(Reservation::new(self, size, reserved));
                     }
-                    Err(refusal) if refusal.is_for_room() => {
-                        let rest_ends = Instant::now() + LONGEST_REST.min(REST_PER_SEARCH * start.elapsed());
-                        failed = Some(FailedSearch { refusal, changes, rest_ends });
+                    Err(failure) if failure.is_out_of_memory() => {
+                        let retry_at = Instant::now() + MAX_BACKOFF.min(BACKOFF_FACTOR * start.elapsed());
+                        failed = Some(FailedSearch { failure, changes, retry_at });
                     }
-                    Err(failure) => return Err(pool.explain(failure, bytes, &pool.name)),
+                    Err(failure) => return Err(pool.error_for(failure, bytes, &pool.name)),
                 }
             }
             // An earlier request may only be in the middle of being served, so it gets a few pauses to finish.
-            if !goes_on() && (ahead == 0 || pause == LONGEST_PAUSE) {
-                return Err(self.gave_up(bytes, failed, ahead));
+            if !keep_trying() && (ahead == 0 || pause == MAX_PAUSE) {
+                return Err(self.timeout_error(bytes, failed, ahead));
             }
             let queue = reservations.queue.lock();
             if queue.changes == changes {
                 drop(reservations.changed.wait(queue, Some(pause)));
-                pause = LONGEST_PAUSE.min(2 * pause);
+                pause = MAX_PAUSE.min(2 * pause);
             }
         }
     }
 
     pub(super) fn reservations(&self) -> &Reservations {
-        &self.0.inner.core.backing.reservations
+        &self.0.inner.allocator.backing.reservations
     }
 
     /// One attempt by the first request in the queue. `waited` is how long its size has fitted under the limit.
@@ -175,28 +175,33 @@ impl Pool {
         size: usize,
         stream: &Stream,
         waited: Duration,
-        mut goes_on: impl FnMut() -> bool,
-    ) -> Result<Reserved<Stream>, Refusal> {
-        let (pool, mut free_requests) = (&self.0.inner, 0..REQUESTS_FOR_ROOM);
-        let takes_pieces = self.reservations().open_count.load(SeqCst) == 0 || waited >= WAIT_FOR_ONE_PIECE;
+        mut keep_trying: impl FnMut() -> bool,
+    ) -> Result<ReservationHeap<Stream>, AllocFailure> {
+        let (pool, mut guaranteed_requests) = (&self.0.inner, 0..MIN_REQUESTS_FOR_ROOM);
+        let accepts_pieces = self.reservations().open_count.load(SeqCst) == 0 || waited >= WAIT_FOR_ONE_PIECE;
         let in_one_piece = || {
-            self.check_device_has_room(size).and_then(|()| Reserved::in_one_piece(&pool.core, size, stream))
+            self.check_device_has_room(size)
+                .and_then(|()| ReservationHeap::in_one_piece(&pool.allocator, size, stream))
         };
-        match pool.with_room(size, in_one_piece, || free_requests.next().is_some() || goes_on()) {
-            Err(refusal)
-                if takes_pieces && refusal.is_for_room() && self.check_device_has_room(size).is_ok() =>
+        match pool
+            .retry_making_room(size, in_one_piece, || guaranteed_requests.next().is_some() || keep_trying())
+        {
+            Err(failure)
+                if accepts_pieces
+                    && failure.is_out_of_memory()
+                    && self.check_device_has_room(size).is_ok() =>
             {
-                Reserved::as_credit(&pool.core, size).map_err(|_| refusal)
+                ReservationHeap::as_credit(&pool.allocator, size).map_err(|_| failure)
             }
             outcome => outcome,
         }
     }
 
     /// Fails if other programs have left too little of a GPU. Finding that out by growing would take all that they have left.
-    fn check_device_has_room(&self, size: usize) -> Result<(), Refusal> {
-        let core = &self.0.inner.core;
-        let usable = core.backing.usable_bytes();
-        let needed = core.bytes_needed_with(size, usable);
+    fn check_device_has_room(&self, size: usize) -> Result<(), AllocFailure> {
+        let allocator = &self.0.inner.allocator;
+        let usable = allocator.backing.usable_bytes();
+        let needed = allocator.bytes_needed_with(size, usable);
         let more = needed.saturating_sub(usable);
         if more == 0 || needed > self.limit() || self.device().cuda_ordinal().is_none() {
             return Ok(());
@@ -210,10 +215,10 @@ impl Pool {
         }
     }
 
-    fn gave_up(&self, bytes: usize, failed: Option<FailedSearch>, ahead: usize) -> Error {
+    fn timeout_error(&self, bytes: usize, failed: Option<FailedSearch>, ahead: usize) -> Error {
         let pool = &self.0.inner;
         let reason = match (failed, ahead) {
-            (Some(search), _) => pool.explain(search.refusal, bytes, &pool.name).to_string(),
+            (Some(search), _) => pool.error_for(search.failure, bytes, &pool.name).to_string(),
             (None, 1) => "1 earlier request is still waiting".into(),
             (None, _) => format!("{ahead} earlier requests are still waiting"),
         };
@@ -225,8 +230,8 @@ impl Pool {
 }
 
 struct FailedSearch {
-    refusal: Refusal,
+    failure: AllocFailure,
     /// The queue's count of changes before the search.
     changes: u64,
-    rest_ends: Instant,
+    retry_at: Instant,
 }

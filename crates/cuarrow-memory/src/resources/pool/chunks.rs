@@ -10,25 +10,25 @@ use cuarrow_base::{GIB, Mutex, Size};
 use crate::allocation::RegionRef;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{CLEAN, Owner, Request, Unit};
+use crate::heap::{Owner, READY, ReleaseUnit, Request};
 use crate::share::{Chunk, Ledger, Region};
 use crate::stream::Stream;
-use crate::suballocator::{Backing, Locked, Refusal, Shrink, Store};
+use crate::suballocator::{AllocFailure, Backing, CentralLock, ResourceBacking, Shrink};
 use crate::sync::sleep_while;
 
 /// The first range is twice the limit, up to this, so that thousands of pools fit in an address space.
 /// Each later one doubles the total.
-const FIRST_RANGE: usize = 16 * GIB;
+const MAX_FIRST_REGION_LEN: usize = 16 * GIB;
 
 /// How long to wait for receivers to unmap one idle chunk, before leaving the rest for later.
-const UNMAP_PATIENCE: Duration = Duration::from_millis(20);
+const UNMAP_TIMEOUT: Duration = Duration::from_millis(20);
 
 pub(super) struct Chunks {
     device: Device,
-    chunk: usize,
+    chunk_len: usize,
     /// The most that may be held, in whole chunks.
     budget: usize,
-    clears: bool,
+    clears_chunks: bool,
     ledger: Arc<Ledger>,
     /// Held across each change to the heap's gaps, so that they always match the regions' empty slots.
     /// Regions are never removed, and do not move: allocations point at them.
@@ -39,12 +39,12 @@ pub(super) struct Chunks {
 }
 
 impl Chunks {
-    pub(super) fn new(device: &Device, chunk: usize, budget: usize, clears: bool) -> Self {
+    pub(super) fn new(device: &Device, chunk_len: usize, budget: usize, clears_chunks: bool) -> Self {
         Self {
             device: device.clone(),
-            chunk,
+            chunk_len,
             budget,
-            clears,
+            clears_chunks,
             ledger: Arc::default(),
             regions: Mutex::default(),
             last_idle: Mutex::default(),
@@ -54,30 +54,30 @@ impl Chunks {
     /// Backs the chunks that `request` needs, as free space of `stream` or, with none, of anyone.
     pub(super) fn extend(
         &self,
-        central: &Locked<Stream>,
+        central: &CentralLock<Stream>,
         stream: Option<&Stream>,
         request: Request,
     ) -> Result<()> {
         let mut regions = self.regions.lock();
         let best_gap = || {
             let mut central = central.lock();
-            let lane = stream.map_or(CLEAN, |stream| central.owner(stream.timeline()).lane);
-            central.heap.best_gap(lane, request, self.chunk)
+            let list = stream.map_or(READY, |stream| central.owner(stream.timeline()).list);
+            central.heap.best_gap(list, request, self.chunk_len)
         };
         let range = match best_gap() {
             Some(range) => range,
             None => {
-                let len = request.padded().next_multiple_of(self.chunk);
-                self.afford(len)?;
+                let len = request.padded_len().next_multiple_of(self.chunk_len);
+                self.check_budget(len)?;
                 let region = self.reserve(&regions, len)?;
                 central.lock().heap.add_gap(region.range(), Some(RegionRef(NonNull::from(&*region))));
                 regions.push(region.clone());
                 region.range().start..region.range().start + len
             }
         };
-        self.afford(range.len())?;
-        for address in range.clone().step_by(self.chunk) {
-            // SAFETY: the address starts a slot in a gap, and `regions` is locked. `Pooled` keeps us until
+        self.check_budget(range.len())?;
+        for address in range.clone().step_by(self.chunk_len) {
+            // SAFETY: the address starts a slot in a gap, and `regions` is locked. `PooledResource` keeps us until
             // the work pending at each free has finished.
             if let Err(error) = unsafe { region_at(&regions, address).back(address) } {
                 // SAFETY: these chunks never reached the heap.
@@ -89,7 +89,7 @@ impl Chunks {
         unsafe { self.clear(&range).inspect_err(|_| self.retire(&regions, range.clone())) }?;
         let mut central = central.lock();
         let owner = stream.map_or(Owner::NOBODY, |stream| central.owner(stream.timeline()));
-        central.heap.fill(range, owner);
+        central.heap.fill_gap(range, owner);
         Ok(())
     }
 
@@ -108,7 +108,7 @@ impl Chunks {
     ///
     /// `range` is backed, and nothing else uses it.
     unsafe fn clear(&self, range: &Range<usize>) -> Result<()> {
-        if !self.clears || self.device.cuda_ordinal().is_none() {
+        if !self.clears_chunks || self.device.cuda_ordinal().is_none() {
             return Ok(());
         }
         let stream = Stream::new(&self.device)?;
@@ -117,9 +117,9 @@ impl Chunks {
         stream.synchronize()
     }
 
-    fn afford(&self, len: usize) -> Result<()> {
-        let excused = if self.is_last_idle_mapped() { self.chunk } else { 0 };
-        let held = self.ledger.held_bytes().saturating_sub(excused);
+    fn check_budget(&self, len: usize) -> Result<()> {
+        let uncounted = if self.is_last_idle_mapped() { self.chunk_len } else { 0 };
+        let held = self.ledger.held_bytes().saturating_sub(uncounted);
         if len <= self.budget.saturating_sub(held) {
             return Ok(());
         }
@@ -135,30 +135,35 @@ impl Chunks {
     }
 
     /// Gives up idle chunks one at a time, for as long as receivers unmap each promptly.
-    fn give_up_idle(&self, central: &Locked<Stream>, time: Duration, most: usize) -> usize {
+    fn release_idle_chunks(&self, central: &CentralLock<Stream>, time: Duration, max_bytes: usize) -> usize {
         let mut bytes = 0;
-        while bytes + self.chunk <= most && !self.is_last_idle_mapped() {
+        while bytes + self.chunk_len <= max_bytes && !self.is_last_idle_mapped() {
             let regions = self.regions.lock();
-            let vacated =
-                central.lock().vacate(Unit::Chunk(self.chunk), Shrink::Idle { time, most: self.chunk }).pop();
-            let Some(Range { start, .. }) = vacated else { break };
+            let removed = central
+                .lock()
+                .remove_empty_units(
+                    ReleaseUnit::Chunk(self.chunk_len),
+                    Shrink::Idle { time, max_bytes: self.chunk_len },
+                )
+                .pop();
+            let Some(Range { start, .. }) = removed else { break };
             // SAFETY: the chunk was clean free space, and is now a gap that nothing can be allocated from.
             *self.last_idle.lock() = unsafe { region_at(&regions, start).retire(start) };
             drop(regions);
-            bytes += self.chunk;
-            sleep_while(Instant::now() + UNMAP_PATIENCE, || self.is_last_idle_mapped());
+            bytes += self.chunk_len;
+            sleep_while(Instant::now() + UNMAP_TIMEOUT, || self.is_last_idle_mapped());
         }
         bytes
     }
 
-    /// Reserves a range of at least `least` bytes, settling for less than it would like.
-    fn reserve(&self, regions: &[Arc<Region>], least: usize) -> Result<Arc<Region>> {
+    /// Reserves a range of at least `min_len` bytes, settling for less than it would like.
+    fn reserve(&self, regions: &[Arc<Region>], min_len: usize) -> Result<Arc<Region>> {
         let so_far: usize = regions.iter().map(|region| region.range().len()).sum();
-        let mut len = FIRST_RANGE.max(so_far).min(2 * self.budget).max(2 * least);
+        let mut len = MAX_FIRST_REGION_LEN.max(so_far).min(2 * self.budget).max(2 * min_len);
         loop {
-            match Region::reserve(&self.device, len, self.chunk, self.ledger.clone()) {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && len > least => {
-                    len = (len / 2).next_multiple_of(self.chunk).max(least);
+            match Region::reserve(&self.device, len, self.chunk_len, self.ledger.clone()) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && len > min_len => {
+                    len = (len / 2).next_multiple_of(self.chunk_len).max(min_len);
                 }
                 reserved => return reserved.map(Arc::new),
             }
@@ -169,7 +174,7 @@ impl Chunks {
     ///
     /// No allocation lies in `range`, and no work that uses it is pending.
     unsafe fn retire(&self, regions: &[Arc<Region>], range: Range<usize>) {
-        for address in range.step_by(self.chunk) {
+        for address in range.step_by(self.chunk_len) {
             // SAFETY: the caller's promise.
             _ = unsafe { region_at(regions, address).retire(address) };
         }
@@ -181,23 +186,28 @@ fn region_at(regions: &[Arc<Region>], address: usize) -> &Region {
 }
 
 impl Backing<Stream> for Chunks {
-    fn unit(&self) -> Option<Unit> {
-        Some(Unit::Chunk(self.chunk))
+    fn unit(&self) -> Option<ReleaseUnit> {
+        Some(ReleaseUnit::Chunk(self.chunk_len))
     }
 
-    fn grow(&self, central: &Locked<Stream>, stream: &Stream, request: Request) -> Result<(), Refusal> {
+    fn grow(
+        &self,
+        central: &CentralLock<Stream>,
+        stream: &Stream,
+        request: Request,
+    ) -> Result<(), AllocFailure> {
         Ok(self.extend(central, Some(stream), request)?)
     }
 
-    fn shrink(&self, central: &Locked<Stream>, which: Shrink) -> usize {
-        if let Shrink::Idle { time, most } = which {
-            return self.give_up_idle(central, time, most);
+    fn shrink(&self, central: &CentralLock<Stream>, which: Shrink) -> usize {
+        if let Shrink::Idle { time, max_bytes } = which {
+            return self.release_idle_chunks(central, time, max_bytes);
         }
         let regions = self.regions.lock();
-        let vacated = central.lock().vacate(Unit::Chunk(self.chunk), which);
+        let removed = central.lock().remove_empty_units(ReleaseUnit::Chunk(self.chunk_len), which);
         // SAFETY: the ranges were clean free space, and are now gaps that nothing can be allocated from.
-        vacated.iter().for_each(|range| unsafe { self.retire(&regions, range.clone()) });
-        vacated.iter().map(Range::len).sum()
+        removed.iter().for_each(|range| unsafe { self.retire(&regions, range.clone()) });
+        removed.iter().map(Range::len).sum()
     }
 
     fn wait_for_unmaps(&self) {
@@ -205,7 +215,7 @@ impl Backing<Stream> for Chunks {
     }
 }
 
-impl Store for Chunks {
+impl ResourceBacking for Chunks {
     fn reserved_bytes(&self) -> usize {
         self.ledger.held_bytes()
     }

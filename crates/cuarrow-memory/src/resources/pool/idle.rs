@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cuarrow_base::{Condvar, Mutex, PerProcess};
 
-use super::memory::Memory;
+use super::memory::PoolMemory;
 use crate::error::log_on_error;
 use crate::stream::Stream;
 use crate::suballocator::Suballocator;
@@ -14,61 +14,62 @@ use crate::suballocator::Suballocator;
 /// The time between two looks at the pools. The thread sleeps for good while no pool holds more than its initial size.
 const INTERVAL: Duration = Duration::from_millis(250);
 
-static WATCHER: PerProcess<Watcher> = PerProcess::new();
+static MONITOR: PerProcess<IdleMonitor> = PerProcess::new();
 
 #[derive(Default)]
-struct Watcher {
+struct IdleMonitor {
     state: Mutex<State>,
     grown: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    pools: Vec<Watched>,
+    pools: Vec<MonitoredPool>,
     has_grown: bool,
     is_started: bool,
 }
 
 #[derive(Clone)]
-struct Watched {
-    pool: Weak<Suballocator<Stream, Memory>>,
+struct MonitoredPool {
+    pool: Weak<Suballocator<Stream, PoolMemory>>,
     idle_time: Duration,
     kept_bytes: usize,
 }
 
 /// Has memory that is empty for `idle_time` given back, down to what the pool holds now.
-pub(super) fn watch(pool: &Arc<Suballocator<Stream, Memory>>, idle_time: Duration) {
-    let watched = Watched { pool: Arc::downgrade(pool), idle_time, kept_bytes: pool.backing.usable_bytes() };
-    let pools = &mut WATCHER.get().state.lock().pools;
+pub(super) fn register(pool: &Arc<Suballocator<Stream, PoolMemory>>, idle_time: Duration) {
+    let monitored =
+        MonitoredPool { pool: Arc::downgrade(pool), idle_time, kept_bytes: pool.backing.usable_bytes() };
+    let pools = &mut MONITOR.get().state.lock().pools;
     if pools.len() == pools.capacity() {
-        pools.retain(|watched| watched.pool.strong_count() > 0);
+        pools.retain(|monitored| monitored.pool.strong_count() > 0);
     }
-    pools.push(watched);
+    pools.push(monitored);
 }
 
 /// Wakes the thread, or starts it. If it cannot be started, the next growth tries again.
 pub(super) fn notice_growth() {
-    let watcher = WATCHER.get();
-    let mut state = watcher.state.lock();
+    let monitor = MONITOR.get();
+    let mut state = monitor.state.lock();
     if !state.is_started {
-        state.is_started = thread::Builder::new().name("cuarrow-idle".into()).spawn(|| watcher.run()).is_ok();
+        state.is_started = thread::Builder::new().name("cuarrow-idle".into()).spawn(|| monitor.run()).is_ok();
     }
     if !std::mem::replace(&mut state.has_grown, true) {
-        watcher.grown.notify_one();
+        monitor.grown.notify_one();
     }
 }
 
-impl Watcher {
+impl IdleMonitor {
     fn run(&self) {
         crate::backend::start_background_thread();
         loop {
             thread::sleep(INTERVAL);
             let mut state = self.state.lock();
             state.has_grown = false;
-            state.pools.retain(|watched| watched.pool.strong_count() > 0);
+            state.pools.retain(|monitored| monitored.pool.strong_count() > 0);
             let pools = state.pools.clone();
             drop(state);
-            if pools.iter().filter(|pool| pool.give_back_idle_memory()).count() == 0 {
+            if pools.iter().filter(|pool| pool.release_idle_memory()).count() == 0 {
                 let mut state = self.state.lock();
                 while !state.has_grown {
                     state = self.grown.wait(state, None);
@@ -78,13 +79,13 @@ impl Watcher {
     }
 }
 
-impl Watched {
+impl MonitoredPool {
     /// Returns whether the pool held more than it keeps.
-    fn give_back_idle_memory(&self) -> bool {
+    fn release_idle_memory(&self) -> bool {
         let Some(pool) = self.pool.upgrade() else { return false };
         let excess = pool.backing.usable_bytes().saturating_sub(self.kept_bytes);
         if excess > 0 {
-            log_on_error(pool.give_up_idle_memory(self.idle_time, excess));
+            log_on_error(pool.release_idle_memory(self.idle_time, excess));
         }
         excess > 0
     }

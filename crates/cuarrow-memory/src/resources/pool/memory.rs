@@ -6,14 +6,14 @@ use crate::adaptors::Limit;
 use crate::allocation::ALIGNMENT;
 use crate::device::Device;
 use crate::error::Result;
-use crate::heap::{Request, Unit};
+use crate::heap::{ReleaseUnit, Request};
 use crate::report::MemoryReport;
 use crate::resources::Direct;
 use crate::resources::segments::Segments;
 use crate::stream::Stream;
-use crate::suballocator::{Backing, Locked, Refusal, RoomMakers, Shrink, Store};
+use crate::suballocator::{AllocFailure, Backing, CentralLock, ResourceBacking, RoomMakers, Shrink};
 
-pub(super) struct Memory {
+pub(super) struct PoolMemory {
     source: Source,
     pub(super) room_makers: RoomMakers,
     pub(super) reservations: Reservations,
@@ -27,18 +27,18 @@ pub(super) enum Source {
 }
 
 impl Source {
-    /// Up to `budget` bytes of plain allocations, each of at least `usual_len`.
-    pub(super) fn segments(device: &Device, usual_len: usize, budget: usize) -> Self {
-        Self::Segments(Segments::new(Limit::new(&Direct::new(device), budget).into(), usual_len, None))
+    /// Up to `budget` bytes of plain allocations, each of at least `segment_len`.
+    pub(super) fn segments(device: &Device, segment_len: usize, budget: usize) -> Self {
+        Self::Segments(Segments::new(Limit::new(&Direct::new(device), budget).into(), segment_len, None))
     }
 }
 
-impl Memory {
+impl PoolMemory {
     pub(super) fn new(source: Source) -> Self {
         Self { source, room_makers: RoomMakers::default(), reservations: Reservations::default() }
     }
 
-    pub(super) fn prefill(&self, central: &Locked<Stream>, device: &Device, bytes: usize) -> Result<()> {
+    pub(super) fn prefill(&self, central: &CentralLock<Stream>, device: &Device, bytes: usize) -> Result<()> {
         let request = Request { len: bytes.next_multiple_of(ALIGNMENT), align: ALIGNMENT };
         match &self.source {
             Source::Chunks(chunks) => chunks.extend(central, None, request),
@@ -61,7 +61,7 @@ impl Memory {
         }
     }
 
-    fn store(&self) -> &dyn Store {
+    fn backing(&self) -> &dyn ResourceBacking {
         match &self.source {
             Source::Chunks(chunks) => chunks,
             Source::Segments(segments) => segments,
@@ -69,41 +69,46 @@ impl Memory {
     }
 }
 
-impl Backing<Stream> for Memory {
-    fn unit(&self) -> Option<Unit> {
-        self.store().unit()
+impl Backing<Stream> for PoolMemory {
+    fn unit(&self) -> Option<ReleaseUnit> {
+        self.backing().unit()
     }
 
-    fn grow(&self, central: &Locked<Stream>, stream: &Stream, request: Request) -> Result<(), Refusal> {
-        let grown = self.store().grow(central, stream, request);
+    fn grow(
+        &self,
+        central: &CentralLock<Stream>,
+        stream: &Stream,
+        request: Request,
+    ) -> Result<(), AllocFailure> {
+        let grown = self.backing().grow(central, stream, request);
         super::idle::notice_growth();
         grown
     }
 
-    fn shrink(&self, central: &Locked<Stream>, which: Shrink) -> usize {
-        self.store().shrink(central, which)
+    fn shrink(&self, central: &CentralLock<Stream>, which: Shrink) -> usize {
+        self.backing().shrink(central, which)
     }
 
     fn wait_for_unmaps(&self) {
-        self.store().wait_for_unmaps();
+        self.backing().wait_for_unmaps();
     }
 }
 
-impl Store for Memory {
+impl ResourceBacking for PoolMemory {
     fn reserved_bytes(&self) -> usize {
-        self.store().reserved_bytes()
+        self.backing().reserved_bytes()
     }
 
     fn leased_bytes(&self) -> usize {
-        self.store().leased_bytes()
+        self.backing().leased_bytes()
     }
 
-    fn exit(&self) -> Option<&Stream> {
-        self.store().exit()
+    fn free_stream(&self) -> Option<&Stream> {
+        self.backing().free_stream()
     }
 
     fn add_reservations(&self, report: &mut MemoryReport) {
-        self.reservations.add_figures(report);
+        self.reservations.add_to_report(report);
     }
 
     fn room_makers(&self) -> Option<&RoomMakers> {

@@ -12,20 +12,20 @@ use std::time::Duration;
 use cuarrow_base::{MIB, Size};
 
 use self::chunks::Chunks;
-use self::memory::{Memory, Source};
+use self::memory::{PoolMemory, Source};
 pub use self::reservation::Reservation;
 use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::report::MemoryReport;
-use crate::resource::{MemoryKind, Typed, resource_handle};
-use crate::suballocator::{MakeRoom, Pooled, Suballocator};
+use crate::resource::{MemoryKind, TypedResource, resource_handle};
+use crate::suballocator::{MakeRoom, PooledResource, Suballocator};
 
-const CHUNK: usize = 32 * MIB;
+const CHUNK_LEN: usize = 32 * MIB;
 /// The driver's granularity. A limit of a few chunks would lose too much to rounding, so it gets these.
-const SMALL_CHUNK: usize = 2 * MIB;
+const SMALL_CHUNK_LEN: usize = 2 * MIB;
 /// Leaves room in the address space for the pool's ranges and for the arithmetic on them.
-const HIGHEST_LIMIT: usize = 4 << 40;
+const MAX_LIMIT: usize = 4 << 40;
 const IDLE_TIME: Duration = Duration::from_secs(2);
 
 /// Device memory that grows on demand, is reused in stream order, and can all be sent to other
@@ -53,7 +53,7 @@ const IDLE_TIME: Duration = Duration::from_secs(2);
 /// assert_eq!(pool.report().reserved_bytes, 0);
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
-pub struct Pool(Typed<Pooled<Memory>>);
+pub struct Pool(TypedResource<PooledResource<PoolMemory>>);
 
 resource_handle!(Pool);
 
@@ -78,12 +78,12 @@ impl Pool {
 
     /// The most that the pool will hand out at once, in bytes.
     pub fn limit(&self) -> usize {
-        self.0.inner.core.limit
+        self.0.inner.allocator.limit
     }
 
     /// What the pool holds now.
     pub fn report(&self) -> MemoryReport {
-        self.0.inner.figures()
+        self.0.inner.current_report()
     }
 
     /// Waits for the streams that have freed memory, gives back every empty chunk, and returns their size.
@@ -97,12 +97,12 @@ impl Pool {
     pub fn contains(&self, buffer: &Buffer) -> bool {
         buffer.resource().is_some()
             && !self.device().is_inherited()
-            && self.0.inner.core.backing.contains(buffer.allocation().start)
+            && self.0.inner.allocator.backing.contains(buffer.allocation().start)
     }
 
     /// Registers `maker`, until it is dropped. The pool asks it to free memory before an allocation fails or a reservation waits.
     pub fn when_full(&self, maker: Weak<dyn MakeRoom>) {
-        self.0.inner.core.backing.room_makers.add(maker);
+        self.0.inner.allocator.backing.room_makers.add(maker);
     }
 }
 
@@ -173,7 +173,7 @@ impl PoolBuilder {
     /// Makes the pool. Without an initial size, it takes neither memory nor addresses until first used.
     pub fn build(self) -> Result<Pool> {
         self.device.check()?;
-        let asked = self.limit?.min(HIGHEST_LIMIT);
+        let asked = self.limit?.min(MAX_LIMIT);
         if self.initial_size > asked {
             let (initial, limit) = (Size(self.initial_size), Size(asked));
             return Err(Error::invalid(format!(
@@ -182,23 +182,24 @@ impl PoolBuilder {
         }
         // Many cleared pools may share one limit, and each holds at least a chunk.
         let fewest_chunks = if self.clears_chunks { 32 } else { 4 };
-        let chunk = if asked >= fewest_chunks * CHUNK { CHUNK } else { SMALL_CHUNK };
-        let budget = (asked / chunk).max(1) * chunk;
+        let chunk_len = if asked >= fewest_chunks * CHUNK_LEN { CHUNK_LEN } else { SMALL_CHUNK_LEN };
+        let budget = (asked / chunk_len).max(1) * chunk_len;
         let source = if self.uses_virtual_memory && self.device.backend().has_virtual_memory()? {
-            Source::Chunks(Chunks::new(&self.device, chunk, budget, self.clears_chunks))
+            Source::Chunks(Chunks::new(&self.device, chunk_len, budget, self.clears_chunks))
         } else {
-            Source::segments(&self.device, chunk, budget)
+            Source::segments(&self.device, chunk_len, budget)
         };
-        let core = Suballocator::with_stream_heaps(asked.min(budget), Memory::new(source));
+        let allocator = Suballocator::with_stream_heaps(asked.min(budget), PoolMemory::new(source));
         let name = self.name.map_or_else(|| "Pool".into(), |name| format!("Pool {name:?}"));
         if self.initial_size > 0 {
-            let filled = core.backing.prefill(&core.central, &self.device, self.initial_size.min(budget));
+            let filled =
+                allocator.backing.prefill(&allocator.central, &self.device, self.initial_size.min(budget));
             filled.map_err(|error| {
                 error.context(format!("cannot give {name} its initial {}", Size(self.initial_size)))
             })?;
         }
-        let pool = Pooled::new(name, &self.device, MemoryKind::Device.on(&self.device), core);
-        self.idle_time.inspect(|&time| idle::watch(&pool.core, time));
-        Ok(Pool(Typed::new(pool)))
+        let pool = PooledResource::new(name, &self.device, MemoryKind::Device.on(&self.device), allocator);
+        self.idle_time.inspect(|&time| idle::register(&pool.allocator, time));
+        Ok(Pool(TypedResource::new(pool)))
     }
 }

@@ -13,9 +13,9 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::heap::Request;
 use crate::report::MemoryReport;
-use crate::resource::{MemoryKind, MemoryResource, Resource, Typed};
+use crate::resource::{MemoryKind, MemoryResource, Resource, TypedResource};
 use crate::stream::Stream;
-use crate::suballocator::Reserved;
+use crate::suballocator::ReservationHeap;
 
 /// Room in a pool that no other request can take, from [`Pool::reserve`]. It is a resource: use it as `out`, and as a
 /// context's `temp`.
@@ -41,11 +41,11 @@ use crate::suballocator::Reserved;
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
 #[must_use = "a reservation ends when it is dropped"]
-pub struct Reservation(Typed<Inner>);
+pub struct Reservation(TypedResource<ReservationResource>);
 
 impl Reservation {
-    pub(super) fn new(pool: &Pool, size: usize, reserved: Arc<Reserved<Stream>>) -> Self {
-        Self(Typed::new(Inner { pool: pool.clone(), size, reserved }))
+    pub(super) fn new(pool: &Pool, size: usize, reserved: Arc<ReservationHeap<Stream>>) -> Self {
+        Self(TypedResource::new(ReservationResource { pool: pool.clone(), size, reserved }))
     }
 
     /// The reserved bytes.
@@ -55,7 +55,7 @@ impl Reservation {
 
     /// What is live in the reservation now, and what it has yet to use. Its `reserved_bytes` are the sum of those two.
     pub fn report(&self) -> MemoryReport {
-        self.0.inner.figures()
+        self.0.inner.current_report()
     }
 }
 
@@ -69,9 +69,9 @@ impl Deref for Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let Inner { pool, reserved, .. } = &*self.0.inner;
+        let ReservationResource { pool, reserved, .. } = &*self.0.inner;
         if !pool.device().is_inherited() {
-            reserved.close(&pool.0.inner.core);
+            reserved.close(&pool.0.inner.allocator);
             pool.reservations().note_end();
         }
     }
@@ -83,19 +83,19 @@ impl fmt::Debug for Reservation {
     }
 }
 
-struct Inner {
+struct ReservationResource {
     pool: Pool,
     size: usize,
-    reserved: Arc<Reserved<Stream>>,
+    reserved: Arc<ReservationHeap<Stream>>,
 }
 
-impl Inner {
-    fn figures(&self) -> MemoryReport {
-        let (mut figures, (bytes, count)) = (self.reserved.figures(), self.reserved.packed());
-        figures.reserved_bytes += bytes;
-        figures.live_bytes += bytes;
-        figures.live_count += count;
-        MemoryReport { leased_bytes: self.pool.leased_bytes().min(figures.live_bytes), ..figures }
+impl ReservationResource {
+    fn current_report(&self) -> MemoryReport {
+        let (mut report, (bytes, count)) = (self.reserved.current_report(), self.reserved.pooled_blocks());
+        report.reserved_bytes += bytes;
+        report.live_bytes += bytes;
+        report.live_count += count;
+        MemoryReport { leased_bytes: self.pool.leased_bytes().min(report.live_bytes), ..report }
     }
 
     fn name(&self) -> String {
@@ -106,7 +106,7 @@ impl Inner {
 
 // SAFETY: the blocks are the pool's, lent to this reservation alone or allocated from the pool. Each reuse is ordered after the
 // last free, and each block goes back to the pool with the stream and tick of its last free. `pool` keeps the memory.
-unsafe impl MemoryResource for Inner {
+unsafe impl MemoryResource for ReservationResource {
     fn device(&self) -> &Device {
         self.pool.device()
     }
@@ -117,17 +117,21 @@ unsafe impl MemoryResource for Inner {
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
         let (pool, request) = (&self.pool.0.inner, Request::of(layout));
-        let found =
-            pool.with_room(request.len, || self.reserved.allocate(&pool.core, request, stream), || true);
-        found.map(|found| found.allocation(layout)).map_err(|refusal| {
-            let name = format!("{}, which has {} in use", self.name(), Size(self.figures().live_bytes));
-            pool.explain(refusal, layout.size(), &format!("{name}, and from the rest of the pool"))
+        let found = pool.retry_making_room(
+            request.len,
+            || self.reserved.allocate(&pool.allocator, request, stream),
+            || true,
+        );
+        found.map(|found| found.allocation(layout)).map_err(|failure| {
+            let name =
+                format!("{}, which has {} in use", self.name(), Size(self.current_report().live_bytes));
+            pool.error_for(failure, layout.size(), &format!("{name}, and from the rest of the pool"))
         })
     }
 
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream) {
         self.reserved.free(
-            &self.pool.0.inner.core,
+            &self.pool.0.inner.allocator,
             allocation.token(),
             Request::of(allocation.layout()).len,
             stream,
@@ -135,18 +139,18 @@ unsafe impl MemoryResource for Inner {
     }
 
     fn report(&self) -> Option<MemoryReport> {
-        Some(self.figures())
+        Some(self.current_report())
     }
 }
 
-impl Drop for Inner {
+impl Drop for ReservationResource {
     /// An allocation that raced with the end of the reservation may have left free blocks behind.
     fn drop(&mut self) {
-        self.reserved.close(&self.pool.0.inner.core);
+        self.reserved.close(&self.pool.0.inner.allocator);
     }
 }
 
-impl fmt::Debug for Inner {
+impl fmt::Debug for ReservationResource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let state = if self.reserved.is_open() { "" } else { ", ended" };
         write!(f, "Reservation({}{state}) of {:?}", Size(self.size), self.pool)

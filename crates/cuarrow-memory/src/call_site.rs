@@ -14,14 +14,14 @@ const OWN_CRATES: [&str; 6] =
 
 /// Where an allocation was made.
 #[derive(Clone, Debug)]
-pub enum Origin {
+pub enum CallSite {
     /// Its symbols are slow to look up, so that is left until a report needs them.
     Backtrace(Arc<Backtrace>),
     /// The lines of a program in another language, which a Rust backtrace does not have.
     Lines(Vec<String>),
 }
 
-impl Origin {
+impl CallSite {
     /// This thread's calls: those that `list_lines` gives, or else Rust's.
     pub fn capture(list_lines: Option<ListLines>) -> Self {
         match list_lines {

@@ -5,28 +5,28 @@
 //! pay for blocks from the pool's central heap. It has credit when the pool had no piece that large, and when it has given back
 //! empty chunks, to get them back side by side.
 
-use super::search::Patience;
-use super::{Backing, Found, Ordered, Refusal, Suballocator};
+use super::search::MaxWait;
+use super::{AbstractStream, AllocFailure, AllocatedBlock, Backing, Suballocator};
 use crate::allocation::ALIGNMENT;
-use crate::heap::{BlockId, CLEAN, Heap, Lane, Piece, Request, SMALL, Unit};
+use crate::heap::{BlockId, FreeListId, FreeRange, Heap, READY, ReleaseUnit, Request, SMALL_BLOCK_LIMIT};
 use crate::report::MemoryReport;
-use crate::sync::BriefLock;
+use crate::sync::SpinLock;
 
 /// Marks the token of a block that came from the pool's central heap.
-const OUTSIDE: usize = 1 << 63;
+const FROM_CENTRAL_HEAP: usize = 1 << 63;
 /// Marks the token of a small block that is an ordinary allocation of the pool.
-const PACKED: usize = 1 << 62;
+const FROM_POOL: usize = 1 << 62;
 /// Such blocks take no more unreserved room than one part in this many of the reservation.
-const PARTS_FOR_PACKING: usize = 8;
+const POOLED_SHARE_DIVISOR: usize = 8;
 
 pub(super) struct NoGrowth;
 
-impl<S: Ordered> Backing<S> for NoGrowth {}
+impl<S: AbstractStream> Backing<S> for NoGrowth {}
 
-pub(crate) struct Reserved<S: Ordered> {
+pub(crate) struct ReservationHeap<S: AbstractStream> {
     size: usize,
     own: Suballocator<S, NoGrowth>,
-    account: BriefLock<Account>,
+    account: SpinLock<Account>,
 }
 
 /// The pool counts the held bytes, the outside bytes and the credit as claimed.
@@ -35,35 +35,35 @@ struct Account {
     is_open: bool,
     /// What is left of the borrowed piece, live or free.
     held_bytes: usize,
-    outside_bytes: usize,
-    outside_count: usize,
+    central_bytes: usize,
+    central_count: usize,
     credit: usize,
     /// The small blocks that are ordinary allocations of the pool, which counts them itself.
-    packed_bytes: usize,
-    packed_count: usize,
+    pooled_bytes: usize,
+    pooled_count: usize,
     /// Whether the pool has refused one. It is then not asked again.
-    stopped_packing: bool,
+    pool_has_refused: bool,
 }
 
-impl<S: Ordered> Reserved<S> {
+impl<S: AbstractStream> ReservationHeap<S> {
     /// Sets `size` bytes aside, a multiple of the alignment. `stream` waits for their earlier users, and later users for it.
     pub(crate) fn in_one_piece(
         pool: &Suballocator<S, impl Backing<S>>,
         size: usize,
         stream: &S,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, AllocFailure> {
         if size == 0 {
             return Self::as_credit(pool, size);
         }
         // This only checks that the bytes fit. Claiming them during a search that keeps failing would refuse other requests.
         pool.claim(size)?;
         pool.central.lock().claimed_bytes -= size;
-        let piece = pool.find_centrally(Request { len: size, align: ALIGNMENT }, stream, Patience::Brief)?;
+        let piece = pool.find_centrally(Request { len: size, align: ALIGNMENT }, stream, MaxWait::Brief)?;
         let reserved = Self::as_credit(pool, size)
-            .inspect_err(|_| _ = pool.central.lock().free(piece.id, stream.clock()))?;
+            .inspect_err(|_| _ = pool.central.lock().free(piece.id, stream.timeline()))?;
         pool.central.lock().heap.lend(piece.id);
         let mut central = reserved.own.central.lock();
-        let owner = central.owner(stream.clock());
+        let owner = central.owner(stream.timeline());
         central.heap.add_span(piece.address..piece.address + size, piece.region, owner);
         drop(central);
         *reserved.account.lock() = Account { is_open: true, held_bytes: size, ..Account::default() };
@@ -71,9 +71,12 @@ impl<S: Ordered> Reserved<S> {
     }
 
     /// Counts `size` bytes against the pool's limit, and holds no memory for them.
-    pub(crate) fn as_credit(pool: &Suballocator<S, impl Backing<S>>, size: usize) -> Result<Self, Refusal> {
+    pub(crate) fn as_credit(
+        pool: &Suballocator<S, impl Backing<S>>,
+        size: usize,
+    ) -> Result<Self, AllocFailure> {
         pool.claim(size)?;
-        let account = BriefLock::new(Account { is_open: true, credit: size, ..Account::default() });
+        let account = SpinLock::new(Account { is_open: true, credit: size, ..Account::default() });
         Ok(Self { size, own: Suballocator::new(Heap::new(false), size, NoGrowth), account })
     }
 
@@ -82,36 +85,38 @@ impl<S: Ordered> Reserved<S> {
         pool: &Suballocator<S, impl Backing<S>>,
         request: Request,
         stream: &S,
-    ) -> Result<Found, Refusal> {
-        if let Some(found) = self.pack_in_pool(pool, request, stream) {
+    ) -> Result<AllocatedBlock, AllocFailure> {
+        if let Some(found) = self.allocate_small_from_pool(pool, request, stream) {
             return Ok(found);
         }
         if self.account.lock().is_open {
             let quickly = self.own.allocate_quickly(request, stream);
             match quickly.map_or_else(|| self.own.allocate_slowly(request, stream), Ok) {
-                Err(refusal) if refusal.is_for_room() => {}
+                Err(failure) if failure.is_out_of_memory() => {}
                 outcome => return outcome,
             }
         }
-        match self.allocate_outside(pool, request, stream) {
-            Err(refusal) if refusal.is_for_room() && self.trade_chunks(pool, request) => {
-                self.allocate_outside(pool, request, stream)
+        match self.allocate_from_central_heap(pool, request, stream) {
+            Err(failure)
+                if failure.is_out_of_memory() && self.turn_empty_chunks_into_credit(pool, request) =>
+            {
+                self.allocate_from_central_heap(pool, request, stream)
             }
             outcome => outcome,
         }
     }
 
     pub(crate) fn free(&self, pool: &Suballocator<S, impl Backing<S>>, token: usize, len: usize, stream: &S) {
-        if token & PACKED != 0 {
-            pool.free(token & !PACKED, stream);
+        if token & FROM_POOL != 0 {
+            pool.free(token & !FROM_POOL, stream);
             let account = &mut *self.account.lock();
-            (account.packed_bytes, account.packed_count) =
-                (account.packed_bytes - len, account.packed_count - 1);
+            (account.pooled_bytes, account.pooled_count) =
+                (account.pooled_bytes - len, account.pooled_count - 1);
             return;
         }
-        if token & OUTSIDE != 0 {
-            pool.with_central(|central| central.free(token as BlockId, stream.clock()));
-            return self.add_credit(pool, len, |account| account.remove_outside(len));
+        if token & FROM_CENTRAL_HEAP != 0 {
+            pool.with_central(|central| central.free(token as BlockId, stream.timeline()));
+            return self.add_credit(pool, len, |account| account.remove_central_block(len));
         }
         self.own.free(token, stream);
         if !self.account.lock().is_open {
@@ -129,19 +134,19 @@ impl<S: Ordered> Reserved<S> {
         self.account.read(|account| account.is_open)
     }
 
-    /// The bytes and the count of the live blocks that [`Self::figures`] leaves to the pool to count.
-    pub(crate) fn packed(&self) -> (usize, usize) {
-        self.account.read(|account| (account.packed_bytes, account.packed_count))
+    /// The bytes and the count of the live blocks that [`Self::current_report`] leaves to the pool to count.
+    pub(crate) fn pooled_blocks(&self) -> (usize, usize) {
+        self.account.read(|account| (account.pooled_bytes, account.pooled_count))
     }
 
     /// Its `reserved_bytes` are all that the pool counts for the reservation.
-    pub(crate) fn figures(&self) -> MemoryReport {
-        let (own, account) = (self.own.figures(), self.account.read(|account| *account));
+    pub(crate) fn current_report(&self) -> MemoryReport {
+        let (own, account) = (self.own.current_report(), self.account.read(|account| *account));
         MemoryReport {
-            reserved_bytes: account.held_bytes + account.outside_bytes + account.credit,
+            reserved_bytes: account.held_bytes + account.central_bytes + account.credit,
             set_aside_bytes: account.held_bytes.saturating_sub(own.live_bytes) + account.credit,
-            live_bytes: own.live_bytes + account.outside_bytes,
-            live_count: own.live_count + account.outside_count,
+            live_bytes: own.live_bytes + account.central_bytes,
+            live_count: own.live_count + account.central_count,
             ..own
         }
     }
@@ -153,69 +158,78 @@ impl<S: Ordered> Reserved<S> {
 
     /// Puts a small block among the pool's other small blocks, if there is unreserved room. Small results often outlive their
     /// reservation, and in its piece each would keep a whole chunk.
-    fn pack_in_pool(
+    fn allocate_small_from_pool(
         &self,
         pool: &Suballocator<S, impl Backing<S>>,
         request: Request,
         stream: &S,
-    ) -> Option<Found> {
+    ) -> Option<AllocatedBlock> {
         let account = *self.account.lock();
-        let is_allowed = account.packed_bytes + request.len <= self.size / PARTS_FOR_PACKING;
-        if request.padded() >= SMALL || !is_allowed || account.stopped_packing {
+        let is_allowed = account.pooled_bytes + request.len <= self.size / POOLED_SHARE_DIVISOR;
+        if request.padded_len() >= SMALL_BLOCK_LIMIT || !is_allowed || account.pool_has_refused {
             return None;
         }
         let found = pool
             .allocate_from_own_heap(request, stream)
             .or_else(|| pool.allocate_without_waiting(request, stream));
         let account = &mut *self.account.lock();
-        account.stopped_packing |= found.is_none();
+        account.pool_has_refused |= found.is_none();
         let found = found?;
-        (account.packed_bytes, account.packed_count) =
-            (account.packed_bytes + request.len, account.packed_count + 1);
-        Some(Found { token: PACKED | found.token, ..found })
+        (account.pooled_bytes, account.pooled_count) =
+            (account.pooled_bytes + request.len, account.pooled_count + 1);
+        Some(AllocatedBlock { token: FROM_POOL | found.token, ..found })
     }
 
-    fn allocate_outside(
+    fn allocate_from_central_heap(
         &self,
         pool: &Suballocator<S, impl Backing<S>>,
         request: Request,
         stream: &S,
-    ) -> Result<Found, Refusal> {
+    ) -> Result<AllocatedBlock, AllocFailure> {
         let mut account = self.account.lock();
         let mut paid = account.credit.min(request.len);
         account.credit -= paid;
         drop(account);
         let found = pool.claim(request.len - paid).and_then(|()| {
             paid = request.len;
-            pool.find_centrally(request, stream, Patience::Unlimited)
+            pool.find_centrally(request, stream, MaxWait::Unlimited)
         });
         let block = found.inspect_err(|_| self.add_credit(pool, paid, |_| ()))?;
         self.add_credit(pool, 0, |account| {
-            account.outside_bytes += request.len;
-            account.outside_count += 1;
+            account.central_bytes += request.len;
+            account.central_count += 1;
         });
-        Ok(Found { token: OUTSIDE | block.id as usize, ..Found::new(block, None) })
+        Ok(AllocatedBlock {
+            token: FROM_CENTRAL_HEAP | block.id as usize,
+            ..AllocatedBlock::new(block, None)
+        })
     }
 
     fn give_back_free_blocks(&self, pool: &Suballocator<S, impl Backing<S>>) {
-        self.give_back(pool, |heap, lanes| lanes.iter().map(|&lane| heap.remove_free_blocks(lane)).collect());
+        self.give_back(pool, |heap, lists| lists.iter().map(|&list| heap.remove_free_blocks(list)).collect());
     }
 
     /// For when the free bytes would do, but are in pieces. If there are enough empty chunks among them, this turns those into
     /// credit, and the pool can move them together. Otherwise it keeps them all, since credit is less sure than memory.
-    fn trade_chunks(&self, pool: &Suballocator<S, impl Backing<S>>, request: Request) -> bool {
-        let Some(Unit::Chunk(chunk)) = pool.backing.unit() else { return false };
-        let mut needed = request.padded().saturating_sub(self.account.lock().credit).div_ceil(chunk);
-        let bytes = self.give_back(pool, |heap, lanes| {
-            if lanes.iter().map(|&lane| heap.count_empty(lane, Unit::Chunk(chunk))).sum::<usize>() < needed {
+    fn turn_empty_chunks_into_credit(
+        &self,
+        pool: &Suballocator<S, impl Backing<S>>,
+        request: Request,
+    ) -> bool {
+        let Some(ReleaseUnit::Chunk(chunk)) = pool.backing.unit() else { return false };
+        let mut needed = request.padded_len().saturating_sub(self.account.lock().credit).div_ceil(chunk);
+        let bytes = self.give_back(pool, |heap, lists| {
+            if lists.iter().map(|&list| heap.count_empty(list, ReleaseUnit::Chunk(chunk))).sum::<usize>()
+                < needed
+            {
                 return Vec::new();
             }
-            let remove = |&lane| {
-                let pieces = heap.remove_empty_chunks(lane, chunk, needed);
+            let remove = |&list| {
+                let pieces = heap.remove_empty_chunks(list, chunk, needed);
                 needed -= pieces.len();
                 pieces
             };
-            lanes.iter().map(remove).collect()
+            lists.iter().map(remove).collect()
         });
         bytes > 0
     }
@@ -224,20 +238,22 @@ impl<S: Ordered> Reserved<S> {
     fn give_back(
         &self,
         pool: &Suballocator<S, impl Backing<S>>,
-        remove: impl FnOnce(&mut Heap, &[Lane]) -> Vec<Vec<Piece>>,
+        remove: impl FnOnce(&mut Heap, &[FreeListId]) -> Vec<Vec<FreeRange>>,
     ) -> usize {
         // It is held until the bytes are credit, so that no other request finds them missing.
-        let _alone = self.own.taking_over.lock();
+        let _moving = self.own.moving_blocks.lock();
         let mut own = self.own.central.lock();
-        let streams = own.streams_with_blocks().map(|(lane, clock)| (lane, Some(clock.clone())));
-        let (lanes, clocks): (Vec<_>, Vec<_>) = streams.chain([(CLEAN, None)]).unzip();
-        let pieces = remove(&mut own.heap, &lanes);
+        let streams = own.streams_with_blocks().map(|(list, timeline)| (list, Some(timeline.clone())));
+        let (lists, timelines): (Vec<_>, Vec<_>) = streams.chain([(READY, None)]).unzip();
+        let pieces = remove(&mut own.heap, &lists);
         drop(own);
         let mut bytes = 0;
         pool.with_central(|central| {
-            for (pieces, clock) in pieces.into_iter().zip(&clocks) {
-                bytes +=
-                    pieces.into_iter().map(|piece| central.take_back(piece, clock.as_ref())).sum::<usize>();
+            for (pieces, timeline) in pieces.into_iter().zip(&timelines) {
+                bytes += pieces
+                    .into_iter()
+                    .map(|piece| central.take_back(piece, timeline.as_ref()))
+                    .sum::<usize>();
             }
         });
         self.add_credit(pool, bytes, |account| account.held_bytes -= bytes);
@@ -254,7 +270,7 @@ impl<S: Ordered> Reserved<S> {
         let mut account = self.account.lock();
         update(&mut account);
         let owed = if account.is_open { self.size } else { 0 };
-        let needed = owed.saturating_sub(account.held_bytes + account.outside_bytes);
+        let needed = owed.saturating_sub(account.held_bytes + account.central_bytes);
         let excess = (account.credit + bytes).saturating_sub(needed);
         account.credit = account.credit + bytes - excess;
         drop(account);
@@ -265,8 +281,8 @@ impl<S: Ordered> Reserved<S> {
 }
 
 impl Account {
-    fn remove_outside(&mut self, len: usize) {
-        self.outside_bytes -= len;
-        self.outside_count -= 1;
+    fn remove_central_block(&mut self, len: usize) {
+        self.central_bytes -= len;
+        self.central_count -= 1;
     }
 }

@@ -7,7 +7,7 @@ use super::Context;
 use super::sys::{self, CUmemoryPool};
 use crate::error::{Result, log_on_error};
 
-pub(crate) struct StreamPool {
+pub(crate) struct MemPool {
     context: &'static Context,
     raw: CUmemoryPool,
     /// Keeps another library's pool alive. Without one, the pool is ours to destroy.
@@ -15,11 +15,11 @@ pub(crate) struct StreamPool {
 }
 
 // SAFETY: the driver's pool calls may be made from any thread, and by several at once.
-unsafe impl Send for StreamPool {}
+unsafe impl Send for MemPool {}
 // SAFETY: as above.
-unsafe impl Sync for StreamPool {}
+unsafe impl Sync for MemPool {}
 
-impl StreamPool {
+impl MemPool {
     pub(crate) fn new(context: &'static Context) -> Result<Self> {
         let properties = sys::CUmemPoolProps {
             kind: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -81,7 +81,7 @@ impl StreamPool {
     }
 }
 
-impl Drop for StreamPool {
+impl Drop for MemPool {
     fn drop(&mut self) {
         if self.owner.is_none() {
             // SAFETY: the pool is ours. The driver keeps its memory until the pending frees have run.

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use cuarrow_base::Mutex;
-use cuarrow_memory::diagnostics::{ListLines, Origin};
+use cuarrow_memory::diagnostics::{CallSite, ListLines};
 use cuarrow_memory::{
     Allocation, Device, MemoryKind, MemoryReport, MemoryResource, Resource, Result, Stream,
 };
@@ -26,7 +26,7 @@ pub(super) struct Entry {
     pub(super) source: Source,
     pub(super) address: usize,
     pub(super) size: usize,
-    pub(super) origin: Origin,
+    pub(super) call_site: CallSite,
 }
 
 /// One numbering of requests across all the resources of a run, so that each can be failed in turn.
@@ -46,7 +46,7 @@ pub(super) struct Journal {
 impl Entry {
     /// Listing another language's lines may take its interpreter's lock, so the journal must not be locked.
     fn new(source: Source, address: usize, size: usize, list_lines: Option<ListLines>) -> Self {
-        Self { source, address, size, origin: Origin::capture(list_lines) }
+        Self { source, address, size, call_site: CallSite::capture(list_lines) }
     }
 }
 
@@ -74,21 +74,21 @@ impl Journal {
     }
 }
 
-pub(super) struct Witness {
+pub(super) struct RecordingResource {
     pub(super) source: Source,
     pub(super) upstream: Resource,
     pub(super) journal: Arc<Mutex<Journal>>,
     pub(super) list_lines: Option<ListLines>,
 }
 
-impl fmt::Debug for Witness {
+impl fmt::Debug for RecordingResource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the contract check's {:?}", self.source)
     }
 }
 
 // SAFETY: allocations pass through unchanged.
-unsafe impl MemoryResource for Witness {
+unsafe impl MemoryResource for RecordingResource {
     fn device(&self) -> &Device {
         self.upstream.device()
     }

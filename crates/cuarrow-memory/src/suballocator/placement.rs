@@ -7,43 +7,46 @@ use std::alloc::Layout;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Clock, Ordered};
+use super::{AbstractStream, AbstractTimeline};
 use crate::error::Result;
 use crate::report::MemoryReport;
 use crate::resources::Placement;
-use crate::sync::BriefLock;
+use crate::sync::SpinLock;
 
 /// From this many streams on, each doubling forgets those that have finished.
 const STREAMS_BEFORE_PRUNING: usize = 32;
 
-pub(crate) struct Placed<C> {
+pub(crate) struct PlacementAllocator<T> {
     len: usize,
-    state: BriefLock<State<C>>,
+    state: SpinLock<State<T>>,
 }
 
-struct State<C> {
+struct State<T> {
     placement: Box<dyn Placement>,
-    hazards: Vec<Hazard<C>>,
+    pending_frees: Vec<PendingFrees<T>>,
     live_bytes: usize,
     live_count: usize,
 }
 
 /// Addresses that a stream may use until it has finished `tick`.
-struct Hazard<C> {
-    clock: Arc<C>,
+struct PendingFrees<T> {
+    timeline: Arc<T>,
     tick: u64,
     range: Range<usize>,
 }
 
-impl<C: Clock> Placed<C> {
+impl<T: AbstractTimeline> PlacementAllocator<T> {
     /// `writer` is a stream that may still be using the whole range. Call [`Self::start`] next.
-    pub(crate) fn new(placement: impl Placement, range: &Range<usize>, writer: Option<&Arc<C>>) -> Self {
-        let hazard =
-            writer.map(|clock| Hazard { clock: clock.clone(), tick: clock.now(), range: range.clone() });
-        let (placement, hazards) = (Box::new(placement), hazard.into_iter().collect());
+    pub(crate) fn new(placement: impl Placement, range: &Range<usize>, writer: Option<&Arc<T>>) -> Self {
+        let frees = writer.map(|timeline| PendingFrees {
+            timeline: timeline.clone(),
+            tick: timeline.now(),
+            range: range.clone(),
+        });
+        let (placement, pending_frees) = (Box::new(placement), frees.into_iter().collect());
         Self {
             len: range.len(),
-            state: BriefLock::new(State { placement, hazards, live_bytes: 0, live_count: 0 }),
+            state: SpinLock::new(State { placement, pending_frees, live_bytes: 0, live_count: 0 }),
         }
     }
 
@@ -55,52 +58,55 @@ impl<C: Clock> Placed<C> {
     pub(crate) fn allocate(
         &self,
         block: Layout,
-        stream: &impl Ordered<Clock = C>,
+        stream: &impl AbstractStream<Timeline = T>,
     ) -> Result<Option<(usize, usize)>> {
         let mut state = self.state.lock();
         let placed = (block.size() <= self.len - state.live_bytes).then(|| state.placement.place(block));
         let Some((address, token)) = placed.flatten() else { return Ok(None) };
         (state.live_bytes, state.live_count) = (state.live_bytes + block.size(), state.live_count + 1);
-        let users = state.streams(|hazard| {
-            !Arc::ptr_eq(&hazard.clock, stream.clock())
-                && hazard.range.start < address + block.size()
-                && address < hazard.range.end
+        let users = state.streams(|frees| {
+            !Arc::ptr_eq(&frees.timeline, stream.timeline())
+                && frees.range.start < address + block.size()
+                && address < frees.range.end
         });
         drop(state);
-        for (clock, tick) in users {
-            if !self.forget_if_finished(&clock, tick) {
+        for (timeline, tick) in users {
+            if !self.forget_if_finished(&timeline, tick) {
                 stream
-                    .wait_for(&clock, tick)
+                    .wait_for(&timeline, tick)
                     .inspect_err(|_| self.state.lock().free(address, block, token))?;
             }
         }
         Ok(Some((address, token)))
     }
 
-    pub(crate) fn free(&self, address: usize, block: Layout, token: usize, clock: &Arc<C>) {
+    pub(crate) fn free(&self, address: usize, block: Layout, token: usize, timeline: &Arc<T>) {
         let (range, mut state) = (address..address + block.size(), self.state.lock());
-        let (tick, mut to_poll) = (clock.now(), Vec::new());
-        if let Some(own) = state.hazards.iter_mut().find(|hazard| Arc::ptr_eq(&hazard.clock, clock)) {
+        let (tick, mut to_poll) = (timeline.now(), Vec::new());
+        if let Some(own) = state.pending_frees.iter_mut().find(|frees| Arc::ptr_eq(&frees.timeline, timeline))
+        {
             (own.tick, own.range) = (tick, own.range.start.min(range.start)..own.range.end.max(range.end));
         } else {
-            if state.hazards.len() >= STREAMS_BEFORE_PRUNING && state.hazards.len().is_power_of_two() {
+            if state.pending_frees.len() >= STREAMS_BEFORE_PRUNING
+                && state.pending_frees.len().is_power_of_two()
+            {
                 to_poll = state.streams(|_| true);
             }
-            state.hazards.push(Hazard { clock: clock.clone(), tick, range });
+            state.pending_frees.push(PendingFrees { timeline: timeline.clone(), tick, range });
         }
         state.free(address, block, token);
         drop(state);
-        for (clock, tick) in to_poll {
-            self.forget_if_finished(&clock, tick);
+        for (timeline, tick) in to_poll {
+            self.forget_if_finished(&timeline, tick);
         }
     }
 
     /// Each stream that has freed memory, with the tick after which it is done with all of it.
-    pub(crate) fn pending(&self) -> Vec<(Arc<C>, u64)> {
+    pub(crate) fn pending(&self) -> Vec<(Arc<T>, u64)> {
         self.state.lock().streams(|_| true)
     }
 
-    pub(crate) fn figures(&self) -> MemoryReport {
+    pub(crate) fn current_report(&self) -> MemoryReport {
         let (live_bytes, live_count, largest_free_bytes) =
             self.state.read(|state| (state.live_bytes, state.live_count, state.placement.largest_free()));
         let (limit_bytes, reserved_bytes) = (Some(self.len), self.len);
@@ -120,22 +126,24 @@ impl<C: Clock> Placed<C> {
     }
 
     /// Asks whether a stream has finished `tick`. If so, its hazard goes, unless the stream has freed more since.
-    fn forget_if_finished(&self, clock: &Arc<C>, tick: u64) -> bool {
-        let Some(finished) = clock.progress().ok().filter(|&finished| finished >= tick) else { return false };
+    fn forget_if_finished(&self, timeline: &Arc<T>, tick: u64) -> bool {
+        let Some(finished) = timeline.poll_finished_tick().ok().filter(|&finished| finished >= tick) else {
+            return false;
+        };
         self.state
             .lock()
-            .hazards
-            .retain(|hazard| !Arc::ptr_eq(&hazard.clock, clock) || hazard.tick > finished);
+            .pending_frees
+            .retain(|frees| !Arc::ptr_eq(&frees.timeline, timeline) || frees.tick > finished);
         true
     }
 }
 
-impl<C> State<C> {
-    fn streams(&self, filter: impl Fn(&Hazard<C>) -> bool) -> Vec<(Arc<C>, u64)> {
-        self.hazards
+impl<T> State<T> {
+    fn streams(&self, filter: impl Fn(&PendingFrees<T>) -> bool) -> Vec<(Arc<T>, u64)> {
+        self.pending_frees
             .iter()
-            .filter(|hazard| filter(hazard))
-            .map(|hazard| (hazard.clock.clone(), hazard.tick))
+            .filter(|frees| filter(frees))
+            .map(|frees| (frees.timeline.clone(), frees.tick))
             .collect()
     }
 

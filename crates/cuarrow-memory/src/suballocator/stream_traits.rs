@@ -6,39 +6,39 @@ use crate::error::Result;
 use crate::stream::{Stream, Timeline};
 
 /// What the allocator needs of a stream, so that tests can stand a model in its place.
-pub(crate) trait Ordered {
-    type Clock: Clock;
+pub(crate) trait AbstractStream {
+    type Timeline: AbstractTimeline;
 
-    fn clock(&self) -> &Arc<Self::Clock>;
+    fn timeline(&self) -> &Arc<Self::Timeline>;
 
     /// A small number that no other live stream has, unless there are too many streams.
     fn number(&self) -> Option<usize>;
 
     /// Makes this stream's later work wait until `other` has finished `tick`.
-    fn wait_for(&self, other: &Arc<Self::Clock>, tick: u64) -> Result<()>;
+    fn wait_for(&self, other: &Arc<Self::Timeline>, tick: u64) -> Result<()>;
 }
 
 /// A stream's progress. See [`Timeline`].
-pub(crate) trait Clock {
+pub(crate) trait AbstractTimeline {
     fn now(&self) -> u64;
 
     /// Asks how far the stream has got, and returns the last tick that has finished.
-    fn progress(&self) -> Result<u64>;
+    fn poll_finished_tick(&self) -> Result<u64>;
 
     fn block_until(&self, tick: u64) -> Result<()>;
 
-    /// Whether [`Self::progress`] has to be asked twice, a moment apart, to learn that the stream is idle.
+    /// Whether [`Self::poll_finished_tick`] has to be asked twice, a moment apart, to learn that the stream is idle.
     fn needs_second_poll(&self) -> bool {
         false
     }
 }
 
-impl Ordered for Stream {
-    type Clock = Timeline;
+impl AbstractStream for Stream {
+    type Timeline = Timeline;
 
     #[inline]
-    fn clock(&self) -> &Arc<Timeline> {
-        self.timeline()
+    fn timeline(&self) -> &Arc<Timeline> {
+        Stream::timeline(self)
     }
 
     #[inline]
@@ -51,13 +51,13 @@ impl Ordered for Stream {
     }
 }
 
-impl Clock for Timeline {
+impl AbstractTimeline for Timeline {
     #[inline]
     fn now(&self) -> u64 {
         Timeline::now(self)
     }
 
-    fn progress(&self) -> Result<u64> {
+    fn poll_finished_tick(&self) -> Result<u64> {
         self.poll(self.now())?;
         Ok(self.finished())
     }

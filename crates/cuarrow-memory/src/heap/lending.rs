@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-use super::{BlockId, Heap, Lane, NONE, Node, Owner, REACH, Unit};
+use super::{BlockId, FreeListId, Heap, MAX_READY_MERGE, NONE, Node, Owner, ReleaseUnit};
 
 /// Free addresses on their way back to the heap that lent them.
 #[derive(Debug)]
-pub(crate) struct Piece {
+pub(crate) struct FreeRange {
     pub(crate) range: Range<usize>,
     /// The tick at which they were freed, or zero if they are clean.
     pub(crate) tick: u64,
@@ -27,8 +27,8 @@ impl Heap {
     pub(crate) fn take_back(&mut self, range: Range<usize>, owner: Owner, will_allocate: bool) {
         let Some((&start, &id)) = self.lent.range(..=range.start).next_back() else { return };
         self.lent.remove(&start);
-        let id = self.isolate(id, range, Self::lend);
-        self.file(id, owner, self.node(id).small, if will_allocate { REACH } else { 0 });
+        let id = self.split_out(id, range, Self::lend);
+        self.insert_free(id, owner, self.node(id).small, if will_allocate { MAX_READY_MERGE } else { 0 });
     }
 
     /// Removes an allocated block from the heap, and returns its addresses. Its span is cut in two.
@@ -40,42 +40,48 @@ impl Heap {
         if let Some(right) = self.nodes.get_mut(right as usize) {
             right.left = NONE;
         }
-        self.spare.push(id);
+        self.unused_ids.push(id);
         start..start + len
     }
 
-    /// Removes the free blocks of `lane`.
-    pub(crate) fn remove_free_blocks(&mut self, lane: Lane) -> Vec<Piece> {
-        self.remove_each(self.blocks(lane).collect())
+    /// Removes the free blocks of `list`.
+    pub(crate) fn remove_free_blocks(&mut self, list: FreeListId) -> Vec<FreeRange> {
+        self.remove_each(self.blocks(list).collect())
     }
 
-    /// Removes the spans that are entirely one free block of `lane`.
-    pub(crate) fn remove_free_spans(&mut self, lane: Lane) -> Vec<Piece> {
-        self.remove_each(self.blocks(lane).filter(|&id| self.is_whole_span(id)).collect())
+    /// Removes the spans that are entirely one free block of `list`.
+    pub(crate) fn remove_free_spans(&mut self, list: FreeListId) -> Vec<FreeRange> {
+        self.remove_each(self.blocks(list).filter(|&id| self.is_whole_span(id)).collect())
     }
 
-    /// Removes the free blocks of `lane` that are at the end of a span.
-    pub(crate) fn remove_free_ends(&mut self, lane: Lane) -> Vec<Piece> {
-        self.remove_each(self.blocks(lane).filter(|&id| self.node(id).right == NONE).collect())
+    /// Removes the free blocks of `list` that are at the end of a span.
+    pub(crate) fn remove_free_ends(&mut self, list: FreeListId) -> Vec<FreeRange> {
+        self.remove_each(self.blocks(list).filter(|&id| self.node(id).right == NONE).collect())
     }
 
-    /// Removes up to `most` of the chunks that lie within a free block of `lane`.
-    pub(crate) fn remove_empty_chunks(&mut self, lane: Lane, chunk: usize, most: usize) -> Vec<Piece> {
+    /// Removes up to `max_count` of the chunks that lie within a free block of `list`.
+    pub(crate) fn remove_empty_chunks(
+        &mut self,
+        list: FreeListId,
+        chunk: usize,
+        max_count: usize,
+    ) -> Vec<FreeRange> {
         // From the top down, so that an id goes on naming the part of its block that is still to come.
-        let chunks_in = |id| self.units_in(id, id, Unit::Chunk(chunk)).rev().map(move |range| (id, range));
-        let chunks: Vec<_> = self.blocks(lane).flat_map(chunks_in).take(most).collect();
+        let chunks_in =
+            |id| self.units_in(id, id, ReleaseUnit::Chunk(chunk)).rev().map(move |range| (id, range));
+        let chunks: Vec<_> = self.blocks(list).flat_map(chunks_in).take(max_count).collect();
         let remove = |(id, range)| {
             self.unlink(id);
-            let id = self.isolate(id, range, Self::link);
-            Piece { tick: self.node(id).tick, range: self.remove(id) }
+            let id = self.split_out(id, range, Self::link);
+            FreeRange { tick: self.node(id).tick, range: self.remove(id) }
         };
         chunks.into_iter().map(remove).collect()
     }
 
-    fn remove_each(&mut self, free_blocks: Vec<BlockId>) -> Vec<Piece> {
+    fn remove_each(&mut self, free_blocks: Vec<BlockId>) -> Vec<FreeRange> {
         let remove = |id| {
             self.unlink(id);
-            Piece { tick: self.node(id).tick, range: self.remove(id) }
+            FreeRange { tick: self.node(id).tick, range: self.remove(id) }
         };
         free_blocks.into_iter().map(remove).collect()
     }
