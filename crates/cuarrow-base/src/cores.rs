@@ -9,12 +9,14 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::fork::PerProcess;
 
-/// Work on fewer bytes is over before other threads would have woken.
+/// Work on fewer bytes than this runs on the calling thread, since it would finish before other threads had
+/// woken.
 const MIN_PARALLEL_BYTES: usize = 1 << 20;
-/// About this many bytes are one thread's work at a time.
+/// About how many bytes [`map_blocks`] gives a thread at a time.
 const BLOCK_BYTES: usize = 512 << 10;
 
-/// The stack size of a worker thread. It is as large as a main thread's, since the work recurses through nested types.
+/// The stack size of a worker thread. It is as large as a main thread's, since the work recurses through
+/// nested types.
 pub const STACK_SIZE: usize = 8 << 20;
 
 /// How many cores this process may use.
@@ -23,7 +25,8 @@ pub fn core_count() -> usize {
     *COUNT
 }
 
-/// The result of `work` for each item, in order. `bytes` is roughly how much all the work reads.
+/// Calls `work` for each item, and returns the results in order. `bytes` is roughly how much all the calls
+/// read. The calls run in parallel if `bytes` is at least 1 MiB, and otherwise on this thread.
 ///
 /// The threads are shared by the whole process, so `work` must not wait for a device.
 pub fn map_on_cores<T: Send, R: Send>(
@@ -45,7 +48,8 @@ pub fn map_on_cores<T: Send, R: Send>(
     items.into_iter().map(work).collect()
 }
 
-/// Divides `rows`, which hold about `bytes` in all, into blocks. Gives the result of `work` for each, in order.
+/// Divides the rows `0..rows`, which hold about `bytes` in all, into ranges of about 512 KiB. Calls `work`
+/// for each range as [`map_on_cores`] does, and returns the results in order.
 pub fn map_blocks<R: Send>(
     rows: usize,
     bytes: usize,

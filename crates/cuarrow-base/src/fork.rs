@@ -6,17 +6,19 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
-/// The process in which something was made.
+/// Identifies the process in which a value was created, so that a forked child can tell that it inherited the
+/// value. Checking costs one atomic load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Generation(u64);
 
 impl Generation {
-    /// This process.
+    /// The generation of the calling process.
     pub fn current() -> Self {
         extern "C" fn count_fork() {
             FORKS.fetch_add(1, Ordering::Relaxed);
         }
-        // Not a `Once`, which a fork could leave running for ever. Registering twice is harmless.
+        // A `Once` is not used, because a fork during its call would leave it locked in the child.
+        // Registering the handler twice is harmless.
         static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
         if !IS_REGISTERED.load(Ordering::Acquire) {
             // SAFETY: the handler only updates an atomic, which is allowed between `fork` and `exec`.
@@ -26,24 +28,26 @@ impl Generation {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    /// False in a child forked since.
+    /// Returns false if the calling process is a child that was forked after this generation was read.
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
     }
 }
 
-/// A global that a forked child starts afresh, since the parent's may be locked or half updated.
+/// A global value of which each process has its own. A forked child starts again from `T::default()`, since
+/// the parent's value may be locked or half updated. Values are never dropped.
 #[derive(Debug, Default)]
 pub struct PerProcess<T>(AtomicPtr<(Generation, T)>, PhantomData<T>);
 
 impl<T: Default + Sync> PerProcess<T> {
-    /// Holds nothing yet.
+    /// Creates the global. Its value is created by the first [`get`](Self::get).
     pub const fn new() -> Self {
         Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
     }
 
-    /// This process's value.
+    /// This process's value. If threads race to create it, `T::default()` may run more than once, but they
+    /// all get the same value.
     pub fn get(&'static self) -> &'static T {
         loop {
             let seen = self.0.load(Ordering::Acquire);

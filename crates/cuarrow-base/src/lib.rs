@@ -1,5 +1,5 @@
-//! Small tools that cuarrow's crates share, and that know nothing of GPUs or of Arrow: locks and globals that survive `fork`,
-//! a pool of CPU threads, profiler ranges, and the formatting of messages.
+//! Small tools that cuarrow's crates share, and that know nothing of GPUs or of Arrow: locks and globals that
+//! survive `fork`, a pool of CPU threads, profiler ranges, and the formatting of messages.
 //!
 //! The `cuarrow` crate does not re-export this one, and programs that use cuarrow have no need of it.
 

@@ -2,7 +2,8 @@
 
 use std::marker::PhantomData;
 
-/// An NVTX range on this thread, which ends on drop. With no profiler, it costs about as much as an allocation.
+/// An NVTX range on this thread, which ends on drop. With no profiler attached, it costs about as much as an
+/// allocation.
 #[derive(Debug)]
 #[must_use]
 pub struct Profiled(PhantomData<*const ()>);

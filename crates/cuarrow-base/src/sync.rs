@@ -3,22 +3,22 @@
 use std::sync::{self, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// A mutex that ignores poisoning: drops take these locks, and must not panic.
+/// A mutex that ignores poisoning, because destructors take these locks and must not panic.
 #[derive(Debug, Default)]
 pub struct Mutex<T>(sync::Mutex<T>);
 
 impl<T> Mutex<T> {
-    /// Guards `value`.
+    /// Creates an unlocked mutex around `value`.
     pub const fn new(value: T) -> Self {
         Self(sync::Mutex::new(value))
     }
 
-    /// Waits for the lock.
+    /// Waits for the lock, even if an earlier holder panicked.
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Access with no locking, for the sole owner.
+    /// Borrows the value without locking, which `&mut self` makes safe.
     pub fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
@@ -29,7 +29,8 @@ impl<T> Mutex<T> {
 pub struct Condvar(sync::Condvar);
 
 impl Condvar {
-    /// Sleeps until notified, or for `timeout` if there is one. May also wake for no reason.
+    /// Unlocks `guard` and sleeps until notified, or until `timeout` has passed if there is one. Then locks
+    /// it again. The thread may also wake spuriously.
     pub fn wait<'a, T>(&self, guard: MutexGuard<'a, T>, timeout: Option<Duration>) -> MutexGuard<'a, T> {
         match timeout {
             Some(timeout) => self.0.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0,
@@ -37,7 +38,7 @@ impl Condvar {
         }
     }
 
-    /// Wakes every sleeper.
+    /// Wakes every waiter.
     pub fn notify_all(&self) {
         self.0.notify_all();
     }

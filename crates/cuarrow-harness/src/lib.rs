@@ -1,12 +1,17 @@
 //! The runner of cuarrow's own tests. Each runs once on each device, as `host::NAME` and `cuda::NAME`.
 //!
-//! With no GPU the CUDA tests show as ignored, unless `CUARROW_REQUIRE_GPU` is set: then they fail. Tests
-//! in a module named `slow` need gigabytes, and are ignored unless `CUARROW_SLOW_TESTS` is set. Those in
-//! one named `gold` read Arrow's integration files, and are ignored unless `ARROW_TEST_DATA` is. Those in
-//! one named `nvrtc` compile kernels, and are ignored unless `CUARROW_NVRTC_TESTS` is. Those in one named
-//! `arrow_cpp` run the program that `CUARROW_ARROW_PEER` names, and are ignored without it. Those in one named
-//! `root` start processes of other users, and are ignored for anyone else. Those in one named `container`
-//! make cgroups inside the one that `CUARROW_TEST_CGROUP` names, and are ignored without it.
+//! With no GPU, the CUDA tests show as ignored. If `CUARROW_REQUIRE_GPU` is set, they fail instead.
+//!
+//! The tests in some modules are ignored unless their requirement is met:
+//!
+//! | module | what its tests do | requirement |
+//! | --- | --- | --- |
+//! | `slow` | Use gigabytes of memory. | `CUARROW_SLOW_TESTS` is set. |
+//! | `gold` | Read Arrow's integration files. | `ARROW_TEST_DATA` names their folder. |
+//! | `nvrtc` | Compile kernels. | `CUARROW_NVRTC_TESTS` is set. |
+//! | `arrow_cpp` | Run a program that uses Arrow C++. | `CUARROW_ARROW_PEER` names the program. |
+//! | `container` | Create cgroups. | `CUARROW_TEST_CGROUP` names their parent cgroup. |
+//! | `root` | Start processes of other users. | The user is root. |
 
 mod peer;
 
@@ -19,15 +24,15 @@ use cuarrow_memory::{Device, ErrorKind, Result};
 use libtest_mimic::{Arguments, Trial};
 pub use peer::{Control, Peer};
 
-/// A test that takes longer has hung, and ends the run.
+/// A test that takes longer than this is taken to have hung, and aborts the run.
 const TEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A test function, and the devices that it applies to.
 #[derive(Debug)]
 pub struct Test {
-    /// Its path, from the crate's name on.
+    /// The function's path, starting with the crate's name.
     pub path: &'static str,
-    /// Its body.
+    /// The function, which is called once for each device.
     pub run: fn(&Device),
     /// `host`, `cuda` or both.
     pub devices: &'static [&'static str],
@@ -49,13 +54,14 @@ macro_rules! device_tests {
     };
 }
 
-/// The `main` of a test binary.
+/// The `main` of a test binary. Pass it the `tests()` of each module. It takes libtest's command-line
+/// options.
 pub fn main(modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     if peer::run_if_peer() {
         return ExitCode::SUCCESS;
     }
     let mut arguments = Arguments::from_args();
-    // Tests stall streams, count descriptors and fork.
+    // Tests run one at a time, because they stall streams, count descriptors and fork.
     arguments.test_threads = Some(1);
     let no_gpu = env::var_os("CUARROW_REQUIRE_GPU").is_none() && Device::cuda(0).is_err();
     let lacks_requirement = |name: &str| {
@@ -85,6 +91,7 @@ pub fn main(modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
+/// Aborts the process unless the result is dropped within [`TEST_TIMEOUT`].
 fn watchdog(test: &'static str) -> mpsc::Sender<()> {
     let (running, finished) = mpsc::channel();
     thread::spawn(move || {
@@ -96,7 +103,8 @@ fn watchdog(test: &'static str) -> mpsc::Sender<()> {
     running
 }
 
-/// Waits for something that another thread or process brings about, and fails after twenty seconds.
+/// Polls `holds` until it returns true, for a change that another thread or process makes. After twenty
+/// seconds it panics with `what`, which describes the condition.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();

@@ -11,11 +11,14 @@ use std::{env, mem};
 use cuarrow_memory::Device;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
+/// Tells a new process that it is a peer. Its value is the body's distance from [`anchor_address`], and the
+/// device.
 const PEER_VARIABLE: &str = "CUARROW_TEST_PEER";
 
 type Body = fn(&Device, &mut Control);
 
-/// A function's distance from this one is the same in every process that runs this executable.
+/// The address of a fixed function. Any function's distance from it is the same in every process that runs
+/// this executable, even with address randomisation.
 fn anchor_address() -> usize {
     run_if_peer as fn() -> bool as usize
 }
@@ -33,7 +36,8 @@ pub(super) fn run_if_peer() -> bool {
     true
 }
 
-/// Lines of text between a test and its peer, to keep them in step.
+/// A connection that carries lines of text between a test and its peer, to keep them in step. A read panics
+/// after 60 seconds.
 #[derive(Debug)]
 pub struct Control(BufReader<UnixStream>);
 
@@ -49,7 +53,7 @@ impl Control {
         self.0.get_mut().write_all(format!("{line}\n").as_bytes()).expect("the other process is there");
     }
 
-    /// Waits for a line.
+    /// Waits for a line, and returns it without the newline. Panics if the other process has ended.
     #[track_caller]
     pub fn hear(&mut self) -> String {
         let mut line = String::new();
@@ -59,14 +63,14 @@ impl Control {
         line
     }
 
-    /// Waits for this line.
+    /// Waits for a line, and panics unless it is `line`.
     #[track_caller]
     pub fn expect(&mut self, line: &str) {
         assert_eq!(self.hear(), line);
     }
 }
 
-/// Another process of the test binary. It is killed on drop.
+/// A child process that runs part of a test. It is killed on drop, and dereferences to its [`Control`].
 #[derive(Debug)]
 pub struct Peer {
     child: Child,

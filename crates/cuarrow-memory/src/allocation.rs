@@ -1,4 +1,4 @@
-//! What a resource hands out.
+//! The description of one block of memory from a resource.
 
 use std::alloc::Layout;
 use std::ptr::NonNull;
@@ -11,7 +11,8 @@ pub const ALIGNMENT: usize = 256;
 
 /// A block of memory from a [`MemoryResource`](crate::MemoryResource), to be given back to it.
 ///
-/// Dropping one leaks the memory. Most programs use [`Buffer`](crate::Buffer), which gives it back.
+/// Dropping an allocation leaks the memory. Most programs use [`Buffer`](crate::Buffer), which frees its
+/// memory on drop.
 #[derive(Debug)]
 #[must_use = "dropping an allocation leaks it"]
 pub struct Allocation {
@@ -21,12 +22,12 @@ pub struct Allocation {
     region: Option<RegionRef>,
 }
 
-/// The shareable region that an allocation lies in. It is not counted, which keeps allocation cheap,
-/// so it may be followed only while the allocation is live and its resource is held.
+/// A pointer to the shareable region that an allocation lies in. It has no reference count, which keeps
+/// allocation cheap. It may be dereferenced only while the allocation is live and its resource is held.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RegionRef(pub(crate) NonNull<Region>);
 
-// SAFETY: it is only ever followed as a `&Region`, and `Region` is `Sync`.
+// SAFETY: the pointer is only dereferenced as a `&Region`, and `Region` is `Sync`.
 unsafe impl Send for RegionRef {}
 // SAFETY: as above.
 unsafe impl Sync for RegionRef {}
@@ -41,14 +42,14 @@ impl Allocation {
         Self::new(address, layout, token, None)
     }
 
-    /// Describes a part of this allocation, for a resource that divides up what it got from another.
-    /// The part can be shared between processes if the whole can.
+    /// Describes a part of this allocation, for a resource that divides up memory from another resource. The
+    /// part can be shared between processes if this allocation can.
     ///
-    /// Fails if the part is misaligned or does not lie inside.
+    /// Fails if the part is misaligned or does not lie inside this allocation.
     ///
     /// # Safety
     ///
-    /// Parts in use do not overlap, and this allocation is not deallocated while any is.
+    /// The parts in use do not overlap, and this allocation is not deallocated while any part is in use.
     pub unsafe fn carve(&self, offset: usize, layout: Layout, token: usize) -> Result<Self> {
         let (size, align) = (layout.size(), layout.align());
         if offset.checked_add(size).is_none_or(|end| end > self.size()) {
@@ -84,7 +85,7 @@ impl Allocation {
         self.layout
     }
 
-    /// The word that the resource stored.
+    /// The value that the resource stored here for its own use.
     #[inline]
     pub fn token(&self) -> usize {
         self.token

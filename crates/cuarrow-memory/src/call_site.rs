@@ -5,24 +5,27 @@ use std::env;
 use std::path::Path;
 use std::sync::Arc;
 
-/// Lists the user's lines that are running on this thread, as `file:line`, innermost first.
+/// A function that lists the lines of the user's program that are running on this thread, as `file:line`,
+/// innermost first. A binding for another language supplies one, since a Rust backtrace does not have that
+/// language's lines.
 pub type ListLines = fn() -> Vec<String>;
 
 /// The crates whose frames are not the user's.
 const OWN_CRATES: [&str; 6] =
     ["cuarrow-memory", "cuarrow-column", "cuarrow-compute", "cuarrow-io", "cuarrow-ipc", "cuarrow-testing"];
 
-/// Where an allocation was made.
+/// The calls that led to an allocation.
 #[derive(Clone, Debug)]
 pub enum CallSite {
-    /// Its symbols are slow to look up, so that is left until a report needs them.
+    /// A Rust backtrace. Its symbols are slow to look up, so that is left until a report needs them.
     Backtrace(Arc<Backtrace>),
     /// The lines of a program in another language, which a Rust backtrace does not have.
     Lines(Vec<String>),
 }
 
 impl CallSite {
-    /// This thread's calls: those that `list_lines` gives, or else Rust's.
+    /// Captures this thread's current calls: the lines from `list_lines` if it is given, and otherwise a Rust
+    /// backtrace.
     pub fn capture(list_lines: Option<ListLines>) -> Self {
         match list_lines {
             Some(list_lines) => Self::Lines(list_lines()),
@@ -30,7 +33,7 @@ impl CallSite {
         }
     }
 
-    /// The whole backtrace, if the calls are Rust's.
+    /// The whole backtrace, or `None` if the calls are in another language.
     pub fn backtrace(&self) -> Option<Arc<Backtrace>> {
         match self {
             Self::Backtrace(backtrace) => Some(backtrace.clone()),
@@ -58,7 +61,8 @@ impl CallSite {
     }
 }
 
-/// From the user's innermost frame, up to the check that called the operation.
+/// The user's lines in a printed backtrace, from the innermost up to the frame of `cuarrow-testing`, if there
+/// is one.
 fn users_lines(backtrace: &str) -> Vec<String> {
     let here = env::current_dir().unwrap_or_default();
     let mut lines: Vec<_> = backtrace
@@ -76,7 +80,7 @@ fn users_lines(backtrace: &str) -> Vec<String> {
     lines
 }
 
-/// Reads frames such as `12: my_crate::load`.
+/// The user's functions in a printed backtrace, whose frames look like `12: my_crate::load`.
 fn users_functions(backtrace: &str) -> Vec<String> {
     let is_users = |function: &&str| {
         let name =
@@ -92,7 +96,7 @@ fn users_functions(backtrace: &str) -> Vec<String> {
     functions.filter(is_users).map(Into::into).collect()
 }
 
-/// Reads `at src/main.rs:12:5`, in which the column is optional.
+/// Parses a line such as `at src/main.rs:12:5`. The column is optional.
 fn file_and_line(text: &str) -> Option<(&str, &str)> {
     let place = text.trim_start().strip_prefix("at ")?;
     let (file, numbers) = place.split_at(place.rfind(".rs:")? + ".rs".len());
@@ -105,7 +109,8 @@ fn is_users(file: &str) -> bool {
         && !OWN_CRATES.iter().any(|name| is_source_of(name, file))
 }
 
-/// A crate's folder has its name, and perhaps its version.
+/// Whether `file` is a source file of the crate `name`. The crate's folder has that name, with or without the
+/// version.
 fn is_source_of(name: &str, file: &str) -> bool {
     let folder = file.rsplit_once("/src/").and_then(|(root, _)| root.rsplit('/').next());
     let version = folder.and_then(|folder| folder.strip_prefix(name));

@@ -1,4 +1,4 @@
-//! Where memory lives and work runs.
+//! Devices, on which memory lives and work runs.
 
 use std::str::FromStr;
 use std::{fmt, ptr};
@@ -8,7 +8,7 @@ use cuarrow_base::{Generation, Mutex, PerProcess};
 use crate::backend::{Backend, Properties};
 use crate::error::{Error, ErrorKind, Result, check_not_forked};
 
-/// A CUDA card, or the host, which runs the same API on ordinary memory.
+/// A CUDA GPU, or the host, which runs the same API on ordinary memory.
 ///
 /// It shows and parses as `cuda:N` or `host`; `auto` parses as [`Device::detect`].
 ///
@@ -36,9 +36,9 @@ impl Device {
         HOST.get().get_or_init(|| Self::new_static(None, Backend::host())).clone()
     }
 
-    /// The CUDA card with this ordinal, through its primary context.
+    /// The CUDA GPU with this ordinal, through its primary context.
     ///
-    /// Never falls back: with no driver, no such card or a driver older than CUDA 12.0, it fails with
+    /// Never falls back: with no driver, no such GPU or a driver older than CUDA 12.0, it fails with
     /// [`ErrorKind::DeviceUnavailable`] and names the cause.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         static GPUS: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
@@ -84,7 +84,7 @@ impl Device {
         self.0.ordinal
     }
 
-    /// The card's model name, or `host memory`.
+    /// The GPU's model name, or `host memory`.
     pub fn name(&self) -> &str {
         &self.0.properties.name
     }
@@ -94,19 +94,21 @@ impl Device {
         self.0.properties.uuid
     }
 
-    /// The size of the device's memory, in bytes. On the host, this is the container's memory limit, if there is a lower one.
+    /// The size of the device's memory, in bytes. On the host, this is the container's memory limit, if there
+    /// is a lower one.
     pub fn total_memory(&self) -> usize {
         self.0.properties.total_memory
     }
 
-    /// How much of it no process is using now. On the host, the system's file cache counts as used, and
-    /// the result is no more than the container's memory limit has room for.
+    /// How many bytes of the device's memory no process is using now. On the host, the system's file cache
+    /// counts as used, and the result is no more than the container's memory limit has room for.
     pub fn free_memory(&self) -> Result<usize> {
         self.check()?;
         self.backend().free_memory()
     }
 
-    /// Devices last as long as the process: primary contexts are retained once and never released.
+    /// Creates a device that lasts as long as the process. A primary context is retained once and never
+    /// released.
     fn new_static(ordinal: Option<usize>, (backend, properties): (Backend, Properties)) -> Self {
         Self(Box::leak(Box::new(State { ordinal, generation: Generation::current(), backend, properties })))
     }
@@ -115,7 +117,8 @@ impl Device {
         &self.0.backend
     }
 
-    /// True in a forked child, where drops must do nothing.
+    /// Whether this process is a forked child of the one that opened the device. Destructors must then do
+    /// nothing.
     #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
         !self.0.generation.is_current()
@@ -128,7 +131,8 @@ impl Device {
         self.0.backend.check()
     }
 
-    /// [`Self::check`], and that `other` is this device. The names say what is on each.
+    /// As [`Self::check`], and also fails unless `other` is this device. The two names are as in
+    /// [`check_same_device`].
     #[inline]
     pub(crate) fn check_same(&self, name: &str, other: &Device, other_name: &str) -> Result<()> {
         self.check()?;
@@ -143,7 +147,10 @@ impl Device {
     }
 }
 
-/// Fails unless two things are on one device. The names say what is on each.
+/// Fails with [`ErrorKind::DeviceMismatch`] unless `device` and `other` are the same device.
+///
+/// The names say what is on each device, for the message: "the `name` is on cuda:0, but the `other_name` is
+/// on host".
 #[inline]
 pub fn check_same_device(name: &str, device: &Device, other_name: &str, other: &Device) -> Result<()> {
     if device == other { Ok(()) } else { Err(mismatch_error(name, device, other_name, other)) }
@@ -157,7 +164,10 @@ fn mismatch_error(name: &str, device: &Device, other_name: &str, other: &Device)
     )
 }
 
-/// Runs another library's code with the device's primary context current, unless the device has failed.
+/// Runs `work` with the device's primary context current and the graph capture mode relaxed, and then
+/// restores both. Use it around another library's driver calls. On the host device, it only calls `work`.
+///
+/// Fails, without calling `work`, if the device is lost or was inherited across `fork`.
 pub fn in_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {
     device.check()?;
     match device.backend().context() {
@@ -166,13 +176,15 @@ pub fn in_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {
     }
 }
 
-/// Fails, with the reason, on a device whose memory cannot go through a channel.
+/// Fails with [`ErrorKind::Unsupported`], naming the reason, if the device's memory cannot be sent through a
+/// channel.
 pub fn check_sharing(device: &Device) -> Result<()> {
     device.check()?;
     device.backend().context().map_or(Ok(()), |context| context.check_sharing())
 }
 
-/// Fails unless the driver knows an address as this card's memory.
+/// Fails with [`ErrorKind::DeviceMismatch`] unless the driver says that `address` was allocated for this GPU.
+/// On the host device, it always fails.
 pub fn check_address(device: &Device, address: usize) -> Result<()> {
     device.check()?;
     match device.backend().context().map(|context| context.ordinal_at(address)).transpose()?.flatten() {
@@ -184,7 +196,7 @@ pub fn check_address(device: &Device, address: usize) -> Result<()> {
     }
 }
 
-/// The form that `nvidia-smi -L` prints.
+/// Formats a UUID as `nvidia-smi -L` does.
 fn uuid_text(uuid: &[u8; 16]) -> String {
     let hex = format!("{:032x}", u128::from_be_bytes(*uuid));
     format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])

@@ -23,7 +23,7 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The device, the system or cuarrow cannot do this.
     Unsupported,
-    /// There is no driver or no such card, or the driver is too old.
+    /// There is no driver or no such GPU, or the driver is too old.
     DeviceUnavailable,
     /// Things from different devices were used together.
     DeviceMismatch,
@@ -47,7 +47,8 @@ pub enum ErrorKind {
     Aborted,
     /// The peer broke the protocol.
     Protocol,
-    /// The call needs a stream that is being captured into a CUDA graph. It can be repeated after the capture.
+    /// The call needs a stream that is being captured into a CUDA graph. It can be repeated after the
+    /// capture.
     Capturing,
     /// The server is at one of its limits, or is stopping. The same request may succeed later.
     Busy,
@@ -106,12 +107,13 @@ impl Error {
         self.0.kind
     }
 
-    /// The figures behind an [`ErrorKind::OutOfMemory`] from one of cuarrow's resources.
+    /// The request's size and the resource's state, if this is an [`ErrorKind::OutOfMemory`] from one of
+    /// cuarrow's resources.
     pub fn out_of_memory(&self) -> Option<&OutOfMemory> {
         self.0.out_of_memory.as_ref()
     }
 
-    /// The operating system's number for the failure behind this, if there is one.
+    /// The `errno` of the system call that caused this error, if one did.
     pub fn os_error(&self) -> Option<i32> {
         self.0.source.as_deref()?.downcast_ref::<io::Error>()?.raw_os_error()
     }
@@ -136,7 +138,8 @@ impl fmt::Debug for Error {
     }
 }
 
-/// Fails with [`ErrorKind::Forked`] unless this is the process that `made_in` stands for.
+/// Fails with [`ErrorKind::Forked`] if the calling process is a child that was forked after `made_in` was
+/// read.
 #[inline]
 pub fn check_not_forked(made_in: cuarrow_base::Generation) -> Result<()> {
     if made_in.is_current() {
@@ -151,7 +154,8 @@ pub fn check_not_forked(made_in: cuarrow_base::Generation) -> Result<()> {
 
 /// Turns a failed system call into an [`Error`].
 pub trait IoContext<T> {
-    /// `attempt` reads like "cannot open x".
+    /// Converts the error to an [`ErrorKind::Io`] whose message starts with `attempt`, such as "cannot open
+    /// x".
     fn or_io(self, attempt: impl fmt::Display) -> Result<T>;
 }
 
@@ -161,14 +165,15 @@ impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     }
 }
 
-/// For drops, which can neither return an error nor panic.
+/// Logs the error, if there is one. Destructors use this, since they can neither return an error nor panic.
 pub(crate) fn log_on_error<T>(result: Result<T>) {
     if let Err(error) = result {
         tracing::debug!(%error, "clean-up failed");
     }
 }
 
-/// `None` if the call needed a stream that is being captured, for callers that can do without that stream.
+/// Turns an [`ErrorKind::Capturing`] error into `Ok(None)`, for callers that can skip a stream that is being
+/// captured.
 pub(crate) fn unless_capturing<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::Capturing => Ok(None),

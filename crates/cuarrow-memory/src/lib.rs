@@ -44,14 +44,16 @@ pub use resources::{
 pub use stream::{Event, Stream};
 pub use suballocator::MakeRoom;
 
-/// Calling the CUDA driver beside cuarrow: loading and launching kernels, events, and the primary context.
+/// Using the CUDA driver directly alongside cuarrow: loading and launching kernels, events, and the primary
+/// context.
 pub mod cuda {
     pub use crate::backend::{Function, GpuProperties, Grid, start_background_thread};
     pub use crate::device::{check_address, in_context};
     pub use crate::stream::RawEvent;
 }
 
-/// Finding out what was allocated, and where: the parts from which leak checks, the contract check and log replay are made.
+/// Finding out what was allocated, and by which line of code. Leak reports, the resource-contract check and
+/// log replay are built from these parts.
 pub mod diagnostics {
     pub use crate::adaptors::{Meter, describe_leaks};
     pub use crate::backend::queue_calls;
@@ -60,7 +62,8 @@ pub mod diagnostics {
     pub use crate::log::{Sample, Script};
 }
 
-/// Sharing memory and streams with other libraries in the same process, as a binding for another language does.
+/// Sharing memory and streams with other libraries in the same process, as a binding for another language
+/// does.
 pub mod foreign {
     pub use crate::buffer::{Loan, hold_for};
     pub use crate::stream::{StreamPerDevice, deferring_drops, drop_owner_after, own_stream};

@@ -1,4 +1,4 @@
-//! What a resource holds, and how it says so when it runs out.
+//! Reports of a resource's usage, and the out-of-memory error that is built from one.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -7,11 +7,11 @@ use cuarrow_base::{Count, Size};
 use crate::device::Device;
 use crate::error::Error;
 
-/// What a resource holds, at one moment. Pools and arenas count each allocation rounded up to 256 bytes.
+/// A resource's usage at one moment. Pools and arenas count each allocation rounded up to 256 bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryReport {
-    /// The most that the resource will hand out at once, if it has a limit.
+    /// The most bytes that can be live at once, if the resource has a limit.
     pub limit_bytes: Option<usize>,
     /// Memory taken from the device, in use or not. It includes trimmed chunks that a peer still has mapped.
     pub reserved_bytes: usize,
@@ -21,14 +21,14 @@ pub struct MemoryReport {
     pub live_count: usize,
     /// Bytes that [reservations](crate::Pool::reserve) keep from other requests, and have yet to use.
     pub set_aside_bytes: usize,
-    /// Live bytes that other processes hold through channels. The pool counts these, so a resource built
-    /// over one reports the pool's figure, up to its own live bytes.
+    /// Live bytes that other processes hold through channels. Only a pool counts them, so a resource built
+    /// over a pool reports the pool's figure, capped at its own live bytes.
     pub leased_bytes: usize,
     /// The largest free block in the reserved memory, or zero where the driver does not say.
     pub largest_free_bytes: usize,
 }
 
-/// The figures behind an [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory).
+/// The details of an [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OutOfMemory {
@@ -39,8 +39,8 @@ pub struct OutOfMemory {
 }
 
 impl MemoryReport {
-    /// The error with which `resource`, in this state, refuses a request: for a resource of your own. Give a
-    /// `cause` when the figures alone would not explain it.
+    /// Builds the out-of-memory error for a resource of your own. `self` is the resource's state, and
+    /// `resource` is its name. Give a `cause` if the report alone would not explain the failure.
     #[cold]
     pub fn refuse(
         self,
@@ -69,7 +69,7 @@ impl MemoryReport {
     }
 }
 
-/// Live bytes and allocations, for a resource with no other bookkeeping.
+/// Counts live bytes and allocations, for a resource that has no other bookkeeping.
 #[derive(Default)]
 pub(crate) struct LiveCounter {
     bytes: AtomicUsize,
@@ -77,7 +77,7 @@ pub(crate) struct LiveCounter {
 }
 
 impl LiveCounter {
-    /// Counts an allocation, unless that would pass `limit`.
+    /// Counts an allocation and returns true, unless the live bytes would then exceed `limit`.
     pub(crate) fn try_add(&self, size: usize, limit: usize) -> bool {
         let added = self
             .bytes

@@ -1,4 +1,4 @@
-//! The interface of every source of memory, and the handle to one.
+//! The trait that every source of memory implements, and the shared handle to such a source.
 
 use std::alloc::Layout;
 use std::fmt::{self, Debug};
@@ -16,18 +16,19 @@ use crate::stream::{Stream, free_after};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryKind {
-    /// On a card. The CPU cannot touch it.
+    /// On a GPU. The CPU cannot read or write it.
     Device,
-    /// Page-locked on the host, and mapped for the card at the same address.
+    /// Page-locked on the host, and mapped for the GPU at the same address.
     Pinned,
-    /// Moved between the host and the card by the driver.
+    /// Moved between the host and the GPU by the driver.
     Managed,
     /// Ordinary memory. Everything on the host device is of this kind.
     Host,
 }
 
 impl MemoryKind {
-    /// The kind of memory that `device` supplies when asked for this one.
+    /// The kind of memory that `device` supplies when asked for this kind. The host device has only
+    /// [`Self::Host`].
     pub(crate) fn on(self, device: &Device) -> Self {
         if device.cuda_ordinal().is_some() { self } else { Self::Host }
     }
@@ -66,28 +67,30 @@ pub unsafe trait MemoryResource: Debug + Send + Sync {
     /// and after every use of the memory.
     unsafe fn deallocate(&self, allocation: Allocation, stream: &Stream);
 
-    /// What the resource holds, if it keeps count.
+    /// The resource's current usage, or `None` if it does not track that.
     fn report(&self) -> Option<MemoryReport> {
         None
     }
 }
 
-/// A cheap, clonable handle to a [`MemoryResource`]. Handles are equal when they name the same one.
+/// A cheap, clonable handle to a [`MemoryResource`]. Two handles are equal if they refer to the same
+/// resource.
 ///
 /// Pools and adaptors dereference to this, so `&pool` serves wherever a `&Resource` is wanted.
 #[derive(Clone)]
 pub struct Resource(Arc<Shared>);
 
-/// How many separately counted handles a resource has for its buffers. Streams share them beyond that.
+/// How many handles, each with its own reference count, a resource keeps for its buffers. With more streams
+/// than this, some streams share a handle.
 const BUFFER_HANDLES: usize = 32;
 
-/// It is aligned so that its reference count has a cache line to itself.
+/// The state behind a [`Resource`]. It is aligned so that its reference count has a cache line to itself.
 #[repr(align(128))]
 struct Shared {
     inner: Arc<dyn MemoryResource>,
     device: Device,
-    /// The handles that buffers hold, by the number of their stream, so that threads do not contend for one count.
-    /// Those handles have none of their own.
+    /// The handles that buffers hold, indexed by the number of the buffer's stream, so that threads do not
+    /// contend for one reference count. In those handles, this field is `None`.
     buffer_handles: Option<Box<[OnceLock<Resource>; BUFFER_HANDLES]>>,
 }
 
@@ -137,7 +140,8 @@ impl Resource {
 
     /// Gives memory back, to be reused once the work already queued on `stream` has finished.
     ///
-    /// If `stream` is being captured into a graph, the resource gets the memory after the capture, on another stream.
+    /// If `stream` is being captured into a graph, the resource gets the memory after the capture, on another
+    /// stream.
     ///
     /// # Safety
     ///
@@ -167,16 +171,18 @@ impl Resource {
         });
     }
 
-    /// What the resource holds now, if it keeps count. Most adaptors give their upstream's report.
+    /// The resource's current usage, or `None` if it does not track that. Most adaptors return their
+    /// upstream's report.
     pub fn report(&self) -> Option<MemoryReport> {
         self.0.inner.report()
     }
 
-    /// How many handles keep the resource alive: this one, its clones, and those that buffers hold. A garbage collector
-    /// can use the count to find a resource that only a reference cycle holds.
+    /// How many handles keep the resource alive: this one, its clones, and those that buffers hold. A garbage
+    /// collector can use the count to find a resource that only a reference cycle holds.
     pub fn handle_count(&self) -> usize {
         let clones = Arc::strong_count(&self.0);
-        // A clone may make a buffer's handle and then be dropped, so the buffers are counted second.
+        // Another thread may create a buffer's handle from a clone, and then drop the clone. Counting the
+        // buffers' handles second makes sure that at least one of the two is seen.
         atomic::fence(Ordering::Acquire);
         let buffer_handles =
             self.0.buffer_handles.iter().flat_map(|handles| handles.iter()).filter_map(OnceLock::get);
@@ -187,6 +193,7 @@ impl Resource {
         self.report().map_or(0, |report| report.leased_bytes)
     }
 
+    /// The error for a request that is too large for any `Layout` to describe.
     pub(crate) fn too_large_error(&self, size: usize) -> crate::Error {
         let cause = Some("no address space is that large");
         self.report().unwrap_or_default().refuse(size, &self.0.device, &format!("{self:?}"), cause)
@@ -196,6 +203,8 @@ impl Resource {
 impl Drop for Shared {
     fn drop(&mut self) {
         if self.device.is_inherited() {
+            // In a forked child, the resource's destructor must not run: its memory and locks are the
+            // parent's.
             mem::forget(self.inner.clone());
         }
     }
@@ -215,7 +224,7 @@ impl Debug for Resource {
     }
 }
 
-/// A [`Resource`] together with its concrete type, which is what each public resource wraps.
+/// A [`Resource`] together with a pointer to its concrete type. Each public resource is a newtype over this.
 pub(crate) struct TypedResource<T> {
     pub(crate) resource: Resource,
     pub(crate) inner: Arc<T>,
@@ -228,7 +237,7 @@ impl<T: MemoryResource + 'static> TypedResource<T> {
     }
 }
 
-/// Makes a newtype over [`TypedResource`] clonable and printable, and lets it stand for its [`Resource`].
+/// Implements `Clone`, `Debug`, and `Deref` and `Into` to [`Resource`], for a newtype over [`TypedResource`].
 macro_rules! resource_handle {
     ($name:ident) => {
         impl std::ops::Deref for $name {

@@ -1,4 +1,4 @@
-//! Waiting by spinning or by short sleeps.
+//! A spin lock, and a wait that polls.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -7,17 +7,19 @@ use std::{hint, thread};
 use cuarrow_base::Generation;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-/// Sleeps in short steps for as long as `condition` holds, but not past `deadline`. It is for changes that wake nobody.
+/// Polls `condition` until it is false or `deadline` has passed. Use it to wait for a change that notifies no
+/// condition variable.
 pub(crate) fn sleep_while(deadline: Instant, condition: impl Fn() -> bool) {
     while condition() && Instant::now() < deadline {
         thread::sleep(Duration::from_micros(100));
     }
 }
 
-/// A lock for sections of tens of nanoseconds, on the paths that allocate and free.
+/// A lock for critical sections of tens of nanoseconds, on the paths that allocate and free.
 ///
-/// It costs one atomic exchange where a mutex costs two. Waiters back off instead of queueing, so
-/// under contention the holder keeps the data in its cache and never makes a system call to wake them.
+/// Locking and unlocking cost one atomic exchange, where a mutex costs two. Waiters back off instead of
+/// queueing. Under contention, the holder therefore keeps the data in its cache, and never makes a system
+/// call to wake a waiter.
 #[derive(Debug)]
 pub(crate) struct SpinLock<T> {
     inner: SpinMutex<T>,
@@ -35,7 +37,8 @@ impl<T> SpinLock<T> {
         self.inner.try_lock().unwrap_or_else(|| self.lock_contended())
     }
 
-    /// For reports, which cannot fail: in a forked child the holder may be a thread that no longer exists.
+    /// Reads the value for a report, which may neither fail nor hang. In a forked child, the lock may be held
+    /// by a thread that no longer exists, and the result is then `R::default()`.
     pub(crate) fn read<R: Default>(&self, read: impl FnOnce(&T) -> R) -> R {
         let guard = if self.generation.is_current() { Some(self.lock()) } else { self.inner.try_lock() };
         guard.map(|value| read(&value)).unwrap_or_default()
@@ -48,8 +51,9 @@ impl<T> SpinLock<T> {
 
     #[cold]
     fn lock_contended(&self) -> SpinMutexGuard<'_, T> {
-        // A lone waiter has met one short section. Among several, each change of holder costs more in cache
-        // misses than a section takes, so they leave the holder alone for longer.
+        // A single waiter only has to outlast one short critical section. With several waiters, each change
+        // of holder costs more in cache misses than a critical section takes, so they start with a longer
+        // pause.
         let mut attempt: u32 = if self.waiters.fetch_add(1, Ordering::Relaxed) == 0 { 0 } else { 7 };
         loop {
             match attempt {

@@ -16,7 +16,8 @@ use rand::{Rng, SeedableRng};
 use crate::Stall;
 
 const MAX_BLOCK: usize = 64 << 10;
-/// How long a stream is held back. Nothing waits for the end of it, as a resource is allowed to block.
+/// How long a stream is stalled. The stall ends by a timer and not when the check's work returns, because a
+/// resource is allowed to block until the stream has finished.
 const STALL_TIME: Duration = Duration::from_millis(40);
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
@@ -30,12 +31,14 @@ macro_rules! ensure {
     };
 }
 
-/// Checks that a resource keeps the promises of [`MemoryResource`](cuarrow_memory::MemoryResource): alignment,
-/// no overlap, stream order, threads, failing cleanly, reusing freed memory, and outliving its last handle.
+/// Checks that a resource keeps the promises of [`MemoryResource`](cuarrow_memory::MemoryResource):
+/// alignment, no overlap, stream order, threads, failing cleanly, reusing freed memory, and outliving its
+/// last handle.
 ///
-/// `make` is called for each check. Its resource must serve blocks of up to 64 KiB, and 32 MiB of them at once.
-/// It must hand out a freed address again before it has served 2 GiB more than the `reserved_bytes` of its report.
-/// A resource that gives memory back to the driver too early can fault the device, so try the host first.
+/// `make` is called for each check. Its resource must serve blocks of up to 64 KiB, and 32 MiB of them at
+/// once. It must hand out a freed address again before it has served 2 GiB more than the `reserved_bytes` of
+/// its report. A resource that gives memory back to the driver too early can fault the device, so try the
+/// host first.
 ///
 /// # Panics
 ///
@@ -56,7 +59,8 @@ pub fn assert_resource_conforms(mut make: impl FnMut() -> Resource) {
     }
 }
 
-/// As [`assert_resource_conforms`], but this returns the first broken promise, and `make` may fail.
+/// As [`assert_resource_conforms`], but it does not panic. It returns a description of the first broken
+/// promise, or `None` if the resource conforms. If `make` fails, its error is returned.
 pub fn find_broken_promise<E>(mut make: impl FnMut() -> Result<Resource, E>) -> Result<Option<String>, E> {
     let checks: [(_, Check); 9] = [
         ("an allocation has the layout that was asked for", check_layouts),
@@ -79,8 +83,8 @@ pub fn find_broken_promise<E>(mut make: impl FnMut() -> Result<Resource, E>) -> 
     Ok(None)
 }
 
-/// Contexts that leave the device's defaults alone. Their resources are warmed, since taking memory from the
-/// driver may wait for a stalled stream.
+/// Contexts that do not use the device's defaults. Each has already allocated and downloaded once, since
+/// getting new memory from the driver may wait for a stalled stream.
 fn contexts<const N: usize>(resource: &Resource) -> cuarrow_memory::Result<[ExecContext; N]> {
     let pool = Pool::new(resource.device())?;
     let contexts = (0..N).map(|_| {
@@ -104,7 +108,7 @@ fn check_filled_with(buffer: &Buffer, byte: u8, ctx: &ExecContext) -> Outcome {
     Ok(())
 }
 
-/// Runs `work` while `stream` is held back.
+/// Runs `work` while `stream` is stalled for [`STALL_TIME`].
 fn stalled<T>(
     stream: &Stream,
     work: impl FnOnce() -> cuarrow_memory::Result<T>,
@@ -147,7 +151,8 @@ fn check_layouts(resource: Resource) -> Outcome {
     Ok(())
 }
 
-/// Replaces random blocks, each filled with a byte of its own, and checks each before it goes.
+/// Replaces random blocks with new ones. Each block is filled with its own byte, which is checked before the
+/// block is freed.
 fn replace_random_blocks(seed: u8, steps: u8, ctx: &ExecContext, out: &Resource) -> Outcome {
     let (mut random, mut blocks) = (SmallRng::seed_from_u64(seed.into()), [const { None }; 24]);
     for step in 0..steps {
@@ -191,11 +196,12 @@ fn check_impossible_requests(resource: Resource) -> Outcome {
     check_filled_with(&kept, 1, &ctx)
 }
 
-/// Allocates and frees the same amount over and over. A resource that never frees either runs out, or never gives an
-/// address twice. The blocks are not touched, so most of a leak on the host costs only addresses.
+/// Allocates and frees the same amount over and over. A resource that never frees either runs out, or never
+/// gives an address twice. The blocks are not touched, so most of a leak on the host costs only addresses.
 fn check_frees(resource: Resource) -> Outcome {
     const BLOCKS_AT_ONCE: usize = 16;
-    /// Four times what a resource must hold, so that a small one which frees only some blocks runs out too.
+    /// Four times what a resource must hold, so that a small resource that frees only some of its blocks runs
+    /// out too.
     const MIN_SERVED: usize = 128 << 20;
     /// A resource may go through all of its memory before it returns to a freed block.
     const MAX_UNREPORTED: usize = 2 << 30;
@@ -227,7 +233,7 @@ fn check_frees(resource: Resource) -> Outcome {
     Ok(())
 }
 
-/// Gives a resource that frees on another thread time to do so.
+/// Retries for up to a second, so that a resource that frees on another thread has time to do so.
 fn allocate_with_retries(
     resource: &Resource,
     layout: Layout,
@@ -244,7 +250,7 @@ fn allocate_with_retries(
     }
 }
 
-/// Enough blocks that one of them is likely to be the one just freed.
+/// Allocates enough blocks that one of them is likely to reuse the block that was just freed.
 fn filled_blocks(byte: u8, ctx: &ExecContext, out: &Resource) -> cuarrow_memory::Result<Vec<Buffer>> {
     (0..32).map(|_| filled(byte, MAX_BLOCK, ctx, out)).collect()
 }

@@ -77,9 +77,10 @@ fn nested_types_of(inner: &DataType) -> Vec<DataType> {
     containers
 }
 
-/// Makes random arrays, the same ones for the same seed and release.
+/// Makes random arrays. With one release of cuarrow, the same seed always gives the same arrays.
 ///
-/// Each array, and each child, is a slice of a longer one, so offsets and odd bit positions are the rule.
+/// Each array, and each child, is a slice of a longer one, so most have an offset and do not start on a byte
+/// boundary.
 ///
 /// ```
 /// use cuarrow_testing::{Generator, data_types};
@@ -223,7 +224,7 @@ impl Generator {
         (0..count).map(|_| self.random.random_range(0..below)).collect()
     }
 
-    /// Strings on both sides of the twelve bytes that a view holds inline.
+    /// Random strings, some shorter and some longer than the twelve bytes that a view holds inline.
     fn words(&mut self, count: usize) -> Vec<String> {
         const LETTERS: [char; 8] = ['a', 'b', 'c', 'x', 'y', ' ', 'é', '語'];
         let lens = self.numbers(count, 20);

@@ -1,4 +1,4 @@
-//! Holding a stream back, to put work in a known order.
+//! Stalling a stream, so that a test can put work in a known order.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -10,8 +10,8 @@ const MAX_STALL: Duration = Duration::from_secs(10);
 
 /// Holds back the work queued on a stream after it, until it is dropped or ten seconds have passed.
 ///
-/// On CUDA, stalls share one driver thread, and calls that synchronise the device wait for them. Run tests
-/// that use one in turn.
+/// On CUDA, stalls share one driver thread, and calls that synchronise the device wait for them. Run the
+/// tests that use a stall one at a time.
 ///
 /// ```
 /// use cuarrow_memory::{Device, Stream};

@@ -9,7 +9,8 @@ use crate::error::Result;
 use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
 
-/// For tests: fails one allocation with [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and passes the others on.
+/// For tests: fails one allocation with [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and passes the others
+/// on.
 ///
 /// ```
 /// use cuarrow_memory::{BufferMut, Device, ExecContext, FailNth};
@@ -29,7 +30,7 @@ impl FailNth {
         Self(TypedResource::over(upstream, FailNthAdaptor { n, requests: AtomicUsize::new(0) }))
     }
 
-    /// Whether that request has come.
+    /// Whether request number `n` has been made, and so has failed.
     pub fn has_failed(&self) -> bool {
         let FailNthAdaptor { n, requests } = self.0.adaptor();
         (1..=requests.load(Ordering::Relaxed)).contains(n)

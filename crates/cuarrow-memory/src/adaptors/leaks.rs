@@ -1,4 +1,4 @@
-//! Describing live allocations to a person.
+//! Formatting a list of live allocations as a leak report.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -14,9 +14,9 @@ const MAX_CALLERS_SHOWN: usize = 3;
 /// What the allocations of one entry have in common.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
-    /// The user's innermost line.
+    /// The user's innermost line, as `file:line`.
     Location(String),
-    /// The size, where the place is not known.
+    /// The allocation's size, if the line is not known.
     Size(usize),
 }
 
@@ -24,11 +24,15 @@ struct Entry<'a> {
     oldest: &'a LiveAllocation,
     bytes: usize,
     count: usize,
-    /// The bytes that each chain of callers led to.
+    /// The bytes allocated through each chain of callers.
     callers: BTreeMap<Vec<String>, usize>,
 }
 
-/// One entry for each place of allocation, largest first. `live` has the oldest allocation first.
+/// Formats allocations as a leak report, as [`Tracking::leak_report`](crate::Tracking::leak_report) does
+/// below its first line. `live` must have the oldest allocation first.
+///
+/// The report has one entry for each line of code that allocated, with the most bytes first. Allocations
+/// whose line is not known are grouped by size. After 20 entries, the rest are summed in one line.
 pub fn describe_leaks(live: &[LiveAllocation]) -> String {
     let mut entries = BTreeMap::new();
     for allocation in live {
@@ -80,6 +84,7 @@ impl Entry<'_> {
     }
 }
 
+/// A count in words, such as "1 allocation" or "1,204 allocations".
 pub(super) fn allocations(count: usize) -> String {
     format!("{} allocation{}", Count(count), if count == 1 { "" } else { "s" })
 }

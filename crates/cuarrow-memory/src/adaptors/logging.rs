@@ -34,14 +34,14 @@ impl Logging {
         Self(TypedResource::over(upstream, log))
     }
 
-    /// Logs to a file, replacing any that is there, unless another log is still being written to it. It is not buffered, so
-    /// it is whole even after a crash.
+    /// Logs to a file, and replaces any file at `path`. Fails if another log is still being written there.
+    /// The file is not buffered, so it is complete even after a crash.
     pub fn to_file(upstream: &Resource, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         Ok(Self::new(upstream, file::replace(path).or_io(format_args!("cannot create the log {path:?}"))?))
     }
 
-    /// Flushes the writer. Fails if any write has.
+    /// Flushes the writer. Fails if that or any earlier write has failed.
     pub fn flush(&self) -> Result<()> {
         self.device().check()?;
         self.0

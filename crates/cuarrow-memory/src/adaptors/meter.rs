@@ -1,4 +1,5 @@
-//! One set of statistics for many resources, over one period at a time. A test runner makes each test a period.
+//! One set of statistics for many resources, counted for one period at a time. A test runner makes each test
+//! a period.
 
 use std::alloc::Layout;
 use std::cell::Cell;
@@ -17,8 +18,12 @@ use crate::error::Result;
 use crate::resource::{Resource, TypedResource};
 use crate::stream::Stream;
 
-/// Counts the allocations that its resources make between [`start`](Self::start) and [`stop`](Self::stop), until each is freed.
-/// Where one of its resources draws on another, only the outer one counts. It keeps no resource alive.
+/// Counts the allocations that several resources make between [`start`](Self::start) and
+/// [`stop`](Self::stop), and tracks each until it is freed. Put it in a `static`, and add resources with
+/// [`over`](Self::over).
+///
+/// If one metered resource allocates from another, only the outer allocation counts. The meter keeps no
+/// resource alive.
 #[derive(Default)]
 pub struct Meter(Mutex<State>);
 
@@ -35,12 +40,13 @@ struct Period {
     /// The adaptor behind [`Statistics`](super::Statistics).
     counters: StatisticsAdaptor,
     allocation_count: AtomicUsize,
-    /// By number.
+    /// The live allocations, by number.
     live: Mutex<BTreeMap<usize, LiveAllocation>>,
 }
 
 impl Meter {
-    /// A resource that this meter counts. It has its upstream's name.
+    /// Wraps `upstream` in a resource whose allocations this meter counts. The wrapper shows its upstream's
+    /// name. `list_lines` is called for each counted allocation, to record which lines made it.
     pub fn over(&'static self, upstream: &Resource, list_lines: ListLines) -> Resource {
         TypedResource::over(upstream, MeterAdaptor { meter: self, list_lines, counted: Mutex::default() })
             .resource
@@ -51,12 +57,12 @@ impl Meter {
         *self.0.lock() = State { is_running: true, latest: Arc::default() };
     }
 
-    /// Counts no more allocations. Frees of those that were counted still count.
+    /// Stops counting new allocations. Frees of the allocations that were counted still update the period.
     pub fn stop(&self) {
         self.0.lock().is_running = false;
     }
 
-    /// The figures of the latest period.
+    /// The usage in the latest period.
     pub fn usage(&self) -> Usage {
         self.0.lock().latest.counters.usage()
     }
@@ -93,7 +99,7 @@ impl fmt::Debug for Meter {
 struct MeterAdaptor {
     meter: &'static Meter,
     list_lines: ListLines,
-    /// The period that counted each allocation, and its number there, by address.
+    /// For each counted allocation, by address: the period that counted it, and its number in that period.
     counted: Mutex<HashMap<usize, (Arc<Period>, usize)>>,
 }
 

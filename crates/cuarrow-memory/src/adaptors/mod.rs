@@ -1,4 +1,4 @@
-//! Resources that wrap another and add one thing to it.
+//! Adaptors: resources that wrap an *upstream* resource and add one feature to it.
 
 mod fail_nth;
 mod leaks;
@@ -37,7 +37,7 @@ use crate::stream::Stream;
 /// Allocations keep the promises of [`MemoryResource`], as they do when passed through unchanged.
 pub(crate) unsafe trait Adaptor: Send + Sync + 'static {
     const NAME: &str;
-    /// Whether the resource's name mentions the adaptor.
+    /// Whether the wrapped resource's `Debug` text includes [`Self::NAME`].
     const IS_NAMED: bool = true;
 
     #[inline]
@@ -58,12 +58,13 @@ pub(crate) unsafe trait Adaptor: Send + Sync + 'static {
         upstream.report()
     }
 
-    /// The error with which the adaptor itself turns a request down.
+    /// The out-of-memory error for a request that the adaptor itself refuses.
     fn refuse(&self, upstream: &Resource, layout: Layout, cause: Option<&str>) -> Error {
         self.report(upstream).unwrap_or_default().refuse(layout.size(), upstream.device(), Self::NAME, cause)
     }
 }
 
+/// An adaptor together with its upstream, as a memory resource.
 pub(crate) struct Adapted<A> {
     upstream: Resource,
     adaptor: A,

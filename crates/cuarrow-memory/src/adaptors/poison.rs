@@ -1,4 +1,4 @@
-//! Making reads of unwritten or freed memory, and writes past the end, show.
+//! An adaptor that reveals reads of unwritten or freed memory, and writes outside an allocation.
 
 use std::alloc::Layout;
 use std::collections::{HashMap, VecDeque};
@@ -16,11 +16,11 @@ use crate::stream::{Event, Stream};
 const GUARD_LEN: usize = ALIGNMENT;
 const GUARD_BYTE: u8 = 0xfd;
 
-/// For tests: fills new memory with [`Poison::NEW`] and freed memory with [`Poison::FREED`], and puts 256 guard
-/// bytes on each side of each allocation.
+/// For tests: fills new memory with [`Poison::NEW`] and freed memory with [`Poison::FREED`], and puts 256
+/// guard bytes on each side of each allocation.
 ///
-/// The guards are read in stream order when the allocation is freed, and nothing waits until
-/// [`check`](Self::check), except over pinned memory, which the driver copies while the CPU waits.
+/// The guards are copied to the host in stream order when the allocation is freed. The CPU waits only in
+/// [`check`](Self::check), unless the memory is pinned: the driver copies pinned memory while the CPU waits.
 ///
 /// ```
 /// use cuarrow_memory::{BufferMut, Device, ExecContext, Poison};
@@ -36,9 +36,9 @@ pub struct Poison(TypedResource<Adapted<PoisonAdaptor>>);
 resource_handle!(Poison);
 
 impl Poison {
-    /// What new memory holds.
+    /// The byte that fills new memory.
     pub const NEW: u8 = 0xcd;
-    /// What freed memory holds.
+    /// The byte that fills freed memory.
     pub const FREED: u8 = 0xdd;
 
     /// Guards the allocations made through it.
@@ -46,7 +46,8 @@ impl Poison {
         Self(TypedResource::over(upstream, PoisonAdaptor::default()))
     }
 
-    /// Waits for the frees so far, and fails with the first whose guards had been overwritten.
+    /// Waits for the frees so far. Fails if any freed allocation's guards were overwritten, and names the
+    /// first.
     pub fn check(&self) -> Result<()> {
         self.device().check()?;
         let adaptor = self.0.adaptor();
@@ -74,7 +75,7 @@ struct State {
     fault: Option<Error>,
 }
 
-/// The two guards of a freed allocation, on their way to the host.
+/// A copy of the two guards of a freed allocation, which may still be on its way to the host.
 struct GuardCopy {
     address: usize,
     size: usize,
@@ -82,7 +83,7 @@ struct GuardCopy {
     copied: Event,
 }
 
-/// Host memory, which is given back on the stream that writes it.
+/// Staging memory, which is freed on the stream that writes it.
 struct StagingAllocation {
     allocation: Option<Allocation>,
     staging: Resource,
@@ -99,12 +100,13 @@ impl Drop for StagingAllocation {
 }
 
 impl State {
-    /// Notes a broken guard. Returns the reading if it has not arrived yet.
+    /// Records a fault if a guard was overwritten. If the copy has not finished yet, it returns `guards` to
+    /// be checked later.
     fn check_guards(&mut self, guards: GuardCopy) -> Option<GuardCopy> {
         let (Some(copy), Ok(true)) = (&guards.copy.allocation, guards.copied.is_complete()) else {
             return Some(guards);
         };
-        // SAFETY: this is host memory of ours, and the copies that fill it have finished.
+        // SAFETY: `guards` owns this host memory, and the copies that fill it have finished.
         let bytes =
             unsafe { slice::from_raw_parts(ptr::with_exposed_provenance::<u8>(copy.address()), copy.size()) };
         let offset = bytes.iter().position(|&byte| byte != GUARD_BYTE)?;
@@ -131,7 +133,7 @@ unsafe fn copy_guards(allocation: &Allocation, stream: &Stream) -> Result<GuardC
     let scratch = staging.allocate(Layout::new::<[u8; 2 * GUARD_LEN]>(), stream)?;
     let to = scratch.address();
     let copy = StagingAllocation { allocation: Some(scratch), staging, stream: stream.clone() };
-    // SAFETY: the guards are the caller's, and the scratch memory is ours in order on this stream.
+    // SAFETY: the caller vouches for the guards, and the staging memory was just allocated on this stream.
     unsafe {
         stream.queue()?.copy(to, address - GUARD_LEN, GUARD_LEN)?;
         stream.queue()?.copy(to + GUARD_LEN, address + size, GUARD_LEN)?;
@@ -168,7 +170,7 @@ unsafe impl Adaptor for PoisonAdaptor {
         let Some(whole) = self.state.lock().upstream_allocations.remove(&allocation.address()) else {
             return;
         };
-        // SAFETY: the allocation is ours and still live, and the caller vouches for the stream.
+        // SAFETY: the allocation has guards and is live, and the caller vouches for the stream.
         let guards = unsafe {
             let guards = copy_guards(&allocation, stream);
             log_on_error(

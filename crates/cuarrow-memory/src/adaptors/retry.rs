@@ -1,4 +1,4 @@
-//! A chance to free memory before a request fails.
+//! An adaptor that lets the program free memory before a request fails.
 
 use std::alloc::Layout;
 use std::cell::Cell;
@@ -10,7 +10,7 @@ use crate::report::OutOfMemory;
 use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
 
-/// A hook that always asks for another try must not hang its caller.
+/// Bounds the retries, so that a hook that always returns true cannot hang its caller.
 const MAX_RETRIES: usize = 100_000;
 
 /// Calls a hook when its upstream runs out of memory, and tries again for as long as the hook returns true.
@@ -19,8 +19,8 @@ const MAX_RETRIES: usize = 100_000;
 /// pool. It is not called for a request above the upstream's whole limit, or for one that a hook makes. One
 /// request is retried up to 100,000 times.
 ///
-/// Put it above any resource that keeps freed memory, such as a [`FixedSize`](crate::FixedSize): from below, it
-/// would not see the room that it had made.
+/// Put it above any resource that caches freed memory, such as a [`FixedSize`](crate::FixedSize). Below such
+/// a resource, the memory that the hook frees would stay in the cache, and the retry would fail again.
 ///
 /// ```
 /// use std::sync::{Arc, Mutex};
@@ -39,7 +39,7 @@ pub struct Retry(TypedResource<Adapted<RetryAdaptor>>);
 resource_handle!(Retry);
 
 impl Retry {
-    /// `hook` gets the error, and says whether it has made room.
+    /// `hook` is passed the error, and returns whether it has freed any memory.
     pub fn new(upstream: &Resource, hook: impl Fn(&Error) -> bool + Send + Sync + 'static) -> Self {
         Self(TypedResource::over(upstream, RetryAdaptor(Box::new(hook))))
     }

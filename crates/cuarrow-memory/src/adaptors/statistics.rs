@@ -9,7 +9,8 @@ use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
 use crate::sync::SpinLock;
 
-/// Counts the allocations made through it. There is no reset: to measure a span, wrap a new one.
+/// Counts the allocations made through it. There is no reset: to measure one stretch of a program, create a
+/// new `Statistics` for it.
 ///
 /// ```
 /// use cuarrow_memory::{BufferMut, Device, ExecContext, Pool, Statistics};
@@ -49,7 +50,7 @@ impl Statistics {
         Self(TypedResource::over(upstream, StatisticsAdaptor::default()))
     }
 
-    /// The figures now.
+    /// The current usage.
     pub fn usage(&self) -> Usage {
         self.0.adaptor().usage()
     }

@@ -1,4 +1,4 @@
-//! Knowing each live allocation.
+//! An adaptor that keeps a list of the live allocations.
 
 use std::alloc::Layout;
 use std::backtrace::Backtrace;
@@ -62,7 +62,8 @@ impl LiveAllocation {
         Self { number, address: allocation.address(), layout: allocation.layout(), backtrace, call_site }
     }
 
-    /// The lines of your code that made it, as `file:line`, innermost first. This needs backtraces and debug information.
+    /// The lines of your code that made it, as `file:line`, innermost first. This needs backtraces and debug
+    /// information.
     pub fn lines(&self) -> Vec<String> {
         self.call_site.as_ref().map(CallSite::lines).unwrap_or_default()
     }
@@ -117,8 +118,8 @@ impl Tracking {
 
     /// The live allocations in words, or `None` if there are none.
     ///
-    /// With backtraces, there is one entry for each line of your code that allocated, largest first. Without them, there is
-    /// one for each size.
+    /// With backtraces, there is one entry for each line of your code that allocated, largest first. Without
+    /// them, there is one for each size.
     ///
     /// ```text
     /// 2.0 MiB is live in 501 allocations
@@ -137,8 +138,8 @@ impl Tracking {
         self.0.adaptor().state.read(|state| state.bad_frees.clone())
     }
 
-    /// As [`with_backtraces`](Self::with_backtraces), for a program in another language. `list_lines` gives the lines of that
-    /// program that made an allocation.
+    /// As [`with_backtraces`](Self::with_backtraces), for a program in another language. `list_lines` is
+    /// called on the allocating thread, and gives the lines of that program that made the allocation.
     pub fn with_lines(upstream: &Resource, list_lines: ListLines) -> Self {
         let tracker =
             TrackingAdaptor { backtraces: true, list_lines: Some(list_lines), ..TrackingAdaptor::default() };
@@ -201,7 +202,7 @@ impl State {
     }
 }
 
-// SAFETY: allocations pass through unchanged. A free that is held back only leaks.
+// SAFETY: allocations pass through unchanged. Refusing a bad free can only leak memory.
 unsafe impl Adaptor for TrackingAdaptor {
     const NAME: &str = "Tracking";
 

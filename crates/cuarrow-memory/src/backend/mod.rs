@@ -1,4 +1,5 @@
-//! The seam between CUDA and the host. Everything above it is the same code on both.
+//! The operations that differ between CUDA and the host device. All the code above this module is the same
+//! for both.
 
 mod cuda;
 mod host;
@@ -49,7 +50,7 @@ impl Backend {
         Ok((Self::Cuda(context), properties))
     }
 
-    /// The UUIDs of the visible cards, by ordinal. Makes no context.
+    /// The UUIDs of the visible GPUs, by ordinal. This creates no context.
     pub(crate) fn cuda_uuids() -> Result<Vec<[u8; 16]>> {
         cuda::visible_uuids()
     }
@@ -80,7 +81,7 @@ impl Backend {
         self.context().map_or(Ok(true), cuda::Context::has_virtual_memory)
     }
 
-    /// Whether the card can copy straight from all of these bytes of the host's.
+    /// Whether all of `bytes` lies in pinned host memory, from which the GPU can copy without staging.
     pub(crate) fn is_pinned(&self, bytes: &[u8]) -> bool {
         self.context().is_some_and(|context| context.is_pinned(bytes))
     }
@@ -89,14 +90,14 @@ impl Backend {
         self.context().map_or_else(|| Ok(host::free_memory()), cuda::Context::free_memory)
     }
 
-    /// A pool of the driver's, where there is a driver.
+    /// Creates a memory pool in the driver. Returns `None` on the host device.
     pub(crate) fn new_mem_pool(&self) -> Result<Option<MemPool>> {
         self.context().map(MemPool::new).transpose()
     }
 
     /// # Safety
     ///
-    /// `raw` is a `CUmemoryPool` of this card's memory that lasts as long as `owner`.
+    /// `raw` is a `CUmemoryPool` of this GPU's memory that lasts as long as `owner`.
     pub(crate) unsafe fn borrow_mem_pool(
         &self,
         raw: *mut c_void,

@@ -1,4 +1,4 @@
-//! The part of the seam that runs work in order: a CUDA stream, or its equivalent on the host.
+//! Queues and fences: CUDA's streams and events, or their equivalents on the host device.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -8,7 +8,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 thread_local!(static CALLS: Cell<u64> = const { Cell::new(0) });
 
-/// How many stream and event calls this thread has made. On CUDA, each is a driver call.
+/// How many stream and event calls this thread has made so far. On CUDA, each is a driver call. Tests compare
+/// two readings to show that a path makes no such call.
 pub fn queue_calls() -> u64 {
     CALLS.get()
 }
@@ -70,7 +71,7 @@ impl Queue {
         }
     }
 
-    /// Marks the work queued so far, reusing `spare` if there is one.
+    /// Records a fence after the work queued so far. It reuses the event of `spare`, if that is given.
     pub(crate) fn record(&self, spare: Option<Fence>) -> Result<Fence> {
         count_call();
         match (self, spare) {
@@ -130,7 +131,7 @@ impl Queue {
 
     /// # Safety
     ///
-    /// The range is managed memory, and stays allocated until the queue has got to this.
+    /// The range is managed memory, and stays allocated until the queue has run the prefetch.
     pub(crate) unsafe fn prefetch(&self, address: usize, len: usize, to: &Backend) -> Result<()> {
         let Self::Cuda(queue) = self else { return Ok(()) };
         count_call();
@@ -139,7 +140,8 @@ impl Queue {
         unsafe { queue.context.prefetch(address, len, to.context(), queue.as_raw()) }
     }
 
-    /// Runs `callback` on another thread when its turn comes. Later work waits for it to return.
+    /// Runs `callback` on another thread once the earlier work has finished. Later work waits for it to
+    /// return.
     ///
     /// # Safety
     ///
@@ -150,7 +152,7 @@ impl Queue {
 }
 
 impl Fence {
-    /// Where the `CUevent` is kept, if there is one.
+    /// A pointer to the `CUevent`, or `None` on the host device.
     pub(crate) fn as_ptr(&self) -> Option<*const c_void> {
         match self {
             Self::Host(_) => None,

@@ -12,12 +12,14 @@ use crate::context::ExecContext;
 use crate::error::{Error, ErrorKind, Result};
 use crate::resource::{MemoryKind, Resource};
 
-/// The most bytes between two buffers of one allocation that are fetched too, so that one copy brings both.
+/// Two slices of one buffer that are at most this far apart are fetched in one copy, together with the bytes
+/// between them.
 const MAX_GAP: usize = 256;
 
 type Words = Vec<MaybeUninit<u128>>;
 
-/// Downloaded bytes, aligned for any of Arrow's types.
+/// Downloaded bytes, aligned for any of Arrow's types. This value owns their host memory, and `as_ref` reads
+/// them.
 pub struct HostBytes {
     address: usize,
     len: usize,
@@ -32,7 +34,7 @@ enum Memory {
 
 impl AsRef<[u8]> for HostBytes {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: these bytes of the memory that is held have been written, and never will be again.
+        // SAFETY: `_memory` keeps these bytes alive. They have been written, and are never written again.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.len) }
     }
 }
@@ -43,7 +45,13 @@ impl fmt::Debug for HostBytes {
     }
 }
 
-/// Downloads each buffer, and waits for them all. They land in memory of `pinned`, or else in ordinary memory.
+/// Downloads each buffer on the context's stream, and waits for them all. The results are in the order of
+/// `buffers`.
+///
+/// With a `pinned` resource, the device copies straight into memory from that resource. Otherwise the bytes
+/// pass through the context's staging memory into ordinary memory.
+///
+/// Fails if a buffer is on another device, if `pinned` is not pinned memory, or if memory runs out.
 pub fn download(buffers: &[&Buffer], ctx: &ExecContext, pinned: Option<&Resource>) -> Result<Vec<HostBytes>> {
     if let Some(pinned) = pinned {
         return download_to_pinned(buffers, ctx, pinned);
@@ -51,7 +59,8 @@ pub fn download(buffers: &[&Buffer], ctx: &ExecContext, pinned: Option<&Resource
     let mut allocations =
         buffers.iter().map(|buffer| allocate_pageable(buffer.len())).collect::<Result<Vec<_>>>()?;
     let targets = buffers.iter().zip(&mut allocations).map(|(&buffer, (words, start))| {
-        // SAFETY: from that start the words have room for the bytes, and neither needs to be initialised.
+        // SAFETY: `words` has capacity for the buffer's length from `start`, and the slice need not be
+        // initialised.
         (buffer, unsafe {
             slice::from_raw_parts_mut(words.as_mut_ptr().byte_add(*start).cast(), buffer.len())
         })
@@ -65,8 +74,10 @@ pub fn download(buffers: &[&Buffer], ctx: &ExecContext, pinned: Option<&Resource
     Ok(buffers.iter().zip(allocations).map(bytes).collect())
 }
 
-/// Room for `len` bytes, and their offset in it. It is left untouched, so that the threads that fill it share the
-/// faults on its pages. A large one starts on a huge page, so that each round has its own.
+/// Allocates ordinary memory for `len` bytes, and returns it with the offset at which they start.
+///
+/// The memory is left untouched, so that its page faults are spread over the threads that fill it. A large
+/// download starts on a huge page, so that each round has a huge page of its own.
 fn allocate_pageable(len: usize) -> Result<(Words, usize)> {
     let (mut words, slack) = (Words::new(), if len >= LARGE_EXTENT { ROUND_LEN } else { 0 });
     words.try_reserve_exact(len.div_ceil(16) + slack / 16).map_err(|cause| {
@@ -121,7 +132,7 @@ pub(super) fn through_staging(
                 .checked_sub(end)
                 .filter(|&gap| gap <= MAX_GAP && triomphe::Arc::ptr_eq(&before.frozen, &source.frozen))
         });
-        // A gap has no place on the host.
+        // The bytes of a gap are fetched into the staging buffer, but are not copied out of it.
         let over = |gap| Extent {
             host: None,
             host_offset: 0,
@@ -135,15 +146,17 @@ pub(super) fn through_staging(
     }
     let rounds = Rounds::of(extents);
     rounds.run_on_threads(ctx, |staging_buffers| {
-        // Each turn starts one round on the device, then empties the stage of the round before.
+        // Each turn starts one round's copy on the device, and then copies the previous round out of its
+        // staging buffer.
         let mut started = None;
         for turn in 0.. {
             let next = rounds.take();
             if let Some(round) = next {
                 let staging = &mut staging_buffers[turn % 2];
                 for (device, place) in round.device_copies() {
-                    // SAFETY: the stage has room and the CPU has finished with it. The source is borrowed and
-                    // ordered for the stream, and both are kept until the stream has finished with them.
+                    // SAFETY: the staging buffer is large enough, and the CPU has finished with it. The
+                    // source is borrowed and ordered for the stream. Both are kept until the stream has
+                    // finished with them.
                     unsafe { stream.queue()?.copy(staging.address + place.start, device, place.len()) }?;
                 }
                 staging.device_done = stream.record()?;
@@ -155,7 +168,8 @@ pub(super) fn through_staging(
                     let Some(host) = extent.host else { continue };
                     let staged = ptr::with_exposed_provenance::<u8>(staging.address + place);
                     let target = ptr::with_exposed_provenance_mut(host + extent.host_offset);
-                    // SAFETY: the device has written this part of the stage, and no other round has this target.
+                    // SAFETY: the device has written this part of the staging buffer, and no other round
+                    // has this target.
                     unsafe { staged.copy_to_nonoverlapping(target, extent.len) };
                 }
             }

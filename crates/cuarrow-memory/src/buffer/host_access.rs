@@ -1,4 +1,5 @@
-//! Touching pinned, managed and host memory from the CPU, which stream order does not order.
+//! Reading and writing pinned, managed and host memory from the CPU. Stream order does not apply to the CPU,
+//! so these calls wait for pending work.
 
 use std::{ptr, slice};
 
@@ -12,7 +13,8 @@ use crate::stream::Stream;
 /// Fails unless the CPU may hold a reference to this resource's memory.
 fn check_host_access(resource: Option<&Resource>) -> Result<()> {
     let why = match resource.map(|resource| (resource.kind(), resource.device())) {
-        // A reference would promise that the memory's owner, perhaps another process, leaves it alone.
+        // A Rust reference requires that the bytes do not change, and their owner, perhaps another process,
+        // could change them.
         None => "it belongs to another library or process",
         Some((MemoryKind::Device, _)) => "it is on the GPU",
         Some((MemoryKind::Managed, device)) if !device.backend().pages_on_demand()? => {
@@ -27,7 +29,7 @@ fn check_host_access(resource: Option<&Resource>) -> Result<()> {
 }
 
 impl Buffer {
-    /// Waits for the writer, and borrows the bytes where they lie.
+    /// Waits for the buffer's write to finish, and borrows the bytes without a copy.
     ///
     /// Fails unless they are pinned, managed or host memory from a resource.
     pub fn as_host_slice(&self) -> Result<&[u8]> {
@@ -38,12 +40,13 @@ impl Buffer {
         self.device().check()?;
         check_host_access(self.resource())?;
         self.frozen.written.as_ref().map_or(Ok(()), |written| written.synchronize())?;
-        // SAFETY: the CPU can read this memory, its last write has finished, and a frozen buffer gets no more.
+        // SAFETY: the CPU can read this memory, its last write has finished, and a frozen buffer gets no
+        // more.
         Ok(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address()), self.len) })
     }
 
     /// Starts moving managed memory to `device`, which may be the host, in order on the context's stream.
-    /// For other memory, and on cards that do not page on demand, this does nothing.
+    /// For other memory, and on GPUs that do not page on demand, this does nothing.
     pub fn prefetch(&self, device: &Device, ctx: &ExecContext) -> Result<()> {
         let pointer = self.ptr(ctx.stream())?;
         if self.kind() != MemoryKind::Managed || self.is_empty() {
@@ -67,8 +70,9 @@ impl BufferMut {
         let home = Stream::clone(&self.home);
         let address = self.ptr_mut(&home)?.address();
         home.synchronize()?;
-        // SAFETY: the CPU can write this memory, no work on it is pending, and the borrow keeps any from being
-        // queued. The maker of an uninitialised buffer promised to write it first.
+        // SAFETY: the CPU can write this memory, no work on it is pending, and the borrow keeps any from
+        // being queued. If the buffer is uninitialised, the caller of `uninit` promised to write it before
+        // reading it.
         Ok(unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address), self.len()) })
     }
 }

@@ -11,20 +11,26 @@ use crate::error::Result;
 use crate::resource::Resource;
 use crate::stream::Stream;
 
-/// By address, which is unique among all devices.
+/// The memory of every live loan, by address. Addresses are unique across all devices.
 static LOANS: PerProcess<Mutex<BTreeMap<usize, Buffer>>> = PerProcess::new();
 
-/// Memory that something else writes. While it is held, [`Buffer::from_foreign`] knows its addresses, and gives buffers
-/// that lie on its resource and so can be sent without a copy.
+/// A resource's memory, lent to code that writes it by address, such as another library's allocator.
+///
+/// The loan owns the memory. After the loan is dropped, the memory is reused only once the streams that the
+/// loan was told of have finished, and any buffers over it have been dropped.
+///
+/// While the loan is held, [`Buffer::from_foreign`] recognises its addresses. It then returns buffers that
+/// belong to the loan's resource, and so can be sent without a copy.
 #[derive(Debug)]
 pub struct Loan {
-    /// Its contents are not final, so it only ever serves to hold the memory.
+    /// Keeps the memory alive. Its contents may still change, so it is never read or handed out.
     base: Buffer,
     home: Stream,
 }
 
 impl Loan {
-    /// Lends a buffer, for use on `stream`.
+    /// Lends a buffer for use on `stream`, which first waits for the buffer's earlier users. Fails if the
+    /// stream is on another device.
     pub fn new(mut buffer: BufferMut, stream: &Stream) -> Result<Self> {
         buffer.ptr_mut(stream)?;
         let base = buffer.freeze();
@@ -34,9 +40,11 @@ impl Loan {
         Ok(Self { base, home: stream.clone() })
     }
 
-    /// Lends new memory, which holds whatever was there before.
+    /// Lends `len` new, uninitialised bytes from `resource`, for use on `stream`. Fails if the resource
+    /// cannot supply them.
     pub fn allocate(len: usize, stream: &Stream, resource: &Resource) -> Result<Self> {
-        // Only `freeze` and `Buffer::from_foreign` can read it, and their callers promise that it is initialised.
+        // Only `freeze` and `Buffer::from_foreign` can read it, and their callers promise that it is
+        // initialised.
         Self::new(BufferMut::allocate(len, stream, resource)?, stream)
     }
 
@@ -45,24 +53,27 @@ impl Loan {
         self.base.address()
     }
 
-    /// The stream that it was lent for.
+    /// The stream that the memory was lent for.
     pub fn stream(&self) -> &Stream {
         &self.home
     }
 
-    /// Lets another stream use the memory too, after the work that the first has so far.
+    /// Lets another stream use the memory too. That stream waits for the work queued so far on the loan's own
+    /// stream. Fails if it is on another device or is being captured.
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
         hold_for(&self.base, stream).and_then(|()| stream.begin_reading(Some(self.home.record_lazily())))
     }
 
-    /// Keeps the memory until another stream has finished with it too. Nothing waits, so a capture is no obstacle.
+    /// Keeps the memory from being reused until `stream` has finished with it too. No stream waits, so this
+    /// works during a graph capture. Fails if the stream is on another device.
     pub fn keep_for(&self, stream: &Stream) -> Result<()> {
         self.base.device().check_same("buffer", stream.device(), "stream")?;
         self.base.frozen.block.readers.add([stream.timeline()]);
         hold_for(&self.base, stream)
     }
 
-    /// The bytes, as the work queued so far on those streams leaves them.
+    /// A buffer over the loan's memory, with no copy. Its readers wait for the work queued so far on every
+    /// stream that the loan was told of. The buffer keeps the memory alive after the loan is dropped.
     ///
     /// # Safety
     ///
@@ -70,7 +81,8 @@ impl Loan {
     pub unsafe fn freeze(&self) -> Result<Buffer> {
         let Self { base, home } = self;
         base.frozen.block.readers.follow(home)?;
-        // SAFETY: the caller's promise. This loan will be found, and the result holds its memory.
+        // SAFETY: the caller's promise. `from_foreign` finds this loan by its address, so the result keeps
+        // the memory alive.
         Ok(unsafe {
             Buffer::from_foreign(
                 base.device(),
@@ -86,16 +98,23 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        // `base` outlives this, so nothing is freed under the lock.
+        // `self.base` is dropped after this function, so removing its clone frees nothing under the lock.
         if !self.base.device().is_inherited() {
             LOANS.get().lock().remove(&self.base.address());
-            // A frozen buffer keeps the memory, but the borrower may now destroy its streams. Their work so far counts.
+            // A frozen buffer may keep the memory, but the borrower is now free to destroy its streams.
+            // Dropping their handles records the work queued on them so far, and the free waits for that
+            // work.
             let _dropped_without_the_lock = mem::take(&mut *self.base.frozen.borrowed_streams.lock());
         }
     }
 }
 
-/// As [`Buffer::ptr`], for code that goes on using the address and the stream without holding either.
+/// As [`Buffer::ptr`], for code that goes on using the address and the stream without holding a
+/// [`DevicePtr`](super::DevicePtr).
+///
+/// `stream` waits for the buffer's writer, and the memory is not reused until the stream has finished with
+/// it. If the stream is another library's, the buffer keeps its handle, so that work queued on it later
+/// counts too. Fails as `ptr` does.
 pub fn hold_for(buffer: &Buffer, stream: &Stream) -> Result<()> {
     buffer.ptr(stream)?;
     let mut borrowed_streams = buffer.frozen.borrowed_streams.lock();

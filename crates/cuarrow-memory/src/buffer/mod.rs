@@ -64,7 +64,8 @@ struct Frozen {
     /// Completes when the contents are final. `None` if they already were.
     written: Option<Event>,
     block: Block,
-    /// Borrowed streams among the readers, whose work counts only until their handles are dropped: so after `block`.
+    /// The handles of other libraries' streams that read the buffer. A stream's later work is tracked only
+    /// while a handle exists, so this field comes after `block`, and is dropped after it.
     borrowed_streams: Mutex<Vec<Stream>>,
     /// Whether to fill the memory with zeros before it goes back to its resource.
     needs_clearing: AtomicBool,
@@ -235,7 +236,8 @@ impl Buffer {
         matches!(self.frozen.block.origin, Origin::Foreign { is_received: true, .. } | Origin::Borrowed(_))
     }
 
-    /// Blocks this thread until the work that writes the buffer has finished.
+    /// Blocks this thread until the work that writes the buffer has finished. Fails if that wait does, as on
+    /// a lost device.
     pub fn wait_for_write(&self) -> Result<()> {
         self.frozen.written.as_ref().map_or(Ok(()), Event::synchronize)
     }
@@ -247,8 +249,8 @@ impl fmt::Debug for Buffer {
     }
 }
 
-/// Has the whole allocation under a buffer filled with zeros when it is freed. Returns the stream that will do that, unless
-/// the memory is from no resource.
+/// Marks a buffer so that its whole allocation is filled with zeros when it is freed. Returns the stream that
+/// will do the fill. If the memory is from no resource, this does nothing and returns `None`.
 pub fn clear_when_freed(buffer: &Buffer) -> Option<&Stream> {
     match &buffer.frozen.block.origin {
         Origin::Lent { base, .. } => clear_when_freed(base),

@@ -30,11 +30,11 @@ use crate::stream::Stream;
 pub struct BufferMut {
     allocation: ManuallyDrop<Allocation>,
     pub(super) resource: Resource,
-    /// It allocated or last wrote the memory, and is where the memory will be deallocated.
+    /// The stream that allocated or last wrote the memory. The memory is deallocated on it.
     pub(super) home: Stream,
-    /// Most writable buffers have none.
+    /// The other streams that have read the memory since the last write. Most writable buffers have none.
     readers: OnceLock<Box<Readers>>,
-    /// When it was made, for audits.
+    /// How many audits had begun when the memory was allocated.
     era: u64,
 }
 
@@ -58,7 +58,7 @@ impl BufferMut {
         Self::allocate(len, ctx.stream(), out)
     }
 
-    /// As [`Self::uninit`], whose promise the caller keeps.
+    /// As [`Self::uninit`]. The caller must make sure that every byte is written before it is read.
     #[inline(always)]
     pub(super) fn allocate(len: usize, stream: &Stream, resource: &Resource) -> Result<Self> {
         let layout = Layout::from_size_align(len, ALIGNMENT).map_err(|_| resource.too_large_error(len))?;
@@ -71,7 +71,8 @@ impl BufferMut {
         Ok(Self { allocation, resource, home, readers: OnceLock::new(), era: audit::era() })
     }
 
-    /// Takes a block's memory, if that is from a resource.
+    /// Moves the memory out of `block`. Returns `None`, and leaves the block unchanged, if the memory is not
+    /// from a resource.
     pub(super) fn take_from(block: &mut Block) -> Option<Self> {
         match mem::replace(&mut block.origin, Origin::Nothing) {
             Origin::Resource { allocation, resource, home } => {
@@ -152,7 +153,8 @@ impl BufferMut {
         unsafe { stream.queue()?.copy(to.address() + offset, from.address(), source.len()) }
     }
 
-    /// Ends the writing. Readers will wait for the writes that have been queued.
+    /// Makes the buffer immutable, so that it can be shared. Its readers will wait for the writes that have
+    /// been queued.
     pub fn freeze(self) -> Buffer {
         if self.is_empty() {
             return Buffer::empty(self.device());
@@ -166,7 +168,7 @@ impl BufferMut {
         Buffer::new(this.block_of(allocation, resource, home), Some(written))
     }
 
-    /// A block of this buffer's memory, which takes its readers.
+    /// Builds a block from this buffer's allocation, and moves the buffer's readers into it.
     #[inline]
     fn block_of(&mut self, allocation: Allocation, resource: Resource, home: Stream) -> Block {
         let (device, address, len) = (resource.device().clone(), allocation.address(), allocation.size());
@@ -176,7 +178,8 @@ impl BufferMut {
         block
     }
 
-    /// A block knows how to wait for readers, and what to do when it cannot.
+    /// Frees the memory through a block, whose drop waits for the readers, or defers the free if a capture
+    /// prevents that.
     #[cold]
     fn free_after_readers(&mut self, allocation: Allocation) {
         drop(self.block_of(allocation, self.resource.clone(), self.home.clone()));
@@ -191,7 +194,8 @@ impl Drop for BufferMut {
         if self.readers.get_mut().is_some() {
             return self.free_after_readers(allocation);
         }
-        // SAFETY: the allocation is this resource's, and with no readers the home stream is ordered after every use.
+        // SAFETY: the allocation is this resource's, and with no readers the home stream is ordered after
+        // every use.
         unsafe { self.resource.deallocate(allocation, &self.home) }
     }
 }

@@ -1,7 +1,8 @@
-//! What uploads and downloads share: rounds, the staging memory that they pass through, and the threads that run them.
+//! What uploads and downloads share. A transfer is cut into *rounds* of up to 2 MiB. Each round passes
+//! through a pinned staging buffer, and several threads take rounds in turn.
 //!
-//! The device only ever touches staging memory, which a resource keeps until the stream is done with it. So the
-//! caller's memory is free again as soon as a call returns, with an error or without.
+//! The device only ever touches staging memory, which its resource keeps until the stream has finished with
+//! it. So the caller's memory is no longer in use once a call returns, with an error or without.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -15,32 +16,34 @@ use crate::context::ExecContext;
 use crate::error::Result;
 use crate::stream::Event;
 
-/// A thread stages this much at a time, twice over, so that its copy overlaps the device's.
-/// It is also the size of a huge page.
+/// The most bytes in a round. Each thread has two staging buffers of this size, so that the CPU's copy
+/// overlaps the device's. It is also the size of a huge page.
 pub(super) const ROUND_LEN: usize = 2 * MIB;
-/// A span of this size starts a round, so that no two threads fault on one of its huge pages and both clear it.
+/// An extent of at least this size starts a new round, so that no two threads fault on the same huge page and
+/// both clear it.
 pub(super) const LARGE_EXTENT: usize = 4 * ROUND_LEN;
-/// Starting a thread takes about as long as a round does, so each needs several.
+/// Starting a thread takes about as long as a round does, so each thread must have several rounds to do.
 const MIN_ROUNDS_PER_THREAD: usize = 4;
-/// Enough to fill the bus.
+/// This many threads are enough to saturate the bus.
 const MAX_THREADS: usize = 12;
 
-/// A span is cut only at a multiple of this, so that no cut divides an offset or a view.
+/// An extent is cut only at a multiple of this, so that no cut divides an Arrow offset or view.
 const CUT_ALIGNMENT: usize = 16;
 
-/// Some bytes that go between the host and the device. `H` says where they are on the host.
+/// A range of bytes to move between the host and the device. `H` says where the bytes are on the host.
 #[derive(Clone, Copy)]
 pub(super) struct Extent<H> {
     pub(super) host: H,
-    /// How many of the host's bytes come before the span.
+    /// The offset in `host` at which the extent starts.
     pub(super) host_offset: usize,
+    /// The address on the device.
     pub(super) device: usize,
     pub(super) len: usize,
-    /// Whether it lies right after the one before, in the same allocation on the device.
+    /// Whether the extent lies right after the previous one, in the same allocation on the device.
     pub(super) follows_previous: bool,
 }
 
-/// Spans, or parts of them, that fill a stage from its start.
+/// The extents, or parts of extents, that lie end to end in one staging buffer.
 pub(super) struct Round<H> {
     extents: Vec<Extent<H>>,
     len: usize,
@@ -53,12 +56,13 @@ impl<H> Default for Round<H> {
 }
 
 impl<H> Round<H> {
-    /// Each span, and its offset in the stage.
+    /// The copies that the CPU makes: each extent, and its offset in the staging buffer.
     pub(super) fn host_copies(&self) -> impl Iterator<Item = (&Extent<H>, usize)> {
         self.extents.iter().scan(0, |end, extent| Some((extent, mem::replace(end, *end + extent.len))))
     }
 
-    /// The address of each copy on the device, and its place in the stage. Neighbouring spans are one copy.
+    /// The copies that the device makes: each one's address on the device, and its range in the staging
+    /// buffer. Neighbouring extents share one copy.
     pub(super) fn device_copies(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         self.extents.chunk_by(|_, next| next.follows_previous).scan(0, |end, extents| {
             let start = *end;
@@ -72,7 +76,8 @@ impl<H> Round<H> {
 pub(super) struct StagingBuffer {
     _memory: BufferMut,
     pub(super) address: usize,
-    /// Stream order does not order the CPU, which must wait for this before it touches the memory.
+    /// Completes when the device has finished with the memory. The CPU must wait for this before it touches
+    /// the memory.
     pub(super) device_done: Event,
 }
 
@@ -107,17 +112,18 @@ impl<H: Copy + Sync> Rounds<H> {
         Self { rounds, next: AtomicUsize::new(0) }
     }
 
+    /// The next round that no thread has taken.
     pub(super) fn take(&self) -> Option<&Round<H>> {
         self.rounds.get(self.next.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Whether any stage may be used twice.
+    /// Whether any staging buffer may be used twice.
     pub(super) fn reuses_staging_buffers(&self) -> bool {
         self.rounds.len() > 2
     }
 
-    /// Runs `work` on this thread, and on others if there is much to do. Each gets two stages, or one if that is
-    /// all that the transfer needs.
+    /// Runs `work` on this thread, and on more threads if there are many rounds. Each thread gets two staging
+    /// buffers, or one if the transfer has only one round.
     pub(super) fn run_on_threads(
         &self,
         ctx: &ExecContext,
@@ -137,7 +143,7 @@ impl<H: Copy + Sync> Rounds<H> {
         if threads < 2 {
             return work(&mut own);
         }
-        // With too little staging memory, or no more threads to be had, it is only slower.
+        // If staging memory or threads run out, the transfer goes ahead with fewer threads.
         let wanted = 2 * (threads.min(MAX_THREADS).min(*CORES) - 1);
         let mut others: Vec<_> = (0..wanted).map_while(|index| staging(index).ok()).collect();
         let work = |staging_buffers: &mut [StagingBuffer]| {

@@ -11,18 +11,21 @@ use crate::context::ExecContext;
 use crate::error::{Result, log_on_error};
 use crate::resource::Resource;
 
-/// Starting a copy takes about as long as moving this much.
+/// Sources up to this size may be *packed*: they then share an allocation and a copy. Starting a copy takes
+/// about as long as moving this many bytes.
 const MAX_PACKED_SOURCE: usize = 64 << 10;
-/// Up to this many small buffers still get an allocation each, so that each is freed by itself.
+/// Small sources are packed only if there are more than this many. A source with its own allocation can be
+/// freed by itself.
 const MAX_UNPACKED_SOURCES: usize = 16;
-/// The most that small buffers share, and so the most that one of them can keep alive.
+/// The largest allocation that packed sources share, and so the most memory that one of them can keep alive.
 const MAX_PACK_LEN: usize = MIB;
-/// What Arrow recommends.
+/// The alignment of each source in a shared allocation, as Arrow recommends.
 const PACKED_ALIGNMENT: usize = 64;
-/// From this size on, it is worth asking the driver whether a source needs staging.
+/// From this size on, it is worth asking the driver whether a source is pinned, and so needs no staging.
 const MIN_LEN_TO_CHECK_PINNED: usize = MIB;
 
-/// Bytes that are worked out by the threads of an upload, straight into staging memory.
+/// Bytes that are computed during an upload. The upload's threads write them straight into staging memory, so
+/// they never exist as a whole on the host.
 ///
 /// # Safety
 ///
@@ -31,16 +34,17 @@ pub unsafe trait Generated: fmt::Debug + Sync {
     /// The number of bytes.
     fn size(&self) -> usize;
 
-    /// Writes the bytes from `start` on. Both ends are at a multiple of 16, or at the end of the bytes.
+    /// Fills `target` with the bytes from offset `start` on. The range starts at a multiple of 16, and ends
+    /// at one or at the end of the bytes. Several threads may call this at once, for different ranges.
     fn write(&self, start: usize, target: &mut [MaybeUninit<u8>]);
 }
 
-/// Some of a buffer's bytes.
+/// A piece of the bytes to upload. A buffer's parts are laid end to end.
 #[derive(Clone, Copy, Debug)]
 pub enum Part<'a> {
-    /// Bytes that go up as they are.
+    /// Bytes that are copied as they are.
     Bytes(&'a [u8]),
-    /// Bytes that are worked out on the way.
+    /// Bytes that are computed during the upload.
     Generated(&'a dyn Generated),
     /// This many zeros.
     Zeros(usize),
@@ -57,13 +61,17 @@ impl Part<'_> {
     }
 }
 
-/// Uploads each source into a buffer on `out`. If there are many small ones, they share allocations and copies.
+/// Uploads each source into a buffer on `out`, and returns the buffers in the order of `sources`.
+///
+/// The copies may still be running on the context's stream when this returns, but they no longer read the
+/// sources. If there are many small sources, they share allocations and copies. Fails if `out` or the
+/// context's staging resource runs out of memory.
 pub fn upload(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
     let parts: Vec<_> = sources.iter().map(|source| Part::Bytes(source)).collect();
     upload_parts(&parts.chunks(1).collect::<Vec<_>>(), ctx, out)
 }
 
-/// As [`upload`], for sources whose parts are to lie end to end.
+/// As [`upload`], but each source is a list of parts, which are laid end to end in its buffer.
 pub fn upload_parts(sources: &[&[Part<'_>]], ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
     let is_small = |source: &[Part<'_>]| (1..=MAX_PACKED_SOURCE).contains(&total_size(source));
     let packs = sources.iter().filter(|source| is_small(source)).count() > MAX_UNPACKED_SOURCES;
@@ -82,7 +90,8 @@ pub fn upload_parts(sources: &[&[Part<'_>]], ctx: &ExecContext, out: &Resource) 
     plan.upload(ctx, out)
 }
 
-/// Uploads the sources in one piece, and returns the slice of it that each became.
+/// As [`upload`], but all the sources share one allocation. Each buffer is a slice of it, aligned to 64
+/// bytes, and the padding between them is zeroed.
 pub fn upload_joined(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Result<Vec<Buffer>> {
     let parts: Vec<_> = sources.iter().map(|source| Part::Bytes(source)).collect();
     let mut plan = UploadPlan::default();
@@ -90,7 +99,11 @@ pub fn upload_joined(sources: &[&[u8]], ctx: &ExecContext, out: &Resource) -> Re
     plan.upload(ctx, out)
 }
 
-/// Uploads parts into buffers that exist. Each buffer comes with the offset at which its first part goes.
+/// Uploads parts into existing buffers. Each item is a target, the offset at which its first part goes, and
+/// its parts. The target's other bytes are left as they are.
+///
+/// As with [`upload`], the parts are no longer read once this returns. Fails before it copies anything if the
+/// parts do not fit in a target, or a target is on another device.
 pub fn upload_into<'a>(
     targets: impl IntoIterator<Item = (&'a mut BufferMut, usize, &'a [Part<'a>])>,
     ctx: &'a ExecContext,
@@ -106,21 +119,24 @@ pub fn upload_into<'a>(
     unsafe { copies.run(ctx) }
 }
 
-/// A sum that overflows becomes `usize::MAX`, which no resource can supply.
+/// The total size of the parts. A sum that overflows becomes `usize::MAX`, which no resource can supply.
 fn total_size(parts: &[Part<'_>]) -> usize {
     parts.iter().map(|part| part.size()).fold(0, usize::saturating_add)
 }
 
-/// Where sources will lie in some allocations.
+/// The allocations that an upload needs, and where each source goes in them.
 #[derive(Default)]
 struct UploadPlan<'a> {
+    /// The size of each allocation.
     sizes: Vec<usize>,
-    /// Each source, its allocation, and the end of the one before it there.
+    /// For each source: its parts, the index of its allocation, and the offset at which the previous source
+    /// there ends.
     places: Vec<(&'a [Part<'a>], usize, usize)>,
 }
 
 impl<'a> UploadPlan<'a> {
-    /// Puts a source at the end of an allocation, or in a new one, and returns which.
+    /// Puts a source at the end of `allocation`, or in a new allocation if that is `None`. Returns the
+    /// allocation's index.
     fn add(&mut self, source: &'a [Part<'a>], allocation: Option<usize>) -> usize {
         let allocation = allocation.unwrap_or_else(|| {
             self.sizes.push(0);
@@ -159,15 +175,18 @@ impl<'a> UploadPlan<'a> {
     }
 }
 
-/// Parts, each with its address on the device.
+/// The parts of an upload, each with its address on the device.
 #[derive(Default)]
 struct Copies<'a> {
+    /// Parts that pass through staging memory.
     staged: Vec<Extent<Part<'a>>>,
+    /// Parts that are already pinned, and are copied directly.
     pinned: Vec<(&'a [u8], usize)>,
 }
 
 impl<'a> Copies<'a> {
-    /// Lays parts end to end from `device` on. `has_neighbour` says that the last part is in the same allocation.
+    /// Lays parts end to end from the address `device`. `has_neighbour` says whether the part that was added
+    /// last is in the same allocation.
     fn add(&mut self, parts: &[Part<'a>], mut device: usize, mut has_neighbour: bool, ctx: &ExecContext) {
         for &part in parts.iter().filter(|part| part.size() > 0) {
             match part {
@@ -195,7 +214,7 @@ impl<'a> Copies<'a> {
 
     /// # Safety
     ///
-    /// Each part's bytes can be written on the device in the stream's order.
+    /// Each part's range on the device is valid for writes in the order of the context's stream.
     unsafe fn run(self, ctx: &ExecContext) -> Result<()> {
         let _range = Profiled::new("upload");
         // SAFETY: the caller's promise.
@@ -214,7 +233,7 @@ unsafe fn through_staging(extents: Vec<Extent<Part<'_>>>, ctx: &ExecContext) -> 
             staging.device_done.synchronize()?;
             for (extent, place) in round.host_copies() {
                 let staged = ptr::with_exposed_provenance_mut::<u8>(staging.address + place);
-                // SAFETY: the stage is this thread's, has no work pending, and has room for the round.
+                // SAFETY: the staging buffer is this thread's, has no work pending, and fits the round.
                 unsafe {
                     match extent.host {
                         Part::Bytes(bytes) => {
@@ -227,7 +246,7 @@ unsafe fn through_staging(extents: Vec<Extent<Part<'_>>>, ctx: &ExecContext) -> 
                 }
             }
             for (device, place) in round.device_copies() {
-                // SAFETY: the stage's resource keeps it until the stream has finished with it.
+                // SAFETY: the staging resource keeps the memory until the stream has finished with it.
                 unsafe { stream.queue()?.copy(device, staging.address + place.start, place.len()) }?;
             }
             if rounds.reuses_staging_buffers() {
@@ -238,7 +257,7 @@ unsafe fn through_staging(extents: Vec<Extent<Part<'_>>>, ctx: &ExecContext) -> 
     })
 }
 
-/// Copies from pinned memory, and waits, since that memory is only borrowed.
+/// Copies from pinned memory, and waits for the copies, since that memory is only borrowed.
 ///
 /// # Safety
 ///
@@ -247,7 +266,8 @@ unsafe fn upload_from_pinned(sources: &[(&[u8], usize)], ctx: &ExecContext) -> R
     if sources.is_empty() {
         return Ok(());
     }
-    // SAFETY: the caller's promise. Whatever was queued is waited for, and a wait fails only when the device has.
+    // SAFETY: the caller's promise. Every queued copy is waited for below, and the wait fails only if the
+    // device is lost.
     let queued = sources.iter().try_for_each(|&(bytes, device)| unsafe {
         ctx.stream().queue()?.copy(device, bytes.as_ptr().expose_provenance(), bytes.len())
     });

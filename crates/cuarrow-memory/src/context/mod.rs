@@ -1,4 +1,4 @@
-//! What an operation runs with.
+//! The execution context: the stream and the resources that an operation runs with.
 
 mod threads;
 
@@ -52,12 +52,12 @@ impl ExecContext {
         &self.stream
     }
 
-    /// The resource for memory that does not outlast a call.
+    /// The resource for temporaries, which an operation frees before it returns.
     pub fn temp(&self) -> &Resource {
         &self.temp
     }
 
-    /// The resource for host memory that copies pass through.
+    /// The resource for the pinned host memory that uploads and downloads pass through.
     pub fn staging(&self) -> &Resource {
         &self.staging
     }

@@ -14,9 +14,9 @@ thread_local!(static CONTEXTS: RefCell<Vec<ExecContext>> = const { RefCell::new(
 impl ExecContext {
     /// This thread's context: the default resources, and one of a bounded set of streams.
     ///
-    /// A thread always gets the same stream, and takes no lock after its first call. Threads beyond
-    /// [the bound](crate::Defaults::thread_streams) share streams. To wait for this thread's work,
-    /// [`synchronize`](Self::synchronize) it.
+    /// A thread always gets the same stream, and takes no lock after its first call. Threads share streams if
+    /// there are more of them than [`Defaults::thread_streams`](crate::Defaults::thread_streams). To wait for
+    /// this thread's work, [`synchronize`](Self::synchronize) the context.
     pub fn for_thread(device: &Device) -> Result<Self> {
         device.check()?;
         let find = |contexts: &RefCell<Vec<Self>>| {
@@ -27,7 +27,8 @@ impl ExecContext {
         }
         let stream = defaults::installed(device)?.thread_streams.take(1, device)?.swap_remove(0);
         let ctx = Self::builder(device).stream(&stream).build()?;
-        // This fails only while the thread is exiting, when any of the streams will do.
+        // Caching fails only while the thread is exiting. It then no longer matters which stream the thread
+        // gets.
         let _ = CONTEXTS.try_with(|contexts| contexts.borrow_mut().push(ctx.clone()));
         Ok(ctx)
     }
@@ -39,10 +40,12 @@ impl ExecContext {
         stream::synchronize_all(device)
     }
 
-    /// Up to 1,024 contexts on the device's shared side streams, whose work follows this context's so far.
+    /// Creates up to 1,024 contexts on the device's shared side streams. Their work starts after the work
+    /// that is already queued on this context.
     ///
-    /// They have this context's resources. Beyond [the number of side streams](crate::Defaults::side_streams),
-    /// they share streams. This is a use of the defaults.
+    /// The new contexts have this context's resources. They share streams if `count` is above
+    /// [`Defaults::side_streams`](crate::Defaults::side_streams). After this call, other defaults can no
+    /// longer be installed.
     ///
     /// ```
     /// use cuarrow_memory::{BufferMut, Device, ExecContext};
@@ -73,7 +76,8 @@ pub struct Fork {
 }
 
 impl Fork {
-    /// Makes the original context's later work wait for all that is queued on the sides. The CPU does not wait.
+    /// Makes the original context's later work wait for all the work queued on these contexts. The CPU does
+    /// not wait.
     pub fn join(mut self) -> Result<()> {
         self.join_sides()
     }

@@ -51,13 +51,13 @@ pub struct Defaults {
     side_streams: usize,
     pool_initial_size: usize,
     pool_limit: Option<usize>,
-    /// A limit from the command line, which replaces even the variable's.
+    /// The limit from [`Self::install_with_limit`], which takes precedence even over `CUARROW_MEMORY_LIMIT`.
     limit_override: Option<Amount>,
     temp_limit: Option<usize>,
     resource: Option<Resource>,
 }
 
-/// What one device's defaults came to. It lasts as long as the process.
+/// The resources and streams that were built from one device's defaults. They last as long as the process.
 pub(crate) struct Installed {
     resource: Resource,
     pub(crate) temp: Resource,
@@ -68,8 +68,8 @@ pub(crate) struct Installed {
 static INSTALLED: PerProcess<Mutex<Vec<&'static Installed>>> = PerProcess::new();
 
 impl Defaults {
-    /// What a device gets if nothing is installed: an empty [`Pool`](crate::Pool) that may fill it, 16 streams
-    /// for threads, and 8 side streams.
+    /// The settings that a device gets if none are installed: an empty [`Pool`](crate::Pool) that may fill
+    /// the device, 16 streams for threads, and 8 side streams.
     pub fn new(device: &Device) -> Self {
         Self {
             device: device.clone(),
@@ -113,13 +113,14 @@ impl Defaults {
         self
     }
 
-    /// The most that temporaries may take of the default resource, across all contexts.
+    /// The most bytes of the default resource that temporaries may use at once, across all contexts.
     pub fn temp_limit(mut self, bytes: usize) -> Self {
         self.temp_limit = Some(bytes);
         self
     }
 
-    /// Makes these the device's defaults. Fails if it has some already, installed or through being used.
+    /// Makes these the device's defaults. Fails if defaults have already been installed or used for the
+    /// device.
     pub fn install(self) -> Result<()> {
         self.device.check()?;
         let mut all = INSTALLED.get().lock();
@@ -133,7 +134,8 @@ impl Defaults {
         self.build(&mut all).map(drop)
     }
 
-    /// The device's default resource, to pass as `out`. This is a use of the defaults.
+    /// The device's default resource, to pass as `out`. After this call, other defaults can no longer be
+    /// installed.
     pub fn resource_of(device: &Device) -> Result<Resource> {
         installed(device).map(|installed| installed.resource.clone())
     }
@@ -164,8 +166,9 @@ impl Defaults {
         Ok(installed)
     }
 
-    /// Installs the defaults that the environment asks for, and returns their resource. If `limit` is given, it replaces the
-    /// environment's limit.
+    /// Installs the defaults that the environment asks for, and returns their resource. `limit`, such as one
+    /// from a command line, takes precedence over `CUARROW_MEMORY_LIMIT`. Fails as [`install`](Self::install)
+    /// does.
     pub fn install_with_limit(device: &Device, limit: Option<Amount>) -> Result<Resource> {
         Self { limit_override: limit, ..Self::new(device) }.install()?;
         Self::resource_of(device)
@@ -176,13 +179,15 @@ fn find(all: &[&'static Installed], device: &Device) -> Option<&'static Installe
     all.iter().copied().find(|installed| installed.resource.device() == device)
 }
 
+/// The device's defaults. If none have been installed, this installs the standard ones.
 pub(crate) fn installed(device: &Device) -> Result<&'static Installed> {
     device.check()?;
     let mut all = INSTALLED.get().lock();
     find(&all, device).map_or_else(|| Defaults::new(device).build(&mut all), Ok)
 }
 
-/// The device's staging pool. It has no settings, so using it leaves the defaults open.
+/// The device's shared staging pool. It has no settings, so defaults can still be installed after it has been
+/// used.
 pub(crate) fn staging_pool(device: &Device) -> Result<Resource> {
     static POOLS: PerProcess<Mutex<Vec<Resource>>> = PerProcess::new();
     device.check()?;
@@ -195,7 +200,7 @@ pub(crate) fn staging_pool(device: &Device) -> Result<Resource> {
     Ok(pool)
 }
 
-/// An empty variable is as good as unset.
+/// The value of an environment variable. An empty value counts as unset.
 fn raw_variable(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
 }

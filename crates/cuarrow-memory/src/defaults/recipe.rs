@@ -1,4 +1,4 @@
-//! Resources and limits by name, for the environment and the command line.
+//! Parsing the names of resources and amounts of memory, for the environment and the command line.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,14 +11,18 @@ use crate::error::{Error, Result};
 use crate::resource::Resource;
 use crate::resources::{Arena, BestFit, Bump, Direct, DriverPool, Managed, PinnedPool, Pool};
 
-/// A kind of resource.
+/// A kind of resource, which parses from and shows as one of the names that `CUARROW_RESOURCE` accepts. The
+/// default is `pool`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Recipe(usize);
 
-/// How a recipe applies a limit: the pool has its own, others get an adaptor, and an arena is that size.
+/// How a recipe builds its resource and applies a limit.
 enum Constructor {
+    /// A pool enforces the limit itself.
     Pool,
+    /// The resource is wrapped in a [`Limit`].
     Growing(fn(&Device) -> Result<Resource>),
+    /// The limit is the size of an arena.
     Fixed(fn(&Resource, usize) -> Result<Arena>),
 }
 
@@ -37,12 +41,14 @@ const RECIPES: [(&str, Constructor); 8] = [
 ];
 
 impl Recipe {
-    /// Every name.
+    /// The names of all the recipes.
     pub fn names() -> [&'static str; 8] {
         RECIPES.map(|(name, _)| name)
     }
 
-    /// Makes the resource. Only a pool has an initial size, which stops at its limit.
+    /// Builds the resource. `initial_size` applies only to a pool, and is capped at the limit.
+    ///
+    /// Fails if the recipe is an arena and there is no `limit`, or if the device cannot supply the memory.
     pub fn make(self, device: &Device, limit: Option<Amount>, initial_size: usize) -> Result<Resource> {
         let limit = limit.map(|limit| limit.bytes_on(device));
         match (&RECIPES[self.0].1, limit) {
@@ -81,17 +87,17 @@ impl FromStr for Recipe {
     }
 }
 
-/// An amount of a device's memory.
+/// An amount of a device's memory. It parses from text such as `4096`, `8GiB`, `3MB` or `50%`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Amount {
-    /// So many bytes.
+    /// A number of bytes.
     Bytes(usize),
-    /// A share of all of it.
+    /// A fraction of the device's total memory: above 0, and at most 1.
     Share(f64),
 }
 
 impl Amount {
-    /// As `parse`, for where an amount of nothing makes sense, such as "0" or "0%".
+    /// As `parse`, but it also accepts zero, such as "0" or "0%".
     pub fn parse_or_zero(text: &str) -> Result<Self> {
         let unit = text
             .trim()
@@ -103,12 +109,12 @@ impl Amount {
         }
     }
 
-    /// The number of bytes that it comes to on `device`.
+    /// The amount in bytes, where a share is of the total memory of `device`.
     pub fn bytes_on(self, device: &Device) -> usize {
         self.bytes_of(device.total_memory())
     }
 
-    /// The number of bytes that it comes to, where a share is of `whole`.
+    /// The amount in bytes, where a share is of `whole` bytes.
     pub fn bytes_of(self, whole: usize) -> usize {
         match self {
             Self::Bytes(bytes) => bytes,
@@ -129,7 +135,7 @@ impl FromStr for Amount {
                 .ok()
                 .filter(|&percent| percent > 0.0 && percent <= 100.0)
                 .map(|percent: f64| Self::Share(percent / 100.0)),
-            // `1.0` may be one byte or the whole device, and `8G` may be GB or GiB.
+            // These are ambiguous: `1.0` may be one byte or the whole device, and `8G` may be GB or GiB.
             None if !trimmed.ends_with(['b', 'B']) && trimmed.parse::<u64>().is_err() => None,
             None => trimmed
                 .parse()

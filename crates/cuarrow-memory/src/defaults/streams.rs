@@ -1,4 +1,4 @@
-//! A bounded set of streams, shared out in turn.
+//! A bounded set of streams, which are handed out round-robin.
 
 use cuarrow_base::Mutex;
 
@@ -23,7 +23,7 @@ impl StreamSet {
         Ok(Self { max_streams, state: Mutex::default() })
     }
 
-    /// The next `count` streams, which are distinct as far as the bound allows.
+    /// The next `count` streams. They are distinct unless `count` is above the set's size.
     pub(crate) fn take(&self, count: usize, device: &Device) -> Result<Vec<Stream>> {
         let (streams, handed_out) = &mut *self.state.lock();
         let next = |_| {

@@ -1,4 +1,5 @@
-//! The index of a two-level segregated fit: free lists by size class, and bitmaps of those in use.
+//! The index of one free list, as a two-level segregated fit (TLSF). Each size class has a *bin*, which is a
+//! linked list of free blocks. Two levels of bitmaps say which bins are not empty.
 
 use super::{BlockId, NONE};
 use crate::allocation::ALIGNMENT;
@@ -23,11 +24,14 @@ pub(super) fn first_class_that_fits(len: usize) -> usize {
 }
 
 pub(super) struct Bins {
-    /// The block freed or split last, which is on no list yet. It is often the next to be split or merged,
-    /// and then never needs to be.
+    /// The block that was freed or split last. It is not in a bin yet, because it is often the next block to
+    /// be split or merged, and then never needs to enter one.
     pub(super) newest: BlockId,
+    /// One bit for each row (power of two) that has a block.
     rows: u64,
+    /// For each row, one bit for each class that has a block.
     steps: [u32; ROWS],
+    /// The first block in each class's bin.
     heads: [BlockId; ROWS * STEPS],
 }
 
@@ -55,7 +59,7 @@ impl Bins {
         self.rows = self.rows & !(1 << row) | u64::from(self.steps[row] != 0) << row;
     }
 
-    /// The first class from `class` up that holds a block.
+    /// The lowest class, from `class` upwards, that has a block.
     #[inline]
     pub(super) fn first_from(&self, class: usize) -> Option<usize> {
         let (row, step) = (class / STEPS, class % STEPS);
@@ -68,7 +72,7 @@ impl Bins {
         (above != 0).then(|| row * STEPS + self.steps[row].trailing_zeros() as usize)
     }
 
-    /// The last class that holds a block.
+    /// The highest class that has a block.
     pub(super) fn last(&self) -> Option<usize> {
         let row = self.rows.checked_ilog2()? as usize;
         Some(row * STEPS + self.steps[row].ilog2() as usize)

@@ -1,17 +1,18 @@
 //! Lending memory from one heap to another, and giving it back in pieces.
 //!
-//! The lender allocates a block and marks it as lent. The borrower adds that block as a span. It may later remove any
-//! block of the span, even while its neighbours are in use, and the lender then frees just those addresses.
+//! The lender allocates a block and marks it as lent. The borrower adds that block as a span. It may later
+//! remove any block of the span, even while its neighbours are in use, and the lender then frees just those
+//! addresses.
 
 use std::ops::Range;
 
 use super::{BlockId, FreeListId, Heap, MAX_READY_MERGE, NONE, Node, Owner, ReleaseUnit};
 
-/// Free addresses on their way back to the heap that lent them.
+/// Free addresses that a borrowing heap is returning to the lender.
 #[derive(Debug)]
 pub(crate) struct FreeRange {
     pub(crate) range: Range<usize>,
-    /// The tick at which they were freed, or zero if they are clean.
+    /// The tick at which they were freed, or zero if no work on them is pending.
     pub(crate) tick: u64,
 }
 
@@ -23,7 +24,8 @@ impl Heap {
 
     /// Frees `range`, which lies in one lent block. The rest of that block stays lent.
     ///
-    /// Clean neighbours are absorbed only if `owner` is likely to allocate again, since that withholds them from the others.
+    /// The range merges with [`READY`] neighbours only if `owner` is likely to allocate again, since merging
+    /// withholds those neighbours from other streams.
     pub(crate) fn take_back(&mut self, range: Range<usize>, owner: Owner, will_allocate: bool) {
         let Some((&start, &id)) = self.lent.range(..=range.start).next_back() else { return };
         self.lent.remove(&start);
@@ -31,7 +33,7 @@ impl Heap {
         self.insert_free(id, owner, self.node(id).small, if will_allocate { MAX_READY_MERGE } else { 0 });
     }
 
-    /// Removes an allocated block from the heap, and returns its addresses. Its span is cut in two.
+    /// Removes an allocated block from the heap, and returns its addresses. The block's span is cut in two.
     pub(crate) fn remove(&mut self, id: BlockId) -> Range<usize> {
         let Node { start, len, left, right, .. } = *self.node(id);
         if let Some(left) = self.nodes.get_mut(left as usize) {
@@ -66,7 +68,8 @@ impl Heap {
         chunk: usize,
         max_count: usize,
     ) -> Vec<FreeRange> {
-        // From the top down, so that an id goes on naming the part of its block that is still to come.
+        // Chunks are removed from the highest address down, so that `id` still names the part of the block
+        // that has the remaining chunks.
         let chunks_in =
             |id| self.units_in(id, id, ReleaseUnit::Chunk(chunk)).rev().map(move |range| (id, range));
         let chunks: Vec<_> = self.blocks(list).flat_map(chunks_in).take(max_count).collect();

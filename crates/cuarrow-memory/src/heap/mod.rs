@@ -1,10 +1,12 @@
 //! The bookkeeping of a sub-allocator: which addresses are free, and whose work may still touch them.
 //!
-//! This is arithmetic only. It never touches the memory, a stream or the driver.
+//! This module only does arithmetic. It never touches the memory, a stream or the driver.
 //!
-//! Free blocks are filed by *lane*. A block in a stream's lane may be reused at once by that stream
-//! alone; one in the [`READY`] lane by any. Each lane has two zones, so that small blocks gather in
-//! slabs of their own instead of splitting the space that large ones need.
+//! Each stream has its own *free list*. Only that stream may reuse a block in its list without waiting. A
+//! block on which no work is pending is *ready*: it is in the list [`READY`], and any stream may reuse it.
+//!
+//! Each list has a *small zone* and a *large zone*. Memory moves to the small zone in *slabs* of 2 MiB, so
+//! that small blocks stay together and do not fragment the space that large blocks need.
 
 mod bins;
 mod lending;
@@ -25,28 +27,29 @@ use crate::allocation::{ALIGNMENT, RegionRef};
 pub(crate) type BlockId = u32;
 pub(crate) type FreeListId = u32;
 
-/// The lane of free blocks on which no work is pending.
+/// The list of free blocks on which no work is pending.
 pub(crate) const READY: FreeListId = 0;
-/// In place of a lane: the block is allocated.
+/// Stands in a node's `list` when the block is allocated.
 const USED: FreeListId = FreeListId::MAX;
-/// In place of a lane: the addresses have no memory behind them.
+/// Stands in a node's `list` when the addresses have no memory behind them.
 const GAP: FreeListId = FreeListId::MAX - 1;
 const NONE: BlockId = BlockId::MAX;
 
-/// Requests under this size are small, in a heap that keeps small blocks apart.
+/// Requests under this size use the small zone, in a heap that separates small blocks.
 pub(crate) const SMALL_BLOCK_LIMIT: usize = MIB;
 /// How much is moved to the small zone at a time.
 pub(crate) const SLAB_SIZE: usize = 2 * MIB;
-/// A freed block absorbs a clean neighbour up to this size. Absorbing any would let one small free
-/// withhold most of the heap from the other streams.
+/// A freed block merges with a ready neighbour of up to this size. The merged block belongs to the freeing
+/// stream, so without this limit one small free could withhold most of the heap from the other streams.
 const MAX_READY_MERGE: usize = 32 * MIB;
 
-/// Who may reuse a free block: the stream of `list` at once, and others when it has finished `tick`.
+/// Who may reuse a free block: the stream of `list` at once, and other streams once that stream has finished
+/// `tick`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Owner {
     pub(crate) list: FreeListId,
     pub(crate) tick: u64,
-    /// The block merges with no block of the lane that was freed before this tick.
+    /// The block does not merge with blocks of the same list that were freed before this tick.
     pub(crate) merges_from: u64,
 }
 
@@ -72,7 +75,7 @@ impl Request {
         Self { len: layout.size().max(1).next_multiple_of(ALIGNMENT), align: layout.align().max(ALIGNMENT) }
     }
 
-    /// The length of a block that fits the request wherever it starts.
+    /// The length that a block needs so that the request fits in it, whatever the block's alignment.
     #[inline]
     pub(crate) fn padded_len(self) -> usize {
         self.len + (self.align - ALIGNMENT)
@@ -89,12 +92,12 @@ impl Request {
 pub(crate) struct Block {
     pub(crate) id: BlockId,
     pub(crate) address: usize,
-    /// The tick at which the memory was last freed, or zero if it was clean.
+    /// The tick at which the memory was last freed, or zero if it was ready.
     pub(crate) tick: u64,
     pub(crate) region: Option<RegionRef>,
 }
 
-/// One cache line.
+/// A block that is free, allocated or a gap. It fills one cache line.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 struct Node {
@@ -105,12 +108,13 @@ struct Node {
     /// Neighbours by address, within one span.
     left: BlockId,
     right: BlockId,
-    /// Neighbours in a free list.
+    /// Neighbours in the bin.
     previous: BlockId,
     next: BlockId,
     list: FreeListId,
-    /// The size class that it is listed in.
+    /// The size class of its bin.
     class: u16,
+    /// Whether it is in the small zone.
     small: bool,
 }
 
@@ -127,9 +131,11 @@ impl Node {
 
 pub(crate) struct Heap {
     nodes: Vec<Node>,
+    /// Positions in `nodes` that can be reused.
     unused_ids: Vec<BlockId>,
-    /// By lane, then large and small.
+    /// The bins of each free list: first its large zone, then its small zone.
     bins: Vec<[Bins; 2]>,
+    /// The blocks that have no memory behind them, by address.
     gaps: BTreeMap<usize, BlockId>,
     /// The blocks that are lent to other heaps, by address.
     lent: BTreeMap<usize, BlockId>,
@@ -157,7 +163,8 @@ impl Heap {
         self.bins[list as usize].iter().all(Bins::is_empty)
     }
 
-    /// Allocates from the owner's lane or the clean one, in constant time. May miss a tight fit.
+    /// Allocates from the owner's list or the ready list, in constant time. It may miss a block that only
+    /// just fits.
     #[inline(always)]
     pub(crate) fn allocate(&mut self, owner: Owner, request: Request) -> Option<Block> {
         let small = request.padded_len() < self.small_below;
@@ -172,14 +179,16 @@ impl Heap {
         Some(self.allocate_from(id, request))
     }
 
-    /// Finds the smaller of the blocks that fit in the large zones of `list` and of the clean lane, with its length.
+    /// Finds a fitting block in the large zones of `list` and of the ready list. Returns the smaller of the
+    /// two, with its length.
     pub(crate) fn closest_fit(&self, list: FreeListId, request: Request) -> Option<(BlockId, usize)> {
         let fitting = [list, READY].into_iter().filter_map(|list| self.good_fit(list, false, request));
         fitting.map(|id| (id, self.node(id).len)).min_by_key(|(_, len)| *len)
     }
 
-    /// Finds a free block of `list` in either zone, with its length. Tries up to
-    /// `max_tries` blocks of each class that may or may not fit.
+    /// Finds a free block of `list` in either zone, and returns it with its length. It tries up to
+    /// `max_tries` blocks in each size class, since a class may hold both blocks that fit and blocks that do
+    /// not.
     pub(crate) fn search(
         &self,
         list: FreeListId,
@@ -191,7 +200,7 @@ impl Heap {
         candidates.find(|&id| self.node(id).fits(request)).map(|id| (id, self.node(id).len))
     }
 
-    /// Allocates from a free block that fits.
+    /// Allocates from the free block `id`, in which the request must fit.
     #[inline(always)]
     pub(crate) fn allocate_from(&mut self, mut id: BlockId, request: Request) -> Block {
         self.unlink(id);
@@ -218,7 +227,7 @@ impl Heap {
         len
     }
 
-    /// Cleans the blocks of `list` that were freed at or before the tick `finished`.
+    /// Moves the blocks of `list` that were freed at or before the tick `finished` to the ready list.
     pub(crate) fn mark_ready(&mut self, list: FreeListId, finished: u64) {
         for id in self.blocks(list).filter(|&id| self.node(id).tick <= finished).collect::<Vec<_>>() {
             self.unlink(id);
@@ -234,9 +243,11 @@ impl Heap {
         }
     }
 
-    /// Gives every free block of `list` to `owner`, merged as far as possible whatever its zone.
+    /// Gives every free block of `list` to `owner`. The blocks go to the large zone, and merge as far as
+    /// possible.
     pub(crate) fn merge_free_blocks(&mut self, list: FreeListId, owner: Owner) {
-        // All are taken out first, so that filing one cannot absorb another that is still to come.
+        // All the blocks are taken out first, so that freeing one cannot absorb another that the loop has yet
+        // to reach.
         let blocks = self.allocate_all(list);
         self.free_all(blocks, owner);
     }
@@ -270,18 +281,20 @@ impl Heap {
         self.blocks(list).map(|id| self.node(id).tick).max()
     }
 
-    /// Exact unless the largest class, whose blocks are within 3% of each other, has very many.
+    /// The size of the largest free block. It examines 64 blocks of the highest class in each zone, so with
+    /// more such blocks the result may be up to 3% too low.
     pub(crate) fn largest_free(&self) -> usize {
         let tops =
             self.bins.iter().flatten().flat_map(|bins| self.blocks_from(bins, bins.last().unwrap_or(0), 64));
         tops.map(|id| self.node(id).len).max().unwrap_or(0)
     }
 
+    /// Finds a block that fits in one zone of `list`, in constant time.
     #[inline(always)]
     fn good_fit(&self, list: FreeListId, small: bool, request: Request) -> Option<BlockId> {
         let bins = &self.bins[list as usize][usize::from(small)];
         let newest = self.nodes.get(bins.newest as usize).filter(|node| node.fits(request));
-        // The head of the request's own class may fit, and is worth one look.
+        // Not every block in the request's own class fits, but the first one is worth checking.
         let listed = match bins.first_from(class_of(request.len)) {
             Some(class) if self.node(bins.head(class)).fits(request) => Some(class),
             Some(_) => bins.first_from(first_class_that_fits(request.padded_len())),
@@ -300,13 +313,13 @@ impl Heap {
         let slab = Request { len: SLAB_SIZE, align: ALIGNMENT };
         let id = self.good_fit(owner.list, false, slab).or_else(|| self.good_fit(READY, false, slab))?;
         let Block { id, tick, .. } = self.allocate_from(id, slab);
-        // Memory that stays in the clean lane is no more in use than it was.
+        // A slab that stays in the ready list keeps its old tick, since moving it queues no work on it.
         let owner = if owner.list == READY { Owner::new(READY, tick) } else { owner };
         Some(self.insert_free(id, owner, true, MAX_READY_MERGE))
     }
 
-    /// Makes an unlisted block free, merging it with the owner's own neighbours and with clean ones
-    /// of up to `max_ready_merge` bytes. Returns the merged block.
+    /// Puts a block that is in no list into the owner's list. It merges with neighbours in that list, and
+    /// with ready neighbours of up to `max_ready_merge` bytes. Returns the merged block.
     #[inline(always)]
     fn insert_free(&mut self, mut id: BlockId, owner: Owner, small: bool, max_ready_merge: usize) -> BlockId {
         let can_merge = |heap: &Self, id: BlockId| {
@@ -334,7 +347,7 @@ impl Heap {
         id
     }
 
-    /// Cuts an unlisted block after `len` bytes, and returns the second part.
+    /// Cuts a block that is in no list after `len` bytes, and returns the second part.
     #[inline(always)]
     fn split(&mut self, id: BlockId, len: usize) -> BlockId {
         let whole = *self.node(id);
@@ -370,6 +383,7 @@ impl Heap {
         (self.nodes.len() - 1) as BlockId
     }
 
+    /// Makes a block the newest of its list, and moves the previous newest block into its bin.
     #[inline(always)]
     fn link(&mut self, id: BlockId) {
         let Node { list, small, .. } = *self.node(id);
@@ -385,6 +399,7 @@ impl Heap {
         }
     }
 
+    /// Takes a block out of its list.
     #[inline(always)]
     fn unlink(&mut self, id: BlockId) {
         let Node { previous, next, list, small, class, .. } = *self.node(id);
@@ -410,7 +425,7 @@ impl Heap {
         self.bins[list as usize].iter().flat_map(|bins| self.blocks_from(bins, 0, usize::MAX))
     }
 
-    /// Up to `max_per_class` blocks of every class from `first` up, and then the newest block.
+    /// Up to `max_per_class` blocks of every class from `first` upwards, and then the newest block.
     fn blocks_from(&self, bins: &Bins, first: usize, max_per_class: usize) -> impl Iterator<Item = BlockId> {
         let present = |id| (id != NONE).then_some(id);
         let bin =

@@ -1,7 +1,8 @@
 //! Adding memory to a heap and taking it away.
 //!
-//! A *span* is a run of addresses within which blocks merge. It is either backed whole, or reserved
-//! as one *gap* that is then filled and vacated in chunks aligned to their size.
+//! A *span* is a range of addresses within which blocks can merge. A span either has memory behind all of it,
+//! or starts as one *gap*: reserved addresses with no memory. Gaps are filled, and made again, in chunks that
+//! are aligned to their size.
 
 use std::iter;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use std::ops::Range;
 use super::{Block, BlockId, FreeListId, GAP, Heap, NONE, Node, Owner, READY, Request, USED};
 use crate::allocation::RegionRef;
 
-/// The pieces in which a heap's memory can be given up.
+/// The unit in which a heap can release memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum ReleaseUnit {
     /// Whole spans.
@@ -19,7 +20,7 @@ pub(crate) enum ReleaseUnit {
 }
 
 impl Heap {
-    /// Adds a span that is backed whole.
+    /// Adds a span that has memory behind all of it.
     pub(crate) fn add_span(&mut self, range: Range<usize>, region: Option<RegionRef>, owner: Owner) {
         let id = self.insert_span(range, region);
         self.insert_free(id, owner, false, 0);
@@ -37,8 +38,8 @@ impl Heap {
         self.mark_gap(id);
     }
 
-    /// The fewest chunks to fill so that `request` fits, counting the free space on either side that
-    /// `list` can use. Ties go to the lowest address.
+    /// The smallest range of chunks to fill so that `request` fits. Free blocks beside the gap count towards
+    /// the request if they are in `list` or are ready. Ties go to the lowest address.
     pub(crate) fn best_gap(&self, list: FreeListId, request: Request, chunk: usize) -> Option<Range<usize>> {
         let usable = |id: BlockId| match self.nodes.get(id as usize) {
             Some(node) if !node.small && (node.list == list || node.list == READY) => node.len,
@@ -68,7 +69,8 @@ impl Heap {
         self.insert_free(id, owner, false, usize::MAX);
     }
 
-    /// As [`Self::allocate_from`], but from whichever end of the block leaves more of its chunks empty. Only those can be given up.
+    /// As [`Self::allocate_from`], but from whichever end of the block leaves more chunks empty, since only
+    /// empty chunks can be released.
     pub(crate) fn allocate_keeping_chunks_empty(
         &mut self,
         mut id: BlockId,
@@ -92,7 +94,7 @@ impl Heap {
         self.blocks(list).map(|id| self.units_in(id, id, unit).count()).sum()
     }
 
-    /// The units in which nothing is allocated, whatever the lanes and zones of their free blocks.
+    /// The units in which nothing is allocated, whatever the lists and zones of their free blocks.
     pub(crate) fn empty_units(&self, unit: ReleaseUnit) -> Vec<Range<usize>> {
         let is_free = |id: &BlockId| *id != NONE && ![USED, GAP].contains(&self.node(*id).list);
         let last_of_run =
@@ -101,7 +103,8 @@ impl Heap {
         firsts.flat_map(|first| self.units_in(first, last_of_run(first).unwrap_or(first), unit)).collect()
     }
 
-    /// Gives up the units that lie within a clean block and that `choose` accepts, and returns their addresses.
+    /// Removes the units that lie within a ready block and that `choose` accepts, and returns their
+    /// addresses.
     pub(crate) fn remove_empty_units(
         &mut self,
         unit: ReleaseUnit,
@@ -109,7 +112,8 @@ impl Heap {
     ) -> Vec<Range<usize>> {
         let mut removed = Vec::new();
         for id in self.blocks(READY).collect::<Vec<_>>() {
-            // From the top down, so that `id` goes on naming the part of the block that is still to come.
+            // Units are removed from the highest address down, so that `id` still names the part of the block
+            // that has the remaining units.
             for range in self.units_in(id, id, unit).rev().filter(&mut choose) {
                 self.unlink(id);
                 let id = self.split_out(id, range.clone(), Self::link);
@@ -165,7 +169,8 @@ impl Heap {
         })
     }
 
-    /// Splits an unlisted block so that `range` is one of its own, and hands what is left over to `keep`.
+    /// Splits a block that is in no list so that `range` becomes a block of its own, and returns that block.
+    /// It passes each leftover part to `keep`.
     pub(super) fn split_out(
         &mut self,
         mut id: BlockId,

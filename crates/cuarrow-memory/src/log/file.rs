@@ -17,10 +17,10 @@ pub(crate) fn replace(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Opens a log under a name that other processes may have been given too, and destroys none of their logs.
+/// Opens a log at a path that other processes may have been given too, without destroying any of their logs.
 ///
-/// If a running process has the file, this log is `PATH.PID`. A finished log is first renamed to `PATH.1`, or to the next
-/// number that is free.
+/// If a running process has the file, this log is `PATH.PID`. A finished log is first renamed to `PATH.1`, or
+/// to the next number that is free.
 pub(crate) fn create_without_overwriting(path: &Path) -> io::Result<File> {
     // A link to a file is followed, so that the link itself is never renamed.
     let path = &fs::canonicalize(path).ok().filter(|_| !is_descriptor(path)).unwrap_or_else(|| path.into());
@@ -47,7 +47,8 @@ pub(crate) fn create_without_overwriting(path: &Path) -> io::Result<File> {
     }
 }
 
-/// The lock ends with the process. Where the file system has no locks, the file is simply opened.
+/// Opens the file and locks it, until it is closed or the process ends. If the file system has no locks, the
+/// file is only opened.
 fn lock(path: &Path) -> io::Result<File> {
     let file = OpenOptions::new().append(true).create(true).open(path)?;
     let is_ours_to_lock = file.metadata()?.is_file() && !is_descriptor(path);
@@ -57,7 +58,7 @@ fn lock(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Such as /dev/stderr, which processes share on purpose.
+/// Whether `path` names an open descriptor, such as /dev/stderr. Processes share those on purpose.
 fn is_descriptor(path: &Path) -> bool {
     ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|prefix| path.starts_with(prefix))
 }

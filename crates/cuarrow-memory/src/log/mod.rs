@@ -1,4 +1,4 @@
-//! RMM's log of allocations: its lines, and running one again.
+//! Allocation logs in RMM's CSV format: writing and parsing their lines, and replaying them.
 
 pub(crate) mod file;
 mod replay;
@@ -23,11 +23,11 @@ pub(crate) enum Action {
 const ACTIONS: [(Action, &str); 3] =
     [(Action::Allocate, "allocate"), (Action::Failure, "allocate failure"), (Action::Free, "free")];
 
-/// One line.
+/// One line of a log.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Record {
     thread: u64,
-    /// Since midnight.
+    /// The time since midnight, in UTC.
     time: Duration,
     action: Action,
     pointer: usize,
@@ -79,7 +79,8 @@ impl Record {
     }
 }
 
-/// Older releases of RMM put a colon before the fraction. Tools that save a log again change the fraction's length.
+/// Parses a time of day. Older releases of RMM put a colon before the fraction of a second, and tools that
+/// save a log again change the fraction's length.
 fn parse_time(text: &str) -> Option<Duration> {
     let mut parts = text.splitn(4, [':', '.']);
     let mut part = |limit| parts.next()?.parse().ok().filter(|&part: &u64| part < limit);
@@ -88,7 +89,7 @@ fn parse_time(text: &str) -> Option<Duration> {
     Some(Duration::new(seconds, nanoseconds))
 }
 
-/// As C prints them.
+/// Parses a pointer as C's `%p` prints it.
 fn parse_pointer(text: &str) -> Option<usize> {
     if text == "(nil)" { Some(0) } else { usize::from_str_radix(text.trim_start_matches("0x"), 16).ok() }
 }

@@ -12,32 +12,34 @@ use crate::resource::Resource;
 use crate::stream::Stream;
 
 const MAX_LINE_LEN: u64 = 1 << 16;
-/// A log's streams beyond this many share those before them.
+/// A replay creates at most this many streams. If the log has more, several of them share one.
 const MAX_STREAMS: usize = 256;
 
-/// A log, checked and ready to run.
+/// An allocation log that has been parsed and checked, and can be replayed against any resource. The log may
+/// come from [`Logging`](crate::Logging) or from RMM.
 #[derive(Debug, Default)]
 pub struct Script {
     steps: Vec<Step>,
     slots: usize,
     /// How many streams the log uses, up to 256.
     pub streams: usize,
-    /// How many allocations it has.
+    /// How many allocations the log makes.
     pub allocations: usize,
-    /// How many of them it frees.
+    /// How many of those allocations the log frees.
     pub frees: usize,
-    /// Its failed allocations, and its frees of memory that it did not allocate. They are not run.
+    /// How many lines are not replayed: failed allocations, and frees of memory that the log did not
+    /// allocate.
     pub skipped: usize,
-    /// The most bytes that it has live at once.
+    /// The most bytes that are live at once.
     pub peak_bytes: usize,
-    /// The bytes that it never frees.
+    /// The bytes that the log never frees.
     pub leaked_bytes: usize,
 }
 
 #[derive(Debug)]
 struct Step {
     line: usize,
-    /// Since the first line.
+    /// The time since the log's first line.
     time: Duration,
     /// Where the allocation is kept while it is live.
     slot: usize,
@@ -46,10 +48,10 @@ struct Step {
     layout: Option<Layout>,
 }
 
-/// A resource's figures after one step.
+/// A resource's usage after one step of a replay.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sample {
-    /// When the step was logged, since the first.
+    /// The time from the log's first line to this step's line.
     pub time: Duration,
     /// The bytes asked for and not yet freed.
     pub live_bytes: usize,
@@ -58,7 +60,10 @@ pub struct Sample {
 }
 
 impl Script {
-    /// Reads a log. Its columns are found by their names, and any others are ignored.
+    /// Reads a whole log. Its columns are found by their names, and any others are ignored.
+    ///
+    /// Fails with [`ErrorKind::InvalidData`], naming the line, if the log is malformed or allocates an
+    /// address that is live.
     pub fn read(log: impl Read) -> Result<Self> {
         let mut lines = csv::ReaderBuilder::new()
             .has_headers(false)
@@ -96,7 +101,11 @@ impl Script {
         }
     }
 
-    /// Runs the log in order, on this thread. `observe` is called after each step, and costs time.
+    /// Replays the log in order on this thread, and returns how long that took. `observe` is called after
+    /// each step, and its time is included.
+    ///
+    /// Fails, naming the log's line, if `resource` refuses an allocation. Whatever is still live at the end
+    /// is freed, after an error too.
     pub fn run(&self, resource: &Resource, mut observe: Option<&mut dyn FnMut(Sample)>) -> Result<Duration> {
         let streams = (0..self.streams).map(|_| Stream::new(resource.device())).collect::<Result<_>>()?;
         let mut replay =
@@ -119,7 +128,7 @@ fn find_columns(names: &csv::StringRecord) -> Option<[usize; 6]> {
     HEADER.split(',').map(find).collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
-/// Turns a log's pointers and streams into small numbers.
+/// Builds a [`Script`], replacing the log's pointers and streams with small indices.
 #[derive(Default)]
 struct Reader {
     script: Script,
@@ -169,7 +178,8 @@ impl Reader {
         Ok(())
     }
 
-    /// Threads log slightly out of order, so only a long step back is taken for midnight.
+    /// Converts a time of day to the time since the first line. Threads log slightly out of order, so only a
+    /// step back of more than an hour is taken to mean that midnight has passed.
     fn elapsed(&mut self, time: Duration) -> Duration {
         let (latest, elapsed) = self.latest_time.get_or_insert((time, Duration::ZERO));
         let step = time.checked_sub(*latest).unwrap_or_else(|| (time + DAY).saturating_sub(*latest));
@@ -180,7 +190,7 @@ impl Reader {
     }
 }
 
-/// A log while it runs. What is left live is freed on drop.
+/// The state of a running replay. Allocations that are still live are freed on drop.
 #[derive(Debug)]
 struct Replay<'a> {
     resource: &'a Resource,

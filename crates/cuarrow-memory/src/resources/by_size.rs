@@ -1,4 +1,4 @@
-//! Routing by size between resources.
+//! A resource that routes each request to one of several others, by its size.
 
 use std::alloc::Layout;
 use std::fmt;
@@ -13,13 +13,14 @@ use crate::resource::{MemoryKind, MemoryResource, Resource, TypedResource, resou
 use crate::stream::Stream;
 
 /// Sends each request to one of several resources, by its size. See [`FixedSize`](crate::FixedSize) for an
-/// example. Its report is that of the resource for the rest.
+/// example. Its report is that of the `rest` resource.
 pub struct BySize(TypedResource<Routes>);
 
 resource_handle!(BySize);
 
 impl BySize {
-    /// A request goes to the route with the smallest size that is at least its own, or else to `rest`.
+    /// Each route is a maximum size and a resource. A request goes to the route with the smallest maximum
+    /// that it fits under, or to `rest` if it fits under none.
     ///
     /// Fails if two routes have one size, or if the resources differ in device or kind of memory.
     pub fn new(routes: &[(usize, &Resource)], rest: &Resource) -> Result<Self> {
@@ -51,7 +52,8 @@ impl Routes {
     }
 }
 
-// SAFETY: the resources agree on device and kind, and an allocation's size leads back to the one it came from.
+// SAFETY: the resources agree on device and kind. An allocation's size routes its free to the resource that
+// it came from.
 unsafe impl MemoryResource for Routes {
     fn device(&self) -> &Device {
         self.rest.device()
@@ -70,7 +72,7 @@ unsafe impl MemoryResource for Routes {
         unsafe { self.route(allocation.size()).deallocate(allocation, stream) }
     }
 
-    /// Routes are usually built over `rest`, so adding theirs would count memory twice.
+    /// The routes are usually built over `rest`, so adding their reports would count memory twice.
     fn report(&self) -> Option<MemoryReport> {
         self.rest.report()
     }

@@ -18,17 +18,18 @@ use crate::resource::{MemoryKind, MemoryResource, TypedResource, resource_handle
 use crate::stream::{Stream, drop_blocking_after};
 
 const ADDRESS_SPACE: usize = 1 << 47;
-/// How long a refused request waits for frees whose streams have not finished.
+/// How long a request that ran out of memory waits for pending frees, before its second attempt.
 const PENDING_FREES_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Plain `cuMemAlloc` for each allocation, which tools such as compute-sanitizer can see one by one.
-/// On the host device, the system allocator.
+/// Plain `cuMemAlloc` for each allocation, which tools such as compute-sanitizer can see one by one. On the
+/// host device, it uses the system allocator.
 ///
-/// It is slow, and the driver may wait for the whole device when it frees or runs out. Prefer a [`Pool`](crate::Pool).
+/// It is slow, and the driver may wait for the whole device when it frees or runs out. Prefer a
+/// [`Pool`](crate::Pool).
 pub struct Direct(TypedResource<DirectAllocator>);
 
-/// Managed memory, which the driver moves between the host and the card as each touches it. It may be
-/// larger than the card. On the host device it is ordinary memory.
+/// Managed memory, which the driver moves between the host and the GPU as each touches it. It may be
+/// larger than the GPU. On the host device it is ordinary memory.
 ///
 /// Each allocation is a driver call: for many, put an [`Arena`](crate::Arena) over it.
 ///
@@ -44,8 +45,8 @@ pub struct Direct(TypedResource<DirectAllocator>);
 /// ```
 pub struct Managed(TypedResource<DirectAllocator>);
 
-/// The driver's stream-ordered pool, as behind `cudaMallocAsync`. Its memory cannot be sent without a copy.
-/// On the host device, the system allocator.
+/// The driver's stream-ordered pool, which `cudaMallocAsync` uses. Its memory cannot be sent without a copy.
+/// On the host device, it uses the system allocator.
 pub struct DriverPool(TypedResource<DirectAllocator>);
 
 resource_handle!(Direct);
@@ -70,7 +71,8 @@ impl Managed {
         Self(TypedResource::new(DirectAllocator::new("Managed", device, MemoryKind::Managed)))
     }
 
-    /// Memory that is prefetched to the card as it is allocated, so that the first kernel does not fault on it.
+    /// Memory that is prefetched to the GPU as it is allocated, so that the first kernel does not fault on
+    /// it.
     pub fn prefetching(device: &Device) -> Self {
         Self(TypedResource::new(DirectAllocator {
             prefetch: true,
@@ -112,8 +114,8 @@ impl DriverPool {
         self.0.inner.current_report()
     }
 
-    /// Gives back the memory whose frees the driver has seen run, and returns its size. Synchronise first to
-    /// include the latest.
+    /// Releases the memory whose frees the driver has seen finish, and returns its size. Synchronise first to
+    /// include the latest frees.
     pub fn trim(&self) -> Result<usize> {
         self.device().check()?;
         let Some(pool) = &self.0.inner.pool else { return Ok(0) };
@@ -130,6 +132,7 @@ impl DriverPool {
     }
 }
 
+/// The implementation of [`Direct`], [`Managed`] and [`DriverPool`].
 pub(super) struct DirectAllocator {
     name: &'static str,
     device: Device,
@@ -140,7 +143,8 @@ pub(super) struct DirectAllocator {
     frees: Arc<FreeTotals>,
 }
 
-/// Running totals of the bytes deallocated, and of those that have been freed since their streams finished.
+/// Running totals of the bytes passed to `deallocate`, and of the bytes that have really been freed, which
+/// happens once their stream has finished.
 #[derive(Default)]
 struct FreeTotals {
     requested: AtomicUsize,
@@ -153,7 +157,7 @@ impl FreeTotals {
         self.requested.load(Ordering::Acquire) - done
     }
 
-    /// Waits for as much to be freed as is pending now.
+    /// Waits until as many bytes have been freed as are pending now, or until the timeout.
     fn wait_for_pending(&self) {
         let (requested, start) = (self.requested.load(Ordering::Acquire), Instant::now());
         while self.done.load(Ordering::Acquire) < requested && start.elapsed() < PENDING_FREES_TIMEOUT {
@@ -184,7 +188,8 @@ impl DirectAllocator {
     }
 
     fn allocate_raw(&self, len: usize, stream: &Stream) -> Result<usize> {
-        // The driver waits for the whole device before it refuses, so it is not asked for what cannot be.
+        // The driver waits for the whole device before it refuses a request, so a request that cannot succeed
+        // is refused here.
         let max_len = match self.kind {
             MemoryKind::Device | MemoryKind::Host => self.device.total_memory(),
             MemoryKind::Pinned => Device::host().total_memory(),
@@ -243,7 +248,8 @@ unsafe impl MemoryResource for DirectAllocator {
         self.live.try_add(layout.size(), usize::MAX);
         let address = base.next_multiple_of(layout.align());
         if self.prefetch {
-            // SAFETY: the memory is managed, and is freed only after this stream's work. A hint may fail.
+            // SAFETY: the memory is managed, and is freed only after this stream's work. A prefetch is only a
+            // hint, so its failure is only logged.
             log_on_error(unsafe { stream.prefetch(address, layout.size(), &self.device) });
         }
         Ok(Allocation::new(address, layout, base, None))
@@ -269,6 +275,7 @@ unsafe impl MemoryResource for DirectAllocator {
     }
 }
 
+/// Frees one allocation when it is dropped.
 struct FreeOnDrop {
     device: Device,
     kind: MemoryKind,

@@ -1,4 +1,4 @@
-//! Blocks of one size.
+//! A resource whose blocks all have one size.
 
 use cuarrow_base::Size;
 
@@ -52,8 +52,8 @@ impl FixedSize {
         self.0.inner.current_report()
     }
 
-    /// Waits for the streams that have freed blocks, gives back the groups that are wholly free, and returns
-    /// their size.
+    /// Waits for the streams that have freed blocks. Then returns each group of `blocks_at_once` that is
+    /// wholly free to the upstream, and gives their total size.
     pub fn trim(&self) -> Result<usize> {
         self.0.inner.trim()
     }

@@ -29,7 +29,7 @@ pub struct PinnedPool(TypedResource<PooledResource<Segments>>);
 resource_handle!(PinnedPool);
 
 impl PinnedPool {
-    /// An empty pool, which grows by 8 MiB or by the request.
+    /// An empty pool. It grows by 8 MiB at a time, or by the size of the request if that is larger.
     pub fn new(device: &Device) -> Self {
         let upstream = Resource::new(DirectAllocator::new("the driver", device, MemoryKind::Pinned));
         let kind = upstream.kind();

@@ -1,4 +1,5 @@
-//! A sub-allocator's memory, taken from another resource in segments that no block crosses.
+//! A sub-allocator's memory, taken from another resource in *segments*. Each segment is one upstream
+//! allocation, and no block crosses from one segment to another.
 
 use std::alloc::Layout;
 use std::collections::BTreeMap;
@@ -17,15 +18,16 @@ use crate::stream::Stream;
 use crate::suballocator::{AllocFailure, Backing, CentralLock, ResourceBacking, Shrink};
 use crate::sync::sleep_while;
 
-/// The driver may wait for the whole device before it frees a segment.
+/// How long to wait for another thread to finish freeing segments. The driver may wait for the whole device
+/// before it frees one.
 const SHRINK_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Memory from an upstream resource, which goes back to it on drop.
+/// One allocation from an upstream resource, which is freed on drop.
 pub(super) struct Segment {
     allocation: Option<Allocation>,
     upstream: Resource,
-    /// The stream that it is given back on, which is its holder's own and runs no work. Keeping the one that
-    /// it was taken on could keep another library's stream for good.
+    /// The stream on which the segment is freed. It belongs to the segment's holder, and runs no other work.
+    /// The stream that allocated the segment is not kept for this, because it may be another library's.
     free_stream: Stream,
 }
 
@@ -34,8 +36,8 @@ impl Segment {
     ///
     /// # Safety
     ///
-    /// The segment is dropped only when `stream` as it is now, and all work that uses the memory, has either
-    /// finished or been waited for by `free_stream`.
+    /// Before the segment is dropped, two kinds of work have either finished or been waited for by
+    /// `free_stream`: the work queued on `stream` so far, and all work that uses the memory.
     pub(super) unsafe fn take(
         upstream: &Resource,
         request: Request,
@@ -63,7 +65,8 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         if let Some(allocation) = self.allocation.take() {
-            // SAFETY: it came from `upstream`, and our maker promised that `free_stream` is ordered after every use.
+            // SAFETY: the allocation came from `upstream`, and the caller of `take` promised that
+            // `free_stream` is ordered after every use.
             unsafe { self.upstream.deallocate(allocation, &self.free_stream) };
         }
     }
@@ -73,14 +76,15 @@ pub(super) struct Segments {
     upstream: Resource,
     /// The size of a segment, unless a request needs more.
     segment_len: usize,
-    /// The one size of block, if there is only one.
+    /// The size of every block, for a [`FixedSize`](crate::FixedSize).
     block_len: Option<usize>,
-    /// Made with the first segment.
+    /// The stream on which segments are freed. It is created with the first segment.
     free_stream: OnceLock<Stream>,
-    /// By address.
+    /// The segments, by address.
     held: Mutex<BTreeMap<usize, Segment>>,
     held_bytes: AtomicUsize,
-    /// How many threads are giving segments back. Those are out of the heap, but the upstream may still count them.
+    /// How many threads are freeing segments. Those segments have left the heap, but the upstream may still
+    /// count them.
     shrinking: AtomicUsize,
 }
 
@@ -105,7 +109,7 @@ impl Segments {
             .is_some_and(|(_, segment)| segment.range().contains(&address))
     }
 
-    /// Takes a segment in which `request` fits, as free space of `stream`.
+    /// Allocates a segment in which `request` fits, and adds it to the free list of `stream`.
     pub(super) fn extend(
         &self,
         central: &CentralLock<Stream>,
@@ -116,8 +120,9 @@ impl Segments {
             Some(free_stream) => free_stream,
             None => Stream::new(stream.device()).map(|fresh| self.free_stream.get_or_init(|| fresh))?,
         };
-        // SAFETY: the segment enters the heap as this stream's, and leaves only once it is clean. At the end,
-        // `PooledResource` has `free_stream` wait for the work pending in each lane, or keeps us until that has finished.
+        // SAFETY: the segment enters the heap in this stream's free list, and leaves only once it is ready.
+        // When `PooledResource` is dropped, it makes `free_stream` wait for the work pending in each list, or
+        // keeps the segments until that work has finished.
         let take =
             |len| unsafe { Segment::take(&self.upstream, Request { len, ..request }, stream, free_stream) };
         let segment = match take(request.len.max(self.segment_len)) {
@@ -189,7 +194,8 @@ impl ResourceBacking for Segments {
     }
 }
 
-/// Not an out-of-memory error, since freeing memory would not help.
+/// The error for a request above the block size. It is not an out-of-memory error, since freeing memory would
+/// not help.
 #[cold]
 fn oversized_error(size: usize, block_len: usize) -> Error {
     Error::invalid(format!("a request for {} is larger than a block of {}", Size(size), Size(block_len)))

@@ -27,7 +27,7 @@ use crate::backend::Queue;
 use crate::device::Device;
 use crate::error::{ErrorKind, Result};
 
-/// A sequence of work on a device, which runs in order and apart from the CPU.
+/// A sequence of work on a device. The work runs in order, and asynchronously to the CPU.
 ///
 /// Clones are the same stream, and equal. Dropping the last one does not wait for its work.
 ///
@@ -58,8 +58,8 @@ impl Stream {
         Ok(Self::from_queue(device, Queue::new(device.backend())?, false))
     }
 
-    /// Uses another library's `CUstream`, keeping `owner` for as long as it does. Null is the legacy
-    /// default stream.
+    /// Wraps another library's `CUstream`. `owner` is kept for as long as cuarrow uses the stream. A null
+    /// `raw` means the legacy default stream.
     ///
     /// Fails on the host device, for the per-thread default stream, and for a stream that belongs neither to
     /// the device's primary context nor to a green context of it.
@@ -93,12 +93,13 @@ impl Stream {
         stream
     }
 
-    /// Whether it is another library's, and so may be given work after this handle has gone.
+    /// Whether the stream belongs to another library, which may queue work on it after this handle has been
+    /// dropped.
     pub(crate) fn is_borrowed(&self) -> bool {
         self.0.is_borrowed
     }
 
-    /// A number below [`MAX_NUMBERED_STREAMS`] that no other live stream has. It is `None` if all were taken.
+    /// A number below [`MAX_NUMBERED_STREAMS`] that no other live stream has, or `None` if all were in use.
     #[inline]
     pub(crate) fn number(&self) -> Option<usize> {
         self.0.number.as_ref().map(|number| number.0)
@@ -109,7 +110,8 @@ impl Stream {
         self.0.queue.as_cuda().inspect(|queue| queue.expose()).map(|queue| queue.as_raw())
     }
 
-    /// [`Self::as_raw`] for our own driver calls. A stream whose handle nobody else has needs no checks for captures.
+    /// As [`Self::as_raw`], for cuarrow's own driver calls. It does not mark the stream as exposed: if no
+    /// other code has the handle, the stream cannot be captured, and needs no checks for that.
     pub(crate) fn raw_handle(&self) -> Option<*mut c_void> {
         self.0.queue.as_cuda().map(|queue| queue.as_raw())
     }
@@ -125,13 +127,14 @@ impl Stream {
         self.check_not_capturing().is_err_and(|error| error.kind() == ErrorKind::Capturing)
     }
 
-    /// Gets the stream ready to read what is written when `written` completes.
+    /// Makes later work on this stream wait for the write that `written` marks. Fails if the stream is being
+    /// captured.
     pub(crate) fn begin_reading(&self, written: Option<Event>) -> Result<()> {
         let is_legacy = self.0.queue.as_cuda().is_some_and(|queue| queue.is_legacy());
         match self.check_not_capturing() {
             Ok(()) => written.map_or(Ok(()), |written| self.wait(&written)),
-            // The legacy stream cannot be used while any blocking stream is being captured. That is not the caller's
-            // mistake, so the CPU waits for the write instead.
+            // The legacy stream cannot be used while any blocking stream is being captured. That is not the
+            // caller's mistake, so the CPU waits for the write instead.
             Err(error) if is_legacy && error.kind() == ErrorKind::Capturing => {
                 written.map_or(Ok(()), |written| written.synchronize())
             }
@@ -166,6 +169,7 @@ impl Stream {
         self.wait_for(&event.timeline, event.tick)
     }
 
+    /// Makes work queued from now on wait until `timeline` has finished `tick`.
     pub(crate) fn wait_for(&self, timeline: &Arc<Timeline>, tick: u64) -> Result<()> {
         let queue = self.queue()?;
         if !Arc::ptr_eq(timeline, &self.0.timeline)
@@ -176,14 +180,15 @@ impl Stream {
         Ok(())
     }
 
-    /// As [`record`](Self::record), but the driver is not called until the event is first used. The event may therefore also
-    /// cover work that is queued before then.
+    /// As [`record`](Self::record), but the driver is not called until the event is first used. The event may
+    /// therefore also cover work that is queued before then.
     #[inline]
     pub fn record_lazily(&self) -> Event {
         Event::now(self.0.timeline.clone())
     }
 
-    /// Runs `callback` on another thread when the stream reaches this point. Later work on the stream waits for it to return.
+    /// Runs `callback` on another thread when the stream reaches this point. Later work on the stream waits
+    /// for it to return.
     ///
     /// # Safety
     ///
@@ -198,7 +203,7 @@ impl Stream {
         &self.0.timeline
     }
 
-    /// What logs call the stream: its `CUstream`, or on the host an address that stands for it.
+    /// The stream's id in logs: its `CUstream`, or on the host device the address of its shared state.
     pub(crate) fn id(&self) -> usize {
         self.raw_handle().map_or(Arc::as_ptr(&self.0).addr(), <*mut c_void>::addr)
     }
@@ -207,7 +212,7 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// The range is managed memory, and stays allocated until the stream has got to this.
+    /// The range is managed memory, and stays allocated until the stream has run the prefetch.
     pub(crate) unsafe fn prefetch(&self, address: usize, len: usize, device: &Device) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.queue()?.prefetch(address, len, device.backend()) }
@@ -257,7 +262,8 @@ impl Event {
         Self { tick: timeline.now(), timeline }
     }
 
-    /// Keeps a [`Stream::mark`] from covering work that is queued from now on.
+    /// Records the event in the driver now, if it came from [`Stream::record_lazily`] and has not been
+    /// recorded yet. It then covers no work that is queued later.
     pub(crate) fn record_now(&self) -> Result<()> {
         self.timeline.device.check()?;
         self.timeline.record_now(self.tick)

@@ -1,4 +1,4 @@
-//! Small numbers for the live streams, so that a resource can keep something for each stream in an array.
+//! Small numbers for the live streams, so that a resource can keep its state for each stream in an array.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -12,7 +12,7 @@ static IN_USE: [AtomicU64; MAX_NUMBERED_STREAMS / 64] = [const { AtomicU64::new(
 pub(super) struct StreamNumber(pub(super) usize);
 
 impl StreamNumber {
-    /// The lowest number that is free.
+    /// Takes the lowest free number, or returns `None` if all are in use.
     pub(super) fn take() -> Option<Self> {
         IN_USE.iter().enumerate().find_map(|(word, bits)| {
             let set_lowest_zero = |bits: u64| Some(bits | bits.checked_add(1)?);

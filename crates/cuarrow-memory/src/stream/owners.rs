@@ -1,4 +1,5 @@
-//! Dropping the owners of other libraries' memory, whose destructors may run any code.
+//! Dropping the owners of other libraries' memory. An owner's destructor may run any code, so it must not run
+//! under a lock.
 
 use std::cell::RefCell;
 use std::mem;
@@ -10,8 +11,10 @@ type Owner = Box<dyn Send + Sync>;
 
 thread_local!(static DEFERRED: RefCell<Option<Vec<Owner>>> = const { RefCell::new(None) });
 
-/// Runs `work`. The owners of foreign memory that it lets go are dropped after it has returned, and so after any lock that
-/// it takes has been released.
+/// Runs `work`, and postpones the destructors of foreign memory's owners that it would run on this thread
+/// until it has returned. Any lock that `work` takes has been released by then.
+///
+/// Calls may nest. The owners are then dropped when the outermost call returns.
 pub fn deferring_drops<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(Option<Vec<Owner>>);
     impl Drop for Restore {
@@ -24,7 +27,10 @@ pub fn deferring_drops<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Drops `owner`, whose destructor may run any code, once the work queued so far on `stream` has finished.
+/// Drops `owner` once the work queued so far on `stream` has finished. The caller does not wait.
+///
+/// The destructor may run any code. It runs on this thread if the work has already finished, and otherwise on
+/// a background thread.
 pub fn drop_owner_after(stream: &Stream, owner: impl Send + Sync + 'static) {
     drop_owner([stream.record_lazily()], Box::new(owner));
 }
@@ -34,6 +40,7 @@ pub(crate) fn drop_owner(events: impl IntoIterator<Item = Event>, owner: Owner) 
     drop_after(events, DeferrableOwner(owner));
 }
 
+/// An owner whose drop is postponed while the thread is inside [`deferring_drops`].
 struct DeferrableOwner(Owner);
 
 impl Drop for DeferrableOwner {
@@ -46,7 +53,8 @@ impl Drop for DeferrableOwner {
             }
         });
         if let Some(owner) = owner {
-            // The destructor may call `cuMemFree`, which would otherwise end any graph capture in the process.
+            // The destructor may call `cuMemFree`, which would otherwise end any graph capture in the
+            // process.
             with_relaxed_capture(|| drop(owner));
         }
     }

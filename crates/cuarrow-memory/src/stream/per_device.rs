@@ -6,7 +6,8 @@ use super::Stream;
 use crate::device::Device;
 use crate::error::Result;
 
-/// One stream for each device, which is made when it is first asked for.
+/// One stream for each device, created on first use and kept for the life of the process. Put it in a
+/// `static`. A forked child starts with no streams.
 #[derive(Debug)]
 pub struct StreamPerDevice {
     make: fn(&Device) -> Result<Stream>,
@@ -14,12 +15,13 @@ pub struct StreamPerDevice {
 }
 
 impl StreamPerDevice {
-    /// Starts with no streams. `make` gives a stream of the device that it is passed.
+    /// Starts with no streams. `make` must return a stream of the device that it is passed. It runs under
+    /// this set's lock, so it must not call [`get`](Self::get).
     pub const fn new(make: fn(&Device) -> Result<Stream>) -> Self {
         Self { make, streams: PerProcess::new() }
     }
 
-    /// The stream of `device`.
+    /// The stream of `device`. Fails if the stream does not exist yet and `make` fails.
     pub fn get(&'static self, device: &Device) -> Result<Stream> {
         let mut streams = self.streams.get().lock();
         match streams.iter().find(|stream| stream.device() == device) {

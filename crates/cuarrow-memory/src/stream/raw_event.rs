@@ -1,4 +1,4 @@
-//! Events as other libraries know them.
+//! Exchanging raw `CUevent`s with other libraries.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -8,12 +8,15 @@ use super::{Event, Stream};
 use crate::backend::Fence;
 use crate::error::Result;
 
-/// A `CUevent` to lend to another library. It is not recorded again while this is held. The default is no event.
+/// Keeps a `CUevent` alive for another library to wait on. cuarrow neither destroys nor reuses the event
+/// while this is held. The default value has no event.
 #[derive(Default)]
 pub struct RawEvent(Option<Arc<Fence>>);
 
 impl RawEvent {
-    /// What stands for the work on `stream` so far. The host device has no such events, so there this waits for it.
+    /// An event that completes when the work queued so far on `stream` has finished. There is no event if
+    /// that work has already finished. The host device has no `CUevent`s, so there this call waits for the
+    /// work.
     pub fn of(stream: &Stream) -> Result<Self> {
         let event = stream.record_lazily();
         if stream.raw_handle().is_none() {
@@ -28,7 +31,8 @@ impl RawEvent {
         self.0.as_ref().and_then(|fence| fence.as_ptr()).unwrap_or(ptr::null())
     }
 
-    /// Makes `stream` wait for another library's event, and returns an event that follows it.
+    /// Makes `stream` wait for another library's event, and returns an event that completes after that one.
+    /// The other library still owns its event. Fails on the host device.
     ///
     /// # Safety
     ///

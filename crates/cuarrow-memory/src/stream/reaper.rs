@@ -1,4 +1,5 @@
-//! Dropping things once the device has finished with them, without making the caller wait.
+//! The *reapers*: background threads that drop values once the device has finished with them, so that the
+//! caller need not wait.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,8 @@ use super::{Event, Stream, StreamPerDevice, Timeline};
 use crate::device::Device;
 use crate::error::{ErrorKind, log_on_error};
 
-/// The thread polls, since waiting for one event would hold up all the others.
+/// A reaper polls its events, since waiting for one would delay all the others. Its pause between polls
+/// starts at this length, and doubles up to [`MAX_PAUSE`].
 const MIN_PAUSE: Duration = Duration::from_micros(20);
 const MAX_PAUSE: Duration = Duration::from_millis(2);
 
@@ -26,18 +28,20 @@ struct Inbox {
     started: bool,
 }
 
+/// A value to drop once all the events have completed.
 struct PendingDrop {
     events: Vec<Event>,
     _value: Box<dyn Send>,
 }
 
-/// Drops `value` when every event is complete: now if they are, or else on a background thread.
+/// Drops `value` once every event has completed: now if they all have, and otherwise on a background thread.
 pub(crate) fn drop_after(events: impl IntoIterator<Item = Event>, value: impl Send + 'static) {
     static REAPER: PerProcess<Reaper> = PerProcess::new();
     drop_on_reaper(&REAPER, events, value);
 }
 
-/// As [`drop_after`], for a drop that may wait for the whole device and so must not delay the end of a lease.
+/// As [`drop_after`], for a destructor that may wait for the whole device. It runs on a second thread, so
+/// that it cannot delay the end of a lease.
 pub(crate) fn drop_blocking_after(events: impl IntoIterator<Item = Event>, value: impl Send + 'static) {
     static REAPER: PerProcess<Reaper> = PerProcess::new();
     drop_on_reaper(&REAPER, events, value);
@@ -66,8 +70,8 @@ fn drop_on_reaper(
     }
 }
 
-/// Drops memory on which these streams have work up to these ticks. If it is given back on a stream, `free_stream`,
-/// then that stream does the waiting and the memory goes at once.
+/// Drops `memory` safely, although each timeline in `pending` may use it until the given tick. If the memory
+/// is freed in the order of a `free_stream`, that stream does the waiting and `memory` is dropped at once.
 pub(crate) fn release_memory_after(
     pending: Vec<(Arc<Timeline>, u64)>,
     free_stream: Option<&Stream>,
@@ -79,8 +83,8 @@ pub(crate) fn release_memory_after(
     }
 }
 
-/// For memory that cannot be freed in stream order now, because a stream that used it is being captured. Once the events
-/// are complete, this calls `free` with a stream that no other library has.
+/// Calls `free` once the events have completed, passing it a stream that no other library can capture. This
+/// is for memory that cannot be freed in stream order now, because a stream that used it is being captured.
 #[cold]
 pub(crate) fn free_after(device: &Device, events: Vec<Event>, free: impl FnOnce(&Stream) + Send + 'static) {
     struct Free<F: FnOnce(&Stream)>(Stream, Option<F>);
@@ -99,7 +103,8 @@ pub(crate) fn free_after(device: &Device, events: Vec<Event>, free: impl FnOnce(
     }
 }
 
-/// A lost device runs nothing more. After any other failure the work may still be running.
+/// Whether the work before `event` may still be running. A lost device runs nothing more, but after any other
+/// error the work may continue.
 fn is_pending(event: &Event) -> bool {
     event.is_complete().map_or_else(|error| error.kind() != ErrorKind::DeviceLost, |complete| !complete)
 }
@@ -118,7 +123,8 @@ impl Reaper {
             drop(inbox);
             for done in waiting.extract_if(.., |drops: &mut PendingDrop| !drops.events.iter().any(is_pending))
             {
-                // The value may be a user's, whose panic must not stop every later drop.
+                // The value's destructor may be a user's code. If it panics, the later values must still be
+                // dropped.
                 let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(done)));
             }
         }

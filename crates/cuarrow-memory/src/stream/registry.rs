@@ -1,4 +1,5 @@
-//! Every stream that may still have work, so that all can be waited for without synchronising the device.
+//! A list of every stream that may still have work, so that cuarrow can wait for them all without
+//! synchronising the device.
 
 use std::sync::{Arc, Weak};
 
@@ -13,7 +14,7 @@ static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
 #[derive(Default)]
 struct Registry {
     timelines: Vec<Arc<Timeline>>,
-    /// The streams that were made here, by id.
+    /// The streams that cuarrow created, with their ids.
     own_streams: Vec<(usize, Weak<Handle>)>,
     /// How many timelines were left when those of finished streams were last removed.
     len_after_pruning: usize,
@@ -30,7 +31,10 @@ pub(super) fn register(stream: &Stream) {
     registry.own_streams.extend((!stream.is_borrowed()).then(|| (stream.id(), Arc::downgrade(&stream.0))));
 }
 
-/// The stream that has this `CUstream`, if cuarrow made it. Another library may hand one back without holding it.
+/// Finds the live stream whose `CUstream` is `raw`, if cuarrow created it.
+///
+/// Another library may pass one of cuarrow's own streams back as a bare handle, which does not keep the
+/// stream alive. The [`Stream`] that this returns does.
 pub fn own_stream(raw: usize) -> Option<Stream> {
     let registry = REGISTRY.get().lock();
     registry
@@ -46,6 +50,7 @@ pub(crate) fn synchronize_all(device: &Device) -> Result<()> {
     let on_device = registry.timelines.iter().filter(|timeline| timeline.device == *device);
     let events: Vec<_> = on_device.cloned().map(Event::now).collect();
     drop(registry);
+    // Record every event before waiting for any, so that none covers work that is queued during the waits.
     events.iter().try_for_each(Event::record_now)?;
     events.iter().try_for_each(Event::synchronize)
 }

@@ -1,8 +1,8 @@
 //! Naming points in a stream's work without calling the driver.
 //!
-//! A *tick* stands for "all the work queued before this moment", and reading one is an atomic load.
-//! An event is recorded only when somebody needs to wait for a tick, and then serves every earlier
-//! tick too. It may cover some later work as well, which is safe.
+//! A *tick* stands for "all the work queued before this moment", and reading one is an atomic load. A *fence*
+//! is an event that has been recorded in the driver. A fence is recorded only when somebody needs to wait for
+//! a tick, and it then covers every earlier tick too. It may cover some later work as well, which is safe.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,7 +15,8 @@ use crate::backend::{Fence, Queue};
 use crate::device::Device;
 use crate::error::{Result, unless_capturing};
 
-/// How many fences may pile up before recording one looks for those that can be reused.
+/// How many unused fences are kept for reuse. Once this many are pending, recording another first recycles
+/// those that have been reached.
 const MAX_SPARE_FENCES: usize = 8;
 
 /// The progress of one stream. It outlives the stream, so holding one keeps no driver stream alive.
@@ -61,9 +62,11 @@ impl Timeline {
         self.finished.load(Ordering::Acquire)
     }
 
-    /// Whether `tick` has finished. If not, a later call will say so once it has, whatever is queued since.
+    /// Whether `tick` has finished. If it has not, this records a fence, so that a later call returns true
+    /// once the tick has finished, however much work is queued meanwhile.
     ///
-    /// No fence can be recorded on a stream that is being captured, so this stays false until the capture has ended.
+    /// No fence can be recorded on a stream that is being captured, so this stays false until the capture has
+    /// ended.
     pub(crate) fn poll(&self, tick: u64) -> Result<bool> {
         Ok(unless_capturing(self.poll_or_fail_on_capture(tick))?.unwrap_or(false))
     }
@@ -80,7 +83,8 @@ impl Timeline {
             && state.fence_covering(tick).is_none()
             && let Some(queue) = &state.queue
         {
-            // An event on an idle stream still takes a trip to the device, so ask first.
+            // Even on an idle stream, an event completes only after a round trip to the device. So query the
+            // stream first.
             let covered = self.advance();
             if queue.is_idle()? {
                 self.finish(covered);
@@ -129,7 +133,8 @@ impl Timeline {
         Ok(())
     }
 
-    /// Whether [`Self::poll`] has to record an event even if the stream is idle, and so returns false the first time.
+    /// Whether [`Self::poll`] has to record an event even if the stream is idle, and so returns false the
+    /// first time.
     pub(crate) fn needs_second_poll(&self) -> bool {
         self.state
             .lock()
@@ -139,22 +144,23 @@ impl Timeline {
             .is_some_and(|queue| queue.is_exposed())
     }
 
-    /// Whether the stream has been dropped and all of its work is done.
+    /// Whether the stream has been dropped and all of its work has finished.
     pub(crate) fn is_closed_and_finished(&self) -> bool {
         let dropped = self.state.lock().queue.is_none();
         dropped && self.poll(u64::MAX).unwrap_or(true)
     }
 
-    /// Closes the open tick and returns it.
+    /// Starts a new tick, and returns the one that was current.
     pub(super) fn advance(&self) -> u64 {
         self.current_tick.fetch_add(1, Ordering::SeqCst)
     }
 
+    /// Notes that every tick up to `tick` has finished.
     pub(super) fn finish(&self, tick: u64) {
         self.finished.fetch_max(tick, Ordering::AcqRel);
     }
 
-    /// Lets go of the stream, leaving a last fence that covers every tick.
+    /// Releases the stream, and leaves a last fence that covers every tick.
     pub(super) fn close(self: &Arc<Self>, is_borrowed: bool) {
         let mut state = self.state.lock();
         state.is_closed = true;
@@ -162,8 +168,9 @@ impl Timeline {
         if state.queue.as_ref().is_none_or(|queue| queue.is_idle().unwrap_or(false)) {
             self.finish(u64::MAX);
         } else if state.record(u64::MAX).is_err() {
-            // A capture prevents the last fence. A borrowed stream may be destroyed as soon as the capture ends, so poll it
-            // later only if some memory or event depends on it. The two other references are the handle's and the registry's.
+            // A capture prevents the last fence. A borrowed stream may be destroyed as soon as the capture
+            // ends, so poll it later only if some memory or event depends on it. The two other references are
+            // the handle's and the registry's.
             if !is_borrowed || Arc::strong_count(self) > 2 {
                 drop(state);
                 return self.close_later();
@@ -173,7 +180,8 @@ impl Timeline {
         state.queue = None;
     }
 
-    /// For a stream on which no fence can be recorded now, as during a capture. Keeps the stream until its work has finished.
+    /// Keeps the stream until its work has finished. This is for a stream on which no fence can be recorded
+    /// now, as during a capture.
     fn close_later(self: &Arc<Self>) {
         struct Closing(Arc<Timeline>);
         impl Drop for Closing {
@@ -185,13 +193,15 @@ impl Timeline {
         drop_after([Event::now(self.clone())], Closing(self.clone()));
     }
 
+    /// Removes the pending fences that have been reached, marks their ticks finished, and keeps some fences
+    /// for reuse.
     fn recycle_reached_fences(&self, state: &mut State) -> Result<()> {
         while let Some((tick, fence)) = state.pending.front() {
             if *tick > self.finished() && !fence.is_reached()? {
                 break;
             }
             self.finish(*tick);
-            // A fence that another thread still holds must not be recorded again under it.
+            // A fence that another thread still holds must not be recorded again, so it is not reused.
             let reusable = state.pending.pop_front().and_then(|(_, fence)| Arc::into_inner(fence));
             if state.spare.len() < MAX_SPARE_FENCES {
                 state.spare.extend(reusable);

@@ -1,4 +1,5 @@
-//! The central heap, together with the stream behind each of its lanes. Nothing here calls the driver.
+//! The central heap, together with the stream that owns each of its free lists. Nothing here calls the
+//! driver.
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
@@ -11,22 +12,24 @@ use crate::heap::{
     SMALL_BLOCK_LIMIT,
 };
 
-/// From this many streams on, each doubling frees the lanes of those that have finished.
+/// Above this many streams, finished streams are removed each time that the number of streams doubles.
 const STREAMS_BEFORE_PRUNING: usize = 32;
 
 pub(crate) struct CentralHeap<T> {
     pub(crate) heap: Heap,
-    /// The pieces in which memory is given up, if it ever is.
+    /// The unit in which memory is released, or `None` if it never is.
     unit: Option<ReleaseUnit>,
-    /// What counts against the limit: blocks, spans lent to streams, reservations, and requests that are being served.
+    /// What counts against the limit: blocks, spans lent to streams, reservations, and requests that are
+    /// being served.
     pub(super) claimed_bytes: usize,
-    /// The blocks that users have from this heap directly.
+    /// The bytes that are allocated directly from this heap, and not through a stream's heap or a
+    /// reservation.
     pub(super) live_bytes: usize,
     pub(super) live_count: usize,
     pub(super) empty_since: EmptySince,
-    /// The stream of lane `i + 1`.
+    /// Entry `i` is the stream that owns free list `i + 1`.
     streams: Vec<Option<StreamEntry<T>>>,
-    /// Counts refused spans. It wraps, so that the heaps are drained once for every 256.
+    /// Counts refused spans. It wraps, so that the streams' heaps are drained once for every 256 refusals.
     refused_spans: u8,
     stream_count: usize,
     prune_above: usize,
@@ -34,10 +37,11 @@ pub(crate) struct CentralHeap<T> {
 
 struct StreamEntry<T> {
     timeline: Arc<T>,
-    /// Blocks freed up to this tick have been cleaned already.
+    /// Blocks that were freed up to this tick have been moved to the ready list.
     ready_up_to: u64,
-    /// The first tick after the stream was last asked for its progress. A merged block has the latest tick of its parts, so if later
-    /// frees merged with earlier ones, a stream that is never idle would keep them all for ever.
+    /// The first tick after the stream was last polled. Later frees do not merge with earlier ones. A merged
+    /// block has the latest tick of its parts, so otherwise a stream that is never idle would keep all its
+    /// free blocks for ever.
     merges_from: u64,
 }
 
@@ -57,7 +61,7 @@ impl<T: AbstractTimeline> CentralHeap<T> {
         }
     }
 
-    /// The lane and present tick of a stream, which hold until the lock is released.
+    /// The free list and current tick of a stream. They are valid until the lock is released.
     #[inline]
     pub(crate) fn owner(&mut self, timeline: &Arc<T>) -> Owner {
         let (list, tick) =
@@ -74,26 +78,28 @@ impl<T: AbstractTimeline> CentralHeap<T> {
         if is_ready { Owner::NOBODY } else { Owner::new(list, tick) }
     }
 
-    /// Counts `bytes` against the limit, unless they would pass it.
+    /// Counts `bytes` against the limit and returns true, unless they would exceed it.
     pub(super) fn claim(&mut self, bytes: usize, limit: usize) -> bool {
         let fits = bytes <= limit - self.claimed_bytes;
         self.claimed_bytes += if fits { bytes } else { 0 };
         fits
     }
 
-    /// Whether so much of the limit is in use that a close fit matters more than speed.
+    /// Whether over half of the limit is claimed. From then on, a close fit matters more than speed.
     #[inline]
     pub(super) fn is_over_half_full(&self, limit: usize) -> bool {
         self.claimed_bytes > limit / 2
     }
 
-    /// Notes that a span was refused because the heap is tight, and says whether it is time to look for unused spans.
+    /// Notes that a span was refused because the heap is over half full. Returns whether it is time to look
+    /// for unused spans.
     pub(super) fn count_refused_span(&mut self) -> bool {
         self.refused_spans = self.refused_spans.wrapping_add(1);
         self.refused_spans == 1
     }
 
-    /// Whether another stream has a free block that fits a large request more closely than any that `timeline`'s can use at once.
+    /// Whether another stream has a free block that fits a large request more closely than any block that the
+    /// stream of `timeline` can use without waiting.
     pub(super) fn has_closer_fit_elsewhere(&mut self, request: Request, timeline: &Arc<T>) -> bool {
         let own = self.owner(timeline).list;
         let fit = |list| self.heap.closest_fit(list, request).map_or(usize::MAX, |(_, len)| len);
@@ -106,7 +112,7 @@ impl<T: AbstractTimeline> CentralHeap<T> {
         (self.live_bytes, self.live_count) = (self.live_bytes + len, self.live_count + 1);
     }
 
-    /// Allocates from the stream's lane or the clean one in constant time, and claims the bytes.
+    /// Allocates from the stream's list or the ready list in constant time, and claims the bytes.
     #[inline]
     pub(super) fn allocate_within(
         &mut self,
@@ -132,17 +138,19 @@ impl<T: AbstractTimeline> CentralHeap<T> {
         Some(block)
     }
 
-    /// As [`Self::allocate`], but in either zone. It tries up to `max_tries` blocks of each size that may or may not fit.
+    /// As [`Self::allocate`], but it searches both zones, and tries up to `max_tries` blocks in each size
+    /// class.
     pub(super) fn search(&mut self, request: Request, timeline: &Arc<T>, max_tries: usize) -> Option<Block> {
         let lists = [self.owner(timeline).list, READY];
         let (id, _) = lists.into_iter().find_map(|list| self.heap.search(list, request, max_tries))?;
         Some(self.allocate_from(id, request))
     }
 
-    /// Allocates and claims as much of one free block as `lens` and the limit allow, and returns it with its length.
+    /// Allocates and claims a span for a stream's heap: as much of one free block as `lens` and the limit
+    /// allow. Returns the span with its length.
     ///
-    /// It takes the smallest block that the stream can use at once. Streams thus fill the holes that others have left, and the
-    /// large free blocks stay whole.
+    /// It takes the smallest block that the stream can use at once. Streams thus fill the holes that others
+    /// have left, and the large free blocks stay whole.
     pub(super) fn allocate_span(
         &mut self,
         limit: usize,
@@ -156,7 +164,7 @@ impl<T: AbstractTimeline> CentralHeap<T> {
             .filter_map(|list| self.heap.search(list, smallest, 1))
             .min_by_key(|(_, len)| *len)?;
         let len = len.min(*lens.end()).min((limit - self.claimed_bytes) / ALIGNMENT * ALIGNMENT);
-        // Small blocks could not use the end of a span that is not whole slabs.
+        // Round down to whole slabs, since small blocks could not use the remainder.
         let len = if smallest.len < SMALL_BLOCK_LIMIT && len > SLAB_SIZE {
             len / SLAB_SIZE * SLAB_SIZE
         } else {
@@ -166,7 +174,7 @@ impl<T: AbstractTimeline> CentralHeap<T> {
             .then(|| (self.allocate_from(id, Request { len, ..smallest }), len))
     }
 
-    /// Allocates from a free block that fits.
+    /// Allocates from the free block `id`, in which the request must fit.
     pub(super) fn allocate_from(&mut self, id: BlockId, request: Request) -> Block {
         let block = match self.unit {
             Some(ReleaseUnit::Chunk(chunk)) => self.heap.allocate_keeping_chunks_empty(id, request, chunk),
@@ -183,7 +191,8 @@ impl<T: AbstractTimeline> CentralHeap<T> {
         self.heap.free(id, owner)
     }
 
-    /// Frees lent addresses that the stream of `timeline` freed, or that are clean. Returns their length, which stays claimed.
+    /// Frees lent addresses. `timeline` is the stream that freed them, or `None` if they are ready. Returns
+    /// their length, which stays claimed.
     pub(super) fn take_back(
         &mut self,
         FreeRange { range, tick }: FreeRange,
@@ -195,7 +204,7 @@ impl<T: AbstractTimeline> CentralHeap<T> {
         len
     }
 
-    /// Each stream that has free blocks, with its lane.
+    /// Each stream that has free blocks, with its free list.
     pub(super) fn streams_with_blocks(&self) -> impl Iterator<Item = (FreeListId, &Arc<T>)> {
         let streams =
             (1..).zip(&self.streams).filter_map(|(list, entry)| Some((list, &entry.as_ref()?.timeline)));
@@ -210,7 +219,8 @@ impl<T: AbstractTimeline> CentralHeap<T> {
             .collect()
     }
 
-    /// Cleans the blocks that a stream freed up to the tick `finished`, which it reported when it was at the tick `asked`.
+    /// Moves the blocks that a stream freed up to the tick `finished` to the ready list. `asked` was the
+    /// stream's current tick when it was polled.
     pub(super) fn mark_ready(&mut self, timeline: &Arc<T>, asked: u64, finished: u64) {
         let Some(list) = self.lane_of(timeline) else { return };
         let Some(entry) = &mut self.streams[list as usize - 1] else { return };
@@ -226,7 +236,8 @@ impl<T: AbstractTimeline> CentralHeap<T> {
         self.stream_count > self.prune_above
     }
 
-    /// If there are many streams, forgets those with no free blocks. Returns their clocks, to drop without the lock.
+    /// If there are many streams, forgets those that have no free blocks. Returns their timelines, which the
+    /// caller must drop after unlocking.
     pub(super) fn forget_streams_without_blocks(&mut self) -> Vec<Arc<T>> {
         if self.stream_count <= STREAMS_BEFORE_PRUNING {
             return Vec::new();

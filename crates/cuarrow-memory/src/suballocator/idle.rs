@@ -1,4 +1,4 @@
-//! Finding the memory that has been empty for a while.
+//! Finding and releasing the memory that has been empty for a while.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,18 +9,19 @@ use super::{AbstractStream, AbstractTimeline, Backing, CentralHeap, Suballocator
 use crate::error::Result;
 use crate::heap::ReleaseUnit;
 
-/// Which of its empty memory a heap gives up.
+/// Which of its empty memory a heap releases.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Shrink {
     All,
-    /// Up to `max_bytes` bytes of what has been empty for `time`.
+    /// Up to `max_bytes` of the memory that has been empty for `time`.
     Idle {
         time: Duration,
         max_bytes: usize,
     },
 }
 
-/// The chunks or spans from which nothing has been allocated since they were first seen empty: by start, the end and that time.
+/// The chunks or spans from which nothing has been allocated since they were first seen empty. It maps each
+/// one's start address to its end address and to the time when it was first seen empty.
 #[derive(Default)]
 pub(super) struct EmptySince(BTreeMap<usize, (usize, Instant)>);
 
@@ -50,7 +51,7 @@ impl EmptySince {
 }
 
 impl<T: AbstractTimeline> CentralHeap<T> {
-    /// Takes clean, empty units out of the heap, and returns their addresses.
+    /// Takes empty, ready units out of the heap, and returns their addresses.
     pub(crate) fn remove_empty_units(&mut self, unit: ReleaseUnit, which: Shrink) -> Vec<Range<usize>> {
         let removed = match which {
             Shrink::All => self.heap.remove_empty_units(unit, |_| true),
@@ -69,8 +70,9 @@ impl<T: AbstractTimeline> CentralHeap<T> {
 }
 
 impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
-    /// Notes which memory is empty now, and gives up at most `max_bytes` bytes that earlier calls show to have been empty for `time`.
-    /// It waits for no stream, and calls the driver only if there is something to give up.
+    /// Notes which memory is empty now, and releases up to `max_bytes` of the memory that earlier calls show
+    /// to have been empty for `time`. It waits for no stream, and calls the driver only if there is something
+    /// to release.
     pub(crate) fn release_idle_memory(&self, time: Duration, max_bytes: usize) -> Result<usize> {
         let Some(unit) = self.backing.unit() else { return Ok(0) };
         self.drain(Drain::Idle);

@@ -1,13 +1,14 @@
 //! Stream-ordered allocation from heaps: when one stream may reuse what another has freed.
 //!
-//! All the memory belongs to one *central heap*, which enforces the limit. Each stream has a heap of its own, behind a lock
-//! of its own, that borrows spans from the central heap. Large blocks come from the central heap directly, and so does any
-//! block when no span can be had. A free costs no driver call: the block is stamped with its stream's tick.
+//! All the memory belongs to one *central heap*, which enforces the limit. Bytes that count against the limit
+//! are *claimed*. Each stream has its own heap, behind its own lock, which borrows spans from the central
+//! heap. Large blocks come from the central heap directly, and so does any block when the stream's heap
+//! cannot borrow a span. A free makes no driver call: it only stores the stream's current tick in the block.
 //!
-//! This file and `stream_heaps` have the quick paths. `search` finds room when those fail.
+//! This file and `stream_heaps` have the fast paths. `search` finds memory when those fail.
 //!
-//! A stream's heap is locked before the central heap, never after it. Both are spin locks, so neither is held across a driver
-//! call. That includes dropping a clock, which may destroy events.
+//! A stream's heap is locked before the central heap, never after it. Both have spin locks, so neither lock
+//! is held across a driver call. Dropping a timeline counts as a driver call, since it may destroy events.
 
 mod central;
 mod idle;
@@ -42,11 +43,12 @@ use crate::sync::SpinLock;
 
 pub(crate) type CentralLock<S> = SpinLock<CentralHeap<<S as AbstractStream>::Timeline>>;
 
-/// Where a heap's memory comes from. It takes the lock only to edit the heap, never across a slow call.
+/// Where a heap's memory comes from. An implementation locks the central heap only to edit it, never across a
+/// slow call.
 ///
 /// By default, the heap has all its memory from the start and keeps it.
 pub(crate) trait Backing<S: AbstractStream> {
-    /// The pieces in which memory is given up, if it ever is.
+    /// The unit in which memory is released, or `None` if it never is.
     fn unit(&self) -> Option<ReleaseUnit> {
         None
     }
@@ -56,12 +58,12 @@ pub(crate) trait Backing<S: AbstractStream> {
         Err(AllocFailure::Full)
     }
 
-    /// Gives up memory that is clean and wholly free, and returns its size.
+    /// Releases units that are ready and wholly free, and returns their total size.
     fn shrink(&self, _central: &CentralLock<S>, _which: Shrink) -> usize {
         0
     }
 
-    /// Waits a bounded time for memory that was given up to stop counting against the limit.
+    /// Waits, for a bounded time, until released memory has stopped counting against the limit.
     fn wait_for_unmaps(&self) {}
 }
 
@@ -69,18 +71,19 @@ pub(crate) struct Suballocator<S: AbstractStream, B> {
     pub(crate) central: CentralLock<S>,
     heaps: StreamHeaps<S::Timeline>,
     pub(crate) backing: B,
-    /// The most that the central heap hands out, lends or promises.
+    /// The most bytes that can be claimed: allocated, lent to streams' heaps, or reserved.
     pub(crate) limit: usize,
-    /// How many requests are short of room. While any is, the streams' heaps borrow no spans.
+    /// How many requests are failing to find memory. While any is, the streams' heaps borrow no spans.
     starved_requests: AtomicUsize,
-    /// Held while other streams' free blocks are out of the central heap, so that no search ends without having seen them.
+    /// Held while free blocks are temporarily out of the central heap, so that no search fails without having
+    /// seen them.
     moving_blocks: Mutex<()>,
 }
 
-/// Why a request was refused.
+/// Why a request failed.
 #[derive(Debug)]
 pub(crate) enum AllocFailure {
-    /// There is no room, and the figures show why.
+    /// There is not enough free memory. The resource's report is enough to explain that.
     Full,
     /// The backing could not grow, or a driver call failed.
     Failed(Error),
@@ -102,11 +105,12 @@ impl From<Error> for AllocFailure {
     }
 }
 
-/// An allocated block, with the word that frees it.
+/// An allocated block, with the token that frees it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AllocatedBlock {
     pub(crate) address: usize,
-    /// The block's id. Above its 32 bits is the number of the stream's heap plus one, or zero for the central heap.
+    /// The low 32 bits are the block's id. The high bits are the number of the stream's heap plus one, or
+    /// zero for the central heap.
     pub(crate) token: usize,
     pub(crate) region: Option<RegionRef>,
 }
@@ -141,7 +145,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         Self { heaps: StreamHeaps::for_limit(limit), ..Self::new(Heap::new(true), limit, backing) }
     }
 
-    /// Allocates from what the stream can use at once. If that fails, call [`Self::allocate_slowly`].
+    /// Allocates from memory that the stream can use without waiting. If this fails, call
+    /// [`Self::allocate_slowly`].
     #[inline]
     pub(crate) fn allocate_quickly(&self, request: Request, stream: &S) -> Option<AllocatedBlock> {
         self.refill_own_heap_and_allocate(request, stream)
@@ -156,7 +161,7 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         }
     }
 
-    /// The figures that the heaps know, with the unused bytes of reservations left out.
+    /// The live bytes, live count and largest free block of the heaps. Reservations are not included.
     pub(crate) fn current_report(&self) -> MemoryReport {
         let mut report = self.central.read(|central| MemoryReport {
             live_bytes: central.live_bytes,
@@ -170,7 +175,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
 
     fn allocate_centrally(&self, request: Request, stream: &S) -> Option<AllocatedBlock> {
         self.with_central(|central| {
-            // If another stream has a closer fit, leave the request to the search, which asks whether that stream has finished.
+            // If another stream has a closer fit, leave the request to the search, which asks whether that
+            // stream has finished.
             if request.len >= SMALL_BLOCK_LIMIT
                 && central.is_over_half_full(self.limit)
                 && central.has_closer_fit_elsewhere(request, stream.timeline())
@@ -196,14 +202,15 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         self.with_central(|_| ());
     }
 
-    /// Runs `edit` under the central lock. Afterwards it frees the lanes of finished streams, if there are many lanes.
+    /// Runs `edit` under the central lock. Afterwards, if many streams have free lists, it removes the lists
+    /// of those that have finished.
     #[inline]
     fn with_central<R>(&self, edit: impl FnOnce(&mut CentralHeap<S::Timeline>) -> R) -> R {
         let mut central = self.central.lock();
         let (outcome, has_many_streams) = (edit(&mut central), central.has_many_streams());
         drop(central);
         if has_many_streams {
-            // A free cannot fail. Without the cleaning, the lanes merely stay.
+            // The caller may be a free, which cannot fail. After an error, the lists only stay for longer.
             log_on_error(self.poll_streams(READY));
         }
         outcome

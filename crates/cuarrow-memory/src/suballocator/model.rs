@@ -1,4 +1,5 @@
-//! Random runs of allocate, use and free on modelled streams, which check happens-before with vector clocks.
+//! Random runs of allocate, use and free on modelled streams. Vector clocks check that each use of memory
+//! happens after its earlier uses.
 
 use std::alloc::Layout;
 use std::cell::{Cell, RefCell};
@@ -19,7 +20,8 @@ use crate::heap::Owner;
 use crate::resources::BestFit;
 
 const STREAMS: usize = 5;
-/// The first two streams have the same number, as a stream has that takes the place of another. The third has none.
+/// The first two streams have the same number, as happens when a new stream replaces a dropped one. The third
+/// has no number.
 const NUMBERS: [Option<usize>; STREAMS] = [Some(0), Some(0), None, Some(1), Some(2)];
 const CHUNK: usize = 2 * MIB;
 const LIMIT: usize = 12 * CHUNK;
@@ -34,28 +36,29 @@ fn join(into: &mut VectorClock, other: &VectorClock) {
 
 struct World {
     random: SmallRng,
-    /// What comes before the end of each operation, by stream. Tick `t` is the end of operation `t`.
+    /// For each stream, the vector clock at the end of each operation. Tick `t` is the end of operation `t`.
     history: [Vec<VectorClock>; STREAMS],
-    /// What the CPU has seen finish, which comes before anything that it does next.
+    /// The operations that the CPU has seen finish. They come before anything that the CPU does next.
     seen: VectorClock,
     /// Every use of memory that the CPU has not seen finish: where, on which stream, and which operation.
     uses: Vec<(Range<usize>, usize, u64)>,
     faults: Vec<String>,
-    /// The lines of the allocator that have made a stream wait, and the one whose waits are left out.
+    /// The source lines of the allocator that have made a stream wait.
     waits: BTreeSet<&'static Location<'static>>,
+    /// The source line whose waits are skipped, to show that the model notices.
     removed: Option<&'static Location<'static>>,
     /// Whether one of the allocator's spin locks is held.
     is_locked: Box<dyn Fn() -> bool>,
 }
 
 impl World {
-    /// Notes what would be a driver call.
+    /// Stands for a driver call, and checks that no spin lock is held.
     #[track_caller]
     fn call_driver(&self) {
         assert!(!(self.is_locked)(), "a driver call was made under a spin lock");
     }
 
-    /// Queues an operation that also follows `after`, and returns what comes before its end.
+    /// Queues an operation that also follows `after`, and returns the vector clock at its end.
     fn queue(&mut self, stream: usize, after: &VectorClock) -> VectorClock {
         let mut vector = self.history[stream][self.history[stream].len() - 1];
         join(&mut vector, &self.seen);
@@ -95,7 +98,7 @@ impl AbstractTimeline for ModelTimeline {
         self.world.borrow().history[self.index].len() as u64 - 1
     }
 
-    /// The last stream is stalled until the CPU waits for it. The others get somewhere at random.
+    /// The last stream is stalled until the CPU waits for it. The others advance at random.
     fn poll_finished_tick(&self) -> Result<u64> {
         let (now, world) = (self.now(), &mut *self.world.borrow_mut());
         world.call_driver();
@@ -157,7 +160,7 @@ impl ModelStream {
     }
 }
 
-/// Chunks, as a pool has them, with nothing behind them.
+/// A backing of chunks, as a pool has, but with no real memory.
 struct ModelChunks {
     held: Cell<usize>,
     world: Rc<RefCell<World>>,
@@ -208,7 +211,7 @@ trait Allocator: 'static {
     fn free(&self, range: Range<usize>, token: usize, stream: &ModelStream);
     /// Does what may happen between allocations.
     fn between_allocations(&self, _stream: &ModelStream, _random: &mut SmallRng) {}
-    /// Gives up what it can, and returns the bytes that it still holds or counts beyond its fixed size.
+    /// Releases what it can, and returns the bytes that it still holds or counts beyond its fixed size.
     fn trim(&self) -> usize;
     fn is_locked(&self) -> bool;
 }
@@ -254,7 +257,7 @@ impl Allocator for ModelPool {
     }
 }
 
-/// A pool, of which half the requests go through the latest reservation.
+/// A pool in which half the requests go through the latest reservation.
 struct ModelReservations {
     pool: ModelPool,
     granted: RefCell<Vec<ReservationHeap<ModelStream>>>,
@@ -371,7 +374,7 @@ impl Allocator for PlacementAllocator<ModelTimeline> {
     }
 }
 
-/// Returns the faults found, and the lines that waited.
+/// Does one random run. Returns the faults that it found, and the source lines that made a stream wait.
 #[expect(clippy::arc_with_non_send_sync, reason = "the allocator identifies a stream by its `Arc`")]
 fn run<S: Allocator>(
     seed: u64,
@@ -437,7 +440,8 @@ fn run<S: Allocator>(
     (world.faults.clone(), world.waits.clone())
 }
 
-/// Checks that the subject is sound, and that it would not be without any one of its `count` waits.
+/// Checks that the allocator has no races, that it waits on `count` source lines, and that skipping any one
+/// of those waits causes a race.
 fn check<S: Allocator>(count: usize) {
     let mut waits = BTreeSet::new();
     for seed in 0..40 {

@@ -1,7 +1,8 @@
 //! Stream ordering for a [`Placement`], which knows nothing of streams.
 //!
-//! For each stream, this keeps one range that covers all its unfinished frees. A stream that is given part
-//! of another's range waits for that stream. It is coarse, but it costs a single stream nothing.
+//! For each stream, this keeps one address range that covers all of the stream's unfinished frees. A stream
+//! that is given part of another stream's range waits for that stream. This is coarse, but it costs nothing
+//! if there is only one stream.
 
 use std::alloc::Layout;
 use std::ops::Range;
@@ -13,7 +14,7 @@ use crate::report::MemoryReport;
 use crate::resources::Placement;
 use crate::sync::SpinLock;
 
-/// From this many streams on, each doubling forgets those that have finished.
+/// From this many streams on, finished streams are forgotten each time that the number of streams doubles.
 const STREAMS_BEFORE_PRUNING: usize = 32;
 
 pub(crate) struct PlacementAllocator<T> {
@@ -28,7 +29,7 @@ struct State<T> {
     live_count: usize,
 }
 
-/// Addresses that a stream may use until it has finished `tick`.
+/// A range that covers one stream's frees. The stream may use it until it has finished `tick`.
 struct PendingFrees<T> {
     timeline: Arc<T>,
     tick: u64,
@@ -125,7 +126,8 @@ impl<T: AbstractTimeline> PlacementAllocator<T> {
         self.state.is_locked()
     }
 
-    /// Asks whether a stream has finished `tick`. If so, its hazard goes, unless the stream has freed more since.
+    /// Polls a stream, and returns whether it has finished `tick`. If it has, its pending frees are
+    /// forgotten, unless it has freed more since.
     fn forget_if_finished(&self, timeline: &Arc<T>, tick: u64) -> bool {
         let Some(finished) = timeline.poll_finished_tick().ok().filter(|&finished| finished >= tick) else {
             return false;

@@ -1,9 +1,12 @@
 //! The bookkeeping of one reservation.
 //!
-//! A reservation borrows its bytes from the pool in one piece and divides them itself, so that no other request can take them
-//! or break them up. Bytes that it has a right to but does not hold are its *credit*: they count against the pool's limit, and
-//! pay for blocks from the pool's central heap. It has credit when the pool had no piece that large, and when it has given back
-//! empty chunks, to get them back side by side.
+//! A reservation borrows its bytes from the pool in one piece and divides them itself, so that no other
+//! request can take or fragment them.
+//!
+//! Bytes that a reservation is entitled to, but holds no memory for, are its *credit*. Credit counts against
+//! the pool's limit, and pays for blocks from the pool's central heap. A reservation has credit if the pool
+//! had no piece that was large enough, or if it has returned empty chunks so that the pool can map them again
+//! side by side.
 
 use super::search::MaxWait;
 use super::{AbstractStream, AllocFailure, AllocatedBlock, Backing, Suballocator};
@@ -16,37 +19,42 @@ use crate::sync::SpinLock;
 const FROM_CENTRAL_HEAP: usize = 1 << 63;
 /// Marks the token of a small block that is an ordinary allocation of the pool.
 const FROM_POOL: usize = 1 << 62;
-/// Such blocks take no more unreserved room than one part in this many of the reservation.
+/// Such small blocks may add up to the reservation's size divided by this. They use memory that nobody has
+/// reserved.
 const POOLED_SHARE_DIVISOR: usize = 8;
 
+/// The backing of a heap that has all its memory from the start.
 pub(super) struct NoGrowth;
 
 impl<S: AbstractStream> Backing<S> for NoGrowth {}
 
 pub(crate) struct ReservationHeap<S: AbstractStream> {
     size: usize,
+    /// Divides the borrowed piece.
     own: Suballocator<S, NoGrowth>,
     account: SpinLock<Account>,
 }
 
-/// The pool counts the held bytes, the outside bytes and the credit as claimed.
+/// A reservation's totals. The pool counts `held_bytes`, `central_bytes` and `credit` as claimed.
 #[derive(Clone, Copy, Default)]
 struct Account {
     is_open: bool,
     /// What is left of the borrowed piece, live or free.
     held_bytes: usize,
+    /// The bytes of live blocks from the pool's central heap.
     central_bytes: usize,
     central_count: usize,
     credit: usize,
-    /// The small blocks that are ordinary allocations of the pool, which counts them itself.
+    /// The bytes of the small blocks that are ordinary allocations of the pool. The pool counts those itself.
     pooled_bytes: usize,
     pooled_count: usize,
-    /// Whether the pool has refused one. It is then not asked again.
+    /// Whether the pool has refused such a small block. It is then not asked again.
     pool_has_refused: bool,
 }
 
 impl<S: AbstractStream> ReservationHeap<S> {
-    /// Sets `size` bytes aside, a multiple of the alignment. `stream` waits for their earlier users, and later users for it.
+    /// Sets `size` bytes aside as one block. `size` is a multiple of the alignment. `stream` waits for the
+    /// block's earlier users, and its later users wait for `stream`.
     pub(crate) fn in_one_piece(
         pool: &Suballocator<S, impl Backing<S>>,
         size: usize,
@@ -55,7 +63,8 @@ impl<S: AbstractStream> ReservationHeap<S> {
         if size == 0 {
             return Self::as_credit(pool, size);
         }
-        // This only checks that the bytes fit. Claiming them during a search that keeps failing would refuse other requests.
+        // This only checks that the bytes fit. Claiming them during a search that keeps failing would refuse
+        // other requests.
         pool.claim(size)?;
         pool.central.lock().claimed_bytes -= size;
         let piece = pool.find_centrally(Request { len: size, align: ALIGNMENT }, stream, MaxWait::Brief)?;
@@ -124,7 +133,7 @@ impl<S: AbstractStream> ReservationHeap<S> {
         }
     }
 
-    /// Gives the pool all that is not live. Each live block follows when it is freed.
+    /// Returns all the unused bytes to the pool. Each live block is returned later, when it is freed.
     pub(crate) fn close(&self, pool: &Suballocator<S, impl Backing<S>>) {
         self.account.lock().is_open = false;
         self.give_back_free_blocks(pool);
@@ -134,12 +143,14 @@ impl<S: AbstractStream> ReservationHeap<S> {
         self.account.read(|account| account.is_open)
     }
 
-    /// The bytes and the count of the live blocks that [`Self::current_report`] leaves to the pool to count.
+    /// The bytes and the count of the live blocks that are ordinary allocations of the pool.
+    /// [`Self::current_report`] leaves them out, because the pool counts them.
     pub(crate) fn pooled_blocks(&self) -> (usize, usize) {
         self.account.read(|account| (account.pooled_bytes, account.pooled_count))
     }
 
-    /// Its `reserved_bytes` are all that the pool counts for the reservation.
+    /// The reservation's usage. The report's `reserved_bytes` are all the bytes that the pool has claimed for
+    /// it.
     pub(crate) fn current_report(&self) -> MemoryReport {
         let (own, account) = (self.own.current_report(), self.account.read(|account| *account));
         MemoryReport {
@@ -156,8 +167,9 @@ impl<S: AbstractStream> ReservationHeap<S> {
         self.own.is_locked() || self.account.is_locked()
     }
 
-    /// Puts a small block among the pool's other small blocks, if there is unreserved room. Small results often outlive their
-    /// reservation, and in its piece each would keep a whole chunk.
+    /// Puts a small block among the pool's other small blocks, if the pool has unreserved memory. Small
+    /// results often outlive their reservation. Inside the reservation's piece, each would then keep a whole
+    /// chunk from being released.
     fn allocate_small_from_pool(
         &self,
         pool: &Suballocator<S, impl Backing<S>>,
@@ -180,6 +192,8 @@ impl<S: AbstractStream> ReservationHeap<S> {
         Some(AllocatedBlock { token: FROM_POOL | found.token, ..found })
     }
 
+    /// Allocates from the pool's central heap. Credit pays for as much of the block as it can, and the rest
+    /// is claimed from the pool's unreserved bytes.
     fn allocate_from_central_heap(
         &self,
         pool: &Suballocator<S, impl Backing<S>>,
@@ -209,8 +223,12 @@ impl<S: AbstractStream> ReservationHeap<S> {
         self.give_back(pool, |heap, lists| lists.iter().map(|&list| heap.remove_free_blocks(list)).collect());
     }
 
-    /// For when the free bytes would do, but are in pieces. If there are enough empty chunks among them, this turns those into
-    /// credit, and the pool can move them together. Otherwise it keeps them all, since credit is less sure than memory.
+    /// Returns enough empty chunks to the pool for `request` to be paid from credit, so that the pool can map
+    /// them again side by side. This helps when the reservation has enough free bytes, but they are
+    /// fragmented.
+    ///
+    /// If there are too few empty chunks, it keeps them all and returns false: memory that is held is
+    /// certain, but an allocation from credit can fail.
     fn turn_empty_chunks_into_credit(
         &self,
         pool: &Suballocator<S, impl Backing<S>>,
@@ -234,13 +252,15 @@ impl<S: AbstractStream> ReservationHeap<S> {
         bytes > 0
     }
 
-    /// Gives the pool what `remove` takes out of each of these lanes, and returns its size.
+    /// Returns free ranges to the pool, and gives their total size. `remove` is passed the free lists, and
+    /// takes the ranges out of each.
     fn give_back(
         &self,
         pool: &Suballocator<S, impl Backing<S>>,
         remove: impl FnOnce(&mut Heap, &[FreeListId]) -> Vec<Vec<FreeRange>>,
     ) -> usize {
-        // It is held until the bytes are credit, so that no other request finds them missing.
+        // The lock is held until the bytes have become credit, so that no other request sees them as neither
+        // held nor credit.
         let _moving = self.own.moving_blocks.lock();
         let mut own = self.own.central.lock();
         let streams = own.streams_with_blocks().map(|(list, timeline)| (list, Some(timeline.clone())));
@@ -260,7 +280,8 @@ impl<S: AbstractStream> ReservationHeap<S> {
         bytes
     }
 
-    /// Updates the account, and keeps `bytes` more as credit. Credit beyond the reservation's size goes back to the pool.
+    /// Updates the account, and keeps `bytes` more as credit. Credit beyond the reservation's size goes back
+    /// to the pool.
     fn add_credit(
         &self,
         pool: &Suballocator<S, impl Backing<S>>,

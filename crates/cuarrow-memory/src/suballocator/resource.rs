@@ -13,32 +13,33 @@ use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, MemoryResource};
 use crate::stream::{Stream, release_memory_after};
 
-/// A [`Backing`] of real memory.
+/// A [`Backing`] of real memory, with what a [`PooledResource`] needs for its reports and its drop.
 pub(crate) trait ResourceBacking: Backing<Stream> + Send + Sync + 'static {
     fn reserved_bytes(&self) -> usize;
 
     fn leased_bytes(&self) -> usize;
 
-    /// The stream on which the memory is given back, if that is done in stream order.
+    /// The stream on which the memory goes back to its upstream, if it is freed in stream order.
     fn free_stream(&self) -> Option<&Stream> {
         None
     }
 
-    /// Adds what is live in reservations to `report`, and what they have yet to use.
+    /// Adds the live and the unused bytes of reservations to `report`.
     fn add_reservations(&self, _report: &mut MemoryReport) {}
 
-    /// Those who can be asked to free memory.
+    /// The holders that can be asked to free memory.
     fn room_makers(&self) -> Option<&RoomMakers> {
         None
     }
 
-    /// The block that serves `layout`.
+    /// The size and alignment of the block to allocate for `layout`.
     #[inline]
     fn request(&self, layout: Layout) -> Result<Request> {
         Ok(Request::of(layout))
     }
 }
 
+/// A [`Suballocator`] with a name, a device and a kind of memory. Pools and most arenas are made of this.
 pub(crate) struct PooledResource<B: ResourceBacking> {
     pub(crate) name: String,
     device: Device,
@@ -72,7 +73,8 @@ impl<B: ResourceBacking> PooledResource<B> {
         self.allocator.trim()
     }
 
-    /// Repeats `attempt` for as long as it lacks `bytes` of room and somebody makes room, and `keep_trying` allows.
+    /// Calls `attempt`, which needs `bytes`. While that runs out of memory and `keep_trying` returns true,
+    /// this asks the room makers to free memory and tries again. It stops when they free nothing.
     pub(crate) fn retry_making_room<T>(
         &self,
         bytes: usize,
@@ -91,10 +93,13 @@ impl<B: ResourceBacking> PooledResource<B> {
             else {
                 return outcome;
             };
-            // If the limit has room, the free memory is in pieces, and there is no telling how much more would join them.
+            // Ask for the bytes by which the request exceeds the limit. If it does not exceed the limit, the
+            // free memory is fragmented and the amount needed is unknown, so ask for an eighth of the
+            // request.
             let over_limit =
                 (self.allocator.central.lock().claimed_bytes + bytes).saturating_sub(self.allocator.limit);
-            // After a refusal, one more attempt finds any room that another thread has made meanwhile.
+            // If nobody frees anything, one last attempt finds any memory that another thread has freed
+            // meanwhile.
             match makers.ask(over_limit.max(bytes.div_ceil(8))) {
                 Ok(true) => {}
                 Ok(false) => return attempt(),
@@ -107,7 +112,8 @@ impl<B: ResourceBacking> PooledResource<B> {
         }
     }
 
-    /// The error for a request of `size` bytes to the resource `name`, with the figures of this one.
+    /// The error for a failed request of `size` bytes. It calls the resource `name`, and includes this
+    /// resource's report.
     pub(crate) fn error_for(&self, failure: AllocFailure, size: usize, name: &str) -> Error {
         let cause = match failure {
             AllocFailure::Full => None,
@@ -142,8 +148,9 @@ impl AllocatedBlock {
     }
 }
 
-// SAFETY: the heap hands out disjoint, aligned blocks of the store's memory, and the sub-allocator orders
-// each reuse after the last free. The store outlives the work that was pending at any free: see `drop`.
+// SAFETY: the heap hands out disjoint, aligned blocks of the backing's memory, and the sub-allocator orders
+// each reuse after the last free. `drop` keeps the backing until the work that was pending at any free has
+// finished.
 unsafe impl<B: ResourceBacking> MemoryResource for PooledResource<B> {
     fn device(&self) -> &Device {
         &self.device

@@ -1,4 +1,4 @@
-//! Asking the holders of a full pool's memory to give some up.
+//! Asking the holders of a full pool's memory to free some of it.
 
 use std::cell::Cell;
 use std::sync::{Arc, Weak};
@@ -11,14 +11,16 @@ use crate::error::Result;
 ///
 /// Register it with [`Pool::when_full`](crate::Pool::when_full).
 pub trait MakeRoom: Send + Sync {
-    /// Frees about `bytes` of the pool's memory, and says whether it freed any. The pool then tries again, and may ask again.
+    /// Frees about `bytes` of the pool's memory, and says whether it freed any. The pool then tries again,
+    /// and may ask again.
     ///
-    /// It runs on the thread that found the pool full, with none of the pool's locks held, and may run on several threads
-    /// at once. If it allocates from a full pool, that allocation fails without asking anybody for room.
+    /// It runs on the thread that found the pool full, with none of the pool's locks held, and may run on
+    /// several threads at once. If it allocates from a full pool, that allocation fails without calling any
+    /// `MakeRoom` again.
     fn make_room(&self, bytes: usize) -> Result<bool>;
 }
 
-/// Those whom a pool asks for room, in the order in which they registered.
+/// The holders that a pool asks to free memory, in the order in which they registered.
 #[derive(Default)]
 pub(crate) struct RoomMakers(Mutex<Vec<Weak<dyn MakeRoom>>>);
 
@@ -36,7 +38,8 @@ impl RoomMakers {
         !IS_MAKING_ROOM.get() && !self.0.lock().is_empty()
     }
 
-    /// Asks each in turn until one frees something. If none does, this returns the first failure, or else false.
+    /// Asks each holder in turn, and returns true as soon as one frees something. If none does, this returns
+    /// the first error, or else false.
     pub(crate) fn ask(&self, bytes: usize) -> Result<bool> {
         struct Leave;
         impl Drop for Leave {

@@ -1,8 +1,14 @@
-//! Finding room for a request that its stream's own free blocks and the clean ones cannot serve.
+//! The slow path: finding memory when neither the stream's own free blocks nor the ready ones can serve a
+//! request.
 //!
-//! The search tries these in order: blocks that other streams have finished with; more memory; blocks that other streams
-//! are still using, behind a wait on the device; and, after waiting on the CPU, giving up empty memory to get it back in a
-//! better place. Each driver call is made between two visits to the central heap.
+//! The search tries these steps in order:
+//!
+//! 1. Reuse blocks that other streams have finished with.
+//! 2. Get more memory from the backing.
+//! 3. Reuse blocks that other streams are still using, and make the requesting stream wait for them.
+//! 4. Wait on the CPU, and release empty chunks, so that the backing can map them again side by side.
+//!
+//! The central heap is unlocked during every driver call.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -14,16 +20,17 @@ use super::{AbstractStream, AbstractTimeline, AllocFailure, AllocatedBlock, Back
 use crate::error::{Result, unless_capturing};
 use crate::heap::{Block, FreeListId, Owner, READY, Request, SLAB_SIZE};
 
-/// How many blocks of a borderline size to try before taking more memory.
+/// How many blocks to try in each size class before getting more memory.
 const TRIES_BEFORE_GROWING: usize = 16;
-/// How often to start again without having found any empty memory to give up. Other threads may have freed some.
+/// How many rounds of the search may find no empty memory to release. Another round can help, since other
+/// threads may have freed memory.
 const MAX_ROUNDS_WITHOUT_TRIM: usize = 3;
-/// How often to start again in all. Other threads may take the room that each round makes.
+/// How many rounds there may be in all. Other threads may take the memory that each round makes available.
 const MAX_ROUNDS: usize = 32;
 /// Ample time for an event on an idle stream to complete.
 const EVENT_LATENCY: Duration = Duration::from_micros(50);
 
-/// How long a search that may not block gives other streams to finish with empty memory.
+/// How long a search with [`MaxWait::Brief`] waits for streams to finish with empty memory.
 const BRIEF_WAIT: Duration = Duration::from_millis(10);
 
 /// How long a search may make the CPU wait.
@@ -35,7 +42,7 @@ pub(super) enum MaxWait {
     Brief,
 }
 
-/// Counts a request as short of room, until this is dropped.
+/// Counts a request in `starved_requests`, until this is dropped.
 struct StarvedRequest<'a>(&'a AtomicUsize);
 
 impl Drop for StarvedRequest<'_> {
@@ -45,6 +52,7 @@ impl Drop for StarvedRequest<'_> {
 }
 
 impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
+    /// Runs the whole search, and waits for streams if that is the only way to serve the request.
     #[cold]
     pub(crate) fn allocate_slowly(
         &self,
@@ -59,13 +67,14 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         let mut central = self.central.lock();
         match outcome {
             Ok(found) if found.is_central() => central.add_live(request.len),
-            // A stream's heap has claimed its whole span.
+            // Either the search failed, or the block is in a span that a stream's heap has already claimed.
             _ => central.claimed_bytes -= request.len,
         }
         outcome
     }
 
-    /// Allocates from what other streams have finished with, or from new memory. No stream has to wait for another.
+    /// Allocates from what other streams have finished with, or from new memory. No stream has to wait for
+    /// another.
     pub(super) fn allocate_without_waiting(&self, request: Request, stream: &S) -> Option<AllocatedBlock> {
         let attempt = || self.allocate_quickly(request, stream);
         if let Some(found) = attempt() {
@@ -83,7 +92,7 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         attempt()
     }
 
-    /// Waits for pending frees, then gives up all the memory that is wholly free and returns its size.
+    /// Waits for pending frees, then releases every unit that is wholly free. Returns the released bytes.
     pub(crate) fn trim(&self) -> Result<usize> {
         for (timeline, tick) in self.pending() {
             unless_capturing(timeline.block_until(tick))?;
@@ -97,7 +106,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         self.central.lock().pending()
     }
 
-    /// What is claimed, plus `bytes`. If that is above `bound`, the streams' heaps first give back their surplus.
+    /// The claimed bytes plus `bytes`. If that sum is above `bound`, the streams' heaps first give back their
+    /// surplus.
     pub(crate) fn bytes_needed_with(&self, bytes: usize, bound: usize) -> usize {
         let needed = || self.central.lock().claimed_bytes + bytes;
         if needed() > bound {
@@ -106,7 +116,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         needed()
     }
 
-    /// Counts `bytes` against the limit. If they do not fit, the streams' heaps give back what they are not using.
+    /// Counts `bytes` against the limit. If they do not fit, the streams' heaps give back what they are not
+    /// using.
     pub(super) fn claim(&self, bytes: usize) -> Result<(), AllocFailure> {
         let claim = || self.central.lock().claim(bytes, self.limit);
         if claim() {
@@ -130,14 +141,15 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         }
     }
 
-    /// Gives up memory whose frees have finished, and returns its size.
+    /// Releases empty memory whose frees have finished, and returns its size.
     pub(super) fn shrink(&self, which: Shrink) -> Result<usize> {
         self.poll_streams(READY)?;
         self.central.lock().heap.merge_free_blocks(READY, Owner::NOBODY);
         Ok(self.backing.shrink(&self.central, which))
     }
 
-    /// Asks each stream that has free blocks how far it has got, and cleans those that it has finished with.
+    /// Polls each stream that has free blocks, apart from the owner of the list `except`. Moves the blocks
+    /// that those streams have finished with to the ready list.
     pub(super) fn poll_streams(&self, except: FreeListId) -> Result<()> {
         let central = self.central.lock();
         let others = central.streams_with_blocks().filter(|(list, _)| *list != except);
@@ -157,7 +169,9 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         Ok(())
     }
 
-    /// The whole search. Whenever there may be new room, it tries `from_own_heap` before the central heap.
+    /// Runs the steps that the module's documentation lists. Whenever more memory may have become usable, it
+    /// tries `from_own_heap` before the central heap. `from_block` converts a block of the central heap into
+    /// the result.
     fn find<T>(
         &self,
         request: Request,
@@ -191,7 +205,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
                 Err(failure) if failure.is_out_of_memory() => failure,
                 Err(failure) => return Err(failure),
             };
-            // A reservation tries without the heaps' last slabs first, so that small blocks stay together while they can.
+            // A reservation's first round leaves each stream's heap its last slab, so that small blocks stay
+            // together for as long as possible.
             let which = if max_wait == MaxWait::Brief && rounds == 0 { Drain::Surplus } else { Drain::All };
             starved.get_or_insert_with(|| self.mark_starved());
             if let Some(block) = self.allocate_with_stream_waits(request, stream, which)? {
@@ -213,7 +228,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         StarvedRequest(&self.starved_requests)
     }
 
-    /// Cleans what the other streams have finished with, and frees empty slabs for blocks of any size.
+    /// Makes the blocks that other streams have finished with ready, and returns empty slabs to the large
+    /// zone.
     fn poll_other_streams(&self, stream: &S) -> Result<()> {
         let own = self.central.lock().owner(stream.timeline()).list;
         self.poll_streams(own)?;
@@ -232,7 +248,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
             .or_else(|| central.search(request, timeline, TRIES_BEFORE_GROWING))
     }
 
-    /// Whether growing can be avoided, because `request` fits in a block of a stream that a second poll may show to be idle.
+    /// Whether `request` fits in a block of another stream that a second poll may show to be idle. The pool
+    /// would then not have to grow.
     fn may_soon_be_ready(&self, request: Request, stream: &S) -> bool {
         let central = self.central.lock();
         let fitting = central.streams_with_blocks().filter(|(list, timeline)| {
@@ -244,8 +261,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         self.backing.unit().is_some() && timelines.iter().any(|timeline| timeline.needs_second_poll())
     }
 
-    /// Allocates from any free block, and makes `stream` wait for the streams that are still using it. Nothing can wait for a
-    /// stream that is being captured, so its blocks are left alone.
+    /// Allocates from any free block, and makes `stream` wait for the streams that are still using it.
+    /// Nothing can wait for a stream that is being captured, so its blocks are left alone.
     fn allocate_with_stream_waits(
         &self,
         request: Request,
@@ -265,6 +282,7 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         }
     }
 
+    /// Allocates from one block in another stream's list, and makes `stream` wait for that stream.
     fn allocate_from_busy_stream(&self, request: Request, stream: &S) -> Result<Option<Block>> {
         let mut captured: Vec<Arc<S::Timeline>> = Vec::new();
         loop {
@@ -291,7 +309,9 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         }
     }
 
-    /// For when no one block fits, but neighbours in different lanes or zones may. Moves them all to the stream's lane.
+    /// Moves every free block to the stream's own list, makes the stream wait for their earlier owners, and
+    /// then allocates. This helps when no single block fits, but neighbours in different lists or zones do
+    /// once they have merged.
     fn merge_all_lists_and_allocate(&self, request: Request, stream: &S) -> Result<Option<Block>> {
         let mut central = self.central.lock();
         let mut taken = Vec::new();
@@ -305,7 +325,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         let waits: Vec<_> =
             taken.iter().map(|(timeline, tick, _)| stream.wait_for(timeline, *tick)).collect();
         let mut central = self.central.lock();
-        // The tick is read after the waits, so that whoever takes these blocks from this stream inherits them.
+        // The tick is read after the waits are queued. Any stream that later waits for this tick thus also
+        // waits for the blocks' earlier owners.
         let own = central.owner(stream.timeline());
         for ((timeline, tick, blocks), wait) in taken.iter_mut().zip(&waits) {
             let owner = if wait.is_ok() { own } else { central.owner_at(timeline, *tick) };
@@ -319,7 +340,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         found
     }
 
-    /// Everything free is now in the stream's lane. This blocks on that stream only if it has empty memory to give up.
+    /// Releases empty units, and returns their size. All free blocks are in the stream's list by now, so the
+    /// CPU waits for the stream only if that list has an empty unit.
     fn trim_if_that_helps(&self, stream: &S, max_wait: MaxWait) -> Result<usize> {
         let mut central = self.central.lock();
         let list = central.owner(stream.timeline()).list;

@@ -1,7 +1,7 @@
 //! A heap for each stream, so that threads with streams of their own share no lock.
 //!
-//! Every free block in a stream's heap can be reused by that stream at once, so the heap needs only one lane. A block that
-//! is freed on any other stream goes straight to the central heap.
+//! Every free block in a stream's heap can be reused by that stream at once, so the heap needs only one free
+//! list. A block that is freed on any other stream goes straight to the central heap.
 
 use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
@@ -18,9 +18,11 @@ use crate::report::MemoryReport;
 use crate::stream::MAX_NUMBERED_STREAMS;
 use crate::sync::SpinLock;
 
-/// The only lane of a stream's heap. Its blocks keep their ticks, for when they go back to the central heap.
+/// The only free list of a stream's heap. Its blocks keep their ticks, which they need when they go back to
+/// the central heap.
 const ONLY_LIST: FreeListId = READY;
-/// A heap's spans double in size from one slab up to this, or up to a share of the limit if that is less.
+/// A heap's spans double in size from one slab up to this. They stop sooner if the limit is less than
+/// [`SPANS_PER_LIMIT`] times this.
 const MAX_SPAN_LEN: usize = 64 * MIB;
 const SPANS_PER_LIMIT: usize = 32;
 /// A stream's heap serves the requests that fit this many times in the largest span.
@@ -29,20 +31,21 @@ const BLOCKS_PER_SPAN: usize = 8;
 const MIN_SPAN_LEN: usize = 64 * KIB;
 
 pub(super) struct StreamHeaps<T> {
-    /// By the number of the stream. A new stream takes over the heap of the last one that had its number.
+    /// Indexed by the stream's number. A new stream inherits the heap of the last stream that had its number.
     by_number: Box<[OnceLock<Box<AlignedHeap<T>>>]>,
     max_span_len: usize,
     max_request_len: usize,
 }
 
-/// It is aligned so that no two heaps share a cache line, or a pair of lines that the processor fetches together.
+/// It is aligned so that no two heaps share a cache line, or a pair of lines that the processor fetches
+/// together.
 #[repr(align(128))]
 struct AlignedHeap<T>(SpinLock<StreamHeap<T>>);
 
 struct StreamHeap<T> {
     timeline: Arc<T>,
     heap: Heap,
-    /// The size of its spans.
+    /// The total size of its spans.
     held_bytes: usize,
     live_bytes: usize,
     live_count: usize,
@@ -54,11 +57,12 @@ struct StreamHeap<T> {
 #[derive(Clone, Copy)]
 pub(super) enum Drain {
     All,
-    /// Those of the heaps that hold much more than is live.
+    /// All the free blocks of the heaps that hold much more than is live.
     Surplus,
-    /// The surplus, every empty span, and all from heaps that were not used since the last time.
+    /// As `Surplus`, and also every empty span, and all the free blocks of heaps that are unused since the
+    /// last such drain.
     Idle,
-    /// Those at the ends of spans.
+    /// The free blocks at the ends of spans.
     Ends,
 }
 
@@ -117,7 +121,8 @@ impl<T: AbstractTimeline> StreamHeap<T> {
     }
 
     fn remove_free_blocks(&mut self, which: Drain) -> Vec<FreeRange> {
-        // A heap keeps its last slab. Small blocks that live long would otherwise end up in a new chunk after every drain.
+        // A heap keeps its last slab. Small blocks that live long would otherwise end up in a new chunk after
+        // every drain.
         let has_surplus = self.held_bytes - self.live_bytes > self.live_bytes / 2 + SLAB_SIZE;
         match which {
             Drain::Ends => self.heap.remove_free_ends(ONLY_LIST),
@@ -153,7 +158,7 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         }
     }
 
-    /// Has the streams' heaps give free blocks back to the central heap.
+    /// Moves free blocks from the streams' heaps back to the central heap.
     pub(super) fn drain(&self, which: Drain) {
         self.heaps.iter().for_each(|heap| self.drain_one(&mut heap.lock(), which));
     }
@@ -163,7 +168,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         self.central.is_locked() || self.heaps.iter().any(SpinLock::is_locked)
     }
 
-    /// Allocates from the stream's own heap, which borrows a span if it needs one and the stream can use one at once.
+    /// Allocates from the stream's own heap. If the heap needs more memory, it borrows a span that the stream
+    /// can use without waiting.
     pub(super) fn refill_own_heap_and_allocate(
         &self,
         request: Request,
@@ -180,7 +186,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         if let Some(found) = heap.allocate(request, number) {
             return Some(found);
         }
-        // No block crosses from one span to the next, so short spans would waste their ends. Given back, those start the next span.
+        // No block can cross from one span to the next, so the free ends of short spans would be wasted. If
+        // they are given back first, the next span can start with them.
         if request.len < SMALL_BLOCK_LIMIT && heap.held_bytes <= MAX_SPAN_LEN {
             self.drain_one(&mut heap, Drain::Ends);
         }
@@ -194,7 +201,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         found
     }
 
-    /// Hands the heap to the stream of `timeline`. The heap can keep its free blocks if its earlier stream has finished with them.
+    /// Gives the heap to the stream of `timeline`. The heap can keep its free blocks if its previous stream
+    /// has finished with them.
     fn reassign_heap(&self, lock: &SpinLock<StreamHeap<S::Timeline>>, timeline: &Arc<S::Timeline>) {
         let heap = lock.lock();
         if Arc::ptr_eq(&heap.timeline, timeline) {
@@ -205,7 +213,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         let finished = earlier.poll_finished_tick().unwrap_or(0);
         let mut heap = lock.lock();
         if Arc::ptr_eq(&heap.timeline, &earlier) {
-            // The room around live blocks is best used by filling it. With none, the spans may as well join again.
+            // If some blocks are live, the free space between them is best used by the new stream. If none
+            // is, the spans go back to the central heap, where they can merge.
             if heap.live_count > 0 && heap.heap.latest_tick(ONLY_LIST).is_none_or(|tick| tick <= finished) {
                 heap.heap.reset_ticks(ONLY_LIST);
             } else {
@@ -215,14 +224,15 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         }
     }
 
-    /// Tries to add a span in which `request` fits. Returns true if the caller should drain the heaps, in case it is only their
-    /// unused spans that make the pool tight.
+    /// Tries to add a span in which `request` fits. Returns true if the caller should drain the streams'
+    /// heaps, in case the pool is over half full only because of their unused spans.
     fn borrow_span(&self, heap: &mut StreamHeap<S::Timeline>, request: Request) -> bool {
         if self.starved_requests.load(SeqCst) > 0 {
             return false;
         }
         let mut central = self.central.lock();
-        // A span keeps its chunks for as long as any of its blocks is live. In a tight pool, only small blocks are worth that.
+        // A span keeps its chunks mapped for as long as any of its blocks is live. In a pool that is over
+        // half full, only small blocks are worth that cost.
         if request.len >= SMALL_BLOCK_LIMIT && central.is_over_half_full(self.limit) {
             return central.count_refused_span();
         }
@@ -256,11 +266,13 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         let mut central = self.central.lock();
         let owner = central.owner(timeline);
         central.claimed_bytes -= range.len();
-        // The block merges only with frees of the same tick, so that later frees cannot delay its reuse by other streams.
+        // The block merges only with frees of the same tick, so that later frees cannot delay its reuse by
+        // other streams.
         central.heap.take_back(range, Owner { merges_from: owner.tick, ..owner }, false);
     }
 
-    /// Both locks are held while the blocks move, so that no search of the heaps can miss them.
+    /// Moves one heap's free blocks to the central heap. Both locks are held while the blocks move, so that
+    /// no search can miss them.
     fn drain_one(&self, heap: &mut StreamHeap<S::Timeline>, which: Drain) {
         let pieces = heap.remove_free_blocks(which);
         if pieces.is_empty() {

@@ -1,11 +1,11 @@
-//! What the allocators need to know of streams.
+//! Traits for streams and their timelines, so that tests can run the allocators on a model of streams.
 
 use std::sync::Arc;
 
 use crate::error::Result;
 use crate::stream::{Stream, Timeline};
 
-/// What the allocator needs of a stream, so that tests can stand a model in its place.
+/// What an allocator needs from a stream.
 pub(crate) trait AbstractStream {
     type Timeline: AbstractTimeline;
 
@@ -18,7 +18,7 @@ pub(crate) trait AbstractStream {
     fn wait_for(&self, other: &Arc<Self::Timeline>, tick: u64) -> Result<()>;
 }
 
-/// A stream's progress. See [`Timeline`].
+/// What an allocator needs from a stream's [`Timeline`].
 pub(crate) trait AbstractTimeline {
     fn now(&self) -> u64;
 
@@ -27,7 +27,8 @@ pub(crate) trait AbstractTimeline {
 
     fn block_until(&self, tick: u64) -> Result<()>;
 
-    /// Whether [`Self::poll_finished_tick`] has to be asked twice, a moment apart, to learn that the stream is idle.
+    /// Whether [`Self::poll_finished_tick`] has to be called twice, a moment apart, to learn that the stream
+    /// is idle.
     fn needs_second_poll(&self) -> bool {
         false
     }

@@ -1,3 +1,5 @@
+//! What each adaptor adds to its upstream resource.
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{fs, io, thread};
@@ -101,7 +103,8 @@ fn a_leak_report_has_one_entry_for_each_line_with_the_largest_first(device: &Dev
     let report = out.leak_report().unwrap();
     let lines: Vec<_> = report.lines().collect();
     assert!(lines.len() <= 5 && lines[0] == "53.6 KiB is live in 501 allocations", "{report}");
-    // A binary without debug information has no lines in its backtraces. It has functions, unless it is stripped.
+    // A binary without debug information has no lines in its backtraces. It has functions, unless it is
+    // stripped.
     if !std::backtrace::Backtrace::force_capture().to_string().contains("adaptors.rs:") {
         let entries =
             ["::leak: 49,907 bytes in 500 allocations", "49,900 bytes in 499 allocations of 100 bytes each"];

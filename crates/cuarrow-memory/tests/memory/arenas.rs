@@ -1,3 +1,5 @@
+//! Arenas and their placement policies.
+
 use std::alloc::Layout;
 use std::ops::Range;
 use std::sync::Arc;

@@ -1,3 +1,5 @@
+//! Buffers: transfers, slices, and the ordering of the streams that use them.
+
 use std::sync::Arc;
 use std::thread;
 
@@ -56,7 +58,7 @@ fn many_buffers_cross_in_one_transfer(device: &Device) {
             let copies = transfer::download(&buffers.iter().collect::<Vec<_>>(), &ctx, pinned).unwrap();
             let copies: Vec<_> = copies.iter().map(AsRef::as_ref).collect();
             assert!(copies == sources);
-            // Pinned sources go up straight, between others that are staged.
+            // Pinned sources are copied directly, between others that are staged.
             let joined = transfer::upload_joined(&copies, &ctx, &out).unwrap();
             assert!(joined.iter().zip(&sources).all(|(part, source)| part.to_host(&ctx).unwrap() == *source));
         }

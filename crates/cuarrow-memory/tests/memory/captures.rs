@@ -1,4 +1,5 @@
-//! Another library captures a CUDA graph, in the default mode, in which any thread's calls can end the capture.
+//! Another library captures a CUDA graph, in the default mode, in which any thread's calls can end the
+//! capture.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,5 @@
-//! The host device under a real memory limit. `CUARROW_TEST_CGROUP` names a cgroup in which these tests may make their own.
+//! The host device under a real memory limit. `CUARROW_TEST_CGROUP` names a cgroup in which these tests may
+//! make their own.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -38,7 +39,8 @@ impl Drop for Container {
     }
 }
 
-/// Runs a body in a process that starts under the limit. A first process enters the cgroup, and starts that one.
+/// Runs a body in a process that starts under the limit. A first process enters the cgroup, and starts that
+/// one.
 macro_rules! in_a_container {
     ($device:expr, $variables:expr, $body:expr) => {{
         let container = Container::new();

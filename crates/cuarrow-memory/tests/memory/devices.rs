@@ -1,3 +1,5 @@
+//! Finding devices, keeping them apart, and surviving `fork` and exit.
+
 use std::sync::Mutex;
 
 use crate::support::*;

@@ -1,3 +1,5 @@
+//! How a pool grows, reuses memory, keeps its limit and shrinks.
+
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::thread;

@@ -170,7 +170,7 @@ fn a_request_that_waits_for_one_piece_keeps_nothing_from_others_and_then_takes_s
     let (_open, _between) = (pool.reserve(2 * MIB, None).unwrap(), fragment(MIB, 62, &ctx, &pool));
     let (start, is_over) = (Instant::now(), AtomicBool::new(false));
     thread::scope(|scope| {
-        // Its first second is spent hoping for one piece.
+        // For its first second, the request waits for the room to be in one piece.
         scope.spawn(|| pool.reserve_while(31 * MIB, || !is_over.load(SeqCst)));
         while start.elapsed() < Duration::from_millis(300) {
             let outcome = untouched(MIB, &ctx, &pool);

@@ -1,3 +1,5 @@
+//! Streams and events, including other libraries' streams.
+
 use std::ptr;
 use std::sync::Arc;
 

@@ -1,3 +1,5 @@
+//! What the tests of this crate share.
+
 use std::alloc::Layout;
 
 pub use cuarrow_harness::device_tests;

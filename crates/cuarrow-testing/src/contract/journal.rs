@@ -11,7 +11,7 @@ use cuarrow_memory::{
     Allocation, Device, MemoryKind, MemoryReport, MemoryResource, Resource, Result, Stream,
 };
 
-/// What an allocation was taken from.
+/// The resource that an allocation came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Source {
     Out,
@@ -21,6 +21,7 @@ pub(super) enum Source {
     Other(String),
 }
 
+/// One allocation.
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub(super) source: Source,
@@ -29,17 +30,20 @@ pub(super) struct Entry {
     pub(super) call_site: CallSite,
 }
 
-/// One numbering of requests across all the resources of a run, so that each can be failed in turn.
+/// The allocations of one run. Requests are numbered across all the run's resources, so that each can be
+/// failed in turn.
 #[derive(Debug, Default)]
 pub(super) struct Journal {
     /// Every allocation, in order.
     pub(super) entries: Vec<Entry>,
-    /// The positions in `entries` of those on the given resources that are live, by address.
+    /// The live allocations on the run's own resources. It maps each one's address to its position in
+    /// `entries`.
     pub(super) live: BTreeMap<usize, usize>,
     pub(super) requests: usize,
     pub(super) request_to_fail: Option<usize>,
-    /// The staging pools, which anyone may use.
+    /// The devices' staging pools, which any operation may use.
     pub(super) staging: Vec<Resource>,
+    /// The request that was failed on purpose, once it has been made.
     pub(super) failed: Option<Entry>,
 }
 
@@ -51,14 +55,15 @@ impl Entry {
 }
 
 impl Journal {
-    /// The live allocation that these bytes lie in. Going by address sees through any adaptor or arena that
-    /// the operation puts over its resources.
+    /// The position of the live allocation that these bytes lie in. Looking it up by address works through
+    /// any adaptor or arena that the operation puts over its resources.
     pub(super) fn containing(&self, address: usize, len: usize) -> Option<usize> {
         let (_, &index) = self.live.range(..=address).next_back()?;
         (address + len <= self.entries[index].address + self.entries[index].size).then_some(index)
     }
 
-    /// Notes a buffer that the calling thread has made, if it is on none of the given resources.
+    /// Records a buffer that the calling thread has allocated, if it is on neither the run's resources nor a
+    /// staging pool.
     pub(super) fn observe(
         shared: &Mutex<Self>,
         allocation: &Allocation,
@@ -74,6 +79,7 @@ impl Journal {
     }
 }
 
+/// A resource that records its allocations in the journal, and fails the request that the journal names.
 pub(super) struct RecordingResource {
     pub(super) source: Source,
     pub(super) upstream: Resource,

@@ -1,4 +1,4 @@
-//! Proving where an operation's bytes went.
+//! The resource-contract check: whether an operation allocates from the right resources, and leaks nothing.
 
 mod journal;
 mod report;
@@ -15,16 +15,17 @@ pub use report::{ContractReport, Violation};
 
 use self::journal::{Entry, Journal, RecordingResource, Source};
 
-/// The code that asked for a check.
+/// Describes the code that asked for a check, so that violations can name its lines.
 #[derive(Clone, Debug)]
 pub struct Caller {
-    /// Where it did so, as `file:line`. A violation that has no line of its own gets this one.
+    /// The line that called the check, as `file:line`. A violation whose own line is not known gets this one.
     pub location: String,
-    /// For an operation in another language, whose lines a Rust backtrace does not have.
+    /// Lists the running lines of an operation in another language. With `None`, Rust backtraces are used.
     pub list_lines: Option<ListLines>,
 }
 
-/// Checks that an operation puts its result on `out`, and nothing else anywhere that it should not be.
+/// Checks that an operation puts its result on `out` and its temporaries on the context's resources, by five
+/// rules:
 ///
 /// 1. Every temporary has been deallocated, in stream order, when it returns.
 /// 2. Every allocation taken from `out` is held by the result.
@@ -65,8 +66,8 @@ pub fn assert_resource_contract<T: HoldsBuffers>(
 
 /// As [`assert_resource_contract`], but returns the violations in the report.
 ///
-/// Rule 5 is checked only if the others hold, and up to the first failure that breaks it. An error is the
-/// operation's own, from a call in which no allocation failed, or the device's.
+/// Rule 5 is checked only if the other rules hold, and only until one failed allocation breaks it. This
+/// returns an error if the operation fails although no allocation did, or if the device fails.
 #[track_caller]
 pub fn check_resource_contract<T: HoldsBuffers>(
     device: &Device,
@@ -81,7 +82,8 @@ fn callers_line() -> String {
     format!("{}:{}", caller.file(), caller.line())
 }
 
-/// As [`check_resource_contract`], for a caller in any language.
+/// As [`check_resource_contract`], for a binding in another language. `caller` supplies the source lines that
+/// the violations name.
 pub fn check_resource_contract_for<T: HoldsBuffers>(
     caller: &Caller,
     device: &Device,
@@ -113,7 +115,7 @@ pub fn check_resource_contract_for<T: HoldsBuffers>(
     Ok(ContractReport { out, temp, allocations, violations })
 }
 
-/// One call of the operation, on resources that watch it.
+/// One call of the operation, on resources that record its allocations.
 struct Run {
     caller: Caller,
     ctx: ExecContext,
@@ -127,7 +129,8 @@ struct Run {
 
 impl Run {
     fn new(caller: &Caller, base: &ExecContext, request_to_fail: Option<usize>) -> Result<Self> {
-        // Checking a column of the host device on its way to a GPU takes the host's staging.
+        // An operation that validates a host-device column before uploading it to a GPU uses the host
+        // device's staging pool.
         let host = ExecContext::builder(&Device::host()).temp(&Direct::new(&Device::host())).build()?;
         let staging = vec![base.staging().clone(), host.staging().clone()];
         let journal = Arc::new(Mutex::new(Journal { request_to_fail, staging, ..Journal::default() }));
@@ -206,7 +209,7 @@ impl Run {
         violations
     }
 
-    /// Checks a call in which an allocation was to fail. `None` stands for a panic.
+    /// Checks a call in which one allocation was set to fail. `outcome` is `None` if the call panicked.
     fn check_failed_run(&self, outcome: Option<(Audit, Result<impl HoldsBuffers>)>) -> Vec<Violation> {
         let wrong_outcome = match outcome {
             Some((audit, Ok(result))) => return self.check_result(audit, result),

@@ -14,13 +14,13 @@ const MAX_SHOWN: usize = 3;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ContractReport {
-    /// What it took from `out`, as it returned.
+    /// The operation's usage of `out` at the moment when it returned.
     pub out: Usage,
-    /// What it took from `ctx.temp()`.
+    /// The operation's usage of `ctx.temp()`.
     pub temp: Usage,
-    /// How many allocations it asked for, staging included. Each was failed in turn.
+    /// How many allocations the operation asked for, staging included. Each was failed in turn.
     pub allocations: usize,
-    /// Empty if it kept the contract.
+    /// The broken rules. It is empty if the operation kept the contract.
     pub violations: Vec<Violation>,
 }
 
@@ -32,10 +32,11 @@ pub struct Violation {
     pub rule: u8,
     /// The size of the allocation at fault.
     pub bytes: usize,
-    /// What became of it.
+    /// What went wrong with the allocation.
     pub detail: String,
-    /// The line of your code that made it, as `file:line`. If that was not seen, or the program has no debug information,
-    /// this is the line that called the check.
+    /// The line of your code that made the allocation, as `file:line`. If the check did not see the
+    /// allocation being made, or the program has no debug information, this is the line that called the
+    /// check.
     pub location: String,
     /// The lines of your code that led to `location`, innermost first.
     pub callers: Vec<String>,

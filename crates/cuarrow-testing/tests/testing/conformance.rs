@@ -1,3 +1,5 @@
+//! The conformance suite passes correct resources, and catches each kind of faulty one.
+
 use std::alloc::Layout;
 use std::collections::VecDeque;
 use std::ops::Range;

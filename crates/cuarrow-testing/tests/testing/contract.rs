@@ -1,3 +1,5 @@
+//! The resource-contract check catches a breach of each rule, and allows what the rules allow.
+
 use std::backtrace::Backtrace;
 use std::sync::Arc;
 use std::{mem, panic, thread};

@@ -1,7 +1,8 @@
 //! Leaving other libraries' graph captures alone.
 //!
-//! By default, a driver call that may wait ends any capture in the process, whichever thread makes the call and whichever
-//! stream it names. A thread in the *relaxed* capture mode ends a capture only by using the captured stream.
+//! By default, a driver call that may wait ends any capture in the process, whichever thread makes the call
+//! and whichever stream it names. A thread in the *relaxed* capture mode ends a capture only by using the
+//! captured stream.
 
 use std::cell::Cell;
 
@@ -9,8 +10,11 @@ use super::{driver, sys};
 
 thread_local!(static STAYS_RELAXED: Cell<bool> = const { Cell::new(false) });
 
-/// Declares this thread one of cuarrow's own. It stays in the relaxed mode after its first driver call, because it
-/// may free memory through a user's resource, which makes driver calls of its own.
+/// Marks this thread as one of cuarrow's background threads. Call it first on such a thread.
+///
+/// The thread stays in CUDA's relaxed capture mode after its first driver call, so that it cannot end another
+/// thread's graph capture. Relaxing the mode for each of cuarrow's calls would not be enough: the thread may
+/// free memory through a user's resource, which makes driver calls of its own.
 pub fn start_background_thread() {
     STAYS_RELAXED.set(true);
 }

@@ -1,4 +1,5 @@
-//! A card's primary context, and making calls in it without disturbing the thread's own.
+//! A GPU's primary context, and making driver calls in it without changing the calling thread's current
+//! context.
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
@@ -16,6 +17,7 @@ pub(crate) struct Context {
     pub(super) gpu: CUdevice,
     pub(super) raw: CUcontext,
     generation: Generation,
+    /// The first sticky error. Once it is set, the device is lost.
     lost: OnceLock<Error>,
 }
 
@@ -48,7 +50,8 @@ impl Context {
         self.lost.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Makes one driver call with this context current and the capture mode relaxed, then restores the thread's own.
+    /// Makes one driver call with this context current and the capture mode relaxed. Then restores the
+    /// thread's previous context and mode.
     pub(super) fn call(&self, name: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
         check_not_forked(self.generation)?;
         self.check()?;
@@ -59,17 +62,19 @@ impl Context {
         if previous == self.raw {
             return self.remember_if_lost(check(name, call()));
         }
-        // SAFETY: our context is retained for good.
+        // SAFETY: this context is retained for the life of the process.
         self.remember_if_lost(check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(self.raw) }))?;
         let status = call();
-        // SAFETY: this is what was current a moment ago; null leaves the thread with no context, as it was.
+        // SAFETY: `previous` was current a moment ago. If it is null, the thread is left with no context, as
+        // before.
         let restored = unsafe { sys::cuCtxSetCurrent(previous) };
-        // Reporting a failed restore instead of a successful call would leak what the call made.
+        // A failed restore is only logged. Returning it as the error would leak whatever a successful call
+        // created.
         log_on_error(check("cuCtxSetCurrent", restored));
         self.remember_if_lost(check(name, status))
     }
 
-    /// Runs `work` with this context current. It fails only if that could not be run.
+    /// Runs `work` with this context current. It fails only if `work` could not be run.
     pub(crate) fn run<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         let mut result = None;
         self.call("a callback", || {
@@ -79,7 +84,7 @@ impl Context {
         Ok(result.expect("a call that succeeds has been made"))
     }
 
-    /// [`Self::call`] for a query, where "not ready" is an answer.
+    /// As [`Self::call`], for a query. Returns false if the driver answers "not ready".
     pub(super) fn query(&self, name: &str, query: impl FnOnce() -> CUresult) -> Result<bool> {
         let mut ready = true;
         self.call(name, || match query() {

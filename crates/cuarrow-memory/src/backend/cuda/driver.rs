@@ -13,14 +13,14 @@ use crate::error::{Error, ErrorKind, Result};
 
 const MIN_DRIVER_VERSION: c_int = 12_000;
 
-/// The process that started the driver, and the number of cards that it saw.
+/// The process that started the driver, and the number of GPUs that it saw.
 static STARTED: OnceLock<Result<(Generation, usize)>> = OnceLock::new();
 
 pub(super) fn is_started() -> bool {
     matches!(STARTED.get(), Some(Ok((generation, _))) if generation.is_current())
 }
 
-/// Loads and initialises the driver, once, and returns the number of visible cards.
+/// Loads and initialises the driver, once, and returns the number of visible GPUs.
 pub(super) fn start() -> Result<usize> {
     let (generation, gpu_count) =
         STARTED.get_or_init(|| Ok((Generation::current(), initialise()?))).clone()?;
@@ -66,7 +66,8 @@ fn initialise() -> Result<usize> {
     Ok(gpu_count as usize)
 }
 
-/// Asks the kernel, since cuarrow may have been loaded only after the fork.
+/// Whether this process is a fork that has not called `exec`. This asks Linux, since cuarrow may have been
+/// loaded only after the fork.
 fn has_forked_without_exec() -> bool {
     const PF_FORKNOEXEC: u64 = 0x40;
     let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();

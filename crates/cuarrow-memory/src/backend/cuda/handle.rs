@@ -1,4 +1,4 @@
-//! CUDA IPC handles, which name a whole `cuMemAlloc` allocation.
+//! CUDA IPC handles. A handle names a whole `cuMemAlloc` allocation.
 
 use std::ops::Range;
 
@@ -22,7 +22,8 @@ impl Context {
         Ok(handle.0)
     }
 
-    /// Maps another process's allocation. The driver counts how often, and gives the same address each time.
+    /// Maps another process's allocation. The driver counts the opens of one handle, and returns the same
+    /// address for each.
     ///
     /// # Safety
     ///
@@ -39,7 +40,8 @@ impl Context {
 
     /// # Safety
     ///
-    /// The address is from one call of [`Self::open_handle`], whose users have finished.
+    /// The address came from [`Self::open_handle`], that open has not been closed, and all work that uses it
+    /// has finished.
     pub(crate) unsafe fn close_handle(&self, address: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         self.call("cuIpcCloseMemHandle", || unsafe { sys::cuIpcCloseMemHandle(address as u64) })

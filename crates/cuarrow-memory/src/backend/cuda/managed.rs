@@ -15,11 +15,13 @@ impl Context {
         self.supports(sys::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)
     }
 
-    /// Moves managed memory to a card or, with none, to the host. Does nothing where that is not possible.
+    /// Queues a move of managed memory to the GPU `to`, or to the host if `to` is `None`. Does nothing unless
+    /// the GPUs involved page on demand.
     ///
     /// # Safety
     ///
-    /// The range is managed memory that stays allocated until `stream`, which is alive, gets to this.
+    /// `stream` is alive. The range is managed memory, and stays allocated until `stream` has run the
+    /// prefetch.
     pub(crate) unsafe fn prefetch(
         &self,
         address: usize,

@@ -1,4 +1,4 @@
-//! The driver's own stream-ordered pool.
+//! The driver's own stream-ordered memory pool, `CUmemoryPool`.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -10,7 +10,7 @@ use crate::error::{Result, log_on_error};
 pub(crate) struct MemPool {
     context: &'static Context,
     raw: CUmemoryPool,
-    /// Keeps another library's pool alive. Without one, the pool is ours to destroy.
+    /// Keeps another library's pool alive. If it is `None`, cuarrow created the pool and destroys it on drop.
     owner: Option<Box<dyn Send + Sync>>,
 }
 
@@ -39,7 +39,7 @@ impl MemPool {
 
     /// # Safety
     ///
-    /// `raw` is a pool of this card's memory that lasts as long as `owner`.
+    /// `raw` is a pool of this GPU's memory that lasts as long as `owner`.
     pub(crate) unsafe fn borrowed(
         context: &'static Context,
         raw: *mut c_void,
@@ -84,7 +84,7 @@ impl MemPool {
 impl Drop for MemPool {
     fn drop(&mut self) {
         if self.owner.is_none() {
-            // SAFETY: the pool is ours. The driver keeps its memory until the pending frees have run.
+            // SAFETY: this value owns the pool. The driver keeps its memory until pending frees have run.
             log_on_error(
                 self.context.call("cuMemPoolDestroy", || unsafe { sys::cuMemPoolDestroy(self.raw) }),
             );

@@ -13,7 +13,8 @@ use crate::resource::MemoryKind;
 
 const DESCRIPTOR: u32 = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-/// A handle to device memory, which lasts while any process has it mapped, open or held like this.
+/// A handle to physical device memory. The memory lasts while any process has a mapping, a descriptor or a
+/// handle for it.
 pub(crate) struct Physical {
     context: &'static Context,
     handle: sys::CUmemGenericAllocationHandle,
@@ -32,7 +33,7 @@ impl Context {
         self.supports(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)
     }
 
-    /// Fails on a card whose memory cannot go through a channel.
+    /// Fails on a GPU whose memory cannot go through a channel.
     pub(crate) fn check_sharing(&self) -> Result<()> {
         let reason = match (self.has_virtual_memory()?, self.can_share()?) {
             (true, true) => return Ok(()),
@@ -82,7 +83,8 @@ impl Context {
     ) -> Result<()> {
         let mut handle = 0;
         let descriptor = ptr::without_provenance_mut::<c_void>(file.as_raw_fd() as usize);
-        // SAFETY: the descriptor is open, and travels as the pointer's value. The driver does not take it over.
+        // SAFETY: the descriptor is open, and is passed as the pointer's value. The driver does not take
+        // ownership of it.
         let import = || unsafe { sys::cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR) };
         self.call("cuMemImportFromShareableHandle", import)?;
         let physical = Physical { context: self, handle };
@@ -109,7 +111,8 @@ impl Context {
             sys::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         ];
         let mut answers = [(&raw mut kind).cast(), (&raw mut start).cast(), (&raw mut len).cast()];
-        // SAFETY: each answer is a local of its attribute's size. Memory that the driver does not know gives zeros.
+        // SAFETY: each answer is a local of its attribute's size. Memory that the driver does not know gives
+        // zeros.
         let ask = || unsafe {
             sys::cuPointerGetAttributes(3, wanted.as_mut_ptr(), answers.as_mut_ptr(), address as u64)
         };
@@ -119,12 +122,13 @@ impl Context {
             && address + bytes.len() <= start + len
     }
 
-    /// The card for which the memory at an address was allocated, if the driver knows it.
+    /// The GPU for which the memory at an address was allocated, if the driver knows it.
     pub(crate) fn ordinal_at(&self, address: usize) -> Result<Option<usize>> {
         let (mut kind, mut ordinal) = (0_u32, -1_i32);
         let mut wanted = [sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
         let mut answers = [(&raw mut kind).cast(), (&raw mut ordinal).cast()];
-        // SAFETY: each answer is a local of its attribute's size. Memory that the driver does not know has no type.
+        // SAFETY: each answer is a local of its attribute's size. Memory that the driver does not know has no
+        // type.
         let ask = || unsafe {
             sys::cuPointerGetAttributes(2, wanted.as_mut_ptr(), answers.as_mut_ptr(), address as u64)
         };
@@ -176,13 +180,14 @@ impl Context {
 impl Physical {
     unsafe fn map(&self, address: usize, len: usize, flags: u32) -> Result<()> {
         let context = self.context;
-        // SAFETY: the caller owns the reserved range. The driver refuses a length beyond the memory's own.
+        // SAFETY: the caller owns the reserved range. The driver refuses a length greater than the memory's
+        // size.
         context.call("cuMemMap", || unsafe { sys::cuMemMap(address as u64, len, 0, self.handle, 0) })?;
         let access = sys::CUmemAccessDesc { location: context.location(), flags };
         // SAFETY: the range was just mapped, and one description is passed.
         let granted = context
             .call("cuMemSetAccess", || unsafe { sys::cuMemSetAccess(address as u64, len, &access, 1) });
-        // SAFETY: the mapping is whole, and nobody has seen it.
+        // SAFETY: the range is one whole mapping, and no other code has its address yet.
         granted.inspect_err(|_| log_on_error(unsafe { context.unmap(address, len) }))
     }
 
@@ -202,7 +207,7 @@ impl Physical {
 
 impl Drop for Physical {
     fn drop(&mut self) {
-        // SAFETY: the handle is ours. Mappings of the memory stay valid.
+        // SAFETY: this value owns the handle. Mappings of the memory stay valid.
         log_on_error(self.context.call("cuMemRelease", || unsafe { sys::cuMemRelease(self.handle) }));
     }
 }

@@ -9,29 +9,30 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::stream::Stream;
 
-/// What a kernel is compiled and sized for.
+/// The properties of a GPU that decide how a kernel is compiled and launched.
 #[derive(Clone, Copy, Debug)]
 pub struct GpuProperties {
-    /// The compute capability, as in `sm_90`.
+    /// The compute capability as one number: 90 for `sm_90`.
     pub architecture: u32,
-    /// How many multiprocessors it has.
+    /// The number of streaming multiprocessors.
     pub multiprocessors: u32,
-    /// The major version of CUDA that its driver has.
+    /// The major version of CUDA that the driver supports.
     pub driver_major: u32,
 }
 
-/// The shape of a launch.
+/// The dimensions of a one-dimensional kernel launch.
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
-    /// How many blocks.
+    /// The number of blocks.
     pub blocks: u32,
-    /// How many threads in each.
+    /// The number of threads in each block.
     pub threads: u32,
-    /// The bytes of dynamic shared memory for each.
+    /// The bytes of dynamic shared memory for each block.
     pub shared_bytes: u32,
 }
 
-/// A kernel on a card. Its module stays loaded for good, so a launch can never outlive it.
+/// A kernel that is loaded on a GPU. Its module stays loaded until the process exits, so no launch can
+/// outlive it.
 #[derive(Clone)]
 pub struct Function {
     device: Device,
@@ -52,7 +53,7 @@ fn context_of(device: &Device) -> Result<&'static Context> {
 }
 
 impl GpuProperties {
-    /// Asks the driver. Fails on the host device.
+    /// Reads the properties from the driver. Fails on the host device.
     pub fn of(device: &Device) -> Result<Self> {
         let (context, mut version) = (context_of(device)?, 0);
         let read = |attribute| context.attribute(attribute).map(|value| value as u32);
@@ -68,21 +69,24 @@ impl GpuProperties {
 }
 
 impl Function {
-    /// Loads a module, and finds a kernel in it.
+    /// Loads a module, and finds the kernel `name` in it. The driver copies `image`.
+    ///
+    /// Fails on the host device, if the driver rejects the image, or if the module has no such kernel.
     ///
     /// # Safety
     ///
     /// `image` is a whole cubin or fatbin, or PTX that ends in a NUL. The driver is not told its length.
     pub unsafe fn load(device: &Device, image: &[u8], name: &CStr) -> Result<Self> {
         let context = context_of(device)?;
-        // The driver reads the image's headers in place.
+        // The driver reads the image's headers in place, so the image must be aligned.
         let mut aligned = vec![0_u64; image.len().div_ceil(8)];
-        // SAFETY: the words have room for the bytes.
+        // SAFETY: `aligned` has at least as many bytes as `image`.
         unsafe { ptr::copy_nonoverlapping(image.as_ptr(), aligned.as_mut_ptr().cast(), image.len()) };
         let (mut module, mut raw, mut log) = (ptr::null_mut(), ptr::null_mut(), [0_u8; 4096]);
         let mut options = [sys::CU_JIT_ERROR_LOG_BUFFER, sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast::<c_void>(), ptr::without_provenance_mut(log.len())];
-        // SAFETY: the caller vouches for the image. The two options describe `log`, whose size travels as a pointer.
+        // SAFETY: the caller vouches for the image. The two options describe `log`, whose size is passed as a
+        // pointer's value.
         let load = || unsafe {
             sys::cuModuleLoadDataEx(
                 &mut module,
@@ -111,18 +115,21 @@ impl Function {
         Ok(Self { device: device.clone(), raw })
     }
 
-    /// Queues the kernel. The driver has copied the arguments by the time that this returns.
+    /// Queues the kernel on `stream`. The driver has copied the arguments by the time that this returns.
+    ///
+    /// Fails if the stream is on another device or is being captured, or if the driver rejects the grid.
     ///
     /// # Safety
     ///
-    /// `arguments` point to values that match the kernel's parameters, and the kernel touches only memory
-    /// that it may, in order on `stream`.
+    /// `arguments` point to values that match the kernel's parameters. The kernel reads and writes only
+    /// memory that is valid for that use in the order of `stream`.
     pub unsafe fn launch(&self, stream: &Stream, grid: Grid, arguments: &mut [*mut c_void]) -> Result<()> {
         self.device.check_same("kernel", stream.device(), "stream")?;
         stream.check_not_capturing()?;
         let (context, queue) = (context_of(&self.device)?, stream.raw_handle().unwrap_or_default().cast());
         let (Grid { blocks, threads, shared_bytes }, arguments) = (grid, arguments.as_mut_ptr());
-        // SAFETY: the function and the stream are alive and of this context, and the caller vouches for the rest.
+        // SAFETY: the function and the stream are alive and of this context, and the caller vouches for the
+        // rest.
         let launch = || unsafe {
             sys::cuLaunchKernel(
                 self.raw,

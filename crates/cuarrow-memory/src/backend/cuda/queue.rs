@@ -18,12 +18,13 @@ const PER_THREAD: usize = 2;
 pub(crate) struct Queue {
     pub(crate) context: &'static Context,
     raw: CUstream,
-    /// Keeps another library's stream alive. Without one, the stream is ours to destroy.
+    /// Keeps another library's stream alive. If it is `None`, cuarrow created the stream and destroys it on
+    /// drop.
     owner: Option<Box<dyn Send + Sync>>,
     /// Whether other code has the handle, and so may capture the stream into a graph.
     is_exposed: AtomicBool,
-    /// Events that were recorded just as a capture began. The driver can crash if one is destroyed while its graph is being
-    /// built, so they are kept for as long as the stream.
+    /// Events that were recorded just as a capture began. The driver can crash if one is destroyed while its
+    /// graph is being built, so they are kept for as long as the stream.
     captured_fences: Mutex<Vec<Fence>>,
 }
 
@@ -36,7 +37,7 @@ pub(crate) struct Fence {
 unsafe impl Send for Queue {}
 // SAFETY: as above.
 unsafe impl Sync for Queue {}
-// SAFETY: so may its event calls.
+// SAFETY: the driver's event calls may be made from any thread, and by several at once.
 unsafe impl Send for Fence {}
 // SAFETY: as above.
 unsafe impl Sync for Fence {}
@@ -71,7 +72,8 @@ impl Queue {
             is_exposed: true.into(),
             captured_fences: Mutex::default(),
         };
-        // The legacy stream is always the current context's, and asking would end a blocking stream's capture.
+        // The legacy stream always belongs to the current context. Asking the driver would end a blocking
+        // stream's capture.
         if queue.is_legacy() || queue.shares_context()? {
             return Ok(queue);
         }
@@ -80,13 +82,15 @@ impl Queue {
         Err(Error::new(ErrorKind::DeviceMismatch, message))
     }
 
+    /// Whether the stream belongs to the primary context, or to a green context of it.
     fn shares_context(&self) -> Result<bool> {
         let mut stream_context = ptr::null_mut();
         // SAFETY: the stream is alive, and the pointer is to a local.
         self.context
             .call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(self.raw, &mut stream_context) })?;
-        // The primary context's events can be recorded on a green context's streams, but on no other context's.
-        // That test cannot run during a capture. The stream is then accepted, and a wrong one fails when it is used.
+        // The primary context's events can be recorded on a green context's streams, but on no other
+        // context's. That test cannot run during a capture. The stream is then accepted, and a wrong one
+        // fails when it is used.
         Ok(stream_context == self.context.raw || unless_capturing(self.record(None)).is_ok())
     }
 
@@ -159,8 +163,8 @@ impl Queue {
         if !self.is_exposed() {
             return Ok(fence);
         }
-        // Another thread may have begun a capture since the check. The event is then part of the graph, which is harmless
-        // until somebody uses it. If that capture has already ended, a query of the event fails.
+        // Another thread may have begun a capture since the check. The event is then part of the graph, which
+        // is harmless until somebody uses it. If that capture has already ended, a query of the event fails.
         if self.query_capture_status().and_then(|()| fence.is_reached()).is_ok() {
             return Ok(fence);
         }
@@ -177,12 +181,13 @@ impl Queue {
     ///
     /// `event` is a `CUevent`.
     pub(crate) unsafe fn wait_raw(&self, event: *mut c_void) -> Result<()> {
-        // SAFETY: both handles are alive. The wait is for the event's present record, whatever happens to it later.
+        // SAFETY: both handles are alive. The stream waits for the event as it is recorded now, even if the
+        // event is later recorded again or destroyed.
         self.submit("cuStreamWaitEvent", |raw| unsafe { sys::cuStreamWaitEvent(raw, event, 0) })
     }
 
-    /// Whether the stream is known to be idle. One that is exposed is never asked, because another thread may begin a capture
-    /// at any moment, and the question would end that capture.
+    /// Whether the stream is known to be idle. An exposed stream is never queried, because another thread may
+    /// begin a capture at any moment, and a query would end that capture.
     pub(crate) fn is_idle(&self) -> Result<bool> {
         if self.is_exposed() {
             return Ok(false);
@@ -197,7 +202,8 @@ impl Queue {
     }
 
     pub(crate) unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the ranges. Unified addressing tells the driver what each is.
+        // SAFETY: the caller vouches for the ranges. With unified addressing, the driver knows which device
+        // each is on.
         self.submit("cuMemcpyAsync", |raw| unsafe { sys::cuMemcpyAsync(to as u64, from as u64, len, raw) })
     }
 
@@ -216,7 +222,7 @@ impl Queue {
         let callback: *mut Callback = Box::into_raw(Box::new(callback));
         // SAFETY: the stream is alive, and `run` takes over the box.
         let launch = |raw| unsafe { sys::cuLaunchHostFunc(raw, run, callback.cast()) };
-        // SAFETY: nothing was queued, so the box is still ours.
+        // SAFETY: nothing was queued, so this function still owns the box.
         self.submit("cuLaunchHostFunc", launch).inspect_err(|_| drop(unsafe { Box::from_raw(callback) }))
     }
 }
@@ -224,7 +230,7 @@ impl Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         if self.owner.is_none() {
-            // SAFETY: the stream is ours. The driver lets its pending work finish, without making us wait.
+            // SAFETY: this value owns the stream. The driver lets its pending work finish in the background.
             log_on_error(
                 self.context.call("cuStreamDestroy", || unsafe { sys::cuStreamDestroy_v2(self.raw) }),
             );
@@ -241,7 +247,7 @@ impl Fence {
         Ok(Self { context, raw })
     }
 
-    /// Where the `CUevent` is kept.
+    /// A pointer to the `CUevent`.
     pub(crate) fn as_ptr(&self) -> *const c_void {
         (&raw const self.raw).cast()
     }
@@ -259,7 +265,7 @@ impl Fence {
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        // SAFETY: the event is ours, and may be destroyed while it is pending.
+        // SAFETY: this value owns the event, which may be destroyed while it is pending.
         log_on_error(self.context.call("cuEventDestroy", || unsafe { sys::cuEventDestroy_v2(self.raw) }));
     }
 }

@@ -1,7 +1,7 @@
 //! The part of the CUDA 12.0 driver API that cuarrow calls, under the names that `cuda.h` gives it.
 //!
-//! These are declared here because the published bindings either need a toolkit at build time, or fix a toolkit's version
-//! for the whole application.
+//! These are declared here because the published bindings either need a toolkit at build time, or fix a
+//! toolkit's version for the whole application.
 
 #![allow(non_camel_case_types, non_snake_case, clippy::too_many_arguments)]
 
@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-/// A plain number, since a newer driver may give a status that we do not know.
+/// An integer and not an enum, since a newer driver may return a status that is not listed here.
 pub(super) type CUresult = c_uint;
 pub(super) type CUdevice = c_int;
 pub(super) type CUcontext = *mut c_void;

@@ -1,7 +1,8 @@
 //! How much memory the host device has, and refusing what a container's limit would not allow.
 //!
-//! Linux counts a page against a limit when the page is first used, and kills a process if there is then no room. So under
-//! a limit, new memory is checked against the room that is left, and its pages are taken at once.
+//! Linux counts a page against a limit when the page is first used, and kills a process if there is then no
+//! room. So under a limit, each request is checked against the memory that is left, and its pages are
+//! allocated at once.
 
 use std::sync::OnceLock;
 
@@ -12,7 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// A sixteenth of the limit, up to this much, is left for the program's other needs.
 const MAX_MARGIN: usize = 256 * MIB;
-/// Reading the kernel's figures is slow, so one reading serves small requests until they add up to this.
+/// Reading a cgroup's usage is slow, so one reading serves small requests until they add up to this.
 const BYTES_PER_READING: usize = MIB;
 
 fn limits() -> &'static [Cgroup] {
@@ -37,10 +38,11 @@ pub(crate) fn free_memory() -> usize {
         .fold(info.freeram as usize * info.mem_unit as usize, usize::min)
 }
 
-/// Under a limit, checks that `len` more bytes fit, and calls `allocate_pages` to have the kernel count them. With no limit, this
-/// does nothing.
+/// Under a cgroup limit, checks that `len` more bytes fit, and calls `allocate_pages` so that Linux counts
+/// them. With no limit, this does nothing.
 pub(super) fn commit(len: usize, allocate_pages: impl FnOnce() -> Result<()>) -> Result<()> {
-    /// What the last reading still allows. It stays locked until the pages are counted, so two threads cannot take the same room.
+    /// How many more bytes the last reading allows. It stays locked until the pages are counted, so that two
+    /// threads cannot both be granted the same free memory.
     static ALLOWANCE: PerProcess<Mutex<usize>> = PerProcess::new();
     if limits().is_empty() {
         return Ok(());
@@ -55,6 +57,7 @@ pub(super) fn commit(len: usize, allocate_pages: impl FnOnce() -> Result<()>) ->
     allocate_pages()
 }
 
+/// How many bytes `group` would have left after `len` more and the margin. Fails if those do not fit.
 fn free_bytes_after(group: &Cgroup, len: usize) -> Result<usize> {
     let Some(free) = group.free_bytes() else { return Ok(usize::MAX) };
     let margin = MAX_MARGIN.min(group.limit / 16);

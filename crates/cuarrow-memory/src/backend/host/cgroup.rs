@@ -1,4 +1,5 @@
-//! The memory limits of this process's cgroup and of its ancestors, as set by a container, systemd or a job scheduler.
+//! The memory limits of this process's cgroup and of its ancestors, as set by a container, systemd or a job
+//! scheduler.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +7,7 @@ use std::path::{Path, PathBuf};
 use procfs_core::process::MountInfo;
 use procfs_core::{FromBufRead, ProcessCGroups};
 
-/// The names that one version of cgroups gives to a group's figures.
+/// The file and row names that one version of cgroups uses.
 struct FileNames {
     limit: &'static str,
     usage: &'static str,
@@ -31,7 +32,8 @@ pub(super) struct Cgroup {
 }
 
 impl Cgroup {
-    /// Every group above this process that has a limit below `machine_bytes`. A group that cannot be read is left out.
+    /// This process's cgroup and its ancestors, where they have a limit below `machine_bytes`. A group that
+    /// cannot be read is left out.
     pub(super) fn all_with_limit_below(machine_bytes: usize) -> Vec<Self> {
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::find(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo"), machine_bytes)
@@ -49,7 +51,8 @@ impl Cgroup {
             None => mount.fs_type == "cgroup2",
         };
         let mounts = mounts.lines().filter_map(|line| MountInfo::from_line(line).ok());
-        // A container may mount only its own part of the tree. The last mount hides earlier ones at the same place.
+        // A container may mount only its own part of the tree. The last mount hides earlier ones at the same
+        // place.
         let (top, below) = mounts
             .filter(has_controller)
             .filter_map(|mount| {
@@ -64,8 +67,8 @@ impl Cgroup {
         Some(limited.collect())
     }
 
-    /// How much more the group can take now. Cached files count as free, since the kernel drops them before it kills.
-    /// This is `None` if the limit has been removed, or the figures cannot be read.
+    /// How many more bytes the group can use now. Cached files count as free, since Linux evicts them before
+    /// it kills a process. This is `None` if the limit has been removed, or the group's files cannot be read.
     pub(super) fn free_bytes(&self) -> Option<usize> {
         let limit = number_in(&self.folder.join(self.names.limit))?;
         let usage = number_in(&self.folder.join(self.names.usage))?;
@@ -79,7 +82,7 @@ impl Cgroup {
     }
 }
 
-/// Version 2 writes `max` for no limit, which gives `None`.
+/// The number that `file` contains. Version 2 writes `max` for no limit, which gives `None`.
 fn number_in(file: &Path) -> Option<usize> {
     fs::read_to_string(file).ok()?.trim().parse().ok()
 }
@@ -88,8 +91,8 @@ fn number_in(file: &Path) -> Option<usize> {
 mod tests {
     use super::*;
 
-    /// The limit and the free bytes of each group that is found, on a machine of 10,000 bytes. `@` in `mounts` stands for a
-    /// folder that has these files.
+    /// The limit and the free bytes of each group that is found, on a machine of 10,000 bytes. `@` in
+    /// `mounts` stands for a folder that has these files.
     fn found(memberships: &str, mounts: &str, files: &[(&str, &str)]) -> Vec<(usize, Option<usize>)> {
         let top = tempfile::tempdir().unwrap();
         for (name, text) in files {

@@ -1,4 +1,5 @@
-//! Address ranges and shareable memory, from the kernel.
+//! The host device's memory: address ranges and shareable memory from Linux, and plain blocks from the system
+//! allocator.
 
 use std::alloc::{self, Layout};
 use std::ffi::c_void;
@@ -61,17 +62,18 @@ pub(crate) unsafe fn map_new(address: usize, len: usize) -> Result<Memfd> {
     let file = checked(file, "cannot create a chunk")?;
     checked(fs::ftruncate(&file, len as u64), "cannot size a chunk")?;
     commit(len, || allocate_pages(&file, len))?;
-    // A peer that reads a truncated file gets SIGBUS, so it insists on these seals.
+    // A peer that read a truncated file would get SIGBUS, so peers refuse a file that can shrink.
     checked(fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW), "cannot seal a chunk")?;
     // SAFETY: the caller's promise.
     unsafe { map(address, len, ProtFlags::READ | ProtFlags::WRITE, file.as_fd()) }?;
-    // Leaves ours as the only writable mapping. Kernels before 5.1 lack this seal, and peers do not need it.
+    // This seal forbids any further writable mapping. Linux lacks it before 5.1, and peers do not require it.
     let _ = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
     Ok(Memfd(file))
 }
 
 fn allocate_pages(file: &OwnedFd, len: usize) -> Result<()> {
-    // A signal undoes a whole call, so each call is short enough to finish between a profiler's signals.
+    // A signal undoes a whole `fallocate`, so each call is kept short enough to finish between a profiler's
+    // signals.
     (0..len).step_by(MIB).try_for_each(|offset| {
         let take =
             || fs::fallocate(file, FallocateFlags::empty(), offset as u64, MIB.min(len - offset) as u64);

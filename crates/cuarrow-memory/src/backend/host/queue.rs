@@ -1,5 +1,5 @@
-//! A stream on the host. Work runs at once on the caller's thread unless earlier work holds it up;
-//! then a thread runs the backlog, so waits and stalls behave as they do on a card.
+//! A stream on the host device. A job runs at once on the caller's thread, unless earlier work is unfinished.
+//! It then joins a backlog that another thread runs, so waits and stalls behave as they do on a GPU.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, MutexGuard};
@@ -32,6 +32,7 @@ struct State {
 #[derive(Clone)]
 pub(crate) struct Fence {
     queue: Queue,
+    /// The fence is reached when this many of the queue's jobs have finished.
     jobs: u64,
 }
 
@@ -59,14 +60,15 @@ impl Queue {
     pub(crate) unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<()> {
         self.run(move || {
             let (to, from) = (ptr::with_exposed_provenance_mut::<u8>(to), ptr::with_exposed_provenance(from));
-            // SAFETY: the caller keeps both ranges valid, distinct and undisturbed until now.
+            // SAFETY: the caller keeps both ranges valid, distinct and free of conflicting use until the job
+            // has run.
             unsafe { ptr::copy_nonoverlapping(from, to, len) }
         });
         Ok(())
     }
 
     pub(crate) unsafe fn fill(&self, to: usize, byte: u8, len: usize) -> Result<()> {
-        // SAFETY: the caller keeps the range valid and undisturbed until the job has run.
+        // SAFETY: the caller keeps the range valid and free of conflicting use until the job has run.
         self.run(move || unsafe { ptr::with_exposed_provenance_mut::<u8>(to).write_bytes(byte, len) });
         Ok(())
     }
@@ -82,6 +84,7 @@ impl Queue {
         Ok(())
     }
 
+    /// Runs a job that does not block: at once if the queue is idle, and otherwise after the earlier jobs.
     fn run(&self, job: impl FnOnce() + Send + 'static) {
         let mut state = self.0.state.lock();
         state.submitted += 1;

@@ -1,4 +1,4 @@
-//! A fixed range of addresses, divided by a policy.
+//! A resource that divides one fixed range of addresses, by a placement policy.
 
 mod placement;
 
@@ -21,9 +21,9 @@ use crate::suballocator::{Backing, PlacementAllocator, PooledResource, ResourceB
 
 /// Serves allocations from one fixed range, in the places that a [`Placement`] chooses.
 ///
-/// Over a [`Pool`](crate::Pool), its memory can be sent without a copy. With the default policy, each stream has
-/// a heap of its own, as in a pool. With any other, all streams share one lock, and a stream that is given memory near another's
-/// unfinished frees waits for that stream.
+/// Over a [`Pool`](crate::Pool), its memory can be sent without a copy. With the default policy, each stream
+/// has a heap of its own, as in a pool. With any other, all streams share one lock, and a stream that is
+/// given memory near another's unfinished frees waits for that stream.
 ///
 /// ```
 /// use cuarrow_memory::{Arena, BufferMut, Bump, Device, ExecContext};
@@ -47,8 +47,9 @@ impl Arena {
     pub fn with_placement(upstream: &Resource, len: usize, placement: impl Placement) -> Result<Self> {
         let stream = Stream::new(upstream.device())?;
         let len = len.checked_next_multiple_of(ALIGNMENT).unwrap_or(len);
-        // SAFETY: the arena treats the whole range as freed on this stream. At the end it has the stream wait
-        // for the work pending at every free, or keeps the segment until that has finished.
+        // SAFETY: the arena treats the whole range as freed on this stream. When the arena is dropped, it
+        // makes the stream wait for the work pending at every free, or keeps the segment until that work has
+        // finished.
         let segment =
             unsafe { Segment::take(upstream, Request { len, align: ALIGNMENT }, &stream, &stream) }?;
         let (range, region) = (segment.range(), segment.region());
@@ -61,8 +62,9 @@ impl Arena {
         Ok(Self::over(upstream.device(), upstream.kind(), memory, placement))
     }
 
-    /// Divides memory that you lend, less any ends that are not aligned to 256 bytes. `owner` is dropped,
-    /// perhaps on a background thread, when the arena and its buffers have gone and their streams have finished.
+    /// Divides memory that you own, apart from any ends that are not aligned to 256 bytes. `owner` is
+    /// dropped, perhaps on a background thread, when the arena and its buffers have been dropped and their
+    /// streams have finished.
     ///
     /// # Safety
     ///
@@ -102,7 +104,8 @@ impl Arena {
             return Self(Resource::new(PooledResource::new(name, device, kind, allocator)));
         }
         let (placed, region) = (PlacementAllocator::new(placement, &range, writer.as_ref()), memory.region);
-        // Whole before the policy first runs, so that the memory is still given back in order if it panics.
+        // The arena is complete before the policy first runs, so that the memory is still freed in stream
+        // order if the policy panics.
         let arena = PolicyArena { name, device: device.clone(), kind, region, memory: Some(memory), placed };
         arena.placed.start(range);
         Self(Resource::new(arena))
@@ -129,11 +132,11 @@ impl fmt::Debug for Arena {
     }
 }
 
-/// The range, and where it came from.
+/// An arena's address range, and the owner of its memory.
 struct ArenaMemory {
     range: Range<usize>,
     region: Option<RegionRef>,
-    /// With the stream on which the range was taken from it, and goes back to it.
+    /// The resource that the range came from, and the stream on which it is allocated and freed.
     upstream: Option<(Resource, Stream)>,
     _owner: Box<dyn Send + Sync>,
 }
@@ -160,7 +163,7 @@ struct PolicyArena {
     device: Device,
     kind: MemoryKind,
     region: Option<RegionRef>,
-    /// Taken on drop.
+    /// It is `None` only during the drop.
     memory: Option<ArenaMemory>,
     placed: PlacementAllocator<Timeline>,
 }
@@ -173,13 +176,14 @@ impl PolicyArena {
     }
 }
 
-/// The layout that the policy sees. `Resource` has aligned it, so the size can be rounded up.
+/// The layout that the policy sees, with its size rounded up to 256 bytes. `Resource` has already raised the
+/// alignment.
 fn rounded(layout: Layout) -> Layout {
     Layout::from_size_align(layout.size().next_multiple_of(ALIGNMENT), layout.align()).unwrap_or(layout)
 }
 
-// SAFETY: the policy vouches for where blocks lie, `PlacementAllocator` orders each reuse after the last free, and the
-// range is kept until the work pending at every free has finished.
+// SAFETY: the policy vouches for where blocks lie, `PlacementAllocator` orders each reuse after the last
+// free, and the range is kept until the work pending at every free has finished.
 unsafe impl MemoryResource for PolicyArena {
     fn device(&self) -> &Device {
         &self.device

@@ -1,4 +1,4 @@
-//! Where in an arena each allocation goes.
+//! The policies that decide where in an arena each allocation goes.
 
 use std::alloc::Layout;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,21 +17,22 @@ use crate::heap::{BlockId, Heap, Owner, READY, Request};
 /// After [`start`](Self::start), each block that [`place`](Self::place) returns is aligned as asked, lies
 /// within the range, and overlaps no other that has yet to be passed to [`free`](Self::free).
 pub unsafe trait Placement: Debug + Send + 'static {
-    /// Forgets any earlier blocks, and takes charge of these addresses. Both ends are multiples of 256.
+    /// Forgets any earlier blocks, and starts to manage `range`. Both of its ends are multiples of 256.
     fn start(&mut self, range: Range<usize>);
 
-    /// Finds room, and returns its address with a word for the policy's own use.
+    /// Finds a place for a block, and returns its address and a token for the policy's own use. Returns
+    /// `None` if nothing fits.
     fn place(&mut self, layout: Layout) -> Option<(usize, usize)>;
 
-    /// Takes back a block, with the layout that it was placed for and its word.
+    /// Frees a block. It is passed the layout and the token from [`place`](Self::place).
     fn free(&mut self, address: usize, layout: Layout, token: usize);
 
     /// The size of the largest free block, for reports.
     fn largest_free(&self) -> usize;
 }
 
-/// The default policy: a two-level segregated fit, in constant time, that keeps blocks under 1 MiB apart.
-/// It looks for an exact fit before it fails.
+/// The default policy: a two-level segregated fit, which takes constant time and keeps blocks under 1 MiB
+/// apart from larger ones. It searches every free block before it fails.
 pub struct Segregated(Heap);
 
 impl Default for Segregated {
@@ -76,7 +77,7 @@ impl Debug for Segregated {
     }
 }
 
-/// The smallest free block that fits, and the lowest of those. It takes logarithmic time.
+/// Chooses the smallest free block that fits, and the lowest address among equals. It takes logarithmic time.
 #[derive(Default)]
 pub struct BestFit {
     /// Each free block's end, by its start.
@@ -135,7 +136,8 @@ impl Debug for BestFit {
     }
 }
 
-/// Each block goes after the one before. Space comes back when the last block is freed, or when all are.
+/// Places each block after the previous one. Space can be reused only when the highest block is freed, or
+/// when all blocks are.
 #[derive(Default)]
 pub struct Bump {
     range: Range<usize>,

@@ -1,4 +1,4 @@
-//! Waiting for a turn to reserve part of a pool.
+//! Granting reservations: the queue in which requests wait, first come first served.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -15,21 +15,25 @@ use crate::stream::Stream;
 use crate::suballocator::{AllocFailure, ReservationHeap};
 use crate::sync::SpinLock;
 
-/// Frees wake nobody, so that they stay cheap. A waiter therefore looks again after a pause, which doubles between these.
+/// A free wakes no waiter, so that frees stay cheap. A waiter therefore polls, with a pause that starts at
+/// this length and doubles up to [`MAX_PAUSE`].
 const MIN_PAUSE: Duration = Duration::from_micros(50);
 const MAX_PAUSE: Duration = Duration::from_millis(5);
-/// A search slows the pool's other users. After one fails, the waiter rests this many times as long, or until a reservation ends.
+/// A search slows the pool's other users. After a search fails, the waiter backs off for this many times as
+/// long as the search took, or until a reservation ends.
 const BACKOFF_FACTOR: u32 = 10;
 const MAX_BACKOFF: Duration = Duration::from_millis(250);
-/// How long to hope that other reservations end and leave the free room in one piece, before taking it in several.
+/// How long a request waits for other reservations to end and leave its bytes in one piece, before it accepts
+/// fragmented memory.
 const WAIT_FOR_ONE_PIECE: Duration = Duration::from_secs(1);
-/// How often to ask for room even if the time has run out, so that a timeout of zero still spills.
+/// How many times the room makers may be asked even after the timeout, so that a timeout of zero still
+/// spills.
 const MIN_REQUESTS_FOR_ROOM: usize = 16;
 
 /// A pool's reservations, and the requests that are waiting for one.
 #[derive(Default)]
 pub(super) struct Reservations {
-    /// It includes those that have ended but still have live blocks.
+    /// The granted reservations, including those that have ended but still have live blocks.
     granted: SpinLock<Vec<Weak<ReservationHeap<Stream>>>>,
     open_count: AtomicUsize,
     queue: Mutex<Queue>,
@@ -40,11 +44,11 @@ pub(super) struct Reservations {
 struct Queue {
     waiting: VecDeque<u64>,
     last_ticket: u64,
-    /// Advances whenever a reservation ends or a waiter leaves.
+    /// Increases whenever a reservation ends or a waiter leaves the queue.
     changes: u64,
 }
 
-/// A place in the queue, which is given up on drop.
+/// A request's ticket in the queue. The request leaves the queue when this is dropped.
 struct QueueEntry<'a>(&'a Reservations, u64);
 
 impl Drop for QueueEntry<'_> {
@@ -94,25 +98,26 @@ impl Reservations {
 }
 
 impl Pool {
-    /// Waits until `bytes` of the pool are free, and sets them aside. With no timeout, it waits for as long as that takes.
+    /// Waits until `bytes` of the pool are free, and sets them aside. With no timeout, it waits for as long
+    /// as that takes.
     ///
-    /// Requests are served in the order in which they came. One that is above the pool's limit fails at once with
-    /// [`ErrorKind::OutOfMemory`], and one that runs out of time with [`ErrorKind::TimedOut`]. A full pool
-    /// [asks for room](Self::when_full) first.
+    /// Requests are served in the order in which they came. One that is above the pool's limit fails at once
+    /// with [`ErrorKind::OutOfMemory`], and one that runs out of time with [`ErrorKind::TimedOut`]. A full
+    /// pool [asks for room](Self::when_full) first.
     ///
-    /// The room is one piece if possible. When the pool has the bytes only between live blocks, and no other reservation is open or a
-    /// second has passed, they are granted as they are. A large allocation may then fail, and the reservation reports a
-    /// `largest_free_bytes` of zero.
+    /// The reserved memory is one piece if possible. If the pool's free bytes are fragmented by live blocks,
+    /// they are granted as they are, once no other reservation is open or a second has passed. A large
+    /// allocation may then fail, and the reservation reports a `largest_free_bytes` of zero.
     ///
-    /// Reserve all that a job needs in one call, before it allocates. Jobs that wait while they hold memory can wait for each other
-    /// for ever.
+    /// Reserve all that a job needs in one call, before it allocates. Jobs that wait while they hold memory
+    /// can wait for each other for ever.
     pub fn reserve(&self, bytes: usize, timeout: Option<Duration>) -> Result<Reservation> {
         let start = Instant::now();
         self.reserve_while(bytes, || timeout.is_none_or(|timeout| start.elapsed() < timeout))
     }
 
-    /// As [`reserve`](Self::reserve), but it waits for as long as `keep_waiting` returns true. That is asked every few
-    /// milliseconds, but not in the middle of a spill.
+    /// As [`reserve`](Self::reserve), but it waits for as long as `keep_waiting` returns true. That function
+    /// is called every few milliseconds, but not in the middle of a spill.
     pub fn reserve_while(&self, bytes: usize, mut keep_waiting: impl FnMut() -> bool) -> Result<Reservation> {
         self.device().check()?;
         let (pool, reservations) = (&self.0.inner, self.reservations());
@@ -153,7 +158,8 @@ impl Pool {
                     Err(failure) => return Err(pool.error_for(failure, bytes, &pool.name)),
                 }
             }
-            // An earlier request may only be in the middle of being served, so it gets a few pauses to finish.
+            // An earlier request may be about to be granted, so a request behind it waits for a few pauses
+            // even after its timeout.
             if !keep_trying() && (ahead == 0 || pause == MAX_PAUSE) {
                 return Err(self.timeout_error(bytes, failed, ahead));
             }
@@ -169,7 +175,8 @@ impl Pool {
         &self.0.inner.allocator.backing.reservations
     }
 
-    /// One attempt by the first request in the queue. `waited` is how long its size has fitted under the limit.
+    /// One attempt by the first request in the queue. `waited` is how long its size has fitted under the
+    /// limit.
     fn try_reserve(
         &self,
         size: usize,
@@ -197,7 +204,8 @@ impl Pool {
         }
     }
 
-    /// Fails if other programs have left too little of a GPU. Finding that out by growing would take all that they have left.
+    /// Fails if other programs have left too little free memory on the GPU. Finding that out by growing the
+    /// pool would take all the memory that they have left.
     fn check_device_has_room(&self, size: usize) -> Result<(), AllocFailure> {
         let allocator = &self.0.inner.allocator;
         let usable = allocator.backing.usable_bytes();

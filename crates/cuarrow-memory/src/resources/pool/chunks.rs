@@ -1,4 +1,5 @@
-//! A pool's memory: reserved address ranges, backed chunk by chunk.
+//! A pool's memory: reserved address ranges, called regions, into which physical memory is mapped chunk by
+//! chunk.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -16,8 +17,8 @@ use crate::stream::Stream;
 use crate::suballocator::{AllocFailure, Backing, CentralLock, ResourceBacking, Shrink};
 use crate::sync::sleep_while;
 
-/// The first range is twice the limit, up to this, so that thousands of pools fit in an address space.
-/// Each later one doubles the total.
+/// The first region is twice as long as the limit, but no longer than this, so that thousands of pools fit in
+/// an address space. Each later region doubles the total.
 const MAX_FIRST_REGION_LEN: usize = 16 * GIB;
 
 /// How long to wait for receivers to unmap one idle chunk, before leaving the rest for later.
@@ -26,15 +27,16 @@ const UNMAP_TIMEOUT: Duration = Duration::from_millis(20);
 pub(super) struct Chunks {
     device: Device,
     chunk_len: usize,
-    /// The most that may be held, in whole chunks.
+    /// The most bytes of chunks that the pool may hold. It is a whole number of chunks.
     budget: usize,
     clears_chunks: bool,
     ledger: Arc<Ledger>,
     /// Held across each change to the heap's gaps, so that they always match the regions' empty slots.
     /// Regions are never removed, and do not move: allocations point at them.
     regions: Mutex<Vec<Arc<Region>>>,
-    /// The last chunk that was given up for being idle. A receiver that is stopped keeps it, so no other follows until it has
-    /// gone, and it does not count against the budget: being idle must not cost the pool any room.
+    /// The last chunk that was released for being idle. A stopped receiver would keep it mapped, so no other
+    /// idle chunk is released until this one has gone. It does not count against the budget, because
+    /// releasing idle memory must not reduce what the pool can allocate.
     last_idle: Mutex<Weak<Chunk>>,
 }
 
@@ -51,7 +53,8 @@ impl Chunks {
         }
     }
 
-    /// Backs the chunks that `request` needs, as free space of `stream` or, with none, of anyone.
+    /// Maps the chunks that `request` needs. They join the free list of `stream`, or the ready list if there
+    /// is no stream.
     pub(super) fn extend(
         &self,
         central: &CentralLock<Stream>,
@@ -77,8 +80,8 @@ impl Chunks {
         };
         self.check_budget(range.len())?;
         for address in range.clone().step_by(self.chunk_len) {
-            // SAFETY: the address starts a slot in a gap, and `regions` is locked. `PooledResource` keeps us until
-            // the work pending at each free has finished.
+            // SAFETY: the address starts a slot in a gap, and `regions` is locked. `PooledResource` keeps the
+            // regions until the work pending at each free has finished.
             if let Err(error) = unsafe { region_at(&regions, address).back(address) } {
                 // SAFETY: these chunks never reached the heap.
                 unsafe { self.retire(&regions, range.start..address) };
@@ -102,7 +105,8 @@ impl Chunks {
         self.ledger.held_bytes().saturating_sub(self.ledger.retiring_bytes())
     }
 
-    /// Fills new chunks with zeros, if that was asked for, and waits. The kernel has already cleared the host device's.
+    /// Fills new chunks with zeros if this pool clears its chunks, and waits for that. On the host device,
+    /// Linux has already cleared them.
     ///
     /// # Safety
     ///
@@ -117,6 +121,7 @@ impl Chunks {
         stream.synchronize()
     }
 
+    /// Fails if `len` more bytes of chunks would exceed the budget.
     fn check_budget(&self, len: usize) -> Result<()> {
         let uncounted = if self.is_last_idle_mapped() { self.chunk_len } else { 0 };
         let held = self.ledger.held_bytes().saturating_sub(uncounted);
@@ -134,7 +139,8 @@ impl Chunks {
         self.last_idle.lock().strong_count() > 0
     }
 
-    /// Gives up idle chunks one at a time, for as long as receivers unmap each promptly.
+    /// Releases idle chunks one at a time, for as long as receivers unmap each one promptly. Returns the
+    /// released bytes.
     fn release_idle_chunks(&self, central: &CentralLock<Stream>, time: Duration, max_bytes: usize) -> usize {
         let mut bytes = 0;
         while bytes + self.chunk_len <= max_bytes && !self.is_last_idle_mapped() {
@@ -147,7 +153,8 @@ impl Chunks {
                 )
                 .pop();
             let Some(Range { start, .. }) = removed else { break };
-            // SAFETY: the chunk was clean free space, and is now a gap that nothing can be allocated from.
+            // SAFETY: the chunk was free with no work pending, and is now a gap that nothing can be allocated
+            // from.
             *self.last_idle.lock() = unsafe { region_at(&regions, start).retire(start) };
             drop(regions);
             bytes += self.chunk_len;
@@ -156,7 +163,8 @@ impl Chunks {
         bytes
     }
 
-    /// Reserves a range of at least `min_len` bytes, settling for less than it would like.
+    /// Reserves a new region of at least `min_len` bytes. If addresses are short, it halves the preferred
+    /// size until the region fits.
     fn reserve(&self, regions: &[Arc<Region>], min_len: usize) -> Result<Arc<Region>> {
         let so_far: usize = regions.iter().map(|region| region.range().len()).sum();
         let mut len = MAX_FIRST_REGION_LEN.max(so_far).min(2 * self.budget).max(2 * min_len);
@@ -205,7 +213,8 @@ impl Backing<Stream> for Chunks {
         }
         let regions = self.regions.lock();
         let removed = central.lock().remove_empty_units(ReleaseUnit::Chunk(self.chunk_len), which);
-        // SAFETY: the ranges were clean free space, and are now gaps that nothing can be allocated from.
+        // SAFETY: the ranges were free with no work pending, and are now gaps that nothing can be allocated
+        // from.
         removed.iter().for_each(|range| unsafe { self.retire(&regions, range.clone()) });
         removed.iter().map(Range::len).sum()
     }

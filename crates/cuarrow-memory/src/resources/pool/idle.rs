@@ -11,7 +11,8 @@ use crate::error::log_on_error;
 use crate::stream::Stream;
 use crate::suballocator::Suballocator;
 
-/// The time between two looks at the pools. The thread sleeps for good while no pool holds more than its initial size.
+/// The time between two checks of the pools. While no pool holds more than its initial size, the thread
+/// sleeps until one grows.
 const INTERVAL: Duration = Duration::from_millis(250);
 
 static MONITOR: PerProcess<IdleMonitor> = PerProcess::new();
@@ -36,7 +37,8 @@ struct MonitoredPool {
     kept_bytes: usize,
 }
 
-/// Has memory that is empty for `idle_time` given back, down to what the pool holds now.
+/// Registers a pool with the thread. Memory that stays empty for `idle_time` is then released, down to the
+/// size that the pool has now.
 pub(super) fn register(pool: &Arc<Suballocator<Stream, PoolMemory>>, idle_time: Duration) {
     let monitored =
         MonitoredPool { pool: Arc::downgrade(pool), idle_time, kept_bytes: pool.backing.usable_bytes() };
@@ -80,7 +82,8 @@ impl IdleMonitor {
 }
 
 impl MonitoredPool {
-    /// Returns whether the pool held more than it keeps.
+    /// Releases the pool's idle memory. Returns whether the pool held more than `kept_bytes`, and so needs
+    /// another check.
     fn release_idle_memory(&self) -> bool {
         let Some(pool) = self.pool.upgrade() else { return false };
         let excess = pool.backing.usable_bytes().saturating_sub(self.kept_bytes);

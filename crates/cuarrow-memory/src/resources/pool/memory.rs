@@ -1,4 +1,5 @@
-//! Where a pool gets its memory, which depends on the GPU, and who else has a say in it.
+//! A pool's backing: the source of its memory, which depends on the GPU, together with its reservations and
+//! room makers.
 
 use super::admission::Reservations;
 use super::chunks::Chunks;
@@ -27,7 +28,7 @@ pub(super) enum Source {
 }
 
 impl Source {
-    /// Up to `budget` bytes of plain allocations, each of at least `segment_len`.
+    /// Plain allocations of at least `segment_len` bytes each, up to `budget` bytes in all.
     pub(super) fn segments(device: &Device, segment_len: usize, budget: usize) -> Self {
         Self::Segments(Segments::new(Limit::new(&Direct::new(device), budget).into(), segment_len, None))
     }

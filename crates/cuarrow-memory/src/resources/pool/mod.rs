@@ -1,4 +1,4 @@
-//! The default resource.
+//! The pool, which is the default resource, and its builder.
 
 mod admission;
 mod chunks;
@@ -22,22 +22,25 @@ use crate::resource::{MemoryKind, TypedResource, resource_handle};
 use crate::suballocator::{MakeRoom, PooledResource, Suballocator};
 
 const CHUNK_LEN: usize = 32 * MIB;
-/// The driver's granularity. A limit of a few chunks would lose too much to rounding, so it gets these.
+/// The driver's mapping granularity. A pool with a small limit uses chunks of this size, since it would lose
+/// too much to rounding with large ones.
 const SMALL_CHUNK_LEN: usize = 2 * MIB;
-/// Leaves room in the address space for the pool's ranges and for the arithmetic on them.
+/// The highest limit. It leaves enough address space for the pool's regions, and keeps sums of their sizes
+/// from overflowing.
 const MAX_LIMIT: usize = 4 << 40;
 const IDLE_TIME: Duration = Duration::from_secs(2);
 
 /// Device memory that grows on demand, is reused in stream order, and can all be sent to other
 /// processes without a copy.
 ///
-/// Allocating and freeing take constant time and, on one stream, no driver call. Each stream has a heap of its own, so
-/// threads with their own streams do not slow each other down. Memory is taken in chunks of 32 MiB (2 MiB under a limit
-/// below 128 MiB), which allocations may span. An empty chunk is given back after two seconds. That happens sooner if you
-/// call [`trim`](Self::trim), or if an allocation would otherwise fail.
+/// Allocating and freeing take constant time and, on one stream, no driver call. Each stream has a heap of
+/// its own, so threads with their own streams do not slow each other down. Memory is taken in chunks of 32
+/// MiB (2 MiB under a limit below 128 MiB), which allocations may span. An empty chunk is given back after
+/// two seconds. That happens sooner if you call [`trim`](Self::trim), or if an allocation would otherwise
+/// fail.
 ///
-/// Some virtual GPUs have no virtual memory management. There, a pool divides up plain allocations, and its memory
-/// cannot be sent through a channel.
+/// Some virtual GPUs have no virtual memory management. There, a pool divides up plain allocations, and its
+/// memory cannot be sent through a channel.
 ///
 /// ```
 /// use cuarrow_memory::{BufferMut, Device, ExecContext, Pool};
@@ -76,7 +79,7 @@ impl Pool {
         }
     }
 
-    /// The most that the pool will hand out at once, in bytes.
+    /// The most bytes that can be allocated from the pool at once.
     pub fn limit(&self) -> usize {
         self.0.inner.allocator.limit
     }
@@ -100,7 +103,8 @@ impl Pool {
             && self.0.inner.allocator.backing.contains(buffer.allocation().start)
     }
 
-    /// Registers `maker`, until it is dropped. The pool asks it to free memory before an allocation fails or a reservation waits.
+    /// Registers `maker`, until it is dropped. The pool asks it to free memory before an allocation fails or
+    /// a reservation waits.
     pub fn when_full(&self, maker: Weak<dyn MakeRoom>) {
         self.0.inner.allocator.backing.room_makers.add(maker);
     }
@@ -119,13 +123,18 @@ pub struct PoolBuilder {
     uses_virtual_memory: bool,
 }
 
-/// Starts a pool whose chunks are all zeros when it takes them. The driver may reuse this process's memory as it is.
+/// Starts a pool that fills each new chunk with zeros. Use it for memory that another user's process will
+/// map: the driver may hand out a chunk that still holds this process's earlier data.
+///
+/// Only new chunks are cleared, not freed blocks. A pool without virtual memory clears nothing, since its
+/// memory cannot be sent through a channel.
 pub fn cleared_pool(device: &Device) -> PoolBuilder {
     PoolBuilder { clears_chunks: true, ..Pool::builder(device) }
 }
 
 impl PoolBuilder {
-    /// Makes the pool work as it does on a GPU with no virtual memory management, so that any device can test that case.
+    /// Makes the pool work as it does on a GPU with no virtual memory management, so that any device can test
+    /// that case.
     pub fn without_virtual_memory(mut self) -> Self {
         self.uses_virtual_memory = false;
         self
@@ -151,20 +160,21 @@ impl PoolBuilder {
         self
     }
 
-    /// Memory to take at once, so that early allocations need not. The pool keeps this much when idle. By default, none.
+    /// Memory to take at once, so that early allocations need not. The pool keeps this much when idle. By
+    /// default, none.
     pub fn initial_size(mut self, bytes: usize) -> Self {
         self.initial_size = bytes;
         self
     }
 
-    /// How long a chunk must be empty before it goes back to the driver. By default, two seconds. With `None`, it never does
-    /// for being idle.
+    /// How long a chunk must be empty before it goes back to the driver. By default, two seconds. With
+    /// `None`, idle chunks are kept.
     pub fn idle_time(mut self, time: Option<Duration>) -> Self {
         self.idle_time = time;
         self
     }
 
-    /// What errors call the pool.
+    /// The pool's name in error messages.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
         self
@@ -180,7 +190,8 @@ impl PoolBuilder {
                 "a pool's initial size, {initial}, is above its limit, {limit}"
             )));
         }
-        // Many cleared pools may share one limit, and each holds at least a chunk.
+        // Many cleared pools may share one memory limit, and each holds at least one chunk, so they use small
+        // chunks up to a higher limit.
         let fewest_chunks = if self.clears_chunks { 32 } else { 4 };
         let chunk_len = if asked >= fewest_chunks * CHUNK_LEN { CHUNK_LEN } else { SMALL_CHUNK_LEN };
         let budget = (asked / chunk_len).max(1) * chunk_len;

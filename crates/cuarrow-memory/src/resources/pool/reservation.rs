@@ -1,4 +1,4 @@
-//! Room in a pool that is set aside for one request.
+//! A granted reservation, as a memory resource.
 
 use std::alloc::Layout;
 use std::fmt;
@@ -17,15 +17,15 @@ use crate::resource::{MemoryKind, MemoryResource, Resource, TypedResource};
 use crate::stream::Stream;
 use crate::suballocator::ReservationHeap;
 
-/// Room in a pool that no other request can take, from [`Pool::reserve`]. It is a resource: use it as `out`, and as a
-/// context's `temp`.
+/// Room in a pool that no other request can take, from [`Pool::reserve`]. It is a resource: use it as `out`,
+/// and as a context's `temp`.
 ///
-/// Each allocation counts as rounded up to 256 bytes, and its room can be used again once it is freed. An allocation that does
-/// not fit takes room that nobody has reserved, as any allocation from the pool would, or fails. It never waits for other
-/// requests to finish.
+/// Each allocation counts as rounded up to 256 bytes, and its room can be used again once it is freed. An
+/// allocation that does not fit takes room that nobody has reserved, as any allocation from the pool would,
+/// or fails. It never waits for other requests to finish.
 ///
-/// Dropping the reservation ends it and gives its unused room back, so keep it in a variable: a context or an adaptor that uses it
-/// does not keep it open. Buffers that outlive it stay valid, and count as the pool's.
+/// Dropping the reservation ends it and gives its unused room back, so keep it in a variable: a context or an
+/// adaptor that uses it does not keep it open. Buffers that outlive it stay valid, and count as the pool's.
 ///
 /// ```
 /// use cuarrow_memory::{BufferMut, Device, ExecContext, Pool};
@@ -53,7 +53,8 @@ impl Reservation {
         self.0.inner.size
     }
 
-    /// What is live in the reservation now, and what it has yet to use. Its `reserved_bytes` are the sum of those two.
+    /// The reservation's live bytes, and the bytes that it has yet to use. The report's `reserved_bytes` are
+    /// the sum of the two.
     pub fn report(&self) -> MemoryReport {
         self.0.inner.current_report()
     }
@@ -104,8 +105,9 @@ impl ReservationResource {
     }
 }
 
-// SAFETY: the blocks are the pool's, lent to this reservation alone or allocated from the pool. Each reuse is ordered after the
-// last free, and each block goes back to the pool with the stream and tick of its last free. `pool` keeps the memory.
+// SAFETY: the blocks are the pool's, lent to this reservation alone or allocated from the pool. Each reuse is
+// ordered after the last free, and each block goes back to the pool with the stream and tick of its last
+// free. `pool` keeps the memory.
 unsafe impl MemoryResource for ReservationResource {
     fn device(&self) -> &Device {
         self.pool.device()
