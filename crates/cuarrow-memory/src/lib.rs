@@ -25,6 +25,7 @@ pub mod share;
 mod stream;
 mod suballocator;
 mod sync;
+mod thread_flag;
 
 pub use adaptors::{
     BadFree, BadFreeKind, FailNth, Limit, LiveAllocation, Logging, Poison, Retry, Statistics, Tracking, Usage,

@@ -17,6 +17,7 @@ use crate::call_site::{CallSite, ListLines};
 use crate::error::Result;
 use crate::resource::{Resource, TypedResource};
 use crate::stream::Stream;
+use crate::thread_flag::with_flag_set;
 
 /// Counts the allocations that several resources make between [`start`](Self::start) and
 /// [`stop`](Self::stop), and tracks each until it is freed. Put it in a `static`, and add resources with
@@ -74,14 +75,7 @@ impl Meter {
 
     /// Runs `work`, and counts none of the allocations that this thread makes meanwhile.
     pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
-        struct Restore(bool);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                IS_UNCOUNTED.set(self.0);
-            }
-        }
-        let _restore = Restore(IS_UNCOUNTED.replace(true));
-        work()
+        with_flag_set(&IS_UNCOUNTED, work)
     }
 
     fn running_period(&self) -> Option<Arc<Period>> {

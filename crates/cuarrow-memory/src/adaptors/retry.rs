@@ -9,6 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::report::OutOfMemory;
 use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
+use crate::thread_flag::with_flag_set;
 
 /// Bounds the retries, so that a hook that always returns true cannot hang its caller.
 const MAX_RETRIES: usize = 100_000;
@@ -50,24 +51,15 @@ struct RetryAdaptor(Box<dyn Fn(&Error) -> bool + Send + Sync>);
 thread_local!(static IN_HOOK: Cell<bool> = const { Cell::new(false) });
 
 impl RetryAdaptor {
+    /// Calls the hook if that could help, and returns whether it has freed memory.
     fn makes_room(&self, error: &Error) -> bool {
-        struct Leave;
-        impl Drop for Leave {
-            fn drop(&mut self) {
-                IN_HOOK.set(false);
-            }
-        }
         let exceeds_limit = |details: &OutOfMemory| {
             details.report.limit_bytes.is_some_and(|limit| details.requested_bytes > limit)
         };
-        if error.kind() != ErrorKind::OutOfMemory
-            || error.out_of_memory().is_some_and(exceeds_limit)
-            || IN_HOOK.replace(true)
-        {
-            return false;
-        }
-        let _leave = Leave;
-        self.0(error)
+        error.kind() == ErrorKind::OutOfMemory
+            && !error.out_of_memory().is_some_and(exceeds_limit)
+            && !IN_HOOK.get()
+            && with_flag_set(&IN_HOOK, || self.0(error))
     }
 }
 

@@ -79,10 +79,8 @@ pub fn download(buffers: &[&Buffer], ctx: &ExecContext, pinned: Option<&Resource
 /// The memory is left untouched, so that its page faults are spread over the threads that fill it. A large
 /// download starts on a huge page, so that each round has a huge page of its own.
 fn allocate_pageable(len: usize) -> Result<(Words, usize)> {
-    let (mut words, slack) = (Words::new(), if len >= LARGE_EXTENT { ROUND_LEN } else { 0 });
-    words.try_reserve_exact(len.div_ceil(16) + slack / 16).map_err(|cause| {
-        Error::new(ErrorKind::OutOfMemory, "cannot hold a download on the host").with_source(cause)
-    })?;
+    let slack = if len >= LARGE_EXTENT { ROUND_LEN } else { 0 };
+    let mut words: Words = try_with_capacity(len.div_ceil(16) + slack / 16)?;
     if slack == 0 {
         return Ok((words, 0));
     }
@@ -92,6 +90,15 @@ fn allocate_pageable(len: usize) -> Result<(Words, usize)> {
         madvise(words.as_mut_ptr().byte_add(start).cast(), len - len % ROUND_LEN, Advice::LinuxHugepage)
     };
     Ok((words, start))
+}
+
+/// As [`Vec::with_capacity`], but running out of memory is an error.
+pub(super) fn try_with_capacity<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    vector.try_reserve_exact(capacity).map_err(|cause| {
+        Error::new(ErrorKind::OutOfMemory, "cannot hold a download on the host").with_source(cause)
+    })?;
+    Ok(vector)
 }
 
 fn download_to_pinned(buffers: &[&Buffer], ctx: &ExecContext, pinned: &Resource) -> Result<Vec<HostBytes>> {

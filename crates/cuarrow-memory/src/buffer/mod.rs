@@ -221,10 +221,7 @@ impl Buffer {
 
     /// Downloads the bytes, and waits for them.
     pub fn to_host(&self, ctx: &ExecContext) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(self.len).map_err(|cause| {
-            Error::new(crate::ErrorKind::OutOfMemory, "cannot hold a download on the host").with_source(cause)
-        })?;
+        let mut bytes = download::try_with_capacity(self.len)?;
         download::through_staging(&mut [(self, &mut bytes.spare_capacity_mut()[..self.len])], ctx)?;
         // SAFETY: the download has written that many.
         unsafe { bytes.set_len(self.len) };

@@ -5,11 +5,10 @@
 //! it. So the caller's memory is no longer in use once a call returns, with an error or without.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{mem, panic, thread};
 
-use cuarrow_base::MIB;
+use cuarrow_base::{MIB, core_count};
 
 use super::BufferMut;
 use crate::context::ExecContext;
@@ -129,8 +128,6 @@ impl<H: Copy + Sync> Rounds<H> {
         ctx: &ExecContext,
         work: impl Fn(&mut [StagingBuffer]) -> Result<()> + Sync,
     ) -> Result<()> {
-        static CORES: LazyLock<usize> =
-            LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
         let Some(max_len) = self.rounds.iter().map(|round| round.len).max() else { return Ok(()) };
         let staging = |_| {
             // SAFETY: each round writes the bytes that it then reads.
@@ -144,7 +141,7 @@ impl<H: Copy + Sync> Rounds<H> {
             return work(&mut own);
         }
         // If staging memory or threads run out, the transfer goes ahead with fewer threads.
-        let wanted = 2 * (threads.min(MAX_THREADS).min(*CORES) - 1);
+        let wanted = 2 * (threads.min(MAX_THREADS).min(core_count()) - 1);
         let mut others: Vec<_> = (0..wanted).map_while(|index| staging(index).ok()).collect();
         let work = |staging_buffers: &mut [StagingBuffer]| {
             work(staging_buffers).inspect_err(|_| self.next.store(self.rounds.len(), Ordering::Relaxed))

@@ -2,10 +2,10 @@
 
 use std::alloc::Layout;
 use std::ffi::c_void;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
 use cuarrow_base::Size;
 
@@ -16,6 +16,7 @@ use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::report::{LiveCounter, MemoryReport};
 use crate::resource::{MemoryKind, MemoryResource, TypedResource, resource_handle};
 use crate::stream::{Stream, drop_blocking_after};
+use crate::sync::sleep_while;
 
 const ADDRESS_SPACE: usize = 1 << 47;
 /// How long a request that ran out of memory waits for pending frees, before its second attempt.
@@ -159,10 +160,8 @@ impl FreeTotals {
 
     /// Waits until as many bytes have been freed as are pending now, or until the timeout.
     fn wait_for_pending(&self) {
-        let (requested, start) = (self.requested.load(Ordering::Acquire), Instant::now());
-        while self.done.load(Ordering::Acquire) < requested && start.elapsed() < PENDING_FREES_TIMEOUT {
-            thread::sleep(Duration::from_millis(1));
-        }
+        let requested = self.requested.load(Ordering::Acquire);
+        sleep_while(Instant::now() + PENDING_FREES_TIMEOUT, || self.done.load(Ordering::Acquire) < requested);
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use cuarrow_base::Mutex;
 
 use crate::error::Result;
+use crate::thread_flag::with_flag_set;
 
 /// Something that holds a pool's memory and can free some on request, such as a cache or a `SpillStore`.
 ///
@@ -41,21 +42,16 @@ impl RoomMakers {
     /// Asks each holder in turn, and returns true as soon as one frees something. If none does, this returns
     /// the first error, or else false.
     pub(crate) fn ask(&self, bytes: usize) -> Result<bool> {
-        struct Leave;
-        impl Drop for Leave {
-            fn drop(&mut self) {
-                IS_MAKING_ROOM.set(false);
-            }
-        }
         let makers: Vec<Arc<dyn MakeRoom>> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
-        IS_MAKING_ROOM.set(true);
-        let (_leave, mut outcome) = (Leave, Ok(false));
-        for maker in makers {
-            match maker.make_room(bytes) {
-                Ok(true) => return Ok(true),
-                other => outcome = outcome.and(other),
+        with_flag_set(&IS_MAKING_ROOM, || {
+            let mut outcome = Ok(false);
+            for maker in makers {
+                match maker.make_room(bytes) {
+                    Ok(true) => return Ok(true),
+                    other => outcome = outcome.and(other),
+                }
             }
-        }
-        outcome
+            outcome
+        })
     }
 }

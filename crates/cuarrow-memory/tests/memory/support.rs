@@ -2,14 +2,10 @@
 
 use std::alloc::Layout;
 
-pub use cuarrow_harness::device_tests;
-pub use cuarrow_harness::{Peer, assert_fails, eventually};
+pub use cuarrow_base::{GIB, KIB, MIB};
+pub use cuarrow_harness::{Peer, assert_fails, device_tests, eventually};
 pub use cuarrow_memory::*;
 pub use cuarrow_testing::Stall;
-
-pub const KIB: usize = 1 << 10;
-pub const MIB: usize = 1 << 20;
-pub const GIB: usize = 1 << 30;
 
 /// Contexts on streams of their own. Staging is warmed, since pinning memory may wait for a stalled stream.
 pub fn contexts<const N: usize>(device: &Device) -> [ExecContext; N] {
