@@ -16,8 +16,10 @@ mod context;
 mod defaults;
 mod device;
 mod error;
+mod function;
 mod heap;
 mod log;
+mod placement;
 mod report;
 mod resource;
 mod resources;
@@ -36,11 +38,11 @@ pub use context::{ExecContext, ExecContextBuilder, Fork};
 pub use defaults::{Amount, Defaults, Recipe};
 pub use device::{Device, check_same_device};
 pub use error::{Error, ErrorKind, IoContext, Result, check_not_forked};
+pub use placement::{BestFit, Bump, Placement, Segregated};
 pub use report::{MemoryReport, OutOfMemory};
 pub use resource::{MemoryKind, MemoryResource, Resource};
 pub use resources::{
-    Arena, BestFit, Bump, BySize, Direct, DriverPool, FixedSize, Managed, PinnedPool, Placement, Pool,
-    PoolBuilder, Reservation, Segregated,
+    Arena, BySize, Direct, DriverPool, FixedSize, Managed, PinnedPool, Pool, PoolBuilder, Reservation,
 };
 pub use stream::{Event, Stream};
 pub use suballocator::MakeRoom;
@@ -48,8 +50,9 @@ pub use suballocator::MakeRoom;
 /// Using the CUDA driver directly alongside cuarrow: loading and launching kernels, events, and the primary
 /// context.
 pub mod cuda {
-    pub use crate::backend::{Function, GpuProperties, Grid, start_background_thread};
+    pub use crate::backend::{GpuProperties, Grid, start_background_thread};
     pub use crate::device::{check_address, in_context};
+    pub use crate::function::Function;
     pub use crate::stream::RawEvent;
 }
 

@@ -1,5 +1,6 @@
 //! The resources and streams that contexts share unless given their own.
 
+mod amount;
 mod recipe;
 mod streams;
 
@@ -11,7 +12,8 @@ use std::str::FromStr;
 
 use cuarrow_base::{Mutex, PerProcess};
 
-pub use recipe::{Amount, Recipe};
+pub use amount::Amount;
+pub use recipe::Recipe;
 pub(crate) use streams::StreamSet;
 
 use crate::adaptors::{Limit, Logging};

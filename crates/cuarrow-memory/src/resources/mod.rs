@@ -8,7 +8,7 @@ mod pinned;
 mod pool;
 mod segments;
 
-pub use arena::{Arena, BestFit, Bump, Placement, Segregated};
+pub use arena::Arena;
 pub use by_size::BySize;
 pub use direct::{Direct, DriverPool, Managed};
 pub use fixed_size::FixedSize;

@@ -17,7 +17,7 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::error::Result;
 use crate::heap::Owner;
-use crate::resources::BestFit;
+use crate::placement::BestFit;
 
 const STREAMS: usize = 5;
 /// The first two streams have the same number, as happens when a new stream replaces a dropped one. The third

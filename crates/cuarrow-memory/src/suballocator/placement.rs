@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use super::{AbstractStream, AbstractTimeline};
 use crate::error::Result;
+use crate::placement::Placement;
 use crate::report::MemoryReport;
-use crate::resources::Placement;
 use crate::sync::SpinLock;
 
 /// From this many streams on, finished streams are forgotten each time that the number of streams doubles.

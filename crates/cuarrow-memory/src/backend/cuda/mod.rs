@@ -17,5 +17,6 @@ pub(crate) use context::Context;
 pub(crate) use driver::visible_uuids;
 pub(crate) use mem_pool::MemPool;
 pub(crate) use memory::Physical;
-pub use module::{Function, GpuProperties, Grid};
+pub(crate) use module::RawFunction;
+pub use module::{GpuProperties, Grid};
 pub(crate) use queue::{Fence, Queue};

@@ -1,13 +1,11 @@
-//! Loading and launching kernels.
+//! The driver calls that load and launch kernels.
 
 use std::ffi::{CStr, c_void};
-use std::{fmt, ptr};
+use std::ptr;
 
 use super::Context;
 use super::sys::{self, CUfunction};
-use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result, log_on_error};
-use crate::stream::Stream;
+use crate::error::{Error, Result, log_on_error};
 
 /// The properties of a GPU that decide how a kernel is compiled and launched.
 #[derive(Clone, Copy, Debug)]
@@ -31,53 +29,33 @@ pub struct Grid {
     pub shared_bytes: u32,
 }
 
-/// A kernel that is loaded on a GPU. Its module stays loaded until the process exits, so no launch can
-/// outlive it.
-#[derive(Clone)]
-pub struct Function {
-    device: Device,
-    raw: CUfunction,
-}
+/// A `CUfunction` whose module is never unloaded.
+#[derive(Clone, Copy)]
+pub(crate) struct RawFunction(pub(crate) CUfunction);
 
 // SAFETY: a function may be launched from any thread, and by several at once.
-unsafe impl Send for Function {}
+unsafe impl Send for RawFunction {}
 // SAFETY: as above.
-unsafe impl Sync for Function {}
+unsafe impl Sync for RawFunction {}
 
-fn context_of(device: &Device) -> Result<&'static Context> {
-    device.check()?;
-    device
-        .backend()
-        .context()
-        .ok_or_else(|| Error::new(ErrorKind::Unsupported, "the host device cannot run CUDA kernels"))
-}
-
-impl GpuProperties {
-    /// Reads the properties from the driver. Fails on the host device.
-    pub fn of(device: &Device) -> Result<Self> {
-        let (context, mut version) = (context_of(device)?, 0);
-        let read = |attribute| context.attribute(attribute).map(|value| value as u32);
+impl Context {
+    pub(crate) fn gpu_properties(&self) -> Result<GpuProperties> {
+        let mut version = 0;
+        let read = |attribute| self.attribute(attribute).map(|value| value as u32);
         // SAFETY: the pointer is to a local.
-        context.call("cuDriverGetVersion", || unsafe { sys::cuDriverGetVersion(&mut version) })?;
-        Ok(Self {
+        self.call("cuDriverGetVersion", || unsafe { sys::cuDriverGetVersion(&mut version) })?;
+        Ok(GpuProperties {
             architecture: 10 * read(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + read(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             multiprocessors: read(sys::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             driver_major: version as u32 / 1000,
         })
     }
-}
 
-impl Function {
-    /// Loads a module, and finds the kernel `name` in it. The driver copies `image`.
-    ///
-    /// Fails on the host device, if the driver rejects the image, or if the module has no such kernel.
-    ///
     /// # Safety
     ///
-    /// `image` is a whole cubin or fatbin, or PTX that ends in a NUL. The driver is not told its length.
-    pub unsafe fn load(device: &Device, image: &[u8], name: &CStr) -> Result<Self> {
-        let context = context_of(device)?;
+    /// `image` is a whole cubin or fatbin, or PTX that ends in a NUL.
+    pub(crate) unsafe fn load_function(&self, image: &[u8], name: &CStr) -> Result<RawFunction> {
         // The driver reads the image's headers in place, so the image must be aligned.
         let mut aligned = vec![0_u64; image.len().div_ceil(8)];
         // SAFETY: `aligned` has at least as many bytes as `image`.
@@ -96,43 +74,41 @@ impl Function {
                 values.as_mut_ptr(),
             )
         };
-        context.call("cuModuleLoadDataEx", load).map_err(|error| match CStr::from_bytes_until_nul(&log) {
+        self.call("cuModuleLoadDataEx", load).map_err(|error| match CStr::from_bytes_until_nul(&log) {
             Ok(log) if !log.is_empty() => error.context(log.to_string_lossy().trim()),
             _ => error,
         })?;
         let mut status = sys::CUDA_SUCCESS;
-        let found = context.call("cuModuleGetFunction", || {
+        let found = self.call("cuModuleGetFunction", || {
             // SAFETY: the module was just loaded, the name is a C string, and the pointer is to a local.
             status = unsafe { sys::cuModuleGetFunction(&mut raw, module, name.as_ptr()) };
             status
         });
         if let Err(error) = found {
             // SAFETY: nothing of the module has been launched.
-            log_on_error(context.call("cuModuleUnload", || unsafe { sys::cuModuleUnload(module) }));
+            log_on_error(self.call("cuModuleUnload", || unsafe { sys::cuModuleUnload(module) }));
             let missing = Error::invalid(format!("there is no `extern \"C\" __global__` function {name:?}"));
             return Err(if status == sys::CUDA_ERROR_NOT_FOUND { missing } else { error });
         }
-        Ok(Self { device: device.clone(), raw })
+        Ok(RawFunction(raw))
     }
 
-    /// Queues the kernel on `stream`. The driver has copied the arguments by the time that this returns.
-    ///
-    /// Fails if the stream is on another device or is being captured, or if the driver rejects the grid.
-    ///
     /// # Safety
     ///
-    /// `arguments` point to values that match the kernel's parameters. The kernel reads and writes only
-    /// memory that is valid for that use in the order of `stream`.
-    pub unsafe fn launch(&self, stream: &Stream, grid: Grid, arguments: &mut [*mut c_void]) -> Result<()> {
-        self.device.check_same("kernel", stream.device(), "stream")?;
-        stream.check_not_capturing()?;
-        let (context, queue) = (context_of(&self.device)?, stream.raw_handle().unwrap_or_default().cast());
+    /// `function` and `stream` are alive and of this context. `arguments` match the kernel's parameters, and
+    /// the memory that the kernel uses is valid in the order of `stream`.
+    pub(crate) unsafe fn launch(
+        &self,
+        function: RawFunction,
+        stream: *mut c_void,
+        grid: Grid,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
         let (Grid { blocks, threads, shared_bytes }, arguments) = (grid, arguments.as_mut_ptr());
-        // SAFETY: the function and the stream are alive and of this context, and the caller vouches for the
-        // rest.
+        // SAFETY: the caller's promise.
         let launch = || unsafe {
             sys::cuLaunchKernel(
-                self.raw,
+                function.0,
                 blocks,
                 1,
                 1,
@@ -140,17 +116,11 @@ impl Function {
                 1,
                 1,
                 shared_bytes,
-                queue,
+                stream,
                 arguments,
                 ptr::null_mut(),
             )
         };
-        context.call("cuLaunchKernel", launch)
-    }
-}
-
-impl fmt::Debug for Function {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Function({:p} on {})", self.raw, self.device)
+        self.call("cuLaunchKernel", launch)
     }
 }

@@ -1,19 +1,16 @@
 //! A resource that divides one fixed range of addresses, by a placement policy.
 
-mod placement;
-
 use std::alloc::Layout;
 use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, Range};
-
-pub use placement::{BestFit, Bump, Placement, Segregated};
 
 use super::segments::Segment;
 use crate::allocation::{ALIGNMENT, Allocation, RegionRef};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::heap::{Owner, Request};
+use crate::placement::{Placement, Segregated};
 use crate::report::MemoryReport;
 use crate::resource::{MemoryKind, MemoryResource, Resource};
 use crate::stream::{Stream, Timeline, release_memory_after};
