@@ -11,8 +11,16 @@ use std::sync::Arc;
 pub type ListLines = fn() -> Vec<String>;
 
 /// The crates whose frames are not the user's.
-const OWN_CRATES: [&str; 6] =
-    ["cuarrow-memory", "cuarrow-column", "cuarrow-compute", "cuarrow-io", "cuarrow-ipc", "cuarrow-testing"];
+const OWN_CRATES: [&str; 8] = [
+    "cuarrow",
+    "cuarrow-base",
+    "cuarrow-memory",
+    "cuarrow-column",
+    "cuarrow-compute",
+    "cuarrow-io",
+    "cuarrow-ipc",
+    "cuarrow-testing",
+];
 
 /// The calls that led to an allocation.
 #[derive(Clone, Debug)]
@@ -120,6 +128,18 @@ fn is_source_of(name: &str, file: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_frames_of_every_library_crate_are_not_the_users() {
+        let backtrace = "   0: cuarrow_base::cores::map_on_cores
+             at /build/crates/cuarrow-base/src/cores.rs:46:5
+   1: cuarrow::read_all::ReadAll::read_all
+             at /build/crates/cuarrow/src/read_all.rs:20:9
+   2: my_app::main
+             at /build/cuarrow-app/src/main.rs:7:1";
+        assert_eq!(users_lines(backtrace), ["/build/cuarrow-app/src/main.rs:7"]);
+        assert_eq!(users_functions(backtrace), ["my_app::main"]);
+    }
 
     #[test]
     fn without_debug_information_the_users_functions_are_found() {
