@@ -24,7 +24,7 @@ impl Heap {
 
     /// Frees `range`, which lies in one lent block. The rest of that block stays lent.
     ///
-    /// The range merges with [`READY`] neighbours only if `owner` is likely to allocate again, since merging
+    /// The range merges with ready neighbours only if `owner` is likely to allocate again, since merging
     /// withholds those neighbours from other streams.
     pub(crate) fn take_back(&mut self, range: Range<usize>, owner: Owner, will_allocate: bool) {
         let Some((&start, &id)) = self.lent.range(..=range.start).next_back() else { return };

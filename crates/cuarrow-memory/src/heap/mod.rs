@@ -236,7 +236,7 @@ impl Heap {
     }
 
     /// Returns the empty slabs of `list` to the large zone.
-    pub(crate) fn release_empty_slabs(&mut self, list: FreeListId) {
+    pub(crate) fn move_empty_slabs_to_large_zone(&mut self, list: FreeListId) {
         while let Some(id) = self.good_fit(list, true, Request { len: SLAB_SIZE, align: ALIGNMENT }) {
             self.unlink(id);
             self.insert_free(id, Owner::new(list, self.node(id).tick), false, MAX_READY_MERGE);

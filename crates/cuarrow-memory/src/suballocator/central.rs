@@ -65,7 +65,7 @@ impl<T: AbstractTimeline> CentralHeap<T> {
     #[inline]
     pub(crate) fn owner(&mut self, timeline: &Arc<T>) -> Owner {
         let (list, tick) =
-            (self.lane_of(timeline).unwrap_or_else(|| self.add_stream(timeline)), timeline.now());
+            (self.list_of(timeline).unwrap_or_else(|| self.add_stream(timeline)), timeline.now());
         let merges_from = self.streams[list as usize - 1].as_ref().map_or(0, |entry| entry.merges_from);
         Owner { list, tick, merges_from: merges_from.min(tick) }
     }
@@ -222,7 +222,7 @@ impl<T: AbstractTimeline> CentralHeap<T> {
     /// Moves the blocks that a stream freed up to the tick `finished` to the ready list. `asked` was the
     /// stream's current tick when it was polled.
     pub(super) fn mark_ready(&mut self, timeline: &Arc<T>, asked: u64, finished: u64) {
-        let Some(list) = self.lane_of(timeline) else { return };
+        let Some(list) = self.list_of(timeline) else { return };
         let Some(entry) = &mut self.streams[list as usize - 1] else { return };
         entry.merges_from = asked + 1;
         if finished > entry.ready_up_to {
@@ -250,7 +250,7 @@ impl<T: AbstractTimeline> CentralHeap<T> {
     }
 
     #[inline]
-    fn lane_of(&self, timeline: &Arc<T>) -> Option<FreeListId> {
+    fn list_of(&self, timeline: &Arc<T>) -> Option<FreeListId> {
         let is_it = |entry: &Option<StreamEntry<T>>| {
             entry.as_ref().is_some_and(|it| Arc::ptr_eq(&it.timeline, timeline))
         };

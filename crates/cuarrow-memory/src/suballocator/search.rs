@@ -235,7 +235,7 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         self.poll_streams(own)?;
         let mut central = self.central.lock();
         for list in [READY, central.owner(stream.timeline()).list] {
-            central.heap.release_empty_slabs(list);
+            central.heap.move_empty_slabs_to_large_zone(list);
         }
         Ok(())
     }
@@ -334,8 +334,8 @@ impl<S: AbstractStream, B: Backing<S>> Suballocator<S, B> {
         }
         central.heap.merge_free_blocks(READY, own);
         central.heap.merge_free_blocks(own.list, own);
-        let failure = waits.into_iter().try_for_each(|wait| unless_capturing(wait).map(drop));
-        let found = failure.map(|()| central.search(request, stream.timeline(), usize::MAX));
+        let waited = waits.into_iter().try_for_each(|wait| unless_capturing(wait).map(drop));
+        let found = waited.map(|()| central.search(request, stream.timeline(), usize::MAX));
         drop(central);
         found
     }

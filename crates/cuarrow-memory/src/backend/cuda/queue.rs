@@ -84,14 +84,13 @@ impl Queue {
 
     /// Whether the stream belongs to the primary context, or to a green context of it.
     fn shares_context(&self) -> Result<bool> {
-        let mut stream_context = ptr::null_mut();
+        let mut context = ptr::null_mut();
         // SAFETY: the stream is alive, and the pointer is to a local.
-        self.context
-            .call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(self.raw, &mut stream_context) })?;
+        self.context.call("cuStreamGetCtx", || unsafe { sys::cuStreamGetCtx(self.raw, &mut context) })?;
         // The primary context's events can be recorded on a green context's streams, but on no other
         // context's. That test cannot run during a capture. The stream is then accepted, and a wrong one
         // fails when it is used.
-        Ok(stream_context == self.context.raw || unless_capturing(self.record(None)).is_ok())
+        Ok(context == self.context.raw || unless_capturing(self.record(None)).is_ok())
     }
 
     pub(crate) fn as_raw(&self) -> *mut c_void {
