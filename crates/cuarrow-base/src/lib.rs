@@ -6,6 +6,8 @@
 mod cores;
 mod fork;
 mod profile;
+mod recycled;
+mod spin_lock;
 mod sync;
 mod text;
 mod units;
@@ -13,6 +15,8 @@ mod units;
 pub use cores::{STACK_SIZE, core_count, map_blocks, map_on_cores};
 pub use fork::{Generation, PerProcess};
 pub use profile::Profiled;
-pub use sync::{Condvar, Mutex};
+pub use recycled::{Recycled, RecycledArc, Spares};
+pub use spin_lock::SpinLock;
+pub use sync::{Condvar, Mutex, sleep_while};
 pub use text::printable;
 pub use units::{Count, GIB, KIB, MIB, Size};

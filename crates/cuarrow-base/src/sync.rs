@@ -1,7 +1,8 @@
 //! Locks that keep no state outside themselves, so that a lock made after `fork` always works.
 
 use std::sync::{self, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 /// A mutex that ignores poisoning, because destructors take these locks and must not panic.
 #[derive(Debug, Default)]
@@ -46,5 +47,13 @@ impl Condvar {
     /// Wakes one waiter.
     pub fn notify_one(&self) {
         self.0.notify_one();
+    }
+}
+
+/// Polls `condition` until it is false or `deadline` has passed. Use it to wait for a change that notifies no
+/// condition variable.
+pub fn sleep_while(deadline: Instant, condition: impl Fn() -> bool) {
+    while condition() && Instant::now() < deadline {
+        thread::sleep(Duration::from_micros(100));
     }
 }

@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::LocalKey;
 
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::{DataType, Field};
+use cuarrow_base::{Recycled, RecycledArc, Spares};
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
 use smallvec::SmallVec;
-use triomphe::Arc;
 
 use crate::layout::{check_depth, child_fields};
 use crate::relocate::{Keep, Relocation};
@@ -33,7 +34,7 @@ use crate::transfer::{self, Failure};
 /// ```
 #[derive(Clone)]
 pub struct DeviceArray {
-    data: Arc<Data>,
+    data: RecycledArc<Data>,
     offset: usize,
     len: usize,
     null_count: Option<usize>,
@@ -52,6 +53,12 @@ struct Data {
     whole: (usize, usize, Option<usize>),
     /// Whether the contents of those rows, and of the children, are known to be valid.
     checked: AtomicBool,
+}
+
+thread_local!(static SPARE_DATA: Spares<Data> = const { Spares::empty() });
+
+impl Recycled for Data {
+    const SPARES: &'static LocalKey<Spares<Self>> = &SPARE_DATA;
 }
 
 /// An array's buffers. One or two take no allocation, and unlike a `SmallVec` they are put in place without being copied.
@@ -102,24 +109,23 @@ impl DeviceArray {
     /// Takes parts that have been checked. `whole` is the offset, the length and the null count.
     #[inline(always)]
     pub(crate) fn of_fixed_width(
-        data_type: DataType,
+        data_type: &DataType,
         whole: (usize, usize, Option<usize>),
         validity: Option<Buffer>,
         values: Buffer,
     ) -> Self {
-        let (device, buffers) = (Some(values.device().clone()), Buffers::One([values]));
-        // Values of a fixed width cannot be invalid.
-        let data = Data {
-            data_type,
+        let data = RecycledArc::new_with(|| Data {
+            data_type: data_type.clone(),
             validity,
-            buffers,
+            device: Some(values.device().clone()),
+            buffers: Buffers::One([values]),
             children: Vec::new(),
-            device,
             depth: 1,
             whole,
+            // Values of a fixed width cannot be invalid.
             checked: true.into(),
-        };
-        Self { data: Arc::new(data), offset: whole.0, len: whole.1, null_count: whole.2, is_ordered: false }
+        });
+        Self { data, offset: whole.0, len: whole.1, null_count: whole.2, is_ordered: false }
     }
 
     /// Uploads an array. Of a slice, only what its rows need is moved; a dictionary is moved whole.
@@ -280,7 +286,7 @@ impl DeviceArray {
 
 /// Equal for clones of one array.
 pub fn identity(array: &DeviceArray) -> (usize, usize, usize) {
-    (Arc::as_ptr(&array.data).addr(), array.offset, array.len)
+    (RecycledArc::address(&array.data), array.offset, array.len)
 }
 
 /// The whole of the array that this is a slice of, unless its contents are known to be valid.
@@ -321,7 +327,7 @@ impl Parts {
             _ => Some(if data_type == DataType::Null { len } else { 0 }),
         };
         let (whole, checked) = ((offset, len, null_count), AtomicBool::new(false));
-        let data = Arc::new(Data {
+        let data = RecycledArc::new_with(|| Data {
             data_type,
             validity,
             buffers: buffers.into(),

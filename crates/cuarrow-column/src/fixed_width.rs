@@ -1,5 +1,7 @@
 //! Making many arrays of one fixed-width type.
 
+use std::iter;
+
 use arrow_schema::DataType;
 use cuarrow_memory::{Buffer, Result};
 
@@ -21,14 +23,17 @@ impl FixedWidth {
         Some(Self { data_type: data_type.clone(), element })
     }
 
-    /// As [`Parts::build`], with one buffer of `values`.
+    /// Makes an array as [`Parts::build`] does, with one buffer of `values`, and adds it to `arrays`.
+    ///
+    /// Returning the array instead would make the compiler copy it through the stack, which is a tenth of the work.
     #[inline(always)]
-    pub fn build(
+    pub fn push_array(
         &self,
+        arrays: &mut Vec<DeviceArray>,
         (offset, len, null_count): (usize, usize, Option<usize>),
         validity: Option<Buffer>,
         values: Buffer,
-    ) -> Result<DeviceArray> {
+    ) -> Result<()> {
         let (Element { width, align }, rows) = (self.element, offset.saturating_add(len));
         let are_bits_plain = match &validity {
             Some(bits) => {
@@ -41,13 +46,19 @@ impl FixedWidth {
             && i64::try_from(rows).is_ok()
             && values.len() >= rows.saturating_mul(width)
             && values.address() & (align - 1) == 0;
-        let data_type = self.data_type.clone();
-        if !is_plain {
-            let buffers = [values].into_iter().collect();
-            return Parts { data_type, offset, len, null_count, validity, buffers, children: Vec::new() }
-                .build();
+        if is_plain {
+            let null_count = if validity.is_some() { null_count } else { Some(0) };
+            let whole = (offset, len, null_count);
+            arrays.extend(iter::once_with(|| {
+                DeviceArray::of_fixed_width(&self.data_type, whole, validity, values)
+            }));
+        } else {
+            let (data_type, buffers) = (self.data_type.clone(), [values].into_iter().collect());
+            arrays.push(
+                Parts { data_type, offset, len, null_count, validity, buffers, children: Vec::new() }
+                    .build()?,
+            );
         }
-        let null_count = if validity.is_some() { null_count } else { Some(0) };
-        Ok(DeviceArray::of_fixed_width(data_type, (offset, len, null_count), validity, values))
+        Ok(())
     }
 }

@@ -1,7 +1,8 @@
 //! Copying what a receiver cannot map, or may not.
 
 use cuarrow_column::parts::{Keep, Relocation, in_column};
-use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_column::{DeviceArray, DeviceRecordBatch, HoldsBuffers};
+use cuarrow_memory::share::Lease;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use crate::private_memory::PrivateMemory;
@@ -72,4 +73,11 @@ impl Copying {
 /// Describes a batch where it is. `None` if a buffer cannot be mapped, or a slice is better sent with new views.
 pub(crate) fn describe_in_place(batch: &DeviceRecordBatch) -> Option<Outgoing> {
     (!batch.columns().iter().any(DeviceArray::is_sparse_slice)).then(|| Outgoing::of(batch))?
+}
+
+/// Whether [`describe_in_place`] would succeed. This starts no leases, so it costs less.
+pub(crate) fn can_send_in_place(batch: &DeviceRecordBatch) -> bool {
+    let mut is_shareable = !batch.columns().iter().any(DeviceArray::is_sparse_slice);
+    batch.for_each_buffer(&mut |buffer| is_shareable &= buffer.is_empty() || Lease::locate(buffer).is_some());
+    is_shareable
 }

@@ -1,19 +1,21 @@
 //! Batches that wait in this process for one other to take them, as when a queue carries a note of where they are.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::iter;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use arrow_schema::{Fields, Schema};
+use arrow_schema::{Fields, Schema, SchemaRef};
+use bytes::Bytes;
 use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_column::parts::check_encodable;
+use cuarrow_column::parts::{check_encodable, in_order_of};
 use cuarrow_memory::share::check_sharing;
 use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
 
-use crate::copying::{Copying, describe_in_place};
+use crate::copying::{Copying, can_send_in_place, describe_in_place};
 use crate::listener::Listener;
 use crate::protocol::schema;
 use crate::receiver::Receiver;
@@ -52,6 +54,8 @@ struct WaitingBatches {
     process: u64,
     next_id: AtomicU64,
     waiting: Mutex<HashMap<u64, Waiting>>,
+    /// The schema that was sent last, and its encoding. A producer usually sends many batches of one schema.
+    last_schema: Mutex<Option<(SchemaRef, Bytes)>>,
 }
 
 #[derive(Default)]
@@ -74,7 +78,12 @@ fn start() -> Result<&'static (Arc<WaitingBatches>, Serving)> {
         return Ok(started);
     }
     let process = random_id();
-    let batches = Arc::new(WaitingBatches { process, next_id: AtomicU64::new(0), waiting: Mutex::default() });
+    let batches = Arc::new(WaitingBatches {
+        process,
+        next_id: AtomicU64::new(0),
+        waiting: Mutex::default(),
+        last_schema: Mutex::default(),
+    });
     let serving = Serving::start(Listener::bind(socket_of(process))?, batches.clone())?;
     Ok(outbox.started.get_or_init(|| (batches, serving)))
 }
@@ -100,7 +109,7 @@ impl Offer {
 
     /// Whether offering a batch would copy some of it. If not, that never waits.
     pub fn would_copy(batch: &DeviceRecordBatch) -> bool {
-        describe_in_place(batch).is_none()
+        !can_send_in_place(batch)
     }
 
     /// Adds columns to the batch that is waiting, so that one request takes them all. False if it has gone, or if they have
@@ -204,6 +213,19 @@ impl WaitingBatches {
     fn remove(&self, id: u64) -> Result<Waiting> {
         self.waiting.lock().remove(&id).ok_or_else(taken)
     }
+
+    fn encoded_schema(&self, batch: &DeviceRecordBatch) -> Result<Bytes> {
+        // `==` on schemas ignores whether a dictionary is ordered, and `in_order_of` does not.
+        let is_same = |(schema, _): &&(SchemaRef, Bytes)| {
+            batch.schema_ref() == schema && matches!(in_order_of(batch, schema), Ok(Cow::Borrowed(_)))
+        };
+        if let Some((_, encoded)) = self.last_schema.lock().as_ref().filter(is_same) {
+            return Ok(encoded.clone());
+        }
+        let encoded = schema::encode(batch.schema_ref())?;
+        *self.last_schema.lock() = Some((batch.schema(), encoded.clone()));
+        Ok(encoded)
+    }
 }
 
 impl Service for WaitingBatches {
@@ -220,6 +242,6 @@ impl Service for WaitingBatches {
             preconditions: Vec::new(),
             patience: None,
         };
-        route.reply(schema::encode(batch.schema_ref())?, iter::once(0), move |_| Ok(batch.clone()), ())
+        route.reply(self.encoded_schema(&batch)?, iter::once(0), move |_| Ok(batch.clone()), ())
     }
 }

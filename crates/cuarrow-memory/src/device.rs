@@ -29,6 +29,9 @@ struct State {
     properties: Properties,
 }
 
+/// The GPUs that this process has opened.
+static GPUS: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
+
 impl Device {
     /// The host device, for machines with no GPU.
     pub fn host() -> Self {
@@ -41,7 +44,6 @@ impl Device {
     /// Never falls back: with no driver, no such GPU or a driver older than CUDA 12.0, it fails with
     /// [`ErrorKind::DeviceUnavailable`] and names the cause.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        static GPUS: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
         let mut gpus = GPUS.get().lock();
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.0.ordinal == Some(ordinal)) {
             return gpu.check().map(|()| gpu.clone());
@@ -65,6 +67,9 @@ impl Device {
     pub fn from_uuid(uuid: [u8; 16]) -> Result<Self> {
         if uuid == Backend::HOST_UUID {
             return Ok(Self::host());
+        }
+        if let Some(gpu) = GPUS.get().lock().iter().find(|gpu| gpu.uuid() == uuid) {
+            return gpu.check().map(|()| gpu.clone());
         }
         let visible = Backend::cuda_uuids();
         let found = match &visible {

@@ -26,7 +26,6 @@ mod resources;
 pub mod share;
 mod stream;
 mod suballocator;
-mod sync;
 mod thread_flag;
 
 pub use adaptors::{

@@ -83,7 +83,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
         allocations: script.allocations,
         frees: script.frees,
         skipped: script.skipped,
-        streams: script.streams,
+        streams: script.streams(),
         time_us: time.as_nanos() as f64 / 1e3,
         peak_live_bytes: script.peak_bytes,
         peak_reserved_bytes,

@@ -52,7 +52,7 @@ impl Description {
             let blame = |error| in_column(field, error);
             match (fixed_width, rest.nodes.as_slice().first()) {
                 (Some(kind), Some(node)) if rest.has_only_values(node) => {
-                    columns.push(rest.fixed_width(kind, node, index, &mut open).map_err(blame)?);
+                    rest.push_fixed_width(&mut columns, kind, node, &mut open).map_err(blame)?;
                 }
                 _ => {
                     columns.push(rest.array(field.data_type(), &mut |span| open(index, span)).map_err(blame)?)
@@ -92,17 +92,18 @@ impl Rest<'_> {
 
     /// Takes the next node, which [has only values](Self::has_only_values).
     #[inline(always)]
-    fn fixed_width(
+    fn push_fixed_width(
         &mut self,
+        columns: &mut Vec<DeviceArray>,
         kind: &FixedWidth,
         node: &Node,
-        column: usize,
         open: &mut impl FnMut(usize, &Span) -> Result<Buffer>,
-    ) -> Result<DeviceArray> {
+    ) -> Result<()> {
+        let column = columns.len();
         let (own, rest) = self.spans.split_at(node.span_count() as usize);
         (_, self.spans) = (self.nodes.next(), rest);
         let validity = if node.has_validity() { Some(open(column, &own[0])?) } else { None };
-        kind.build(counts(node), validity, open(column, &own[own.len() - 1])?)
+        kind.push_array(columns, counts(node), validity, open(column, &own[own.len() - 1])?)
     }
 
     fn array(

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use cuarrow_base::Mutex;
+use cuarrow_base::SpinLock;
 use cuarrow_memory::share::Watcher;
 
 /// Gets the connection to look at its mailbox soon.
@@ -13,7 +13,7 @@ pub(crate) trait Doorbell: Send + Sync {
 
 /// The ids of leases that have ended or, at a sender, of chunks that have been retired.
 pub(super) struct Mailbox {
-    ids: Mutex<Vec<u64>>,
+    ids: SpinLock<Vec<u64>>,
     /// Whether there are any, so that looking into an empty mailbox takes no lock.
     has_ids: AtomicBool,
     /// Weak, because buffers may keep a mailbox long after its connection has closed.
@@ -22,7 +22,7 @@ pub(super) struct Mailbox {
 
 impl Mailbox {
     pub(super) fn new(bell: Weak<dyn Doorbell>) -> Arc<Self> {
-        Arc::new(Self { ids: Mutex::default(), has_ids: false.into(), bell })
+        Arc::new(Self { ids: SpinLock::default(), has_ids: false.into(), bell })
     }
 
     pub(super) fn post(&self, id: u64) {

@@ -2,12 +2,13 @@
 
 use std::alloc::Layout;
 
+use cuarrow_base::SpinLock;
+
 use super::{Adapted, Adaptor};
 use crate::allocation::Allocation;
 use crate::error::Result;
 use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
-use crate::sync::SpinLock;
 
 /// Counts the allocations made through it. There is no reset: to measure one stretch of a program, create a
 /// new `Statistics` for it.

@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
-use cuarrow_base::{Count, Size};
+use cuarrow_base::{Count, Size, SpinLock};
 
 use super::leaks::{allocations, describe_leaks};
 use super::{Adapted, Adaptor};
@@ -15,7 +15,6 @@ use crate::call_site::{CallSite, ListLines};
 use crate::error::Result;
 use crate::resource::{Resource, TypedResource, resource_handle};
 use crate::stream::Stream;
-use crate::sync::SpinLock;
 
 /// How many frees are remembered, to tell a double free from a foreign one.
 const FREES_REMEMBERED: usize = 65_536;

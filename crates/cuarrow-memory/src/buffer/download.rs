@@ -135,9 +135,9 @@ pub(super) fn through_staging(
             continue;
         }
         let gap = last.replace((source, device + len)).and_then(|(before, end)| {
-            device
-                .checked_sub(end)
-                .filter(|&gap| gap <= MAX_GAP && triomphe::Arc::ptr_eq(&before.frozen, &source.frozen))
+            device.checked_sub(end).filter(|&gap| {
+                gap <= MAX_GAP && cuarrow_base::RecycledArc::ptr_eq(&before.frozen, &source.frozen)
+            })
         });
         // The bytes of a gap are fetched into the staging buffer, but are not copied out of it.
         let over = |gap| Extent {

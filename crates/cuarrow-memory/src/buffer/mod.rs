@@ -16,10 +16,10 @@ mod upload;
 
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::LocalKey;
 use std::{fmt, mem};
 
-use cuarrow_base::Mutex;
-use triomphe::Arc;
+use cuarrow_base::{Mutex, Recycled, RecycledArc, Spares};
 
 pub use audit::Audit;
 pub use download::{HostBytes, download};
@@ -55,7 +55,7 @@ use crate::stream::{Event, Stream};
 /// ```
 #[derive(Clone)]
 pub struct Buffer {
-    frozen: Arc<Frozen>,
+    frozen: RecycledArc<Frozen>,
     offset: usize,
     len: usize,
 }
@@ -71,6 +71,12 @@ struct Frozen {
     needs_clearing: AtomicBool,
 }
 
+thread_local!(static SPARE_FROZEN: Spares<Frozen> = const { Spares::empty() });
+
+impl Recycled for Frozen {
+    const SPARES: &'static LocalKey<Spares<Self>> = &SPARE_FROZEN;
+}
+
 impl Drop for Frozen {
     #[inline]
     fn drop(&mut self) {
@@ -84,16 +90,19 @@ impl Drop for Frozen {
 impl Buffer {
     #[inline]
     fn new(block: Block, written: Option<Event>) -> Self {
-        Self {
-            offset: 0,
-            len: block.len,
-            frozen: Arc::new(Frozen {
-                written,
-                block,
-                borrowed_streams: Mutex::default(),
-                needs_clearing: false.into(),
-            }),
-        }
+        Self::new_with(|| block, written)
+    }
+
+    /// Taking a closure lets the compiler build the block in its final place.
+    #[inline(always)]
+    fn new_with(block: impl FnOnce() -> Block, written: Option<Event>) -> Self {
+        let frozen = RecycledArc::new_with(|| Frozen {
+            written,
+            block: block(),
+            borrowed_streams: Mutex::default(),
+            needs_clearing: false.into(),
+        });
+        Self { offset: 0, len: frozen.block.len, frozen }
     }
 
     /// A buffer of no bytes, on no resource.
@@ -137,9 +146,14 @@ impl Buffer {
     /// # Safety
     ///
     /// As [`from_foreign`](Self::from_foreign), for bytes that have been written.
-    #[inline]
-    pub(crate) unsafe fn borrowed(device: &Device, address: usize, len: usize, hold: Borrowed) -> Self {
-        Self::new(Block::new(device, address, len, Origin::Borrowed(hold)), None)
+    #[inline(always)]
+    pub(crate) unsafe fn borrowed(
+        device: &Device,
+        address: usize,
+        len: usize,
+        hold: impl FnOnce() -> Borrowed,
+    ) -> Self {
+        Self::new_with(|| Block::new(device, address, len, Origin::Borrowed(hold())), None)
     }
 
     /// Another process's memory, behind a CUDA IPC handle.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use triomphe::Arc;
+use cuarrow_base::RecycledArc;
 
 use super::{Buffer, BufferMut};
 
@@ -25,7 +25,7 @@ impl Buffer {
     /// clone. The count includes neither pending work on streams, nor buffers that separate calls of
     /// [`from_foreign`](Self::from_foreign) made over the same memory.
     pub fn strong_count(&self) -> usize {
-        Arc::count(&self.frozen)
+        RecycledArc::count(&self.frozen)
     }
 
     /// Makes the memory writable again. The next writer waits for every stream that has read it.
@@ -45,7 +45,7 @@ impl Buffer {
     /// # Ok::<(), cuarrow_memory::Error>(())
     /// ```
     pub fn into_mut(mut self) -> Result<BufferMut, Self> {
-        let Some(frozen) = Arc::get_mut(&mut self.frozen) else { return Err(self) };
+        let Some(frozen) = RecycledArc::get_mut(&mut self.frozen) else { return Err(self) };
         // A `BufferMut` can neither clear its memory on drop nor keep other libraries' streams.
         let needs_work_on_drop =
             *frozen.needs_clearing.get_mut() || !frozen.borrowed_streams.get_mut().is_empty();

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use triomphe::Arc;
+use cuarrow_base::RecycledArc;
 
 use super::{Buffer, BufferMut, check_range};
 use crate::allocation::ALIGNMENT;
@@ -54,5 +54,5 @@ fn can_share_copy((offset, source): &(usize, Buffer), (next_offset, next): &(usi
         && !source.is_empty()
         && !next.is_empty()
         && step < source.len() + ALIGNMENT
-        && (Arc::ptr_eq(&source.frozen, &next.frozen) || regions.is_some_and(|(a, b)| ptr::eq(a, b)))
+        && (RecycledArc::ptr_eq(&source.frozen, &next.frozen) || regions.is_some_and(|(a, b)| ptr::eq(a, b)))
 }

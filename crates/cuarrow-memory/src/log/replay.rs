@@ -21,8 +21,7 @@ const MAX_STREAMS: usize = 256;
 pub struct Script {
     steps: Vec<Step>,
     slots: usize,
-    /// How many streams the log uses, up to 256.
-    pub streams: usize,
+    streams: usize,
     /// How many allocations the log makes.
     pub allocations: usize,
     /// How many of those allocations the log frees.
@@ -60,6 +59,11 @@ pub struct Sample {
 }
 
 impl Script {
+    /// How many streams the log uses, up to 256.
+    pub fn streams(&self) -> usize {
+        self.streams
+    }
+
     /// Reads a whole log. Its columns are found by their names, and any others are ignored.
     ///
     /// Fails with [`ErrorKind::InvalidData`], naming the line, if the log is malformed or allocates an

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use cuarrow_base::Size;
+use cuarrow_base::{Size, sleep_while};
 
 use crate::allocation::{ALIGNMENT, Allocation};
 use crate::backend::MemPool;
@@ -16,7 +16,6 @@ use crate::error::{Error, ErrorKind, Result, log_on_error};
 use crate::report::{LiveCounter, MemoryReport};
 use crate::resource::{MemoryKind, MemoryResource, TypedResource, resource_handle};
 use crate::stream::{Stream, drop_blocking_after};
-use crate::sync::sleep_while;
 
 const ADDRESS_SPACE: usize = 1 << 47;
 /// How long a request that ran out of memory waits for pending frees, before its second attempt.

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use cuarrow_base::{Mutex, Size};
+use cuarrow_base::{Mutex, Size, sleep_while};
 
 use crate::allocation::{Allocation, RegionRef};
 use crate::error::{Error, ErrorKind, Result};
@@ -16,7 +16,6 @@ use crate::heap::{ReleaseUnit, Request};
 use crate::resource::Resource;
 use crate::stream::Stream;
 use crate::suballocator::{AllocFailure, Backing, CentralLock, ResourceBacking, Shrink};
-use crate::sync::sleep_while;
 
 /// How long to wait for another thread to finish freeing segments. The driver may wait for the whole device
 /// before it frees one.

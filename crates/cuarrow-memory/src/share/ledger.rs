@@ -3,9 +3,7 @@
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use cuarrow_base::Mutex;
-
-use crate::sync::sleep_while;
+use cuarrow_base::{Mutex, sleep_while};
 
 /// How long after retiring a chunk an allocation will wait for peers to unmap it.
 const PATIENCE: Duration = Duration::from_secs(1);

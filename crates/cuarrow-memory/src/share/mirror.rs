@@ -60,7 +60,10 @@ impl Drop for Borrowed {
     #[inline]
     fn drop(&mut self) {
         // The chunks go first, since the peer may retire them as soon as it hears.
-        (self.first, self.others) = (None, None);
+        self.first = None;
+        if self.others.is_some() {
+            self.others = None;
+        }
         self.lender.give_back(self.tag);
     }
 }
@@ -152,14 +155,14 @@ impl Mirror {
         let under = offset >> shift..((end - 1) >> shift) + 1;
         let window =
             if self.is_whole { &self.windows[0] } else { self.window_for(&under)?.ok_or_else(outside)? };
-        let first = Some(window.mapped.get(&under.start).ok_or_else(outside)?.clone());
+        let first = window.mapped.get(&under.start).ok_or_else(outside)?;
         let others = if under.len() > 1 {
             Some(window.mappings(under.start + 1..under.end).ok_or_else(outside)?)
         } else {
             None
         };
         let address = window.slots.start + offset - (window.covers.start << shift);
-        let borrowed = Borrowed { first, others, lender: lender.clone(), tag };
+        let borrowed = || Borrowed { first: Some(first.clone()), others, lender: lender.clone(), tag };
         // SAFETY: the mappings keep the bytes readable, and the caller vouches that they do not change.
         Ok(unsafe { Buffer::borrowed(&window.slots.device, address, len, borrowed) })
     }

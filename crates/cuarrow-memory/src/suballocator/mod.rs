@@ -25,7 +25,7 @@ mod stream_traits;
 use std::sync::atomic::AtomicUsize;
 
 pub(crate) use central::CentralHeap;
-use cuarrow_base::Mutex;
+use cuarrow_base::{Mutex, SpinLock};
 pub(crate) use idle::Shrink;
 pub(crate) use placement::PlacementAllocator;
 pub(crate) use reservation::ReservationHeap;
@@ -39,7 +39,6 @@ use crate::allocation::RegionRef;
 use crate::error::{Error, ErrorKind, log_on_error};
 use crate::heap::{Block, BlockId, Heap, READY, ReleaseUnit, Request, SMALL_BLOCK_LIMIT};
 use crate::report::MemoryReport;
-use crate::sync::SpinLock;
 
 pub(crate) type CentralLock<S> = SpinLock<CentralHeap<<S as AbstractStream>::Timeline>>;
 

@@ -8,11 +8,12 @@ use std::alloc::Layout;
 use std::ops::Range;
 use std::sync::Arc;
 
+use cuarrow_base::SpinLock;
+
 use super::{AbstractStream, AbstractTimeline};
 use crate::error::Result;
 use crate::placement::Placement;
 use crate::report::MemoryReport;
-use crate::sync::SpinLock;
 
 /// From this many streams on, finished streams are forgotten each time that the number of streams doubles.
 const STREAMS_BEFORE_PRUNING: usize = 32;

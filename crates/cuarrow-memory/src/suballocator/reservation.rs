@@ -8,12 +8,13 @@
 //! had no piece that was large enough, or if it has returned empty chunks so that the pool can map them again
 //! side by side.
 
+use cuarrow_base::SpinLock;
+
 use super::search::MaxWait;
 use super::{AbstractStream, AllocFailure, AllocatedBlock, Backing, Suballocator};
 use crate::allocation::ALIGNMENT;
 use crate::heap::{BlockId, FreeListId, FreeRange, Heap, READY, ReleaseUnit, Request, SMALL_BLOCK_LIMIT};
 use crate::report::MemoryReport;
-use crate::sync::SpinLock;
 
 /// Marks the token of a block that came from the pool's central heap.
 const FROM_CENTRAL_HEAP: usize = 1 << 63;

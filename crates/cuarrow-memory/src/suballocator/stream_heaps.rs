@@ -7,7 +7,7 @@ use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
-use cuarrow_base::{KIB, MIB};
+use cuarrow_base::{KIB, MIB, SpinLock};
 
 use super::{AbstractStream, AbstractTimeline, AllocatedBlock, Backing, Suballocator};
 use crate::allocation::ALIGNMENT;
@@ -16,7 +16,6 @@ use crate::heap::{
 };
 use crate::report::MemoryReport;
 use crate::stream::MAX_NUMBERED_STREAMS;
-use crate::sync::SpinLock;
 
 /// The only free list of a stream's heap. Its blocks keep their ticks, which they need when they go back to
 /// the central heap.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use cuarrow_base::{Condvar, Mutex, Size};
+use cuarrow_base::{Condvar, Mutex, Size, SpinLock};
 
 use super::{Pool, Reservation};
 use crate::allocation::ALIGNMENT;
@@ -13,7 +13,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::report::MemoryReport;
 use crate::stream::Stream;
 use crate::suballocator::{AllocFailure, ReservationHeap};
-use crate::sync::SpinLock;
 
 /// A free wakes no waiter, so that frees stay cheap. A waiter therefore polls, with a pause that starts at
 /// this length and doubles up to [`MAX_PAUSE`].

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use cuarrow_base::{GIB, Mutex, Size};
+use cuarrow_base::{GIB, Mutex, Size, sleep_while};
 
 use crate::allocation::RegionRef;
 use crate::device::Device;
@@ -15,7 +15,6 @@ use crate::heap::{Owner, READY, ReleaseUnit, Request};
 use crate::share::{Chunk, Ledger, Region};
 use crate::stream::Stream;
 use crate::suballocator::{AllocFailure, Backing, CentralLock, ResourceBacking, Shrink};
-use crate::sync::sleep_while;
 
 /// The first region is twice as long as the limit, but no longer than this, so that thousands of pools fit in
 /// an address space. Each later region doubles the total.

@@ -1,19 +1,12 @@
-//! A spin lock, and a wait that polls.
+//! A spin lock whose waiters back off.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{hint, thread};
 
-use cuarrow_base::Generation;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-/// Polls `condition` until it is false or `deadline` has passed. Use it to wait for a change that notifies no
-/// condition variable.
-pub(crate) fn sleep_while(deadline: Instant, condition: impl Fn() -> bool) {
-    while condition() && Instant::now() < deadline {
-        thread::sleep(Duration::from_micros(100));
-    }
-}
+use crate::fork::Generation;
 
 /// A lock for critical sections of tens of nanoseconds, on the paths that allocate and free.
 ///
@@ -21,31 +14,33 @@ pub(crate) fn sleep_while(deadline: Instant, condition: impl Fn() -> bool) {
 /// queueing. Under contention, the holder therefore keeps the data in its cache, and never makes a system
 /// call to wake a waiter.
 #[derive(Debug)]
-pub(crate) struct SpinLock<T> {
+pub struct SpinLock<T> {
     inner: SpinMutex<T>,
     waiters: AtomicU32,
     generation: Generation,
 }
 
 impl<T> SpinLock<T> {
-    pub(crate) fn new(value: T) -> Self {
+    /// Guards `value`.
+    pub fn new(value: T) -> Self {
         Self { inner: SpinMutex::new(value), waiters: AtomicU32::new(0), generation: Generation::current() }
     }
 
+    /// Waits for the lock.
     #[inline]
-    pub(crate) fn lock(&self) -> SpinMutexGuard<'_, T> {
+    pub fn lock(&self) -> SpinMutexGuard<'_, T> {
         self.inner.try_lock().unwrap_or_else(|| self.lock_contended())
     }
 
     /// Reads the value for a report, which may neither fail nor hang. In a forked child, the lock may be held
     /// by a thread that no longer exists, and the result is then `R::default()`.
-    pub(crate) fn read<R: Default>(&self, read: impl FnOnce(&T) -> R) -> R {
+    pub fn read<R: Default>(&self, read: impl FnOnce(&T) -> R) -> R {
         let guard = if self.generation.is_current() { Some(self.lock()) } else { self.inner.try_lock() };
         guard.map(|value| read(&value)).unwrap_or_default()
     }
 
-    #[cfg(test)]
-    pub(crate) fn is_locked(&self) -> bool {
+    /// Whether some thread holds the lock now.
+    pub fn is_locked(&self) -> bool {
         self.inner.is_locked()
     }
 
