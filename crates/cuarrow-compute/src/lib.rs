@@ -50,9 +50,9 @@ pub mod export {
 
 /// The kernels that operations use. With these, a machine with no GPU can check that they compile.
 pub mod inspect {
-    pub use crate::cuda::kernels;
+    pub use crate::cuda::builtin_kernels;
     pub use crate::kernel::compilations;
-    pub use crate::ops::{kernels_of, kernels_of_aggregate};
+    pub use crate::ops::{expression_kernels, aggregate_kernels};
 }
 
 /// What [`kernel_params!`] and the implementations of [`Param`] are built from.

@@ -7,13 +7,13 @@ use arrow_buffer::i256;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::evaluate::{download_inputs, for_each_block, readers_of};
+use super::evaluate::{download_inputs, for_each_block, node_readers};
 use super::keys::{KeyNumbers, encode};
-use super::rows::Builder;
+use super::rows::ValueBuilder;
 use super::total::ExactTotal;
 use super::value::Value;
 use crate::plan::totals::scale_of;
-use crate::plan::{Function, GroupKeys, Grouping, Groups, HUGE, HUGE_SCALE, Measure, Moment};
+use crate::plan::{Function, GroupKeys, Grouping, Groups, HUGE_FLOAT, HUGE_SCALE, Measure, Moment};
 
 pub(crate) fn aggregate(
     grouping: &Grouping,
@@ -23,7 +23,7 @@ pub(crate) fn aggregate(
 ) -> Result<Groups> {
     let (program, measures) = (&grouping.program, &grouping.measures);
     let inputs = download_inputs(program, ctx)?;
-    let readers = readers_of(program, &inputs);
+    let readers = node_readers(program, &inputs);
     let (mut numbers, mut key, mut first_rows) = (KeyNumbers::default(), Vec::new(), Vec::new());
     // Each group has a state for each measure. With no keys there is one group, even if there are no rows.
     let new_states = || measures.iter().map(|measure| State::new(measure, grouping));
@@ -36,10 +36,10 @@ pub(crate) fn aggregate(
             let mut value_of = |output: usize| {
                 let outcome = outcomes[program.outputs[output].node][place];
                 outcome
-                    .inspect_err(|&own| _ = failures[output].get_or_insert((own, row)))
+                    .inspect_err(|&failure| _ = failures[output].get_or_insert((failure, row)))
                     .unwrap_or(Value::Null)
             };
-            if grouping.has_predicate() && value_of(0).flag() != Some(true) {
+            if grouping.has_predicate() && value_of(0).as_bool() != Some(true) {
                 continue;
             }
             values.clear();
@@ -63,12 +63,12 @@ pub(crate) fn aggregate(
     if let Some((output, (failure, row))) =
         program.outputs.iter().zip(failures).find_map(|(a, b)| Some((a, b?)))
     {
-        return Err(program.explain(output, failure, row));
+        return Err(program.error_for(output, failure, row));
     }
 
     let len = if grouping.keys.is_empty() { 1 } else { first_rows.len() };
     let result = |(index, measure): (usize, &Measure)| {
-        let mut builder = Builder::new(measure.stored_type(), len)?;
+        let mut builder = ValueBuilder::new(measure.stored_type(), len)?;
         for state in states.iter().skip(index).step_by(measures.len()) {
             builder.push(state.finish(measure, grouping)?);
         }
@@ -88,13 +88,13 @@ pub(crate) fn aggregate(
 /// What one measure has seen of one group.
 struct State<'a> {
     count: u64,
-    summary: Summary<'a>,
+    accumulator: Accumulator<'a>,
 }
 
-enum Summary<'a> {
+enum Accumulator<'a> {
     Nothing,
     Exact(ExactTotal),
-    /// Values beyond [`HUGE`] are scaled down, and added apart.
+    /// Values beyond [`HUGE_FLOAT`] are scaled down, and added apart.
     Floats {
         total: f64,
         huge: f64,
@@ -113,16 +113,16 @@ enum Summary<'a> {
 
 impl<'a> State<'a> {
     fn new(measure: &Measure, grouping: &Grouping) -> Self {
-        let summary = match measure.function {
-            Function::Count => Summary::Nothing,
+        let accumulator = match measure.function {
+            Function::Count => Accumulator::Nothing,
             Function::Sum(_) | Function::Mean if grouping.type_of(measure.operands[0]).is_floating() => {
-                Summary::Floats { total: 0.0, huge: 0.0 }
+                Accumulator::Floats { total: 0.0, huge: 0.0 }
             }
-            Function::Sum(_) | Function::Mean => Summary::Exact(ExactTotal::default()),
-            Function::Moment(_) => Summary::Moments { first: 0.0, offset: 0.0, squares: 0.0 },
-            _ => Summary::Best { value: Value::Null, row: 0 },
+            Function::Sum(_) | Function::Mean => Accumulator::Exact(ExactTotal::default()),
+            Function::Moment(_) => Accumulator::Moments { first: 0.0, offset: 0.0, squares: 0.0 },
+            _ => Accumulator::Best { value: Value::Null, row: 0 },
         };
-        Self { count: 0, summary }
+        Self { count: 0, accumulator }
     }
 
     fn add(&mut self, measure: &Measure, operand: impl Fn(usize) -> Option<Value<'a>>, row: usize) {
@@ -133,24 +133,24 @@ impl<'a> State<'a> {
         let weight = if let Some(Value::Integer(count)) = operand(1) { count as u64 } else { 1 };
         let is_first = self.count == 0;
         self.count += weight;
-        match (&mut self.summary, value) {
-            (Summary::Exact(total), Value::Decimal(decimal)) => total.add(decimal),
-            (Summary::Exact(total), Value::Integer(integer)) => total.add(i256::from_i128(integer)),
-            (Summary::Floats { huge, .. }, Value::Float(float)) if float.abs() > HUGE => {
+        match (&mut self.accumulator, value) {
+            (Accumulator::Exact(total), Value::Decimal(decimal)) => total.add(decimal),
+            (Accumulator::Exact(total), Value::Integer(integer)) => total.add(i256::from_i128(integer)),
+            (Accumulator::Floats { huge, .. }, Value::Float(float)) if float.abs() > HUGE_FLOAT => {
                 *huge += float / HUGE_SCALE * weight as f64;
             }
-            (Summary::Floats { total, .. }, Value::Float(float)) => *total += float * weight as f64,
+            (Accumulator::Floats { total, .. }, Value::Float(float)) => *total += float * weight as f64,
             // Welford's method, on the differences from the first value.
-            (Summary::Moments { first, offset, squares }, Value::Float(float)) => {
+            (Accumulator::Moments { first, offset, squares }, Value::Float(float)) => {
                 *first = if is_first { float } else { *first };
                 let [variance, rest] =
-                    [2, 3].map(|at| if let Some(Value::Float(own)) = operand(at) { own } else { 0.0 });
+                    [2, 3].map(|at| if let Some(Value::Float(float)) = operand(at) { float } else { 0.0 });
                 let deviation = if float.is_finite() { float - *first + rest - *offset } else { f64::NAN };
                 let (weight, count) = (weight as f64, self.count as f64);
                 *offset += deviation * (weight / count);
                 *squares += (deviation * deviation * ((count - weight) / count) + variance) * weight;
             }
-            (Summary::Best { value: best, row: best_row }, value) => {
+            (Accumulator::Best { value: best, row: best_row }, value) => {
                 let is_max = matches!(measure.function, Function::Max | Function::Any);
                 if is_first || is_better(value, *best, is_max) {
                     (*best, *best_row) = (value, row);
@@ -162,31 +162,31 @@ impl<'a> State<'a> {
 
     fn finish(&self, measure: &Measure, grouping: &Grouping) -> Result<Value<'a>> {
         let count = self.count as f64;
-        Ok(match (&self.summary, &measure.function) {
-            (Summary::Nothing, _) => Value::Integer(self.count.into()),
+        Ok(match (&self.accumulator, &measure.function) {
+            (Accumulator::Nothing, _) => Value::Integer(self.count.into()),
             _ if self.count == 0 => Value::Null,
-            (Summary::Exact(total), Function::Mean) => {
+            (Accumulator::Exact(total), Function::Mean) => {
                 let digits = total.as_float();
                 let scale = i32::from(scale_of(grouping.type_of(measure.operands[0])));
                 let power = 10_f64.powi(scale.abs());
                 Value::Float(if scale < 0 { digits * power } else { digits / power } / count)
             }
-            (Summary::Exact(total), _) => {
+            (Accumulator::Exact(total), _) => {
                 Value::Decimal(total.as_type(measure.field.data_type()).ok_or_else(|| measure.overflow())?)
             }
-            (Summary::Floats { total, huge }, Function::Mean) => {
+            (Accumulator::Floats { total, huge }, Function::Mean) => {
                 Value::Float(total / count + huge / count * HUGE_SCALE)
             }
-            (Summary::Floats { total, huge }, _) => Value::Float(total + huge * HUGE_SCALE),
-            (&Summary::Best { row, .. }, _) if measure.source.is_some() => Value::Integer(row as i128),
-            (&Summary::Best { value, .. }, _) => value,
-            (&Summary::Moments { first, offset, squares }, function) => {
+            (Accumulator::Floats { total, huge }, _) => Value::Float(total + huge * HUGE_SCALE),
+            (&Accumulator::Best { row, .. }, _) if measure.source.is_some() => Value::Integer(row as i128),
+            (&Accumulator::Best { value, .. }, _) => value,
+            (&Accumulator::Moments { first, offset, squares }, function) => {
                 let variance = |ddof: u32| (count > ddof.into()).then(|| squares / (count - f64::from(ddof)));
                 let mean = first + offset;
                 let result = match *function {
                     Function::Moment(Moment::Variance { ddof }) => variance(ddof),
-                    Function::Moment(Moment::Deviation { ddof }) => variance(ddof).map(f64::sqrt),
-                    Function::Moment(Moment::RestOfMean) => {
+                    Function::Moment(Moment::StandardDeviation { ddof }) => variance(ddof).map(f64::sqrt),
+                    Function::Moment(Moment::MeanResidual) => {
                         let from_offset = mean - first;
                         Some((first - (mean - from_offset)) + (offset - from_offset))
                     }

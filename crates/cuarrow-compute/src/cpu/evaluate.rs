@@ -7,14 +7,14 @@ use arrow_buffer::i256;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::rows::Builder;
+use super::rows::ValueBuilder;
 use super::value::{
     Outcome, Reader, Value, calculate_decimal, calculate_float, calculate_integer, round_to, wrap_to,
 };
-use crate::plan::{Action, Failure, Misfit, Node, Operator, Program, Search};
+use crate::plan::{Action, Failure, CastMode, Node, Operator, Program, Search};
 
 /// A node is calculated for this many rows before the next node is. That is faster than going row by row.
-const BLOCK: usize = 64;
+const BLOCK_ROWS: usize = 64;
 
 pub(crate) fn evaluate(
     programs: &[Program],
@@ -44,11 +44,11 @@ pub(super) fn run(
 }
 
 pub(super) fn download_inputs(program: &Program, ctx: &ExecContext) -> Result<Vec<ArrayRef>> {
-    program.inputs.iter().map(|input| input.array.to_host(ctx).map_err(|error| input.blame(error))).collect()
+    program.inputs.iter().map(|input| input.array.to_host(ctx).map_err(|error| input.with_column_name(error))).collect()
 }
 
 /// A reader for each node that is an input or a literal.
-pub(super) fn readers_of<'a>(program: &'a Program, inputs: &'a [ArrayRef]) -> Vec<Option<Reader<'a>>> {
+pub(super) fn node_readers<'a>(program: &'a Program, inputs: &'a [ArrayRef]) -> Vec<Option<Reader<'a>>> {
     let reader = |node: &'a Node| match &node.action {
         Action::Input(place) => Some(Reader::of(&inputs[*place])),
         Action::Literal(value) => Some(Reader::of(&value.0)),
@@ -62,13 +62,13 @@ pub(super) fn for_each_block<'a>(
     program: &Program,
     readers: &'a [Option<Reader<'a>>],
     mut rows: impl Iterator<Item = usize>,
-    mut visit: impl FnMut(&[usize], &[[Outcome<'a>; BLOCK]]) -> bool,
+    mut visit: impl FnMut(&[usize], &[[Outcome<'a>; BLOCK_ROWS]]) -> bool,
 ) {
-    let mut outcomes = vec![[Ok(Value::Null); BLOCK]; program.nodes.len()];
-    let (mut block, mut is_first) = (Vec::with_capacity(BLOCK), true);
+    let mut outcomes = vec![[Ok(Value::Null); BLOCK_ROWS]; program.nodes.len()];
+    let (mut block, mut is_first) = (Vec::with_capacity(BLOCK_ROWS), true);
     loop {
         block.clear();
-        block.extend(rows.by_ref().take(BLOCK));
+        block.extend(rows.by_ref().take(BLOCK_ROWS));
         if block.is_empty() {
             return;
         }
@@ -86,22 +86,22 @@ fn calculate_outputs(
     count: usize,
 ) -> Result<Vec<ArrayRef>> {
     // A result that is too large for memory must fail before a reader makes a bitmap for as many null rows.
-    let builders = program.outputs.iter().map(|output| Builder::new(program.type_of(output.node), count));
+    let builders = program.outputs.iter().map(|output| ValueBuilder::new(program.type_of(output.node), count));
     // An output keeps its first error. The first output that has one is blamed, as on a GPU.
     let mut builders: Vec<_> = builders.collect::<Result<Vec<_>>>()?.into_iter().map(Ok).collect();
-    for_each_block(program, &readers_of(program, inputs), rows, |block, outcomes| {
+    for_each_block(program, &node_readers(program, inputs), rows, |block, outcomes| {
         for (output, builder) in program.outputs.iter().zip(&mut builders) {
             for (&row, &outcome) in block.iter().zip(&outcomes[output.node]) {
                 match (&mut *builder, outcome) {
                     (Ok(builder), Ok(value)) => builder.push(value),
-                    (Ok(_), Err(failure)) => *builder = Err(program.explain(output, failure, row)),
+                    (Ok(_), Err(failure)) => *builder = Err(program.error_for(output, failure, row)),
                     (Err(_), _) => break,
                 }
             }
         }
         builders[0].is_ok()
     });
-    builders.into_iter().collect::<Result<Vec<_>>>()?.into_iter().map(Builder::finish).collect()
+    builders.into_iter().collect::<Result<Vec<_>>>()?.into_iter().map(ValueBuilder::finish).collect()
 }
 
 /// Fills `outcomes` with those of each node in one block of rows. Inputs and literals have a reader.
@@ -110,20 +110,20 @@ fn calculate_block<'a>(
     readers: &'a [Option<Reader<'a>>],
     rows: &[usize],
     is_first: bool,
-    outcomes: &mut [[Outcome<'a>; BLOCK]],
+    outcomes: &mut [[Outcome<'a>; BLOCK_ROWS]],
 ) {
     for (index, (node, reader)) in program.nodes.iter().zip(readers).enumerate() {
-        let (before, own) = outcomes.split_at_mut(index);
-        let own = &mut own[0][..rows.len()];
+        let (before, node_outcomes) = outcomes.split_at_mut(index);
+        let node_outcomes = &mut node_outcomes[0][..rows.len()];
         let is_column = matches!(node.action, Action::Input(place) if !program.inputs[place].is_scalar());
         match reader {
             Some(reader) if is_column => {
-                own.iter_mut().zip(rows).for_each(|(outcome, &row)| *outcome = Ok(reader.get(row)))
+                node_outcomes.iter_mut().zip(rows).for_each(|(outcome, &row)| *outcome = Ok(reader.get(row)))
             }
-            Some(reader) if is_first => own.fill(Ok(reader.get(0))),
+            Some(reader) if is_first => node_outcomes.fill(Ok(reader.get(0))),
             // A constant's outcomes are still there from the first block.
             Some(_) => {}
-            None => own.iter_mut().enumerate().for_each(|(place, outcome)| {
+            None => node_outcomes.iter_mut().enumerate().for_each(|(place, outcome)| {
                 let operand = |at: usize| {
                     node.operands.get(at).map_or(Ok(Value::Null), |&operand| before[operand][place])
                 };
@@ -139,14 +139,14 @@ fn calculate<'a>(node: &Node, index: usize, operand: impl Fn(usize) -> Outcome<'
     let failure = |is_zero_divisor| Failure { node: index, is_zero_divisor };
     let a = operand(0)?;
     let operator = match (&node.action, a) {
-        (Action::Apply(Operator::IfElse), _) => return operand(if a.flag() == Some(true) { 1 } else { 2 }),
+        (Action::Apply(Operator::IfElse), _) => return operand(if a.as_bool() == Some(true) { 1 } else { 2 }),
         (Action::Apply(Operator::FillNull), Value::Null) => return operand(1),
         (Action::Apply(Operator::FillNull), _) => return Ok(a),
         (Action::Apply(operator), _) => *operator,
-        (Action::Cast(misfit), _) => {
-            return match (a.cast(&node.data_type), misfit) {
-                ((_, false), Misfit::Fail) => Err(failure(false)),
-                ((_, false), Misfit::Null) => Ok(Value::Null),
+        (Action::Cast(mode), _) => {
+            return match (a.cast(&node.data_type), mode) {
+                ((_, false), CastMode::Fail) => Err(failure(false)),
+                ((_, false), CastMode::Null) => Ok(Value::Null),
                 ((value, _), _) => Ok(value),
             };
         }
@@ -155,20 +155,20 @@ fn calculate<'a>(node: &Node, index: usize, operand: impl Fn(usize) -> Outcome<'
         }
         (Action::Rescale(power), Value::Decimal(decimal)) => return Ok(rescale(decimal, *power)),
         (Action::Negate, Value::Float(float)) => return Ok(Value::Float(-float)),
-        (Action::Magnitude, Value::Float(float)) => return Ok(Value::Float(float.abs())),
-        (Action::IsIn(set), _) => return Ok(Value::of_flag(Some(set.contains(a)))),
+        (Action::Abs, Value::Float(float)) => return Ok(Value::Float(float.abs())),
+        (Action::IsIn(set), _) => return Ok(Value::from_bool(Some(set.contains(a)))),
         (Action::Truncate, Value::Float(float)) => return Ok(Value::Float(float.trunc())),
         _ => return Ok(a),
     };
     Ok(match (operator, a, operand(1)?) {
-        (Operator::IsNull, ..) => Value::of_flag(Some(matches!(a, Value::Null))),
-        (Operator::Not, ..) => Value::of_flag(a.flag().map(|flag| !flag)),
+        (Operator::IsNull, ..) => Value::from_bool(Some(matches!(a, Value::Null))),
+        (Operator::Not, ..) => Value::from_bool(a.as_bool().map(|flag| !flag)),
         (Operator::And | Operator::Or, _, b) => {
             let decisive = Some(operator == Operator::Or);
-            Value::of_flag(if [a.flag(), b.flag()].contains(&decisive) {
+            Value::from_bool(if [a.as_bool(), b.as_bool()].contains(&decisive) {
                 decisive
             } else {
-                a.flag().and(b.flag())
+                a.as_bool().and(b.as_bool())
             })
         }
         (Operator::Arithmetic { operation, checked }, Value::Integer(a), Value::Integer(b)) => {
@@ -188,14 +188,14 @@ fn calculate<'a>(node: &Node, index: usize, operand: impl Fn(usize) -> Outcome<'
             }
         }
         (Operator::Search(search), Value::Bytes(text), Value::Bytes(part)) => {
-            Value::of_flag(Some(match search {
+            Value::from_bool(Some(match search {
                 Search::StartsWith => text.starts_with(part),
                 Search::EndsWith => text.ends_with(part),
                 Search::Contains => memchr::memmem::find(text, part).is_some(),
             }))
         }
         (_, Value::Null, _) | (_, _, Value::Null) => Value::Null,
-        (Operator::Compare(comparison), _, b) => Value::of_flag(Some(comparison.holds(a.compare(b)))),
+        (Operator::Compare(comparison), _, b) => Value::from_bool(Some(comparison.holds(a.compare(b)))),
         _ => Value::Null,
     })
 }

@@ -7,13 +7,13 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Error, ExecContext, Result};
 
 use super::keys::{KeyNumbers, map_keys};
-use super::rows::Builder;
+use super::rows::ValueBuilder;
 use super::value::Value;
-use crate::ops::keys::check_rows;
-use crate::plan::join::{Pairs, Side, Unmatched};
+use crate::ops::keys::check_row_limit;
+use crate::plan::join::{Pairs, Side, KeepUnmatched};
 
 /// The rows of the build side, by their keys.
-pub(crate) struct Index {
+pub(crate) struct JoinIndex {
     keys: KeyNumbers,
     /// The number of each row's key. A key with a null has none.
     numbers: Vec<Option<u32>>,
@@ -21,7 +21,7 @@ pub(crate) struct Index {
     rows: Vec<Vec<u32>>,
 }
 
-impl Index {
+impl JoinIndex {
     pub(crate) fn new(build: &DeviceRecordBatch, ctx: &ExecContext) -> Result<Self> {
         let (mut keys, mut rows) = (KeyNumbers::default(), Vec::new());
         let numbers = map_keys(build, false, ctx, |key| Some(keys.add(key).0))?;
@@ -51,7 +51,7 @@ impl Index {
     pub(crate) fn pairs(
         &self,
         probe: &DeviceRecordBatch,
-        keeps: Unmatched,
+        keeps: KeepUnmatched,
         ctx: &ExecContext,
     ) -> Result<Pairs> {
         let found = self.find(probe, ctx)?;
@@ -61,11 +61,11 @@ impl Index {
         let count =
             |number: &Option<u32>| number.map_or(keeps.probe.into(), |key| self.rows[key as usize].len());
         let len = found.iter().map(count).sum::<usize>() + unmatched.len();
-        check_rows("the join's result", len)?;
+        check_row_limit("the join's result", len)?;
 
         let builder = || {
             let with_size = |error: Error| error.context(format!("a join of {} rows", Count(len)));
-            Builder::new(&DataType::UInt32, len).map_err(with_size)
+            ValueBuilder::new(&DataType::UInt32, len).map_err(with_size)
         };
         let mut sides = [builder()?, builder()?];
         let mut add = |pair: [Option<u32>; 2]| {

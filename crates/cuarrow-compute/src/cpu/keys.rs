@@ -7,7 +7,7 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::value::{Reader, Value};
-use crate::ops::columns::each;
+use crate::ops::columns::map_columns;
 
 /// Gives each distinct key a number, in the order in which they first appear.
 #[derive(Default)]
@@ -58,7 +58,7 @@ pub(super) fn map_keys(
     ctx: &ExecContext,
     mut look_up: impl FnMut(&[u8]) -> Option<u32>,
 ) -> Result<Vec<Option<u32>>> {
-    let arrays: Vec<ArrayRef> = each(keys, |key| key.to_host(ctx))?;
+    let arrays: Vec<ArrayRef> = map_columns(keys, |key| key.to_host(ctx))?;
     let (readers, mut key): (Vec<_>, _) =
         (arrays.iter().map(|array| Reader::of(array)).collect(), Vec::new());
     let number = |row| match encode(readers.iter().map(|reader| reader.get(row)), &mut key) {

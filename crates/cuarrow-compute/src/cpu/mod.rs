@@ -21,33 +21,33 @@ use arrow_array::Int64Array;
 use arrow_schema::ArrowError;
 use cuarrow_column::DeviceArray;
 use cuarrow_column::dictionary::concat_on_host;
-pub(crate) use cuarrow_column::parts::null_count_on_host as count_clear_bits;
+pub(crate) use cuarrow_column::parts::null_count_on_host as physical_null_count;
 use cuarrow_column::parts::validate_on_host;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 pub(crate) use self::aggregate::aggregate;
 pub(crate) use self::evaluate::evaluate;
-pub(crate) use self::join::Index;
+pub(crate) use self::join::JoinIndex;
 pub(crate) use self::keys::{first_rows, number_keys};
 pub(crate) use self::partition::partition;
-pub(crate) use self::reduce::{first_in_order, sum};
+pub(crate) use self::reduce::{min_or_max, sum};
 pub(crate) use self::scan::{cumulative_sum, offsets};
 pub(crate) use self::select::{compact, select, take, take_unchecked};
 pub(crate) use self::sort::{sort_indices, top_rows};
 use crate::errors::invalid;
-use crate::ops::columns::{Columns, Shape, blame, each};
+use crate::ops::columns::{Columns, ColumnsExt, with_column_name, map_columns};
 
 pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
-    each(input, |array| validate_on_host(array, ctx)).map(drop)
+    map_columns(input, |array| validate_on_host(array, ctx)).map(drop)
 }
 
 /// There is nothing to do ahead of an operation, which validates the copy that it works on.
-pub(crate) fn prepare(_: &impl Columns, _: &ExecContext) -> Result<()> {
+pub(crate) fn validate_for_kernels(_: &impl Columns, _: &ExecContext) -> Result<()> {
     Ok(())
 }
 
 pub(crate) fn count(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
-    let valid = array.len() - crate::ops::count_clear_bits(array, ctx)?;
+    let valid = array.len() - crate::ops::physical_null_count(array, ctx)?;
     DeviceArray::from_host(&Int64Array::from(vec![valid as i64]), ctx, out)
 }
 
@@ -61,12 +61,12 @@ pub(crate) fn concat<T: Columns>(
         DeviceArray::from_host(&concat_on_host(&parts, ctx)?, ctx, out)
     };
     (0..inputs[0].arrays().len())
-        .map(|index| join(index).map_err(|error| blame(inputs[0], index, error)))
+        .map(|index| join(index).map_err(|error| with_column_name(inputs[0], index, error)))
         .collect()
 }
 
 /// Calls arrow-rs, which panics on some results that do not fit their type.
-pub(crate) fn call<T>(function: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
+pub(crate) fn call_arrow<T>(function: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(function)).map_err(|cause| {
         let cause = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());
         invalid(format!("the result does not fit its type: {}", cause.unwrap_or_default()))

@@ -4,10 +4,10 @@ use arrow_array::{Array, UInt32Array};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::rows::Rows;
+use super::rows::RowBytes;
 use super::select::gather;
 use crate::kernel::buffers::as_word;
-use crate::ops::columns::{Columns, Shape, each};
+use crate::ops::columns::{Columns, ColumnsExt, map_columns};
 use crate::plan::order::value_type;
 
 pub(crate) fn partition(
@@ -18,7 +18,7 @@ pub(crate) fn partition(
     out: &Resource,
 ) -> Result<(Vec<DeviceArray>, Vec<usize>)> {
     let mut hashes = vec![0; keys.rows()];
-    each(keys, |key| key.to_host(ctx).map(|key| mix_column(&mut hashes, &key)))?;
+    map_columns(keys, |key| key.to_host(ctx).map(|key| mix_column(&mut hashes, &key)))?;
     let part = |row: u32| ((u128::from(hashes[row as usize]) * partitions as u128) >> 64) as usize;
     let mut order: Vec<u32> = (0..keys.rows() as u32).collect();
     order.sort_by_key(|&row| part(row));
@@ -27,7 +27,7 @@ pub(crate) fn partition(
 }
 
 fn mix_column(hashes: &mut [u64], key: &dyn Array) {
-    let (nulls, values) = (key.logical_nulls(), Rows::of(key));
+    let (nulls, values) = (key.logical_nulls(), RowBytes::of(key));
     let is_float = value_type(key.data_type()).is_floating();
     for (row, hash) in hashes.iter_mut().enumerate() {
         if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {

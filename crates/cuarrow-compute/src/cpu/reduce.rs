@@ -6,13 +6,13 @@ use arrow_schema::{DataType, SortOptions};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::rows::Builder;
+use super::rows::ValueBuilder;
 use super::select::gather;
 use super::sort::comparator;
 use super::total::ExactTotal;
 use super::value::{Reader, Value, round_to};
 
-pub(crate) fn first_in_order(
+pub(crate) fn min_or_max(
     arrays: &[DeviceArray],
     keys: &[DeviceArray],
     descending: bool,
@@ -38,12 +38,12 @@ pub(crate) fn sum(
     out: &Resource,
 ) -> Result<Option<DeviceArray>> {
     /// Adding floats in blocks keeps small values from being lost in a large total.
-    const BLOCK: usize = 4096;
+    const BLOCK_ROWS: usize = 4096;
     let array = &*array.to_host(ctx)?;
     let (reader, mut integers, mut exact, mut floats) = (Reader::of(array), 0, ExactTotal::default(), 0.0);
-    for first in (0..array.len()).step_by(BLOCK) {
+    for first in (0..array.len()).step_by(BLOCK_ROWS) {
         let mut block = 0.0;
-        for row in first..array.len().min(first + BLOCK) {
+        for row in first..array.len().min(first + BLOCK_ROWS) {
             match reader.get(row) {
                 Value::Integer(integer) => integers += integer,
                 Value::Float(float) => block += float,
@@ -59,7 +59,7 @@ pub(crate) fn sum(
         rounded if to.is_floating() => (Value::Float(rounded), rounded.is_infinite() == floats.is_infinite()),
         _ => exact.as_type(to).map_or((Value::Null, false), |total| (Value::Decimal(total), true)),
     };
-    let mut builder = Builder::new(to, 1)?;
+    let mut builder = ValueBuilder::new(to, 1)?;
     builder.push(total);
     fits.then(|| DeviceArray::from_host(&builder.finish()?, ctx, out)).transpose()
 }

@@ -7,18 +7,18 @@ use arrow_data::ArrayData;
 use arrow_schema::DataType;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use super::call;
+use super::call_arrow;
 use super::value::Value;
 
 /// Builds an array of booleans, or of a type with a fixed width.
-pub(super) struct Builder<'a> {
+pub(super) struct ValueBuilder<'a> {
     data_type: &'a DataType,
     width: usize,
     bytes: Vec<u8>,
     nulls: NullBufferBuilder,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> ValueBuilder<'a> {
     pub(super) fn new(data_type: &'a DataType, rows: usize) -> Result<Self> {
         let (width, mut bytes) = (data_type.primitive_width().unwrap_or(1), Vec::new());
         bytes.try_reserve_exact(rows.saturating_mul(width)).map_err(|cause| {
@@ -40,12 +40,12 @@ impl<'a> Builder<'a> {
             _ => Buffer::from_vec(self.bytes),
         };
         let data = ArrayData::builder(self.data_type.clone()).len(len).nulls(self.nulls.finish());
-        call(|| data.add_buffer(values).align_buffers(true).build()).map(make_array)
+        call_arrow(|| data.add_buffer(values).align_buffers(true).build()).map(make_array)
     }
 }
 
 /// The bytes of each row of an array that is not nested, or of a dictionary of one. A boolean is one byte.
-pub(crate) struct Rows<'a> {
+pub(crate) struct RowBytes<'a> {
     array: &'a dyn Array,
     /// For a primitive type, its values and their width.
     fixed: Option<(Buffer, usize)>,
@@ -53,7 +53,7 @@ pub(crate) struct Rows<'a> {
     keys: Option<Vec<usize>>,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> RowBytes<'a> {
     pub(crate) fn of(array: &'a dyn Array) -> Self {
         let dictionary = array.as_any_dictionary_opt();
         // With no values, every key is null.

@@ -4,23 +4,23 @@ use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::rows::Builder;
+use super::rows::ValueBuilder;
 use super::value::{Reader, Value, wrap_to};
-use crate::plan::totals::BadRow;
+use crate::plan::totals::BadLength;
 
 pub(crate) fn offsets(
     lengths: &DeviceArray,
     to: &DataType,
     ctx: &ExecContext,
     out: &Resource,
-) -> Result<Result<(DeviceArray, usize), BadRow>> {
-    let (array, mut offsets, mut total) = (lengths.to_host(ctx)?, Builder::new(to, lengths.len() + 1)?, 0);
+) -> Result<Result<(DeviceArray, usize), BadLength>> {
+    let (array, mut offsets, mut total) = (lengths.to_host(ctx)?, ValueBuilder::new(to, lengths.len() + 1)?, 0);
     let reader = Reader::of(&array);
     offsets.push(Value::Integer(0));
     for row in 0..lengths.len() {
         match reader.get(row) {
-            Value::Integer(..0) => return Ok(Err(BadRow::Negative(row))),
-            Value::Integer(len) if total + len > i64::MAX.into() => return Ok(Err(BadRow::Overflow(row))),
+            Value::Integer(..0) => return Ok(Err(BadLength::Negative(row))),
+            Value::Integer(len) if total + len > i64::MAX.into() => return Ok(Err(BadLength::Overflow(row))),
             Value::Integer(len) => total += len,
             _ => {}
         }
@@ -35,7 +35,7 @@ pub(crate) fn cumulative_sum(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Result<DeviceArray, usize>> {
-    let (array, mut totals) = (array.to_host(ctx)?, Builder::new(to, array.len())?);
+    let (array, mut totals) = (array.to_host(ctx)?, ValueBuilder::new(to, array.len())?);
     let (reader, mut integers, mut floats) = (Reader::of(&array), 0, 0.0);
     let stored = if to == &DataType::UInt64 { to } else { &DataType::Int64 };
     for row in 0..array.len() {

@@ -11,8 +11,8 @@ use cuarrow_column::parts::child_types;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::value::{Reader, Value};
-use super::{call, evaluate};
-use crate::ops::columns::{Columns, Shape, each};
+use super::{call_arrow, evaluate};
+use crate::ops::columns::{Columns, ColumnsExt, map_columns};
 use crate::plan::Program;
 
 pub(crate) fn select(
@@ -27,7 +27,7 @@ pub(crate) fn select(
     let kept =
         mask.as_boolean().iter().enumerate().filter_map(|(row, keeps)| (keeps == Some(true)).then_some(row));
     let computed = evaluate::run(programs, kept, predicate.count(), ctx, out)?;
-    let mut arrays = map(input, |array| call(|| predicate.filter(&array)), ctx, out)?;
+    let mut arrays = apply_to_columns(input, |array| call_arrow(|| predicate.filter(&array)), ctx, out)?;
     arrays.extend(computed);
     Ok((arrays, predicate.count()))
 }
@@ -39,7 +39,7 @@ pub(crate) fn take(
     out: &Resource,
 ) -> Result<Result<Vec<DeviceArray>, usize>> {
     let indices = indices.to_host(ctx)?;
-    match first_outside(&indices, input.rows()) {
+    match first_out_of_bounds(&indices, input.rows()) {
         Some(row) => Ok(Err(row)),
         None => gather(input, &indices, ctx, out).map(Ok),
     }
@@ -61,17 +61,17 @@ pub(crate) fn compact(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<DeviceArray>> {
-    each(input, |array| DeviceArray::from_host(&array.to_host(ctx)?, ctx, out))
+    map_columns(input, |array| DeviceArray::from_host(&array.to_host(ctx)?, ctx, out))
 }
 
 /// Applies an arrow-rs function to each column, and puts the results on `out`.
-fn map(
+fn apply_to_columns(
     input: &impl Columns,
     function: impl Fn(ArrayRef) -> Result<ArrayRef>,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<DeviceArray>> {
-    each(input, |array| {
+    map_columns(input, |array| {
         let given = with_nullable_fields(array.to_host(ctx)?);
         // arrow-rs gives an empty result empty dictionaries too.
         let result = Some(function(given.clone())?)
@@ -94,12 +94,12 @@ pub(super) fn gather(
         check_take(&array, (0..indices.len()).map(index))?;
         // For a null index, arrow-rs fills the other children of a sparse union from a row, so it needs one.
         let needs_a_row = array.is_empty() && !indices.is_empty() && has_sparse_union(array.data_type());
-        call(|| {
+        call_arrow(|| {
             let array = if needs_a_row { new_null_array(array.data_type(), 1) } else { array };
             arrow_select::take::take(&array, indices, None)
         })
     };
-    map(input, take, ctx, out)
+    apply_to_columns(input, take, ctx, out)
 }
 
 fn has_sparse_union(data_type: &DataType) -> bool {
@@ -110,7 +110,7 @@ fn has_sparse_union(data_type: &DataType) -> bool {
     }
 }
 
-fn first_outside(indices: &dyn Array, rows: usize) -> Option<usize> {
+fn first_out_of_bounds(indices: &dyn Array, rows: usize) -> Option<usize> {
     downcast_integer_array!(
         indices => indices.iter().position(|index| index.is_some_and(|index| index.to_usize().is_none_or(|at| at >= rows))),
         _ => None,

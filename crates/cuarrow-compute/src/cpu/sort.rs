@@ -8,36 +8,36 @@ use arrow_schema::SortOptions;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Error, ExecContext, Resource, Result};
 
-use super::call;
+use super::call_arrow;
 use super::value::{Reader, Value};
-use crate::ops::columns::{Columns, Shape, blame};
+use crate::ops::columns::{Columns, ColumnsExt, with_column_name};
 use crate::plan::order::value_type;
 
 /// Compares two rows of a key on the host.
 pub(super) fn comparator(key: &dyn Array, options: SortOptions) -> Result<DynComparator> {
     if !value_type(key.data_type()).is_floating() {
-        return call(|| make_comparator(key, key, options));
+        return call_arrow(|| make_comparator(key, key, options));
     }
     // Numbers come before NaN, and nulls before or after both.
-    let place = |value: Value<'_>| match value {
+    let sort_key = |value: Value<'_>| match value {
         Value::Float(float) if float.is_nan() => (2, 0.0),
         Value::Float(float) => (1, if options.descending { -float } else { float }),
         _ => (if options.nulls_first { 0 } else { 3 }, 0.0),
     };
     let reader = Reader::of(key);
-    let places: Vec<(u8, f64)> = (0..key.len()).map(|row| place(reader.get(row))).collect();
-    Ok(Box::new(move |a, b| places[a].partial_cmp(&places[b]).unwrap_or(Ordering::Equal)))
+    let sort_keys: Vec<(u8, f64)> = (0..key.len()).map(|row| sort_key(reader.get(row))).collect();
+    Ok(Box::new(move |a, b| sort_keys[a].partial_cmp(&sort_keys[b]).unwrap_or(Ordering::Equal)))
 }
 
-/// Compares two rows by all of their keys, and equal rows by their numbers. `blame` names the key at a position.
+/// Compares two rows by all of their keys, and equal rows by their numbers. `with_column_name` names the key at a position.
 fn row_comparator(
     keys: &[DeviceArray],
     options: &[SortOptions],
-    blame: impl Fn(usize, Error) -> Error,
+    with_column_name: impl Fn(usize, Error) -> Error,
     ctx: &ExecContext,
 ) -> Result<impl Fn(&u32, &u32) -> Ordering> {
     let of_key = |(index, (key, &options)): (usize, (&DeviceArray, _))| {
-        comparator(&key.to_host(ctx).map_err(|error| blame(index, error))?, options)
+        comparator(&key.to_host(ctx).map_err(|error| with_column_name(index, error))?, options)
     };
     let comparators = keys.iter().zip(options).enumerate().map(of_key).collect::<Result<Vec<_>>>()?;
     Ok(move |&a: &u32, &b: &u32| {
@@ -55,7 +55,7 @@ pub(crate) fn sort_indices(
     out: &Resource,
 ) -> Result<DeviceArray> {
     let mut order: Vec<u32> = (0..input.rows() as u32).collect();
-    order.sort_by(row_comparator(keys, options, |index, error| blame(input, index, error), ctx)?);
+    order.sort_by(row_comparator(keys, options, |index, error| with_column_name(input, index, error), ctx)?);
     DeviceArray::from_host(&UInt32Array::from(order), ctx, out)
 }
 

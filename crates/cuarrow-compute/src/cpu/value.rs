@@ -8,7 +8,7 @@ use arrow_buffer::{NullBuffer, i256};
 use arrow_schema::DataType;
 use half::f16;
 
-use super::rows::Rows;
+use super::rows::RowBytes;
 use crate::plan::order::value_type;
 use crate::plan::{Arithmetic, Failure};
 
@@ -30,12 +30,12 @@ pub(super) type Outcome<'a> = Result<Value<'a>, Failure>;
 pub(crate) struct Reader<'a> {
     data_type: &'a DataType,
     nulls: Option<NullBuffer>,
-    rows: Rows<'a>,
+    rows: RowBytes<'a>,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn of(array: &'a dyn Array) -> Self {
-        Self { data_type: value_type(array.data_type()), nulls: array.logical_nulls(), rows: Rows::of(array) }
+        Self { data_type: value_type(array.data_type()), nulls: array.logical_nulls(), rows: RowBytes::of(array) }
     }
 
     #[inline(always)]
@@ -72,11 +72,11 @@ impl<'a> Reader<'a> {
 }
 
 impl Value<'_> {
-    pub(super) fn flag(self) -> Option<bool> {
+    pub(super) fn as_bool(self) -> Option<bool> {
         if let Self::Integer(flag) = self { Some(flag != 0) } else { None }
     }
 
-    pub(super) fn of_flag(flag: Option<bool>) -> Self {
+    pub(super) fn from_bool(flag: Option<bool>) -> Self {
         flag.map_or(Self::Null, |flag| Self::Integer(flag.into()))
     }
 
@@ -159,8 +159,8 @@ pub(crate) fn round_to(value: f64, to: &DataType) -> f64 {
 
 /// The low bits of a value, as a type of integer.
 pub(super) fn wrap_to(value: i128, to: &DataType) -> i128 {
-    let spare = 128 - 8 * to.primitive_width().unwrap_or(8);
-    if to.is_signed_integer() { value << spare >> spare } else { ((value as u128) << spare >> spare) as i128 }
+    let unused_bits = 128 - 8 * to.primitive_width().unwrap_or(8);
+    if to.is_signed_integer() { value << unused_bits >> unused_bits } else { ((value as u128) << unused_bits >> unused_bits) as i128 }
 }
 
 /// `None` for a division by zero. The product of two large `UInt64`s wraps, to a value that fits no type.

@@ -5,22 +5,22 @@ use std::sync::LazyLock;
 use arrow_buffer::ToByteSlice;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
-use super::launch::as_array;
-use super::{Out, Param, Table, TypedKernel};
+use super::launch::pack_array;
+use super::{Out, Param, BoundedVec, TypedKernel};
 use crate::kernel_params;
 
 kernel_params! {
     struct StoreBytes<'a> {
-        words: Table<u64, { PARCEL / 8 }>,
+        words: BoundedVec<u64, { BYTES_PER_LAUNCH / 8 }>,
         to: Out<'a, u8>,
         first: usize,
         len: usize,
     }
 }
 
-const PARCEL: usize = 2048;
+const BYTES_PER_LAUNCH: usize = 2048;
 /// Beyond this, an upload is quicker than a launch for each parcel.
-const MOST_STORED: usize = 32 * PARCEL;
+const MAX_BYTES_AS_ARGUMENTS: usize = 32 * BYTES_PER_LAUNCH;
 
 static STORE_BYTES: LazyLock<TypedKernel<StoreBytes>> =
     LazyLock::new(|| TypedKernel::from_source("cuarrow_store_bytes", include_str!("store.cu")));
@@ -30,7 +30,7 @@ static STORE_BYTES: LazyLock<TypedKernel<StoreBytes>> =
 /// # Safety
 ///
 /// Each is written before it is read.
-pub(crate) unsafe fn values(
+pub(crate) unsafe fn uninit_values(
     count: usize,
     width: usize,
     ctx: &ExecContext,
@@ -45,38 +45,38 @@ pub(crate) unsafe fn values(
 /// # Safety
 ///
 /// Each word is written before it is read.
-pub(crate) unsafe fn bitmap(count: usize, ctx: &ExecContext, out: &Resource) -> Result<BufferMut> {
+pub(crate) unsafe fn uninit_bitmap(count: usize, ctx: &ExecContext, out: &Resource) -> Result<BufferMut> {
     // SAFETY: the caller's promise.
-    unsafe { values(count.div_ceil(32), 4, ctx, out) }
+    unsafe { uninit_values(count.div_ceil(32), 4, ctx, out) }
 }
 
 /// Puts bytes on the device. Up to 64 KiB travel as a kernel's arguments, which need not wait for the stream.
-pub(crate) fn store_bytes(bytes: &[u8], ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
-    if bytes.len() > MOST_STORED {
+pub(crate) fn upload_bytes(bytes: &[u8], ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
+    if bytes.len() > MAX_BYTES_AS_ARGUMENTS {
         return Buffer::from_host(bytes, ctx, out);
     }
     // SAFETY: the parcels cover it.
-    let mut buffer = unsafe { values(bytes.len(), 1, ctx, out) }?;
-    for (index, part) in bytes.chunks(PARCEL).enumerate() {
+    let mut buffer = unsafe { uninit_values(bytes.len(), 1, ctx, out) }?;
+    for (index, part) in bytes.chunks(BYTES_PER_LAUNCH).enumerate() {
         let words = part.chunks(8).map(as_word).collect();
-        let params = StoreBytes { words, to: (&mut buffer).into(), first: index * PARCEL, len: part.len() };
+        let params = StoreBytes { words, to: (&mut buffer).into(), first: index * BYTES_PER_LAUNCH, len: part.len() };
         // SAFETY: the kernel writes this part's bytes.
         unsafe { STORE_BYTES.launch(ctx, &params).run_over(part.len()) }?;
     }
     Ok(buffer.freeze())
 }
 
-pub(crate) fn store_words(words: &[usize], ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
-    store_bytes(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), ctx, out)
+pub(crate) fn upload_words(words: &[usize], ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
+    upload_bytes(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), ctx, out)
 }
 
 /// Puts a C++ array of parameters on the device, for when there are too many to pass to a launch. Their buffers must
 /// be kept until the kernel that reads the array is queued.
-pub(crate) fn store_params<P: Param>(
+pub(crate) fn upload_params<P: Param>(
     items: impl ExactSizeIterator<Item = P>,
     ctx: &ExecContext,
 ) -> Result<Buffer> {
-    store_bytes(as_array(items, ctx)?.to_byte_slice(), ctx, ctx.temp())
+    upload_bytes(pack_array(items, ctx)?.to_byte_slice(), ctx, ctx.temp())
 }
 
 /// Up to eight bytes as an unsigned integer, the least significant first.
@@ -85,7 +85,7 @@ pub(crate) fn as_word(bytes: &[u8]) -> u64 {
 }
 
 /// Downloads words, and waits for them.
-pub(crate) fn fetch_words(words: &Buffer, ctx: &ExecContext) -> Result<Vec<usize>> {
+pub(crate) fn download_words(words: &Buffer, ctx: &ExecContext) -> Result<Vec<usize>> {
     Ok(as_words(&words.to_host(ctx)?))
 }
 

@@ -13,7 +13,7 @@ struct Column : ColumnFields {
 
   __device__ Bytes view(i64 row) const {
     const u32* words = reinterpret_cast<const u32*>(values) + 4 * row;
-    if (words[0] <= LONGEST_INLINE) return {values + 16 * row + 4, words[0]};
+    if (words[0] <= MAX_INLINE_BYTES) return {values + 16 * row + 4, words[0]};
     return {load<Bytes>(data, words[2]).data + words[3], words[0]};
   }
 };

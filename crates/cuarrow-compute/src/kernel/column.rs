@@ -5,7 +5,7 @@ use cuarrow_column::DeviceArray;
 use cuarrow_column::parts::Layout;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
-use super::buffers::store_words;
+use super::buffers::upload_words;
 use super::{Arguments, Declarations, Param, kernel_enum};
 use crate::kernel_params;
 
@@ -59,7 +59,7 @@ kernel_params! {
     }
     with "column.cuh";
     /// The most bytes that a view holds itself.
-    const LONGEST_INLINE: u32 = 12;
+    const MAX_INLINE_BYTES: u32 = 12;
 }
 
 #[derive(Clone, Default)]
@@ -96,18 +96,18 @@ impl Column {
                 (Kind::Offsets, width)
             }
             Layout::ListView(width) => {
-                data = Some(from_first_row(array, 1, width)?);
+                data = Some(buffer_from_offset(array, 1, width)?);
                 (Kind::ListViews, width)
             }
             Layout::Views => {
                 let entry = |buffer: &Buffer| Ok([buffer.ptr(ctx.stream())?.address(), buffer.len()]);
                 let table = array.buffers()[1..].iter().map(entry).collect::<Result<Vec<_>>>()?;
                 (data, held) =
-                    (Some(store_words(table.as_flattened(), ctx, ctx.temp())?), Some(array.clone()));
+                    (Some(upload_words(table.as_flattened(), ctx, ctx.temp())?), Some(array.clone()));
                 (Kind::Views, 16)
             }
         };
-        let values = array.buffers().first().map(|_| from_first_row(array, 0, width)).transpose()?;
+        let values = array.buffers().first().map(|_| buffer_from_offset(array, 0, width)).transpose()?;
         Ok(Self {
             validity: Bits::validity(array),
             values,
@@ -134,23 +134,23 @@ pub(crate) fn may_have_nulls(array: &DeviceArray) -> bool {
 }
 
 /// Whether the rows of a dictionary, a union or a run-end array may stand for values that are null.
-pub(crate) fn may_stand_for_nulls(array: &DeviceArray) -> bool {
+pub(crate) fn may_have_null_values(array: &DeviceArray) -> bool {
     matches!(array.data_type(), DataType::Dictionary(..) | DataType::Union(..) | DataType::RunEndEncoded(..))
-        && array.children().iter().any(may_read_as_null)
+        && array.children().iter().any(may_have_logical_nulls)
 }
 
 /// Whether a row may be null, by its own validity bit or by the value that it stands for.
-pub(crate) fn may_read_as_null(array: &DeviceArray) -> bool {
-    may_have_nulls(array) || may_stand_for_nulls(array)
+pub(crate) fn may_have_logical_nulls(array: &DeviceArray) -> bool {
+    may_have_nulls(array) || may_have_null_values(array)
 }
 
-/// The rows of a child that has `each` for every row of its parent.
-pub(crate) fn lined_up(parent: &DeviceArray, child: &DeviceArray, each: usize) -> Result<DeviceArray> {
-    child.slice(parent.offset() * each, parent.len() * each)
+/// The rows of a child that has `list_size` for every row of its parent.
+pub(crate) fn child_slice(parent: &DeviceArray, child: &DeviceArray, list_size: usize) -> Result<DeviceArray> {
+    child.slice(parent.offset() * list_size, parent.len() * list_size)
 }
 
 /// One of an array's buffers, whose rows have this width, without those before the array's first.
-pub(crate) fn from_first_row(array: &DeviceArray, index: usize, width: usize) -> Result<Buffer> {
+pub(crate) fn buffer_from_offset(array: &DeviceArray, index: usize, width: usize) -> Result<Buffer> {
     let (buffer, start) = (&array.buffers()[index], array.offset() * width);
     buffer.slice(start, buffer.len() - start)
 }

@@ -9,7 +9,7 @@ use cuarrow_memory::cuda::Grid;
 use cuarrow_memory::{Error, ErrorKind, Result, Stream};
 use libloading::Library;
 
-use super::launch::Words;
+use super::launch::PackedArguments;
 use crate::errors::invalid;
 
 /// The functions of `compile/runner.h`. Their library stays loaded for good.
@@ -44,7 +44,7 @@ impl HostFunction {
     /// # Safety
     ///
     /// The arguments match the kernel's parameters, and it touches only memory that it may, in order on `stream`.
-    pub(super) unsafe fn launch(self, stream: &Stream, grid: Grid, mut words: Words) -> Result<()> {
+    pub(super) unsafe fn launch(self, stream: &Stream, grid: Grid, mut words: PackedArguments) -> Result<()> {
         if words.count() != self.parameters {
             return Err(invalid(format!(
                 "it takes {} arguments, and was given {}",

@@ -29,19 +29,19 @@ pub struct Launch<'a> {
 #[derive(Debug)]
 pub struct Arguments<'a> {
     ctx: &'a ExecContext,
-    words: Words,
+    words: PackedArguments,
     /// The first thing that went wrong, which running reports.
     error: Option<Error>,
 }
 
 /// The arguments, each a whole number of words, and the word at which each starts.
 #[derive(Debug, Default)]
-pub(super) struct Words {
+pub(super) struct PackedArguments {
     words: SmallVec<[u64; 32]>,
     starts: SmallVec<[usize; 16]>,
 }
 
-impl Words {
+impl PackedArguments {
     pub(super) fn count(&self) -> usize {
         self.starts.len()
     }
@@ -63,12 +63,12 @@ impl Arguments<'_> {
 
     /// Adds the address of a buffer that `order` readies for the stream. The launch must borrow that buffer.
     pub(super) fn pointer(&mut self, order: impl FnOnce(&Stream) -> Result<usize>) {
-        let address = self.prepare(|ctx| order(ctx.stream()));
+        let address = self.try_step(|ctx| order(ctx.stream()));
         self.word(address.unwrap_or(0) as u64);
     }
 
     /// Runs a step that the current argument needs. If it fails, so will the launch.
-    pub(super) fn prepare<T>(&mut self, step: impl FnOnce(&ExecContext) -> Result<T>) -> Option<T> {
+    pub(super) fn try_step<T>(&mut self, step: impl FnOnce(&ExecContext) -> Result<T>) -> Option<T> {
         let place = self.words.count();
         step(self.ctx)
             .map_err(|error| _ = self.error.get_or_insert(error.context(format!("argument {place}"))))
@@ -78,11 +78,11 @@ impl Arguments<'_> {
 
 /// The bytes of a C++ array of these parameters. Their buffers are ordered for the context's stream, and must be kept
 /// until the kernel that reads the array is queued.
-pub(super) fn as_array<P: Param>(
+pub(super) fn pack_array<P: Param>(
     items: impl ExactSizeIterator<Item = P>,
     ctx: &ExecContext,
 ) -> Result<Vec<u64>> {
-    let mut arguments = Arguments { ctx, words: Words::default(), error: None };
+    let mut arguments = Arguments { ctx, words: PackedArguments::default(), error: None };
     arguments.words.words.reserve_exact(items.len() * P::WORDS);
     items.for_each(|item| item.write(&mut arguments));
     arguments.error.map_or(Ok(arguments.words.words.into_vec()), Err)
@@ -110,7 +110,7 @@ pub(super) mod sealed {
 
 impl<'a> Launch<'a> {
     pub(super) fn new(kernel: &'a Kernel, ctx: &'a ExecContext) -> Self {
-        Self { kernel, arguments: Arguments { ctx, words: Words::default(), error: None }, shared_bytes: 0 }
+        Self { kernel, arguments: Arguments { ctx, words: PackedArguments::default(), error: None }, shared_bytes: 0 }
     }
 
     /// Adds the next argument.
@@ -135,10 +135,10 @@ impl<'a> Launch<'a> {
     ///
     /// As [`run`](Self::run).
     pub unsafe fn run_over(self, rows: usize) -> Result<()> {
-        let grid = |card: Option<&GpuProperties>| match card {
-            Some(card) => {
-                let most = card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR;
-                (rows.div_ceil(THREADS as usize).min(most as usize) as u32, THREADS)
+        let grid = |gpu: Option<&GpuProperties>| match gpu {
+            Some(gpu) => {
+                let max_blocks = gpu.multiprocessors * BLOCKS_PER_MULTIPROCESSOR;
+                (rows.div_ceil(THREADS as usize).min(max_blocks as usize) as u32, THREADS)
             }
             None => (u32::from(rows > 0), 1),
         };
@@ -168,10 +168,10 @@ impl<'a> Launch<'a> {
     unsafe fn queue(self, shape: impl FnOnce(Option<&GpuProperties>) -> (u32, u32)) -> Result<()> {
         let Self { kernel, arguments: Arguments { ctx, mut words, error }, shared_bytes } = self;
         // SAFETY: the caller vouches for the kernel.
-        let loaded = error.map_or_else(|| unsafe { kernel.on(ctx.device()) }, Err);
+        let loaded = error.map_or_else(|| unsafe { kernel.load(ctx.device()) }, Err);
         let queued = loaded.and_then(|loaded| {
             let (blocks, threads) =
-                shape(if let Loaded::Cuda(_, card) = &loaded { Some(card) } else { None });
+                shape(if let Loaded::Cuda(_, gpu) = &loaded { Some(gpu) } else { None });
             if blocks == 0 {
                 return Ok(());
             } else if !(1..=1024).contains(&threads) {
@@ -187,7 +187,7 @@ impl<'a> Launch<'a> {
                 }
             }
         });
-        queued.map_err(|error| kernel.blame(error))
+        queued.map_err(|error| kernel.with_kernel_name(error))
     }
 }
 
@@ -197,7 +197,7 @@ impl<'a, T: Param> sealed::Argument<'a> for &'a T {
     }
 }
 
-macro_rules! passed_as_they_are {
+macro_rules! passed_by_value {
     ($($param:ty),+) => {$(
         impl<'a> sealed::Argument<'a> for $param {
             fn add_to(self, arguments: &mut Arguments<'a>) {
@@ -207,8 +207,8 @@ macro_rules! passed_as_they_are {
     )+};
 }
 
-passed_as_they_are!(bool, i8, i16, i32, i64, u8, u16, u32, u64, usize, f32, f64);
-passed_as_they_are!(Option<&'a Buffer>, Option<&'a BufferMut>);
+passed_by_value!(bool, i8, i16, i32, i64, u8, u16, u32, u64, usize, f32, f64);
+passed_by_value!(Option<&'a Buffer>, Option<&'a BufferMut>);
 
 impl<'a> sealed::Argument<'a> for Option<&'a mut BufferMut> {
     fn add_to(self, arguments: &mut Arguments<'a>) {

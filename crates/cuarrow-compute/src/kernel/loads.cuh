@@ -14,8 +14,8 @@ __device__ inline u64 load_unsigned(const u8* values, i64 width, i64 index) {
 }
 
 __device__ inline i64 load_signed(const u8* values, i64 width, i64 index) {
-  int spare = 64 - 8 * int(width);
-  return i64(load_unsigned(values, width, index) << spare) >> spare;
+  int unused_bits = 64 - 8 * int(width);
+  return i64(load_unsigned(values, width, index) << unused_bits) >> unused_bits;
 }
 
 // An offset or a size, which has four bytes or eight.
@@ -42,18 +42,18 @@ __device__ inline i64 partition_point(i64 count, Below below) {
   return low;
 }
 
-// Whether `inner_word` can read from `at`: the aligned words around it must lie within the bytes.
-__device__ inline bool has_inner_word(i64 at, i64 len) { return at >= 8 && at + 16 <= len; }
+// Whether `load_unaligned` can read from `at`: the aligned words around it must lie within the bytes.
+__device__ inline bool can_load_unaligned(i64 at, i64 len) { return at >= 8 && at + 16 <= len; }
 
 // Eight bytes at any address, the least significant first. A GPU is slow to load single bytes.
-__device__ inline u64 inner_word(const u8* bytes) {
-  int skew = int(reinterpret_cast<u64>(bytes) & 7);
-  return load<u64>(bytes - skew, 0) >> 8 * skew | load<u64>(bytes - skew, 1) << 1 << (63 - 8 * skew);
+__device__ inline u64 load_unaligned(const u8* bytes) {
+  int misalignment = int(reinterpret_cast<u64>(bytes) & 7);
+  return load<u64>(bytes - misalignment, 0) >> 8 * misalignment | load<u64>(bytes - misalignment, 1) << 1 << (63 - 8 * misalignment);
 }
 
 // The eight bytes from `at`, the least significant first, with zeros for those past the end.
 __device__ inline u64 word_at(Bytes bytes, i64 at) {
-  if (has_inner_word(at, bytes.len)) return inner_word(bytes.data + at);
+  if (can_load_unaligned(at, bytes.len)) return load_unaligned(bytes.data + at);
   u64 word = 0;
 #pragma unroll 1
   for (int k = 0; k < 8; k++) word |= at + k < bytes.len ? u64(bytes[at + k]) << 8 * k : 0;
@@ -64,7 +64,7 @@ __device__ inline u64 word_at(Bytes bytes, i64 at) {
 __device__ inline i64 common_length(const u8* a, const u8* b, i64 len) {
   i64 at = 0;
 #pragma unroll 1
-  while (at < len && a[at] == b[at]) at += has_inner_word(at, len) && inner_word(a + at) == inner_word(b + at) ? 8 : 1;
+  while (at < len && a[at] == b[at]) at += can_load_unaligned(at, len) && load_unaligned(a + at) == load_unaligned(b + at) ? 8 : 1;
   return at;
 }
 

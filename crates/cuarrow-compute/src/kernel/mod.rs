@@ -19,14 +19,14 @@ use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_memory::cuda::{Function, GpuProperties};
 use cuarrow_memory::{Device, Error, ExecContext, Result};
 
-use self::compile::{Key, Source, c_string, digest};
+use self::compile::{CacheKey, Source, c_string, digest};
 pub use self::compile::{compilations, look_for_nvrtc_in};
 pub use self::elementwise::{Elementwise, Operand};
 use self::host::HostFunction;
 pub(crate) use self::launch::THREADS;
 pub use self::launch::{Argument, Arguments, Launch};
 pub use self::params::{Constant, Declarations, In, Out, Param, Params};
-pub(crate) use self::params::{Table, kernel_enum};
+pub(crate) use self::params::{BoundedVec, kernel_enum};
 pub use self::typed::TypedKernel;
 pub(crate) use self::views::element_of;
 pub use self::views::{Element, Lists, Offset, Strings, Values};
@@ -62,7 +62,7 @@ use crate::errors::{invalid, unsupported};
 pub struct Kernel {
     name: Arc<str>,
     code: Arc<Code>,
-    key: Key,
+    key: CacheKey,
     /// Whether it has been loaded on any device.
     is_loaded: Arc<AtomicBool>,
 }
@@ -130,7 +130,7 @@ impl Kernel {
             Code::Source(source) => compile::cubin(&self.name, source, architecture, None),
             _ => Err(invalid("it is compiled already")),
         };
-        compiled.map_err(|error| self.blame(error))
+        compiled.map_err(|error| self.with_kernel_name(error))
     }
 
     /// Starts a launch on the context's stream.
@@ -141,8 +141,8 @@ impl Kernel {
     /// # Safety
     ///
     /// On the host, loading runs the source's initialisers, which must be harmless.
-    unsafe fn on(&self, device: &Device) -> Result<Loaded> {
-        type Slots = HashMap<(Option<usize>, Key), Slot>;
+    unsafe fn load(&self, device: &Device) -> Result<Loaded> {
+        type Slots = HashMap<(Option<usize>, CacheKey), Slot>;
         static SLOTS: PerProcess<Mutex<Slots>> = PerProcess::new();
         let slot = SLOTS.get().lock().entry((device.cuda_ordinal(), self.key)).or_default().clone();
         let mut slot = slot.lock();
@@ -150,7 +150,7 @@ impl Kernel {
             return Ok(loaded.clone());
         }
         let loaded = match (device.cuda_ordinal(), &*self.code) {
-            (Some(_), _) => self.load_on_card(device)?,
+            (Some(_), _) => self.load_on_gpu(device)?,
             (None, Code::Source(source)) => {
                 let library = compile::shared_library(&self.name, source)?;
                 // SAFETY: the caller's promise.
@@ -164,11 +164,11 @@ impl Kernel {
         Ok(slot.insert(loaded).clone())
     }
 
-    fn load_on_card(&self, device: &Device) -> Result<Loaded> {
-        let card = GpuProperties::of(device)?;
+    fn load_on_gpu(&self, device: &Device) -> Result<Loaded> {
+        let gpu = GpuProperties::of(device)?;
         let image = match &*self.code {
             Code::Source(source) => {
-                compile::cubin(&self.name, source, card.architecture, Some(card.driver_major))?
+                compile::cubin(&self.name, source, gpu.architecture, Some(gpu.driver_major))?
             }
             // The driver tells a binary by its first bytes, and would then trust the sizes that follow.
             Code::Ptx(ptx) => c_string(format!(" {ptx}"))?.into_bytes_with_nul(),
@@ -177,16 +177,16 @@ impl Kernel {
         // SAFETY: the image is the compiler's, checked against its hash if it was cached; or text that ends in a
         // NUL; or one that the caller of `from_cubin` vouched for.
         let function = unsafe { Function::load(device, &image, &c_string(&*self.name)?) }?;
-        Ok(Loaded::Cuda(function, card))
+        Ok(Loaded::Cuda(function, gpu))
     }
 
-    fn blame(&self, error: Error) -> Error {
+    fn with_kernel_name(&self, error: Error) -> Error {
         error.context(format!("kernel {:?}", self.name))
     }
 }
 
 /// Compiles side by side the built-in kernels that an operation is about to need, which shortens its first call.
-pub(crate) fn load_together<'a>(kernels: impl IntoIterator<Item = &'a Kernel>, ctx: &ExecContext) {
+pub(crate) fn load_in_parallel<'a>(kernels: impl IntoIterator<Item = &'a Kernel>, ctx: &ExecContext) {
     let mut missing: Vec<_> =
         kernels.into_iter().filter(|kernel| !kernel.is_loaded.load(Ordering::Relaxed)).collect();
     missing.sort_by_key(|kernel| kernel.key);
@@ -200,7 +200,7 @@ pub(crate) fn load_together<'a>(kernels: impl IntoIterator<Item = &'a Kernel>, c
             // SAFETY: built-in kernels have no initialisers. If anything fails here, the kernel's launch reports it.
             _ = thread::Builder::new()
                 .stack_size(COMPILER_STACK)
-                .spawn_scoped(scope, || unsafe { kernel.on(device) }.is_ok());
+                .spawn_scoped(scope, || unsafe { kernel.load(device) }.is_ok());
         }
     });
 }

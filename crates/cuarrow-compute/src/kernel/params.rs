@@ -404,31 +404,31 @@ impl<T: Param> Param for &T {
 }
 
 /// Up to `CAPACITY` items, which a kernel reads by `count` and `[index]`.
-pub(crate) struct Table<T, const CAPACITY: usize>(pub(crate) Vec<T>);
+pub(crate) struct BoundedVec<T, const CAPACITY: usize>(pub(crate) Vec<T>);
 
-impl<T, const CAPACITY: usize> FromIterator<T> for Table<T, CAPACITY> {
+impl<T, const CAPACITY: usize> FromIterator<T> for BoundedVec<T, CAPACITY> {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         Self(items.into_iter().collect())
     }
 }
 
-impl<T: Param, const CAPACITY: usize> Param for Table<T, CAPACITY> {
+impl<T: Param, const CAPACITY: usize> Param for BoundedVec<T, CAPACITY> {
     const WORDS: usize = 1 + CAPACITY * T::WORDS;
 
     fn declare(declarations: &mut Declarations) -> String {
-        const SOURCE: &str = "template <class T, int CAPACITY> struct Table {
+        const SOURCE: &str = "template <class T, int CAPACITY> struct BoundedVec {
   i64 count;
   struct { alignas(8) T item; } slots[CAPACITY];
   __device__ const T& operator[](i64 index) const { return slots[index].item; }
 };\n";
-        format!("{}<{}, {CAPACITY}>", declarations.add("Table", SOURCE), T::declare(declarations))
+        format!("{}<{}, {CAPACITY}>", declarations.add("BoundedVec", SOURCE), T::declare(declarations))
     }
 
     fn write(&self, arguments: &mut Arguments) {
-        let spare = CAPACITY.checked_sub(self.0.len());
-        let spare = arguments.prepare(|_| spare.ok_or_else(|| invalid("a table has too many items")));
+        let unused = CAPACITY.checked_sub(self.0.len());
+        let unused = arguments.try_step(|_| unused.ok_or_else(|| invalid("a table has too many items")));
         self.0.len().write(arguments);
         self.0.iter().for_each(|item| item.write(arguments));
-        arguments.zeros(spare.unwrap_or(0) * T::WORDS);
+        arguments.zeros(unused.unwrap_or(0) * T::WORDS);
     }
 }

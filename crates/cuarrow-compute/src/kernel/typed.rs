@@ -41,10 +41,10 @@ impl<P: Params> TypedKernel<P> {
     /// `source` defines the function `name`. It comes after `cuarrow.cuh`, `using namespace cuarrow`, and the
     /// declarations of `P` and its constants.
     pub fn from_source(name: &str, source: &str) -> Self {
-        Self::after(Declarations::default(), name, source)
+        Self::with_declarations(Declarations::default(), name, source)
     }
 
-    pub(crate) fn after(mut declarations: Declarations, name: &str, source: &str) -> Self {
+    pub(crate) fn with_declarations(mut declarations: Declarations, name: &str, source: &str) -> Self {
         let (params, bytes) = (P::Borrowing::declare(&mut declarations), 8 * P::Borrowing::WORDS);
         let source = format!(
             "{}#line 1 \"{name}.cu\"\n{source}\n\

@@ -82,7 +82,7 @@ macro_rules! views {
             }
 
             fn write(&self, arguments: &mut Arguments) {
-                arguments.prepare(|ctx| $check(self.0, ctx));
+                arguments.try_step(|ctx| $check(self.0, ctx));
                 write_view(self.0, $buffers, arguments);
             }
         }

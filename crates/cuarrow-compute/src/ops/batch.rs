@@ -10,12 +10,12 @@ use cuarrow_memory::Result;
 use crate::errors::invalid;
 
 /// The positions of the columns with these names.
-pub(super) fn positions(batch: &DeviceRecordBatch, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
+pub(super) fn column_indices(batch: &DeviceRecordBatch, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
     names.iter().map(|name| batch.index_of(name.as_ref())).collect()
 }
 
 /// A batch with the names of `like`'s columns, and the types of these arrays.
-pub(super) fn with_arrays(like: &DeviceRecordBatch, arrays: Vec<DeviceArray>) -> Result<DeviceRecordBatch> {
+pub(super) fn replace_arrays(like: &DeviceRecordBatch, arrays: Vec<DeviceArray>) -> Result<DeviceRecordBatch> {
     let retype = |(field, array): (&FieldRef, DeviceArray)| match field.data_type() == array.data_type() {
         true => (field.clone(), array),
         false => (Arc::new(field.as_ref().clone().with_data_type(array.data_type().clone())), array),
@@ -32,7 +32,7 @@ pub(crate) fn batch_of(
 }
 
 /// Each column with its field.
-pub(crate) fn columns_in(batch: &DeviceRecordBatch) -> impl Iterator<Item = (FieldRef, DeviceArray)> {
+pub(crate) fn fields_and_arrays(batch: &DeviceRecordBatch) -> impl Iterator<Item = (FieldRef, DeviceArray)> {
     batch.schema_ref().fields().iter().cloned().zip(batch.columns().iter().cloned())
 }
 

@@ -13,7 +13,7 @@ use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Error, ExecContext, Result};
 
 use self::sealed::Token;
-use super::count_clear_bits;
+use super::physical_null_count;
 use crate::errors::invalid;
 use crate::kernel::column::may_have_nulls;
 
@@ -82,7 +82,7 @@ mod sealed {
 }
 
 /// What operations ask of their input.
-pub(crate) trait Shape: Columns {
+pub(crate) trait ColumnsExt: Columns {
     fn arrays(&self) -> &[DeviceArray] {
         self.parts(Token).0
     }
@@ -101,21 +101,21 @@ pub(crate) trait Shape: Columns {
     }
 
     /// The same shape, with other rows.
-    fn with(&self, arrays: Vec<DeviceArray>, rows: usize) -> Result<Self> {
-        Self::from_parts(ordered_as(arrays, self.arrays()), rows, self.parts(Token).2, Token)
+    fn with_arrays(&self, arrays: Vec<DeviceArray>, rows: usize) -> Result<Self> {
+        Self::from_parts(with_ordered_flags(arrays, self.arrays()), rows, self.parts(Token).2, Token)
     }
 
     /// One row of each column, which may be null.
-    fn one_row(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
+    fn with_one_row(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
         let schema = self.parts(Token).2.map(|schema| {
             let fields = schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
             Arc::new(Schema::new(fields.collect::<Vec<_>>()))
         });
-        Self::from_parts(ordered_as(arrays, self.arrays()), 1, schema, Token)
+        Self::from_parts(with_ordered_flags(arrays, self.arrays()), 1, schema, Token)
     }
 
     /// One row that sums up each column, which may have another type or be null.
-    fn summary(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
+    fn with_summary_row(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
         let schema = self.parts(Token).2.map(|schema| {
             let fields = schema.fields().iter().zip(&arrays);
             let fields = fields.map(|(field, array)| field_for(field.name(), array));
@@ -125,19 +125,19 @@ pub(crate) trait Shape: Columns {
     }
 }
 
-impl<T: Columns> Shape for T {}
+impl<T: Columns> ColumnsExt for T {}
 
 fn field_for(name: &str, array: &DeviceArray) -> Field {
     Field::new(name, array.data_type().clone(), true).with_dict_is_ordered(array.is_ordered())
 }
 
 /// A dictionary that comes from an ordered one is ordered too.
-fn ordered_as(results: Vec<DeviceArray>, inputs: &[DeviceArray]) -> Vec<DeviceArray> {
+fn with_ordered_flags(results: Vec<DeviceArray>, inputs: &[DeviceArray]) -> Vec<DeviceArray> {
     results.into_iter().zip(inputs).map(|(result, input)| result.with_ordered(input.is_ordered())).collect()
 }
 
 /// Names the column in which an error arose, if it has a name.
-pub(crate) fn blame(input: &impl Columns, index: usize, error: Error) -> Error {
+pub(crate) fn with_column_name(input: &impl Columns, index: usize, error: Error) -> Error {
     match input.field(index) {
         Some(field) => in_column(&field, error),
         None => error,
@@ -145,12 +145,12 @@ pub(crate) fn blame(input: &impl Columns, index: usize, error: Error) -> Error {
 }
 
 /// Runs `work` on each column, and names the one on which it fails.
-pub(crate) fn each<T>(
+pub(crate) fn map_columns<T>(
     input: &impl Columns,
     mut work: impl FnMut(&DeviceArray) -> Result<T>,
 ) -> Result<Vec<T>> {
     let arrays = input.arrays().iter().enumerate();
-    arrays.map(|(index, array)| work(array).map_err(|error| blame(input, index, error))).collect()
+    arrays.map(|(index, array)| work(array).map_err(|error| with_column_name(input, index, error))).collect()
 }
 
 /// Fails if `source` has nulls, and they would land in one of these columns of `input` that may have none.
@@ -165,9 +165,9 @@ pub(crate) fn check_nullable(
     };
     if may_have_nulls(source)
         && let Some(index) = columns.find(|&index| input.field(index).is_some_and(forbids))
-        && count_clear_bits(source, ctx)? > 0
+        && physical_null_count(source, ctx)? > 0
     {
-        return Err(blame(input, index, invalid("it would get nulls, and is not nullable")));
+        return Err(with_column_name(input, index, invalid("it would get nulls, and is not nullable")));
     }
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use cuarrow_base::Profiled;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, Shape, check_nullable};
-use super::{on_device, prepare};
+use super::columns::{Columns, ColumnsExt, check_nullable};
+use super::{on_device, validate_for_kernels};
 use crate::errors::invalid;
 use crate::plan::totals::total_rows;
 
@@ -42,7 +42,7 @@ pub fn concat<'a, T: Columns + 'a>(
     let inputs: Vec<&T> = matched.iter().map(AsRef::as_ref).collect();
     let rows = total_rows(inputs.iter().map(|input| input.rows()))?;
     // SAFETY: there are inputs, which are validated and have the same types.
-    first.with(unsafe { on_device!(ctx, concat(&inputs, ctx, out)) }?, rows)
+    first.with_arrays(unsafe { on_device!(ctx, concat(&inputs, ctx, out)) }?, rows)
 }
 
 /// `other`, validated, with its columns in the order of `first`'s.
@@ -59,5 +59,5 @@ fn matched<'a, T: Columns>(first: &T, other: &'a T, ctx: &ExecContext) -> Result
             check_nullable(first, index..index + 1, array, ctx)?;
         }
     }
-    prepare(&*matched, ctx).map(|()| matched)
+    validate_for_kernels(&*matched, ctx).map(|()| matched)
 }

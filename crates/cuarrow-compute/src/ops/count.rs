@@ -5,9 +5,9 @@ use cuarrow_base::Profiled;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, Shape, check_device, each};
+use super::columns::{Columns, ColumnsExt, check_device, map_columns};
 use super::on_device;
-use crate::kernel::column::may_stand_for_nulls;
+use crate::kernel::column::may_have_null_values;
 
 /// The number of null rows. Unless that is [known](DeviceArray::known_null_count), this waits for the answer.
 ///
@@ -25,16 +25,16 @@ use crate::kernel::column::may_stand_for_nulls;
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
 pub fn null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
-    if may_stand_for_nulls(array) {
+    if may_have_null_values(array) {
         return Ok(array.to_host(ctx)?.logical_null_count());
     }
-    count_clear_bits(array, ctx)
+    physical_null_count(array, ctx)
 }
 
 /// The number of nulls, as [`DeviceArray::known_null_count`] counts them.
-pub fn count_clear_bits(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
+pub fn physical_null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
     match (array.known_null_count(), array.validity()) {
-        (None, Some(_)) => on_device!(ctx, count_clear_bits(array, ctx)),
+        (None, Some(_)) => on_device!(ctx, physical_null_count(array, ctx)),
         (known, _) => Ok(known.unwrap_or(0)),
     }
 }
@@ -44,8 +44,8 @@ pub fn count_clear_bits(array: &DeviceArray, ctx: &ExecContext) -> Result<usize>
 pub fn count<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
     let _range = Profiled::new("count");
     check_device(input, ctx)?;
-    input.summary(each(input, |array| {
-        if may_stand_for_nulls(array) {
+    input.with_summary_row(map_columns(input, |array| {
+        if may_have_null_values(array) {
             let valid = array.len() - null_count(array, ctx)?;
             return DeviceArray::from_host(&Int64Array::from(vec![valid as i64]), ctx, out);
         }

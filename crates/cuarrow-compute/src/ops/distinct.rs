@@ -6,9 +6,9 @@ use cuarrow_column::parts::mark_checked;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::batch::{batch_of, named_column, positions};
-use super::keys::{check_rows, keys_at, numbered_dictionaries};
-use super::{filter, on_device, prepare};
+use super::batch::{batch_of, named_column, column_indices};
+use super::keys::{check_row_limit, validated_keys, with_numbered_dictionaries};
+use super::{filter, on_device, validate_for_kernels};
 use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;
 
@@ -36,12 +36,12 @@ pub fn distinct(
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
     let _range = Profiled::new("distinct");
-    let on = if on.is_empty() { (0..batch.num_columns()).collect() } else { positions(batch, on)? };
+    let on = if on.is_empty() { (0..batch.num_columns()).collect() } else { column_indices(batch, on)? };
     if on.is_empty() {
         return Err(invalid("there must be at least one key"));
     }
-    check_rows("the batch", batch.num_rows())?;
-    let keys = numbered_dictionaries(&keys_at(batch, &on, ctx)?, ctx)?;
+    check_row_limit("the batch", batch.num_rows())?;
+    let keys = with_numbered_dictionaries(&validated_keys(batch, &on, ctx)?, ctx)?;
     filter(batch, &on_device!(ctx, first_rows(&keys, ctx))?, ctx, out)
 }
 
@@ -65,12 +65,12 @@ pub fn distinct(
 /// ```
 pub fn encode(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     let _range = Profiled::new("encode");
-    prepare(array, ctx)?;
+    validate_for_kernels(array, ctx)?;
     if let DataType::Dictionary(..) = array.data_type() {
         return Ok(array.clone());
     }
     Order::of(array.data_type())?;
-    check_rows("the array", array.len())?;
+    check_row_limit("the array", array.len())?;
     let keys = batch_of([named_column("values", array.clone())], array.len())?;
     let (is_first, numbers) = on_device!(ctx, number_keys(&keys, false, ctx, out))?;
     let values = filter(array, &is_first, ctx, out)?;

@@ -9,10 +9,10 @@ use cuarrow_base::Profiled;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
-use super::batch::{batch_of, check_names_differ, columns_in};
+use super::batch::{batch_of, check_names_differ, fields_and_arrays};
 use super::columns::check_device;
 use super::select::checked_mask;
-use super::{on_device, prepare};
+use super::{on_device, validate_for_kernels};
 use crate::plan::Program;
 use crate::{Expr, Kernel};
 
@@ -44,9 +44,9 @@ pub fn evaluate(
     let _range = Profiled::new("evaluate");
     check_device(batch, ctx)?;
     if let Some(index) = expr.as_column(batch) {
-        return prepare(&batch.project(&[index])?, ctx).map(|()| batch.columns()[index].clone());
+        return validate_for_kernels(&batch.project(&[index])?, ctx).map(|()| batch.columns()[index].clone());
     }
-    let programs = prepared([(None, expr)], batch, ctx)?;
+    let programs = plan_programs([(None, expr)], batch, ctx)?;
     // SAFETY: the programs' inputs are validated, and have the batch's rows.
     Ok(unsafe { on_device!(ctx, evaluate(&programs, batch.num_rows(), ctx, out)) }?.swap_remove(0))
 }
@@ -83,9 +83,9 @@ pub fn select(
     check_names_differ(columns.iter().map(|(name, _)| name.as_ref()))?;
     let sources: Vec<_> = columns.iter().map(|(_, expr)| expr.as_column(batch)).collect();
     let computed = columns.iter().zip(&sources).filter(|(_, source)| source.is_none());
-    let programs = prepared(computed.map(|((name, expr), _)| (Some(name.as_ref()), expr)), batch, ctx)?;
+    let programs = plan_programs(computed.map(|((name, expr), _)| (Some(name.as_ref()), expr)), batch, ctx)?;
     let copied = batch.project(&sources.iter().flatten().copied().collect::<Vec<_>>())?;
-    prepare(&copied, ctx)?;
+    validate_for_kernels(&copied, ctx)?;
     let mask = predicate.map(|predicate| checked_mask(predicate, batch, ctx)).transpose()?;
 
     // SAFETY: the columns and the programs' inputs are validated, and have the batch's rows, as the mask does.
@@ -120,7 +120,7 @@ pub fn with_columns(
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
     let (added, schema) = (select(batch, columns, None, ctx, out)?, batch.schema());
-    let mut all: Vec<_> = columns_in(batch).collect();
+    let mut all: Vec<_> = fields_and_arrays(batch).collect();
     let taken: HashSet<_> = schema.fields().iter().map(|field| field.name()).collect();
     for (field, array) in added.schema().fields().iter().zip(added.columns()) {
         match taken.contains(field.name()) {
@@ -137,26 +137,26 @@ pub fn with_columns(
 }
 
 /// The programs for some expressions, with their inputs validated.
-fn prepared<'a>(
+fn plan_programs<'a>(
     exprs: impl IntoIterator<Item = (Option<&'a str>, &'a Expr)>,
     batch: &DeviceRecordBatch,
     ctx: &ExecContext,
 ) -> Result<Vec<Program>> {
-    let (programs, mut columns) = (Program::all(exprs, batch, ctx)?, Vec::new());
+    let (programs, mut columns) = (Program::for_exprs(exprs, batch, ctx)?, Vec::new());
     for input in programs.iter().flat_map(|program| &program.inputs) {
         match input.column {
             Some((index, _)) => columns.push(index),
-            None => prepare(&input.array, ctx)?,
+            None => validate_for_kernels(&input.array, ctx)?,
         }
     }
-    prepare(&batch.project(&columns)?, ctx).map(|()| programs)
+    validate_for_kernels(&batch.project(&columns)?, ctx).map(|()| programs)
 }
 
 /// The kernels that evaluate an expression over a schema: in every row, and in those that a mask keeps.
-pub fn kernels_of(expr: &Expr, schema: &Schema) -> Result<[Kernel; 2]> {
+pub fn expression_kernels(expr: &Expr, schema: &Schema) -> Result<[Kernel; 2]> {
     let ctx = ExecContext::for_thread(&Device::host())?;
     let empty =
         DeviceRecordBatch::from_host(&RecordBatch::new_empty(schema.clone().into()), &ctx, ctx.temp())?;
-    let program = Program::all([(None, expr)], &empty, &ctx)?.swap_remove(0);
+    let program = Program::for_exprs([(None, expr)], &empty, &ctx)?.swap_remove(0);
     Ok([crate::cuda::codegen::kernel(&program, false)?, crate::cuda::codegen::kernel(&program, true)?])
 }

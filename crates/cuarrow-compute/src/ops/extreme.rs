@@ -4,37 +4,37 @@ use arrow_schema::DataType;
 use cuarrow_base::Profiled;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, Shape, each};
-use super::{on_device, prepare};
+use super::columns::{Columns, ColumnsExt, map_columns};
+use super::{on_device, validate_for_kernels};
 use crate::plan::order::Order;
-use crate::plan::ranks::by_own_order;
+use crate::plan::ranks::sort_key_of;
 
 /// The least value of each column, as one row of its type, which is null if all of its rows are.
 ///
 /// The types and their order are those of [`sort_indices`](crate::sort_indices), so NaN is the result only if there is no
 /// number. A GPU is waited for only to size a string, or to read an ordered dictionary.
 pub fn min<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
-    first_in_order(input, false, ctx, out)
+    min_or_max(input, false, ctx, out)
 }
 
 /// As [`min`], for the greatest value.
 pub fn max<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
-    first_in_order(input, true, ctx, out)
+    min_or_max(input, true, ctx, out)
 }
 
 /// The first row of each column, as a sort would have them with their nulls last.
-fn first_in_order<T: Columns>(input: &T, descending: bool, ctx: &ExecContext, out: &Resource) -> Result<T> {
+fn min_or_max<T: Columns>(input: &T, descending: bool, ctx: &ExecContext, out: &Resource) -> Result<T> {
     let _range = Profiled::new("min_or_max");
-    each(input, |array| Order::of(array.data_type()))?;
-    prepare(input, ctx)?;
-    let keyed = each(input, |array| {
+    map_columns(input, |array| Order::of(array.data_type()))?;
+    validate_for_kernels(input, ctx)?;
+    let keyed = map_columns(input, |array| {
         // Rows that take no memory are all alike, and may be numberless.
-        let is_void = matches!(array.data_type(), DataType::Null | DataType::FixedSizeBinary(0))
+        let takes_no_memory = matches!(array.data_type(), DataType::Null | DataType::FixedSizeBinary(0))
             && array.validity().is_none();
-        let array = array.slice(0, if is_void { array.len().min(1) } else { array.len() })?;
-        Ok((by_own_order(&array, ctx)?, array))
+        let array = array.slice(0, if takes_no_memory { array.len().min(1) } else { array.len() })?;
+        Ok((sort_key_of(&array, ctx)?, array))
     })?;
     let (keys, arrays): (Vec<_>, Vec<_>) = keyed.into_iter().unzip();
     // SAFETY: each array is validated, and so is its key, which has the same rows.
-    input.one_row(unsafe { on_device!(ctx, first_in_order(&arrays, &keys, descending, ctx, out)) }?)
+    input.with_one_row(unsafe { on_device!(ctx, min_or_max(&arrays, &keys, descending, ctx, out)) }?)
 }

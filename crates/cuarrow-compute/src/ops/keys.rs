@@ -4,34 +4,34 @@ use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::batch::with_arrays;
-use super::columns::{Columns, Shape, each};
-use super::{on_device, prepare};
+use super::batch::replace_arrays;
+use super::columns::{Columns, ColumnsExt, map_columns};
+use super::{on_device, validate_for_kernels};
 use crate::errors::unsupported;
 use crate::plan::order::Order;
 use crate::plan::ranks::with_numbered_values;
 
 /// The columns at these positions, validated. None may be nested.
-pub(super) fn keys_at(
+pub(super) fn validated_keys(
     batch: &DeviceRecordBatch,
-    positions: &[usize],
+    column_indices: &[usize],
     ctx: &ExecContext,
 ) -> Result<DeviceRecordBatch> {
-    let keys = batch.project(positions)?;
-    each(&keys, |key| Order::of(key.data_type()))?;
-    prepare(&keys, ctx).map(|()| keys)
+    let keys = batch.project(column_indices)?;
+    map_columns(&keys, |key| Order::of(key.data_type()))?;
+    validate_for_kernels(&keys, ctx).map(|()| keys)
 }
 
 /// The keys, each as [`with_numbered_values`] gives it.
-pub(super) fn numbered_dictionaries(
+pub(super) fn with_numbered_dictionaries(
     keys: &DeviceRecordBatch,
     ctx: &ExecContext,
 ) -> Result<DeviceRecordBatch> {
-    with_arrays(keys, each(keys, |key| with_numbered_values(key, ctx))?)
+    replace_arrays(keys, map_columns(keys, |key| with_numbered_values(key, ctx))?)
 }
 
 /// Row numbers are `u32`. `what` says whose rows these are.
-pub(crate) fn check_rows(what: &str, rows: usize) -> Result<()> {
+pub(crate) fn check_row_limit(what: &str, rows: usize) -> Result<()> {
     match u32::try_from(rows) {
         Ok(_) => Ok(()),
         Err(_) => Err(unsupported(format!(
@@ -47,13 +47,13 @@ pub(crate) fn check_rows(what: &str, rows: usize) -> Result<()> {
 /// # Safety
 ///
 /// The indices are integers on the context's device. Each is null, or is one of the input's rows.
-pub(super) unsafe fn rows_at<T: Columns>(
+pub(super) unsafe fn take_unchecked<T: Columns>(
     input: &T,
     indices: &DeviceArray,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<T> {
-    prepare(input, ctx)?;
+    validate_for_kernels(input, ctx)?;
     // SAFETY: the caller's promise, and the input is validated.
-    input.with(unsafe { on_device!(ctx, take_unchecked(input, indices, ctx, out)) }?, indices.len())
+    input.with_arrays(unsafe { on_device!(ctx, take_unchecked(input, indices, ctx, out)) }?, indices.len())
 }

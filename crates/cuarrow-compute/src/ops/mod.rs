@@ -19,12 +19,12 @@ mod sum;
 mod validate;
 mod validity;
 
-pub use self::aggregate::{Aggregator, aggregate, kernels_of_aggregate};
+pub use self::aggregate::{Aggregator, aggregate, aggregate_kernels};
 pub use self::columns::Columns;
 pub use self::concat::concat;
-pub use self::count::{count, count_clear_bits, null_count};
+pub use self::count::{count, physical_null_count, null_count};
 pub use self::distinct::{distinct, encode};
-pub use self::evaluate::{evaluate, kernels_of, select, with_columns};
+pub use self::evaluate::{evaluate, expression_kernels, select, with_columns};
 pub use self::export::{export_stream, validate_for_export};
 pub use self::extreme::{max, min};
 pub use self::join::{JoinOptions, JoinTable, JoinType, join};
@@ -33,7 +33,7 @@ pub use self::scan::{cumulative_sum, offsets};
 pub use self::select::{Predicate, compact, compact_around_dictionaries, filter, take};
 pub use self::sort::{sort, sort_indices, top_k};
 pub use self::sum::{check_summable, sum, sum_checked};
-pub(crate) use self::validate::prepare;
+pub(crate) use self::validate::validate_for_kernels;
 pub use self::validate::validate;
 pub use self::validity::validity;
 

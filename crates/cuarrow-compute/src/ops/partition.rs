@@ -3,12 +3,12 @@
 use cuarrow_base::{Count, Profiled};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, Shape, each};
-use super::sort::check_keys;
-use super::{on_device, prepare};
+use super::columns::{Columns, ColumnsExt, map_columns};
+use super::sort::check_sort_keys;
+use super::{on_device, validate_for_kernels};
 use crate::errors::invalid;
 
-const MOST_PARTITIONS: usize = 1 << 20;
+const MAX_PARTITIONS: usize = 1 << 20;
 
 /// Splits rows into 1 to 2^20 `partitions` by a hash of their `keys`. Rows keep their order within each.
 ///
@@ -40,8 +40,8 @@ pub fn hash_partition<T: Columns>(
 ) -> Result<Vec<T>> {
     let _range = Profiled::new("hash_partition");
     let rows = input.rows();
-    check_keys(keys)?;
-    if !(1..=MOST_PARTITIONS).contains(&partitions) {
+    check_sort_keys(keys)?;
+    if !(1..=MAX_PARTITIONS).contains(&partitions) {
         return Err(invalid(format!("there can be 1 to 2^20 partitions, not {}", Count(partitions))));
     }
     if keys.rows() != rows {
@@ -51,14 +51,14 @@ pub fn hash_partition<T: Columns>(
             Count(rows)
         )));
     }
-    prepare(input, ctx)?;
-    prepare(keys, ctx)?;
-    // SAFETY: both are validated and have the same rows, and the keys have passed `check_keys`.
+    validate_for_kernels(input, ctx)?;
+    validate_for_kernels(keys, ctx)?;
+    // SAFETY: both are validated and have the same rows, and the keys have passed `check_sort_keys`.
     let (arrays, ends) = unsafe { on_device!(ctx, partition(input, keys, partitions, ctx, out)) }?;
-    let whole = input.with(arrays, rows)?;
+    let whole = input.with_arrays(arrays, rows)?;
     let starts = [0].into_iter().chain(ends.iter().copied());
     let slice = |(start, end): (usize, &usize)| {
-        whole.with(each(&whole, |array| array.slice(start, end - start))?, end - start)
+        whole.with_arrays(map_columns(&whole, |array| array.slice(start, end - start))?, end - start)
     };
     starts.zip(&ends).map(slice).collect()
 }

@@ -10,7 +10,7 @@ use super::columns::check_device;
 use super::on_device;
 use crate::Offset;
 use crate::errors::{invalid, unsupported};
-use crate::plan::totals::{BadRow, widened};
+use crate::plan::totals::{BadLength, sum_type};
 
 /// Arrow's offsets for rows of these lengths, and the total of the lengths.
 ///
@@ -44,8 +44,8 @@ pub fn offsets<O: Offset>(
     // SAFETY: the lengths are integers, and the offsets have four bytes or eight.
     let (offsets, total) =
         unsafe { on_device!(ctx, offsets(lengths, &to, ctx, out)) }?.map_err(|bad| match bad {
-            BadRow::Negative(row) => invalid(format!("the length in row {} is negative", Count(row))),
-            BadRow::Overflow(row) => {
+            BadLength::Negative(row) => invalid(format!("the length in row {} is negative", Count(row))),
+            BadLength::Overflow(row) => {
                 invalid(format!("the lengths up to row {} add up to 2^63 or more", Count(row)))
             }
         })?;
@@ -59,7 +59,7 @@ pub fn offsets<O: Offset>(
 /// order that depends on the device.
 pub fn cumulative_sum(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     let _range = Profiled::new("cumulative_sum");
-    let to = widened(array.data_type());
+    let to = sum_type(array.data_type());
     if !matches!(to, DataType::Int64 | DataType::UInt64 | DataType::Float64 | DataType::Duration(_)) {
         return Err(unsupported(format!("{} has no cumulative sum", array.data_type())));
     }

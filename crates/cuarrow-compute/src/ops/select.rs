@@ -7,8 +7,8 @@ use cuarrow_base::{Count, Profiled};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, Shape, check_device, check_nullable};
-use super::{evaluate, on_device, prepare};
+use super::columns::{Columns, ColumnsExt, check_device, check_nullable};
+use super::{evaluate, on_device, validate_for_kernels};
 use crate::Expr;
 use crate::errors::invalid;
 
@@ -56,10 +56,10 @@ pub fn filter<T: Columns>(
 ) -> Result<T> {
     let _range = Profiled::new("filter");
     let mask = checked_mask(mask, input, ctx)?;
-    prepare(input, ctx)?;
+    validate_for_kernels(input, ctx)?;
     // SAFETY: the input is validated, and has all of the mask's rows.
     let (arrays, rows) = unsafe { on_device!(ctx, select(input, &[], &mask, ctx, out)) }?;
-    input.with(arrays, rows)
+    input.with_arrays(arrays, rows)
 }
 
 /// A boolean array on the context's device, with a row for each of the input's.
@@ -103,7 +103,7 @@ pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out
         return Err(invalid(format!("indices must be integers, not {}", indices.data_type())));
     }
     check_device(indices, ctx)?;
-    prepare(input, ctx)?;
+    validate_for_kernels(input, ctx)?;
     check_nullable(input, 0..input.arrays().len(), indices, ctx)?;
     // SAFETY: the input is validated, and the indices are integers.
     let taken = unsafe { on_device!(ctx, take(input, indices, ctx, out)) }?;
@@ -114,7 +114,7 @@ pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out
             Count(input.rows())
         ))
     })?;
-    input.with(taken, indices.len())
+    input.with_arrays(taken, indices.len())
 }
 
 /// The same rows in buffers of their own, which hold no more than those rows need. This lets go of the rest of
@@ -123,7 +123,7 @@ pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out
 /// A dictionary's values are copied whole.
 pub fn compact<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
     let _range = Profiled::new("compact");
-    copy(input, true, ctx, out)
+    compact_with(input, true, ctx, out)
 }
 
 /// As [`compact`], but dictionaries may stay as they are.
@@ -132,11 +132,11 @@ pub fn compact_around_dictionaries(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    copy(array, false, ctx, out)
+    compact_with(array, false, ctx, out)
 }
 
-fn copy<T: Columns>(input: &T, copies_dictionaries: bool, ctx: &ExecContext, out: &Resource) -> Result<T> {
-    prepare(input, ctx)?;
+fn compact_with<T: Columns>(input: &T, copies_dictionaries: bool, ctx: &ExecContext, out: &Resource) -> Result<T> {
+    validate_for_kernels(input, ctx)?;
     // SAFETY: the input is validated.
-    input.with(unsafe { on_device!(ctx, compact(input, copies_dictionaries, ctx, out)) }?, input.rows())
+    input.with_arrays(unsafe { on_device!(ctx, compact(input, copies_dictionaries, ctx, out)) }?, input.rows())
 }

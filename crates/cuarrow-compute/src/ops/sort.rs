@@ -5,13 +5,13 @@ use cuarrow_base::Profiled;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
-use super::batch::positions;
-use super::columns::{Columns, Shape, each};
-use super::keys::rows_at;
-use super::{on_device, prepare};
+use super::batch::column_indices;
+use super::columns::{Columns, ColumnsExt, map_columns};
+use super::keys::take_unchecked;
+use super::{on_device, validate_for_kernels};
 use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;
-use crate::plan::ranks::by_own_order;
+use crate::plan::ranks::sort_key_of;
 
 /// The `UInt32` indices that put rows in order of their keys, the first key first. Equal rows keep their order.
 ///
@@ -43,14 +43,14 @@ pub fn sort_indices(
 ) -> Result<DeviceArray> {
     let _range = Profiled::new("sort_indices");
     let count = keys.arrays().len();
-    check_keys(keys)?;
+    check_sort_keys(keys)?;
     if options.len() != count {
         return Err(invalid(format!("there are {count} keys, and options for {}", options.len())));
     }
-    prepare(keys, ctx)?;
-    let ranked = each(keys, |key| by_own_order(key, ctx))?;
-    // SAFETY: the keys are validated and have passed `check_keys`, and each has its options.
-    unsafe { on_device!(ctx, sort_indices(keys, &ranked, options, ctx, out)) }
+    validate_for_kernels(keys, ctx)?;
+    let sort_keys = map_columns(keys, |key| sort_key_of(key, ctx))?;
+    // SAFETY: the keys are validated and have passed `check_sort_keys`, and each has its options.
+    unsafe { on_device!(ctx, sort_indices(keys, &sort_keys, options, ctx, out)) }
 }
 
 /// The batch with its rows in the order of [`sort_indices`]. `by` has the name and the options of each key.
@@ -64,9 +64,9 @@ pub fn sort(
 ) -> Result<DeviceRecordBatch> {
     let _range = Profiled::new("sort");
     let (names, options): (Vec<_>, Vec<_>) = by.iter().copied().unzip();
-    let order = sort_indices(&batch.project(&positions(batch, &names)?)?, &options, ctx, ctx.temp())?;
+    let order = sort_indices(&batch.project(&column_indices(batch, &names)?)?, &options, ctx, ctx.temp())?;
     // SAFETY: these are the batch's rows.
-    unsafe { rows_at(batch, &order, ctx, out) }
+    unsafe { take_unchecked(batch, &order, ctx, out) }
 }
 
 /// The first `k` rows in order of their keys, or all if there are fewer, without sorting the others. `by` has the name of
@@ -97,28 +97,28 @@ pub fn top_k(
     let _range = Profiled::new("top_k");
     let (names, options): (Vec<_>, Vec<_>) =
         by.iter().map(|&(name, descending)| (name, SortOptions { descending, nulls_first: false })).unzip();
-    let (keys, k) = (batch.project(&positions(batch, &names)?)?, k.min(batch.num_rows()));
-    check_keys(&keys)?;
-    prepare(batch, ctx)?;
-    let ranked = each(&keys, |key| by_own_order(key, ctx))?;
-    // SAFETY: the keys are validated and have passed `check_keys`, each has its options, and there are `k` rows. The
+    let (keys, k) = (batch.project(&column_indices(batch, &names)?)?, k.min(batch.num_rows()));
+    check_sort_keys(&keys)?;
+    validate_for_kernels(batch, ctx)?;
+    let sort_keys = map_columns(&keys, |key| sort_key_of(key, ctx))?;
+    // SAFETY: the keys are validated and have passed `check_sort_keys`, each has its options, and there are `k` rows. The
     // result is some of the batch's rows.
     unsafe {
         let rows = match k {
             0 => DeviceArray::try_new(DataType::UInt32, 0, None, [Buffer::empty(ctx.device())], [])?,
-            _ => on_device!(ctx, top_rows(batch, &ranked, &options, k, ctx))?,
+            _ => on_device!(ctx, top_rows(batch, &sort_keys, &options, k, ctx))?,
         };
-        rows_at(batch, &rows, ctx, out)
+        take_unchecked(batch, &rows, ctx, out)
     }
 }
 
 /// Row numbers are `u32`, as in arrow-rs.
-pub(super) fn check_keys(keys: &impl Columns) -> Result<()> {
+pub(super) fn check_sort_keys(keys: &impl Columns) -> Result<()> {
     if keys.arrays().is_empty() {
         return Err(invalid("there must be at least one key"));
     }
     if u32::try_from(keys.rows()).is_err() {
         return Err(unsupported("sorting and partitioning take fewer than 2^32 rows"));
     }
-    each(keys, |key| Order::of(key.data_type())).map(drop)
+    map_columns(keys, |key| Order::of(key.data_type())).map(drop)
 }

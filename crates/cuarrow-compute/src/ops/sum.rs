@@ -4,10 +4,10 @@ use arrow_schema::{DataType, Field};
 use cuarrow_base::Profiled;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
-use super::columns::{Columns, Shape, blame, each};
-use super::{on_device, prepare};
+use super::columns::{Columns, ColumnsExt, with_column_name, map_columns};
+use super::{on_device, validate_for_kernels};
 use crate::errors::unsupported;
-use crate::plan::totals::widened;
+use crate::plan::totals::sum_type;
 
 /// The sum of each column, as one row, which is null if all of its rows are.
 ///
@@ -30,7 +30,7 @@ use crate::plan::totals::widened;
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
 pub fn sum<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
-    sums(input, widened, ctx, out)
+    sums(input, sum_type, ctx, out)
 }
 
 /// As [`sum`], but the total has the column's own type, and it is an error if it does not fit that.
@@ -51,15 +51,15 @@ fn sums<T: Columns>(
     out: &Resource,
 ) -> Result<T> {
     let _range = Profiled::new("sum");
-    each(input, |array| match type_of_total(array.data_type()) {
+    map_columns(input, |array| match type_of_total(array.data_type()) {
         summable if summable.is_numeric() || matches!(summable, DataType::Duration(_)) => Ok(()),
         _ => Err(unsupported(format!("{} cannot be summed", array.data_type()))),
     })?;
     for (index, field) in (0..input.arrays().len()).filter_map(|index| Some((index, input.field(index)?))) {
-        check_summable(&field).map_err(|error| blame(input, index, error))?;
+        check_summable(&field).map_err(|error| with_column_name(input, index, error))?;
     }
-    prepare(input, ctx)?;
-    input.summary(each(input, |array| {
+    validate_for_kernels(input, ctx)?;
+    input.with_summary_row(map_columns(input, |array| {
         let to = type_of_total(array.data_type());
         // SAFETY: the array is validated, and can be summed as this type.
         let total = unsafe { on_device!(ctx, sum(array, &to, ctx, out)) }?;

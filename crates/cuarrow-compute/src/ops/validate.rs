@@ -30,7 +30,7 @@ pub fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
 }
 
 /// What an operation does first. On the host device, it validates the copy that it works on instead.
-pub(crate) fn prepare(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
+pub(crate) fn validate_for_kernels(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     check_device(input, ctx)?;
-    on_device!(ctx, prepare(input, ctx))
+    on_device!(ctx, validate_for_kernels(input, ctx))
 }

@@ -10,7 +10,7 @@ use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 use super::columns::check_device;
 use super::evaluate;
 use crate::errors::invalid;
-use crate::kernel::column::may_read_as_null;
+use crate::kernel::column::may_have_logical_nulls;
 use crate::{col, lit};
 
 /// A kernel's parameters are limited in size, so more arrays than this take several launches.
@@ -48,7 +48,7 @@ pub fn validity<'a>(
     }
     arrays.iter().try_for_each(|array| check_device(*array, ctx))?;
     let nullable: Vec<_> =
-        arrays.into_iter().enumerate().filter(|(_, array)| may_read_as_null(array)).collect();
+        arrays.into_iter().enumerate().filter(|(_, array)| may_have_logical_nulls(array)).collect();
     let (mut groups, mut all_valid) = (nullable.chunks(ARRAYS_PER_LAUNCH).peekable(), None);
     while let Some(group) = groups.next() {
         let out = if groups.peek().is_some() { ctx.temp() } else { out };

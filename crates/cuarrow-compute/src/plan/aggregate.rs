@@ -38,11 +38,11 @@ pub(crate) enum Function {
 pub(crate) enum Moment {
     Mean,
     /// What the mean loses by being rounded to a float.
-    RestOfMean,
+    MeanResidual,
     Variance {
         ddof: u32,
     },
-    Deviation {
+    StandardDeviation {
         ddof: u32,
     },
 }
@@ -103,7 +103,7 @@ impl Expr {
 
     /// The standard deviation: the square root of [`var`](Self::var).
     pub fn std(self, ddof: u32) -> Aggregate {
-        Aggregate::new(Function::Moment(Moment::Deviation { ddof }), [self])
+        Aggregate::new(Function::Moment(Moment::StandardDeviation { ddof }), [self])
     }
 
     /// Whether any of these booleans is true.

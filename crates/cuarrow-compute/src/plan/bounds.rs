@@ -113,9 +113,9 @@ fn compare(column: &Bounds, how: Comparison, literal: &Literal) -> Option<Outcom
 
 fn is_in(column: &Bounds, values: &[Literal]) -> Option<Outcomes> {
     /// More values would take longer to try than most parts take to read.
-    const MOST_VALUES: usize = 1024;
+    const MAX_VALUES: usize = 1024;
     let mut any = vec![(false, true); column.may_be_valid.len()];
-    for value in (values.len() <= MOST_VALUES).then_some(values)? {
+    for value in (values.len() <= MAX_VALUES).then_some(values)? {
         any.iter_mut().zip(compare(column, Comparison::Equal, value)?).for_each(|(any, one)| any.0 |= one.0);
     }
     Some(any)

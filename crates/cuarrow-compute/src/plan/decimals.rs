@@ -5,18 +5,18 @@ use arrow_buffer::i256;
 use arrow_schema::DataType;
 use cuarrow_memory::Result;
 
-use super::expr::{Arithmetic, Misfit, Operator};
+use super::expr::{Arithmetic, CastMode, Operator};
 use super::literal::Literal;
 use super::program::{Action, Program};
 use crate::errors::unsupported;
 
 #[derive(Clone, Copy)]
-struct Digits {
+struct DecimalSize {
     precision: i32,
     scale: i32,
 }
 
-impl Digits {
+impl DecimalSize {
     /// An integer is a decimal with room for all of its type's values.
     fn of(data_type: &DataType) -> Result<Self> {
         use DataType::*;
@@ -41,14 +41,14 @@ impl Digits {
         Self { precision: (self.precision - self.scale).max(other.precision - other.scale) + scale, scale }
     }
 
-    /// The type, with `most` digits at most: 38 or 76.
-    fn data_type(self, most: i32) -> Result<DataType> {
-        let scale = i8::try_from(self.scale).ok().filter(|_| self.scale.abs() <= most);
+    /// The type, with `max_precision` digits at most: 38 or 76.
+    fn data_type(self, max_precision: i32) -> Result<DataType> {
+        let scale = i8::try_from(self.scale).ok().filter(|_| self.scale.abs() <= max_precision);
         let scale = scale.ok_or_else(|| {
-            unsupported(format!("the result would have a scale of {}, and {most} is the most", self.scale))
+            unsupported(format!("the result would have a scale of {}, and {max_precision} is the most", self.scale))
         })?;
-        let precision = self.precision.min(most) as u8;
-        Ok(if most == 38 {
+        let precision = self.precision.min(max_precision) as u8;
+        Ok(if max_precision == 38 {
             DataType::Decimal128(precision, scale)
         } else {
             DataType::Decimal256(precision, scale)
@@ -67,24 +67,24 @@ impl Program {
         if let Some([a, b]) = self.as_floats(a, b)? {
             return self.arithmetic(operation, false, a, b);
         }
-        let (of_a, of_b, most) =
-            (Digits::of(self.type_of(a))?, Digits::of(self.type_of(b))?, self.most_digits(a, b));
+        let (of_a, of_b, max_precision) =
+            (DecimalSize::of(self.type_of(a))?, DecimalSize::of(self.type_of(b))?, self.max_digits(a, b));
         let (digits, scales) = match operation {
             Arithmetic::Add | Arithmetic::Subtract => {
                 let common = of_a.common(of_b);
-                (Digits { precision: common.precision + 1, ..common }, [common.scale; 2])
+                (DecimalSize { precision: common.precision + 1, ..common }, [common.scale; 2])
             }
             Arithmetic::Multiply => {
                 let digits =
-                    Digits { precision: of_a.precision + of_b.precision + 1, scale: of_a.scale + of_b.scale };
+                    DecimalSize { precision: of_a.precision + of_b.precision + 1, scale: of_a.scale + of_b.scale };
                 (digits, [of_a.scale, of_b.scale])
             }
             _ => return Err(unsupported("decimals cannot be divided exactly: cast them to Float64")),
         };
-        let to = digits.data_type(most)?;
+        let to = digits.data_type(max_precision)?;
         let operands = vec![self.with_scale(a, scales[0], &to)?, self.with_scale(b, scales[1], &to)?];
         Ok(self.push(
-            Action::Apply(Operator::Arithmetic { operation, checked: digits.precision > most }),
+            Action::Apply(Operator::Arithmetic { operation, checked: digits.precision > max_precision }),
             operands,
             to,
         ))
@@ -95,20 +95,20 @@ impl Program {
         if let Some(floats) = self.as_floats(a, b)? {
             return Ok(floats);
         }
-        let common = Digits::of(self.type_of(a))?.common(Digits::of(self.type_of(b))?);
-        let to = common.data_type(self.most_digits(a, b))?;
+        let common = DecimalSize::of(self.type_of(a))?.common(DecimalSize::of(self.type_of(b))?);
+        let to = common.data_type(self.max_digits(a, b))?;
         Ok([self.with_scale(a, common.scale, &to)?, self.with_scale(b, common.scale, &to)?])
     }
 
     /// A decimal as a `Float64`. Any other node stays as it is.
     pub(super) fn decimal_as_float(&mut self, node: usize) -> usize {
-        let Some(own) = Digits::of(self.type_of(node)).ok().filter(|_| self.type_of(node).is_decimal())
+        let Some(size) = DecimalSize::of(self.type_of(node)).ok().filter(|_| self.type_of(node).is_decimal())
         else {
             return node;
         };
-        let digits = self.push(Action::Cast(Misfit::Round), vec![node], DataType::Float64);
-        let power = self.literal(Literal::from(10_f64.powi(own.scale.abs())));
-        let operation = if own.scale < 0 { Arithmetic::Multiply } else { Arithmetic::Divide };
+        let digits = self.push(Action::Cast(CastMode::Round), vec![node], DataType::Float64);
+        let power = self.literal(Literal::from(10_f64.powi(size.scale.abs())));
+        let operation = if size.scale < 0 { Arithmetic::Multiply } else { Arithmetic::Divide };
         self.push(
             Action::Apply(Operator::Arithmetic { operation, checked: false }),
             vec![digits, power],
@@ -121,11 +121,11 @@ impl Program {
         if !self.type_of(a).is_floating() && !self.type_of(b).is_floating() {
             return Ok(None);
         }
-        let [a, b] = [a, b].map(|node| self.cast(node, &DataType::Float64, Misfit::Round));
+        let [a, b] = [a, b].map(|node| self.cast(node, &DataType::Float64, CastMode::Round));
         Ok(Some([a?, b?]))
     }
 
-    fn most_digits(&self, a: usize, b: usize) -> i32 {
+    fn max_digits(&self, a: usize, b: usize) -> i32 {
         if [a, b].iter().any(|&node| matches!(self.type_of(node), DataType::Decimal256(..))) {
             76
         } else {
@@ -135,19 +135,19 @@ impl Program {
 
     /// A node's digits at a scale that is no smaller than its own, stored as `to`.
     fn with_scale(&mut self, node: usize, scale: i32, to: &DataType) -> Result<usize> {
-        let (own, most) =
-            (Digits::of(self.type_of(node))?, if let DataType::Decimal256(..) = to { 76 } else { 38 });
-        let power = scale - own.scale;
-        if own.precision + power <= most {
+        let (size, max_precision) =
+            (DecimalSize::of(self.type_of(node))?, if let DataType::Decimal256(..) = to { 76 } else { 38 });
+        let power = scale - size.scale;
+        if size.precision + power <= max_precision {
             return Ok(self.push(Action::Rescale(power as u32), vec![node], to.clone()));
-        } else if power > most {
+        } else if power > max_precision {
             return Err(unsupported(format!("{} cannot be held at a scale of {scale}", self.type_of(node))));
         }
         let (digits, factor) = (
             self.push(Action::Rescale(0), vec![node], to.clone()),
             i256::from(10).wrapping_pow(power as u32),
         );
-        let factor = self.literal(match most {
+        let factor = self.literal(match max_precision {
             76 => Scalar::new(Decimal256Array::from(vec![factor])).into(),
             _ => Scalar::new(Decimal128Array::from(vec![factor.as_i128()])).into(),
         });

@@ -25,22 +25,22 @@ use super::literal::Literal;
 pub struct Expr {
     /// Operands come before their operator, so nothing about an expression is recursive.
     pub(super) steps: VecDeque<Step>,
-    /// How many steps it has. Beyond [`MOST_STEPS`] they are only counted, since it cannot be evaluated.
+    /// How many steps it has. Beyond [`MAX_STEPS`] they are only counted, since it cannot be evaluated.
     pub(super) count: usize,
 }
 
 /// The most columns, literals and operators in an expression.
-pub(super) const MOST_STEPS: usize = 4096;
+pub(super) const MAX_STEPS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Step {
     Column(Arc<str>),
-    Literal(Shared<Literal>),
-    Scalar(Shared<DeviceArray>),
-    IsIn(Shared<Vec<Literal>>),
+    Literal(ByIdentity<Literal>),
+    Scalar(ByIdentity<DeviceArray>),
+    IsIn(ByIdentity<Vec<Literal>>),
     IsNan,
     Abs,
-    Cast(DataType, Misfit),
+    Cast(DataType, CastMode),
     Negate {
         checked: bool,
     },
@@ -69,9 +69,9 @@ impl Step {
 
 /// A value that equals only its own clones. So the shape of a graph, and its kernel, never depend on values.
 #[derive(Clone, Debug)]
-pub(super) struct Shared<T>(Arc<T>);
+pub(super) struct ByIdentity<T>(Arc<T>);
 
-impl<T> Deref for Shared<T> {
+impl<T> Deref for ByIdentity<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -79,15 +79,15 @@ impl<T> Deref for Shared<T> {
     }
 }
 
-impl<T> PartialEq for Shared<T> {
+impl<T> PartialEq for ByIdentity<T> {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
-impl<T> Eq for Shared<T> {}
+impl<T> Eq for ByIdentity<T> {}
 
-impl<T> Hash for Shared<T> {
+impl<T> Hash for ByIdentity<T> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         Arc::as_ptr(&self.0).hash(state);
     }
@@ -95,7 +95,7 @@ impl<T> Hash for Shared<T> {
 
 /// What a cast does with a value that its type cannot hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Misfit {
+pub(crate) enum CastMode {
     Fail,
     Null,
     /// Every value fits, or is an integer that may round to a `Float64`.
@@ -166,12 +166,12 @@ pub fn col(name: impl Into<String>) -> Expr {
 
 /// The same value in every row.
 pub fn lit(value: impl Into<Literal>) -> Expr {
-    Expr { steps: [Step::Literal(Shared(Arc::new(value.into())))].into(), count: 1 }
+    Expr { steps: [Step::Literal(ByIdentity(Arc::new(value.into())))].into(), count: 1 }
 }
 
 /// The value of an array of one row, such as a sum, in every row. It stays on its device, so nothing waits for it.
 pub fn scalar(array: &DeviceArray) -> Expr {
-    Expr { steps: [Step::Scalar(Shared(Arc::new(array.clone())))].into(), count: 1 }
+    Expr { steps: [Step::Scalar(ByIdentity(Arc::new(array.clone())))].into(), count: 1 }
 }
 
 /// `then` where `condition` is true, and `otherwise` where it is false or null. An error in a branch counts only in the
@@ -230,7 +230,7 @@ impl Expr {
     /// Whether this equals one of the values. The result is never null: a null is in values that have a null, and
     /// NaN in those that have NaN. A value that this one's type cannot hold matches nothing.
     pub fn is_in(self, values: impl IntoIterator<Item = impl Into<Literal>>) -> Self {
-        self.then(Step::IsIn(Shared(Arc::new(values.into_iter().map(Into::into).collect()))))
+        self.then(Step::IsIn(ByIdentity(Arc::new(values.into_iter().map(Into::into).collect()))))
     }
 
     /// Whether this number is NaN.
@@ -274,12 +274,12 @@ impl Expr {
     /// A value that does not fit is an error: one that is out of range, a float with a fraction as an integer (see
     /// [`trunc`](Self::trunc)), or an integer that a float would round. A float rounds to a narrower float.
     pub fn cast(self, to: DataType) -> Self {
-        self.then(Step::Cast(to, Misfit::Fail))
+        self.then(Step::Cast(to, CastMode::Fail))
     }
 
     /// As [`cast`](Self::cast), but a value that does not fit becomes null.
     pub fn try_cast(self, to: DataType) -> Self {
-        self.then(Step::Cast(to, Misfit::Null))
+        self.then(Step::Cast(to, CastMode::Null))
     }
 
     /// The position of the column that this is, if it changes nothing about it.
@@ -302,7 +302,7 @@ impl Expr {
     /// Moves the shorter, so that a long chain is built in linear time whichever way it leans.
     fn followed_by(mut self, mut other: Self) -> Self {
         let count = self.count.saturating_add(other.count);
-        if count > MOST_STEPS {
+        if count > MAX_STEPS {
             return Self { steps: VecDeque::new(), count };
         } else if self.count >= other.count {
             self.steps.append(&mut other.steps);

@@ -3,15 +3,15 @@
 use arrow_schema::DataType;
 use cuarrow_memory::Result;
 
-use super::expr::{Arithmetic, Comparison, Misfit, Operator};
+use super::expr::{Arithmetic, Comparison, CastMode, Operator};
 use super::literal::Literal;
-use super::program::{Action, Program, check, is_bytes, is_comparable, is_number};
+use super::program::{Action, Program, require, is_bytes, is_comparable, is_number};
 use super::set::Set;
 
 impl Program {
     pub(super) fn truncate(&mut self, node: usize) -> Result<usize> {
         let data_type = self.type_of(node).clone();
-        check(is_number, &data_type, "be truncated")?;
+        require(is_number, &data_type, "be truncated")?;
         Ok(if data_type.is_floating() { self.push(Action::Truncate, vec![node], data_type) } else { node })
     }
 
@@ -20,7 +20,7 @@ impl Program {
         if data_type.is_floating() {
             return Ok(self.push(Action::Negate, vec![node], data_type));
         }
-        check(
+        require(
             |data_type| has_sign(data_type) || data_type.is_integer() && !checked,
             &data_type,
             "be negated",
@@ -36,11 +36,11 @@ impl Program {
     pub(super) fn abs(&mut self, node: usize) -> Result<usize> {
         let data_type = self.type_of(node).clone();
         if data_type.is_floating() {
-            return Ok(self.push(Action::Magnitude, vec![node], data_type));
+            return Ok(self.push(Action::Abs, vec![node], data_type));
         } else if data_type.is_unsigned_integer() {
             return Ok(node);
         }
-        check(has_sign, &data_type, "have an absolute value")?;
+        require(has_sign, &data_type, "have an absolute value")?;
         let (zero, negated) = (self.zero(&data_type)?, self.negate(node, true)?);
         let is_negative = self.push(
             Action::Apply(Operator::Compare(Comparison::Less)),
@@ -51,7 +51,7 @@ impl Program {
     }
 
     pub(super) fn is_nan(&mut self, node: usize) -> Result<usize> {
-        check(DataType::is_numeric, self.type_of(node), "be tested for NaN")?;
+        require(DataType::is_numeric, self.type_of(node), "be tested for NaN")?;
         Ok(self.push(
             Action::Apply(Operator::Compare(Comparison::NotEqual)),
             vec![node, node],
@@ -60,7 +60,7 @@ impl Program {
     }
 
     pub(super) fn is_in(&mut self, node: usize, values: &[Literal]) -> Result<usize> {
-        check(is_comparable, self.type_of(node), "be looked up")?;
+        require(is_comparable, self.type_of(node), "be looked up")?;
         Ok(self.push(Action::IsIn(Set::of(values, self.type_of(node))?), vec![node], DataType::Boolean))
     }
 
@@ -69,7 +69,7 @@ impl Program {
             if self.type_of(node).is_null() {
                 self.coerce(node, &DataType::Binary);
             }
-            check(is_bytes, self.type_of(node), "be used in a search of text")?;
+            require(is_bytes, self.type_of(node), "be used in a search of text")?;
         }
         Ok(())
     }
@@ -77,7 +77,7 @@ impl Program {
     fn zero(&mut self, data_type: &DataType) -> Result<usize> {
         let zero = self.literal(Literal::from(0_i64));
         self.coerce(zero, data_type);
-        self.cast(zero, data_type, Misfit::Fail)
+        self.cast(zero, data_type, CastMode::Fail)
     }
 }
 

@@ -7,27 +7,27 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use super::aggregate::{Aggregate, Function};
-use super::expr::{Expr, Misfit};
+use super::expr::{Expr, CastMode};
 use super::order::Order;
-use super::program::{Program, Seen, check, has_own_nulls, in_output, is_result};
-use super::ranks::by_own_order;
-use super::totals::widened;
+use super::program::{Program, Subexpressions, require, nulls_are_in_validity, with_output_name, can_be_output};
+use super::ranks::sort_key_of;
+use super::totals::sum_type;
 use crate::errors::invalid;
-use crate::ops::{check_summable, prepare};
+use crate::ops::{check_summable, validate_for_kernels};
 
 /// A mean adds floats beyond this apart from the others, scaled down by [`HUGE_SCALE`], so that it cannot overflow.
-pub(crate) const HUGE: f64 = 1e270;
+pub(crate) const HUGE_FLOAT: f64 = 1e270;
 pub(crate) const HUGE_SCALE: f64 = (1_u128 << 64) as f64;
 
-pub(crate) type Named<'a> = (&'a str, &'a Aggregate);
+pub(crate) type NamedAggregate<'a> = (&'a str, &'a Aggregate);
 
 /// What is calculated for each group.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Query<'a> {
-    pub(crate) aggregates: &'a [Named<'a>],
+    pub(crate) aggregates: &'a [NamedAggregate<'a>],
     pub(crate) predicate: Option<&'a Expr>,
     /// Whether it will run on other batches too, whose nulls may be in other columns.
-    pub(crate) is_one_of_many: bool,
+    pub(crate) is_multi_batch: bool,
 }
 
 /// Its inputs are validated, and those that are columns have `rows` rows, which fit a `u32`.
@@ -68,40 +68,40 @@ pub(crate) enum GroupKeys {
 
 impl Grouping {
     /// The most rows of a grouping with measures. A GPU adds 32-bit digits in 64 bits, which then cannot overflow.
-    pub(crate) const MOST_ROWS: usize = i32::MAX as usize;
+    pub(crate) const MAX_ROWS: usize = i32::MAX as usize;
     /// A kernel with more keys or measures than these is slow to compile.
-    pub(crate) const MOST_KEYS: usize = 16;
-    pub(crate) const MOST_MEASURES: usize = 24;
+    pub(crate) const MAX_KEYS: usize = 16;
+    pub(crate) const MAX_MEASURES: usize = 24;
 
     /// `keys` must have the batch's rows, and no nested column.
     pub(crate) fn new(
         batch: &DeviceRecordBatch,
         keys: &DeviceRecordBatch,
-        Query { aggregates, predicate, is_one_of_many }: Query,
+        Query { aggregates, predicate, is_multi_batch }: Query,
         ctx: &ExecContext,
     ) -> Result<Self> {
-        let most_rows = if aggregates.is_empty() { u32::MAX as usize } else { Self::MOST_ROWS };
-        if batch.num_rows() > most_rows || keys.num_rows() != batch.num_rows() {
+        let max_rows = if aggregates.is_empty() { u32::MAX as usize } else { Self::MAX_ROWS };
+        if batch.num_rows() > max_rows || keys.num_rows() != batch.num_rows() {
             return Err(invalid("the rows to group are too many, or are not those of their keys"));
         }
-        let program = Program { expects_nulls: is_one_of_many, ..Program::default() };
-        let mut planner = Planner { program, seen: Seen::default(), operands: vec![], batch, ctx };
+        let program = Program { expects_nulls: is_multi_batch, ..Program::default() };
+        let mut planner = Planner { program, seen: Subexpressions::default(), operands: vec![], batch, ctx };
         if let Some(predicate) = predicate {
             planner.add_predicate(predicate).map_err(|error| error.context("the filter"))?;
         }
         let first_key = planner.program.outputs.len();
         for (array, field) in keys.columns().iter().zip(keys.schema_ref().fields()) {
             Order::of(array.data_type())?;
-            let node = planner.program.substitute(array.clone(), field);
+            let node = planner.program.add_substitute(array.clone(), field);
             planner.program.output(node, None);
         }
         let keys = first_key..planner.program.outputs.len();
         let measures = aggregates.iter().map(|&(name, aggregate)| {
-            planner.add_measure(name, aggregate).map_err(|error| in_output(Some(name), error))
+            planner.add_measure(name, aggregate).map_err(|error| with_output_name(Some(name), error))
         });
         let measures = measures.collect::<Result<_>>()?;
         for input in &planner.program.inputs {
-            prepare(&input.array, ctx).map_err(|error| input.blame(error))?;
+            validate_for_kernels(&input.array, ctx).map_err(|error| input.with_column_name(error))?;
         }
         Ok(Self { program: planner.program, rows: batch.num_rows(), keys, measures })
     }
@@ -129,7 +129,7 @@ impl Measure {
 
     pub(crate) fn overflow(&self) -> Error {
         let message = format!("overflow: the sum does not fit {}", self.field.data_type());
-        in_output(Some(self.field.name()), Error::new(ErrorKind::Arithmetic, message))
+        with_output_name(Some(self.field.name()), Error::new(ErrorKind::Arithmetic, message))
     }
 }
 
@@ -144,7 +144,7 @@ enum Conversion {
 
 struct Planner<'a> {
     program: Program,
-    seen: Seen<'a>,
+    seen: Subexpressions<'a>,
     /// The output of each operand so far. Measures with the same operand can then share what they add up.
     operands: Vec<(&'a Expr, Conversion, usize)>,
     batch: &'a DeviceRecordBatch,
@@ -181,30 +181,30 @@ impl<'a> Planner<'a> {
         let operands = operands.collect::<Result<Vec<_>>>()?;
 
         let of_value = |&output: &usize| self.program.type_of(self.program.outputs[output].node);
-        let own = operands.first().map_or(&DataType::Null, of_value);
+        let value_type = operands.first().map_or(&DataType::Null, of_value);
         let (mut source, computed) = (None, |data_type| Field::new(name, data_type, true));
         let field = match &function {
             Count => {
-                let can = |own: &DataType| has_own_nulls(own) && (column.is_some() || Order::of(own).is_ok());
-                check(can, own, "be counted").map(|()| Field::new(name, DataType::Int64, false))?
+                let is_allowed = |value_type: &DataType| nulls_are_in_validity(value_type) && (column.is_some() || Order::of(value_type).is_ok());
+                require(is_allowed, value_type, "be counted").map(|()| Field::new(name, DataType::Int64, false))?
             }
             Sum(to) => {
-                let can = |own: &DataType| has_mean(own) || matches!(own, DataType::Duration(_));
-                check(can, own, "be summed").map(|()| computed(to.clone().unwrap_or_else(|| widened(own))))?
+                let is_allowed = |value_type: &DataType| has_mean(value_type) || matches!(value_type, DataType::Duration(_));
+                require(is_allowed, value_type, "be summed").map(|()| computed(to.clone().unwrap_or_else(|| sum_type(value_type))))?
             }
-            Mean | Moment(_) => check(has_mean, own, "have a mean").map(|()| computed(DataType::Float64))?,
-            Any | All => check(|own| own == &DataType::Boolean, own, "be used as a condition")
+            Mean | Moment(_) => require(has_mean, value_type, "have a mean").map(|()| computed(DataType::Float64))?,
+            Any | All => require(|value_type| value_type == &DataType::Boolean, value_type, "be used as a condition")
                 .map(|()| computed(DataType::Boolean))?,
             Min | Max => match column {
                 Some((array, field)) => {
-                    let can =
-                        |own: &DataType| Order::of(own).is_ok() && !matches!(own, DataType::Interval(_));
-                    check(can, own, "have a minimum or a maximum in each group")?;
-                    source = (!is_result(array.data_type())).then(|| array.clone());
+                    let is_allowed =
+                        |value_type: &DataType| Order::of(value_type).is_ok() && !matches!(value_type, DataType::Interval(_));
+                    require(is_allowed, value_type, "have a minimum or a maximum in each group")?;
+                    source = (!can_be_output(array.data_type())).then(|| array.clone());
                     field.clone().with_name(name).with_nullable(true)
                 }
                 None => {
-                    check(is_result, own, "be the result of an expression").map(|()| computed(own.clone()))?
+                    require(can_be_output, value_type, "be the result of an expression").map(|()| computed(value_type.clone()))?
                 }
             },
         };
@@ -214,20 +214,20 @@ impl<'a> Planner<'a> {
     /// Returns the operand's output.
     fn add_operand(&mut self, name: &str, expr: &'a Expr, conversion: Conversion) -> Result<usize> {
         let same =
-            self.operands.iter().find(|(other, its, _)| *its == conversion && other.steps == expr.steps);
+            self.operands.iter().find(|(other, other_conversion, _)| *other_conversion == conversion && other.steps == expr.steps);
         if let Some(&(.., output)) = same {
             return Ok(output);
         }
         let mut node = match (conversion, expr.as_column(self.batch)) {
             (Conversion::Rank, Some(index)) => {
-                let ranks = by_own_order(&self.batch.columns()[index], self.ctx)?;
-                self.program.substitute(ranks, &self.batch.schema_ref().fields()[index])
+                let ranks = sort_key_of(&self.batch.columns()[index], self.ctx)?;
+                self.program.add_substitute(ranks, &self.batch.schema_ref().fields()[index])
             }
             _ => self.program.add(expr, &mut self.seen, self.batch, self.ctx)?,
         };
         if conversion == Conversion::Float {
-            check(has_mean, self.program.type_of(node), "have a variance")?;
-            node = self.program.cast(node, &DataType::Float64, Misfit::Round)?;
+            require(has_mean, self.program.type_of(node), "have a variance")?;
+            node = self.program.cast(node, &DataType::Float64, CastMode::Round)?;
         }
         let output = self.program.output(node, Some(name));
         self.operands.push((expr, conversion, output));

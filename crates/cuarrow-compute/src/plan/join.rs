@@ -15,7 +15,7 @@ pub(crate) enum Side {
 
 /// What is to be done with a hash table, so that a GPU can prepare for it.
 #[derive(Clone, Copy)]
-pub(crate) struct Intent<'a> {
+pub(crate) struct IndexUsage<'a> {
     /// If not, it is asked only which rows have a match.
     pub(crate) needs_pairs: bool,
     /// Keys like those that will probe it.
@@ -26,7 +26,7 @@ pub(crate) struct Intent<'a> {
 
 /// Whether the rows of each side that match nothing are kept.
 #[derive(Clone, Copy)]
-pub(crate) struct Unmatched {
+pub(crate) struct KeepUnmatched {
     pub(crate) probe: bool,
     pub(crate) build: bool,
 }

@@ -10,8 +10,8 @@ use arrow_cast::cast;
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, DataType, TimeUnit};
 
-use crate::cpu::call;
-use crate::cpu::rows::Rows;
+use crate::cpu::call_arrow;
+use crate::cpu::rows::RowBytes;
 use crate::cpu::value::{Reader, Value, round_to};
 
 /// A value for [`lit`](crate::lit): a number, a `bool`, a string, or an arrow-rs `Scalar` of any type or a null one.
@@ -80,7 +80,7 @@ pub(super) fn has_zone(data_type: &DataType) -> bool {
 }
 
 /// The integer in which a date, time, timestamp or duration is stored.
-pub(super) fn storage(data_type: &DataType) -> Option<DataType> {
+pub(super) fn temporal_storage(data_type: &DataType) -> Option<DataType> {
     match data_type {
         DataType::Date32 | DataType::Time32(_) => Some(DataType::Int32),
         DataType::Date64 | DataType::Time64(_) | DataType::Timestamp(..) | DataType::Duration(_) => {
@@ -91,7 +91,7 @@ pub(super) fn storage(data_type: &DataType) -> Option<DataType> {
 }
 
 /// The same bytes as another type of their width.
-fn relabel(array: &dyn Array, to: &DataType) -> Result<ArrayRef, ArrowError> {
+fn reinterpret(array: &dyn Array, to: &DataType) -> Result<ArrayRef, ArrowError> {
     array.to_data().into_builder().data_type(to.clone()).build().map(make_array)
 }
 
@@ -112,10 +112,10 @@ impl Literal {
             (Family::Instant(step), Family::Instant(other))
             | (Family::TimeOfDay(step), Family::TimeOfDay(other))
             | (Family::Duration(step), Family::Duration(other)) => {
-                let steps = cast(&relabel(value, &storage(from)?).ok()?, &DataType::Int64).ok()?;
+                let steps = cast(&reinterpret(value, &temporal_storage(from)?).ok()?, &DataType::Int64).ok()?;
                 let nanoseconds = i128::from(steps.as_primitive::<Int64Type>().value(0)) * step;
                 let steps = i64::try_from(nanoseconds / other).ok().filter(|_| nanoseconds % other == 0)?;
-                relabel(&Self::from(steps).as_type(&storage(to)?)?.0, to).ok().map(Self)
+                reinterpret(&Self::from(steps).as_type(&temporal_storage(to)?)?.0, to).ok().map(Self)
             }
             // A cast there and back would saturate, and so miss that 2^63 - 1 is not a float.
             (Family::Number, _) if from.is_integer() && to.is_floating() => {
@@ -123,15 +123,15 @@ impl Literal {
                 is_exact.then(|| Self::float(float, to))
             }
             (one, other) if one == other => {
-                let there = call(|| cast(value, to)).ok()?;
-                (*call(|| cast(&there, from)).ok()? == **value).then_some(Self(there))
+                let there = call_arrow(|| cast(value, to)).ok()?;
+                (*call_arrow(|| cast(&there, from)).ok()? == **value).then_some(Self(there))
             }
             _ => None,
         }
     }
 
     /// As [`as_type`](Self::as_type), except that a float may round to another type of float.
-    pub(crate) fn fitted_to(&self, to: &DataType) -> Option<Self> {
+    pub(crate) fn as_type_or_rounded(&self, to: &DataType) -> Option<Self> {
         to.is_floating().then(|| self.rounded(to)).flatten().or_else(|| self.as_type(to))
     }
 
@@ -148,12 +148,12 @@ impl Literal {
     fn rounded(&self, to: &DataType) -> Option<Self> {
         let Value::Float(value) = Reader::of(&self.0).get(0) else { return None };
         let rounded = round_to(value, to);
-        let is_lost = rounded.is_infinite() != value.is_infinite() || (rounded == 0.0) != (value == 0.0);
-        (!is_lost).then(|| Self::float(rounded, to))
+        let loses_value = rounded.is_infinite() != value.is_infinite() || (rounded == 0.0) != (value == 0.0);
+        (!loses_value).then(|| Self::float(rounded, to))
     }
 
     /// A float as a decimal with as many digits as it needs.
-    pub(super) fn as_own_decimal(&self) -> Option<Self> {
+    pub(super) fn as_exact_decimal(&self) -> Option<Self> {
         let text = self.float_text()?;
         let scale = text.split_once('.').map_or(0, |(_, fraction)| fraction.len());
         let digits = text.bytes().filter(u8::is_ascii_digit).count();
@@ -174,7 +174,7 @@ impl Literal {
 
     fn float_as_decimal(&self, to: &DataType) -> Option<Self> {
         let text = self.float_text()?;
-        let decimal = call(|| cast(&StringArray::from(vec![&*text]), to)).ok()?;
+        let decimal = call_arrow(|| cast(&StringArray::from(vec![&*text]), to)).ok()?;
         let shown = array_value_to_string(&decimal, 0).ok()?;
         let shortest =
             if shown.contains('.') { shown.trim_end_matches('0').trim_end_matches('.') } else { &shown };
@@ -184,7 +184,7 @@ impl Literal {
     /// What a kernel reads: the value, a string's bytes, or nothing for a null.
     pub(crate) fn bytes(&self) -> Vec<u8> {
         match self.0.logical_null_count() {
-            0 => Rows::of(&self.0).get(0).to_vec(),
+            0 => RowBytes::of(&self.0).get(0).to_vec(),
             _ => Vec::new(),
         }
     }
@@ -192,9 +192,9 @@ impl Literal {
 
 impl fmt::Display for Literal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const MOST_LETTERS: usize = 80;
+        const MAX_CHARS: usize = 80;
         let mut text = array_value_to_string(&self.0, 0).unwrap_or_default();
-        if let Some((end, _)) = text.char_indices().nth(MOST_LETTERS) {
+        if let Some((end, _)) = text.char_indices().nth(MAX_CHARS) {
             text.replace_range(end.., "...");
         }
         write!(f, "{} ({})", text.escape_debug(), self.0.data_type())

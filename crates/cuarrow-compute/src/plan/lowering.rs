@@ -5,13 +5,13 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::{check_same_type, check_type, in_column};
 use cuarrow_memory::{ExecContext, Result};
 
-use super::expr::{Arithmetic, Comparison, Misfit, Operator, Step};
-use super::literal::{Literal, storage};
+use super::expr::{Arithmetic, Comparison, CastMode, Operator, Step};
+use super::literal::{Literal, temporal_storage};
 use super::order::Order;
 use super::program::{
-    Action, Input, Node, Program, check, has_own_nulls, is_comparable, is_number, is_plain,
+    Action, Input, Node, Program, require, nulls_are_in_validity, is_comparable, is_number, is_number_bool_or_time,
 };
-use super::promotion::{Use, may_not_fit};
+use super::promotion::{OperandUse, may_not_fit};
 use super::ranks::Ranks;
 use crate::errors::{invalid, unsupported};
 
@@ -31,8 +31,8 @@ impl Program {
             Step::Column(name) => Ok(self.column(batch.index_of(name)?, batch)),
             Step::Literal(value) => Ok(self.literal(Literal::clone(value))),
             Step::Scalar(array) => self.scalar(array),
-            Step::Cast(to, misfit) => {
-                self.cast(operands[0], to, *misfit).map(|node| self.with_fixed_type(node))
+            Step::Cast(to, mode) => {
+                self.cast(operands[0], to, *mode).map(|node| self.with_fixed_type(node))
             }
             Step::Negate { checked } => self.negate(operands[0], *checked),
             Step::Truncate => self.truncate(operands[0]),
@@ -44,7 +44,7 @@ impl Program {
         }
     }
 
-    pub(super) fn cast(&mut self, node: usize, to: &DataType, misfit: Misfit) -> Result<usize> {
+    pub(super) fn cast(&mut self, node: usize, to: &DataType, mode: CastMode) -> Result<usize> {
         check_type(to)?;
         if self.type_of(node) == &DataType::Null {
             self.coerce(node, to);
@@ -54,13 +54,13 @@ impl Program {
         let action = match () {
             () if from == to => return Ok(node),
             () if is_number(from) && is_number(to) => {
-                Action::Cast(if may_not_fit(from, to) { misfit } else { Misfit::Round })
+                Action::Cast(if may_not_fit(from, to) { mode } else { CastMode::Round })
             }
             () if from.is_decimal() && to.is_floating() => {
                 let wide = self.decimal_as_float(node);
-                return self.cast(wide, to, misfit);
+                return self.cast(wide, to, mode);
             }
-            () if storage(from).as_ref() == Some(to) || storage(to).as_ref() == Some(from) => Action::Relabel,
+            () if temporal_storage(from).as_ref() == Some(to) || temporal_storage(to).as_ref() == Some(from) => Action::Reinterpret,
             () => return Err(unsupported(format!("{from} cannot be cast to {to}"))),
         };
         Ok(self.push(action, vec![node], to.clone()))
@@ -70,7 +70,7 @@ impl Program {
     fn with_fixed_type(&mut self, node: usize) -> usize {
         let data_type = self.type_of(node).clone();
         match self.as_literal(node) {
-            Some(_) if is_plain(&data_type) => self.push(Action::Relabel, vec![node], data_type),
+            Some(_) if is_number_bool_or_time(&data_type) => self.push(Action::Reinterpret, vec![node], data_type),
             _ => node,
         }
     }
@@ -78,7 +78,7 @@ impl Program {
     /// The storage of two extension types, such as periods of days and of months, need not mean the same.
     fn check_extensions(&self, a: usize, b: usize) -> Result<()> {
         let field = |node: usize| match self.nodes[node].action {
-            Action::Input(place) => self.inputs[place].column.as_ref().map(|(_, field)| field),
+            Action::Input(position) => self.inputs[position].column.as_ref().map(|(_, field)| field),
             _ => None,
         };
         match (field(a), field(b)) {
@@ -91,13 +91,13 @@ impl Program {
 
     fn true_divide(&mut self, a: usize, b: usize) -> Result<usize> {
         let [a, b] = [a, b].map(|node| self.decimal_as_float(node));
-        let is_whole = |node: usize| self.type_of(node).is_integer() || self.type_of(node).is_null();
-        let (mut operands, are_whole) = ([a, b], is_whole(a) && is_whole(b));
-        if !are_whole {
-            operands = self.unify(a, b, Use::Arithmetic)?;
+        let is_integer_or_null = |node: usize| self.type_of(node).is_integer() || self.type_of(node).is_null();
+        let (mut operands, are_integers) = ([a, b], is_integer_or_null(a) && is_integer_or_null(b));
+        if !are_integers {
+            operands = self.unify(a, b, OperandUse::Arithmetic)?;
         }
-        if are_whole || self.type_of(operands[0]).is_integer() {
-            let [a, b] = operands.map(|node| self.cast(node, &DataType::Float64, Misfit::Round));
+        if are_integers || self.type_of(operands[0]).is_integer() {
+            let [a, b] = operands.map(|node| self.cast(node, &DataType::Float64, CastMode::Round));
             operands = [a?, b?];
         }
         self.arithmetic(Arithmetic::Divide, false, operands[0], operands[1])
@@ -116,24 +116,24 @@ impl Program {
                 if !matches!(comparison, Comparison::Equal | Comparison::NotEqual) {
                     self.rank_if_ordered([a, b], ctx)?;
                 }
-                operands = self.unify(a, b, Use::Comparison)?.into();
+                operands = self.unify(a, b, OperandUse::Comparison)?.into();
                 DataType::Boolean
             }
             (Operator::Search(_), &[a, b]) => self.check_search(a, b).map(|()| DataType::Boolean)?,
             (Operator::IsNull, &[a]) => {
-                let has_nulls = |own: &DataType| {
-                    has_own_nulls(own) && (self.as_literal(a).is_none() || Order::of(own).is_ok())
+                let has_nulls = |data_type: &DataType| {
+                    nulls_are_in_validity(data_type) && (self.as_literal(a).is_none() || Order::of(data_type).is_ok())
                 };
-                check(has_nulls, self.type_of(a), "be tested for nulls")?;
+                require(has_nulls, self.type_of(a), "be tested for nulls")?;
                 DataType::Boolean
             }
             (Operator::FillNull, &[a, b]) => {
-                operands = self.unify(a, b, Use::Filling)?.into();
+                operands = self.unify(a, b, OperandUse::Filling)?.into();
                 self.type_of(operands[0]).clone()
             }
             (Operator::IfElse, &[condition, a, b]) => {
                 self.boolean(condition)?;
-                let [a, b] = self.unify(a, b, Use::Branch)?;
+                let [a, b] = self.unify(a, b, OperandUse::Branch)?;
                 operands = vec![condition, a, b];
                 self.type_of(a).clone()
             }
@@ -157,15 +157,15 @@ impl Program {
     /// If an operand is an ordered dictionary, replaces both by their places in its order.
     fn rank_if_ordered(&mut self, operands: [usize; 2], ctx: &ExecContext) -> Result<()> {
         let ordered = operands.into_iter().filter_map(|node| match self.nodes[node].action {
-            Action::Input(place) if self.inputs[place].array.is_ordered() => {
-                Some((node, self.inputs[place].clone()))
+            Action::Input(position) if self.inputs[position].array.is_ordered() => {
+                Some((node, self.inputs[position].clone()))
             }
             _ => None,
         });
         let (nodes, inputs): (Vec<_>, Vec<_>) = ordered.unzip();
         let Some(&first) = nodes.first() else { return Ok(()) };
         let value_type = self.type_of(first).clone();
-        check(is_comparable, &value_type, "be compared")?;
+        require(is_comparable, &value_type, "be compared")?;
         let ranks = Ranks::of(&inputs.iter().map(|input| input.array.clone()).collect::<Vec<_>>(), ctx)?;
         if let Some(other) = operands.into_iter().find(|node| !nodes.contains(node)) {
             let value = self.as_literal(other).ok_or_else(|| {
@@ -197,14 +197,14 @@ impl Program {
         a: usize,
         b: usize,
     ) -> Result<usize> {
-        let is_temporal = |node: usize| storage(self.type_of(node)).is_some();
+        let is_temporal = |node: usize| temporal_storage(self.type_of(node)).is_some();
         if is_temporal(a) || is_temporal(b) {
             return self.temporal_arithmetic(operation, a, b);
         }
         if self.type_of(a).is_decimal() || self.type_of(b).is_decimal() {
             return self.decimal_arithmetic(operation, a, b);
         }
-        let operands = self.unify(a, b, Use::Arithmetic)?;
+        let operands = self.unify(a, b, OperandUse::Arithmetic)?;
         let data_type = self.type_of(operands[0]).clone();
         let checked = checked && data_type.is_integer();
         Ok(self.push(Action::Apply(Operator::Arithmetic { operation, checked }), operands.into(), data_type))
@@ -219,7 +219,7 @@ impl Program {
             (Duration(_), Timestamp(unit, _)) => _ = self.coerce(a, &Duration(*unit)),
             _ => _ = self.coerce(b, &left) || self.coerce(a, &right),
         }
-        let [a, b] = self.in_one_unit(a, b)?;
+        let [a, b] = self.with_common_unit(a, b)?;
         let result = match (self.type_of(a), operation, self.type_of(b)) {
             (Date32, Subtract, Date32) => Duration(TimeUnit::Second),
             (Date64, Subtract, Date64) => Duration(TimeUnit::Millisecond),
@@ -240,18 +240,18 @@ impl Program {
             let day = self.literal(Literal::from(86_400_i64));
             steps = self.arithmetic(Multiply, false, steps, day)?;
         }
-        self.cast(steps, &result, Misfit::Fail)
+        self.cast(steps, &result, CastMode::Fail)
     }
 
     /// The integer that stores a date, time, timestamp or duration.
     pub(super) fn as_int64(&mut self, node: usize) -> Result<usize> {
         let stored =
-            self.cast(node, &storage(self.type_of(node)).unwrap_or(DataType::Int64), Misfit::Fail)?;
-        self.cast(stored, &DataType::Int64, Misfit::Fail)
+            self.cast(node, &temporal_storage(self.type_of(node)).unwrap_or(DataType::Int64), CastMode::Fail)?;
+        self.cast(stored, &DataType::Int64, CastMode::Fail)
     }
 
     fn boolean(&mut self, node: usize) -> Result<()> {
         self.coerce(node, &DataType::Boolean);
-        check(|data_type| data_type == &DataType::Boolean, self.type_of(node), "be used as a condition")
+        require(|data_type| data_type == &DataType::Boolean, self.type_of(node), "be used as a condition")
     }
 }

@@ -8,12 +8,12 @@ use cuarrow_column::parts::in_column;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
-use super::expr::{Expr, MOST_STEPS, Misfit, Operator, Step};
-use super::literal::{Literal, storage};
+use super::expr::{Expr, MAX_STEPS, CastMode, Operator, Step};
+use super::literal::{Literal, temporal_storage};
 use super::order::{Order, value_type};
 use super::set::Set;
 use crate::errors::{invalid, unsupported};
-use crate::kernel::column::may_read_as_null;
+use crate::kernel::column::may_have_logical_nulls;
 
 #[derive(Default)]
 pub(crate) struct Program {
@@ -38,7 +38,7 @@ impl Input {
         self.column.is_none()
     }
 
-    pub(crate) fn blame(&self, error: Error) -> Error {
+    pub(crate) fn with_column_name(&self, error: Error) -> Error {
         match &self.column {
             Some((_, field)) => in_column(field, error),
             None => error,
@@ -63,15 +63,15 @@ pub(crate) enum Action {
     Input(usize),
     Literal(Literal),
     /// Between numbers and booleans, or from a decimal's digits to a `Float64`.
-    Cast(Misfit),
+    Cast(CastMode),
     /// Between a temporal type and its integer, or to the same type.
-    Relabel,
+    Reinterpret,
     /// From an integer or a decimal to a decimal of 128 or 256 bits, times ten to this power.
     Rescale(u32),
     /// Of a float.
     Negate,
     /// Of a float.
-    Magnitude,
+    Abs,
     /// Of a float.
     Truncate,
     IsIn(Set),
@@ -82,7 +82,7 @@ pub(crate) enum Action {
 
 /// What lets the expressions of a program share their common parts.
 #[derive(Default)]
-pub(super) struct Seen<'a> {
+pub(super) struct Subexpressions<'a> {
     /// A number for each distinct step with distinct operands.
     ids: HashMap<(&'a Step, Vec<usize>), usize>,
     nodes: HashMap<usize, usize>,
@@ -104,31 +104,31 @@ pub(crate) struct Failure {
 }
 
 impl Program {
-    pub(crate) const MOST_OUTPUTS: usize = 16;
+    pub(crate) const MAX_OUTPUTS: usize = 16;
     /// Expressions share a program up to this many steps. A larger kernel is slow to compile.
-    pub(crate) const SHARED_STEPS: usize = 256;
+    pub(crate) const MAX_SHARED_STEPS: usize = 256;
 
     /// Programs whose outputs are these expressions, in order. A name is for errors.
     ///
     /// An ordered dictionary that is compared is read from the device, and its ranks are put on `ctx.temp()`.
-    pub(crate) fn all<'a>(
+    pub(crate) fn for_exprs<'a>(
         exprs: impl IntoIterator<Item = (Option<&'a str>, &'a Expr)>,
         batch: &DeviceRecordBatch,
         ctx: &ExecContext,
     ) -> Result<Vec<Self>> {
         let (mut programs, mut program, mut seen, mut steps) =
-            (Vec::new(), Self::default(), Seen::default(), 0);
+            (Vec::new(), Self::default(), Subexpressions::default(), 0);
         for (name, expr) in exprs {
-            let is_full = program.outputs.len() == Self::MOST_OUTPUTS
-                || expr.count.saturating_add(steps) > Self::SHARED_STEPS;
+            let is_full = program.outputs.len() == Self::MAX_OUTPUTS
+                || expr.count.saturating_add(steps) > Self::MAX_SHARED_STEPS;
             if is_full && steps > 0 {
                 programs.push(std::mem::take(&mut program));
-                (seen, steps) = (Seen::default(), 0);
+                (seen, steps) = (Subexpressions::default(), 0);
             }
             let added = program.add(expr, &mut seen, batch, ctx).and_then(|node| {
-                check(is_result, program.type_of(node), "be the result of an expression").map(|()| node)
+                require(can_be_output, program.type_of(node), "be the result of an expression").map(|()| node)
             });
-            program.output(added.map_err(|error| in_output(name, error))?, name);
+            program.output(added.map_err(|error| with_output_name(name, error))?, name);
             steps += expr.count;
         }
         programs.extend((steps > 0).then_some(program));
@@ -139,14 +139,14 @@ impl Program {
     pub(super) fn add<'a>(
         &mut self,
         expr: &'a Expr,
-        seen: &mut Seen<'a>,
+        seen: &mut Subexpressions<'a>,
         batch: &DeviceRecordBatch,
         ctx: &ExecContext,
     ) -> Result<usize> {
-        if expr.count > MOST_STEPS {
-            let (most, found) = (Count(MOST_STEPS), Count(expr.count));
+        if expr.count > MAX_STEPS {
+            let (limit, found) = (Count(MAX_STEPS), Count(expr.count));
             return Err(unsupported(format!(
-                "an expression may have {most} operands and operators, not {found}"
+                "an expression may have {limit} operands and operators, not {found}"
             )));
         }
         let mut stack: Vec<Operand> = Vec::new();
@@ -179,14 +179,14 @@ impl Program {
 
     pub(crate) fn may_be_null(&self, input: &Input) -> bool {
         let is_nullable = input.column.as_ref().is_some_and(|(_, field)| field.is_nullable());
-        self.expects_nulls && is_nullable || may_read_as_null(&input.array)
+        self.expects_nulls && is_nullable || may_have_logical_nulls(&input.array)
     }
 
     pub(crate) fn type_of(&self, node: usize) -> &DataType {
         &self.nodes[node].data_type
     }
 
-    pub(crate) fn explain(&self, output: &Output, failure: Failure, row: usize) -> Error {
+    pub(crate) fn error_for(&self, output: &Output, failure: Failure, row: usize) -> Error {
         let (Node { action, operands, data_type }, row) = (&self.nodes[failure.node], Count(row));
         let message = match action {
             Action::Cast(_) => {
@@ -195,7 +195,7 @@ impl Program {
             _ if failure.is_zero_divisor => format!("division by zero in row {row}"),
             _ => format!("overflow in row {row}"),
         };
-        in_output(output.name.as_deref(), Error::new(ErrorKind::Arithmetic, message))
+        with_output_name(output.name.as_deref(), Error::new(ErrorKind::Arithmetic, message))
     }
 
     pub(super) fn push(&mut self, action: Action, operands: Vec<usize>, data_type: DataType) -> usize {
@@ -207,18 +207,18 @@ impl Program {
         let column = &batch.columns()[index];
         // An array of ranks always comes after the column that it stands for.
         let is_same = |input: &Input| input.column.as_ref().is_some_and(|(seen, _)| *seen == index);
-        let place = self.inputs.iter().position(is_same).unwrap_or_else(|| {
+        let position = self.inputs.iter().position(is_same).unwrap_or_else(|| {
             self.inputs.push(Input {
                 array: column.clone(),
                 column: Some((index, batch.schema().fields()[index].clone())),
             });
             self.inputs.len() - 1
         });
-        self.push(Action::Input(place), vec![], value_type(column.data_type()).clone())
+        self.push(Action::Input(position), vec![], value_type(column.data_type()).clone())
     }
 
     /// An array with the batch's rows that stands for the column with this field, and is never taken for that column.
-    pub(super) fn substitute(&mut self, array: DeviceArray, field: &FieldRef) -> usize {
+    pub(super) fn add_substitute(&mut self, array: DeviceArray, field: &FieldRef) -> usize {
         let data_type = value_type(array.data_type()).clone();
         self.inputs.push(Input { array, column: Some((usize::MAX, field.clone())) });
         self.push(Action::Input(self.inputs.len() - 1), vec![], data_type)
@@ -260,31 +260,31 @@ impl Program {
     }
 }
 
-pub(super) fn in_output(name: Option<&str>, error: Error) -> Error {
+pub(super) fn with_output_name(name: Option<&str>, error: Error) -> Error {
     match name {
         Some(name) => error.context(format!("column {name:?}")),
         None => error,
     }
 }
 
-pub(super) fn check(can: impl Fn(&DataType) -> bool, data_type: &DataType, asked: &str) -> Result<()> {
-    if can(data_type) { Ok(()) } else { Err(unsupported(format!("{data_type} cannot {asked}"))) }
+pub(super) fn require(is_allowed: impl Fn(&DataType) -> bool, data_type: &DataType, action: &str) -> Result<()> {
+    if is_allowed(data_type) { Ok(()) } else { Err(unsupported(format!("{data_type} cannot {action}"))) }
 }
 
 pub(super) fn is_number(data_type: &DataType) -> bool {
     data_type.is_integer() || data_type.is_floating()
 }
 
-pub(super) fn is_plain(data_type: &DataType) -> bool {
-    is_number(data_type) || data_type == &DataType::Boolean || storage(data_type).is_some()
+pub(super) fn is_number_bool_or_time(data_type: &DataType) -> bool {
+    is_number(data_type) || data_type == &DataType::Boolean || temporal_storage(data_type).is_some()
 }
 
-pub(super) fn is_result(data_type: &DataType) -> bool {
-    is_plain(data_type) || data_type.is_decimal()
+pub(super) fn can_be_output(data_type: &DataType) -> bool {
+    is_number_bool_or_time(data_type) || data_type.is_decimal()
 }
 
 /// Whether its validity alone says which rows are null.
-pub(super) fn has_own_nulls(data_type: &DataType) -> bool {
+pub(super) fn nulls_are_in_validity(data_type: &DataType) -> bool {
     !matches!(data_type, DataType::Union(..) | DataType::RunEndEncoded(..) | DataType::Dictionary(..))
 }
 
@@ -294,5 +294,5 @@ pub(super) fn is_bytes(data_type: &DataType) -> bool {
 }
 
 pub(crate) fn is_comparable(data_type: &DataType) -> bool {
-    is_plain(data_type) || data_type.is_numeric() || is_bytes(data_type)
+    is_number_bool_or_time(data_type) || data_type.is_numeric() || is_bytes(data_type)
 }

@@ -5,14 +5,14 @@ use std::mem::discriminant;
 use arrow_schema::{DataType, TimeUnit};
 use cuarrow_memory::Result;
 
-use super::expr::{Arithmetic, Misfit};
-use super::literal::{Family, Literal, family, has_zone, storage};
-use super::program::{Action, Program, check, is_bytes, is_comparable, is_number, is_result};
+use super::expr::{Arithmetic, CastMode};
+use super::literal::{Family, Literal, family, has_zone, temporal_storage};
+use super::program::{Action, Program, require, is_bytes, is_comparable, is_number, can_be_output};
 use crate::errors::{invalid, unsupported};
 
 /// What two operands are for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Use {
+pub(super) enum OperandUse {
     Arithmetic,
     Comparison,
     /// The branches of `if_else`.
@@ -23,35 +23,35 @@ pub(super) enum Use {
 
 impl Program {
     /// The operands with one type or, for a comparison, with types that compare exactly.
-    pub(super) fn unify(&mut self, a: usize, b: usize, usage: Use) -> Result<[usize; 2]> {
+    pub(super) fn unify(&mut self, a: usize, b: usize, usage: OperandUse) -> Result<[usize; 2]> {
         self.adapt_literal(a, b, usage);
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
-        let (can, asked): (fn(&DataType) -> bool, _) = match usage {
-            Use::Arithmetic => (is_number, "be used in arithmetic"),
-            Use::Comparison => (is_comparable, "be compared"),
-            Use::Branch => (is_result, "be a branch of if_else"),
-            Use::Filling => (is_result, "be filled in"),
+        let (is_allowed, action): (fn(&DataType) -> bool, _) = match usage {
+            OperandUse::Arithmetic => (is_number, "be used in arithmetic"),
+            OperandUse::Comparison => (is_comparable, "be compared"),
+            OperandUse::Branch => (can_be_output, "be a branch of if_else"),
+            OperandUse::Filling => (can_be_output, "be filled in"),
         };
-        check(can, &left, asked)?;
-        check(can, &right, asked)?;
-        let are_alike = family(&left).map(|family| discriminant(&family))
+        require(is_allowed, &left, action)?;
+        require(is_allowed, &right, action)?;
+        let are_same_family = family(&left).map(|family| discriminant(&family))
             == family(&right).map(|family| discriminant(&family));
         match () {
             () if left == right || is_bytes(&left) && is_bytes(&right) => Ok([a, b]),
-            () if is_number(&left) && is_number(&right) && usage == Use::Comparison => {
+            () if is_number(&left) && is_number(&right) && usage == OperandUse::Comparison => {
                 self.comparable_numbers(a, b)
             }
             () if is_number(&left) && is_number(&right) => self.promoted(a, b, usage),
-            () if left.is_numeric() && right.is_numeric() && usage == Use::Comparison => {
-                self.in_one_scale(a, b)
+            () if left.is_numeric() && right.is_numeric() && usage == OperandUse::Comparison => {
+                self.with_common_scale(a, b)
             }
             () if left.is_numeric() && right.is_numeric() => self.common_decimals(a, b),
-            () if are_alike && storage(&left).is_some() && usage == Use::Comparison => {
+            () if are_same_family && temporal_storage(&left).is_some() && usage == OperandUse::Comparison => {
                 self.comparable_times(a, b)
             }
-            () if are_alike && storage(&left).is_some() => {
-                let [a, b] = self.in_one_unit(a, b)?;
-                Ok([a, self.converted(b, &self.type_of(a).clone())?])
+            () if are_same_family && temporal_storage(&left).is_some() => {
+                let [a, b] = self.with_common_unit(a, b)?;
+                Ok([a, self.convert_time(b, &self.type_of(a).clone())?])
             }
             () => Err(invalid(match (self.as_literal(a), self.as_literal(b)) {
                 (_, Some(value)) => format!("the literal {value} does not fit {left}"),
@@ -62,7 +62,7 @@ impl Program {
     }
 
     /// Gives a literal the other operand's type, if it can take it.
-    fn adapt_literal(&mut self, a: usize, b: usize, usage: Use) {
+    fn adapt_literal(&mut self, a: usize, b: usize, usage: OperandUse) {
         // Between two literals the types alone decide, so that the result's does not depend on their values.
         let rank = |node: usize| {
             let data_type = self.type_of(node);
@@ -77,14 +77,14 @@ impl Program {
         };
         let (literal, to) = if rank(a) >= rank(b) { (b, self.type_of(a)) } else { (a, self.type_of(b)) };
         let adapted = self.as_literal(literal).and_then(|value| match self.type_of(literal).is_floating() {
-            true if to.is_integer() && usage != Use::Filling => None,
-            _ => value.fitted_to(to),
+            true if to.is_integer() && usage != OperandUse::Filling => None,
+            _ => value.as_type_or_rounded(to),
         });
         self.replace(literal, adapted);
     }
 
     /// As pyarrow promotes numbers. A literal that could not take the other's type makes a floating result `Float64`.
-    fn promoted(&mut self, a: usize, b: usize, usage: Use) -> Result<[usize; 2]> {
+    fn promoted(&mut self, a: usize, b: usize, usage: OperandUse) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a), self.type_of(b));
         let has_literal = self.as_literal(a).or(self.as_literal(b)).is_some();
         let to = match (left.is_floating() || right.is_floating(), common_integer(left, right)) {
@@ -93,10 +93,10 @@ impl Program {
             _ => DataType::Float32,
         };
         // The result of floating arithmetic is rounded anyway, but Float32 would lose far more of an integer.
-        let misfit =
-            if usage == Use::Arithmetic && to == DataType::Float64 { Misfit::Round } else { Misfit::Fail };
+        let mode =
+            if usage == OperandUse::Arithmetic && to == DataType::Float64 { CastMode::Round } else { CastMode::Fail };
         let [a, b] = [a, b].map(|node| match self.as_literal(node).cloned() {
-            None => self.cast(node, &to, misfit),
+            None => self.cast(node, &to, mode),
             Some(_) if self.coerce(node, &to) => Ok(node),
             Some(value) => Err(invalid(format!("the literal {value} does not fit {to} exactly"))),
         });
@@ -107,25 +107,25 @@ impl Program {
     fn comparable_numbers(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
         let has_float = left.is_floating() || right.is_floating();
-        let widest = |own: &DataType| match common_integer(&left, &right) {
+        let widest = |data_type: &DataType| match common_integer(&left, &right) {
             Some(common) => common,
-            None if own.is_floating() || has_float && !may_not_fit(own, &DataType::Float64) => {
+            None if data_type.is_floating() || has_float && !may_not_fit(data_type, &DataType::Float64) => {
                 DataType::Float64
             }
-            None if own.is_signed_integer() => DataType::Int64,
+            None if data_type.is_signed_integer() => DataType::Int64,
             None => DataType::UInt64,
         };
-        Ok([self.cast(a, &widest(&left), Misfit::Round)?, self.cast(b, &widest(&right), Misfit::Round)?])
+        Ok([self.cast(a, &widest(&left), CastMode::Round)?, self.cast(b, &widest(&right), CastMode::Round)?])
     }
 
     /// Decimals and integers as `Decimal256` with one scale, to be compared.
-    fn in_one_scale(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
+    fn with_common_scale(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
         let refusal = || unsupported(format!("{left} and {right} cannot be compared exactly"));
         // The digits before the point, and the scale.
         let mut digits = |node: usize| {
             if self.type_of(node).is_floating() {
-                self.replace(node, self.as_literal(node).and_then(Literal::as_own_decimal));
+                self.replace(node, self.as_literal(node).and_then(Literal::as_exact_decimal));
             }
             match *self.type_of(node) {
                 DataType::Decimal32(precision, scale)
@@ -143,9 +143,9 @@ impl Program {
         if of_a.0.max(of_b.0) + i32::from(scale) > 76 {
             return Err(refusal());
         }
-        Ok([(a, of_a.1), (b, of_b.1)].map(|(node, own)| {
+        Ok([(a, of_a.1), (b, of_b.1)].map(|(node, node_scale)| {
             self.push(
-                Action::Rescale(scale.abs_diff(own).into()),
+                Action::Rescale(scale.abs_diff(node_scale).into()),
                 vec![node],
                 DataType::Decimal256(76, scale),
             )
@@ -157,10 +157,10 @@ impl Program {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
         check_zones(&left, &right)?;
         let finer = unit_of(&left).max(unit_of(&right));
-        let [a, b] = [(a, &left), (b, &right)].map(|(node, own)| {
-            let unit = unit_of(own).unwrap_or(TimeUnit::Second);
+        let [a, b] = [(a, &left), (b, &right)].map(|(node, data_type)| {
+            let unit = unit_of(data_type).unwrap_or(TimeUnit::Second);
             // Only a date has to be multiplied for this, and it cannot overflow.
-            let steps = self.converted(node, &with_unit(own, unit)).and_then(|node| self.as_int64(node))?;
+            let steps = self.convert_time(node, &with_unit(data_type, unit)).and_then(|node| self.as_int64(node))?;
             let power = 3 * (finer.unwrap_or(unit) as u32 - unit as u32);
             Result::Ok(match unit_of(&left) == unit_of(&right) {
                 true => steps,
@@ -171,18 +171,18 @@ impl Program {
     }
 
     /// Dates, times, timestamps and durations in the finer of their units. A date beside another type becomes a timestamp.
-    pub(super) fn in_one_unit(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
+    pub(super) fn with_common_unit(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
         check_zones(&left, &right)?;
         let Some(unit) = unit_of(&left).zip(unit_of(&right)).filter(|_| left != right).map(|(a, b)| a.max(b))
         else {
             return Ok([a, b]);
         };
-        Ok([self.converted(a, &with_unit(&left, unit))?, self.converted(b, &with_unit(&right, unit))?])
+        Ok([self.convert_time(a, &with_unit(&left, unit))?, self.convert_time(b, &with_unit(&right, unit))?])
     }
 
     /// Converts a time to a type of the same kind, whose unit is the same or finer.
-    fn converted(&mut self, node: usize, to: &DataType) -> Result<usize> {
+    fn convert_time(&mut self, node: usize, to: &DataType) -> Result<usize> {
         let step = |data_type: &DataType| match family(data_type) {
             Some(Family::Instant(step) | Family::TimeOfDay(step) | Family::Duration(step)) => step as i64,
             _ => 1,
@@ -193,8 +193,8 @@ impl Program {
         let factor = step(self.type_of(node)) / step(to);
         let (steps, factor) = (self.as_int64(node)?, self.literal(factor.into()));
         let steps = self.arithmetic(Arithmetic::Multiply, true, steps, factor)?;
-        let stored = self.cast(steps, &storage(to).unwrap_or(DataType::Int64), Misfit::Fail)?;
-        self.cast(stored, to, Misfit::Fail)
+        let stored = self.cast(steps, &temporal_storage(to).unwrap_or(DataType::Int64), CastMode::Fail)?;
+        self.cast(stored, to, CastMode::Fail)
     }
 }
 
@@ -232,7 +232,7 @@ fn with_unit(data_type: &DataType, unit: TimeUnit) -> DataType {
 /// The narrowest integer that holds every value of two integer types.
 fn common_integer(a: &DataType, b: &DataType) -> Option<DataType> {
     use DataType::*;
-    let holds = |wide: &DataType, own: &DataType| own == wide || own.is_integer() && !may_not_fit(own, wide);
+    let holds = |wide: &DataType, data_type: &DataType| data_type == wide || data_type.is_integer() && !may_not_fit(data_type, wide);
     [Int8, UInt8, Int16, UInt16, Int32, UInt32, Int64, UInt64]
         .into_iter()
         .filter(|wide| wide.is_signed_integer() == (a.is_signed_integer() || b.is_signed_integer()))

@@ -12,10 +12,10 @@ use cuarrow_memory::{ExecContext, Result};
 
 use super::order::values_of;
 use super::program::is_bytes;
-use crate::cpu::call;
-use crate::cpu::rows::Rows;
+use crate::cpu::call_arrow;
+use crate::cpu::rows::RowBytes;
 use crate::errors::invalid;
-use crate::ops::prepare;
+use crate::ops::validate_for_kernels;
 
 /// Ordered dictionary arrays, ranked in the one order that they all keep.
 pub(crate) struct Ranks {
@@ -49,14 +49,14 @@ impl Ranks {
     /// The rank of one value, which has the dictionaries' type.
     pub(crate) fn find(&self, value: &dyn Array) -> Result<Option<i64>> {
         let (all, count) =
-            (call(|| arrow_select::concat::concat(&[&self.values, value]))?, self.values.len());
+            (call_arrow(|| arrow_select::concat::concat(&[&self.values, value]))?, self.values.len());
         let position = merge(&all, &[count, 1], false)?.positions[count];
         Ok((position < count).then_some(position as i64))
     }
 }
 
 /// An array whose values sort as this one's rows should: the array itself, unless it is an ordered dictionary.
-pub(crate) fn by_own_order(array: &DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
+pub(crate) fn sort_key_of(array: &DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
     if !array.is_ordered() {
         return Ok(array.clone());
     }
@@ -67,13 +67,13 @@ pub(crate) fn by_own_order(array: &DeviceArray, ctx: &ExecContext) -> Result<Dev
 /// value is replaced by a number, so that the text is compared once and not in every row. That downloads the values.
 pub(crate) fn with_numbered_values(key: &DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
     /// A GPU compares about this many strings in the time that the CPU takes for one.
-    const ROWS_FOR_EACH: usize = 256;
+    const MIN_ROWS_PER_VALUE: usize = 256;
     let values = values_of(key);
-    if !is_bytes(values.data_type()) || values.len() >= key.len() / ROWS_FOR_EACH {
+    if !is_bytes(values.data_type()) || values.len() >= key.len() / MIN_ROWS_PER_VALUE {
         return Ok(key.clone());
     }
     let values = values.to_host(ctx)?;
-    let (text, mut known) = (Rows::of(&values), HashMap::new());
+    let (text, mut known) = (RowBytes::of(&values), HashMap::new());
     let number = |row| values.is_valid(row).then(|| *known.entry(text.get(row)).or_insert(row as u32));
     let numbers: UInt32Array = (0..values.len()).map(number).collect();
     let narrowest = match values.len() {
@@ -81,13 +81,13 @@ pub(crate) fn with_numbered_values(key: &DeviceArray, ctx: &ExecContext) -> Resu
         0x101..=0x10000 => DataType::UInt16,
         _ => DataType::UInt32,
     };
-    with_values(key, DeviceArray::from_host(&call(|| cast(&numbers, &narrowest))?, ctx, ctx.temp())?, ctx)
+    with_values(key, DeviceArray::from_host(&call_arrow(|| cast(&numbers, &narrowest))?, ctx, ctx.temp())?, ctx)
 }
 
 /// A dictionary array, validated, with other values. They have a fixed width, and are as many as its own.
 fn with_values(array: &DeviceArray, values: DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
     let DataType::Dictionary(key, _) = array.data_type() else { return Ok(array.clone()) };
-    prepare(array, ctx)?;
+    validate_for_kernels(array, ctx)?;
     let replaced = Parts {
         data_type: DataType::Dictionary(key.clone(), values.data_type().clone().into()),
         offset: array.offset(),

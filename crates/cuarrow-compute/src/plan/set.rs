@@ -34,7 +34,7 @@ impl Set {
         for value in values {
             let from = value.0.data_type();
             let fitted =
-                if is_bytes(from) && is_bytes(to) { Some(value.clone()) } else { value.fitted_to(to) };
+                if is_bytes(from) && is_bytes(to) { Some(value.clone()) } else { value.as_type_or_rounded(to) };
             match fitted {
                 Some(fitted) => match set.member(Reader::of(&fitted.0).get(0)) {
                     Some(Member::Word(word)) => set.members.push(Member::Word(word)),

@@ -7,7 +7,7 @@ use cuarrow_memory::Result;
 use crate::errors::invalid;
 
 /// The type that holds a sum of this one.
-pub(crate) fn widened(data_type: &DataType) -> DataType {
+pub(crate) fn sum_type(data_type: &DataType) -> DataType {
     use DataType::*;
     match *data_type {
         Int8 | Int16 | Int32 => Int64,
@@ -35,7 +35,7 @@ pub(crate) fn range_of(data_type: &DataType) -> [i256; 2] {
 }
 
 /// The words of an integer, and one more for its sign.
-pub(crate) fn five_words(integer: i256) -> [u64; 5] {
+pub(crate) fn to_five_words(integer: i256) -> [u64; 5] {
     let (low, high) = integer.to_parts();
     [low as u64, (low >> 64) as u64, high as u64, (high >> 64) as u64, (high >> 127) as u64]
 }
@@ -50,7 +50,7 @@ pub(crate) fn scale_of(data_type: &DataType) -> i8 {
 }
 
 /// The first row that keeps some lengths from having offsets.
-pub(crate) enum BadRow {
+pub(crate) enum BadLength {
     Negative(usize),
     Overflow(usize),
 }

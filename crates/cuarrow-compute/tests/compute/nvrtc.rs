@@ -26,11 +26,11 @@ fn every_kernel_compiles(_: &Device) {
     let sums = Kernel::from_source("sums", SUMS);
     for architecture in [75, 90, 120] {
         for (expr, schema) in crate::expressions::one_of_each() {
-            for kernel in inspect::kernels_of(&expr, &schema).unwrap() {
+            for kernel in inspect::expression_kernels(&expr, &schema).unwrap() {
                 kernel.compile(architecture).unwrap();
             }
         }
-        for kernel in inspect::kernels().into_iter().chain([&sums]) {
+        for kernel in inspect::builtin_kernels().into_iter().chain([&sums]) {
             assert!(kernel.compile(architecture).unwrap().starts_with(b"\x7fELF"), "{kernel:?}");
         }
         for output in viewable.clone() {
@@ -72,7 +72,7 @@ fn the_kernels_of_aggregates_and_joins_compile(_: &Device) {
     for (aggregates, by, architecture) in queries {
         let named: Vec<_> = aggregates.iter().map(|aggregate| ("result", aggregate)).collect();
         let predicate = (col("i64") + lit(1)).gt(lit(0));
-        for kernel in inspect::kernels_of_aggregate(&schema, &named, by, Some(&predicate)).unwrap() {
+        for kernel in inspect::aggregate_kernels(&schema, &named, by, Some(&predicate)).unwrap() {
             assert!(kernel.compile(architecture).unwrap().starts_with(b"\x7fELF"), "{kernel:?}");
         }
     }

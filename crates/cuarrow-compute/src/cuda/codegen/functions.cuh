@@ -23,17 +23,17 @@ __device__ inline u64 member(const T& value) {
 }
 
 template <int WORDS>
-__device__ inline Bytes member(const Wide<WORDS>& value) { return {reinterpret_cast<const u8*>(&value), sizeof value}; }
+__device__ inline Bytes member(const WideInt<WORDS>& value) { return {reinterpret_cast<const u8*>(&value), sizeof value}; }
 __device__ inline Bytes member(const Bytes& value) { return value; }
 
-// `set` says whether there is a null, where the members start in `text`, and how many they are. Each has a word,
+// `set` says whether there is a null, where the members start in `constant_bytes`, and how many they are. Each has a word,
 // which for bytes is where they end among those that follow the words.
 template <class T>
-__device__ inline Maybe<bool> is_in(Maybe<T> own, const u8* text, const u64* set) {
-  if (!own.valid) return {set[0] != 0, true};
-  const u64* words = reinterpret_cast<const u64*>(text + set[1]);
+__device__ inline Nullable<bool> is_in(Nullable<T> input, const u8* constant_bytes, const u64* set) {
+  if (!input.valid) return {set[0] != 0, true};
+  const u64* words = reinterpret_cast<const u64*>(constant_bytes + set[1]);
   i64 count = set[2];
-  auto wanted = member(own.value);
+  auto wanted = member(input.value);
   auto relation = [&](i64 index) {
     if constexpr (IS_SAME<decltype(wanted), u64>) {
       return relate(words[index], wanted);

@@ -11,13 +11,13 @@ use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use self::source::{Operands, rows_source, value_in_cuda};
-use self::store::{Stored, Targets};
+use self::source::{Operands, rows_source, cuda_type};
+use self::store::{OutputArray, Targets};
 use super::primitives::builtin::{prelude, source};
 use super::primitives::faults::Faults;
-use super::primitives::selection::{Kept, Mask};
+use super::primitives::selection::{KeptRows, Mask};
 use crate::kernel::{Declarations, THREADS};
-use crate::plan::{Action, Failure, Misfit, Node, Operator, Program};
+use crate::plan::{Action, Failure, CastMode, Node, Operator, Program};
 use crate::{Kernel, Param};
 
 /// # Safety
@@ -48,14 +48,14 @@ pub(super) unsafe fn run(
     let (len, mut results) = (mask.map_or(rows, |mask| mask.count), Vec::new());
     for program in programs {
         let (kernel, operands, nullable) =
-            (kernel(program, mask.is_some())?, Operands::of(program, ctx)?, nullable(program));
-        let mut faults = faults_for(program, ctx)?;
+            (kernel(program, mask.is_some())?, Operands::of(program, ctx)?, nullable_nodes(program));
+        let mut faults = fault_slots_for(program, ctx)?;
         // SAFETY: the kernel writes every value, and every word of a bitmap.
         let allocate =
-            |node: usize| unsafe { Stored::new(program.type_of(node), len, nullable[node], ctx, out) };
-        let mut stored =
+            |node: usize| unsafe { OutputArray::new(program.type_of(node), len, nullable[node], ctx, out) };
+        let mut outputs =
             program.outputs.iter().map(|output| allocate(output.node)).collect::<Result<Vec<_>>>()?;
-        let targets = Targets::of(&mut stored, &mut faults);
+        let targets = Targets::of(&mut outputs, &mut faults);
         let launch = kernel.launch(ctx).arg(&operands).arg(&targets);
         // SAFETY: the kernel was made for these operands and targets, and reads only the rows that the caller vouches
         // for. It reports a fault only for a node that can fail.
@@ -63,46 +63,46 @@ pub(super) unsafe fn run(
             match mask {
                 Some(mask) => launch.arg(&mask.kept()).run_blocks(mask.tiles(), THREADS),
                 None => {
-                    // A thread takes `each` rows, but an input too short to fill one block that way gets a thread for each row.
-                    let each = rows_in_flight(program, false);
-                    launch.arg(rows).run_over((rows / each).max(rows.min(each * THREADS as usize)))
+                    // A thread takes `per_thread` rows, but an input too short to fill one block that way gets a thread for each row.
+                    let per_thread = rows_per_thread(program, false);
+                    launch.arg(rows).run_over((rows / per_thread).max(rows.min(per_thread * THREADS as usize)))
                 }
             }
         }?;
         drop(targets);
-        first_failure(program, faults, ctx)?;
-        results.extend(stored.into_iter().map(Stored::finish).collect::<Result<Vec<_>>>()?);
+        check_faults(program, faults, ctx)?;
+        results.extend(outputs.into_iter().map(OutputArray::finish).collect::<Result<Vec<_>>>()?);
     }
     Ok(results)
 }
 
 /// A slot for each output of a program, unless none can fail.
-fn faults_for(program: &Program, ctx: &ExecContext) -> Result<Faults> {
+fn fault_slots_for(program: &Program, ctx: &ExecContext) -> Result<Faults> {
     Faults::new(if program.nodes.iter().any(can_fail) { program.outputs.len() } else { 0 }, ctx)
 }
 
 /// The error of the first output that failed, if any did.
-fn first_failure(program: &Program, faults: Faults, ctx: &ExecContext) -> Result<()> {
+fn check_faults(program: &Program, faults: Faults, ctx: &ExecContext) -> Result<()> {
     let Some((slot, fault)) = faults.first(ctx)? else { return Ok(()) };
     // As `Fault` in operators.cuh.
     let failure = Failure { node: fault.cause as usize / 2, is_zero_divisor: fault.cause % 2 == 1 };
-    Err(program.explain(&program.outputs[slot], failure, fault.row))
+    Err(program.error_for(&program.outputs[slot], failure, fault.row))
 }
 
 pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
-    let own = format!(
-        "{}constexpr int EACH = {};\nusing Picked = {};\n",
+    let generated = format!(
+        "{}constexpr int PER_THREAD = {};\nusing RowSelection = {};\n",
         rows_source(program, false)?,
-        rows_in_flight(program, has_mask),
-        if has_mask { "Kept" } else { "i64" }
+        rows_per_thread(program, has_mask),
+        if has_mask { "KeptRows" } else { "i64" }
     );
     let declare =
-        |declarations: &mut Declarations| _ = [Targets::declare, Kept::declare].map(|one| one(declarations));
+        |declarations: &mut Declarations| _ = [Targets::declare, KeptRows::declare].map(|one| one(declarations));
     Ok(cached_kernel(
         "cuarrow_evaluate",
-        &[&own],
+        &[&generated],
         declare,
-        &[&own, source!("fetch.cuh", "store.cuh", "sinks.cu")],
+        &[&generated, source!("fetch.cuh", "store.cuh", "sinks.cu")],
     ))
 }
 
@@ -123,10 +123,10 @@ fn cached_kernel(name: &str, generated: &[&str], declare: fn(&mut Declarations),
 
 /// How many rows a thread calculates at once. Each takes registers for its inputs, and adds to the time that the
 /// kernel takes to compile. Strings take the most registers, and a mask leaves a block fewer rows to share out.
-fn rows_in_flight(program: &Program, has_mask: bool) -> usize {
+fn rows_per_thread(program: &Program, has_mask: bool) -> usize {
     let inputs = || program.nodes.iter().filter(|node| matches!(node.action, Action::Input(_)));
     let bytes: usize = inputs().map(|node| node.data_type.primitive_width().unwrap_or(8)).sum();
-    let has_text = inputs().any(|node| value_in_cuda(&node.data_type) == "Bytes");
+    let has_text = inputs().any(|node| cuda_type(&node.data_type) == "Bytes");
     match (program.nodes.len(), bytes) {
         (..=32, ..=64) if !has_mask && !has_text => 4,
         (..=32, ..=128) => 2,
@@ -137,19 +137,19 @@ fn rows_in_flight(program: &Program, has_mask: bool) -> usize {
 fn can_fail(node: &Node) -> bool {
     matches!(
         node.action,
-        Action::Apply(Operator::Arithmetic { checked: true, .. }) | Action::Cast(Misfit::Fail)
+        Action::Apply(Operator::Arithmetic { checked: true, .. }) | Action::Cast(CastMode::Fail)
     )
 }
 
 /// Whether each node may be null.
-fn nullable(program: &Program) -> Vec<bool> {
+fn nullable_nodes(program: &Program) -> Vec<bool> {
     let mut nullable: Vec<bool> = Vec::new();
     for node in &program.nodes {
         let mut operands = node.operands.iter().map(|&operand| nullable[operand]);
         let own = match &node.action {
-            Action::Input(place) => program.may_be_null(&program.inputs[*place]),
+            Action::Input(position) => program.may_be_null(&program.inputs[*position]),
             Action::Literal(value) => value.0.logical_null_count() > 0,
-            Action::Cast(Misfit::Null) => true,
+            Action::Cast(CastMode::Null) => true,
             Action::Apply(Operator::IsNull) | Action::IsIn(_) => false,
             Action::Apply(Operator::FillNull) => operands.all(|nullable| nullable),
             Action::Apply(Operator::IfElse) => operands.skip(1).any(|nullable| nullable),

@@ -1,7 +1,7 @@
 // The operators of expressions. cpu/value.rs has the same rules for the host device.
 
 template <class T>
-struct Maybe {
+struct Nullable {
   T value;
   bool valid;
 };
@@ -16,28 +16,28 @@ constexpr T GREATEST = T(~LEAST<T>);
 // Operands.
 
 template <class T>
-__device__ inline Maybe<T> read(const Column& column, RowNumber row) {
+__device__ inline Nullable<T> read(const Column& column, RowNumber row) {
   return {load<T>(column.values, row), column.validity[row]};
 }
 
 template <>
-__device__ inline Maybe<bool> read(const Column& column, RowNumber row) { return {column.flag(row), column.validity[row]}; }
+__device__ inline Nullable<bool> read(const Column& column, RowNumber row) { return {column.flag(row), column.validity[row]}; }
 
 template <Kind KIND, int WIDTH>
-__device__ inline Maybe<Bytes> read_bytes(Column column, RowNumber row) {
+__device__ inline Nullable<Bytes> read_bytes(Column column, RowNumber row) {
   column.kind = KIND;
   if (KIND == Kind::Offsets) column.width = WIDTH;
   return {column.bytes(row), column.validity[row]};
 }
 
 // For a column of which only the nulls matter.
-__device__ inline Maybe<bool> read_validity(const Column& column, i64 row) { return {false, column.is_valid(row)}; }
+__device__ inline Nullable<bool> read_validity(const Column& column, i64 row) { return {false, column.is_valid(row)}; }
 
 // A literal is a word that says whether it is valid, and then its value.
 template <class T>
-__device__ inline Maybe<T> literal(const u64* words) {
-  Maybe<T> read = {T(), words[0] != 0};
-  Wide<(sizeof(T) + 7) / 8> value;
+__device__ inline Nullable<T> literal(const u64* words) {
+  Nullable<T> read = {T(), words[0] != 0};
+  WideInt<(sizeof(T) + 7) / 8> value;
   for (u32 at = 0; at < sizeof value / 8; at++) value.words[at] = words[1 + at];
   memcpy(&read.value, &value, sizeof(T));
   return read;
@@ -46,17 +46,17 @@ __device__ inline Maybe<T> literal(const u64* words) {
 // Arithmetic.
 
 enum Arithmetic { ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER, FLOOR_DIVIDE, MODULO };
-enum Trouble { NONE, OVERFLOWED, DIVIDED_BY_ZERO };
+enum ArithmeticError { NONE, OVERFLOWED, DIVIDED_BY_ZERO };
 
 // Twice the number of the node that failed, plus one for a division by zero. Node 0 is an operand, so zero is no fault.
 using Fault = u32;
 
 template <Arithmetic OP, class T>
-__device__ inline T calculate(T a, T b, Trouble& trouble) {
+__device__ inline T calculate(T a, T b, ArithmeticError& error) {
   if (OP >= DIVIDE) {
     constexpr bool IS_QUOTIENT = OP == DIVIDE || OP == FLOOR_DIVIDE;
     bool overflows = IS_SIGNED<T> && a == LEAST<T> && b == T(-1);
-    trouble = b == 0 ? DIVIDED_BY_ZERO : overflows && IS_QUOTIENT ? OVERFLOWED : NONE;
+    error = b == 0 ? DIVIDED_BY_ZERO : overflows && IS_QUOTIENT ? OVERFLOWED : NONE;
     if (b == 0 || overflows) return T(0);
     T quotient = T(a / b), rest = T(a - quotient * b);
     bool rounds_up = OP >= FLOOR_DIVIDE && IS_SIGNED<T> && rest != 0 && (i64(a) < 0) != (i64(b) < 0);
@@ -69,7 +69,7 @@ __device__ inline T calculate(T a, T b, Trouble& trouble) {
   else if (OP == MULTIPLY && IS_SIGNED<T>) fits = __mul64hi(i64(a), i64(b)) == i64(wide) >> 63;
   else if (OP == MULTIPLY) fits = __umul64hi(u64(a), u64(b)) == 0;
   else fits = (result < a) == (OP == ADD ? i64(b) < 0 && IS_SIGNED<T> : b > 0);
-  trouble = fits ? NONE : OVERFLOWED;
+  error = fits ? NONE : OVERFLOWED;
   return result;
 }
 
@@ -92,17 +92,17 @@ __device__ inline T calculate_float(T a, T b) {
 }
 
 template <Arithmetic OP>
-__device__ inline f64 calculate(f64 a, f64 b, Trouble&) { return calculate_float<OP>(a, b); }
+__device__ inline f64 calculate(f64 a, f64 b, ArithmeticError&) { return calculate_float<OP>(a, b); }
 template <Arithmetic OP>
-__device__ inline f32 calculate(f32 a, f32 b, Trouble&) { return calculate_float<OP>(a, b); }
+__device__ inline f32 calculate(f32 a, f32 b, ArithmeticError&) { return calculate_float<OP>(a, b); }
 template <Arithmetic OP>
-__device__ inline f16 calculate(f16 a, f16 b, Trouble&) { return from_f64<f16>(calculate_float<OP>(to_f64(a), to_f64(b))); }
+__device__ inline f16 calculate(f16 a, f16 b, ArithmeticError&) { return from_f64<f16>(calculate_float<OP>(to_f64(a), to_f64(b))); }
 
 template <int WORDS, int POWER>
-__device__ inline Wide<WORDS> power_of_ten() {
-  constexpr Wide<WORDS> POWER_OF_TEN = [] {
-    Wide<WORDS> power = {{1}};
-    for (int step = 0; step < POWER; step++) power = power * Wide<WORDS>{{10}};
+__device__ inline WideInt<WORDS> power_of_ten() {
+  constexpr WideInt<WORDS> POWER_OF_TEN = [] {
+    WideInt<WORDS> power = {{1}};
+    for (int step = 0; step < POWER; step++) power = power * WideInt<WORDS>{{10}};
     return power;
   }();
   return POWER_OF_TEN;
@@ -110,19 +110,19 @@ __device__ inline Wide<WORDS> power_of_ten() {
 
 // The digits of decimals, of which a result may have 19 for each word.
 template <Arithmetic OP, int WORDS>
-__device__ inline Wide<WORDS> calculate(Wide<WORDS> a, Wide<WORDS> b, Trouble& trouble) {
-  constexpr int ROOM = OP == MULTIPLY ? 2 * WORDS : WORDS + 1;
-  Wide<ROOM> x = extend<ROOM>(a), y = extend<ROOM>(b), bound = extend<ROOM>(power_of_ten<WORDS, 19 * WORDS>());
-  Wide<ROOM> exact = OP == ADD ? x + y : OP == SUBTRACT ? x + -y : x * y;
-  trouble = -bound < exact && exact < bound ? NONE : OVERFLOWED;
+__device__ inline WideInt<WORDS> calculate(WideInt<WORDS> a, WideInt<WORDS> b, ArithmeticError& error) {
+  constexpr int EXACT_WORDS = OP == MULTIPLY ? 2 * WORDS : WORDS + 1;
+  WideInt<EXACT_WORDS> x = extend<EXACT_WORDS>(a), y = extend<EXACT_WORDS>(b), bound = extend<EXACT_WORDS>(power_of_ten<WORDS, 19 * WORDS>());
+  WideInt<EXACT_WORDS> exact = OP == ADD ? x + y : OP == SUBTRACT ? x + -y : x * y;
+  error = -bound < exact && exact < bound ? NONE : OVERFLOWED;
   return extend<WORDS>(exact);
 }
 
 template <Arithmetic OP, bool CHECKED, class T>
-__device__ inline Maybe<T> arithmetic(Maybe<T> a, Maybe<T> b, u32 node, Fault& fault) {
-  Trouble trouble = NONE;
-  Maybe<T> result = {calculate<OP>(a.value, b.value, trouble), a.valid && b.valid};
-  if (CHECKED && result.valid && !fault && trouble != NONE) fault = 2 * node + (trouble == DIVIDED_BY_ZERO);
+__device__ inline Nullable<T> arithmetic(Nullable<T> a, Nullable<T> b, u32 node, Fault& fault) {
+  ArithmeticError error = NONE;
+  Nullable<T> result = {calculate<OP>(a.value, b.value, error), a.valid && b.valid};
+  if (CHECKED && result.valid && !fault && error != NONE) fault = 2 * node + (error == DIVIDED_BY_ZERO);
   return result;
 }
 
@@ -135,13 +135,13 @@ __device__ inline To rescale(T value) {
 }
 
 // Floats only: an integer is subtracted from zero.
-__device__ inline Maybe<f16> negate(Maybe<f16> a) { return {{u16(a.value.bits ^ 0x8000)}, a.valid}; }
-__device__ inline Maybe<f32> negate(Maybe<f32> a) { return {reinterpret<f32>(reinterpret<u32>(a.value) ^ 1u << 31), a.valid}; }
-__device__ inline Maybe<f64> negate(Maybe<f64> a) { return {reinterpret<f64>(reinterpret<u64>(a.value) ^ 1ull << 63), a.valid}; }
+__device__ inline Nullable<f16> negate(Nullable<f16> a) { return {{u16(a.value.bits ^ 0x8000)}, a.valid}; }
+__device__ inline Nullable<f32> negate(Nullable<f32> a) { return {reinterpret<f32>(reinterpret<u32>(a.value) ^ 1u << 31), a.valid}; }
+__device__ inline Nullable<f64> negate(Nullable<f64> a) { return {reinterpret<f64>(reinterpret<u64>(a.value) ^ 1ull << 63), a.valid}; }
 
 // Clears the sign bit, which the GPU's `abs` does not do for a NaN. The `asm` keeps the compiler from using `abs`.
 template <class T>
-__device__ inline Maybe<T> magnitude(Maybe<T> a) {
+__device__ inline Nullable<T> magnitude(Nullable<T> a) {
   u64 bits = 0;
   memcpy(&bits, &a.value, sizeof(T));
   asm("and.b64 %0, %0, %1;" : "+l"(bits) : "l"(~0ull >> (65 - 8 * sizeof(T))));
@@ -188,12 +188,12 @@ __device__ inline bool holds(A a, B b) {
 
 // Logic.
 
-__device__ inline Maybe<bool> both(Maybe<bool> a, Maybe<bool> b) {
+__device__ inline Nullable<bool> both(Nullable<bool> a, Nullable<bool> b) {
   bool is_false = (a.valid && !a.value) || (b.valid && !b.value);
   return {!is_false, is_false || (a.valid && b.valid)};
 }
 
-__device__ inline Maybe<bool> either(Maybe<bool> a, Maybe<bool> b) {
+__device__ inline Nullable<bool> either(Nullable<bool> a, Nullable<bool> b) {
   bool is_true = (a.valid && a.value) || (b.valid && b.value);
   return {is_true, is_true || (a.valid && b.valid)};
 }
@@ -205,7 +205,7 @@ constexpr bool IS_FLOAT = IS_SAME<T, f16> || IS_SAME<T, f32> || IS_SAME<T, f64>;
 
 // The result is valid if the value fits.
 template <class To, class From>
-__device__ inline Maybe<To> convert(From x) {
+__device__ inline Nullable<To> convert(From x) {
   if constexpr (IS_SAME<To, bool>) {
     return {to_f64(x) != 0, true};
   } else if constexpr (IS_SAME<From, bool>) {
@@ -215,7 +215,7 @@ __device__ inline Maybe<To> convert(From x) {
     return {rounded, isinf(to_f64(rounded)) == isinf(to_f64(x))};
   } else if constexpr (IS_FLOAT<To>) {
     To rounded = from_f64<To>(f64(x));
-    Maybe<From> back = convert<From>(rounded);
+    Nullable<From> back = convert<From>(rounded);
     return {rounded, back.valid && back.value == x};
   } else if constexpr (IS_FLOAT<From>) {
     // Both bounds are powers of two, or zero, and so are exact.
@@ -230,9 +230,9 @@ __device__ inline Maybe<To> convert(From x) {
 
 // The digits of a decimal as an f64, a word at a time.
 template <class To, int WORDS>
-__device__ inline Maybe<To> convert(Wide<WORDS> x) {
-  bool is_negative = x < Wide<WORDS>();
-  Wide<WORDS> magnitude = is_negative ? -x : x;
+__device__ inline Nullable<To> convert(WideInt<WORDS> x) {
+  bool is_negative = x < WideInt<WORDS>();
+  WideInt<WORDS> magnitude = is_negative ? -x : x;
   f64 sum = 0;
 #pragma unroll
   for (int at = WORDS - 1; at >= 0; at--) sum = sum * 0x1p64 + f64(magnitude.words[at]);
@@ -240,14 +240,14 @@ __device__ inline Maybe<To> convert(Wide<WORDS> x) {
 }
 
 template <class To, class From>
-__device__ inline Maybe<To> cast_or_null(Maybe<From> from) {
-  Maybe<To> to = convert<To>(from.value);
+__device__ inline Nullable<To> cast_or_null(Nullable<From> from) {
+  Nullable<To> to = convert<To>(from.value);
   return {to.value, from.valid && to.valid};
 }
 
 template <class To, class From>
-__device__ inline Maybe<To> cast_or_fail(Maybe<From> from, u32 node, Fault& fault) {
-  Maybe<To> to = convert<To>(from.value);
+__device__ inline Nullable<To> cast_or_fail(Nullable<From> from, u32 node, Fault& fault) {
+  Nullable<To> to = convert<To>(from.value);
   if (from.valid && !to.valid && !fault) fault = 2 * node;
   return {to.value, from.valid};
 }

@@ -8,21 +8,21 @@ use cuarrow_column::parts::Layout;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use crate::errors::unsupported;
-use crate::kernel::buffers::{as_word, store_bytes};
+use crate::kernel::buffers::{as_word, upload_bytes};
 use crate::kernel::column::Column;
 use crate::kernel::{Arguments, Declarations, Param, element_of};
 use crate::plan::order::{value_type, values_of};
-use crate::plan::{Action, Arithmetic, Member, Misfit, Operator, Program, Search, is_comparable};
+use crate::plan::{Action, Arithmetic, Member, CastMode, Operator, Program, Search, is_comparable};
 
 /// Kernels take just under 32 KiB of arguments.
-const MOST_WORDS: usize = 4000;
+const MAX_ARGUMENT_WORDS: usize = 4000;
 /// A set has a word for whether it has a null, and then the place and the number of its members.
 const SET_WORDS: usize = 3;
 
 /// What a program reads. Its size depends on the program, so [`rows_source`] declares it.
 pub(super) struct Operands {
     /// The bytes of strings and of sets.
-    text: Buffer,
+    constant_bytes: Buffer,
     words: Vec<u64>,
     columns: Vec<Column>,
 }
@@ -33,8 +33,8 @@ impl Operands {
         let arrays =
             arrays.flat_map(|array| [array, values_of(array)].into_iter().take(levels(array.data_type())));
         let columns = arrays.map(|level| Column::of(level, ctx)).collect::<Result<_>>()?;
-        let (words, text) = constants(program);
-        Ok(Self { text: store_bytes(&text, ctx, ctx.temp())?, words, columns })
+        let (words, constant_bytes) = constants(program);
+        Ok(Self { constant_bytes: upload_bytes(&constant_bytes, ctx, ctx.temp())?, words, columns })
     }
 }
 
@@ -44,21 +44,21 @@ impl Param for Operands {
     }
 
     fn write(&self, arguments: &mut Arguments) {
-        self.text.write(arguments);
+        self.constant_bytes.write(arguments);
         self.words.iter().for_each(|word| word.write(arguments));
         self.columns.iter().for_each(|column| column.write(arguments));
     }
 }
 
 /// Declares `Operands` and three steps for one row: `fetch` loads its `Inputs`, `calculate` makes the `Row` of its
-/// outputs, and `send` gives those to a sink.
+/// outputs, and `emit` gives those to a sink.
 ///
 /// With `skips_absent_bitmaps`, it has no code for the nulls of an input that cannot have any.
 pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Result<String> {
     let (mut inputs, mut reads, mut columns) = (String::new(), String::new(), 0);
-    for (place, input) in program.inputs.iter().enumerate() {
+    for (position, input) in program.inputs.iter().enumerate() {
         let (data_type, row) = (input.array.data_type(), if input.is_scalar() { "0" } else { "row" });
-        _ = write!(inputs, " Maybe<{}> input{place};", value_in_cuda(data_type));
+        _ = write!(inputs, " Nullable<{}> input{position};", cuda_type(data_type));
         _ = match read(data_type, columns, row)? {
             read if skips_absent_bitmaps && !program.may_be_null(input) => {
                 write!(reads, " {{({read}).value, true}},")
@@ -72,8 +72,8 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
         let names = |prefix| {
             [0, 1, 2].map(|at| node.operands.get(at).map_or("0".into(), |node| format!("{prefix}{node}")))
         };
-        let ([a, b, c], [fault_a, fault_b, fault_c], own) =
-            (names("v"), names("fault"), value_in_cuda(&node.data_type));
+        let ([a, b, c], [fault_a, fault_b, fault_c], type_name) =
+            (names("v"), names("fault"), cuda_type(&node.data_type));
         // A fault goes only where its value does.
         let inherited = match node.action {
             Action::Apply(Operator::IfElse) => format!("{a}.valid && {a}.value ? {fault_b} : {fault_c}"),
@@ -82,12 +82,12 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
         };
         _ = writeln!(body, "  Fault fault{index} = {fault_a} ? {fault_a} : {inherited};");
         let value = match &node.action {
-            Action::Input(place) => format!("inputs.input{place}"),
+            Action::Input(position) => format!("inputs.input{position}"),
             Action::IsIn(_) => {
                 words += SET_WORDS;
-                format!("is_in({a}, in.text, in.words + {})", words - SET_WORDS)
+                format!("is_in({a}, in.constant_bytes, in.words + {})", words - SET_WORDS)
             }
-            Action::Magnitude => format!("magnitude({a})"),
+            Action::Abs => format!("magnitude({a})"),
             Action::Apply(Operator::Search(search)) => {
                 let function = match search {
                     Search::StartsWith => "starts_with",
@@ -101,20 +101,20 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
             Action::Literal(_) => {
                 let at = words;
                 words += literal_words(&node.data_type);
-                match own {
+                match type_name {
                     "Bytes" => format!(
-                        "{{{{in.text + in.words[{at} + 1], i64(in.words[{at} + 2])}}, in.words[{at}] != 0}}"
+                        "{{{{in.constant_bytes + in.words[{at} + 1], i64(in.words[{at} + 2])}}, in.words[{at}] != 0}}"
                     ),
-                    _ => format!("literal<{own}>(in.words + {at})"),
+                    _ => format!("literal<{type_name}>(in.words + {at})"),
                 }
             }
-            Action::Cast(Misfit::Fail) => format!("cast_or_fail<{own}>({a}, {index}, fault{index})"),
-            Action::Cast(Misfit::Null) => format!("cast_or_null<{own}>({a})"),
-            Action::Cast(Misfit::Round) => format!("{{convert<{own}>({a}.value).value, {a}.valid}}"),
-            Action::Relabel => a,
-            Action::Rescale(power) => format!("{{rescale<{own}, {power}>({a}.value), {a}.valid}}"),
+            Action::Cast(CastMode::Fail) => format!("cast_or_fail<{type_name}>({a}, {index}, fault{index})"),
+            Action::Cast(CastMode::Null) => format!("cast_or_null<{type_name}>({a})"),
+            Action::Cast(CastMode::Round) => format!("{{convert<{type_name}>({a}.value).value, {a}.valid}}"),
+            Action::Reinterpret => a,
+            Action::Rescale(power) => format!("{{rescale<{type_name}, {power}>({a}.value), {a}.valid}}"),
             Action::Negate => format!("negate({a})"),
-            Action::Truncate => format!("{{from_f64<{own}>(trunc(to_f64({a}.value))), {a}.valid}}"),
+            Action::Truncate => format!("{{from_f64<{type_name}>(trunc(to_f64({a}.value))), {a}.valid}}"),
             Action::Apply(Operator::Arithmetic { operation, checked }) => {
                 format!("arithmetic<{}, {checked}>({a}, {b}, {index}, fault{index})", name_of(*operation))
             }
@@ -132,9 +132,9 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
             Action::Apply(Operator::FillNull) => format!("{a}.valid ? {a} : {b}"),
             Action::Apply(Operator::IfElse) => format!("{a}.valid && {a}.value ? {b} : {c}"),
         };
-        _ = writeln!(body, "  Maybe<{own}> v{index} = {value};");
+        _ = writeln!(body, "  Nullable<{type_name}> v{index} = {value};");
     }
-    if words + columns * <Column as Param>::WORDS > MOST_WORDS {
+    if words + columns * <Column as Param>::WORDS > MAX_ARGUMENT_WORDS {
         return Err(unsupported(
             "the expression has more than 32,000 bytes of operands: a column takes 48, and a literal 16 or more",
         ));
@@ -143,18 +143,18 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
         |declaration: &str, len| if len > 0 { format!(" {declaration}[{len}];") } else { String::new() };
     let mut lines = [String::new(), String::new(), String::new()];
     for (index, output) in program.outputs.iter().enumerate() {
-        let (node, own) = (output.node, value_in_cuda(program.type_of(output.node)));
-        _ = write!(lines[0], " Maybe<{own}> value{index}; Fault fault{index};");
+        let (node, type_name) = (output.node, cuda_type(program.type_of(output.node)));
+        _ = write!(lines[0], " Nullable<{type_name}> value{index}; Fault fault{index};");
         _ = write!(lines[1], " v{node}, fault{node},");
         _ = write!(lines[2], " sink.put({index}, row.value{index}, row.fault{index});");
     }
-    let [fields, results, sends] = lines;
+    let [fields, results, emits] = lines;
     Ok(format!(
-        "#line 1 \"expression\"\nstruct Operands {{ const u8* text;{}{} }};\nstruct Inputs {{{inputs} }};\n\
+        "#line 1 \"expression\"\nstruct Operands {{ const u8* constant_bytes;{}{} }};\nstruct Inputs {{{inputs} }};\n\
          struct Row {{{fields} }};\n\
          __device__ __forceinline__ Inputs fetch(const Operands& in, RowNumber row) {{ return {{{reads} }}; }}\n\
          __device__ __forceinline__ Row calculate(const Operands& in, const Inputs& inputs) {{\n{body}  return {{{results} }};\n}}\n\
-         template <class Sink>\n__device__ __forceinline__ void send(const Row& row, const Sink& sink) {{{sends} }}\n",
+         template <class Sink>\n__device__ __forceinline__ void emit(const Row& row, const Sink& sink) {{{emits} }}\n",
         array("u64 words", words),
         array("Column columns", columns),
     ))
@@ -162,13 +162,13 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
 
 /// Reads a row of the column at a position among the operands.
 fn read(data_type: &DataType, column: usize, row: &str) -> Result<String> {
-    let (own, arguments) = (value_in_cuda(data_type), format!("in.columns[{column}], {row}"));
+    let (type_name, arguments) = (cuda_type(data_type), format!("in.columns[{column}], {row}"));
     Ok(match (Layout::of(data_type)?, data_type) {
         (_, DataType::Dictionary(_, values)) => {
             let key =
                 format!("load_unsigned(in.columns[{column}].values, in.columns[{column}].width, {row})");
             format!(
-                "in.columns[{column}].validity[{row}] ? {} : Maybe<{own}>{{}}",
+                "in.columns[{column}].validity[{row}] ? {} : Nullable<{type_name}>{{}}",
                 read(values, column + 1, &key)?
             )
         }
@@ -176,7 +176,7 @@ fn read(data_type: &DataType, column: usize, row: &str) -> Result<String> {
         (Layout::Bytes(width), _) => format!("read_bytes<Kind::Offsets, {width}>({arguments})"),
         (Layout::Views, _) => format!("read_bytes<Kind::Views, 0>({arguments})"),
         (_, DataType::FixedSizeBinary(_)) => format!("read_bytes<Kind::Fixed, 0>({arguments})"),
-        _ => format!("read<{own}>({arguments})"),
+        _ => format!("read<{type_name}>({arguments})"),
     })
 }
 
@@ -185,16 +185,16 @@ fn levels(data_type: &DataType) -> usize {
     if let DataType::Dictionary(..) = data_type { 2 } else { 1 }
 }
 
-pub(super) fn value_in_cuda(data_type: &DataType) -> &'static str {
+pub(super) fn cuda_type(data_type: &DataType) -> &'static str {
     match value_type(data_type) {
         // Only its nulls are read.
         other if !has_readable_values(other) => "bool",
         // As keys, intervals need only be told apart.
         DataType::Interval(IntervalUnit::DayTime) => "u64",
-        DataType::Interval(IntervalUnit::MonthDayNano) => "Wide<2>",
+        DataType::Interval(IntervalUnit::MonthDayNano) => "WideInt<2>",
         DataType::Float16 => "f16",
-        DataType::Decimal128(..) => "Wide<2>",
-        DataType::Decimal256(..) => "Wide<4>",
+        DataType::Decimal128(..) => "WideInt<2>",
+        DataType::Decimal256(..) => "WideInt<4>",
         other => element_of(other).unwrap_or("Bytes"),
     }
 }
@@ -205,7 +205,7 @@ fn has_readable_values(data_type: &DataType) -> bool {
 
 /// A literal has a word for its validity, and then its value or the place of its bytes in the text.
 fn literal_words(data_type: &DataType) -> usize {
-    1 + if value_in_cuda(data_type) == "Bytes" {
+    1 + if cuda_type(data_type) == "Bytes" {
         2
     } else {
         data_type.primitive_width().unwrap_or(1).div_ceil(8)
@@ -214,33 +214,33 @@ fn literal_words(data_type: &DataType) -> usize {
 
 /// The words of all literals and sets, and the text that they point into.
 fn constants(program: &Program) -> (Vec<u64>, Vec<u8>) {
-    let (mut words, mut text) = (Vec::new(), Vec::new());
+    let (mut words, mut constant_bytes) = (Vec::new(), Vec::new());
     for node in &program.nodes {
         match &node.action {
             Action::Literal(value) => {
                 let (end, bytes) = (words.len() + literal_words(&node.data_type), value.bytes());
                 words.push(u64::from(value.0.logical_null_count() == 0));
-                if value_in_cuda(&node.data_type) == "Bytes" {
-                    words.extend([text.len() as u64, bytes.len() as u64]);
-                    text.extend(bytes);
+                if cuda_type(&node.data_type) == "Bytes" {
+                    words.extend([constant_bytes.len() as u64, bytes.len() as u64]);
+                    constant_bytes.extend(bytes);
                 } else if is_comparable(&node.data_type) {
                     words.extend(bytes.chunks(8).map(as_word));
                 }
                 words.resize(end, 0);
             }
             Action::IsIn(set) => {
-                text.resize(text.len().next_multiple_of(8), 0);
-                words.extend([set.has_null.into(), text.len() as u64, set.members.len() as u64]);
-                write_members(&set.members, &mut text);
+                constant_bytes.resize(constant_bytes.len().next_multiple_of(8), 0);
+                words.extend([set.has_null.into(), constant_bytes.len() as u64, set.members.len() as u64]);
+                write_members(&set.members, &mut constant_bytes);
             }
             _ => {}
         }
     }
-    (words, text)
+    (words, constant_bytes)
 }
 
 /// Each member has a word: itself, or where its bytes end. Those bytes follow the words.
-fn write_members(members: &[Member], text: &mut Vec<u8>) {
+fn write_members(members: &[Member], constant_bytes: &mut Vec<u8>) {
     let mut all = Vec::<u8>::new();
     for member in members {
         let word = match member {
@@ -250,9 +250,9 @@ fn write_members(members: &[Member], text: &mut Vec<u8>) {
                 all.len() as u64
             }
         };
-        text.extend(word.to_ne_bytes());
+        constant_bytes.extend(word.to_ne_bytes());
     }
-    text.extend(all);
+    constant_bytes.extend(all);
 }
 
 fn name_of(operation: Arithmetic) -> &'static str {

@@ -1,12 +1,12 @@
-//! The arrays that `Store`, in store.cuh, writes.
+//! The arrays that `OutputSink`, in store.cuh, writes.
 
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
-use crate::cuda::primitives::faults::{Faults, Reporter};
-use crate::kernel::Table;
-use crate::kernel::buffers::{bitmap, values};
+use crate::cuda::primitives::faults::{Faults, FaultReporter};
+use crate::kernel::BoundedVec;
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::plan::{Grouping, Program};
 use crate::{Out, kernel_params};
 
@@ -18,25 +18,25 @@ kernel_params! {
     }
 
     pub(super) struct Targets<'a> {
-        columns: Table<Target<'a>, MOST_TARGETS>,
+        columns: BoundedVec<Target<'a>, MAX_TARGETS>,
         /// It has a slot for each output, unless none can fail.
-        faults: Reporter<'a>,
+        faults: FaultReporter<'a>,
     }
 }
 
 /// A grouping has an output for its key too.
-const MOST_TARGETS: usize = Grouping::MOST_MEASURES + 1;
-const _: () = assert!(MOST_TARGETS >= Program::MOST_OUTPUTS);
+const MAX_TARGETS: usize = Grouping::MAX_MEASURES + 1;
+const _: () = assert!(MAX_TARGETS >= Program::MAX_OUTPUTS);
 
 /// An array of booleans, or of a type with a fixed width, that a kernel is to write.
-pub(super) struct Stored {
+pub(super) struct OutputArray {
     data_type: DataType,
     len: usize,
     values: BufferMut,
     validity: Option<BufferMut>,
 }
 
-impl Stored {
+impl OutputArray {
     /// # Safety
     ///
     /// A kernel writes every value, and every word of a bitmap, before the array is finished.
@@ -50,8 +50,8 @@ impl Stored {
         // SAFETY: the caller's promise.
         unsafe {
             let width = data_type.primitive_width();
-            let values = width.map_or_else(|| bitmap(len, ctx, out), |width| values(len, width, ctx, out))?;
-            let validity = may_be_null.then(|| bitmap(len, ctx, out)).transpose()?;
+            let values = width.map_or_else(|| uninit_bitmap(len, ctx, out), |width| uninit_values(len, width, ctx, out))?;
+            let validity = may_be_null.then(|| uninit_bitmap(len, ctx, out)).transpose()?;
             Ok(Self { data_type: data_type.clone(), len, values, validity })
         }
     }
@@ -63,8 +63,8 @@ impl Stored {
 }
 
 impl<'a> Targets<'a> {
-    pub(super) fn of(arrays: &'a mut [Stored], faults: &'a mut Faults) -> Self {
-        let target = |array: &'a mut Stored| Target {
+    pub(super) fn of(arrays: &'a mut [OutputArray], faults: &'a mut Faults) -> Self {
+        let target = |array: &'a mut OutputArray| Target {
             values: (&mut array.values).into(),
             validity: array.validity.as_mut().into(),
         };

@@ -4,8 +4,8 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use crate::cuda::codegen::groups::{GroupKernels, Purpose};
-use crate::cuda::primitives::gather::{Way, kernels_for};
-use crate::kernel::load_together;
+use crate::cuda::primitives::gather::{SelectionKind, kernels_for};
+use crate::kernel::load_in_parallel;
 use crate::plan::{Grouping, Groups};
 
 /// `keys` are the columns that the grouping's keys stand for.
@@ -20,8 +20,8 @@ pub(crate) fn aggregate(
     let sources = grouping.measures.iter().filter_map(|measure| measure.source.clone());
     let gathered: Vec<DeviceArray> =
         keys.columns().iter().filter(|_| !kernels.gives_key).cloned().chain(sources).collect();
-    let built_in: Vec<_> = kernels_for(&gathered, Way::Indices).filter(|_| !gathered.is_empty()).collect();
-    load_together(kernels.for_building().chain([&kernels.finish]).chain(built_in), ctx);
+    let built_in: Vec<_> = kernels_for(&gathered, SelectionKind::Indices).filter(|_| !gathered.is_empty()).collect();
+    load_in_parallel(kernels.build_kernels().chain([&kernels.finish]).chain(built_in), ctx);
 
     kernels.aggregate(ctx, out)
 }

@@ -3,13 +3,13 @@
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::validate::{check_keys, check_keys_kernel};
+use super::validate::{check_indices, check_indices_kernel};
 use crate::cuda::codegen;
 use crate::cuda::primitives::faults::Faults;
-use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for};
+use crate::cuda::primitives::gather::{Sharing, SelectionKind, gather, kernels_for};
 use crate::cuda::primitives::selection::{Indices, Mask, Selection};
-use crate::kernel::load_together;
-use crate::ops::columns::{Columns, Shape};
+use crate::kernel::load_in_parallel;
+use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::Program;
 
 /// The input's columns and then the programs' results, in the rows that `mask` keeps; and how many those are.
@@ -24,9 +24,9 @@ pub(crate) unsafe fn select(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<(Vec<DeviceArray>, usize)> {
-    let own = programs.iter().map(|program| codegen::kernel(program, true)).collect::<Result<Vec<_>>>()?;
-    let built_in: Vec<_> = kernels_for(input.arrays(), Way::Mask).chain(Mask::kernels()).collect();
-    load_together(own.iter().chain(built_in), ctx);
+    let generated = programs.iter().map(|program| codegen::kernel(program, true)).collect::<Result<Vec<_>>>()?;
+    let built_in: Vec<_> = kernels_for(input.arrays(), SelectionKind::Mask).chain(Mask::kernels()).collect();
+    load_in_parallel(generated.iter().chain(built_in), ctx);
     let mask = Mask::of(mask, ctx)?;
     let (rows, keeps_all) = (mask.count, mask.count == input.rows());
     // SAFETY: the caller's promise.
@@ -34,7 +34,7 @@ pub(crate) unsafe fn select(
         let computed = codegen::run(programs, input.rows(), Some(&mask), ctx, out)?;
         let mut arrays = match keeps_all {
             true => input.arrays().to_vec(),
-            false => gather(input.arrays(), &Selection::Mask(mask), Ownership::Shared, ctx, out)?,
+            false => gather(input.arrays(), &Selection::Mask(mask), Sharing::ShareAll, ctx, out)?,
         };
         arrays.extend(computed);
         Ok((arrays, rows))
@@ -52,15 +52,15 @@ pub(crate) unsafe fn take(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Result<Vec<DeviceArray>, usize>> {
-    load_together(kernels_for(input.arrays(), Way::Indices).chain([check_keys_kernel()]), ctx);
+    load_in_parallel(kernels_for(input.arrays(), SelectionKind::Indices).chain([check_indices_kernel()]), ctx);
     let mut faults = Faults::new(1, ctx)?;
-    check_keys(indices, input.rows(), faults.reporter(0), ctx)?;
+    check_indices(indices, input.rows(), faults.reporter(0), ctx)?;
     if let Some((_, fault)) = faults.first(ctx)? {
         return Ok(Err(fault.row));
     }
     let rows = Selection::Indices(Indices::of(indices, ctx)?);
     // SAFETY: the caller's promise, and the check above.
-    unsafe { gather(input.arrays(), &rows, Ownership::Shared, ctx, out) }.map(Ok)
+    unsafe { gather(input.arrays(), &rows, Sharing::ShareAll, ctx, out) }.map(Ok)
 }
 
 /// # Safety
@@ -72,10 +72,10 @@ pub(crate) unsafe fn take_unchecked(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<DeviceArray>> {
-    load_together(kernels_for(input.arrays(), Way::Indices), ctx);
+    load_in_parallel(kernels_for(input.arrays(), SelectionKind::Indices), ctx);
     // SAFETY: the caller's promise.
     unsafe {
-        gather(input.arrays(), &Selection::Indices(Indices::of(indices, ctx)?), Ownership::Shared, ctx, out)
+        gather(input.arrays(), &Selection::Indices(Indices::of(indices, ctx)?), Sharing::ShareAll, ctx, out)
     }
 }
 
@@ -88,8 +88,8 @@ pub(crate) unsafe fn compact(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<DeviceArray>> {
-    load_together(kernels_for(input.arrays(), Way::Indices), ctx);
-    let ownership = if copies_dictionaries { Ownership::Own } else { Ownership::OwnViews };
+    load_in_parallel(kernels_for(input.arrays(), SelectionKind::Indices), ctx);
+    let sharing = if copies_dictionaries { Sharing::CopyAll } else { Sharing::ShareDictionaries };
     // SAFETY: the caller's promise, and these are the input's rows.
-    unsafe { gather(input.arrays(), &Selection::all(input.rows()), ownership, ctx, out) }
+    unsafe { gather(input.arrays(), &Selection::all(input.rows()), sharing, ctx, out) }
 }

@@ -1,9 +1,9 @@
 // What the threads of a warp or a block do together.
 
-constexpr u32 WARP = ~0u;
+constexpr u32 FULL_WARP = ~0u;
 
 // Sixteen bytes that move in one instruction.
-struct alignas(16) Pair {
+struct alignas(16) TwoWords {
   u64 low, high;
 };
 
@@ -35,7 +35,7 @@ template <class T>
 __device__ inline T warp_scan(T value) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    T other = __shfl_up_sync(WARP, value, step);
+    T other = __shfl_up_sync(FULL_WARP, value, step);
     if (lane() >= step) value += other;
   }
   return value;
@@ -44,7 +44,7 @@ __device__ inline T warp_scan(T value) {
 // What the lane before this one has, or zero. Subtracting instead would be wrong for floats.
 template <class T>
 __device__ inline T lane_before(T value) {
-  T other = __shfl_up_sync(WARP, value, 1);
+  T other = __shfl_up_sync(FULL_WARP, value, 1);
   return lane() == 0 ? T(0) : other;
 }
 
@@ -57,6 +57,6 @@ __device__ inline T block_scan(T value, T& total) {
   if (lane() == 31) sums[threadIdx.x / 32] = inclusive;
   __syncthreads();
   T warps = warp_scan(u32(lane()) < blockDim.x / 32 ? sums[lane()] : T(0));
-  total = __shfl_sync(WARP, warps, 31);
-  return __shfl_sync(WARP, lane_before(warps), threadIdx.x / 32) + lane_before(inclusive);
+  total = __shfl_sync(FULL_WARP, warps, 31);
+  return __shfl_sync(FULL_WARP, lane_before(warps), threadIdx.x / 32) + lane_before(inclusive);
 }

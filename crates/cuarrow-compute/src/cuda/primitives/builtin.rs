@@ -29,7 +29,7 @@ pub(crate) fn entry<P: Params>(
     let entry = format!(
         "extern \"C\" __global__ __launch_bounds__({bounds}) void {name}(const __grid_constant__ {params} p) {{ {function}(p); }}"
     );
-    TypedKernel::after(declarations, &name, &format!("{source}{entry}"))
+    TypedKernel::with_declarations(declarations, &name, &format!("{source}{entry}"))
 }
 
 /// The text of some files, with their names for the compiler's messages.

@@ -7,7 +7,7 @@ use cuarrow_memory::{Buffer, Result};
 use smallvec::SmallVec;
 
 /// A buffer, or the ticket by which its maker will know it.
-pub(crate) enum Part<T> {
+pub(crate) enum DraftBuffer<T> {
     Ready(Buffer),
     Pending(T),
 }
@@ -18,7 +18,7 @@ pub(crate) enum Draft<T> {
         data_type: DataType,
         len: usize,
         validity: Option<T>,
-        buffers: SmallVec<[Part<T>; 2]>,
+        buffers: SmallVec<[DraftBuffer<T>; 2]>,
         children: Vec<Draft<T>>,
     },
 }
@@ -28,19 +28,19 @@ impl<T> Draft<T> {
     ///
     /// # Safety
     ///
-    /// With the buffers that `redeem` gives, its contents are valid.
-    pub(crate) unsafe fn finish(self, redeem: &impl Fn(T) -> Buffer) -> Result<DeviceArray> {
+    /// With the buffers that `resolve` gives, its contents are valid.
+    pub(crate) unsafe fn finish(self, resolve: &impl Fn(T) -> Buffer) -> Result<DeviceArray> {
         match self {
             Self::Ready(array) => Ok(array),
             Self::Pending { data_type, len, validity, buffers, children } => {
                 let buffers = buffers.into_iter().map(|part| match part {
-                    Part::Ready(buffer) => buffer,
-                    Part::Pending(ticket) => redeem(ticket),
+                    DraftBuffer::Ready(buffer) => buffer,
+                    DraftBuffer::Pending(id) => resolve(id),
                 });
                 // SAFETY: the caller's promise covers the children.
-                let children = children.into_iter().map(|child| unsafe { child.finish(redeem) });
+                let children = children.into_iter().map(|child| unsafe { child.finish(resolve) });
                 let children = children.collect::<Result<Vec<_>>>()?;
-                let array = DeviceArray::try_new(data_type, len, validity.map(redeem), buffers, children)?;
+                let array = DeviceArray::try_new(data_type, len, validity.map(resolve), buffers, children)?;
                 // SAFETY: the caller's promise.
                 unsafe { mark_checked(&array) };
                 Ok(array)

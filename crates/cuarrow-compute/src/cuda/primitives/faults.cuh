@@ -1,4 +1,4 @@
-struct Reporter : ReporterFields {
+struct FaultReporter : FaultReporterFields {
   // Keeps the lowest row at fault, in a slot that starts as zero.
   __device__ void fail(i64 row, u32 cause, int check = 0) const {
     u64 record = ~(u64(row) << CAUSE_BITS | cause), *slot = slots + first + check;

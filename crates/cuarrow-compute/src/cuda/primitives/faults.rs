@@ -2,12 +2,12 @@
 
 use cuarrow_memory::{BufferMut, ExecContext, Result};
 
-use crate::kernel::buffers::fetch_words;
+use crate::kernel::buffers::download_words;
 use crate::{Out, kernel_params};
 
 kernel_params! {
     /// Where one launch reports. It has a slot for each check, from `first` on.
-    pub(crate) struct Reporter<'a> {
+    pub(crate) struct FaultReporter<'a> {
         slots: Out<'a, u64>,
         first: usize,
     }
@@ -30,8 +30,8 @@ impl Faults {
         BufferMut::zeroed(8 * slots, ctx, ctx.temp()).map(Self)
     }
 
-    pub(crate) fn reporter(&mut self, first: usize) -> Reporter<'_> {
-        Reporter { slots: (&mut self.0).into(), first }
+    pub(crate) fn reporter(&mut self, first: usize) -> FaultReporter<'_> {
+        FaultReporter { slots: (&mut self.0).into(), first }
     }
 
     /// Returns the first slot that has a fault. If there are slots, this waits for the kernels.
@@ -40,7 +40,7 @@ impl Faults {
             return Ok(None);
         }
         let first =
-            fetch_words(&self.0.freeze(), ctx)?.into_iter().enumerate().find(|&(_, record)| record != 0);
+            download_words(&self.0.freeze(), ctx)?.into_iter().enumerate().find(|&(_, record)| record != 0);
         let fault =
             |record: usize| Fault { row: record >> CAUSE_BITS, cause: (record % (1 << CAUSE_BITS)) as u32 };
         Ok(first.map(|(slot, record)| (slot, fault(!record))))

@@ -68,7 +68,7 @@ __device__ __noinline__ inline int compare_rest(const Key& key, i64 a, i64 b) {
 
 // The same key. With a WIDTH, it is known to be plain numbers that wide, so its loads need no branch and overlap.
 template <int WIDTH>
-__device__ __forceinline__ Key narrowed(Key key) {
+__device__ __forceinline__ Key specialized(Key key) {
   if constexpr (WIDTH > 0) {
     key.keys.kind = Kind::Nothing;
     key.values.kind = Kind::Fixed;
@@ -80,8 +80,8 @@ __device__ __forceinline__ Key narrowed(Key key) {
 
 // As above. With a WIDTH, ARE_FLOATS also says whether the numbers are floats, so that a kernel for integers has no code for NaN.
 template <int WIDTH, bool ARE_FLOATS>
-__device__ __forceinline__ Key narrowed(const Key& any) {
-  Key key = narrowed<WIDTH>(any);
+__device__ __forceinline__ Key specialized(const Key& any) {
+  Key key = specialized<WIDTH>(any);
   if (WIDTH > 0) key.order = ARE_FLOATS ? Order::Float : any.order == Order::Signed ? Order::Signed : Order::Unsigned;
   return key;
 }

@@ -23,9 +23,9 @@ kernel_params! {
     }
     with "key.cuh";
     /// A limb that is not part of a value: its length in bytes.
-    pub(crate) const LENGTH: i64 = -1;
+    pub(crate) const LENGTH_LIMB: i64 = -1;
     /// A limb that is the same for every value.
-    pub(crate) const CONSTANT: i64 = -2;
+    pub(crate) const CONSTANT_LIMB: i64 = -2;
 }
 
 impl Key {
@@ -50,7 +50,7 @@ impl Key {
     }
 
     /// The width of plain numbers, or else zero.
-    pub(crate) fn plain_width(&self) -> usize {
+    pub(crate) fn number_width(&self) -> usize {
         let is_number = matches!(self.order, Order::Unsigned | Order::Signed | Order::Float);
         if is_number && !self.is_dictionary() && self.values.kind == Kind::Fixed {
             self.values.width
@@ -64,9 +64,9 @@ impl Key {
     }
 }
 
-/// Picks among the forms of a kernel for `narrowed<8>`, `narrowed<4>` and `narrowed<0>`.
-pub(crate) fn pick<T>(plain_width: usize, [wide, narrow, any]: [T; 3]) -> T {
-    match plain_width {
+/// Picks among the forms of a kernel for `specialized<8>`, `specialized<4>` and `specialized<0>`.
+pub(crate) fn select_by_width<T>(number_width: usize, [wide, narrow, any]: [T; 3]) -> T {
+    match number_width {
         8 => wide,
         4 => narrow,
         _ => any,

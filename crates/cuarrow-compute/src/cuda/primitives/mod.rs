@@ -8,8 +8,8 @@ pub(super) mod hash_table;
 pub(super) mod key;
 pub(super) mod radix;
 pub(super) mod selection;
-pub(super) mod series;
+pub(super) mod prefix_sums;
 
 pub(super) fn kernels() -> Vec<&'static crate::Kernel> {
-    [gather::kernels(), radix::kernels(), selection::kernels(), series::kernels()].concat()
+    [gather::kernels(), radix::kernels(), selection::kernels(), prefix_sums::kernels()].concat()
 }

@@ -34,11 +34,11 @@ __device__ inline T from_f64(f64 x) {
 
 // A signed integer of several words, the least significant first.
 template <int WORDS>
-struct Wide {
+struct WideInt {
   u64 words[WORDS];
 
-  __device__ Wide operator+(const Wide& other) const {
-    Wide sum;
+  __device__ WideInt operator+(const WideInt& other) const {
+    WideInt sum;
     if constexpr (WORDS == 2) {
       // Sums of integers spend their time here, and the compiler does not use the carry flag by itself.
       asm("add.cc.u64 %0, %2, %4; addc.u64 %1, %3, %5;"
@@ -56,16 +56,16 @@ struct Wide {
     return sum;
   }
 
-  __device__ Wide operator-() const {
-    Wide flipped, one = {{1}};
+  __device__ WideInt operator-() const {
+    WideInt flipped, one = {{1}};
 #pragma unroll
     for (int at = 0; at < WORDS; at++) flipped.words[at] = ~words[at];
     return flipped + one;
   }
 
   // The low words of the product.
-  __device__ constexpr Wide operator*(const Wide& other) const {
-    Wide product = {};
+  __device__ constexpr WideInt operator*(const WideInt& other) const {
+    WideInt product = {};
 #pragma unroll
     for (int own = 0; own < WORDS; own++) {
       unsigned __int128 carry = 0;
@@ -79,7 +79,7 @@ struct Wide {
     return product;
   }
 
-  __device__ bool operator<(const Wide& other) const {
+  __device__ bool operator<(const WideInt& other) const {
     bool less = false;
 #pragma unroll
     for (int at = 0; at < WORDS; at++) {
@@ -92,16 +92,16 @@ struct Wide {
 
 // The same integer in more words, or the low words of it.
 template <int WORDS, int FEWER>
-__device__ inline Wide<WORDS> extend(Wide<FEWER> value) {
-  Wide<WORDS> wide;
+__device__ inline WideInt<WORDS> extend(WideInt<FEWER> value) {
+  WideInt<WORDS> wide;
 #pragma unroll
   for (int at = 0; at < WORDS; at++) wide.words[at] = at < FEWER ? value.words[at % FEWER] : u64(i64(value.words[FEWER - 1]) >> 63);
   return wide;
 }
 
 template <int WORDS, class T>
-__device__ inline Wide<WORDS> extend(T value) {
-  return extend<WORDS>(Wide<2>{{u64(value), IS_SAME<T, u64> ? 0 : u64(i64(value) >> 63)}});
+__device__ inline WideInt<WORDS> extend(T value) {
+  return extend<WORDS>(WideInt<2>{{u64(value), IS_SAME<T, u64> ? 0 : u64(i64(value) >> 63)}});
 }
 
 // A step of SplitMix64. The partition hash depends on it, so it never changes.

@@ -8,12 +8,12 @@ KERNEL count_digits(const CountDigits& p) {
   p.counter.count<TILE>(p.rows, [&](i64 first, u32* counts) {
     if (first + TILE <= p.rows) {
       constexpr int LOADS = TILE / 4 / THREADS;
-      Pair fours[LOADS];
+      TwoWords loaded[LOADS];
 #pragma unroll
-      for (int k = 0; k < LOADS; k++) fours[k] = reinterpret_cast<const Pair*>(p.words + first)[threadIdx.x + THREADS * k];
+      for (int k = 0; k < LOADS; k++) loaded[k] = reinterpret_cast<const TwoWords*>(p.words + first)[threadIdx.x + THREADS * k];
 #pragma unroll
       for (int k = 0; k < 4 * LOADS; k++)
-        atomicAdd(counts + digit_of(u32((k & 2 ? fours[k / 4].high : fours[k / 4].low) >> k % 2 * 32), p.digit), 1u);
+        atomicAdd(counts + digit_of(u32((k & 2 ? loaded[k / 4].high : loaded[k / 4].low) >> k % 2 * 32), p.digit), 1u);
     } else {
 #pragma unroll 1
       for (i64 row = first + threadIdx.x; row < p.rows; row += THREADS)
@@ -25,28 +25,28 @@ KERNEL count_digits(const CountDigits& p) {
 // A block sorts its tile in shared memory, one plane at a time, so that it writes each digit's rows together.
 template <int TILE>
 KERNEL scatter_digits(const ScatterDigits& p) {
-  constexpr int EACH = TILE / THREADS;
+  constexpr int PER_THREAD = TILE / THREADS;
   __shared__ u32 slots[TILE];
-  __shared__ SortedTile<EACH> sorted;
+  __shared__ SortedTile<PER_THREAD> sorted;
   i64 first = i64(blockIdx.x) * TILE;
-  int count = int(min(p.rows - first, i64(TILE))), own = sorted.own();
+  int count = int(min(p.rows - first, i64(TILE))), thread_row = sorted.thread_row();
 
-  u32 words[EACH], ranks[EACH];
+  u32 words[PER_THREAD], ranks[PER_THREAD];
   auto fetch = [&](const u32* from) {
     if (from && count == TILE) {
 #pragma unroll
-      for (int k = 0; k < EACH; k++) words[k] = (from + first + own)[32 * k];
+      for (int k = 0; k < PER_THREAD; k++) words[k] = (from + first + thread_row)[32 * k];
       return;
     }
-    int readable = from ? count - own : 0;
+    int readable = from ? count - thread_row : 0;
 #pragma unroll
-    for (int k = 0; k < EACH; k++) {
-      words[k] = from ? ~0u : u32(first) + own + 32 * k;
-      if (32 * k < readable) words[k] = (from + first + own)[32 * k];
+    for (int k = 0; k < PER_THREAD; k++) {
+      words[k] = from ? ~0u : u32(first) + thread_row + 32 * k;
+      if (32 * k < readable) words[k] = (from + first + thread_row)[32 * k];
     }
   };
   fetch(p.planes[0].from);
-  sorted.rank(p.places, [&](int k) { return digit_of(words[k], p.digit); }, slots, ranks);
+  sorted.rank(p.digit_offsets, [&](int k) { return digit_of(words[k], p.digit); }, slots, ranks);
 
   int plane = p.planes[0].to ? 0 : 1;
   if (plane == 1) fetch(p.planes[1].from);
@@ -55,13 +55,13 @@ KERNEL scatter_digits(const ScatterDigits& p) {
   for (; plane < p.planes.count; plane++) {
     __syncthreads();
 #pragma unroll
-    for (int k = 0; k < EACH; k++) slots[ranks[k]] = words[k];
+    for (int k = 0; k < PER_THREAD; k++) slots[ranks[k]] = words[k];
     if (plane + 1 < p.planes.count) fetch(p.planes[plane + 1].from);
     __syncthreads();
     auto write = [&, to = p.planes[plane].to](int slot) { to[sorted.target(slot)] = slots[slot]; };
     if (count == TILE) {
 #pragma unroll 8
-      for (int k = 0; k < EACH; k++) write(threadIdx.x + THREADS * k);
+      for (int k = 0; k < PER_THREAD; k++) write(threadIdx.x + THREADS * k);
     } else {
 #pragma unroll 1
       for (int slot = threadIdx.x; slot < count; slot += THREADS) write(slot);

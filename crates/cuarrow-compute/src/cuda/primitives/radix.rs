@@ -5,15 +5,15 @@
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use super::builtin::builtins;
-use super::series::{Series, scan_kernel};
+use super::prefix_sums::{PrefixSums, scan_kernel};
 use crate::errors::invalid;
-use crate::kernel::buffers::values;
-use crate::kernel::{THREADS, Table};
+use crate::kernel::buffers::uninit_values;
+use crate::kernel::{THREADS, BoundedVec};
 use crate::{In, Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {
     /// Tiles are counted in groups, which keeps the series short.
-    struct Groups {
+    struct TileGroups {
         count: usize,
     }
     /// A thread has a digit to itself.
@@ -23,24 +23,24 @@ kernel_params! {
 
 kernel_params! {
     /// Where a kernel with a block for each group of tiles leaves the counts of their digits.
-    pub(crate) struct Counter<'a> {
+    pub(crate) struct DigitCounter<'a> {
         /// For each tile and digit, the count in the group's earlier tiles.
         in_group: Out<'a, u32>,
         /// A series for each digit, with a count for each group.
         totals: Out<'a, u64>,
-        groups: Groups,
+        groups: TileGroups,
     }
-    with "counter.cuh";
+    with "digit_counter.cuh";
 }
 
 kernel_params! {
     /// The same counts once they are scanned, which place each tile's digits in the output.
-    pub(crate) struct Places<'a> {
+    pub(crate) struct DigitOffsets<'a> {
         in_group: In<'a, u32>,
         totals: In<'a, u64>,
-        groups: Groups,
+        groups: TileGroups,
     }
-    with "places.cuh";
+    with "digit_offsets.cuh";
 }
 
 kernel_params! {
@@ -59,7 +59,7 @@ kernel_params! {
         words: In<'a, u32>,
         rows: usize,
         digit: &'a Digit,
-        counter: Counter<'a>,
+        counter: DigitCounter<'a>,
     }
 
     struct Plane<'a> {
@@ -70,10 +70,10 @@ kernel_params! {
     struct ScatterDigits<'a> {
         /// Columns of words that move together. The first holds the digit, and is dropped if it has no target. The
         /// last holds row numbers, and has no source while they are in order.
-        planes: Table<Plane<'a>, 3>,
+        planes: BoundedVec<Plane<'a>, 3>,
         rows: usize,
         digit: &'a Digit,
-        places: Places<'a>,
+        digit_offsets: DigitOffsets<'a>,
     }
 }
 
@@ -103,13 +103,13 @@ pub(crate) fn kernels_for(rows: usize) -> [&'static Kernel; 3] {
 }
 
 /// How often each digit occurs in each tile of some rows.
-pub(crate) struct Counts {
+pub(crate) struct DigitCounts {
     in_group: BufferMut,
-    pub(crate) totals: Series,
+    pub(crate) totals: PrefixSums,
     pub(crate) groups: usize,
 }
 
-impl Counts {
+impl DigitCounts {
     /// # Safety
     ///
     /// A kernel fills the [`counter`](Self::counter), and the totals are scanned, before the places are used.
@@ -118,26 +118,26 @@ impl Counts {
         // SAFETY: the caller's promise.
         unsafe {
             Ok(Self {
-                in_group: values(tiles * DIGITS, 4, ctx, ctx.temp())?,
-                totals: Series::new(DIGITS, groups, ctx)?,
+                in_group: uninit_values(tiles * DIGITS, 4, ctx, ctx.temp())?,
+                totals: PrefixSums::new(DIGITS, groups, ctx)?,
                 groups,
             })
         }
     }
 
-    pub(crate) fn counter(&mut self) -> Counter<'_> {
-        Counter {
+    pub(crate) fn counter(&mut self) -> DigitCounter<'_> {
+        DigitCounter {
             in_group: (&mut self.in_group).into(),
             totals: (&mut self.totals.words).into(),
-            groups: Groups { count: self.groups },
+            groups: TileGroups { count: self.groups },
         }
     }
 
-    pub(crate) fn places(&self) -> Places<'_> {
-        Places {
+    pub(crate) fn digit_offsets(&self) -> DigitOffsets<'_> {
+        DigitOffsets {
             in_group: (&self.in_group).into(),
             totals: (&self.totals.words).into(),
-            groups: Groups { count: self.groups },
+            groups: TileGroups { count: self.groups },
         }
     }
 }
@@ -168,7 +168,7 @@ pub(crate) unsafe fn sort(
     let (mut planes, tiles): (Vec<_>, _) =
         (keys.into_iter().map(Some).chain([order]).collect(), rows.div_ceil(tile));
     // SAFETY: each pass starts by counting and scanning.
-    let mut counts = unsafe { Counts::new(tiles, ctx) }?;
+    let mut counts = unsafe { DigitCounts::new(tiles, ctx) }?;
     for plane_bits in [bits.min(32), bits.saturating_sub(32)] {
         let passes = plane_bits.div_ceil(8);
         for pass in 0..passes {
@@ -185,14 +185,14 @@ pub(crate) unsafe fn sort(
             let target = |index| {
                 let out = if is_last && index == 1 { out } else { ctx.temp() };
                 // SAFETY: a pass is a permutation, so it writes every word.
-                (index >= dropped).then(|| unsafe { values(rows, 4, ctx, out) }).transpose()
+                (index >= dropped).then(|| unsafe { uninit_values(rows, 4, ctx, out) }).transpose()
             };
             let mut targets = (0..planes.len()).map(target).collect::<Result<Vec<_>>>()?;
             let moved = planes.iter().zip(&mut targets);
             let moved = moved
                 .map(|(from, to)| Plane { from: from.as_ref().into(), to: to.as_mut().into() })
                 .collect();
-            let params = ScatterDigits { planes: moved, rows, digit, places: counts.places() };
+            let params = ScatterDigits { planes: moved, rows, digit, digit_offsets: counts.digit_offsets() };
             // SAFETY: the counts are those of this digit, so each row has a place of its own.
             unsafe { scatter_digits.launch(ctx, &params).run_blocks(tiles, THREADS) }?;
             drop(params);

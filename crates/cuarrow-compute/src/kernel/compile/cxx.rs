@@ -19,19 +19,19 @@ const OPTIONS: &str = "-std=c++17 -O2 -shared -fPIC -nostdinc -I. -fvisibility=h
                        -Wl,-Bsymbolic";
 
 /// What makes sense only if the threads of a block or a warp run side by side, or only on a GPU.
-const NEEDS_A_GPU: &str = "__shared__ __syncthreads __syncthreads_and __syncthreads_or __syncthreads_count \
+const GPU_ONLY_NAMES: &str = "__shared__ __syncthreads __syncthreads_and __syncthreads_or __syncthreads_count \
     __syncwarp __ballot_sync __all_sync __any_sync __activemask __shfl_sync __shfl_up_sync __shfl_down_sync \
     __shfl_xor_sync __match_any_sync __match_all_sync __reduce_add_sync __reduce_min_sync __reduce_max_sync \
     __reduce_and_sync __reduce_or_sync __reduce_xor_sync __threadfence __threadfence_block warpSize asm";
 
 /// Each of those names is defined as an unknown one that starts with this, for the compiler to complain of.
-const MARK: &str = "cuarrow_needs_a_gpu_for_";
+const GPU_ONLY_PREFIX: &str = "cuarrow_needs_a_gpu_for_";
 
 /// Compiles `source` to a shared library. `name` is what messages call the file.
 pub(super) fn compile(name: &str, source: &str) -> Result<Vec<u8>> {
     let compiler =
         env::var("CXX").ok().filter(|compiler| !compiler.trim().is_empty()).unwrap_or("c++".into());
-    let marks: String = NEEDS_A_GPU.split(' ').map(|name| format!("#define {name} {MARK}{name}\n")).collect();
+    let marks: String = GPU_ONLY_NAMES.split(' ').map(|name| format!("#define {name} {GPU_ONLY_PREFIX}{name}\n")).collect();
     let source =
         format!("#line 1 \"host.h\"\n{}{marks}#line 1 \"{name}.cu\"\n{source}", include_str!("host.h"));
     cached(&source, &format!("{} {OPTIONS} {}", version(&compiler)?, env::consts::ARCH), || {
@@ -44,8 +44,8 @@ pub(super) fn compile(name: &str, source: &str) -> Result<Vec<u8>> {
             return fs::read(folder.path().join("kernel.so")).or_io("cannot read what the compiler made");
         }
         let log = String::from_utf8_lossy(&output.stderr);
-        let mut words = log.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-        Err(match words.find_map(|word| word.strip_prefix(MARK)) {
+        let mut words = log.split(|character: char| !character.is_alphanumeric() && character != '_');
+        Err(match words.find_map(|word| word.strip_prefix(GPU_ONLY_PREFIX)) {
             Some(name) => unsupported(format!(
                 "it uses `{name}`, which needs a GPU: the host device runs one thread at a time, with no blocks or warps"
             )),

@@ -8,18 +8,18 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{Key, digest};
+use super::{CacheKey, digest};
 
 /// When the entries pass this size, the oldest go.
 const CAPACITY: u64 = 256 << 20;
 const EXTENSION: &str = "cuarrow-kernel";
 
-pub(super) struct Disk {
+pub(super) struct DiskCache {
     folder: PathBuf,
     capacity: u64,
 }
 
-impl Disk {
+impl DiskCache {
     /// The user's cache. An empty `CUARROW_CACHE_DIR` turns it off.
     pub(super) fn of_user() -> Option<Self> {
         let under = |variable, path| {
@@ -32,7 +32,7 @@ impl Disk {
         Some(Self { folder, capacity: CAPACITY })
     }
 
-    pub(super) fn get(&self, key: &Key) -> Option<Vec<u8>> {
+    pub(super) fn get(&self, key: &CacheKey) -> Option<Vec<u8>> {
         let (path, mut entry) = (self.path(key), Vec::new());
         // Opening a pipe would wait for ever.
         fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
@@ -41,7 +41,7 @@ impl Disk {
         (digest([key, code]) == *checksum).then(|| code.to_vec())
     }
 
-    pub(super) fn put(&self, key: &Key, code: &[u8]) -> io::Result<()> {
+    pub(super) fn put(&self, key: &CacheKey, code: &[u8]) -> io::Result<()> {
         // Whoever can write here can choose the code that runs.
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let mut file = tempfile::Builder::new().suffix(&format!(".{EXTENSION}")).tempfile_in(&self.folder)?;
@@ -71,7 +71,7 @@ impl Disk {
         Ok(())
     }
 
-    fn path(&self, key: &Key) -> PathBuf {
+    fn path(&self, key: &CacheKey) -> PathBuf {
         self.folder
             .join(key.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
             .with_extension(EXTENSION)
@@ -87,7 +87,7 @@ mod tests {
     #[test]
     fn a_damaged_or_misplaced_entry_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
-        let (disk, key) = (Disk { folder: folder.path().join("new/cache"), capacity: CAPACITY }, [1; 32]);
+        let (disk, key) = (DiskCache { folder: folder.path().join("new/cache"), capacity: CAPACITY }, [1; 32]);
         disk.put(&key, b"code").unwrap();
         assert_eq!(disk.get(&key).unwrap(), b"code");
         let entry = fs::read(disk.path(&key)).unwrap();
@@ -104,7 +104,7 @@ mod tests {
     #[test]
     fn the_oldest_entries_go_and_other_files_stay() {
         let folder = tempfile::tempdir().unwrap();
-        let disk = Disk { folder: folder.path().into(), capacity: 250 };
+        let disk = DiskCache { folder: folder.path().into(), capacity: 250 };
         fs::write(folder.path().join("notes.txt"), [0; 1000]).unwrap();
         for id in 0..4 {
             disk.put(&[id; 32], &[0; 68]).unwrap();

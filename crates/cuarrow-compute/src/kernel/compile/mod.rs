@@ -11,12 +11,12 @@ use cuarrow_memory::Result;
 use object::{Object, ObjectSymbol, SymbolFlags, SymbolKind};
 use sha2::{Digest, Sha256};
 
-use self::disk::Disk;
+use self::disk::DiskCache;
 use self::nvrtc::Nvrtc;
 pub use self::nvrtc::look_for_nvrtc_in;
 use crate::errors::invalid;
 
-pub(crate) type Key = [u8; 32];
+pub(crate) type CacheKey = [u8; 32];
 
 /// The files that a kernel may include, and their text.
 const HEADERS: [(&str, &str); 3] = [
@@ -33,7 +33,7 @@ pub fn compilations() -> usize {
 }
 
 /// A hash of some parts, in which their boundaries count.
-pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Key {
+pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> CacheKey {
     let hash = parts
         .into_iter()
         .fold(Sha256::new(), |hash, part| hash.chain_update(part.len().to_le_bytes()).chain_update(part));
@@ -69,7 +69,7 @@ pub(crate) fn cubin(
     options.push("--no-source-include".into());
     // NVRTC's own cache adds nothing to ours, and starts the driver.
     options.extend((nvrtc.version >= (12, 9)).then(|| "--no-cache".into()));
-    with_entry(name, &source.text, &source.check, |text| {
+    compile_and_check_entry(name, &source.text, &source.check, |text| {
         cached(text, &format!("{:?} {options:?}", nvrtc.version), || {
             nvrtc.compile(&format!("{name}.cu"), text, &HEADERS, &options)
         })
@@ -80,11 +80,11 @@ pub(crate) fn cubin(
 pub(crate) fn shared_library(name: &str, source: &Source) -> Result<Vec<u8>> {
     let runner = format!("#define CUARROW_ENTRY {name}\n#line 1 \"runner.h\"\n{}", include_str!("runner.h"));
     c_string(source.text.as_str())?;
-    with_entry(name, &source.text, &format!("{}{runner}", source.check), |text| cxx::compile(name, text))
+    compile_and_check_entry(name, &source.text, &format!("{}{runner}", source.check), |text| cxx::compile(name, text))
 }
 
 /// Compiles `text` and then `tail`, and checks that the result has the kernel `name`.
-fn with_entry(
+fn compile_and_check_entry(
     name: &str,
     text: &str,
     tail: &str,
@@ -125,7 +125,7 @@ fn check_entry(name: &str, code: &[u8]) -> Result<()> {
 /// The code on disk for this source and compiler, or else what `compile` gives.
 fn cached(source: &str, compiler: &str, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     let parts = [source, compiler].into_iter().chain(HEADERS.map(|(_, text)| text));
-    let (key, disk) = (digest(parts.map(str::as_bytes)), Disk::of_user());
+    let (key, disk) = (digest(parts.map(str::as_bytes)), DiskCache::of_user());
     if let Some(code) = disk.as_ref().and_then(|disk| disk.get(&key)) {
         return Ok(code);
     }

@@ -15,21 +15,21 @@ use libloading::Library;
 use super::c_string;
 
 type Program = *mut c_void;
-type Texts = *const *const c_char;
+type CStrings = *const *const c_char;
 /// A program's output is fetched with two calls: one for its size, and one for its bytes.
 type Output =
     (unsafe extern "C" fn(Program, *mut usize) -> c_int, unsafe extern "C" fn(Program, *mut u8) -> c_int);
 
 /// The oldest major version that is looked for.
-const OLDEST: u32 = 12;
-const NEWEST: u32 = 13;
+const MIN_MAJOR_VERSION: u32 = 12;
+const MAX_MAJOR_VERSION: u32 = 13;
 /// The kernels take `__grid_constant__` arguments, which older cards lack.
-const OLDEST_ARCHITECTURE: u32 = 70;
+const MIN_ARCHITECTURE: u32 = 70;
 /// Older cards need NVRTC 12.
-const OLDEST_ARCHITECTURE_OF_13: u32 = 75;
+const MIN_ARCHITECTURE_OF_13: u32 = 75;
 
 /// `NVRTC_ERROR_COMPILATION`, the one failure that is the source's fault.
-const COMPILATION: c_int = 6;
+const NVRTC_ERROR_COMPILATION: c_int = 6;
 
 static ADDED_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
 
@@ -37,8 +37,8 @@ pub(super) struct Nvrtc {
     /// Major and minor.
     pub(super) version: (c_int, c_int),
     architectures: Vec<c_int>,
-    create: unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int,
-    compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
+    create: unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, CStrings, CStrings) -> c_int,
+    compile: unsafe extern "C" fn(Program, c_int, CStrings) -> c_int,
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
     log: Output,
     cubin: Output,
@@ -49,12 +49,12 @@ impl Nvrtc {
     /// A compiler for `architecture`. A driver cannot load code from a later major version than its own.
     pub(super) fn get(architecture: u32, driver_major: Option<u32>) -> Result<&'static Self> {
         static LOADED: PerProcess<Mutex<HashMap<PathBuf, &'static Nvrtc>>> = PerProcess::new();
-        if architecture < OLDEST_ARCHITECTURE {
+        if architecture < MIN_ARCHITECTURE {
             let message = format!("operations need compute capability 7.0 or later, not sm_{architecture}");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let newest = if architecture < OLDEST_ARCHITECTURE_OF_13 { OLDEST } else { NEWEST };
-        let (mut loaded, major) = (LOADED.get().lock(), driver_major.unwrap_or(newest).clamp(OLDEST, newest));
+        let newest = if architecture < MIN_ARCHITECTURE_OF_13 { MIN_MAJOR_VERSION } else { MAX_MAJOR_VERSION };
+        let (mut loaded, major) = (LOADED.get().lock(), driver_major.unwrap_or(newest).clamp(MIN_MAJOR_VERSION, newest));
         let (mut unloadable, mut unsuitable) = (None, None);
         for path in candidates(major) {
             // SAFETY: the user has named this library as NVRTC, or it has NVRTC's name.
@@ -75,7 +75,7 @@ impl Nvrtc {
                 Err(cause) => _ = unloadable.get_or_insert(format!("{path:?}: {cause}")),
             }
         }
-        let package = if major == OLDEST { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+        let package = if major == MIN_MAJOR_VERSION { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
         let message = format!(
             "no NVRTC for sm_{architecture} can be loaded ({}): install the CUDA {major} toolkit, or run \
              `pip install {package}` and set CUARROW_NVRTC to the path of its libnvrtc.so.{major}",
@@ -170,7 +170,7 @@ impl Nvrtc {
                     log.trim_end_matches(['\0', '\n'])
                 );
                 Error::new(
-                    if status == COMPILATION { ErrorKind::InvalidArgument } else { ErrorKind::Driver },
+                    if status == NVRTC_ERROR_COMPILATION { ErrorKind::InvalidArgument } else { ErrorKind::Driver },
                     message,
                 )
             })
@@ -194,6 +194,6 @@ fn candidates(newest: u32) -> Vec<PathBuf> {
         toolkits.filter(|toolkit| !toolkit.is_empty()).map(|toolkit| Path::new(&toolkit).join("lib64"));
     let added = ADDED_FOLDERS.get().into_iter().flatten().cloned();
     let folders: Vec<_> = added.chain([PathBuf::new()]).chain(toolkits).collect();
-    let names = (OLDEST..=newest).rev().map(|major| format!("libnvrtc.so.{major}"));
+    let names = (MIN_MAJOR_VERSION..=newest).rev().map(|major| format!("libnvrtc.so.{major}"));
     names.flat_map(|name| folders.iter().map(move |folder| folder.join(&name))).collect()
 }

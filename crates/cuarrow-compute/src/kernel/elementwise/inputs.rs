@@ -6,7 +6,7 @@ use cuarrow_column::parts::Layout;
 use cuarrow_memory::{ExecContext, Result};
 
 use crate::errors::unsupported;
-use crate::kernel::column::{Column, lined_up};
+use crate::kernel::column::{Column, child_slice};
 use crate::kernel::element_of;
 use crate::plan::order::value_type;
 use crate::plan::{Family, family};
@@ -33,8 +33,8 @@ impl Reader {
             (_, Layout::ListView(width), Some(items)) => {
                 (format!("ReadList<Kind::ListViews, {width}"), items.data_type())
             }
-            (_, Layout::Grouped(each), Some(items)) => {
-                (format!("ReadList<Kind::Fixed, {each}"), items.data_type())
+            (_, Layout::Grouped(list_size), Some(items)) => {
+                (format!("ReadList<Kind::Fixed, {list_size}"), items.data_type())
             }
             (_, Layout::Bytes(width), _) => return leaf(format!("ReadBytes<Kind::Offsets, {width}>")),
             (_, Layout::Views, _) => return leaf("ReadBytes<Kind::Views, 16>".into()),
@@ -52,14 +52,14 @@ impl Reader {
 pub(super) fn add_levels(array: &DeviceArray, levels: &mut Vec<Column>, ctx: &ExecContext) -> Result<()> {
     levels.push(Column::of(array, ctx)?);
     match (array.children().first(), Layout::of(array.data_type())?) {
-        (Some(items), Layout::Grouped(each)) => add_levels(&lined_up(array, items, each)?, levels, ctx),
+        (Some(items), Layout::Grouped(list_size)) => add_levels(&child_slice(array, items, list_size)?, levels, ctx),
         (Some(child), _) => add_levels(child, levels, ctx),
         (None, _) => Ok(()),
     }
 }
 
 /// Whether a function sees the same values in both types.
-pub(super) fn reads_alike(a: &DataType, b: &DataType) -> bool {
+pub(super) fn has_same_values(a: &DataType, b: &DataType) -> bool {
     let (a, b) = (value_type(a), value_type(b));
     match (a, items_of(a), items_of(b)) {
         // The function may rely on their size.
@@ -68,7 +68,7 @@ pub(super) fn reads_alike(a: &DataType, b: &DataType) -> bool {
             false
         }
         (DataType::Decimal128(_, scale), ..) => matches!(b, DataType::Decimal128(_, other) if other == scale),
-        (_, Some(a), Some(b)) => reads_alike(a.data_type(), b.data_type()),
+        (_, Some(a), Some(b)) => has_same_values(a.data_type(), b.data_type()),
         _ => a == b || matches!(family(a), Some(Family::Text | Family::Binary)) && family(a) == family(b),
     }
 }

@@ -11,9 +11,9 @@ use cuarrow_base::{Count, Profiled};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use self::inputs::{Reader, add_levels, reads_alike};
+use self::inputs::{Reader, add_levels, has_same_values};
 use self::outputs::{Output, Results};
-use super::column::{Column, may_read_as_null};
+use super::column::{Column, may_have_logical_nulls};
 use super::{Declarations, Kernel, Param};
 use crate::Literal;
 use crate::errors::invalid;
@@ -90,7 +90,7 @@ impl Elementwise {
         }
         let output = Output::of(output, source)?;
         for (name, _) in inputs {
-            let is_word = name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+            let is_word = name.chars().all(|character| character.is_alphanumeric() || character == '_');
             if !is_word || name.chars().next().is_none_or(char::is_numeric) {
                 return Err(invalid(format!("the input {name:?} must be named as a variable is in C++")));
             } else if *name == "out" && output.is_pushed() {
@@ -136,7 +136,7 @@ impl Elementwise {
             validate(&**array, ctx).map_err(|error| error.context(format!("input {name:?}")))?;
             add_levels(array, &mut levels, ctx)?;
         }
-        let has_nulls = arrays.iter().any(|array| may_read_as_null(array));
+        let has_nulls = arrays.iter().any(|array| may_have_logical_nulls(array));
         self.output.build(rows, has_nulls, ctx, out, |results| {
             let launch = levels.iter().fold(kernel.launch(ctx), |launch, level| launch.arg(level));
             let steps = operands.iter().map(|operand| i64::from(matches!(operand, Operand::Column(_))));
@@ -161,15 +161,15 @@ impl Elementwise {
             return Err(mismatch());
         }
         let array = |(operand, (_, wanted)): (&Operand<'a>, &(String, DataType))| match *operand {
-            Operand::Column(array) | Operand::Scalar(array) if reads_alike(wanted, array.data_type()) => {
+            Operand::Column(array) | Operand::Scalar(array) if has_same_values(wanted, array.data_type()) => {
                 Ok(Cow::Borrowed(array))
             }
             Operand::Literal(ref value) => {
                 let null = || Literal(new_null_array(wanted, 1));
-                let fitted = value.fitted_to(value_type(wanted));
+                let fitted = value.as_type_or_rounded(value_type(wanted));
                 let fitted = fitted.or_else(|| value.0.data_type().is_null().then(null));
                 let fitted =
-                    fitted.or_else(|| reads_alike(wanted, value.0.data_type()).then(|| value.clone()));
+                    fitted.or_else(|| has_same_values(wanted, value.0.data_type()).then(|| value.clone()));
                 DeviceArray::from_host(&fitted.ok_or_else(mismatch)?.0, ctx, ctx.temp()).map(Cow::Owned)
             }
             _ => Err(mismatch()),

@@ -3,7 +3,7 @@
 
 // The bytes from `at` to `end`. Whole words are stored at once, since a GPU is slow to store single bytes.
 template <bool IS_SIZING>
-struct ByteRun {
+struct ByteWriter {
   u8* data;
   i64 at, end;
   // The whole words lie between these.
@@ -53,9 +53,9 @@ __device__ inline i64 start_of(const void* offsets, int width, i64 row) {
 __device__ inline void set_bit(void* bits, i64 index) { atomicOr(static_cast<u32*>(bits) + (index >> 5), 1u << (index & 31)); }
 
 template <bool IS_SIZING, int WIDTH>
-struct WriteBytes : ByteRun<IS_SIZING> {
+struct WriteBytes : ByteWriter<IS_SIZING> {
   __device__ WriteBytes(const Results& results, i64 row)
-      : ByteRun<IS_SIZING>{results.values, start_of<IS_SIZING>(results.offsets, WIDTH, row),
+      : ByteWriter<IS_SIZING>{results.values, start_of<IS_SIZING>(results.offsets, WIDTH, row),
                            start_of<IS_SIZING>(results.offsets, WIDTH, row + 1)} {}
 
   __device__ void finish(const Results& results, i64 row) {
@@ -66,17 +66,17 @@ struct WriteBytes : ByteRun<IS_SIZING> {
 
 // What the writers of lists share.
 template <bool IS_SIZING, int WIDTH>
-struct ItemRun {
+struct ItemWriter {
   const Results& results;
   i64 at, end;
 
-  __device__ ItemRun(const Results& results, i64 row)
+  __device__ ItemWriter(const Results& results, i64 row)
       : results(results),
         at(start_of<IS_SIZING>(results.offsets, WIDTH, row)),
         end(start_of<IS_SIZING>(results.offsets, WIDTH, row + 1)) {}
 
   // Takes the place before `at` for an item, and says whether to write one there.
-  __device__ bool take_place(bool is_valid) {
+  __device__ bool claim_item(bool is_valid) {
     if (IS_SIZING) at++;
     if (IS_SIZING || at == end) return false;
     if (is_valid && results.item_validity) set_bit(results.item_validity, at);
@@ -86,14 +86,14 @@ struct ItemRun {
 };
 
 template <bool IS_SIZING, int WIDTH, class T>
-struct WriteNumbers : ItemRun<IS_SIZING, WIDTH> {
-  using ItemRun<IS_SIZING, WIDTH>::ItemRun;
+struct WriteNumbers : ItemWriter<IS_SIZING, WIDTH> {
+  using ItemWriter<IS_SIZING, WIDTH>::ItemWriter;
 
   __device__ void push(T item) { put(item, true); }
   __device__ void push_null() { put(T(), false); }
 
   __device__ void put(T item, bool is_valid) {
-    if (!this->take_place(is_valid)) return;
+    if (!this->claim_item(is_valid)) return;
     if constexpr (!IS_SAME<T, bool>) reinterpret_cast<T*>(this->results.values)[this->at - 1] = item;
     else if (item) set_bit(this->results.values, this->at - 1);
   }
@@ -105,11 +105,11 @@ struct WriteNumbers : ItemRun<IS_SIZING, WIDTH> {
 };
 
 template <bool IS_SIZING, int WIDTH, int ITEM_WIDTH>
-struct WriteStrings : ItemRun<IS_SIZING, WIDTH> {
-  ByteRun<IS_SIZING> bytes;
+struct WriteStrings : ItemWriter<IS_SIZING, WIDTH> {
+  ByteWriter<IS_SIZING> bytes;
 
   __device__ WriteStrings(const Results& results, i64 row)
-      : ItemRun<IS_SIZING, WIDTH>(results, row),
+      : ItemWriter<IS_SIZING, WIDTH>(results, row),
         bytes{results.values, start_of<IS_SIZING>(results.item_starts, 8, row),
               start_of<IS_SIZING>(results.item_starts, 8, row + 1)} {}
 
@@ -117,7 +117,7 @@ struct WriteStrings : ItemRun<IS_SIZING, WIDTH> {
   __device__ void push_null() { put({}, false); }
 
   __device__ void put(Bytes item, bool is_valid) {
-    bool has_place = this->take_place(is_valid);
+    bool has_place = this->claim_item(is_valid);
     if (IS_SIZING || has_place) bytes.push(item);
     if (has_place) store_integer(this->results.item_offsets, ITEM_WIDTH, this->at, bytes.at);
   }

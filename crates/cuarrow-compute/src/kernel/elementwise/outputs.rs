@@ -8,7 +8,7 @@ use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use super::inputs::number_of;
 use crate::errors::{invalid, unsupported};
-use crate::kernel::buffers::{bitmap, values};
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::ops::offsets;
 use crate::{In, Out, kernel_params};
 
@@ -49,19 +49,19 @@ impl Results<'_> {
 #[derive(Clone, Debug)]
 pub(super) struct Output {
     data_type: DataType,
-    form: Form,
+    layout: OutputLayout,
     calls_null_row: bool,
 }
 
 /// Widths are those of offsets.
 #[derive(Clone, Debug)]
-enum Form {
+enum OutputLayout {
     Number(&'static str),
     Bytes { width: usize },
-    List { width: usize, field: FieldRef, items: Box<Form>, has_nulls: bool },
+    List { width: usize, field: FieldRef, items: Box<OutputLayout>, has_nulls: bool },
 }
 
-impl Form {
+impl OutputLayout {
     /// `output` is the whole type, for the error.
     fn of_item(data_type: &DataType, output: &DataType) -> Result<Self> {
         Ok(match Layout::of(data_type)? {
@@ -77,7 +77,7 @@ impl Form {
 impl Output {
     pub(super) fn of(data_type: DataType, source: &str) -> Result<Self> {
         check_type(&data_type)?;
-        let form = match (&data_type, Layout::of(&data_type)?) {
+        let layout = match (&data_type, Layout::of(&data_type)?) {
             (DataType::List(field) | DataType::LargeList(field), Layout::List(width)) => {
                 let has_nulls = source.contains("push_null");
                 if has_nulls && !field.is_nullable() {
@@ -85,33 +85,33 @@ impl Output {
                         "the source calls push_null, and the items of {data_type} cannot be null"
                     )));
                 }
-                Form::List {
+                OutputLayout::List {
                     width,
                     field: field.clone(),
-                    items: Form::of_item(field.data_type(), &data_type)?.into(),
+                    items: OutputLayout::of_item(field.data_type(), &data_type)?.into(),
                     has_nulls,
                 }
             }
-            _ => Form::of_item(&data_type, &data_type)?,
+            _ => OutputLayout::of_item(&data_type, &data_type)?,
         };
-        if matches!(form, Form::Number(_)) && ends_as_statements(source) && !source.contains("return") {
+        if matches!(layout, OutputLayout::Number(_)) && ends_as_statements(source) && !source.contains("return") {
             return Err(invalid(
                 "the source must `return` its value, or be an expression with no `;` at its end",
             ));
         }
-        Ok(Self { data_type, form, calls_null_row: source.contains("null_row") })
+        Ok(Self { data_type, layout, calls_null_row: source.contains("null_row") })
     }
 
     pub(super) fn is_pushed(&self) -> bool {
-        !matches!(self.form, Form::Number(_))
+        !matches!(self.layout, OutputLayout::Number(_))
     }
 
     /// The C++ that defines `function`, its `Output`, and any `Writer`. Its marks make messages point into the source.
     pub(super) fn function(&self, parameters: &str, source: &str) -> String {
         const NULL_ROW: &str = "auto null_row = [&] { return cuarrow_valid = false, Output(); };";
         let body = format!("\n#line 1 \"expression\"\n{source}\n");
-        let writer = match &self.form {
-            Form::Number(number) => {
+        let writer = match &self.layout {
+            OutputLayout::Number(number) => {
                 let body = if ends_as_statements(source) {
                     body
                 } else {
@@ -122,10 +122,10 @@ impl Output {
                      {NULL_ROW} {body} }}"
                 );
             }
-            Form::Bytes { width } => format!("WriteBytes<IS_SIZING, {width}>"),
-            Form::List { width, items, .. } => match **items {
-                Form::Number(number) => format!("WriteNumbers<IS_SIZING, {width}, {number}>"),
-                Form::Bytes { width: inner } | Form::List { width: inner, .. } => {
+            OutputLayout::Bytes { width } => format!("WriteBytes<IS_SIZING, {width}>"),
+            OutputLayout::List { width, items, .. } => match **items {
+                OutputLayout::Number(number) => format!("WriteNumbers<IS_SIZING, {width}, {number}>"),
+                OutputLayout::Bytes { width: inner } | OutputLayout::List { width: inner, .. } => {
                     format!("WriteStrings<IS_SIZING, {width}, {inner}>")
                 }
             },
@@ -148,9 +148,9 @@ impl Output {
     ) -> Result<DeviceArray> {
         let sizes = self.measure(rows, ctx, out, &run)?;
         let (count, offsets) = sizes.rows.map_or((rows, None), |(offsets, count)| (count, Some(offsets)));
-        let (leaf, form, has_null_items) = match &self.form {
-            Form::List { field, items, has_nulls, .. } => (field.data_type(), &**items, *has_nulls),
-            form => (&self.data_type, form, false),
+        let (leaf, layout, has_null_items) = match &self.layout {
+            OutputLayout::List { field, items, has_nulls, .. } => (field.data_type(), &**items, *has_nulls),
+            layout => (&self.data_type, layout, false),
         };
         // The bits of items are set one at a time.
         let clear_bits = || BufferMut::zeroed(count.div_ceil(32) * 4, ctx, out);
@@ -158,18 +158,18 @@ impl Output {
         let mut item_offsets = None;
         // SAFETY: the kernel writes every value, and every word of a row's bitmap.
         let (mut validity, mut data) = unsafe {
-            let data = match (form, &sizes.items, leaf.primitive_width()) {
-                (&Form::Bytes { width }, &Some((_, bytes)), _) => {
+            let data = match (layout, &sizes.items, leaf.primitive_width()) {
+                (&OutputLayout::Bytes { width }, &Some((_, bytes)), _) => {
                     check_fits(bytes, width)?;
                     item_offsets = Some(BufferMut::zeroed((count + 1).saturating_mul(width), ctx, out)?);
-                    values(bytes, 1, ctx, out)
+                    uninit_values(bytes, 1, ctx, out)
                 }
-                (Form::Bytes { .. }, ..) => values(count, 1, ctx, out),
-                (.., Some(width)) => values(count, width, ctx, out),
+                (OutputLayout::Bytes { .. }, ..) => uninit_values(count, 1, ctx, out),
+                (.., Some(width)) => uninit_values(count, width, ctx, out),
                 _ if self.is_pushed() => clear_bits(),
-                _ => bitmap(rows, ctx, out),
+                _ => uninit_bitmap(rows, ctx, out),
             };
-            ((has_null_inputs || self.calls_null_row).then(|| bitmap(rows, ctx, out)).transpose()?, data?)
+            ((has_null_inputs || self.calls_null_row).then(|| uninit_bitmap(rows, ctx, out)).transpose()?, data?)
         };
         run(&Results {
             offsets: offsets.as_ref().into(),
@@ -183,7 +183,7 @@ impl Output {
         let [validity, item_validity, item_offsets] =
             [validity, item_validity, item_offsets].map(|buffer| buffer.map(BufferMut::freeze));
         let (data_type, data) = (self.data_type.clone(), data.freeze());
-        if let Form::List { .. } = self.form {
+        if let OutputLayout::List { .. } = self.layout {
             let items = DeviceArray::try_new(
                 leaf.clone(),
                 count,
@@ -203,13 +203,13 @@ impl Output {
         out: &Resource,
         run: &impl Fn(&Results) -> Result<()>,
     ) -> Result<Sizes> {
-        let (width, has_strings) = match &self.form {
-            Form::Number(_) => return Ok(Sizes { rows: None, items: None }),
-            Form::Bytes { width } => (*width, false),
-            Form::List { width, items, .. } => (*width, matches!(**items, Form::Bytes { .. })),
+        let (width, has_strings) = match &self.layout {
+            OutputLayout::Number(_) => return Ok(Sizes { rows: None, items: None }),
+            OutputLayout::Bytes { width } => (*width, false),
+            OutputLayout::List { width, items, .. } => (*width, matches!(**items, OutputLayout::Bytes { .. })),
         };
         // SAFETY: the kernel writes a length for every row.
-        let allocate = || unsafe { values(rows, 8, ctx, ctx.temp()) };
+        let allocate = || unsafe { uninit_values(rows, 8, ctx, ctx.temp()) };
         let (mut lengths, mut item_lengths) = (allocate()?, has_strings.then(allocate).transpose()?);
         run(&Results {
             lengths: (&mut lengths).into(),
@@ -239,19 +239,19 @@ struct Sizes {
 /// Whether the source, without its comments, ends in `;` or in the `}` of a block. An expression can end in `i64{x}`.
 fn ends_as_statements(source: &str) -> bool {
     let (mut rest, mut last, mut is_in_string) = (source, [' '; 2], false);
-    while let Some(letter) = rest.chars().next() {
+    while let Some(character) = rest.chars().next() {
         let after = |end: &str| rest[2..].split_once(end).map_or("", |(_, after)| after);
-        rest = match letter {
+        rest = match character {
             '/' if !is_in_string && rest.starts_with("//") => after("\n"),
             '/' if !is_in_string && rest.starts_with("/*") => after("*/"),
             '\\' if rest.starts_with(r#"\""#) || rest.starts_with(r"\\") => &rest[2..],
             '\'' if !is_in_string && rest.starts_with(r#"'"'"#) => &rest[2..],
             _ => {
-                is_in_string ^= letter == '"';
-                if !letter.is_whitespace() {
-                    last = [last[1], letter];
+                is_in_string ^= character == '"';
+                if !character.is_whitespace() {
+                    last = [last[1], character];
                 }
-                &rest[letter.len_utf8()..]
+                &rest[character.len_utf8()..]
             }
         };
     }

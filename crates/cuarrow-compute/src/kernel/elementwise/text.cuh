@@ -10,9 +10,9 @@ struct Text : Bytes {
   template <class Char>
   __device__ Text(Char* const& chars) : Bytes(before_zero(chars, INT64_MAX)) {}
 
-  static __device__ Bytes before_zero(const char* chars, i64 most) {
+  static __device__ Bytes before_zero(const char* chars, i64 max_len) {
     i64 len = 0;
-    while (len < most && chars[len]) len++;
+    while (len < max_len && chars[len]) len++;
     return {reinterpret_cast<const u8*>(chars), len};
   }
 };

@@ -10,10 +10,10 @@ use cuarrow_memory::{Device, ExecContext, Resource, Result};
 use super::distinct_counts::{distinct_pairs, with_distinct_counts};
 use super::partials::Partials;
 use super::stages::Stages;
-use super::{check_names, group, named};
+use super::{check_names, group_by, named};
 use crate::Expr;
 use crate::errors::invalid;
-use crate::ops::batch::positions;
+use crate::ops::batch::column_indices;
 use crate::ops::columns::check_device;
 use crate::plan::{Aggregate, Grouping, Query};
 
@@ -116,12 +116,12 @@ impl Aggregator {
             Some(stages) => stages.check(batch).map(|()| stages.clone())?,
             None => Arc::new(Stages::new(batch, &by, &aggregates, predicate, ctx)?),
         };
-        let (keys, rows, mut partials) = (positions(batch, &by)?, batch.num_rows(), self.partials.clone());
-        for first in (0..rows.max(1)).step_by(Grouping::MOST_ROWS) {
-            let slice = batch.slice(first, Grouping::MOST_ROWS.min(rows - first))?;
+        let (keys, rows, mut partials) = (column_indices(batch, &by)?, batch.num_rows(), self.partials.clone());
+        for first in (0..rows.max(1)).step_by(Grouping::MAX_ROWS) {
+            let slice = batch.slice(first, Grouping::MAX_ROWS.min(rows - first))?;
             let mut add_slice = || {
-                let query = Query { aggregates: &named(&stages.partial), predicate, is_one_of_many: true };
-                let results = group(&slice, &keys, query, ctx, ctx.temp())?;
+                let query = Query { aggregates: &named(&stages.partial), predicate, is_multi_batch: true };
+                let results = group_by(&slice, &keys, query, ctx, ctx.temp())?;
                 partials[0].add(&results, by.len(), &named(&stages.merge), ctx)?;
                 let distinct = aggregates.iter().filter(|(_, aggregate)| aggregate.is_distinct);
                 distinct.zip(&mut partials[1..]).try_for_each(|(&named, pairs)| {

@@ -10,18 +10,18 @@ use arrow_schema::{DataType, Field};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::{group, side_by_side, unused_name};
-use crate::ops::batch::{batch_of, columns_in, positions};
-use crate::ops::keys::{keys_at, numbered_dictionaries};
+use super::{group_by, append_aggregates, unused_name};
+use crate::ops::batch::{batch_of, fields_and_arrays, column_indices};
+use crate::ops::keys::{validated_keys, with_numbered_dictionaries};
 use crate::ops::{on_device, select};
-use crate::plan::{Aggregate, Named, Query};
+use crate::plan::{Aggregate, NamedAggregate, Query};
 use crate::{Expr, col, if_else, lit};
 
 /// Turns a distinct count into a plain count of marks. The marks are added to the batch as a column, on `ctx.temp()`.
-pub(super) fn as_plain_count(
+pub(super) fn rewrite_as_plain_count(
     batch: &mut DeviceRecordBatch,
     keys: &[usize],
-    (name, aggregate): Named,
+    (name, aggregate): NamedAggregate,
     predicate: Option<&Expr>,
     ctx: &ExecContext,
 ) -> Result<Aggregate> {
@@ -37,14 +37,14 @@ pub(super) fn as_plain_count(
         None => (name.into(), value.clone()),
     });
     let (compared, keys) = (select(batch, &compared, None, ctx, ctx.temp())?, batch.project(keys)?);
-    let all = batch_of(columns_in(&keys).chain(columns_in(&compared)), rows)?;
-    let all = numbered_dictionaries(&keys_at(&all, &(0..all.num_columns()).collect::<Vec<_>>(), ctx)?, ctx)?;
+    let all = batch_of(fields_and_arrays(&keys).chain(fields_and_arrays(&compared)), rows)?;
+    let all = with_numbered_dictionaries(&validated_keys(&all, &(0..all.num_columns()).collect::<Vec<_>>(), ctx)?, ctx)?;
     let marks = on_device!(ctx, first_rows(&all, ctx))?;
 
     let column =
         unused_name(format!("{name} (first)"), |name| batch.schema_ref().fields().find(name).is_some());
     let field = Arc::new(Field::new(&column, DataType::Boolean, false));
-    *batch = batch_of(columns_in(batch).chain([(field, marks)]), rows)?;
+    *batch = batch_of(fields_and_arrays(batch).chain([(field, marks)]), rows)?;
     Ok(only_if(col(column).and(value.clone().is_not_null()), lit(true)).count())
 }
 
@@ -52,13 +52,13 @@ pub(super) fn as_plain_count(
 pub(super) fn distinct_pairs(
     batch: &DeviceRecordBatch,
     by: &[&str],
-    (name, aggregate): Named,
+    (name, aggregate): NamedAggregate,
     predicate: Option<&Expr>,
     ctx: &ExecContext,
 ) -> Result<DeviceRecordBatch> {
     let columns = by.iter().map(|&key| (key, col(key))).chain([(name, aggregate.operands[0].clone())]);
     let pairs = select(batch, &columns.collect::<Vec<_>>(), predicate, ctx, ctx.temp())?;
-    group(&pairs, &(0..=by.len()).collect::<Vec<_>>(), Query::default(), ctx, ctx.temp())
+    group_by(&pairs, &(0..=by.len()).collect::<Vec<_>>(), Query::default(), ctx, ctx.temp())
 }
 
 /// Completes `main`, which has this many keys and then the other aggregates, from the [`distinct_pairs`] of each count.
@@ -66,7 +66,7 @@ pub(super) fn with_distinct_counts(
     main: DeviceRecordBatch,
     keys: usize,
     pairs: impl ExactSizeIterator<Item = Result<DeviceRecordBatch>>,
-    aggregates: &[Named],
+    aggregates: &[NamedAggregate],
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
@@ -78,9 +78,9 @@ pub(super) fn with_distinct_counts(
         let (pairs, key_positions): (_, Vec<_>) = (pairs?, (0..keys).collect());
         let value = col(pairs.schema_ref().field(keys).name());
         let count = Query { aggregates: &[(name, &value.count())], ..Query::default() };
-        let counts = group(&pairs, &key_positions, count, ctx, ctx.temp())?;
-        result = side_by_side(&result, &counts, keys, ctx, out)?;
+        let counts = group_by(&pairs, &key_positions, count, ctx, ctx.temp())?;
+        result = append_aggregates(&result, &counts, keys, ctx, out)?;
     }
     let names: Vec<_> = aggregates.iter().map(|(name, _)| name).collect();
-    result.project(&(0..keys).chain(positions(&result, &names)?).collect::<Vec<_>>())
+    result.project(&(0..keys).chain(column_indices(&result, &names)?).collect::<Vec<_>>())
 }

@@ -14,14 +14,14 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 pub use self::batches::Aggregator;
-use self::distinct_counts::as_plain_count;
-use super::batch::{batch_of, check_names_differ, columns_in, named_column, positions, with_arrays};
+use self::distinct_counts::rewrite_as_plain_count;
+use super::batch::{batch_of, check_names_differ, fields_and_arrays, named_column, column_indices, replace_arrays};
 use super::columns::check_device;
-use super::keys::{check_rows, keys_at, numbered_dictionaries, rows_at};
+use super::keys::{check_row_limit, validated_keys, with_numbered_dictionaries, take_unchecked};
 use super::{concat, on_device};
 use crate::cuda::codegen::groups::{GroupKernels, Purpose};
 use crate::errors::{invalid, unsupported};
-use crate::plan::{Aggregate, GroupKeys, Grouping, Named, Program, Query};
+use crate::plan::{Aggregate, GroupKeys, Grouping, NamedAggregate, Program, Query};
 use crate::{Expr, Kernel};
 
 /// One row for each distinct value of the columns `by`, in no fixed order: the keys, and then the named aggregates.
@@ -56,7 +56,7 @@ pub fn aggregate(
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
     let _range = Profiled::new("aggregate");
-    if batch.num_rows() > Grouping::MOST_ROWS {
+    if batch.num_rows() > Grouping::MAX_ROWS {
         let mut aggregator = Aggregator::new(aggregates, by, predicate)?;
         aggregator.push(batch, ctx)?;
         return aggregator.finish(ctx, out);
@@ -64,20 +64,20 @@ pub fn aggregate(
     let aggregates = named(aggregates);
     check_names(&aggregates, by)?;
     check_device(batch, ctx)?;
-    let keys = positions(batch, by)?;
+    let keys = column_indices(batch, by)?;
     let (mut marked, mut plain) = (batch.clone(), Vec::new());
     for &(name, aggregate) in &aggregates {
         plain.push(match aggregate.is_distinct {
-            true => Cow::Owned(as_plain_count(&mut marked, &keys, (name, aggregate), predicate, ctx)?),
+            true => Cow::Owned(rewrite_as_plain_count(&mut marked, &keys, (name, aggregate), predicate, ctx)?),
             false => Cow::Borrowed(aggregate),
         });
     }
     let plain: Vec<_> =
         aggregates.iter().zip(&plain).map(|(&(name, _), aggregate)| (name, &**aggregate)).collect();
-    group(&marked, &keys, Query { aggregates: &plain, predicate, is_one_of_many: false }, ctx, out)
+    group_by(&marked, &keys, Query { aggregates: &plain, predicate, is_multi_batch: false }, ctx, out)
 }
 
-fn check_names(aggregates: &[Named], by: &[&str]) -> Result<()> {
+fn check_names(aggregates: &[NamedAggregate], by: &[&str]) -> Result<()> {
     if aggregates.is_empty() && by.is_empty() {
         return Err(invalid("there must be at least one key or aggregate"));
     }
@@ -93,22 +93,22 @@ fn unused_name(mut name: String, is_taken: impl Fn(&str) -> bool) -> String {
 }
 
 /// Groups the batch by the columns at the positions `keys`. No aggregate of the query may be a distinct count.
-fn group(
+fn group_by(
     batch: &DeviceRecordBatch,
     keys: &[usize],
     query: Query,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    if batch.num_rows() > Grouping::MOST_ROWS {
-        let (found, most) = (Count(batch.num_rows()), Count(Grouping::MOST_ROWS));
+    if batch.num_rows() > Grouping::MAX_ROWS {
+        let (found, limit) = (Count(batch.num_rows()), Count(Grouping::MAX_ROWS));
         return Err(unsupported(format!(
-            "there are {found} groups to merge, and the limit is {most}: split the rows with hash_partition"
+            "there are {found} groups to merge, and the limit is {limit}: split the rows with hash_partition"
         )));
     }
-    let keys = keys_at(batch, keys, ctx)?;
-    let mut compared = numbered_dictionaries(&keys, ctx)?;
-    if keys.num_columns() > Grouping::MOST_KEYS {
+    let keys = validated_keys(batch, keys, ctx)?;
+    let mut compared = with_numbered_dictionaries(&keys, ctx)?;
+    if keys.num_columns() > Grouping::MAX_KEYS {
         let (_, numbers) = on_device!(ctx, number_keys(&compared, true, ctx, ctx.temp()))?;
         compared = batch_of([named_column("", numbers)], batch.num_rows())?;
     }
@@ -120,23 +120,23 @@ fn group(
     while !rest.is_empty() {
         let next;
         (next, rest) = split_pass(rest);
-        result = side_by_side(&result, &pass(next, ctx.temp())?, keys.num_columns(), ctx, out)?;
+        result = append_aggregates(&result, &pass(next, ctx.temp())?, keys.num_columns(), ctx, out)?;
     }
     Ok(result)
 }
 
-fn named(aggregates: &[(impl AsRef<str>, Aggregate)]) -> Vec<Named<'_>> {
+fn named(aggregates: &[(impl AsRef<str>, Aggregate)]) -> Vec<NamedAggregate<'_>> {
     aggregates.iter().map(|(name, aggregate)| (name.as_ref(), aggregate)).collect()
 }
 
 /// Splits off as many aggregates as one kernel takes.
-fn split_pass<'a>(aggregates: &'a [Named<'a>]) -> (&'a [Named<'a>], &'a [Named<'a>]) {
+fn split_pass<'a>(aggregates: &'a [NamedAggregate<'a>]) -> (&'a [NamedAggregate<'a>], &'a [NamedAggregate<'a>]) {
     let mut steps = 0_usize;
-    let fits = |&(index, (_, aggregate)): &(usize, &Named)| {
+    let fits = |&(index, (_, aggregate)): &(usize, &NamedAggregate)| {
         steps = steps.saturating_add(aggregate.size());
-        index == 0 || steps <= Program::SHARED_STEPS
+        index == 0 || steps <= Program::MAX_SHARED_STEPS
     };
-    aggregates.split_at(aggregates.iter().take(Grouping::MOST_MEASURES).enumerate().take_while(fits).count())
+    aggregates.split_at(aggregates.iter().take(Grouping::MAX_MEASURES).enumerate().take_while(fits).count())
 }
 
 /// Runs one grouping. The result's keys are taken from `keys`, since the grouping may compare numbers in their place.
@@ -151,13 +151,13 @@ fn run_pass(
     let key_arrays = match groups.keys {
         GroupKeys::Values(values) => values.into_iter().collect(),
         // SAFETY: these are rows of the batch.
-        GroupKeys::Rows(rows) => unsafe { rows_at(keys, &rows, ctx, out) }?.columns().to_vec(),
+        GroupKeys::Rows(rows) => unsafe { take_unchecked(keys, &rows, ctx, out) }?.columns().to_vec(),
     };
     let mut columns: Vec<_> = keys.schema_ref().fields().iter().cloned().zip(key_arrays).collect();
     for (measure, mut result) in grouping.measures.into_iter().zip(groups.results) {
         if let Some(source) = &measure.source {
             // SAFETY: a measure with a source gives rows of the batch, or nulls.
-            result = unsafe { rows_at(source, &result, ctx, out) }?;
+            result = unsafe { take_unchecked(source, &result, ctx, out) }?;
         }
         columns.push((measure.field, result));
     }
@@ -165,7 +165,7 @@ fn run_pass(
 }
 
 /// Adds to `result` the aggregates of `more`, which has the same groups in another order. Both start with their keys.
-fn side_by_side(
+fn append_aggregates(
     result: &DeviceRecordBatch,
     more: &DeviceRecordBatch,
     keys: usize,
@@ -178,31 +178,31 @@ fn side_by_side(
         added.ensure_on(ctx, out)?
     } else {
         // Keys are numbered in the order in which they first appear, so those of `more` get the numbers of its rows.
-        check_rows("twice the result", 2 * len)?;
-        let own = result.project(&(0..keys).collect::<Vec<_>>())?;
-        let both = concat([&with_arrays(&own, more.columns()[..keys].to_vec())?, &own], ctx, ctx.temp())?;
+        check_row_limit("twice the result", 2 * len)?;
+        let result_keys = result.project(&(0..keys).collect::<Vec<_>>())?;
+        let both = concat([&replace_arrays(&result_keys, more.columns()[..keys].to_vec())?, &result_keys], ctx, ctx.temp())?;
         let (_, numbers) = on_device!(ctx, number_keys(&both, true, ctx, ctx.temp()))?;
         super::take(&added, &numbers.slice(len, len)?, ctx, out)?
     };
-    batch_of(columns_in(result).chain(columns_in(&added)), len)
+    batch_of(fields_and_arrays(result).chain(fields_and_arrays(&added)), len)
 }
 
 /// The kernels that a GPU would aggregate some rows of this schema with, and those that would join them by the same keys.
-pub fn kernels_of_aggregate(
+pub fn aggregate_kernels(
     schema: &Schema,
-    aggregates: &[Named],
+    aggregates: &[NamedAggregate],
     by: &[&str],
     predicate: Option<&Expr>,
 ) -> Result<Vec<Kernel>> {
     let ctx = &ExecContext::for_thread(&Device::host())?;
     let empty =
         DeviceRecordBatch::from_host(&RecordBatch::new_empty(schema.clone().into()), ctx, ctx.temp())?;
-    let keys = keys_at(&empty, &positions(&empty, by)?, ctx)?;
+    let keys = validated_keys(&empty, &column_indices(&empty, by)?, ctx)?;
     let (grouping, index) = (
-        Grouping::new(&empty, &keys, Query { aggregates, predicate, is_one_of_many: true }, ctx)?,
+        Grouping::new(&empty, &keys, Query { aggregates, predicate, is_multi_batch: true }, ctx)?,
         Grouping::of_keys(&keys, ctx)?,
     );
-    let own = GroupKernels::new(&grouping, Purpose::Aggregate(&keys))?;
+    let for_aggregate = GroupKernels::new(&grouping, Purpose::Aggregate(&keys))?;
     let for_join = GroupKernels::new(&index, Purpose::Join)?;
-    Ok(vec![own.build, own.estimate, own.finish, for_join.look_up(&index)?, for_join.build])
+    Ok(vec![for_aggregate.build, for_aggregate.estimate, for_aggregate.finish, for_join.look_up(&index)?, for_join.build])
 }

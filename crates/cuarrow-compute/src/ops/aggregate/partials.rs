@@ -4,12 +4,12 @@ use arrow_schema::{DataType, FieldRef};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Result};
 
-use super::group;
+use super::group_by;
 use crate::col;
-use crate::ops::batch::{batch_of, columns_in, named_column, nullable};
+use crate::ops::batch::{batch_of, fields_and_arrays, named_column, nullable};
 use crate::ops::{compact, concat, encode, evaluate, take};
 use crate::plan::order::values_of;
-use crate::plan::{Grouping, Named, Query};
+use crate::plan::{Grouping, NamedAggregate, Query};
 
 /// Batches of partial results. A group may have several rows among them. The first batch is usually the largest.
 #[derive(Clone, Debug, Default)]
@@ -17,23 +17,23 @@ pub(super) struct Partials(Vec<DeviceRecordBatch>);
 
 impl Partials {
     /// Small results are merged when they have this many rows, or when this many of them are waiting.
-    const FEW_ROWS: usize = 1 << 16;
-    const FEW_BATCHES: usize = 32;
+    const MERGE_AT_ROWS: usize = 1 << 16;
+    const MERGE_AT_BATCHES: usize = 32;
 
     pub(super) fn add(
         &mut self,
         results: &DeviceRecordBatch,
         keys: usize,
-        merge: &[Named],
+        merge: &[NamedAggregate],
         ctx: &ExecContext,
     ) -> Result<()> {
-        self.0.push(detached(results, ctx)?);
+        self.0.push(self_contained_copy(results, ctx)?);
         // Merge only when the waiting rows are as many as the merged ones, so that all merges together take linear time.
         let (merged, waiting) = (size(&self.0[0]), self.0[1..].iter().map(size).sum::<usize>());
-        let is_enough = waiting >= Self::FEW_ROWS || self.0.len() > Self::FEW_BATCHES;
-        if is_enough && waiting >= merged.min(Grouping::MOST_ROWS.saturating_sub(merged) / 2) {
-            self.0 = vec![detached(&self.merged(keys, merge, ctx)?, ctx)?];
-        } else if self.0.len() > 2 * Self::FEW_BATCHES {
+        let is_due = waiting >= Self::MERGE_AT_ROWS || self.0.len() > Self::MERGE_AT_BATCHES;
+        if is_due && waiting >= merged.min(Grouping::MAX_ROWS.saturating_sub(merged) / 2) {
+            self.0 = vec![self_contained_copy(&self.merged(keys, merge, ctx)?, ctx)?];
+        } else if self.0.len() > 2 * Self::MERGE_AT_BATCHES {
             // Concatenate the last batches. A batch joins them only if they add half to its size, so a row is copied few times.
             let (mut start, mut total) = (self.0.len() - 1, size(results));
             while start > 1 && size(&self.0[start - 1]) <= 2 * total {
@@ -49,12 +49,12 @@ impl Partials {
     pub(super) fn merged(
         &self,
         keys: usize,
-        merge: &[Named],
+        merge: &[NamedAggregate],
         ctx: &ExecContext,
     ) -> Result<DeviceRecordBatch> {
         let all = concatenated(&self.0, ctx)?;
-        let query = Query { aggregates: merge, predicate: None, is_one_of_many: true };
-        group(&all, &(0..keys).collect::<Vec<_>>(), query, ctx, ctx.temp())
+        let query = Query { aggregates: merge, predicate: None, is_multi_batch: true };
+        group_by(&all, &(0..keys).collect::<Vec<_>>(), query, ctx, ctx.temp())
     }
 }
 
@@ -72,8 +72,8 @@ fn concatenated(batches: &[DeviceRecordBatch], ctx: &ExecContext) -> Result<Devi
 
 /// The same rows, on `ctx.temp()`, with nothing that keeps the input alive or grows with it. Batches may differ in which
 /// columns can have nulls, so all of these can.
-fn detached(batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
-    let detach = |(field, array): (FieldRef, DeviceArray)| {
+fn self_contained_copy(batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
+    let copy_column = |(field, array): (FieldRef, DeviceArray)| {
         let array = match array.data_type() {
             // An ordered dictionary needs its unused values too, to be merged with others in the right order.
             DataType::Dictionary(key, _) if !array.is_ordered() && values_of(&array).len() > array.len() => {
@@ -86,7 +86,7 @@ fn detached(batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceRecord
         };
         Ok((nullable(&field), array))
     };
-    batch_of(columns_in(batch).map(detach).collect::<Result<Vec<_>>>()?, batch.num_rows())
+    batch_of(fields_and_arrays(batch).map(copy_column).collect::<Result<Vec<_>>>()?, batch.num_rows())
 }
 
 /// The dictionary array with only the values that it uses. It must not be a slice, and `key` is the type of its keys.

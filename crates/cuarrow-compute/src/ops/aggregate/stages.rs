@@ -11,8 +11,8 @@ use super::partials::Partials;
 use super::{named, unused_name};
 use crate::ops::batch::{batch_of, nullable};
 use crate::ops::evaluate;
-use crate::plan::totals::{scale_of, widened};
-use crate::plan::{Aggregate, Function, Grouping, Moment, Named, Query, columns_of};
+use crate::plan::totals::{scale_of, sum_type};
+use crate::plan::{Aggregate, Function, Grouping, Moment, NamedAggregate, Query, columns_of};
 use crate::{Expr, col};
 
 /// How the aggregates that do not count distinct values are split up, merged and put together.
@@ -35,7 +35,7 @@ impl Stages {
     pub(super) fn new(
         batch: &DeviceRecordBatch,
         by: &[&str],
-        aggregates: &[Named],
+        aggregates: &[NamedAggregate],
         predicate: Option<&Expr>,
         ctx: &ExecContext,
     ) -> Result<Self> {
@@ -54,9 +54,9 @@ impl Stages {
             let alone = Query { aggregates: &[(name, aggregate)], ..Query::default() };
             let grouping = Grouping::new(&empty, &empty.project(&[])?, alone, ctx)?;
             let measure = &grouping.measures[0];
-            let own = measure.operands.first().map_or(&DataType::Null, |&value| grouping.type_of(value));
+            let value_type = measure.operands.first().map_or(&DataType::Null, |&value| grouping.type_of(value));
             let names = [name.into(), unused(name, "count"), unused(name, "variance"), unused(name, "rest")];
-            let is_exact_mean = stages.split(&names, aggregate, own);
+            let is_exact_mean = stages.split(&names, aggregate, value_type);
             stages.outputs.push((measure.field.clone(), is_exact_mean.then(|| names[1].clone())));
         }
         let exprs = aggregates.iter().flat_map(|(_, aggregate)| &aggregate.operands).chain(predicate);
@@ -65,9 +65,9 @@ impl Stages {
         Ok(stages)
     }
 
-    /// Adds the stages of an aggregate whose value has the type `own`, and whose partial results get some of these names.
+    /// Adds the stages of an aggregate whose value has the type `value_type`, and whose partial results get some of these names.
     /// Returns whether it is an exact mean.
-    fn split(&mut self, names: &[String; 4], aggregate: &Aggregate, own: &DataType) -> bool {
+    fn split(&mut self, names: &[String; 4], aggregate: &Aggregate, value_type: &DataType) -> bool {
         use Function::*;
         let [value, count, variance, rest] = names.clone().map(col);
         let of_batch = |function| Aggregate::new(function, aggregate.operands.clone());
@@ -75,19 +75,19 @@ impl Stages {
             Aggregate::new(function, operands.iter().copied().cloned().collect::<Vec<_>>())
         };
         // A partial total may be out of range even if the whole is not.
-        let wide_sum = Sum(Some(match own {
-            _ if own.is_floating() => DataType::Float64,
-            _ if own.is_decimal() => DataType::Decimal256(76, scale_of(own)),
+        let wide_sum = Sum(Some(match value_type {
+            _ if value_type.is_floating() => DataType::Float64,
+            _ if value_type.is_decimal() => DataType::Decimal256(76, scale_of(value_type)),
             _ => DataType::Decimal128(38, 0),
         }));
         // There is no wider type for the total of a Decimal256, so its means are merged as those of floats are.
         let is_exact_mean =
-            aggregate.function == Mean && !own.is_floating() && own.primitive_width() != Some(32);
+            aggregate.function == Mean && !value_type.is_floating() && value_type.primitive_width() != Some(32);
         let counts = of(Sum(None), &[&count]);
         let (partial, merge, last) = match aggregate.function.clone() {
             Count => (vec![of_batch(Count)], vec![of(Sum(None), &[&value])], None),
             Sum(_) => {
-                let total = of(Sum(Some(widened(own))), &[&value]);
+                let total = of(Sum(Some(sum_type(value_type))), &[&value]);
                 (vec![of_batch(wide_sum.clone())], vec![of(wide_sum, &[&value])], Some(total))
             }
             Mean if is_exact_mean => (
@@ -100,8 +100,8 @@ impl Stages {
                 (vec![of_batch(Mean), of_batch(Count)], vec![weighted.clone(), counts], Some(weighted))
             }
             moment @ Moment(_) => {
-                use self::Moment::{Mean, RestOfMean, Variance};
-                let parts = [Moment(Mean), Count, Moment(Variance { ddof: 0 }), Moment(RestOfMean)];
+                use self::Moment::{Mean, MeanResidual, Variance};
+                let parts = [Moment(Mean), Count, Moment(Variance { ddof: 0 }), Moment(MeanResidual)];
                 let merged = |part| {
                     if part == Count { counts.clone() } else { of(part, &[&value, &count, &variance, &rest]) }
                 };
@@ -120,8 +120,8 @@ impl Stages {
 
     pub(super) fn check(&self, batch: &DeviceRecordBatch) -> Result<()> {
         self.inputs.iter().try_for_each(|first| {
-            let own = batch.schema_ref().field(batch.index_of(first.name())?);
-            check_same_type(first, own).map_err(|error| in_column(own, error))
+            let field = batch.schema_ref().field(batch.index_of(first.name())?);
+            check_same_type(first, field).map_err(|error| in_column(field, error))
         })
     }
 

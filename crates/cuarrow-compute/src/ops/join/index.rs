@@ -3,25 +3,25 @@
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use crate::plan::join::{Intent, Pairs, Side, Unmatched};
+use crate::plan::join::{IndexUsage, Pairs, Side, KeepUnmatched};
 use crate::{cpu, cuda};
 
 /// A hash table from keys to the rows that have them.
-pub(super) enum Index {
-    Host(cpu::Index),
-    Cuda(cuda::Index),
+pub(super) enum JoinIndex {
+    Host(cpu::JoinIndex),
+    Cuda(cuda::JoinIndex),
 }
 
-impl Index {
+impl JoinIndex {
     pub(super) fn new(
         keys: &DeviceRecordBatch,
-        intent: Intent,
+        usage: IndexUsage,
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
         match ctx.device().cuda_ordinal() {
-            None => cpu::Index::new(keys, ctx).map(Self::Host),
-            Some(_) => cuda::Index::new(keys, intent, ctx, out).map(Self::Cuda),
+            None => cpu::JoinIndex::new(keys, ctx).map(Self::Host),
+            Some(_) => cuda::JoinIndex::new(keys, usage, ctx, out).map(Self::Cuda),
         }
     }
 
@@ -32,7 +32,7 @@ impl Index {
     pub(super) unsafe fn pairs(
         &self,
         keys: &DeviceRecordBatch,
-        unmatched: Unmatched,
+        unmatched: KeepUnmatched,
         ctx: &ExecContext,
     ) -> Result<Pairs> {
         match self {

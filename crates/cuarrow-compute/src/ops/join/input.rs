@@ -10,22 +10,22 @@ use cuarrow_memory::{Error, ExecContext, Result};
 use super::{JoinOptions, JoinType};
 use crate::col;
 use crate::errors::invalid;
-use crate::ops::batch::{positions, with_arrays};
+use crate::ops::batch::{column_indices, replace_arrays};
 use crate::ops::columns::check_device;
 use crate::ops::evaluate;
-use crate::ops::keys::{check_rows, keys_at};
+use crate::ops::keys::{check_row_limit, validated_keys};
 use crate::plan::join::check_comparable;
 use crate::plan::order::value_type;
 
 /// One side of a join.
-pub(super) struct Input {
+pub(super) struct JoinInput {
     pub(super) batch: DeviceRecordBatch,
     /// The positions of the keys in the batch.
     pub(super) on: Vec<usize>,
     pub(super) keys: DeviceRecordBatch,
 }
 
-impl Input {
+impl JoinInput {
     pub(super) fn new(
         side: &str,
         batch: &DeviceRecordBatch,
@@ -35,11 +35,11 @@ impl Input {
         if on.is_empty() {
             return Err(invalid("there must be at least one key"));
         }
-        check_rows(side, batch.num_rows())?;
+        check_row_limit(side, batch.num_rows())?;
         let checked = || {
             check_device(batch, ctx)?;
-            let on = positions(batch, on)?;
-            Ok(Self { batch: batch.clone(), keys: keys_at(batch, &on, ctx)?, on })
+            let on = column_indices(batch, on)?;
+            Ok(Self { batch: batch.clone(), keys: validated_keys(batch, &on, ctx)?, on })
         };
         checked().map_err(|error: Error| error.context(side))
     }
@@ -58,11 +58,11 @@ impl Input {
             return Err(invalid(format!("the left side has {left} keys, and the right side {right}")));
         }
         let left = Self::new("the left side", left, &on, ctx)?;
-        for (own, other) in left.keys.schema_ref().fields().iter().zip(right_fields) {
-            check_comparable(own, other)?;
+        for (left_key, right_key) in left.keys.schema_ref().fields().iter().zip(right_fields) {
+            check_comparable(left_key, right_key)?;
             if options.how == JoinType::Full {
                 let why = "a full join puts the keys of both sides in one column, so give them one type before they are uploaded";
-                check_same_type(own, other).map_err(|error| in_column(other, error).context(why))?;
+                check_same_type(left_key, right_key).map_err(|error| in_column(right_key, error).context(why))?;
             }
         }
         if options.how == JoinType::Full && left.on.iter().collect::<HashSet<_>>().len() < left.on.len() {
@@ -80,16 +80,16 @@ impl Input {
     }
 
     /// The keys, with integers as the types of `other`'s. One that does not fit becomes null, and so matches nothing.
-    pub(super) fn keys_like(&self, other: &Self, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
-        let convert = |(position, (own, other)): (usize, (&DeviceArray, &DeviceArray))| {
-            let to = value_type(other.data_type());
-            if !to.is_integer() || to == value_type(own.data_type()) {
-                return Ok(own.clone());
+    pub(super) fn keys_cast_to_match(&self, other: &Self, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
+        let convert = |(position, (key_array, other_key)): (usize, (&DeviceArray, &DeviceArray))| {
+            let to = value_type(other_key.data_type());
+            if !to.is_integer() || to == value_type(key_array.data_type()) {
+                return Ok(key_array.clone());
             }
             let key = self.keys.project(&[position])?;
             evaluate(&col(key.schema_ref().field(0).name()).try_cast(to.clone()), &key, ctx, ctx.temp())
         };
         let arrays = self.keys.columns().iter().zip(other.keys.columns()).enumerate().map(convert);
-        with_arrays(&self.keys, arrays.collect::<Result<_>>()?)
+        replace_arrays(&self.keys, arrays.collect::<Result<_>>()?)
     }
 }

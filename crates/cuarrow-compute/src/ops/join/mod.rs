@@ -2,7 +2,7 @@
 
 mod index;
 mod input;
-mod joining;
+mod probe;
 mod options;
 
 use std::fmt;
@@ -12,12 +12,12 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
-use self::index::Index;
-use self::input::Input;
-use self::joining::Joining;
+use self::index::JoinIndex;
+use self::input::JoinInput;
+use self::probe::JoinProbe;
 pub use self::options::{JoinOptions, JoinType};
-use super::prepare;
-use crate::plan::join::Intent;
+use super::validate_for_kernels;
+use crate::plan::join::IndexUsage;
 use crate::plan::order::value_type;
 
 /// The rows of two batches whose keys are equal, in no fixed order. `on` names the keys.
@@ -57,21 +57,21 @@ pub fn join(
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
     let _range = Profiled::new("join");
-    let (options, right) = (options.into(), Input::new("the right side", right, on, ctx)?);
-    let left = Input::left_of(&right, left, &options, ctx)?;
+    let (options, right) = (options.into(), JoinInput::new("the right side", right, on, ctx)?);
+    let left = JoinInput::left_of(&right, left, &options, ctx)?;
     // A full join takes a pair's keys from the side that probes, and equal floats may differ in their bits.
     let has_floats = left.keys.columns().iter().any(|key| value_type(key.data_type()).is_floating());
     let must_left_probe = options.how == JoinType::Full && has_floats;
     let is_left_built = left.batch.num_rows() < right.batch.num_rows() && !must_left_probe;
     let (probe, build) = if is_left_built { (&right, &left) } else { (&left, &right) };
-    let intent = Intent {
+    let usage = IndexUsage {
         needs_pairs: !matches!(options.how, JoinType::Semi | JoinType::Anti),
-        probe: &probe.keys_like(build, ctx)?,
+        probe: &probe.keys_cast_to_match(build, ctx)?,
         columns: &[left.batch.columns(), right.batch.columns()].concat(),
     };
-    let index = &Index::new(&build.keys, intent, ctx, ctx.temp())?;
-    Joining { left: &left, right: &right, index, is_left_built, options: &options, ctx, out }
-        .run(intent.probe)
+    let index = &JoinIndex::new(&build.keys, usage, ctx, ctx.temp())?;
+    JoinProbe { left: &left, right: &right, index, is_left_built, options: &options, ctx, out }
+        .run(usage.probe)
 }
 
 /// The right side of a join with its hash table, which is built once for any number of left sides.
@@ -93,8 +93,8 @@ pub fn join(
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct JoinTable {
-    right: Input,
-    index: Index,
+    right: JoinInput,
+    index: JoinIndex,
     device: Device,
 }
 
@@ -102,10 +102,10 @@ impl JoinTable {
     /// Builds the hash table of the columns `on`. On a GPU it lies on `out`, and on the host device on the heap.
     pub fn new(right: &DeviceRecordBatch, on: &[&str], ctx: &ExecContext, out: &Resource) -> Result<Self> {
         let _range = Profiled::new("join_table");
-        let right = Input::new("the right side", right, on, ctx)?;
-        prepare(&right.batch, ctx)?;
-        let intent = Intent { needs_pairs: true, probe: &right.keys, columns: right.batch.columns() };
-        let index = Index::new(&right.keys, intent, ctx, out)?;
+        let right = JoinInput::new("the right side", right, on, ctx)?;
+        validate_for_kernels(&right.batch, ctx)?;
+        let usage = IndexUsage { needs_pairs: true, probe: &right.keys, columns: right.batch.columns() };
+        let index = JoinIndex::new(&right.keys, usage, ctx, out)?;
         Ok(Self { right, index, device: ctx.device().clone() })
     }
 
@@ -121,9 +121,9 @@ impl JoinTable {
         let _range = Profiled::new("join");
         check_same_device("table", &self.device, "context", ctx.device())?;
         let (right, index, options) = (&self.right, &self.index, &options.into());
-        let left = &Input::left_of(right, left, options, ctx)?;
-        Joining { left, right, index, is_left_built: false, options, ctx, out }
-            .run(&left.keys_like(right, ctx)?)
+        let left = &JoinInput::left_of(right, left, options, ctx)?;
+        JoinProbe { left, right, index, is_left_built: false, options, ctx, out }
+            .run(&left.keys_cast_to_match(right, ctx)?)
     }
 
     /// The batch that it was built from.

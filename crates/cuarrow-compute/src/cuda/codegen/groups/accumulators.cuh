@@ -5,14 +5,14 @@
 
 // Each letter says how a word is merged: as a sum of integers or of floats, as a maximum, or else by its accumulator.
 template <class S, class From>
-__device__ inline void merge_words(const S& state, const From& from, const char* letters) {
+__device__ inline void merge_words(const S& state, const From& from, const char* merge_codes) {
 #pragma unroll 1
   for (int word = 0; word < HOT_WORDS + COLD_WORDS; word++) {
     u64 value = from[word];
     if (value == 0) continue;
-    if (letters[word] == 'i') state.add(word, i64(value));
-    if (letters[word] == 'f') state.add(word, reinterpret<f64>(value));
-    if (letters[word] == 'm') state.raise(word, value);
+    if (merge_codes[word] == 'i') state.add(word, i64(value));
+    if (merge_codes[word] == 'f') state.add(word, reinterpret<f64>(value));
+    if (merge_codes[word] == 'm') state.update_max(word, value);
   }
 }
 
@@ -31,13 +31,13 @@ struct ExactSum {
   __device__ static constexpr int word_of(int digit) { return digit == 0 ? AT : REST + digit - 1; }
 
   template <class S, class T>
-  __device__ static void add(const S& state, Maybe<T> own) {
-    if (!own.valid) return;
+  __device__ static void add(const S& state, Nullable<T> input) {
+    if (!input.valid) return;
     if constexpr (DIGITS == 1) {
-      state.add(AT, i64(own.value));
+      state.add(AT, i64(input.value));
     } else {
       // A digit is negative if its top bit is set, and the rest is then one more. The last digit takes all that is left.
-      auto rest = reinterpret<Wide<DIGITS / 2>>(own.value);
+      auto rest = reinterpret<WideInt<DIGITS / 2>>(input.value);
       u32 sign = !IS_SAME<T, u64> && i64(rest.words[DIGITS / 2 - 1]) < 0 ? ~0u : 0, carry = 0;
       auto add_digit = [&](int at) {
         i64 digit = i64(u32(rest.words[0])) + carry;
@@ -58,8 +58,8 @@ struct ExactSum {
   }
 
   template <int WORDS, class From>
-  __device__ static Wide<WORDS> total(const From& from) {
-    Wide<WORDS> sum = {};
+  __device__ static WideInt<WORDS> total(const From& from) {
+    WideInt<WORDS> sum = {};
 #pragma unroll 1
     for (int at = from.uses_cold ? DIGITS - 1 : 0; at >= 0; at--) {
 #pragma unroll
@@ -71,8 +71,8 @@ struct ExactSum {
   }
 
   template <class To, int WORDS, class From>
-  __device__ static To checked(const From& from, Wide<WORDS> least, Wide<WORDS> greatest, Fault& fault) {
-    Wide<WORDS> sum = total<WORDS>(from);
+  __device__ static To checked(const From& from, WideInt<WORDS> least, WideInt<WORDS> greatest, Fault& fault) {
+    WideInt<WORDS> sum = total<WORDS>(from);
     fault = sum < least || greatest < sum;
     return reinterpret<To>(sum);
   }
@@ -85,10 +85,10 @@ struct ExactSum {
 template <int AT, int HUGE_AT>
 struct FloatSum {
   template <class S, class T>
-  __device__ static void add(const S& state, Maybe<T> own, i64 weight) {
-    f64 value = to_f64(own.value);
+  __device__ static void add(const S& state, Nullable<T> input, i64 weight) {
+    f64 value = to_f64(input.value);
     bool is_huge = fabs(value) > HUGE_FLOAT;
-    if (own.valid) state.add(is_huge ? HUGE_AT : AT, (is_huge ? value * (1 / HUGE_SCALE) : value) * f64(weight));
+    if (input.valid) state.add(is_huge ? HUGE_AT : AT, (is_huge ? value * (1 / HUGE_SCALE) : value) * f64(weight));
   }
 
   template <class From>
@@ -115,8 +115,8 @@ __device__ inline u64 rank_of(T value) {
 template <int AT, bool IS_MAX>
 struct BestNumber {
   template <class S, class T>
-  __device__ static void add(const S& state, Maybe<T> own) {
-    if (own.valid) state.raise(AT, rank_of<IS_MAX>(own.value));
+  __device__ static void add(const S& state, Nullable<T> input) {
+    if (input.valid) state.update_max(AT, rank_of<IS_MAX>(input.value));
   }
 
   template <class T, class From>
@@ -146,9 +146,9 @@ __device__ __noinline__ auto value_in(const Operands& in, u32 row) { return (cal
 
 // Puts a row, plus one, in a word of either kind of memory, unless that has a row which is at least as good.
 template <auto VALUE, class T>
-__device__ __noinline__ void offer_row(u64* best, T own, u32 row, bool is_max, const Operands& in) {
+__device__ __noinline__ void offer_row(u64* best, T input, u32 row, bool is_max, const Operands& in) {
   u64 word = u64(row) + 1, seen = __isGlobal(best) ? __ldcg(best) : 0;
-  while (seen == 0 || is_better(own, value_in<VALUE>(in, u32(seen - 1)), is_max)) {
+  while (seen == 0 || is_better(input, value_in<VALUE>(in, u32(seen - 1)), is_max)) {
     u64 expected = seen;
     if ((seen = atomicCAS(best, expected, word)) == expected) break;
   }
@@ -158,8 +158,8 @@ __device__ __noinline__ void offer_row(u64* best, T own, u32 row, bool is_max, c
 template <int AT, bool IS_MAX, auto VALUE>
 struct BestRow {
   template <class S, class T>
-  __device__ static void add(const S& state, Maybe<T> own, u32 row, const Operands& in) {
-    if (own.valid) offer_row<VALUE>(state.at(AT), own.value, row, IS_MAX, in);
+  __device__ static void add(const S& state, Nullable<T> input, u32 row, const Operands& in) {
+    if (input.valid) offer_row<VALUE>(state.at(AT), input.value, row, IS_MAX, in);
   }
 
   template <class S, class From>
@@ -168,11 +168,11 @@ struct BestRow {
   }
 
   template <class From>
-  __device__ static Maybe<u32> row(const From& from) { return {u32(from[AT] - 1), from[AT] != 0}; }
+  __device__ static Nullable<u32> row(const From& from) { return {u32(from[AT] - 1), from[AT] != 0}; }
 
   template <class From>
   __device__ static auto of(const From& from, const Operands& in) {
     using T = decltype(value_in<VALUE>(in, 0));
-    return from[AT] ? Maybe<T>{value_in<VALUE>(in, row(from).value), true} : Maybe<T>{};
+    return from[AT] ? Nullable<T>{value_in<VALUE>(in, row(from).value), true} : Nullable<T>{};
   }
 };

@@ -6,8 +6,8 @@ use std::fmt::Write;
 use arrow_buffer::i256;
 use arrow_schema::DataType;
 
-use crate::cuda::codegen::source::value_in_cuda;
-use crate::plan::totals::{five_words, range_of, scale_of};
+use crate::cuda::codegen::source::cuda_type;
+use crate::plan::totals::{to_five_words, range_of, scale_of};
 use crate::plan::{Function, Grouping, Measure, Moment};
 
 /// The accumulators of accumulators.cuh that a grouping needs. Measures that add up the same values share one.
@@ -22,7 +22,7 @@ pub(super) struct Accumulators {
     /// The name of each accumulator in C++, by what it adds up.
     names: HashMap<String, String>,
     /// How each hot word is merged, and each cold one, as the letters that `merge_words` takes.
-    letters: [String; 2],
+    merge_codes: [String; 2],
     types: String,
     adds: String,
     merges: String,
@@ -36,34 +36,34 @@ impl Accumulators {
         for (index, measure) in grouping.measures.iter().enumerate() {
             let (value, is_valid) = all.result_of(measure, grouping, nullable);
             all.may_be_null.push(is_valid != "true");
-            let own = value_in_cuda(measure.stored_type());
+            let type_name = cuda_type(measure.stored_type());
             _ = writeln!(
                 all.results,
-                "  {{ Fault fault = 0; Maybe<{own}> result = {{{value}, {is_valid}}}; sink.put({index}, result, fault); }}"
+                "  {{ Fault fault = 0; Nullable<{type_name}> result = {{{value}, {is_valid}}}; sink.put({index}, result, fault); }}"
             );
         }
         all
     }
 
     pub(super) fn hot_words(&self) -> usize {
-        self.letters[0].len()
+        self.merge_codes[0].len()
     }
 
     pub(super) fn cold_words(&self) -> usize {
-        self.letters[1].len()
+        self.merge_codes[1].len()
     }
 
-    /// Declares `add_row`, `merge_state` and `send_results`.
+    /// Declares `add_row`, `merge_state` and `emit_results`.
     pub(super) fn functions(&self) -> String {
-        let (Self { types, adds, merges, results, .. }, letters) = (self, self.letters.concat());
+        let (Self { types, adds, merges, results, .. }, merge_codes) = (self, self.merge_codes.concat());
         format!(
             "{types}template <class S>\n\
              __device__ __forceinline__ void add_row(const S& state, const Row& row, u32 number, const Operands& in) {{\n{adds}}}\n\
              template <class S, class From>\n\
              __device__ __forceinline__ void merge_state(const S& state, const From& from, const Operands& in) {{\n\
-             merge_words(state, from, \"{letters}\");\n{merges}}}\n\
+             merge_words(state, from, \"{merge_codes}\");\n{merges}}}\n\
              template <class From, class Sink>\n\
-             __device__ __forceinline__ void send_results(const From& from, const Operands& in, const Sink& sink) {{\n{results}}}\n"
+             __device__ __forceinline__ void emit_results(const From& from, const Operands& in, const Sink& sink) {{\n{results}}}\n"
         )
     }
 
@@ -81,11 +81,11 @@ impl Accumulators {
             true => format!("{}::of(from) > 0", count(all)),
             false => "true".into(),
         };
-        let own = measure.operands.first().map_or(&DataType::Null, |&value| grouping.type_of(value));
+        let value_type = measure.operands.first().map_or(&DataType::Null, |&value| grouping.type_of(value));
         let to = measure.field.data_type();
         match measure.function {
             Function::Count => (format!("{}::of(from)", count(self)), "true".into()),
-            Function::Sum(_) | Function::Mean if own.is_floating() => {
+            Function::Sum(_) | Function::Mean if value_type.is_floating() => {
                 let sum = self.add("FloatSum", &format!("{value}, {weight}"), ["f", "f"], |hot, cold| {
                     format!("{hot}, {cold}")
                 });
@@ -94,15 +94,15 @@ impl Accumulators {
                 (format!("{sum}::divided(from, {divisor})"), has_values(self))
             }
             Function::Sum(_) => {
-                let (sum, digits) = self.exact_sum(&value, own);
+                let (sum, digits) = self.exact_sum(&value, value_type);
                 self.has_narrow_sum |= matches!(to, DataType::Decimal32(..) | DataType::Decimal64(..));
                 let words = (digits / 2).max(to.primitive_width().unwrap_or(8) / 8).max(1) + 1;
                 let ([least, greatest], to) =
-                    (range_of(to).map(|bound| wide(bound, words)), value_in_cuda(to));
+                    (range_of(to).map(|bound| wide(bound, words)), cuda_type(to));
                 (format!("{sum}::checked<{to}>(from, {least}, {greatest}, fault)"), has_values(self))
             }
             Function::Mean => {
-                let ((sum, _), scale) = (self.exact_sum(&value, own), i32::from(scale_of(own)));
+                let ((sum, _), scale) = (self.exact_sum(&value, value_type), i32::from(scale_of(value_type)));
                 let (operator, power) = (if scale < 0 { '*' } else { '/' }, 10_f64.powi(scale.abs()));
                 let mean =
                     format!("{sum}::as_float(from) {operator} {power:e} / f64({}::of(from))", count(self));
@@ -111,25 +111,25 @@ impl Accumulators {
             Function::Moment(moment) => {
                 let count = count(self);
                 let [variance, rest] =
-                    [2, 3].map(|at| operand(at).map_or("0".into(), |own| format!("{own}.value")));
+                    [2, 3].map(|at| operand(at).map_or("0".into(), |operand| format!("{operand}.value")));
                 let arguments = format!("{value}, {weight}, {variance}, {rest}");
                 let moments =
                     self.add("Moments", &arguments, ["-----", ""], |hot, _| format!("{hot}, {count}"));
                 let (result, ddof) = match moment {
                     Moment::Mean => (format!("{moments}::mean(from).high"), 0),
-                    Moment::RestOfMean => (format!("{moments}::mean(from).low"), 0),
+                    Moment::MeanResidual => (format!("{moments}::mean(from).low"), 0),
                     Moment::Variance { ddof } => (format!("{moments}::variance(from, {ddof})"), ddof),
-                    Moment::Deviation { ddof } => (format!("sqrt({moments}::variance(from, {ddof}))"), ddof),
+                    Moment::StandardDeviation { ddof } => (format!("sqrt({moments}::variance(from, {ddof}))"), ddof),
                 };
                 (result, format!("{count}::of(from) > {ddof}"))
             }
             Function::Min | Function::Max | Function::Any | Function::All => {
                 let is_max = matches!(measure.function, Function::Max | Function::Any);
-                if measure.source.is_none() && own.primitive_width().is_none_or(|width| width <= 8) {
+                if measure.source.is_none() && value_type.primitive_width().is_none_or(|width| width <= 8) {
                     let best = self.add(&format!("BestNumber {is_max}"), &value, ["m", ""], |hot, _| {
                         format!("{hot}, {is_max}")
                     });
-                    return (format!("{best}::of<{}>(from)", value_in_cuda(to)), has_values(self));
+                    return (format!("{best}::of<{}>(from)", cuda_type(to)), has_values(self));
                 }
                 let (arguments, output) = (format!("{value}, number, in"), measure.operands[0]);
                 let best = self.add(&format!("BestRow {is_max}"), &arguments, ["-", ""], |hot, _| {
@@ -142,8 +142,8 @@ impl Accumulators {
     }
 
     /// Returns its name, and how many digits it has.
-    fn exact_sum(&mut self, value: &str, own: &DataType) -> (String, usize) {
-        let digits = own.primitive_width().unwrap_or(1).div_ceil(4);
+    fn exact_sum(&mut self, value: &str, value_type: &DataType) -> (String, usize) {
+        let digits = value_type.primitive_width().unwrap_or(1).div_ceil(4);
         (
             self.add("ExactSum", value, ["i", &"i".repeat(digits - 1)], |hot, cold| {
                 format!("{hot}, {cold}, {digits}")
@@ -172,15 +172,15 @@ impl Accumulators {
         if hot.contains('-') {
             _ = writeln!(self.merges, "  {name}::merge(state, from, in);");
         }
-        self.letters[0] += hot;
-        self.letters[1] += cold;
+        self.merge_codes[0] += hot;
+        self.merge_codes[1] += cold;
         self.names.insert(key, name.clone());
         name
     }
 }
 
-/// An integer as a `Wide` of up to five words.
+/// An integer as a `WideInt` of up to five words.
 fn wide(integer: i256, words: usize) -> String {
-    let listed: Vec<_> = five_words(integer)[..words].iter().map(|word| format!("{word}ull")).collect();
-    format!("Wide<{words}>{{{{{}}}}}", listed.join(", "))
+    let listed: Vec<_> = to_five_words(integer)[..words].iter().map(|word| format!("{word}ull")).collect();
+    format!("WideInt<{words}>{{{{{}}}}}", listed.join(", "))
 }

@@ -2,19 +2,19 @@
 
 // An error in the predicate counts in every row, and any other only in the rows that the predicate selects.
 struct ReportFaults {
-  const Reporter& faults;
-  const Keyed& own;
-  bool is_live;
+  const FaultReporter& faults;
+  const KeyedRow& keyed;
+  bool in_bounds;
 
   template <class T>
-  __device__ void put(int output, Maybe<T>, Fault fault) const {
-    if (fault && (HAS_PREDICATE && output == 0 ? is_live : own.is_selected)) faults.fail(own.number, fault, output);
+  __device__ void put(int output, Nullable<T>, Fault fault) const {
+    if (fault && (HAS_PREDICATE && output == 0 ? in_bounds : keyed.is_selected)) faults.fail(keyed.number, fault, output);
   }
 };
 
 __device__ inline u32 warp_total(u32 value) {
 #pragma unroll 1
-  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(WARP, value, step);
+  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(FULL_WARP, value, step);
   return value;
 }
 
@@ -31,19 +31,19 @@ struct Inserter {
   __device__ TableState state(i64 slot) { return state_at(p.memory, p.table, slot, uses_cold); }
 
   // The slot for a row's keys, or -1 if the table is too full. `seen` was the first word of the slot `home`.
-  __device__ __forceinline__ i64 slot_for(const Keyed& own, i64 home, u64 seen) {
-    u64 word = own.code.word(own.number);
+  __device__ __forceinline__ i64 slot_for(const KeyedRow& keyed, i64 home, u64 seen) {
+    u64 word = keyed.code.word(keyed.number);
     auto claim = [&](i64 at) {
       u64 there = atomicCAS(p.memory + at * SLOT_WORDS, 0, word);
       new_groups += there == 0;
       return there == 0 ? word : there;
     };
-    auto has_keys = [&](u32 other) { return own.has_keys_of(other, in); };
+    auto has_keys = [&](u32 other) { return keyed.has_keys_of(other, in); };
     i64 slot = search(p.table, home, seen, word, [&](i64 at) { return read(at); }, claim, has_keys);
     has_failed |= slot < 0;
     if (FINDS_FIRST_ROWS && slot >= 0) {
       u64* holder = p.memory + slot * SLOT_WORDS + IS_64_BITS;
-      u64 earlier = IS_64_BITS ? u64(~own.number) : word;
+      u64 earlier = IS_64_BITS ? u64(~keyed.number) : word;
       if (earlier > __ldcg(holder)) atomicMax(holder, earlier);
     }
     return slot;
@@ -51,63 +51,63 @@ struct Inserter {
 
   // Counts a warp's new groups, and returns whether the table has too many. A search that failed counts as too many.
   __device__ bool is_too_full() {
-    u64 added = __any_sync(WARP, has_failed) ? p.most_groups + 1 : warp_total(new_groups), before = 0;
-    if (lane() == 0) before = added > 0 ? atomicAdd(counts() + GROUPS, added) : __ldcg(counts() + GROUPS);
+    u64 added = __any_sync(FULL_WARP, has_failed) ? p.max_groups + 1 : warp_total(new_groups), before = 0;
+    if (lane() == 0) before = added > 0 ? atomicAdd(counts() + GROUP_COUNT, added) : __ldcg(counts() + GROUP_COUNT);
     new_groups = 0;
-    return __shfl_sync(WARP, before, 0) + added > p.most_groups;
+    return __shfl_sync(FULL_WARP, before, 0) + added > p.max_groups;
   }
 };
 
-extern "C" __global__ __launch_bounds__(BLOCK, 2) void cuarrow_build_groups(
+extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 2) void cuarrow_build_groups(
     const __grid_constant__ Operands in, const __grid_constant__ Build p) {
   __shared__ CacheMemory memory;
-  u32 first = blockIdx.x * p.span, count = min(p.span, p.rows - first);
+  u32 first = blockIdx.x * p.rows_per_block, count = min(p.rows_per_block, p.rows - first);
   Cache cache = {memory, mix(p.table.seed, blockIdx.x) | 1};
   cache.fill(in, p.table.seed, first, count, p.sample_rounds);
 
   Inserter table = {in, p};
   u32 kept = 0;
 #pragma unroll 1
-  for (u32 base = threadIdx.x, step = 1; base - lane() < count; base += BLOCK * EACH, step++) {
-    Inputs inputs[EACH];
+  for (u32 base = threadIdx.x, step = 1; base - lane() < count; base += BLOCK_THREADS * PER_THREAD, step++) {
+    Inputs inputs[PER_THREAD];
 #pragma unroll
-    for (int k = 0; k < EACH; k++) inputs[k] = fetch(in, first + min(base + BLOCK * k, count - 1));
+    for (int k = 0; k < PER_THREAD; k++) inputs[k] = fetch(in, first + min(base + BLOCK_THREADS * k, count - 1));
     finish_fetching();
 
-    Keyed rows[EACH];
+    KeyedRow rows[PER_THREAD];
     u32 waiting = 0;
 #pragma unroll
-    for (int k = 0; k < EACH; k++) {
-      bool is_live = base + BLOCK * k < count;
-      const Keyed& own = rows[k] = Keyed(in, inputs[k], first + base + BLOCK * k, p.table.seed, is_live);
-      send(own.row, ReportFaults{p.faults, own, is_live});
-      kept += own.is_kept();
-      int group = cache.groups > 0 && own.is_kept() ? cache.find(own, in) : -1;
+    for (int k = 0; k < PER_THREAD; k++) {
+      bool in_bounds = base + BLOCK_THREADS * k < count;
+      const KeyedRow& keyed = rows[k] = KeyedRow(in, inputs[k], first + base + BLOCK_THREADS * k, p.table.seed, in_bounds);
+      emit(keyed.row, ReportFaults{p.faults, keyed, in_bounds});
+      kept += keyed.is_kept();
+      int group = cache.groups > 0 && keyed.is_kept() ? cache.find(keyed, in) : -1;
       if (IS_HASHED) __syncwarp();
-      if (group >= 0) cache.add(group, own, in);
-      waiting |= u32(own.is_kept() && group < 0) << k;
+      if (group >= 0) cache.add(group, keyed, in);
+      waiting |= u32(keyed.is_kept() && group < 0) << k;
     }
-    if (!__any_sync(WARP, waiting)) continue;
+    if (!__any_sync(FULL_WARP, waiting)) continue;
 
     // The first slot of every row is on its way before any is waited for.
-    i64 homes[EACH];
-    u64 seen[EACH];
+    i64 homes[PER_THREAD];
+    u64 seen[PER_THREAD];
 #pragma unroll
-    for (int k = 0; k < EACH; k++) {
+    for (int k = 0; k < PER_THREAD; k++) {
       homes[k] = home_of(rows[k].code, p.table);
       seen[k] = waiting >> k & 1 && homes[k] >= 0 ? table.read(homes[k]) : 0;
     }
 #pragma unroll 1
-    for (int turn = 0; turn < EACH; turn++, waiting >>= 1) {
+    for (int turn = 0; turn < PER_THREAD; turn++, waiting >>= 1) {
       i64 slot = waiting & 1 ? table.slot_for(rows[0], homes[0], seen[0]) : -1;
       // Lanes that leave a loop apart would stay apart, which is slow.
       __syncwarp();
       if (slot >= 0) add_row(table.state(slot), rows[0].row, rows[0].number, in);
       // Moving the rows along keeps them in registers, with this code compiled only once.
 #pragma unroll
-      for (int k = 1; k < EACH; k++) rows[k - 1] = rows[k], homes[k - 1] = homes[k], seen[k - 1] = seen[k];
+      for (int k = 1; k < PER_THREAD; k++) rows[k - 1] = rows[k], homes[k - 1] = homes[k], seen[k - 1] = seen[k];
     }
-    bool is_time_to_count = (step & (step - 1)) == 0 || step % 16 == 0 || __any_sync(WARP, table.has_failed);
+    bool is_time_to_count = (step & (step - 1)) == 0 || step % 16 == 0 || __any_sync(FULL_WARP, table.has_failed);
     if (is_time_to_count && table.is_too_full()) break;
   }
 
@@ -115,16 +115,16 @@ extern "C" __global__ __launch_bounds__(BLOCK, 2) void cuarrow_build_groups(
   // A table that is too full is thrown away.
   int cached = cache.groups > 0 && !table.is_too_full() ? cache.groups : 0;
 #pragma unroll 1
-  for (int group = threadIdx.x; group < cached; group += BLOCK) {
+  for (int group = threadIdx.x; group < cached; group += BLOCK_THREADS) {
     u32 row = cache.row_of(group);
-    Keyed own(in, fetch(in, row), row, p.table.seed, true);
-    i64 slot = table.slot_for(own, home_of(own.code, p.table), 0);
+    KeyedRow keyed(in, fetch(in, row), row, p.table.seed, true);
+    i64 slot = table.slot_for(keyed, home_of(keyed.code, p.table), 0);
     SharedState from = cache.state(group, 0);
-    if (slot >= 0) merge_state(table.state(slot), OwnState{from.words, from.step}, in);
+    if (slot >= 0) merge_state(table.state(slot), ExclusiveState{from.words, from.step}, in);
   }
 
   table.is_too_full();
   kept = warp_total(kept);
-  if (lane() == 0 && kept > 0) atomicAdd(table.counts() + KEPT_ROWS, u64(kept));
-  if (__any_sync(WARP, table.uses_cold) && lane() == 0) atomicOr(table.counts() + USES_COLD, 1ull);
+  if (lane() == 0 && kept > 0) atomicAdd(table.counts() + KEPT_ROW_COUNT, u64(kept));
+  if (__any_sync(FULL_WARP, table.uses_cold) && lane() == 0) atomicOr(table.counts() + USES_COLD, 1ull);
 }

@@ -12,11 +12,11 @@ use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
 
 use super::GroupKernels;
 use crate::cuda::codegen::source::Operands;
-use crate::cuda::codegen::{faults_for, first_failure};
-use crate::cuda::primitives::faults::Reporter;
-use crate::cuda::primitives::hash_table::{Addressing, Encoding, Form};
+use crate::cuda::codegen::{fault_slots_for, check_faults};
+use crate::cuda::primitives::faults::FaultReporter;
+use crate::cuda::primitives::hash_table::{Addressing, Encoding, KeyFormat};
 use crate::kernel::THREADS;
-use crate::kernel::buffers::fetch_words;
+use crate::kernel::buffers::download_words;
 use crate::{Kernel, Out, kernel_params};
 
 kernel_params! {
@@ -27,19 +27,19 @@ kernel_params! {
         /// The word of `memory` at which the counts start.
         counts_at: usize,
         /// With more groups than this, the table is too full.
-        most_groups: u64,
+        max_groups: u64,
         rows: u32,
         /// The rows of each block.
-        span: u32,
+        rows_per_block: u32,
         /// With none, blocks have no cache.
         sample_rounds: u32,
-        faults: Reporter<'a>,
+        faults: FaultReporter<'a>,
     }
-    const BLOCK: usize = 512;
-    const GROUPS: usize = 0;
-    const KEPT_ROWS: usize = 1;
+    const BLOCK_THREADS: usize = 512;
+    const GROUP_COUNT: usize = 0;
+    const KEPT_ROW_COUNT: usize = 1;
     const USES_COLD: usize = 2;
-    const COUNTS: usize = 3;
+    const COUNTER_WORDS: usize = 3;
 }
 
 kernel_params! {
@@ -54,12 +54,12 @@ kernel_params! {
 }
 
 /// The size of the table that is tried first, unless one of twice this size has room for every row.
-const FIRST_BYTES: usize = 4 << 20;
+const FIRST_TABLE_BYTES: usize = 4 << 20;
 /// With no more rows than this, a block's cache costs more than it saves.
-const MOST_UNCACHED: usize = 16 << 10;
+const MAX_UNCACHED_ROWS: usize = 16 << 10;
 
 /// A hash table with the groups of some rows.
-pub(crate) struct Table {
+pub(crate) struct GroupTable {
     pub(crate) addressing: Addressing,
     pub(crate) slots: Buffer,
     pub(crate) slot_words: usize,
@@ -73,7 +73,7 @@ pub(crate) struct Table {
 
 impl GroupKernels<'_> {
     /// The kernels that [`Self::build`] may need.
-    pub(crate) fn for_building(&self) -> impl Iterator<Item = &Kernel> {
+    pub(crate) fn build_kernels(&self) -> impl Iterator<Item = &Kernel> {
         iter::once(&self.build).chain(self.may_estimate().then_some(&self.estimate))
     }
 
@@ -83,17 +83,17 @@ impl GroupKernels<'_> {
     }
 
     fn first_capacity(&self) -> usize {
-        FIRST_BYTES / 8 / (self.slot_words + self.accumulators.cold_words())
+        FIRST_TABLE_BYTES / 8 / (self.slot_words + self.accumulators.cold_words())
     }
 
     /// Builds the table on `ctx.temp()`, and waits for it.
-    pub(crate) fn build(&self, ctx: &ExecContext) -> Result<Table> {
+    pub(crate) fn build(&self, ctx: &ExecContext) -> Result<GroupTable> {
         self.build_from(&Operands::of(&self.grouping.program, ctx)?, ctx)
     }
 
     /// As [`Self::build`]. `operands` are those of the grouping's program.
-    pub(super) fn build_from(&self, operands: &Operands, ctx: &ExecContext) -> Result<Table> {
-        let card = GpuProperties::of(ctx.device())?;
+    pub(super) fn build_from(&self, operands: &Operands, ctx: &ExecContext) -> Result<GroupTable> {
+        let gpu = GpuProperties::of(ctx.device())?;
         // A table with twice as many slots as there are rows is never too full.
         let largest = Addressing::hashed(
             (2 * self.grouping.rows).max(4 * self.grouping.rows.min(1 << 12)).max(1),
@@ -101,7 +101,7 @@ impl GroupKernels<'_> {
         );
         let attempt = |addressing: Addressing| {
             let is_too_large = !addressing.is_direct && addressing.capacity >= largest.capacity;
-            self.try_build(operands, if is_too_large { largest } else { addressing }, &card, ctx)
+            self.try_build(operands, if is_too_large { largest } else { addressing }, &gpu, ctx)
         };
         let first = match () {
             () if self.grouping.keys.is_empty() => attempt(Addressing::hashed(1, 1))?,
@@ -113,7 +113,7 @@ impl GroupKernels<'_> {
             return Ok(table);
         }
         let mut addressing =
-            self.estimate(operands, Addressing::hashed(self.first_capacity(), 1024), &card, ctx)?;
+            self.estimate(operands, Addressing::hashed(self.first_capacity(), 1024), &gpu, ctx)?;
         loop {
             if let Some(table) = attempt(addressing)? {
                 return Ok(table);
@@ -127,29 +127,29 @@ impl GroupKernels<'_> {
         &self,
         operands: &Operands,
         table: Addressing,
-        card: &GpuProperties,
+        gpu: &GpuProperties,
         ctx: &ExecContext,
-    ) -> Result<Option<Table>> {
+    ) -> Result<Option<GroupTable>> {
         let counts_at = (self.slot_words + self.accumulators.cold_words()) * table.slots();
-        let mut memory = BufferMut::zeroed(8 * (counts_at + COUNTS), ctx, ctx.temp())
+        let mut memory = BufferMut::zeroed(8 * (counts_at + COUNTER_WORDS), ctx, ctx.temp())
             .map_err(|error| error.context(format!("a hash table of {} slots", Count(table.slots()))))?;
-        let mut faults = faults_for(&self.grouping.program, ctx)?;
+        let mut faults = fault_slots_for(&self.grouping.program, ctx)?;
         let rows = self.grouping.rows;
         // Few rows are spread thinly, since each may have a very long key.
-        let span = rows.div_ceil(4 * card.multiprocessors as usize).next_multiple_of(32);
-        let (span, sample_rounds) = match rows {
-            ..=MOST_UNCACHED => (span.max(32), 0),
-            _ => (span.max(BLOCK), (span / (4 * BLOCK)).clamp(1, 8) as u32),
+        let rows_per_block = rows.div_ceil(4 * gpu.multiprocessors as usize).next_multiple_of(32);
+        let (rows_per_block, sample_rounds) = match rows {
+            ..=MAX_UNCACHED_ROWS => (rows_per_block.max(32), 0),
+            _ => (rows_per_block.max(BLOCK_THREADS), (rows_per_block / (4 * BLOCK_THREADS)).clamp(1, 8) as u32),
         };
         // Searches get long in a hashed table that is much more than half full.
-        let most_groups = if table.is_direct { table.slots() } else { table.slots() * 2 / 3 };
+        let max_groups = if table.is_direct { table.slots() } else { table.slots() * 2 / 3 };
         let params = Build {
             table,
             memory: (&mut memory).into(),
             counts_at,
-            most_groups: most_groups as u64,
+            max_groups: max_groups as u64,
             rows: rows as u32,
-            span: span as u32,
+            rows_per_block: rows_per_block as u32,
             sample_rounds,
             faults: faults.reporter(0),
         };
@@ -157,22 +157,22 @@ impl GroupKernels<'_> {
         // Each slot has the words that the kernel was made for, and a search stays among the slots. The only rows that slots
         // hold are the input's. A fault is reported only for a node that can fail.
         unsafe {
-            self.build.launch(ctx).arg(operands).arg(&params).run_blocks(rows.div_ceil(span), BLOCK as u32)
+            self.build.launch(ctx).arg(operands).arg(&params).run_blocks(rows.div_ceil(rows_per_block), BLOCK_THREADS as u32)
         }?;
         let memory = memory.freeze();
-        let counts = fetch_words(&memory.slice(8 * counts_at, 8 * COUNTS)?, ctx)?;
-        if counts[GROUPS] > most_groups {
+        let counts = download_words(&memory.slice(8 * counts_at, 8 * COUNTER_WORDS)?, ctx)?;
+        if counts[GROUP_COUNT] > max_groups {
             return Ok(None);
         }
-        first_failure(&self.grouping.program, faults, ctx)?;
-        Ok(Some(Table {
+        check_faults(&self.grouping.program, faults, ctx)?;
+        Ok(Some(GroupTable {
             addressing: table,
             slots: memory,
             slot_words: self.slot_words,
             uses_cold: counts[USES_COLD] != 0,
             encoding: self.encoding.clone(),
-            groups: counts[GROUPS],
-            kept_rows: counts[KEPT_ROWS],
+            groups: counts[GROUP_COUNT],
+            kept_rows: counts[KEPT_ROW_COUNT],
         }))
     }
 
@@ -181,22 +181,22 @@ impl GroupKernels<'_> {
         &self,
         operands: &Operands,
         smallest: Addressing,
-        card: &GpuProperties,
+        gpu: &GpuProperties,
         ctx: &ExecContext,
     ) -> Result<Addressing> {
         let mut found = BufferMut::zeroed(8 * (REGISTERS + 2), ctx, ctx.temp())?;
         let params = Estimate { rows: self.grouping.rows, seed: smallest.seed, found: (&mut found).into() };
-        let blocks = self.grouping.rows.div_ceil(4 * THREADS as usize).min(8 * card.multiprocessors as usize);
+        let blocks = self.grouping.rows.div_ceil(4 * THREADS as usize).min(8 * gpu.multiprocessors as usize);
         // SAFETY: the kernel was made for these operands, whose inputs are validated and have the rows. It writes `found`.
         unsafe { self.estimate.launch(ctx).arg(operands).arg(&params).run_blocks(blocks, THREADS) }?;
-        let found = fetch_words(&found.freeze(), ctx)?;
+        let found = download_words(&found.freeze(), ctx)?;
 
         let harmonic: f64 = found[..REGISTERS].iter().map(|&zeros| 0.5_f64.powi(zeros as i32)).sum();
         let groups = (0.7213 * (REGISTERS * REGISTERS) as f64 / harmonic) as usize;
         let (greatest, least) = (found[REGISTERS] as u64, !found[REGISTERS + 1] as u64);
         let is_dense = greatest.checked_sub(least).is_some_and(|range| range / 9 < groups as u64 / 2);
-        Ok(match self.encoding.form {
-            Form::Bits32 | Form::Bits64 if is_dense => Addressing::direct(least, greatest),
+        Ok(match self.encoding.format {
+            KeyFormat::Bits32 | KeyFormat::Bits64 if is_dense => Addressing::direct(least, greatest),
             _ => Addressing { capacity: smallest.capacity.max(2 * groups), ..smallest },
         })
     }

@@ -5,7 +5,7 @@
 // finding it takes no loop, and a key that finds both taken is left out. The fewer groups there are, the more copies of
 // each one's state, so that threads seldom add to the same.
 
-constexpr int CACHE_BITS = 11, CACHE_SLOTS = 1 << CACHE_BITS, MOST_CACHED = CACHE_SLOTS / 2, MOST_COPIES = 128;
+constexpr int CACHE_BITS = 11, CACHE_SLOTS = 1 << CACHE_BITS, MAX_CACHED = CACHE_SLOTS / 2, MAX_COPIES = 128;
 constexpr int STATE_WORDS = HOT_WORDS + COLD_WORDS;
 // What is left of 48 KiB.
 constexpr int CACHE_WORDS = STATE_WORDS == 0 ? 1 : FINDS_FIRST_ROWS ? 2500 : 3000;
@@ -15,14 +15,14 @@ struct CacheMemory {
   u64 words[CACHE_SLOTS + 1];
   u64 states[CACHE_WORDS];
   // A row of each group, from the sample, and the first of those before it.
-  u32 sampled[MOST_CACHED], first[FINDS_FIRST_ROWS ? MOST_CACHED : 1];
+  u32 sampled[MAX_CACHED], first[FINDS_FIRST_ROWS ? MAX_CACHED : 1];
   // The group in each slot, or -1.
   i16 groups[CACHE_SLOTS + 1];
   u32 claimed;
 };
 
 struct Cache {
-  static constexpr int ROOM = CACHE_WORDS < MOST_CACHED * STATE_WORDS ? CACHE_WORDS / (STATE_WORDS + !STATE_WORDS) : MOST_CACHED;
+  static constexpr int MAX_GROUPS = CACHE_WORDS < MAX_CACHED * STATE_WORDS ? CACHE_WORDS / (STATE_WORDS + !STATE_WORDS) : MAX_CACHED;
   CacheMemory& memory;
   // It is odd, and differs between blocks, so that they do not all leave out the same keys.
   u64 seed;
@@ -46,47 +46,47 @@ struct Cache {
   __device__ void fill(const Operands& in, u64 key_seed, u32 first, u32 count, int rounds) {
     if (rounds == 0) return;
 #pragma unroll 1
-    for (int at = threadIdx.x; at <= CACHE_SLOTS; at += BLOCK) memory.words[at] = 0, memory.groups[at] = -1;
+    for (int at = threadIdx.x; at <= CACHE_SLOTS; at += BLOCK_THREADS) memory.words[at] = 0, memory.groups[at] = -1;
 #pragma unroll 1
-    for (int at = threadIdx.x; at < CACHE_WORDS; at += BLOCK) memory.states[at] = 0;
+    for (int at = threadIdx.x; at < CACHE_WORDS; at += BLOCK_THREADS) memory.states[at] = 0;
     if (threadIdx.x == 0) memory.claimed = 0;
     __syncthreads();
 #pragma unroll 1
-    for (int round = 0; round < rounds && groups < ROOM; round++) {
-      u32 row = first + (round == 0 ? min(threadIdx.x, count - 1) : __umulhi(u32(mix(seed, round * BLOCK + threadIdx.x)), count));
-      Keyed own(in, fetch(in, row), row, key_seed, true);
-      int added = __syncthreads_count(own.is_kept() && insert(own));
-      groups = min(groups + added, ROOM);
+    for (int round = 0; round < rounds && groups < MAX_GROUPS; round++) {
+      u32 row = first + (round == 0 ? min(threadIdx.x, count - 1) : __umulhi(u32(mix(seed, round * BLOCK_THREADS + threadIdx.x)), count));
+      KeyedRow keyed(in, fetch(in, row), row, key_seed, true);
+      int added = __syncthreads_count(keyed.is_kept() && insert(keyed));
+      groups = min(groups + added, MAX_GROUPS);
       if (round > 0 && added == 0) break;
     }
-    while (STATE_WORDS > 0 && copies < MOST_COPIES && 2 * copies * groups * STATE_WORDS <= CACHE_WORDS) copies *= 2;
+    while (STATE_WORDS > 0 && copies < MAX_COPIES && 2 * copies * groups * STATE_WORDS <= CACHE_WORDS) copies *= 2;
   }
 
   // Returns whether the keys are new, and found a slot.
-  __device__ bool insert(const Keyed& own) const {
-    auto [word, slot, second] = place_of(own.code);
+  __device__ bool insert(const KeyedRow& keyed) const {
+    auto [word, slot, second] = place_of(keyed.code);
     if (word == 0) return false;
     u64 seen = atomicCAS(memory.words + slot, 0, word);
     if (seen != 0 && seen != word) seen = atomicCAS(memory.words + (slot = second), 0, word);
     if (seen != 0) return false;
     u32 group = atomicAdd(&memory.claimed, 1);
-    if (group < ROOM) memory.groups[slot] = group, memory.sampled[group] = own.number;
-    if (group < ROOM && FINDS_FIRST_ROWS) memory.first[group] = own.number;
+    if (group < MAX_GROUPS) memory.groups[slot] = group, memory.sampled[group] = keyed.number;
+    if (group < MAX_GROUPS && FINDS_FIRST_ROWS) memory.first[group] = keyed.number;
     return true;
   }
 
   // The group of a row, or -1 if it is not here.
-  __device__ int find(const Keyed& own, const Operands& in) const {
-    auto [word, slot, second] = place_of(own.code);
+  __device__ int find(const KeyedRow& keyed, const Operands& in) const {
+    auto [word, slot, second] = place_of(keyed.code);
     u64 seen = memory.words[slot];
     if (seen != word) seen = memory.words[slot = second];
     int group = seen == word ? memory.groups[slot] : -1;
-    return IS_HASHED && group >= 0 && !own.has_keys_of(memory.sampled[group], in) ? -1 : group;
+    return IS_HASHED && group >= 0 && !keyed.has_keys_of(memory.sampled[group], in) ? -1 : group;
   }
 
-  __device__ void add(int group, const Keyed& own, const Operands& in) const {
-    if (FINDS_FIRST_ROWS && own.number < memory.sampled[group]) atomicMin(memory.first + group, own.number);
-    add_row(state(group, threadIdx.x & (copies - 1)), own.row, own.number, in);
+  __device__ void add(int group, const KeyedRow& keyed, const Operands& in) const {
+    if (FINDS_FIRST_ROWS && keyed.number < memory.sampled[group]) atomicMin(memory.first + group, keyed.number);
+    add_row(state(group, threadIdx.x & (copies - 1)), keyed.row, keyed.number, in);
   }
 
   // Merges the copies of each state into the first. The whole block calls this.
@@ -95,8 +95,8 @@ struct Cache {
 #pragma unroll 1
     for (int half = copies / 2; half > 0; half /= 2) {
 #pragma unroll 1
-      for (int at = threadIdx.x; at < groups * copies; at += BLOCK) {
-        OwnState into = {memory.states + at, groups * copies}, from = {memory.states + at + half, groups * copies};
+      for (int at = threadIdx.x; at < groups * copies; at += BLOCK_THREADS) {
+        ExclusiveState into = {memory.states + at, groups * copies}, from = {memory.states + at + half, groups * copies};
         if ((at & (copies - 1)) < half) merge_state(into, from, in);
       }
       __syncthreads();

@@ -2,13 +2,13 @@
 
 // The last output is the group's key, or else a row that has its keys.
 template <class Sink>
-__device__ __forceinline__ void send_key(const Finish& p, i64 slot, const Sink& sink) {
+__device__ __forceinline__ void emit_key(const Finish& p, i64 slot, const Sink& sink) {
   u64* words = const_cast<u64*>(p.slots) + slot * SLOT_WORDS;
   if constexpr (GIVES_KEY) {
     u64 bits = slot >= p.table.capacity ? 0 : IS_64_BITS ? *words : *words >> 32;
-    sink.put(MEASURES, Maybe<KeyValue>{integer_of<KeyValue>(bits), slot != p.table.capacity + NULL_SLOT}, 0);
+    sink.put(MEASURES, Nullable<KeyValue>{integer_of<KeyValue>(bits), slot != p.table.capacity + NULL_SLOT}, 0);
   } else if constexpr (KEYS > 0) {
-    sink.put(MEASURES, Maybe<u32>{~*row_in(words), true}, 0);
+    sink.put(MEASURES, Nullable<u32>{~*row_in(words), true}, 0);
   }
 }
 
@@ -38,9 +38,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_finish_groups(
 #pragma unroll 1
   for (int at = int(threadIdx.x) - int(tile.first & 31); at - lane() < tile.count; at += THREADS) {
     i64 slot = first_slot + listed[max(min(at, tile.count - 1), 0)];
-    Store<decltype(store_bit)> store = {targets, 0, tile.first + at, at >= 0 && at < tile.count, store_bit};
+    OutputSink<decltype(store_bit)> store = {targets, 0, tile.first + at, at >= 0 && at < tile.count, store_bit};
     bool uses_cold = p.uses_cold;
-    send_results(state_at(const_cast<u64*>(p.slots), p.table, slot, uses_cold), in, store);
-    send_key(p, slot, store);
+    emit_results(state_at(const_cast<u64*>(p.slots), p.table, slot, uses_cold), in, store);
+    emit_key(p, slot, store);
   }
 }

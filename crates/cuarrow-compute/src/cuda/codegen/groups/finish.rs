@@ -5,7 +5,7 @@ use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
 use super::GroupKernels;
 use crate::cuda::codegen::source::Operands;
-use crate::cuda::codegen::{Stored, Targets};
+use crate::cuda::codegen::{OutputArray, Targets};
 use crate::cuda::primitives::faults::Faults;
 use crate::cuda::primitives::hash_table::Addressing;
 use crate::kernel::THREADS;
@@ -39,8 +39,8 @@ impl GroupKernels<'_> {
         });
         // SAFETY: the kernel writes every value, and every word of a bitmap.
         let allocate =
-            |(data_type, may_be_null, out)| unsafe { Stored::new(data_type, len, may_be_null, ctx, out) };
-        let mut stored = results.chain(key).map(allocate).collect::<Result<Vec<_>>>()?;
+            |(data_type, may_be_null, out)| unsafe { OutputArray::new(data_type, len, may_be_null, ctx, out) };
+        let mut outputs = results.chain(key).map(allocate).collect::<Result<Vec<_>>>()?;
 
         let may_overflow = self.accumulators.has_narrow_sum || table.uses_cold;
         let mut faults = Faults::new(if may_overflow { measures.len() } else { 0 }, ctx)?;
@@ -52,7 +52,7 @@ impl GroupKernels<'_> {
             groups: len,
             written: (&mut written).into(),
         };
-        let targets = Targets::of(&mut stored, &mut faults);
+        let targets = Targets::of(&mut outputs, &mut faults);
         let (launch, tiles) = (self.finish.launch(ctx), table.addressing.slots().div_ceil(SLOT_TILE));
         // SAFETY: the kernel was made for these operands, this table and these targets, which have a row for each slot
         // that is in use. Tiles share only the words at their edges, which they write atomically. Only a sum that does not
@@ -63,7 +63,7 @@ impl GroupKernels<'_> {
             return Err(measures[index].overflow());
         }
 
-        let mut results = stored.into_iter().map(Stored::finish).collect::<Result<Vec<_>>>()?;
+        let mut results = outputs.into_iter().map(OutputArray::finish).collect::<Result<Vec<_>>>()?;
         let keys = match results.split_off(measures.len()).pop() {
             Some(rows) if !self.gives_key => GroupKeys::Rows(rows),
             values => GroupKeys::Values(values),

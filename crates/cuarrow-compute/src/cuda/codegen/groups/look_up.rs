@@ -4,12 +4,12 @@ use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
-use super::{GroupKernels, Table, declare};
+use super::{GroupKernels, GroupTable, declare};
 use crate::cuda::codegen::cached_kernel;
 use crate::cuda::codegen::source::{Operands, rows_source};
 use crate::cuda::primitives::builtin::source;
-use crate::cuda::primitives::hash_table::{self, Addressing, Encoding, Form};
-use crate::kernel::buffers::{bitmap, values};
+use crate::cuda::primitives::hash_table::{self, Addressing, Encoding, KeyFormat};
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::plan::Grouping;
 use crate::{In, Kernel, Out, kernel_params};
 
@@ -24,13 +24,13 @@ kernel_params! {
 }
 
 /// For each row that was looked up, the first of the table's rows with the same keys.
-pub(crate) struct Found {
+pub(crate) struct Matches {
     /// It has zero for a row with no match.
     pub(crate) rows: BufferMut,
     pub(crate) validity: BufferMut,
 }
 
-impl Found {
+impl Matches {
     /// As `UInt32`, with a null for a row with no match.
     pub(crate) fn into_array(self) -> Result<DeviceArray> {
         let len = self.rows.len() / 4;
@@ -38,8 +38,8 @@ impl Found {
     }
 }
 
-fn rows_in_flight(encoding: &Encoding) -> usize {
-    if encoding.form == Form::Hashed { 1 } else { 4 }
+fn rows_per_thread(encoding: &Encoding) -> usize {
+    if encoding.format == KeyFormat::Hashed { 1 } else { 4 }
 }
 
 impl GroupKernels<'_> {
@@ -51,18 +51,18 @@ impl GroupKernels<'_> {
 
 fn look_up_kernel(probe: &Grouping, built: &Grouping, encoding: &Encoding) -> Result<Kernel> {
     let head = format!(
-        "{}namespace built {{\n{}}}\n{}constexpr int EACH = {};\n",
+        "{}namespace built {{\n{}}}\n{}constexpr int PER_THREAD = {};\n",
         rows_source(&probe.program, false)?,
         rows_source(&built.program, false)?,
         encoding.constants(),
-        rows_in_flight(encoding)
+        rows_per_thread(encoding)
     );
     let tail = encoding.functions(0);
     let parts = [&head, hash_table::SOURCE, &tail, source!("../fetch.cuh", "look_up.cu")];
     Ok(cached_kernel("cuarrow_look_up", &[&head, &tail], declare::<LookUp>, &parts))
 }
 
-impl Table {
+impl GroupTable {
     /// # Safety
     ///
     /// The table is an index that was built from `built`. Both groupings are just keys, which have the same types in
@@ -73,13 +73,13 @@ impl Table {
         built: &Grouping,
         ctx: &ExecContext,
         out: &Resource,
-    ) -> Result<Found> {
+    ) -> Result<Matches> {
         let (kernel, rows) = (look_up_kernel(probe, built, &self.encoding)?, probe.rows);
-        let (operands, own) = (Operands::of(&probe.program, ctx)?, Operands::of(&built.program, ctx)?);
+        let (operands, build_keys) = (Operands::of(&probe.program, ctx)?, Operands::of(&built.program, ctx)?);
         // SAFETY: the kernel was made for these operands, whose inputs are validated, and the table holds only rows of
         // `built`. It writes every row and every word of the bitmap.
         unsafe {
-            let mut found = Found { rows: values(rows, 4, ctx, out)?, validity: bitmap(rows, ctx, out)? };
+            let mut found = Matches { rows: uninit_values(rows, 4, ctx, out)?, validity: uninit_bitmap(rows, ctx, out)? };
             let params = LookUp {
                 table: self.addressing,
                 slots: (&self.slots).into(),
@@ -87,8 +87,8 @@ impl Table {
                 found: (&mut found.rows).into(),
                 validity: (&mut found.validity).into(),
             };
-            let launch = kernel.launch(ctx).arg(&operands).arg(&own).arg(&params);
-            launch.run_over(rows.div_ceil(rows_in_flight(&self.encoding)))?;
+            let launch = kernel.launch(ctx).arg(&operands).arg(&build_keys).arg(&params);
+            launch.run_over(rows.div_ceil(rows_per_thread(&self.encoding)))?;
             Ok(found)
         }
     }

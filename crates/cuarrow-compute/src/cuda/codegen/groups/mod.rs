@@ -11,18 +11,18 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::Result;
 
 use self::accumulators::Accumulators;
-pub(crate) use self::build::Table;
+pub(crate) use self::build::GroupTable;
 use self::build::{Build, Estimate};
 use self::finish::Finish;
-pub(crate) use self::look_up::Found;
-use super::source::{rows_source, value_in_cuda};
-use super::{Targets, cached_kernel, nullable, rows_in_flight};
+pub(crate) use self::look_up::Matches;
+use super::source::{rows_source, cuda_type};
+use super::{Targets, cached_kernel, nullable_nodes, rows_per_thread};
 use crate::cuda::primitives::builtin::source;
-use crate::cuda::primitives::hash_table::{self, Encoding, Form};
+use crate::cuda::primitives::hash_table::{self, Encoding, KeyFormat};
 use crate::cuda::primitives::key::Key;
 use crate::kernel::Declarations;
 use crate::plan::order::value_type;
-use crate::plan::{Grouping, HUGE, HUGE_SCALE};
+use crate::plan::{Grouping, HUGE_FLOAT, HUGE_SCALE};
 use crate::{Kernel, Param};
 
 /// What a table is for.
@@ -54,7 +54,7 @@ pub(crate) struct GroupKernels<'a> {
 
 impl<'a> GroupKernels<'a> {
     pub(crate) fn new(grouping: &'a Grouping, purpose: Purpose) -> Result<Self> {
-        let (program, nullable) = (&grouping.program, nullable(&grouping.program));
+        let (program, nullable) = (&grouping.program, nullable_nodes(&grouping.program));
         let nullable: Vec<_> = program.outputs.iter().map(|output| nullable[output.node]).collect();
         let keys: Vec<_> = grouping.keys.clone().map(|key| (grouping.type_of(key), nullable[key])).collect();
         let encoding =
@@ -62,31 +62,31 @@ impl<'a> GroupKernels<'a> {
         let accumulators = Accumulators::of(grouping, &nullable);
 
         // Equal floats may differ in their bits, so a group's are those of its first row.
-        let shown = if let Purpose::Aggregate(keys) = purpose { keys.columns() } else { &[] };
-        let has_floats = shown.iter().any(|key| value_type(key.data_type()).is_floating());
-        let key_type = match shown {
-            [key] if key.data_type().is_primitive() && !has_floats && encoding.form != Form::Hashed => {
-                Some(value_in_cuda(key.data_type()))
+        let output_keys = if let Purpose::Aggregate(keys) = purpose { keys.columns() } else { &[] };
+        let has_floats = output_keys.iter().any(|key| value_type(key.data_type()).is_floating());
+        let key_type = match output_keys {
+            [key] if key.data_type().is_primitive() && !has_floats && encoding.format != KeyFormat::Hashed => {
+                Some(cuda_type(key.data_type()))
             }
             _ => None,
         };
         let finds_first_rows = !matches!(purpose, Purpose::Aggregate(_))
             || has_floats
-            || encoding.form == Form::Bits64 && key_type.is_none();
+            || encoding.format == KeyFormat::Bits64 && key_type.is_none();
         let constants = format!(
             "{}constexpr bool HAS_PREDICATE = {}, FINDS_FIRST_ROWS = {finds_first_rows}, GIVES_KEY = {};\n\
-             constexpr int HOT_WORDS = {}, COLD_WORDS = {}, MEASURES = {}, EACH = {};\n\
-             constexpr f64 HUGE_FLOAT = {HUGE:e}, HUGE_SCALE = {HUGE_SCALE:e};\nusing KeyValue = {};\n",
+             constexpr int HOT_WORDS = {}, COLD_WORDS = {}, MEASURES = {}, PER_THREAD = {};\n\
+             constexpr f64 HUGE_FLOAT = {HUGE_FLOAT:e}, HUGE_SCALE = {HUGE_SCALE:e};\nusing KeyValue = {};\n",
             encoding.constants(),
             grouping.has_predicate(),
             key_type.is_some(),
             accumulators.hot_words(),
             accumulators.cold_words(),
             grouping.measures.len(),
-            if encoding.form == Form::Hashed {
+            if encoding.format == KeyFormat::Hashed {
                 1
             } else {
-                rows_in_flight(program, false).min(most_in_flight(&accumulators))
+                rows_per_thread(program, false).min(max_rows_per_thread(&accumulators))
             },
             key_type.unwrap_or("u32"),
         );
@@ -98,14 +98,14 @@ impl<'a> GroupKernels<'a> {
             encoding.functions(grouping.keys.start),
             accumulators.functions()
         );
-        let kernel = |name, declare: fn(&mut Declarations), own: &str| {
+        let kernel = |name, declare: fn(&mut Declarations), kernel_source: &str| {
             let parts = [
                 &head,
                 hash_table::SOURCE,
                 source!("states.cuh", "accumulators.cuh", "moments.cuh"),
                 &tail,
                 source!("../fetch.cuh", "rows.cuh"),
-                own,
+                kernel_source,
             ];
             cached_kernel(name, &[&head, &tail], declare, &parts)
         };
@@ -116,7 +116,7 @@ impl<'a> GroupKernels<'a> {
             estimate: kernel("cuarrow_estimate_groups", declare::<Estimate>, source!("estimate.cu")),
             finish: kernel("cuarrow_finish_groups", declare_finish, source!("../store.cuh", "finish.cu")),
             slot_words: 1
-                + usize::from(encoding.form == Form::Bits64 && finds_first_rows)
+                + usize::from(encoding.format == KeyFormat::Bits64 && finds_first_rows)
                 + accumulators.hot_words(),
             gives_key: key_type.is_some(),
             key_may_be_null: keys.first().is_some_and(|&(_, may_be_null)| may_be_null),
@@ -127,7 +127,7 @@ impl<'a> GroupKernels<'a> {
 }
 
 /// The code that adds a row is compiled once for each row in flight.
-fn most_in_flight(accumulators: &Accumulators) -> usize {
+fn max_rows_per_thread(accumulators: &Accumulators) -> usize {
     match accumulators.hot_words() {
         ..=2 => 4,
         3..=4 => 2,

@@ -4,16 +4,16 @@
 constexpr int KEY_WORDS = IS_64_BITS && FINDS_FIRST_ROWS ? 2 : 1, SLOT_WORDS = KEY_WORDS + HOT_WORDS;
 
 // A row with its outputs and its keys.
-struct Keyed {
+struct KeyedRow {
   Row row;
   KeyCode code;
   u32 number;
   bool is_selected;
 
-  __device__ Keyed() : code(0) {}
+  __device__ KeyedRow() : code(0) {}
 
-  __device__ Keyed(const Operands& in, const Inputs& inputs, u32 number, u64 seed, bool is_live)
-      : row(calculate(in, inputs)), code(seed), number(number), is_selected(is_live && passes(row)) {
+  __device__ KeyedRow(const Operands& in, const Inputs& inputs, u32 number, u64 seed, bool in_bounds)
+      : row(calculate(in, inputs)), code(seed), number(number), is_selected(in_bounds && passes(row)) {
     if (is_selected || !IS_HASHED) code = code_of(row, seed);
   }
 

@@ -1,7 +1,7 @@
 // The words of a group's state, in the three places where they are changed. All start as zero.
 //
 //   `add` adds an integer or a float to a word.
-//   `raise` makes a word at least a value.
+//   `update_max` makes a word at least a value.
 //   `at` gives the address of a word.
 //   `[]` reads a word that no thread is changing.
 
@@ -23,7 +23,7 @@ struct TableState {
     if (value != 0) atomicAdd(at(word), u64(value));
   }
 
-  __device__ void raise(int word, u64 value) const {
+  __device__ void update_max(int word, u64 value) const {
     if (value > __ldcg(at(word))) atomicMax(at(word), value);
   }
 };
@@ -35,7 +35,7 @@ struct SharedState {
 
   __device__ u64* at(int word) const { return words + word * step; }
   __device__ void add(int word, f64 value) const { atomicAdd(reinterpret_cast<f64*>(at(word)), value); }
-  __device__ void raise(int word, u64 value) const { atomicMax(at(word), value); }
+  __device__ void update_max(int word, u64 value) const { atomicMax(at(word), value); }
 
   // Adding 64 bits to shared memory takes a loop, and adding two halves does not.
   __device__ void add(int word, i64 value) const {
@@ -47,7 +47,7 @@ struct SharedState {
 };
 
 // In a block's cache, while just one thread uses it.
-struct OwnState {
+struct ExclusiveState {
   u64* words;
   int step;
 
@@ -55,7 +55,7 @@ struct OwnState {
   __device__ u64& operator[](int word) const { return *at(word); }
   __device__ void add(int word, i64 value) const { (*this)[word] += value; }
   __device__ void add(int word, f64 value) const { (*this)[word] = reinterpret<u64>(reinterpret<f64>((*this)[word]) + value); }
-  __device__ void raise(int word, u64 value) const { (*this)[word] = max((*this)[word], value); }
+  __device__ void update_max(int word, u64 value) const { (*this)[word] = max((*this)[word], value); }
 };
 
 template <class State>

@@ -16,13 +16,13 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 use smallvec::{SmallVec, smallvec};
 
 pub(in crate::cuda) use self::pieces::kernels;
-use self::pieces::{Change, Pieces};
-use crate::cuda::primitives::draft::{Draft, Part};
-use crate::cuda::primitives::gather::{Ownership, gather};
+use self::pieces::{Transform, Pieces};
+use crate::cuda::primitives::draft::{Draft, DraftBuffer};
+use crate::cuda::primitives::gather::{Sharing, gather};
 use crate::cuda::primitives::selection::{Indices, Selection};
-use crate::kernel::buffers::{as_word, store_words};
-use crate::kernel::column::{Bits, from_first_row, lined_up, may_have_nulls};
-use crate::ops::columns::{Columns, Shape, blame};
+use crate::kernel::buffers::{as_word, upload_words};
+use crate::kernel::column::{Bits, buffer_from_offset, child_slice, may_have_nulls};
+use crate::ops::columns::{Columns, ColumnsExt, with_column_name};
 use crate::plan::totals::total_rows;
 
 /// # Safety
@@ -37,7 +37,7 @@ pub(crate) unsafe fn concat<T: Columns>(
     let columns: Vec<_> = inputs.iter().map(|input| input.arrays()).collect();
     let drafts = (0..columns[0].len()).map(|index| {
         let parts: Vec<_> = columns.iter().map(|arrays| arrays[index].clone()).collect();
-        plan.draft(&parts).map_err(|error| blame(inputs[0], index, error))
+        plan.draft(&parts).map_err(|error| with_column_name(inputs[0], index, error))
     });
     let drafts = drafts.collect::<Result<Vec<_>>>()?;
     // SAFETY: the plan lays the parts' own rows end to end in targets of their total size.
@@ -50,7 +50,7 @@ pub(crate) unsafe fn concat<T: Columns>(
 }
 
 /// An array's buffers and children.
-type Contents = (SmallVec<[Part<usize>; 2]>, Vec<Draft<usize>>);
+type Contents = (SmallVec<[DraftBuffer<usize>; 2]>, Vec<Draft<usize>>);
 
 /// Its methods rely on the promise made to [`concat`]: they are given only its parts, and their children.
 struct Plan<'a> {
@@ -61,10 +61,10 @@ struct Plan<'a> {
 
 impl Plan<'_> {
     fn draft(&mut self, parts: &[DeviceArray]) -> Result<Draft<usize>> {
-        let (data_type, len) = (parts[0].data_type().clone(), rows(parts)?);
+        let (data_type, len) = (parts[0].data_type().clone(), total_len(parts)?);
         let layout = Layout::of(&data_type)?;
         if let (Layout::Dictionary(width), Some(shared)) = (layout, SharedDictionary::of(parts, self.ctx)?) {
-            return self.merged(parts, &shared, width);
+            return self.with_merged_dictionary(parts, &shared, width);
         }
         let has_nulls = layout.has_validity() && parts.iter().any(may_have_nulls);
         let validity = has_nulls.then(|| self.bits(parts, Bits::validity)).transpose()?;
@@ -73,7 +73,7 @@ impl Plan<'_> {
     }
 
     /// Dictionary arrays, whose keys become those of one merged dictionary.
-    fn merged(
+    fn with_merged_dictionary(
         &mut self,
         parts: &[DeviceArray],
         shared: &SharedDictionary,
@@ -89,13 +89,13 @@ impl Plan<'_> {
             };
             let old_keys = Selection::Indices(Indices::of(part, ctx)?);
             // SAFETY: see `Plan`. Each key that is not null is within the dictionary, and so within its new keys.
-            Ok(unsafe { gather(slice::from_ref(new_keys), &old_keys, Ownership::Shared, ctx, ctx.temp()) }?
+            Ok(unsafe { gather(slice::from_ref(new_keys), &old_keys, Sharing::ShareAll, ctx, ctx.temp()) }?
                 .swap_remove(0))
         };
         let keys = parts.iter().map(rekey).collect::<Result<Vec<_>>>()?;
         Ok(Draft::Pending {
             data_type: parts[0].data_type().clone(),
-            len: rows(parts)?,
+            len: total_len(parts)?,
             validity: parts
                 .iter()
                 .any(may_have_nulls)
@@ -108,13 +108,13 @@ impl Plan<'_> {
 
     fn contents(&mut self, parts: &[DeviceArray], layout: Layout) -> Result<Contents> {
         Ok(match (layout, parts[0].data_type()) {
-            (Layout::Bits, _) => (smallvec![Part::Pending(self.bits(parts, Bits::values)?)], vec![]),
+            (Layout::Bits, _) => (smallvec![DraftBuffer::Pending(self.bits(parts, Bits::values)?)], vec![]),
             (Layout::Fixed(element), _) => (smallvec![self.copy(parts, 0, element.width)?], vec![]),
             (Layout::Bytes(width) | Layout::List(width), _) => self.ranges(parts, width)?,
             (Layout::Views, _) => {
-                let firsts = starts(parts.iter().map(|part| part.buffers().len() - 1));
-                let views = self.changed(parts, 0, 16, |index| Change::AddToViews(firsts[index].start))?;
-                let data = parts.iter().flat_map(|part| &part.buffers()[1..]).cloned().map(Part::Ready);
+                let firsts = consecutive_ranges(parts.iter().map(|part| part.buffers().len() - 1));
+                let views = self.concat_transformed(parts, 0, 16, |index| Transform::AddToViews(firsts[index].start))?;
+                let data = parts.iter().flat_map(|part| &part.buffers()[1..]).cloned().map(DraftBuffer::Ready);
                 (iter::once(views).chain(data).collect(), vec![])
             }
             (Layout::Dictionary(width), _) => {
@@ -122,20 +122,20 @@ impl Plan<'_> {
             }
             (Layout::ListView(width), _) => {
                 let (children, firsts) = distinct_children(parts)?;
-                check_fits(if children.len() > 1 { rows(&children)? } else { 0 }, width)?;
-                let offsets = self.changed(parts, 0, width, |index| Change::Add(width, firsts[index]))?;
+                check_fits(if children.len() > 1 { total_len(&children)? } else { 0 }, width)?;
+                let offsets = self.concat_transformed(parts, 0, width, |index| Transform::Add(width, firsts[index]))?;
                 let buffers = smallvec![offsets, self.copy(parts, 1, width)?];
                 match &children[..] {
                     [shared] => (buffers, vec![Draft::Ready(shared.clone())]),
                     _ => (buffers, vec![self.draft(&children)?]),
                 }
             }
-            (Layout::Grouped(each), _) => {
-                (smallvec![], self.children(parts, |part, child| lined_up(part, child, each))?)
+            (Layout::Grouped(list_size), _) => {
+                (smallvec![], self.children(parts, |part, child| child_slice(part, child, list_size))?)
             }
             (Layout::SparseUnion, _) => (
                 smallvec![self.copy(parts, 0, 1)?],
-                self.children(parts, |part, child| lined_up(part, child, 1))?,
+                self.children(parts, |part, child| child_slice(part, child, 1))?,
             ),
             (_, DataType::Union(fields, _)) => self.dense_unions(&self.trimmed(parts)?, fields)?,
             (Layout::RunEnds(width), _) => self.runs(&self.trimmed(parts)?, width)?,
@@ -148,27 +148,27 @@ impl Plan<'_> {
         let used = self.used_ranges(parts, width)?;
         let items = total_rows(used.iter().map(Range::len))?;
         check_fits(items, width)?;
-        let places = starts(used.iter().map(Range::len));
-        let offsets = self.pieces.target(rows(parts)? + 1, Some(width), self.ctx, self.out)?;
+        let places = consecutive_ranges(used.iter().map(Range::len));
+        let offsets = self.pieces.target(total_len(parts)? + 1, Some(width), self.ctx, self.out)?;
         // The first offset is zero, and each row brings its end.
-        self.pieces.add(store_words(&[0], self.ctx, self.ctx.temp())?, Change::Copy, offsets, 0..width);
-        for (index, rows) in starts(parts.iter().map(DeviceArray::len)).into_iter().enumerate() {
+        self.pieces.add(upload_words(&[0], self.ctx, self.ctx.temp())?, Transform::Copy, offsets, 0..width);
+        for (index, rows) in consecutive_ranges(parts.iter().map(DeviceArray::len)).into_iter().enumerate() {
             if !rows.is_empty() {
-                let ends = from_first_row(&parts[index], 0, width)?.slice(width, rows.len() * width)?;
-                let change = Change::Add(width, places[index].start.wrapping_sub(used[index].start));
-                self.pieces.add(ends, change, offsets, rows.start + 1..rows.end + 1);
+                let ends = buffer_from_offset(&parts[index], 0, width)?.slice(width, rows.len() * width)?;
+                let transform = Transform::Add(width, places[index].start.wrapping_sub(used[index].start));
+                self.pieces.add(ends, transform, offsets, rows.start + 1..rows.end + 1);
             }
         }
         if parts[0].children().is_empty() {
             let bytes = self.pieces.target(items, Some(1), self.ctx, self.out)?;
             for ((part, used), place) in parts.iter().zip(used).zip(places) {
-                self.pieces.add(part.buffers()[1].slice(used.start, used.len())?, Change::Copy, bytes, place);
+                self.pieces.add(part.buffers()[1].slice(used.start, used.len())?, Transform::Copy, bytes, place);
             }
-            return Ok((smallvec![Part::Pending(offsets), Part::Pending(bytes)], vec![]));
+            return Ok((smallvec![DraftBuffer::Pending(offsets), DraftBuffer::Pending(bytes)], vec![]));
         }
         let children =
             parts.iter().zip(used).map(|(part, used)| part.children()[0].slice(used.start, used.len()));
-        Ok((smallvec![Part::Pending(offsets)], vec![self.draft(&children.collect::<Result<Vec<_>>>()?)?]))
+        Ok((smallvec![DraftBuffer::Pending(offsets)], vec![self.draft(&children.collect::<Result<Vec<_>>>()?)?]))
     }
 
     /// Each part's first and last offsets, which this waits for.
@@ -176,8 +176,8 @@ impl Plan<'_> {
         let (mut pieces, filled) = (Pieces::default(), parts.iter().filter(|part| !part.is_empty()));
         let target = pieces.target(2 * filled.clone().count(), Some(width), self.ctx, self.ctx.temp())?;
         for (place, (part, row)) in filled.flat_map(|part| [(part, 0), (part, part.len())]).enumerate() {
-            let offset = from_first_row(part, 0, width)?.slice(row * width, width)?;
-            pieces.add(offset, Change::Add(width, 0), target, place..place + 1);
+            let offset = buffer_from_offset(part, 0, width)?.slice(row * width, width)?;
+            pieces.add(offset, Transform::Add(width, 0), target, place..place + 1);
         }
         // SAFETY: each place has a piece, which is one offset.
         let bytes = unsafe { pieces.run(self.ctx) }?[target].to_host(self.ctx)?;
@@ -187,31 +187,31 @@ impl Plan<'_> {
     }
 
     fn dense_unions(&mut self, parts: &[DeviceArray], fields: &UnionFields) -> Result<Contents> {
-        let offsets = self.pieces.target(rows(parts)?, Some(4), self.ctx, self.out)?;
+        let offsets = self.pieces.target(total_len(parts)?, Some(4), self.ctx, self.out)?;
         for (child, (id, _)) in fields.iter().enumerate() {
             let mut amount = 0;
-            for (part, rows) in parts.iter().zip(starts(parts.iter().map(DeviceArray::len))) {
-                let change = Change::AddToChild { ids: from_first_row(part, 0, 1)?, id, amount };
-                self.pieces.add(from_first_row(part, 1, 4)?, change, offsets, rows);
+            for (part, rows) in parts.iter().zip(consecutive_ranges(parts.iter().map(DeviceArray::len))) {
+                let transform = Transform::AddToChild { ids: buffer_from_offset(part, 0, 1)?, id, amount };
+                self.pieces.add(buffer_from_offset(part, 1, 4)?, transform, offsets, rows);
                 amount += part.children()[child].len();
             }
             check_fits(amount, 4)?;
         }
-        let buffers = smallvec![self.copy(parts, 0, 1)?, Part::Pending(offsets)];
+        let buffers = smallvec![self.copy(parts, 0, 1)?, DraftBuffer::Pending(offsets)];
         Ok((buffers, self.children(parts, |_, child| Ok(child.clone()))?))
     }
 
     fn runs(&mut self, parts: &[DeviceArray], width: usize) -> Result<Contents> {
-        check_fits(rows(parts)?, width)?;
+        check_fits(total_len(parts)?, width)?;
         let [ends, values] =
             [0, 1].map(|child| parts.iter().map(|part| part.children()[child].clone()).collect::<Vec<_>>());
-        let places = starts(parts.iter().map(DeviceArray::len));
+        let places = consecutive_ranges(parts.iter().map(DeviceArray::len));
         let ends = Draft::Pending {
             data_type: ends[0].data_type().clone(),
-            len: rows(&ends)?,
+            len: total_len(&ends)?,
             validity: None,
             buffers: smallvec![
-                self.changed(&ends, 0, width, |index| Change::Add(width, places[index].start))?
+                self.concat_transformed(&ends, 0, width, |index| Transform::Add(width, places[index].start))?
             ],
             children: vec![],
         };
@@ -224,7 +224,7 @@ impl Plan<'_> {
         let trim = |part: &DeviceArray| {
             let (rows, ctx) = (Selection::all(part.len()), self.ctx);
             // SAFETY: see `Plan`. These are the part's own rows.
-            Ok(unsafe { gather(slice::from_ref(part), &rows, Ownership::Shared, ctx, ctx.temp()) }?
+            Ok(unsafe { gather(slice::from_ref(part), &rows, Sharing::ShareAll, ctx, ctx.temp()) }?
                 .swap_remove(0))
         };
         parts.iter().map(trim).collect()
@@ -243,40 +243,40 @@ impl Plan<'_> {
     }
 
     fn bits(&mut self, parts: &[DeviceArray], bits: fn(&DeviceArray) -> Bits) -> Result<usize> {
-        let target = self.pieces.target(rows(parts)?, None, self.ctx, self.out)?;
-        let places = starts(parts.iter().map(DeviceArray::len));
+        let target = self.pieces.target(total_len(parts)?, None, self.ctx, self.out)?;
+        let places = consecutive_ranges(parts.iter().map(DeviceArray::len));
         parts.iter().zip(places).for_each(|(part, rows)| self.pieces.add_bits(bits(part), target, rows));
         Ok(target)
     }
 
-    fn copy(&mut self, parts: &[DeviceArray], buffer: usize, width: usize) -> Result<Part<usize>> {
-        self.changed(parts, buffer, width, |_| Change::Copy)
+    fn copy(&mut self, parts: &[DeviceArray], buffer: usize, width: usize) -> Result<DraftBuffer<usize>> {
+        self.concat_transformed(parts, buffer, width, |_| Transform::Copy)
     }
 
     /// Joins one buffer of each part, whose rows have this width.
-    fn changed(
+    fn concat_transformed(
         &mut self,
         parts: &[DeviceArray],
         buffer: usize,
         width: usize,
-        change: impl Fn(usize) -> Change,
-    ) -> Result<Part<usize>> {
-        let target = self.pieces.target(rows(parts)?, Some(width), self.ctx, self.out)?;
-        for (index, rows) in starts(parts.iter().map(DeviceArray::len)).into_iter().enumerate() {
-            let change = change(index);
-            let rows = if let Change::Copy = change { rows.start * width..rows.end * width } else { rows };
-            self.pieces.add(from_first_row(&parts[index], buffer, width)?, change, target, rows);
+        transform: impl Fn(usize) -> Transform,
+    ) -> Result<DraftBuffer<usize>> {
+        let target = self.pieces.target(total_len(parts)?, Some(width), self.ctx, self.out)?;
+        for (index, rows) in consecutive_ranges(parts.iter().map(DeviceArray::len)).into_iter().enumerate() {
+            let transform = transform(index);
+            let rows = if let Transform::Copy = transform { rows.start * width..rows.end * width } else { rows };
+            self.pieces.add(buffer_from_offset(&parts[index], buffer, width)?, transform, target, rows);
         }
-        Ok(Part::Pending(target))
+        Ok(DraftBuffer::Pending(target))
     }
 }
 
-fn rows(parts: &[DeviceArray]) -> Result<usize> {
+fn total_len(parts: &[DeviceArray]) -> Result<usize> {
     total_rows(parts.iter().map(DeviceArray::len))
 }
 
 /// Lays lengths end to end. Their total has been checked.
-fn starts(lens: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+fn consecutive_ranges(lens: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
     let place = |end: &mut usize, len| Some(mem::replace(end, *end + len)..*end);
     lens.scan(0, place).collect()
 }
@@ -292,5 +292,5 @@ fn distinct_children(parts: &[DeviceArray]) -> Result<(Vec<DeviceArray>, Vec<usi
         })
     });
     let firsts = firsts.collect();
-    rows(&children).map(|_| (children, firsts))
+    total_len(&children).map(|_| (children, firsts))
 }

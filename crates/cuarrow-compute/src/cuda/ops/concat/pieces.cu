@@ -11,27 +11,27 @@ KERNEL copy_pieces(const CopyPieces& p) {
   i64 start = (blockIdx.x - piece.first_block) * PIECE_TILE, len = piece.end - piece.first;
   // Copies the tile's integers or views. All loads come before the first store.
   auto copy = [&](auto read, auto write) {
-    constexpr int EACH = PIECE_TILE / THREADS;
+    constexpr int PER_THREAD = PIECE_TILE / THREADS;
     i64 at = start + threadIdx.x;
-    decltype(read(0)) values[EACH];
+    decltype(read(0)) values[PER_THREAD];
 #pragma unroll
-    for (int k = 0; k < EACH; k++) values[k] = read(min(at + THREADS * k, len - 1));
+    for (int k = 0; k < PER_THREAD; k++) values[k] = read(min(at + THREADS * k, len - 1));
 #pragma unroll
-    for (int k = 0; k < EACH; k++)
+    for (int k = 0; k < PER_THREAD; k++)
       if (at + THREADS * k < len) write(piece.first + at + THREADS * k, values[k]);
   };
-  if (piece.step == Step::Add)
+  if (piece.operation == Operation::Add)
     return copy([&](i64 at) { return load_unsigned(piece.from, piece.detail, at); },
                 [&](i64 place, u64 value) { store_integer(to, piece.detail, place, value + piece.amount); });
-  if (piece.step == Step::AddToViews)
-    return copy([&](i64 at) { return Pair{load<u64>(piece.from, 2 * at), load<u64>(piece.from, 2 * at + 1)}; },
-                [&](i64 place, Pair view) {
-                  if (u32(view.low) > LONGEST_INLINE) view.high += piece.amount;
-                  reinterpret_cast<Pair*>(to)[place] = view;
+  if (piece.operation == Operation::AddToViews)
+    return copy([&](i64 at) { return TwoWords{load<u64>(piece.from, 2 * at), load<u64>(piece.from, 2 * at + 1)}; },
+                [&](i64 place, TwoWords view) {
+                  if (u32(view.low) > MAX_INLINE_BYTES) view.high += piece.amount;
+                  reinterpret_cast<TwoWords*>(to)[place] = view;
                 });
 #pragma unroll 1
   for (i64 at = start + threadIdx.x; at < start + PIECE_TILE; at += THREADS) {
-    if (piece.step == Step::CopyBits) {
+    if (piece.operation == Operation::CopyBits) {
       i64 word = piece.first / 32 + at, row = 32 * word - piece.first;
       if (row >= len) return;
       Bits bits = {{piece.from, piece.detail}};

@@ -5,20 +5,20 @@ use std::ops::Range;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::kernel::buffers::{bitmap, store_params, values};
+use crate::kernel::buffers::{uninit_bitmap, upload_params, uninit_values};
 use crate::kernel::column::Bits;
-use crate::kernel::{THREADS, Table, kernel_enum};
+use crate::kernel::{THREADS, BoundedVec, kernel_enum};
 use crate::{In, kernel_params};
 
 kernel_enum! {
-    enum Step { CopyBits, Add, AddToViews, AddToChild }
+    enum Operation { CopyBits, Add, AddToViews, AddToChild }
 }
 
 kernel_params! {
     /// A piece as the kernel takes it. It has a run of blocks of its own.
     struct Job<'a> {
         first_block: usize,
-        step: Step,
+        operation: Operation,
         from: In<'a, u8>,
         /// A union's type ids.
         ids: In<'a, i8>,
@@ -37,7 +37,7 @@ kernel_params! {
 
 kernel_params! {
     struct CopyPieces<'a> {
-        jobs: Table<Job<'a>, JOBS>,
+        jobs: BoundedVec<Job<'a>, MAX_JOBS>,
         /// Many jobs are stored on the device, and the table is then empty.
         stored: In<'a, u8>,
         count: usize,
@@ -50,15 +50,15 @@ builtins! {
 }
 
 /// As many as fit in 4 KiB of arguments.
-const JOBS: usize = 56;
+const MAX_JOBS: usize = 56;
 /// Beyond this many, uploading the jobs is quicker than a launch for each table of them.
-const MOST_PASSED: usize = 16 * JOBS;
+const MAX_JOBS_AS_ARGUMENTS: usize = 16 * MAX_JOBS;
 
 /// From this size on, a plain copy is worth a driver call of its own.
 const LARGE_COPY: usize = 1 << 20;
 
 /// What happens to a piece on its way.
-pub(super) enum Change {
+pub(super) enum Transform {
     /// Its rows are bits, from this one on.
     Bits(usize),
     /// None: its rows are bytes.
@@ -74,7 +74,7 @@ pub(super) enum Change {
 struct Piece {
     /// A bitmap may have none.
     from: Option<Buffer>,
-    change: Change,
+    transform: Transform,
     target: usize,
     rows: Range<usize>,
 }
@@ -83,18 +83,18 @@ impl Piece {
     /// The target is at the address `to`, and has `total` rows.
     fn job(&self, first_block: usize, to: usize, total: usize) -> Job<'_> {
         let (Range { start: mut first, mut end }, from) = (self.rows.clone(), self.from.as_ref());
-        let (step, ids, detail, amount) = match &self.change {
-            Change::Bits(offset) => (Step::CopyBits, None, *offset, total),
-            Change::Copy => {
+        let (operation, ids, detail, amount) = match &self.transform {
+            Transform::Bits(offset) => (Operation::CopyBits, None, *offset, total),
+            Transform::Copy => {
                 let width = 1 << (from.map_or(0, Buffer::address) | first | end | 8).trailing_zeros();
                 (first, end) = (first / width, end / width);
-                (Step::Add, None, width, 0)
+                (Operation::Add, None, width, 0)
             }
-            Change::Add(width, amount) => (Step::Add, None, *width, *amount),
-            Change::AddToViews(amount) => (Step::AddToViews, None, 0, *amount),
-            Change::AddToChild { ids, id, amount } => (Step::AddToChild, Some(ids), *id as usize, *amount),
+            Transform::Add(width, amount) => (Operation::Add, None, *width, *amount),
+            Transform::AddToViews(amount) => (Operation::AddToViews, None, 0, *amount),
+            Transform::AddToChild { ids, id, amount } => (Operation::AddToChild, Some(ids), *id as usize, *amount),
         };
-        Job { first_block, step, from: from.into(), ids: ids.into(), to, first, end, detail, amount }
+        Job { first_block, operation, from: from.into(), ids: ids.into(), to, first, end, detail, amount }
     }
 }
 
@@ -117,18 +117,18 @@ impl Pieces {
     ) -> Result<usize> {
         // SAFETY: nothing reads it before `run`, whose caller promises that the pieces cover it.
         let buffer =
-            unsafe { width.map_or_else(|| bitmap(rows, ctx, out), |width| values(rows, width, ctx, out)) }?;
+            unsafe { width.map_or_else(|| uninit_bitmap(rows, ctx, out), |width| uninit_values(rows, width, ctx, out)) }?;
         self.targets.push((buffer, rows));
         Ok(self.targets.len() - 1)
     }
 
     /// Fills `rows` of a target from the start of `from`.
-    pub(super) fn add(&mut self, from: Buffer, change: Change, target: usize, rows: Range<usize>) {
-        self.pieces.push(Piece { from: Some(from), change, target, rows });
+    pub(super) fn add(&mut self, from: Buffer, transform: Transform, target: usize, rows: Range<usize>) {
+        self.pieces.push(Piece { from: Some(from), transform, target, rows });
     }
 
     pub(super) fn add_bits(&mut self, from: Bits, target: usize, rows: Range<usize>) {
-        self.pieces.push(Piece { from: from.data, change: Change::Bits(from.offset), target, rows });
+        self.pieces.push(Piece { from: from.data, transform: Transform::Bits(from.offset), target, rows });
     }
 
     /// Returns the targets.
@@ -139,8 +139,8 @@ impl Pieces {
     pub(super) unsafe fn run(mut self, ctx: &ExecContext) -> Result<Vec<Buffer>> {
         let mut small = Vec::with_capacity(self.pieces.len());
         for piece in self.pieces.iter().filter(|piece| !piece.rows.is_empty()) {
-            match (&piece.change, &piece.from) {
-                (Change::Copy, Some(from)) if piece.rows.len() >= LARGE_COPY => {
+            match (&piece.transform, &piece.from) {
+                (Transform::Copy, Some(from)) if piece.rows.len() >= LARGE_COPY => {
                     let target = &mut self.targets[piece.target].0;
                     target.copy_from(piece.rows.start, &from.slice(0, piece.rows.len())?, ctx)?;
                 }
@@ -150,13 +150,13 @@ impl Pieces {
         let targets =
             self.targets.iter_mut().map(|(buffer, rows)| Ok((buffer.ptr_mut(ctx.stream())?, *rows)));
         let targets = targets.collect::<Result<Vec<_>>>()?;
-        let is_stored = small.len() > MOST_PASSED;
-        for group in small.chunks(if is_stored { small.len() } else { JOBS }) {
+        let is_stored = small.len() > MAX_JOBS_AS_ARGUMENTS;
+        for group in small.chunks(if is_stored { small.len() } else { MAX_JOBS }) {
             let mut blocks = 0;
             let jobs = group.iter().map(|piece| {
                 let (to, total) = &targets[piece.target];
                 let job = piece.job(blocks, to.address(), *total);
-                let work = if job.step == Step::CopyBits {
+                let work = if job.operation == Operation::CopyBits {
                     job.end.div_ceil(32) - job.first / 32
                 } else {
                     job.end - job.first
@@ -165,7 +165,7 @@ impl Pieces {
                 job
             });
             let (jobs, stored) = if is_stored {
-                (Table(vec![]), Some(store_params(jobs, ctx)?))
+                (BoundedVec(vec![]), Some(upload_params(jobs, ctx)?))
             } else {
                 (jobs.collect(), None)
             };

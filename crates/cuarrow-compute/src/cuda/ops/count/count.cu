@@ -1,8 +1,8 @@
 // Adds the number of set bits in [first, end) to `total`. The bitmap may have any alignment.
 KERNEL count_bits(const CountBits& p) {
   // The aligned words that lie wholly inside, and the fewer than 64 bits on each side of them.
-  i64 skew = i64(u64(p.bits) & 7) * 8;
-  i64 low = min((p.first + skew + 63) / 64 * 64 - skew, p.end);
+  i64 misalignment = i64(u64(p.bits) & 7) * 8;
+  i64 low = min((p.first + misalignment + 63) / 64 * 64 - misalignment, p.end);
   i64 words = (p.end - low) / 64, high = low + 64 * words;
   const u64* aligned = reinterpret_cast<const u64*>(p.bits + low / 8);
 

@@ -5,7 +5,7 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::kernel::buffers::{fetch_words, store_words};
+use crate::kernel::buffers::{download_words, upload_words};
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
@@ -22,8 +22,8 @@ builtins! {
     COUNT_BITS: CountBits = "count_bits";
 }
 
-pub(crate) fn count_clear_bits(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
-    Ok(array.len() - fetch_words(&count_valid(array, ctx, ctx.temp())?, ctx)?[0])
+pub(crate) fn physical_null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
+    Ok(array.len() - download_words(&count_valid(array, ctx, ctx.temp())?, ctx)?[0])
 }
 
 pub(crate) fn count(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
@@ -33,7 +33,7 @@ pub(crate) fn count(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> R
 fn count_valid(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
     let (first, len) = (array.offset(), array.len());
     let (None, Some(bits)) = (array.known_null_count(), array.validity()) else {
-        return store_words(&[len - array.known_null_count().unwrap_or(0)], ctx, out);
+        return upload_words(&[len - array.known_null_count().unwrap_or(0)], ctx, out);
     };
     let mut total = BufferMut::zeroed(8, ctx, out)?;
     let params = CountBits { bits: bits.into(), first, end: first + len, total: (&mut total).into() };

@@ -1,18 +1,18 @@
 //! The first row of each key, and a number for each key.
 
-mod lookup;
+mod key_index;
 
 use arrow_schema::DataType;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
-pub(super) use self::lookup::Lookup;
+pub(super) use self::key_index::KeyIndex;
 use crate::cuda::codegen::groups::Purpose;
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::gather::{Way, kernels_for};
-use crate::cuda::primitives::selection::{Kept, Mask};
+use crate::cuda::primitives::gather::{SelectionKind, kernels_for};
+use crate::cuda::primitives::selection::{KeptRows, Mask};
 use crate::kernel::THREADS;
-use crate::kernel::buffers::values;
+use crate::kernel::buffers::uninit_values;
 use crate::{In, Kernel, Out, kernel_params};
 
 kernel_params! {
@@ -26,7 +26,7 @@ kernel_params! {
     }
 
     struct NumberFirstRows<'a> {
-        kept: Kept<'a>,
+        kept: KeptRows<'a>,
         numbers: Out<'a, u32>,
     }
 
@@ -48,9 +48,9 @@ builtins! {
 
 /// A mask of the first row of each key, on `ctx.temp()`.
 pub(crate) fn first_rows(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
-    let needs = kernels_for_filtering(keys).chain([MARK_FIRST_ROWS.kernel()]).collect();
+    let next_kernels = kernels_for_filtering(keys).chain([MARK_FIRST_ROWS.kernel()]).collect();
     let marks = mark_first_rows(
-        &Lookup::new(keys, Purpose::Index { nulls_match: true }, None, needs, ctx, ctx.temp())?,
+        &KeyIndex::new(keys, Purpose::Index { nulls_match: true }, None, next_kernels, ctx, ctx.temp())?,
         ctx,
     )?;
     DeviceArray::try_new(DataType::Boolean, keys.num_rows(), None, [marks], [])
@@ -64,14 +64,14 @@ pub(crate) fn number_keys(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<(DeviceArray, DeviceArray)> {
-    let (rows, needs) = (keys.num_rows(), kernels_for_filtering(keys).chain(kernels()).collect());
-    let lookup = Lookup::new(keys, Purpose::Index { nulls_match }, Some(keys), needs, ctx, ctx.temp())?;
+    let (rows, next_kernels) = (keys.num_rows(), kernels_for_filtering(keys).chain(kernels()).collect());
+    let lookup = KeyIndex::new(keys, Purpose::Index { nulls_match }, Some(keys), next_kernels, ctx, ctx.temp())?;
     let is_first = DeviceArray::try_new(DataType::Boolean, rows, None, [mark_first_rows(&lookup, ctx)?], [])?;
-    let (mask, mut found) = (Mask::of(&is_first, ctx)?, lookup.find_own(ctx, out)?);
+    let (mask, mut found) = (Mask::of(&is_first, ctx)?, lookup.find_build_rows(ctx, out)?);
     drop(lookup);
     // SAFETY: the first kernel writes a number for each first row, and the second reads no other.
     unsafe {
-        let mut numbers = values(rows, 4, ctx, ctx.temp())?;
+        let mut numbers = uninit_values(rows, 4, ctx, ctx.temp())?;
         let params = NumberFirstRows { kept: mask.kept(), numbers: (&mut numbers).into() };
         NUMBER_FIRST_ROWS.launch(ctx, &params).run_blocks(mask.tiles(), THREADS)?;
         let (validity, numbers) = ((&found.validity).into(), (&numbers).into());
@@ -83,10 +83,10 @@ pub(crate) fn number_keys(
 }
 
 fn kernels_for_filtering(keys: &DeviceRecordBatch) -> impl Iterator<Item = &'static Kernel> {
-    kernels_for(keys.columns(), Way::Mask).chain(Mask::kernels())
+    kernels_for(keys.columns(), SelectionKind::Mask).chain(Mask::kernels())
 }
 
-fn mark_first_rows(lookup: &Lookup, ctx: &ExecContext) -> Result<Buffer> {
+fn mark_first_rows(lookup: &KeyIndex, ctx: &ExecContext) -> Result<Buffer> {
     let (table, mut marks) =
         (&lookup.table, BufferMut::zeroed(4 * lookup.rows().div_ceil(32), ctx, ctx.temp())?);
     let (slots, len) = ((&table.slots).into(), table.addressing.slots());

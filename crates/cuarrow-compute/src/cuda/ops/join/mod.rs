@@ -7,67 +7,67 @@ use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Buffer, BufferMut, Error, ExecContext, Resource, Result};
 
-use super::distinct::Lookup;
+use super::distinct::KeyIndex;
 use super::scan;
 use crate::cuda::codegen::groups::Purpose;
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for, row_numbers};
+use crate::cuda::primitives::gather::{Sharing, SelectionKind, gather, kernels_for, row_numbers};
 use crate::cuda::primitives::selection::{Mask, Selection};
 use crate::errors::invalid;
 use crate::kernel::THREADS;
-use crate::kernel::buffers::{bitmap, values};
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::kernel::column::Bits;
-use crate::ops::keys::check_rows;
-use crate::plan::join::{Intent, Pairs, Side, Unmatched};
+use crate::ops::keys::check_row_limit;
+use crate::plan::join::{IndexUsage, Pairs, Side, KeepUnmatched};
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
     /// For each of `len` rows, the first build row with its keys. With no buffer, that is the row itself.
-    struct Firsts {
+    struct FirstMatches {
         rows: Option<Buffer>,
         validity: Bits,
         len: usize,
     }
-    with "firsts.cuh";
+    with "first_matches.cuh";
 }
 
 kernel_params! {
     /// The build rows of each key, which are found by the first of them. If keys are unique, there are no buffers.
     #[derive(Default)]
-    struct Members {
+    struct RowsByKey {
         /// For each build row, and one more: the `i64` place of the rows that it is the first of.
         starts: Option<Buffer>,
         rows: Option<Buffer>,
     }
-    with "members.cuh";
+    with "rows_by_key.cuh";
     /// The pairs that a block lists.
     const PAIR_TILE: usize = 2048;
 }
 
 kernel_params! {
-    struct CountMembers<'a> {
-        firsts: &'a Firsts,
+    struct CountRowsByKey<'a> {
+        first_matches: &'a FirstMatches,
         /// They start as zero.
         counts: Out<'a, u32>,
         /// The place of each row among those with its keys.
         places: Out<'a, u32>,
     }
 
-    struct PlaceMembers<'a> {
-        firsts: &'a Firsts,
+    struct PlaceRowsByKey<'a> {
+        first_matches: &'a FirstMatches,
         starts: In<'a, i64>,
         places: In<'a, u32>,
-        members: Out<'a, u32>,
+        rows_by_key: Out<'a, u32>,
     }
 
-    struct FlagFirsts<'a> {
-        firsts: &'a Firsts,
+    struct FlagMatchedKeys<'a> {
+        first_matches: &'a FirstMatches,
         /// A bit for each build row. They start as zero.
         flags: Out<'a, u32>,
     }
 
     struct MarkMatches<'a> {
-        firsts: &'a Firsts,
+        first_matches: &'a FirstMatches,
         /// If there are any, a row matches only if its first row has its flag.
         flags: In<'a, u8>,
         has_match: bool,
@@ -75,8 +75,8 @@ kernel_params! {
     }
 
     struct CountPairs<'a> {
-        firsts: &'a Firsts,
-        members: &'a Members,
+        first_matches: &'a FirstMatches,
+        rows_by_key: &'a RowsByKey,
         keeps_unmatched: bool,
         counts: Out<'a, u32>,
     }
@@ -88,8 +88,8 @@ kernel_params! {
     }
 
     struct ListPairs<'a> {
-        firsts: &'a Firsts,
-        members: &'a Members,
+        first_matches: &'a FirstMatches,
+        rows_by_key: &'a RowsByKey,
         /// The first pair of each probe row, and then the number of such pairs.
         offsets: In<'a, i64>,
         /// The build rows that follow those pairs.
@@ -102,15 +102,15 @@ kernel_params! {
 
 builtins! {
     in "join.cu";
-    COUNT_MEMBERS: CountMembers = "count_members";
-    PLACE_MEMBERS: PlaceMembers = "place_members";
-    FLAG_FIRSTS: FlagFirsts = "flag_firsts";
+    COUNT_ROWS_BY_KEY: CountRowsByKey = "count_rows_by_key";
+    PLACE_ROWS_BY_KEY: PlaceRowsByKey = "place_rows_by_key";
+    FLAG_MATCHED_KEYS: FlagMatchedKeys = "flag_matched_keys";
     MARK_MATCHES: MarkMatches = "mark_matches";
     COUNT_PAIRS: CountPairs = "count_pairs";
     LIST_PAIRS: ListPairs = "list_pairs";
 }
 
-impl Firsts {
+impl FirstMatches {
     /// The array is `UInt32`, and is not a slice.
     fn of(array: &DeviceArray) -> Self {
         Self { rows: Some(array.buffers()[0].clone()), validity: Bits::validity(array), len: array.len() }
@@ -118,30 +118,30 @@ impl Firsts {
 }
 
 /// The rows of the build side, by their keys.
-pub(crate) struct Index {
-    lookup: Lookup,
-    members: Members,
+pub(crate) struct JoinIndex {
+    lookup: KeyIndex,
+    rows_by_key: RowsByKey,
 }
 
-impl Index {
+impl JoinIndex {
     /// Builds it on `out`.
     pub(crate) fn new(
         keys: &DeviceRecordBatch,
-        intent: Intent,
+        usage: IndexUsage,
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        let gathers = [Way::Mask, Way::Indices].map(|way| kernels_for(intent.columns, way));
-        let needs = gathers
+        let gathers = [SelectionKind::Mask, SelectionKind::Indices].map(|kind| kernels_for(usage.columns, kind));
+        let next_kernels = gathers
             .into_iter()
             .flatten()
             .chain(Mask::kernels())
             .chain(kernels())
             .chain(scan::offset_kernels());
-        let lookup = Lookup::new(keys, Purpose::Join, Some(intent.probe), needs.collect(), ctx, out)?;
-        let mut index = Self { lookup, members: Members::default() };
-        if intent.needs_pairs && !index.is_unique() {
-            index.members = index.list_members(ctx, out)?;
+        let lookup = KeyIndex::new(keys, Purpose::Join, Some(usage.probe), next_kernels.collect(), ctx, out)?;
+        let mut index = Self { lookup, rows_by_key: RowsByKey::default() };
+        if usage.needs_pairs && !index.is_unique() {
+            index.rows_by_key = index.list_rows_by_key(ctx, out)?;
         }
         Ok(index)
     }
@@ -150,28 +150,28 @@ impl Index {
         self.lookup.table.groups == self.lookup.table.kept_rows
     }
 
-    fn own_firsts(&self, ctx: &ExecContext) -> Result<Firsts> {
+    fn build_first_matches(&self, ctx: &ExecContext) -> Result<FirstMatches> {
         Ok(match self.is_unique() {
-            true => Firsts { rows: None, validity: Bits::default(), len: self.lookup.rows() },
-            false => Firsts::of(&self.lookup.find_own(ctx, ctx.temp())?.into_array()?),
+            true => FirstMatches { rows: None, validity: Bits::default(), len: self.lookup.rows() },
+            false => FirstMatches::of(&self.lookup.find_build_rows(ctx, ctx.temp())?.into_array()?),
         })
     }
 
-    fn list_members(&self, ctx: &ExecContext, out: &Resource) -> Result<Members> {
-        let (firsts, rows) = (&self.own_firsts(ctx)?, self.lookup.rows());
+    fn list_rows_by_key(&self, ctx: &ExecContext, out: &Resource) -> Result<RowsByKey> {
+        let (first_matches, rows) = (&self.build_first_matches(ctx)?, self.lookup.rows());
         let mut counts = BufferMut::zeroed(4 * rows, ctx, ctx.temp())?;
         // SAFETY: each first row is one of the rows. The first kernel gives each row that has one a place of its own
         // among the rows that are kept, and the second reads no other place.
         unsafe {
-            let mut places = values(rows, 4, ctx, ctx.temp())?;
-            let params = CountMembers { firsts, counts: (&mut counts).into(), places: (&mut places).into() };
-            COUNT_MEMBERS.launch(ctx, &params).run_over(rows)?;
+            let mut places = uninit_values(rows, 4, ctx, ctx.temp())?;
+            let params = CountRowsByKey { first_matches, counts: (&mut counts).into(), places: (&mut places).into() };
+            COUNT_ROWS_BY_KEY.launch(ctx, &params).run_over(rows)?;
             let ((starts, kept), places) = (offsets_of(counts, ctx, out)?, (&places).into());
-            let mut members = values(kept, 4, ctx, out)?;
+            let mut rows_by_key = uninit_values(kept, 4, ctx, out)?;
             let params =
-                PlaceMembers { firsts, starts: (&starts).into(), places, members: (&mut members).into() };
-            PLACE_MEMBERS.launch(ctx, &params).run_over(rows)?;
-            Ok(Members { starts: Some(starts), rows: Some(members.freeze()) })
+                PlaceRowsByKey { first_matches, starts: (&starts).into(), places, rows_by_key: (&mut rows_by_key).into() };
+            PLACE_ROWS_BY_KEY.launch(ctx, &params).run_over(rows)?;
+            Ok(RowsByKey { starts: Some(starts), rows: Some(rows_by_key.freeze()) })
         }
     }
 
@@ -188,31 +188,31 @@ impl Index {
         ctx: &ExecContext,
     ) -> Result<DeviceArray> {
         // SAFETY: the caller's promise.
-        self.mark(&Firsts::of(&unsafe { self.lookup.find(probe, ctx) }?), side, has_match, ctx)
+        self.mark(&FirstMatches::of(&unsafe { self.lookup.find(probe, ctx) }?), side, has_match, ctx)
     }
 
     /// `found` is what the lookup gave.
-    fn mark(&self, found: &Firsts, side: Side, has_match: bool, ctx: &ExecContext) -> Result<DeviceArray> {
-        let (mut flags, mut own) = (None, None);
+    fn mark(&self, found: &FirstMatches, side: Side, has_match: bool, ctx: &ExecContext) -> Result<DeviceArray> {
+        let (mut flags, mut of_build) = (None, None);
         if side == Side::Build {
             let flags =
                 flags.insert(BufferMut::zeroed(4 * self.lookup.rows().div_ceil(32), ctx, ctx.temp())?);
             // SAFETY: there is a flag for each build row.
             unsafe {
-                FLAG_FIRSTS
-                    .launch(ctx, &FlagFirsts { firsts: found, flags: flags.into() })
+                FLAG_MATCHED_KEYS
+                    .launch(ctx, &FlagMatchedKeys { first_matches: found, flags: flags.into() })
                     .run_over(found.len)
             }?;
-            own = Some(self.own_firsts(ctx)?);
+            of_build = Some(self.build_first_matches(ctx)?);
         }
-        let (firsts, flags) = (own.as_ref().unwrap_or(found), flags.map(BufferMut::freeze));
+        let (first_matches, flags) = (of_build.as_ref().unwrap_or(found), flags.map(BufferMut::freeze));
         // SAFETY: there is a flag for each build row, and the kernel writes every word of the marks.
         unsafe {
-            let mut marks = bitmap(firsts.len, ctx, ctx.temp())?;
+            let mut marks = uninit_bitmap(first_matches.len, ctx, ctx.temp())?;
             let params =
-                MarkMatches { firsts, flags: flags.as_ref().into(), has_match, marks: (&mut marks).into() };
-            MARK_MATCHES.launch(ctx, &params).run_over(firsts.len)?;
-            DeviceArray::try_new(DataType::Boolean, firsts.len, None, [marks.freeze()], [])
+                MarkMatches { first_matches, flags: flags.as_ref().into(), has_match, marks: (&mut marks).into() };
+            MARK_MATCHES.launch(ctx, &params).run_over(first_matches.len)?;
+            DeviceArray::try_new(DataType::Boolean, first_matches.len, None, [marks.freeze()], [])
         }
     }
 
@@ -222,13 +222,13 @@ impl Index {
     pub(crate) unsafe fn pairs(
         &self,
         probe: &DeviceRecordBatch,
-        keeps: Unmatched,
+        keeps: KeepUnmatched,
         ctx: &ExecContext,
     ) -> Result<Pairs> {
         // SAFETY: the caller's promise.
         let found = unsafe { self.lookup.find(probe, ctx) }?;
         if !self.is_unique() || keeps.build {
-            return self.list_pairs(&Firsts::of(&found), keeps, ctx);
+            return self.list_pairs(&FirstMatches::of(&found), keeps, ctx);
         }
         let Some(validity) = found.validity().filter(|_| !keeps.probe) else {
             return Ok(Pairs { probe: None, build: found, unmatched_build: 0 });
@@ -245,50 +245,50 @@ impl Index {
         let probe = row_array(row_numbers(&matched, 4, ctx, ctx.temp())?, None)?;
         // SAFETY: the mask has the array's rows.
         let mut build =
-            unsafe { gather(slice::from_ref(&build), &matched, Ownership::Shared, ctx, ctx.temp()) }?;
+            unsafe { gather(slice::from_ref(&build), &matched, Sharing::ShareAll, ctx, ctx.temp()) }?;
         Ok(Pairs { probe: Some(probe), build: build.swap_remove(0), unmatched_build: 0 })
     }
 
     /// Counts the pairs of each probe row, and then lists them.
-    fn list_pairs(&self, firsts: &Firsts, keeps: Unmatched, ctx: &ExecContext) -> Result<Pairs> {
-        let members = &self.members;
+    fn list_pairs(&self, first_matches: &FirstMatches, keeps: KeepUnmatched, ctx: &ExecContext) -> Result<Pairs> {
+        let rows_by_key = &self.rows_by_key;
         // SAFETY: each first row is a build row, and the kernel writes every count.
         let (offsets, paired) = unsafe {
-            let mut counts = values(firsts.len, 4, ctx, ctx.temp())?;
+            let mut counts = uninit_values(first_matches.len, 4, ctx, ctx.temp())?;
             let params =
-                CountPairs { firsts, members, keeps_unmatched: keeps.probe, counts: (&mut counts).into() };
-            COUNT_PAIRS.launch(ctx, &params).run_over(firsts.len)?;
+                CountPairs { first_matches, rows_by_key, keeps_unmatched: keeps.probe, counts: (&mut counts).into() };
+            COUNT_PAIRS.launch(ctx, &params).run_over(first_matches.len)?;
             offsets_of(counts, ctx, ctx.temp())?
         };
         let list_unmatched = || {
-            let unmatched = Mask::of(&self.mark(firsts, Side::Build, false, ctx)?, ctx)?;
+            let unmatched = Mask::of(&self.mark(first_matches, Side::Build, false, ctx)?, ctx)?;
             row_numbers(&Selection::Mask(unmatched), 4, ctx, ctx.temp())
         };
         let unmatched = keeps.build.then(list_unmatched).transpose()?;
         let unmatched_build = unmatched.as_ref().map_or(0, |rows| rows.len() / 4);
         let len = paired + unmatched_build;
-        check_rows("the join's result", len)?;
+        check_row_limit("the join's result", len)?;
 
         // SAFETY: the kernel writes every row, and every word of a bitmap.
         let allocate = |may_be_null: bool| unsafe {
             let with_size = |error: Error| error.context(format!("a join of {} rows", Count(len)));
             let validity =
-                may_be_null.then(|| bitmap(len, ctx, ctx.temp())).transpose().map_err(with_size)?;
-            values(len, 4, ctx, ctx.temp()).map_err(with_size).map(|rows| (rows, validity))
+                may_be_null.then(|| uninit_bitmap(len, ctx, ctx.temp())).transpose().map_err(with_size)?;
+            uninit_values(len, 4, ctx, ctx.temp()).map_err(with_size).map(|rows| (rows, validity))
         };
         let mut sides = [allocate(unmatched_build > 0)?, allocate(keeps.probe)?];
         let [probe, build] = sides
             .each_mut()
             .map(|(rows, validity)| PairedRows { rows: rows.into(), validity: validity.as_mut().into() });
         let (offsets, unmatched) = ((&offsets).into(), unmatched.as_ref().into());
-        let params = ListPairs { firsts, members, offsets, unmatched, len, probe, build };
+        let params = ListPairs { first_matches, rows_by_key, offsets, unmatched, len, probe, build };
         // SAFETY: the offsets were counted from these rows and members, so each pair is one of a key's members.
         unsafe { LIST_PAIRS.launch(ctx, &params).run_blocks(len.div_ceil(PAIR_TILE), THREADS) }?;
         drop(params);
         let [probe, build] =
             sides.map(|(rows, validity)| row_array(rows.freeze(), validity.map(BufferMut::freeze)));
         // If no row has more than one pair, or none has fewer, then as many pairs as rows means one each.
-        let is_each_once = len == firsts.len && unmatched_build == 0 && (keeps.probe || self.is_unique());
+        let is_each_once = len == first_matches.len && unmatched_build == 0 && (keeps.probe || self.is_unique());
         Ok(Pairs { probe: Some(probe?).filter(|_| !is_each_once), build: build?, unmatched_build })
     }
 }

@@ -22,30 +22,30 @@ KERNEL hash_rows(const HashRows& p) {
 #pragma unroll 1
     for (int index = 0; index < p.hashes.keys.count; index++) hash = mix_value(hash, p.hashes.keys[index], row);
     if (p.after) p.after[row] = hash;
-    else p.parts[row] = u32(__umul64hi(hash, p.hashes.partitions));
+    else p.partition_ids[row] = u32(__umul64hi(hash, p.hashes.partitions));
   }
 }
 
-// With a WIDTH, there is one key: see `narrowed`. With none, the rows have been hashed already.
+// With a WIDTH, there is one key: see `specialized`. With none, the rows have been hashed already.
 template <int WIDTH>
-KERNEL count_parts(const CountParts& p) {
-  constexpr int EACH = 8;
+KERNEL count_partitions(const CountPartitions& p) {
+  constexpr int PER_THREAD = 8;
   i64 rows = p.hashes.rows;
   auto hash_of = [&](i64 row) {
-    if constexpr (WIDTH > 0) return mix_value(0, narrowed<WIDTH>(p.hashes.keys[0]), row);
+    if constexpr (WIDTH > 0) return mix_value(0, specialized<WIDTH>(p.hashes.keys[0]), row);
     else return p.hashes.before[row];
   };
-  p.counter.count<PART_TILE>(rows, [&](i64 first, u32* counts) {
+  p.counter.count<PARTITION_TILE>(rows, [&](i64 first, u32* counts) {
 #pragma unroll 1
-    for (i64 start = first + threadIdx.x; start < min(first + PART_TILE, rows); start += THREADS * EACH) {
-      u64 hashes[EACH];
+    for (i64 start = first + threadIdx.x; start < min(first + PARTITION_TILE, rows); start += THREADS * PER_THREAD) {
+      u64 hashes[PER_THREAD];
 #pragma unroll
-      for (int k = 0; k < EACH; k++) hashes[k] = hash_of(min(start + THREADS * k, rows - 1));
+      for (int k = 0; k < PER_THREAD; k++) hashes[k] = hash_of(min(start + THREADS * k, rows - 1));
 #pragma unroll
-      for (int k = 0; k < EACH && start + THREADS * k < rows; k++) {
-        u32 part = u32(__umul64hi(hashes[k], u32(p.hashes.partitions)));
-        p.parts[start + THREADS * k] = u8(part);
-        atomicAdd(counts + part, 1u);
+      for (int k = 0; k < PER_THREAD && start + THREADS * k < rows; k++) {
+        u32 partition = u32(__umul64hi(hashes[k], u32(p.hashes.partitions)));
+        p.partition_ids[start + THREADS * k] = u8(partition);
+        atomicAdd(counts + partition, 1u);
       }
     }
   });
@@ -53,6 +53,6 @@ KERNEL count_parts(const CountParts& p) {
 
 // Where each partition ends, once the parts are sorted.
 KERNEL find_ends(const FindEnds& p) {
-  for (i64 part = first_row(); part < p.partitions; part += row_step())
-    p.ends[part] = partition_point(p.rows, [&](i64 place) { return p.parts[place] <= part; });
+  for (i64 partition = first_row(); partition < p.partitions; partition += row_step())
+    p.ends[partition] = partition_point(p.rows, [&](i64 place) { return p.partition_ids[place] <= partition; });
 }

@@ -7,13 +7,13 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for};
-use crate::cuda::primitives::key::{Key, pick};
+use crate::cuda::primitives::gather::{Sharing, SelectionKind, gather, kernels_for};
+use crate::cuda::primitives::key::{Key, select_by_width};
 use crate::cuda::primitives::selection::{Indices, Selection};
-use crate::kernel::buffers::{bitmap, values};
-use crate::kernel::{THREADS, Table, load_together};
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
+use crate::kernel::{THREADS, BoundedVec, load_in_parallel};
 use crate::plan::order::Order;
-use crate::plan::totals::{five_words, range_of};
+use crate::plan::totals::{to_five_words, range_of};
 use crate::{Out, TypedKernel, kernel_params};
 
 kernel_params! {
@@ -40,43 +40,43 @@ kernel_params! {
         /// If there is one, it gets whether the total is outside the range.
         overflowed: Out<'a, u64>,
         /// The least total and then the greatest, each in five words.
-        range: Table<u64, 10>,
+        range: BoundedVec<u64, 10>,
     }
 }
 
 builtins! {
     in "reduce.cu";
-    SUM_BOOL: Reduce = "reduce<Sum<bool, Wide<2>>>";
-    SUM_I8: Reduce = "reduce<Sum<i8, Wide<2>>>";
-    SUM_I16: Reduce = "reduce<Sum<i16, Wide<2>>>";
-    SUM_I32: Reduce = "reduce<Sum<i32, Wide<2>>>";
-    SUM_I64: Reduce = "reduce<Sum<i64, Wide<2>>>";
-    SUM_U8: Reduce = "reduce<Sum<u8, Wide<2>>>";
-    SUM_U16: Reduce = "reduce<Sum<u16, Wide<2>>>";
-    SUM_U32: Reduce = "reduce<Sum<u32, Wide<2>>>";
-    SUM_U64: Reduce = "reduce<Sum<u64, Wide<2>>>";
-    SUM_I128: Reduce = "reduce<Sum<Wide<2>, Wide<3>>>";
-    SUM_I256: Reduce = "reduce<Sum<Wide<4>, Wide<5>>>";
+    SUM_BOOL: Reduce = "reduce<Sum<bool, WideInt<2>>>";
+    SUM_I8: Reduce = "reduce<Sum<i8, WideInt<2>>>";
+    SUM_I16: Reduce = "reduce<Sum<i16, WideInt<2>>>";
+    SUM_I32: Reduce = "reduce<Sum<i32, WideInt<2>>>";
+    SUM_I64: Reduce = "reduce<Sum<i64, WideInt<2>>>";
+    SUM_U8: Reduce = "reduce<Sum<u8, WideInt<2>>>";
+    SUM_U16: Reduce = "reduce<Sum<u16, WideInt<2>>>";
+    SUM_U32: Reduce = "reduce<Sum<u32, WideInt<2>>>";
+    SUM_U64: Reduce = "reduce<Sum<u64, WideInt<2>>>";
+    SUM_I128: Reduce = "reduce<Sum<WideInt<2>, WideInt<3>>>";
+    SUM_I256: Reduce = "reduce<Sum<WideInt<4>, WideInt<5>>>";
     SUM_F16: Reduce = "reduce<Sum<f16, f64>>";
     SUM_F32: Reduce = "reduce<Sum<f32, f64>>";
     SUM_F64: Reduce = "reduce<Sum<f64, f64>>";
-    FIRST_OF_8: Reduce = "reduce<First<8>>";
-    FIRST_OF_4: Reduce = "reduce<First<4>>";
-    FIRST_OF_F64: Reduce = "reduce<First<8, true>>";
-    FIRST_OF_F32: Reduce = "reduce<First<4, true>>";
-    FIRST_OF_ANY: Reduce = "reduce<First<0>>";
+    MIN_OR_MAX_8: Reduce = "reduce<MinOrMax<8>>";
+    MIN_OR_MAX_4: Reduce = "reduce<MinOrMax<4>>";
+    MIN_OR_MAX_F64: Reduce = "reduce<MinOrMax<8, true>>";
+    MIN_OR_MAX_F32: Reduce = "reduce<MinOrMax<4, true>>";
+    MIN_OR_MAX_ANY: Reduce = "reduce<MinOrMax<0>>";
 }
 
-const ROWS_A_BLOCK: usize = 8 * THREADS as usize;
+const ROWS_PER_BLOCK: usize = 8 * THREADS as usize;
 /// It is the same on every card, and so is the order in which floats are added.
-const MOST_BLOCKS: usize = 4096;
+const MAX_BLOCKS: usize = 4096;
 
 /// For each array, the first row that a sort by its key would give, with nulls last.
 ///
 /// # Safety
 ///
 /// Each array and its key are validated, and have the same rows.
-pub(crate) unsafe fn first_in_order(
+pub(crate) unsafe fn min_or_max(
     arrays: &[DeviceArray],
     keys: &[DeviceArray],
     descending: bool,
@@ -88,21 +88,21 @@ pub(crate) unsafe fn first_in_order(
         .map(|key| Ok(Key::of(key, ctx)?.with_nan_last(descending)))
         .collect::<Result<Vec<_>>>()?;
     let kernel_for = |key: &Key| match key.order {
-        Order::Float => pick(key.plain_width(), [&FIRST_OF_F64, &FIRST_OF_F32, &FIRST_OF_ANY]),
-        _ => pick(key.plain_width(), [&FIRST_OF_8, &FIRST_OF_4, &FIRST_OF_ANY]),
+        Order::Float => select_by_width(key.number_width(), [&MIN_OR_MAX_F64, &MIN_OR_MAX_F32, &MIN_OR_MAX_ANY]),
+        _ => select_by_width(key.number_width(), [&MIN_OR_MAX_8, &MIN_OR_MAX_4, &MIN_OR_MAX_ANY]),
     };
-    load_together(
-        kernels_for(arrays, Way::Indices).chain(keys.iter().map(|key| kernel_for(key).kernel())),
+    load_in_parallel(
+        kernels_for(arrays, SelectionKind::Indices).chain(keys.iter().map(|key| kernel_for(key).kernel())),
         ctx,
     );
     // SAFETY: the caller's promise. The kernel writes the number of one of the rows, or -1.
     let first = |(array, key): (&DeviceArray, &Key)| unsafe {
-        let mut row = values(1, 8, ctx, ctx.temp())?;
-        let (value, range) = ((&mut row).into(), Table(vec![]));
+        let mut row = uninit_values(1, 8, ctx, ctx.temp())?;
+        let (value, range) = ((&mut row).into(), BoundedVec(vec![]));
         let outputs = Outputs { value, width: 8, validity: None.into(), overflowed: None.into(), range };
         reduce(kernel_for(key), key, array.len(), descending, outputs, ctx)?;
         let row = Selection::Indices(Indices::signed(row.freeze(), 1, true));
-        Ok(gather(slice::from_ref(array), &row, Ownership::Shared, ctx, out)?.swap_remove(0))
+        Ok(gather(slice::from_ref(array), &row, Sharing::ShareAll, ctx, out)?.swap_remove(0))
     };
     arrays.iter().zip(&keys).map(first).collect()
 }
@@ -140,14 +140,14 @@ pub(crate) unsafe fn sum(
     // SAFETY: the kernel is the one for this type. It writes a value of this width, a word of validity and, in pinned memory
     // that it reaches itself, whether the total overflowed.
     unsafe {
-        let (mut value, mut validity) = (values(1, width, ctx, out)?, bitmap(1, ctx, out)?);
-        let mut overflowed = (!always_fits).then(|| values(1, 8, ctx, ctx.staging())).transpose()?;
+        let (mut value, mut validity) = (uninit_values(1, width, ctx, out)?, uninit_bitmap(1, ctx, out)?);
+        let mut overflowed = (!always_fits).then(|| uninit_values(1, 8, ctx, ctx.staging())).transpose()?;
         let outputs = Outputs {
             value: (&mut value).into(),
             width,
             validity: (&mut validity).into(),
             overflowed: overflowed.as_mut().into(),
-            range: range_of(to).into_iter().flat_map(five_words).collect(),
+            range: range_of(to).into_iter().flat_map(to_five_words).collect(),
         };
         reduce(kernel, &Key::of(array, ctx)?, array.len(), false, outputs, ctx)?;
         let total = DeviceArray::try_new(to.clone(), 1, Some(validity.freeze()), [value.freeze()], [])?;
@@ -167,9 +167,9 @@ unsafe fn reduce(
     result: Outputs,
     ctx: &ExecContext,
 ) -> Result<()> {
-    let blocks = rows.div_ceil(ROWS_A_BLOCK).clamp(1, MOST_BLOCKS);
+    let blocks = rows.div_ceil(ROWS_PER_BLOCK).clamp(1, MAX_BLOCKS);
     // SAFETY: each block of the first launch writes the state that the second reads.
-    let mut partials = unsafe { values(blocks, STATE_BYTES, ctx, ctx.temp()) }?;
+    let mut partials = unsafe { uninit_values(blocks, STATE_BYTES, ctx, ctx.temp()) }?;
     let mut params =
         Reduce { key, rows, descending, partial_count: 0, partials: (&mut partials).into(), result };
     for (blocks, partial_count) in [(blocks, 0), (1, blocks)] {

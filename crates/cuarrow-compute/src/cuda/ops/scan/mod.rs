@@ -5,13 +5,13 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::faults::{Fault, Faults, Reporter};
-use crate::cuda::primitives::series::{Series, scan_kernel};
-use crate::kernel::buffers::{bitmap, values};
+use crate::cuda::primitives::faults::{Fault, Faults, FaultReporter};
+use crate::cuda::primitives::prefix_sums::{PrefixSums, scan_kernel};
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::kernel::column::{Column, may_have_nulls};
-use crate::kernel::{THREADS, load_together};
+use crate::kernel::{THREADS, load_in_parallel};
 use crate::plan::order::Order;
-use crate::plan::totals::BadRow;
+use crate::plan::totals::BadLength;
 use crate::{Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {
@@ -24,7 +24,7 @@ kernel_params! {
         offset_width: usize,
         totals: Out<'a, u8>,
         validity: Out<'a, u32>,
-        faults: Reporter<'a>,
+        faults: FaultReporter<'a>,
     }
     const SCAN_TILE: usize = 2048;
     const OVERFLOWED: u32 = 0;
@@ -54,17 +54,17 @@ pub(crate) unsafe fn offsets(
     to: &DataType,
     ctx: &ExecContext,
     out: &Resource,
-) -> Result<Result<(DeviceArray, usize), BadRow>> {
+) -> Result<Result<(DeviceArray, usize), BadLength>> {
     let (rows, width) = (lengths.len() + 1, to.primitive_width().unwrap_or(8));
     // SAFETY: the caller's promise, and the scan writes every offset.
     let (offsets, total, fault) = unsafe {
-        let mut offsets = values(rows, width, ctx, out)?;
+        let mut offsets = uninit_values(rows, width, ctx, out)?;
         let (total, fault) = scan(lengths, width, &mut offsets, None, ctx)?;
         (offsets.freeze(), total, fault)
     };
     Ok(match fault {
-        Some(Fault { row, cause: NEGATIVE }) => Err(BadRow::Negative(row)),
-        Some(Fault { row, .. }) => Err(BadRow::Overflow(row)),
+        Some(Fault { row, cause: NEGATIVE }) => Err(BadLength::Negative(row)),
+        Some(Fault { row, .. }) => Err(BadLength::Overflow(row)),
         None => Ok((DeviceArray::try_new(to.clone(), rows, None, [offsets], [])?, total)),
     })
 }
@@ -82,8 +82,8 @@ pub(crate) unsafe fn cumulative_sum(
 ) -> Result<Result<DeviceArray, usize>> {
     // SAFETY: the caller's promise, and the scan writes every total and every word of the validity.
     unsafe {
-        let mut totals = values(array.len(), 8, ctx, out)?;
-        let mut validity = may_have_nulls(array).then(|| bitmap(array.len(), ctx, out)).transpose()?;
+        let mut totals = uninit_values(array.len(), 8, ctx, out)?;
+        let mut validity = may_have_nulls(array).then(|| uninit_bitmap(array.len(), ctx, out)).transpose()?;
         if let (_, Some(fault)) = scan(array, 0, &mut totals, validity.as_mut(), ctx)? {
             return Ok(Err(fault.row));
         }
@@ -107,8 +107,8 @@ unsafe fn scan(
     let (column, order, rows) = (&Column::of(array, ctx)?, Order::of(array.data_type())?, array.len());
     let (tiles, mut faults) = (rows.div_ceil(SCAN_TILE).max(1), Faults::new(1, ctx)?);
     // SAFETY: the first kernel writes a sum for each tile.
-    let mut sums = unsafe { Series::new(1, tiles, ctx) }?;
-    let mut run = |kernel: &TypedKernel<Scan>, sums: &mut Series| {
+    let mut sums = unsafe { PrefixSums::new(1, tiles, ctx) }?;
+    let mut run = |kernel: &TypedKernel<Scan>, sums: &mut PrefixSums| {
         let params = Scan {
             column,
             is_signed: order == Order::Signed,
@@ -127,7 +127,7 @@ unsafe fn scan(
         sums.scan_floats(ctx)?;
         return run(&SCAN_FLOATS, &mut sums).map(|()| (0, None));
     }
-    load_together([SUM_INTEGERS.kernel(), scan_kernel(), SCAN_INTEGERS.kernel()], ctx);
+    load_in_parallel([SUM_INTEGERS.kernel(), scan_kernel(), SCAN_INTEGERS.kernel()], ctx);
     run(&SUM_INTEGERS, &mut sums)?;
     let total = sums.scan_for_totals(ctx)?[0];
     run(&SCAN_INTEGERS, &mut sums)?;

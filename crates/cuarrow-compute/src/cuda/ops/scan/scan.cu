@@ -1,17 +1,17 @@
 // Total is f64 or u64. Integers wrap, so the first row at which they overflow still has the right total before it.
 
-constexpr int EACH = SCAN_TILE / THREADS;
+constexpr int PER_THREAD = SCAN_TILE / THREADS;
 
 // A thread has this row, and every 32nd after it.
-__device__ inline i64 own_row() { return i64(blockIdx.x) * SCAN_TILE + threadIdx.x / 32 * (32 * EACH) + lane(); }
+__device__ inline i64 thread_row() { return i64(blockIdx.x) * SCAN_TILE + threadIdx.x / 32 * (32 * PER_THREAD) + lane(); }
 
 // Reads this thread's rows. Nulls, and rows past the end, are zero.
 template <class Total>
-__device__ inline void read_rows(const Scan& p, Total (&values)[EACH]) {
+__device__ inline void read_rows(const Scan& p, Total (&values)[PER_THREAD]) {
   const Column& column = p.column;
   auto read_each = [&](auto read) {
 #pragma unroll
-    for (int k = 0; k < EACH; k++) values[k] = own_row() + 32 * k < p.rows ? read(own_row() + 32 * k) : Total(0);
+    for (int k = 0; k < PER_THREAD; k++) values[k] = thread_row() + 32 * k < p.rows ? read(thread_row() + 32 * k) : Total(0);
   };
   if constexpr (IS_SAME<Total, f64>) {
     if (column.width == 8) read_each([&](i64 row) { return load<f64>(column.values, row); });
@@ -23,21 +23,21 @@ __device__ inline void read_rows(const Scan& p, Total (&values)[EACH]) {
     else if (column.width == 2) read_each([&](i64 row) { return u64(load<u16>(column.values, row)); });
     else if (column.width == 1) read_each([&](i64 row) { return u64(column.values[row]); });
     else read_each([&](i64 row) { return u64(column.flag(row)); });
-    int spare = p.is_signed ? 64 - 8 * int(column.width) : 0;
+    int unused_bits = p.is_signed ? 64 - 8 * int(column.width) : 0;
 #pragma unroll
-    for (int k = 0; k < EACH; k++) values[k] = u64(i64(values[k] << spare) >> spare);
+    for (int k = 0; k < PER_THREAD; k++) values[k] = u64(i64(values[k] << unused_bits) >> unused_bits);
   }
 #pragma unroll
-  for (int k = 0; k < EACH; k++)
-    if (own_row() + 32 * k < p.rows && !column.validity[own_row() + 32 * k]) values[k] = 0;
+  for (int k = 0; k < PER_THREAD; k++)
+    if (thread_row() + 32 * k < p.rows && !column.validity[thread_row() + 32 * k]) values[k] = 0;
 }
 
 template <class Total>
 KERNEL sum_tiles(const Scan& p) {
-  Total values[EACH], sum = 0, total;
+  Total values[PER_THREAD], sum = 0, total;
   read_rows(p, values);
 #pragma unroll
-  for (int k = 0; k < EACH; k++) sum += values[k];
+  for (int k = 0; k < PER_THREAD; k++) sum += values[k];
   block_scan(sum, total);
   if (threadIdx.x == 0) p.sums[blockIdx.x] = reinterpret<u64>(total);
 }
@@ -55,18 +55,18 @@ __device__ inline void check_step(const Scan& p, i64 row, u64 value, u64 after) 
 // `sums` has been scanned.
 template <class Total>
 KERNEL scan_tiles(const Scan& p) {
-  Total values[EACH], totals[EACH], in_warp = 0, unused;
+  Total values[PER_THREAD], totals[PER_THREAD], in_warp = 0, unused;
   read_rows(p, values);
 #pragma unroll
-  for (int k = 0; k < EACH; k++) {
+  for (int k = 0; k < PER_THREAD; k++) {
     totals[k] = in_warp + warp_scan(values[k]);
-    in_warp = __shfl_sync(WARP, totals[k], 31);
+    in_warp = __shfl_sync(FULL_WARP, totals[k], 31);
   }
   Total before = reinterpret<Total>(p.sums[blockIdx.x]) + block_scan(lane() == 31 ? in_warp : Total(0), unused);
   if (p.offset_width > 0 && first_row() == 0) store_integer(p.totals, p.offset_width, 0, 0);
 #pragma unroll
-  for (int k = 0; k < EACH; k++) {
-    i64 row = own_row() + 32 * k;
+  for (int k = 0; k < PER_THREAD; k++) {
+    i64 row = thread_row() + 32 * k;
     u64 total = reinterpret<u64>(before + totals[k]);
     if (p.validity && row < whole_warps(p.rows)) write_bit(p.validity, row, row < p.rows && p.column.validity[row]);
     if (row >= p.rows) continue;

@@ -3,7 +3,7 @@ template <bool IS_MAX>
 __device__ inline void merge_into(u64* shared, u64 word) {
 #pragma unroll 1
   for (int step = 16; step > 0; step /= 2) {
-    u64 other = __shfl_down_sync(WARP, word, step);
+    u64 other = __shfl_down_sync(FULL_WARP, word, step);
     word = IS_MAX ? max(word, other) : word | other;
   }
   if (lane() != 0) return;
@@ -15,16 +15,16 @@ __device__ inline void merge_into(u64* shared, u64 word) {
 // Finds a limb's extent over the valid rows, in five words that start as zero: its greatest value, the complement of
 // its least, the bits that are ever set, those that are ever clear, and whether any row is null.
 template <int WIDTH>
-KERNEL survey_limb(const Survey& p) {
-  Key key = narrowed<WIDTH>(p.key);
-  u64 greatest = 0, not_least = 0, set = 0, clear = 0, nulls = 0;
-  for (i64 first = first_row(); first < p.rows; first += EACH * row_step()) {
-#pragma unroll(WIDTH > 0 ? EACH : 1)
-    for (int k = 0; k < EACH; k++) {
+KERNEL find_limb_stats(const LimbQuery& p) {
+  Key key = specialized<WIDTH>(p.key);
+  u64 greatest = 0, inverted_least = 0, set = 0, clear = 0, nulls = 0;
+  for (i64 first = first_row(); first < p.rows; first += PER_THREAD * row_step()) {
+#pragma unroll(WIDTH > 0 ? PER_THREAD : 1)
+    for (int k = 0; k < PER_THREAD; k++) {
       i64 at = key.locate(min(first + k * row_step(), p.rows - 1));
       u64 word = key.limb(at, p.limb), valid = key.is_valid(at) ? ~0ull : 0;
       greatest = max(greatest, word & valid);
-      not_least = max(not_least, ~word & valid);
+      inverted_least = max(inverted_least, ~word & valid);
       set |= word & valid;
       clear |= ~word & valid;
       nulls |= ~valid;
@@ -32,32 +32,32 @@ KERNEL survey_limb(const Survey& p) {
   }
   u64* found = p.found + 5 * p.slot;
   merge_into<true>(found, greatest);
-  merge_into<true>(found + 1, not_least);
+  merge_into<true>(found + 1, inverted_least);
   merge_into<false>(found + 2, set);
   merge_into<false>(found + 3, clear);
   merge_into<false>(found + 4, nulls);
 }
 
 // Measures the valid strings, in two words that start as zero: by how much their common prefix falls short of
-// LONGEST_PREFIX, and the length of the longest. Each is compared with the first valid one. If none of the first
+// MAX_PREFIX, and the length of the longest. Each is compared with the first valid one. If none of the first
 // rows is valid, no prefix is found.
-KERNEL find_prefix(const Survey& p) {
-  Bytes model = {};
+KERNEL find_prefix(const LimbQuery& p) {
+  Bytes reference = {};
 #pragma unroll 1
   for (i64 row = 0; row < min(p.rows, i64(64)); row++) {
     if (!p.key.is_valid(p.key.locate(row))) continue;
-    model = p.key.values.bytes(p.key.locate(row));
+    reference = p.key.values.bytes(p.key.locate(row));
     break;
   }
-  i64 common = min(model.len, i64(LONGEST_PREFIX)), longest = 0;
+  i64 common = min(reference.len, i64(MAX_PREFIX)), longest = 0;
   for (i64 row = first_row(); row < p.rows; row += row_step()) {
     i64 at = p.key.locate(row);
     if (!p.key.is_valid(at)) continue;
     Bytes own = p.key.values.bytes(at);
     common = min(common, own.len);
-    if (own.data != model.data) common = common_length(own.data, model.data, common);
+    if (own.data != reference.data) common = common_length(own.data, reference.data, common);
     longest = max(longest, own.len);
   }
-  merge_into<true>(p.found, LONGEST_PREFIX - common);
+  merge_into<true>(p.found, MAX_PREFIX - common);
   merge_into<true>(p.found + 1, longest);
 }

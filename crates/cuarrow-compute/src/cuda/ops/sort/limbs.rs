@@ -8,16 +8,16 @@ use arrow_schema::SortOptions;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Result};
 
-use super::pack::Field;
+use super::pack::BitField;
 use super::rank::rank;
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::key::{CONSTANT, Key, LENGTH, pick};
-use crate::kernel::buffers::fetch_words;
+use crate::cuda::primitives::key::{CONSTANT_LIMB, Key, LENGTH_LIMB, select_by_width};
+use crate::kernel::buffers::download_words;
 use crate::plan::order::{Order, values_of};
 use crate::{Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {
-    struct Survey<'a> {
+    struct LimbQuery<'a> {
         key: &'a Key,
         limb: i64,
         rows: usize,
@@ -25,36 +25,36 @@ kernel_params! {
         slot: usize,
     }
     /// The rows that a thread has in flight.
-    const EACH: usize = 4;
+    const PER_THREAD: usize = 4;
     /// The most that is skipped of what all strings start with.
-    const LONGEST_PREFIX: usize = 4096;
+    const MAX_PREFIX: usize = 4096;
 }
 
 builtins! {
     in "limbs.cu";
-    SURVEY_8: Survey = "survey_limb<8>";
-    SURVEY_4: Survey = "survey_limb<4>";
-    SURVEY_ANY: Survey = "survey_limb<0>";
-    FIND_PREFIX: Survey = "find_prefix";
+    LIMB_STATS_8: LimbQuery = "find_limb_stats<8>";
+    LIMB_STATS_4: LimbQuery = "find_limb_stats<4>";
+    LIMB_STATS_ANY: LimbQuery = "find_limb_stats<0>";
+    FIND_PREFIX: LimbQuery = "find_prefix";
 }
 
-fn survey_kernel(plain_width: usize) -> &'static TypedKernel<Survey<'static>> {
-    pick(plain_width, [&SURVEY_8, &SURVEY_4, &SURVEY_ANY])
+fn stats_kernel(number_width: usize) -> &'static TypedKernel<LimbQuery<'static>> {
+    select_by_width(number_width, [&LIMB_STATS_8, &LIMB_STATS_4, &LIMB_STATS_ANY])
 }
 
-pub(super) fn kernels_for(plain_width: usize, is_text: bool) -> impl Iterator<Item = &'static Kernel> {
-    iter::once(survey_kernel(plain_width).kernel()).chain(is_text.then(|| FIND_PREFIX.kernel()))
+pub(super) fn kernels_for(number_width: usize, is_text: bool) -> impl Iterator<Item = &'static Kernel> {
+    iter::once(stats_kernel(number_width).kernel()).chain(is_text.then(|| FIND_PREFIX.kernel()))
 }
 
 /// Strings are sorted by their bytes if this many follow their common prefix. Longer ones are ranked first.
-fn longest_unranked(rows: usize) -> usize {
+fn max_unranked_bytes(rows: usize) -> usize {
     // With few rows, the launches for each limb cost more than a merge sort does.
     if rows < 1 << 20 { 32 } else { 256 }
 }
 
 /// What a limb holds over the valid rows.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Extent {
+pub(super) struct LimbStats {
     pub(super) least: usize,
     pub(super) greatest: usize,
     pub(super) varying: usize,
@@ -71,31 +71,31 @@ pub(super) unsafe fn fields(
     options: &[SortOptions],
     rows: usize,
     ctx: &ExecContext,
-) -> Result<Vec<Field>> {
+) -> Result<Vec<BitField>> {
     let mut limbs = Vec::new();
     for (index, array) in keys.iter().enumerate() {
         // SAFETY: the caller's promise.
-        let (key, own) = unsafe { limbs_of(array, ctx) }?;
+        let (key, key_limbs) = unsafe { limbs_of(array, ctx) }?;
         let key = key.with_nan_last(options[index].descending);
-        limbs.extend(own.into_iter().map(|limb| (index, key.clone(), limb)));
+        limbs.extend(key_limbs.into_iter().map(|limb| (index, key.clone(), limb)));
     }
     // SAFETY: the caller's promise, and the limbs are the keys' own.
-    let extents =
-        unsafe { survey(&limbs.iter().map(|(_, key, limb)| (key, *limb)).collect::<Vec<_>>(), rows, ctx) }?;
+    let all_stats =
+        unsafe { find_limb_stats(&limbs.iter().map(|(_, key, limb)| (key, *limb)).collect::<Vec<_>>(), rows, ctx) }?;
     let (mut fields, mut previous) = (Vec::new(), None);
-    for ((index, key, limb), mut extent) in limbs.into_iter().zip(extents) {
+    for ((index, key, limb), mut stats) in limbs.into_iter().zip(all_stats) {
         // A key's first limb places its nulls. They take a value beside its range, or a bit if it has none to spare.
-        extent.has_nulls &= previous.replace(index) != Some(index);
-        if extent.has_nulls && extent.greatest - extent.least == usize::MAX {
-            fields.push(Field::new(
+        stats.has_nulls &= previous.replace(index) != Some(index);
+        if stats.has_nulls && stats.greatest - stats.least == usize::MAX {
+            fields.push(BitField::new(
                 key.clone(),
-                CONSTANT,
-                Extent { has_nulls: true, ..Extent::default() },
+                CONSTANT_LIMB,
+                LimbStats { has_nulls: true, ..LimbStats::default() },
                 options[index],
             ));
-            extent.has_nulls = false;
+            stats.has_nulls = false;
         }
-        fields.push(Field::new(key, limb, extent, options[index]));
+        fields.push(BitField::new(key, limb, stats, options[index]));
     }
     fields.retain(|field| field.bits > 0);
     Ok(fields)
@@ -115,11 +115,11 @@ unsafe fn limbs_of(array: &DeviceArray, ctx: &ExecContext) -> Result<(Key, Vec<i
     if !key.is_dictionary() || strings > array.len() / 2 {
         let longest;
         // SAFETY: the caller's promise.
-        (key.skipped, longest) = unsafe { measure(&key, array.len(), ctx) }?;
+        (key.skipped, longest) = unsafe { measure_strings(&key, array.len(), ctx) }?;
         let rest = longest - key.skipped;
-        if rest <= longest_unranked(array.len()) {
+        if rest <= max_unranked_bytes(array.len()) {
             // Limbs are padded with zeros, so the length tells "a" from "a\0".
-            return Ok((key, (0..rest.div_ceil(8) as i64).chain([LENGTH]).collect()));
+            return Ok((key, (0..rest.div_ceil(8) as i64).chain([LENGTH_LIMB]).collect()));
         }
     }
     // SAFETY: the caller's promise.
@@ -133,31 +133,31 @@ unsafe fn limbs_of(array: &DeviceArray, ctx: &ExecContext) -> Result<(Key, Vec<i
 /// # Safety
 ///
 /// The key is validated, and has `rows` strings.
-unsafe fn measure(key: &Key, rows: usize, ctx: &ExecContext) -> Result<(usize, usize)> {
+unsafe fn measure_strings(key: &Key, rows: usize, ctx: &ExecContext) -> Result<(usize, usize)> {
     let mut found = BufferMut::zeroed(16, ctx, ctx.temp())?;
-    let params = Survey { key, limb: LENGTH, rows, found: (&mut found).into(), slot: 0 };
+    let params = LimbQuery { key, limb: LENGTH_LIMB, rows, found: (&mut found).into(), slot: 0 };
     // SAFETY: the caller vouches for the reads, and the kernel writes two words.
-    unsafe { FIND_PREFIX.launch(ctx, &params).run_over(rows.div_ceil(EACH)) }?;
-    let found = fetch_words(&found.freeze(), ctx)?;
-    Ok(((LONGEST_PREFIX - found[0]).min(found[1]), found[1]))
+    unsafe { FIND_PREFIX.launch(ctx, &params).run_over(rows.div_ceil(PER_THREAD)) }?;
+    let found = download_words(&found.freeze(), ctx)?;
+    Ok(((MAX_PREFIX - found[0]).min(found[1]), found[1]))
 }
 
 /// # Safety
 ///
 /// Each key is validated, has `rows` rows, and has the limb beside it.
-unsafe fn survey(limbs: &[(&Key, i64)], rows: usize, ctx: &ExecContext) -> Result<Vec<Extent>> {
-    let mut extents = BufferMut::zeroed(limbs.len() * 5 * 8, ctx, ctx.temp())?;
+unsafe fn find_limb_stats(limbs: &[(&Key, i64)], rows: usize, ctx: &ExecContext) -> Result<Vec<LimbStats>> {
+    let mut all_stats = BufferMut::zeroed(limbs.len() * 5 * 8, ctx, ctx.temp())?;
     for (slot, &(key, limb)) in limbs.iter().enumerate() {
-        let params = Survey { key, limb, rows, found: (&mut extents).into(), slot };
+        let params = LimbQuery { key, limb, rows, found: (&mut all_stats).into(), slot };
         // SAFETY: the caller vouches for the reads, and the kernel writes its five words.
-        unsafe { survey_kernel(key.plain_width()).launch(ctx, &params).run_over(rows.div_ceil(EACH)) }?;
+        unsafe { stats_kernel(key.number_width()).launch(ctx, &params).run_over(rows.div_ceil(PER_THREAD)) }?;
     }
-    let extent = |&[greatest, not_least, set, clear, nulls]: &[usize; 5]| Extent {
+    let stats = |&[greatest, inverted_least, set, clear, nulls]: &[usize; 5]| LimbStats {
         // With no valid row, all four are zero.
-        least: greatest.min(!not_least),
+        least: greatest.min(!inverted_least),
         greatest,
         varying: set & clear,
         has_nulls: nulls != 0,
     };
-    Ok(fetch_words(&extents.freeze(), ctx)?.as_chunks().0.iter().map(extent).collect())
+    Ok(download_words(&all_stats.freeze(), ctx)?.as_chunks().0.iter().map(stats).collect())
 }

@@ -9,13 +9,13 @@ use arrow_schema::{DataType, SortOptions};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
-use self::pack::Field;
+use self::pack::BitField;
 use crate::Kernel;
 use crate::cuda::primitives::gather::row_numbers;
 use crate::cuda::primitives::radix;
 use crate::cuda::primitives::selection::Selection;
-use crate::kernel::load_together;
-use crate::ops::columns::{Columns, Shape};
+use crate::kernel::load_in_parallel;
+use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::order::Order;
 
 pub(in crate::cuda) fn kernels() -> Vec<&'static Kernel> {
@@ -35,8 +35,8 @@ pub(crate) unsafe fn sort_indices(
     out: &Resource,
 ) -> Result<DeviceArray> {
     let rows = input.rows();
-    let own = keys.iter().flat_map(|key| kernels_for(key.data_type()));
-    load_together(own.chain(radix::kernels_for(rows)), ctx);
+    let key_kernels = keys.iter().flat_map(|key| kernels_for(key.data_type()));
+    load_in_parallel(key_kernels.chain(radix::kernels_for(rows)), ctx);
     // SAFETY: the caller's promise.
     let order = unsafe {
         let fields = limbs::fields(keys, options, rows, ctx)?;
@@ -63,7 +63,7 @@ fn kernels_for(data_type: &DataType) -> impl Iterator<Item = &'static Kernel> + 
 ///
 /// The fields' keys have those rows. `order` is a whole allocation.
 unsafe fn sort_by_all_bits(
-    mut fields: &[Field],
+    mut fields: &[BitField],
     mut order: Option<Buffer>,
     rows: usize,
     ctx: &ExecContext,

@@ -4,12 +4,12 @@ use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use crate::cuda::primitives::builtin::builtins;
 use crate::errors::unsupported;
-use crate::kernel::buffers::values;
+use crate::kernel::buffers::uninit_values;
 use crate::kernel::column::Column;
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
-    struct Ordered<'a> {
+    struct OrderedStrings<'a> {
         column: &'a Column,
         rows: usize,
         /// The bytes at the start of each that need not be compared.
@@ -19,16 +19,16 @@ kernel_params! {
     }
 
     struct MergeRuns<'a> {
-        strings: Ordered<'a>,
+        strings: OrderedStrings<'a>,
         /// The length of the runs that are sorted.
         run: usize,
         /// The row numbers that a thread writes, which divides twice that.
-        each: usize,
+        per_thread: usize,
         merged: Out<'a, u32>,
     }
 
     struct RankStrings<'a> {
-        strings: Ordered<'a>,
+        strings: OrderedStrings<'a>,
         ranks: Out<'a, u32>,
     }
 }
@@ -52,14 +52,14 @@ pub(super) unsafe fn rank(column: &Column, rows: usize, skipped: usize, ctx: &Ex
     // a permutation.
     unsafe {
         for run in (0..32).map(|power| 1_usize << power).take_while(|&run| run < rows) {
-            let (each, mut merged) = ((2 * run).min(8), values(rows, 4, ctx, ctx.temp())?);
-            let strings = Ordered { column, rows, skipped, order: sorted.as_ref().into() };
-            let params = MergeRuns { strings, run, each, merged: (&mut merged).into() };
-            MERGE_RUNS.launch(ctx, &params).run_over(rows.div_ceil(each))?;
+            let (per_thread, mut merged) = ((2 * run).min(8), uninit_values(rows, 4, ctx, ctx.temp())?);
+            let strings = OrderedStrings { column, rows, skipped, order: sorted.as_ref().into() };
+            let params = MergeRuns { strings, run, per_thread, merged: (&mut merged).into() };
+            MERGE_RUNS.launch(ctx, &params).run_over(rows.div_ceil(per_thread))?;
             sorted = Some(merged.freeze());
         }
-        let mut ranks = values(rows, 4, ctx, ctx.temp())?;
-        let strings = Ordered { column, rows, skipped, order: sorted.as_ref().into() };
+        let mut ranks = uninit_values(rows, 4, ctx, ctx.temp())?;
+        let strings = OrderedStrings { column, rows, skipped, order: sorted.as_ref().into() };
         RANK_STRINGS.launch(ctx, &RankStrings { strings, ranks: (&mut ranks).into() }).run_over(rows)?;
         Ok(ranks.freeze())
     }

@@ -1,6 +1,6 @@
 // Draws rows at random, the same ones each time.
-KERNEL draw_rows(const DrawRows& p) {
-  for (i64 draw = first_row(); draw < p.count; draw += row_step()) p.drawn[draw] = u32(__umul64hi(mix(0, draw), p.rows));
+KERNEL sample_rows(const SampleRows& p) {
+  for (i64 sample = first_row(); sample < p.count; sample += row_step()) p.sampled[sample] = u32(__umul64hi(mix(0, sample), p.rows));
 }
 
 // Marks the sorted keys that equal a neighbour.

@@ -2,20 +2,20 @@
 
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
-use super::pack::{self, Field};
+use super::pack::{self, BitField};
 use super::sort_by_all_bits;
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::gather::row_numbers;
 use crate::cuda::primitives::radix::{self, Sorted};
 use crate::cuda::primitives::selection::{Mask, Selection};
-use crate::kernel::buffers::{bitmap, values};
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
-    struct DrawRows<'a> {
+    struct SampleRows<'a> {
         rows: usize,
         count: usize,
-        drawn: Out<'a, u32>,
+        sampled: Out<'a, u32>,
     }
 
     struct MarkTies<'a> {
@@ -35,15 +35,15 @@ kernel_params! {
 
 builtins! {
     in "ties.cu";
-    DRAW_ROWS: DrawRows = "draw_rows";
+    SAMPLE_ROWS: SampleRows = "sample_rows";
     MARK_TIES: MarkTies = "mark_ties";
     TAKE_TIES: CopyTies = "take_ties";
     PUT_TIES: CopyTies = "put_ties";
 }
 
 /// Below either of these, the sample could cost more than the short cut saves.
-const FEWEST_ROWS: usize = 1 << 24;
-const FEWEST_BITS: u32 = 49;
+const MIN_ROWS: usize = 1 << 24;
+const MIN_BITS: u32 = 49;
 
 /// The sorted order, or `None` if a sample shows that too many rows would tie.
 ///
@@ -51,12 +51,12 @@ const FEWEST_BITS: u32 = 49;
 ///
 /// The fields' keys have `rows` rows, which fit a `u32`.
 pub(super) unsafe fn sort_by_leading_bits(
-    fields: &[Field],
+    fields: &[BitField],
     rows: usize,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Option<Buffer>> {
-    if rows < FEWEST_ROWS || pack::bits_of(fields) < FEWEST_BITS {
+    if rows < MIN_ROWS || pack::bits_of(fields) < MIN_BITS {
         return Ok(None);
     }
     let leading = pack::leading(fields);
@@ -69,7 +69,7 @@ pub(super) unsafe fn sort_by_leading_bits(
         let (mut order, ties) = sort_and_find_ties(&leading, None, rows, ctx, out)?;
         let count = ties.count;
         let places = row_numbers(&Selection::Mask(ties), 4, ctx, ctx.temp())?;
-        let mut tied = values(count, 4, ctx, ctx.temp())?;
+        let mut tied = uninit_values(count, 4, ctx, ctx.temp())?;
         let params =
             CopyTies { places: (&places).into(), count, from: (&order).into(), to: (&mut tied).into() };
         TAKE_TIES.launch(ctx, &params).run_over(count)?;
@@ -87,16 +87,16 @@ pub(super) unsafe fn sort_by_leading_bits(
 /// # Safety
 ///
 /// The fields' keys have `rows` rows, which fit a `u32`.
-unsafe fn ties_often(leading: &[Field], rows: usize, ctx: &ExecContext) -> Result<bool> {
+unsafe fn ties_often(leading: &[BitField], rows: usize, ctx: &ExecContext) -> Result<bool> {
     // Of this many draws, about `SCALE²` tie because a row is drawn twice, and as many again for each other row that
     // a row ties with.
     const SCALE: usize = 32;
     let count = SCALE * rows.isqrt();
     // SAFETY: the caller's promise, and the kernel writes the number of a row for every draw.
     unsafe {
-        let mut drawn = values(count, 4, ctx, ctx.temp())?;
-        DRAW_ROWS.launch(ctx, &DrawRows { rows, count, drawn: (&mut drawn).into() }).run_over(count)?;
-        let (_, ties) = sort_and_find_ties(leading, Some(&drawn.freeze()), count, ctx, ctx.temp())?;
+        let mut sampled = uninit_values(count, 4, ctx, ctx.temp())?;
+        SAMPLE_ROWS.launch(ctx, &SampleRows { rows, count, sampled: (&mut sampled).into() }).run_over(count)?;
+        let (_, ties) = sort_and_find_ties(leading, Some(&sampled.freeze()), count, ctx, ctx.temp())?;
         Ok(ties.count > SCALE * SCALE * 5 / 4)
     }
 }
@@ -108,7 +108,7 @@ unsafe fn ties_often(leading: &[Field], rows: usize, ctx: &ExecContext) -> Resul
 ///
 /// The fields have 1 to 32 bits, and their keys have those rows.
 unsafe fn sort_and_find_ties(
-    leading: &[Field],
+    leading: &[BitField],
     picked: Option<&Buffer>,
     rows: usize,
     ctx: &ExecContext,
@@ -118,7 +118,7 @@ unsafe fn sort_and_find_ties(
     unsafe {
         let keys = pack::pack(leading, picked, rows, ctx)?;
         let Sorted { order, keys } = radix::sort(keys, pack::bits_of(leading), None, true, ctx, out)?;
-        let mut marks = bitmap(rows, ctx, ctx.temp())?;
+        let mut marks = uninit_bitmap(rows, ctx, ctx.temp())?;
         let params = MarkTies { keys: keys.as_ref().into(), rows, marks: (&mut marks).into() };
         MARK_TIES.launch(ctx, &params).run_over(rows)?;
         Ok((order, Mask::marked(marks, rows, ctx)?))

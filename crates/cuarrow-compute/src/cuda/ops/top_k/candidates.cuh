@@ -5,7 +5,7 @@ struct Entry {
 };
 
 // The order of two rows by all of their keys, with nulls last. Inlined, it would take seconds to compile.
-__device__ __noinline__ inline int compare_rows(const Directed* keys, i64 count, u32 a, u32 b) {
+__device__ __noinline__ inline int compare_rows(const SortKey* keys, i64 count, u32 a, u32 b) {
 #pragma unroll 1
   for (i64 index = 0; index < count; index++) {
     const Key& key = keys[index].key;
@@ -20,10 +20,10 @@ __device__ __noinline__ inline int compare_rows(const Directed* keys, i64 count,
   return 0;
 }
 
-// The type of the first key, as far as a kernel is compiled for it. See `narrowed` for WIDTH and ARE_FLOATS.
+// The type of the first key, as far as a kernel is compiled for it. See `specialized` for WIDTH and ARE_FLOATS.
 template <int KEY_WIDTH, bool KEYS_ARE_FLOATS = false>
 struct KeyType {
-  static constexpr int WIDTH = KEY_WIDTH, EACH = WIDTH > 0 ? 8 : 1;
+  static constexpr int WIDTH = KEY_WIDTH, PER_THREAD = WIDTH > 0 ? 8 : 1;
   static constexpr bool ARE_FLOATS = KEYS_ARE_FLOATS;
 };
 
@@ -33,41 +33,41 @@ struct Candidates : CandidatesFields {
   // A null has the greatest word, which a value may have too.
   template <class K>
   __device__ Entry entry(u32 row) const {
-    Key key = narrowed<K::WIDTH, K::ARE_FLOATS>(first_key.key);
+    Key key = specialized<K::WIDTH, K::ARE_FLOATS>(first_key.key);
     i64 at = key.locate(row);
     u64 code = key.limb(at, 0) ^ (first_key.descending ? ~0ull : 0);
     return {key.is_valid(at) ? code : ~0ull, row};
   }
 
   // Whether rows that have this word are equal in all keys.
-  __device__ bool decides(u64 code) const { return is_one_limb && code != ~0ull; }
+  __device__ bool is_decisive(u64 code) const { return is_one_limb && code != ~0ull; }
 
   // Of equal rows, the earlier comes first.
   __device__ bool is_before(Entry a, Entry b) const {
     if (a.code != b.code) return a.code < b.code;
-    bool is_equal = a.row == b.row || decides(a.code);
-    int order = is_equal ? 0 : compare_rows(reinterpret_cast<const Directed*>(keys), key_count, a.row, b.row);
+    bool is_equal = a.row == b.row || is_decisive(a.code);
+    int order = is_equal ? 0 : compare_rows(reinterpret_cast<const SortKey*>(keys), key_count, a.row, b.row);
     return order != 0 ? order < 0 : a.row < b.row;
   }
 
-  // Goes through this thread's share of this block's chunk, a few rows at a time. `check_quickly` gets each of those rows,
+  // Goes through this thread's share of this block's chunk, a few rows at a time. `may_be_wanted` gets each of those rows,
   // and may get one twice. If it returns true for any, `visit` then gets each once.
   template <class K, class CheckQuickly, class Visit>
-  __device__ void for_each_in_chunk(u32 chunk, CheckQuickly check_quickly, Visit visit) const {
+  __device__ void for_each_in_chunk(u32 chunk, CheckQuickly may_be_wanted, Visit visit) const {
     u32 first = blockIdx.x * chunk, count = min(chunk, u32(len) - first);
 #pragma unroll 1
-    for (u32 base = threadIdx.x; base < count; base += blockDim.x * K::EACH) {
-      Entry entries[K::EACH];
+    for (u32 base = threadIdx.x; base < count; base += blockDim.x * K::PER_THREAD) {
+      Entry entries[K::PER_THREAD];
 #pragma unroll
-      for (int k = 0; k < K::EACH; k++) entries[k].row = row_at(first + min(base + blockDim.x * k, count - 1));
+      for (int k = 0; k < K::PER_THREAD; k++) entries[k].row = row_at(first + min(base + blockDim.x * k, count - 1));
 #pragma unroll
-      for (int k = 0; k < K::EACH; k++) entries[k] = entry<K>(entries[k].row);
+      for (int k = 0; k < K::PER_THREAD; k++) entries[k] = entry<K>(entries[k].row);
       bool is_wanted = false;
 #pragma unroll
-      for (int k = 0; k < K::EACH; k++) is_wanted |= check_quickly(entries[k]);
+      for (int k = 0; k < K::PER_THREAD; k++) is_wanted |= may_be_wanted(entries[k]);
 #pragma unroll 1
-      for (u32 at = base; is_wanted && at < min(base + blockDim.x * K::EACH, count); at += blockDim.x)
-        visit(K::EACH == 1 ? entries[0] : entry<K>(row_at(first + at)));
+      for (u32 at = base; is_wanted && at < min(base + blockDim.x * K::PER_THREAD, count); at += blockDim.x)
+        visit(K::PER_THREAD == 1 ? entries[0] : entry<K>(row_at(first + at)));
     }
   }
 };

@@ -11,17 +11,17 @@ use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
 
 use super::sort::sort_indices;
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::gather::{Ownership, Way, gather, kernels_for};
+use crate::cuda::primitives::gather::{Sharing, SelectionKind, gather, kernels_for};
 use crate::cuda::primitives::key::Key;
 use crate::cuda::primitives::selection::{Indices, Selection};
-use crate::kernel::buffers::{fetch_words, store_params, values};
-use crate::kernel::{THREADS, load_together};
-use crate::ops::columns::{Columns, Shape};
+use crate::kernel::buffers::{download_words, upload_params, uninit_values};
+use crate::kernel::{THREADS, load_in_parallel};
+use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::order::Order;
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
-    struct Directed {
+    struct SortKey {
         key: Key,
         descending: bool,
     }
@@ -31,7 +31,7 @@ kernel_params! {
     /// Some rows, and their order.
     #[derive(Clone)]
     struct Candidates<'a> {
-        first_key: &'a Directed,
+        first_key: &'a SortKey,
         /// An array of all the keys.
         keys: &'a Buffer,
         key_count: usize,
@@ -86,9 +86,9 @@ builtins! {
 }
 
 /// This many chunks keep a GPU busy.
-const FEWEST_CHUNKS: usize = 2048;
+const MIN_CHUNKS: usize = 2048;
 /// Up to this many rows are put in order by comparing each with every other.
-const FEW: usize = 2 * FEWEST_CHUNKS;
+const MAX_FOR_RANK_FEW: usize = 2 * MIN_CHUNKS;
 
 /// The numbers of the first `k` rows, in order, as `UInt32` on `ctx.temp()`. `keys` stand for the input's columns.
 ///
@@ -102,46 +102,46 @@ pub(crate) unsafe fn top_rows(
     k: usize,
     ctx: &ExecContext,
 ) -> Result<DeviceArray> {
-    let direct = |(key, &SortOptions { descending, .. }): (&DeviceArray, &SortOptions)| {
-        Ok(Directed { key: Key::of(key, ctx)?.with_nan_last(descending), descending })
+    let to_sort_key = |(key, &SortOptions { descending, .. }): (&DeviceArray, &SortOptions)| {
+        Ok(SortKey { key: Key::of(key, ctx)?.with_nan_last(descending), descending })
     };
-    let directed = keys.iter().zip(options).map(direct).collect::<Result<Vec<_>>>()?;
-    let first = &directed[0].key;
-    let (find_winners, collect) = match (first.plain_width(), first.order) {
+    let sort_keys = keys.iter().zip(options).map(to_sort_key).collect::<Result<Vec<_>>>()?;
+    let first = &sort_keys[0].key;
+    let (find_winners, collect) = match (first.number_width(), first.order) {
         (8, Order::Float) => (&FIND_WINNERS_F64, &COLLECT_F64),
         (4, Order::Float) => (&FIND_WINNERS_F32, &COLLECT_F32),
         (8, _) => (&FIND_WINNERS_8, &COLLECT_8),
         (4, _) => (&FIND_WINNERS_4, &COLLECT_4),
         _ => (&FIND_WINNERS_ANY, &COLLECT_ANY),
     };
-    let own = [find_winners.kernel(), collect.kernel(), RANK_FEW.kernel()];
-    load_together(kernels_for(input.arrays(), Way::Indices).chain(own), ctx);
+    let kernels = [find_winners.kernel(), collect.kernel(), RANK_FEW.kernel()];
+    load_in_parallel(kernels_for(input.arrays(), SelectionKind::Indices).chain(kernels), ctx);
 
     let mut candidates = Candidates {
-        first_key: &directed[0],
-        keys: &store_params(directed.iter(), ctx)?,
+        first_key: &sort_keys[0],
+        keys: &upload_params(sort_keys.iter(), ctx)?,
         key_count: keys.len(),
         is_one_limb: keys.len() == 1 && first.order != Order::Bytes && first.values.width <= 8,
         rows: None,
         len: input.rows(),
     };
-    let most_chunks = FEWEST_CHUNKS.max(4 * k);
+    let max_chunks = MIN_CHUNKS.max(4 * k);
     // SAFETY: the caller vouches for the keys, and candidates are always distinct rows of theirs. There are at least `k`
     // chunks, and each has a winner. No two rows are equal in the order, so just `k` chunks have rows to collect.
     unsafe {
         // Many small chunks are slower than sorting them.
-        while candidates.len > if most_chunks == FEWEST_CHUNKS { FEW } else { 32 * most_chunks } {
-            let chunk = candidates.len.div_ceil(most_chunks);
+        while candidates.len > if max_chunks == MIN_CHUNKS { MAX_FOR_RANK_FEW } else { 32 * max_chunks } {
+            let chunk = candidates.len.div_ceil(max_chunks);
             let (chunks, threads) =
                 (candidates.len.div_ceil(chunk), chunk.next_multiple_of(32).min(THREADS as usize));
-            let mut winners = values(chunks, 4, ctx, ctx.temp())?;
+            let mut winners = uninit_values(chunks, 4, ctx, ctx.temp())?;
             let params = FindWinners { candidates: &candidates, chunk, winners: (&mut winners).into() };
             find_winners.launch(ctx, &params).run_blocks(chunks, threads as u32)?;
             let winners = Candidates { rows: Some(winners.freeze()), len: chunks, ..candidates.clone() };
             let best = best_in_order(&winners, keys, options, k, ctx)?;
 
             let (mut count, mut collected) =
-                (BufferMut::zeroed(8, ctx, ctx.temp())?, values(k * chunk, 4, ctx, ctx.temp())?);
+                (BufferMut::zeroed(8, ctx, ctx.temp())?, uninit_values(k * chunk, 4, ctx, ctx.temp())?);
             let params = Collect {
                 candidates: &candidates,
                 chunk,
@@ -153,7 +153,7 @@ pub(crate) unsafe fn top_rows(
             };
             collect.launch(ctx, &params).run_blocks(chunks, threads as u32)?;
             (candidates.len, candidates.rows) =
-                (fetch_words(&count.freeze(), ctx)?[0], Some(collected.freeze()));
+                (download_words(&count.freeze(), ctx)?[0], Some(collected.freeze()));
         }
         DeviceArray::try_new(
             DataType::UInt32,
@@ -180,8 +180,8 @@ unsafe fn best_in_order(
     let (len, temp) = (candidates.len, ctx.temp());
     // SAFETY: the caller's promise. The candidates have distinct ranks, so the kernel writes each of the first `k`.
     unsafe {
-        if len <= FEW {
-            let mut best = values(k, 4, ctx, temp)?;
+        if len <= MAX_FOR_RANK_FEW {
+            let mut best = uninit_values(k, 4, ctx, temp)?;
             RANK_FEW.launch(ctx, &RankFew { candidates, k, best: (&mut best).into() }).run_over(32 * len)?;
             return Ok(best.freeze());
         }
@@ -191,12 +191,12 @@ unsafe fn best_in_order(
         // The rows' own numbers break ties, since the candidates are in no order.
         let rows = [DeviceArray::try_new(DataType::UInt32, len, None, [rows.clone()], [])?];
         let mut keys =
-            gather(keys, &Selection::Indices(Indices::of(&rows[0], ctx)?), Ownership::Shared, ctx, temp)?;
+            gather(keys, &Selection::Indices(Indices::of(&rows[0], ctx)?), Sharing::ShareAll, ctx, temp)?;
         keys.extend(rows.clone());
         let options: Vec<_> = options.iter().copied().chain(iter::once(SortOptions::default())).collect();
         let order = sort_indices(&rows[0], &keys, &options, ctx, temp)?.slice(0, k)?;
         let best =
-            gather(&rows, &Selection::Indices(Indices::of(&order, ctx)?), Ownership::Shared, ctx, temp)?;
+            gather(&rows, &Selection::Indices(Indices::of(&order, ctx)?), Sharing::ShareAll, ctx, temp)?;
         Ok(best[0].buffers()[0].clone())
     }
 }

@@ -7,15 +7,15 @@ KERNEL find_winners(const FindWinners& p) {
   auto consider = [&](Entry other) {
     if (all.is_before(other, best)) best = other;
   };
-  auto check_quickly = [&](Entry other) {
-    bool is_tie = other.code == best.code && (other.row < best.row || !all.decides(other.code));
+  auto may_be_wanted = [&](Entry other) {
+    bool is_tie = other.code == best.code && (other.row < best.row || !all.is_decisive(other.code));
     best = other.code < best.code ? other : best;
     return is_tie;
   };
-  all.for_each_in_chunk<K>(p.chunk, check_quickly, consider);
+  all.for_each_in_chunk<K>(p.chunk, may_be_wanted, consider);
 #pragma unroll 1
   for (int step = 16; step > 0; step /= 2)
-    consider({__shfl_down_sync(WARP, best.code, step), __shfl_down_sync(WARP, best.row, step)});
+    consider({__shfl_down_sync(FULL_WARP, best.code, step), __shfl_down_sync(FULL_WARP, best.row, step)});
   if (lane() == 0) warps[threadIdx.x / 32] = best;
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -30,8 +30,8 @@ KERNEL collect(const Collect& p) {
   const Candidates& all = p.candidates;
   Entry worst = all.entry<K>(p.best[p.k - 1]);
   if (all.is_before(worst, all.entry<K>(p.winners[blockIdx.x]))) return;
-  all.for_each_in_chunk<K>(p.chunk, [&](Entry own) { return own.code <= worst.code; }, [&](Entry own) {
-    if (!all.is_before(worst, own)) p.collected[atomicAdd(p.count, 1ull)] = own.row;
+  all.for_each_in_chunk<K>(p.chunk, [&](Entry entry) { return entry.code <= worst.code; }, [&](Entry entry) {
+    if (!all.is_before(worst, entry)) p.collected[atomicAdd(p.count, 1ull)] = entry.row;
   });
 }
 
@@ -39,11 +39,11 @@ KERNEL collect(const Collect& p) {
 KERNEL rank_few(const RankFew& p) {
   const Candidates& all = p.candidates;
   for (i64 place = first_row() / 32; place < all.len; place += row_step() / 32) {
-    Entry own = all.entry<KeyType<0>>(all.row_at(place));
+    Entry entry = all.entry<KeyType<0>>(all.row_at(place));
     i64 rank = 0;
 #pragma unroll 1
     for (i64 other = lane(); other < whole_warps(all.len) && rank < p.k; other += 32)
-      rank += __popc(__ballot_sync(WARP, other < all.len && all.is_before(all.entry<KeyType<0>>(all.row_at(other)), own)));
-    if (lane() == 0 && rank < p.k) p.best[rank] = own.row;
+      rank += __popc(__ballot_sync(FULL_WARP, other < all.len && all.is_before(all.entry<KeyType<0>>(all.row_at(other)), entry)));
+    if (lane() == 0 && rank < p.k) p.best[rank] = entry.row;
   }
 }

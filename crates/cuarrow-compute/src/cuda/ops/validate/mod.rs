@@ -9,10 +9,10 @@ use cuarrow_column::parts::{Layout, identity, mark_checked, unchecked};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::faults::{Fault, Faults, Reporter};
-use crate::kernel::Table;
-use crate::kernel::column::{Column, from_first_row};
-use crate::ops::columns::{Columns, Shape, blame};
+use crate::cuda::primitives::faults::{Fault, Faults, FaultReporter};
+use crate::kernel::BoundedVec;
+use crate::kernel::column::{Column, buffer_from_offset};
+use crate::ops::columns::{Columns, ColumnsExt, with_column_name};
 use crate::{In, Kernel, kernel_params};
 
 kernel_params! {
@@ -23,15 +23,15 @@ kernel_params! {
         /// How many there are of what the rows point at: bytes, buffers or rows. For runs, the row that they must reach.
         limit: usize,
         is_text: bool,
-        faults: Reporter<'a>,
+        faults: FaultReporter<'a>,
     }
-    const OUTSIDE: u32 = 0;
+    const OUT_OF_BOUNDS: u32 = 0;
     const NOT_UTF8: u32 = 1;
-    const MISMATCH: u32 = 2;
+    const BAD_VIEW_BYTES: u32 = 2;
     const UNKNOWN_ID: u32 = 3;
-    const SHORT: u32 = 4;
+    const RUNS_TOO_SHORT: u32 = 4;
     /// The keys that a thread has in flight.
-    const EACH: usize = 8;
+    const PER_THREAD: usize = 8;
 }
 
 kernel_params! {
@@ -40,7 +40,7 @@ kernel_params! {
         /// A sparse union has none.
         offsets: In<'a, i32>,
         /// The length of the child with each type id, or -1.
-        lens: Table<i64, 128>,
+        lens: BoundedVec<i64, 128>,
     }
 }
 
@@ -49,23 +49,23 @@ builtins! {
     CHECK_OFFSETS: Check = "check_offsets";
     CHECK_LIST_VIEWS: Check = "check_list_views";
     CHECK_VIEWS: Check = "check_views";
-    CHECK_KEYS: Check = "check_keys";
+    CHECK_INDICES: Check = "check_indices";
     CHECK_RUNS: Check = "check_runs";
     CHECK_UNION: CheckUnion = "check_union";
 }
 
 pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     let levels = unchecked_levels(input);
-    let checks: Vec<_> = levels.iter().filter(|(_, array)| has_contents(array)).collect();
+    let checks: Vec<_> = levels.iter().filter(|(_, array)| needs_kernel(array)).collect();
     if !checks.is_empty() {
         let _range = Profiled::new("validate");
         let mut faults = Faults::new(checks.len(), ctx)?;
         for (slot, (column, array)) in checks.iter().enumerate() {
-            check(array, &mut faults, slot, ctx).map_err(|error| blame(input, *column, error))?;
+            check(array, &mut faults, slot, ctx).map_err(|error| with_column_name(input, *column, error))?;
         }
         if let Some((slot, fault)) = faults.first(ctx)? {
             let (column, array) = checks[slot];
-            return Err(blame(input, *column, explain(array, fault)));
+            return Err(with_column_name(input, *column, error_for(array, fault)));
         }
     }
     // SAFETY: every level that had not been checked has passed.
@@ -87,7 +87,7 @@ fn unchecked_levels(input: &impl Columns) -> Vec<(usize, DeviceArray)> {
     levels
 }
 
-fn has_contents(array: &DeviceArray) -> bool {
+fn needs_kernel(array: &DeviceArray) -> bool {
     !array.is_empty() && Layout::of(array.data_type()).is_ok_and(Layout::needs_validation)
 }
 
@@ -103,7 +103,7 @@ fn check(array: &DeviceArray, faults: &mut Faults, slot: usize, ctx: &ExecContex
         Layout::ListView(_) => (&CHECK_LIST_VIEWS, children[0].len()),
         Layout::Views => (&CHECK_VIEWS, array.buffers().len() - 1),
         Layout::RunEnds(_) => (&CHECK_RUNS, array.offset() + array.len()),
-        Layout::Dictionary(_) => return check_keys(array, children[0].len(), faults.reporter(slot), ctx),
+        Layout::Dictionary(_) => return check_indices(array, children[0].len(), faults.reporter(slot), ctx),
         _ => {
             return check_union(
                 array,
@@ -130,21 +130,21 @@ fn check_union(array: &DeviceArray, check: Check, ctx: &ExecContext) -> Result<(
             .zip(array.children())
             .for_each(|((id, _), child)| lens[id as usize] = child.len() as i64);
     }
-    let offsets = (array.buffers().len() > 1).then(|| from_first_row(array, 1, 4)).transpose()?;
-    let params = CheckUnion { check, offsets: offsets.as_ref().into(), lens: Table(lens) };
+    let offsets = (array.buffers().len() > 1).then(|| buffer_from_offset(array, 1, 4)).transpose()?;
+    let params = CheckUnion { check, offsets: offsets.as_ref().into(), lens: BoundedVec(lens) };
     // SAFETY: the structure's check covers the ids and the offsets, and the kernel follows neither.
     unsafe { CHECK_UNION.launch(ctx, &params).run_over(array.len()) }
 }
 
-pub(super) fn check_keys_kernel() -> &'static Kernel {
-    CHECK_KEYS.kernel()
+pub(super) fn check_indices_kernel() -> &'static Kernel {
+    CHECK_INDICES.kernel()
 }
 
 /// Queues a check that each integer, or each key of a dictionary, is null or in `0..limit`.
-pub(super) fn check_keys(
+pub(super) fn check_indices(
     keys: &DeviceArray,
     limit: usize,
-    faults: Reporter,
+    faults: FaultReporter,
     ctx: &ExecContext,
 ) -> Result<()> {
     let column = Column::of(keys, ctx)?;
@@ -155,18 +155,18 @@ pub(super) fn check_keys(
     let limit = if is_signed { limit.min(1 << (8 * column.width - 1)) } else { limit };
     let params = Check { column, rows: keys.len(), limit, is_text: false, faults };
     // SAFETY: the kernel reads only the array's rows.
-    unsafe { CHECK_KEYS.launch(ctx, &params).run_over(keys.len().div_ceil(EACH)) }
+    unsafe { CHECK_INDICES.launch(ctx, &params).run_over(keys.len().div_ceil(PER_THREAD)) }
 }
 
-fn explain(array: &DeviceArray, Fault { row, cause }: Fault) -> Error {
+fn error_for(array: &DeviceArray, Fault { row, cause }: Fault) -> Error {
     let (row, child) = (Count(row), Count(array.children().first().map_or(0, DeviceArray::len)));
     let message = match (cause, Layout::of(array.data_type())) {
         (NOT_UTF8, _) => format!("row {row} is not UTF-8"),
-        (MISMATCH, _) => {
+        (BAD_VIEW_BYTES, _) => {
             format!("view {row} has padding that is not zero, or a prefix that is not its value's")
         }
         (UNKNOWN_ID, _) => format!("row {row} has an unknown type id"),
-        (SHORT, _) => format!("the runs end before row {}", Count(array.offset() + array.len())),
+        (RUNS_TOO_SHORT, _) => format!("the runs end before row {}", Count(array.offset() + array.len())),
         (_, Ok(Layout::Bytes(_))) => {
             let bytes = Count(array.buffers()[1].len());
             format!("the offsets of row {row} go backwards, or outside its {bytes}-byte data buffer")

@@ -12,7 +12,7 @@ KERNEL place_child(const PlaceChild& p) {
   for (i64 place = first_row(); place < p.marked.len; place += row_step()) {
     i64 row = p.marked[place], source = p.indices[row];
     p.offsets[row] = i32(place);
-    p.picks[place] = source < 0 ? -1 : p.from[source];
+    p.child_rows[place] = source < 0 ? -1 : p.from[source];
   }
 }
 
@@ -33,6 +33,6 @@ KERNEL mark_runs(const MarkRuns& p) {
 KERNEL place_runs(const PlaceRuns& p) {
   for (i64 place = first_row(); place < p.marked.len; place += row_step()) {
     store_integer(p.ends, p.runs.ends.width, place, p.marked[place] + 1);
-    p.picks[place] = run_of(p.runs, p.marked[place]);
+    p.child_rows[place] = run_of(p.runs, p.marked[place]);
   }
 }

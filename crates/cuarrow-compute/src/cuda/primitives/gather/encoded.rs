@@ -9,9 +9,9 @@ use super::moves::{self, Move};
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::selection::{Indices, Mask, Selection};
 use crate::errors::invalid;
-use crate::kernel::buffers::{bitmap, values};
-use crate::kernel::column::{Bits, Column, from_first_row};
-use crate::ops::count_clear_bits;
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
+use crate::kernel::column::{Bits, Column, buffer_from_offset};
+use crate::ops::physical_null_count;
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
@@ -28,7 +28,7 @@ kernel_params! {
         marked: &'a Indices,
         from: In<'a, i32>,
         offsets: Out<'a, i32>,
-        picks: Out<'a, i64>,
+        child_rows: Out<'a, i64>,
     }
 
     /// The runs of an array, and the rows of it that are selected.
@@ -48,7 +48,7 @@ kernel_params! {
         runs: &'a Runs<'a>,
         marked: &'a Indices,
         ends: Out<'a, u8>,
-        picks: Out<'a, i64>,
+        child_rows: Out<'a, i64>,
     }
 }
 
@@ -85,7 +85,7 @@ pub(super) fn refuse_nulls(data_type: &DataType, rows: &Selection, ctx: &ExecCon
         [],
         [],
     )?;
-    match count_clear_bits(&rows, ctx)? {
+    match physical_null_count(&rows, ctx)? {
         0 => Ok(()),
         _ => Err(invalid(format!("{data_type} cannot hold a null"))),
     }
@@ -104,34 +104,34 @@ pub(super) unsafe fn dense_union(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<(Buffer, Vec<Selection>)> {
-    let (ids, from) = (from_first_row(array, 0, 1)?, from_first_row(array, 1, 4)?);
+    let (ids, from) = (buffer_from_offset(array, 0, 1)?, buffer_from_offset(array, 1, 4)?);
     let (len, null_id) = (indices.len, null_id(fields).unwrap_or(-1));
     // SAFETY: each row belongs to one child, whose turn writes its offset.
-    let mut offsets = unsafe { values(len, 4, ctx, out) }?;
-    let picks = fields.iter().map(|(id, _)| {
+    let mut offsets = unsafe { uninit_values(len, 4, ctx, out) }?;
+    let child_rows = fields.iter().map(|(id, _)| {
         // SAFETY: the kernel writes every word of the marks.
         let marked = unsafe {
-            let mut marks = bitmap(len, ctx, ctx.temp())?;
+            let mut marks = uninit_bitmap(len, ctx, ctx.temp())?;
             let params = MarkChild { indices, ids: (&ids).into(), id, null_id, marks: (&mut marks).into() };
             MARK_CHILD.launch(ctx, &params).run_over(len)?;
-            list(marks, len, ctx)?
+            marked_indices(marks, len, ctx)?
         };
         check_fits(marked.len, 4)?;
         // SAFETY: the kernel writes a pick and an offset for each marked row.
         unsafe {
-            let mut picks = values(marked.len, 8, ctx, ctx.temp())?;
+            let mut child_rows = uninit_values(marked.len, 8, ctx, ctx.temp())?;
             let (from, offsets) = ((&from).into(), (&mut offsets).into());
-            let params = PlaceChild { indices, marked: &marked, from, offsets, picks: (&mut picks).into() };
+            let params = PlaceChild { indices, marked: &marked, from, offsets, child_rows: (&mut child_rows).into() };
             PLACE_CHILD.launch(ctx, &params).run_over(marked.len)?;
             Ok(Selection::Indices(Indices::signed(
-                picks.freeze(),
+                child_rows.freeze(),
                 marked.len,
                 id == null_id && rows.may_give_nulls(),
             )))
         }
     });
-    let picks = picks.collect::<Result<_>>()?;
-    Ok((offsets.freeze(), picks))
+    let child_rows = child_rows.collect::<Result<_>>()?;
+    Ok((offsets.freeze(), child_rows))
 }
 
 /// The new run ends, and the rows to take from the values.
@@ -152,25 +152,25 @@ pub(super) unsafe fn runs(
     let runs = &Runs { ends: &from, count: old.len(), offset: array.offset(), indices };
     // SAFETY: the kernel writes every word of the marks.
     let marked = unsafe {
-        let mut marks = bitmap(len, ctx, ctx.temp())?;
+        let mut marks = uninit_bitmap(len, ctx, ctx.temp())?;
         MARK_RUNS.launch(ctx, &MarkRuns { runs, marks: (&mut marks).into() }).run_over(len)?;
-        list(marks, len, ctx)?
+        marked_indices(marks, len, ctx)?
     };
     let count = marked.len;
     // SAFETY: the kernel writes an end and a pick for each marked row.
-    let (ends, picks) = unsafe {
-        let (mut ends, mut picks) =
-            (values(count, from.width, ctx, out)?, values(count, 8, ctx, ctx.temp())?);
+    let (ends, child_rows) = unsafe {
+        let (mut ends, mut child_rows) =
+            (uninit_values(count, from.width, ctx, out)?, uninit_values(count, 8, ctx, ctx.temp())?);
         let params =
-            PlaceRuns { runs, marked: &marked, ends: (&mut ends).into(), picks: (&mut picks).into() };
+            PlaceRuns { runs, marked: &marked, ends: (&mut ends).into(), child_rows: (&mut child_rows).into() };
         PLACE_RUNS.launch(ctx, &params).run_over(count)?;
-        (ends.freeze(), picks.freeze())
+        (ends.freeze(), child_rows.freeze())
     };
     let ends = DeviceArray::try_new(old.data_type().clone(), count, None, [ends], [])?;
-    Ok((ends, Selection::Indices(Indices::signed(picks, count, rows.may_give_nulls()))))
+    Ok((ends, Selection::Indices(Indices::signed(child_rows, count, rows.may_give_nulls()))))
 }
 
 /// The rows that are marked.
-fn list(marks: BufferMut, len: usize, ctx: &ExecContext) -> Result<Indices> {
+fn marked_indices(marks: BufferMut, len: usize, ctx: &ExecContext) -> Result<Indices> {
     Selection::Mask(Mask::marked(marks, len, ctx)?).to_indices(ctx)
 }

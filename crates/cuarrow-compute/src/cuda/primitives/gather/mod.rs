@@ -16,12 +16,12 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 use smallvec::{SmallVec, smallvec};
 
 use self::moves::Move;
-pub(crate) use self::moves::{PART_TILE, row_numbers};
-use self::ranges::{Gathered, Measured, Ranges};
-use super::draft::{Draft, Part};
+pub(crate) use self::moves::{PARTITION_TILE, row_numbers};
+use self::ranges::{GatheredRanges, MeasuredRanges, Ranges};
+use super::draft::{Draft, DraftBuffer};
 use super::selection::{Indices, Selection};
 use crate::Kernel;
-use crate::kernel::column::{Bits, lined_up, may_have_nulls};
+use crate::kernel::column::{Bits, child_slice, may_have_nulls};
 
 pub(in crate::cuda) fn kernels() -> Vec<&'static Kernel> {
     [encoded::kernels(), moves::kernels(), ranges::kernels()].concat()
@@ -29,29 +29,29 @@ pub(in crate::cuda) fn kernels() -> Vec<&'static Kernel> {
 
 /// A kind of [`Selection`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum SelectionKind {
     Mask,
     Indices,
-    Parts,
+    Partitions,
 }
 
 /// The kernels that a gather of these arrays is likely to need.
-pub(crate) fn kernels_for(arrays: &[DeviceArray], way: Way) -> impl Iterator<Item = &'static Kernel> + use<> {
+pub(crate) fn kernels_for(arrays: &[DeviceArray], kind: SelectionKind) -> impl Iterator<Item = &'static Kernel> + use<> {
     let is_flat = |data_type: &DataType| {
         data_type.is_primitive() || matches!(data_type, DataType::Boolean | DataType::Dictionary(..))
     };
     let ranges = (!arrays.iter().all(|array| is_flat(array.data_type()))).then(ranges::usual_kernels);
-    let bits = (way == Way::Parts).then(|| moves::kernel_for(Way::Indices));
-    iter::once(moves::kernel_for(way)).chain(bits).chain(ranges.into_iter().flatten())
+    let bits = (kind == SelectionKind::Partitions).then(|| moves::kernel_for(SelectionKind::Indices));
+    iter::once(moves::kernel_for(kind)).chain(bits).chain(ranges.into_iter().flatten())
 }
 
 /// What becomes of a dictionary, and of what views point at.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Ownership {
-    Shared,
-    Own,
+pub(crate) enum Sharing {
+    ShareAll,
+    CopyAll,
     /// Only dictionaries are shared.
-    OwnViews,
+    ShareDictionaries,
 }
 
 /// The selected rows of each array.
@@ -62,45 +62,45 @@ pub(crate) enum Ownership {
 pub(crate) unsafe fn gather(
     arrays: &[DeviceArray],
     rows: &Selection,
-    ownership: Ownership,
+    sharing: Sharing,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<DeviceArray>> {
-    let mut plan = Plan { rows, indices: None, ownership, moves: vec![], strings: vec![], ctx, out };
+    let mut plan = Plan { rows, indices: None, sharing, moves: vec![], strings: vec![], ctx, out };
     let drafts = arrays.iter().map(|array| plan.draft(array)).collect::<Result<Vec<_>>>()?;
     // SAFETY: the caller's promise.
     let moved = unsafe { moves::run(&plan.moves, rows, &mut plan.indices, ctx, out) }?;
-    let (mut waiting, mut strings) = (mem::take(&mut plan.strings).into_iter(), Vec::<Gathered>::new());
+    let (mut waiting, mut strings) = (mem::take(&mut plan.strings).into_iter(), Vec::<GatheredRanges>::new());
     while waiting.len() > 0 {
         let indices = plan.indices()?;
         // SAFETY: the caller's promise.
         let measured =
-            unsafe { Measured::new(waiting.by_ref().take(ranges::COLUMNS).collect(), &indices, ctx) }?;
+            unsafe { MeasuredRanges::new(waiting.by_ref().take(ranges::MAX_COLUMNS).collect(), &indices, ctx) }?;
         strings.extend(measured.gather(ctx, out, out)?);
     }
-    let redeem = |ticket| match ticket {
-        Ticket::Moved(index) => moved[index].clone(),
-        Ticket::Offsets(index) => strings[index].offsets.clone(),
-        Ticket::Bytes(index) => strings[index].items.clone(),
+    let resolve = |id| match id {
+        BufferId::Moved(index) => moved[index].clone(),
+        BufferId::Offsets(index) => strings[index].offsets.clone(),
+        BufferId::Bytes(index) => strings[index].items.clone(),
     };
     // SAFETY: each row is a valid one of the input's, or is null and empty.
-    drafts.into_iter().map(|draft| unsafe { draft.finish(&redeem) }).collect()
+    drafts.into_iter().map(|draft| unsafe { draft.finish(&resolve) }).collect()
 }
 
-enum Ticket {
+enum BufferId {
     Moved(usize),
     Offsets(usize),
     Bytes(usize),
 }
 
 /// An array's buffers and children.
-type Contents = (SmallVec<[Part<Ticket>; 2]>, Vec<Draft<Ticket>>);
+type Contents = (SmallVec<[DraftBuffer<BufferId>; 2]>, Vec<Draft<BufferId>>);
 
 /// Its methods rely on the promise made to [`gather`]: they are given only its arrays and their lined-up children.
 struct Plan<'a> {
     rows: &'a Selection,
     indices: Option<Indices>,
-    ownership: Ownership,
+    sharing: Sharing,
     moves: Vec<Move>,
     strings: Vec<Ranges>,
     ctx: &'a ExecContext,
@@ -108,20 +108,20 @@ struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    fn draft(&mut self, array: &DeviceArray) -> Result<Draft<Ticket>> {
+    fn draft(&mut self, array: &DeviceArray) -> Result<Draft<BufferId>> {
         let layout = Layout::of(array.data_type())?;
-        let own = match layout {
-            Layout::Views | Layout::ListView(_) if self.ownership != Ownership::Shared => {
-                match self.own_items(array, layout)? {
-                    None => return self.own_overlapping(array),
-                    own => own,
+        let copied = match layout {
+            Layout::Views | Layout::ListView(_) if self.sharing != Sharing::ShareAll => {
+                match self.with_copied_items(array, layout)? {
+                    None => return self.with_overlapping_items(array),
+                    copied => copied,
                 }
             }
             _ => None,
         };
         let has_nulls = layout.has_validity() && (may_have_nulls(array) || self.rows.may_give_nulls());
         let validity = has_nulls.then(|| self.add(Move::bits(Bits::validity(array))));
-        let (buffers, children) = own.map_or_else(|| self.contents(array, layout), Ok)?;
+        let (buffers, children) = copied.map_or_else(|| self.contents(array, layout), Ok)?;
         Ok(Draft::Pending {
             data_type: array.data_type().clone(),
             len: self.rows.len(),
@@ -132,20 +132,20 @@ impl Plan<'_> {
     }
 
     fn contents(&mut self, array: &DeviceArray, layout: Layout) -> Result<Contents> {
-        use Part::{Pending, Ready};
+        use DraftBuffer::{Pending, Ready};
         let (children, ctx, out) = (array.children(), self.ctx, self.out);
         Ok(match (layout, array.data_type()) {
             (Layout::Bits, _) => (smallvec![Pending(self.add(Move::bits(Bits::values(array))))], vec![]),
             (Layout::Fixed(element), _) => (smallvec![self.values(array, 0, element.width)?], vec![]),
             (Layout::Dictionary(width), _) => {
-                let values = self.whole(&children[0], self.ownership == Ownership::Own)?;
+                let values = self.share_or_copy(&children[0], self.sharing == Sharing::CopyAll)?;
                 (smallvec![self.values(array, 0, width)?], vec![values])
             }
 
             (Layout::Bytes(_), _) => {
                 let index = self.strings.len();
                 self.strings.push(Ranges::of(array, ctx)?);
-                (smallvec![Pending(Ticket::Offsets(index)), Pending(Ticket::Bytes(index))], vec![])
+                (smallvec![Pending(BufferId::Offsets(index)), Pending(BufferId::Bytes(index))], vec![])
             }
             (Layout::Views, _) => {
                 let data = array.buffers()[1..].iter().cloned().map(Ready);
@@ -161,37 +161,37 @@ impl Plan<'_> {
                 vec![Draft::Ready(children[0].clone())],
             ),
             (Layout::Grouped(1), _) => {
-                let children = children.iter().map(|child| self.draft(&lined_up(array, child, 1)?));
+                let children = children.iter().map(|child| self.draft(&child_slice(array, child, 1)?));
                 (smallvec![], children.collect::<Result<_>>()?)
             }
-            (Layout::Grouped(each), _) => {
-                (smallvec![], vec![self.fixed_items(&lined_up(array, &children[0], each)?, each)?])
+            (Layout::Grouped(list_size), _) => {
+                (smallvec![], vec![self.fixed_size_list_items(&child_slice(array, &children[0], list_size)?, list_size)?])
             }
             (_, DataType::Union(fields, _)) => self.union(array, fields, layout)?,
             (_, DataType::RunEndEncoded(_, values)) => {
                 self.check_nulls(array, values.is_nullable())?;
                 // SAFETY: see `Plan`.
-                let (ends, picks) = unsafe { encoded::runs(array, self.rows, &self.indices()?, ctx, out) }?;
-                (smallvec![], vec![Draft::Ready(ends), self.child(&children[1], &picks)?])
+                let (ends, child_rows) = unsafe { encoded::runs(array, self.rows, &self.indices()?, ctx, out) }?;
+                (smallvec![], vec![Draft::Ready(ends), self.child(&children[1], &child_rows)?])
             }
             _ => (smallvec![], vec![]),
         })
     }
 
-    /// The items of a fixed-size list, of which a row has `each`. Plain values with no nulls move as wide rows.
-    fn fixed_items(&mut self, items: &DeviceArray, each: usize) -> Result<Draft<Ticket>> {
-        let len = self.rows.len().checked_mul(each).filter(|_| !items.is_empty() && !may_have_nulls(items));
+    /// The items of a fixed-size list, of which a row has `list_size`. Plain values with no nulls move as wide rows.
+    fn fixed_size_list_items(&mut self, items: &DeviceArray, list_size: usize) -> Result<Draft<BufferId>> {
+        let len = self.rows.len().checked_mul(list_size).filter(|_| !items.is_empty() && !may_have_nulls(items));
         let (len, (buffers, children)) = match (len, Layout::of(items.data_type())?, items.data_type()) {
             (Some(len), Layout::Fixed(element), _) => {
-                let values = Move::items(items, element.width, each)?;
-                (len, (smallvec![Part::Pending(self.add(values))], vec![]))
+                let values = Move::items(items, element.width, list_size)?;
+                (len, (smallvec![DraftBuffer::Pending(self.add(values))], vec![]))
             }
             (Some(len), Layout::Grouped(inner), DataType::FixedSizeList(..)) => {
-                let child = lined_up(items, &items.children()[0], inner)?;
-                (len, (smallvec![], vec![self.fixed_items(&child, each * inner)?]))
+                let child = child_slice(items, &items.children()[0], inner)?;
+                (len, (smallvec![], vec![self.fixed_size_list_items(&child, list_size * inner)?]))
             }
             _ => {
-                let rows = Selection::Indices(self.indices()?.items(each)?);
+                let rows = Selection::Indices(self.indices()?.items(list_size)?);
                 return self.child(items, &rows);
             }
         };
@@ -200,7 +200,7 @@ impl Plan<'_> {
 
     /// Views or list views, with a copy of each row's items. `None` if that would be larger than what they point at, or pass
     /// 2 GiB.
-    fn own_items(&mut self, array: &DeviceArray, layout: Layout) -> Result<Option<Contents>> {
+    fn with_copied_items(&mut self, array: &DeviceArray, layout: Layout) -> Result<Option<Contents>> {
         let (indices, ctx, out) = (self.indices()?, self.ctx, self.out);
         let measured = self.measure(array, &indices)?;
         // A join of slices lists their buffers once for each.
@@ -211,18 +211,18 @@ impl Plan<'_> {
         if measured.total() > shared.min(i32::MAX as usize) {
             return Ok(None);
         } else if layout == Layout::Views {
-            return Ok(Some((measured.gather_views(ctx, out)?.map(Part::Ready).into(), vec![])));
+            return Ok(Some((measured.gather_views(ctx, out)?.map(DraftBuffer::Ready).into(), vec![])));
         }
         let (lists, sizes) = measured.gather_list_views(ctx, out)?;
-        let buffers = smallvec![Part::Ready(lists.offsets.clone()), Part::Ready(sizes)];
+        let buffers = smallvec![DraftBuffer::Ready(lists.offsets.clone()), DraftBuffer::Ready(sizes)];
         Ok(Some((buffers, vec![self.items(&array.children()[0], lists)?])))
     }
 
     /// Views or list views, with one copy of each item that any row uses. The host finds those.
-    fn own_overlapping(&self, array: &DeviceArray) -> Result<Draft<Ticket>> {
+    fn with_overlapping_items(&self, array: &DeviceArray) -> Result<Draft<BufferId>> {
         // SAFETY: see `Plan`.
         let rows = unsafe {
-            gather(slice::from_ref(array), self.rows, Ownership::Shared, self.ctx, self.ctx.temp())
+            gather(slice::from_ref(array), self.rows, Sharing::ShareAll, self.ctx, self.ctx.temp())
         }?;
         Relocation::new(Keep::Nothing, self.ctx, self.out).array(&rows[0]).map(Draft::Ready)
     }
@@ -230,17 +230,17 @@ impl Plan<'_> {
     fn union(&mut self, array: &DeviceArray, fields: &UnionFields, layout: Layout) -> Result<Contents> {
         let null_id = encoded::null_id(fields);
         self.check_nulls(array, null_id.is_some())?;
-        let ids = Part::Pending(self.add(Move::type_ids(array, null_id.unwrap_or(0))?));
+        let ids = DraftBuffer::Pending(self.add(Move::type_ids(array, null_id.unwrap_or(0))?));
         if layout == Layout::DenseUnion {
             let indices = self.indices()?;
             // SAFETY: see `Plan`, and the check above.
-            let (offsets, picks) =
+            let (offsets, child_rows) =
                 unsafe { encoded::dense_union(array, fields, self.rows, &indices, self.ctx, self.out) }?;
-            let children = array.children().iter().zip(&picks).map(|(child, picks)| self.child(child, picks));
-            return Ok((smallvec![ids, Part::Ready(offsets)], children.collect::<Result<_>>()?));
+            let children = array.children().iter().zip(&child_rows).map(|(child, child_rows)| self.child(child, child_rows));
+            return Ok((smallvec![ids, DraftBuffer::Ready(offsets)], children.collect::<Result<_>>()?));
         }
         let children = fields.iter().zip(array.children()).map(|((id, _), child)| {
-            let child = lined_up(array, child, 1)?;
+            let child = child_slice(array, child, 1)?;
             // The children that do not stand for a null may be unable to hold one.
             if self.rows.may_give_nulls() && Some(id) != null_id && !child.is_empty() {
                 let rows = Selection::Indices(self.indices()?.without_nulls());
@@ -258,13 +258,13 @@ impl Plan<'_> {
         }
     }
 
-    fn add(&mut self, one: Move) -> Ticket {
-        self.moves.push(one);
-        Ticket::Moved(self.moves.len() - 1)
+    fn add(&mut self, spec: Move) -> BufferId {
+        self.moves.push(spec);
+        BufferId::Moved(self.moves.len() - 1)
     }
 
-    fn values(&mut self, array: &DeviceArray, index: usize, width: usize) -> Result<Part<Ticket>> {
-        Ok(Part::Pending(self.add(Move::values(array, index, width)?)))
+    fn values(&mut self, array: &DeviceArray, index: usize, width: usize) -> Result<DraftBuffer<BufferId>> {
+        Ok(DraftBuffer::Pending(self.add(Move::values(array, index, width)?)))
     }
 
     /// They are listed only once, and only if some column needs them.
@@ -273,13 +273,13 @@ impl Plan<'_> {
         Ok(self.indices.insert(indices).clone())
     }
 
-    fn measure<'i>(&self, array: &DeviceArray, indices: &'i Indices) -> Result<Measured<'i>> {
+    fn measure<'i>(&self, array: &DeviceArray, indices: &'i Indices) -> Result<MeasuredRanges<'i>> {
         // SAFETY: see `Plan`.
-        unsafe { Measured::new(vec![Ranges::of(array, self.ctx)?], indices, self.ctx) }
+        unsafe { MeasuredRanges::new(vec![Ranges::of(array, self.ctx)?], indices, self.ctx) }
     }
 
     /// A child that the gathered rows go on pointing into.
-    fn whole(&self, child: &DeviceArray, is_copied: bool) -> Result<Draft<Ticket>> {
+    fn share_or_copy(&self, child: &DeviceArray, is_copied: bool) -> Result<Draft<BufferId>> {
         if is_copied {
             self.child(child, &Selection::all(child.len()))
         } else {
@@ -287,14 +287,14 @@ impl Plan<'_> {
         }
     }
 
-    fn items(&self, child: &DeviceArray, lists: Gathered) -> Result<Draft<Ticket>> {
+    fn items(&self, child: &DeviceArray, lists: GatheredRanges) -> Result<Draft<BufferId>> {
         self.child(child, &Selection::Indices(Indices::signed(lists.items, lists.total, false)))
     }
 
-    fn child(&self, child: &DeviceArray, rows: &Selection) -> Result<Draft<Ticket>> {
+    fn child(&self, child: &DeviceArray, rows: &Selection) -> Result<Draft<BufferId>> {
         // SAFETY: the child was validated with its parent, and the parent's rows point only at rows that it has.
         let mut gathered =
-            unsafe { gather(slice::from_ref(child), rows, self.ownership, self.ctx, self.out) }?;
+            unsafe { gather(slice::from_ref(child), rows, self.sharing, self.ctx, self.out) }?;
         Ok(Draft::Ready(gathered.swap_remove(0)))
     }
 }

@@ -3,13 +3,13 @@
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
-use super::Way;
+use super::SelectionKind;
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::radix::Places;
-use crate::cuda::primitives::selection::{Indices, Kept, Selection};
-use crate::kernel::buffers::{bitmap, values};
-use crate::kernel::column::{Bits, from_first_row};
-use crate::kernel::{THREADS, Table};
+use crate::cuda::primitives::radix::DigitOffsets;
+use crate::cuda::primitives::selection::{Indices, KeptRows, Selection};
+use crate::kernel::buffers::{uninit_bitmap, uninit_values};
+use crate::kernel::column::{Bits, buffer_from_offset};
+use crate::kernel::{THREADS, BoundedVec};
 use crate::{In, Kernel, Out, kernel_params};
 
 kernel_params! {
@@ -31,24 +31,24 @@ kernel_params! {
     /// The pieces of wide rows that a block moves.
     const WIDE_TILE: usize = 2048;
     /// The rows that a block sorts into their parts.
-    pub(crate) const PART_TILE: usize = 4096;
+    pub(crate) const PARTITION_TILE: usize = 4096;
 }
 
 kernel_params! {
     struct Job<'a> {
-        one: &'a Move,
+        spec: &'a Move,
         to: Out<'a, u8>,
     }
 
     struct MoveMasked<'a> {
-        jobs: Table<Job<'a>, JOBS>,
+        jobs: BoundedVec<Job<'a>, MAX_JOBS>,
         /// A tile has this many blocks, which share out the jobs. That keeps the card busy when there are few tiles.
         splits: u32,
-        kept: Kept<'a>,
+        kept: KeptRows<'a>,
     }
 
     struct MoveIndexed<'a> {
-        jobs: Table<Job<'a>, JOBS>,
+        jobs: BoundedVec<Job<'a>, MAX_JOBS>,
         splits: u32,
         indices: &'a Indices,
     }
@@ -58,11 +58,11 @@ kernel_params! {
         indices: &'a Indices,
     }
 
-    struct MoveParted<'a> {
-        jobs: Table<Job<'a>, JOBS>,
-        parts: In<'a, u8>,
+    struct MovePartitioned<'a> {
+        jobs: BoundedVec<Job<'a>, MAX_JOBS>,
+        partition_ids: In<'a, u8>,
         rows: usize,
-        places: Places<'a>,
+        digit_offsets: DigitOffsets<'a>,
     }
 }
 
@@ -71,13 +71,13 @@ builtins! {
     MOVE_MASKED: MoveMasked = "move_masked";
     MOVE_INDEXED: MoveIndexed = "move_indexed";
     MOVE_WIDE: MoveWide = "move_wide";
-    MOVE_PARTED: MoveParted = "move_parted" with "THREADS, 3";
+    MOVE_PARTITIONED: MovePartitioned = "move_partitioned" with "THREADS, 3";
 }
 
-const JOBS: usize = 32;
+const MAX_JOBS: usize = 32;
 
 /// With fewer blocks than this, a card has room for more.
-const ENOUGH_BLOCKS: usize = 2048;
+const BLOCKS_TO_FILL_GPU: usize = 2048;
 
 impl Move {
     pub(super) fn bits(from: Bits) -> Self {
@@ -86,12 +86,12 @@ impl Move {
 
     /// One of an array's buffers, whose rows have this width. A null index gives zeros.
     pub(super) fn values(array: &DeviceArray, index: usize, width: usize) -> Result<Self> {
-        Ok(Self::rows_of(from_first_row(array, index, width)?, width))
+        Ok(Self::rows_of(buffer_from_offset(array, index, width)?, width))
     }
 
-    /// The values of an array that has `each` of this width for every row.
-    pub(super) fn items(array: &DeviceArray, width: usize, each: usize) -> Result<Self> {
-        Ok(Self::rows_of(from_first_row(array, 0, width)?, width * each))
+    /// The values of an array that has `list_size` of this width for every row.
+    pub(super) fn items(array: &DeviceArray, width: usize, list_size: usize) -> Result<Self> {
+        Ok(Self::rows_of(buffer_from_offset(array, 0, width)?, width * list_size))
     }
 
     fn rows_of(buffer: Buffer, width: usize) -> Self {
@@ -111,16 +111,16 @@ impl Move {
 
     /// Whether it can be moved only through indices.
     fn needs_indices(&self, rows: &Selection) -> bool {
-        self.is_wide() || self.unit == BIT && matches!(rows, Selection::Parts(_))
+        self.is_wide() || self.unit == BIT && matches!(rows, Selection::Partitions(_))
     }
 }
 
 /// The kernel that moves rows which are selected in this way.
-pub(super) fn kernel_for(way: Way) -> &'static Kernel {
-    match way {
-        Way::Mask => MOVE_MASKED.kernel(),
-        Way::Indices => MOVE_INDEXED.kernel(),
-        Way::Parts => MOVE_PARTED.kernel(),
+pub(super) fn kernel_for(kind: SelectionKind) -> &'static Kernel {
+    match kind {
+        SelectionKind::Mask => MOVE_MASKED.kernel(),
+        SelectionKind::Indices => MOVE_INDEXED.kernel(),
+        SelectionKind::Partitions => MOVE_PARTITIONED.kernel(),
     }
 }
 
@@ -139,7 +139,7 @@ pub(crate) fn row_numbers(
 ///
 /// # Safety
 ///
-/// As [`move_together`].
+/// As [`launch_moves`].
 unsafe fn move_and_number(
     jobs: Vec<Job>,
     rows: &Selection,
@@ -150,9 +150,9 @@ unsafe fn move_and_number(
     let numbers = Move { from: Bits::default(), unit: ROW_NUMBER, units: width, fill: 0 };
     // SAFETY: the caller vouches for its jobs. The added job reads no column, and writes every number.
     unsafe {
-        let mut target = values(rows.len(), width, ctx, out)?;
-        let added = Job { one: &numbers, to: (&mut target).into() };
-        move_together(jobs.into_iter().chain([added]).collect(), rows, ctx)?;
+        let mut target = uninit_values(rows.len(), width, ctx, out)?;
+        let added = Job { spec: &numbers, to: (&mut target).into() };
+        launch_moves(jobs.into_iter().chain([added]).collect(), rows, ctx)?;
         Ok(target.freeze())
     }
 }
@@ -172,21 +172,21 @@ pub(super) unsafe fn run(
 ) -> Result<Vec<Buffer>> {
     let len = rows.len();
     // SAFETY: the kernel writes every row, and the padding of a bitmap.
-    let allocate = |one: &Move| unsafe {
-        match one.unit {
-            BIT => bitmap(len, ctx, out),
-            unit => values(len, unit * one.units, ctx, out),
+    let allocate = |spec: &Move| unsafe {
+        match spec.unit {
+            BIT => uninit_bitmap(len, ctx, out),
+            unit => uninit_values(len, unit * spec.units, ctx, out),
         }
     };
     let mut targets = moves.iter().map(allocate).collect::<Result<Vec<_>>>()?;
     let jobs = moves.iter().zip(&mut targets).filter(|(_, target)| !target.is_empty());
     let (indexed, direct): (Vec<_>, Vec<_>) =
-        jobs.map(|(one, to)| Job { one, to: to.into() }).partition(|job| job.one.needs_indices(rows));
+        jobs.map(|(spec, to)| Job { spec, to: to.into() }).partition(|job| job.spec.needs_indices(rows));
     let has_indices = indices.is_some() || matches!(rows, Selection::Indices(_));
     // SAFETY: the sources have the rows, and each target has room for `len`. A unit divides its source's address.
     unsafe {
         if has_indices || indexed.is_empty() {
-            move_together(direct, rows, ctx)?;
+            launch_moves(direct, rows, ctx)?;
         } else {
             let width = rows.index_width();
             let numbers = move_and_number(direct, rows, width, ctx, ctx.temp())?;
@@ -194,12 +194,12 @@ pub(super) unsafe fn run(
         }
         if !indexed.is_empty() {
             let indices = indices.clone().map_or_else(|| rows.to_indices(ctx), Ok)?;
-            let (wide, bits): (Vec<_>, _) = indexed.into_iter().partition(|job| job.one.is_wide());
+            let (wide, bits): (Vec<_>, _) = indexed.into_iter().partition(|job| job.spec.is_wide());
             for job in wide {
-                let blocks = (len * job.one.units).div_ceil(WIDE_TILE);
+                let blocks = (len * job.spec.units).div_ceil(WIDE_TILE);
                 MOVE_WIDE.launch(ctx, &MoveWide { job, indices: &indices }).run_blocks(blocks, THREADS)?;
             }
-            move_together(bits, &Selection::Indices(indices), ctx)?;
+            launch_moves(bits, &Selection::Indices(indices), ctx)?;
         }
     }
     Ok(targets.into_iter().map(BufferMut::freeze).collect())
@@ -208,12 +208,12 @@ pub(super) unsafe fn run(
 /// # Safety
 ///
 /// Each source has every selected row, each target has room for them, and no job needs indices.
-unsafe fn move_together(jobs: Vec<Job>, rows: &Selection, ctx: &ExecContext) -> Result<()> {
+unsafe fn launch_moves(jobs: Vec<Job>, rows: &Selection, ctx: &ExecContext) -> Result<()> {
     let mut waiting = jobs.into_iter();
     while waiting.len() > 0 && rows.len() > 0 {
-        let count = waiting.len().min(JOBS);
+        let count = waiting.len().min(MAX_JOBS);
         let (jobs, splits) =
-            (waiting.by_ref().take(count).collect(), |tiles: usize| (ENOUGH_BLOCKS / tiles).clamp(1, count));
+            (waiting.by_ref().take(count).collect(), |tiles: usize| (BLOCKS_TO_FILL_GPU / tiles).clamp(1, count));
         // SAFETY: the caller's promise. Tiles share only the words at their edges, which they write atomically.
         unsafe {
             match rows {
@@ -227,10 +227,10 @@ unsafe fn move_together(jobs: Vec<Job>, rows: &Selection, ctx: &ExecContext) -> 
                     let params = MoveIndexed { jobs, splits: splits(tiles) as u32, indices };
                     MOVE_INDEXED.launch(ctx, &params).run_blocks(tiles * splits(tiles), THREADS)
                 }
-                Selection::Parts(parts) => {
-                    let (rows, places) = (rows.len(), parts.counts.places());
-                    let params = MoveParted { jobs, parts: (&parts.parts).into(), rows, places };
-                    MOVE_PARTED.launch(ctx, &params).run_blocks(rows.div_ceil(PART_TILE), THREADS)
+                Selection::Partitions(partitions) => {
+                    let (rows, digit_offsets) = (rows.len(), partitions.counts.digit_offsets());
+                    let params = MovePartitioned { jobs, partition_ids: (&partitions.partition_ids).into(), rows, digit_offsets };
+                    MOVE_PARTITIONED.launch(ctx, &params).run_blocks(rows.div_ceil(PARTITION_TILE), THREADS)
                 }
             }
         }?;

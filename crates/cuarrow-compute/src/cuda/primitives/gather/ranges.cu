@@ -1,7 +1,7 @@
 // Gathers rows that are ranges: of bytes, or of a child's rows. It measures them, places them, and then spreads
 // their items evenly over threads, so that a long row costs no more than many short ones.
 
-constexpr int ROWS_EACH = RANGE_TILE / THREADS;
+constexpr int ROWS_PER_THREAD = RANGE_TILE / THREADS;
 
 // The range of a row of the input, or of -1. For bytes, the start is an address.
 __device__ inline Range range_of(const Job& job, i64 row) {
@@ -9,7 +9,7 @@ __device__ inline Range range_of(const Job& job, i64 row) {
   if (row < 0 || !from.validity[row]) return {0, 0};
   if (from.kind == Kind::Views) {
     Bytes bytes = from.view(row);
-    return {i64(bytes.data), bytes.len <= LONGEST_INLINE ? 0 : bytes.len};
+    return {i64(bytes.data), bytes.len <= MAX_INLINE_BYTES ? 0 : bytes.len};
   }
   i64 start = from.offset(from.values, row);
   if (from.kind == Kind::ListViews) return {start, from.offset(from.data, row)};
@@ -22,27 +22,27 @@ __device__ inline i64 new_offset(const Job& job, i64 row) { return load_offset(j
 __device__ inline u64 measure(const Job& job, const Indices& indices, i64 first, u64* lens) {
   u64 sum = 0;
 #pragma unroll
-  for (int k = 0; k < ROWS_EACH; k++)
-    sum += lens[k] = first + k < indices.len ? min(u64(range_of(job, indices[first + k]).len), TOO_MANY) : 0;
+  for (int k = 0; k < ROWS_PER_THREAD; k++)
+    sum += lens[k] = first + k < indices.len ? min(u64(range_of(job, indices[first + k]).len), SUM_LIMIT) : 0;
   return sum;
 }
 
 KERNEL measure_ranges(const GatherRanges& p) {
   i64 column = blockIdx.x % u32(p.jobs.count), tile = blockIdx.x / u32(p.jobs.count);
-  u64 lens[ROWS_EACH], total;
-  block_scan(measure(p.jobs[column], p.indices, tile * RANGE_TILE + threadIdx.x * ROWS_EACH, lens), total);
-  if (threadIdx.x == 0) p.sums[column * (p.tiles + 1) + tile] = min(total, TOO_MANY);
+  u64 lens[ROWS_PER_THREAD], total;
+  block_scan(measure(p.jobs[column], p.indices, tile * RANGE_TILE + threadIdx.x * ROWS_PER_THREAD, lens), total);
+  if (threadIdx.x == 0) p.sums[column * (p.tiles + 1) + tile] = min(total, SUM_LIMIT);
 }
 
 // `sums` has been scanned.
-KERNEL place_ranges(const GatherRanges& p) {
+KERNEL write_range_offsets(const GatherRanges& p) {
   i64 column = blockIdx.x % u32(p.jobs.count), tile = blockIdx.x / u32(p.jobs.count);
   const Job& job = p.jobs[column];
-  i64 first = tile * RANGE_TILE + threadIdx.x * ROWS_EACH;
-  u64 lens[ROWS_EACH], total;
+  i64 first = tile * RANGE_TILE + threadIdx.x * ROWS_PER_THREAD;
+  u64 lens[ROWS_PER_THREAD], total;
   u64 offset = p.sums[column * (p.tiles + 1) + tile] + block_scan(measure(job, p.indices, first, lens), total);
 #pragma unroll
-  for (int k = 0; k < ROWS_EACH; k++) {
+  for (int k = 0; k < ROWS_PER_THREAD; k++) {
     if (first + k <= p.indices.len) store_integer(job.offsets, job.width == 8 ? 8 : 4, first + k, offset);
     offset += lens[k];
   }
@@ -87,18 +87,18 @@ struct Window {
 };
 
 // A block writes a tile of items, through as many windows as their rows need.
-KERNEL spread_ranges(const GatherRanges& p) {
+KERNEL write_range_items(const GatherRanges& p) {
   __shared__ Window window;
   const Job& job = p.jobs[blockIdx.x % u32(p.jobs.count)];
   i64 start = i64(blockIdx.x / u32(p.jobs.count)) * ITEM_TILE, rows = p.indices.len, row_at = 0;
   int count = int(max(min(job.total - start, i64(ITEM_TILE)), i64(0)));
-  bool is_lost = true;
+  bool needs_search = true;
   for (int first = 0; first < count; row_at += RANGE_TILE) {
     // There may be any number of empty rows before the next item.
-    if (is_lost) row_at = partition_point(rows, [&](i64 row) { return new_offset(job, row + 1) <= start + first; });
+    if (needs_search) row_at = partition_point(rows, [&](i64 row) { return new_offset(job, row + 1) <= start + first; });
     __syncthreads();
 #pragma unroll
-    for (int k = 0; k < ROWS_EACH; k++) {
+    for (int k = 0; k < ROWS_PER_THREAD; k++) {
       int place = threadIdx.x + THREADS * k;
       i64 row = min(row_at + place, rows - 1), begin = new_offset(job, row) - start;
       window.ends[place] = int(min(new_offset(job, row + 1) - start, i64(count)));
@@ -106,8 +106,8 @@ KERNEL spread_ranges(const GatherRanges& p) {
     }
     __syncthreads();
     int end = window.ends[RANGE_TILE - 1];
-    is_lost = end == first;
-    if (job.are_bytes && !is_lost) window.copy(first, end, job.items + start);
+    needs_search = end == first;
+    if (job.are_bytes && !needs_search) window.copy(first, end, job.items + start);
 #pragma unroll 1
     for (int at = first + threadIdx.x; !job.are_bytes && at < end; at += THREADS)
       reinterpret_cast<i64*>(job.items)[start + at] = window.shifts[window.row_of(at)] + at;
@@ -119,11 +119,11 @@ KERNEL spread_ranges(const GatherRanges& p) {
 KERNEL repoint_views(const RepointViews& p) {
   for (i64 row = first_row(); row < p.indices.len; row += row_step()) {
     i64 source = p.indices[row];
-    Pair view = {0, 0};
+    TwoWords view = {0, 0};
     if (source >= 0 && p.from.validity[source])
       view = {load<u64>(p.from.values, 2 * source), load<u64>(p.from.values, 2 * source + 1)};
-    if (u32(view.low) > LONGEST_INLINE) view.high = u64(p.offsets[row]) << 32;
-    reinterpret_cast<Pair*>(p.views)[row] = view;
+    if (u32(view.low) > MAX_INLINE_BYTES) view.high = u64(p.offsets[row]) << 32;
+    reinterpret_cast<TwoWords*>(p.views)[row] = view;
   }
 }
 

@@ -6,14 +6,14 @@ use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::selection::Indices;
-use crate::cuda::primitives::series::{Series, scan_kernel};
+use crate::cuda::primitives::prefix_sums::{PrefixSums, scan_kernel};
 use crate::errors::unsupported;
-use crate::kernel::buffers::values;
+use crate::kernel::buffers::uninit_values;
 use crate::kernel::column::{Column, Kind};
-use crate::kernel::{THREADS, Table};
+use crate::kernel::{THREADS, BoundedVec};
 use crate::{In, Kernel, Out, kernel_params};
 
-pub(super) const COLUMNS: usize = 16;
+pub(super) const MAX_COLUMNS: usize = 16;
 
 kernel_params! {
     struct Job<'a> {
@@ -28,13 +28,13 @@ kernel_params! {
     const RANGE_TILE: usize = 1024;
     const ITEM_TILE: usize = 16384;
     /// Sums stop here, so that their total cannot wrap. A total that reaches it is refused.
-    const TOO_MANY: u64 = 1 << 39;
+    const SUM_LIMIT: u64 = 1 << 39;
 }
 
 kernel_params! {
     /// Block `b` works on tile `b / count` of column `b % count`.
     struct GatherRanges<'a> {
-        jobs: Table<Job<'a>, COLUMNS>,
+        jobs: BoundedVec<Job<'a>, MAX_COLUMNS>,
         indices: &'a Indices,
         /// They cover one more offset than there are rows.
         tiles: usize,
@@ -59,15 +59,15 @@ kernel_params! {
 builtins! {
     in "ranges.cu";
     MEASURE_RANGES: GatherRanges = "measure_ranges";
-    PLACE_RANGES: GatherRanges = "place_ranges";
-    SPREAD_RANGES: GatherRanges = "spread_ranges";
+    WRITE_RANGE_OFFSETS: GatherRanges = "write_range_offsets";
+    WRITE_RANGE_ITEMS: GatherRanges = "write_range_items";
     REPOINT_VIEWS: RepointViews = "repoint_views";
     SIZES_OF_RANGES: SizesOfRanges = "sizes_of_ranges";
 }
 
 /// The kernels that gather strings and lists.
 pub(super) fn usual_kernels() -> [&'static Kernel; 4] {
-    [MEASURE_RANGES.kernel(), scan_kernel(), PLACE_RANGES.kernel(), SPREAD_RANGES.kernel()]
+    [MEASURE_RANGES.kernel(), scan_kernel(), WRITE_RANGE_OFFSETS.kernel(), WRITE_RANGE_ITEMS.kernel()]
 }
 
 /// A column to gather: one with offsets, list views, or the views that are too long to be inline.
@@ -90,20 +90,20 @@ impl Ranges {
 }
 
 /// The offsets of the gathered rows, and their bytes or the numbers of their items in the child.
-pub(super) struct Gathered {
+pub(super) struct GatheredRanges {
     pub(super) offsets: Buffer,
     pub(super) items: Buffer,
     pub(super) total: usize,
 }
 
-/// Up to [`COLUMNS`] columns, whose selected rows have been measured.
-pub(super) struct Measured<'a> {
+/// Up to [`MAX_COLUMNS`] columns, whose selected rows have been measured.
+pub(super) struct MeasuredRanges<'a> {
     columns: Vec<Ranges>,
     indices: &'a Indices,
-    sums: Series,
+    sums: PrefixSums,
 }
 
-impl<'a> Measured<'a> {
+impl<'a> MeasuredRanges<'a> {
     /// Waits for the totals.
     ///
     /// # Safety
@@ -116,7 +116,7 @@ impl<'a> Measured<'a> {
     ) -> Result<Self> {
         let (count, tiles) = (columns.len(), tiles(indices));
         // SAFETY: the kernel writes a sum for each tile of each column.
-        let mut sums = unsafe { Series::new(count, tiles, ctx) }?;
+        let mut sums = unsafe { PrefixSums::new(count, tiles, ctx) }?;
         // SAFETY: the caller vouches for what the kernel reads.
         unsafe {
             MEASURE_RANGES
@@ -138,26 +138,26 @@ impl<'a> Measured<'a> {
         ctx: &ExecContext,
         offsets_out: &Resource,
         out: &Resource,
-    ) -> Result<Vec<Gathered>> {
+    ) -> Result<Vec<GatheredRanges>> {
         let (count, indices) = (self.columns.len(), self.indices);
         for column in &mut self.columns {
             check_total(column.total, column.width)?;
             let (width, out) = if column.are_bytes { (1, out) } else { (8, ctx.temp()) };
             // SAFETY: the kernels write every offset and every item.
             unsafe {
-                column.offsets = Some(values(indices.len + 1, column.width, ctx, offsets_out)?);
-                column.items = Some(values(column.total, width, ctx, out)?);
+                column.offsets = Some(uninit_values(indices.len + 1, column.width, ctx, offsets_out)?);
+                column.items = Some(uninit_values(column.total, width, ctx, out)?);
             }
         }
-        let most = self.columns.iter().map(|column| column.total).max().unwrap_or(0);
+        let max_total = self.columns.iter().map(|column| column.total).max().unwrap_or(0);
         // SAFETY: `new` had the promise for the reads, and the targets have the measured sizes.
         unsafe {
             let params = params(&mut self.columns, indices, &mut self.sums);
-            PLACE_RANGES.launch(ctx, &params).run_blocks(count * tiles(indices), THREADS)?;
-            SPREAD_RANGES.launch(ctx, &params).run_blocks(count * most.div_ceil(ITEM_TILE), THREADS)?;
+            WRITE_RANGE_OFFSETS.launch(ctx, &params).run_blocks(count * tiles(indices), THREADS)?;
+            WRITE_RANGE_ITEMS.launch(ctx, &params).run_blocks(count * max_total.div_ceil(ITEM_TILE), THREADS)?;
         }
         let gathered = |column: Ranges| {
-            Some(Gathered {
+            Some(GatheredRanges {
                 offsets: column.offsets?.freeze(),
                 items: column.items?.freeze(),
                 total: column.total,
@@ -169,9 +169,9 @@ impl<'a> Measured<'a> {
     /// For one column of views: new views, and the one data buffer that they point into.
     pub(super) fn gather_views(self, ctx: &ExecContext, out: &Resource) -> Result<[Buffer; 2]> {
         let (from, indices) = (self.columns[0].from.clone(), self.indices);
-        let Gathered { offsets, items, .. } = self.gather(ctx, ctx.temp(), out)?.swap_remove(0);
+        let GatheredRanges { offsets, items, .. } = self.gather(ctx, ctx.temp(), out)?.swap_remove(0);
         // SAFETY: the kernel writes every view.
-        let mut views = unsafe { values(indices.len, 16, ctx, out) }?;
+        let mut views = unsafe { uninit_values(indices.len, 16, ctx, out) }?;
         let params =
             RepointViews { from: &from, indices, offsets: (&offsets).into(), views: (&mut views).into() };
         // SAFETY: there is an offset and a view for each selected row.
@@ -180,11 +180,11 @@ impl<'a> Measured<'a> {
     }
 
     /// For one column of list views: also the size of each.
-    pub(super) fn gather_list_views(self, ctx: &ExecContext, out: &Resource) -> Result<(Gathered, Buffer)> {
+    pub(super) fn gather_list_views(self, ctx: &ExecContext, out: &Resource) -> Result<(GatheredRanges, Buffer)> {
         let (width, rows) = (self.columns[0].width, self.indices.len);
         let gathered = self.gather(ctx, out, out)?.swap_remove(0);
         // SAFETY: the kernel writes every size.
-        let mut sizes = unsafe { values(rows, width, ctx, out) }?;
+        let mut sizes = unsafe { uninit_values(rows, width, ctx, out) }?;
         let params =
             SizesOfRanges { offsets: (&gathered.offsets).into(), width, rows, sizes: (&mut sizes).into() };
         // SAFETY: there is one more offset than there are rows.
@@ -197,7 +197,7 @@ fn tiles(indices: &Indices) -> usize {
     indices.len / RANGE_TILE + 1
 }
 
-fn params<'a>(columns: &'a mut [Ranges], indices: &'a Indices, sums: &'a mut Series) -> GatherRanges<'a> {
+fn params<'a>(columns: &'a mut [Ranges], indices: &'a Indices, sums: &'a mut PrefixSums) -> GatherRanges<'a> {
     let job = |Ranges { from, are_bytes, width, total, offsets, items }: &'a mut Ranges| Job {
         from,
         are_bytes: *are_bytes,
@@ -215,7 +215,7 @@ fn params<'a>(columns: &'a mut [Ranges], indices: &'a Indices, sums: &'a mut Ser
 }
 
 fn check_total(total: usize, width: usize) -> Result<()> {
-    if total as u64 >= TOO_MANY {
+    if total as u64 >= SUM_LIMIT {
         return Err(unsupported("a column of the result would have 2^39 bytes or items, or more"));
     }
     check_fits(total, width)

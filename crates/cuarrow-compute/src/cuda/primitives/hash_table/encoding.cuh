@@ -1,19 +1,19 @@
 // How the keys of a row become the word in a slot of the hash table. encoding.rs puts its constants in front.
 
 // Up to three bytes, the least significant first.
-__device__ inline u32 few_bytes(const u8* bytes, int count) {
+__device__ inline u32 load_short(const u8* bytes, int count) {
   return (count > 0 ? bytes[0] : 0) | (count > 1 ? bytes[1] << 8 : 0) | (count > 2 ? bytes[2] << 16 : 0);
 }
 
 // The 16 bytes of a string from `at`, with zeros after its end. It loads aligned words where it can, and nothing outside
 // the string.
-__device__ inline Pair piece_at(Bytes text, i64 at) {
+__device__ inline TwoWords load_16_bytes(Bytes text, i64 at) {
   const u8* bytes = text.data + at;
   int len = int(min(text.len - at, i64(16))), lead = len < 4 ? len : -u64(bytes) & 3;
-  u32 first = few_bytes(bytes, lead);
+  u32 first = load_short(bytes, lead);
   if (len < 4) return {first, 0};
   int whole = (len - lead) >> 2;
-  u32 last = few_bytes(bytes + lead + 4 * whole, (len - lead) & 3), words[4];
+  u32 last = load_short(bytes + lead + 4 * whole, (len - lead) & 3), words[4];
 #pragma unroll
   for (int k = 0; k < 4; k++) words[k] = k < whole ? load<u32>(bytes + lead, k) : k == whole ? last : 0;
   auto shifted = [&](int k) { return u64(__funnelshift_l(words[k - 1], words[k], 8 * lead)); };
@@ -39,7 +39,7 @@ template <class T>
 __device__ inline u64 hash_with(u64 hash, T value) { return mix(hash, bits_of(value)); }
 
 template <int WORDS>
-__device__ inline u64 hash_with(u64 hash, Wide<WORDS> value) {
+__device__ inline u64 hash_with(u64 hash, WideInt<WORDS> value) {
 #pragma unroll
   for (int at = 0; at < WORDS; at++) hash = mix(hash, value.words[at]);
   return hash;
@@ -52,7 +52,7 @@ __device__ __noinline__ inline u64 hash_with(u64 hash, Bytes text) {
   hash += text.len * (hash | 1);
 #pragma unroll 1
   for (i64 at = 0; at < text.len; at += 16) {
-    Pair piece = piece_at(text, at);
+    TwoWords piece = load_16_bytes(text, at);
     u64 a = piece.low ^ hash, b = piece.high ^ other;
     hash = a * b ^ __umul64hi(a, b);
   }
@@ -63,20 +63,20 @@ template <class T>
 __device__ inline bool is_same_value(T a, T b) { return bits_of(a) == bits_of(b); }
 
 template <int WORDS>
-__device__ inline bool is_same_value(Wide<WORDS> a, Wide<WORDS> b) { return relate(a, b) == EQUAL; }
+__device__ inline bool is_same_value(WideInt<WORDS> a, WideInt<WORDS> b) { return relate(a, b) == EQUAL; }
 
 __device__ __noinline__ inline bool is_same_value(Bytes a, Bytes b) {
   if (a.len != b.len || a.data == b.data) return a.len == b.len;
 #pragma unroll 1
   for (i64 at = 0; at < a.len; at += 16) {
-    Pair of_a = piece_at(a, at), of_b = piece_at(b, at);
+    TwoWords of_a = load_16_bytes(a, at), of_b = load_16_bytes(b, at);
     if (of_a.low != of_b.low || of_a.high != of_b.high) return false;
   }
   return true;
 }
 
 template <class T>
-__device__ inline bool is_same_key(Maybe<T> a, Maybe<T> b) {
+__device__ inline bool is_same_key(Nullable<T> a, Nullable<T> b) {
   return a.valid == b.valid && (!a.valid || is_same_value(a.value, b.value));
 }
 
@@ -88,7 +88,7 @@ struct KeyCode {
   __device__ KeyCode(u64 seed) : bits(IS_HASHED ? seed : 0), seed(seed) {}
 
   template <bool HAS_NULL_BIT, class T>
-  __device__ void add(Maybe<T> key) {
+  __device__ void add(Nullable<T> key) {
     has_null |= !key.valid;
     if constexpr (IS_HASHED) {
       bits = key.valid ? hash_with(bits, key.value) : mix(bits, seed);

@@ -8,7 +8,7 @@ use crate::plan::order::Order;
 
 /// What the first word of a slot holds. encoding.cuh has the details.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Form {
+pub(crate) enum KeyFormat {
     /// Keys of up to 32 bits together, and a row that has them.
     Bits32,
     /// Keys of up to 64 bits together.
@@ -18,7 +18,7 @@ pub(crate) enum Form {
 }
 
 pub(crate) struct Encoding {
-    pub(crate) form: Form,
+    pub(crate) format: KeyFormat,
     /// If they do not, a row with a null key is left out.
     nulls_match: bool,
     /// Whether each key takes a bit for being null. The null of an only key has a slot of its own instead.
@@ -34,20 +34,20 @@ impl Encoding {
             Ok(Order::Bytes) => None,
             _ => Some(data_type.primitive_width().map_or(1, |width| 8 * width) + usize::from(null_bit)),
         };
-        let form = match keys.iter().zip(&null_bits).map(bits_of).sum() {
-            Some(..=32_usize) => Form::Bits32,
-            Some(..=64) => Form::Bits64,
-            _ => Form::Hashed,
+        let format = match keys.iter().zip(&null_bits).map(bits_of).sum() {
+            Some(..=32_usize) => KeyFormat::Bits32,
+            Some(..=64) => KeyFormat::Bits64,
+            _ => KeyFormat::Hashed,
         };
-        Self { form, nulls_match, null_bits }
+        Self { format, nulls_match, null_bits }
     }
 
     /// The constants that encoding.cuh needs in front of it.
     pub(crate) fn constants(&self) -> String {
         format!(
             "constexpr bool IS_64_BITS = {}, IS_HASHED = {}, NULLS_MATCH = {};\nconstexpr int KEYS = {};\n",
-            self.form == Form::Bits64,
-            self.form == Form::Hashed,
+            self.format == KeyFormat::Bits64,
+            self.format == KeyFormat::Hashed,
             self.nulls_match,
             self.null_bits.len()
         )

@@ -7,7 +7,7 @@ mod encoding;
 
 use std::hash::{BuildHasher, RandomState};
 
-pub(crate) use self::encoding::{Encoding, Form};
+pub(crate) use self::encoding::{Encoding, KeyFormat};
 use super::builtin::source;
 use crate::kernel_params;
 
@@ -20,7 +20,7 @@ kernel_params! {
         /// It is random, so that no input is slow every time.
         pub(crate) seed: u64,
         /// A search that has tried this many slots gives up, which means that the table is too full.
-        pub(crate) most_tries: u32,
+        pub(crate) max_probes: u32,
         /// Whether a key's slot is its distance from the least key, so that no keys collide.
         pub(crate) is_direct: bool,
         pub(crate) least: u64,
@@ -36,8 +36,8 @@ kernel_params! {
 pub(crate) const SOURCE: &str = source!("encoding.cuh", "search.cuh");
 
 impl Addressing {
-    pub(crate) fn hashed(capacity: usize, most_tries: u32) -> Self {
-        Self { capacity, seed: RandomState::new().hash_one(()), most_tries, is_direct: false, least: 0 }
+    pub(crate) fn hashed(capacity: usize, max_probes: u32) -> Self {
+        Self { capacity, seed: RandomState::new().hash_one(()), max_probes, is_direct: false, least: 0 }
     }
 
     /// For keys whose bits lie between these two.

@@ -16,7 +16,7 @@ template <class Read, class Claim, class HasKeys>
 __device__ __forceinline__ i64 search(const Addressing& table, i64 at, u64 seen, u64 word, Read read, Claim claim, HasKeys has_keys) {
   u32 tried = 0, lanes = __activemask();
   auto step = [&] {
-    at = ++tried >= table.most_tries ? -1 : at + 1 >= table.capacity ? 0 : at + 1;
+    at = ++tried >= table.max_probes ? -1 : at + 1 >= table.capacity ? 0 : at + 1;
     if (at >= 0) seen = read(at);
   };
   for (bool is_found = false;;) {

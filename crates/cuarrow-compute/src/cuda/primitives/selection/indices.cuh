@@ -1,16 +1,16 @@
 struct Indices : IndicesFields {
   // A row of the input, or -1 for a null.
-  __device__ i64 operator[](i64 row) const { return each == 1 ? index(row) : item(row); }
+  __device__ i64 operator[](i64 row) const { return list_size == 1 ? index(row) : item(row); }
 
   // The index that is stored at a place, or -1 for a null.
   __device__ i64 index(i64 place) const {
     i64 value = values ? i64(load_unsigned(values, width, place)) : place;
-    return validity[place] && value >= 0 ? value : null_is_first ? 0 : -1;
+    return validity[place] && value >= 0 ? value : null_reads_row_zero ? 0 : -1;
   }
 
   // For the items of fixed-size lists. If this were inlined, its 64-bit division would slow the compiler at every use.
   __device__ __noinline__ i64 item(i64 row) const {
-    i64 group = index(row / each);
-    return group < 0 ? -1 : group * each + row % each;
+    i64 group = index(row / list_size);
+    return group < 0 ? -1 : group * list_size + row % list_size;
   }
 };

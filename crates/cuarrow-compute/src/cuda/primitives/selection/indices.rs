@@ -16,9 +16,9 @@ kernel_params! {
         values: Option<Buffer>,
         width: usize,
         /// Each index stands for this many neighbouring rows, as it does for the items of a fixed-size list.
-        each: usize,
+        list_size: usize,
         /// Whether a null index stands for row 0.
-        null_is_first: bool,
+        null_reads_row_zero: bool,
         pub(super) may_give_nulls: bool,
         pub(crate) len: usize,
     }
@@ -42,8 +42,8 @@ impl Indices {
             validity: Bits::default(),
             values,
             width,
-            each: 1,
-            null_is_first: false,
+            list_size: 1,
+            null_reads_row_zero: false,
             may_give_nulls: false,
             len,
         }
@@ -55,15 +55,15 @@ impl Indices {
     }
 
     /// The items of these rows of a fixed-size list.
-    pub(crate) fn items(self, each: usize) -> Result<Self> {
-        let len = self.len.checked_mul(each).filter(|&len| i64::try_from(len).is_ok());
+    pub(crate) fn items(self, list_size: usize) -> Result<Self> {
+        let len = self.len.checked_mul(list_size).filter(|&len| i64::try_from(len).is_ok());
         let len = len.ok_or_else(|| unsupported("the result would have 2^63 items or more"))?;
-        // With no items, `each` is never used.
-        Ok(Self { each: self.each.saturating_mul(each).max(1), len, ..self })
+        // With no items, `list_size` is never used.
+        Ok(Self { list_size: self.list_size.saturating_mul(list_size).max(1), len, ..self })
     }
 
     /// The same, with the first rows in place of nulls. The input must have some.
     pub(crate) fn without_nulls(self) -> Self {
-        Self { null_is_first: true, may_give_nulls: false, ..self }
+        Self { null_reads_row_zero: true, may_give_nulls: false, ..self }
     }
 }

@@ -7,7 +7,7 @@ KERNEL count_kept(const CountKept& p) {
       i64 row = tile * MASK_TILE + 1024 * k + 32 * lane();
       count += __popc(p.marks.values.word(row, p.marks.rows) & p.marks.validity.word(row, p.marks.rows));
     }
-    for (int step = 16; step > 0; step /= 2) count += __shfl_down_sync(WARP, count, step);
+    for (int step = 16; step > 0; step /= 2) count += __shfl_down_sync(FULL_WARP, count, step);
     if (lane() == 0) p.counts[tile] = count;
   }
 }

@@ -4,7 +4,7 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::series::{Series, scan_kernel};
+use crate::cuda::primitives::prefix_sums::{PrefixSums, scan_kernel};
 use crate::kernel::column::Bits;
 use crate::{In, Kernel, Out, kernel_params};
 
@@ -20,13 +20,13 @@ kernel_params! {
 
 kernel_params! {
     /// A mask, as a kernel with a block for each tile takes it.
-    pub(crate) struct Kept<'a> {
+    pub(crate) struct KeptRows<'a> {
         marks: &'a Marks,
         /// The place in the output at which each tile starts.
         firsts: In<'a, u64>,
         total: usize,
     }
-    with "kept.cuh";
+    with "kept_rows.cuh";
 }
 
 kernel_params! {
@@ -45,7 +45,7 @@ builtins! {
 /// A mask whose rows have been counted.
 pub(crate) struct Mask {
     marks: Marks,
-    firsts: Series,
+    firsts: PrefixSums,
     /// How many rows it keeps.
     pub(crate) count: usize,
 }
@@ -74,7 +74,7 @@ impl Mask {
     fn count(marks: Marks, ctx: &ExecContext) -> Result<Self> {
         let tiles = marks.rows.div_ceil(MASK_TILE);
         // SAFETY: the kernel writes a count for each tile.
-        let mut firsts = unsafe { Series::new(1, tiles, ctx) }?;
+        let mut firsts = unsafe { PrefixSums::new(1, tiles, ctx) }?;
         let params = CountKept { marks: &marks, tiles, counts: (&mut firsts.words).into() };
         // SAFETY: the kernel reads only the bytes under `rows` bits, which both bitmaps have.
         unsafe { COUNT_KEPT.launch(ctx, &params).run_over(32 * tiles) }?;
@@ -90,7 +90,7 @@ impl Mask {
         self.marks.rows.div_ceil(MASK_TILE)
     }
 
-    pub(crate) fn kept(&self) -> Kept<'_> {
-        Kept { marks: &self.marks, firsts: (&self.firsts.words).into(), total: self.count }
+    pub(crate) fn kept(&self) -> KeptRows<'_> {
+        KeptRows { marks: &self.marks, firsts: (&self.firsts.words).into(), total: self.count }
     }
 }

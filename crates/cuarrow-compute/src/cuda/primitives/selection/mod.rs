@@ -7,22 +7,22 @@ use cuarrow_memory::{Buffer, ExecContext, Result};
 
 pub(crate) use self::indices::Indices;
 pub(in crate::cuda) use self::mask::kernels;
-pub(crate) use self::mask::{Kept, Mask};
+pub(crate) use self::mask::{KeptRows, Mask};
 use super::gather::row_numbers;
-use super::radix::Counts;
+use super::radix::DigitCounts;
 
 pub(crate) enum Selection {
     Mask(Mask),
     Indices(Indices),
-    Parts(Parts),
+    Partitions(Partitions),
 }
 
 /// Every row, in order of its part, of which there are 256 at most.
-pub(crate) struct Parts {
+pub(crate) struct Partitions {
     /// A byte for each row.
-    pub(crate) parts: Buffer,
+    pub(crate) partition_ids: Buffer,
     /// They have been scanned.
-    pub(crate) counts: Counts,
+    pub(crate) counts: DigitCounts,
 }
 
 impl Selection {
@@ -35,7 +35,7 @@ impl Selection {
         match self {
             Self::Mask(mask) => mask.count,
             Self::Indices(indices) => indices.len,
-            Self::Parts(parts) => parts.parts.len(),
+            Self::Partitions(partitions) => partitions.partition_ids.len(),
         }
     }
 
@@ -56,7 +56,7 @@ impl Selection {
     pub(crate) fn index_width(&self) -> usize {
         match self {
             Self::Mask(mask) if u32::try_from(mask.rows()).is_ok() => 4,
-            Self::Parts(_) => 4,
+            Self::Partitions(_) => 4,
             _ => 8,
         }
     }

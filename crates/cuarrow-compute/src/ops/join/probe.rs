@@ -8,29 +8,29 @@ use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::index::Index;
-use super::input::Input;
+use super::index::JoinIndex;
+use super::input::JoinInput;
 use super::{JoinOptions, JoinType};
 use crate::errors::invalid;
-use crate::ops::batch::{batch_of, columns_in, nullable};
-use crate::ops::columns::blame;
-use crate::ops::keys::rows_at;
-use crate::ops::{concat, filter, prepare};
-use crate::plan::join::{Pairs, Side, Unmatched};
+use crate::ops::batch::{batch_of, fields_and_arrays, nullable};
+use crate::ops::columns::with_column_name;
+use crate::ops::keys::take_unchecked;
+use crate::ops::{concat, filter, validate_for_kernels};
+use crate::plan::join::{Pairs, Side, KeepUnmatched};
 
 /// A join whose hash table has been built from the keys of one side. The other side probes it.
-pub(super) struct Joining<'a> {
-    pub(super) left: &'a Input,
-    pub(super) right: &'a Input,
-    pub(super) index: &'a Index,
+pub(super) struct JoinProbe<'a> {
+    pub(super) left: &'a JoinInput,
+    pub(super) right: &'a JoinInput,
+    pub(super) index: &'a JoinIndex,
     pub(super) is_left_built: bool,
     pub(super) options: &'a JoinOptions,
     pub(super) ctx: &'a ExecContext,
     pub(super) out: &'a Resource,
 }
 
-impl Joining<'_> {
-    /// `keys` are the probe side's, from [`Input::keys_like`].
+impl JoinProbe<'_> {
+    /// `keys` are the probe side's, from [`JoinInput::keys_cast_to_match`].
     pub(super) fn run(&self, keys: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
         use JoinType::*;
         let (how, ctx) = (self.options.how, self.ctx);
@@ -48,14 +48,14 @@ impl Joining<'_> {
         let [probe, build] = self.swapped([keeps_left, keeps_right]);
         // SAFETY: as above. The rows of both sides have been counted, and only a semi or an anti join builds an index
         // that is not for pairs.
-        let pairs = unsafe { self.index.pairs(keys, Unmatched { probe, build }, ctx) }?;
+        let pairs = unsafe { self.index.pairs(keys, KeepUnmatched { probe, build }, ctx) }?;
         let [left_rows, right_rows] = self.swapped([pairs.probe.as_ref(), Some(&pairs.build)]);
         let assemble = || {
-            let mut left = self.pick(&left, left_rows, keeps_right)?;
+            let mut left = self.take_rows(&left, left_rows, keeps_right)?;
             if how == Full {
                 left = self.with_merged_keys(left, &pairs)?;
             }
-            batch_of(left.into_iter().chain(self.pick(&right, right_rows, keeps_left)?), pairs.build.len())
+            batch_of(left.into_iter().chain(self.take_rows(&right, right_rows, keeps_left)?), pairs.build.len())
         };
         assemble().map_err(|error| error.context(format!("a join of {} rows", Count(pairs.build.len()))))
     }
@@ -84,11 +84,11 @@ impl Joining<'_> {
             }
             Ok((Arc::new(Field::clone(&field).with_name(name)), array))
         };
-        batch_of(columns_in(right).map(rename).collect::<Result<Vec<_>>>()?, right.num_rows())
+        batch_of(fields_and_arrays(right).map(rename).collect::<Result<Vec<_>>>()?, right.num_rows())
     }
 
     /// Some columns of one side, in the rows that [`Pairs`] gives for that side.
-    fn pick(
+    fn take_rows(
         &self,
         columns: &DeviceRecordBatch,
         rows: Option<&DeviceArray>,
@@ -96,14 +96,14 @@ impl Joining<'_> {
     ) -> Result<Vec<(FieldRef, DeviceArray)>> {
         let picked = match rows {
             // SAFETY: the pairs have rows of this side, or nulls.
-            Some(rows) => unsafe { rows_at(columns, rows, self.ctx, self.out) }?,
-            None => prepare(columns, self.ctx).map(|()| columns.clone())?,
+            Some(rows) => unsafe { take_unchecked(columns, rows, self.ctx, self.out) }?,
+            None => validate_for_kernels(columns, self.ctx).map(|()| columns.clone())?,
         };
         let allow_nulls = |(field, array): (FieldRef, DeviceArray)| match may_get_nulls {
             true => (nullable(&field), array),
             false => (field, array),
         };
-        Ok(columns_in(&picked).map(allow_nulls).collect())
+        Ok(fields_and_arrays(&picked).map(allow_nulls).collect())
     }
 
     /// Puts the keys of a full join in their places among the left's other columns.
@@ -121,15 +121,15 @@ impl Joining<'_> {
             // SAFETY: the pairs have rows of each side, or nulls.
             let parts = unsafe {
                 let first = match &pairs.probe {
-                    Some(rows) => rows_at(of_probe, &rows.slice(0, probed)?, ctx, ctx.temp())?,
+                    Some(rows) => take_unchecked(of_probe, &rows.slice(0, probed)?, ctx, ctx.temp())?,
                     None => of_probe.clone(),
                 };
                 [
                     first,
-                    rows_at(of_build, &pairs.build.slice(probed, pairs.unmatched_build)?, ctx, ctx.temp())?,
+                    take_unchecked(of_build, &pairs.build.slice(probed, pairs.unmatched_build)?, ctx, ctx.temp())?,
                 ]
             };
-            let merged = concat(&parts, ctx, self.out).map_err(|error| blame(&self.left.keys, key, error))?;
+            let merged = concat(&parts, ctx, self.out).map_err(|error| with_column_name(&self.left.keys, key, error))?;
             columns.insert(position, (nullable(self.left.keys.schema_ref().field(key)), merged));
         }
         Ok(columns)

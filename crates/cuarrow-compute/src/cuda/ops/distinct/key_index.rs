@@ -6,44 +6,44 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use crate::Kernel;
-use crate::cuda::codegen::groups::{Found, GroupKernels, Purpose, Table};
-use crate::cuda::primitives::gather::{Ownership, gather};
+use crate::cuda::codegen::groups::{Matches, GroupKernels, Purpose, GroupTable};
+use crate::cuda::primitives::gather::{Sharing, gather};
 use crate::cuda::primitives::selection::{Indices, Selection};
-use crate::kernel::load_together;
-use crate::ops::batch::{batch_of, columns_in, named_column};
+use crate::kernel::load_in_parallel;
+use crate::ops::batch::{batch_of, fields_and_arrays, named_column};
 use crate::plan::Grouping;
 use crate::plan::order::values_of;
 
-pub(crate) struct Lookup {
+pub(crate) struct KeyIndex {
     /// With more keys than a kernel takes, the earlier ones have a table of their own. What that table finds is then the
     /// first key of this one.
-    earlier: Option<Box<Lookup>>,
+    earlier: Option<Box<KeyIndex>>,
     keys: Grouping,
-    pub(crate) table: Table,
+    pub(crate) table: GroupTable,
 }
 
-impl Lookup {
+impl KeyIndex {
     /// Builds it on `out`, as an index or for a join.
     ///
-    /// The kernels that the caller `needs` next are compiled meanwhile, as is the one that looks up keys like `probe`.
+    /// The kernels that the caller `next_kernels` next are compiled meanwhile, as is the one that looks up keys like `probe`.
     pub(crate) fn new(
         keys: &DeviceRecordBatch,
         purpose: Purpose,
         mut probe: Option<&DeviceRecordBatch>,
-        needs: Vec<&'static Kernel>,
+        next_kernels: Vec<&'static Kernel>,
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        let (mut earlier, mut own) = (None, keys.clone());
+        let (mut earlier, mut table_keys) = (None, keys.clone());
         if let Some((first, last)) = split(keys)? {
             let table = Self::new(&first, purpose, None, vec![], ctx, out)?;
-            own = with_first_key(table.find_own(ctx, out)?.into_array()?, &last)?;
+            table_keys = with_first_key(table.find_build_rows(ctx, out)?.into_array()?, &last)?;
             (earlier, probe) = (Some(Box::new(table)), None);
         }
-        let keys = Grouping::of_keys(&own, ctx)?;
+        let keys = Grouping::of_keys(&table_keys, ctx)?;
         let kernels = GroupKernels::new(&keys, purpose)?;
         let look_up = probe.map(|probe| kernels.look_up(&Grouping::of_keys(probe, ctx)?)).transpose()?;
-        load_together(kernels.for_building().chain(&look_up).chain(needs), ctx);
+        load_in_parallel(kernels.build_kernels().chain(&look_up).chain(next_kernels), ctx);
         let mut table = kernels.build(ctx)?;
         if out != ctx.temp() {
             table.slots = table.slots.copy(ctx, out)?;
@@ -56,7 +56,7 @@ impl Lookup {
     }
 
     /// Looks up the rows that the table was built from.
-    pub(crate) fn find_own(&self, ctx: &ExecContext, out: &Resource) -> Result<Found> {
+    pub(crate) fn find_build_rows(&self, ctx: &ExecContext, out: &Resource) -> Result<Matches> {
         // SAFETY: the table was built from these keys.
         unsafe { self.table.look_up(&self.keys, &self.keys, ctx, out) }
     }
@@ -75,7 +75,7 @@ impl Lookup {
                     let found =
                         self.find(&with_first_key(values_of(dictionary).clone(), &keys.project(&[])?)?, ctx)?;
                     let rows = Selection::Indices(Indices::of(dictionary, ctx)?);
-                    return Ok(gather(slice::from_ref(&found), &rows, Ownership::Shared, ctx, ctx.temp())?
+                    return Ok(gather(slice::from_ref(&found), &rows, Sharing::ShareAll, ctx, ctx.temp())?
                         .swap_remove(0));
                 }
                 _ => keys.clone(),
@@ -87,15 +87,15 @@ impl Lookup {
 
 /// If there are too many keys for a kernel: the earlier ones, and the last ones, to which one more can be added.
 fn split(keys: &DeviceRecordBatch) -> Result<Option<(DeviceRecordBatch, DeviceRecordBatch)>> {
-    if keys.num_columns() <= Grouping::MOST_KEYS {
+    if keys.num_columns() <= Grouping::MAX_KEYS {
         return Ok(None);
     }
     let all: Vec<_> = (0..keys.num_columns()).collect();
-    let (first, last) = all.split_at(all.len() + 1 - Grouping::MOST_KEYS);
+    let (first, last) = all.split_at(all.len() + 1 - Grouping::MAX_KEYS);
     Ok(Some((keys.project(first)?, keys.project(last)?)))
 }
 
 fn with_first_key(key: DeviceArray, others: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
     let rows = key.len();
-    batch_of([named_column("", key)].into_iter().chain(columns_in(others)), rows)
+    batch_of([named_column("", key)].into_iter().chain(fields_and_arrays(others)), rows)
 }

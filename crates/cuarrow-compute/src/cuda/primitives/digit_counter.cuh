@@ -1,4 +1,4 @@
-struct Counter : CounterFields {
+struct DigitCounter : DigitCounterFields {
   // Counts this block's group of tiles. `count_tile` gets a tile's first row, and adds one to a count for each row.
   template <int TILE, class CountTile>
   __device__ void count(i64 rows, CountTile count_tile) const {

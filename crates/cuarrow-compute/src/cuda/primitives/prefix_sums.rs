@@ -3,7 +3,7 @@
 use cuarrow_memory::{BufferMut, ExecContext, Result};
 
 use super::builtin::builtins;
-use crate::kernel::buffers::{as_words, values};
+use crate::kernel::buffers::{as_words, uninit_values};
 use crate::{Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {
@@ -13,11 +13,11 @@ kernel_params! {
         totals: Out<'a, u64>,
     }
     /// The counts that a thread has at a time.
-    const EACH: usize = 8;
+    const PER_THREAD: usize = 8;
 }
 
 builtins! {
-    in "series.cu";
+    in "prefix_sums.cu";
     SCAN_INTEGERS: ScanSeries = "scan_series<u64>" with "1024";
     SCAN_FLOATS: ScanSeries = "scan_series<f64>" with "1024";
 }
@@ -28,19 +28,19 @@ pub(crate) fn scan_kernel() -> &'static Kernel {
 }
 
 /// Series of counts, each followed by a word for its total.
-pub(crate) struct Series {
+pub(crate) struct PrefixSums {
     pub(crate) words: BufferMut,
     count: usize,
     len: usize,
 }
 
-impl Series {
+impl PrefixSums {
     /// # Safety
     ///
     /// Every count is written before they are scanned.
     pub(crate) unsafe fn new(count: usize, len: usize, ctx: &ExecContext) -> Result<Self> {
         // SAFETY: the caller writes the counts, and the scan writes the totals.
-        Ok(Self { words: unsafe { values(count * (len + 1), 8, ctx, ctx.temp()) }?, count, len })
+        Ok(Self { words: unsafe { uninit_values(count * (len + 1), 8, ctx, ctx.temp()) }?, count, len })
     }
 
     /// Turns each count into the sum of those before it in its series.
@@ -56,7 +56,7 @@ impl Series {
     /// As [`Self::scan`], and waits for the totals.
     pub(crate) fn scan_for_totals(&mut self, ctx: &ExecContext) -> Result<Vec<usize>> {
         // SAFETY: the kernel writes each total. It reaches pinned memory itself, which saves a copy.
-        let mut totals = unsafe { values(self.count, 8, ctx, ctx.staging()) }?;
+        let mut totals = unsafe { uninit_values(self.count, 8, ctx, ctx.staging()) }?;
         self.run(&SCAN_INTEGERS, Some(&mut totals), ctx)?;
         Ok(as_words(totals.as_host_slice_mut()?))
     }
@@ -67,7 +67,7 @@ impl Series {
         totals: Option<&mut BufferMut>,
         ctx: &ExecContext,
     ) -> Result<()> {
-        let threads = self.len.div_ceil(EACH).clamp(1, 1024).next_multiple_of(32) as u32;
+        let threads = self.len.div_ceil(PER_THREAD).clamp(1, 1024).next_multiple_of(32) as u32;
         let params = ScanSeries { all: (&mut self.words).into(), len: self.len, totals: totals.into() };
         // SAFETY: each block keeps to its series and its total.
         unsafe { kernel.launch(ctx, &params).run_blocks(self.count, threads) }

@@ -4,14 +4,14 @@ template <class T>
 KERNEL scan_series(const ScanSeries& p) {
   T* series = reinterpret_cast<T*>(p.all) + blockIdx.x * (p.len + 1);
   T carried = 0;
-  for (i64 start = 0; start < p.len; start += blockDim.x * EACH) {
-    i64 first = start + threadIdx.x * EACH;
-    T counts[EACH], sum = 0, total;
+  for (i64 start = 0; start < p.len; start += blockDim.x * PER_THREAD) {
+    i64 first = start + threadIdx.x * PER_THREAD;
+    T counts[PER_THREAD], sum = 0, total;
 #pragma unroll
-    for (int k = 0; k < EACH; k++) sum += counts[k] = first + k < p.len ? series[first + k] : 0;
+    for (int k = 0; k < PER_THREAD; k++) sum += counts[k] = first + k < p.len ? series[first + k] : 0;
     T before = carried + block_scan(sum, total);
 #pragma unroll
-    for (int k = 0; k < EACH; k++) {
+    for (int k = 0; k < PER_THREAD; k++) {
       if (first + k < p.len) series[first + k] = before;
       before += counts[k];
     }

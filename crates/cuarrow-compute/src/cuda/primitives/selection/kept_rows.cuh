@@ -1,4 +1,4 @@
-struct Kept : KeptFields {
+struct KeptRows : KeptRowsFields {
   // Lists the rows that a tile keeps, counted from its start, in MASK_TILE places of shared memory. The whole block
   // must call it.
   __device__ Tile list(i64 index, u16* rows) const {
