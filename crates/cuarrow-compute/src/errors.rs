@@ -1,4 +1,4 @@
-//! The errors that operations give most.
+//! Shorthands for the two most common kinds of error.
 
 use cuarrow_memory::{Error, ErrorKind};
 

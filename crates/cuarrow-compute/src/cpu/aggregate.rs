@@ -28,7 +28,7 @@ pub(crate) fn aggregate(
     // Each group has a state for each measure. With no keys there is one group, even if there are no rows.
     let new_states = || measures.iter().map(|measure| State::new(measure, grouping));
     let mut states: Vec<_> = new_states().filter(|_| grouping.keys.is_empty()).collect();
-    // The first output that fails is blamed, at its first row, as on a GPU.
+    // The error that is returned is that of the first output that fails, at its first failing row, as on a GPU.
     let (mut failures, mut values) = (vec![None; program.outputs.len()], Vec::new());
 
     for_each_block(program, &readers, 0..grouping.rows, |rows, outcomes| {
@@ -85,7 +85,7 @@ pub(crate) fn aggregate(
     Ok(Groups { len, keys, results: measures.iter().enumerate().map(result).collect::<Result<_>>()? })
 }
 
-/// What one measure has seen of one group.
+/// The running state of one measure in one group.
 struct State<'a> {
     count: u64,
     accumulator: Accumulator<'a>,
@@ -94,16 +94,17 @@ struct State<'a> {
 enum Accumulator<'a> {
     Nothing,
     Exact(ExactTotal),
-    /// Values beyond [`HUGE_FLOAT`] are scaled down, and added apart.
+    /// Values beyond [`HUGE_FLOAT`] are scaled down, and added to `huge` instead of `total`.
     Floats {
         total: f64,
         huge: f64,
     },
+    /// The least or greatest value so far, and its row.
     Best {
         value: Value<'a>,
         row: usize,
     },
-    /// The mean is `first` plus `offset`. `squares` is the sum of the squared deviations from it.
+    /// The mean is `first + offset`. `squares` is the sum of the squared deviations from the mean.
     Moments {
         first: f64,
         offset: f64,
@@ -198,7 +199,8 @@ impl<'a> State<'a> {
     }
 }
 
-/// Any number is better than NaN, and -0.0 is less than 0.0, so that the order of the rows does not matter.
+/// Whether `value` should replace `best` as the minimum or maximum. Any number replaces NaN, and -0.0 is less than
+/// 0.0, so that the order of the rows does not matter.
 fn is_better(value: Value, best: Value, is_max: bool) -> bool {
     let order = match (value, best) {
         (Value::Float(a), Value::Float(b)) if a.is_nan() || b.is_nan() => return !a.is_nan(),

@@ -25,7 +25,8 @@ pub(crate) fn evaluate(
     run(programs, 0..rows, rows, ctx, out)
 }
 
-/// The programs' results in some rows of their inputs, of which there are `count`.
+/// Runs the programs on the given `rows` of their inputs, and returns their outputs. `count` is the number of those
+/// rows.
 pub(super) fn run(
     programs: &[Program],
     rows: impl Iterator<Item = usize> + Clone,
@@ -57,7 +58,8 @@ pub(super) fn node_readers<'a>(program: &'a Program, inputs: &'a [ArrayRef]) -> 
     program.nodes.iter().map(reader).collect()
 }
 
-/// Calls `visit` with each block of the rows and the outcomes of each node in them, for as long as it returns true.
+/// Calculates the rows a block at a time. `visit` gets the row numbers of each block, and each node's outcomes in
+/// those rows. It returns false to stop.
 pub(super) fn for_each_block<'a>(
     program: &Program,
     readers: &'a [Option<Reader<'a>>],
@@ -85,9 +87,10 @@ fn calculate_outputs(
     rows: impl Iterator<Item = usize>,
     count: usize,
 ) -> Result<Vec<ArrayRef>> {
-    // A result that is too large for memory must fail before a reader makes a bitmap for as many null rows.
+    // The builders come first: a result that is too large for memory must fail before a reader makes a bitmap for
+    // that many null rows.
     let builders = program.outputs.iter().map(|output| ValueBuilder::new(program.type_of(output.node), count));
-    // An output keeps its first error. The first output that has one is blamed, as on a GPU.
+    // Each output keeps its first error. The error of the first output that has one is returned, as on a GPU.
     let mut builders: Vec<_> = builders.collect::<Result<Vec<_>>>()?.into_iter().map(Ok).collect();
     for_each_block(program, &node_readers(program, inputs), rows, |block, outcomes| {
         for (output, builder) in program.outputs.iter().zip(&mut builders) {
@@ -104,7 +107,7 @@ fn calculate_outputs(
     builders.into_iter().collect::<Result<Vec<_>>>()?.into_iter().map(ValueBuilder::finish).collect()
 }
 
-/// Fills `outcomes` with those of each node in one block of rows. Inputs and literals have a reader.
+/// Calculates the outcomes of each node in one block of rows. The nodes that are inputs or literals have a reader.
 fn calculate_block<'a>(
     program: &Program,
     readers: &'a [Option<Reader<'a>>],
@@ -133,7 +136,7 @@ fn calculate_block<'a>(
     }
 }
 
-/// The outcome in one row of the node at `index`, from those of its operands.
+/// The outcome of the node at `index` in one row, given the outcomes of its operands.
 #[inline(always)]
 fn calculate<'a>(node: &Node, index: usize, operand: impl Fn(usize) -> Outcome<'a>) -> Outcome<'a> {
     let failure = |is_zero_divisor| Failure { node: index, is_zero_divisor };

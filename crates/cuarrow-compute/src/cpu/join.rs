@@ -15,9 +15,9 @@ use crate::plan::join::{Pairs, Side, KeepUnmatched};
 /// The rows of the build side, by their keys.
 pub(crate) struct JoinIndex {
     keys: KeyNumbers,
-    /// The number of each row's key. A key with a null has none.
+    /// The number of each build row's key. It is `None` if the key has a null.
     numbers: Vec<Option<u32>>,
-    /// The rows that have each key.
+    /// For each key number, the build rows that have that key.
     rows: Vec<Vec<u32>>,
 }
 
@@ -95,7 +95,7 @@ impl JoinIndex {
         map_keys(probe, false, ctx, |key| self.keys.get(key))
     }
 
-    /// Whether each build row's key is among those that were found.
+    /// For each build row, whether a probe row has its key. `found` is from [`Self::find`].
     fn matched(&self, found: &[Option<u32>]) -> Vec<bool> {
         let mut is_found = vec![false; self.rows.len()];
         found.iter().flatten().for_each(|&key| is_found[key as usize] = true);

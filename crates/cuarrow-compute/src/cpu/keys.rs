@@ -1,4 +1,4 @@
-//! Telling the keys of rows apart on the host device.
+//! Finding the distinct keys of rows on the host device.
 
 use std::collections::HashMap;
 
@@ -29,7 +29,8 @@ impl KeyNumbers {
     }
 }
 
-/// Replaces `key` with bytes that are equal just for equal values. Returns whether any value is null.
+/// Overwrites `key` with an encoding of `values`. Two encodings are equal exactly when their values are equal as
+/// keys. Returns whether any value is null.
 pub(super) fn encode<'a>(values: impl Iterator<Item = Value<'a>>, key: &mut Vec<u8>) -> bool {
     let mut has_null = false;
     key.clear();
@@ -51,7 +52,8 @@ pub(super) fn encode<'a>(values: impl Iterator<Item = Value<'a>>, key: &mut Vec<
     has_null
 }
 
-/// What `look_up` gives for the encoded key of each row. Unless nulls match, a key that has one gives `None`.
+/// Calls `look_up` with the encoded key of each row, and collects the results. If `nulls_match` is false, a row with
+/// a null key gives `None` instead.
 pub(super) fn map_keys(
     keys: &DeviceRecordBatch,
     nulls_match: bool,
@@ -68,10 +70,12 @@ pub(super) fn map_keys(
     Ok((0..keys.num_rows()).map(number).collect())
 }
 
+/// A mask of the first row that has each key, on `ctx.temp()`.
 pub(crate) fn first_rows(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
     mark_first_rows(&numbers_of(keys, true, ctx)?, ctx)
 }
 
+/// The mask of [`first_rows`], and the number of each row's key.
 pub(crate) fn number_keys(
     keys: &DeviceRecordBatch,
     nulls_match: bool,
@@ -87,7 +91,7 @@ fn numbers_of(keys: &DeviceRecordBatch, nulls_match: bool, ctx: &ExecContext) ->
     map_keys(keys, nulls_match, ctx, |key| Some(known.add(key).0))
 }
 
-/// Keys are numbered as they appear, so a first row is one that has the next number.
+/// Keys are numbered in order of appearance, so a row is the first with its key if it has the next unused number.
 fn mark_first_rows(numbers: &[Option<u32>], ctx: &ExecContext) -> Result<DeviceArray> {
     let mut next = 0;
     let is_first = numbers.iter().map(|&number| {

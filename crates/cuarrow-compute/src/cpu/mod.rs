@@ -1,6 +1,8 @@
-//! The operations on the host device, mostly through arrow-rs. Each has a namesake in [`cuda`](crate::cuda).
+//! The operations on the host device, mostly through arrow-rs. [`cuda`](crate::cuda) has a function of the same name
+//! for each.
 //!
-//! Inputs are copied out and validated, since they may lie in another process's memory.
+//! Each input is copied and the copy is validated, because the input may lie in memory that another process can
+//! change.
 
 mod aggregate;
 mod evaluate;
@@ -41,7 +43,7 @@ pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     map_columns(input, |array| validate_on_host(array, ctx)).map(drop)
 }
 
-/// There is nothing to do ahead of an operation, which validates the copy that it works on.
+/// Does nothing, because each operation on the host device validates the copy that it works on.
 pub(crate) fn validate_for_kernels(_: &impl Columns, _: &ExecContext) -> Result<()> {
     Ok(())
 }
@@ -65,7 +67,8 @@ pub(crate) fn concat<T: Columns>(
         .collect()
 }
 
-/// Calls arrow-rs, which panics on some results that do not fit their type.
+/// Calls arrow-rs, and turns its errors and panics into our errors. It panics on some results that do not fit their
+/// type.
 pub(crate) fn call_arrow<T>(function: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(function)).map_err(|cause| {
         let cause = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());

@@ -10,6 +10,7 @@ use crate::kernel::buffers::as_word;
 use crate::ops::columns::{Columns, ColumnsExt, map_columns};
 use crate::plan::order::value_type;
 
+/// The input's rows in order of their partitions, and the row at which each partition ends.
 pub(crate) fn partition(
     input: &impl Columns,
     keys: &impl Columns,
@@ -26,6 +27,7 @@ pub(crate) fn partition(
     Ok((gather(input, &UInt32Array::from(order), ctx, out)?, ends))
 }
 
+/// Mixes one key into the hash of each row. `cuda/ops/partition/partition.cu` must calculate the same hash.
 fn mix_column(hashes: &mut [u64], key: &dyn Array) {
     let (nulls, values) = (key.logical_nulls(), RowBytes::of(key));
     let is_float = value_type(key.data_type()).is_floating();
@@ -55,7 +57,7 @@ fn canonical(bits: u64, width: usize) -> u64 {
     }
 }
 
-/// A step of SplitMix64. Stored and sent data depend on it, so it never changes.
+/// A step of SplitMix64. Users store and send partitioned data, so this function must never change.
 fn mix(hash: u64, word: u64) -> u64 {
     let hash = (hash ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
     let hash = (hash ^ hash >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);

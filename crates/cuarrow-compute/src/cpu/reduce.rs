@@ -12,6 +12,7 @@ use super::sort::comparator;
 use super::total::ExactTotal;
 use super::value::{Reader, Value, round_to};
 
+/// For each array, the row that a sort by its key would put first, with nulls last.
 pub(crate) fn min_or_max(
     arrays: &[DeviceArray],
     keys: &[DeviceArray],
@@ -30,7 +31,7 @@ pub(crate) fn min_or_max(
     arrays.iter().zip(keys).map(first).collect()
 }
 
-/// `None` if the total does not fit.
+/// The total of the array as the type `to`, or `None` if it does not fit.
 pub(crate) fn sum(
     array: &DeviceArray,
     to: &DataType,

@@ -44,12 +44,13 @@ impl<'a> ValueBuilder<'a> {
     }
 }
 
-/// The bytes of each row of an array that is not nested, or of a dictionary of one. A boolean is one byte.
+/// Reads the bytes of each row of an array that is not nested, or of a dictionary of such values. A boolean is one
+/// byte.
 pub(crate) struct RowBytes<'a> {
     array: &'a dyn Array,
     /// For a primitive type, its values and their width.
     fixed: Option<(Buffer, usize)>,
-    /// For a dictionary, the row of `array` that each of its own stands for.
+    /// For a dictionary, the row of `array` that each of its rows refers to.
     keys: Option<Vec<usize>>,
 }
 
@@ -69,7 +70,7 @@ impl<'a> RowBytes<'a> {
         Self { array, fixed, keys }
     }
 
-    /// The row is not null.
+    /// The bytes of a row, which must not be null.
     #[inline]
     pub(crate) fn get(&self, row: usize) -> &[u8] {
         let (array, row) = (self.array, self.keys.as_ref().map_or(row, |keys| keys[row]));

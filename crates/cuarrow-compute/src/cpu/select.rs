@@ -1,4 +1,4 @@
-//! Picking rows on the host device.
+//! `filter`, `take` and `compact` on the host device.
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, downcast_integer_array, new_null_array};
@@ -54,7 +54,7 @@ pub(crate) fn take_unchecked(
     gather(input, &indices.to_host(ctx)?, ctx, out)
 }
 
-/// Dictionaries are always copied.
+/// Copies the rows. The host device always copies dictionaries, so it ignores the second argument.
 pub(crate) fn compact(
     input: &impl Columns,
     _: bool,
@@ -73,7 +73,7 @@ fn apply_to_columns(
 ) -> Result<Vec<DeviceArray>> {
     map_columns(input, |array| {
         let given = with_nullable_fields(array.to_host(ctx)?);
-        // arrow-rs gives an empty result empty dictionaries too.
+        // arrow-rs drops the dictionary values of an empty result, so use an empty slice of the input instead.
         let result = Some(function(given.clone())?)
             .filter(|result| !result.is_empty())
             .unwrap_or_else(|| given.slice(0, 0));
@@ -92,7 +92,8 @@ pub(super) fn gather(
     let index = |row| if let Value::Integer(index) = reader.get(row) { Some(index as usize) } else { None };
     let take = |array: ArrayRef| {
         check_take(&array, (0..indices.len()).map(index))?;
-        // For a null index, arrow-rs fills the other children of a sparse union from a row, so it needs one.
+        // For a null index, arrow-rs fills the other children of a sparse union from an existing row, so the array
+        // must have one.
         let needs_a_row = array.is_empty() && !indices.is_empty() && has_sparse_union(array.data_type());
         call_arrow(|| {
             let array = if needs_a_row { new_null_array(array.data_type(), 1) } else { array };

@@ -13,7 +13,7 @@ use super::value::{Reader, Value};
 use crate::ops::columns::{Columns, ColumnsExt, with_column_name};
 use crate::plan::order::value_type;
 
-/// Compares two rows of a key on the host.
+/// A function that compares two rows of one key.
 pub(super) fn comparator(key: &dyn Array, options: SortOptions) -> Result<DynComparator> {
     if !value_type(key.data_type()).is_floating() {
         return call_arrow(|| make_comparator(key, key, options));
@@ -29,7 +29,8 @@ pub(super) fn comparator(key: &dyn Array, options: SortOptions) -> Result<DynCom
     Ok(Box::new(move |a, b| sort_keys[a].partial_cmp(&sort_keys[b]).unwrap_or(Ordering::Equal)))
 }
 
-/// Compares two rows by all of their keys, and equal rows by their numbers. `with_column_name` names the key at a position.
+/// A function that compares two rows by all of their keys, and breaks ties by row number. `with_column_name` adds the
+/// name of the key at a position to an error.
 fn row_comparator(
     keys: &[DeviceArray],
     options: &[SortOptions],
@@ -46,7 +47,7 @@ fn row_comparator(
     })
 }
 
-/// arrow-rs's own sorts are not stable.
+/// This does not use arrow-rs's sorts, because they are not stable.
 pub(crate) fn sort_indices(
     input: &impl Columns,
     keys: &[DeviceArray],
@@ -59,6 +60,7 @@ pub(crate) fn sort_indices(
     DeviceArray::from_host(&UInt32Array::from(order), ctx, out)
 }
 
+/// The numbers of the first `k` rows in order, on `ctx.temp()`.
 pub(crate) fn top_rows(
     input: &impl Columns,
     keys: &[DeviceArray],

@@ -9,7 +9,7 @@ use crate::plan::totals::range_of;
 #[derive(Clone, Copy, Default)]
 pub(super) struct ExactTotal {
     digits: i256,
-    /// How often `digits` has passed the end of its 256 bits, upwards less downwards.
+    /// The number of times that `digits` has wrapped upwards, minus the times that it has wrapped downwards.
     wraps: i64,
 }
 

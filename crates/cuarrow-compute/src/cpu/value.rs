@@ -15,18 +15,18 @@ use crate::plan::{Arithmetic, Failure};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Value<'a> {
     Null,
-    /// Also a boolean, or a date or a time.
+    /// An integer, a boolean, a date or a time.
     Integer(i128),
     Float(f64),
     Decimal(i256),
-    /// Empty for a type of which only the nulls matter.
+    /// Text or binary. It is empty for a type of which only the nulls matter, such as a list.
     Bytes(&'a [u8]),
 }
 
 /// A row's value, or the first error among the operands that it depends on.
 pub(super) type Outcome<'a> = Result<Value<'a>, Failure>;
 
-/// Reads the rows of an array. A dictionary gives its values.
+/// Reads the rows of an array as [`Value`]s. A row of a dictionary gives the value that it refers to.
 pub(crate) struct Reader<'a> {
     data_type: &'a DataType,
     nulls: Option<NullBuffer>,
@@ -80,7 +80,7 @@ impl Value<'_> {
         flag.map_or(Self::Null, |flag| Self::Integer(flag.into()))
     }
 
-    /// Appends the value as a type of this width, or zeros for a null.
+    /// Appends the value's bytes, as a type of this width. A null appends zeros.
     #[inline]
     pub(crate) fn write(self, width: usize, bytes: &mut Vec<u8>) {
         match (self, width) {
@@ -94,13 +94,13 @@ impl Value<'_> {
         }
     }
 
-    /// `None` if either is NaN or null.
+    /// The order of two values. It is `None` if either is NaN or null.
     #[inline]
     pub(crate) fn compare(self, other: Self) -> Option<Ordering> {
         match (self, other) {
             (Self::Integer(a), Self::Integer(b)) => Some(a.cmp(&b)),
             (Self::Float(a), Self::Float(b)) => a.partial_cmp(&b),
-            // Rounding keeps the order, so the integers decide only a tie.
+            // Rounding the integer to a float keeps the order, so the integers are compared only to break a tie.
             (Self::Integer(a), Self::Float(b)) => Some((a as f64).partial_cmp(&b)?.then(a.cmp(&(b as i128)))),
             (Self::Float(_), Self::Integer(_)) => other.compare(self).map(Ordering::reverse),
             (Self::Decimal(a), Self::Decimal(b)) => Some(a.cmp(&b)),
@@ -132,7 +132,7 @@ impl Value<'_> {
     }
 }
 
-/// The digits of a decimal, converted a word at a time, as a GPU does it.
+/// The digits of a decimal as a float. They are converted a word at a time, to round as a GPU does.
 pub(super) fn digits_as_float(digits: i256) -> f64 {
     let magnitude = digits.wrapping_abs().to_le_bytes();
     let words = magnitude.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word) as f64);
@@ -140,7 +140,7 @@ pub(super) fn digits_as_float(digits: i256) -> f64 {
     if digits.is_negative() { -float } else { float }
 }
 
-/// The nearest value of a type of float.
+/// Rounds a value to the nearest float of the type `to`.
 pub(crate) fn round_to(value: f64, to: &DataType) -> f64 {
     let single = value as f32;
     match to {
@@ -148,7 +148,8 @@ pub(crate) fn round_to(value: f64, to: &DataType) -> f64 {
         DataType::Float16 if f64::from(single) == value || !single.is_finite() => {
             f16::from_f32(single).into()
         }
-        // Rounding twice could make a tie of what was not one. The odd one of the two nearest `f32`s is never a tie.
+        // Rounding to `f32` and then to `f16` could turn a value that is not a tie into one. So this rounds to the
+        // odd one of the two nearest `f32`s, which is never a tie.
         DataType::Float16 => {
             let towards_zero = single.to_bits() - u32::from(f64::from(single).abs() > value.abs());
             f16::from_f32(f32::from_bits(towards_zero | 1)).into()
@@ -157,13 +158,14 @@ pub(crate) fn round_to(value: f64, to: &DataType) -> f64 {
     }
 }
 
-/// The low bits of a value, as a type of integer.
+/// Wraps a value around to the range of the integer type `to`.
 pub(super) fn wrap_to(value: i128, to: &DataType) -> i128 {
     let unused_bits = 128 - 8 * to.primitive_width().unwrap_or(8);
     if to.is_signed_integer() { value << unused_bits >> unused_bits } else { ((value as u128) << unused_bits >> unused_bits) as i128 }
 }
 
-/// `None` for a division by zero. The product of two large `UInt64`s wraps, to a value that fits no type.
+/// The exact result, or `None` for a division by zero. The product of two large `UInt64`s wraps, but to a value that
+/// fits no Arrow integer, so its overflow is still detected.
 pub(super) fn calculate_integer(operation: Arithmetic, a: i128, b: i128) -> Option<i128> {
     let rounds_up = || a % b != 0 && (a < 0) != (b < 0);
     Some(match operation {
@@ -177,7 +179,8 @@ pub(super) fn calculate_integer(operation: Arithmetic, a: i128, b: i128) -> Opti
     })
 }
 
-/// The sum, difference or product of two decimals' digits, and whether it has no more digits than its type's width holds.
+/// The sum, difference or product of two decimals' digits, and whether it fits the largest precision of the width of
+/// `to`.
 pub(super) fn calculate_decimal(operation: Arithmetic, a: i256, b: i256, to: &DataType) -> (i256, bool) {
     static BOUNDS: LazyLock<[i256; 2]> =
         LazyLock::new(|| [38, 76].map(|digits| i256::from(10).wrapping_pow(digits)));
@@ -190,7 +193,7 @@ pub(super) fn calculate_decimal(operation: Arithmetic, a: i256, b: i256, to: &Da
     (wrapped, exact.and_then(i256::checked_abs).is_some_and(|magnitude| magnitude < bound))
 }
 
-/// Narrower floats are calculated as `f64` and then rounded, which gives what their own arithmetic would.
+/// A narrower float is calculated as `f64` and then rounded, which gives the same result as its own arithmetic.
 pub(super) fn calculate_float(operation: Arithmetic, a: f64, b: f64) -> f64 {
     let has_other_sign = |rest: f64| rest != 0.0 && (rest < 0.0) != (b < 0.0);
     match operation {
@@ -204,7 +207,7 @@ pub(super) fn calculate_float(operation: Arithmetic, a: f64, b: f64) -> f64 {
             rest => rest + if has_other_sign(rest) { b } else { 0.0 },
         },
         Arithmetic::FloorDivide if b == 0.0 => a / b,
-        // `a / b` may round up to a whole number, so this divides what is left without the remainder.
+        // `a / b` may round up to a whole number, so this subtracts the remainder before it divides.
         Arithmetic::FloorDivide => match (a - a % b) / b - f64::from(has_other_sign(a % b)) {
             0.0 => 0_f64.copysign(a / b),
             quotient => quotient.floor() + f64::from(quotient - quotient.floor() > 0.5),

@@ -1,4 +1,17 @@
-//! The operations on a GPU. Each function here has a namesake in [`cpu`](crate::cpu).
+//! The operations on a GPU. [`cpu`](crate::cpu) has a function of the same name for each.
+//!
+//! The modules here use these terms:
+//!
+//! A *tile* is the range of rows or items that one block of threads works on.
+//!
+//! A *word* is 64 bits, except in a bitmap or a radix sort, where it is 32 bits.
+//!
+//! A *level* is an array's own buffers, without its children.
+//!
+//! A *fault* is a bad row that a kernel reports to the CPU, such as an overflow.
+//!
+//! An array is *validated* once [`validate`](crate::validate) has passed it, so that kernels can trust its offsets
+//! and keys.
 
 pub(crate) mod codegen;
 mod ops;
@@ -19,7 +32,8 @@ pub(crate) use self::ops::top_k::top_rows;
 pub(crate) use self::ops::validate::{validate, validate as validate_for_kernels};
 use crate::Kernel;
 
-/// Every kernel that is not made for one expression.
+/// Every built-in kernel whose source is fixed. The kernels that are generated for an expression or an aggregate are
+/// not included. Nothing is compiled by this call, and no GPU is needed.
 pub fn builtin_kernels() -> Vec<&'static Kernel> {
     [primitives::kernels(), ops::kernels()].concat()
 }

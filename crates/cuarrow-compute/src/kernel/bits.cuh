@@ -1,4 +1,7 @@
-// The row `base + step`, where `step` is a multiple of 32. Rows with the same base share the work of finding their bits.
+// The methods of `Bits` in column.rs, which read a bitmap.
+
+// The row `base + step`, where `step` is a multiple of 32. Rows with the same base have the same bit within a byte,
+// so the compiler can share the work of finding it.
 struct RowNumber {
   i64 base;
   int step;
@@ -17,7 +20,8 @@ struct Bits : BitsFields {
     return byte & 1 << (index & 7);
   }
 
-  // The bits of 32 rows from `row`. Those from `rows` on are clear, and their bytes are not read.
+  // The bits of the 32 rows that start at `row`. The bits of rows from `rows` on are clear, and their bytes are not
+  // read.
   __device__ u32 word(i64 row, i64 rows) const {
     u32 wanted = low_bits(rows - row);
     if (!data || !wanted) return wanted;

@@ -1,4 +1,4 @@
-//! Buffers for kernels to write, and small exchanges with the CPU.
+//! Allocating buffers for kernels to write, and moving small amounts of data between the CPU and the device.
 
 use std::sync::LazyLock;
 
@@ -18,18 +18,19 @@ kernel_params! {
     }
 }
 
+/// The bytes that one launch of `store.cu` carries in its arguments.
 const BYTES_PER_LAUNCH: usize = 2048;
-/// Beyond this, an upload is quicker than a launch for each parcel.
+/// Above this size, a copy is quicker than a series of launches.
 const MAX_BYTES_AS_ARGUMENTS: usize = 32 * BYTES_PER_LAUNCH;
 
 static STORE_BYTES: LazyLock<TypedKernel<StoreBytes>> =
     LazyLock::new(|| TypedKernel::from_source("cuarrow_store_bytes", include_str!("store.cu")));
 
-/// Room for `count` values of `width` bytes.
+/// An uninitialised buffer for `count` values of `width` bytes.
 ///
 /// # Safety
 ///
-/// Each is written before it is read.
+/// Each value is written before it is read.
 pub(crate) unsafe fn uninit_values(
     count: usize,
     width: usize,
@@ -40,7 +41,7 @@ pub(crate) unsafe fn uninit_values(
     unsafe { BufferMut::uninit(count.saturating_mul(width), ctx, out) }
 }
 
-/// Room for `count` bits, in the words of 32 that kernels write.
+/// An uninitialised bitmap of `count` bits, rounded up to the 32-bit words that kernels write.
 ///
 /// # Safety
 ///
@@ -50,12 +51,13 @@ pub(crate) unsafe fn uninit_bitmap(count: usize, ctx: &ExecContext, out: &Resour
     unsafe { uninit_values(count.div_ceil(32), 4, ctx, out) }
 }
 
-/// Puts bytes on the device. Up to 64 KiB travel as a kernel's arguments, which need not wait for the stream.
+/// Puts bytes on the device. Up to 64 KiB are passed as kernel arguments, so that the CPU need not wait for the
+/// stream.
 pub(crate) fn upload_bytes(bytes: &[u8], ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
     if bytes.len() > MAX_BYTES_AS_ARGUMENTS {
         return Buffer::from_host(bytes, ctx, out);
     }
-    // SAFETY: the parcels cover it.
+    // SAFETY: the launches below write every byte.
     let mut buffer = unsafe { uninit_values(bytes.len(), 1, ctx, out) }?;
     for (index, part) in bytes.chunks(BYTES_PER_LAUNCH).enumerate() {
         let words = part.chunks(8).map(as_word).collect();
@@ -70,8 +72,8 @@ pub(crate) fn upload_words(words: &[usize], ctx: &ExecContext, out: &Resource) -
     upload_bytes(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), ctx, out)
 }
 
-/// Puts a C++ array of parameters on the device, for when there are too many to pass to a launch. Their buffers must
-/// be kept until the kernel that reads the array is queued.
+/// Puts a C++ array of parameters on the device, for when there are too many to pass to a launch. The caller must
+/// keep their buffers alive until it has queued the kernel that reads the array.
 pub(crate) fn upload_params<P: Param>(
     items: impl ExactSizeIterator<Item = P>,
     ctx: &ExecContext,

@@ -1,3 +1,5 @@
+// The methods of `Column` in column.rs, which read one level of an array of any type.
+
 struct Column : ColumnFields {
   __device__ bool is_valid(i64 row) const { return kind != Kind::Nothing && validity[row]; }
   __device__ bool flag(i64 row) const { return bit(values, validity.offset + row); }

@@ -1,4 +1,6 @@
-//! One level of an array of any type, as kernels take it.
+//! [`Column`], the kernel argument for an array of any type, and helpers for the nulls and offsets of arrays.
+//!
+//! A column describes one *level* of an array: its own buffers, without its children.
 
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
@@ -10,7 +12,7 @@ use super::{Arguments, Declarations, Param, kernel_enum};
 use crate::kernel_params;
 
 kernel_params! {
-    /// A bitmap from some bit on. With no data, every bit is set.
+    /// A bitmap that starts at the bit `offset`. If `data` is `None`, every bit is set.
     #[derive(Clone, Default)]
     pub(crate) struct Bits {
         pub(crate) data: Option<Buffer>,
@@ -20,7 +22,8 @@ kernel_params! {
 }
 
 impl Bits {
-    /// An array that is known to have no nulls is always read without its bits, so all kernels agree on its nulls.
+    /// The validity of an array. If the array is known to have no nulls, its bitmap is left out, so that all kernels
+    /// agree on its nulls.
     pub(crate) fn validity(array: &DeviceArray) -> Self {
         Self { data: array.validity().filter(|_| may_have_nulls(array)).cloned(), offset: array.offset() }
     }
@@ -46,26 +49,28 @@ kernel_enum! {
 }
 
 kernel_params! {
-    /// It is good for the stream of the context that made it.
+    /// The kernel argument for one level of an array. It is valid only on the stream that created it.
     #[derive(Clone, Default)]
     pub(crate) struct Column {
         pub(crate) validity: Bits,
-        /// It starts at the first row, except for bits, which share the validity's offset.
+        /// The first buffer, from the array's first row on. For booleans it is the whole bitmap, which is read at the
+        /// validity's offset.
         pub(crate) values: Option<Buffer>,
-        /// The bytes under offsets, the sizes of list views, or a table of the buffers under views.
+        /// The second buffer: the bytes of strings, the sizes of list views, or a table of the data buffers of views.
         data: Data,
         pub(crate) kind: Kind,
+        /// The bytes of one entry of `values`.
         pub(crate) width: usize,
     }
     with "column.cuh";
-    /// The most bytes that a view holds itself.
+    /// A view of up to this many bytes holds them inline.
     const MAX_INLINE_BYTES: u32 = 12;
 }
 
 #[derive(Clone, Default)]
 struct Data {
     buffer: Option<Buffer>,
-    /// The owner of the addresses in a table of views.
+    /// Keeps alive the buffers whose addresses are in a table of views.
     _held: Option<DeviceArray>,
 }
 
@@ -80,7 +85,8 @@ impl Param for Data {
 }
 
 impl Column {
-    /// Of a dictionary this is the keys, and of a union the type ids. A type with no buffer has just its validity.
+    /// The top level of an array. The values of a dictionary's column are its keys, and those of a union's are its
+    /// type ids. A type with no buffer has only its validity.
     pub(crate) fn of(array: &DeviceArray, ctx: &ExecContext) -> Result<Self> {
         let (mut data, mut held) = (None, None);
         let (kind, width) = match Layout::of(array.data_type())? {
@@ -117,7 +123,7 @@ impl Column {
         })
     }
 
-    /// Other values, of a fixed width, with the same nulls.
+    /// A column with the same nulls as this one, and with other values of a fixed width.
     pub(crate) fn with_values(&self, values: Buffer, width: usize) -> Self {
         Self {
             validity: self.validity.clone(),
@@ -129,27 +135,28 @@ impl Column {
     }
 }
 
+/// Whether the array's own validity may have a null.
 pub(crate) fn may_have_nulls(array: &DeviceArray) -> bool {
     array.known_null_count() != Some(0)
 }
 
-/// Whether the rows of a dictionary, a union or a run-end array may stand for values that are null.
+/// Whether the array is a dictionary, a union or a run-end array whose rows may refer to null values.
 pub(crate) fn may_have_null_values(array: &DeviceArray) -> bool {
     matches!(array.data_type(), DataType::Dictionary(..) | DataType::Union(..) | DataType::RunEndEncoded(..))
         && array.children().iter().any(may_have_logical_nulls)
 }
 
-/// Whether a row may be null, by its own validity bit or by the value that it stands for.
+/// Whether a row may be null, either by its own validity bit or because it refers to a null value.
 pub(crate) fn may_have_logical_nulls(array: &DeviceArray) -> bool {
     may_have_nulls(array) || may_have_null_values(array)
 }
 
-/// The rows of a child that has `list_size` for every row of its parent.
+/// The rows of `child` that belong to the rows of `parent`, where each parent row has `list_size` child rows.
 pub(crate) fn child_slice(parent: &DeviceArray, child: &DeviceArray, list_size: usize) -> Result<DeviceArray> {
     child.slice(parent.offset() * list_size, parent.len() * list_size)
 }
 
-/// One of an array's buffers, whose rows have this width, without those before the array's first.
+/// The array's buffer at `index`, starting at the array's offset. Each row takes `width` bytes.
 pub(crate) fn buffer_from_offset(array: &DeviceArray, index: usize, width: usize) -> Result<Buffer> {
     let (buffer, start) = (&array.buffers()[index], array.offset() * width);
     buffer.slice(start, buffer.len() - start)

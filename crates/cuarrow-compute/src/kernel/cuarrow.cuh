@@ -40,7 +40,7 @@ __device__ inline void write_bit(u32* bits, i64 row, bool value) {
 #endif
 }
 
-// What every view has. Rows count from 0, whatever the array's offset.
+// The members that every view has. Rows count from 0, whatever the array's offset.
 struct Rows {
   const u8* validity;
   i64 offset;

@@ -1,4 +1,4 @@
-//! A kernel that is loaded for the host device.
+//! Loading and running a kernel on the host device.
 
 use std::ffi::c_void;
 use std::io::Write;
@@ -12,7 +12,7 @@ use libloading::Library;
 use super::launch::PackedArguments;
 use crate::errors::invalid;
 
-/// The functions of `compile/runner.h`. Their library stays loaded for good.
+/// The functions of `compile/runner.h`. Their library is never unloaded.
 #[derive(Clone, Copy)]
 pub(super) struct HostFunction {
     run: unsafe extern "C" fn(*mut *mut c_void, u32, u32),

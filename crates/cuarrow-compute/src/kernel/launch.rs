@@ -15,8 +15,8 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 
 /// A kernel's arguments, in order, from [`Kernel::launch`].
 ///
-/// Each buffer that is added is ordered for the stream, and stays borrowed until the kernel is queued. Its
-/// memory is then kept until the kernel has finished. Values are copied as the kernel is queued.
+/// Adding a buffer orders the stream after the buffer's writers. The buffer stays borrowed until the kernel is
+/// queued, and its memory is then kept until the kernel has finished. Values are copied when the kernel is queued.
 #[derive(Debug)]
 #[must_use = "nothing happens until a launch is run"]
 pub struct Launch<'a> {
@@ -25,16 +25,17 @@ pub struct Launch<'a> {
     shared_bytes: u32,
 }
 
-/// The arguments so far, which each [`Param`] adds itself to.
+/// The arguments of a [`Launch`] so far. The launch owns this, and lends it to each [`Param`] to append its value. If
+/// a parameter cannot be added, as when a buffer is on another device, running the launch gives the error.
 #[derive(Debug)]
 pub struct Arguments<'a> {
     ctx: &'a ExecContext,
     words: PackedArguments,
-    /// The first thing that went wrong, which running reports.
+    /// The first error in adding an argument. Running the launch returns it.
     error: Option<Error>,
 }
 
-/// The arguments, each a whole number of words, and the word at which each starts.
+/// The words of all arguments, and the word at which each argument starts.
 #[derive(Debug, Default)]
 pub(super) struct PackedArguments {
     words: SmallVec<[u64; 32]>,
@@ -61,13 +62,14 @@ impl Arguments<'_> {
         self.words.words.resize(self.words.words.len() + count, 0);
     }
 
-    /// Adds the address of a buffer that `order` readies for the stream. The launch must borrow that buffer.
+    /// Appends the address of a buffer. `order` orders the stream after the buffer's other users, and returns the
+    /// address. The launch must borrow that buffer.
     pub(super) fn pointer(&mut self, order: impl FnOnce(&Stream) -> Result<usize>) {
         let address = self.try_step(|ctx| order(ctx.stream()));
         self.word(address.unwrap_or(0) as u64);
     }
 
-    /// Runs a step that the current argument needs. If it fails, so will the launch.
+    /// Runs a step that the current argument needs. If the step fails, this keeps the error for the launch to return.
     pub(super) fn try_step<T>(&mut self, step: impl FnOnce(&ExecContext) -> Result<T>) -> Option<T> {
         let place = self.words.count();
         step(self.ctx)
@@ -76,8 +78,8 @@ impl Arguments<'_> {
     }
 }
 
-/// The bytes of a C++ array of these parameters. Their buffers are ordered for the context's stream, and must be kept
-/// until the kernel that reads the array is queued.
+/// The words of a C++ array of these parameters. This orders the context's stream for their buffers, which the caller
+/// must keep alive until it has queued the kernel that reads the array.
 pub(super) fn pack_array<P: Param>(
     items: impl ExactSizeIterator<Item = P>,
     ctx: &ExecContext,
@@ -157,14 +159,15 @@ impl<'a> Launch<'a> {
         unsafe { self.queue(|_| (blocks, threads)) }
     }
 
-    /// As [`run`](Self::run), for a number of blocks that is worked out from the data.
+    /// As [`run`](Self::run), for a number of blocks that depends on the data. Fails if a grid cannot have that many.
     pub(crate) unsafe fn run_blocks(self, blocks: usize, threads: u32) -> Result<()> {
         let too_many = |_| unsupported("the input is too large for one launch");
         // SAFETY: the caller's promise.
         unsafe { self.run(i32::try_from(blocks).map_err(too_many)? as u32, threads) }
     }
 
-    /// `shape` gives the blocks and threads for a card, or for the host.
+    /// Queues the kernel. `shape` gives the number of blocks and threads for a GPU, or for the host if it gets
+    /// `None`.
     unsafe fn queue(self, shape: impl FnOnce(Option<&GpuProperties>) -> (u32, u32)) -> Result<()> {
         let Self { kernel, arguments: Arguments { ctx, mut words, error }, shared_bytes } = self;
         // SAFETY: the caller vouches for the kernel.

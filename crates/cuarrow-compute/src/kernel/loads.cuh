@@ -1,5 +1,6 @@
-// Reading and writing values whose width is known only as a kernel runs. It compiles for both devices.
+// Reading and writing values whose width is known only at run time. This file compiles for both devices.
 
+// A mask of the lowest `count` bits. `count` is clamped to the range 0 to 32.
 __device__ inline u32 low_bits(i64 count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
 
 template <class T>
@@ -30,7 +31,7 @@ __device__ inline void store_integer(u8* values, i64 width, i64 index, u64 value
   else values[index] = u8(value);
 }
 
-// The first of [0, count) for which `below` is false, or `count`.
+// A binary search for the first index in [0, count) for which `below` is false. It gives `count` if there is none.
 template <class Below>
 __device__ inline i64 partition_point(i64 count, Below below) {
   i64 low = 0, high = count;
@@ -42,10 +43,12 @@ __device__ inline i64 partition_point(i64 count, Below below) {
   return low;
 }
 
-// Whether `load_unaligned` can read from `at`: the aligned words around it must lie within the bytes.
+// Whether `load_unaligned` can read at the offset `at` of `len` bytes. The aligned words around it must lie within
+// them.
 __device__ inline bool can_load_unaligned(i64 at, i64 len) { return at >= 8 && at + 16 <= len; }
 
-// Eight bytes at any address, the least significant first. A GPU is slow to load single bytes.
+// Loads eight bytes from any address, the least significant first. It uses two aligned loads, because a GPU is slow
+// to load single bytes.
 __device__ inline u64 load_unaligned(const u8* bytes) {
   int misalignment = int(reinterpret_cast<u64>(bytes) & 7);
   return load<u64>(bytes - misalignment, 0) >> 8 * misalignment | load<u64>(bytes - misalignment, 1) << 1 << (63 - 8 * misalignment);
@@ -60,7 +63,7 @@ __device__ inline u64 word_at(Bytes bytes, i64 at) {
   return word;
 }
 
-// How many of the first `len` bytes are the same before one differs.
+// The length of the common prefix of `a` and `b`, up to `len`.
 __device__ inline i64 common_length(const u8* a, const u8* b, i64 len) {
   i64 at = 0;
 #pragma unroll 1

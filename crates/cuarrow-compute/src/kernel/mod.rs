@@ -1,4 +1,5 @@
-//! The kit for writing kernels, which users and the built-in operations share.
+//! The kit for writing kernels, which users and the built-in operations share. This file has [`Kernel`], which
+//! compiles and loads one.
 
 pub(crate) mod buffers;
 pub(crate) mod column;
@@ -82,7 +83,8 @@ enum Loaded {
 /// NVRTC recurses deeply, so it gets the stack that a main thread has.
 const COMPILER_STACK: usize = 8 << 20;
 
-/// A kernel on one device. Each has its own lock, so compiling one holds up only those who want the same.
+/// The loaded code of one kernel on one device. Each slot has its own lock, so a compilation blocks only the threads
+/// that want the same kernel.
 type Slot = Arc<Mutex<Option<Loaded>>>;
 
 impl Kernel {
@@ -138,6 +140,8 @@ impl Kernel {
         Launch::new(self, ctx)
     }
 
+    /// The kernel's code on a device. The first call for a device compiles and loads it.
+    ///
     /// # Safety
     ///
     /// On the host, loading runs the source's initialisers, which must be harmless.
@@ -170,12 +174,13 @@ impl Kernel {
             Code::Source(source) => {
                 compile::cubin(&self.name, source, gpu.architecture, Some(gpu.driver_major))?
             }
-            // The driver tells a binary by its first bytes, and would then trust the sizes that follow.
+            // The driver recognises a binary by its first bytes, and would then trust the sizes that follow. The
+            // leading space makes sure that it reads this as text.
             Code::Ptx(ptx) => c_string(format!(" {ptx}"))?.into_bytes_with_nul(),
             Code::Binary(image) => image.clone(),
         };
-        // SAFETY: the image is the compiler's, checked against its hash if it was cached; or text that ends in a
-        // NUL; or one that the caller of `from_cubin` vouched for.
+        // SAFETY: the image is one of three things: the compiler's output, checked against its hash if it was cached;
+        // text that ends in a NUL; or an image that the caller of `from_cubin` vouched for.
         let function = unsafe { Function::load(device, &image, &c_string(&*self.name)?) }?;
         Ok(Loaded::Cuda(function, gpu))
     }
@@ -185,7 +190,8 @@ impl Kernel {
     }
 }
 
-/// Compiles side by side the built-in kernels that an operation is about to need, which shortens its first call.
+/// Compiles and loads, each on its own thread, the built-in kernels that an operation is about to need. This shortens
+/// the operation's first call.
 pub(crate) fn load_in_parallel<'a>(kernels: impl IntoIterator<Item = &'a Kernel>, ctx: &ExecContext) {
     let mut missing: Vec<_> =
         kernels.into_iter().filter(|kernel| !kernel.is_loaded.load(Ordering::Relaxed)).collect();

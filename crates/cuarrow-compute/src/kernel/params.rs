@@ -22,14 +22,15 @@ use crate::errors::invalid;
 /// | another struct of parameters | the struct of that name |
 /// | a reference to any of these | the same |
 pub trait Param {
-    /// How many 64-bit words it takes.
+    /// The number of 64-bit words that a value takes among a kernel's arguments.
     #[doc(hidden)]
     const WORDS: usize = 1;
 
-    /// Declares the C++ type if it needs that, and returns its name.
+    /// Declares the C++ type if it needs a declaration, and returns its name.
     #[doc(hidden)]
     fn declare(declarations: &mut Declarations) -> String;
 
+    /// Appends the value's words to a kernel's arguments.
     #[doc(hidden)]
     fn write(&self, arguments: &mut Arguments);
 }
@@ -40,23 +41,31 @@ pub trait Params {
     type Borrowing<'a>: Param;
 }
 
-/// C++ source that declares some types, each once, and after those that it is made of.
+/// The C++ declarations that come before a [`TypedKernel`](crate::TypedKernel)'s source. Each type is declared once,
+/// after the types of its fields.
+///
+/// The kernel creates this, and passes it to the [`Param`] implementation of its struct.
 #[derive(Debug, Default)]
 pub struct Declarations {
-    /// The name and the source of each.
+    /// The name and the source of each declaration so far.
     added: Vec<(&'static str, String)>,
     source: String,
 }
 
 impl Declarations {
-    /// Starts with what the structs of this crate need.
+    /// Declarations that start with `loads.cuh`, which the structs of this crate need.
     pub(crate) fn with_loads() -> Self {
         let mut declarations = Self::default();
         declarations.add("loads.cuh", include_str!("loads.cuh"));
         declarations
     }
 
-    /// `methods` is a file's name and text. It defines the struct, by deriving it from `<name>Fields`.
+    /// Declares a C++ struct, and returns its name. If another struct has that name already, the kernel fails to
+    /// compile.
+    ///
+    /// Each of `fields` is a C++ type and a field name, and takes a whole number of 64-bit words. Each of `constants`
+    /// is a line from [`Constant::declaration`]. `methods` is the name and the text of a C++ file. If it is given,
+    /// the fields go in a struct `<name>Fields`, and the file must define the struct `name` by deriving from that.
     pub fn add_struct(
         &mut self,
         name: &'static str,
@@ -76,11 +85,12 @@ impl Declarations {
         self.add(name, &source)
     }
 
-    /// The declarations, after the header that they need.
+    /// The declarations as source, after an include of `cuarrow.cuh`.
     pub(crate) fn into_source(self) -> String {
         format!("#include \"cuarrow.cuh\"\nusing namespace cuarrow;\n{}", self.source)
     }
 
+    /// Adds `source` under a name, unless it has been added already. Returns the name.
     pub(crate) fn add(&mut self, name: &'static str, source: &str) -> String {
         match self.added.iter().find(|(other, _)| *other == name) {
             Some((_, other)) if other == source => {}
@@ -94,14 +104,15 @@ impl Declarations {
     }
 }
 
-/// The type of a constant in [`kernel_params!`](crate::kernel_params).
+/// A type that a constant in [`kernel_params!`](crate::kernel_params) can have: `bool`, `usize`, or an integer of 32
+/// or 64 bits. Its `Display` text must be a C++ literal.
 pub trait Constant: Display {
     /// The C++ type.
     const TYPE: &str;
-    /// What C++ needs after the digits.
+    /// The suffix that a C++ literal of this type needs, such as `ull`.
     const SUFFIX: &str = "";
 
-    /// A line of C++.
+    /// The line of C++ that declares a `constexpr` with this name and value.
     fn declaration(&self, name: &str) -> String {
         format!("constexpr {} {name} = {self}{};\n", Self::TYPE, Self::SUFFIX)
     }
@@ -116,7 +127,8 @@ macro_rules! constants {
     )+};
 }
 
-// A size is an `int` if it fits one, which keeps the arithmetic of a kernel's loops in 32 bits.
+// A `usize` is declared `auto`, so it is an `int` if it fits one. That keeps the arithmetic of a kernel's loops in 32
+// bits.
 constants!(bool => "bool", i32 => "i32", u32 => "u32", i64 => "i64", u64 => "u64" "ull", usize => "auto");
 
 /// Declares a kernel's parameters and constants once, for Rust and for C++. A
@@ -284,7 +296,8 @@ fn aligned<T: Element>(address: usize, len: usize) -> Result<usize> {
 #[derive(Debug)]
 pub struct Out<'a, T> {
     buffer: Option<NonNull<BufferMut>>,
-    /// The stream of its first launch. A buffer remembers one writing stream, so a launch on a second could outlive it.
+    /// The stream of the first launch that used this. A buffer records only one writing stream, so its memory could
+    /// be freed while a launch on a second stream still runs.
     stream: OnceCell<Stream>,
     borrow: PhantomData<(&'a mut BufferMut, T)>,
 }
@@ -309,8 +322,9 @@ impl<T: Element> Param for Out<'_, T> {
     fn write(&self, arguments: &mut Arguments) {
         match self.buffer {
             Some(mut buffer) => {
-                // SAFETY: this holds the only borrow of the buffer, is not `Sync`, and uses it nowhere else. A `RefCell`
-                // would fix the lifetime, and structs could then not be nested in ones that borrow for less.
+                // SAFETY: this `Out` holds the only borrow of the buffer, is not `Sync`, and uses the buffer nowhere
+                // else. A `RefCell` would need no `unsafe`, but would make the lifetime invariant, and a struct could
+                // then not be nested in one with a shorter borrow.
                 let buffer = unsafe { buffer.as_mut() };
                 arguments.pointer(|stream| {
                     if self.stream.get_or_init(|| stream.clone()) != stream {
@@ -403,7 +417,7 @@ impl<T: Param> Param for &T {
     }
 }
 
-/// Up to `CAPACITY` items, which a kernel reads by `count` and `[index]`.
+/// A list of up to `CAPACITY` items that is passed by value. A kernel reads it through `count` and `[index]`.
 pub(crate) struct BoundedVec<T, const CAPACITY: usize>(pub(crate) Vec<T>);
 
 impl<T, const CAPACITY: usize> FromIterator<T> for BoundedVec<T, CAPACITY> {
@@ -426,7 +440,7 @@ impl<T: Param, const CAPACITY: usize> Param for BoundedVec<T, CAPACITY> {
 
     fn write(&self, arguments: &mut Arguments) {
         let unused = CAPACITY.checked_sub(self.0.len());
-        let unused = arguments.try_step(|_| unused.ok_or_else(|| invalid("a table has too many items")));
+        let unused = arguments.try_step(|_| unused.ok_or_else(|| invalid("a list in a kernel's parameters has too many items")));
         self.0.len().write(arguments);
         self.0.iter().for_each(|item| item.write(arguments));
         arguments.zeros(unused.unwrap_or(0) * T::WORDS);

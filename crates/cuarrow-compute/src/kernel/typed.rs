@@ -1,4 +1,4 @@
-//! A kernel whose parameters both compilers check.
+//! [`TypedKernel`], whose parameters are checked by both the Rust and the C++ compiler.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -8,7 +8,7 @@ use cuarrow_memory::ExecContext;
 use super::{Declarations, Kernel, Launch, Param, Params};
 
 /// A kernel that takes one struct from [`kernel_params!`](crate::kernel_params). Rust refuses any other argument, and
-/// C++ any other signature.
+/// C++ refuses any other signature.
 ///
 /// ```
 /// use cuarrow_compute::{Out, TypedKernel, kernel_params};
@@ -38,12 +38,13 @@ use super::{Declarations, Kernel, Launch, Param, Params};
 pub struct TypedKernel<P>(Kernel, PhantomData<fn(P)>);
 
 impl<P: Params> TypedKernel<P> {
-    /// `source` defines the function `name`. It comes after `cuarrow.cuh`, `using namespace cuarrow`, and the
-    /// declarations of `P` and its constants.
+    /// `source` must define the function `name`. It is compiled after `cuarrow.cuh`, `using namespace cuarrow`, and
+    /// the declarations of `P` and its constants.
     pub fn from_source(name: &str, source: &str) -> Self {
         Self::with_declarations(Declarations::default(), name, source)
     }
 
+    /// As [`Self::from_source`], with `declarations` placed before those of `P`.
     pub(crate) fn with_declarations(mut declarations: Declarations, name: &str, source: &str) -> Self {
         let (params, bytes) = (P::Borrowing::declare(&mut declarations), 8 * P::Borrowing::WORDS);
         let source = format!(

@@ -1,4 +1,4 @@
-//! Columns whose type has been checked, as kernel arguments. `cuarrow.cuh` has the other side of each.
+//! Typed views of columns, for use as kernel arguments. `cuarrow.cuh` has the C++ struct of each.
 
 use std::marker::PhantomData;
 
@@ -35,7 +35,7 @@ elements!(bool, i8, i16, i32, i64, u8, u16, u32, u64, f32, f64);
 impl Offset for i32 {}
 impl Offset for i64 {}
 
-/// What a type's values are stored as. Rust and the header use the same names.
+/// The name of the number type in which a type's values are stored. Rust and `cuarrow.cuh` use the same names.
 pub(crate) fn element_of(data_type: &DataType) -> Option<&'static str> {
     use DataType::*;
     Some(match data_type {
@@ -64,7 +64,7 @@ fn check<T: sealed::Element>(array: &DeviceArray, found: Option<&str>, view: &st
     ))
 }
 
-/// Adds the header's `Rows`, and then some of the array's buffers.
+/// Writes the fields of `Rows` in `cuarrow.cuh`, and then the addresses of the array's first `buffers` buffers.
 fn write_view(array: &DeviceArray, buffers: usize, arguments: &mut Arguments) {
     array.validity().filter(|_| array.known_null_count() != Some(0)).write(arguments);
     array.offset().write(arguments);

@@ -1,4 +1,4 @@
-//! Taking batches apart, and putting them together.
+//! Helpers that take batches apart and put them together.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ pub(super) fn column_indices(batch: &DeviceRecordBatch, names: &[impl AsRef<str>
     names.iter().map(|name| batch.index_of(name.as_ref())).collect()
 }
 
-/// A batch with the names of `like`'s columns, and the types of these arrays.
+/// A batch of `arrays`, with the column names of `like`. Each field takes the type of its new array.
 pub(super) fn replace_arrays(like: &DeviceRecordBatch, arrays: Vec<DeviceArray>) -> Result<DeviceRecordBatch> {
     let retype = |(field, array): (&FieldRef, DeviceArray)| match field.data_type() == array.data_type() {
         true => (field.clone(), array),
@@ -36,7 +36,7 @@ pub(crate) fn fields_and_arrays(batch: &DeviceRecordBatch) -> impl Iterator<Item
     batch.schema_ref().fields().iter().cloned().zip(batch.columns().iter().cloned())
 }
 
-/// A column that may have nulls, with a field for the array's type.
+/// The array, with a nullable field of this name.
 pub(crate) fn named_column(name: &str, array: DeviceArray) -> (FieldRef, DeviceArray) {
     (Arc::new(Field::new(name, array.data_type().clone(), true)), array)
 }
@@ -45,7 +45,7 @@ pub(super) fn nullable(field: &Field) -> FieldRef {
     Arc::new(field.clone().with_nullable(true))
 }
 
-/// Checks the names of a result's columns.
+/// Fails if two of a result's columns would have the same name.
 pub(super) fn check_names_differ<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<()> {
     let mut seen = HashSet::new();
     match names.into_iter().find(|&name| !seen.insert(name)) {

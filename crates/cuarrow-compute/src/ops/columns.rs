@@ -1,4 +1,4 @@
-//! Arrays and batches alike.
+//! [`Columns`], which lets one function take either an array or a batch.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use super::physical_null_count;
 use crate::errors::invalid;
 use crate::kernel::column::may_have_nulls;
 
-/// What operations take: a [`DeviceArray`] or a [`DeviceRecordBatch`].
+/// The input of an operation: a [`DeviceArray`] or a [`DeviceRecordBatch`].
 pub trait Columns: sealed::Columns {}
 
 impl Columns for DeviceArray {}
@@ -26,11 +26,11 @@ impl Columns for DeviceRecordBatch {}
 mod sealed {
     use super::*;
 
-    /// No other crate can make one, so none can call the methods.
+    /// No other crate can make a token, so no other crate can call the methods that take one.
     #[derive(Debug)]
     pub struct Token;
 
-    /// An array has no schema.
+    /// The schema in these methods is `None` for an array.
     pub trait Columns: Clone {
         fn match_to(&self, other: &Self, _: Token) -> Result<Cow<'_, Self>>;
         fn parts(&self, _: Token) -> (&[DeviceArray], usize, Option<SchemaRef>);
@@ -81,7 +81,7 @@ mod sealed {
     }
 }
 
-/// What operations ask of their input.
+/// The methods that operations use on their input. An array counts as one column, with no field.
 pub(crate) trait ColumnsExt: Columns {
     fn arrays(&self) -> &[DeviceArray] {
         self.parts(Token).0
@@ -95,17 +95,17 @@ pub(crate) trait ColumnsExt: Columns {
         self.parts(Token).2.map(|schema| schema.fields()[index].clone())
     }
 
-    /// The same columns in the order of `other`'s, whose names and types they must have.
+    /// The same columns, reordered to match `other`. Fails unless they have the same names and types as its columns.
     fn matched_to(&self, other: &Self) -> Result<Cow<'_, Self>> {
         self.match_to(other, Token)
     }
 
-    /// The same shape, with other rows.
+    /// A value with the same schema as this one, made of `arrays`, which have `rows` rows.
     fn with_arrays(&self, arrays: Vec<DeviceArray>, rows: usize) -> Result<Self> {
         Self::from_parts(with_ordered_flags(arrays, self.arrays()), rows, self.parts(Token).2, Token)
     }
 
-    /// One row of each column, which may be null.
+    /// A value made of `arrays`, which have one row and this one's types. Every field becomes nullable.
     fn with_one_row(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
         let schema = self.parts(Token).2.map(|schema| {
             let fields = schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
@@ -114,7 +114,8 @@ pub(crate) trait ColumnsExt: Columns {
         Self::from_parts(with_ordered_flags(arrays, self.arrays()), 1, schema, Token)
     }
 
-    /// One row that sums up each column, which may have another type or be null.
+    /// A value made of `arrays`, which have one row that summarises each column. The fields keep their names, take
+    /// the types of `arrays`, and become nullable.
     fn with_summary_row(&self, arrays: Vec<DeviceArray>) -> Result<Self> {
         let schema = self.parts(Token).2.map(|schema| {
             let fields = schema.fields().iter().zip(&arrays);
@@ -131,12 +132,12 @@ fn field_for(name: &str, array: &DeviceArray) -> Field {
     Field::new(name, array.data_type().clone(), true).with_dict_is_ordered(array.is_ordered())
 }
 
-/// A dictionary that comes from an ordered one is ordered too.
+/// Marks each result as an ordered dictionary if its input is one.
 fn with_ordered_flags(results: Vec<DeviceArray>, inputs: &[DeviceArray]) -> Vec<DeviceArray> {
     results.into_iter().zip(inputs).map(|(result, input)| result.with_ordered(input.is_ordered())).collect()
 }
 
-/// Names the column in which an error arose, if it has a name.
+/// Adds the name of the column at `index` to an error. A lone array has no name, so its errors stay as they are.
 pub(crate) fn with_column_name(input: &impl Columns, index: usize, error: Error) -> Error {
     match input.field(index) {
         Some(field) => in_column(&field, error),
@@ -144,7 +145,7 @@ pub(crate) fn with_column_name(input: &impl Columns, index: usize, error: Error)
     }
 }
 
-/// Runs `work` on each column, and names the one on which it fails.
+/// Runs `work` on each column. An error gets the name of the column that caused it.
 pub(crate) fn map_columns<T>(
     input: &impl Columns,
     mut work: impl FnMut(&DeviceArray) -> Result<T>,
@@ -153,7 +154,7 @@ pub(crate) fn map_columns<T>(
     arrays.map(|(index, array)| work(array).map_err(|error| with_column_name(input, index, error))).collect()
 }
 
-/// Fails if `source` has nulls, and they would land in one of these columns of `input` that may have none.
+/// Fails if `source` has nulls and one of these `columns` of `input` is not nullable, since it would receive them.
 pub(crate) fn check_nullable(
     input: &impl Columns,
     mut columns: Range<usize>,
@@ -172,6 +173,7 @@ pub(crate) fn check_nullable(
     Ok(())
 }
 
+/// Fails unless the input is on the context's device.
 pub(crate) fn check_device(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     let device = input.arrays().iter().find_map(DeviceArray::device);
     device.map_or(Ok(()), |device| check_same_device("data", device, "context", ctx.device()))

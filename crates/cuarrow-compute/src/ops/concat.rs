@@ -1,4 +1,4 @@
-//! Joining arrays end to end.
+//! Concatenating arrays or batches.
 
 use std::borrow::Cow;
 
@@ -10,12 +10,12 @@ use super::{on_device, validate_for_kernels};
 use crate::errors::invalid;
 use crate::plan::totals::total_rows;
 
-/// The rows of each input in turn. There must be at least one, and their types must match. The columns of batches are
-/// matched by name, and the result has the first's schema.
+/// The rows of each input in turn. There must be at least one input, and their types must match. The columns of
+/// batches are matched by name, and the result has the schema of the first batch.
 ///
-/// This waits for the sizes of strings and lists. The result shares what views point at, and a dictionary that all
-/// inputs have. The values of other dictionaries are merged on the CPU, so that none repeats. Ordered ones keep their
-/// order, and it is an error if they do not agree on one.
+/// This waits for the sizes of strings and lists. The result shares the data buffers of views, and shares a
+/// dictionary if every input has the same one. Different dictionaries are merged on the CPU, so that no value
+/// repeats. Ordered dictionaries keep their order, and it is an error if their orders conflict.
 ///
 /// ```
 /// use arrow_array::StringArray;
@@ -45,10 +45,10 @@ pub fn concat<'a, T: Columns + 'a>(
     first.with_arrays(unsafe { on_device!(ctx, concat(&inputs, ctx, out)) }?, rows)
 }
 
-/// `other`, validated, with its columns in the order of `first`'s.
+/// `other`, validated, with its columns reordered to match `first`.
 fn matched<'a, T: Columns>(first: &T, other: &'a T, ctx: &ExecContext) -> Result<Cow<'a, T>> {
     let matched = other.matched_to(first)?;
-    // If it is borrowed, it has the first's own fields.
+    // A borrowed result has exactly the fields of `first`, so its nullability needs no check.
     if let Cow::Owned(matched) = &matched {
         for (index, array) in matched
             .arrays()

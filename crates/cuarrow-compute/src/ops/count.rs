@@ -1,4 +1,4 @@
-//! Counting nulls, and the rows that are not.
+//! Counting the rows that are null, and the rows that are not.
 
 use arrow_array::{Array, Int64Array};
 use cuarrow_base::Profiled;
@@ -9,10 +9,11 @@ use super::columns::{Columns, ColumnsExt, check_device, map_columns};
 use super::on_device;
 use crate::kernel::column::may_have_null_values;
 
-/// The number of null rows. Unless that is [known](DeviceArray::known_null_count), this waits for the answer.
+/// The number of null rows. Unless that number is already [known](DeviceArray::known_null_count), this waits for the
+/// count.
 ///
-/// A row of a dictionary, a union or a run-end array is null if the value that it stands for is. If such an array may have
-/// null values, it is downloaded to be counted.
+/// A row of a dictionary, a union or a run-end array is null if the value that it refers to is null. If such an array
+/// may have null values, it is downloaded to be counted.
 ///
 /// ```
 /// use arrow_array::Int32Array;
@@ -31,7 +32,8 @@ pub fn null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
     physical_null_count(array, ctx)
 }
 
-/// The number of nulls, as [`DeviceArray::known_null_count`] counts them.
+/// The number of nulls in the array's own validity bitmap, as [`DeviceArray::known_null_count`] counts them. Nulls
+/// among the values that rows refer to are not counted.
 pub fn physical_null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
     match (array.known_null_count(), array.validity()) {
         (None, Some(_)) => on_device!(ctx, physical_null_count(array, ctx)),
@@ -39,8 +41,8 @@ pub fn physical_null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usi
     }
 }
 
-/// The rows of each column that [`null_count`] does not count, as one row of `Int64`. A GPU is waited for
-/// only if an array has to be downloaded.
+/// The number of rows in each column that are not null, as one row of `Int64`. Nulls are defined as in
+/// [`null_count`]. This waits for the GPU only if an array has to be downloaded.
 pub fn count<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
     let _range = Profiled::new("count");
     check_device(input, ctx)?;

@@ -1,4 +1,4 @@
-//! The distinct keys of some rows.
+//! `distinct` and `encode`, which find the distinct keys of some rows.
 
 use arrow_schema::DataType;
 use cuarrow_base::{Count, Profiled};
@@ -12,10 +12,11 @@ use super::{filter, on_device, validate_for_kernels};
 use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;
 
-/// The first row of each key, in the batch's order. `on` names the keys, and with no names every column is one.
+/// The first row that has each key, in the batch's order. `on` names the key columns. If it is empty, every column is
+/// a key.
 ///
 /// Keys are compared as in [`aggregate`](crate::aggregate). The other columns may have any type. This waits for the
-/// number of rows, and the result shares what [`filter`]'s does.
+/// number of rows. The result shares the same buffers with the input as a result of [`filter`] does.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -81,8 +82,8 @@ pub fn encode(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<
     let data_type = DataType::Dictionary(DataType::Int32.into(), array.data_type().clone().into());
     let (validity, buffers) = (numbers.validity().cloned(), numbers.buffers().to_vec());
     let encoded = DeviceArray::try_new(data_type, array.len(), validity, buffers, [values])?;
-    // SAFETY: each number that is not null counts the first rows before its key's, so it is one of the values, which are
-    // rows of a validated array.
+    // SAFETY: each number that is not null is the position of the row's key among the first rows, so it is an index
+    // into `values`. Those values are rows of a validated array.
     unsafe { mark_checked(&encoded) };
     Ok(encoded)
 }

@@ -1,4 +1,4 @@
-//! Expressions over a batch.
+//! Evaluating expressions over a batch: `evaluate`, `select` and `with_columns`.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -18,8 +18,8 @@ use crate::{Expr, Kernel};
 
 /// The value of an expression in each row of a batch, from one kernel that keeps no intermediate column.
 ///
-/// The kernel is compiled once for each shape of expression and its types. A GPU is waited for only if the
-/// expression can fail, or compares an ordered dictionary. An error names the first row that fails.
+/// The kernel is compiled once for each shape of expression and its types. This waits for the GPU only if the
+/// expression can fail, or if it compares an ordered dictionary. An error names the first row that fails.
 ///
 /// ```
 /// use arrow_array::{Int32Array, record_batch};
@@ -51,11 +51,12 @@ pub fn evaluate(
     Ok(unsafe { on_device!(ctx, evaluate(&programs, batch.num_rows(), ctx, out)) }?.swap_remove(0))
 }
 
-/// A batch of named expressions, in the rows at which `predicate` is true, or in all.
+/// A batch with a column for each named expression. It has the rows at which `predicate` is true, or all rows if
+/// there is no predicate.
 ///
-/// The expressions share a kernel and their common parts, and keep no intermediate column. They are calculated
-/// only in the rows that are kept, so an arithmetic error counts only there. An expression that is just a column
-/// may have any type, and with no predicate that column is shared. Names must differ.
+/// The expressions share a kernel and their common subexpressions, and keep no intermediate column. They are
+/// calculated only in the rows that are kept, so an arithmetic error counts only in those rows. An expression that is
+/// just a column may have any type, and with no predicate the result shares that column. The names must differ.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -111,8 +112,9 @@ pub fn select(
     batch_of(columns.iter().zip(&sources).filter_map(column), rows)
 }
 
-/// The batch with more columns, calculated as by [`select`]. One that has a column's name takes that column's place,
-/// and the others go at the end. Every expression reads the batch as it was. The other columns are shared.
+/// The batch with more columns, which are calculated as by [`select`]. A new column that has the name of an existing
+/// column replaces it, and the others go at the end. Every expression reads the original batch. The result shares the
+/// columns that are not replaced.
 pub fn with_columns(
     batch: &DeviceRecordBatch,
     columns: &[(impl AsRef<str>, Expr)],
@@ -136,7 +138,7 @@ pub fn with_columns(
     )
 }
 
-/// The programs for some expressions, with their inputs validated.
+/// Plans the programs for some expressions, and validates the arrays that they read.
 fn plan_programs<'a>(
     exprs: impl IntoIterator<Item = (Option<&'a str>, &'a Expr)>,
     batch: &DeviceRecordBatch,
@@ -152,7 +154,10 @@ fn plan_programs<'a>(
     validate_for_kernels(&batch.project(&columns)?, ctx).map(|()| programs)
 }
 
-/// The kernels that evaluate an expression over a schema: in every row, and in those that a mask keeps.
+/// The two kernels that a GPU would use to evaluate an expression over a batch with this schema. The first evaluates
+/// every row, and the second only the rows that a mask keeps. Nothing is compiled or run, and no GPU is needed.
+///
+/// This fails if a column is missing, or if the expression cannot take the columns' types.
 pub fn expression_kernels(expr: &Expr, schema: &Schema) -> Result<[Kernel; 2]> {
     let ctx = ExecContext::for_thread(&Device::host())?;
     let empty =

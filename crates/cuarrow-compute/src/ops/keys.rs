@@ -1,4 +1,4 @@
-//! What the operations that hash keys have in common.
+//! Helpers for the operations that hash keys: aggregates, joins, `distinct` and `encode`.
 
 use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
@@ -11,7 +11,7 @@ use crate::errors::unsupported;
 use crate::plan::order::Order;
 use crate::plan::ranks::with_numbered_values;
 
-/// The columns at these positions, validated. None may be nested.
+/// The columns at these positions, validated. Fails if one of them is nested.
 pub(super) fn validated_keys(
     batch: &DeviceRecordBatch,
     column_indices: &[usize],
@@ -22,7 +22,7 @@ pub(super) fn validated_keys(
     validate_for_kernels(&keys, ctx).map(|()| keys)
 }
 
-/// The keys, each as [`with_numbered_values`] gives it.
+/// Applies [`with_numbered_values`] to each key.
 pub(super) fn with_numbered_dictionaries(
     keys: &DeviceRecordBatch,
     ctx: &ExecContext,
@@ -30,7 +30,7 @@ pub(super) fn with_numbered_dictionaries(
     replace_arrays(keys, map_columns(keys, |key| with_numbered_values(key, ctx))?)
 }
 
-/// Row numbers are `u32`. `what` says whose rows these are.
+/// Fails unless the row numbers fit a `u32`. `what` names the owner of the rows in the error.
 pub(crate) fn check_row_limit(what: &str, rows: usize) -> Result<()> {
     match u32::try_from(rows) {
         Ok(_) => Ok(()),
@@ -42,7 +42,7 @@ pub(crate) fn check_row_limit(what: &str, rows: usize) -> Result<()> {
     }
 }
 
-/// The rows at `indices`, which are not checked.
+/// As [`take`](crate::take), without checking the indices.
 ///
 /// # Safety
 ///

@@ -37,8 +37,8 @@ pub(crate) use self::validate::validate_for_kernels;
 pub use self::validate::validate;
 pub use self::validity::validity;
 
-/// Calls the function of this name in `cpu` or in `cuda`, whichever has the context's device. The second is unsafe
-/// if it relies on the checks before it.
+/// Calls the function of this name in `cpu` or in `cuda`, according to the context's device. The `cuda` function is
+/// `unsafe` if it relies on the checks that the operation has made.
 macro_rules! on_device {
     ($ctx:ident, $function:ident($($argument:expr),* $(,)?)) => {
         match $ctx.device().cuda_ordinal() {

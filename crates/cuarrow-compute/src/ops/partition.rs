@@ -12,12 +12,12 @@ const MAX_PARTITIONS: usize = 1 << 20;
 
 /// Splits rows into 1 to 2^20 `partitions` by a hash of their `keys`. Rows keep their order within each.
 ///
-/// Keys are of the types that [`sort_indices`](crate::sort_indices) takes. A row's partition depends only on its
-/// keys' bytes: it is the same on both devices, and for a string in any layout or in a dictionary. -0.0 goes with 0.0, and
-/// every NaN with every other.
+/// Keys may have the types that [`sort_indices`](crate::sort_indices) takes. A row's partition depends only on the
+/// bytes of its keys. So it is the same on both devices, and for a string in any layout or in a dictionary. -0.0 is
+/// in the same partition as 0.0, and all NaNs are in one partition.
 ///
-/// The partitions are slices of one result, so they can be sent without a copy, and its memory returns when the last
-/// of them goes. This waits for their sizes.
+/// The partitions are slices of one result, so they can be sent without a copy. The result's memory is freed when the
+/// last partition is dropped. This waits for the sizes of the partitions.
 ///
 /// ```
 /// use arrow_array::record_batch;

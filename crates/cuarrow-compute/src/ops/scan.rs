@@ -52,11 +52,11 @@ pub fn offsets<O: Offset>(
     check_fits(total, size_of::<O>()).map(|()| (offsets, total))
 }
 
-/// The total of each row and those before it. A null row stays null, and adds nothing.
+/// The running total: the sum of each row and the rows before it. A null row stays null, and adds nothing.
 ///
-/// The array has integers, booleans, floats or durations, and the totals have the type that [`sum`](crate::sum)
-/// gives. One that does not fit is an error, so a GPU is waited for unless they are floats. Those are added in an
-/// order that depends on the device.
+/// The array must have integers, booleans, floats or durations. The totals have the type that [`sum`](crate::sum)
+/// gives. A total that does not fit is an error, so this waits for the GPU unless the values are floats. Floats are
+/// added in an order that depends on the device.
 pub fn cumulative_sum(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     let _range = Profiled::new("cumulative_sum");
     let to = sum_type(array.data_type());

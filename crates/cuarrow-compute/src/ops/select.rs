@@ -1,4 +1,4 @@
-//! Picking rows: by a mask, by indices, or all of them.
+//! Copying rows: `filter` by a mask, `take` by indices, and `compact`.
 
 use std::borrow::Cow;
 
@@ -12,7 +12,7 @@ use super::{evaluate, on_device, validate_for_kernels};
 use crate::Expr;
 use crate::errors::invalid;
 
-/// What says which rows of a `T` to keep: a boolean [`DeviceArray`] or, for a batch, an [`Expr`].
+/// Says which rows of a `T` to keep. It is a boolean [`DeviceArray`] or, for a batch, an [`Expr`].
 pub trait Predicate<T>: sealed::Predicate<T> {}
 
 impl<T, P: sealed::Predicate<T>> Predicate<T> for P {}
@@ -43,11 +43,11 @@ mod sealed {
     }
 }
 
-/// The rows at which a boolean `mask` is true. Those at which it is null are left out. The mask has the input's length,
-/// or is an expression over a batch.
+/// The rows at which a boolean `mask` is true. Rows at which it is null are left out. The mask is an array of the
+/// input's length, or an expression over a batch.
 ///
 /// This waits for the number of rows, and for the sizes of strings and lists. The result shares the input's
-/// dictionaries and what its views point at; if the mask is all true, it may share everything.
+/// dictionaries, and the data buffers of its views. If the mask is all true, the result may share every buffer.
 pub fn filter<T: Columns>(
     input: &T,
     mask: &impl Predicate<T>,
@@ -62,7 +62,7 @@ pub fn filter<T: Columns>(
     input.with_arrays(arrays, rows)
 }
 
-/// A boolean array on the context's device, with a row for each of the input's.
+/// The predicate as a mask. Fails unless the mask is boolean, is on the context's device, and has the input's length.
 pub(super) fn checked_mask<'a, T: Columns>(
     predicate: &'a impl Predicate<T>,
     input: &T,
@@ -79,11 +79,11 @@ pub(super) fn checked_mask<'a, T: Columns>(
     check_device(&*mask, ctx).map(|()| mask)
 }
 
-/// The rows at `indices`, which are integers of any type. A null index gives a null, and one that is out of
-/// bounds an error.
+/// The rows at `indices`, which are integers of any type. A null index gives a null. An index that is out of bounds
+/// is an error.
 ///
 /// This waits for the check of the indices, and for the sizes of strings and lists. The result shares the input's
-/// dictionaries and what its views point at.
+/// dictionaries, and the data buffers of its views.
 ///
 /// ```
 /// use arrow_array::{Int32Array, StringArray};
@@ -117,8 +117,8 @@ pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out
     input.with_arrays(taken, indices.len())
 }
 
-/// The same rows in buffers of their own, which hold no more than those rows need. This lets go of the rest of
-/// a sliced array, or of a batch that another process lent.
+/// Copies the rows into new buffers, which hold no more than those rows need. Use it to release the rest of a sliced
+/// array, or a batch that another process lent.
 ///
 /// A dictionary's values are copied whole.
 pub fn compact<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
@@ -126,7 +126,11 @@ pub fn compact<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Resu
     compact_with(input, true, ctx, out)
 }
 
-/// As [`compact`], but dictionaries may stay as they are.
+/// As [`compact`], but without the cost of copying dictionaries.
+///
+/// On a GPU, the result shares the values of each dictionary with `array`, and keeps them alive. All other buffers
+/// are new, and lie on `out`. The host device copies the dictionaries too. This fails if `array` is not on the
+/// context's device, if its contents are invalid, or if `out` has no room.
 pub fn compact_around_dictionaries(
     array: &DeviceArray,
     ctx: &ExecContext,

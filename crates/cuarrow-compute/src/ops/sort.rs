@@ -1,4 +1,4 @@
-//! The order of rows by their keys.
+//! Sorting: `sort_indices`, `sort` and `top_k`.
 
 use arrow_schema::{DataType, SortOptions};
 use cuarrow_base::Profiled;
@@ -13,12 +13,13 @@ use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;
 use crate::plan::ranks::sort_key_of;
 
-/// The `UInt32` indices that put rows in order of their keys, the first key first. Equal rows keep their order.
+/// The `UInt32` indices that sort the rows by their keys, of which the first is the most significant. The sort is
+/// stable.
 ///
-/// There is one of `options` for each key. Keys may be of any type that is not nested, or dictionaries of one. Strings
-/// go by their bytes, and an ordered dictionary by its order. -0.0 equals 0.0, and all NaNs are one value, which comes after
-/// every number in either direction. This waits for the minimum and maximum of each key, and then sorts only the
-/// bits that vary.
+/// `options` has one entry for each key. A key may have any type that is not nested, or be a dictionary of such a
+/// type. Strings are ordered by their bytes, and an ordered dictionary by the order of its values. -0.0 equals 0.0,
+/// and all NaNs are one value, which comes after every number in either direction. This waits for the minimum and
+/// maximum of each key, and then sorts only the bits that vary.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -55,7 +56,8 @@ pub fn sort_indices(
 
 /// The batch with its rows in the order of [`sort_indices`]. `by` has the name and the options of each key.
 ///
-/// The other columns may have any type. The result shares what [`take`](crate::take)'s does.
+/// The other columns may have any type. The result shares the same buffers with the input as a result of
+/// [`take`](crate::take) does.
 pub fn sort(
     batch: &DeviceRecordBatch,
     by: &[(&str, SortOptions)],
@@ -69,11 +71,11 @@ pub fn sort(
     unsafe { take_unchecked(batch, &order, ctx, out) }
 }
 
-/// The first `k` rows in order of their keys, or all if there are fewer, without sorting the others. `by` has the name of
-/// each key, and whether its greatest values come first.
+/// The first `k` rows in order of their keys, or all rows if there are fewer. The other rows are not sorted. `by` has
+/// the name of each key, and whether its greatest values come first.
 ///
-/// In both directions, NaN comes after the numbers, and then the nulls. Otherwise the order is that of [`sort`], so equal
-/// rows keep theirs.
+/// In both directions, NaN comes after the numbers, and the nulls come last. Otherwise the order is that of [`sort`],
+/// so equal rows keep their order.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -112,7 +114,8 @@ pub fn top_k(
     }
 }
 
-/// Row numbers are `u32`, as in arrow-rs.
+/// Fails unless there is a key, every key's type has an order, and the row numbers fit a `u32`, as they must in
+/// arrow-rs.
 pub(super) fn check_sort_keys(keys: &impl Columns) -> Result<()> {
     if keys.arrays().is_empty() {
         return Err(invalid("there must be at least one key"));

@@ -1,4 +1,4 @@
-//! Totals.
+//! The sum of a whole column.
 
 use arrow_schema::{DataType, Field};
 use cuarrow_base::Profiled;
@@ -9,11 +9,11 @@ use super::{on_device, validate_for_kernels};
 use crate::errors::unsupported;
 use crate::plan::totals::sum_type;
 
-/// The sum of each column, as one row, which is null if all of its rows are.
+/// The sum of each column, as one row. A sum is null if the column has no row that is not null.
 ///
-/// Integers and booleans give `Int64` or `UInt64`, floats give `Float64`, a decimal gives the largest precision of its width,
-/// and a duration keeps its type. A total that does not fit is an error, whatever the order of the rows. A GPU is waited
-/// for only if that could happen.
+/// Integers and booleans give `Int64` or `UInt64`, floats give `Float64`, a decimal gives the largest precision of
+/// its width, and a duration keeps its type. A total that does not fit is an error, whatever the order of the rows.
+/// This waits for the GPU only if the total could overflow.
 ///
 /// Floats are added as `f64`, in an order that depends on the device, to within `rows × 2⁻⁵³ × Σ|x|` of the exact sum.
 ///
@@ -33,12 +33,16 @@ pub fn sum<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T
     sums(input, sum_type, ctx, out)
 }
 
-/// As [`sum`], but the total has the column's own type, and it is an error if it does not fit that.
+/// As [`sum`], but the total has the column's own type. A total that does not fit that type is an error.
 pub fn sum_checked<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
     sums(input, DataType::clone, ctx, out)
 }
 
-/// An extension type, such as a period or a UUID, gives its storage a meaning that a sum would not keep.
+/// Fails with [`Unsupported`](ErrorKind::Unsupported) if the field has an extension type, such as a period or a UUID.
+/// Such a type gives its storage a meaning that a sum would not keep.
+///
+/// [`sum`] and the aggregates check the fields of a batch themselves. A lone array has no field, so a caller that
+/// keeps a field beside the array should call this first. The storage type is not checked here.
 pub fn check_summable(field: &Field) -> Result<()> {
     let refusal = |name| Err(unsupported(format!("the extension type {name:?} cannot be summed")));
     field.extension_type_name().map_or(Ok(()), refusal)

@@ -5,12 +5,13 @@ use cuarrow_memory::{ExecContext, Result};
 use super::columns::{Columns, check_device};
 use super::on_device;
 
-/// Checks that offsets, views, keys, type ids and run ends lie within what they point at, and that text is UTF-8.
+/// Checks that offsets, views, keys, type ids and run ends are within the data that they refer to, and that text is
+/// UTF-8.
 ///
 /// The text or the view of a null row may be anything.
 ///
-/// Operations do this themselves, once for each array that came from buffers or from another process, so call it
-/// only to choose when that wait happens. A slice is checked along with the whole array that it is from.
+/// Operations do this themselves, once for each array that came from raw buffers or from another process. So call it
+/// only to choose when that wait happens. Checking a slice checks the whole array that it was cut from.
 ///
 /// ```
 /// use arrow_schema::DataType;
@@ -29,7 +30,8 @@ pub fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     on_device!(ctx, validate(input, ctx))
 }
 
-/// What an operation does first. On the host device, it validates the copy that it works on instead.
+/// Checks the input's device and, on a GPU, validates its contents. An operation calls this before a kernel reads the
+/// input. The host device validates later instead, when it copies the input to work on it.
 pub(crate) fn validate_for_kernels(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     check_device(input, ctx)?;
     on_device!(ctx, validate_for_kernels(input, ctx))

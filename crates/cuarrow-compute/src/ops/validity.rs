@@ -1,4 +1,4 @@
-//! The rows that are valid in several arrays at once.
+//! Combining the validity of several arrays.
 
 use std::sync::Arc;
 
@@ -16,11 +16,11 @@ use crate::{col, lit};
 /// A kernel's parameters are limited in size, so more arrays than this take several launches.
 const ARRAYS_PER_LAUNCH: usize = 32;
 
-/// A bitmap of the rows in which none of the arrays is null, for the result of an operation on them. It starts at
-/// bit 0, whatever their offsets. There is none if the arrays are known to have no nulls.
+/// A bitmap of the rows in which none of the arrays is null, for use as the validity of a result. The bitmap starts
+/// at bit 0, whatever the arrays' offsets. The result is `None` if the arrays are known to have no nulls.
 ///
-/// A row of a dictionary is also null if its value is. The arrays have one length, and none of them is a
-/// union or runs with nulls.
+/// A row of a dictionary is also null if its value is null. The arrays must have the same length, and none of them
+/// may be a union or a run-end array with nulls.
 ///
 /// ```
 /// use arrow_array::StringArray;
@@ -57,7 +57,8 @@ pub fn validity<'a>(
     Ok(all_valid.map(|flags| flags.buffers()[0].clone()))
 }
 
-/// Whether each row is true in `so_far`, and not null in any of the numbered arrays.
+/// Whether each row is true in `so_far`, and is not null in any of `arrays`. Each array comes with its position, for
+/// errors.
 fn still_valid(
     so_far: Option<DeviceArray>,
     arrays: &[(usize, &DeviceArray)],

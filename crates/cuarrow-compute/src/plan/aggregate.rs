@@ -1,4 +1,4 @@
-//! Building aggregates.
+//! [`Aggregate`], and the methods of [`Expr`] that make one.
 
 use arrow_schema::DataType;
 
@@ -12,8 +12,10 @@ use super::expr::Expr;
 #[must_use]
 pub struct Aggregate {
     pub(crate) function: Function,
-    /// The value comes first, and only a count of rows has none. When the results of several batches are merged, a mean
-    /// is followed by the number of values that it stands for, and perhaps by their variance and the rest of that mean.
+    /// The first operand is the value to aggregate. Only a count of rows has none.
+    ///
+    /// When the results of several batches are merged, the value is a partial mean. It is followed by the number of
+    /// values in that mean and, for a [`Moment`], by their variance and their [`Moment::MeanResidual`].
     pub(crate) operands: Vec<Expr>,
     /// Whether each distinct value counts once.
     pub(crate) is_distinct: bool,
@@ -32,12 +34,12 @@ pub(crate) enum Function {
     Moment(Moment),
 }
 
-/// What is calculated from the differences between a group's values and one of them. Sums of the values and of their
-/// squares would lose the variance of values that are far from zero.
+/// A statistic that is calculated from the differences between a group's values and one of those values. Summing the
+/// values and their squares instead would lose the variance of values that are far from zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Moment {
     Mean,
-    /// What the mean loses by being rounded to a float.
+    /// The exact mean minus the mean as rounded to a float.
     MeanResidual,
     Variance {
         ddof: u32,
@@ -52,7 +54,7 @@ impl Aggregate {
         Self { function, operands: operands.into(), is_distinct: false }
     }
 
-    /// How many columns, literals and operators it has.
+    /// The number of columns, literals and operators in its operands.
     pub(crate) fn size(&self) -> usize {
         self.operands.iter().map(|operand| operand.count).fold(0, usize::saturating_add)
     }

@@ -1,4 +1,4 @@
-//! Telling from the least and greatest values in a part of a table that none of its rows passes a filter.
+//! Using the minimum and maximum of each part of a table to find the parts in which no row can pass a filter.
 
 use std::cmp::Ordering;
 
@@ -8,22 +8,26 @@ use super::expr::{Comparison, Expr, Operator, Step};
 use super::literal::Literal;
 use crate::cpu::value::{Reader, Value};
 
-/// What is known of a column. Each array has a row for each part of the table.
+/// The statistics of one column, for [`may_match`]. Each field has an entry for each part of the table, such as each
+/// row group of a Parquet file.
+///
+/// The statistics are trusted: bounds that are too tight make `may_match` rule out parts that have matching rows.
 #[derive(Debug)]
 pub struct Bounds {
-    /// No value is below this, NaN apart. It is null if it is unknown.
+    /// For each part, a value that no row is below, apart from NaN. A null means that the bound is unknown.
     pub min: ArrayRef,
-    /// No value is above this.
+    /// For each part, a value that no row is above, apart from NaN, or a null. It has the same type as `min`.
     pub max: ArrayRef,
     /// Whether the part may have a null.
     pub may_be_null: Vec<bool>,
-    /// Whether it may have anything else.
+    /// Whether the part may have a row that is not null.
     pub may_be_valid: Vec<bool>,
 }
 
 /// For each part, whether some row may be true, and whether some row may be false.
 type Outcomes = Vec<(bool, bool)>;
 
+/// What is known about the value of a subexpression.
 enum Operand<'a> {
     Column(Bounds),
     Literal(&'a Literal),
@@ -31,12 +35,21 @@ enum Operand<'a> {
     Unknown,
 }
 
-/// The names of the columns that an expression reads, in order. They may repeat.
+/// The names of the columns that an expression reads, in order. A name appears once for each use.
 pub fn columns_of(expr: &Expr) -> impl Iterator<Item = &str> {
     expr.steps.iter().filter_map(|step| if let Step::Column(name) = step { Some(&**name) } else { None })
 }
 
-/// For each of a table's `parts`, whether `filter` may be true in some row. `bounds` gives what is known of a column.
+/// For each of a table's `parts`, whether `filter` may be true in some row. A part that gets `false` need not be
+/// read.
+///
+/// `bounds` gives the statistics of the column with a name, or `None` if there are none. Statistics are ignored
+/// unless each field has `parts` entries, and `min` and `max` have one type. Give none for an ordered dictionary,
+/// which a filter compares by its own order.
+///
+/// Only these are understood: comparisons of a column with a literal, `is_in`, `is_null`, boolean columns, and their
+/// combinations by `and`, `or` and `!`. Anything else may be true in every part. This runs on the CPU, and does not
+/// check the filter's types.
 pub fn may_match(filter: &Expr, parts: usize, bounds: &dyn Fn(&str) -> Option<Bounds>) -> Vec<bool> {
     use Operand::*;
     let outcomes = |operand: Operand<'_>| match operand {
@@ -89,10 +102,12 @@ fn mirrored(how: Comparison) -> Comparison {
     }
 }
 
-/// `None` unless the column's type holds the literal exactly, and the literal is neither null nor NaN.
+/// The outcomes of comparing a column with a literal. They are unknown, and so `None`, if the literal is null or NaN,
+/// or if the column's type cannot hold it exactly.
 fn compare(column: &Bounds, how: Comparison, literal: &Literal) -> Option<Outcomes> {
     let (data_type, is_float) = (column.min.data_type(), column.min.data_type().is_floating());
-    // Beside a float, an integer or a decimal may be rounded.
+    // An integer or a decimal column may be rounded when it is compared with a float literal, so its bounds prove
+    // nothing.
     let literal = literal.as_type(data_type).filter(|_| is_float || !literal.0.data_type().is_floating())?;
     let (min, max, literal) = (Reader::of(&column.min), Reader::of(&column.max), Reader::of(&literal.0));
     let value = literal.get(0);
@@ -104,7 +119,7 @@ fn compare(column: &Bounds, how: Comparison, literal: &Literal) -> Option<Outcom
         let greatest = max.get(part).compare(value).unwrap_or(Ordering::Greater);
         let orderings = [Ordering::Less, Ordering::Equal, Ordering::Greater].into_iter();
         let orderings = orderings.filter(|ordering| (least..=greatest).contains(ordering)).map(Some);
-        // The bounds say nothing of NaN, which has no ordering.
+        // The bounds do not cover NaN, so a float column may also have a value with no ordering.
         let mut answers = orderings.chain(is_float.then_some(None)).map(|ordering| how.holds(ordering));
         (may_be_valid && answers.clone().any(|holds| holds), may_be_valid && answers.any(|holds| !holds))
     };
@@ -112,7 +127,7 @@ fn compare(column: &Bounds, how: Comparison, literal: &Literal) -> Option<Outcom
 }
 
 fn is_in(column: &Bounds, values: &[Literal]) -> Option<Outcomes> {
-    /// More values would take longer to try than most parts take to read.
+    /// Testing more values than this would take longer than reading most parts.
     const MAX_VALUES: usize = 1024;
     let mut any = vec![(false, true); column.may_be_valid.len()];
     for value in (values.len() <= MAX_VALUES).then_some(values)? {

@@ -1,4 +1,4 @@
-//! Arithmetic on decimals. Precision and scale grow as in pyarrow, up to what 128 or 256 bits hold.
+//! Arithmetic on decimals. The result's precision and scale grow as in pyarrow, up to the limit of 128 or 256 bits.
 
 use arrow_array::{Decimal128Array, Decimal256Array, Scalar};
 use arrow_buffer::i256;
@@ -10,6 +10,7 @@ use super::literal::Literal;
 use super::program::{Action, Program};
 use crate::errors::unsupported;
 
+/// The precision and scale of a decimal, in integers wide enough to calculate with.
 #[derive(Clone, Copy)]
 struct DecimalSize {
     precision: i32,
@@ -17,7 +18,7 @@ struct DecimalSize {
 }
 
 impl DecimalSize {
-    /// An integer is a decimal with room for all of its type's values.
+    /// An integer type counts as a decimal with enough digits for all of its values.
     fn of(data_type: &DataType) -> Result<Self> {
         use DataType::*;
         let (precision, scale) = match *data_type {
@@ -35,13 +36,13 @@ impl DecimalSize {
         Ok(Self { precision: precision.into(), scale: scale.into() })
     }
 
-    /// The fewest that hold the values of both.
+    /// The smallest size that holds the values of both sizes.
     fn common(self, other: Self) -> Self {
         let scale = self.scale.max(other.scale);
         Self { precision: (self.precision - self.scale).max(other.precision - other.scale) + scale, scale }
     }
 
-    /// The type, with `max_precision` digits at most: 38 or 76.
+    /// The decimal type of this size, with its precision capped at `max_precision`, which is 38 or 76.
     fn data_type(self, max_precision: i32) -> Result<DataType> {
         let scale = i8::try_from(self.scale).ok().filter(|_| self.scale.abs() <= max_precision);
         let scale = scale.ok_or_else(|| {
@@ -57,7 +58,7 @@ impl DecimalSize {
 }
 
 impl Program {
-    /// At least one operand is a decimal. With a float, the result is a `Float64`.
+    /// Arithmetic in which at least one operand is a decimal. If the other is a float, the result is a `Float64`.
     pub(super) fn decimal_arithmetic(&mut self, operation: Arithmetic, a: usize, b: usize) -> Result<usize> {
         for (null, other) in [(a, b), (b, a)] {
             if self.type_of(null).is_null() {
@@ -90,7 +91,7 @@ impl Program {
         ))
     }
 
-    /// Two numbers, of which at least one is a decimal, as one type.
+    /// Converts two numbers, of which at least one is a decimal, to one type.
     pub(super) fn common_decimals(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         if let Some(floats) = self.as_floats(a, b)? {
             return Ok(floats);
@@ -100,7 +101,7 @@ impl Program {
         Ok([self.with_scale(a, common.scale, &to)?, self.with_scale(b, common.scale, &to)?])
     }
 
-    /// A decimal as a `Float64`. Any other node stays as it is.
+    /// Converts a decimal to `Float64`. A node of any other type is returned as it is.
     pub(super) fn decimal_as_float(&mut self, node: usize) -> usize {
         let Some(size) = DecimalSize::of(self.type_of(node)).ok().filter(|_| self.type_of(node).is_decimal())
         else {
@@ -116,7 +117,7 @@ impl Program {
         )
     }
 
-    /// Both as `Float64`, if either is a float.
+    /// Converts both nodes to `Float64`, if either is a float.
     fn as_floats(&mut self, a: usize, b: usize) -> Result<Option<[usize; 2]>> {
         if !self.type_of(a).is_floating() && !self.type_of(b).is_floating() {
             return Ok(None);
@@ -133,7 +134,8 @@ impl Program {
         }
     }
 
-    /// A node's digits at a scale that is no smaller than its own, stored as `to`.
+    /// Converts a node to the type `to`, with its digits multiplied up to `scale`, which is no smaller than its own
+    /// scale.
     fn with_scale(&mut self, node: usize, scale: i32, to: &DataType) -> Result<usize> {
         let (size, max_precision) =
             (DecimalSize::of(self.type_of(node))?, if let DataType::Decimal256(..) = to { 76 } else { 38 });

@@ -1,4 +1,4 @@
-//! Building expressions.
+//! [`Expr`], and the functions and operators that build one.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
@@ -23,13 +23,14 @@ use super::literal::Literal;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Expr {
-    /// Operands come before their operator, so nothing about an expression is recursive.
+    /// The steps in postfix order: operands come before their operator. So no code has to recurse over an expression.
     pub(super) steps: VecDeque<Step>,
-    /// How many steps it has. Beyond [`MAX_STEPS`] they are only counted, since it cannot be evaluated.
+    /// The number of steps. An expression with more than [`MAX_STEPS`] cannot be evaluated, so it keeps only this
+    /// count.
     pub(super) count: usize,
 }
 
-/// The most columns, literals and operators in an expression.
+/// The limit on the number of columns, literals and operators in an expression.
 pub(super) const MAX_STEPS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +52,7 @@ pub(super) enum Step {
 }
 
 impl Step {
+    /// The number of operands that the step takes.
     pub(super) fn arity(&self) -> usize {
         match self {
             Self::Column(_) | Self::Literal(_) | Self::Scalar(_) => 0,
@@ -67,7 +69,8 @@ impl Step {
     }
 }
 
-/// A value that equals only its own clones. So the shape of a graph, and its kernel, never depend on values.
+/// A value that equals only its own clones. Common subexpressions are found by equality, so comparing by identity
+/// keeps the shape of a program, and its kernel, from depending on the values of literals.
 #[derive(Clone, Debug)]
 pub(super) struct ByIdentity<T>(Arc<T>);
 
@@ -93,12 +96,13 @@ impl<T> Hash for ByIdentity<T> {
     }
 }
 
-/// What a cast does with a value that its type cannot hold.
+/// What a cast does with a value that the target type cannot hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum CastMode {
     Fail,
     Null,
-    /// Every value fits, or is an integer that may round to a `Float64`.
+    /// Nothing is checked. Either every value fits, or the value is an integer that is allowed to round to a
+    /// `Float64`.
     Round,
 }
 
@@ -123,7 +127,7 @@ pub(crate) enum Arithmetic {
     Divide,
     Remainder,
     FloorDivide,
-    /// With the divisor's sign.
+    /// The remainder with the divisor's sign, as in Python.
     Modulo,
 }
 
@@ -145,7 +149,7 @@ pub(crate) enum Search {
 }
 
 impl Comparison {
-    /// `ordering` is `None` if either operand is NaN.
+    /// Whether the comparison is true of operands with this `ordering`, which is `None` if either is NaN.
     #[inline]
     pub(crate) fn holds(self, ordering: Option<Ordering>) -> bool {
         match self {
@@ -169,7 +173,7 @@ pub fn lit(value: impl Into<Literal>) -> Expr {
     Expr { steps: [Step::Literal(ByIdentity(Arc::new(value.into())))].into(), count: 1 }
 }
 
-/// The value of an array of one row, such as a sum, in every row. It stays on its device, so nothing waits for it.
+/// The value of a one-row array, such as a sum, in every row. The value stays on its device, so nothing waits for it.
 pub fn scalar(array: &DeviceArray) -> Expr {
     Expr { steps: [Step::Scalar(ByIdentity(Arc::new(array.clone())))].into(), count: 1 }
 }
@@ -217,18 +221,18 @@ impl Expr {
         floor_div => Operator::Arithmetic { operation: Arithmetic::FloorDivide, checked: true };
         /// Python's `%`: the remainder of [`floor_div`](Self::floor_div), which has the divisor's sign.
         floor_mod => Operator::Arithmetic { operation: Arithmetic::Modulo, checked: true };
-        /// This where it is not null, and `other` where it is.
+        /// This value where it is not null, and `other` where it is null.
         fill_null => Operator::FillNull;
         /// Whether this text or binary value starts with the bytes of `other`.
         starts_with => Operator::Search(Search::StartsWith);
-        /// Whether it ends with them.
+        /// Whether this text or binary value ends with the bytes of `other`.
         ends_with => Operator::Search(Search::EndsWith);
-        /// Whether it has them anywhere.
+        /// Whether this text or binary value has the bytes of `other` anywhere in it.
         contains => Operator::Search(Search::Contains);
     }
 
-    /// Whether this equals one of the values. The result is never null: a null is in values that have a null, and
-    /// NaN in those that have NaN. A value that this one's type cannot hold matches nothing.
+    /// Whether this equals one of `values`. The result is never null: a null matches if `values` has a null, and NaN
+    /// matches if `values` has NaN. A value that this expression's type cannot hold matches nothing.
     pub fn is_in(self, values: impl IntoIterator<Item = impl Into<Literal>>) -> Self {
         self.then(Step::IsIn(ByIdentity(Arc::new(values.into_iter().map(Into::into).collect()))))
     }
@@ -258,12 +262,12 @@ impl Expr {
         self.then(Step::Negate { checked: false })
     }
 
-    /// Whether this is null. The result never is.
+    /// Whether this is null. The result is never null.
     pub fn is_null(self) -> Self {
         self.then(Step::Apply(Operator::IsNull))
     }
 
-    /// Whether this is not null. The result never is.
+    /// Whether this is not null. The result is never null.
     pub fn is_not_null(self) -> Self {
         !self.is_null()
     }
@@ -282,7 +286,7 @@ impl Expr {
         self.then(Step::Cast(to, CastMode::Null))
     }
 
-    /// The position of the column that this is, if it changes nothing about it.
+    /// If this expression is just a column of `batch`, perhaps cast to its own type, the position of that column.
     pub(crate) fn as_column(&self, batch: &DeviceRecordBatch) -> Option<usize> {
         let Step::Column(name) = self.steps.front()? else { return None };
         let index = batch.index_of(name).ok()?;
@@ -299,7 +303,8 @@ impl Expr {
         self.followed_by(other).then(Step::Apply(operator))
     }
 
-    /// Moves the shorter, so that a long chain is built in linear time whichever way it leans.
+    /// Appends the steps of `other`. The shorter list is the one that is moved, so a long chain is built in linear
+    /// time whether it nests to the left or to the right.
     fn followed_by(mut self, mut other: Self) -> Self {
         let count = self.count.saturating_add(other.count);
         if count > MAX_STEPS {

@@ -1,4 +1,4 @@
-//! The functions of one value, and the searches of text.
+//! Checking and lowering the functions of one value, such as `abs` and `is_in`, and the text searches.
 
 use arrow_schema::DataType;
 use cuarrow_memory::Result;
@@ -64,6 +64,7 @@ impl Program {
         Ok(self.push(Action::IsIn(Set::of(values, self.type_of(node))?), vec![node], DataType::Boolean))
     }
 
+    /// Fails unless both operands of a search are text or binary. A null literal becomes binary.
     pub(super) fn check_search(&mut self, text: usize, part: usize) -> Result<()> {
         for node in [text, part] {
             if self.type_of(node).is_null() {

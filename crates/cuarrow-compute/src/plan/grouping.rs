@@ -1,4 +1,5 @@
-//! One pass over a batch that puts its rows in groups: the filter, the keys and the aggregates, as one program.
+//! The plan for one pass over a batch that puts its rows in groups. The filter, the keys and the operands of the
+//! aggregates are all outputs of one program.
 
 use std::ops::Range;
 
@@ -15,7 +16,8 @@ use super::totals::sum_type;
 use crate::errors::invalid;
 use crate::ops::{check_summable, validate_for_kernels};
 
-/// A mean adds floats beyond this apart from the others, scaled down by [`HUGE_SCALE`], so that it cannot overflow.
+/// Floats with a magnitude above this are scaled down by [`HUGE_SCALE`] and summed separately, so that a mean cannot
+/// overflow.
 pub(crate) const HUGE_FLOAT: f64 = 1e270;
 pub(crate) const HUGE_SCALE: f64 = (1_u128 << 64) as f64;
 
@@ -26,13 +28,14 @@ pub(crate) type NamedAggregate<'a> = (&'a str, &'a Aggregate);
 pub(crate) struct Query<'a> {
     pub(crate) aggregates: &'a [NamedAggregate<'a>],
     pub(crate) predicate: Option<&'a Expr>,
-    /// Whether it will run on other batches too, whose nulls may be in other columns.
+    /// Whether the query will also run on other batches, which may have nulls in other columns than this batch.
     pub(crate) is_multi_batch: bool,
 }
 
-/// Its inputs are validated, and those that are columns have `rows` rows, which fit a `u32`.
+/// A query that has been checked against a batch. The program's inputs are validated. The inputs that are columns
+/// have `rows` rows, and `rows` fits a `u32`.
 pub(crate) struct Grouping {
-    /// Its outputs are the predicate if there is one, then the keys, and then the operands of the measures.
+    /// The program's outputs are the predicate if there is one, then the keys, and then the operands of the measures.
     pub(crate) program: Program,
     pub(crate) rows: usize,
     /// The outputs that are keys.
@@ -43,37 +46,41 @@ pub(crate) struct Grouping {
 /// An aggregate whose types have been checked.
 pub(crate) struct Measure {
     pub(crate) function: Function,
-    /// Outputs of the program. Those of a moment are `Float64`, apart from a count.
+    /// Positions among the program's outputs. For a [`Function::Moment`], the operands are `Float64`, apart from a
+    /// count.
     pub(crate) operands: Vec<usize>,
     pub(crate) field: FieldRef,
-    /// The column of a minimum or a maximum that a program cannot store, such as text. A device then gives the `UInt32`
-    /// number of the row that has it.
+    /// For a minimum or a maximum of a type that a program cannot output, such as text: the column to take it from.
+    /// The device then gives the `UInt32` number of the row that has the value.
     pub(crate) source: Option<DeviceArray>,
 }
 
-/// What a device makes of a [`Grouping`].
+/// The result of running a [`Grouping`] on a device.
 pub(crate) struct Groups {
     pub(crate) len: usize,
     pub(crate) keys: GroupKeys,
-    /// One for each measure. Numbers of rows are on `ctx.temp()`.
+    /// One array for each measure. An array of row numbers is on `ctx.temp()`, and any other is on `out`.
     pub(crate) results: Vec<DeviceArray>,
 }
 
+/// The keys of the groups, in the form that the device gives them.
 pub(crate) enum GroupKeys {
-    /// The values of the only key, or of none.
+    /// The values of the only key, or `None` if there are no keys.
     Values(Option<DeviceArray>),
-    /// A row of each group, as `UInt32` on `ctx.temp()`. It is the first if equal keys can differ in their bits.
+    /// The number of one row of each group, as `UInt32` on `ctx.temp()`. If equal keys can differ in their bits, as
+    /// floats can, it is the group's first row.
     Rows(DeviceArray),
 }
 
 impl Grouping {
-    /// The most rows of a grouping with measures. A GPU adds 32-bit digits in 64 bits, which then cannot overflow.
+    /// The limit on the rows of a grouping that has measures. A GPU adds 32-bit digits into 64-bit words, and this
+    /// many digits cannot overflow a word.
     pub(crate) const MAX_ROWS: usize = i32::MAX as usize;
-    /// A kernel with more keys or measures than these is slow to compile.
+    /// A kernel with more keys or measures than these limits is slow to compile.
     pub(crate) const MAX_KEYS: usize = 16;
     pub(crate) const MAX_MEASURES: usize = 24;
 
-    /// `keys` must have the batch's rows, and no nested column.
+    /// `keys` must have as many rows as `batch`, and no nested column.
     pub(crate) fn new(
         batch: &DeviceRecordBatch,
         keys: &DeviceRecordBatch,
@@ -106,7 +113,7 @@ impl Grouping {
         Ok(Self { program: planner.program, rows: batch.num_rows(), keys, measures })
     }
 
-    /// Every row, by all of its columns.
+    /// Groups every row by all of its columns, with no filter and no measures.
     pub(crate) fn of_keys(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<Self> {
         Self::new(keys, keys, Query::default(), ctx)
     }
@@ -122,30 +129,33 @@ impl Grouping {
 }
 
 impl Measure {
-    /// The type of the array that a device gives.
+    /// The type of the array that the device gives for this measure.
     pub(crate) fn stored_type(&self) -> &DataType {
         if self.source.is_some() { &DataType::UInt32 } else { self.field.data_type() }
     }
 
+    /// The error for a sum that does not fit its type.
     pub(crate) fn overflow(&self) -> Error {
         let message = format!("overflow: the sum does not fit {}", self.field.data_type());
         with_output_name(Some(self.field.name()), Error::new(ErrorKind::Arithmetic, message))
     }
 }
 
-/// What is done to an expression before a function takes it.
+/// How an operand is converted before an aggregate function reads it.
 #[derive(Clone, Copy, PartialEq)]
 enum Conversion {
     None,
     Float,
-    /// An ordered dictionary's place in its order.
+    /// An ordered dictionary is replaced by the rank of each value in its order.
     Rank,
 }
 
+/// Builds the program of a [`Grouping`].
 struct Planner<'a> {
     program: Program,
     seen: Subexpressions<'a>,
-    /// The output of each operand so far. Measures with the same operand can then share what they add up.
+    /// Each operand so far, with its position among the outputs. Measures with the same operand get the same output,
+    /// which lets them share an accumulator.
     operands: Vec<(&'a Expr, Conversion, usize)>,
     batch: &'a DeviceRecordBatch,
     ctx: &'a ExecContext,
@@ -211,7 +221,7 @@ impl<'a> Planner<'a> {
         Ok(Measure { function, operands, field: field.into(), source })
     }
 
-    /// Returns the operand's output.
+    /// Adds an operand unless it is there already, and returns its position among the program's outputs.
     fn add_operand(&mut self, name: &str, expr: &'a Expr, conversion: Conversion) -> Result<usize> {
         let same =
             self.operands.iter().find(|(other, other_conversion, _)| *other_conversion == conversion && other.steps == expr.steps);

@@ -1,4 +1,5 @@
-//! What both devices follow in a join. One side's keys are built into a hash table, and the other side probes it.
+//! The types and rules that both devices share for joins. The keys of the *build* side go into a hash table, and the
+//! rows of the *probe* side are looked up in it.
 
 use arrow_schema::{DataType, Field};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
@@ -13,34 +14,35 @@ pub(crate) enum Side {
     Build,
 }
 
-/// What is to be done with a hash table, so that a GPU can prepare for it.
+/// How a hash table will be used, so that a GPU can compile the kernels for that while it builds the table.
 #[derive(Clone, Copy)]
 pub(crate) struct IndexUsage<'a> {
-    /// If not, it is asked only which rows have a match.
+    /// Whether the join needs pairs of rows. If not, it asks only which rows have a match.
     pub(crate) needs_pairs: bool,
-    /// Keys like those that will probe it.
+    /// Keys with the same types as the keys that will probe the table.
     pub(crate) probe: &'a DeviceRecordBatch,
-    /// Columns like those that will be gathered.
+    /// Columns with the same types as the columns that will be gathered into the result.
     pub(crate) columns: &'a [DeviceArray],
 }
 
-/// Whether the rows of each side that match nothing are kept.
+/// For each side, whether the result keeps the rows that match nothing.
 #[derive(Clone, Copy)]
 pub(crate) struct KeepUnmatched {
     pub(crate) probe: bool,
     pub(crate) build: bool,
 }
 
-/// The row of each side that each row of a join comes from, as `UInt32` on `ctx.temp()`. A null stands for no row.
+/// For each row of a join's result, the row of each side that it comes from. The arrays are `UInt32`, on
+/// `ctx.temp()`. A null means that the side has no row in that pair.
 pub(crate) struct Pairs {
-    /// `None` if each row appears once, in order.
+    /// `None` if each probe row appears exactly once, in order.
     pub(crate) probe: Option<DeviceArray>,
     pub(crate) build: DeviceArray,
     /// How many pairs, at the end, are build rows that match nothing.
     pub(crate) unmatched_build: usize,
 }
 
-/// Checks that equal values of two keys are stored alike, or are integers.
+/// Fails unless two keys can be joined: either equal values have the same bytes in both, or both are integers.
 pub(crate) fn check_comparable(left: &Field, right: &Field) -> Result<()> {
     use DataType::*;
     let are_comparable = match (value_type(left.data_type()), value_type(right.data_type())) {

@@ -1,4 +1,4 @@
-//! Literals, and the other types that they can take.
+//! Literals, and their conversion to other types.
 
 use std::fmt;
 use std::sync::Arc;
@@ -42,13 +42,13 @@ impl<T: Array> From<Scalar<T>> for Literal {
     }
 }
 
-/// Types between which a value keeps its meaning.
+/// A group of types among which a value can be converted without changing its meaning.
 #[derive(PartialEq)]
 pub(crate) enum Family {
     Number,
     Text,
     Binary,
-    /// With the nanoseconds in a step.
+    /// A date or a timestamp. This and the next two variants hold the number of nanoseconds in the type's unit.
     Instant(i128),
     TimeOfDay(i128),
     Duration(i128),
@@ -90,13 +90,13 @@ pub(super) fn temporal_storage(data_type: &DataType) -> Option<DataType> {
     }
 }
 
-/// The same bytes as another type of their width.
+/// The same bytes, viewed as another type of the same width.
 fn reinterpret(array: &dyn Array, to: &DataType) -> Result<ArrayRef, ArrowError> {
     array.to_data().into_builder().data_type(to.clone()).build().map(make_array)
 }
 
 impl Literal {
-    /// The same value as another type, if that can hold it exactly.
+    /// The same value as the type `to`, if that type can hold it exactly.
     pub(super) fn as_type(&self, to: &DataType) -> Option<Self> {
         let (value, from) = (&self.0, self.0.data_type());
         if from == to {
@@ -106,7 +106,8 @@ impl Literal {
             return (to == &DataType::Boolean || family(to).is_some()).then(|| Self(new_null_array(to, 1)));
         }
         match (family(from)?, family(to)?) {
-            // A time on the wall is no instant until it has a zone.
+            // A timestamp with no time zone is not an instant, so it cannot be converted to or from one that has a
+            // zone.
             _ if has_zone(from) != has_zone(to) => None,
             (Family::Number, _) if from.is_floating() && to.is_decimal() => self.float_as_decimal(to),
             (Family::Instant(step), Family::Instant(other))
@@ -117,7 +118,7 @@ impl Literal {
                 let steps = i64::try_from(nanoseconds / other).ok().filter(|_| nanoseconds % other == 0)?;
                 reinterpret(&Self::from(steps).as_type(&temporal_storage(to)?)?.0, to).ok().map(Self)
             }
-            // A cast there and back would saturate, and so miss that 2^63 - 1 is not a float.
+            // A round trip through a cast would saturate, and so would not show that a float cannot hold 2^63 - 1.
             (Family::Number, _) if from.is_integer() && to.is_floating() => {
                 let (Value::Float(float), is_exact) = Reader::of(value).get(0).cast(to) else { return None };
                 is_exact.then(|| Self::float(float, to))
@@ -135,7 +136,7 @@ impl Literal {
         to.is_floating().then(|| self.rounded(to)).flatten().or_else(|| self.as_type(to))
     }
 
-    /// `value` is exact in the type `to`.
+    /// A float literal of the type `to`, which must hold `value` exactly.
     fn float(value: f64, to: &DataType) -> Self {
         match to {
             DataType::Float16 => Self(Arc::new(Float16Array::from(vec![half::f16::from_f64(value)]))),
@@ -144,7 +145,7 @@ impl Literal {
         }
     }
 
-    /// A float, rounded to another type of float, unless that makes it infinite or zero.
+    /// This float, rounded to another type of float. `None` if rounding would make it infinite or zero.
     fn rounded(&self, to: &DataType) -> Option<Self> {
         let Value::Float(value) = Reader::of(&self.0).get(0) else { return None };
         let rounded = round_to(value, to);
@@ -152,7 +153,7 @@ impl Literal {
         (!loses_value).then(|| Self::float(rounded, to))
     }
 
-    /// A float as a decimal with as many digits as it needs.
+    /// This float as a decimal, with as many digits as it needs.
     pub(super) fn as_exact_decimal(&self) -> Option<Self> {
         let text = self.float_text()?;
         let scale = text.split_once('.').map_or(0, |(_, fraction)| fraction.len());
@@ -162,7 +163,7 @@ impl Literal {
             .then(|| self.float_as_decimal(&DataType::Decimal256(digits as u8, scale as i8)))?
     }
 
-    /// A float stands for the shortest decimal that gives it, which is what its user wrote.
+    /// The shortest decimal text that parses to this float, which is taken to be what the user wrote.
     fn float_text(&self) -> Option<String> {
         Some(match self.0.as_primitive_opt::<Float64Type>() {
             Some(wide) => wide.value(0).to_string(),
@@ -181,7 +182,7 @@ impl Literal {
         (shortest == text || text == "-0").then_some(Self(decimal))
     }
 
-    /// What a kernel reads: the value, a string's bytes, or nothing for a null.
+    /// The bytes that a kernel reads: those of the number or the string, or none for a null.
     pub(crate) fn bytes(&self) -> Vec<u8> {
         match self.0.logical_null_count() {
             0 => RowBytes::of(&self.0).get(0).to_vec(),

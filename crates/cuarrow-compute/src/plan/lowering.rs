@@ -1,4 +1,5 @@
-//! Checking the types of each step, and lowering it to the few actions that both devices have.
+//! Checking the types of each step of an expression, and lowering the step to the few actions that both devices
+//! implement.
 
 use arrow_schema::{DataType, TimeUnit};
 use cuarrow_column::DeviceRecordBatch;
@@ -16,7 +17,7 @@ use super::ranks::Ranks;
 use crate::errors::{invalid, unsupported};
 
 impl Program {
-    /// Adds the nodes of one step, and returns that of its result.
+    /// Adds the nodes that calculate one step, and returns the node of its result.
     pub(super) fn lower(
         &mut self,
         step: &Step,
@@ -44,6 +45,7 @@ impl Program {
         }
     }
 
+    /// Returns a node with the value of `node` as the type `to`. Fails if there is no such cast.
     pub(super) fn cast(&mut self, node: usize, to: &DataType, mode: CastMode) -> Result<usize> {
         check_type(to)?;
         if self.type_of(node) == &DataType::Null {
@@ -66,7 +68,8 @@ impl Program {
         Ok(self.push(action, vec![node], to.clone()))
     }
 
-    /// A literal that has been cast no longer takes the other operand's type.
+    /// Wraps a literal in a node that is not a literal. A literal that has been cast must no longer adapt to the type
+    /// of the other operand.
     fn with_fixed_type(&mut self, node: usize) -> usize {
         let data_type = self.type_of(node).clone();
         match self.as_literal(node) {
@@ -75,7 +78,8 @@ impl Program {
         }
     }
 
-    /// The storage of two extension types, such as periods of days and of months, need not mean the same.
+    /// Fails if the nodes are columns of two different extension types. The same stored value may mean different
+    /// things in them, as it does in periods of days and periods of months.
     fn check_extensions(&self, a: usize, b: usize) -> Result<()> {
         let field = |node: usize| match self.nodes[node].action {
             Action::Input(position) => self.inputs[position].column.as_ref().map(|(_, field)| field),
@@ -144,7 +148,8 @@ impl Program {
         Ok(self.push(Action::Apply(operator), operands, data_type))
     }
 
-    /// In wrapping arithmetic, an integer literal must fit the other operand's type: a wider result would wrap elsewhere.
+    /// In wrapping arithmetic, an integer literal must fit the other operand's type. Promoting to a wider type would
+    /// change the value at which the result wraps.
     fn check_wrapping_literal(&self, literal: usize, other: usize) -> Result<()> {
         let (Some(value), None) = (self.as_literal(literal), self.as_literal(other)) else { return Ok(()) };
         let to = self.type_of(other);
@@ -154,7 +159,7 @@ impl Program {
         Ok(())
     }
 
-    /// If an operand is an ordered dictionary, replaces both by their places in its order.
+    /// If an operand is an ordered dictionary, replaces both operands by their ranks in the dictionary's order.
     fn rank_if_ordered(&mut self, operands: [usize; 2], ctx: &ExecContext) -> Result<()> {
         let ordered = operands.into_iter().filter_map(|node| match self.nodes[node].action {
             Action::Input(position) if self.inputs[position].array.is_ordered() => {
@@ -232,7 +237,7 @@ impl Program {
                 )));
             }
         };
-        // Differences in days cannot overflow, even as seconds.
+        // A difference of two `Date32`s cannot overflow, even after it is converted to seconds.
         let are_days = self.type_of(a) == &Date32;
         let [a, b] = [a, b].map(|node| self.as_int64(node));
         let mut steps = self.arithmetic(operation, !are_days, a?, b?)?;

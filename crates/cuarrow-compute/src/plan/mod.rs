@@ -1,6 +1,6 @@
-//! What both devices follow: the rules for types, and expressions as one typed graph with several outputs.
+//! Planning, which both devices share: the rules for types, and the typed form of expressions.
 //!
-//! Some [`Expr`]s are checked against a batch to give a [`Program`], which either device then runs.
+//! One or more [`Expr`]s are checked against a batch to give a [`Program`], which either device then runs.
 
 mod aggregate;
 mod bounds;

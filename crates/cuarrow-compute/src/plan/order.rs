@@ -1,4 +1,4 @@
-//! How the values of each type are put in order.
+//! How the values of each type are ordered.
 
 use arrow_schema::{DataType, IntervalUnit};
 use cuarrow_column::DeviceArray;
@@ -8,12 +8,13 @@ use crate::errors::unsupported;
 use crate::kernel::kernel_enum;
 
 kernel_enum! {
-    /// The numbers come first.
+    /// How two values of a type are compared. The three kinds of number must be the first variants, because kernels
+    /// test for them with `order <= Order::Float`.
     pub(crate) enum Order {
         Unsigned,
         Signed,
         Float,
-        /// Field by field.
+        /// An interval with several fields is compared field by field.
         Interval,
         Bytes,
     }

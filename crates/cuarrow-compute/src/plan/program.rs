@@ -1,4 +1,4 @@
-//! Expressions as one typed graph.
+//! [`Program`]: one or more expressions as a typed graph.
 
 use std::collections::HashMap;
 
@@ -15,13 +15,16 @@ use super::set::Set;
 use crate::errors::{invalid, unsupported};
 use crate::kernel::column::may_have_logical_nulls;
 
+/// A graph of typed nodes that a device calculates for each row. Nodes are referred to by their positions.
 #[derive(Default)]
 pub(crate) struct Program {
     pub(crate) inputs: Vec<Input>,
-    /// Operands come first. An input or a literal has one user, which may change it.
+    /// Each node comes after its operands. An input or a literal node has only one user, which may therefore change
+    /// it.
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<Output>,
-    /// Whether a nullable column counts as having nulls even if it has none, so that one kernel serves many batches.
+    /// Whether a nullable column is treated as having nulls even if it has none, so that one kernel serves many
+    /// batches.
     pub(crate) expects_nulls: bool,
 }
 
@@ -29,7 +32,7 @@ pub(crate) struct Program {
 #[derive(Clone)]
 pub(crate) struct Input {
     pub(crate) array: DeviceArray,
-    /// The position and the field of the column that it is, or stands for. A scalar has none.
+    /// The position and the field of the column that the array is, or replaces. It is `None` for a scalar.
     pub(crate) column: Option<(usize, FieldRef)>,
 }
 
@@ -46,6 +49,7 @@ impl Input {
     }
 }
 
+/// A node whose values are a result of the program. The name is for errors.
 pub(crate) struct Output {
     pub(crate) node: usize,
     name: Option<String>,
@@ -54,49 +58,52 @@ pub(crate) struct Output {
 pub(crate) struct Node {
     pub(crate) action: Action,
     pub(crate) operands: Vec<usize>,
-    /// For a dictionary, the type of its values.
+    /// The type of the node's value. For a dictionary input, it is the type of the dictionary's values.
     pub(crate) data_type: DataType,
 }
 
+/// What a node calculates.
 pub(crate) enum Action {
-    /// A position in [`Program::inputs`].
+    /// Reads the array at this position in [`Program::inputs`].
     Input(usize),
     Literal(Literal),
-    /// Between numbers and booleans, or from a decimal's digits to a `Float64`.
+    /// Casts between numbers and booleans, or from a decimal's digits to a `Float64`.
     Cast(CastMode),
-    /// Between a temporal type and its integer, or to the same type.
+    /// Keeps the bits and changes the type: between a temporal type and its integer, or to the same type.
     Reinterpret,
-    /// From an integer or a decimal to a decimal of 128 or 256 bits, times ten to this power.
+    /// Converts an integer or a decimal to a decimal of 128 or 256 bits, and multiplies it by ten to this power.
     Rescale(u32),
-    /// Of a float.
+    /// Negates a float.
     Negate,
-    /// Of a float.
+    /// Clears the sign of a float.
     Abs,
-    /// Of a float.
+    /// Drops the fraction of a float.
     Truncate,
     IsIn(Set),
-    /// Arithmetic is on integers, floats and the digits of decimals, and is checked only if it can fail. Operands
-    /// have one type, except that `Int64`, `UInt64` and `Float64` are compared with each other.
+    /// Applies an operator. Arithmetic is on integers, floats and the digits of decimals, and is marked as checked
+    /// only if it can fail. The operands have the same type, except that `Int64`, `UInt64` and `Float64` can be
+    /// compared with each other.
     Apply(Operator),
 }
 
-/// What lets the expressions of a program share their common parts.
+/// The subexpressions that a program has already, so that each is calculated only once.
 #[derive(Default)]
 pub(super) struct Subexpressions<'a> {
-    /// A number for each distinct step with distinct operands.
+    /// An id for each distinct subexpression, which is a step and the ids of its operands.
     ids: HashMap<(&'a Step, Vec<usize>), usize>,
+    /// The node that calculates each id. Inputs and literals are left out, since they are never shared.
     nodes: HashMap<usize, usize>,
 }
 
-/// Part of an expression, which waits for its operator.
+/// A subexpression on the stack, which an operator has yet to take.
 struct Operand {
     id: usize,
     node: usize,
-    /// How many nodes there were before its first.
+    /// The number of nodes that the program had before this subexpression was added.
     start: usize,
 }
 
-/// Where a row's calculation failed.
+/// The node at which a row's calculation failed, and whether the cause was a division by zero.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Failure {
     pub(crate) node: usize,
@@ -105,12 +112,13 @@ pub(crate) struct Failure {
 
 impl Program {
     pub(crate) const MAX_OUTPUTS: usize = 16;
-    /// Expressions share a program up to this many steps. A larger kernel is slow to compile.
+    /// Expressions share a program until it has this many steps. A larger kernel is slow to compile.
     pub(crate) const MAX_SHARED_STEPS: usize = 256;
 
-    /// Programs whose outputs are these expressions, in order. A name is for errors.
+    /// Programs whose outputs are these expressions, in order. Each expression may have a name, for errors.
     ///
-    /// An ordered dictionary that is compared is read from the device, and its ranks are put on `ctx.temp()`.
+    /// If an expression compares an ordered dictionary, this downloads the dictionary's values, and puts their ranks
+    /// on `ctx.temp()`.
     pub(crate) fn for_exprs<'a>(
         exprs: impl IntoIterator<Item = (Option<&'a str>, &'a Expr)>,
         batch: &DeviceRecordBatch,
@@ -135,7 +143,7 @@ impl Program {
         Ok(programs)
     }
 
-    /// Returns the node of the expression's result.
+    /// Adds the nodes of an expression, and returns the node of its result.
     pub(super) fn add<'a>(
         &mut self,
         expr: &'a Expr,
@@ -157,7 +165,7 @@ impl Program {
             let id =
                 *seen.ids.entry((step, operands.iter().map(|operand| operand.id).collect())).or_insert(next);
             let node = if let Some(&node) = seen.nodes.get(&id) {
-                // All that its operands added is copies of inputs and literals.
+                // The operands were seen before too, so they added only copies of inputs and literals, which can go.
                 self.nodes.truncate(start);
                 node
             } else {
@@ -171,7 +179,7 @@ impl Program {
         Ok(stack[0].node)
     }
 
-    /// Makes a node the next output, and returns its position. A name is for errors.
+    /// Makes a node the next output, and returns its position among the outputs. The name is for errors.
     pub(super) fn output(&mut self, node: usize, name: Option<&str>) -> usize {
         self.outputs.push(Output { node, name: name.map(String::from) });
         self.outputs.len() - 1
@@ -186,6 +194,7 @@ impl Program {
         &self.nodes[node].data_type
     }
 
+    /// The error to give when an output has failed in `row`.
     pub(crate) fn error_for(&self, output: &Output, failure: Failure, row: usize) -> Error {
         let (Node { action, operands, data_type }, row) = (&self.nodes[failure.node], Count(row));
         let message = match action {
@@ -203,9 +212,11 @@ impl Program {
         self.nodes.len() - 1
     }
 
+    /// Adds a node that reads the column at `index`. Nodes that read the same column share an input.
     pub(super) fn column(&mut self, index: usize, batch: &DeviceRecordBatch) -> usize {
         let column = &batch.columns()[index];
-        // An array of ranks always comes after the column that it stands for.
+        // An array of ranks has the same index as its column, but always comes after it, so the column is found
+        // first.
         let is_same = |input: &Input| input.column.as_ref().is_some_and(|(seen, _)| *seen == index);
         let position = self.inputs.iter().position(is_same).unwrap_or_else(|| {
             self.inputs.push(Input {
@@ -217,7 +228,8 @@ impl Program {
         self.push(Action::Input(position), vec![], value_type(column.data_type()).clone())
     }
 
-    /// An array with the batch's rows that stands for the column with this field, and is never taken for that column.
+    /// Adds a node that reads `array` in place of the column with this field. The array has the batch's rows. It is
+    /// given an index that no column has, so that [`Self::column`] never finds it.
     pub(super) fn add_substitute(&mut self, array: DeviceArray, field: &FieldRef) -> usize {
         let data_type = value_type(array.data_type()).clone();
         self.inputs.push(Input { array, column: Some((usize::MAX, field.clone())) });
@@ -244,7 +256,7 @@ impl Program {
         if let Action::Literal(value) = &self.nodes[node].action { Some(value) } else { None }
     }
 
-    /// Puts a literal in place of a node, and says whether there was one.
+    /// Replaces a node with a literal, if `value` has one. Returns whether it did.
     pub(super) fn replace(&mut self, node: usize, value: Option<Literal>) -> bool {
         let as_node = |value: Literal| Node {
             data_type: value.0.data_type().clone(),
@@ -254,7 +266,7 @@ impl Program {
         value.map(|value| self.nodes[node] = as_node(value)).is_some()
     }
 
-    /// Gives a node another type, if it is a literal that fits it exactly.
+    /// Gives a node the type `to`, if it is a literal that fits that type exactly. Returns whether it did.
     pub(super) fn coerce(&mut self, node: usize, to: &DataType) -> bool {
         self.replace(node, self.as_literal(node).and_then(|value| value.as_type(to)))
     }
@@ -267,6 +279,7 @@ pub(super) fn with_output_name(name: Option<&str>, error: Error) -> Error {
     }
 }
 
+/// Fails unless the type is allowed. `action` completes the error message, as in "Utf8 cannot be negated".
 pub(super) fn require(is_allowed: impl Fn(&DataType) -> bool, data_type: &DataType, action: &str) -> Result<()> {
     if is_allowed(data_type) { Ok(()) } else { Err(unsupported(format!("{data_type} cannot {action}"))) }
 }
@@ -279,15 +292,17 @@ pub(super) fn is_number_bool_or_time(data_type: &DataType) -> bool {
     is_number(data_type) || data_type == &DataType::Boolean || temporal_storage(data_type).is_some()
 }
 
+/// Whether a program can write values of this type.
 pub(super) fn can_be_output(data_type: &DataType) -> bool {
     is_number_bool_or_time(data_type) || data_type.is_decimal()
 }
 
-/// Whether its validity alone says which rows are null.
+/// Whether an array's own validity says which rows are null, with no need to look at its children.
 pub(super) fn nulls_are_in_validity(data_type: &DataType) -> bool {
     !matches!(data_type, DataType::Union(..) | DataType::RunEndEncoded(..) | DataType::Dictionary(..))
 }
 
+/// Whether the type is text or binary, in any layout but a dictionary.
 pub(super) fn is_bytes(data_type: &DataType) -> bool {
     !matches!(data_type, DataType::Dictionary(..))
         && Order::of(data_type).is_ok_and(|order| order == Order::Bytes)

@@ -1,4 +1,4 @@
-//! Bringing two operands of different types together.
+//! Type promotion: converting two operands of different types so that an operator can take them.
 
 use std::mem::discriminant;
 
@@ -10,7 +10,7 @@ use super::literal::{Family, Literal, family, has_zone, temporal_storage};
 use super::program::{Action, Program, require, is_bytes, is_comparable, is_number, can_be_output};
 use crate::errors::{invalid, unsupported};
 
-/// What two operands are for.
+/// What two operands are used for, which decides how they are promoted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum OperandUse {
     Arithmetic,
@@ -22,7 +22,7 @@ pub(super) enum OperandUse {
 }
 
 impl Program {
-    /// The operands with one type or, for a comparison, with types that compare exactly.
+    /// Converts the operands to one type or, for a comparison, to two types that can be compared exactly.
     pub(super) fn unify(&mut self, a: usize, b: usize, usage: OperandUse) -> Result<[usize; 2]> {
         self.adapt_literal(a, b, usage);
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
@@ -61,9 +61,10 @@ impl Program {
         }
     }
 
-    /// Gives a literal the other operand's type, if it can take it.
+    /// If one operand is a literal that fits the other operand's type, gives it that type.
     fn adapt_literal(&mut self, a: usize, b: usize, usage: OperandUse) {
-        // Between two literals the types alone decide, so that the result's does not depend on their values.
+        // If both are literals, their types alone decide which one adapts, so that the result's type does not depend
+        // on their values.
         let rank = |node: usize| {
             let data_type = self.type_of(node);
             let is_column = self.as_literal(node).is_none();
@@ -83,7 +84,8 @@ impl Program {
         self.replace(literal, adapted);
     }
 
-    /// As pyarrow promotes numbers. A literal that could not take the other's type makes a floating result `Float64`.
+    /// Promotes two numbers as pyarrow does. If one is a literal that could not take the other's type, a floating
+    /// result is `Float64`.
     fn promoted(&mut self, a: usize, b: usize, usage: OperandUse) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a), self.type_of(b));
         let has_literal = self.as_literal(a).or(self.as_literal(b)).is_some();
@@ -92,7 +94,8 @@ impl Program {
             _ if has_literal || [left, right].contains(&&DataType::Float64) => DataType::Float64,
             _ => DataType::Float32,
         };
-        // The result of floating arithmetic is rounded anyway, but Float32 would lose far more of an integer.
+        // An integer may round to Float64, since the result of floating arithmetic is rounded anyway. It may not
+        // round to Float32, which would lose far more.
         let mode =
             if usage == OperandUse::Arithmetic && to == DataType::Float64 { CastMode::Round } else { CastMode::Fail };
         let [a, b] = [a, b].map(|node| match self.as_literal(node).cloned() {
@@ -103,7 +106,8 @@ impl Program {
         Ok([a?, b?])
     }
 
-    /// One type that holds both exactly, or else the widest type of each one's kind.
+    /// Converts two numbers to one type that holds both exactly. If there is no such type, each becomes the widest
+    /// type of its kind: `Int64`, `UInt64` or `Float64`.
     fn comparable_numbers(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
         let has_float = left.is_floating() || right.is_floating();
@@ -118,11 +122,11 @@ impl Program {
         Ok([self.cast(a, &widest(&left), CastMode::Round)?, self.cast(b, &widest(&right), CastMode::Round)?])
     }
 
-    /// Decimals and integers as `Decimal256` with one scale, to be compared.
+    /// Converts two decimals or integers to `Decimal256` with the same scale, so that they can be compared.
     fn with_common_scale(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
         let refusal = || unsupported(format!("{left} and {right} cannot be compared exactly"));
-        // The digits before the point, and the scale.
+        // Gives a node's number of digits before the point, and its scale.
         let mut digits = |node: usize| {
             if self.type_of(node).is_floating() {
                 self.replace(node, self.as_literal(node).and_then(Literal::as_exact_decimal));
@@ -152,7 +156,7 @@ impl Program {
         }))
     }
 
-    /// Two times of one kind as counts of the finer unit, with room for any value.
+    /// Converts two times of the same family to counts of the finer unit, in a type that no value overflows.
     fn comparable_times(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
         check_zones(&left, &right)?;
@@ -170,7 +174,8 @@ impl Program {
         Ok([a?, b?])
     }
 
-    /// Dates, times, timestamps and durations in the finer of their units. A date beside another type becomes a timestamp.
+    /// Converts two dates, times, timestamps or durations to the finer of their units. A date becomes a timestamp,
+    /// unless both have the same type.
     pub(super) fn with_common_unit(&mut self, a: usize, b: usize) -> Result<[usize; 2]> {
         let (left, right) = (self.type_of(a).clone(), self.type_of(b).clone());
         check_zones(&left, &right)?;
@@ -181,7 +186,7 @@ impl Program {
         Ok([self.convert_time(a, &with_unit(&left, unit))?, self.convert_time(b, &with_unit(&right, unit))?])
     }
 
-    /// Converts a time to a type of the same kind, whose unit is the same or finer.
+    /// Converts a time to another type of the same family, whose unit is the same or finer.
     fn convert_time(&mut self, node: usize, to: &DataType) -> Result<usize> {
         let step = |data_type: &DataType| match family(data_type) {
             Some(Family::Instant(step) | Family::TimeOfDay(step) | Family::Duration(step)) => step as i64,
@@ -239,7 +244,7 @@ fn common_integer(a: &DataType, b: &DataType) -> Option<DataType> {
         .find(|wide| holds(wide, a) && holds(wide, b))
 }
 
-/// Whether one type of number or boolean has values that do not fit another.
+/// Whether some value of the number or boolean type `from` does not fit the type `to`.
 pub(super) fn may_not_fit(from: &DataType, to: &DataType) -> bool {
     match (from.primitive_width(), to.primitive_width()) {
         (None, _) | (_, None) => false,
@@ -248,7 +253,7 @@ pub(super) fn may_not_fit(from: &DataType, to: &DataType) -> bool {
         {
             true
         }
-        // A float holds every integer of half its width.
+        // A float holds every integer of half its width exactly, so any wider type is enough.
         (Some(from), Some(to)) => from >= to,
     }
 }

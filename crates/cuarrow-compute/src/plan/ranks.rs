@@ -1,4 +1,5 @@
-//! Dictionaries whose values are replaced by numbers, such as their places in an order.
+//! Replacing the values of a dictionary by numbers, which are quicker to compare. For an ordered dictionary, the
+//! number is the value's rank.
 
 use std::collections::HashMap;
 
@@ -17,16 +18,16 @@ use crate::cpu::rows::RowBytes;
 use crate::errors::invalid;
 use crate::ops::validate_for_kernels;
 
-/// Ordered dictionary arrays, ranked in the one order that they all keep.
+/// Some ordered dictionary arrays, ranked in one order that agrees with the order of each.
 pub(crate) struct Ranks {
-    /// The arrays, validated. Their values are now `Int64` ranks on `ctx.temp()`.
+    /// The arrays, validated, with each dictionary value replaced by its `Int64` rank. The ranks are on `ctx.temp()`.
     pub(crate) arrays: Vec<DeviceArray>,
     /// The value that has each rank.
     values: ArrayRef,
 }
 
 impl Ranks {
-    /// This downloads the dictionaries' values.
+    /// Ranks the arrays. This downloads the dictionaries' values, and fails if their orders conflict.
     pub(crate) fn of(arrays: &[DeviceArray], ctx: &ExecContext) -> Result<Self> {
         let values: Vec<_> = arrays.iter().map(|array| array.children()[0].clone()).collect();
         if let Some(pair) = values.windows(2).find(|pair| pair[0].data_type() != pair[1].data_type()) {
@@ -46,7 +47,7 @@ impl Ranks {
         Ok(Self { arrays: arrays.iter().map(with_ranks).collect::<Result<_>>()?, values: merged.values })
     }
 
-    /// The rank of one value, which has the dictionaries' type.
+    /// The rank of a single value of the dictionaries' value type, or `None` if no dictionary has it.
     pub(crate) fn find(&self, value: &dyn Array) -> Result<Option<i64>> {
         let (all, count) =
             (call_arrow(|| arrow_select::concat::concat(&[&self.values, value]))?, self.values.len());
@@ -55,7 +56,8 @@ impl Ranks {
     }
 }
 
-/// An array whose values sort as this one's rows should: the array itself, unless it is an ordered dictionary.
+/// The array to sort by in place of `array`. That is its ranks if it is an ordered dictionary, and otherwise `array`
+/// itself.
 pub(crate) fn sort_key_of(array: &DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
     if !array.is_ordered() {
         return Ok(array.clone());
@@ -63,10 +65,11 @@ pub(crate) fn sort_key_of(array: &DeviceArray, ctx: &ExecContext) -> Result<Devi
     Ok(Ranks::of(std::slice::from_ref(array), ctx)?.arrays.swap_remove(0))
 }
 
-/// A key that puts rows in the same groups as this one. If it is a dictionary of text that is small for its rows, each
-/// value is replaced by a number, so that the text is compared once and not in every row. That downloads the values.
+/// A key that puts rows in the same groups as `key`. If `key` is a dictionary of text with many rows for each value,
+/// each value is replaced by a number. The text is then compared once, and not in every row. Doing so downloads the
+/// values.
 pub(crate) fn with_numbered_values(key: &DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
-    /// A GPU compares about this many strings in the time that the CPU takes for one.
+    /// A GPU compares about this many strings in the time that the CPU takes to compare one.
     const MIN_ROWS_PER_VALUE: usize = 256;
     let values = values_of(key);
     if !is_bytes(values.data_type()) || values.len() >= key.len() / MIN_ROWS_PER_VALUE {
@@ -84,7 +87,8 @@ pub(crate) fn with_numbered_values(key: &DeviceArray, ctx: &ExecContext) -> Resu
     with_values(key, DeviceArray::from_host(&call_arrow(|| cast(&numbers, &narrowest))?, ctx, ctx.temp())?, ctx)
 }
 
-/// A dictionary array, validated, with other values. They have a fixed width, and are as many as its own.
+/// The dictionary array with its values replaced by `values`, which have a fixed width and the same length as the old
+/// values. The keys are validated.
 fn with_values(array: &DeviceArray, values: DeviceArray, ctx: &ExecContext) -> Result<DeviceArray> {
     let DataType::Dictionary(key, _) = array.data_type() else { return Ok(array.clone()) };
     validate_for_kernels(array, ctx)?;
@@ -97,6 +101,7 @@ fn with_values(array: &DeviceArray, values: DeviceArray, ctx: &ExecContext) -> R
         buffers: array.buffers().into(),
         children: vec![values],
     };
-    // SAFETY: on a GPU the keys have been validated, against as many values. The host device checks what it reads.
+    // SAFETY: on a GPU, the keys have been validated against the same number of values. The host device checks what
+    // it reads.
     replaced.build().inspect(|replaced| unsafe { mark_checked(replaced) })
 }

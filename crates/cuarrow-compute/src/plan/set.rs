@@ -11,7 +11,7 @@ use super::program::is_bytes;
 use crate::cpu::value::{Reader, Value};
 use crate::errors::invalid;
 
-/// A value in a form whose bytes are equal when the values are.
+/// A value in a canonical form, so that equal values have equal bytes.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Member<'a> {
     /// A number of up to eight bytes. An integer keeps its sign, and a float becomes an `f64`.
@@ -20,14 +20,17 @@ pub(crate) enum Member<'a> {
 }
 
 pub(crate) struct Set {
-    /// They are sorted, and all of one kind.
+    /// The members are sorted, and are all words or all bytes.
     pub(crate) members: Vec<Member<'static>>,
+    /// Whether one of the values is null.
     pub(crate) has_null: bool,
+    /// The width in bytes of the type that is looked up, if it has a fixed width.
     width: usize,
 }
 
 impl Set {
-    /// The values that a type can hold. It is an error if one is of another kind, as text is beside a number.
+    /// The set of those `values` that the type `to` can hold. A value of another family, such as text for a numeric
+    /// type, is an error.
     pub(super) fn of(values: &[Literal], to: &DataType) -> Result<Self> {
         let mut set = Self { members: Vec::new(), has_null: false, width: to.primitive_width().unwrap_or(1) };
         let kind = |data_type| family(data_type).as_ref().map(discriminant::<Family>);

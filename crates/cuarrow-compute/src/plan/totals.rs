@@ -6,7 +6,7 @@ use cuarrow_memory::Result;
 
 use crate::errors::invalid;
 
-/// The type that holds a sum of this one.
+/// The type of a sum of values of this type.
 pub(crate) fn sum_type(data_type: &DataType) -> DataType {
     use DataType::*;
     match *data_type {
@@ -34,13 +34,13 @@ pub(crate) fn range_of(data_type: &DataType) -> [i256; 2] {
     }
 }
 
-/// The words of an integer, and one more for its sign.
+/// An integer as four words, the least significant first, and a fifth word that extends its sign.
 pub(crate) fn to_five_words(integer: i256) -> [u64; 5] {
     let (low, high) = integer.to_parts();
     [low as u64, (low >> 64) as u64, high as u64, (high >> 64) as u64, (high >> 127) as u64]
 }
 
-/// The digits after a decimal's point. Any other type has none.
+/// The number of digits after a decimal's point. It is zero for any other type.
 pub(crate) fn scale_of(data_type: &DataType) -> i8 {
     use DataType::*;
     match *data_type {
@@ -49,12 +49,13 @@ pub(crate) fn scale_of(data_type: &DataType) -> i8 {
     }
 }
 
-/// The first row that keeps some lengths from having offsets.
+/// The first row at which some lengths cannot be turned into offsets, and the reason.
 pub(crate) enum BadLength {
     Negative(usize),
     Overflow(usize),
 }
 
+/// The sum of some lengths. Fails if it does not fit an `i64`.
 pub(crate) fn total_rows(mut lens: impl Iterator<Item = usize>) -> Result<usize> {
     let total = lens.try_fold(0, usize::checked_add).filter(|&total| i64::try_from(total).is_ok());
     total.ok_or_else(|| invalid("the result would have 2^63 rows or more"))

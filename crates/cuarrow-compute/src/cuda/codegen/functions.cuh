@@ -1,4 +1,4 @@
-// Searches of text, and of sets.
+// The text searches and `is_in`, for expressions.
 
 __device__ inline bool has_at(Bytes text, i64 first, Bytes part) {
   return first >= 0 && first + part.len <= text.len && compare({text.data + first, part.len}, part) == 0;
@@ -15,7 +15,7 @@ __device__ inline bool contains(Bytes text, Bytes part) {
   return false;
 }
 
-// A value as plan/set.rs keeps it: a word, or bytes.
+// A value in the form of a `Member` in plan/set.rs: a word, or bytes.
 template <class T>
 __device__ inline u64 member(const T& value) {
   if constexpr (IS_FLOAT<T>) return isnan(to_f64(value)) ? ~0ull : to_f64(value) == 0 ? 0 : reinterpret<u64>(to_f64(value));
@@ -26,8 +26,9 @@ template <int WORDS>
 __device__ inline Bytes member(const WideInt<WORDS>& value) { return {reinterpret_cast<const u8*>(&value), sizeof value}; }
 __device__ inline Bytes member(const Bytes& value) { return value; }
 
-// `set` says whether there is a null, where the members start in `constant_bytes`, and how many they are. Each has a word,
-// which for bytes is where they end among those that follow the words.
+// `set` is three words: whether the set has a null, where its members start in `constant_bytes`, and how many there
+// are. Each member has a word. For a number, the word is its value. For bytes, it is where they end among the bytes
+// that follow the words.
 template <class T>
 __device__ inline Nullable<bool> is_in(Nullable<T> input, const u8* constant_bytes, const u64* set) {
   if (!input.valid) return {set[0] != 0, true};

@@ -1,5 +1,5 @@
-//! Running a program as one kernel. A sink takes each row's outputs: it stores all rows, or those that a mask keeps,
-//! or it adds them to their [`groups`].
+//! Running a program as one generated kernel. The kernel passes each row's outputs to a *sink*. One sink stores them
+//! in arrays, for all rows or for those that a mask keeps. Another adds them to their [`groups`].
 
 pub(crate) mod groups;
 mod source;
@@ -20,6 +20,8 @@ use crate::kernel::{Declarations, THREADS};
 use crate::plan::{Action, Failure, CastMode, Node, Operator, Program};
 use crate::{Kernel, Param};
 
+/// The outputs of the programs in every row.
+///
 /// # Safety
 ///
 /// The programs' inputs are validated, and those that are columns have `rows` rows.
@@ -33,7 +35,7 @@ pub(crate) unsafe fn evaluate(
     unsafe { run(programs, rows, None, ctx, out) }
 }
 
-/// The outputs of the programs, in the rows that a mask keeps, or in all.
+/// The outputs of the programs in the rows that `mask` keeps, or in every row if there is no mask.
 ///
 /// # Safety
 ///
@@ -63,7 +65,8 @@ pub(super) unsafe fn run(
             match mask {
                 Some(mask) => launch.arg(&mask.kept()).run_blocks(mask.tiles(), THREADS),
                 None => {
-                    // A thread takes `per_thread` rows, but an input too short to fill one block that way gets a thread for each row.
+                    // A thread takes `per_thread` rows. But an input that would not fill one block that way gets a
+                    // thread for each row.
                     let per_thread = rows_per_thread(program, false);
                     launch.arg(rows).run_over((rows / per_thread).max(rows.min(per_thread * THREADS as usize)))
                 }
@@ -76,19 +79,20 @@ pub(super) unsafe fn run(
     Ok(results)
 }
 
-/// A slot for each output of a program, unless none can fail.
+/// A fault slot for each output of a program, or no slots if the program cannot fail.
 fn fault_slots_for(program: &Program, ctx: &ExecContext) -> Result<Faults> {
     Faults::new(if program.nodes.iter().any(can_fail) { program.outputs.len() } else { 0 }, ctx)
 }
 
-/// The error of the first output that failed, if any did.
+/// Fails with the error of the first output that reported a fault, if any did.
 fn check_faults(program: &Program, faults: Faults, ctx: &ExecContext) -> Result<()> {
     let Some((slot, fault)) = faults.first(ctx)? else { return Ok(()) };
-    // As `Fault` in operators.cuh.
+    // This decodes a `Fault` of operators.cuh.
     let failure = Failure { node: fault.cause as usize / 2, is_zero_divisor: fault.cause % 2 == 1 };
     Err(program.error_for(&program.outputs[slot], failure, fault.row))
 }
 
+/// The kernel that evaluates a program and stores its outputs.
 pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
     let generated = format!(
         "{}constexpr int PER_THREAD = {};\nusing RowSelection = {};\n",
@@ -106,8 +110,8 @@ pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
     ))
 }
 
-/// The kernel whose source is the structs that `declare` adds, the operators, and then the `parts`. Of those, only the
-/// `generated` ones differ between kernels of this name.
+/// The kernel whose source is the structs that `declare` adds, the operators, and then the `parts`. It is cached by
+/// its name and by `generated`, which must include every part that differs between kernels of that name.
 fn cached_kernel(name: &str, generated: &[&str], declare: fn(&mut Declarations), parts: &[&str]) -> Kernel {
     static KERNELS: PerProcess<Mutex<HashMap<String, Kernel>>> = PerProcess::new();
     let key = [name, &generated.concat()].concat();
@@ -121,8 +125,8 @@ fn cached_kernel(name: &str, generated: &[&str], declare: fn(&mut Declarations),
     kernel.clone()
 }
 
-/// How many rows a thread calculates at once. Each takes registers for its inputs, and adds to the time that the
-/// kernel takes to compile. Strings take the most registers, and a mask leaves a block fewer rows to share out.
+/// How many rows a thread calculates at once. Each row takes registers for its inputs, and makes the kernel slower to
+/// compile. Strings take the most registers, and a mask leaves a block with fewer rows to divide among its threads.
 fn rows_per_thread(program: &Program, has_mask: bool) -> usize {
     let inputs = || program.nodes.iter().filter(|node| matches!(node.action, Action::Input(_)));
     let bytes: usize = inputs().map(|node| node.data_type.primitive_width().unwrap_or(8)).sum();

@@ -108,7 +108,7 @@ __device__ inline WideInt<WORDS> power_of_ten() {
   return POWER_OF_TEN;
 }
 
-// The digits of decimals, of which a result may have 19 for each word.
+// Arithmetic on the digits of decimals. A result overflows if it has more than 19 digits for each word.
 template <Arithmetic OP, int WORDS>
 __device__ inline WideInt<WORDS> calculate(WideInt<WORDS> a, WideInt<WORDS> b, ArithmeticError& error) {
   constexpr int EXACT_WORDS = OP == MULTIPLY ? 2 * WORDS : WORDS + 1;
@@ -134,7 +134,7 @@ __device__ inline To rescale(T value) {
   else return wide * power_of_ten<sizeof(To) / 8, POWER>();
 }
 
-// Floats only: an integer is subtracted from zero.
+// Only floats are negated here. An integer is negated by subtracting it from zero.
 __device__ inline Nullable<f16> negate(Nullable<f16> a) { return {{u16(a.value.bits ^ 0x8000)}, a.valid}; }
 __device__ inline Nullable<f32> negate(Nullable<f32> a) { return {reinterpret<f32>(reinterpret<u32>(a.value) ^ 1u << 31), a.valid}; }
 __device__ inline Nullable<f64> negate(Nullable<f64> a) { return {reinterpret<f64>(reinterpret<u64>(a.value) ^ 1ull << 63), a.valid}; }
@@ -164,8 +164,8 @@ __device__ inline int relate(Bytes a, Bytes b) { return relate(compare(a, b), 0)
 __device__ inline int relate(i64 a, u64 b) { return a < 0 ? LESS : relate(u64(a), b); }
 __device__ inline int relate(u64 a, i64 b) { return reversed(relate(b, a)); }
 
-// Rounding keeps the order, so the integers decide only a tie. The greatest `T` rounds up to a float that is
-// larger than every `T`.
+// Rounding the integer to a float keeps the order, so the integers are compared only to break a tie. The greatest `T`
+// rounds up to a float that is larger than every `T`.
 template <class T>
 __device__ inline int relate_to_float(T a, f64 b) {
   int relation = relate(f64(a), b);
@@ -203,7 +203,7 @@ __device__ inline Nullable<bool> either(Nullable<bool> a, Nullable<bool> b) {
 template <class T>
 constexpr bool IS_FLOAT = IS_SAME<T, f16> || IS_SAME<T, f32> || IS_SAME<T, f64>;
 
-// The result is valid if the value fits.
+// Converts a number. The result's `valid` says whether the value fits.
 template <class To, class From>
 __device__ inline Nullable<To> convert(From x) {
   if constexpr (IS_SAME<To, bool>) {

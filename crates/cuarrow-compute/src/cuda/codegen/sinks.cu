@@ -3,7 +3,7 @@
 //   PER_THREAD, the rows that a thread has in flight
 //   Picked, which is the number of rows or a mask of them
 
-// Every row. Whole tiles come first, since they need no check for the end of the input.
+// Evaluates and stores every row. Whole tiles come first, since they need no check for the end of the input.
 __device__ __forceinline__ void store_rows(const Operands& operands, const Targets& targets, i64 rows) {
   auto store = [&](const Inputs& inputs, RowNumber row, bool in_bounds) {
     auto store_bit = [=](u32* bits, i64, bool value) { write_bit(bits + row.step / 32, row.base, value); };
@@ -27,8 +27,8 @@ __device__ __forceinline__ void store_rows(const Operands& operands, const Targe
     store(fetch(operands, min(row, rows - 1)), row, row < rows);
 }
 
-// The rows that this block's tile keeps. Warps line up with the words of the output, so the first may start before
-// the tile.
+// Evaluates and stores the rows that the mask keeps in this block's tile. Each warp writes whole words of the
+// output's bitmaps, so the first warp may start before the tile.
 __device__ __forceinline__ void store_rows(const Operands& operands, const Targets& targets, const KeptRows& kept) {
   __shared__ u16 listed[MASK_TILE];
   Tile tile = kept.list(blockIdx.x, listed);

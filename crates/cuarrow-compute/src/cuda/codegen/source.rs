@@ -1,4 +1,5 @@
-//! The source of a program's kernel, which holds only its shape and types, and the operands that go with it.
+//! Generating the C++ of a program. The source depends only on the program's shape and types. Its columns and the
+//! values of its literals are passed at run time, as [`Operands`].
 
 use std::cmp::Ordering;
 use std::fmt::Write;
@@ -16,12 +17,13 @@ use crate::plan::{Action, Arithmetic, Member, CastMode, Operator, Program, Searc
 
 /// Kernels take just under 32 KiB of arguments.
 const MAX_ARGUMENT_WORDS: usize = 4000;
-/// A set has a word for whether it has a null, and then the place and the number of its members.
+/// A set has three words: whether it has a null, the position of its members in the constant bytes, and their number.
 const SET_WORDS: usize = 3;
 
-/// What a program reads. Its size depends on the program, so [`rows_source`] declares it.
+/// The kernel argument with all that a program reads. Its size depends on the program, so [`rows_source`] declares
+/// its C++ struct.
 pub(super) struct Operands {
-    /// The bytes of strings and of sets.
+    /// The bytes of string literals and of sets.
     constant_bytes: Buffer,
     words: Vec<u64>,
     columns: Vec<Column>,
@@ -50,10 +52,10 @@ impl Param for Operands {
     }
 }
 
-/// Declares `Operands` and three steps for one row: `fetch` loads its `Inputs`, `calculate` makes the `Row` of its
-/// outputs, and `emit` gives those to a sink.
+/// The C++ that declares `Operands`, and three steps for one row: `fetch` loads the row's `Inputs`, `calculate` makes
+/// the `Row` of its outputs, and `emit` passes those outputs to a sink.
 ///
-/// With `skips_absent_bitmaps`, it has no code for the nulls of an input that cannot have any.
+/// If `skips_absent_bitmaps` is set, the source has no code for the nulls of an input that cannot have any.
 pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Result<String> {
     let (mut inputs, mut reads, mut columns) = (String::new(), String::new(), 0);
     for (position, input) in program.inputs.iter().enumerate() {
@@ -74,7 +76,7 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
         };
         let ([a, b, c], [fault_a, fault_b, fault_c], type_name) =
             (names("v"), names("fault"), cuda_type(&node.data_type));
-        // A fault goes only where its value does.
+        // A node inherits an operand's fault only if it uses that operand's value.
         let inherited = match node.action {
             Action::Apply(Operator::IfElse) => format!("{a}.valid && {a}.value ? {fault_b} : {fault_c}"),
             Action::Apply(Operator::FillNull) => format!("{a}.valid ? 0 : {fault_b}"),
@@ -119,7 +121,7 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
                 format!("arithmetic<{}, {checked}>({a}, {b}, {index}, fault{index})", name_of(*operation))
             }
             Action::Apply(Operator::Compare(comparison)) => {
-                // As `Relation` in operators.cuh.
+                // The bits are in the order of `Relation` in operators.cuh.
                 let relations = [Some(Ordering::Less), Some(Ordering::Equal), Some(Ordering::Greater), None];
                 let wanted: u32 =
                     (0..4).filter(|&bit| comparison.holds(relations[bit])).map(|bit| 1 << bit).sum();
@@ -160,7 +162,7 @@ pub(super) fn rows_source(program: &Program, skips_absent_bitmaps: bool) -> Resu
     ))
 }
 
-/// Reads a row of the column at a position among the operands.
+/// The C++ that reads `row` from the column at a position in `Operands::columns`.
 fn read(data_type: &DataType, column: usize, row: &str) -> Result<String> {
     let (type_name, arguments) = (cuda_type(data_type), format!("in.columns[{column}], {row}"));
     Ok(match (Layout::of(data_type)?, data_type) {
@@ -180,16 +182,17 @@ fn read(data_type: &DataType, column: usize, row: &str) -> Result<String> {
     })
 }
 
-/// The columns that a kernel takes for one of this type.
+/// The number of `Column`s that a kernel takes for an input of this type.
 fn levels(data_type: &DataType) -> usize {
     if let DataType::Dictionary(..) = data_type { 2 } else { 1 }
 }
 
+/// The C++ type of a value of this type.
 pub(super) fn cuda_type(data_type: &DataType) -> &'static str {
     match value_type(data_type) {
-        // Only its nulls are read.
+        // Only the nulls of such a column are read.
         other if !has_readable_values(other) => "bool",
-        // As keys, intervals need only be told apart.
+        // Intervals are used only as keys, so they need equality but no order.
         DataType::Interval(IntervalUnit::DayTime) => "u64",
         DataType::Interval(IntervalUnit::MonthDayNano) => "WideInt<2>",
         DataType::Float16 => "f16",
@@ -203,7 +206,8 @@ fn has_readable_values(data_type: &DataType) -> bool {
     is_comparable(data_type) || matches!(data_type, DataType::Interval(_))
 }
 
-/// A literal has a word for its validity, and then its value or the place of its bytes in the text.
+/// The number of words that a literal takes: one for its validity, and then its value, or the position and the length
+/// of its bytes.
 fn literal_words(data_type: &DataType) -> usize {
     1 + if cuda_type(data_type) == "Bytes" {
         2
@@ -212,7 +216,7 @@ fn literal_words(data_type: &DataType) -> usize {
     }
 }
 
-/// The words of all literals and sets, and the text that they point into.
+/// The words of all literals and sets, and the bytes that those words point into.
 fn constants(program: &Program) -> (Vec<u64>, Vec<u8>) {
     let (mut words, mut constant_bytes) = (Vec::new(), Vec::new());
     for node in &program.nodes {
@@ -239,7 +243,8 @@ fn constants(program: &Program) -> (Vec<u64>, Vec<u8>) {
     (words, constant_bytes)
 }
 
-/// Each member has a word: itself, or where its bytes end. Those bytes follow the words.
+/// Appends a word for each member: the member itself, or the position at which its bytes end. Those bytes follow the
+/// words.
 fn write_members(members: &[Member], constant_bytes: &mut Vec<u8>) {
     let mut all = Vec::<u8>::new();
     for member in members {

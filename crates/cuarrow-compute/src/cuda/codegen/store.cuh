@@ -1,4 +1,5 @@
-// Stores one row's outputs. A whole warp does so at once, for the 32 places of one word. A null holds zero.
+// The sink that stores one row's outputs in arrays. A whole warp must call it at once, for the 32 rows of one bitmap
+// word. A null is stored as zero.
 template <class StoreBit>
 struct OutputSink {
   const Targets& targets;

@@ -13,22 +13,22 @@ use crate::{Out, kernel_params};
 kernel_params! {
     struct Target<'a> {
         values: Out<'a, u8>,
-        /// There is none if no row can be null.
+        /// It is null if no row can be null.
         validity: Out<'a, u32>,
     }
 
     pub(super) struct Targets<'a> {
         columns: BoundedVec<Target<'a>, MAX_TARGETS>,
-        /// It has a slot for each output, unless none can fail.
+        /// There is a slot for each output, or none if no output can fail.
         faults: FaultReporter<'a>,
     }
 }
 
-/// A grouping has an output for its key too.
+/// A grouping has an output for each measure, and one for its key.
 const MAX_TARGETS: usize = Grouping::MAX_MEASURES + 1;
 const _: () = assert!(MAX_TARGETS >= Program::MAX_OUTPUTS);
 
-/// An array of booleans, or of a type with a fixed width, that a kernel is to write.
+/// An array that a kernel is to write. It has booleans, or values of a fixed width.
 pub(super) struct OutputArray {
     data_type: DataType,
     len: usize,

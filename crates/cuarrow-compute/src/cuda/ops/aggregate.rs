@@ -1,4 +1,4 @@
-//! Aggregates, whose kernels are all made for the call.
+//! Aggregates on a GPU. Their kernels are all generated, in [`groups`](crate::cuda::codegen::groups).
 
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
@@ -8,7 +8,7 @@ use crate::cuda::primitives::gather::{SelectionKind, kernels_for};
 use crate::kernel::load_in_parallel;
 use crate::plan::{Grouping, Groups};
 
-/// `keys` are the columns that the grouping's keys stand for.
+/// Runs a grouping. `keys` are the original key columns, which the grouping may have replaced by numbers.
 pub(crate) fn aggregate(
     grouping: &Grouping,
     keys: &DeviceRecordBatch,

@@ -1,4 +1,5 @@
-//! A folder for each operation that has kernels of its own.
+//! The operations on a GPU. Each operation that has kernels of its own has a folder, with the kernels beside their
+//! launcher.
 
 pub(super) mod aggregate;
 pub(super) mod concat;

@@ -1,4 +1,4 @@
-//! Picking rows, which needs no kernels beyond the primitives.
+//! `filter`, `take` and `compact` on a GPU, which need no kernels beyond the primitives.
 
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
@@ -12,7 +12,8 @@ use crate::kernel::load_in_parallel;
 use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::Program;
 
-/// The input's columns and then the programs' results, in the rows that `mask` keeps; and how many those are.
+/// The input's columns and then the programs' outputs, in the rows that `mask` keeps. Also returns the number of
+/// those rows.
 ///
 /// # Safety
 ///

@@ -1,4 +1,4 @@
-// What the threads of a warp or a block do together.
+// Helpers with which the threads of a warp or a block work together.
 
 constexpr u32 FULL_WARP = ~0u;
 
@@ -7,7 +7,7 @@ struct alignas(16) TwoWords {
   u64 low, high;
 };
 
-// `count` rows of an output from `first`, of which it has `total`.
+// `count` rows of an output, starting at `first`. The whole output has `total` rows.
 struct Tile {
   i64 first;
   int count;
@@ -16,8 +16,8 @@ struct Tile {
 
 __device__ inline int lane() { return threadIdx.x & 31; }
 
-// Writes those bits of one word that lie in [first, end), in a bitmap of `total` bits whose other parts are
-// being written by others. Whoever writes the last bit clears the padding, so the bitmap needs no zeroing.
+// Writes the bits of one word that lie in [first, end). The bitmap has `total` bits, and other threads may be writing
+// the rest of the word. The thread that writes the last bit also clears the padding, so the bitmap needs no zeroing.
 __device__ inline void store_bits(u32* bits, i64 word, u32 value, i64 first, i64 end, i64 total) {
   u32 live = low_bits(end - 32 * word);
   u32 own = (end == total ? ~0u : live) & ~low_bits(first - 32 * word);
@@ -41,7 +41,8 @@ __device__ inline T warp_scan(T value) {
   return value;
 }
 
-// What the lane before this one has, or zero. Subtracting instead would be wrong for floats.
+// The `value` of the lane before this one, or zero for lane 0. It turns an inclusive scan into an exclusive one, for
+// which subtraction would be wrong on floats.
 template <class T>
 __device__ inline T lane_before(T value) {
   T other = __shfl_up_sync(FULL_WARP, value, 1);

@@ -1,12 +1,12 @@
 //! Declaring the built-in kernels.
 //!
-//! Each is a `__device__` function that takes its parameters by reference. Its entry point is added here, so that it
-//! is compiled without the other kernels of its file.
+//! Each built-in kernel is a `__device__` function that takes its parameters by reference. This module adds its
+//! `__global__` entry point, so that it is compiled without the other kernels in its file.
 
 use crate::kernel::column::Column;
 use crate::kernel::{Declarations, Param, Params, THREADS, TypedKernel};
 
-/// What comes before the source of every built-in kernel.
+/// The declarations that come before the source of every built-in kernel.
 pub(crate) fn prelude() -> Declarations {
     let mut declarations = Declarations::with_loads();
     declarations.add("THREADS", &format!("constexpr int THREADS = {THREADS};\n"));
@@ -37,8 +37,8 @@ macro_rules! source {
     ($($file:literal),+) => { concat!($("#line 1 \"", $file, "\"\n", include_str!($file),)+) };
 }
 
-/// Declares the kernels of some files, as `STATIC: Params = "function";`, and a function `kernels` that lists them.
-/// A block has [`THREADS`] threads at most, unless `with` gives other launch bounds.
+/// Declares the kernels in some files, each as `STATIC: Params = "function";`, and a function `kernels` that lists
+/// them. A block has at most [`THREADS`] threads, unless `with` gives other launch bounds.
 macro_rules! builtins {
     (
         in $($file:literal),+;

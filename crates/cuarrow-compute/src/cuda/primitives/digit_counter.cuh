@@ -1,5 +1,8 @@
+// Counting the digits of a group of tiles. See radix.rs.
+
 struct DigitCounter : DigitCounterFields {
-  // Counts this block's group of tiles. `count_tile` gets a tile's first row, and adds one to a count for each row.
+  // Counts the digits in this block's group of tiles. `count_tile` gets a tile's first row and the counts, and must
+  // add one to the count of each row's digit.
   template <int TILE, class CountTile>
   __device__ void count(i64 rows, CountTile count_tile) const {
     __shared__ u32 counts[DIGITS];

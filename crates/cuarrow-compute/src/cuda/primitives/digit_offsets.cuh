@@ -1,3 +1,5 @@
+// Sorting one tile by its digits, and finding where its rows go in the output. See radix.rs.
+
 struct DigitOffsets : DigitOffsetsFields {};
 
 // The lanes whose digit equals this one's.
@@ -5,7 +7,7 @@ __device__ inline u32 peers_of(u32 digit) {
   u32 peers = FULL_WARP;
 #pragma unroll
   for (int place = 0; place < 8; place++) {
-    // The lanes whose bit equals this one's. From C++, the compiler makes twice the instructions.
+    // The lanes that have the same bit as this lane. This is PTX, because C++ compiles to twice the instructions.
     u32 same_bit;
     asm volatile("{ .reg .pred set; setp.ne.u32 set, %1, 0; vote.sync.ballot.b32 %0, set, -1; @!set not.b32 %0, %0; }"
                  : "=r"(same_bit)
@@ -15,7 +17,8 @@ __device__ inline u32 peers_of(u32 digit) {
   return peers;
 }
 
-// A block's tile in order of its digits, in shared memory. A thread has PER_THREAD rows: `thread_row()`, and every 32nd after it.
+// A block's tile in order of its digits, in shared memory. A *slot* is a position in that order. A thread has
+// PER_THREAD rows: `thread_row()`, and every 32nd row after it.
 template <int PER_THREAD>
 struct SortedTile {
   u8 digits[THREADS * PER_THREAD];
@@ -24,11 +27,12 @@ struct SortedTile {
 
   __device__ static int thread_row() { return threadIdx.x / 32 * (32 * PER_THREAD) + lane(); }
 
-  // The row of the output for a slot. It is ready once the block has synchronised after `rank`.
+  // The row of the output for a slot. It may be called once the block has synchronised after `rank`.
   __device__ u32 target(int slot) const { return bases[digits[slot]] + u32(slot); }
 
-  // Finds the slot of each of this thread's rows. Rows past the end must have the highest digit, so that they stay
-  // at the end. `scratch` is shared memory for each warp's count of each digit, in use until the block synchronises.
+  // Finds the slot of each of this thread's rows. Rows past the end must have the highest digit, so that they stay at
+  // the end. `scratch` is shared memory for each warp's count of each digit. It is in use until the block
+  // synchronises.
   template <class DigitOf>
   __device__ void rank(const DigitOffsets& digit_offsets, DigitOf digit_of, u32* scratch, u32 (&ranks)[PER_THREAD]) {
     const u64* series = digit_offsets.totals + threadIdx.x * (digit_offsets.groups.count + 1);
@@ -46,7 +50,7 @@ struct SortedTile {
     }
     __syncthreads();
 
-    // One scan places each digit both in the tile and in the output.
+    // One scan finds where each digit starts, both in the tile (the low 16 bits) and in the output (the other bits).
     u32 here = 0;
     for (int warp = 0; warp < THREADS / 32; warp++) here += scratch[warp * DIGITS + threadIdx.x];
     u64 unused, firsts = block_scan(u64(overall) << 16 | here, unused);

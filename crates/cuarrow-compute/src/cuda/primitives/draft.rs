@@ -1,4 +1,4 @@
-//! Arrays whose buffers are still to be written, so that many can share a launch.
+//! Arrays whose buffers are yet to be written. Planning many arrays first lets one launch write all of their buffers.
 
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
@@ -6,12 +6,13 @@ use cuarrow_column::parts::mark_checked;
 use cuarrow_memory::{Buffer, Result};
 use smallvec::SmallVec;
 
-/// A buffer, or the ticket by which its maker will know it.
+/// A buffer that exists already, or the id of one that is yet to be written.
 pub(crate) enum DraftBuffer<T> {
     Ready(Buffer),
     Pending(T),
 }
 
+/// An array that exists already, or the description of one whose buffers have ids of the type `T`.
 pub(crate) enum Draft<T> {
     Ready(DeviceArray),
     Pending {
@@ -24,11 +25,11 @@ pub(crate) enum Draft<T> {
 }
 
 impl<T> Draft<T> {
-    /// Makes the array, which needs no further check.
+    /// Makes the array, and marks it as validated. `resolve` gives the buffer for each id.
     ///
     /// # Safety
     ///
-    /// With the buffers that `resolve` gives, its contents are valid.
+    /// With the buffers that `resolve` gives, the array's contents are valid.
     pub(crate) unsafe fn finish(self, resolve: &impl Fn(T) -> Buffer) -> Result<DeviceArray> {
         match self {
             Self::Ready(array) => Ok(array),

@@ -6,7 +6,8 @@ use crate::kernel::buffers::download_words;
 use crate::{Out, kernel_params};
 
 kernel_params! {
-    /// Where one launch reports. It has a slot for each check, from `first` on.
+    /// The kernel argument through which one launch reports faults. It has a slot for each check, starting at
+    /// `first`.
     pub(crate) struct FaultReporter<'a> {
         slots: Out<'a, u64>,
         first: usize,
@@ -22,7 +23,7 @@ pub(crate) struct Fault {
     pub(crate) cause: u32,
 }
 
-/// A slot for each check that kernels can fail.
+/// Device memory with a slot for each check that kernels can fail.
 pub(crate) struct Faults(BufferMut);
 
 impl Faults {
@@ -34,7 +35,7 @@ impl Faults {
         FaultReporter { slots: (&mut self.0).into(), first }
     }
 
-    /// Returns the first slot that has a fault. If there are slots, this waits for the kernels.
+    /// The first slot that has a fault, and that fault. This waits for the kernels, unless there are no slots.
     pub(crate) fn first(self, ctx: &ExecContext) -> Result<Option<(usize, Fault)>> {
         if self.0.is_empty() {
             return Ok(None);

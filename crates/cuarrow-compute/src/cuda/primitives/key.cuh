@@ -1,3 +1,5 @@
+// The methods of `Key` in key.rs, which read the values of a column in a form that can be ordered.
+
 // The bits of positive infinity, for a float of this many bytes.
 __device__ inline u64 infinity(i64 width) { return width == 8 ? 0x7ffull << 52 : width == 4 ? 0xffull << 23 : 0x1full << 10; }
 
@@ -8,7 +10,8 @@ __device__ inline u64 canonical(u64 bits, i64 width) {
 }
 
 struct Key : KeyFields {
-  // The row of `values` that holds a row's value, which may be null there. It is -1 for a null key.
+  // The row of `values` that holds a row's value, which may be null there. It is -1 for a null dictionary key. The
+  // other methods take this position as `at`.
   __device__ i64 locate(i64 row) const {
     if (keys.kind == Kind::Nothing) return row;
     return keys.validity[row] ? i64(load_unsigned(keys.values, keys.width, row)) : -1;
@@ -41,7 +44,7 @@ struct Key : KeyFields {
     return limb_of_number(load_unsigned(values.values, values.width, at));
   }
 
-  // For a number of up to eight bytes, given its bits.
+  // The only limb of a number of up to eight bytes, given the number's bits.
   __device__ u64 limb_of_number(u64 word) const {
     u64 sign = 1ull << (8 * values.width - 1);
     if (order != Order::Float) return order == Order::Unsigned ? word : word ^ sign;
@@ -66,7 +69,8 @@ __device__ __noinline__ inline int compare_rest(const Key& key, i64 a, i64 b) {
   return 0;
 }
 
-// The same key. With a WIDTH, it is known to be plain numbers that wide, so its loads need no branch and overlap.
+// The same key, with its layout made known to the compiler. A WIDTH above zero promises that the key is numbers of
+// that width and not a dictionary, so that its loads need no branch and can overlap. A WIDTH of zero allows any key.
 template <int WIDTH>
 __device__ __forceinline__ Key specialized(Key key) {
   if constexpr (WIDTH > 0) {
@@ -78,7 +82,8 @@ __device__ __forceinline__ Key specialized(Key key) {
   return key;
 }
 
-// As above. With a WIDTH, ARE_FLOATS also says whether the numbers are floats, so that a kernel for integers has no code for NaN.
+// As above. With a WIDTH above zero, ARE_FLOATS also says whether the numbers are floats, so that a kernel for
+// integers has no code for NaN.
 template <int WIDTH, bool ARE_FLOATS>
 __device__ __forceinline__ Key specialized(const Key& any) {
   Key key = specialized<WIDTH>(any);

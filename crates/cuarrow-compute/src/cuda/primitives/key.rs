@@ -1,4 +1,4 @@
-//! A column whose values have an order.
+//! [`Key`], the kernel argument for a column that is sorted, compared or hashed.
 
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
@@ -9,22 +9,23 @@ use crate::kernel_params;
 use crate::plan::order::{Order, values_of};
 
 kernel_params! {
-    /// A value is a series of limbs: unsigned words, the most significant first.
+    /// A column whose values have an order. A kernel reads each value as a sequence of *limbs*: unsigned words, the
+    /// most significant first, that compare in the same order as the values.
     #[derive(Clone)]
     pub(crate) struct Key {
-        /// A dictionary's keys. For any other column, its kind is `Nothing`.
+        /// The keys of a dictionary. For any other column, this has the kind `Nothing`.
         keys: Column,
         pub(crate) values: Column,
         pub(crate) order: Order,
         /// All NaNs are one value, which is above every number unless this is set.
         nan_is_least: bool,
-        /// The bytes at the start of a string that its limbs leave out.
+        /// The number of bytes at the start of each string that its limbs leave out.
         pub(crate) skipped: usize,
     }
     with "key.cuh";
-    /// A limb that is not part of a value: its length in bytes.
+    /// A special limb index, which gives the length of a string in bytes.
     pub(crate) const LENGTH_LIMB: i64 = -1;
-    /// A limb that is the same for every value.
+    /// A special limb index, which gives the same limb for every value.
     pub(crate) const CONSTANT_LIMB: i64 = -2;
 }
 
@@ -44,12 +45,12 @@ impl Key {
         })
     }
 
-    /// The same key, with NaN after every number in this direction.
+    /// The same key, with NaN placed after every number when sorted in this direction.
     pub(crate) fn with_nan_last(self, descending: bool) -> Self {
         Self { nan_is_least: descending, ..self }
     }
 
-    /// The width of plain numbers, or else zero.
+    /// The width of the key's values if they are numbers that are not in a dictionary, and otherwise zero.
     pub(crate) fn number_width(&self) -> usize {
         let is_number = matches!(self.order, Order::Unsigned | Order::Signed | Order::Float);
         if is_number && !self.is_dictionary() && self.values.kind == Kind::Fixed {
@@ -64,7 +65,7 @@ impl Key {
     }
 }
 
-/// Picks among the forms of a kernel for `specialized<8>`, `specialized<4>` and `specialized<0>`.
+/// Chooses among the versions of a kernel for `specialized<8>`, `specialized<4>` and `specialized<0>` in key.cuh.
 pub(crate) fn select_by_width<T>(number_width: usize, [wide, narrow, any]: [T; 3]) -> T {
     match number_width {
         8 => wide,

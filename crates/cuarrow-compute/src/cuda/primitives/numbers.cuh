@@ -1,4 +1,4 @@
-// The number types that C++ lacks.
+// The number types that C++ lacks, and a hash step.
 
 struct f16 {
   u16 bits;
@@ -90,7 +90,7 @@ struct WideInt {
   }
 };
 
-// The same integer in more words, or the low words of it.
+// Sign-extends an integer to WORDS words, or truncates it to that many.
 template <int WORDS, int FEWER>
 __device__ inline WideInt<WORDS> extend(WideInt<FEWER> value) {
   WideInt<WORDS> wide;
@@ -104,7 +104,7 @@ __device__ inline WideInt<WORDS> extend(T value) {
   return extend<WORDS>(WideInt<2>{{u64(value), IS_SAME<T, u64> ? 0 : u64(i64(value) >> 63)}});
 }
 
-// A step of SplitMix64. The partition hash depends on it, so it never changes.
+// A step of SplitMix64. The partition hash depends on it, so it must never change.
 __device__ inline u64 mix(u64 hash, u64 word) {
   hash = (hash ^ word) + 0x9e3779b97f4a7c15ull;
   hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9ull;

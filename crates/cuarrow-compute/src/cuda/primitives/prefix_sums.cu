@@ -1,5 +1,5 @@
-// Each block of whole warps turns a series of `len` counts into the sums before each. One more word, after the
-// series, gets their total. So does `totals`, if there is one.
+// Each block replaces each of the `len` counts of one series by the sum of the counts before it. The series' total
+// goes in the word after the series, and also in `totals` unless that is null. A block must be whole warps.
 template <class T>
 KERNEL scan_series(const ScanSeries& p) {
   T* series = reinterpret_cast<T*>(p.all) + blockIdx.x * (p.len + 1);

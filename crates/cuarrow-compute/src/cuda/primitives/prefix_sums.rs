@@ -1,4 +1,5 @@
-//! Prefix sums of the counts that tiles leave.
+//! Prefix sums of short series of counts. A kernel writes one count for each of its tiles, and the sums tell a second
+//! kernel where each tile's output starts.
 
 use cuarrow_memory::{BufferMut, ExecContext, Result};
 
@@ -12,7 +13,7 @@ kernel_params! {
         len: usize,
         totals: Out<'a, u64>,
     }
-    /// The counts that a thread has at a time.
+    /// The number of counts that a thread loads at a time.
     const PER_THREAD: usize = 8;
 }
 
@@ -22,12 +23,12 @@ builtins! {
     SCAN_FLOATS: ScanSeries = "scan_series<f64>" with "1024";
 }
 
-/// The kernel that scans counts.
+/// The kernel that [`PrefixSums::scan`] uses.
 pub(crate) fn scan_kernel() -> &'static Kernel {
     SCAN_INTEGERS.kernel()
 }
 
-/// Series of counts, each followed by a word for its total.
+/// `count` series of `len` counts each, on the device. Each series is followed by a word for its total.
 pub(crate) struct PrefixSums {
     pub(crate) words: BufferMut,
     count: usize,
@@ -37,7 +38,7 @@ pub(crate) struct PrefixSums {
 impl PrefixSums {
     /// # Safety
     ///
-    /// Every count is written before they are scanned.
+    /// Every count is written before the series are scanned.
     pub(crate) unsafe fn new(count: usize, len: usize, ctx: &ExecContext) -> Result<Self> {
         // SAFETY: the caller writes the counts, and the scan writes the totals.
         Ok(Self { words: unsafe { uninit_values(count * (len + 1), 8, ctx, ctx.temp()) }?, count, len })
@@ -55,7 +56,7 @@ impl PrefixSums {
 
     /// As [`Self::scan`], and waits for the totals.
     pub(crate) fn scan_for_totals(&mut self, ctx: &ExecContext) -> Result<Vec<usize>> {
-        // SAFETY: the kernel writes each total. It reaches pinned memory itself, which saves a copy.
+        // SAFETY: the kernel writes each total. It writes straight to pinned memory, which saves a copy.
         let mut totals = unsafe { uninit_values(self.count, 8, ctx, ctx.staging()) }?;
         self.run(&SCAN_INTEGERS, Some(&mut totals), ctx)?;
         Ok(as_words(totals.as_host_slice_mut()?))
@@ -69,7 +70,7 @@ impl PrefixSums {
     ) -> Result<()> {
         let threads = self.len.div_ceil(PER_THREAD).clamp(1, 1024).next_multiple_of(32) as u32;
         let params = ScanSeries { all: (&mut self.words).into(), len: self.len, totals: totals.into() };
-        // SAFETY: each block keeps to its series and its total.
+        // SAFETY: each block touches only its own series and its own total.
         unsafe { kernel.launch(ctx, &params).run_blocks(self.count, threads) }
     }
 }

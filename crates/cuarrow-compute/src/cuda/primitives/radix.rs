@@ -1,6 +1,7 @@
 //! A stable radix sort of row numbers, by packed keys.
 //!
-//! A key is one or two planes of `u32`. A plane is dropped once its digits are used up, so later passes move less.
+//! The keys are held in one or two *planes*: arrays of `u32` that have 32 bits of each key. Each pass sorts by a
+//! *digit* of up to eight bits. A plane is dropped once its digits are used up, so later passes move less data.
 
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
@@ -12,17 +13,18 @@ use crate::kernel::{THREADS, BoundedVec};
 use crate::{In, Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {
-    /// Tiles are counted in groups, which keeps the series short.
+    /// The number of groups of tiles. One block counts `GROUP_TILES` tiles, which keeps the series of counts short.
     struct TileGroups {
         count: usize,
     }
-    /// A thread has a digit to itself.
+    /// The number of values that a digit can have. A block has one thread for each.
     pub(crate) const DIGITS: usize = THREADS as usize;
     const GROUP_TILES: usize = 4;
 }
 
 kernel_params! {
-    /// Where a kernel with a block for each group of tiles leaves the counts of their digits.
+    /// The buffers in which a kernel records how often each digit occurs. The kernel has a block for each group of
+    /// tiles.
     pub(crate) struct DigitCounter<'a> {
         /// For each tile and digit, the count in the group's earlier tiles.
         in_group: Out<'a, u32>,
@@ -34,7 +36,7 @@ kernel_params! {
 }
 
 kernel_params! {
-    /// The same counts once they are scanned, which place each tile's digits in the output.
+    /// The same counts after they are scanned. They give the position in the output of each digit of each tile.
     pub(crate) struct DigitOffsets<'a> {
         in_group: In<'a, u32>,
         totals: In<'a, u64>,
@@ -48,9 +50,9 @@ kernel_params! {
         shift: u32,
         mask: u32,
     }
-    /// Large tiles make long runs in the output, which is what sets the speed.
+    /// Large tiles write long contiguous runs of the output, and the length of those runs sets the speed.
     const LARGE_TILE: usize = 8192;
-    /// Small tiles spread few rows over the whole GPU, and their kernels compile sooner.
+    /// Small tiles spread a small input over the whole GPU, and their kernels compile sooner.
     const SMALL_TILE: usize = 2048;
 }
 
@@ -68,8 +70,8 @@ kernel_params! {
     }
 
     struct ScatterDigits<'a> {
-        /// Columns of words that move together. The first holds the digit, and is dropped if it has no target. The
-        /// last holds row numbers, and has no source while they are in order.
+        /// The planes to move, which all get the same permutation. The first holds the digit, and is dropped if its
+        /// `to` is null. The last holds the row numbers, and its `from` is null while those still count up from zero.
         planes: BoundedVec<Plane<'a>, 3>,
         rows: usize,
         digit: &'a Digit,
@@ -112,7 +114,8 @@ pub(crate) struct DigitCounts {
 impl DigitCounts {
     /// # Safety
     ///
-    /// A kernel fills the [`counter`](Self::counter), and the totals are scanned, before the places are used.
+    /// Before [`digit_offsets`](Self::digit_offsets) is used, a kernel fills the [`counter`](Self::counter), and the
+    /// totals are scanned.
     pub(crate) unsafe fn new(tiles: usize, ctx: &ExecContext) -> Result<Self> {
         let groups = tiles.div_ceil(GROUP_TILES);
         // SAFETY: the caller's promise.
@@ -142,19 +145,21 @@ impl DigitCounts {
     }
 }
 
-/// What a sort gives.
+/// The result of a radix sort.
 pub(crate) struct Sorted {
+    /// The row numbers, as `u32`, in sorted order.
     pub(crate) order: BufferMut,
-    /// The highest plane of the keys, if it was asked for.
+    /// The highest plane of the keys in sorted order, if `keeps_keys` was set.
     pub(crate) keys: Option<Buffer>,
 }
 
-/// Sorts `order`, or else the rows' own numbers, by the lowest `bits` bits of `keys`, whose low words come first.
+/// Sorts row numbers by the lowest `bits` bits of `keys`. The row numbers are those in `order` or, if it is `None`,
+/// count up from zero. `keys` has the low plane first.
 ///
 /// # Safety
 ///
-/// `bits` is 1 to 64, and there is a plane for each 32 of them. Each plane, and `order`, is a whole allocation of
-/// the same number of words, which fits a `u32`.
+/// `bits` is 1 to 64, and there is a plane for each 32 bits. Each plane, and `order`, is a whole allocation with the
+/// same number of words, and that number fits a `u32`.
 pub(crate) unsafe fn sort(
     keys: Vec<Buffer>,
     bits: u32,
@@ -193,7 +198,7 @@ pub(crate) unsafe fn sort(
                 .map(|(from, to)| Plane { from: from.as_ref().into(), to: to.as_mut().into() })
                 .collect();
             let params = ScatterDigits { planes: moved, rows, digit, digit_offsets: counts.digit_offsets() };
-            // SAFETY: the counts are those of this digit, so each row has a place of its own.
+            // SAFETY: the counts are those of this digit, so each row is written to a different position.
             unsafe { scatter_digits.launch(ctx, &params).run_blocks(tiles, THREADS) }?;
             drop(params);
             let mut written: Vec<_> = targets.into_iter().flatten().collect();

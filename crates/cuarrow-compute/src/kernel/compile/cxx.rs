@@ -12,19 +12,21 @@ use cuarrow_memory::Result;
 use super::{HEADERS, cached};
 use crate::errors::{invalid, unsupported};
 
-/// With no standard headers, a kernel has only what it would have on a GPU. As there, `a * b + c` is never fused.
-/// `-Bsymbolic` keeps a kernel named `step` or `index` from being replaced by the C library's function of that name.
+/// The options leave out the standard headers, so a kernel has only what it would have on a GPU. As on a GPU, `a * b
+/// + c` is never fused. `-Bsymbolic` keeps a kernel named `step` or `index` from being replaced by the C library's
+/// function of that name.
 const OPTIONS: &str = "-std=c++17 -O2 -shared -fPIC -nostdinc -I. -fvisibility=hidden -ffp-contract=off \
                        -fno-strict-aliasing -fno-math-errno -fno-exceptions -Werror=return-type -Wno-narrowing \
                        -Wl,-Bsymbolic";
 
-/// What makes sense only if the threads of a block or a warp run side by side, or only on a GPU.
+/// The names that make sense only on a GPU, or only if the threads of a block or a warp run at the same time.
 const GPU_ONLY_NAMES: &str = "__shared__ __syncthreads __syncthreads_and __syncthreads_or __syncthreads_count \
     __syncwarp __ballot_sync __all_sync __any_sync __activemask __shfl_sync __shfl_up_sync __shfl_down_sync \
     __shfl_xor_sync __match_any_sync __match_all_sync __reduce_add_sync __reduce_min_sync __reduce_max_sync \
     __reduce_and_sync __reduce_or_sync __reduce_xor_sync __threadfence __threadfence_block warpSize asm";
 
-/// Each of those names is defined as an unknown one that starts with this, for the compiler to complain of.
+/// Each of those names is defined as itself with this prefix. That is an unknown name, so the compiler's error tells
+/// us which one the kernel used.
 const GPU_ONLY_PREFIX: &str = "cuarrow_needs_a_gpu_for_";
 
 /// Compiles `source` to a shared library. `name` is what messages call the file.

@@ -1,7 +1,7 @@
-//! Compiled code on disk. A cache that is missing, damaged or read-only only costs time.
+//! The cache of compiled code on disk. A cache that is missing, damaged or read-only only costs time.
 //!
-//! Each entry is a file named for its key, holding the code and then the SHA-256 of the key and the code.
-//! It is renamed into place whole, so processes need no lock.
+//! Each entry is a file named for its key. It holds the code, and then the SHA-256 of the key and the code. A
+//! complete file is renamed into place, so processes need no lock.
 
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -10,7 +10,7 @@ use std::{env, fs};
 
 use super::{CacheKey, digest};
 
-/// When the entries pass this size, the oldest go.
+/// When the entries together pass this size, the oldest are deleted.
 const CAPACITY: u64 = 256 << 20;
 const EXTENSION: &str = "cuarrow-kernel";
 
@@ -34,7 +34,7 @@ impl DiskCache {
 
     pub(super) fn get(&self, key: &CacheKey) -> Option<Vec<u8>> {
         let (path, mut entry) = (self.path(key), Vec::new());
-        // Opening a pipe would wait for ever.
+        // Only regular files are read, because opening a named pipe would block for ever.
         fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
         fs::File::open(path).ok()?.take(self.capacity).read_to_end(&mut entry).ok()?;
         let (code, checksum) = entry.split_last_chunk()?;
@@ -46,7 +46,8 @@ impl DiskCache {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let mut file = tempfile::Builder::new().suffix(&format!(".{EXTENSION}")).tempfile_in(&self.folder)?;
         file.write_all(&[code, &digest([key, code])].concat())?;
-        // So that a cache warmed by one user, as in an image, serves another who can reach the folder.
+        // Make the file readable by all, so that a cache filled by one user, as in a container image, serves any
+        // other user who can reach the folder.
         file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
         file.persist(self.path(key))?;
         self.prune()
@@ -64,7 +65,7 @@ impl DiskCache {
         for (_, len, path) in entries.into_iter().rev() {
             total += len;
             if total > self.capacity {
-                // Another process may have got there first.
+                // Another process may have deleted the file already.
                 let _ = fs::remove_file(path);
             }
         }

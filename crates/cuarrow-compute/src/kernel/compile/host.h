@@ -1,4 +1,5 @@
-// What CUDA gives every kernel, for the host device. A launch's threads run there one after another.
+// The names that CUDA gives every kernel, defined for the host device, where a launch's threads run one after
+// another.
 
 #define __global__ __attribute__((visibility("default")))
 #define __device__

@@ -1,4 +1,4 @@
-//! From source to code for either device, through the cache on disk.
+//! Compiling a kernel's source for either device, through the cache on disk.
 
 mod cxx;
 mod disk;
@@ -16,6 +16,7 @@ use self::nvrtc::Nvrtc;
 pub use self::nvrtc::look_for_nvrtc_in;
 use crate::errors::invalid;
 
+/// A SHA-256 hash that identifies a kernel or its compiled code.
 pub(crate) type CacheKey = [u8; 32];
 
 /// The files that a kernel may include, and their text.
@@ -27,12 +28,13 @@ const HEADERS: [(&str, &str); 3] = [
 
 static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
 
-/// How often this process has run the compiler.
+/// The number of times that this process has run a compiler, for either device. A compilation that fails is counted.
+/// Code that comes from the cache on disk is not.
 pub fn compilations() -> usize {
     COMPILATIONS.load(Ordering::Relaxed)
 }
 
-/// A hash of some parts, in which their boundaries count.
+/// A hash of some parts. Their lengths are included, so moving a boundary between parts changes the hash.
 pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> CacheKey {
     let hash = parts
         .into_iter()
@@ -47,7 +49,7 @@ pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> Result<CString> {
 /// A kernel in C++.
 pub(crate) struct Source {
     pub(crate) text: String,
-    /// Follows the text, and may refer to the kernel's function.
+    /// Source that is compiled after `text`, to check the signature of the kernel's function.
     pub(crate) check: String,
 }
 
@@ -93,7 +95,7 @@ fn compile_and_check_entry(
     let code = compile(&format!("{text}\n{tail}"));
     match &code {
         Ok(code) => check_entry(name, code)?,
-        // The tail fails too if the name is misspelt, but does not say so clearly.
+        // A misspelt name makes the tail fail too, with an unclear message. So look for the name in `text` alone.
         Err(_) if !tail.is_empty() => check_entry(name, &compile(text)?)?,
         Err(_) => {}
     }
@@ -122,7 +124,7 @@ fn check_entry(name: &str, code: &[u8]) -> Result<()> {
     )))
 }
 
-/// The code on disk for this source and compiler, or else what `compile` gives.
+/// The cached code for this source and compiler. If there is none, this calls `compile` and caches the result.
 fn cached(source: &str, compiler: &str, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     let parts = [source, compiler].into_iter().chain(HEADERS.map(|(_, text)| text));
     let (key, disk) = (digest(parts.map(str::as_bytes)), DiskCache::of_user());

@@ -23,12 +23,12 @@ type Output =
 /// The oldest major version that is looked for.
 const MIN_MAJOR_VERSION: u32 = 12;
 const MAX_MAJOR_VERSION: u32 = 13;
-/// The kernels take `__grid_constant__` arguments, which older cards lack.
+/// The kernels take `__grid_constant__` arguments, which older GPUs lack.
 const MIN_ARCHITECTURE: u32 = 70;
-/// Older cards need NVRTC 12.
+/// NVRTC 13 cannot compile for older GPUs than this, so they need NVRTC 12.
 const MIN_ARCHITECTURE_OF_13: u32 = 75;
 
-/// `NVRTC_ERROR_COMPILATION`, the one failure that is the source's fault.
+/// The only failure of NVRTC that is caused by the source.
 const NVRTC_ERROR_COMPILATION: c_int = 6;
 
 static ADDED_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
@@ -97,7 +97,8 @@ impl Nvrtc {
                 &mut version.0,
                 &mut version.1,
             );
-            // NVRTC opens its companion by name, which fails outside the loader's path unless it is already open.
+            // NVRTC opens its builtins library by name. Outside the loader's path, that fails unless the library is
+            // already open.
             let companion = format!("libnvrtc-builtins.so.{}.{}", version.0, version.1);
             let companion = Library::new(path.with_file_name(companion)).ok();
             let (mut count, fill) =
@@ -178,12 +179,19 @@ impl Nvrtc {
     }
 }
 
-/// Names folders in which to look for NVRTC first. Only the first call counts.
+/// Names folders in which to look for `libnvrtc.so`, ahead of the loader's path and the CUDA toolkit. The Python
+/// package uses this for the folders of NVIDIA's wheels.
+///
+/// Call it before the first kernel is compiled. Only the first call in a process has any effect, and `CUARROW_NVRTC`
+/// overrides it. A folder that has no NVRTC is skipped.
+///
+/// A library that is found is loaded and run. So the folders must be trusted, as the loader's path and the kernel
+/// cache are.
 pub fn look_for_nvrtc_in(folders: Vec<PathBuf>) {
     _ = ADDED_FOLDERS.set(folders);
 }
 
-/// Where to look, in order. A library that the user names is the only one tried.
+/// The paths to try, in order. If the user names a library, it is the only one tried.
 fn candidates(newest: u32) -> Vec<PathBuf> {
     if let Some(path) = env::var_os("CUARROW_NVRTC").filter(|path| !path.is_empty()) {
         return vec![fs::canonicalize(&path).unwrap_or(path.into())];

@@ -1,4 +1,4 @@
-// Runs the kernel CUARROW_ENTRY on the host device. It follows the kernel's source.
+// Runs the kernel CUARROW_ENTRY on the host device. This file is compiled after the kernel's source.
 
 namespace cuarrow_runner {
 

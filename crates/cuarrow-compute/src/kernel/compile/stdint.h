@@ -1,4 +1,5 @@
-// What `#include <stdint.h>` and `#include <cstdint>` give a kernel. Each type is its namesake in cuarrow.cuh.
+// What `#include <stdint.h>` and `#include <cstdint>` give a kernel. Each type equals the one of its size in
+// cuarrow.cuh.
 #ifndef CUARROW_STDINT
 #define CUARROW_STDINT
 

@@ -18,7 +18,8 @@ extern "C" __global__ void elementwise(INPUTS const __grid_constant__ Results re
     bool valid = row < results.rows && ALL_VALID;
 #ifdef IS_PUSHED
     auto run = [&](auto out) {
-      // A row that becomes null must drop what it has pushed, so it is finished by this copy.
+      // A row that becomes null must drop what it has pushed, so it is finished through this unused copy of the
+      // writer.
       auto untouched = out;
       if (valid) function(valid, out, ARGUMENTS);
       if (valid) out.finish(results, row);

@@ -1,4 +1,5 @@
-// Readers of columns. Each has a `Value`, `is_valid(row)`, and `[row]` for a row that is valid.
+// Readers of columns. Each has a type `Value`, a method `is_valid(row)`, and `[row]`, which may be used only on a
+// valid row.
 
 using i128 = __int128;
 using u128 = unsigned __int128;
@@ -57,7 +58,7 @@ struct List {
   }
 };
 
-// WIDTH is that of the offsets, or else the size of every row.
+// WIDTH is the width of the offsets or, for a fixed-size list, the number of items in every row.
 template <Kind KIND, int WIDTH, class ReadItems>
 struct ReadList {
   using Value = List<ReadItems>;

@@ -11,14 +11,16 @@ use crate::kernel::element_of;
 use crate::plan::order::value_type;
 use crate::plan::{Family, family};
 
-/// A reader in C++, which is made from one `Column` for each level of its type.
+/// The C++ that reads one input. A reader is made from one `Column` for each level of the input's type.
 pub(super) struct Reader {
     pub(super) type_name: String,
+    /// The initialiser of the reader.
     pub(super) value: String,
 }
 
 impl Reader {
-    /// `levels` counts those that earlier readers took.
+    /// The reader for a type. `levels` is the number of `Column` parameters that earlier readers use, and this adds
+    /// its own.
     pub(super) fn of(data_type: &DataType, levels: &mut usize) -> Result<Self> {
         let level = *levels;
         *levels += 1;
@@ -48,7 +50,7 @@ impl Reader {
     }
 }
 
-/// Adds the levels of an array that has a [`Reader`], in the order in which that takes them.
+/// Appends a `Column` for each level of an array, in the order in which its [`Reader`] takes them.
 pub(super) fn add_levels(array: &DeviceArray, levels: &mut Vec<Column>, ctx: &ExecContext) -> Result<()> {
     levels.push(Column::of(array, ctx)?);
     match (array.children().first(), Layout::of(array.data_type())?) {
@@ -58,11 +60,11 @@ pub(super) fn add_levels(array: &DeviceArray, levels: &mut Vec<Column>, ctx: &Ex
     }
 }
 
-/// Whether a function sees the same values in both types.
+/// Whether a function that is declared for the type `a` can read the type `b`, because it would see the same values.
 pub(super) fn has_same_values(a: &DataType, b: &DataType) -> bool {
     let (a, b) = (value_type(a), value_type(b));
     match (a, items_of(a), items_of(b)) {
-        // The function may rely on their size.
+        // The function may rely on the fixed size.
         (DataType::FixedSizeBinary(_), ..) => a == b,
         (DataType::FixedSizeList(_, size), ..) if !matches!(b, DataType::FixedSizeList(_, other) if other == size) => {
             false

@@ -1,4 +1,4 @@
-//! An operation from a function of one row.
+//! [`Elementwise`], which makes an operation from a function of one row.
 
 mod inputs;
 mod outputs;
@@ -59,7 +59,7 @@ pub struct Elementwise {
     inputs: Vec<(String, DataType)>,
     source: String,
     output: Output,
-    /// The kernel for inputs of exactly those types.
+    /// The kernel for inputs of exactly the declared types.
     kernel: Kernel,
 }
 
@@ -70,7 +70,7 @@ pub enum Operand<'a> {
     Column(&'a DeviceArray),
     /// An array of one row, such as a sum, whose value is used in every row.
     Scalar(&'a DeviceArray),
-    /// One value for every row, which the input's type must be able to hold. It is uploaded.
+    /// One value for every row, which the input's type must be able to hold. Each call uploads it.
     Literal(Literal),
 }
 
@@ -113,12 +113,13 @@ impl Elementwise {
         self.call(&inputs.iter().copied().map(Operand::Column).collect::<Vec<_>>(), ctx, out)
     }
 
-    /// Runs the function on columns of one length, of which there is at least one, and on single values.
+    /// Runs the function on columns and single values. There must be at least one column, and all columns must have
+    /// the same length.
     ///
     /// An array has its input's type, or the same values in another layout: large, as views, or in a dictionary.
     /// A `Decimal128` may have another precision.
     ///
-    /// The device is waited for to size a result that is pushed, and to validate inputs from outside.
+    /// This waits for the device to size a result that is pushed, and to validate inputs that came from outside.
     pub fn call(&self, operands: &[Operand], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
         let _range = Profiled::new("elementwise");
         let (arrays, rows) = (self.arrays(operands, ctx)?, rows_of(operands)?);
@@ -140,13 +141,13 @@ impl Elementwise {
         self.output.build(rows, has_nulls, ctx, out, |results| {
             let launch = levels.iter().fold(kernel.launch(ctx), |launch, level| launch.arg(level));
             let steps = operands.iter().map(|operand| i64::from(matches!(operand, Operand::Column(_))));
-            // SAFETY: the kernel was made for these types. It reads `rows` rows of each column, which is validated, and
-            // writes within the results. Our maker vouched for the source.
+            // SAFETY: the kernel was made for these types. It reads `rows` rows of each column, which is validated,
+            // and writes within the results. The caller of `new` vouched for the source.
             unsafe { steps.fold(launch, |launch, step| launch.arg(step)).arg(results).run_over(rows) }
         })
     }
 
-    /// An array for each operand, of a type that its input reads.
+    /// An array for each operand, with literals uploaded. Fails unless each has a type that its input can read.
     fn arrays<'a>(&self, operands: &[Operand<'a>], ctx: &ExecContext) -> Result<Vec<Cow<'a, DeviceArray>>> {
         let mismatch = || {
             let given = operands.iter().map(|operand| match operand {

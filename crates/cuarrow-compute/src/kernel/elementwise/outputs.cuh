@@ -1,7 +1,7 @@
-// Writers of one row, to which a function pushes. While rows are being sized, they only count. A function should push
-// the same both times; if it does not, its row is cut short or filled with zeros.
+// Writers of one row, to which a function pushes. When IS_SIZING is true, they only count. A function should push the
+// same in both launches. If it does not, its row is cut short or filled with zeros.
 
-// The bytes from `at` to `end`. Whole words are stored at once, since a GPU is slow to store single bytes.
+// Writes the bytes from `at` to `end`. Whole words are stored at once, since a GPU is slow to store single bytes.
 template <bool IS_SIZING>
 struct ByteWriter {
   u8* data;
@@ -64,7 +64,7 @@ struct WriteBytes : ByteWriter<IS_SIZING> {
   }
 };
 
-// What the writers of lists share.
+// The base of the writers of lists. It tracks the row's items, from `at` to `end`.
 template <bool IS_SIZING, int WIDTH>
 struct ItemWriter {
   const Results& results;
@@ -75,7 +75,7 @@ struct ItemWriter {
         at(start_of<IS_SIZING>(results.offsets, WIDTH, row)),
         end(start_of<IS_SIZING>(results.offsets, WIDTH, row + 1)) {}
 
-  // Takes the place before `at` for an item, and says whether to write one there.
+  // Reserves the next item, which is then at `at - 1`. Returns whether the caller should write it.
   __device__ bool claim_item(bool is_valid) {
     if (IS_SIZING) at++;
     if (IS_SIZING || at == end) return false;

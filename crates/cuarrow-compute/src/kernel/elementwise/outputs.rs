@@ -13,13 +13,14 @@ use crate::ops::offsets;
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
-    /// What a launch writes. A pointer is null where its launch or its type has no use for it.
+    /// The buffers that a launch writes. A pointer is null if this launch, or this output type, does not use it.
     pub(super) struct Results<'a> {
         rows: usize,
-        /// The launch that sizes rows writes only these: their bytes or items, and the bytes of those items.
+        /// The launch that sizes the rows writes only these two. They are the number of bytes or items in each row
+        /// and, for a list of strings, the bytes of the row's items.
         lengths: Out<'a, i64>,
         item_lengths: Out<'a, i64>,
-        /// The offsets that those add up to.
+        /// The running totals of those two lengths, for the launch that writes the rows.
         offsets: In<'a, u8>,
         item_starts: In<'a, i64>,
         validity: Out<'a, u32>,
@@ -46,6 +47,7 @@ impl Results<'_> {
     }
 }
 
+/// The result type of an element-wise function, and what its source does with nulls.
 #[derive(Clone, Debug)]
 pub(super) struct Output {
     data_type: DataType,
@@ -53,7 +55,7 @@ pub(super) struct Output {
     calls_null_row: bool,
 }
 
-/// Widths are those of offsets.
+/// How the result is stored. `width` is the width of its offsets.
 #[derive(Clone, Debug)]
 enum OutputLayout {
     Number(&'static str),
@@ -62,7 +64,7 @@ enum OutputLayout {
 }
 
 impl OutputLayout {
-    /// `output` is the whole type, for the error.
+    /// The layout of a type that is not a list. `output` is the whole result type, for the error.
     fn of_item(data_type: &DataType, output: &DataType) -> Result<Self> {
         Ok(match Layout::of(data_type)? {
             Layout::Bytes(width) => Self::Bytes { width },
@@ -102,11 +104,13 @@ impl Output {
         Ok(Self { data_type, layout, calls_null_row: source.contains("null_row") })
     }
 
+    /// Whether the source writes its result with `out.push`, rather than returning it.
     pub(super) fn is_pushed(&self) -> bool {
         !matches!(self.layout, OutputLayout::Number(_))
     }
 
-    /// The C++ that defines `function`, its `Output`, and any `Writer`. Its marks make messages point into the source.
+    /// The C++ that defines `function`, its `Output` type, and its `Writer` if it pushes. A `#line` directive makes
+    /// the compiler's messages point into the user's source.
     pub(super) fn function(&self, parameters: &str, source: &str) -> String {
         const NULL_ROW: &str = "auto null_row = [&] { return cuarrow_valid = false, Output(); };";
         let body = format!("\n#line 1 \"expression\"\n{source}\n");
@@ -137,7 +141,8 @@ impl Output {
         )
     }
 
-    /// Makes the result. `run` launches the kernel, which writes all that it is given a pointer to.
+    /// Allocates and builds the result. `run` launches the kernel, which writes every buffer whose pointer is not
+    /// null.
     pub(super) fn build(
         &self,
         rows: usize,
@@ -152,7 +157,7 @@ impl Output {
             OutputLayout::List { field, items, has_nulls, .. } => (field.data_type(), &**items, *has_nulls),
             layout => (&self.data_type, layout, false),
         };
-        // The bits of items are set one at a time.
+        // The kernel sets the bits of list items one at a time, so their bitmaps must start as zero.
         let clear_bits = || BufferMut::zeroed(count.div_ceil(32) * 4, ctx, out);
         let mut item_validity = has_null_items.then(clear_bits).transpose()?;
         let mut item_offsets = None;
@@ -196,6 +201,7 @@ impl Output {
         DeviceArray::try_new(data_type, rows, validity, offsets.into_iter().chain([data]), [])
     }
 
+    /// If the source pushes, runs it once to find the size of each row, and turns the sizes into offsets.
     fn measure(
         &self,
         rows: usize,
@@ -230,7 +236,8 @@ impl Output {
     }
 }
 
-/// Offsets and their totals: of the rows' bytes or items, and of the bytes of those items.
+/// Offsets, each with their total. `rows` is for the bytes or items of each row, and `items` for the bytes of those
+/// items.
 struct Sizes {
     rows: Option<(Buffer, usize)>,
     items: Option<(Buffer, usize)>,

@@ -17,11 +17,12 @@ use crate::ops::batch::column_indices;
 use crate::ops::columns::check_device;
 use crate::plan::{Aggregate, Grouping, Query};
 
-/// Calculates what [`aggregate`](crate::aggregate) would for the rows of many batches, which it takes one at a time.
+/// Calculates what [`aggregate`](crate::aggregate) would give for the rows of many batches, and takes the batches one
+/// at a time.
 ///
-/// It keeps no batch. What it holds is on `ctx.temp()`, and grows with the number of groups, and with the number of
-/// values that a distinct count has seen. The columns that it reads must have the same types in every batch, and the
-/// keys of its result are nullable.
+/// An aggregator keeps none of the batches. Its state is on `ctx.temp()`, and grows with the number of groups, and
+/// with the number of values that a distinct count has seen. The columns that it reads must have the same types in
+/// every batch. The keys of its result are nullable.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -42,9 +43,10 @@ pub struct Aggregator {
     aggregates: Vec<(String, Aggregate)>,
     by: Vec<String>,
     predicate: Option<Expr>,
-    /// The first batch gives the types for these.
+    /// `None` until the first batch, which gives the types that the stages depend on.
     stages: Option<Arc<Stages>>,
-    /// The partial results of the stages, and then the pairs of each distinct count.
+    /// The first entry has the partial results of the stages. Each other entry has the distinct pairs of one distinct
+    /// count.
     partials: Vec<Partials>,
     batches: usize,
     /// The device of the first batch's context.
@@ -75,8 +77,8 @@ impl Aggregator {
 
     /// Adds the rows of a batch. If this fails, none of them have been added, and the error says which batch it was.
     ///
-    /// Dictionaries that cannot be merged are found only when the results so far are merged, in a later call, and every merge
-    /// then fails.
+    /// If the batches have dictionaries that cannot be merged, the error appears only when the partial results are
+    /// merged, which may be in a later call. Every merge after that fails too.
     pub fn push(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
         let _range = Profiled::new("aggregate");
         let added = self.with_batch(batch, ctx);
@@ -86,7 +88,8 @@ impl Aggregator {
         Ok(())
     }
 
-    /// The result for the batches so far. There must have been one, which may be empty, to give the types.
+    /// The result for the batches so far. At least one batch must have been pushed, to give the types. It may be
+    /// empty.
     pub fn finish(&self, ctx: &ExecContext, out: &Resource) -> Result<DeviceRecordBatch> {
         let _range = Profiled::new("aggregate");
         let stages = self.stages.as_ref().ok_or_else(|| invalid("there is no batch to aggregate"))?;
@@ -102,6 +105,8 @@ impl Aggregator {
             .try_for_each(|device| check_same_device("aggregator", device, "context", ctx.device()))
     }
 
+    /// The stages and partial results that this aggregator would have with `batch` added. `self` is not changed, so a
+    /// failure leaves it as it was.
     fn with_batch(
         &self,
         batch: &DeviceRecordBatch,

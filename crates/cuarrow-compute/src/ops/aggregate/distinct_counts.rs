@@ -1,7 +1,7 @@
 //! Counting the distinct values of each group.
 //!
-//! In one batch, the first row with each value in each group is marked, and the marks are counted. Across batches, the
-//! distinct pairs of a group and a value are kept, and are counted at the end.
+//! For a single batch, we mark the first row that has each value in each group, and then count the marks. Across
+//! batches, we keep the distinct pairs of a group and a value, and count those pairs at the end.
 
 use std::sync::Arc;
 
@@ -17,7 +17,8 @@ use crate::ops::{on_device, select};
 use crate::plan::{Aggregate, NamedAggregate, Query};
 use crate::{Expr, col, if_else, lit};
 
-/// Turns a distinct count into a plain count of marks. The marks are added to the batch as a column, on `ctx.temp()`.
+/// Turns a distinct count into a plain count of marked rows. This adds the marks to `batch` as a new column, on
+/// `ctx.temp()`.
 pub(super) fn rewrite_as_plain_count(
     batch: &mut DeviceRecordBatch,
     keys: &[usize],
@@ -27,7 +28,8 @@ pub(super) fn rewrite_as_plain_count(
 ) -> Result<Aggregate> {
     let (value, rows) = (&aggregate.operands[0], batch.num_rows());
     let only_if = |condition, value| if_else(condition, value, lit(Scalar::new(NullArray::new(1))));
-    // With the predicate as one more key, a row that it leaves out cannot take the mark from one that it keeps.
+    // The predicate is compared as one more key. Otherwise a row that it rejects could take the mark from a row that
+    // it accepts.
     let mut compared = Vec::new();
     compared.extend(
         predicate.map(|predicate| (format!("{name} (filter)"), only_if(predicate.clone(), lit(true)))),
@@ -48,7 +50,7 @@ pub(super) fn rewrite_as_plain_count(
     Ok(only_if(col(column).and(value.clone().is_not_null()), lit(true)).count())
 }
 
-/// The distinct rows of the keys and of the value that an aggregate counts, on `ctx.temp()`.
+/// The distinct combinations of the keys `by` and the value that an aggregate counts, on `ctx.temp()`.
 pub(super) fn distinct_pairs(
     batch: &DeviceRecordBatch,
     by: &[&str],
@@ -61,7 +63,8 @@ pub(super) fn distinct_pairs(
     group_by(&pairs, &(0..=by.len()).collect::<Vec<_>>(), Query::default(), ctx, ctx.temp())
 }
 
-/// Completes `main`, which has this many keys and then the other aggregates, from the [`distinct_pairs`] of each count.
+/// Adds the distinct counts to `main`, which has `keys` key columns and then the other aggregates. `pairs` has the
+/// [`distinct_pairs`] of each count. The result's aggregates are in the order of `aggregates`.
 pub(super) fn with_distinct_counts(
     main: DeviceRecordBatch,
     keys: usize,

@@ -1,4 +1,4 @@
-//! One row for each group of rows.
+//! `aggregate`, which gives one row for each group of rows.
 
 mod batches;
 mod distinct_counts;
@@ -84,7 +84,7 @@ fn check_names(aggregates: &[NamedAggregate], by: &[&str]) -> Result<()> {
     check_names_differ(by.iter().copied().chain(aggregates.iter().map(|&(name, _)| name)))
 }
 
-/// `name`, with `'` added to it until it is not taken.
+/// `name`, with `'` appended as often as it takes to make it unused.
 fn unused_name(mut name: String, is_taken: impl Fn(&str) -> bool) -> String {
     while is_taken(&name) {
         name.push('\'');
@@ -92,7 +92,8 @@ fn unused_name(mut name: String, is_taken: impl Fn(&str) -> bool) -> String {
     name
 }
 
-/// Groups the batch by the columns at the positions `keys`. No aggregate of the query may be a distinct count.
+/// Groups the batch by the columns at the positions `keys`, in as many passes as the aggregates need. The query must
+/// have no distinct count.
 fn group_by(
     batch: &DeviceRecordBatch,
     keys: &[usize],
@@ -129,7 +130,7 @@ fn named(aggregates: &[(impl AsRef<str>, Aggregate)]) -> Vec<NamedAggregate<'_>>
     aggregates.iter().map(|(name, aggregate)| (name.as_ref(), aggregate)).collect()
 }
 
-/// Splits off as many aggregates as one kernel takes.
+/// Splits `aggregates` into as many as fit in one kernel, and the rest.
 fn split_pass<'a>(aggregates: &'a [NamedAggregate<'a>]) -> (&'a [NamedAggregate<'a>], &'a [NamedAggregate<'a>]) {
     let mut steps = 0_usize;
     let fits = |&(index, (_, aggregate)): &(usize, &NamedAggregate)| {
@@ -139,7 +140,8 @@ fn split_pass<'a>(aggregates: &'a [NamedAggregate<'a>]) -> (&'a [NamedAggregate<
     aggregates.split_at(aggregates.iter().take(Grouping::MAX_MEASURES).enumerate().take_while(fits).count())
 }
 
-/// Runs one grouping. The result's keys are taken from `keys`, since the grouping may compare numbers in their place.
+/// Runs one grouping. The result's key columns are gathered from `keys`, because the grouping may have compared
+/// numbers that stand in for them.
 fn run_pass(
     grouping: Grouping,
     keys: &DeviceRecordBatch,
@@ -164,7 +166,8 @@ fn run_pass(
     batch_of(columns, groups.len)
 }
 
-/// Adds to `result` the aggregates of `more`, which has the same groups in another order. Both start with their keys.
+/// Appends the aggregate columns of `more` to `result`. The two have the same groups, in different orders, and both
+/// start with `keys` key columns.
 fn append_aggregates(
     result: &DeviceRecordBatch,
     more: &DeviceRecordBatch,
@@ -177,7 +180,8 @@ fn append_aggregates(
     let added = if keys == 0 {
         added.ensure_on(ctx, out)?
     } else {
-        // Keys are numbered in the order in which they first appear, so those of `more` get the numbers of its rows.
+        // Keys are numbered in the order in which they first appear. With `more` first, each key of `result` gets the
+        // number of its row in `more`.
         check_row_limit("twice the result", 2 * len)?;
         let result_keys = result.project(&(0..keys).collect::<Vec<_>>())?;
         let both = concat([&replace_arrays(&result_keys, more.columns()[..keys].to_vec())?, &result_keys], ctx, ctx.temp())?;
@@ -187,7 +191,11 @@ fn append_aggregates(
     batch_of(fields_and_arrays(result).chain(fields_and_arrays(&added)), len)
 }
 
-/// The kernels that a GPU would aggregate some rows of this schema with, and those that would join them by the same keys.
+/// The kernels that a GPU would use to aggregate a batch with this schema, followed by those that it would use to
+/// join on the keys `by`. Nothing is compiled or run, and no GPU is needed.
+///
+/// Each aggregate comes with its name, and none may be a distinct count. This fails if a column is missing, or has a
+/// type that [`aggregate`] refuses.
 pub fn aggregate_kernels(
     schema: &Schema,
     aggregates: &[NamedAggregate],

@@ -11,15 +11,19 @@ use crate::ops::{compact, concat, encode, evaluate, take};
 use crate::plan::order::values_of;
 use crate::plan::{Grouping, NamedAggregate, Query};
 
-/// Batches of partial results. A group may have several rows among them. The first batch is usually the largest.
+/// Batches of partial results. A group may have a row in several of them. The first batch is the result of the last
+/// merge, and is usually the largest.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Partials(Vec<DeviceRecordBatch>);
 
 impl Partials {
-    /// Small results are merged when they have this many rows, or when this many of them are waiting.
+    /// No merge happens until the unmerged results have this many rows, or there are more than `MERGE_AT_BATCHES` of
+    /// them.
     const MERGE_AT_ROWS: usize = 1 << 16;
     const MERGE_AT_BATCHES: usize = 32;
 
+    /// Adds the partial results of one batch, which start with `keys` key columns. If enough results have built up,
+    /// this merges them with the aggregates `merge`.
     pub(super) fn add(
         &mut self,
         results: &DeviceRecordBatch,
@@ -28,13 +32,15 @@ impl Partials {
         ctx: &ExecContext,
     ) -> Result<()> {
         self.0.push(self_contained_copy(results, ctx)?);
-        // Merge only when the waiting rows are as many as the merged ones, so that all merges together take linear time.
+        // Merge only when there are as many unmerged rows as merged rows, so that all merges together take linear
+        // time.
         let (merged, waiting) = (size(&self.0[0]), self.0[1..].iter().map(size).sum::<usize>());
         let is_due = waiting >= Self::MERGE_AT_ROWS || self.0.len() > Self::MERGE_AT_BATCHES;
         if is_due && waiting >= merged.min(Grouping::MAX_ROWS.saturating_sub(merged) / 2) {
             self.0 = vec![self_contained_copy(&self.merged(keys, merge, ctx)?, ctx)?];
         } else if self.0.len() > 2 * Self::MERGE_AT_BATCHES {
-            // Concatenate the last batches. A batch joins them only if they add half to its size, so a row is copied few times.
+            // There are many small batches, so concatenate the last ones. A batch is included only if the later ones
+            // add at least half to its size, so that each row is copied only a few times.
             let (mut start, mut total) = (self.0.len() - 1, size(results));
             while start > 1 && size(&self.0[start - 1]) <= 2 * total {
                 (start, total) = (start - 1, total + size(&self.0[start - 1]));
@@ -45,7 +51,7 @@ impl Partials {
         Ok(())
     }
 
-    /// One row for each group, on `ctx.temp()`.
+    /// Merges the partial results into one row for each group, on `ctx.temp()`.
     pub(super) fn merged(
         &self,
         keys: usize,
@@ -58,7 +64,7 @@ impl Partials {
     }
 }
 
-/// The rows of a batch, or the values of its largest dictionary if those are more.
+/// The number of rows in a batch, or the number of values in its largest dictionary if that is greater.
 fn size(batch: &DeviceRecordBatch) -> usize {
     batch.columns().iter().map(|array| values_of(array).len()).fold(batch.num_rows().max(1), usize::max)
 }
@@ -70,8 +76,8 @@ fn concatenated(batches: &[DeviceRecordBatch], ctx: &ExecContext) -> Result<Devi
     }
 }
 
-/// The same rows, on `ctx.temp()`, with nothing that keeps the input alive or grows with it. Batches may differ in which
-/// columns can have nulls, so all of these can.
+/// The same rows on `ctx.temp()`, sharing no dictionary or view data with the input, so that they do not keep it
+/// alive or grow with it. Every column becomes nullable, since batches may differ in which columns are.
 fn self_contained_copy(batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
     let copy_column = |(field, array): (FieldRef, DeviceArray)| {
         let array = match array.data_type() {
@@ -89,7 +95,8 @@ fn self_contained_copy(batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<D
     batch_of(fields_and_arrays(batch).map(copy_column).collect::<Result<Vec<_>>>()?, batch.num_rows())
 }
 
-/// The dictionary array with only the values that it uses. It must not be a slice, and `key` is the type of its keys.
+/// The same dictionary array, with only the values that its rows use. `array` must not be a slice, and `key` is the
+/// type of its keys.
 fn without_unused_values(array: &DeviceArray, key: &DataType, ctx: &ExecContext) -> Result<DeviceArray> {
     let with_keys_of = |keys: &DeviceArray, data_type: &DataType, values: Option<DeviceArray>| {
         DeviceArray::try_new(
@@ -100,7 +107,7 @@ fn without_unused_values(array: &DeviceArray, key: &DataType, ctx: &ExecContext)
             values,
         )
     };
-    // Encoding the keys gives those that are used, and a new number for each.
+    // Dictionary-encoding the keys gives the distinct keys that are in use, and a new number for each.
     let encoded = encode(&with_keys_of(array, key, None)?, ctx, ctx.temp())?;
     let values = take(values_of(array), values_of(&encoded), ctx, ctx.temp())?;
     let numbers =

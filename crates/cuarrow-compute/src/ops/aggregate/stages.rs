@@ -15,19 +15,22 @@ use crate::plan::totals::{scale_of, sum_type};
 use crate::plan::{Aggregate, Function, Grouping, Moment, NamedAggregate, Query, columns_of};
 use crate::{Expr, col};
 
-/// How the aggregates that do not count distinct values are split up, merged and put together.
+/// How aggregates are calculated in three stages: for each batch, for merging those results, and for the final
+/// result. Distinct counts are not handled here.
 #[derive(Debug, Default)]
 pub(super) struct Stages {
-    /// The columns of the first batch that are read.
+    /// The fields of the columns that are read, as the first batch has them.
     inputs: Vec<FieldRef>,
+    /// The number of key columns.
     keys: usize,
-    /// These read a batch, and give the columns that follow the keys.
+    /// The aggregates that turn a batch into partial results. Their columns follow the keys.
     pub(super) partial: Vec<(String, Aggregate)>,
-    /// These give the same columns from many rows of them.
+    /// The aggregates that merge many rows of partial results into one row with the same columns.
     pub(super) merge: Vec<(String, Aggregate)>,
-    /// These give the results from those columns, in order. An exact mean has two: its total and its count.
+    /// The aggregates that turn partial results into the final results, in order. An exact mean, which is a mean of
+    /// integers or decimals, has two: its total and its count.
     last: Vec<(String, Aggregate)>,
-    /// The field of each column of the result. That of an exact mean comes with the name of its count.
+    /// The field of each column of the result. For an exact mean, it comes with the name of the count to divide by.
     outputs: Vec<(FieldRef, Option<String>)>,
 }
 
@@ -65,8 +68,8 @@ impl Stages {
         Ok(stages)
     }
 
-    /// Adds the stages of an aggregate whose value has the type `value_type`, and whose partial results get some of these names.
-    /// Returns whether it is an exact mean.
+    /// Adds the three stages of an aggregate whose operand has the type `value_type`. Its partial results take their
+    /// names from the start of `names`. Returns whether the aggregate is an exact mean.
     fn split(&mut self, names: &[String; 4], aggregate: &Aggregate, value_type: &DataType) -> bool {
         use Function::*;
         let [value, count, variance, rest] = names.clone().map(col);
@@ -74,13 +77,13 @@ impl Stages {
         let of = |function, operands: &[&Expr]| {
             Aggregate::new(function, operands.iter().copied().cloned().collect::<Vec<_>>())
         };
-        // A partial total may be out of range even if the whole is not.
+        // Partial totals use a wide type, since one may be out of range even if the final total is not.
         let wide_sum = Sum(Some(match value_type {
             _ if value_type.is_floating() => DataType::Float64,
             _ if value_type.is_decimal() => DataType::Decimal256(76, scale_of(value_type)),
             _ => DataType::Decimal128(38, 0),
         }));
-        // There is no wider type for the total of a Decimal256, so its means are merged as those of floats are.
+        // No type is wider than Decimal256, so means of that type are merged by weight, as means of floats are.
         let is_exact_mean =
             aggregate.function == Mean && !value_type.is_floating() && value_type.primitive_width() != Some(32);
         let counts = of(Sum(None), &[&count]);
@@ -118,6 +121,7 @@ impl Stages {
         is_exact_mean
     }
 
+    /// Fails unless the columns that are read have the same types in `batch` as in the first batch.
     pub(super) fn check(&self, batch: &DeviceRecordBatch) -> Result<()> {
         self.inputs.iter().try_for_each(|first| {
             let field = batch.schema_ref().field(batch.index_of(first.name())?);
@@ -125,6 +129,7 @@ impl Stages {
         })
     }
 
+    /// Merges the partial results, and puts the final result on `out`.
     pub(super) fn finish(
         &self,
         partials: &Partials,

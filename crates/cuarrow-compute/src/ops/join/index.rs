@@ -25,10 +25,12 @@ impl JoinIndex {
         }
     }
 
+    /// The row numbers of each pair that the join gives when `keys` probe the index.
+    ///
     /// # Safety
     ///
-    /// The keys are validated, their values are stored as the index's are, and their rows fit a `u32`. The index was
-    /// built for pairs.
+    /// The keys are validated, their values are stored in the same way as the index's keys, and their row numbers fit
+    /// a `u32`. The index was built with `needs_pairs`.
     pub(super) unsafe fn pairs(
         &self,
         keys: &DeviceRecordBatch,
@@ -42,11 +44,12 @@ impl JoinIndex {
         }
     }
 
-    /// A mask of the rows of one side that have a match, or of those that have none.
+    /// A mask over the rows of `side`. It keeps the rows that have a match if `has_match` is true, and otherwise the
+    /// rows that have none.
     ///
     /// # Safety
     ///
-    /// The keys are validated, and their values are stored as the index's are.
+    /// The keys are validated, and their values are stored in the same way as the index's keys.
     pub(super) unsafe fn mask(
         &self,
         keys: &DeviceRecordBatch,

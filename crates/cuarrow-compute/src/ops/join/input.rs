@@ -26,6 +26,7 @@ pub(super) struct JoinInput {
 }
 
 impl JoinInput {
+    /// Checks a side and validates its keys. `side` names it in errors.
     pub(super) fn new(
         side: &str,
         batch: &DeviceRecordBatch,
@@ -44,6 +45,7 @@ impl JoinInput {
         checked().map_err(|error: Error| error.context(side))
     }
 
+    /// Checks the left side, and that its keys can be compared with the keys of `right`.
     pub(super) fn left_of(
         right: &Self,
         left: &DeviceRecordBatch,
@@ -79,7 +81,8 @@ impl JoinInput {
         self.batch.project(&others.collect::<Vec<_>>())
     }
 
-    /// The keys, with integers as the types of `other`'s. One that does not fit becomes null, and so matches nothing.
+    /// The keys, with each integer key cast to the type that it has in `other`. A value that does not fit becomes
+    /// null, and so matches nothing.
     pub(super) fn keys_cast_to_match(&self, other: &Self, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
         let convert = |(position, (key_array, other_key)): (usize, (&DeviceArray, &DeviceArray))| {
             let to = value_type(other_key.data_type());

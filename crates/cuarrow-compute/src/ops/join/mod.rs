@@ -22,16 +22,17 @@ use crate::plan::order::value_type;
 
 /// The rows of two batches whose keys are equal, in no fixed order. `on` names the keys.
 ///
-/// The result has the left's columns and then the right's, with each key once: the right's in a right join, and
-/// otherwise the left's. In a full join, a right row with no match gives its own key.
+/// The result has the left side's columns and then the right side's. Each key appears once: it comes from the right
+/// side in a right join, and otherwise from the left. In a full join, a right row with no match supplies its own key.
 ///
 /// Keys are compared as in [`aggregate`](crate::aggregate), except that a null matches nothing. Integers of different
-/// types are compared by value, and so are the layouts of text, those of binary, and dictionaries. Other keys need the
-/// same type on both sides, as all do in a full join. The other columns may have any type.
+/// types are compared by value. So are different layouts of text, different layouts of binary, and dictionaries.
+/// Other keys need the same type on both sides, and in a full join every key does. The other columns may have any
+/// type.
 ///
-/// The hash table is built on the side with fewer rows, or on the right in a full join by floats. This waits for the size
-/// of the result before it allocates it. If each row of one side appears once and in order, the result may share that side's
-/// columns.
+/// The hash table is built from the side with fewer rows, except that a full join on floats builds it from the right
+/// side. This waits for the size of the result before it allocates the result. If each row of one side appears once
+/// and in order, the result may share that side's columns.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -59,7 +60,8 @@ pub fn join(
     let _range = Profiled::new("join");
     let (options, right) = (options.into(), JoinInput::new("the right side", right, on, ctx)?);
     let left = JoinInput::left_of(&right, left, &options, ctx)?;
-    // A full join takes a pair's keys from the side that probes, and equal floats may differ in their bits.
+    // A full join takes a pair's keys from the probe side. Equal floats may differ in their bits (-0.0 and 0.0), so
+    // the left side must probe for the result to have the left side's bits.
     let has_floats = left.keys.columns().iter().any(|key| value_type(key.data_type()).is_floating());
     let must_left_probe = options.how == JoinType::Full && has_floats;
     let is_left_built = left.batch.num_rows() < right.batch.num_rows() && !must_left_probe;
@@ -76,7 +78,7 @@ pub fn join(
 
 /// The right side of a join with its hash table, which is built once for any number of left sides.
 ///
-/// It keeps the batch. Many threads can join with it at once, each with its own context.
+/// The table keeps the batch alive. Many threads can join with one table at once, each with its own context.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -99,7 +101,8 @@ pub struct JoinTable {
 }
 
 impl JoinTable {
-    /// Builds the hash table of the columns `on`. On a GPU it lies on `out`, and on the host device on the heap.
+    /// Builds the hash table of the columns `on`. On a GPU, the table is allocated from `out`. On the host device, it
+    /// is on the heap.
     pub fn new(right: &DeviceRecordBatch, on: &[&str], ctx: &ExecContext, out: &Resource) -> Result<Self> {
         let _range = Profiled::new("join_table");
         let right = JoinInput::new("the right side", right, on, ctx)?;
@@ -109,8 +112,8 @@ impl JoinTable {
         Ok(Self { right, index, device: ctx.device().clone() })
     }
 
-    /// What [`join`] gives for `left` and this table's batch. Each call is a join of its own, so a right or a full join
-    /// gives the right rows that this `left` does not match.
+    /// Gives what [`join`] would give for `left` and this table's batch. Calls are independent, so a right or a full
+    /// join includes every right row that this `left` does not match.
     pub fn join(
         &self,
         left: &DeviceRecordBatch,
@@ -126,12 +129,12 @@ impl JoinTable {
             .run(&left.keys_cast_to_match(right, ctx)?)
     }
 
-    /// The batch that it was built from.
+    /// The batch that the table was built from.
     pub fn batch(&self) -> &DeviceRecordBatch {
         &self.right.batch
     }
 
-    /// The device that it was built on.
+    /// The device that the table was built on.
     pub fn device(&self) -> &Device {
         &self.device
     }

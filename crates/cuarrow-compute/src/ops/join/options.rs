@@ -6,15 +6,15 @@ pub enum JoinType {
     /// Each pair of a left row and a right row whose keys are equal.
     #[default]
     Inner,
-    /// Those pairs, and each left row that is in none, with nulls for the right's columns.
+    /// The inner join's pairs, and each left row that has no match, with nulls in the right side's columns.
     Left,
-    /// Those pairs, and each right row that is in none, with nulls for the left's columns.
+    /// The inner join's pairs, and each right row that has no match, with nulls in the left side's columns.
     Right,
-    /// Those pairs, and the rows of both sides that are in none.
+    /// The inner join's pairs, and the rows of both sides that have no match.
     Full,
-    /// The left rows that have a match, once each and in their order, with only the left's columns.
+    /// The left rows that have a match, once each and in their order, with only the left side's columns.
     Semi,
-    /// The left rows that have no match, in their order, with only the left's columns.
+    /// The left rows that have no match, in their order, with only the left side's columns.
     Anti,
 }
 
@@ -33,12 +33,13 @@ impl JoinOptions {
         Self { how, left_on: None, suffix: "_right".into() }
     }
 
-    /// Names the left's keys, if they are not named as the right's are.
+    /// Names the keys of the left side, for when they have other names than the keys of the right side.
     pub fn left_on(self, names: &[&str]) -> Self {
         Self { left_on: Some(names.iter().map(|&name| name.into()).collect()), ..self }
     }
 
-    /// What is added to the name of a right column if a left column has it too. The default is `_right`.
+    /// Sets the text that is appended to the name of a right column if a left column has the same name. The default
+    /// is `_right`.
     pub fn suffix(self, suffix: impl Into<String>) -> Self {
         Self { suffix: suffix.into(), ..self }
     }

@@ -30,7 +30,8 @@ pub(super) struct JoinProbe<'a> {
 }
 
 impl JoinProbe<'_> {
-    /// `keys` are the probe side's, from [`JoinInput::keys_cast_to_match`].
+    /// Probes the table and assembles the result. `keys` are the probe side's keys, from
+    /// [`JoinInput::keys_cast_to_match`].
     pub(super) fn run(&self, keys: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
         use JoinType::*;
         let (how, ctx) = (self.options.how, self.ctx);
@@ -46,8 +47,8 @@ impl JoinProbe<'_> {
         let right = self.with_suffixes(&right, if how == Right { &left } else { &self.left.batch })?;
 
         let [probe, build] = self.swapped([keeps_left, keeps_right]);
-        // SAFETY: as above. The rows of both sides have been counted, and only a semi or an anti join builds an index
-        // that is not for pairs.
+        // SAFETY: the keys are as for the mask above. `JoinInput::new` has checked that the row numbers of both sides
+        // fit a `u32`, and only a semi or an anti join builds an index without `needs_pairs`.
         let pairs = unsafe { self.index.pairs(keys, KeepUnmatched { probe, build }, ctx) }?;
         let [left_rows, right_rows] = self.swapped([pairs.probe.as_ref(), Some(&pairs.build)]);
         let assemble = || {
@@ -65,6 +66,7 @@ impl JoinProbe<'_> {
         if self.is_left_built { [b, a] } else { [a, b] }
     }
 
+    /// `right`, with the suffix appended to each name that `left` has too. Fails if the new name is also taken.
     fn with_suffixes(
         &self,
         right: &DeviceRecordBatch,
@@ -87,7 +89,8 @@ impl JoinProbe<'_> {
         batch_of(fields_and_arrays(right).map(rename).collect::<Result<Vec<_>>>()?, right.num_rows())
     }
 
-    /// Some columns of one side, in the rows that [`Pairs`] gives for that side.
+    /// Gathers some columns of one side, at the rows that [`Pairs`] gives for that side. With no `rows`, they are
+    /// shared.
     fn take_rows(
         &self,
         columns: &DeviceRecordBatch,
@@ -106,7 +109,8 @@ impl JoinProbe<'_> {
         Ok(fields_and_arrays(&picked).map(allow_nulls).collect())
     }
 
-    /// Puts the keys of a full join in their places among the left's other columns.
+    /// Inserts the key columns of a full join among the left side's other `columns`. Each key comes from the probe
+    /// side, except in the unmatched build rows at the end.
     fn with_merged_keys(
         &self,
         mut columns: Vec<(FieldRef, DeviceArray)>,

@@ -1,9 +1,11 @@
-// What is added up for each group. cpu/aggregate.rs has the same rules for the host device.
+// The accumulators of aggregates. cpu/aggregate.rs has the same rules for the host device.
 //
-// An accumulator has some words of a group's state, and `add`, for a row. If two states cannot be merged word by word, it
-// has `merge` too. A query may have many, so they use loops and calls where inlined code would be slow to compile.
+// An accumulator owns some words of a group's state, starting at AT, and has a function `add` for one row. If two
+// states cannot be merged word by word, it has a function `merge` too. A query may have many accumulators, so they
+// use loops and calls where inlined code would be slow to compile.
 
-// Each letter says how a word is merged: as a sum of integers or of floats, as a maximum, or else by its accumulator.
+// Merges two states word by word. Each word has a code: 'i' adds integers, 'f' adds floats, and 'm' takes the
+// maximum. A word with any other code is left to its accumulator's `merge`.
 template <class S, class From>
 __device__ inline void merge_words(const S& state, const From& from, const char* merge_codes) {
 #pragma unroll 1
@@ -24,8 +26,9 @@ struct Count {
   __device__ static i64 of(const From& from) { return from[AT]; }
 };
 
-// A sum of integers or decimals. Each is split into signed digits of 32 bits, which are added apart, so nothing is
-// carried and no word overflows. Most values have only the first digit. The words of the others start at REST.
+// A sum of integers or decimals. Each value is split into signed digits of 32 bits, and each digit is added to its
+// own word, so nothing is carried and no word overflows. Most values have only the first digit, whose word is AT. The
+// words of the other digits start at REST.
 template <int AT, int REST, int DIGITS>
 struct ExactSum {
   __device__ static constexpr int word_of(int digit) { return digit == 0 ? AT : REST + digit - 1; }
@@ -81,7 +84,8 @@ struct ExactSum {
   __device__ static f64 as_float(const From& from) { return convert<f64>(total<DIGITS / 2 + 1 + (DIGITS == 1)>(from)).value; }
 };
 
-// Values beyond HUGE_FLOAT are scaled down and added apart, so that a mean cannot overflow.
+// A sum of floats. Values beyond HUGE_FLOAT are scaled down and added to a separate word, so that a mean cannot
+// overflow.
 template <int AT, int HUGE_AT>
 struct FloatSum {
   template <class S, class T>
@@ -97,7 +101,8 @@ struct FloatSum {
   }
 };
 
-// A word that is greatest for the maximum if IS_MAX, and otherwise for the minimum. NaN has the least word, and -0.0 is less than 0.0.
+// Maps a value to a word, so that the greatest word belongs to the maximum if IS_MAX, and otherwise to the minimum.
+// NaN gets the least word, and -0.0 is less than 0.0.
 template <bool IS_MAX, class T>
 __device__ inline u64 rank_of(T value) {
   u64 bits;
@@ -140,11 +145,12 @@ __device__ inline bool is_better(T a, T b, bool is_max) {
   else return is_max ? rank_of<true>(a) > rank_of<true>(b) : rank_of<false>(a) > rank_of<false>(b);
 }
 
-// An output of the program in one row. VALUE is the member of `Row` that has it.
+// Calculates one output of the program in one row. VALUE is the member of `Row` that holds it.
 template <auto VALUE>
 __device__ __noinline__ auto value_in(const Operands& in, u32 row) { return (calculate(in, fetch(in, row)).*VALUE).value; }
 
-// Puts a row, plus one, in a word of either kind of memory, unless that has a row which is at least as good.
+// Stores `row + 1` in `*best`, unless that holds a row whose value is at least as good. `best` may be in global or
+// shared memory.
 template <auto VALUE, class T>
 __device__ __noinline__ void offer_row(u64* best, T input, u32 row, bool is_max, const Operands& in) {
   u64 word = u64(row) + 1, seen = __isGlobal(best) ? __ldcg(best) : 0;
@@ -154,7 +160,7 @@ __device__ __noinline__ void offer_row(u64* best, T input, u32 row, bool is_max,
   }
 }
 
-// The row with the least or the greatest of any values, plus one.
+// The minimum or the maximum of values of any type. The state is the number of the row that has it, plus one.
 template <int AT, bool IS_MAX, auto VALUE>
 struct BestRow {
   template <class S, class T>

@@ -1,4 +1,4 @@
-//! Choosing the accumulators of some measures, and the source that uses them.
+//! Choosing the accumulators for a grouping's measures, and generating the source that uses them.
 
 use std::collections::HashMap;
 use std::fmt::Write;
@@ -12,17 +12,20 @@ use crate::plan::{Function, Grouping, Measure, Moment};
 
 /// The accumulators of accumulators.cuh that a grouping needs. Measures that add up the same values share one.
 ///
-/// An accumulator's hot words lie in its group's slot. Its cold words are seldom used, and lie after all the slots.
+/// An accumulator's state is some words. Its *hot* words lie in its group's slot. Its *cold* words are seldom used,
+/// and lie after all the slots.
 #[derive(Default)]
 pub(super) struct Accumulators {
     /// For each measure, whether its result may be null.
     pub(super) may_be_null: Vec<bool>,
-    /// Whether any sum has a type with less room than `Int64`. Other sums fit unless a cold word is in use.
+    /// Whether any sum has a result type with a smaller range than `Int64`. Any other sum fits its type unless a cold
+    /// word is in use.
     pub(super) has_narrow_sum: bool,
-    /// The name of each accumulator in C++, by what it adds up.
+    /// The C++ name of each accumulator, keyed by its kind and its arguments.
     names: HashMap<String, String>,
-    /// How each hot word is merged, and each cold one, as the letters that `merge_words` takes.
+    /// A letter for each hot word, and a letter for each cold word, which tell `merge_words` how to merge it.
     merge_codes: [String; 2],
+    /// This field and the next three are pieces of C++, with a line for each accumulator or measure.
     types: String,
     adds: String,
     merges: String,
@@ -67,7 +70,7 @@ impl Accumulators {
         )
     }
 
-    /// The C++ for a measure's value, and for whether that is valid.
+    /// The C++ for a measure's value, and the C++ for whether that value is valid.
     fn result_of(&mut self, measure: &Measure, grouping: &Grouping, nullable: &[bool]) -> (String, String) {
         let operand = |at: usize| measure.operands.get(at).map(|output| format!("row.value{output}"));
         let (value, may_be_null) =
@@ -76,7 +79,7 @@ impl Accumulators {
         let counted =
             if may_be_null { format!("{value}.valid, {weight}") } else { format!("true, {weight}") };
         let count = |all: &mut Self| all.add("Count", &counted, ["i", ""], |hot, _| format!("{hot}"));
-        // A group has a row, unless there are no keys.
+        // Every group has at least one row, except for the single group of a query with no keys.
         let has_values = |all: &mut Self| match may_be_null || grouping.keys.is_empty() {
             true => format!("{}::of(from) > 0", count(all)),
             false => "true".into(),
@@ -141,7 +144,7 @@ impl Accumulators {
         }
     }
 
-    /// Returns its name, and how many digits it has.
+    /// Adds an `ExactSum`. Returns its name, and its number of 32-bit digits.
     fn exact_sum(&mut self, value: &str, value_type: &DataType) -> (String, usize) {
         let digits = value_type.primitive_width().unwrap_or(1).div_ceil(4);
         (
@@ -152,9 +155,12 @@ impl Accumulators {
         )
     }
 
-    /// Returns the name of an accumulator, which is added unless there is one of this kind with these arguments for a
-    /// row. A kind starts with the name of its template, whose `parameters` are made from its first hot and cold word.
-    /// `hot` and `cold` have a letter for each of its words.
+    /// Returns the name of an accumulator, and adds it unless there is already one with this `kind` and these
+    /// `arguments`.
+    ///
+    /// `kind` starts with the name of a template in accumulators.cuh. `arguments` is what each row passes to its
+    /// `add`. `hot` and `cold` have a merge code for each of its words. `parameters` makes the template's parameters
+    /// from the positions of its first hot word and its first cold word.
     fn add(
         &mut self,
         kind: &str,
@@ -179,7 +185,7 @@ impl Accumulators {
     }
 }
 
-/// An integer as a `WideInt` of up to five words.
+/// The C++ for an integer as a `WideInt` of up to five words.
 fn wide(integer: i256, words: usize) -> String {
     let listed: Vec<_> = to_five_words(integer)[..words].iter().map(|word| format!("{word}ull")).collect();
     format!("WideInt<{words}>{{{{{}}}}}", listed.join(", "))

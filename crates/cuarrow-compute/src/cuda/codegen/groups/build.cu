@@ -1,6 +1,7 @@
-// Puts the rows in the hash table, and adds each to its group. A block takes a range of neighbouring rows.
+// Puts the rows in the hash table, and adds each row to its group. A block takes a range of consecutive rows.
 
-// An error in the predicate counts in every row, and any other only in the rows that the predicate selects.
+// A sink that reports faults. A fault in the predicate counts in every row. Any other fault counts only in the rows
+// that the predicate selects.
 struct ReportFaults {
   const FaultReporter& faults;
   const KeyedRow& keyed;
@@ -22,7 +23,7 @@ __device__ inline u32 warp_total(u32 value) {
 struct Inserter {
   const Operands& in;
   const Build& p;
-  // The groups that it has added and not yet counted.
+  // The number of groups that this thread has added, and has not yet included in the table's count.
   u32 new_groups = 0;
   bool has_failed = false, uses_cold = false;
 
@@ -30,7 +31,8 @@ struct Inserter {
   __device__ u64 read(i64 at) const { return __ldcg(p.memory + at * SLOT_WORDS); }
   __device__ TableState state(i64 slot) { return state_at(p.memory, p.table, slot, uses_cold); }
 
-  // The slot for a row's keys, or -1 if the table is too full. `seen` was the first word of the slot `home`.
+  // Finds or claims the slot for a row's keys. Returns -1 if the table is too full. `seen` is the first word of the
+  // slot `home`, as read earlier.
   __device__ __forceinline__ i64 slot_for(const KeyedRow& keyed, i64 home, u64 seen) {
     u64 word = keyed.code.word(keyed.number);
     auto claim = [&](i64 at) {
@@ -49,7 +51,8 @@ struct Inserter {
     return slot;
   }
 
-  // Counts a warp's new groups, and returns whether the table has too many. A search that failed counts as too many.
+  // Adds a warp's new groups to the table's count, and returns whether the table has too many. A failed search counts
+  // as too many.
   __device__ bool is_too_full() {
     u64 added = __any_sync(FULL_WARP, has_failed) ? p.max_groups + 1 : warp_total(new_groups), before = 0;
     if (lane() == 0) before = added > 0 ? atomicAdd(counts() + GROUP_COUNT, added) : __ldcg(counts() + GROUP_COUNT);
@@ -89,7 +92,7 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 2) void cuarrow_build_gro
     }
     if (!__any_sync(FULL_WARP, waiting)) continue;
 
-    // The first slot of every row is on its way before any is waited for.
+    // Start loading the home slot of every row before waiting for any of them.
     i64 homes[PER_THREAD];
     u64 seen[PER_THREAD];
 #pragma unroll
@@ -100,10 +103,10 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 2) void cuarrow_build_gro
 #pragma unroll 1
     for (int turn = 0; turn < PER_THREAD; turn++, waiting >>= 1) {
       i64 slot = waiting & 1 ? table.slot_for(rows[0], homes[0], seen[0]) : -1;
-      // Lanes that leave a loop apart would stay apart, which is slow.
+      // Lanes that leave the search at different times would stay diverged, which is slow.
       __syncwarp();
       if (slot >= 0) add_row(table.state(slot), rows[0].row, rows[0].number, in);
-      // Moving the rows along keeps them in registers, with this code compiled only once.
+      // Shifting the arrays keeps them in registers, while the loop's body is compiled only once.
 #pragma unroll
       for (int k = 1; k < PER_THREAD; k++) rows[k - 1] = rows[k], homes[k - 1] = homes[k], seen[k - 1] = seen[k];
     }

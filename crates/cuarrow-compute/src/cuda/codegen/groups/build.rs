@@ -1,7 +1,8 @@
 //! Putting rows in a hash table of the right size.
 //!
-//! A small table is tried first, since most aggregates have few groups. If it gets too full, or the table is for a join, the
-//! groups are estimated from all of the keys. A table for that many is tried next, and larger ones if the estimate was too low.
+//! A small table is tried first, since most aggregates have few groups. If it gets too full, or if the table is for a
+//! join, a pass over all keys estimates the number of groups. A table for that many is tried next, and then larger
+//! tables if the estimate was too low.
 
 use std::iter;
 use std::sync::Arc;
@@ -22,20 +23,21 @@ use crate::{Kernel, Out, kernel_params};
 kernel_params! {
     pub(super) struct Build<'a> {
         table: Addressing,
-        /// The slots, the cold words of each, and the counts. All start as zero.
+        /// The slots, then the cold words of each slot, and then the counters. All start as zero.
         memory: Out<'a, u64>,
-        /// The word of `memory` at which the counts start.
+        /// The word of `memory` at which the counters start.
         counts_at: usize,
         /// With more groups than this, the table is too full.
         max_groups: u64,
         rows: u32,
         /// The rows of each block.
         rows_per_block: u32,
-        /// With none, blocks have no cache.
+        /// How many rounds of sampling fill a block's cache. If it is zero, blocks have no cache.
         sample_rounds: u32,
         faults: FaultReporter<'a>,
     }
     const BLOCK_THREADS: usize = 512;
+    /// This constant and the next two are the positions of the counters.
     const GROUP_COUNT: usize = 0;
     const KEPT_ROW_COUNT: usize = 1;
     const USES_COLD: usize = 2;
@@ -46,14 +48,16 @@ kernel_params! {
     pub(super) struct Estimate<'a> {
         rows: usize,
         seed: u64,
-        /// The registers, the greatest bits of a key, and the complement of the least. All start as zero.
+        /// The HyperLogLog registers, then the greatest bits of any key, and then the complement of the least. All
+        /// start as zero.
         found: Out<'a, u64>,
     }
-    /// The estimate's standard error is 1.04 divided by the root of this.
+    /// The estimate's relative standard error is 1.04 divided by the square root of this.
     const REGISTERS: usize = 1024;
 }
 
-/// The size of the table that is tried first, unless one of twice this size has room for every row.
+/// The size of the table that is tried first. If a table of twice this size has room for every row, that is used
+/// instead.
 const FIRST_TABLE_BYTES: usize = 4 << 20;
 /// With no more rows than this, a block's cache costs more than it saves.
 const MAX_UNCACHED_ROWS: usize = 16 << 10;
@@ -63,7 +67,7 @@ pub(crate) struct GroupTable {
     pub(crate) addressing: Addressing,
     pub(crate) slots: Buffer,
     pub(crate) slot_words: usize,
-    /// Whether any cold word of a state is not zero. Those words follow the slots.
+    /// Whether any state has a cold word that is not zero. The cold words follow the slots.
     pub(super) uses_cold: bool,
     pub(crate) encoding: Arc<Encoding>,
     pub(crate) groups: usize,
@@ -77,7 +81,7 @@ impl GroupKernels<'_> {
         iter::once(&self.build).chain(self.may_estimate().then_some(&self.estimate))
     }
 
-    /// Whether the rows are so many that the groups may have to be estimated.
+    /// Whether there are so many rows that the number of groups may have to be estimated.
     fn may_estimate(&self) -> bool {
         !self.grouping.keys.is_empty() && self.grouping.rows > self.first_capacity()
     }
@@ -122,7 +126,7 @@ impl GroupKernels<'_> {
         }
     }
 
-    /// `None` if the table gets too full.
+    /// Builds a table with this addressing. Returns `None` if it gets too full.
     fn try_build(
         &self,
         operands: &Operands,
@@ -135,7 +139,7 @@ impl GroupKernels<'_> {
             .map_err(|error| error.context(format!("a hash table of {} slots", Count(table.slots()))))?;
         let mut faults = fault_slots_for(&self.grouping.program, ctx)?;
         let rows = self.grouping.rows;
-        // Few rows are spread thinly, since each may have a very long key.
+        // A small input is spread over many blocks, since each row may have a very long key.
         let rows_per_block = rows.div_ceil(4 * gpu.multiprocessors as usize).next_multiple_of(32);
         let (rows_per_block, sample_rounds) = match rows {
             ..=MAX_UNCACHED_ROWS => (rows_per_block.max(32), 0),
@@ -176,7 +180,8 @@ impl GroupKernels<'_> {
         }))
     }
 
-    /// A table that suits the keys. Unless they are dense, it is like `smallest`, and no smaller.
+    /// Estimates the number of groups, and chooses a table for them. Dense keys get a direct table. Other keys get a
+    /// table like `smallest`, with at least its capacity.
     fn estimate(
         &self,
         operands: &Operands,

@@ -1,20 +1,20 @@
-// A block's own table in shared memory, for the keys that are common in its rows. Adding to one group in global memory
-// from many threads is slow.
+// A block's own small table in shared memory, for the keys that are common in its rows. It exists because many
+// threads adding to one group in global memory is slow.
 //
-// It is filled from a sample of the rows, and its keys do not change after that. A key can be in just two slots, so
-// finding it takes no loop, and a key that finds both taken is left out. The fewer groups there are, the more copies of
-// each one's state, so that threads seldom add to the same.
+// The cache is filled from a sample of the rows, and its keys do not change after that. A key can be in only two
+// slots, so finding it needs no loop, and a key that finds both slots taken is left out. The fewer groups there are,
+// the more copies each state has, so that threads seldom add to the same copy.
 
 constexpr int CACHE_BITS = 11, CACHE_SLOTS = 1 << CACHE_BITS, MAX_CACHED = CACHE_SLOTS / 2, MAX_COPIES = 128;
 constexpr int STATE_WORDS = HOT_WORDS + COLD_WORDS;
-// What is left of 48 KiB.
+// The words for states, which take what is left of 48 KiB of shared memory.
 constexpr int CACHE_WORDS = STATE_WORDS == 0 ? 1 : FINDS_FIRST_ROWS ? 2500 : 3000;
 
 struct CacheMemory {
-  // The last slot is for the null of an only key.
+  // The last slot is for a null key, if there is only one key column.
   u64 words[CACHE_SLOTS + 1];
   u64 states[CACHE_WORDS];
-  // A row of each group, from the sample, and the first of those before it.
+  // For each group: the sampled row that put it in the cache, and the earliest row seen with its keys.
   u32 sampled[MAX_CACHED], first[FINDS_FIRST_ROWS ? MAX_CACHED : 1];
   // The group in each slot, or -1.
   i16 groups[CACHE_SLOTS + 1];
@@ -24,7 +24,7 @@ struct CacheMemory {
 struct Cache {
   static constexpr int MAX_GROUPS = CACHE_WORDS < MAX_CACHED * STATE_WORDS ? CACHE_WORDS / (STATE_WORDS + !STATE_WORDS) : MAX_CACHED;
   CacheMemory& memory;
-  // It is odd, and differs between blocks, so that they do not all leave out the same keys.
+  // The seed is odd. It differs between blocks, so that they do not all leave out the same keys.
   u64 seed;
   int groups = 0, copies = 1;
 
@@ -42,7 +42,8 @@ struct Cache {
 
   __device__ SharedState state(int group, int copy) const { return {memory.states + group * copies + copy, groups * copies}; }
 
-  // The whole block calls this, for its `count` rows from `first`. Each round samples a row for each thread.
+  // Fills the cache from the block's `count` rows, which start at `first`. Each round samples one row for each
+  // thread. The whole block must call it.
   __device__ void fill(const Operands& in, u64 key_seed, u32 first, u32 count, int rounds) {
     if (rounds == 0) return;
 #pragma unroll 1
@@ -62,7 +63,7 @@ struct Cache {
     while (STATE_WORDS > 0 && copies < MAX_COPIES && 2 * copies * groups * STATE_WORDS <= CACHE_WORDS) copies *= 2;
   }
 
-  // Returns whether the keys are new, and found a slot.
+  // Adds a row's keys. Returns whether they were new and found a free slot.
   __device__ bool insert(const KeyedRow& keyed) const {
     auto [word, slot, second] = place_of(keyed.code);
     if (word == 0) return false;

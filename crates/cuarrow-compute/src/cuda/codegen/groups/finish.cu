@@ -1,6 +1,7 @@
-// Turns the groups in the hash table into rows. A block takes a tile of slots, and the next free rows of the output.
+// Turns the groups in the hash table into rows. A block takes a tile of slots, and reserves the next free rows of the
+// output.
 
-// The last output is the group's key, or else a row that has its keys.
+// Emits the last output, which is the group's key, or else the number of a row that has its keys.
 template <class Sink>
 __device__ __forceinline__ void emit_key(const Finish& p, i64 slot, const Sink& sink) {
   u64* words = const_cast<u64*>(p.slots) + slot * SLOT_WORDS;
@@ -34,7 +35,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_finish_groups(
   tile.first = taken;
 
   auto store_bit = bit_storer(tile);
-  // Warps line up with the words of the output, so the first may start before the tile.
+  // Each warp writes whole words of the output's bitmaps, so the first warp may start before the tile.
 #pragma unroll 1
   for (int at = int(threadIdx.x) - int(tile.first & 31); at - lane() < tile.count; at += THREADS) {
     i64 slot = first_slot + listed[max(min(at, tile.count - 1), 0)];

@@ -1,4 +1,4 @@
-//! Turning the groups of a table into arrays.
+//! Turning the groups in a hash table into the arrays of the result.
 
 use arrow_schema::DataType;
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
@@ -18,14 +18,15 @@ kernel_params! {
         slots: In<'a, u64>,
         uses_cold: bool,
         groups: usize,
-        /// The rows of the output that blocks have taken, which start as none.
+        /// A counter of the output rows that blocks have reserved. It starts as zero.
         written: Out<'a, u64>,
     }
     const SLOT_TILE: usize = 2048;
 }
 
 impl GroupKernels<'_> {
-    /// Builds the table and gives its groups. This waits for the table, and again if a sum may not fit its type.
+    /// Builds the table and returns its groups. This waits for the table, and waits again if a sum may not fit its
+    /// type.
     pub(crate) fn aggregate(&self, ctx: &ExecContext, out: &Resource) -> Result<Groups> {
         let (grouping, operands) = (self.grouping, Operands::of(&self.grouping.program, ctx)?);
         let table = self.build_from(&operands, ctx)?;
@@ -54,9 +55,10 @@ impl GroupKernels<'_> {
         };
         let targets = Targets::of(&mut outputs, &mut faults);
         let (launch, tiles) = (self.finish.launch(ctx), table.addressing.slots().div_ceil(SLOT_TILE));
-        // SAFETY: the kernel was made for these operands, this table and these targets, which have a row for each slot
-        // that is in use. Tiles share only the words at their edges, which they write atomically. Only a sum that does not
-        // fit reports a fault, and up to 2^31 first digits fit every type but a narrow one.
+        // SAFETY: the kernel was made for these operands, this table and these targets, which have a row for each
+        // slot that is in use. Tiles share only the words at their edges, which they write atomically. Only a sum
+        // that does not fit reports a fault. With no cold word in use, a sum is of up to 2^31 first digits, which
+        // fits every type but a narrow one, so `may_overflow` gives slots whenever a fault is possible.
         unsafe { launch.arg(&operands).arg(&params).arg(&targets).run_blocks(tiles, THREADS) }?;
         drop(targets);
         if let Some((index, _)) = faults.first(ctx)? {

@@ -1,5 +1,5 @@
-// For each row, finds the first row with the same keys among those that the table was built from, which the namespace
-// `built` reads.
+// For each row, finds the first build row with the same keys. The functions in the namespace `built` read the build
+// rows.
 
 extern "C" __global__ __launch_bounds__(THREADS) void cuarrow_look_up(
     const __grid_constant__ Operands in, const __grid_constant__ built::Operands build_keys, const __grid_constant__ LookUp p) {

@@ -1,4 +1,4 @@
-//! Looking rows up in a table.
+//! Looking up rows in a hash table.
 
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
@@ -25,7 +25,7 @@ kernel_params! {
 
 /// For each row that was looked up, the first of the table's rows with the same keys.
 pub(crate) struct Matches {
-    /// It has zero for a row with no match.
+    /// The `u32` row numbers. A row with no match has zero.
     pub(crate) rows: BufferMut,
     pub(crate) validity: BufferMut,
 }
@@ -63,10 +63,12 @@ fn look_up_kernel(probe: &Grouping, built: &Grouping, encoding: &Encoding) -> Re
 }
 
 impl GroupTable {
+    /// Looks up each row of `probe`, and puts the matches on `out`.
+    ///
     /// # Safety
     ///
-    /// The table is an index that was built from `built`. Both groupings are just keys, which have the same types in
-    /// C++. If nulls match, they are the same keys.
+    /// The table is an index that was built from `built`. Both groupings have only keys, which have the same types in
+    /// C++. If nulls match in this table, `probe` and `built` are the same keys.
     pub(crate) unsafe fn look_up(
         &self,
         probe: &Grouping,

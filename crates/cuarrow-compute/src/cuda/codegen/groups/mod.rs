@@ -1,4 +1,4 @@
-//! Kernels that put rows in the hash table, or look them up there. Each is made for one [`Grouping`].
+//! The kernels that put rows in a hash table, or look rows up in one. They are generated for each [`Grouping`].
 
 mod accumulators;
 mod build;
@@ -28,11 +28,11 @@ use crate::{Kernel, Param};
 /// What a table is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose<'a> {
-    /// Its groups become rows, which have the keys in these columns.
+    /// The table's groups become the rows of a result, which takes its keys from these columns.
     Aggregate(&'a DeviceRecordBatch),
-    /// Rows are looked up in it, which gives the first row that has their keys.
+    /// Rows are looked up in the table, which gives the first row that has their keys.
     Index { nulls_match: bool },
-    /// As an index in which nulls do not match, whose keys are likely to be unique.
+    /// An index in which nulls do not match, and whose keys are likely to be unique.
     Join,
 }
 
@@ -41,9 +41,9 @@ pub(crate) struct GroupKernels<'a> {
     grouping: &'a Grouping,
     encoding: Arc<Encoding>,
     accumulators: Accumulators,
-    /// Whether the last kernel gives the values of the only key, rather than a row that has them.
+    /// Whether the `finish` kernel writes the values of the only key, rather than the number of a row that has them.
     pub(crate) gives_key: bool,
-    /// Whether that key may be null.
+    /// Whether the first key may be null.
     key_may_be_null: bool,
     slot_words: usize,
     expects_many_groups: bool,
@@ -61,7 +61,7 @@ impl<'a> GroupKernels<'a> {
             Encoding::new(&keys, !matches!(purpose, Purpose::Index { nulls_match: false } | Purpose::Join));
         let accumulators = Accumulators::of(grouping, &nullable);
 
-        // Equal floats may differ in their bits, so a group's are those of its first row.
+        // Equal floats may differ in their bits, so a group must take its keys from its first row.
         let output_keys = if let Purpose::Aggregate(keys) = purpose { keys.columns() } else { &[] };
         let has_floats = output_keys.iter().any(|key| value_type(key.data_type()).is_floating());
         let key_type = match output_keys {
@@ -91,7 +91,8 @@ impl<'a> GroupKernels<'a> {
             key_type.unwrap_or("u32"),
         );
         let passes = if grouping.has_predicate() { "row.value0.valid && row.value0.value" } else { "true" };
-        // Only an aggregate gains enough to have one kernel for columns with nulls and another for those without.
+        // Only an aggregate gains enough speed to justify one kernel for columns with nulls and another for columns
+        // without.
         let head = rows_source(program, matches!(purpose, Purpose::Aggregate(_)))? + &constants;
         let tail = format!(
             "{}{}__device__ __forceinline__ bool passes(const Row& row) {{ return {passes}; }}\n",
@@ -126,7 +127,7 @@ impl<'a> GroupKernels<'a> {
     }
 }
 
-/// The code that adds a row is compiled once for each row in flight.
+/// A limit on the rows that a thread handles at once. The code that adds a row is compiled once for each of them.
 fn max_rows_per_thread(accumulators: &Accumulators) -> usize {
     match accumulators.hot_words() {
         ..=2 => 4,

@@ -1,7 +1,8 @@
-// The accumulator of variances. It adds up the differences from one of the group's values, and their squares. That value
-// may be far from the others, and most digits of the two sums then cancel, so they are kept in twice the precision.
+// The accumulator for variances. It sums the differences from one of the group's values, and the squares of those
+// differences. That value may be far from the others, and most digits of the two sums then cancel. So the sums are
+// kept in twice the precision of an f64.
 
-// A number as the sum of two floats, of which the second is what the first rounds away.
+// A number held as the sum of two floats. `low` is the rounding error of `high`.
 struct DoubleDouble {
   f64 high, low;
 
@@ -26,8 +27,8 @@ struct DoubleDouble {
   }
 };
 
-// Adds `count` values to the words of `Moments`, which are `step` apart in either kind of memory. `sum` and `squares` are
-// of their differences from `origin`.
+// Adds `count` values to the words of `Moments`, which are `step` apart in global or shared memory. `sum` and
+// `squares` are the sums of the values' differences from `origin`, and of the squares of those differences.
 __device__ __noinline__ inline void add_moments(u64* words, int step, f64 origin, f64 count, DoubleDouble sum, DoubleDouble squares) {
   u64 proposed = ~canonical(reinterpret<u64>(origin), 8), chosen = __isGlobal(words) ? __ldcg(words) : 0;
   if (chosen == 0) chosen = atomicCAS(words, 0, proposed);
@@ -42,7 +43,7 @@ __device__ __noinline__ inline void add_moments(u64* words, int step, f64 origin
   add(3, squares + shift * (sum + shifted));
 }
 
-// Five words: the complement of the chosen value, and two for each sum.
+// The state is five words: the complement of the value that differences are taken from, and two words for each sum.
 template <int AT, class Counted>
 struct Moments {
   template <class From>
@@ -57,7 +58,7 @@ struct Moments {
     add_moments(state.at(AT), state.at(AT + 1) - state.at(AT), origin, count, sum, squares);
   }
 
-  // A row stands for `count` values, with this variance. Their mean is `input` plus `rest`.
+  // One row represents `count` values with this variance. Their mean is `input` plus `rest`.
   template <class S>
   __device__ static void add(const S& state, Nullable<f64> input, f64 count, f64 variance, f64 rest) {
     if (input.valid) include(state, input.value, count, {count * rest}, {count * (variance + rest * rest)});

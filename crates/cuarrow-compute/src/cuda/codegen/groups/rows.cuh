@@ -1,9 +1,10 @@
-// What the kernels that put rows in groups have in common. mod.rs puts the constants and the generated functions in front.
+// The code that the kernels which group rows have in common. mod.rs puts the constants and the generated functions in
+// front.
 
-// The words of a slot: the keys', perhaps one for a row, and the hot words of the state.
+// A slot has a word for its keys, perhaps a word for a row number, and then the hot words of its state.
 constexpr int KEY_WORDS = IS_64_BITS && FINDS_FIRST_ROWS ? 2 : 1, SLOT_WORDS = KEY_WORDS + HOT_WORDS;
 
-// A row with its outputs and its keys.
+// One row, with its calculated outputs and its encoded keys.
 struct KeyedRow {
   Row row;
   KeyCode code;
@@ -24,7 +25,7 @@ struct KeyedRow {
   }
 };
 
-// The slots are followed by the cold words of each.
+// The state of a slot. The cold words of all slots follow the last slot.
 __device__ inline TableState state_at(u64* slots, const Addressing& table, i64 slot, bool& uses_cold) {
   u64* cold = slots + (table.capacity + RESERVED_SLOTS) * SLOT_WORDS;
   return {slots + slot * SLOT_WORDS + KEY_WORDS, cold + slot * COLD_WORDS, uses_cold};

@@ -1,14 +1,15 @@
-// The words of a group's state, in the three places where they are changed. All start as zero.
+// The words of a group's state, in the three places where they can be kept. All words start as zero.
 //
 //   `add` adds an integer or a float to a word.
 //   `update_max` makes a word at least a value.
 //   `at` gives the address of a word.
 //   `[]` reads a word that no thread is changing.
 
-// In a slot of the hash table. The words from HOT_WORDS on are seldom used, and lie apart, so that slots are small.
+// A state in a slot of the hash table. The cold words, from HOT_WORDS on, are seldom used. They lie apart from the
+// slots, so that the slots are small.
 struct TableState {
   u64 *hot, *cold;
-  // Whether any cold word is in use. Adding to one sets it.
+  // Whether any cold word is in use. Adding to a cold word sets this.
   bool& uses_cold;
 
   __device__ u64* at(int word) const {
@@ -28,7 +29,7 @@ struct TableState {
   }
 };
 
-// In a block's cache, with `step` between its words.
+// A state in a block's cache, which many threads update. Its words are `step` apart.
 struct SharedState {
   u64* words;
   int step;
@@ -37,7 +38,7 @@ struct SharedState {
   __device__ void add(int word, f64 value) const { atomicAdd(reinterpret_cast<f64*>(at(word)), value); }
   __device__ void update_max(int word, u64 value) const { atomicMax(at(word), value); }
 
-  // Adding 64 bits to shared memory takes a loop, and adding two halves does not.
+  // A 64-bit atomic add to shared memory needs a retry loop, and adding the two halves does not.
   __device__ void add(int word, i64 value) const {
     if (value == 0) return;
     u32 *halves = reinterpret_cast<u32*>(at(word)), low = u32(value);
@@ -46,7 +47,7 @@ struct SharedState {
   }
 };
 
-// In a block's cache, while just one thread uses it.
+// A state in a block's cache, while only one thread uses it.
 struct ExclusiveState {
   u64* words;
   int step;

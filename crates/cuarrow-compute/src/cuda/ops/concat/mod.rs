@@ -1,4 +1,4 @@
-//! Planning the pieces that join arrays of any layout.
+//! Concatenating arrays of any layout, by planning the pieces of their buffers to copy.
 
 mod pieces;
 
@@ -42,7 +42,7 @@ pub(crate) unsafe fn concat<T: Columns>(
     let drafts = drafts.collect::<Result<Vec<_>>>()?;
     // SAFETY: the plan lays the parts' own rows end to end in targets of their total size.
     let buffers = unsafe { plan.pieces.run(ctx) }?;
-    // SAFETY: each valid offset, key or view has moved by as much as what it points at.
+    // SAFETY: each valid offset, key or view has been shifted by as much as the data that it points at.
     drafts
         .into_iter()
         .map(|draft| unsafe { draft.finish(&|target: usize| buffers[target].clone()) })
@@ -52,7 +52,9 @@ pub(crate) unsafe fn concat<T: Columns>(
 /// An array's buffers and children.
 type Contents = (SmallVec<[DraftBuffer<usize>; 2]>, Vec<Draft<usize>>);
 
-/// Its methods rely on the promise made to [`concat`]: they are given only its parts, and their children.
+/// The work of one [`concat()`], collected so that columns can share launches.
+///
+/// Its methods rely on the safety contract of that function. They are given only its arrays, and their children.
 struct Plan<'a> {
     pieces: Pieces,
     ctx: &'a ExecContext,
@@ -72,7 +74,7 @@ impl Plan<'_> {
         Ok(Draft::Pending { data_type, len, validity, buffers, children })
     }
 
-    /// Dictionary arrays, whose keys become those of one merged dictionary.
+    /// Concatenates dictionary arrays, and maps their keys to those of one merged dictionary.
     fn with_merged_dictionary(
         &mut self,
         parts: &[DeviceArray],
@@ -143,14 +145,14 @@ impl Plan<'_> {
         })
     }
 
-    /// Strings or lists.
+    /// Concatenates strings or lists.
     fn ranges(&mut self, parts: &[DeviceArray], width: usize) -> Result<Contents> {
         let used = self.used_ranges(parts, width)?;
         let items = total_rows(used.iter().map(Range::len))?;
         check_fits(items, width)?;
         let places = consecutive_ranges(used.iter().map(Range::len));
         let offsets = self.pieces.target(total_len(parts)? + 1, Some(width), self.ctx, self.out)?;
-        // The first offset is zero, and each row brings its end.
+        // The first offset is zero, and each row adds the offset of its end.
         self.pieces.add(upload_words(&[0], self.ctx, self.ctx.temp())?, Transform::Copy, offsets, 0..width);
         for (index, rows) in consecutive_ranges(parts.iter().map(DeviceArray::len)).into_iter().enumerate() {
             if !rows.is_empty() {
@@ -171,7 +173,7 @@ impl Plan<'_> {
         Ok((smallvec![DraftBuffer::Pending(offsets)], vec![self.draft(&children.collect::<Result<Vec<_>>>()?)?]))
     }
 
-    /// Each part's first and last offsets, which this waits for.
+    /// The range of bytes or items that each part uses. This waits for each part's first and last offsets.
     fn used_ranges(&self, parts: &[DeviceArray], width: usize) -> Result<Vec<Range<usize>>> {
         let (mut pieces, filled) = (Pieces::default(), parts.iter().filter(|part| !part.is_empty()));
         let target = pieces.target(2 * filled.clone().count(), Some(width), self.ctx, self.ctx.temp())?;
@@ -218,8 +220,8 @@ impl Plan<'_> {
         Ok((smallvec![], vec![ends, self.draft(&values)?]))
     }
 
-    /// The parts, with children that hold just what their rows use. Whatever a join would share of these, they
-    /// share with the parts, so no temporary reaches the result.
+    /// Copies of the parts whose children hold only what the rows use. Any buffer that the concatenation would share
+    /// with a copy, the copy shares with its part. So no temporary buffer reaches the result.
     fn trimmed(&self, parts: &[DeviceArray]) -> Result<Vec<DeviceArray>> {
         let trim = |part: &DeviceArray| {
             let (rows, ctx) = (Selection::all(part.len()), self.ctx);
@@ -230,7 +232,7 @@ impl Plan<'_> {
         parts.iter().map(trim).collect()
     }
 
-    /// Joins each child, after `cut` has taken the rows that its parent uses.
+    /// Concatenates each child. `cut` gives the rows of a child that its parent uses.
     fn children(
         &mut self,
         parts: &[DeviceArray],
@@ -253,7 +255,8 @@ impl Plan<'_> {
         self.concat_transformed(parts, buffer, width, |_| Transform::Copy)
     }
 
-    /// Joins one buffer of each part, whose rows have this width.
+    /// Concatenates one buffer of each part, whose rows have this width. `transform` gives the change for the part at
+    /// an index.
     fn concat_transformed(
         &mut self,
         parts: &[DeviceArray],
@@ -275,13 +278,13 @@ fn total_len(parts: &[DeviceArray]) -> Result<usize> {
     total_rows(parts.iter().map(DeviceArray::len))
 }
 
-/// Lays lengths end to end. Their total has been checked.
+/// The ranges that these lengths cover when they are laid end to end. The caller has checked that their total fits.
 fn consecutive_ranges(lens: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
     let place = |end: &mut usize, len| Some(mem::replace(end, *end + len)..*end);
     lens.scan(0, place).collect()
 }
 
-/// The parts' children without repeats, and the row of their join at which each part's starts.
+/// The parts' distinct children and, for each part, the row at which its child starts when those are concatenated.
 fn distinct_children(parts: &[DeviceArray]) -> Result<(Vec<DeviceArray>, Vec<usize>)> {
     let (mut seen, mut children, mut len) = (HashMap::new(), Vec::new(), 0_usize);
     let firsts = parts.iter().map(|part| &part.children()[0]).map(|child| {

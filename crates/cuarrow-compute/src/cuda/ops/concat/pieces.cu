@@ -1,4 +1,4 @@
-// Copies many pieces to their places in one launch. Each piece has a run of blocks of its own.
+// Copies many pieces to their targets in one launch. Each piece has its own consecutive blocks.
 KERNEL copy_pieces(const CopyPieces& p) {
   const Job* stored = reinterpret_cast<const Job*>(p.stored);
   i64 after = partition_point(p.count, [&](i64 index) {

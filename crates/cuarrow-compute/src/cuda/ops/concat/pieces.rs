@@ -1,4 +1,4 @@
-//! Copying pieces of buffers to their places, many to a launch.
+//! Copying pieces of buffers into larger buffers. One launch handles many pieces.
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ kernel_enum! {
 }
 
 kernel_params! {
-    /// A piece as the kernel takes it. It has a run of blocks of its own.
+    /// The kernel argument for one piece. The piece is copied by consecutive blocks, starting at `first_block`.
     struct Job<'a> {
         first_block: usize,
         operation: Operation,
@@ -27,9 +27,10 @@ kernel_params! {
         /// Where the piece lies in the target, in bits or in integers.
         first: usize,
         end: usize,
-        /// Bits: the offset of the first. Integers: their width. A union's offsets: the type id of the rows to write.
+        /// For bits, the offset of the first bit. For integers, their width. For a union's offsets, the type id of
+        /// the rows to write.
         detail: usize,
-        /// What to add. Bits: how many the target has.
+        /// The amount to add to each integer. For bits, the number of bits in the whole target.
         amount: usize,
     }
     const PIECE_TILE: usize = 2048;
@@ -38,7 +39,7 @@ kernel_params! {
 kernel_params! {
     struct CopyPieces<'a> {
         jobs: BoundedVec<Job<'a>, MAX_JOBS>,
-        /// Many jobs are stored on the device, and the table is then empty.
+        /// If there are many jobs, they are in this buffer on the device, and `jobs` is empty.
         stored: In<'a, u8>,
         count: usize,
     }
@@ -49,30 +50,30 @@ builtins! {
     COPY_PIECES: CopyPieces = "copy_pieces";
 }
 
-/// As many as fit in 4 KiB of arguments.
+/// The number of jobs that fit in 4 KiB of arguments.
 const MAX_JOBS: usize = 56;
-/// Beyond this many, uploading the jobs is quicker than a launch for each table of them.
+/// Above this many jobs, uploading them is quicker than a launch for every `MAX_JOBS`.
 const MAX_JOBS_AS_ARGUMENTS: usize = 16 * MAX_JOBS;
 
 /// From this size on, a plain copy is worth a driver call of its own.
 const LARGE_COPY: usize = 1 << 20;
 
-/// What happens to a piece on its way.
+/// How a piece is changed as it is copied, and what its rows are.
 pub(super) enum Transform {
-    /// Its rows are bits, from this one on.
+    /// The rows are bits, starting at this offset.
     Bits(usize),
-    /// None: its rows are bytes.
+    /// The rows are bytes, and are copied unchanged.
     Copy,
-    /// Its rows are integers of this width, which grow by an amount. They may wrap.
+    /// The rows are integers of the first value's width, and the second value is added to each. They may wrap.
     Add(usize, usize),
-    /// Its rows are views, and the numbers of their data buffers grow by this.
+    /// The rows are views, and this is added to the index of each view's data buffer.
     AddToViews(usize),
-    /// Its rows are a union's offsets. Only those with one type id are written, and they grow by an amount.
+    /// The rows are a dense union's offsets. Only the rows with the type id `id` are written, with `amount` added.
     AddToChild { ids: Buffer, id: i8, amount: usize },
 }
 
 struct Piece {
-    /// A bitmap may have none.
+    /// `None` for a bitmap in which every bit is set.
     from: Option<Buffer>,
     transform: Transform,
     target: usize,
@@ -80,7 +81,7 @@ struct Piece {
 }
 
 impl Piece {
-    /// The target is at the address `to`, and has `total` rows.
+    /// The job that copies this piece. Its target is at the address `to`, and has `total` rows.
     fn job(&self, first_block: usize, to: usize, total: usize) -> Job<'_> {
         let (Range { start: mut first, mut end }, from) = (self.rows.clone(), self.from.as_ref());
         let (operation, ids, detail, amount) = match &self.transform {
@@ -101,13 +102,14 @@ impl Piece {
 /// Buffers, and the pieces that will fill them.
 #[derive(Default)]
 pub(super) struct Pieces {
-    /// Each with its number of rows.
+    /// Each buffer, with its number of rows.
     targets: Vec<(BufferMut, usize)>,
     pieces: Vec<Piece>,
 }
 
 impl Pieces {
-    /// Adds a buffer of `rows` rows of this width, or of bits, and returns its position.
+    /// Allocates a buffer of `rows` rows of this width, or of bits if there is no width. Returns its position among
+    /// the targets.
     pub(super) fn target(
         &mut self,
         rows: usize,
@@ -131,7 +133,7 @@ impl Pieces {
         self.pieces.push(Piece { from: from.data, transform: Transform::Bits(from.offset), target, rows });
     }
 
-    /// Returns the targets.
+    /// Copies every piece, and returns the targets.
     ///
     /// # Safety
     ///

@@ -14,18 +14,20 @@ use crate::ops::batch::{batch_of, fields_and_arrays, named_column};
 use crate::plan::Grouping;
 use crate::plan::order::values_of;
 
+/// A hash table of some keys, together with the keys, which a search needs for comparing.
 pub(crate) struct KeyIndex {
-    /// With more keys than a kernel takes, the earlier ones have a table of their own. What that table finds is then the
-    /// first key of this one.
+    /// If there are more keys than a kernel takes, the earlier keys have an index of their own. The row that it finds
+    /// is then the first key of this index.
     earlier: Option<Box<KeyIndex>>,
     keys: Grouping,
     pub(crate) table: GroupTable,
 }
 
 impl KeyIndex {
-    /// Builds it on `out`, as an index or for a join.
+    /// Builds the index on `out`. `purpose` must be `Index` or `Join`.
     ///
-    /// The kernels that the caller `next_kernels` next are compiled meanwhile, as is the one that looks up keys like `probe`.
+    /// While the build's kernels compile, so do `next_kernels`, and the kernel that looks up keys with the types of
+    /// `probe`.
     pub(crate) fn new(
         keys: &DeviceRecordBatch,
         purpose: Purpose,
@@ -61,13 +63,16 @@ impl KeyIndex {
         unsafe { self.table.look_up(&self.keys, &self.keys, ctx, out) }
     }
 
-    /// For each row, the first of the table's with the same keys, or null. The result is `UInt32`, on `ctx.temp()`.
+    /// For each row of `keys`, the first build row with the same keys, or null. The result is `UInt32`, on
+    /// `ctx.temp()`.
     ///
     /// # Safety
     ///
-    /// Nulls do not match in this table. The keys are validated, and their values are stored as the table's are.
+    /// Nulls do not match in this index. The keys are validated, and their values are stored in the same way as the
+    /// index's keys.
     pub(crate) unsafe fn find(&self, keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<DeviceArray> {
-        // SAFETY: the caller's promise covers some of the keys, and a dictionary's values. Its keys are among those.
+        // SAFETY: the caller's promise also holds for a subset of the keys, and for a dictionary's values. A
+        // validated dictionary's keys are within its values.
         unsafe {
             let keys = match (&self.earlier, split(keys)?, keys.columns()) {
                 (Some(earlier), Some((first, last)), _) => with_first_key(earlier.find(&first, ctx)?, &last)?,
@@ -85,7 +90,8 @@ impl KeyIndex {
     }
 }
 
-/// If there are too many keys for a kernel: the earlier ones, and the last ones, to which one more can be added.
+/// If there are too many keys for one kernel, splits them into the earlier keys and the last keys. The last keys
+/// leave room for one more.
 fn split(keys: &DeviceRecordBatch) -> Result<Option<(DeviceRecordBatch, DeviceRecordBatch)>> {
     if keys.num_columns() <= Grouping::MAX_KEYS {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! The first row of each key, and a number for each key.
+//! Finding the first row of each key, and giving each key a number.
 
 mod key_index;
 
@@ -19,9 +19,9 @@ kernel_params! {
     struct MarkFirstRows<'a> {
         slots: In<'a, u64>,
         len: usize,
-        /// The last word of a slot has its row.
+        /// The words in a slot, of which the last holds the slot's row.
         slot_words: usize,
-        /// It starts as zero.
+        /// A bit for each row. All start as zero.
         marks: Out<'a, u32>,
     }
 
@@ -31,7 +31,7 @@ kernel_params! {
     }
 
     struct Renumber<'a> {
-        /// The first row with each row's key, which becomes that key's number.
+        /// The first row with each row's key. The kernel replaces it by that key's number.
         found: Out<'a, u32>,
         validity: In<'a, u8>,
         numbers: In<'a, u32>,
@@ -56,8 +56,8 @@ pub(crate) fn first_rows(keys: &DeviceRecordBatch, ctx: &ExecContext) -> Result<
     DeviceArray::try_new(DataType::Boolean, keys.num_rows(), None, [marks], [])
 }
 
-/// The mask of [`first_rows`], and for each row, as `UInt32`, how many first rows come before that of its key. Unless nulls
-/// match, a row with a null key is not a first row, and its number is null.
+/// The mask of [`first_rows`], and the `UInt32` number of each row's key. Keys are numbered in the order of their
+/// first rows. If `nulls_match` is false, a row with a null key is not a first row, and its number is null.
 pub(crate) fn number_keys(
     keys: &DeviceRecordBatch,
     nulls_match: bool,

@@ -1,4 +1,7 @@
-// The lanes of a warp that have the same key are counted together, so that a common key is not slow.
+// The kernels that turn the first match of each row into the pairs of a join. See mod.rs.
+
+// Counts the build rows of each key, and gives each row its position among them. The lanes of a warp that have the
+// same key are counted together, so that a common key is not slow.
 KERNEL count_rows_by_key(const CountRowsByKey& p) {
   for (i64 row = first_row(); row < whole_warps(p.first_matches.len); row += row_step()) {
     i64 first = p.first_matches[row];
@@ -16,6 +19,7 @@ KERNEL place_rows_by_key(const PlaceRowsByKey& p) {
   }
 }
 
+// Sets the flag of each key that a probe row matches. A key's flag is at its first build row.
 KERNEL flag_matched_keys(const FlagMatchedKeys& p) {
   for (i64 row = first_row(); row < p.first_matches.len; row += row_step()) {
     i64 first = p.first_matches[row];
@@ -38,11 +42,11 @@ KERNEL count_pairs(const CountPairs& p) {
   }
 }
 
-// A block lists a tile of the pairs, however they are shared among the probe rows.
+// A block writes one tile of the pairs, however those pairs are divided among the probe rows.
 KERNEL list_pairs(const ListPairs& p) {
   __shared__ i64 bounds[2];
   i64 start = i64(blockIdx.x) * PAIR_TILE, paired = p.offsets[p.first_matches.len];
-  // The probe row of a pair, given that it is one of `count` from `low` or the one after those.
+  // The probe row of a pair, which must lie from `low` to `low + count`.
   auto row_of = [&](i64 pair, i64 low, i64 count) {
     return low + partition_point(count, [&](i64 at) { return p.offsets[low + at + 1] <= pair; });
   };

@@ -1,4 +1,5 @@
-//! Joins. The hash table gives each probe row the first build row with its keys, and the rest follows from those.
+//! Joins on a GPU. The hash table gives each probe row its *first match*: the first build row with the same keys.
+//! That row identifies the key, and everything else is derived from it.
 
 use std::slice;
 
@@ -22,7 +23,8 @@ use crate::plan::join::{IndexUsage, Pairs, Side, KeepUnmatched};
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
-    /// For each of `len` rows, the first build row with its keys. With no buffer, that is the row itself.
+    /// For each of `len` rows, the first build row with its keys. If `rows` is `None`, each row is its own first
+    /// match.
     struct FirstMatches {
         rows: Option<Buffer>,
         validity: Bits,
@@ -32,24 +34,25 @@ kernel_params! {
 }
 
 kernel_params! {
-    /// The build rows of each key, which are found by the first of them. If keys are unique, there are no buffers.
+    /// The build rows that have each key. If the keys are unique, both buffers are `None`.
     #[derive(Default)]
     struct RowsByKey {
-        /// For each build row, and one more: the `i64` place of the rows that it is the first of.
+        /// `i64` offsets into `rows`, one for each build row and one more. The range of a key's first row has all of
+        /// that key's rows, and the range of any other row is empty.
         starts: Option<Buffer>,
         rows: Option<Buffer>,
     }
     with "rows_by_key.cuh";
-    /// The pairs that a block lists.
+    /// The number of pairs that a block writes.
     const PAIR_TILE: usize = 2048;
 }
 
 kernel_params! {
     struct CountRowsByKey<'a> {
         first_matches: &'a FirstMatches,
-        /// They start as zero.
+        /// For each first row, the number of rows with its keys. All start as zero.
         counts: Out<'a, u32>,
-        /// The place of each row among those with its keys.
+        /// The position of each row among the rows with its keys.
         places: Out<'a, u32>,
     }
 
@@ -62,13 +65,13 @@ kernel_params! {
 
     struct FlagMatchedKeys<'a> {
         first_matches: &'a FirstMatches,
-        /// A bit for each build row. They start as zero.
+        /// A bit for each build row. All start as zero.
         flags: Out<'a, u32>,
     }
 
     struct MarkMatches<'a> {
         first_matches: &'a FirstMatches,
-        /// If there are any, a row matches only if its first row has its flag.
+        /// If this is not null, a row matches only if the flag of its first match is set.
         flags: In<'a, u8>,
         has_match: bool,
         marks: Out<'a, u32>,
@@ -83,16 +86,16 @@ kernel_params! {
 
     struct PairedRows<'a> {
         rows: Out<'a, u32>,
-        /// There is none if this side always has a row.
+        /// It is null if this side has a row in every pair.
         validity: Out<'a, u32>,
     }
 
     struct ListPairs<'a> {
         first_matches: &'a FirstMatches,
         rows_by_key: &'a RowsByKey,
-        /// The first pair of each probe row, and then the number of such pairs.
+        /// The position of each probe row's first pair, and then the total of those pairs.
         offsets: In<'a, i64>,
-        /// The build rows that follow those pairs.
+        /// The unmatched build rows, which follow those pairs.
         unmatched: In<'a, u32>,
         len: usize,
         probe: PairedRows<'a>,
@@ -111,7 +114,7 @@ builtins! {
 }
 
 impl FirstMatches {
-    /// The array is `UInt32`, and is not a slice.
+    /// `array` must be `UInt32`, and must not be a slice.
     fn of(array: &DeviceArray) -> Self {
         Self { rows: Some(array.buffers()[0].clone()), validity: Bits::validity(array), len: array.len() }
     }
@@ -124,7 +127,7 @@ pub(crate) struct JoinIndex {
 }
 
 impl JoinIndex {
-    /// Builds it on `out`.
+    /// Builds the index on `out`.
     pub(crate) fn new(
         keys: &DeviceRecordBatch,
         usage: IndexUsage,
@@ -150,6 +153,7 @@ impl JoinIndex {
         self.lookup.table.groups == self.lookup.table.kept_rows
     }
 
+    /// The first match of each build row.
     fn build_first_matches(&self, ctx: &ExecContext) -> Result<FirstMatches> {
         Ok(match self.is_unique() {
             true => FirstMatches { rows: None, validity: Bits::default(), len: self.lookup.rows() },
@@ -160,8 +164,8 @@ impl JoinIndex {
     fn list_rows_by_key(&self, ctx: &ExecContext, out: &Resource) -> Result<RowsByKey> {
         let (first_matches, rows) = (&self.build_first_matches(ctx)?, self.lookup.rows());
         let mut counts = BufferMut::zeroed(4 * rows, ctx, ctx.temp())?;
-        // SAFETY: each first row is one of the rows. The first kernel gives each row that has one a place of its own
-        // among the rows that are kept, and the second reads no other place.
+        // SAFETY: each first match is a build row. The first kernel gives each row that has a match its own position
+        // among the rows of its key, and the second kernel reads only those positions.
         unsafe {
             let mut places = uninit_values(rows, 4, ctx, ctx.temp())?;
             let params = CountRowsByKey { first_matches, counts: (&mut counts).into(), places: (&mut places).into() };
@@ -175,11 +179,12 @@ impl JoinIndex {
         }
     }
 
-    /// A mask of the rows of one side that have a match, or of those that have none.
+    /// A mask over the rows of `side`. It keeps the rows that have a match if `has_match` is true, and otherwise the
+    /// rows that have none.
     ///
     /// # Safety
     ///
-    /// The keys are validated, and their values are stored as the index's are.
+    /// The keys are validated, and their values are stored in the same way as the index's keys.
     pub(crate) unsafe fn mask(
         &self,
         probe: &DeviceRecordBatch,
@@ -191,7 +196,7 @@ impl JoinIndex {
         self.mark(&FirstMatches::of(&unsafe { self.lookup.find(probe, ctx) }?), side, has_match, ctx)
     }
 
-    /// `found` is what the lookup gave.
+    /// As [`Self::mask`], given `found`, the first match of each probe row.
     fn mark(&self, found: &FirstMatches, side: Side, has_match: bool, ctx: &ExecContext) -> Result<DeviceArray> {
         let (mut flags, mut of_build) = (None, None);
         if side == Side::Build {
@@ -216,9 +221,11 @@ impl JoinIndex {
         }
     }
 
+    /// The row numbers of each pair that the join gives.
+    ///
     /// # Safety
     ///
-    /// As [`Self::mask`], and the rows fit a `u32`. The index was built for pairs.
+    /// As [`Self::mask`], and the probe side's row numbers fit a `u32`. The index was built with `needs_pairs`.
     pub(crate) unsafe fn pairs(
         &self,
         probe: &DeviceRecordBatch,
@@ -252,7 +259,7 @@ impl JoinIndex {
     /// Counts the pairs of each probe row, and then lists them.
     fn list_pairs(&self, first_matches: &FirstMatches, keeps: KeepUnmatched, ctx: &ExecContext) -> Result<Pairs> {
         let rows_by_key = &self.rows_by_key;
-        // SAFETY: each first row is a build row, and the kernel writes every count.
+        // SAFETY: each first match is a build row, and the kernel writes every count.
         let (offsets, paired) = unsafe {
             let mut counts = uninit_values(first_matches.len, 4, ctx, ctx.temp())?;
             let params =
@@ -282,12 +289,14 @@ impl JoinIndex {
             .map(|(rows, validity)| PairedRows { rows: rows.into(), validity: validity.as_mut().into() });
         let (offsets, unmatched) = ((&offsets).into(), unmatched.as_ref().into());
         let params = ListPairs { first_matches, rows_by_key, offsets, unmatched, len, probe, build };
-        // SAFETY: the offsets were counted from these rows and members, so each pair is one of a key's members.
+        // SAFETY: the offsets were counted from these matches and `rows_by_key`, so each pair's build row is within
+        // its key's rows.
         unsafe { LIST_PAIRS.launch(ctx, &params).run_blocks(len.div_ceil(PAIR_TILE), THREADS) }?;
         drop(params);
         let [probe, build] =
             sides.map(|(rows, validity)| row_array(rows.freeze(), validity.map(BufferMut::freeze)));
-        // If no row has more than one pair, or none has fewer, then as many pairs as rows means one each.
+        // If no probe row has more than one pair, or none has fewer, then having as many pairs as rows means that
+        // each row has exactly one.
         let is_each_once = len == first_matches.len && unmatched_build == 0 && (keeps.probe || self.is_unique());
         Ok(Pairs { probe: Some(probe?).filter(|_| !is_each_once), build: build?, unmatched_build })
     }
@@ -297,7 +306,7 @@ fn row_array(rows: Buffer, validity: Option<Buffer>) -> Result<DeviceArray> {
     DeviceArray::try_new(DataType::UInt32, rows.len() / 4, validity, [rows], [])
 }
 
-/// The `i64` offsets of some `u32` counts, and their total. This waits for it.
+/// The `i64` offsets of some `u32` counts, and their total. This waits for the total.
 fn offsets_of(counts: BufferMut, ctx: &ExecContext, out: &Resource) -> Result<(Buffer, usize)> {
     // SAFETY: the counts are integers.
     let scanned = unsafe { scan::offsets(&row_array(counts.freeze(), None)?, &DataType::Int64, ctx, out) }?;

@@ -17,7 +17,7 @@ use crate::{In, Out, TypedKernel, kernel_params};
 kernel_params! {
     struct Hashes<'a> {
         keys: BoundedVec<&'a Key, MAX_KEYS>,
-        /// The hashes of the keys that earlier launches took, if any did.
+        /// The hash of the keys that earlier launches handled. It is null if there were none.
         before: In<'a, u64>,
         rows: usize,
         partitions: usize,
@@ -26,7 +26,7 @@ kernel_params! {
 }
 
 kernel_params! {
-    /// It writes either the hashes or the parts.
+    /// The kernel writes the hashes to `after` or, if that is null, the partitions to `partition_ids`.
     struct HashRows<'a> {
         hashes: Hashes<'a>,
         after: Out<'a, u64>,
@@ -74,7 +74,7 @@ pub(crate) unsafe fn partition(
     let uses_counting_sort = partitions <= DIGITS;
     let number_width = if let [key] = &keys[..] { key.number_width() } else { 0 };
     let counter = select_by_width(number_width, [&COUNT_PARTITIONS_8, &COUNT_PARTITIONS_4, &COUNT_HASHED]);
-    // Counting has few threads, so it hashes only a key that is quick to hash.
+    // The counting kernel has few threads, so it hashes a key itself only if the key is quick to hash.
     let hashed_first = match uses_counting_sort {
         true if !matches!(number_width, 4 | 8) => keys.len(),
         _ => (keys.len() - 1) / MAX_KEYS * MAX_KEYS,
@@ -106,7 +106,8 @@ pub(crate) unsafe fn partition(
     }
 }
 
-/// With few parts, counting them is enough to move each column straight to its place.
+/// Partitions by a counting sort. With few partitions, their counts are enough to move each column straight to its
+/// place.
 ///
 /// # Safety
 ///
@@ -132,13 +133,15 @@ unsafe fn count_partitions(
     Ok((Selection::Partitions(Partitions { partition_ids, counts }), ends))
 }
 
+/// Partitions by a radix sort of the rows' partitions, for when there are too many to count.
+///
 /// # Safety
 ///
 /// The keys are validated and have the rows. There are at least two partitions.
 unsafe fn sort_by_partition(hashes: Hashes, ctx: &ExecContext) -> Result<(Selection, Vec<usize>)> {
     let (rows, partitions) = (hashes.rows, hashes.partitions);
-    // SAFETY: the caller vouches for the reads. The kernels write every part and every end. The parts are below
-    // `partitions`, so the bits cover them.
+    // SAFETY: the caller vouches for the reads. The kernels write every row's partition and every end. Each partition
+    // is below `partitions`, so `bits` covers it.
     unsafe {
         let (mut partition_ids, mut ends) =
             (uninit_values(rows, 4, ctx, ctx.temp())?, uninit_values(partitions, 8, ctx, ctx.temp())?);

@@ -26,7 +26,8 @@ KERNEL hash_rows(const HashRows& p) {
   }
 }
 
-// With a WIDTH, there is one key: see `specialized`. With none, the rows have been hashed already.
+// Gives each row its partition, and counts the partitions. With a WIDTH above zero, there is one key, which is hashed
+// here: see `specialized`. With a WIDTH of zero, the rows have been hashed already.
 template <int WIDTH>
 KERNEL count_partitions(const CountPartitions& p) {
   constexpr int PER_THREAD = 8;
@@ -51,7 +52,7 @@ KERNEL count_partitions(const CountPartitions& p) {
   });
 }
 
-// Where each partition ends, once the parts are sorted.
+// Finds where each partition ends, once the rows' partitions are sorted.
 KERNEL find_ends(const FindEnds& p) {
   for (i64 partition = first_row(); partition < p.partitions; partition += row_step())
     p.ends[partition] = partition_point(p.rows, [&](i64 place) { return p.partition_ids[place] <= partition; });

@@ -20,24 +20,24 @@ kernel_params! {
     struct Reduce<'a> {
         key: &'a Key,
         rows: usize,
-        /// For a minimum or a maximum: which it is.
+        /// True for a maximum, and false for a minimum. A sum ignores it.
         descending: bool,
-        /// Zero in the first launch.
+        /// The number of partial results to merge. It is zero in the first launch.
         partial_count: usize,
         partials: Out<'a, u8>,
         result: Outputs<'a>,
     }
-    /// The most that a block leaves for the second launch.
+    /// The size of the largest state that a block writes for the second launch.
     const STATE_BYTES: usize = 48;
 }
 
 kernel_params! {
-    /// Where a reduction writes its result. Only a sum has more than a value.
+    /// Where a reduction writes its result. Only a sum uses more than `value`.
     struct Outputs<'a> {
         value: Out<'a, u8>,
         width: usize,
         validity: Out<'a, u32>,
-        /// If there is one, it gets whether the total is outside the range.
+        /// Unless this is null, the kernel writes here whether the total is outside `range`.
         overflowed: Out<'a, u64>,
         /// The least total and then the greatest, each in five words.
         range: BoundedVec<u64, 10>,
@@ -68,7 +68,7 @@ builtins! {
 }
 
 const ROWS_PER_BLOCK: usize = 8 * THREADS as usize;
-/// It is the same on every card, and so is the order in which floats are added.
+/// The limit is the same on every GPU, so that floats are added in the same order on all of them.
 const MAX_BLOCKS: usize = 4096;
 
 /// For each array, the first row that a sort by its key would give, with nulls last.
@@ -107,11 +107,11 @@ pub(crate) unsafe fn min_or_max(
     arrays.iter().zip(&keys).map(first).collect()
 }
 
-/// `None` if the total does not fit.
+/// The total of the array as the type `to`, or `None` if it does not fit.
 ///
 /// # Safety
 ///
-/// The array is validated, and `to` is its own type or the widened one.
+/// The array is validated, and `to` is its own type or its `sum_type`.
 pub(crate) unsafe fn sum(
     array: &DeviceArray,
     to: &DataType,
@@ -137,8 +137,8 @@ pub(crate) unsafe fn sum(
         _ => &SUM_I64,
     };
     let always_fits = to == &Float64 || to.is_integer() && from != to && u32::try_from(array.len()).is_ok();
-    // SAFETY: the kernel is the one for this type. It writes a value of this width, a word of validity and, in pinned memory
-    // that it reaches itself, whether the total overflowed.
+    // SAFETY: the kernel is the one for this type. It writes a value of this width and a word of validity. It also
+    // writes whether the total overflowed, straight to pinned memory.
     unsafe {
         let (mut value, mut validity) = (uninit_values(1, width, ctx, out)?, uninit_bitmap(1, ctx, out)?);
         let mut overflowed = (!always_fits).then(|| uninit_values(1, 8, ctx, ctx.staging())).transpose()?;

@@ -1,5 +1,5 @@
-// Reduces a column to one value. Each kernel is launched twice: many blocks leave partial results, and then one
-// block merges those. A reduction has a `State`, of whole words, in which all zeros stands for no rows.
+// Reduces a column to one value. Each kernel is launched twice: many blocks write partial results, and then one block
+// merges them. A reduction has a `State` of whole words, in which all zeros means that it has seen no rows.
 
 // The states of a block's threads, merged in order. Thread 0 has the result.
 template <class Reduction, class State>
@@ -99,12 +99,12 @@ struct Sum {
   }
 };
 
-// Finds the first row in a sort's order, or -1. See `specialized` for WIDTH and ARE_FLOATS.
+// Finds the row that a sort would put first, or -1 if no row is valid. See `specialized` for WIDTH and ARE_FLOATS.
 template <int WIDTH, bool ARE_FLOATS = false>
 struct MinOrMax {
   struct State {
     u64 first_limb;
-    // The row plus one.
+    // It is zero if no valid row has been seen.
     i64 row_plus_one;
   };
   static constexpr int PER_THREAD = WIDTH > 0 ? 8 : 1;

@@ -20,7 +20,7 @@ kernel_params! {
         is_signed: bool,
         rows: usize,
         sums: Out<'a, u64>,
-        /// If it is zero, the totals have eight bytes. If not, they are offsets of this width.
+        /// Zero for totals of eight bytes. Otherwise the totals are Arrow offsets of this width.
         offset_width: usize,
         totals: Out<'a, u8>,
         validity: Out<'a, u32>,
@@ -39,12 +39,13 @@ builtins! {
     SCAN_FLOATS: Scan = "scan_tiles<f64>";
 }
 
-/// The kernels that [`offsets`] needs, apart from that of a series.
+/// The kernels that [`offsets`] needs, apart from [`scan_kernel`].
 pub(super) fn offset_kernels() -> [&'static Kernel; 2] {
     [SUM_INTEGERS.kernel(), SCAN_INTEGERS.kernel()]
 }
 
-/// The offsets and their total. They have wrapped if the total does not fit `to`.
+/// The offsets and their total. The offsets have wrapped if the total does not fit `to`, so the caller must check the
+/// total.
 ///
 /// # Safety
 ///
@@ -92,7 +93,8 @@ pub(crate) unsafe fn cumulative_sum(
     }
 }
 
-/// Returns the total of integers, and their first fault. For floats, it does not wait.
+/// Writes the running totals. For integers, it returns the final total and the first fault. For floats, it returns
+/// neither, and does not wait.
 ///
 /// # Safety
 ///

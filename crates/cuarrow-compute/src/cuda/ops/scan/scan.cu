@@ -1,4 +1,5 @@
-// Total is f64 or u64. Integers wrap, so the first row at which they overflow still has the right total before it.
+// The kernels of a running total. `Total` is f64 or u64. Integers wrap, so the total before the first row that
+// overflows is still right.
 
 constexpr int PER_THREAD = SCAN_TILE / THREADS;
 
@@ -52,7 +53,7 @@ __device__ inline void check_step(const Scan& p, i64 row, u64 value, u64 after) 
   if (overflowed) p.faults.fail(row, is_negative ? NEGATIVE : OVERFLOWED);
 }
 
-// `sums` has been scanned.
+// Writes the running totals of one tile. `sums` must have been scanned.
 template <class Total>
 KERNEL scan_tiles(const Scan& p) {
   Total values[PER_THREAD], totals[PER_THREAD], in_warp = 0, unused;

@@ -1,4 +1,7 @@
-// Raises a word that many warps share to the greatest of this warp's values, or sets their bits in it.
+// The kernels of limbs.rs.
+
+// Merges this warp's values into a word that many warps share: by their maximum if IS_MAX, and otherwise by bitwise
+// or.
 template <bool IS_MAX>
 __device__ inline void merge_into(u64* shared, u64 word) {
 #pragma unroll 1
@@ -12,8 +15,9 @@ __device__ inline void merge_into(u64* shared, u64 word) {
   if (!IS_MAX && (word & ~seen)) atomicOr(shared, word);
 }
 
-// Finds a limb's extent over the valid rows, in five words that start as zero: its greatest value, the complement of
-// its least, the bits that are ever set, those that are ever clear, and whether any row is null.
+// Finds the statistics of a limb over the valid rows, in five words that start as zero. They are its greatest value,
+// the complement of its least value, the bits that are ever set, the bits that are ever clear, and whether any row is
+// null.
 template <int WIDTH>
 KERNEL find_limb_stats(const LimbQuery& p) {
   Key key = specialized<WIDTH>(p.key);
@@ -38,9 +42,9 @@ KERNEL find_limb_stats(const LimbQuery& p) {
   merge_into<false>(found + 4, nulls);
 }
 
-// Measures the valid strings, in two words that start as zero: by how much their common prefix falls short of
-// MAX_PREFIX, and the length of the longest. Each is compared with the first valid one. If none of the first
-// rows is valid, no prefix is found.
+// Measures the valid strings, in two words that start as zero. The first is MAX_PREFIX minus the length of their
+// common prefix, and the second is the length of the longest string. Each string is compared with the first valid
+// one. If none of the first 64 rows is valid, no prefix is found.
 KERNEL find_prefix(const LimbQuery& p) {
   Bytes reference = {};
 #pragma unroll 1

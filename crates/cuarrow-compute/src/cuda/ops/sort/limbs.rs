@@ -1,6 +1,7 @@
 //! Finding the bits that order some keys.
 //!
-//! A key is a series of limbs. Each is surveyed, and becomes a field just wide enough for the values that it has.
+//! A [`Key`] is a sequence of limbs. We find the range of each limb, and make it a [`BitField`] that is just wide
+//! enough for that range.
 
 use std::iter;
 
@@ -17,6 +18,7 @@ use crate::plan::order::{Order, values_of};
 use crate::{Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {
+    /// Asks for the statistics of one limb of a key. The kernel writes them to entry `slot` of `found`.
     struct LimbQuery<'a> {
         key: &'a Key,
         limb: i64,
@@ -24,9 +26,9 @@ kernel_params! {
         found: Out<'a, u64>,
         slot: usize,
     }
-    /// The rows that a thread has in flight.
+    /// The number of rows that a thread loads at a time.
     const PER_THREAD: usize = 4;
-    /// The most that is skipped of what all strings start with.
+    /// The limit on the bytes of a common prefix that a sort skips.
     const MAX_PREFIX: usize = 4096;
 }
 
@@ -46,22 +48,24 @@ pub(super) fn kernels_for(number_width: usize, is_text: bool) -> impl Iterator<I
     iter::once(stats_kernel(number_width).kernel()).chain(is_text.then(|| FIND_PREFIX.kernel()))
 }
 
-/// Strings are sorted by their bytes if this many follow their common prefix. Longer ones are ranked first.
+/// Strings are sorted by their bytes if at most this many follow their common prefix. Longer strings are replaced by
+/// their ranks.
 fn max_unranked_bytes(rows: usize) -> usize {
     // With few rows, the launches for each limb cost more than a merge sort does.
     if rows < 1 << 20 { 32 } else { 256 }
 }
 
-/// What a limb holds over the valid rows.
+/// The statistics of one limb over the valid rows.
 #[derive(Clone, Copy, Default)]
 pub(super) struct LimbStats {
     pub(super) least: usize,
     pub(super) greatest: usize,
+    /// The bits that differ between rows.
     pub(super) varying: usize,
     pub(super) has_nulls: bool,
 }
 
-/// The fields that order some rows, the most significant first. This waits for the device.
+/// The bit fields that order the rows, the most significant first. This waits for the statistics of the keys.
 ///
 /// # Safety
 ///
@@ -84,7 +88,8 @@ pub(super) unsafe fn fields(
         unsafe { find_limb_stats(&limbs.iter().map(|(_, key, limb)| (key, *limb)).collect::<Vec<_>>(), rows, ctx) }?;
     let (mut fields, mut previous) = (Vec::new(), None);
     for ((index, key, limb), mut stats) in limbs.into_iter().zip(all_stats) {
-        // A key's first limb places its nulls. They take a value beside its range, or a bit if it has none to spare.
+        // Only a key's first limb encodes its nulls. They get a code next to the range of its values or, if that
+        // range uses every code, an extra field of one bit.
         stats.has_nulls &= previous.replace(index) != Some(index);
         if stats.has_nulls && stats.greatest - stats.least == usize::MAX {
             fields.push(BitField::new(
@@ -101,6 +106,8 @@ pub(super) unsafe fn fields(
     Ok(fields)
 }
 
+/// The key to sort an array by, and the indices of its limbs. Strings may be replaced by their ranks.
+///
 /// # Safety
 ///
 /// The array is validated.
@@ -128,7 +135,7 @@ unsafe fn limbs_of(array: &DeviceArray, ctx: &ExecContext) -> Result<(Key, Vec<i
     Ok((key, vec![0]))
 }
 
-/// The length of the prefix that all valid strings share, and that of the longest.
+/// The length of the prefix that all valid strings share, and the length of the longest string.
 ///
 /// # Safety
 ///
@@ -142,9 +149,11 @@ unsafe fn measure_strings(key: &Key, rows: usize, ctx: &ExecContext) -> Result<(
     Ok(((MAX_PREFIX - found[0]).min(found[1]), found[1]))
 }
 
+/// The statistics of each limb, which this waits for.
+///
 /// # Safety
 ///
-/// Each key is validated, has `rows` rows, and has the limb beside it.
+/// Each key is validated, has `rows` rows, and has the limb that it is paired with.
 unsafe fn find_limb_stats(limbs: &[(&Key, i64)], rows: usize, ctx: &ExecContext) -> Result<Vec<LimbStats>> {
     let mut all_stats = BufferMut::zeroed(limbs.len() * 5 * 8, ctx, ctx.temp())?;
     for (slot, &(key, limb)) in limbs.iter().enumerate() {

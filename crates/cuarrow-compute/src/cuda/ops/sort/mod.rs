@@ -1,4 +1,4 @@
-//! Sorting: keys are packed into as few bits as order them, and those are sorted by their digits.
+//! Sorting on a GPU. The keys are packed into the fewest bits that keep their order, and those bits are radix sorted.
 
 mod limbs;
 mod pack;
@@ -22,7 +22,7 @@ pub(in crate::cuda) fn kernels() -> Vec<&'static Kernel> {
     [limbs::kernels(), pack::kernels(), rank::kernels(), ties::kernels()].concat()
 }
 
-/// `keys` stand for the input's columns.
+/// The row numbers in sorted order. `keys` has the array to sort by for each of the input's columns.
 ///
 /// # Safety
 ///
@@ -48,7 +48,7 @@ pub(crate) unsafe fn sort_indices(
     DeviceArray::try_new(DataType::UInt32, rows, None, [order], [])
 }
 
-/// The kernels that are likely to survey and pack a key of this type.
+/// The kernels that are likely to be needed to measure and pack a key of this type.
 fn kernels_for(data_type: &DataType) -> impl Iterator<Item = &'static Kernel> + use<> {
     let (width, is_dictionary) =
         (data_type.primitive_width().unwrap_or(0), matches!(data_type, DataType::Dictionary(..)));
@@ -57,7 +57,8 @@ fn kernels_for(data_type: &DataType) -> impl Iterator<Item = &'static Kernel> + 
     limbs::kernels_for(width, is_text).chain([pack::kernel_for(width).kernel()]).chain(ranking)
 }
 
-/// Sorts the `rows` row numbers in `order`, or else all of them, starting with the least significant fields.
+/// Sorts the `rows` row numbers in `order`, or all rows if it is `None`. Each round sorts by up to 64 bits, starting
+/// with the least significant fields.
 ///
 /// # Safety
 ///

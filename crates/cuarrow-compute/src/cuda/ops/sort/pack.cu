@@ -1,9 +1,12 @@
+// The kernel of pack.rs. `BitField` there describes the code of a row.
+
 __device__ inline u64 code_of(const BitField& field, u64 limb, bool is_valid) {
   u64 code = field.limb == CONSTANT_LIMB ? 0 : ((limb ^ field.flip) - field.least) >> field.shift;
   return (is_valid ? code + field.first : field.null) >> field.dropped;
 }
 
-// This works for any key, and would be slow to compile once for each row in flight.
+// The code of a row, for a key of any type. It is not inlined, since it would be slow to compile once for each of a
+// thread's rows.
 __device__ __noinline__ inline u64 code_of_row(const BitField& field, i64 row) {
   i64 at = field.key.locate(row);
   return code_of(field, field.key.limb(at, field.limb), field.key.is_valid(at));
@@ -35,7 +38,7 @@ KERNEL pack_fields(const Pack& p) {
 #pragma unroll
       for (int k = 0; k < PER_THREAD; k++) {
         u64 code = WIDTH > 0 ? code_of(field, key.limb_of_number(words[k]), are_valid[k]) : code_of_row(field, sources[k]);
-        // A field of 64 bits is alone, so nothing needs to be shifted.
+        // A field of 64 bits is the only field of its round, so nothing needs to be shifted.
         packed[k] = packed[k] << field.bits % 64 | code;
       }
     }

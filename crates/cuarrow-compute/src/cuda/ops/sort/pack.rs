@@ -1,4 +1,4 @@
-//! Packing the fields of sort keys into words.
+//! Packing the bit fields of sort keys into words for the radix sort.
 
 use arrow_schema::SortOptions;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
@@ -11,33 +11,39 @@ use crate::kernel::buffers::uninit_values;
 use crate::{In, Out, TypedKernel, kernel_params};
 
 kernel_params! {
-    /// Some bits of the packed key: the top `bits` of `((limb ^ flip) - least >> shift) + first`, or of `null`.
+    /// The bits that one limb of a key adds to the packed key.
+    ///
+    /// A valid row has the code `(((limb ^ flip) - least) >> shift) + first`, and a null row has the code `null`. The
+    /// field is the top `bits` bits of that code.
     #[derive(Clone)]
     pub(super) struct BitField {
         key: Key,
         limb: i64,
+        /// All ones for a descending sort, and otherwise zero.
         flip: usize,
         least: usize,
+        /// The number of low bits that are the same in every row.
         shift: u32,
+        /// The code of the first value in the order. It is 1 if the nulls come before it, and otherwise 0.
         first: usize,
         null: usize,
         pub(super) bits: u32,
-        /// How many bits below those are left out.
+        /// The number of low bits of the code that the field leaves out.
         dropped: u32,
     }
 }
 
 kernel_params! {
     pub(super) struct Pack<'a> {
-        /// The most significant comes first.
+        /// The most significant field comes first.
         fields: BoundedVec<&'a BitField, MAX_FIELDS>,
-        /// With none, the rows are packed in their own order.
+        /// The rows to pack. If this is null, they count up from zero.
         order: In<'a, u32>,
         rows: usize,
         low: Out<'a, u32>,
         high: Out<'a, u32>,
     }
-    /// The rows that a thread has in flight.
+    /// The number of rows that a thread loads at a time.
     const PER_THREAD: usize = 4;
 }
 
@@ -79,7 +85,8 @@ pub(super) fn split_round(fields: &[BitField]) -> (&[BitField], &[BitField]) {
     fields.split_at(fields.len() - (1..=fields.len().min(MAX_FIELDS)).take_while(fits).count())
 }
 
-/// The most significant 32 bits of some fields, or as many as one launch can pack.
+/// The fields that make up the most significant 32 bits of the key, or fewer bits if one launch cannot pack that many
+/// fields.
 pub(super) fn leading(fields: &[BitField]) -> Vec<BitField> {
     let mut room = 32;
     let cut = |field: &BitField| {
@@ -90,12 +97,12 @@ pub(super) fn leading(fields: &[BitField]) -> Vec<BitField> {
     fields.iter().take(MAX_FIELDS).map_while(cut).collect()
 }
 
-/// Packs a round's fields for the `rows` rows in `order`, or for the first ones. Returns the low words, then any
-/// high ones.
+/// Packs the fields of one round, for the `rows` rows in `order`, or for the first `rows` rows if it is `None`.
+/// Returns the low 32 bits of each row, and then the high 32 bits if the fields need them.
 ///
 /// # Safety
 ///
-/// There are fields, whose keys have those rows.
+/// `round` is not empty, and the keys of its fields have those rows.
 pub(super) unsafe fn pack(
     round: &[BitField],
     order: Option<&Buffer>,

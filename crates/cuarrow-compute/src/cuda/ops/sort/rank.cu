@@ -1,3 +1,5 @@
+// The kernels of rank.rs: a merge sort of strings, and their ranks in the result.
+
 __device__ inline u32 row_at(const OrderedStrings& strings, i64 place) { return strings.order ? strings.order[place] : u32(place); }
 
 // The string at a place in the order, without the bytes that are skipped. A null row may have fewer.

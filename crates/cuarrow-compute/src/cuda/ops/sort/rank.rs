@@ -12,17 +12,17 @@ kernel_params! {
     struct OrderedStrings<'a> {
         column: &'a Column,
         rows: usize,
-        /// The bytes at the start of each that need not be compared.
+        /// The number of bytes at the start of each string that need not be compared.
         skipped: usize,
-        /// Their order so far. With none, it is their own.
+        /// The row numbers in their order so far. If this is null, they count up from zero.
         order: In<'a, u32>,
     }
 
     struct MergeRuns<'a> {
         strings: OrderedStrings<'a>,
-        /// The length of the runs that are sorted.
+        /// The length of the runs that are sorted already.
         run: usize,
-        /// The row numbers that a thread writes, which divides twice that.
+        /// The number of rows that a thread writes. It divides `2 * run`.
         per_thread: usize,
         merged: Out<'a, u32>,
     }
@@ -39,7 +39,8 @@ builtins! {
     RANK_STRINGS: RankStrings = "rank_strings";
 }
 
-/// For each string, the number of strings below it. The first `skipped` bytes of each are ignored.
+/// For each string, the number of strings that are less than it, as `u32`. The first `skipped` bytes of each string
+/// are ignored.
 ///
 /// # Safety
 ///

@@ -1,4 +1,6 @@
-// Draws rows at random, the same ones each time.
+// The kernels of ties.rs.
+
+// Samples rows at random. Every call gives the same rows.
 KERNEL sample_rows(const SampleRows& p) {
   for (i64 sample = first_row(); sample < p.count; sample += row_step()) p.sampled[sample] = u32(__umul64hi(mix(0, sample), p.rows));
 }

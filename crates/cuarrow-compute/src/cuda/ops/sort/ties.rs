@@ -1,4 +1,4 @@
-//! A short cut for wide keys: sort by their leading bits, and then sort in full only the rows that tie in those.
+//! A short cut for wide keys: sort by their leading bits, and then sort by all bits only the rows that tie.
 
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
@@ -24,7 +24,7 @@ kernel_params! {
         marks: Out<'a, u32>,
     }
 
-    /// Copies words from some places, or to them.
+    /// Copies the words at the positions `places` to a compact buffer, or back from it.
     struct CopyTies<'a> {
         places: In<'a, u32>,
         count: usize,
@@ -41,7 +41,7 @@ builtins! {
     PUT_TIES: CopyTies = "put_ties";
 }
 
-/// Below either of these, the sample could cost more than the short cut saves.
+/// With fewer rows or fewer bits than these, the sample could cost more than the short cut saves.
 const MIN_ROWS: usize = 1 << 24;
 const MIN_BITS: u32 = 49;
 
@@ -60,8 +60,8 @@ pub(super) unsafe fn sort_by_leading_bits(
         return Ok(None);
     }
     let leading = pack::leading(fields);
-    // SAFETY: the caller's promise. The places are rows of the order, which is a permutation, and each has a word
-    // in the buffers of ties.
+    // SAFETY: the caller's promise. `places` are positions in `order`, which is a permutation, and `tied` has a word
+    // for each of them.
     unsafe {
         if ties_often(&leading, rows, ctx)? {
             return Ok(None);
@@ -73,7 +73,8 @@ pub(super) unsafe fn sort_by_leading_bits(
         let params =
             CopyTies { places: (&places).into(), count, from: (&order).into(), to: (&mut tied).into() };
         TAKE_TIES.launch(ctx, &params).run_over(count)?;
-        // The fields start with the leading bits, so each group of ties goes back to its own places.
+        // `fields` start with the leading bits, so each group of tied rows goes back to the positions that it came
+        // from.
         let tied = sort_by_all_bits(fields, Some(tied.freeze()), count, ctx, ctx.temp())?;
         let params =
             CopyTies { places: (&places).into(), count, from: (&tied).into(), to: (&mut order).into() };
@@ -82,17 +83,17 @@ pub(super) unsafe fn sort_by_leading_bits(
     }
 }
 
-/// Whether a row has more than about a quarter of another with the same leading bits, on average.
+/// Estimates from a sample whether the average row ties with more than about 0.25 other rows in its leading bits.
 ///
 /// # Safety
 ///
 /// The fields' keys have `rows` rows, which fit a `u32`.
 unsafe fn ties_often(leading: &[BitField], rows: usize, ctx: &ExecContext) -> Result<bool> {
-    // Of this many draws, about `SCALE²` tie because a row is drawn twice, and as many again for each other row that
-    // a row ties with.
+    // In a sample of this size, about `SCALE²` entries tie because the same row was sampled twice. Each other row
+    // that the average row ties with adds as many again.
     const SCALE: usize = 32;
     let count = SCALE * rows.isqrt();
-    // SAFETY: the caller's promise, and the kernel writes the number of a row for every draw.
+    // SAFETY: the caller's promise, and the kernel writes a row number for every entry of the sample.
     unsafe {
         let mut sampled = uninit_values(count, 4, ctx, ctx.temp())?;
         SAMPLE_ROWS.launch(ctx, &SampleRows { rows, count, sampled: (&mut sampled).into() }).run_over(count)?;
@@ -101,8 +102,8 @@ unsafe fn ties_often(leading: &[BitField], rows: usize, ctx: &ExecContext) -> Re
     }
 }
 
-/// Sorts the `rows` rows in `picked`, or the first ones. Returns their places in sorted order, and which of those
-/// tie with a neighbour.
+/// Sorts the `rows` rows in `picked`, or the first `rows` rows if it is `None`. Returns their positions in sorted
+/// order, and a mask of the entries in that order that tie with a neighbour.
 ///
 /// # Safety
 ///

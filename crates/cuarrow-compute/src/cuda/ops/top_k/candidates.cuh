@@ -1,4 +1,6 @@
-// A row, with a word that is less for a row that comes earlier. Rows with the same word are compared in full.
+// The methods of `Candidates` in mod.rs, which compare rows.
+
+// A row, with a code that is less for a row that sorts earlier. Rows with the same code are compared in full.
 struct Entry {
   u64 code;
   u32 row;
@@ -30,7 +32,7 @@ struct KeyType {
 struct Candidates : CandidatesFields {
   __device__ u32 row_at(u32 place) const { return rows ? load<u32>(rows, place) : place; }
 
-  // A null has the greatest word, which a value may have too.
+  // The entry for a row. A null gets the greatest code, which a value may have too.
   template <class K>
   __device__ Entry entry(u32 row) const {
     Key key = specialized<K::WIDTH, K::ARE_FLOATS>(first_key.key);
@@ -39,10 +41,10 @@ struct Candidates : CandidatesFields {
     return {key.is_valid(at) ? code : ~0ull, row};
   }
 
-  // Whether rows that have this word are equal in all keys.
+  // Whether rows that have this code are equal in all keys.
   __device__ bool is_decisive(u64 code) const { return is_one_limb && code != ~0ull; }
 
-  // Of equal rows, the earlier comes first.
+  // Whether `a` sorts before `b`. Of two equal rows, the one with the lower row number comes first.
   __device__ bool is_before(Entry a, Entry b) const {
     if (a.code != b.code) return a.code < b.code;
     bool is_equal = a.row == b.row || is_decisive(a.code);
@@ -50,8 +52,9 @@ struct Candidates : CandidatesFields {
     return order != 0 ? order < 0 : a.row < b.row;
   }
 
-  // Goes through this thread's share of this block's chunk, a few rows at a time. `may_be_wanted` gets each of those rows,
-  // and may get one twice. If it returns true for any, `visit` then gets each once.
+  // Goes through this thread's share of this block's chunk, a few rows at a time. `may_be_wanted` is a quick test
+  // that gets each of those rows, and may get one twice. If it returns true for any of them, `visit` then gets each
+  // of them once.
   template <class K, class CheckQuickly, class Visit>
   __device__ void for_each_in_chunk(u32 chunk, CheckQuickly may_be_wanted, Visit visit) const {
     u32 first = blockIdx.x * chunk, count = min(chunk, u32(len) - first);

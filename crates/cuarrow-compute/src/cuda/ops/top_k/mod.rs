@@ -1,7 +1,8 @@
 //! The first rows in an order, without sorting the others.
 //!
-//! The rows are cut into chunks, and the best row of each is found. At least `k` rows are as good as the `k`th best of
-//! those, and they all lie in `k` chunks. They are the candidates of the next round, until few are left.
+//! The rows are cut into chunks, and the best row of each chunk, its *winner*, is found. At least `k` rows are as
+//! good as the `k`th best winner, and they all lie in `k` chunks. Those rows are the candidates of the next round,
+//! until few are left.
 
 use std::iter;
 
@@ -28,16 +29,16 @@ kernel_params! {
 }
 
 kernel_params! {
-    /// Some rows, and their order.
+    /// The rows that may still be among the first `k`, and the keys that order them.
     #[derive(Clone)]
     struct Candidates<'a> {
         first_key: &'a SortKey,
-        /// An array of all the keys.
+        /// A C++ array of the `SortKey` of every key.
         keys: &'a Buffer,
         key_count: usize,
         /// Whether two values with the same first limb are equal in all keys.
         is_one_limb: bool,
-        /// With none, the rows count up from zero.
+        /// The `u32` row numbers. If this is `None`, they count up from zero.
         rows: Option<Buffer>,
         len: usize,
     }
@@ -55,10 +56,10 @@ kernel_params! {
         candidates: &'a Candidates<'a>,
         chunk: usize,
         winners: In<'a, u32>,
-        /// The best winners in order, of which the last is the worst row to collect.
+        /// The best `k` winners in order. The last of them is the worst row to collect.
         best: In<'a, u32>,
         k: usize,
-        /// It starts as zero.
+        /// The number of rows collected, which starts as zero.
         count: Out<'a, u64>,
         collected: Out<'a, u32>,
     }
@@ -90,7 +91,8 @@ const MIN_CHUNKS: usize = 2048;
 /// Up to this many rows are put in order by comparing each with every other.
 const MAX_FOR_RANK_FEW: usize = 2 * MIN_CHUNKS;
 
-/// The numbers of the first `k` rows, in order, as `UInt32` on `ctx.temp()`. `keys` stand for the input's columns.
+/// The numbers of the first `k` rows, in order, as `UInt32` on `ctx.temp()`. `keys` has the array to sort by for each
+/// key.
 ///
 /// # Safety
 ///
@@ -126,10 +128,11 @@ pub(crate) unsafe fn top_rows(
         len: input.rows(),
     };
     let max_chunks = MIN_CHUNKS.max(4 * k);
-    // SAFETY: the caller vouches for the keys, and candidates are always distinct rows of theirs. There are at least `k`
-    // chunks, and each has a winner. No two rows are equal in the order, so just `k` chunks have rows to collect.
+    // SAFETY: the caller vouches for the keys, and the candidates are always distinct rows of those keys. There are
+    // at least `k` chunks, and each has a winner. No two rows are equal in the order, so exactly `k` chunks have rows
+    // to collect.
     unsafe {
-        // Many small chunks are slower than sorting them.
+        // A round with many small chunks is slower than sorting the candidates.
         while candidates.len > if max_chunks == MIN_CHUNKS { MAX_FOR_RANK_FEW } else { 32 * max_chunks } {
             let chunk = candidates.len.div_ceil(max_chunks);
             let (chunks, threads) =

@@ -1,3 +1,5 @@
+// The kernels of `top_k`. mod.rs describes the method.
+
 // A block finds the best row of its chunk.
 template <class K>
 KERNEL find_winners(const FindWinners& p) {
@@ -35,7 +37,8 @@ KERNEL collect(const Collect& p) {
   });
 }
 
-// A warp counts the rows that come before one row.
+// Ranks a few candidates. A warp counts the candidates that come before one row, and writes the row if it is among
+// the first `k`.
 KERNEL rank_few(const RankFew& p) {
   const Candidates& all = p.candidates;
   for (i64 place = first_row() / 32; place < all.len; place += row_step() / 32) {

@@ -1,4 +1,4 @@
-//! Checking the contents of arrays from outside.
+//! Validating on a GPU the contents of arrays that came from raw buffers or from another process.
 
 use std::collections::HashSet;
 
@@ -16,30 +16,32 @@ use crate::ops::columns::{Columns, ColumnsExt, with_column_name};
 use crate::{In, Kernel, kernel_params};
 
 kernel_params! {
-    /// The check of one level.
+    /// The parameters for checking one level of an array.
     struct Check<'a> {
         column: Column,
         rows: usize,
-        /// How many there are of what the rows point at: bytes, buffers or rows. For runs, the row that they must reach.
+        /// The number of bytes, buffers or child rows that the rows may point at. For a run-end array, the row that
+        /// the runs must reach.
         limit: usize,
         is_text: bool,
         faults: FaultReporter<'a>,
     }
+    /// This constant and the next four are the causes of faults.
     const OUT_OF_BOUNDS: u32 = 0;
     const NOT_UTF8: u32 = 1;
     const BAD_VIEW_BYTES: u32 = 2;
     const UNKNOWN_ID: u32 = 3;
     const RUNS_TOO_SHORT: u32 = 4;
-    /// The keys that a thread has in flight.
+    /// The number of indices that a thread loads at a time.
     const PER_THREAD: usize = 8;
 }
 
 kernel_params! {
     struct CheckUnion<'a> {
         check: Check<'a>,
-        /// A sparse union has none.
+        /// It is null for a sparse union.
         offsets: In<'a, i32>,
-        /// The length of the child with each type id, or -1.
+        /// The length of the child with each type id, or -1 if no child has that id.
         lens: BoundedVec<i64, 128>,
     }
 }
@@ -87,6 +89,7 @@ fn unchecked_levels(input: &impl Columns) -> Vec<(usize, DeviceArray)> {
     levels
 }
 
+/// Whether this level has offsets, views, keys, type ids or run ends to check.
 fn needs_kernel(array: &DeviceArray) -> bool {
     !array.is_empty() && Layout::of(array.data_type()).is_ok_and(Layout::needs_validation)
 }
@@ -113,8 +116,8 @@ fn check(array: &DeviceArray, faults: &mut Faults, slot: usize, ctx: &ExecContex
         }
     };
     let work = if let Layout::Bytes(_) = layout { rows.max(limit) } else { rows };
-    // SAFETY: the structure's check covers the rows' own buffers, and the kernel follows an offset or a view only
-    // after comparing it with the limit.
+    // SAFETY: the sizes of the rows' own buffers were checked when the array was made, and the kernel follows an
+    // offset or a view only after comparing it with the limit.
     unsafe {
         kernel
             .launch(ctx, &Check { column, rows, limit, is_text, faults: faults.reporter(slot) })
@@ -132,7 +135,8 @@ fn check_union(array: &DeviceArray, check: Check, ctx: &ExecContext) -> Result<(
     }
     let offsets = (array.buffers().len() > 1).then(|| buffer_from_offset(array, 1, 4)).transpose()?;
     let params = CheckUnion { check, offsets: offsets.as_ref().into(), lens: BoundedVec(lens) };
-    // SAFETY: the structure's check covers the ids and the offsets, and the kernel follows neither.
+    // SAFETY: the sizes of the ids and the offsets were checked when the array was made, and the kernel follows
+    // neither.
     unsafe { CHECK_UNION.launch(ctx, &params).run_over(array.len()) }
 }
 

@@ -28,7 +28,7 @@ __device__ inline bool has_char_boundaries(Bytes text) {
   return !is_continuation(text.data[0]) && lead + sequence_len(text.data[lead]) <= text.len;
 }
 
-// The bytes under a null may be anything.
+// Checks offsets and, for text, UTF-8. The bytes under a null may be anything.
 KERNEL check_offsets(const Check& check) {
   const Column& column = check.column;
   i64 first = column.offset(column.values, 0), last = column.offset(column.values, check.rows);
@@ -54,7 +54,7 @@ KERNEL check_list_views(const Check& check) {
   }
 }
 
-// Returns a row's bytes, or none after reporting its view.
+// Checks a row's view and returns its bytes. If the view is out of bounds, it reports that and returns no bytes.
 __device__ inline Bytes checked_view(const Check& check, i64 row) {
   const u32* view = reinterpret_cast<const u32*>(check.column.values) + 4 * row;
   const u8* inline_bytes = check.column.values + 16 * row + 4;
@@ -70,7 +70,7 @@ __device__ inline Bytes checked_view(const Check& check, i64 row) {
   return bytes;
 }
 
-// A thread reads a short row alone, and its warp reads a long one together.
+// Checks views. A thread checks the text of a short row alone, and its whole warp checks a long row together.
 KERNEL check_views(const Check& check) {
   for (i64 row = first_row(); row < whole_warps(check.rows); row += row_step()) {
     Bytes own = row < check.rows && check.column.validity[row] ? checked_view(check, row) : Bytes{};
@@ -101,7 +101,8 @@ __device__ inline void check_indices_of(const Check& check) {
   }
 }
 
-// A dictionary's keys, or indices. They are read as unsigned, so `limit` must leave out the negative ones.
+// Checks indices, or a dictionary's keys. They are read as unsigned, so `limit` must be low enough to exclude
+// negative ones.
 KERNEL check_indices(const Check& check) {
   if (check.column.width == 8) check_indices_of<u64>(check);
   else if (check.column.width == 4) check_indices_of<u32>(check);
@@ -118,7 +119,7 @@ KERNEL check_union(const CheckUnion& p) {
   }
 }
 
-// The column is the run ends, which must reach the limit.
+// Checks run ends, which must increase and must reach the limit.
 KERNEL check_runs(const Check& check) {
   for (i64 run = first_row(); run < check.rows; run += row_step()) {
     i64 end = check.column.integer(run);

@@ -1,4 +1,4 @@
-//! Working out which rows of their children some rows of a dense union, or of runs, need.
+//! Gathering dense unions and run-end arrays: finding the rows of their children that the selected rows need.
 
 use arrow_schema::{DataType, FieldRef, UnionFields};
 use cuarrow_column::DeviceArray;
@@ -31,7 +31,7 @@ kernel_params! {
         child_rows: Out<'a, i64>,
     }
 
-    /// The runs of an array, and the rows of it that are selected.
+    /// The runs of an array, and the indices of its selected rows.
     struct Runs<'a> {
         ends: &'a Column,
         count: usize,
@@ -60,7 +60,7 @@ builtins! {
     PLACE_RUNS: PlaceRuns = "place_runs";
 }
 
-/// The child of a union that stands for a null index.
+/// The type id of the union's child that holds the null for a null index, if any child can.
 pub(super) fn null_id(fields: &UnionFields) -> Option<i8> {
     fields.iter().find_map(|(id, field)| can_hold_null(field).then_some(id))
 }
@@ -74,7 +74,7 @@ pub(super) fn can_hold_null(field: &FieldRef) -> bool {
         }
 }
 
-/// Fails if an index is null, for a type that has nowhere to put that.
+/// Fails if an index is null. It is for a type that cannot hold a null.
 pub(super) fn refuse_nulls(data_type: &DataType, rows: &Selection, ctx: &ExecContext) -> Result<()> {
     // SAFETY: a bitmap with no buffer has every row.
     let valid = unsafe { moves::run(&[Move::bits(Bits::default())], rows, &mut None, ctx, ctx.temp()) }?;
@@ -106,7 +106,7 @@ pub(super) unsafe fn dense_union(
 ) -> Result<(Buffer, Vec<Selection>)> {
     let (ids, from) = (buffer_from_offset(array, 0, 1)?, buffer_from_offset(array, 1, 4)?);
     let (len, null_id) = (indices.len, null_id(fields).unwrap_or(-1));
-    // SAFETY: each row belongs to one child, whose turn writes its offset.
+    // SAFETY: each row belongs to exactly one child, and the loop below writes its offset when it reaches that child.
     let mut offsets = unsafe { uninit_values(len, 4, ctx, out) }?;
     let child_rows = fields.iter().map(|(id, _)| {
         // SAFETY: the kernel writes every word of the marks.
@@ -117,7 +117,7 @@ pub(super) unsafe fn dense_union(
             marked_indices(marks, len, ctx)?
         };
         check_fits(marked.len, 4)?;
-        // SAFETY: the kernel writes a pick and an offset for each marked row.
+        // SAFETY: the kernel writes a child row and an offset for each marked row.
         unsafe {
             let mut child_rows = uninit_values(marked.len, 8, ctx, ctx.temp())?;
             let (from, offsets) = ((&from).into(), (&mut offsets).into());
@@ -157,7 +157,7 @@ pub(super) unsafe fn runs(
         marked_indices(marks, len, ctx)?
     };
     let count = marked.len;
-    // SAFETY: the kernel writes an end and a pick for each marked row.
+    // SAFETY: the kernel writes a run end and a child row for each marked row.
     let (ends, child_rows) = unsafe {
         let (mut ends, mut child_rows) =
             (uninit_values(count, from.width, ctx, out)?, uninit_values(count, 8, ctx, ctx.temp())?);
@@ -170,7 +170,7 @@ pub(super) unsafe fn runs(
     Ok((ends, Selection::Indices(Indices::signed(child_rows, count, rows.may_give_nulls()))))
 }
 
-/// The rows that are marked.
+/// The indices of the bits that are set in a bitmap of `len` bits.
 fn marked_indices(marks: BufferMut, len: usize, ctx: &ExecContext) -> Result<Indices> {
     Selection::Mask(Mask::marked(marks, len, ctx)?).to_indices(ctx)
 }

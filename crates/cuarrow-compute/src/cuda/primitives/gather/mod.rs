@@ -1,6 +1,7 @@
-//! Gathering arrays of any layout.
+//! Gathering: copying the selected rows of arrays of any layout.
 //!
-//! Columns, and the children whose rows line up with theirs, share launches. Any other child is a gather of its own.
+//! All columns share launches, and so do the children that have a row for each row of their parent. Any other child
+//! is gathered by a recursive call.
 
 mod encoded;
 mod moves;
@@ -45,12 +46,12 @@ pub(crate) fn kernels_for(arrays: &[DeviceArray], kind: SelectionKind) -> impl I
     iter::once(moves::kernel_for(kind)).chain(bits).chain(ranges.into_iter().flatten())
 }
 
-/// What becomes of a dictionary, and of what views point at.
+/// Whether the result shares or copies the values of dictionaries, and the data that views and list views point at.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sharing {
     ShareAll,
     CopyAll,
-    /// Only dictionaries are shared.
+    /// Dictionaries are shared, and the data of views and list views is copied.
     ShareDictionaries,
 }
 
@@ -87,6 +88,7 @@ pub(crate) unsafe fn gather(
     drafts.into_iter().map(|draft| unsafe { draft.finish(&resolve) }).collect()
 }
 
+/// Identifies a buffer of the result before it is written. It holds a position in `Plan::moves` or `Plan::strings`.
 enum BufferId {
     Moved(usize),
     Offsets(usize),
@@ -96,7 +98,10 @@ enum BufferId {
 /// An array's buffers and children.
 type Contents = (SmallVec<[DraftBuffer<BufferId>; 2]>, Vec<Draft<BufferId>>);
 
-/// Its methods rely on the promise made to [`gather`]: they are given only its arrays and their lined-up children.
+/// The work of one [`gather`], collected so that columns can share launches.
+///
+/// Its methods rely on the safety contract of `gather`. They are given only that call's arrays, and slices of their
+/// children that have the same rows.
 struct Plan<'a> {
     rows: &'a Selection,
     indices: Option<Indices>,
@@ -178,7 +183,8 @@ impl Plan<'_> {
         })
     }
 
-    /// The items of a fixed-size list, of which a row has `list_size`. Plain values with no nulls move as wide rows.
+    /// The items of a fixed-size list, which has `list_size` in each row. Fixed-width items with no nulls are moved
+    /// as one wide value for each row.
     fn fixed_size_list_items(&mut self, items: &DeviceArray, list_size: usize) -> Result<Draft<BufferId>> {
         let len = self.rows.len().checked_mul(list_size).filter(|_| !items.is_empty() && !may_have_nulls(items));
         let (len, (buffers, children)) = match (len, Layout::of(items.data_type())?, items.data_type()) {
@@ -198,12 +204,12 @@ impl Plan<'_> {
         Ok(Draft::Pending { data_type: items.data_type().clone(), len, validity: None, buffers, children })
     }
 
-    /// Views or list views, with a copy of each row's items. `None` if that would be larger than what they point at, or pass
-    /// 2 GiB.
+    /// Gathers views or list views with a copy of each row's items. Returns `None` if the copies would be larger than
+    /// the data that the views point at, or larger than 2 GiB.
     fn with_copied_items(&mut self, array: &DeviceArray, layout: Layout) -> Result<Option<Contents>> {
         let (indices, ctx, out) = (self.indices()?, self.ctx, self.out);
         let measured = self.measure(array, &indices)?;
-        // A join of slices lists their buffers once for each.
+        // Concatenated slices list a shared buffer once for each slice, so count each buffer only once.
         let data: HashSet<_> =
             array.buffers()[1..].iter().map(|buffer| (buffer.address(), buffer.len())).collect();
         let shared =
@@ -218,7 +224,8 @@ impl Plan<'_> {
         Ok(Some((buffers, vec![self.items(&array.children()[0], lists)?])))
     }
 
-    /// Views or list views, with one copy of each item that any row uses. The host finds those.
+    /// Gathers views or list views whose rows overlap, with one copy of each item that any row uses. The CPU finds
+    /// those items.
     fn with_overlapping_items(&self, array: &DeviceArray) -> Result<Draft<BufferId>> {
         // SAFETY: see `Plan`.
         let rows = unsafe {
@@ -241,7 +248,8 @@ impl Plan<'_> {
         }
         let children = fields.iter().zip(array.children()).map(|((id, _), child)| {
             let child = child_slice(array, child, 1)?;
-            // The children that do not stand for a null may be unable to hold one.
+            // Only one child holds the null for a null index. The others may be unable to hold a null, so they repeat
+            // their first row.
             if self.rows.may_give_nulls() && Some(id) != null_id && !child.is_empty() {
                 let rows = Selection::Indices(self.indices()?.without_nulls());
                 return self.child(&child, &rows);
@@ -267,7 +275,7 @@ impl Plan<'_> {
         Ok(DraftBuffer::Pending(self.add(Move::values(array, index, width)?)))
     }
 
-    /// They are listed only once, and only if some column needs them.
+    /// The selection as indices. They are made on the first call, so only if some column needs them.
     fn indices(&mut self) -> Result<Indices> {
         let indices = self.indices.take().map_or_else(|| self.rows.to_indices(self.ctx), Ok)?;
         Ok(self.indices.insert(indices).clone())
@@ -278,7 +286,7 @@ impl Plan<'_> {
         unsafe { MeasuredRanges::new(vec![Ranges::of(array, self.ctx)?], indices, self.ctx) }
     }
 
-    /// A child that the gathered rows go on pointing into.
+    /// A whole child that the gathered rows still point into, such as a dictionary's values.
     fn share_or_copy(&self, child: &DeviceArray, is_copied: bool) -> Result<Draft<BufferId>> {
         if is_copied {
             self.child(child, &Selection::all(child.len()))

@@ -1,7 +1,7 @@
-// Moves bits and fixed-width values to the rows that are selected. A block lists the rows of its tile in shared
-// memory, and then takes each column through that list.
+// Gathers bitmaps and fixed-width values. A block lists the source rows of its tile in shared memory, and then
+// gathers each column by that list.
 
-// Calls `body` with the value for a null index, as the type that has the move's unit.
+// Calls `body` with the value for a null index, as a type whose size is the move's unit.
 template <class Body>
 __device__ __forceinline__ void with_unit(const Move& move, Body body) {
   switch (move.unit) {
@@ -32,7 +32,7 @@ __device__ inline void move_values(const Job& job, Tile tile, Source source, T f
   }
 }
 
-// Warps line up with the words of the output, so the first may start before the tile.
+// Each warp writes whole words of the output, so the first warp may start before the tile.
 template <class Source>
 __device__ inline void move_bits(const Job& job, Tile tile, Source source) {
   constexpr int PER_THREAD = 8;
@@ -88,7 +88,7 @@ KERNEL move_indexed(const MoveIndexed& p) {
   move_all(p, tile, [&](int place) { return rows[place]; });
 }
 
-// A block moves a tile of the pieces of the output, whichever rows they are in.
+// Gathers rows of several pieces each. A block moves one tile of the output's pieces, whichever rows they are in.
 KERNEL move_wide(const MoveWide& p) {
   constexpr int PER_THREAD = WIDE_TILE / THREADS;
   __shared__ i64 rows[WIDE_TILE / 2 + 1];
@@ -118,7 +118,7 @@ KERNEL move_wide(const MoveWide& p) {
   });
 }
 
-// A block sorts its tile of each column in shared memory, so that it writes each part's rows together.
+// A block sorts its tile of each column in shared memory, so that it writes each partition's rows together.
 KERNEL move_partitioned(const MovePartitioned& p) {
   constexpr int PER_THREAD = PARTITION_TILE / THREADS;
   __shared__ u64 slots[PARTITION_TILE];

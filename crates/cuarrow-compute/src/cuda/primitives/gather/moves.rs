@@ -1,4 +1,4 @@
-//! Gathering bits and fixed-width values, many buffers to a launch.
+//! Gathering bitmaps and fixed-width values. One launch handles many buffers.
 
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
@@ -13,24 +13,25 @@ use crate::kernel::{THREADS, BoundedVec};
 use crate::{In, Kernel, Out, kernel_params};
 
 kernel_params! {
-    /// One buffer to gather.
+    /// The description of one buffer to gather.
     pub(super) struct Move {
-        /// For values, the address of the first row.
+        /// The source. For values, only its `data` is used, which is the address of the first row.
         from: Bits,
-        /// A row is `units` pieces of `unit` bytes. For row numbers, `units` is their width.
+        /// A row is `units` pieces of `unit` bytes, unless `unit` is `BIT` or `ROW_NUMBER`. For `ROW_NUMBER`, `units`
+        /// is the width of the numbers.
         unit: usize,
         units: usize,
-        /// The value for a null index, if a row is one piece.
+        /// The value that a null index gives, if a row is one piece.
         fill: u8,
     }
-    /// The unit of a bitmap.
+    /// The `unit` of a move that gathers a bitmap.
     const BIT: usize = 0;
-    /// The unit of the rows' own numbers.
+    /// The `unit` of a move that has no source, and writes the number of each selected row.
     const ROW_NUMBER: usize = 32;
     const INDEX_TILE: usize = 2048;
-    /// The pieces of wide rows that a block moves.
+    /// The number of pieces of wide rows that a block moves.
     const WIDE_TILE: usize = 2048;
-    /// The rows that a block sorts into their parts.
+    /// The number of rows that a block sorts into their partitions.
     pub(crate) const PARTITION_TILE: usize = 4096;
 }
 
@@ -42,7 +43,8 @@ kernel_params! {
 
     struct MoveMasked<'a> {
         jobs: BoundedVec<Job<'a>, MAX_JOBS>,
-        /// A tile has this many blocks, which share out the jobs. That keeps the card busy when there are few tiles.
+        /// The number of blocks for each tile, which divide the jobs among them. That keeps the GPU busy when there
+        /// are few tiles.
         splits: u32,
         kept: KeptRows<'a>,
     }
@@ -76,7 +78,7 @@ builtins! {
 
 const MAX_JOBS: usize = 32;
 
-/// With fewer blocks than this, a card has room for more.
+/// With fewer blocks than this, a GPU has room for more.
 const BLOCKS_TO_FILL_GPU: usize = 2048;
 
 impl Move {
@@ -84,12 +86,12 @@ impl Move {
         Self { from, unit: BIT, units: 0, fill: 0 }
     }
 
-    /// One of an array's buffers, whose rows have this width. A null index gives zeros.
+    /// Gathers the array's buffer at `index`, whose rows have this width. A null index gives zeros.
     pub(super) fn values(array: &DeviceArray, index: usize, width: usize) -> Result<Self> {
         Ok(Self::rows_of(buffer_from_offset(array, index, width)?, width))
     }
 
-    /// The values of an array that has `list_size` of this width for every row.
+    /// Gathers the items of a fixed-size list, which has `list_size` values of this width in every row.
     pub(super) fn items(array: &DeviceArray, width: usize, list_size: usize) -> Result<Self> {
         Ok(Self::rows_of(buffer_from_offset(array, 0, width)?, width * list_size))
     }
@@ -99,23 +101,23 @@ impl Move {
         Self { from: Bits { data: Some(buffer), offset: 0 }, unit, units: width / unit, fill: 0 }
     }
 
-    /// A union's type ids, with the one to give for a null index.
+    /// Gathers a union's type ids. A null index gives `null_id`.
     pub(super) fn type_ids(array: &DeviceArray, null_id: i8) -> Result<Self> {
         Ok(Self { fill: null_id as u8, ..Self::values(array, 0, 1)? })
     }
 
-    /// Whether its rows are of several pieces.
+    /// Whether each row is several pieces.
     fn is_wide(&self) -> bool {
         self.unit != ROW_NUMBER && self.units > 1
     }
 
-    /// Whether it can be moved only through indices.
+    /// Whether this move needs the selection as a list of indices.
     fn needs_indices(&self, rows: &Selection) -> bool {
         self.is_wide() || self.unit == BIT && matches!(rows, Selection::Partitions(_))
     }
 }
 
-/// The kernel that moves rows which are selected in this way.
+/// The kernel that moves the rows of this kind of selection.
 pub(super) fn kernel_for(kind: SelectionKind) -> &'static Kernel {
     match kind {
         SelectionKind::Mask => MOVE_MASKED.kernel(),
@@ -157,8 +159,8 @@ unsafe fn move_and_number(
     }
 }
 
-/// Returns a buffer for each move. If a move needs `indices` and there are none, they are made in the launch that runs
-/// the other moves.
+/// Runs the moves, and returns a buffer for each. If a move needs `indices` and they are `None`, the launch that runs
+/// the other moves also makes them.
 ///
 /// # Safety
 ///
@@ -205,6 +207,8 @@ pub(super) unsafe fn run(
     Ok(targets.into_iter().map(BufferMut::freeze).collect())
 }
 
+/// Runs the jobs, up to [`MAX_JOBS`] in each launch.
+///
 /// # Safety
 ///
 /// Each source has every selected row, each target has room for them, and no job needs indices.

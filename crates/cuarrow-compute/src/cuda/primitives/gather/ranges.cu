@@ -1,9 +1,10 @@
-// Gathers rows that are ranges: of bytes, or of a child's rows. It measures them, places them, and then spreads
-// their items evenly over threads, so that a long row costs no more than many short ones.
+// Gathers rows that are ranges of bytes, or of a child's rows. One kernel measures the rows, and a second writes
+// their offsets. A third spreads their items evenly over threads, so that a long row costs no more than many short
+// rows.
 
 constexpr int ROWS_PER_THREAD = RANGE_TILE / THREADS;
 
-// The range of a row of the input, or of -1. For bytes, the start is an address.
+// The range of a row of the input, which is empty for the row -1. For bytes, the start is an address.
 __device__ inline Range range_of(const Job& job, i64 row) {
   const Column& from = job.from;
   if (row < 0 || !from.validity[row]) return {0, 0};
@@ -18,7 +19,7 @@ __device__ inline Range range_of(const Job& job, i64 row) {
 
 __device__ inline i64 new_offset(const Job& job, i64 row) { return load_offset(job.offsets, job.width, row); }
 
-// Returns the sum of the lengths.
+// Puts the lengths of this thread's rows in `lens`, and returns their sum.
 __device__ inline u64 measure(const Job& job, const Indices& indices, i64 first, u64* lens) {
   u64 sum = 0;
 #pragma unroll
@@ -34,7 +35,7 @@ KERNEL measure_ranges(const GatherRanges& p) {
   if (threadIdx.x == 0) p.sums[column * (p.tiles + 1) + tile] = min(total, SUM_LIMIT);
 }
 
-// `sums` has been scanned.
+// Writes the offsets of the output. `sums` must have been scanned.
 KERNEL write_range_offsets(const GatherRanges& p) {
   i64 column = blockIdx.x % u32(p.jobs.count), tile = blockIdx.x / u32(p.jobs.count);
   const Job& job = p.jobs[column];
@@ -48,10 +49,10 @@ KERNEL write_range_offsets(const GatherRanges& p) {
   }
 }
 
-// Some neighbouring rows of the output. Their items count from the start of a tile.
+// Some consecutive rows of the output, in shared memory. The positions of their items count from the start of a tile.
 struct Window {
   int ends[RANGE_TILE];
-  // What to add to an item's place to get its source.
+  // For each row, what to add to an item's position to get its source.
   i64 shifts[RANGE_TILE];
 
   __device__ int row_of(int at) const {
@@ -61,7 +62,7 @@ struct Window {
     return row;
   }
 
-  // Copies the bytes in [first, end), a word to a thread.
+  // Copies the bytes in [first, end). Each thread writes a word at a time.
   __device__ void copy(int first, int end, u8* to) const {
 #pragma unroll 1
     for (int word = first / 8 + threadIdx.x; 8 * word < end; word += THREADS) {
@@ -86,7 +87,7 @@ struct Window {
   }
 };
 
-// A block writes a tile of items, through as many windows as their rows need.
+// A block writes one tile of items. It loads as many windows as it takes to cover the rows of those items.
 KERNEL write_range_items(const GatherRanges& p) {
   __shared__ Window window;
   const Job& job = p.jobs[blockIdx.x % u32(p.jobs.count)];
@@ -115,7 +116,7 @@ KERNEL write_range_items(const GatherRanges& p) {
   }
 }
 
-// Writes views of the bytes that have been spread. A null row becomes empty.
+// Writes views that point at the gathered bytes. A null row becomes empty.
 KERNEL repoint_views(const RepointViews& p) {
   for (i64 row = first_row(); row < p.indices.len; row += row_step()) {
     i64 source = p.indices[row];

@@ -1,4 +1,4 @@
-//! Gathering rows that are ranges, of bytes or of a child's rows, many columns to a launch.
+//! Gathering strings and lists, whose rows are ranges of bytes or of a child's rows. One launch handles many columns.
 
 use cuarrow_column::DeviceArray;
 use cuarrow_column::arrow_rs::check_fits;
@@ -18,7 +18,7 @@ pub(super) const MAX_COLUMNS: usize = 16;
 kernel_params! {
     struct Job<'a> {
         from: &'a Column,
-        /// Whether the items are bytes to copy. If not, the row number of each is written.
+        /// Whether the items are bytes to copy. If not, the kernel writes each item's row number in the child.
         are_bytes: bool,
         offsets: Out<'a, u8>,
         width: usize,
@@ -27,7 +27,8 @@ kernel_params! {
     }
     const RANGE_TILE: usize = 1024;
     const ITEM_TILE: usize = 16384;
-    /// Sums stop here, so that their total cannot wrap. A total that reaches it is refused.
+    /// A tile's sum of lengths is capped at this, so that the total of all tiles cannot wrap. A total that reaches it
+    /// is refused.
     const SUM_LIMIT: u64 = 1 << 39;
 }
 
@@ -36,7 +37,7 @@ kernel_params! {
     struct GatherRanges<'a> {
         jobs: BoundedVec<Job<'a>, MAX_COLUMNS>,
         indices: &'a Indices,
-        /// They cover one more offset than there are rows.
+        /// The number of tiles, which cover one more offset than there are rows.
         tiles: usize,
         sums: Out<'a, u64>,
     }
@@ -70,7 +71,8 @@ pub(super) fn usual_kernels() -> [&'static Kernel; 4] {
     [MEASURE_RANGES.kernel(), scan_kernel(), WRITE_RANGE_OFFSETS.kernel(), WRITE_RANGE_ITEMS.kernel()]
 }
 
-/// A column to gather: one with offsets, list views, or the views that are too long to be inline.
+/// A column to gather. It has offsets, list views or views. Of views, only the values that are too long to be inline
+/// are gathered here.
 pub(super) struct Ranges {
     from: Column,
     are_bytes: bool,
@@ -89,14 +91,16 @@ impl Ranges {
     }
 }
 
-/// The offsets of the gathered rows, and their bytes or the numbers of their items in the child.
+/// The result of gathering one column.
 pub(super) struct GatheredRanges {
     pub(super) offsets: Buffer,
+    /// The rows' bytes or, for a list, the `i64` row number of each item in the child.
     pub(super) items: Buffer,
+    /// The number of bytes or items.
     pub(super) total: usize,
 }
 
-/// Up to [`MAX_COLUMNS`] columns, whose selected rows have been measured.
+/// Up to [`MAX_COLUMNS`] columns, for which the total length of the selected rows is known.
 pub(super) struct MeasuredRanges<'a> {
     columns: Vec<Ranges>,
     indices: &'a Indices,
@@ -104,7 +108,7 @@ pub(super) struct MeasuredRanges<'a> {
 }
 
 impl<'a> MeasuredRanges<'a> {
-    /// Waits for the totals.
+    /// Measures the selected rows of each column, and waits for the totals.
     ///
     /// # Safety
     ///
@@ -127,12 +131,13 @@ impl<'a> MeasuredRanges<'a> {
         Ok(Self { columns, indices, sums })
     }
 
-    /// The items of the first column.
+    /// The number of bytes or items that the first column will have.
     pub(super) fn total(&self) -> usize {
         self.columns[0].total
     }
 
-    /// Bytes go to `out`, and the numbers of items to temporary memory.
+    /// Gathers the columns. Offsets go to `offsets_out`, bytes to `out`, and the row numbers of items to
+    /// `ctx.temp()`.
     pub(super) fn gather(
         mut self,
         ctx: &ExecContext,
@@ -150,7 +155,7 @@ impl<'a> MeasuredRanges<'a> {
             }
         }
         let max_total = self.columns.iter().map(|column| column.total).max().unwrap_or(0);
-        // SAFETY: `new` had the promise for the reads, and the targets have the measured sizes.
+        // SAFETY: the caller of `new` vouched for the reads, and the targets have the measured sizes.
         unsafe {
             let params = params(&mut self.columns, indices, &mut self.sums);
             WRITE_RANGE_OFFSETS.launch(ctx, &params).run_blocks(count * tiles(indices), THREADS)?;
@@ -166,7 +171,7 @@ impl<'a> MeasuredRanges<'a> {
         Ok(self.columns.into_iter().filter_map(gathered).collect())
     }
 
-    /// For one column of views: new views, and the one data buffer that they point into.
+    /// Gathers one column of views. Returns the new views, and the one data buffer that they point into.
     pub(super) fn gather_views(self, ctx: &ExecContext, out: &Resource) -> Result<[Buffer; 2]> {
         let (from, indices) = (self.columns[0].from.clone(), self.indices);
         let GatheredRanges { offsets, items, .. } = self.gather(ctx, ctx.temp(), out)?.swap_remove(0);
@@ -179,7 +184,7 @@ impl<'a> MeasuredRanges<'a> {
         Ok([views.freeze(), items])
     }
 
-    /// For one column of list views: also the size of each.
+    /// Gathers one column of list views. Also returns the size of each row.
     pub(super) fn gather_list_views(self, ctx: &ExecContext, out: &Resource) -> Result<(GatheredRanges, Buffer)> {
         let (width, rows) = (self.columns[0].width, self.indices.len);
         let gathered = self.gather(ctx, out, out)?.swap_remove(0);

@@ -1,4 +1,4 @@
-// How the keys of a row become the word in a slot of the hash table. encoding.rs puts its constants in front.
+// Encoding the keys of a row as the first word of a slot in the hash table. encoding.rs puts its constants in front.
 
 // Up to three bytes, the least significant first.
 __device__ inline u32 load_short(const u8* bytes, int count) {
@@ -23,7 +23,8 @@ __device__ inline TwoWords load_16_bytes(Bytes text, i64 at) {
 template <class T>
 constexpr int BITS_OF = IS_SAME<T, bool> ? 1 : 8 * sizeof(T);
 
-// The bits of a number. Those of integers are in the order of the values, so that a dense range stays dense.
+// The bits of a number, equal for equal keys. An integer's bits are in the order of its values, so that a dense range
+// of keys stays dense.
 template <class T>
 __device__ inline u64 bits_of(T value) {
   u64 bits = 0;
@@ -45,9 +46,9 @@ __device__ inline u64 hash_with(u64 hash, WideInt<WORDS> value) {
   return hash;
 }
 
-// This and the comparison of text are slow to compile, so they are not inlined.
+// This function and `is_same_value` for text are slow to compile, so they are not inlined.
 __device__ __noinline__ inline u64 hash_with(u64 hash, Bytes text) {
-  // The hash starts as a random seed. It is in every factor, so that no bytes can cancel a difference in others.
+  // The hash starts as a random seed. Both factors depend on it, so that no input can be chosen to make collisions.
   u64 other = hash >> 29 | hash << 35;
   hash += text.len * (hash | 1);
 #pragma unroll 1
@@ -80,7 +81,7 @@ __device__ inline bool is_same_key(Nullable<T> a, Nullable<T> b) {
   return a.valid == b.valid && (!a.valid || is_same_value(a.value, b.value));
 }
 
-// The keys of one row: their bits side by side or, if IS_HASHED, their hash.
+// The keys of one row: their bits packed together or, if IS_HASHED, their hash.
 struct KeyCode {
   u64 bits, seed;
   bool has_null = false;
@@ -101,15 +102,17 @@ struct KeyCode {
   __device__ u64 hash() const { return IS_HASHED ? bits : mix(seed, bits); }
   __device__ bool is_left_out() const { return has_null && !NULLS_MATCH; }
 
-  // Which of the reserved slots these keys have, or -1. A word of zero would make a slot look empty.
+  // The reserved slot that these keys use, or -1. Keys whose word would be zero need one, since zero marks an empty
+  // slot.
   __device__ int reserved() const {
     if (KEYS == 1 && NULLS_MATCH && has_null) return NULL_SLOT;
     return IS_64_BITS && bits == 0 ? ZERO_SLOT : -1;
   }
 
-  // What a slot holds for these keys. A row is stored as its complement, which is never zero.
+  // The first word of a slot for these keys. A row number is stored as its complement, which is never zero.
   __device__ u64 word(u32 row) const { return !IS_64_BITS ? bits << 32 | ~row : reserved() < 0 ? bits : 1; }
 };
 
-// The 32 bits of a slot that hold a row with its keys. If IS_64_BITS, a slot has them only if the table keeps rows.
+// The 32 bits of a slot that hold the complement of a row with its keys. If IS_64_BITS, they are in a second word,
+// which a slot has only if the table keeps rows.
 __device__ inline u32* row_in(u64* slot) { return reinterpret_cast<u32*>(slot + IS_64_BITS); }

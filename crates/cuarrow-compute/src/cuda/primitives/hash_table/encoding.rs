@@ -1,4 +1,4 @@
-//! How the keys of a row become the word in a slot of the hash table.
+//! Choosing how the keys of a row are encoded as the first word of a slot in the hash table.
 
 use std::fmt::Write;
 
@@ -19,14 +19,15 @@ pub(crate) enum KeyFormat {
 
 pub(crate) struct Encoding {
     pub(crate) format: KeyFormat,
-    /// If they do not, a row with a null key is left out.
+    /// Whether a null key equals another null key. If not, a row with a null key is left out of the table.
     nulls_match: bool,
-    /// Whether each key takes a bit for being null. The null of an only key has a slot of its own instead.
+    /// For each key, whether it has an extra bit that says that it is null. If there is only one key, its null has a
+    /// reserved slot instead.
     null_bits: Vec<bool>,
 }
 
 impl Encoding {
-    /// For keys with these types of values, each with whether it may be null.
+    /// The encoding for some keys. Each is given as the type of its values, and whether it may be null.
     pub(crate) fn new(keys: &[(&DataType, bool)], nulls_match: bool) -> Self {
         let null_bits: Vec<_> =
             keys.iter().map(|&(_, may_be_null)| may_be_null && nulls_match && keys.len() > 1).collect();
@@ -53,7 +54,7 @@ impl Encoding {
         )
     }
 
-    /// Declares `code_of` and `have_same_keys`, for rows whose keys are the outputs from `first` on.
+    /// The C++ of `code_of` and `have_same_keys`, for a program whose keys are its outputs from `first` on.
     pub(crate) fn functions(&self, first: usize) -> String {
         let (mut adds, mut comparisons) = (String::new(), String::new());
         for (output, null_bit) in (first..).zip(&self.null_bits) {

@@ -1,6 +1,6 @@
 // Finding the slot of some keys. A slot whose first word is zero is empty, and slots are never emptied.
 
-// The slot at which the search for some keys starts, or -1 if they cannot be in the table.
+// The home slot of some keys, at which their search starts. It is -1 if they cannot be in the table.
 __device__ inline i64 home_of(const KeyCode& code, const Addressing& table) {
   if (code.reserved() >= 0) return table.capacity + code.reserved();
   if (IS_HASHED || !table.is_direct) return __umul64hi(code.hash(), table.capacity);

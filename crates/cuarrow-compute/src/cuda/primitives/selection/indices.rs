@@ -1,4 +1,4 @@
-//! Rows that are picked by their numbers.
+//! Selecting rows by their numbers.
 
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, ExecContext, Result};
@@ -12,12 +12,12 @@ kernel_params! {
     #[derive(Clone)]
     pub(crate) struct Indices {
         validity: Bits,
-        /// With none, rows keep their places. Only those of eight bytes can be negative.
+        /// The indices. If this is `None`, each row keeps its position. Only indices of eight bytes can be negative.
         values: Option<Buffer>,
         width: usize,
-        /// Each index stands for this many neighbouring rows, as it does for the items of a fixed-size list.
+        /// Each index selects this many consecutive rows, as it does for the items of a fixed-size list.
         list_size: usize,
-        /// Whether a null index stands for row 0.
+        /// Whether a null index selects row 0, instead of giving a null.
         null_reads_row_zero: bool,
         pub(super) may_give_nulls: bool,
         pub(crate) len: usize,
@@ -26,7 +26,7 @@ kernel_params! {
 }
 
 impl Indices {
-    /// An array of integers, none of them negative.
+    /// The indices in an array of integers, none of which may be negative.
     pub(crate) fn of(array: &DeviceArray, ctx: &ExecContext) -> Result<Self> {
         let Column { validity, values, width, .. } = Column::of(array, ctx)?;
         Ok(Self {
@@ -36,7 +36,7 @@ impl Indices {
         })
     }
 
-    /// `len` unsigned integers. With no buffer, they count up from zero.
+    /// `len` unsigned indices of this width. With no buffer, they count up from zero.
     pub(crate) fn plain(values: Option<Buffer>, width: usize, len: usize) -> Self {
         Self {
             validity: Bits::default(),
@@ -49,12 +49,12 @@ impl Indices {
         }
     }
 
-    /// `len` words, in which -1 may stand for a null.
+    /// `len` indices of the type `i64`, in which -1 means null.
     pub(crate) fn signed(values: Buffer, len: usize, may_give_nulls: bool) -> Self {
         Self { may_give_nulls, ..Self::plain(Some(values), 8, len) }
     }
 
-    /// The items of these rows of a fixed-size list.
+    /// The indices of the items in these rows of a fixed-size list.
     pub(crate) fn items(self, list_size: usize) -> Result<Self> {
         let len = self.len.checked_mul(list_size).filter(|&len| i64::try_from(len).is_ok());
         let len = len.ok_or_else(|| unsupported("the result would have 2^63 items or more"))?;
@@ -62,7 +62,7 @@ impl Indices {
         Ok(Self { list_size: self.list_size.saturating_mul(list_size).max(1), len, ..self })
     }
 
-    /// The same, with the first rows in place of nulls. The input must have some.
+    /// The same indices, except that a null selects row 0. The input must have that row.
     pub(crate) fn without_nulls(self) -> Self {
         Self { null_reads_row_zero: true, may_give_nulls: false, ..self }
     }

@@ -1,6 +1,8 @@
+// The methods of `KeptRows` in mask.rs.
+
 struct KeptRows : KeptRowsFields {
-  // Lists the rows that a tile keeps, counted from its start, in MASK_TILE places of shared memory. The whole block
-  // must call it.
+  // Lists the rows that the mask keeps in one tile, counted from the tile's start. `rows` is shared memory with
+  // MASK_TILE entries. Returns the tile's range of the output. The whole block must call it.
   __device__ Tile list(i64 index, u16* rows) const {
     i64 row = index * MASK_TILE + threadIdx.x / 2 * 32;
     u32 word = marks.values.word(row, marks.rows) & marks.validity.word(row, marks.rows);

@@ -1,4 +1,4 @@
-// A warp counts the rows that one tile keeps.
+// Each warp counts the rows that the mask keeps in one tile.
 KERNEL count_kept(const CountKept& p) {
   for (i64 tile = first_row() / 32; tile < p.tiles; tile += row_step() / 32) {
     u32 count = 0;

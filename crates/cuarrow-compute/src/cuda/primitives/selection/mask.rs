@@ -1,4 +1,4 @@
-//! Rows that are picked by a bit each.
+//! Selecting rows by a bitmap.
 
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Result};
@@ -19,10 +19,10 @@ kernel_params! {
 }
 
 kernel_params! {
-    /// A mask, as a kernel with a block for each tile takes it.
+    /// The kernel argument for a mask. The kernel must have a block for each tile.
     pub(crate) struct KeptRows<'a> {
         marks: &'a Marks,
-        /// The place in the output at which each tile starts.
+        /// For each tile, the row of the output at which its kept rows start.
         firsts: In<'a, u64>,
         total: usize,
     }
@@ -42,11 +42,11 @@ builtins! {
     COUNT_KEPT: CountKept = "count_kept";
 }
 
-/// A mask whose rows have been counted.
+/// A mask whose kept rows have been counted in each tile.
 pub(crate) struct Mask {
     marks: Marks,
     firsts: PrefixSums,
-    /// How many rows it keeps.
+    /// The number of rows that the mask keeps.
     pub(crate) count: usize,
 }
 
@@ -76,7 +76,7 @@ impl Mask {
         // SAFETY: the kernel writes a count for each tile.
         let mut firsts = unsafe { PrefixSums::new(1, tiles, ctx) }?;
         let params = CountKept { marks: &marks, tiles, counts: (&mut firsts.words).into() };
-        // SAFETY: the kernel reads only the bytes under `rows` bits, which both bitmaps have.
+        // SAFETY: the kernel reads only the bytes that hold the first `rows` bits, which both bitmaps have.
         unsafe { COUNT_KEPT.launch(ctx, &params).run_over(32 * tiles) }?;
         let count = firsts.scan_for_totals(ctx)?[0];
         Ok(Self { marks, firsts, count })

@@ -1,4 +1,4 @@
-//! The rows to pick, as kernels take them.
+//! [`Selection`]: the rows that a gather copies, given by a mask, by indices or by partition.
 
 mod indices;
 mod mask;
@@ -17,11 +17,11 @@ pub(crate) enum Selection {
     Partitions(Partitions),
 }
 
-/// Every row, in order of its part, of which there are 256 at most.
+/// Every row, in order of its partition. There are at most 256 partitions.
 pub(crate) struct Partitions {
-    /// A byte for each row.
+    /// The partition of each row, as one byte.
     pub(crate) partition_ids: Buffer,
-    /// They have been scanned.
+    /// The number of rows of each partition in each tile, already scanned.
     pub(crate) counts: DigitCounts,
 }
 
@@ -52,7 +52,7 @@ impl Selection {
         Ok(Indices::plain(Some(row_numbers(self, width, ctx, ctx.temp())?), width, self.len()))
     }
 
-    /// The bytes that the number of a selected row needs.
+    /// The width in bytes of an integer that can hold the number of any selected row.
     pub(crate) fn index_width(&self) -> usize {
         match self {
             Self::Mask(mask) if u32::try_from(mask.rows()).is_ok() => 4,
