@@ -26,7 +26,7 @@ pub(crate) fn aggregate(
     let readers = node_readers(program, &inputs);
     let (mut numbers, mut key, mut first_rows) = (KeyNumbers::default(), Vec::new(), Vec::new());
     // Each group has a state for each measure. With no keys there is one group, even if there are no rows.
-    let new_states = || measures.iter().map(|measure| State::new(measure, grouping));
+    let new_states = || measures.iter().map(State::new);
     let mut states: Vec<_> = new_states().filter(|_| grouping.keys.is_empty()).collect();
     // The error that is returned is that of the first output that fails, at its first failing row, as on a GPU.
     let (mut failures, mut values) = (vec![None; program.outputs.len()], Vec::new());
@@ -70,7 +70,7 @@ pub(crate) fn aggregate(
     let result = |(index, measure): (usize, &Measure)| {
         let mut builder = ValueBuilder::new(measure.stored_type(), len)?;
         for state in states.iter().skip(index).step_by(measures.len()) {
-            builder.push(state.finish(measure, grouping)?);
+            builder.push(state.finish(measure)?);
         }
         DeviceArray::from_host(
             &builder.finish()?,
@@ -113,10 +113,10 @@ enum Accumulator<'a> {
 }
 
 impl<'a> State<'a> {
-    fn new(measure: &Measure, grouping: &Grouping) -> Self {
+    fn new(measure: &Measure) -> Self {
         let accumulator = match measure.function {
             Function::Count => Accumulator::Nothing,
-            Function::Sum(_) | Function::Mean if grouping.type_of(measure.operands[0]).is_floating() => {
+            Function::Sum(_) | Function::Mean if measure.value_type.is_floating() => {
                 Accumulator::Floats { total: 0.0, huge: 0.0 }
             }
             Function::Sum(_) | Function::Mean => Accumulator::Exact(ExactTotal::default()),
@@ -161,14 +161,14 @@ impl<'a> State<'a> {
         }
     }
 
-    fn finish(&self, measure: &Measure, grouping: &Grouping) -> Result<Value<'a>> {
+    fn finish(&self, measure: &Measure) -> Result<Value<'a>> {
         let count = self.count as f64;
         Ok(match (&self.accumulator, &measure.function) {
             (Accumulator::Nothing, _) => Value::Integer(self.count.into()),
             _ if self.count == 0 => Value::Null,
             (Accumulator::Exact(total), Function::Mean) => {
                 let digits = total.as_float();
-                let scale = i32::from(scale_of(grouping.type_of(measure.operands[0])));
+                let scale = i32::from(scale_of(&measure.value_type));
                 let power = 10_f64.powi(scale.abs());
                 Value::Float(if scale < 0 { digits * power } else { digits / power } / count)
             }

@@ -11,7 +11,7 @@ use super::rows::ValueBuilder;
 use super::value::{
     Outcome, Reader, Value, calculate_decimal, calculate_float, calculate_integer, round_to, wrap_to,
 };
-use crate::plan::{Action, Failure, CastMode, Node, Operator, Program, Search};
+use crate::plan::{Action, CastMode, Failure, Node, Operator, Program, Search};
 
 /// A node is calculated for this many rows before the next node is. That is faster than going row by row.
 const BLOCK_ROWS: usize = 64;
@@ -45,7 +45,11 @@ pub(super) fn run(
 }
 
 pub(super) fn download_inputs(program: &Program, ctx: &ExecContext) -> Result<Vec<ArrayRef>> {
-    program.inputs.iter().map(|input| input.array.to_host(ctx).map_err(|error| input.with_column_name(error))).collect()
+    program
+        .inputs
+        .iter()
+        .map(|input| input.array.to_host(ctx).map_err(|error| input.with_column_name(error)))
+        .collect()
 }
 
 /// A reader for each node that is an input or a literal.
@@ -89,7 +93,8 @@ fn calculate_outputs(
 ) -> Result<Vec<ArrayRef>> {
     // The builders come first: a result that is too large for memory must fail before a reader makes a bitmap for
     // that many null rows.
-    let builders = program.outputs.iter().map(|output| ValueBuilder::new(program.type_of(output.node), count));
+    let builders =
+        program.outputs.iter().map(|output| ValueBuilder::new(program.type_of(output.node), count));
     // Each output keeps its first error. The error of the first output that has one is returned, as on a GPU.
     let mut builders: Vec<_> = builders.collect::<Result<Vec<_>>>()?.into_iter().map(Ok).collect();
     for_each_block(program, &node_readers(program, inputs), rows, |block, outcomes| {
@@ -142,7 +147,9 @@ fn calculate<'a>(node: &Node, index: usize, operand: impl Fn(usize) -> Outcome<'
     let failure = |is_zero_divisor| Failure { node: index, is_zero_divisor };
     let a = operand(0)?;
     let operator = match (&node.action, a) {
-        (Action::Apply(Operator::IfElse), _) => return operand(if a.as_bool() == Some(true) { 1 } else { 2 }),
+        (Action::Apply(Operator::IfElse), _) => {
+            return operand(if a.as_bool() == Some(true) { 1 } else { 2 });
+        }
         (Action::Apply(Operator::FillNull), Value::Null) => return operand(1),
         (Action::Apply(Operator::FillNull), _) => return Ok(a),
         (Action::Apply(operator), _) => *operator,

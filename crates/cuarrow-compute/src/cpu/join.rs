@@ -10,7 +10,7 @@ use super::keys::{KeyNumbers, map_keys};
 use super::rows::ValueBuilder;
 use super::value::Value;
 use crate::ops::keys::check_row_limit;
-use crate::plan::join::{Pairs, Side, KeepUnmatched};
+use crate::plan::join::{KeepUnmatched, Pairs, Side};
 
 /// The rows of the build side, by their keys.
 pub(crate) struct JoinIndex {

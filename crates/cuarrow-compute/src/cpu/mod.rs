@@ -37,7 +37,7 @@ pub(crate) use self::scan::{cumulative_sum, offsets};
 pub(crate) use self::select::{compact, select, take, take_unchecked};
 pub(crate) use self::sort::{sort_indices, top_rows};
 use crate::errors::invalid;
-use crate::ops::columns::{Columns, ColumnsExt, with_column_name, map_columns};
+use crate::ops::columns::{Columns, ColumnsExt, map_columns, with_column_name};
 
 pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     map_columns(input, |array| validate_on_host(array, ctx)).map(drop)

@@ -14,7 +14,8 @@ pub(crate) fn offsets(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Result<(DeviceArray, usize), BadLength>> {
-    let (array, mut offsets, mut total) = (lengths.to_host(ctx)?, ValueBuilder::new(to, lengths.len() + 1)?, 0);
+    let (array, mut offsets, mut total) =
+        (lengths.to_host(ctx)?, ValueBuilder::new(to, lengths.len() + 1)?, 0);
     let reader = Reader::of(&array);
     offsets.push(Value::Integer(0));
     for row in 0..lengths.len() {

@@ -35,7 +35,11 @@ pub(crate) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub(crate) fn of(array: &'a dyn Array) -> Self {
-        Self { data_type: value_type(array.data_type()), nulls: array.logical_nulls(), rows: RowBytes::of(array) }
+        Self {
+            data_type: value_type(array.data_type()),
+            nulls: array.logical_nulls(),
+            rows: RowBytes::of(array),
+        }
     }
 
     #[inline(always)]
@@ -161,7 +165,11 @@ pub(crate) fn round_to(value: f64, to: &DataType) -> f64 {
 /// Wraps a value around to the range of the integer type `to`.
 pub(super) fn wrap_to(value: i128, to: &DataType) -> i128 {
     let unused_bits = 128 - 8 * to.primitive_width().unwrap_or(8);
-    if to.is_signed_integer() { value << unused_bits >> unused_bits } else { ((value as u128) << unused_bits >> unused_bits) as i128 }
+    if to.is_signed_integer() {
+        value << unused_bits >> unused_bits
+    } else {
+        ((value as u128) << unused_bits >> unused_bits) as i128
+    }
 }
 
 /// The exact result, or `None` for a division by zero. The product of two large `UInt64`s wraps, but to a value that

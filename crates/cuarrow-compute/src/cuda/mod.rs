@@ -2,16 +2,11 @@
 //!
 //! The modules here use these terms:
 //!
-//! A *tile* is the range of rows or items that one block of threads works on.
-//!
-//! A *word* is 64 bits, except in a bitmap or a radix sort, where it is 32 bits.
-//!
-//! A *level* is an array's own buffers, without its children.
-//!
-//! A *fault* is a bad row that a kernel reports to the CPU, such as an overflow.
-//!
-//! An array is *validated* once [`validate`](crate::validate) has passed it, so that kernels can trust its offsets
-//! and keys.
+//! - A *tile* is the range of rows or items that one block of threads works on.
+//! - A *word* is 64 bits, except in a bitmap or a radix sort, where it is 32 bits.
+//! - A *level* is an array's own buffers, without its children.
+//! - A *fault* is a bad row that a kernel reports to the CPU, such as an overflow.
+//! - An array is *validated* once its offsets and keys have been checked, so that kernels can trust them.
 
 pub(crate) mod codegen;
 mod ops;

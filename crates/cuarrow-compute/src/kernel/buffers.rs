@@ -6,7 +6,7 @@ use arrow_buffer::ToByteSlice;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use super::launch::pack_array;
-use super::{Out, Param, BoundedVec, TypedKernel};
+use super::{BoundedVec, Out, Param, TypedKernel};
 use crate::kernel_params;
 
 kernel_params! {
@@ -61,7 +61,8 @@ pub(crate) fn upload_bytes(bytes: &[u8], ctx: &ExecContext, out: &Resource) -> R
     let mut buffer = unsafe { uninit_values(bytes.len(), 1, ctx, out) }?;
     for (index, part) in bytes.chunks(BYTES_PER_LAUNCH).enumerate() {
         let words = part.chunks(8).map(as_word).collect();
-        let params = StoreBytes { words, to: (&mut buffer).into(), first: index * BYTES_PER_LAUNCH, len: part.len() };
+        let params =
+            StoreBytes { words, to: (&mut buffer).into(), first: index * BYTES_PER_LAUNCH, len: part.len() };
         // SAFETY: the kernel writes this part's bytes.
         unsafe { STORE_BYTES.launch(ctx, &params).run_over(part.len()) }?;
     }

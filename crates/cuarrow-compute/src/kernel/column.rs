@@ -152,7 +152,11 @@ pub(crate) fn may_have_logical_nulls(array: &DeviceArray) -> bool {
 }
 
 /// The rows of `child` that belong to the rows of `parent`, where each parent row has `list_size` child rows.
-pub(crate) fn child_slice(parent: &DeviceArray, child: &DeviceArray, list_size: usize) -> Result<DeviceArray> {
+pub(crate) fn child_slice(
+    parent: &DeviceArray,
+    child: &DeviceArray,
+    list_size: usize,
+) -> Result<DeviceArray> {
     child.slice(parent.offset() * list_size, parent.len() * list_size)
 }
 

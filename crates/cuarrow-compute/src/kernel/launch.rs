@@ -112,7 +112,11 @@ pub(super) mod sealed {
 
 impl<'a> Launch<'a> {
     pub(super) fn new(kernel: &'a Kernel, ctx: &'a ExecContext) -> Self {
-        Self { kernel, arguments: Arguments { ctx, words: PackedArguments::default(), error: None }, shared_bytes: 0 }
+        Self {
+            kernel,
+            arguments: Arguments { ctx, words: PackedArguments::default(), error: None },
+            shared_bytes: 0,
+        }
     }
 
     /// Adds the next argument.
@@ -173,8 +177,7 @@ impl<'a> Launch<'a> {
         // SAFETY: the caller vouches for the kernel.
         let loaded = error.map_or_else(|| unsafe { kernel.load(ctx.device()) }, Err);
         let queued = loaded.and_then(|loaded| {
-            let (blocks, threads) =
-                shape(if let Loaded::Cuda(_, gpu) = &loaded { Some(gpu) } else { None });
+            let (blocks, threads) = shape(if let Loaded::Cuda(_, gpu) = &loaded { Some(gpu) } else { None });
             if blocks == 0 {
                 return Ok(());
             } else if !(1..=1024).contains(&threads) {

@@ -8,6 +8,7 @@ mod elementwise;
 mod host;
 mod launch;
 mod params;
+mod pointers;
 mod typed;
 mod views;
 
@@ -26,8 +27,9 @@ pub use self::elementwise::{Elementwise, Operand};
 use self::host::HostFunction;
 pub(crate) use self::launch::THREADS;
 pub use self::launch::{Argument, Arguments, Launch};
-pub use self::params::{Constant, Declarations, In, Out, Param, Params};
 pub(crate) use self::params::{BoundedVec, kernel_enum};
+pub use self::params::{Constant, Declarations, Param, Params};
+pub use self::pointers::{In, Out};
 pub use self::typed::TypedKernel;
 pub(crate) use self::views::element_of;
 pub use self::views::{Element, Lists, Offset, Strings, Values};

@@ -1,14 +1,10 @@
 //! A kernel's parameters, declared once for Rust and for C++.
 
-use std::cell::OnceCell;
 use std::fmt::{Display, Write};
-use std::marker::PhantomData;
-use std::ptr::NonNull;
 
-use cuarrow_memory::{Buffer, BufferMut, Result, Stream};
+use cuarrow_memory::{Buffer, BufferMut};
 
 use super::launch::Arguments;
-use super::views::Element;
 use crate::errors::invalid;
 
 /// A type that a field of [`kernel_params!`](crate::kernel_params) can have.
@@ -16,7 +12,7 @@ use crate::errors::invalid;
 /// | in Rust | in C++ |
 /// | --- | --- |
 /// | a number or a `bool` | the type of that name; `usize` is `i64` |
-/// | [`In<T>`], [`Out<T>`] | `const T*`, `T*` |
+/// | [`In<T>`](crate::In), [`Out<T>`](crate::Out) | `const T*`, `T*` |
 /// | a buffer, or an `Option` of one | `const u8*` |
 /// | [`Values`](crate::Values), [`Strings`](crate::Strings), [`Lists`](crate::Lists) | the struct of that name |
 /// | another struct of parameters | the struct of that name |
@@ -240,107 +236,6 @@ macro_rules! kernel_enum {
 
 pub(crate) use kernel_enum;
 
-/// A buffer that a kernel reads as `const T*`. It is made from a reference to a buffer, or from an `Option` of
-/// one, where `None` is a null pointer. The buffer must be aligned for `T`. A `bool` is a byte here, not a bit.
-#[derive(Clone, Copy, Debug)]
-pub struct In<'a, T>(Source<'a>, PhantomData<T>);
-
-#[derive(Clone, Copy, Debug)]
-enum Source<'a> {
-    Frozen(Option<&'a Buffer>),
-    Mutable(&'a BufferMut),
-}
-
-impl<'a, T> From<Option<&'a Buffer>> for In<'a, T> {
-    fn from(buffer: Option<&'a Buffer>) -> Self {
-        Self(Source::Frozen(buffer), PhantomData)
-    }
-}
-
-impl<'a, T> From<&'a Buffer> for In<'a, T> {
-    fn from(buffer: &'a Buffer) -> Self {
-        Some(buffer).into()
-    }
-}
-
-impl<'a, T> From<&'a BufferMut> for In<'a, T> {
-    fn from(buffer: &'a BufferMut) -> Self {
-        Self(Source::Mutable(buffer), PhantomData)
-    }
-}
-
-impl<T: Element> Param for In<'_, T> {
-    fn declare(_: &mut Declarations) -> String {
-        format!("const {}*", T::NAME)
-    }
-
-    fn write(&self, arguments: &mut Arguments) {
-        arguments.pointer(|stream| match self.0 {
-            Source::Frozen(None) => Ok(0),
-            Source::Frozen(Some(buffer)) => aligned::<T>(buffer.ptr(stream)?.address(), buffer.len()),
-            Source::Mutable(buffer) => aligned::<T>(buffer.ptr(stream)?.address(), buffer.len()),
-        });
-    }
-}
-
-/// The address of a buffer of `len` bytes, or an error if a kernel cannot use it as a `T*`.
-fn aligned<T: Element>(address: usize, len: usize) -> Result<usize> {
-    match len == 0 || address.is_multiple_of(align_of::<T>()) {
-        true => Ok(address),
-        false => Err(invalid(format!("the buffer at {address:#x} is not aligned for {}", T::NAME))),
-    }
-}
-
-/// A buffer that a kernel writes as `T*`. It is made from a `&mut BufferMut`, or from an `Option` of one, where
-/// `None` is a null pointer. It may be used in several launches, which must all be on one stream.
-#[derive(Debug)]
-pub struct Out<'a, T> {
-    buffer: Option<NonNull<BufferMut>>,
-    /// The stream of the first launch that used this. A buffer records only one writing stream, so its memory could
-    /// be freed while a launch on a second stream still runs.
-    stream: OnceCell<Stream>,
-    borrow: PhantomData<(&'a mut BufferMut, T)>,
-}
-
-impl<'a, T> From<Option<&'a mut BufferMut>> for Out<'a, T> {
-    fn from(buffer: Option<&'a mut BufferMut>) -> Self {
-        Self { buffer: buffer.map(NonNull::from), stream: OnceCell::new(), borrow: PhantomData }
-    }
-}
-
-impl<'a, T> From<&'a mut BufferMut> for Out<'a, T> {
-    fn from(buffer: &'a mut BufferMut) -> Self {
-        Some(buffer).into()
-    }
-}
-
-impl<T: Element> Param for Out<'_, T> {
-    fn declare(_: &mut Declarations) -> String {
-        format!("{}*", T::NAME)
-    }
-
-    fn write(&self, arguments: &mut Arguments) {
-        match self.buffer {
-            Some(mut buffer) => {
-                // SAFETY: this `Out` holds the only borrow of the buffer, is not `Sync`, and uses the buffer nowhere
-                // else. A `RefCell` would need no `unsafe`, but would make the lifetime invariant, and a struct could
-                // then not be nested in one with a shorter borrow.
-                let buffer = unsafe { buffer.as_mut() };
-                arguments.pointer(|stream| {
-                    if self.stream.get_or_init(|| stream.clone()) != stream {
-                        return Err(invalid(
-                            "this `Out` was used on another stream: make a new one from its buffer",
-                        ));
-                    }
-                    let address = buffer.ptr_mut(stream)?.address();
-                    aligned::<T>(address, buffer.len())
-                });
-            }
-            None => arguments.word(0),
-        }
-    }
-}
-
 macro_rules! buffers {
     ($($buffer:ty),+) => {$(
         impl Param for $buffer {
@@ -440,7 +335,9 @@ impl<T: Param, const CAPACITY: usize> Param for BoundedVec<T, CAPACITY> {
 
     fn write(&self, arguments: &mut Arguments) {
         let unused = CAPACITY.checked_sub(self.0.len());
-        let unused = arguments.try_step(|_| unused.ok_or_else(|| invalid("a list in a kernel's parameters has too many items")));
+        let unused = arguments.try_step(|_| {
+            unused.ok_or_else(|| invalid("a list in a kernel's parameters has too many items"))
+        });
         self.0.len().write(arguments);
         self.0.iter().for_each(|item| item.write(arguments));
         arguments.zeros(unused.unwrap_or(0) * T::WORDS);

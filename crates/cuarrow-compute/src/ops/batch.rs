@@ -15,7 +15,10 @@ pub(super) fn column_indices(batch: &DeviceRecordBatch, names: &[impl AsRef<str>
 }
 
 /// A batch of `arrays`, with the column names of `like`. Each field takes the type of its new array.
-pub(super) fn replace_arrays(like: &DeviceRecordBatch, arrays: Vec<DeviceArray>) -> Result<DeviceRecordBatch> {
+pub(super) fn replace_arrays(
+    like: &DeviceRecordBatch,
+    arrays: Vec<DeviceArray>,
+) -> Result<DeviceRecordBatch> {
     let retype = |(field, array): (&FieldRef, DeviceArray)| match field.data_type() == array.data_type() {
         true => (field.clone(), array),
         false => (Arc::new(field.as_ref().clone().with_data_type(array.data_type().clone())), array),

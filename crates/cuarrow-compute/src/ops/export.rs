@@ -34,7 +34,8 @@ pub fn export_stream(
     ctx: &ExecContext,
 ) -> ArrowDeviceArrayStream {
     let validation_ctx = ctx.clone();
-    let validated =
-        batches.map(move |batch| batch.and_then(|batch| validate_for_export(&batch, &validation_ctx).map(|()| batch)));
+    let validated = batches.map(move |batch| {
+        batch.and_then(|batch| validate_for_export(&batch, &validation_ctx).map(|()| batch))
+    });
     ArrowDeviceArrayStream::from_batches(schema, validated, consumer, ctx)
 }

@@ -22,7 +22,7 @@ mod validity;
 pub use self::aggregate::{Aggregator, aggregate, aggregate_kernels};
 pub use self::columns::Columns;
 pub use self::concat::concat;
-pub use self::count::{count, physical_null_count, null_count};
+pub use self::count::{count, null_count, physical_null_count};
 pub use self::distinct::{distinct, encode};
 pub use self::evaluate::{evaluate, expression_kernels, select, with_columns};
 pub use self::export::{export_stream, validate_for_export};
@@ -32,9 +32,9 @@ pub use self::partition::hash_partition;
 pub use self::scan::{cumulative_sum, offsets};
 pub use self::select::{Predicate, compact, compact_around_dictionaries, filter, take};
 pub use self::sort::{sort, sort_indices, top_k};
-pub use self::sum::{check_summable, sum, sum_checked};
-pub(crate) use self::validate::validate_for_kernels;
+pub use self::sum::{sum, sum_checked};
 pub use self::validate::validate;
+pub(crate) use self::validate::validate_for_kernels;
 pub use self::validity::validity;
 
 /// Calls the function of this name in `cpu` or in `cuda`, according to the context's device. The `cuda` function is

@@ -139,8 +139,14 @@ pub fn compact_around_dictionaries(
     compact_with(array, false, ctx, out)
 }
 
-fn compact_with<T: Columns>(input: &T, copies_dictionaries: bool, ctx: &ExecContext, out: &Resource) -> Result<T> {
+fn compact_with<T: Columns>(
+    input: &T,
+    copies_dictionaries: bool,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<T> {
     validate_for_kernels(input, ctx)?;
     // SAFETY: the input is validated.
-    input.with_arrays(unsafe { on_device!(ctx, compact(input, copies_dictionaries, ctx, out)) }?, input.rows())
+    input
+        .with_arrays(unsafe { on_device!(ctx, compact(input, copies_dictionaries, ctx, out)) }?, input.rows())
 }

@@ -1,13 +1,13 @@
 //! The sum of a whole column.
 
-use arrow_schema::{DataType, Field};
+use arrow_schema::DataType;
 use cuarrow_base::Profiled;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
-use super::columns::{Columns, ColumnsExt, with_column_name, map_columns};
+use super::columns::{Columns, ColumnsExt, map_columns, with_column_name};
 use super::{on_device, validate_for_kernels};
 use crate::errors::unsupported;
-use crate::plan::totals::sum_type;
+use crate::plan::totals::{check_summable, sum_type};
 
 /// The sum of each column, as one row. A sum is null if the column has no row that is not null.
 ///
@@ -36,16 +36,6 @@ pub fn sum<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T
 /// As [`sum`], but the total has the column's own type. A total that does not fit that type is an error.
 pub fn sum_checked<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
     sums(input, DataType::clone, ctx, out)
-}
-
-/// Fails with [`Unsupported`](ErrorKind::Unsupported) if the field has an extension type, such as a period or a UUID.
-/// Such a type gives its storage a meaning that a sum would not keep.
-///
-/// [`sum`] and the aggregates check the fields of a batch themselves. A lone array has no field, so a caller that
-/// keeps a field beside the array should call this first. The storage type is not checked here.
-pub fn check_summable(field: &Field) -> Result<()> {
-    let refusal = |name| Err(unsupported(format!("the extension type {name:?} cannot be summed")));
-    field.extension_type_name().map_or(Ok(()), refusal)
 }
 
 fn sums<T: Columns>(

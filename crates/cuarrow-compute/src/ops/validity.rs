@@ -1,12 +1,10 @@
 //! Combining the validity of several arrays.
 
-use std::sync::Arc;
-
-use arrow_schema::{Field, Schema};
 use cuarrow_base::Count;
-use cuarrow_column::{DeviceArray, DeviceRecordBatch};
+use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
+use super::batch::{batch_of, named_column};
 use super::columns::check_device;
 use super::evaluate;
 use crate::errors::invalid;
@@ -66,14 +64,12 @@ fn still_valid(
     out: &Resource,
 ) -> Result<DeviceArray> {
     let mut expr = so_far.as_ref().map_or(lit(true), |_| col("so far"));
-    let mut columns: Vec<_> = so_far.into_iter().map(|flags| ("so far".to_string(), flags)).collect();
+    let mut columns: Vec<_> = so_far.into_iter().map(|flags| named_column("so far", flags)).collect();
     for &(index, array) in arrays {
         let name = format!("array {index}");
         expr = expr.and(col(&name).is_not_null());
-        columns.push((name, array.clone()));
+        columns.push(named_column(&name, array.clone()));
     }
-    let field =
-        |(name, array): (String, DeviceArray)| (Field::new(name, array.data_type().clone(), true), array);
-    let (fields, columns): (Vec<_>, _) = columns.into_iter().map(field).unzip();
-    evaluate(&expr, &DeviceRecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?, ctx, out)
+    let rows = columns.first().map_or(0, |(_, array)| array.len());
+    evaluate(&expr, &batch_of(columns, rows)?, ctx, out)
 }

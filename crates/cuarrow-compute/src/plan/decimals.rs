@@ -46,7 +46,10 @@ impl DecimalSize {
     fn data_type(self, max_precision: i32) -> Result<DataType> {
         let scale = i8::try_from(self.scale).ok().filter(|_| self.scale.abs() <= max_precision);
         let scale = scale.ok_or_else(|| {
-            unsupported(format!("the result would have a scale of {}, and {max_precision} is the most", self.scale))
+            unsupported(format!(
+                "the result would have a scale of {}, and {max_precision} is the most",
+                self.scale
+            ))
         })?;
         let precision = self.precision.min(max_precision) as u8;
         Ok(if max_precision == 38 {
@@ -76,8 +79,10 @@ impl Program {
                 (DecimalSize { precision: common.precision + 1, ..common }, [common.scale; 2])
             }
             Arithmetic::Multiply => {
-                let digits =
-                    DecimalSize { precision: of_a.precision + of_b.precision + 1, scale: of_a.scale + of_b.scale };
+                let digits = DecimalSize {
+                    precision: of_a.precision + of_b.precision + 1,
+                    scale: of_a.scale + of_b.scale,
+                };
                 (digits, [of_a.scale, of_b.scale])
             }
             _ => return Err(unsupported("decimals cannot be divided exactly: cast them to Float64")),

@@ -3,10 +3,11 @@
 use arrow_schema::DataType;
 use cuarrow_memory::Result;
 
-use super::expr::{Arithmetic, Comparison, CastMode, Operator};
+use super::expr::{Arithmetic, CastMode, Comparison, Operator};
 use super::literal::Literal;
-use super::program::{Action, Program, require, is_bytes, is_comparable, is_number};
+use super::program::{Action, Program};
 use super::set::Set;
+use super::types::{is_bytes, is_comparable, is_number, require};
 
 impl Program {
     pub(super) fn truncate(&mut self, node: usize) -> Result<usize> {

@@ -8,13 +8,14 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use super::aggregate::{Aggregate, Function};
-use super::expr::{Expr, CastMode};
+use super::expr::{CastMode, Expr};
 use super::order::Order;
-use super::program::{Program, Subexpressions, require, nulls_are_in_validity, with_output_name, can_be_output};
+use super::program::{Program, Subexpressions, with_output_name};
 use super::ranks::sort_key_of;
-use super::totals::sum_type;
+use super::totals::{check_summable, sum_type};
+use super::types::{can_be_output, nulls_are_in_validity, require};
 use crate::errors::invalid;
-use crate::ops::{check_summable, validate_for_kernels};
+use crate::ops::validate_for_kernels;
 
 /// Floats with a magnitude above this are scaled down by [`HUGE_SCALE`] and summed separately, so that a mean cannot
 /// overflow.
@@ -49,6 +50,8 @@ pub(crate) struct Measure {
     /// Positions among the program's outputs. For a [`Function::Moment`], the operands are `Float64`, apart from a
     /// count.
     pub(crate) operands: Vec<usize>,
+    /// The type of the first operand, or `Null` for a count of rows.
+    pub(crate) value_type: DataType,
     pub(crate) field: FieldRef,
     /// For a minimum or a maximum of a type that a program cannot output, such as text: the column to take it from.
     /// The device then gives the `UInt32` number of the row that has the value.
@@ -195,36 +198,47 @@ impl<'a> Planner<'a> {
         let (mut source, computed) = (None, |data_type| Field::new(name, data_type, true));
         let field = match &function {
             Count => {
-                let is_allowed = |value_type: &DataType| nulls_are_in_validity(value_type) && (column.is_some() || Order::of(value_type).is_ok());
-                require(is_allowed, value_type, "be counted").map(|()| Field::new(name, DataType::Int64, false))?
+                let is_allowed = |value_type: &DataType| {
+                    nulls_are_in_validity(value_type) && (column.is_some() || Order::of(value_type).is_ok())
+                };
+                require(is_allowed, value_type, "be counted")
+                    .map(|()| Field::new(name, DataType::Int64, false))?
             }
             Sum(to) => {
-                let is_allowed = |value_type: &DataType| has_mean(value_type) || matches!(value_type, DataType::Duration(_));
-                require(is_allowed, value_type, "be summed").map(|()| computed(to.clone().unwrap_or_else(|| sum_type(value_type))))?
+                let is_allowed = |value_type: &DataType| {
+                    has_mean(value_type) || matches!(value_type, DataType::Duration(_))
+                };
+                require(is_allowed, value_type, "be summed")
+                    .map(|()| computed(to.clone().unwrap_or_else(|| sum_type(value_type))))?
             }
-            Mean | Moment(_) => require(has_mean, value_type, "have a mean").map(|()| computed(DataType::Float64))?,
-            Any | All => require(|value_type| value_type == &DataType::Boolean, value_type, "be used as a condition")
-                .map(|()| computed(DataType::Boolean))?,
+            Mean | Moment(_) => {
+                require(has_mean, value_type, "have a mean").map(|()| computed(DataType::Float64))?
+            }
+            Any | All => {
+                require(|value_type| value_type == &DataType::Boolean, value_type, "be used as a condition")
+                    .map(|()| computed(DataType::Boolean))?
+            }
             Min | Max => match column {
                 Some((array, field)) => {
-                    let is_allowed =
-                        |value_type: &DataType| Order::of(value_type).is_ok() && !matches!(value_type, DataType::Interval(_));
+                    let is_allowed = |value_type: &DataType| {
+                        Order::of(value_type).is_ok() && !matches!(value_type, DataType::Interval(_))
+                    };
                     require(is_allowed, value_type, "have a minimum or a maximum in each group")?;
                     source = (!can_be_output(array.data_type())).then(|| array.clone());
                     field.clone().with_name(name).with_nullable(true)
                 }
-                None => {
-                    require(can_be_output, value_type, "be the result of an expression").map(|()| computed(value_type.clone()))?
-                }
+                None => require(can_be_output, value_type, "be the result of an expression")
+                    .map(|()| computed(value_type.clone()))?,
             },
         };
-        Ok(Measure { function, operands, field: field.into(), source })
+        Ok(Measure { function, operands, value_type: value_type.clone(), field: field.into(), source })
     }
 
     /// Adds an operand unless it is there already, and returns its position among the program's outputs.
     fn add_operand(&mut self, name: &str, expr: &'a Expr, conversion: Conversion) -> Result<usize> {
-        let same =
-            self.operands.iter().find(|(other, other_conversion, _)| *other_conversion == conversion && other.steps == expr.steps);
+        let same = self.operands.iter().find(|(other, other_conversion, _)| {
+            *other_conversion == conversion && other.steps == expr.steps
+        });
         if let Some(&(.., output)) = same {
             return Ok(output);
         }

@@ -113,7 +113,8 @@ impl Literal {
             (Family::Instant(step), Family::Instant(other))
             | (Family::TimeOfDay(step), Family::TimeOfDay(other))
             | (Family::Duration(step), Family::Duration(other)) => {
-                let steps = cast(&reinterpret(value, &temporal_storage(from)?).ok()?, &DataType::Int64).ok()?;
+                let steps =
+                    cast(&reinterpret(value, &temporal_storage(from)?).ok()?, &DataType::Int64).ok()?;
                 let nanoseconds = i128::from(steps.as_primitive::<Int64Type>().value(0)) * step;
                 let steps = i64::try_from(nanoseconds / other).ok().filter(|_| nanoseconds % other == 0)?;
                 reinterpret(&Self::from(steps).as_type(&temporal_storage(to)?)?.0, to).ok().map(Self)

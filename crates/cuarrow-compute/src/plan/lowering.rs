@@ -6,14 +6,13 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::{check_same_type, check_type, in_column};
 use cuarrow_memory::{ExecContext, Result};
 
-use super::expr::{Arithmetic, Comparison, CastMode, Operator, Step};
+use super::expr::{Arithmetic, CastMode, Comparison, Operator, Step};
 use super::literal::{Literal, temporal_storage};
 use super::order::Order;
-use super::program::{
-    Action, Input, Node, Program, require, nulls_are_in_validity, is_comparable, is_number, is_number_bool_or_time,
-};
+use super::program::{Action, Input, Node, Program};
 use super::promotion::{OperandUse, may_not_fit};
 use super::ranks::Ranks;
+use super::types::{is_comparable, is_number, is_number_bool_or_time, nulls_are_in_validity, require};
 use crate::errors::{invalid, unsupported};
 
 impl Program {
@@ -32,9 +31,7 @@ impl Program {
             Step::Column(name) => Ok(self.column(batch.index_of(name)?, batch)),
             Step::Literal(value) => Ok(self.literal(Literal::clone(value))),
             Step::Scalar(array) => self.scalar(array),
-            Step::Cast(to, mode) => {
-                self.cast(operands[0], to, *mode).map(|node| self.with_fixed_type(node))
-            }
+            Step::Cast(to, mode) => self.cast(operands[0], to, *mode).map(|node| self.with_fixed_type(node)),
             Step::Negate { checked } => self.negate(operands[0], *checked),
             Step::Truncate => self.truncate(operands[0]),
             Step::Abs => self.abs(operands[0]),
@@ -62,7 +59,11 @@ impl Program {
                 let wide = self.decimal_as_float(node);
                 return self.cast(wide, to, mode);
             }
-            () if temporal_storage(from).as_ref() == Some(to) || temporal_storage(to).as_ref() == Some(from) => Action::Reinterpret,
+            () if temporal_storage(from).as_ref() == Some(to)
+                || temporal_storage(to).as_ref() == Some(from) =>
+            {
+                Action::Reinterpret
+            }
             () => return Err(unsupported(format!("{from} cannot be cast to {to}"))),
         };
         Ok(self.push(action, vec![node], to.clone()))
@@ -73,7 +74,9 @@ impl Program {
     fn with_fixed_type(&mut self, node: usize) -> usize {
         let data_type = self.type_of(node).clone();
         match self.as_literal(node) {
-            Some(_) if is_number_bool_or_time(&data_type) => self.push(Action::Reinterpret, vec![node], data_type),
+            Some(_) if is_number_bool_or_time(&data_type) => {
+                self.push(Action::Reinterpret, vec![node], data_type)
+            }
             _ => node,
         }
     }
@@ -95,7 +98,8 @@ impl Program {
 
     fn true_divide(&mut self, a: usize, b: usize) -> Result<usize> {
         let [a, b] = [a, b].map(|node| self.decimal_as_float(node));
-        let is_integer_or_null = |node: usize| self.type_of(node).is_integer() || self.type_of(node).is_null();
+        let is_integer_or_null =
+            |node: usize| self.type_of(node).is_integer() || self.type_of(node).is_null();
         let (mut operands, are_integers) = ([a, b], is_integer_or_null(a) && is_integer_or_null(b));
         if !are_integers {
             operands = self.unify(a, b, OperandUse::Arithmetic)?;
@@ -126,7 +130,8 @@ impl Program {
             (Operator::Search(_), &[a, b]) => self.check_search(a, b).map(|()| DataType::Boolean)?,
             (Operator::IsNull, &[a]) => {
                 let has_nulls = |data_type: &DataType| {
-                    nulls_are_in_validity(data_type) && (self.as_literal(a).is_none() || Order::of(data_type).is_ok())
+                    nulls_are_in_validity(data_type)
+                        && (self.as_literal(a).is_none() || Order::of(data_type).is_ok())
                 };
                 require(has_nulls, self.type_of(a), "be tested for nulls")?;
                 DataType::Boolean
@@ -250,8 +255,11 @@ impl Program {
 
     /// The integer that stores a date, time, timestamp or duration.
     pub(super) fn as_int64(&mut self, node: usize) -> Result<usize> {
-        let stored =
-            self.cast(node, &temporal_storage(self.type_of(node)).unwrap_or(DataType::Int64), CastMode::Fail)?;
+        let stored = self.cast(
+            node,
+            &temporal_storage(self.type_of(node)).unwrap_or(DataType::Int64),
+            CastMode::Fail,
+        )?;
         self.cast(stored, &DataType::Int64, CastMode::Fail)
     }
 

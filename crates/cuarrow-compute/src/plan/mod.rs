@@ -17,14 +17,18 @@ mod promotion;
 pub(crate) mod ranks;
 mod set;
 pub(crate) mod totals;
+mod types;
 
 pub use self::aggregate::{Aggregate, count_rows};
 pub(crate) use self::aggregate::{Function, Moment};
 pub use self::bounds::{Bounds, columns_of, may_match};
 pub(crate) use self::expr::{Arithmetic, CastMode, Operator, Search};
 pub use self::expr::{Expr, col, if_else, lit, scalar};
-pub(crate) use self::grouping::{GroupKeys, Grouping, Groups, HUGE_FLOAT, HUGE_SCALE, Measure, NamedAggregate, Query};
+pub(crate) use self::grouping::{
+    GroupKeys, Grouping, Groups, HUGE_FLOAT, HUGE_SCALE, Measure, NamedAggregate, Query,
+};
 pub use self::literal::Literal;
 pub(crate) use self::literal::{Family, family};
-pub(crate) use self::program::{Action, Failure, Node, Program, is_comparable};
+pub(crate) use self::program::{Action, Failure, Node, Program};
 pub(crate) use self::set::Member;
+pub(crate) use self::types::is_comparable;

@@ -8,10 +8,11 @@ use cuarrow_column::parts::in_column;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
-use super::expr::{Expr, MAX_STEPS, CastMode, Operator, Step};
-use super::literal::{Literal, temporal_storage};
-use super::order::{Order, value_type};
+use super::expr::{CastMode, Expr, MAX_STEPS, Operator, Step};
+use super::literal::Literal;
+use super::order::value_type;
 use super::set::Set;
+use super::types::{can_be_output, require};
 use crate::errors::{invalid, unsupported};
 use crate::kernel::column::may_have_logical_nulls;
 
@@ -277,37 +278,4 @@ pub(super) fn with_output_name(name: Option<&str>, error: Error) -> Error {
         Some(name) => error.context(format!("column {name:?}")),
         None => error,
     }
-}
-
-/// Fails unless the type is allowed. `action` completes the error message, as in "Utf8 cannot be negated".
-pub(super) fn require(is_allowed: impl Fn(&DataType) -> bool, data_type: &DataType, action: &str) -> Result<()> {
-    if is_allowed(data_type) { Ok(()) } else { Err(unsupported(format!("{data_type} cannot {action}"))) }
-}
-
-pub(super) fn is_number(data_type: &DataType) -> bool {
-    data_type.is_integer() || data_type.is_floating()
-}
-
-pub(super) fn is_number_bool_or_time(data_type: &DataType) -> bool {
-    is_number(data_type) || data_type == &DataType::Boolean || temporal_storage(data_type).is_some()
-}
-
-/// Whether a program can write values of this type.
-pub(super) fn can_be_output(data_type: &DataType) -> bool {
-    is_number_bool_or_time(data_type) || data_type.is_decimal()
-}
-
-/// Whether an array's own validity says which rows are null, with no need to look at its children.
-pub(super) fn nulls_are_in_validity(data_type: &DataType) -> bool {
-    !matches!(data_type, DataType::Union(..) | DataType::RunEndEncoded(..) | DataType::Dictionary(..))
-}
-
-/// Whether the type is text or binary, in any layout but a dictionary.
-pub(super) fn is_bytes(data_type: &DataType) -> bool {
-    !matches!(data_type, DataType::Dictionary(..))
-        && Order::of(data_type).is_ok_and(|order| order == Order::Bytes)
-}
-
-pub(crate) fn is_comparable(data_type: &DataType) -> bool {
-    is_number_bool_or_time(data_type) || data_type.is_numeric() || is_bytes(data_type)
 }

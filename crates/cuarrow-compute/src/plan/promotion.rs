@@ -7,7 +7,8 @@ use cuarrow_memory::Result;
 
 use super::expr::{Arithmetic, CastMode};
 use super::literal::{Family, Literal, family, has_zone, temporal_storage};
-use super::program::{Action, Program, require, is_bytes, is_comparable, is_number, can_be_output};
+use super::program::{Action, Program};
+use super::types::{can_be_output, is_bytes, is_comparable, is_number, require};
 use crate::errors::{invalid, unsupported};
 
 /// What two operands are used for, which decides how they are promoted.
@@ -96,8 +97,11 @@ impl Program {
         };
         // An integer may round to Float64, since the result of floating arithmetic is rounded anyway. It may not
         // round to Float32, which would lose far more.
-        let mode =
-            if usage == OperandUse::Arithmetic && to == DataType::Float64 { CastMode::Round } else { CastMode::Fail };
+        let mode = if usage == OperandUse::Arithmetic && to == DataType::Float64 {
+            CastMode::Round
+        } else {
+            CastMode::Fail
+        };
         let [a, b] = [a, b].map(|node| match self.as_literal(node).cloned() {
             None => self.cast(node, &to, mode),
             Some(_) if self.coerce(node, &to) => Ok(node),
@@ -164,7 +168,8 @@ impl Program {
         let [a, b] = [(a, &left), (b, &right)].map(|(node, data_type)| {
             let unit = unit_of(data_type).unwrap_or(TimeUnit::Second);
             // Only a date has to be multiplied for this, and it cannot overflow.
-            let steps = self.convert_time(node, &with_unit(data_type, unit)).and_then(|node| self.as_int64(node))?;
+            let steps =
+                self.convert_time(node, &with_unit(data_type, unit)).and_then(|node| self.as_int64(node))?;
             let power = 3 * (finer.unwrap_or(unit) as u32 - unit as u32);
             Result::Ok(match unit_of(&left) == unit_of(&right) {
                 true => steps,
@@ -237,7 +242,9 @@ fn with_unit(data_type: &DataType, unit: TimeUnit) -> DataType {
 /// The narrowest integer that holds every value of two integer types.
 fn common_integer(a: &DataType, b: &DataType) -> Option<DataType> {
     use DataType::*;
-    let holds = |wide: &DataType, data_type: &DataType| data_type == wide || data_type.is_integer() && !may_not_fit(data_type, wide);
+    let holds = |wide: &DataType, data_type: &DataType| {
+        data_type == wide || data_type.is_integer() && !may_not_fit(data_type, wide)
+    };
     [Int8, UInt8, Int16, UInt16, Int32, UInt32, Int64, UInt64]
         .into_iter()
         .filter(|wide| wide.is_signed_integer() == (a.is_signed_integer() || b.is_signed_integer()))

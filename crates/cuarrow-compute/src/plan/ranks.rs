@@ -12,7 +12,7 @@ use cuarrow_column::parts::{Parts, mark_checked};
 use cuarrow_memory::{ExecContext, Result};
 
 use super::order::values_of;
-use super::program::is_bytes;
+use super::types::is_bytes;
 use crate::cpu::call_arrow;
 use crate::cpu::rows::RowBytes;
 use crate::errors::invalid;
@@ -84,7 +84,11 @@ pub(crate) fn with_numbered_values(key: &DeviceArray, ctx: &ExecContext) -> Resu
         0x101..=0x10000 => DataType::UInt16,
         _ => DataType::UInt32,
     };
-    with_values(key, DeviceArray::from_host(&call_arrow(|| cast(&numbers, &narrowest))?, ctx, ctx.temp())?, ctx)
+    with_values(
+        key,
+        DeviceArray::from_host(&call_arrow(|| cast(&numbers, &narrowest))?, ctx, ctx.temp())?,
+        ctx,
+    )
 }
 
 /// The dictionary array with its values replaced by `values`, which have a fixed width and the same length as the old

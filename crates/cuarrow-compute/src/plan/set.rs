@@ -7,7 +7,7 @@ use arrow_schema::DataType;
 use cuarrow_memory::Result;
 
 use super::literal::{Family, Literal, family, has_zone};
-use super::program::is_bytes;
+use super::types::is_bytes;
 use crate::cpu::value::{Reader, Value};
 use crate::errors::invalid;
 
@@ -36,8 +36,11 @@ impl Set {
         let kind = |data_type| family(data_type).as_ref().map(discriminant::<Family>);
         for value in values {
             let from = value.0.data_type();
-            let fitted =
-                if is_bytes(from) && is_bytes(to) { Some(value.clone()) } else { value.as_type_or_rounded(to) };
+            let fitted = if is_bytes(from) && is_bytes(to) {
+                Some(value.clone())
+            } else {
+                value.as_type_or_rounded(to)
+            };
             match fitted {
                 Some(fitted) => match set.member(Reader::of(&fitted.0).get(0)) {
                     Some(Member::Word(word)) => set.members.push(Member::Word(word)),

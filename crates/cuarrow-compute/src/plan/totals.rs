@@ -1,10 +1,10 @@
 //! The types and the limits of sums.
 
 use arrow_buffer::i256;
-use arrow_schema::DataType;
+use arrow_schema::{DataType, Field};
 use cuarrow_memory::Result;
 
-use crate::errors::invalid;
+use crate::errors::{invalid, unsupported};
 
 /// The type of a sum of values of this type.
 pub(crate) fn sum_type(data_type: &DataType) -> DataType {
@@ -19,6 +19,16 @@ pub(crate) fn sum_type(data_type: &DataType) -> DataType {
         Decimal256(_, scale) => Decimal256(76, scale),
         ref other => other.clone(),
     }
+}
+
+/// Fails with [`Unsupported`](cuarrow_memory::ErrorKind::Unsupported) if the field has an extension type, such as a period or a UUID.
+/// Such a type gives its storage a meaning that a sum would not keep.
+///
+/// [`sum`](crate::sum) and the aggregates check the fields of a batch themselves. A lone array has no field, so a caller that
+/// keeps a field beside the array should call this first. The storage type is not checked here.
+pub fn check_summable(field: &Field) -> Result<()> {
+    let refusal = |name| Err(unsupported(format!("the extension type {name:?} cannot be summed")));
+    field.extension_type_name().map_or(Ok(()), refusal)
 }
 
 /// The least and the greatest value of a type that is stored as an integer.

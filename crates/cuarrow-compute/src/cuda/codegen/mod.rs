@@ -11,13 +11,13 @@ use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use self::source::{Operands, rows_source, cuda_type};
+use self::source::{Operands, cuda_type, rows_source};
 use self::store::{OutputArray, Targets};
 use super::primitives::builtin::{prelude, source};
 use super::primitives::faults::Faults;
 use super::primitives::selection::{KeptRows, Mask};
 use crate::kernel::{Declarations, THREADS};
-use crate::plan::{Action, Failure, CastMode, Node, Operator, Program};
+use crate::plan::{Action, CastMode, Failure, Node, Operator, Program};
 use crate::{Kernel, Param};
 
 /// The outputs of the programs in every row.
@@ -68,7 +68,9 @@ pub(super) unsafe fn run(
                     // A thread takes `per_thread` rows. But an input that would not fill one block that way gets a
                     // thread for each row.
                     let per_thread = rows_per_thread(program, false);
-                    launch.arg(rows).run_over((rows / per_thread).max(rows.min(per_thread * THREADS as usize)))
+                    launch
+                        .arg(rows)
+                        .run_over((rows / per_thread).max(rows.min(per_thread * THREADS as usize)))
                 }
             }
         }?;
@@ -100,8 +102,9 @@ pub(crate) fn kernel(program: &Program, has_mask: bool) -> Result<Kernel> {
         rows_per_thread(program, has_mask),
         if has_mask { "KeptRows" } else { "i64" }
     );
-    let declare =
-        |declarations: &mut Declarations| _ = [Targets::declare, KeptRows::declare].map(|one| one(declarations));
+    let declare = |declarations: &mut Declarations| {
+        _ = [Targets::declare, KeptRows::declare].map(|one| one(declarations))
+    };
     Ok(cached_kernel(
         "cuarrow_evaluate",
         &[&generated],

@@ -13,7 +13,7 @@ use crate::kernel::buffers::{as_word, upload_bytes};
 use crate::kernel::column::Column;
 use crate::kernel::{Arguments, Declarations, Param, element_of};
 use crate::plan::order::{value_type, values_of};
-use crate::plan::{Action, Arithmetic, Member, CastMode, Operator, Program, Search, is_comparable};
+use crate::plan::{Action, Arithmetic, CastMode, Member, Operator, Program, Search, is_comparable};
 
 /// Kernels take just under 32 KiB of arguments.
 const MAX_ARGUMENT_WORDS: usize = 4000;
@@ -209,11 +209,7 @@ fn has_readable_values(data_type: &DataType) -> bool {
 /// The number of words that a literal takes: one for its validity, and then its value, or the position and the length
 /// of its bytes.
 fn literal_words(data_type: &DataType) -> usize {
-    1 + if cuda_type(data_type) == "Bytes" {
-        2
-    } else {
-        data_type.primitive_width().unwrap_or(1).div_ceil(8)
-    }
+    1 + if cuda_type(data_type) == "Bytes" { 2 } else { data_type.primitive_width().unwrap_or(1).div_ceil(8) }
 }
 
 /// The words of all literals and sets, and the bytes that those words point into.

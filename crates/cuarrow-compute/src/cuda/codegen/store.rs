@@ -4,7 +4,7 @@ use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
-use crate::cuda::primitives::faults::{Faults, FaultReporter};
+use crate::cuda::primitives::faults::{FaultReporter, Faults};
 use crate::kernel::BoundedVec;
 use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::plan::{Grouping, Program};
@@ -50,7 +50,8 @@ impl OutputArray {
         // SAFETY: the caller's promise.
         unsafe {
             let width = data_type.primitive_width();
-            let values = width.map_or_else(|| uninit_bitmap(len, ctx, out), |width| uninit_values(len, width, ctx, out))?;
+            let values = width
+                .map_or_else(|| uninit_bitmap(len, ctx, out), |width| uninit_values(len, width, ctx, out))?;
             let validity = may_be_null.then(|| uninit_bitmap(len, ctx, out)).transpose()?;
             Ok(Self { data_type: data_type.clone(), len, values, validity })
         }

@@ -20,7 +20,8 @@ pub(crate) fn aggregate(
     let sources = grouping.measures.iter().filter_map(|measure| measure.source.clone());
     let gathered: Vec<DeviceArray> =
         keys.columns().iter().filter(|_| !kernels.gives_key).cloned().chain(sources).collect();
-    let built_in: Vec<_> = kernels_for(&gathered, SelectionKind::Indices).filter(|_| !gathered.is_empty()).collect();
+    let built_in: Vec<_> =
+        kernels_for(&gathered, SelectionKind::Indices).filter(|_| !gathered.is_empty()).collect();
     load_in_parallel(kernels.build_kernels().chain([&kernels.finish]).chain(built_in), ctx);
 
     kernels.aggregate(ctx, out)

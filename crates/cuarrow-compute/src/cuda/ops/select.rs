@@ -6,7 +6,7 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 use super::validate::{check_indices, check_indices_kernel};
 use crate::cuda::codegen;
 use crate::cuda::primitives::faults::Faults;
-use crate::cuda::primitives::gather::{Sharing, SelectionKind, gather, kernels_for};
+use crate::cuda::primitives::gather::{SelectionKind, Sharing, gather, kernels_for};
 use crate::cuda::primitives::selection::{Indices, Mask, Selection};
 use crate::kernel::load_in_parallel;
 use crate::ops::columns::{Columns, ColumnsExt};
@@ -25,7 +25,8 @@ pub(crate) unsafe fn select(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<(Vec<DeviceArray>, usize)> {
-    let generated = programs.iter().map(|program| codegen::kernel(program, true)).collect::<Result<Vec<_>>>()?;
+    let generated =
+        programs.iter().map(|program| codegen::kernel(program, true)).collect::<Result<Vec<_>>>()?;
     let built_in: Vec<_> = kernels_for(input.arrays(), SelectionKind::Mask).chain(Mask::kernels()).collect();
     load_in_parallel(generated.iter().chain(built_in), ctx);
     let mask = Mask::of(mask, ctx)?;
@@ -53,7 +54,10 @@ pub(crate) unsafe fn take(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Result<Vec<DeviceArray>, usize>> {
-    load_in_parallel(kernels_for(input.arrays(), SelectionKind::Indices).chain([check_indices_kernel()]), ctx);
+    load_in_parallel(
+        kernels_for(input.arrays(), SelectionKind::Indices).chain([check_indices_kernel()]),
+        ctx,
+    );
     let mut faults = Faults::new(1, ctx)?;
     check_indices(indices, input.rows(), faults.reporter(0), ctx)?;
     if let Some((_, fault)) = faults.first(ctx)? {

@@ -9,7 +9,7 @@ use super::builtin::builtins;
 use super::prefix_sums::{PrefixSums, scan_kernel};
 use crate::errors::invalid;
 use crate::kernel::buffers::uninit_values;
-use crate::kernel::{THREADS, BoundedVec};
+use crate::kernel::{BoundedVec, THREADS};
 use crate::{In, Kernel, Out, TypedKernel, kernel_params};
 
 kernel_params! {

@@ -12,9 +12,9 @@ use cuarrow_memory::Result;
 use super::{HEADERS, cached};
 use crate::errors::{invalid, unsupported};
 
-/// The options leave out the standard headers, so a kernel has only what it would have on a GPU. As on a GPU, `a * b
-/// + c` is never fused. `-Bsymbolic` keeps a kernel named `step` or `index` from being replaced by the C library's
-/// function of that name.
+/// The options leave out the standard headers, so a kernel has only what it would have on a GPU. As on a GPU,
+/// `a * b + c` is never fused. `-Bsymbolic` keeps a kernel named `step` or `index` from being replaced by the C
+/// library's function of that name.
 const OPTIONS: &str = "-std=c++17 -O2 -shared -fPIC -nostdinc -I. -fvisibility=hidden -ffp-contract=off \
                        -fno-strict-aliasing -fno-math-errno -fno-exceptions -Werror=return-type -Wno-narrowing \
                        -Wl,-Bsymbolic";
@@ -33,7 +33,8 @@ const GPU_ONLY_PREFIX: &str = "cuarrow_needs_a_gpu_for_";
 pub(super) fn compile(name: &str, source: &str) -> Result<Vec<u8>> {
     let compiler =
         env::var("CXX").ok().filter(|compiler| !compiler.trim().is_empty()).unwrap_or("c++".into());
-    let marks: String = GPU_ONLY_NAMES.split(' ').map(|name| format!("#define {name} {GPU_ONLY_PREFIX}{name}\n")).collect();
+    let marks: String =
+        GPU_ONLY_NAMES.split(' ').map(|name| format!("#define {name} {GPU_ONLY_PREFIX}{name}\n")).collect();
     let source =
         format!("#line 1 \"host.h\"\n{}{marks}#line 1 \"{name}.cu\"\n{source}", include_str!("host.h"));
     cached(&source, &format!("{} {OPTIONS} {}", version(&compiler)?, env::consts::ARCH), || {

@@ -88,7 +88,8 @@ mod tests {
     #[test]
     fn a_damaged_or_misplaced_entry_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
-        let (disk, key) = (DiskCache { folder: folder.path().join("new/cache"), capacity: CAPACITY }, [1; 32]);
+        let (disk, key) =
+            (DiskCache { folder: folder.path().join("new/cache"), capacity: CAPACITY }, [1; 32]);
         disk.put(&key, b"code").unwrap();
         assert_eq!(disk.get(&key).unwrap(), b"code");
         let entry = fs::read(disk.path(&key)).unwrap();

@@ -82,7 +82,9 @@ pub(crate) fn cubin(
 pub(crate) fn shared_library(name: &str, source: &Source) -> Result<Vec<u8>> {
     let runner = format!("#define CUARROW_ENTRY {name}\n#line 1 \"runner.h\"\n{}", include_str!("runner.h"));
     c_string(source.text.as_str())?;
-    compile_and_check_entry(name, &source.text, &format!("{}{runner}", source.check), |text| cxx::compile(name, text))
+    compile_and_check_entry(name, &source.text, &format!("{}{runner}", source.check), |text| {
+        cxx::compile(name, text)
+    })
 }
 
 /// Compiles `text` and then `tail`, and checks that the result has the kernel `name`.

@@ -37,7 +37,8 @@ pub(super) struct Nvrtc {
     /// Major and minor.
     pub(super) version: (c_int, c_int),
     architectures: Vec<c_int>,
-    create: unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, CStrings, CStrings) -> c_int,
+    create:
+        unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, CStrings, CStrings) -> c_int,
     compile: unsafe extern "C" fn(Program, c_int, CStrings) -> c_int,
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
     log: Output,
@@ -53,8 +54,10 @@ impl Nvrtc {
             let message = format!("operations need compute capability 7.0 or later, not sm_{architecture}");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let newest = if architecture < MIN_ARCHITECTURE_OF_13 { MIN_MAJOR_VERSION } else { MAX_MAJOR_VERSION };
-        let (mut loaded, major) = (LOADED.get().lock(), driver_major.unwrap_or(newest).clamp(MIN_MAJOR_VERSION, newest));
+        let newest =
+            if architecture < MIN_ARCHITECTURE_OF_13 { MIN_MAJOR_VERSION } else { MAX_MAJOR_VERSION };
+        let (mut loaded, major) =
+            (LOADED.get().lock(), driver_major.unwrap_or(newest).clamp(MIN_MAJOR_VERSION, newest));
         let (mut unloadable, mut unsuitable) = (None, None);
         for path in candidates(major) {
             // SAFETY: the user has named this library as NVRTC, or it has NVRTC's name.
@@ -171,7 +174,11 @@ impl Nvrtc {
                     log.trim_end_matches(['\0', '\n'])
                 );
                 Error::new(
-                    if status == NVRTC_ERROR_COMPILATION { ErrorKind::InvalidArgument } else { ErrorKind::Driver },
+                    if status == NVRTC_ERROR_COMPILATION {
+                        ErrorKind::InvalidArgument
+                    } else {
+                        ErrorKind::Driver
+                    },
                     message,
                 )
             })

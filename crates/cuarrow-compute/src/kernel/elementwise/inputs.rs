@@ -54,7 +54,9 @@ impl Reader {
 pub(super) fn add_levels(array: &DeviceArray, levels: &mut Vec<Column>, ctx: &ExecContext) -> Result<()> {
     levels.push(Column::of(array, ctx)?);
     match (array.children().first(), Layout::of(array.data_type())?) {
-        (Some(items), Layout::Grouped(list_size)) => add_levels(&child_slice(array, items, list_size)?, levels, ctx),
+        (Some(items), Layout::Grouped(list_size)) => {
+            add_levels(&child_slice(array, items, list_size)?, levels, ctx)
+        }
         (Some(child), _) => add_levels(child, levels, ctx),
         (None, _) => Ok(()),
     }

@@ -96,7 +96,10 @@ impl Output {
             }
             _ => OutputLayout::of_item(&data_type, &data_type)?,
         };
-        if matches!(layout, OutputLayout::Number(_)) && ends_as_statements(source) && !source.contains("return") {
+        if matches!(layout, OutputLayout::Number(_))
+            && ends_as_statements(source)
+            && !source.contains("return")
+        {
             return Err(invalid(
                 "the source must `return` its value, or be an expression with no `;` at its end",
             ));
@@ -174,7 +177,12 @@ impl Output {
                 _ if self.is_pushed() => clear_bits(),
                 _ => uninit_bitmap(rows, ctx, out),
             };
-            ((has_null_inputs || self.calls_null_row).then(|| uninit_bitmap(rows, ctx, out)).transpose()?, data?)
+            (
+                (has_null_inputs || self.calls_null_row)
+                    .then(|| uninit_bitmap(rows, ctx, out))
+                    .transpose()?,
+                data?,
+            )
         };
         run(&Results {
             offsets: offsets.as_ref().into(),
@@ -212,7 +220,9 @@ impl Output {
         let (width, has_strings) = match &self.layout {
             OutputLayout::Number(_) => return Ok(Sizes { rows: None, items: None }),
             OutputLayout::Bytes { width } => (*width, false),
-            OutputLayout::List { width, items, .. } => (*width, matches!(**items, OutputLayout::Bytes { .. })),
+            OutputLayout::List { width, items, .. } => {
+                (*width, matches!(**items, OutputLayout::Bytes { .. }))
+            }
         };
         // SAFETY: the kernel writes a length for every row.
         let allocate = || unsafe { uninit_values(rows, 8, ctx, ctx.temp()) };

@@ -121,7 +121,8 @@ impl Aggregator {
             Some(stages) => stages.check(batch).map(|()| stages.clone())?,
             None => Arc::new(Stages::new(batch, &by, &aggregates, predicate, ctx)?),
         };
-        let (keys, rows, mut partials) = (column_indices(batch, &by)?, batch.num_rows(), self.partials.clone());
+        let (keys, rows, mut partials) =
+            (column_indices(batch, &by)?, batch.num_rows(), self.partials.clone());
         for first in (0..rows.max(1)).step_by(Grouping::MAX_ROWS) {
             let slice = batch.slice(first, Grouping::MAX_ROWS.min(rows - first))?;
             let mut add_slice = || {

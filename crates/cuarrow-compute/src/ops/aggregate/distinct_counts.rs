@@ -10,8 +10,8 @@ use arrow_schema::{DataType, Field};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::{group_by, append_aggregates, unused_name};
-use crate::ops::batch::{batch_of, fields_and_arrays, column_indices};
+use super::{append_aggregates, group_by, unused_name};
+use crate::ops::batch::{batch_of, column_indices, fields_and_arrays};
 use crate::ops::keys::{validated_keys, with_numbered_dictionaries};
 use crate::ops::{on_device, select};
 use crate::plan::{Aggregate, NamedAggregate, Query};
@@ -40,7 +40,10 @@ pub(super) fn rewrite_as_plain_count(
     });
     let (compared, keys) = (select(batch, &compared, None, ctx, ctx.temp())?, batch.project(keys)?);
     let all = batch_of(fields_and_arrays(&keys).chain(fields_and_arrays(&compared)), rows)?;
-    let all = with_numbered_dictionaries(&validated_keys(&all, &(0..all.num_columns()).collect::<Vec<_>>(), ctx)?, ctx)?;
+    let all = with_numbered_dictionaries(
+        &validated_keys(&all, &(0..all.num_columns()).collect::<Vec<_>>(), ctx)?,
+        ctx,
+    )?;
     let marks = on_device!(ctx, first_rows(&all, ctx))?;
 
     let column =

@@ -15,9 +15,11 @@ use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 pub use self::batches::Aggregator;
 use self::distinct_counts::rewrite_as_plain_count;
-use super::batch::{batch_of, check_names_differ, fields_and_arrays, named_column, column_indices, replace_arrays};
+use super::batch::{
+    batch_of, check_names_differ, column_indices, fields_and_arrays, named_column, replace_arrays,
+};
 use super::columns::check_device;
-use super::keys::{check_row_limit, validated_keys, with_numbered_dictionaries, take_unchecked};
+use super::keys::{check_row_limit, take_unchecked, validated_keys, with_numbered_dictionaries};
 use super::{concat, on_device};
 use crate::cuda::codegen::groups::{GroupKernels, Purpose};
 use crate::errors::{invalid, unsupported};
@@ -68,7 +70,9 @@ pub fn aggregate(
     let (mut marked, mut plain) = (batch.clone(), Vec::new());
     for &(name, aggregate) in &aggregates {
         plain.push(match aggregate.is_distinct {
-            true => Cow::Owned(rewrite_as_plain_count(&mut marked, &keys, (name, aggregate), predicate, ctx)?),
+            true => {
+                Cow::Owned(rewrite_as_plain_count(&mut marked, &keys, (name, aggregate), predicate, ctx)?)
+            }
             false => Cow::Borrowed(aggregate),
         });
     }
@@ -131,7 +135,9 @@ fn named(aggregates: &[(impl AsRef<str>, Aggregate)]) -> Vec<NamedAggregate<'_>>
 }
 
 /// Splits `aggregates` into as many as fit in one kernel, and the rest.
-fn split_pass<'a>(aggregates: &'a [NamedAggregate<'a>]) -> (&'a [NamedAggregate<'a>], &'a [NamedAggregate<'a>]) {
+fn split_pass<'a>(
+    aggregates: &'a [NamedAggregate<'a>],
+) -> (&'a [NamedAggregate<'a>], &'a [NamedAggregate<'a>]) {
     let mut steps = 0_usize;
     let fits = |&(index, (_, aggregate)): &(usize, &NamedAggregate)| {
         steps = steps.saturating_add(aggregate.size());
@@ -184,7 +190,11 @@ fn append_aggregates(
         // number of its row in `more`.
         check_row_limit("twice the result", 2 * len)?;
         let result_keys = result.project(&(0..keys).collect::<Vec<_>>())?;
-        let both = concat([&replace_arrays(&result_keys, more.columns()[..keys].to_vec())?, &result_keys], ctx, ctx.temp())?;
+        let both = concat(
+            [&replace_arrays(&result_keys, more.columns()[..keys].to_vec())?, &result_keys],
+            ctx,
+            ctx.temp(),
+        )?;
         let (_, numbers) = on_device!(ctx, number_keys(&both, true, ctx, ctx.temp()))?;
         super::take(&added, &numbers.slice(len, len)?, ctx, out)?
     };
@@ -212,5 +222,11 @@ pub fn aggregate_kernels(
     );
     let for_aggregate = GroupKernels::new(&grouping, Purpose::Aggregate(&keys))?;
     let for_join = GroupKernels::new(&index, Purpose::Join)?;
-    Ok(vec![for_aggregate.build, for_aggregate.estimate, for_aggregate.finish, for_join.look_up(&index)?, for_join.build])
+    Ok(vec![
+        for_aggregate.build,
+        for_aggregate.estimate,
+        for_aggregate.finish,
+        for_join.look_up(&index)?,
+        for_join.build,
+    ])
 }

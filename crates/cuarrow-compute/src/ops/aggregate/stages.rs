@@ -57,9 +57,8 @@ impl Stages {
             let alone = Query { aggregates: &[(name, aggregate)], ..Query::default() };
             let grouping = Grouping::new(&empty, &empty.project(&[])?, alone, ctx)?;
             let measure = &grouping.measures[0];
-            let value_type = measure.operands.first().map_or(&DataType::Null, |&value| grouping.type_of(value));
             let names = [name.into(), unused(name, "count"), unused(name, "variance"), unused(name, "rest")];
-            let is_exact_mean = stages.split(&names, aggregate, value_type);
+            let is_exact_mean = stages.split(&names, aggregate, &measure.value_type);
             stages.outputs.push((measure.field.clone(), is_exact_mean.then(|| names[1].clone())));
         }
         let exprs = aggregates.iter().flat_map(|(_, aggregate)| &aggregate.operands).chain(predicate);
@@ -84,8 +83,9 @@ impl Stages {
             _ => DataType::Decimal128(38, 0),
         }));
         // No type is wider than Decimal256, so means of that type are merged by weight, as means of floats are.
-        let is_exact_mean =
-            aggregate.function == Mean && !value_type.is_floating() && value_type.primitive_width() != Some(32);
+        let is_exact_mean = aggregate.function == Mean
+            && !value_type.is_floating()
+            && value_type.primitive_width() != Some(32);
         let counts = of(Sum(None), &[&count]);
         let (partial, merge, last) = match aggregate.function.clone() {
             Count => (vec![of_batch(Count)], vec![of(Sum(None), &[&value])], None),

@@ -3,7 +3,7 @@
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use crate::plan::join::{IndexUsage, Pairs, Side, KeepUnmatched};
+use crate::plan::join::{IndexUsage, KeepUnmatched, Pairs, Side};
 use crate::{cpu, cuda};
 
 /// A hash table from keys to the rows that have them.

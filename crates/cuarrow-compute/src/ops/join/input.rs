@@ -64,7 +64,8 @@ impl JoinInput {
             check_comparable(left_key, right_key)?;
             if options.how == JoinType::Full {
                 let why = "a full join puts the keys of both sides in one column, so give them one type before they are uploaded";
-                check_same_type(left_key, right_key).map_err(|error| in_column(right_key, error).context(why))?;
+                check_same_type(left_key, right_key)
+                    .map_err(|error| in_column(right_key, error).context(why))?;
             }
         }
         if options.how == JoinType::Full && left.on.iter().collect::<HashSet<_>>().len() < left.on.len() {

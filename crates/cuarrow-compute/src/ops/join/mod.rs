@@ -2,8 +2,8 @@
 
 mod index;
 mod input;
-mod probe;
 mod options;
+mod probe;
 
 use std::fmt;
 
@@ -14,8 +14,8 @@ use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 use self::index::JoinIndex;
 use self::input::JoinInput;
-use self::probe::JoinProbe;
 pub use self::options::{JoinOptions, JoinType};
+use self::probe::JoinProbe;
 use super::validate_for_kernels;
 use crate::plan::join::IndexUsage;
 use crate::plan::order::value_type;

@@ -16,7 +16,7 @@ use crate::ops::batch::{batch_of, fields_and_arrays, nullable};
 use crate::ops::columns::with_column_name;
 use crate::ops::keys::take_unchecked;
 use crate::ops::{concat, filter, validate_for_kernels};
-use crate::plan::join::{Pairs, Side, KeepUnmatched};
+use crate::plan::join::{KeepUnmatched, Pairs, Side};
 
 /// A join whose hash table has been built from the keys of one side. The other side probes it.
 pub(super) struct JoinProbe<'a> {
@@ -56,7 +56,10 @@ impl JoinProbe<'_> {
             if how == Full {
                 left = self.with_merged_keys(left, &pairs)?;
             }
-            batch_of(left.into_iter().chain(self.take_rows(&right, right_rows, keeps_left)?), pairs.build.len())
+            batch_of(
+                left.into_iter().chain(self.take_rows(&right, right_rows, keeps_left)?),
+                pairs.build.len(),
+            )
         };
         assemble().map_err(|error| error.context(format!("a join of {} rows", Count(pairs.build.len()))))
     }
@@ -130,10 +133,16 @@ impl JoinProbe<'_> {
                 };
                 [
                     first,
-                    take_unchecked(of_build, &pairs.build.slice(probed, pairs.unmatched_build)?, ctx, ctx.temp())?,
+                    take_unchecked(
+                        of_build,
+                        &pairs.build.slice(probed, pairs.unmatched_build)?,
+                        ctx,
+                        ctx.temp(),
+                    )?,
                 ]
             };
-            let merged = concat(&parts, ctx, self.out).map_err(|error| with_column_name(&self.left.keys, key, error))?;
+            let merged = concat(&parts, ctx, self.out)
+                .map_err(|error| with_column_name(&self.left.keys, key, error))?;
             columns.insert(position, (nullable(self.left.keys.schema_ref().field(key)), merged));
         }
         Ok(columns)

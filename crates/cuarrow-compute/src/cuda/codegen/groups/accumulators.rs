@@ -7,7 +7,7 @@ use arrow_buffer::i256;
 use arrow_schema::DataType;
 
 use crate::cuda::codegen::source::cuda_type;
-use crate::plan::totals::{to_five_words, range_of, scale_of};
+use crate::plan::totals::{range_of, scale_of, to_five_words};
 use crate::plan::{Function, Grouping, Measure, Moment};
 
 /// The accumulators of accumulators.cuh that a grouping needs. Measures that add up the same values share one.
@@ -84,7 +84,7 @@ impl Accumulators {
             true => format!("{}::of(from) > 0", count(all)),
             false => "true".into(),
         };
-        let value_type = measure.operands.first().map_or(&DataType::Null, |&value| grouping.type_of(value));
+        let value_type = &measure.value_type;
         let to = measure.field.data_type();
         match measure.function {
             Function::Count => (format!("{}::of(from)", count(self)), "true".into()),
@@ -100,8 +100,7 @@ impl Accumulators {
                 let (sum, digits) = self.exact_sum(&value, value_type);
                 self.has_narrow_sum |= matches!(to, DataType::Decimal32(..) | DataType::Decimal64(..));
                 let words = (digits / 2).max(to.primitive_width().unwrap_or(8) / 8).max(1) + 1;
-                let ([least, greatest], to) =
-                    (range_of(to).map(|bound| wide(bound, words)), cuda_type(to));
+                let ([least, greatest], to) = (range_of(to).map(|bound| wide(bound, words)), cuda_type(to));
                 (format!("{sum}::checked<{to}>(from, {least}, {greatest}, fault)"), has_values(self))
             }
             Function::Mean => {
@@ -122,7 +121,9 @@ impl Accumulators {
                     Moment::Mean => (format!("{moments}::mean(from).high"), 0),
                     Moment::MeanResidual => (format!("{moments}::mean(from).low"), 0),
                     Moment::Variance { ddof } => (format!("{moments}::variance(from, {ddof})"), ddof),
-                    Moment::StandardDeviation { ddof } => (format!("sqrt({moments}::variance(from, {ddof}))"), ddof),
+                    Moment::StandardDeviation { ddof } => {
+                        (format!("sqrt({moments}::variance(from, {ddof}))"), ddof)
+                    }
                 };
                 (result, format!("{count}::of(from) > {ddof}"))
             }

@@ -13,7 +13,7 @@ use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
 
 use super::GroupKernels;
 use crate::cuda::codegen::source::Operands;
-use crate::cuda::codegen::{fault_slots_for, check_faults};
+use crate::cuda::codegen::{check_faults, fault_slots_for};
 use crate::cuda::primitives::faults::FaultReporter;
 use crate::cuda::primitives::hash_table::{Addressing, Encoding, KeyFormat};
 use crate::kernel::THREADS;
@@ -143,7 +143,9 @@ impl GroupKernels<'_> {
         let rows_per_block = rows.div_ceil(4 * gpu.multiprocessors as usize).next_multiple_of(32);
         let (rows_per_block, sample_rounds) = match rows {
             ..=MAX_UNCACHED_ROWS => (rows_per_block.max(32), 0),
-            _ => (rows_per_block.max(BLOCK_THREADS), (rows_per_block / (4 * BLOCK_THREADS)).clamp(1, 8) as u32),
+            _ => {
+                (rows_per_block.max(BLOCK_THREADS), (rows_per_block / (4 * BLOCK_THREADS)).clamp(1, 8) as u32)
+            }
         };
         // Searches get long in a hashed table that is much more than half full.
         let max_groups = if table.is_direct { table.slots() } else { table.slots() * 2 / 3 };
@@ -161,7 +163,11 @@ impl GroupKernels<'_> {
         // Each slot has the words that the kernel was made for, and a search stays among the slots. The only rows that slots
         // hold are the input's. A fault is reported only for a node that can fail.
         unsafe {
-            self.build.launch(ctx).arg(operands).arg(&params).run_blocks(rows.div_ceil(rows_per_block), BLOCK_THREADS as u32)
+            self.build
+                .launch(ctx)
+                .arg(operands)
+                .arg(&params)
+                .run_blocks(rows.div_ceil(rows_per_block), BLOCK_THREADS as u32)
         }?;
         let memory = memory.freeze();
         let counts = download_words(&memory.slice(8 * counts_at, 8 * COUNTER_WORDS)?, ctx)?;

@@ -39,8 +39,9 @@ impl GroupKernels<'_> {
             false => (&DataType::UInt32, false, ctx.temp()),
         });
         // SAFETY: the kernel writes every value, and every word of a bitmap.
-        let allocate =
-            |(data_type, may_be_null, out)| unsafe { OutputArray::new(data_type, len, may_be_null, ctx, out) };
+        let allocate = |(data_type, may_be_null, out)| unsafe {
+            OutputArray::new(data_type, len, may_be_null, ctx, out)
+        };
         let mut outputs = results.chain(key).map(allocate).collect::<Result<Vec<_>>>()?;
 
         let may_overflow = self.accumulators.has_narrow_sum || table.uses_cold;

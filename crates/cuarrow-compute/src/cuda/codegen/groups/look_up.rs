@@ -1,6 +1,5 @@
 //! Looking up rows in a hash table.
 
-use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
@@ -9,6 +8,7 @@ use crate::cuda::codegen::cached_kernel;
 use crate::cuda::codegen::source::{Operands, rows_source};
 use crate::cuda::primitives::builtin::source;
 use crate::cuda::primitives::hash_table::{self, Addressing, Encoding, KeyFormat};
+use crate::cuda::primitives::selection::row_array;
 use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::plan::Grouping;
 use crate::{In, Kernel, Out, kernel_params};
@@ -33,8 +33,7 @@ pub(crate) struct Matches {
 impl Matches {
     /// As `UInt32`, with a null for a row with no match.
     pub(crate) fn into_array(self) -> Result<DeviceArray> {
-        let len = self.rows.len() / 4;
-        DeviceArray::try_new(DataType::UInt32, len, Some(self.validity.freeze()), [self.rows.freeze()], [])
+        row_array(self.rows.len() / 4, self.rows.freeze(), Some(self.validity.freeze()))
     }
 }
 
@@ -81,7 +80,8 @@ impl GroupTable {
         // SAFETY: the kernel was made for these operands, whose inputs are validated, and the table holds only rows of
         // `built`. It writes every row and every word of the bitmap.
         unsafe {
-            let mut found = Matches { rows: uninit_values(rows, 4, ctx, out)?, validity: uninit_bitmap(rows, ctx, out)? };
+            let mut found =
+                Matches { rows: uninit_values(rows, 4, ctx, out)?, validity: uninit_bitmap(rows, ctx, out)? };
             let params = LookUp {
                 table: self.addressing,
                 slots: (&self.slots).into(),

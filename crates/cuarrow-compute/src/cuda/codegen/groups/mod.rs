@@ -15,7 +15,7 @@ pub(crate) use self::build::GroupTable;
 use self::build::{Build, Estimate};
 use self::finish::Finish;
 pub(crate) use self::look_up::Matches;
-use super::source::{rows_source, cuda_type};
+use super::source::{cuda_type, rows_source};
 use super::{Targets, cached_kernel, nullable_nodes, rows_per_thread};
 use crate::cuda::primitives::builtin::source;
 use crate::cuda::primitives::hash_table::{self, Encoding, KeyFormat};
@@ -65,7 +65,9 @@ impl<'a> GroupKernels<'a> {
         let output_keys = if let Purpose::Aggregate(keys) = purpose { keys.columns() } else { &[] };
         let has_floats = output_keys.iter().any(|key| value_type(key.data_type()).is_floating());
         let key_type = match output_keys {
-            [key] if key.data_type().is_primitive() && !has_floats && encoding.format != KeyFormat::Hashed => {
+            [key]
+                if key.data_type().is_primitive() && !has_floats && encoding.format != KeyFormat::Hashed =>
+            {
                 Some(cuda_type(key.data_type()))
             }
             _ => None,

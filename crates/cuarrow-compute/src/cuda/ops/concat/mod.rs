@@ -5,7 +5,7 @@ mod pieces;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
-use std::{iter, mem, slice};
+use std::{iter, mem};
 
 use arrow_schema::{DataType, UnionFields};
 use cuarrow_column::DeviceArray;
@@ -16,9 +16,9 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 use smallvec::{SmallVec, smallvec};
 
 pub(in crate::cuda) use self::pieces::kernels;
-use self::pieces::{Transform, Pieces};
+use self::pieces::{Pieces, Transform};
 use crate::cuda::primitives::draft::{Draft, DraftBuffer};
-use crate::cuda::primitives::gather::{Sharing, gather};
+use crate::cuda::primitives::gather::{Sharing, gather_one};
 use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::buffers::{as_word, upload_words};
 use crate::kernel::column::{Bits, buffer_from_offset, child_slice, may_have_nulls};
@@ -91,8 +91,7 @@ impl Plan<'_> {
             };
             let old_keys = Selection::Indices(Indices::of(part, ctx)?);
             // SAFETY: see `Plan`. Each key that is not null is within the dictionary, and so within its new keys.
-            Ok(unsafe { gather(slice::from_ref(new_keys), &old_keys, Sharing::ShareAll, ctx, ctx.temp()) }?
-                .swap_remove(0))
+            unsafe { gather_one(new_keys, &old_keys, Sharing::ShareAll, ctx, ctx.temp()) }
         };
         let keys = parts.iter().map(rekey).collect::<Result<Vec<_>>>()?;
         Ok(Draft::Pending {
@@ -115,8 +114,10 @@ impl Plan<'_> {
             (Layout::Bytes(width) | Layout::List(width), _) => self.ranges(parts, width)?,
             (Layout::Views, _) => {
                 let firsts = consecutive_ranges(parts.iter().map(|part| part.buffers().len() - 1));
-                let views = self.concat_transformed(parts, 0, 16, |index| Transform::AddToViews(firsts[index].start))?;
-                let data = parts.iter().flat_map(|part| &part.buffers()[1..]).cloned().map(DraftBuffer::Ready);
+                let views = self
+                    .concat_transformed(parts, 0, 16, |index| Transform::AddToViews(firsts[index].start))?;
+                let data =
+                    parts.iter().flat_map(|part| &part.buffers()[1..]).cloned().map(DraftBuffer::Ready);
                 (iter::once(views).chain(data).collect(), vec![])
             }
             (Layout::Dictionary(width), _) => {
@@ -125,7 +126,8 @@ impl Plan<'_> {
             (Layout::ListView(width), _) => {
                 let (children, firsts) = distinct_children(parts)?;
                 check_fits(if children.len() > 1 { total_len(&children)? } else { 0 }, width)?;
-                let offsets = self.concat_transformed(parts, 0, width, |index| Transform::Add(width, firsts[index]))?;
+                let offsets =
+                    self.concat_transformed(parts, 0, width, |index| Transform::Add(width, firsts[index]))?;
                 let buffers = smallvec![offsets, self.copy(parts, 1, width)?];
                 match &children[..] {
                     [shared] => (buffers, vec![Draft::Ready(shared.clone())]),
@@ -164,13 +166,21 @@ impl Plan<'_> {
         if parts[0].children().is_empty() {
             let bytes = self.pieces.target(items, Some(1), self.ctx, self.out)?;
             for ((part, used), place) in parts.iter().zip(used).zip(places) {
-                self.pieces.add(part.buffers()[1].slice(used.start, used.len())?, Transform::Copy, bytes, place);
+                self.pieces.add(
+                    part.buffers()[1].slice(used.start, used.len())?,
+                    Transform::Copy,
+                    bytes,
+                    place,
+                );
             }
             return Ok((smallvec![DraftBuffer::Pending(offsets), DraftBuffer::Pending(bytes)], vec![]));
         }
         let children =
             parts.iter().zip(used).map(|(part, used)| part.children()[0].slice(used.start, used.len()));
-        Ok((smallvec![DraftBuffer::Pending(offsets)], vec![self.draft(&children.collect::<Result<Vec<_>>>()?)?]))
+        Ok((
+            smallvec![DraftBuffer::Pending(offsets)],
+            vec![self.draft(&children.collect::<Result<Vec<_>>>()?)?],
+        ))
     }
 
     /// The range of bytes or items that each part uses. This waits for each part's first and last offsets.
@@ -226,8 +236,7 @@ impl Plan<'_> {
         let trim = |part: &DeviceArray| {
             let (rows, ctx) = (Selection::all(part.len()), self.ctx);
             // SAFETY: see `Plan`. These are the part's own rows.
-            Ok(unsafe { gather(slice::from_ref(part), &rows, Sharing::ShareAll, ctx, ctx.temp()) }?
-                .swap_remove(0))
+            unsafe { gather_one(part, &rows, Sharing::ShareAll, ctx, ctx.temp()) }
         };
         parts.iter().map(trim).collect()
     }
@@ -267,7 +276,8 @@ impl Plan<'_> {
         let target = self.pieces.target(total_len(parts)?, Some(width), self.ctx, self.out)?;
         for (index, rows) in consecutive_ranges(parts.iter().map(DeviceArray::len)).into_iter().enumerate() {
             let transform = transform(index);
-            let rows = if let Transform::Copy = transform { rows.start * width..rows.end * width } else { rows };
+            let rows =
+                if let Transform::Copy = transform { rows.start * width..rows.end * width } else { rows };
             self.pieces.add(buffer_from_offset(&parts[index], buffer, width)?, transform, target, rows);
         }
         Ok(DraftBuffer::Pending(target))

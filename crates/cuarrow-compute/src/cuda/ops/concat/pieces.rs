@@ -5,9 +5,9 @@ use std::ops::Range;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::kernel::buffers::{uninit_bitmap, upload_params, uninit_values};
+use crate::kernel::buffers::{uninit_bitmap, uninit_values, upload_params};
 use crate::kernel::column::Bits;
-use crate::kernel::{THREADS, BoundedVec, kernel_enum};
+use crate::kernel::{BoundedVec, THREADS, kernel_enum};
 use crate::{In, kernel_params};
 
 kernel_enum! {
@@ -93,7 +93,9 @@ impl Piece {
             }
             Transform::Add(width, amount) => (Operation::Add, None, *width, *amount),
             Transform::AddToViews(amount) => (Operation::AddToViews, None, 0, *amount),
-            Transform::AddToChild { ids, id, amount } => (Operation::AddToChild, Some(ids), *id as usize, *amount),
+            Transform::AddToChild { ids, id, amount } => {
+                (Operation::AddToChild, Some(ids), *id as usize, *amount)
+            }
         };
         Job { first_block, operation, from: from.into(), ids: ids.into(), to, first, end, detail, amount }
     }
@@ -118,8 +120,9 @@ impl Pieces {
         out: &Resource,
     ) -> Result<usize> {
         // SAFETY: nothing reads it before `run`, whose caller promises that the pieces cover it.
-        let buffer =
-            unsafe { width.map_or_else(|| uninit_bitmap(rows, ctx, out), |width| uninit_values(rows, width, ctx, out)) }?;
+        let buffer = unsafe {
+            width.map_or_else(|| uninit_bitmap(rows, ctx, out), |width| uninit_values(rows, width, ctx, out))
+        }?;
         self.targets.push((buffer, rows));
         Ok(self.targets.len() - 1)
     }

@@ -1,13 +1,11 @@
 //! A hash table from keys to the first row that has them.
 
-use std::slice;
-
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use crate::Kernel;
-use crate::cuda::codegen::groups::{Matches, GroupKernels, Purpose, GroupTable};
-use crate::cuda::primitives::gather::{Sharing, gather};
+use crate::cuda::codegen::groups::{GroupKernels, GroupTable, Matches, Purpose};
+use crate::cuda::primitives::gather::{Sharing, gather_one};
 use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::load_in_parallel;
 use crate::ops::batch::{batch_of, fields_and_arrays, named_column};
@@ -80,8 +78,7 @@ impl KeyIndex {
                     let found =
                         self.find(&with_first_key(values_of(dictionary).clone(), &keys.project(&[])?)?, ctx)?;
                     let rows = Selection::Indices(Indices::of(dictionary, ctx)?);
-                    return Ok(gather(slice::from_ref(&found), &rows, Sharing::ShareAll, ctx, ctx.temp())?
-                        .swap_remove(0));
+                    return gather_one(&found, &rows, Sharing::ShareAll, ctx, ctx.temp());
                 }
                 _ => keys.clone(),
             };

@@ -65,7 +65,8 @@ pub(crate) fn number_keys(
     out: &Resource,
 ) -> Result<(DeviceArray, DeviceArray)> {
     let (rows, next_kernels) = (keys.num_rows(), kernels_for_filtering(keys).chain(kernels()).collect());
-    let lookup = KeyIndex::new(keys, Purpose::Index { nulls_match }, Some(keys), next_kernels, ctx, ctx.temp())?;
+    let lookup =
+        KeyIndex::new(keys, Purpose::Index { nulls_match }, Some(keys), next_kernels, ctx, ctx.temp())?;
     let is_first = DeviceArray::try_new(DataType::Boolean, rows, None, [mark_first_rows(&lookup, ctx)?], [])?;
     let (mask, mut found) = (Mask::of(&is_first, ctx)?, lookup.find_build_rows(ctx, out)?);
     drop(lookup);

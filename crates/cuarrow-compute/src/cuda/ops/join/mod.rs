@@ -1,8 +1,6 @@
 //! Joins on a GPU. The hash table gives each probe row its *first match*: the first build row with the same keys.
 //! That row identifies the key, and everything else is derived from it.
 
-use std::slice;
-
 use arrow_schema::DataType;
 use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
@@ -12,14 +10,14 @@ use super::distinct::KeyIndex;
 use super::scan;
 use crate::cuda::codegen::groups::Purpose;
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::gather::{Sharing, SelectionKind, gather, kernels_for, row_numbers};
-use crate::cuda::primitives::selection::{Mask, Selection};
+use crate::cuda::primitives::gather::{SelectionKind, Sharing, gather_one, kernels_for, row_numbers};
+use crate::cuda::primitives::selection::{Mask, Selection, row_array};
 use crate::errors::invalid;
 use crate::kernel::THREADS;
 use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::kernel::column::Bits;
 use crate::ops::keys::check_row_limit;
-use crate::plan::join::{IndexUsage, Pairs, Side, KeepUnmatched};
+use crate::plan::join::{IndexUsage, KeepUnmatched, Pairs, Side};
 use crate::{In, Out, kernel_params};
 
 kernel_params! {
@@ -134,7 +132,8 @@ impl JoinIndex {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        let gathers = [SelectionKind::Mask, SelectionKind::Indices].map(|kind| kernels_for(usage.columns, kind));
+        let gathers =
+            [SelectionKind::Mask, SelectionKind::Indices].map(|kind| kernels_for(usage.columns, kind));
         let next_kernels = gathers
             .into_iter()
             .flatten()
@@ -168,12 +167,17 @@ impl JoinIndex {
         // among the rows of its key, and the second kernel reads only those positions.
         unsafe {
             let mut places = uninit_values(rows, 4, ctx, ctx.temp())?;
-            let params = CountRowsByKey { first_matches, counts: (&mut counts).into(), places: (&mut places).into() };
+            let params =
+                CountRowsByKey { first_matches, counts: (&mut counts).into(), places: (&mut places).into() };
             COUNT_ROWS_BY_KEY.launch(ctx, &params).run_over(rows)?;
             let ((starts, kept), places) = (offsets_of(counts, ctx, out)?, (&places).into());
             let mut rows_by_key = uninit_values(kept, 4, ctx, out)?;
-            let params =
-                PlaceRowsByKey { first_matches, starts: (&starts).into(), places, rows_by_key: (&mut rows_by_key).into() };
+            let params = PlaceRowsByKey {
+                first_matches,
+                starts: (&starts).into(),
+                places,
+                rows_by_key: (&mut rows_by_key).into(),
+            };
             PLACE_ROWS_BY_KEY.launch(ctx, &params).run_over(rows)?;
             Ok(RowsByKey { starts: Some(starts), rows: Some(rows_by_key.freeze()) })
         }
@@ -197,7 +201,13 @@ impl JoinIndex {
     }
 
     /// As [`Self::mask`], given `found`, the first match of each probe row.
-    fn mark(&self, found: &FirstMatches, side: Side, has_match: bool, ctx: &ExecContext) -> Result<DeviceArray> {
+    fn mark(
+        &self,
+        found: &FirstMatches,
+        side: Side,
+        has_match: bool,
+        ctx: &ExecContext,
+    ) -> Result<DeviceArray> {
         let (mut flags, mut of_build) = (None, None);
         if side == Side::Build {
             let flags =
@@ -214,8 +224,12 @@ impl JoinIndex {
         // SAFETY: there is a flag for each build row, and the kernel writes every word of the marks.
         unsafe {
             let mut marks = uninit_bitmap(first_matches.len, ctx, ctx.temp())?;
-            let params =
-                MarkMatches { first_matches, flags: flags.as_ref().into(), has_match, marks: (&mut marks).into() };
+            let params = MarkMatches {
+                first_matches,
+                flags: flags.as_ref().into(),
+                has_match,
+                marks: (&mut marks).into(),
+            };
             MARK_MATCHES.launch(ctx, &params).run_over(first_matches.len)?;
             DeviceArray::try_new(DataType::Boolean, first_matches.len, None, [marks.freeze()], [])
         }
@@ -244,26 +258,34 @@ impl JoinIndex {
             &DeviceArray::try_new(DataType::Boolean, found.len(), None, [validity.clone()], [])?,
             ctx,
         )?;
-        let build = row_array(found.buffers()[0].clone(), None)?;
+        let build = row_array(found.len(), found.buffers()[0].clone(), None)?;
         if mask.count == found.len() {
             return Ok(Pairs { probe: None, build, unmatched_build: 0 });
         }
         let matched = Selection::Mask(mask);
-        let probe = row_array(row_numbers(&matched, 4, ctx, ctx.temp())?, None)?;
+        let probe = row_array(matched.len(), row_numbers(&matched, 4, ctx, ctx.temp())?, None)?;
         // SAFETY: the mask has the array's rows.
-        let mut build =
-            unsafe { gather(slice::from_ref(&build), &matched, Sharing::ShareAll, ctx, ctx.temp()) }?;
-        Ok(Pairs { probe: Some(probe), build: build.swap_remove(0), unmatched_build: 0 })
+        let build = unsafe { gather_one(&build, &matched, Sharing::ShareAll, ctx, ctx.temp()) }?;
+        Ok(Pairs { probe: Some(probe), build, unmatched_build: 0 })
     }
 
     /// Counts the pairs of each probe row, and then lists them.
-    fn list_pairs(&self, first_matches: &FirstMatches, keeps: KeepUnmatched, ctx: &ExecContext) -> Result<Pairs> {
+    fn list_pairs(
+        &self,
+        first_matches: &FirstMatches,
+        keeps: KeepUnmatched,
+        ctx: &ExecContext,
+    ) -> Result<Pairs> {
         let rows_by_key = &self.rows_by_key;
         // SAFETY: each first match is a build row, and the kernel writes every count.
         let (offsets, paired) = unsafe {
             let mut counts = uninit_values(first_matches.len, 4, ctx, ctx.temp())?;
-            let params =
-                CountPairs { first_matches, rows_by_key, keeps_unmatched: keeps.probe, counts: (&mut counts).into() };
+            let params = CountPairs {
+                first_matches,
+                rows_by_key,
+                keeps_unmatched: keeps.probe,
+                counts: (&mut counts).into(),
+            };
             COUNT_PAIRS.launch(ctx, &params).run_over(first_matches.len)?;
             offsets_of(counts, ctx, ctx.temp())?
         };
@@ -294,22 +316,20 @@ impl JoinIndex {
         unsafe { LIST_PAIRS.launch(ctx, &params).run_blocks(len.div_ceil(PAIR_TILE), THREADS) }?;
         drop(params);
         let [probe, build] =
-            sides.map(|(rows, validity)| row_array(rows.freeze(), validity.map(BufferMut::freeze)));
+            sides.map(|(rows, validity)| row_array(len, rows.freeze(), validity.map(BufferMut::freeze)));
         // If no probe row has more than one pair, or none has fewer, then having as many pairs as rows means that
         // each row has exactly one.
-        let is_each_once = len == first_matches.len && unmatched_build == 0 && (keeps.probe || self.is_unique());
+        let is_each_once =
+            len == first_matches.len && unmatched_build == 0 && (keeps.probe || self.is_unique());
         Ok(Pairs { probe: Some(probe?).filter(|_| !is_each_once), build: build?, unmatched_build })
     }
 }
 
-fn row_array(rows: Buffer, validity: Option<Buffer>) -> Result<DeviceArray> {
-    DeviceArray::try_new(DataType::UInt32, rows.len() / 4, validity, [rows], [])
-}
-
 /// The `i64` offsets of some `u32` counts, and their total. This waits for the total.
 fn offsets_of(counts: BufferMut, ctx: &ExecContext, out: &Resource) -> Result<(Buffer, usize)> {
+    let counts = DeviceArray::try_new(DataType::UInt32, counts.len() / 4, None, [counts.freeze()], [])?;
     // SAFETY: the counts are integers.
-    let scanned = unsafe { scan::offsets(&row_array(counts.freeze(), None)?, &DataType::Int64, ctx, out) }?;
+    let scanned = unsafe { scan::offsets(&counts, &DataType::Int64, ctx, out) }?;
     let (offsets, total) = scanned.map_err(|_| invalid("the join's result would have 2^63 rows or more"))?;
     Ok((offsets.buffers()[0].clone(), total))
 }

@@ -4,13 +4,13 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::gather::{self, Sharing, SelectionKind, gather, kernels_for};
+use crate::cuda::primitives::gather::{self, SelectionKind, Sharing, gather, kernels_for};
 use crate::cuda::primitives::key::{Key, select_by_width};
-use crate::cuda::primitives::radix::{self, DigitCounter, DigitCounts, DIGITS};
-use crate::cuda::primitives::selection::{Indices, Partitions, Selection};
 use crate::cuda::primitives::prefix_sums::scan_kernel;
+use crate::cuda::primitives::radix::{self, DIGITS, DigitCounter, DigitCounts};
+use crate::cuda::primitives::selection::{Indices, Partitions, Selection};
 use crate::kernel::buffers::{download_words, uninit_values};
-use crate::kernel::{THREADS, BoundedVec, load_in_parallel};
+use crate::kernel::{BoundedVec, THREADS, load_in_parallel};
 use crate::ops::columns::{Columns, ColumnsExt, map_columns};
 use crate::{In, Out, TypedKernel, kernel_params};
 
@@ -100,8 +100,11 @@ pub(crate) unsafe fn partition(
             before = Some(after.freeze());
         }
         let hashes = Hashes { keys: last.iter().collect(), before: before.as_ref().into(), rows, partitions };
-        let (selection, ends) =
-            if uses_counting_sort { count_partitions(counter, hashes, ctx) } else { sort_by_partition(hashes, ctx) }?;
+        let (selection, ends) = if uses_counting_sort {
+            count_partitions(counter, hashes, ctx)
+        } else {
+            sort_by_partition(hashes, ctx)
+        }?;
         Ok((gather(input.arrays(), &selection, Sharing::ShareAll, ctx, out)?, ends))
     }
 }
@@ -123,7 +126,8 @@ unsafe fn count_partitions(
         let (mut partition_ids, mut counts) =
             (uninit_values(rows, 1, ctx, ctx.temp())?, DigitCounts::new(rows.div_ceil(PARTITION_TILE), ctx)?);
         let groups = counts.groups;
-        let params = CountPartitions { hashes, partition_ids: (&mut partition_ids).into(), counter: counts.counter() };
+        let params =
+            CountPartitions { hashes, partition_ids: (&mut partition_ids).into(), counter: counts.counter() };
         kernel.launch(ctx, &params).run_blocks(groups, THREADS)?;
         (partition_ids.freeze(), counts)
     };
@@ -150,8 +154,12 @@ unsafe fn sort_by_partition(hashes: Hashes, ctx: &ExecContext) -> Result<(Select
             .run_over(rows)?;
         let bits = partitions.next_power_of_two().ilog2();
         let sorted = radix::sort(vec![partition_ids.freeze()], bits, None, true, ctx, ctx.temp())?;
-        let params =
-            FindEnds { partition_ids: sorted.keys.as_ref().into(), rows, partitions, ends: (&mut ends).into() };
+        let params = FindEnds {
+            partition_ids: sorted.keys.as_ref().into(),
+            rows,
+            partitions,
+            ends: (&mut ends).into(),
+        };
         FIND_ENDS.launch(ctx, &params).run_over(partitions)?;
         let order = Indices::plain(Some(sorted.order.freeze()), 4, rows);
         Ok((Selection::Indices(order), download_words(&ends.freeze(), ctx)?))

@@ -1,19 +1,17 @@
 //! Reducing a column to one row.
 
-use std::slice;
-
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::gather::{Sharing, SelectionKind, gather, kernels_for};
+use crate::cuda::primitives::gather::{SelectionKind, Sharing, gather_one, kernels_for};
 use crate::cuda::primitives::key::{Key, select_by_width};
 use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::buffers::{uninit_bitmap, uninit_values};
-use crate::kernel::{THREADS, BoundedVec, load_in_parallel};
+use crate::kernel::{BoundedVec, THREADS, load_in_parallel};
 use crate::plan::order::Order;
-use crate::plan::totals::{to_five_words, range_of};
+use crate::plan::totals::{range_of, to_five_words};
 use crate::{Out, TypedKernel, kernel_params};
 
 kernel_params! {
@@ -88,7 +86,9 @@ pub(crate) unsafe fn min_or_max(
         .map(|key| Ok(Key::of(key, ctx)?.with_nan_last(descending)))
         .collect::<Result<Vec<_>>>()?;
     let kernel_for = |key: &Key| match key.order {
-        Order::Float => select_by_width(key.number_width(), [&MIN_OR_MAX_F64, &MIN_OR_MAX_F32, &MIN_OR_MAX_ANY]),
+        Order::Float => {
+            select_by_width(key.number_width(), [&MIN_OR_MAX_F64, &MIN_OR_MAX_F32, &MIN_OR_MAX_ANY])
+        }
         _ => select_by_width(key.number_width(), [&MIN_OR_MAX_8, &MIN_OR_MAX_4, &MIN_OR_MAX_ANY]),
     };
     load_in_parallel(
@@ -102,7 +102,7 @@ pub(crate) unsafe fn min_or_max(
         let outputs = Outputs { value, width: 8, validity: None.into(), overflowed: None.into(), range };
         reduce(kernel_for(key), key, array.len(), descending, outputs, ctx)?;
         let row = Selection::Indices(Indices::signed(row.freeze(), 1, true));
-        Ok(gather(slice::from_ref(array), &row, Sharing::ShareAll, ctx, out)?.swap_remove(0))
+        gather_one(array, &row, Sharing::ShareAll, ctx, out)
     };
     arrays.iter().zip(&keys).map(first).collect()
 }

@@ -5,7 +5,7 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::{BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::faults::{Fault, Faults, FaultReporter};
+use crate::cuda::primitives::faults::{Fault, FaultReporter, Faults};
 use crate::cuda::primitives::prefix_sums::{PrefixSums, scan_kernel};
 use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::kernel::column::{Column, may_have_nulls};

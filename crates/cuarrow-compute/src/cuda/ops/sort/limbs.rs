@@ -84,8 +84,9 @@ pub(super) unsafe fn fields(
         limbs.extend(key_limbs.into_iter().map(|limb| (index, key.clone(), limb)));
     }
     // SAFETY: the caller's promise, and the limbs are the keys' own.
-    let all_stats =
-        unsafe { find_limb_stats(&limbs.iter().map(|(_, key, limb)| (key, *limb)).collect::<Vec<_>>(), rows, ctx) }?;
+    let all_stats = unsafe {
+        find_limb_stats(&limbs.iter().map(|(_, key, limb)| (key, *limb)).collect::<Vec<_>>(), rows, ctx)
+    }?;
     let (mut fields, mut previous) = (Vec::new(), None);
     for ((index, key, limb), mut stats) in limbs.into_iter().zip(all_stats) {
         // Only a key's first limb encodes its nulls. They get a code next to the range of its values or, if that

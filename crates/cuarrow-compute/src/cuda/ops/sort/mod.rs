@@ -13,7 +13,7 @@ use self::pack::BitField;
 use crate::Kernel;
 use crate::cuda::primitives::gather::row_numbers;
 use crate::cuda::primitives::radix;
-use crate::cuda::primitives::selection::Selection;
+use crate::cuda::primitives::selection::{Selection, row_array};
 use crate::kernel::load_in_parallel;
 use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::order::Order;
@@ -45,7 +45,7 @@ pub(crate) unsafe fn sort_indices(
             None => sort_by_all_bits(&fields, None, rows, ctx, out)?,
         }
     };
-    DeviceArray::try_new(DataType::UInt32, rows, None, [order], [])
+    row_array(rows, order, None)
 }
 
 /// The kernels that are likely to be needed to measure and pack a key of this type.

@@ -64,8 +64,7 @@ impl BitField {
     pub(super) fn new(key: Key, limb: i64, stats: LimbStats, options: SortOptions) -> Self {
         let shift = stats.varying.trailing_zeros() % 64;
         let highest = ((stats.greatest - stats.least) >> shift) + usize::from(stats.has_nulls);
-        let (flip, least) =
-            if options.descending { (usize::MAX, !stats.greatest) } else { (0, stats.least) };
+        let (flip, least) = if options.descending { (usize::MAX, !stats.greatest) } else { (0, stats.least) };
         let (first, null) = match (stats.has_nulls, options.nulls_first) {
             (false, _) => (0, 0),
             (true, true) => (1, 0),

@@ -96,7 +96,9 @@ unsafe fn ties_often(leading: &[BitField], rows: usize, ctx: &ExecContext) -> Re
     // SAFETY: the caller's promise, and the kernel writes a row number for every entry of the sample.
     unsafe {
         let mut sampled = uninit_values(count, 4, ctx, ctx.temp())?;
-        SAMPLE_ROWS.launch(ctx, &SampleRows { rows, count, sampled: (&mut sampled).into() }).run_over(count)?;
+        SAMPLE_ROWS
+            .launch(ctx, &SampleRows { rows, count, sampled: (&mut sampled).into() })
+            .run_over(count)?;
         let (_, ties) = sort_and_find_ties(leading, Some(&sampled.freeze()), count, ctx, ctx.temp())?;
         Ok(ties.count > SCALE * SCALE * 5 / 4)
     }

@@ -6,16 +6,16 @@
 
 use std::iter;
 
-use arrow_schema::{DataType, SortOptions};
+use arrow_schema::SortOptions;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
 
 use super::sort::sort_indices;
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::gather::{Sharing, SelectionKind, gather, kernels_for};
+use crate::cuda::primitives::gather::{SelectionKind, Sharing, gather, kernels_for};
 use crate::cuda::primitives::key::Key;
-use crate::cuda::primitives::selection::{Indices, Selection};
-use crate::kernel::buffers::{download_words, upload_params, uninit_values};
+use crate::cuda::primitives::selection::{Indices, Selection, row_array};
+use crate::kernel::buffers::{download_words, uninit_values, upload_params};
 use crate::kernel::{THREADS, load_in_parallel};
 use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::order::Order;
@@ -158,13 +158,7 @@ pub(crate) unsafe fn top_rows(
             (candidates.len, candidates.rows) =
                 (download_words(&count.freeze(), ctx)?[0], Some(collected.freeze()));
         }
-        DeviceArray::try_new(
-            DataType::UInt32,
-            k,
-            None,
-            [best_in_order(&candidates, keys, options, k, ctx)?],
-            [],
-        )
+        row_array(k, best_in_order(&candidates, keys, options, k, ctx)?, None)
     }
 }
 
@@ -192,7 +186,7 @@ unsafe fn best_in_order(
             return Ok(sort_indices(&keys[0], keys, options, ctx, temp)?.buffers()[0].clone());
         };
         // The rows' own numbers break ties, since the candidates are in no order.
-        let rows = [DeviceArray::try_new(DataType::UInt32, len, None, [rows.clone()], [])?];
+        let rows = [row_array(len, rows.clone(), None)?];
         let mut keys =
             gather(keys, &Selection::Indices(Indices::of(&rows[0], ctx)?), Sharing::ShareAll, ctx, temp)?;
         keys.extend(rows.clone());

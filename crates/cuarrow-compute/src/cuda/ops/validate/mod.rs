@@ -9,7 +9,7 @@ use cuarrow_column::parts::{Layout, identity, mark_checked, unchecked};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::faults::{Fault, Faults, FaultReporter};
+use crate::cuda::primitives::faults::{Fault, FaultReporter, Faults};
 use crate::kernel::BoundedVec;
 use crate::kernel::column::{Column, buffer_from_offset};
 use crate::ops::columns::{Columns, ColumnsExt, with_column_name};

@@ -121,7 +121,8 @@ pub(super) unsafe fn dense_union(
         unsafe {
             let mut child_rows = uninit_values(marked.len, 8, ctx, ctx.temp())?;
             let (from, offsets) = ((&from).into(), (&mut offsets).into());
-            let params = PlaceChild { indices, marked: &marked, from, offsets, child_rows: (&mut child_rows).into() };
+            let params =
+                PlaceChild { indices, marked: &marked, from, offsets, child_rows: (&mut child_rows).into() };
             PLACE_CHILD.launch(ctx, &params).run_over(marked.len)?;
             Ok(Selection::Indices(Indices::signed(
                 child_rows.freeze(),
@@ -161,8 +162,12 @@ pub(super) unsafe fn runs(
     let (ends, child_rows) = unsafe {
         let (mut ends, mut child_rows) =
             (uninit_values(count, from.width, ctx, out)?, uninit_values(count, 8, ctx, ctx.temp())?);
-        let params =
-            PlaceRuns { runs, marked: &marked, ends: (&mut ends).into(), child_rows: (&mut child_rows).into() };
+        let params = PlaceRuns {
+            runs,
+            marked: &marked,
+            ends: (&mut ends).into(),
+            child_rows: (&mut child_rows).into(),
+        };
         PLACE_RUNS.launch(ctx, &params).run_over(count)?;
         (ends.freeze(), child_rows.freeze())
     };

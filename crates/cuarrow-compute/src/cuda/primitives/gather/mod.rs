@@ -37,7 +37,10 @@ pub(crate) enum SelectionKind {
 }
 
 /// The kernels that a gather of these arrays is likely to need.
-pub(crate) fn kernels_for(arrays: &[DeviceArray], kind: SelectionKind) -> impl Iterator<Item = &'static Kernel> + use<> {
+pub(crate) fn kernels_for(
+    arrays: &[DeviceArray],
+    kind: SelectionKind,
+) -> impl Iterator<Item = &'static Kernel> + use<> {
     let is_flat = |data_type: &DataType| {
         data_type.is_primitive() || matches!(data_type, DataType::Boolean | DataType::Dictionary(..))
     };
@@ -75,8 +78,9 @@ pub(crate) unsafe fn gather(
     while waiting.len() > 0 {
         let indices = plan.indices()?;
         // SAFETY: the caller's promise.
-        let measured =
-            unsafe { MeasuredRanges::new(waiting.by_ref().take(ranges::MAX_COLUMNS).collect(), &indices, ctx) }?;
+        let measured = unsafe {
+            MeasuredRanges::new(waiting.by_ref().take(ranges::MAX_COLUMNS).collect(), &indices, ctx)
+        }?;
         strings.extend(measured.gather(ctx, out, out)?);
     }
     let resolve = |id| match id {
@@ -86,6 +90,22 @@ pub(crate) unsafe fn gather(
     };
     // SAFETY: each row is a valid one of the input's, or is null and empty.
     drafts.into_iter().map(|draft| unsafe { draft.finish(&resolve) }).collect()
+}
+
+/// The selected rows of one array.
+///
+/// # Safety
+///
+/// As [`gather`].
+pub(crate) unsafe fn gather_one(
+    array: &DeviceArray,
+    rows: &Selection,
+    sharing: Sharing,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { gather(slice::from_ref(array), rows, sharing, ctx, out) }?.swap_remove(0))
 }
 
 /// Identifies a buffer of the result before it is written. It holds a position in `Plan::moves` or `Plan::strings`.
@@ -169,14 +189,16 @@ impl Plan<'_> {
                 let children = children.iter().map(|child| self.draft(&child_slice(array, child, 1)?));
                 (smallvec![], children.collect::<Result<_>>()?)
             }
-            (Layout::Grouped(list_size), _) => {
-                (smallvec![], vec![self.fixed_size_list_items(&child_slice(array, &children[0], list_size)?, list_size)?])
-            }
+            (Layout::Grouped(list_size), _) => (
+                smallvec![],
+                vec![self.fixed_size_list_items(&child_slice(array, &children[0], list_size)?, list_size)?],
+            ),
             (_, DataType::Union(fields, _)) => self.union(array, fields, layout)?,
             (_, DataType::RunEndEncoded(_, values)) => {
                 self.check_nulls(array, values.is_nullable())?;
                 // SAFETY: see `Plan`.
-                let (ends, child_rows) = unsafe { encoded::runs(array, self.rows, &self.indices()?, ctx, out) }?;
+                let (ends, child_rows) =
+                    unsafe { encoded::runs(array, self.rows, &self.indices()?, ctx, out) }?;
                 (smallvec![], vec![Draft::Ready(ends), self.child(&children[1], &child_rows)?])
             }
             _ => (smallvec![], vec![]),
@@ -186,7 +208,8 @@ impl Plan<'_> {
     /// The items of a fixed-size list, which has `list_size` in each row. Fixed-width items with no nulls are moved
     /// as one wide value for each row.
     fn fixed_size_list_items(&mut self, items: &DeviceArray, list_size: usize) -> Result<Draft<BufferId>> {
-        let len = self.rows.len().checked_mul(list_size).filter(|_| !items.is_empty() && !may_have_nulls(items));
+        let len =
+            self.rows.len().checked_mul(list_size).filter(|_| !items.is_empty() && !may_have_nulls(items));
         let (len, (buffers, children)) = match (len, Layout::of(items.data_type())?, items.data_type()) {
             (Some(len), Layout::Fixed(element), _) => {
                 let values = Move::items(items, element.width, list_size)?;
@@ -228,10 +251,8 @@ impl Plan<'_> {
     /// those items.
     fn with_overlapping_items(&self, array: &DeviceArray) -> Result<Draft<BufferId>> {
         // SAFETY: see `Plan`.
-        let rows = unsafe {
-            gather(slice::from_ref(array), self.rows, Sharing::ShareAll, self.ctx, self.ctx.temp())
-        }?;
-        Relocation::new(Keep::Nothing, self.ctx, self.out).array(&rows[0]).map(Draft::Ready)
+        let rows = unsafe { gather_one(array, self.rows, Sharing::ShareAll, self.ctx, self.ctx.temp()) }?;
+        Relocation::new(Keep::Nothing, self.ctx, self.out).array(&rows).map(Draft::Ready)
     }
 
     fn union(&mut self, array: &DeviceArray, fields: &UnionFields, layout: Layout) -> Result<Contents> {
@@ -243,7 +264,11 @@ impl Plan<'_> {
             // SAFETY: see `Plan`, and the check above.
             let (offsets, child_rows) =
                 unsafe { encoded::dense_union(array, fields, self.rows, &indices, self.ctx, self.out) }?;
-            let children = array.children().iter().zip(&child_rows).map(|(child, child_rows)| self.child(child, child_rows));
+            let children = array
+                .children()
+                .iter()
+                .zip(&child_rows)
+                .map(|(child, child_rows)| self.child(child, child_rows));
             return Ok((smallvec![ids, DraftBuffer::Ready(offsets)], children.collect::<Result<_>>()?));
         }
         let children = fields.iter().zip(array.children()).map(|((id, _), child)| {
@@ -301,8 +326,6 @@ impl Plan<'_> {
 
     fn child(&self, child: &DeviceArray, rows: &Selection) -> Result<Draft<BufferId>> {
         // SAFETY: the child was validated with its parent, and the parent's rows point only at rows that it has.
-        let mut gathered =
-            unsafe { gather(slice::from_ref(child), rows, self.sharing, self.ctx, self.out) }?;
-        Ok(Draft::Ready(gathered.swap_remove(0)))
+        unsafe { gather_one(child, rows, self.sharing, self.ctx, self.out) }.map(Draft::Ready)
     }
 }

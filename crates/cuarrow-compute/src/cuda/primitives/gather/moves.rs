@@ -9,7 +9,7 @@ use crate::cuda::primitives::radix::DigitOffsets;
 use crate::cuda::primitives::selection::{Indices, KeptRows, Selection};
 use crate::kernel::buffers::{uninit_bitmap, uninit_values};
 use crate::kernel::column::{Bits, buffer_from_offset};
-use crate::kernel::{THREADS, BoundedVec};
+use crate::kernel::{BoundedVec, THREADS};
 use crate::{In, Kernel, Out, kernel_params};
 
 kernel_params! {
@@ -216,8 +216,9 @@ unsafe fn launch_moves(jobs: Vec<Job>, rows: &Selection, ctx: &ExecContext) -> R
     let mut waiting = jobs.into_iter();
     while waiting.len() > 0 && rows.len() > 0 {
         let count = waiting.len().min(MAX_JOBS);
-        let (jobs, splits) =
-            (waiting.by_ref().take(count).collect(), |tiles: usize| (BLOCKS_TO_FILL_GPU / tiles).clamp(1, count));
+        let (jobs, splits) = (waiting.by_ref().take(count).collect(), |tiles: usize| {
+            (BLOCKS_TO_FILL_GPU / tiles).clamp(1, count)
+        });
         // SAFETY: the caller's promise. Tiles share only the words at their edges, which they write atomically.
         unsafe {
             match rows {
@@ -233,7 +234,12 @@ unsafe fn launch_moves(jobs: Vec<Job>, rows: &Selection, ctx: &ExecContext) -> R
                 }
                 Selection::Partitions(partitions) => {
                     let (rows, digit_offsets) = (rows.len(), partitions.counts.digit_offsets());
-                    let params = MovePartitioned { jobs, partition_ids: (&partitions.partition_ids).into(), rows, digit_offsets };
+                    let params = MovePartitioned {
+                        jobs,
+                        partition_ids: (&partitions.partition_ids).into(),
+                        rows,
+                        digit_offsets,
+                    };
                     MOVE_PARTITIONED.launch(ctx, &params).run_blocks(rows.div_ceil(PARTITION_TILE), THREADS)
                 }
             }

@@ -5,12 +5,12 @@ use cuarrow_column::arrow_rs::check_fits;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 
 use crate::cuda::primitives::builtin::builtins;
-use crate::cuda::primitives::selection::Indices;
 use crate::cuda::primitives::prefix_sums::{PrefixSums, scan_kernel};
+use crate::cuda::primitives::selection::Indices;
 use crate::errors::unsupported;
 use crate::kernel::buffers::uninit_values;
 use crate::kernel::column::{Column, Kind};
-use crate::kernel::{THREADS, BoundedVec};
+use crate::kernel::{BoundedVec, THREADS};
 use crate::{In, Kernel, Out, kernel_params};
 
 pub(super) const MAX_COLUMNS: usize = 16;
@@ -159,7 +159,9 @@ impl<'a> MeasuredRanges<'a> {
         unsafe {
             let params = params(&mut self.columns, indices, &mut self.sums);
             WRITE_RANGE_OFFSETS.launch(ctx, &params).run_blocks(count * tiles(indices), THREADS)?;
-            WRITE_RANGE_ITEMS.launch(ctx, &params).run_blocks(count * max_total.div_ceil(ITEM_TILE), THREADS)?;
+            WRITE_RANGE_ITEMS
+                .launch(ctx, &params)
+                .run_blocks(count * max_total.div_ceil(ITEM_TILE), THREADS)?;
         }
         let gathered = |column: Ranges| {
             Some(GatheredRanges {
@@ -185,7 +187,11 @@ impl<'a> MeasuredRanges<'a> {
     }
 
     /// Gathers one column of list views. Also returns the size of each row.
-    pub(super) fn gather_list_views(self, ctx: &ExecContext, out: &Resource) -> Result<(GatheredRanges, Buffer)> {
+    pub(super) fn gather_list_views(
+        self,
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<(GatheredRanges, Buffer)> {
         let (width, rows) = (self.columns[0].width, self.indices.len);
         let gathered = self.gather(ctx, out, out)?.swap_remove(0);
         // SAFETY: the kernel writes every size.

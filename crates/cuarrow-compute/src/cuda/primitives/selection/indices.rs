@@ -1,5 +1,6 @@
 //! Selecting rows by their numbers.
 
+use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
@@ -66,4 +67,9 @@ impl Indices {
     pub(crate) fn without_nulls(self) -> Self {
         Self { null_reads_row_zero: true, may_give_nulls: false, ..self }
     }
+}
+
+/// The first `len` row numbers in `rows`, as a `UInt32` array. The buffer may have room for more.
+pub(crate) fn row_array(len: usize, rows: Buffer, validity: Option<Buffer>) -> Result<DeviceArray> {
+    DeviceArray::try_new(DataType::UInt32, len, validity, [rows], [])
 }

@@ -5,7 +5,7 @@ mod mask;
 
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
-pub(crate) use self::indices::Indices;
+pub(crate) use self::indices::{Indices, row_array};
 pub(in crate::cuda) use self::mask::kernels;
 pub(crate) use self::mask::{KeptRows, Mask};
 use super::gather::row_numbers;
