@@ -35,9 +35,10 @@ pub fn all_of(functions: &[Function], columns: std::ops::Range<usize>) -> Vec<(F
     columns.flat_map(|column| functions.iter().map(move |&function| (function, column))).collect()
 }
 
-/// Without a GPU's cache, with it, and with some groups that have one value or none.
+/// Numbers of rows and of groups: too few rows for a GPU's cache, enough for it, and so many groups that some have
+/// one value or none.
 fn sizes(device: &Device) -> [(usize, i64); 3] {
-    [(500, 7), (sized(device, 100, 40_000), 5), (300, 150)]
+    [(500, 7), (rows_for_device(device, 100, 40_000), 5), (300, 150)]
 }
 
 fn every_number_has_every_aggregate(device: &Device) {
@@ -93,7 +94,7 @@ pub fn levels(rig: &Rig, keys: &[Option<i8>]) -> DeviceRecordBatch {
     let array =
         DictionaryArray::new(Int8Array::from(keys.to_vec()), texts(["low", "medium", "high"].map(Some)));
     let field = Field::new("level", array.data_type().clone(), true).with_dict_is_ordered(true);
-    rig.up_batch(&RecordBatch::try_new(Schema::new(vec![field]).into(), vec![Arc::new(array)]).unwrap())
+    rig.upload_batch(&RecordBatch::try_new(Schema::new(vec![field]).into(), vec![Arc::new(array)]).unwrap())
 }
 
 /// The cells of a result that has one row.
@@ -142,7 +143,7 @@ const SPREADS: [Spread; 7] = [
 
 fn groups_of_any_size_and_order_are_as_in_the_model(device: &Device) {
     // On a GPU, each block has more rows than its cache samples, and the cache has room for about 200 of these states.
-    let (rig, mut columns) = (Rig::new(device), ColumnMaker::of(sized(device, 2000, 300_000)));
+    let (rig, mut columns) = (Rig::new(device), ColumnMaker::of(rows_for_device(device, 2000, 300_000)));
     let values = [
         columns.summable(&DataType::Decimal128(38, 2), 0.1),
         columns.summable(&DataType::Float64, 0.0),
@@ -161,7 +162,7 @@ fn groups_of_any_size_and_order_are_as_in_the_model(device: &Device) {
 
 fn millions_of_rows_in_few_groups_are_each_counted_once(device: &Device) {
     // A GPU's blocks sample their rows in three rounds, which can find more keys than their caches hold.
-    let (rig, rows) = (Rig::new(device), sized(device, 10_000, 3_400_000));
+    let (rig, rows) = (Rig::new(device), rows_for_device(device, 10_000, 3_400_000));
     let (query, numbers) =
         (Query::new(1, [(Rows, 1), (Sum, 1)]), Int64Array::from_iter_values(0..rows as i64));
     for spread in &SPREADS[2..6] {
@@ -201,7 +202,7 @@ fn no_keys_give_one_row_and_no_rows_give_no_group(device: &Device) {
             columns.generated(&Boolean, nulls),
         ];
         let whole = Input::new(&rig, &arrays);
-        for rows in [0, 1, 33, sized(device, 1000, 19_990)] {
+        for rows in [0, 1, 33, rows_for_device(device, 1000, 19_990)] {
             Query::new(0, measures).check(&rig, &whole.slice(5, rows));
         }
         Query::new(1, measures).check(&rig, &whole.slice(5, 0));
@@ -209,16 +210,16 @@ fn no_keys_give_one_row_and_no_rows_give_no_group(device: &Device) {
     let only_rows = RecordBatchOptions::new().with_row_count(Some(20_000));
     let no_columns = RecordBatch::try_new_with_options(Schema::empty().into(), vec![], &only_rows).unwrap();
     let found =
-        aggregate(&rig.up_batch(&no_columns), &[("rows", count_rows())], &[], None, &rig.ctx, &rig.out);
+        aggregate(&rig.upload_batch(&no_columns), &[("rows", count_rows())], &[], None, &rig.ctx, &rig.out);
     assert_eq!(only_row(&rig, found), cells(&int64s([20_000])));
 }
 
 fn exact_sums_carry_between_their_digits(device: &Device) {
     use DataType::*;
     let rig = Rig::new(device);
-    for rows in [1000, sized(device, 2000, 40_000)] {
+    for rows in [1000, rows_for_device(device, 2000, 40_000)] {
         // Values at the edges of 32-bit digits. Each large one is cancelled by its opposite, half of the rows later.
-        let edges = |data_type: &DataType, most_bits: u8| {
+        let edge_values = |data_type: &DataType, most_bits: u8| {
             let half = ColumnMaker::of(rows / 2).each(0.1, |_, random| {
                 let bits =
                     (32 * random.random_range(0..8) + [0, 31][random.random_range(0..2)]).min(most_bits);
@@ -232,9 +233,9 @@ fn exact_sums_carry_between_their_digits(device: &Device) {
             (0..rows as i64).map(|row| Some(if row < 5 { i64::MIN + row } else { (1 << 32) - row % 3 }));
         let arrays = [
             int64s((0..rows as i64).map(|row| row % 5)),
-            edges(&Int64, 62),
-            edges(&Decimal128(38, 0), 126),
-            edges(&Decimal256(76, 0), 252),
+            edge_values(&Int64, 62),
+            edge_values(&Decimal128(38, 0), 126),
+            edge_values(&Decimal256(76, 0), 252),
             stored(&UInt64, unsigned),
             stored(&UInt32, vec![Some(-1_i64); rows]),
             stored(&Int32, vec![Some(i32::MIN); rows]),
@@ -284,7 +285,7 @@ fn a_sum_fails_only_if_its_total_does_not_fit(device: &Device) {
 }
 
 fn decimal_sums_are_exact_with_128_keys_and_with_129(device: &Device) {
-    let (rig, mut columns) = (Rig::new(device), ColumnMaker::of(sized(device, 3000, 60_000)));
+    let (rig, mut columns) = (Rig::new(device), ColumnMaker::of(rows_for_device(device, 3000, 60_000)));
     for keys in [128, 129] {
         let arrays = [columns.below(keys, 0.0), columns.summable(&DataType::Decimal128(38, 0), 0.0)];
         Query::new(1, [(Rows, 1), (Sum, 1)]).check(&rig, &Input::new(&rig, &arrays));
@@ -308,7 +309,7 @@ pub fn huge_values(rows: usize) -> [ArrayRef; 6] {
 
 fn a_mean_never_overflows(device: &Device) {
     let (rig, query) = (Rig::new(device), Query::new(1, all_of(&[Mean], 1..6)));
-    for rows in [100, sized(device, 200, 20_000)] {
+    for rows in [100, rows_for_device(device, 200, 20_000)] {
         query.check(&rig, &Input::new(&rig, &huge_values(rows)));
     }
     let mut two = huge_values(2);
@@ -345,7 +346,7 @@ pub fn special_floats(repeats: usize) -> [ArrayRef; 2] {
 
 fn nan_and_negative_zero_follow_the_rules(device: &Device) {
     let rig = Rig::new(device);
-    for repeats in [1, sized(device, 2, 150)] {
+    for repeats in [1, rows_for_device(device, 2, 150)] {
         of_floats().check(&rig, &Input::new(&rig, &special_floats(repeats)));
     }
 }
@@ -360,13 +361,13 @@ fn bytes_under_null_keys_make_no_groups(device: &Device) {
 fn only_selected_rows_make_groups(device: &Device) {
     let rig = Rig::new(device);
     // The last has dense keys, too many for a GPU's first table. Those of the other rows are far outside their range.
-    let shapes = [
+    let lengths_and_null_shares = [
         (500, 200, 0.5),
         (500, 9, 0.0),
-        (sized(device, 900, 40_000), 50, 0.02),
-        (sized(device, 900, 400_000), 400_000, 0.9),
+        (rows_for_device(device, 900, 40_000), 50, 0.02),
+        (rows_for_device(device, 900, 400_000), 400_000, 0.9),
     ];
-    for (rows, groups, share) in shapes {
+    for (rows, groups, share) in lengths_and_null_shares {
         let mut columns = ColumnMaker::of(rows);
         let selected = columns.each(0.1, |_, random| random.random_bool(share));
         let keys = columns.each(0.01, |row, random| match selected[row] {
@@ -383,7 +384,7 @@ fn only_selected_rows_make_groups(device: &Device) {
 
 fn arithmetic_errors_count_only_in_selected_rows(device: &Device) {
     let rig = Rig::new(device);
-    for rows in [100, sized(device, 200, 20_000) as i64] {
+    for rows in [100, rows_for_device(device, 200, 20_000) as i64] {
         // The divisor is zero in rows 50, 70, 90 and so on.
         let divisor = |row: i64| if row >= 50 && row % 20 == 10 { 0 } else { 1 + row % 3 };
         let input = Input::new(
@@ -392,7 +393,7 @@ fn arithmetic_errors_count_only_in_selected_rows(device: &Device) {
         );
         let run = |predicate: Expr| {
             let aggregates = [("rows", count_rows()), ("ratio", (col("c1") / col("c2")).sum())];
-            aggregate(&input.there, &aggregates, &["c0"], Some(&predicate), &rig.ctx, &rig.out)
+            aggregate(&input.on_device, &aggregates, &["c0"], Some(&predicate), &rig.ctx, &rig.out)
         };
         let kept = (0..rows).filter(|&row| divisor(row) > 0);
         let expected = [1, kept.clone().count() as i64, kept.map(|row| row / divisor(row)).sum()];
@@ -427,10 +428,10 @@ fn distinct_values_are_counted_as_keys_are_compared(device: &Device) {
 }
 
 fn more_aggregates_than_a_kernel_takes_stay_with_their_groups(device: &Device) {
-    let (rig, mut columns) = (Rig::new(device), ColumnMaker::of(sized(device, 600, 20_000)));
-    let mut arrays = vec![columns.repeating(&DataType::Utf8, sized(device, 100, 3000), 0.1)];
+    let (rig, mut columns) = (Rig::new(device), ColumnMaker::of(rows_for_device(device, 600, 20_000)));
+    let mut arrays = vec![columns.repeating(&DataType::Utf8, rows_for_device(device, 100, 3000), 0.1)];
     arrays.extend((0..13).map(|_| columns.summable(&DataType::Int32, 0.0)));
-    // A kernel takes 24.
+    // A kernel takes 24 aggregates.
     for keys in [0, 1] {
         Query::new(keys, all_of(&[Sum, Min, Max, Mean], 1..14)).check(&rig, &Input::sliced(&rig, &arrays));
     }

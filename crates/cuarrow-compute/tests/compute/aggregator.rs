@@ -27,13 +27,13 @@ device_tests![
 fn check_in_batches(rig: &Rig, query: &Query, input: &Input, lens: &[usize]) {
     let (mut aggregator, mut first) = (query.aggregator(input), 0);
     for (index, &len) in lens.iter().enumerate() {
-        aggregator.push(&input.slice(first, len).there, &rig.ctx).unwrap();
+        aggregator.push(&input.slice(first, len).on_device, &rig.ctx).unwrap();
         first += len;
         if index == 0 {
             query.assert_result(rig, aggregator.finish(&rig.ctx, &rig.out), &input.host.slice(0, len));
         }
     }
-    aggregator.push(&input.slice(first, input.rows() - first).there, &rig.ctx).unwrap();
+    aggregator.push(&input.slice(first, input.rows() - first).on_device, &rig.ctx).unwrap();
     query.assert_result(rig, aggregator.finish(&rig.ctx, &rig.out), &input.host);
 }
 
@@ -70,7 +70,7 @@ fn many_small_batches_after_a_large_one_are_all_merged(device: &Device) {
     let input = |rows| Input::new(&rig, &[ColumnMaker::of(rows).below(rows as i64, 0.0), row_numbers(rows)]);
     check_in_batches(&rig, &query, &input(3000), &[vec![2000], vec![3; 140]].concat());
     // These results are large enough to be merged at once.
-    let rows = sized(device, 1000, 100_000);
+    let rows = rows_for_device(device, 1000, 100_000);
     check_in_batches(&rig, &query, &input(4 * rows), &[rows; 3]);
 }
 
@@ -91,10 +91,10 @@ fn a_total_need_fit_only_at_the_end(device: &Device) {
         let values = [greatest, greatest, greatest, -greatest, -greatest].map(Some);
         let input = Input::new(&rig, &[int64s([1; 5]), stored(&data_type, values)]);
         let mut aggregator = query.aggregator(&input);
-        aggregator.push(&input.slice(0, 3).there, &rig.ctx).unwrap();
+        aggregator.push(&input.slice(0, 3).on_device, &rig.ctx).unwrap();
         let words = format!("column \"Sum of c1\": overflow: the sum does not fit {data_type}");
         assert_fails(aggregator.finish(&rig.ctx, &rig.out), ErrorKind::Arithmetic, &words);
-        aggregator.push(&input.slice(3, 2).there, &rig.ctx).unwrap();
+        aggregator.push(&input.slice(3, 2).on_device, &rig.ctx).unwrap();
         query.assert_result(&rig, aggregator.finish(&rig.ctx, &rig.out), &input.host);
     }
 }
@@ -126,7 +126,7 @@ fn dictionaries_may_differ_between_batches(device: &Device) {
     let inputs: Vec<_> =
         (0..40).map(|batch| Input::new(&rig, &[own_dictionary(batch), own_dictionary(3 * batch)])).collect();
     let mut aggregator = query.aggregator(&inputs[0]);
-    inputs.iter().for_each(|input| aggregator.push(&input.there, &rig.ctx).unwrap());
+    inputs.iter().for_each(|input| aggregator.push(&input.on_device, &rig.ctx).unwrap());
     let whole = [0, 1].map(|column| {
         let text = |cell| if let Cell::Bytes(bytes) = cell { String::from_utf8(bytes).ok() } else { None };
         let rows = inputs.iter().flat_map(|input| cells(input.host.column(column))).map(text);
@@ -160,7 +160,7 @@ fn memory_does_not_grow_with_the_batches(device: &Device) {
     let query = Query::new(1, [(Rows, 1), (Max, 1)]);
     let mut aggregator = query.aggregator(&input);
     let mut peak_after = |batches| {
-        (0..batches).for_each(|_| aggregator.push(&input.there, &ctx).unwrap());
+        (0..batches).for_each(|_| aggregator.push(&input.on_device, &ctx).unwrap());
         temp.usage().peak_bytes
     };
     let (early, late) = (peak_after(100), peak_after(400));
@@ -204,7 +204,7 @@ fn a_batch_that_fails_adds_nothing(device: &Device) {
     let mut aggregator = Aggregator::new(&aggregates, &["c0"], None).unwrap();
     assert_fails(aggregator.finish(ctx, out), InvalidArgument, "there is no batch");
 
-    let mut push = |columns: &[ArrayRef]| aggregator.push(&Input::new(&rig, columns).there, ctx);
+    let mut push = |columns: &[ArrayRef]| aggregator.push(&Input::new(&rig, columns).on_device, ctx);
     // A batch that fails does not set the types either.
     assert_fails(push(&[floats([1.0])]), InvalidArgument, "batch 0");
     push(&[int64s([7, 7]), int64s([1, 2])]).unwrap();

@@ -1,11 +1,13 @@
+//! `cast` and `try_cast` between numbers and booleans.
+
 use arrow_buffer::i256;
 use arrow_cast::cast;
 use arrow_select::nullif::nullif;
 
-use crate::expressions::{check, edges, run};
+use crate::expressions::{check, edge_values, run};
 use crate::support::*;
 
-device_tests![integers_fit_or_fail, floats_and_booleans_fit_or_fail, a_fraction_goes_only_when_asked];
+device_tests![integers_fit_or_fail, floats_and_booleans_fit_or_fail, a_fraction_is_dropped_only_when_asked];
 
 /// A cast keeps the value, except that a float may round to a narrower one and anything may be a boolean.
 fn fits(before: &Cell, after: &Cell, to: &DataType) -> bool {
@@ -44,19 +46,19 @@ fn check_casts(rig: &Rig, values: ArrayRef) {
 fn integers_fit_or_fail(device: &Device) {
     use DataType::*;
     let rig = Rig::new(device);
-    [UInt8, Int16, UInt32, Int64, UInt64].iter().for_each(|from| check_casts(&rig, edges(from)));
-    let days = cast(&edges(&Int32), &Date32).unwrap();
-    check(&rig, &col("c0").cast(Int32), &[days], &edges(&Int32));
+    [UInt8, Int16, UInt32, Int64, UInt64].iter().for_each(|from| check_casts(&rig, edge_values(from)));
+    let days = cast(&edge_values(&Int32), &Date32).unwrap();
+    check(&rig, &col("c0").cast(Int32), &[days], &edge_values(&Int32));
 }
 
 fn floats_and_booleans_fit_or_fail(device: &Device) {
     use DataType::*;
     let rig = Rig::new(device);
-    [Float16, Float32, Float64].iter().for_each(|from| check_casts(&rig, edges(from)));
+    [Float16, Float32, Float64].iter().for_each(|from| check_casts(&rig, edge_values(from)));
     check_casts(&rig, Arc::new(BooleanArray::from(vec![Some(true), None, Some(false)])));
 }
 
-fn a_fraction_goes_only_when_asked(device: &Device) {
+fn a_fraction_is_dropped_only_when_asked(device: &Device) {
     let rig = Rig::new(device);
     let column: [ArrayRef; 1] = [Arc::new(Float32Array::from(vec![2.0, -1.9, 127.9]))];
     check(&rig, &col("c0").trunc().cast(DataType::Int8), &column, &Int8Array::from(vec![2, -1, 127]));

@@ -1,9 +1,11 @@
+//! `concat` of arrays and of batches.
+
 use crate::support::*;
 
 device_tests![
-    every_type_joins_as_in_the_model,
+    every_type_is_concatenated_as_in_the_model,
     pieces_meet_at_any_bit_and_byte,
-    sliced_strings_join,
+    sliced_strings_are_concatenated,
     a_dictionary_that_all_have_is_not_repeated,
     dictionaries_too_many_for_their_keys_are_merged,
     columns_are_matched_by_name,
@@ -12,10 +14,10 @@ device_tests![
 
 fn check(rig: &Rig, parts: &[(RecordBatch, DeviceRecordBatch)]) {
     let expected = parts.iter().map(|(batch, _)| Table::of(batch)).reduce(Table::followed_by).unwrap();
-    rig.assert_rows(concat(parts.iter().map(|(_, there)| there), &rig.ctx, &rig.out), &expected);
+    rig.assert_rows(concat(parts.iter().map(|(_, on_device)| on_device), &rig.ctx, &rig.out), &expected);
 }
 
-fn every_type_joins_as_in_the_model(device: &Device) {
+fn every_type_is_concatenated_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     let [a, b, none] =
         [(37, 0.3), (20, 0.0), (0, 0.5)].map(|(rows, nulls)| rig.batch(&data_types(), rows, nulls));
@@ -27,33 +29,34 @@ fn every_type_joins_as_in_the_model(device: &Device) {
 
 fn pieces_meet_at_any_bit_and_byte(device: &Device) {
     let rig = Rig::new(device);
-    let mut parts: Vec<_> = shapes().map(|(rows, nulls)| rig.batch(&layouts(), rows, nulls)).collect();
-    let (batch, there) = parts[8].clone();
-    parts.extend((0..70).map(|row| (batch.slice(row, row % 9), there.slice(row, row % 9).unwrap())));
+    let mut parts: Vec<_> =
+        lengths_and_null_shares().map(|(rows, nulls)| rig.batch(&layouts(), rows, nulls)).collect();
+    let (batch, on_device) = parts[8].clone();
+    parts.extend((0..70).map(|row| (batch.slice(row, row % 9), on_device.slice(row, row % 9).unwrap())));
     check(&rig, &parts);
     let types = [DataType::Boolean, DataType::Decimal256(76, 0)];
     check(&rig, &[rig.batch(&types, 3, 0.5), rig.batch(&types, 70_000, 0.5)]);
 }
 
-fn sliced_strings_join(device: &Device) {
+fn sliced_strings_are_concatenated(device: &Device) {
     let rig = Rig::new(device);
-    let first = rig.up(&StringArray::from(vec!["a", "bb", "ccc"])).slice(1, 2).unwrap();
-    let second = rig.up(&StringArray::from(vec!["w", "xx", "y"])).slice(2, 1).unwrap();
+    let first = rig.upload_array(&StringArray::from(vec!["a", "bb", "ccc"])).slice(1, 2).unwrap();
+    let second = rig.upload_array(&StringArray::from(vec!["w", "xx", "y"])).slice(2, 1).unwrap();
     assert_eq!(
-        *rig.down(concat([&first, &second], &rig.ctx, &rig.out)),
+        *rig.download(concat([&first, &second], &rig.ctx, &rig.out)),
         StringArray::from(vec!["bb", "ccc", "y"])
     );
 }
 
 fn a_dictionary_that_all_have_is_not_repeated(device: &Device) {
     let rig = Rig::new(device);
-    let names = rig.up(&["EWR", "JFK", "EWR"].into_iter().collect::<DictionaryArray<Int8Type>>());
+    let names = rig.upload_array(&["EWR", "JFK", "EWR"].into_iter().collect::<DictionaryArray<Int8Type>>());
     let joined = concat([&names; 100], &rig.ctx, &rig.out).unwrap();
     assert_eq!((joined.len(), joined.children()[0].len()), (300, 2));
 
-    // Received batches describe one dictionary anew each time. Joined, these would be too many for their keys.
+    // Received batches describe one dictionary anew each time. Concatenated, these would be too many for their keys.
     let values = StringViewArray::from_iter_values((0..100).map(|value| value.to_string()));
-    let first = rig.up(&DictionaryArray::new(Int8Array::from(vec![99]), Arc::new(values)));
+    let first = rig.upload_array(&DictionaryArray::new(Int8Array::from(vec![99]), Arc::new(values)));
     let values =
         DeviceArray::try_new(DataType::Utf8View, 100, None, first.children()[0].buffers().to_vec(), []);
     let second =
@@ -67,7 +70,7 @@ fn dictionaries_too_many_for_their_keys_are_merged(device: &Device) {
         let keys = Int8Array::from_iter_values((0..values.len()).map(|key| key as i8));
         let batch =
             batch_of(&[Arc::new(DictionaryArray::new(keys, Arc::new(Int32Array::from_iter_values(values))))]);
-        (batch.clone(), rig.up_batch(&batch))
+        (batch.clone(), rig.upload_batch(&batch))
     };
     check(&rig, &[part(0..100), part(0..28)]);
     check(&rig, &[part(0..100), part(5..105)]);
@@ -77,7 +80,8 @@ fn dictionaries_too_many_for_their_keys_are_merged(device: &Device) {
 
 fn columns_are_matched_by_name(device: &Device) {
     let rig = Rig::new(device);
-    let join = |parts: [RecordBatch; 2]| concat(&parts.map(|part| rig.up_batch(&part)), &rig.ctx, &rig.out);
+    let join =
+        |parts: [RecordBatch; 2]| concat(&parts.map(|part| rig.upload_batch(&part)), &rig.ctx, &rig.out);
     let first = record_batch!(("price", Int64, [100]), ("count", Int64, [1])).unwrap();
     let swapped = record_batch!(("count", Int64, [2]), ("price", Int64, [200])).unwrap();
     let both = record_batch!(("price", Int64, [100, 200]), ("count", Int64, [1, 2])).unwrap();
@@ -100,7 +104,7 @@ fn inputs_must_be_alike(device: &Device) {
     let strict =
         RecordBatch::try_from_iter([("c0", Arc::new(Int8Array::from(vec![1])) as ArrayRef)]).unwrap();
     assert_fails(
-        join(&[rig.up_batch(&strict), of(&[DataType::Int8])]),
+        join(&[rig.upload_batch(&strict), of(&[DataType::Int8])]),
         kind,
         "column \"c0\": it would get nulls",
     );

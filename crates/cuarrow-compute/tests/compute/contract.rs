@@ -1,3 +1,5 @@
+//! The resource contract of the built-in operations: results lie on `out`, and nothing leaks when memory runs out.
+
 use arrow_schema::UnionMode;
 use cuarrow_memory::Statistics;
 
@@ -10,13 +12,13 @@ use crate::support::*;
 
 device_tests![
     picking_rows_keeps_the_contract,
-    joining_keeps_the_contract,
+    concatenating_keeps_the_contract,
     calculating_keeps_the_contract,
     ordering_keeps_the_contract,
     a_filter_takes_only_its_result_from_out,
     aggregating_keeps_the_contract,
     aggregating_in_batches_keeps_the_contract,
-    joining_by_keys_keeps_the_contract,
+    joining_keeps_the_contract,
     a_join_table_lies_on_out,
     choosing_rows_by_keys_keeps_the_contract,
     growing_a_hash_table_keeps_the_contract: cuda,
@@ -60,7 +62,7 @@ fn picking_rows_keeps_the_contract(device: &Device) {
     }
 }
 
-fn joining_keeps_the_contract(device: &Device) {
+fn concatenating_keeps_the_contract(device: &Device) {
     let rig = Rig::new(device);
     for (first, second) in one_of_each_layout(&rig, 20).iter().zip(&one_of_each_layout(&rig, 7)) {
         assert_resource_contract(device, |ctx, out| concat([first, second], ctx, out));
@@ -94,13 +96,13 @@ fn ordering_keeps_the_contract(device: &Device) {
 fn a_filter_takes_only_its_result_from_out(device: &Device) {
     let rig = Rig::new(device);
     let (values, mask) = (
-        rig.up(&Int32Array::from(vec![Some(4), None, Some(6)])),
-        rig.up(&BooleanArray::from(vec![true, true, false])),
+        rig.upload_array(&Int32Array::from(vec![Some(4), None, Some(6)])),
+        rig.upload_array(&BooleanArray::from(vec![true, true, false])),
     );
     let report = assert_resource_contract(device, |ctx, out| filter(&values, &mask, ctx, out));
     let kept = filter(&values, &mask, &rig.ctx, &rig.out).unwrap();
     assert_eq!(report.out.total_bytes, 8 + kept.validity().unwrap().len());
-    assert_eq!(*rig.down(Ok(kept)), Int32Array::from(vec![Some(4), None]));
+    assert_eq!(*rig.download(Ok(kept)), Int32Array::from(vec![Some(4), None]));
 }
 
 /// A key of each kind: one that a kernel writes, one that is gathered, and two whose results share buffers.
@@ -142,21 +144,23 @@ fn aggregating_in_batches_keeps_the_contract(device: &Device) {
         let (input, query) = (keyed(&rig, &data_type, 20), Query::new(1, measures));
         assert_resource_contract(device, |ctx, out| {
             let mut aggregator = query.aggregator(&input);
-            aggregator.push(&input.there, ctx)?;
-            aggregator.push(&input.slice(3, 9).there, ctx)?;
+            aggregator.push(&input.on_device, ctx)?;
+            aggregator.push(&input.slice(3, 9).on_device, ctx)?;
             aggregator.finish(ctx, out)
         });
     }
 }
 
-fn joining_by_keys_keeps_the_contract(device: &Device) {
+fn joining_keeps_the_contract(device: &Device) {
     let rig = Rig::new(device);
     let check = |left: &DeviceRecordBatch, right: &DeviceRecordBatch, how| {
         assert_resource_contract(device, |ctx, out| join(left, right, &["c0"], how, ctx, out));
     };
-    let (repeated, unique) =
-        (keyed(&rig, &DataType::Int64, 20).there, rig.up_batch(&batch_of(&[int64s(0..9), int64s(0..9)])));
-    let narrow = rig.up_batch(&batch_of(&[stored(&DataType::Int8, (5..20).map(Some))]));
+    let (repeated, unique) = (
+        keyed(&rig, &DataType::Int64, 20).on_device,
+        rig.upload_batch(&batch_of(&[int64s(0..9), int64s(0..9)])),
+    );
+    let narrow = rig.upload_batch(&batch_of(&[stored(&DataType::Int8, (5..20).map(Some))]));
     for how in JOIN_TYPES {
         let few = repeated.slice(2, 9).unwrap();
         check(&repeated, &few, how);
@@ -165,7 +169,7 @@ fn joining_by_keys_keeps_the_contract(device: &Device) {
     }
     check(&narrow, &unique, JoinType::Inner);
     for data_type in key_types() {
-        check(&keyed(&rig, &data_type, 20).there, &keyed(&rig, &data_type, 7).there, JoinType::Full);
+        check(&keyed(&rig, &data_type, 20).on_device, &keyed(&rig, &data_type, 7).on_device, JoinType::Full);
     }
     for payload in one_of_each_layout(&rig, 9) {
         let right = with_key(&unique, &payload).slice(2, 5).unwrap();
@@ -173,7 +177,7 @@ fn joining_by_keys_keeps_the_contract(device: &Device) {
     }
 }
 
-/// The first column of each.
+/// A batch of the first column of `key` and the first column of `payload`.
 fn with_key(key: &DeviceRecordBatch, payload: &DeviceRecordBatch) -> DeviceRecordBatch {
     let columns = [key, payload].map(|batch| batch.columns()[0].clone());
     let schema = schema_of(&columns.each_ref().map(|column| column.data_type().clone()));
@@ -185,7 +189,7 @@ fn a_join_table_lies_on_out(device: &Device) {
     let wide = Input::new(&rig, &vec![stored(&DataType::Int8, [1, 2, 1].map(Some)); 17]);
     let inputs = key_types().map(|data_type| (keyed(&rig, &data_type, 20), 1));
     for (input, keys) in inputs.into_iter().chain([(wide, 17)]) {
-        let (batch, on) = (&input.there, input.names(keys));
+        let (batch, on) = (&input.on_device, input.names(keys));
         let [temp, home] = [(); 2].map(|()| Statistics::new(&rig.out));
         let ctx = ExecContext::builder(device).temp(&temp).build().unwrap();
         let table = JoinTable::new(batch, &on, &ctx, &home).unwrap();
@@ -205,7 +209,7 @@ fn a_join_table_lies_on_out(device: &Device) {
 
 fn choosing_rows_by_keys_keeps_the_contract(device: &Device) {
     let rig = Rig::new(device);
-    for batch in key_types().map(|data_type| keyed(&rig, &data_type, 20).there) {
+    for batch in key_types().map(|data_type| keyed(&rig, &data_type, 20).on_device) {
         assert_resource_contract(device, |ctx, out| distinct(&batch, &["c0"], ctx, out));
         assert_resource_contract(device, |ctx, out| encode(&batch.columns()[0], ctx, out));
         assert_resource_contract(device, |ctx, out| {
@@ -215,8 +219,8 @@ fn choosing_rows_by_keys_keeps_the_contract(device: &Device) {
             assert_resource_contract(device, |ctx, out| top_k(&batch, k, &[("c0", true)], ctx, out));
         }
     }
-    // On a GPU these take a round, in which the larger `k` sorts its candidates.
-    let batch = rig.up_batch(&batch_of(&[row_numbers(sized(device, 2000, 150_000))]));
+    // On a GPU this many rows need a round of chunks, in which the larger `k` sorts its candidates.
+    let batch = rig.upload_batch(&batch_of(&[row_numbers(rows_for_device(device, 2000, 150_000))]));
     for k in [100, 1100] {
         let report = assert_resource_contract(device, |ctx, out| top_k(&batch, k, &[("c0", true)], ctx, out));
         assert_eq!(report.out.total_bytes, 8 * k);

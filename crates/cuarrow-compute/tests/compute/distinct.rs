@@ -26,7 +26,8 @@ fn with_no_names_every_column_is_a_key(device: &Device) {
             &[0, 1].map(|at| texts(pairs.iter().map(|pair| Some(pair[at]).filter(|text| *text != "null")))),
         )
     };
-    let input = rig.up_batch(&rows(&[["a", "b"], ["b", "null"], ["a", "b"], ["null", "b"], ["b", "null"]]));
+    let input =
+        rig.upload_batch(&rows(&[["a", "b"], ["b", "null"], ["a", "b"], ["null", "b"], ["b", "null"]]));
     rig.assert_same(
         distinct(&input, &[], &rig.ctx, &rig.out),
         &rows(&[["a", "b"], ["b", "null"], ["null", "b"]]),
@@ -36,7 +37,7 @@ fn with_no_names_every_column_is_a_key(device: &Device) {
 
 fn the_first_row_wins_however_the_keys_are_spread(device: &Device) {
     // On a GPU, a block samples rows at random in a second round. A key's first row may come before the one it samples.
-    let (rig, rows) = (Rig::new(device), sized(device, 5000, 2_200_000));
+    let (rig, rows) = (Rig::new(device), rows_for_device(device, 5000, 2_200_000));
     let mut random = SmallRng::seed_from_u64(1);
     let groups: Vec<_> = (0..rows).map(|row| row / 200 + random.random_range(0..20)).collect();
     let mut is_seen = vec![false; rows];
@@ -52,14 +53,14 @@ fn the_first_row_wins_however_the_keys_are_spread(device: &Device) {
         let input = Input::new(&rig, &[key, numbers.clone()]);
         let expected: Vec<_> =
             input.host.columns().iter().map(|column| picked(column, firsts.iter().copied())).collect();
-        rig.assert_same(distinct(&input.there, &["c0"], &rig.ctx, &rig.out), &batch_of(&expected));
+        rig.assert_same(distinct(&input.on_device, &["c0"], &rig.ctx, &rig.out), &batch_of(&expected));
     }
 }
 
 fn a_dictionary_is_not_encoded_again(device: &Device) {
     let rig = Rig::new(device);
-    let (array, there) = generated(&dictionary_of(DataType::UInt8, DataType::Utf8), 40, 0.2, &rig.ctx);
-    let found = rig.down(encode(&there, &rig.ctx, &rig.out));
+    let (array, on_device) = generated(&dictionary_of(DataType::UInt8, DataType::Utf8), 40, 0.2, &rig.ctx);
+    let found = rig.download(encode(&on_device, &rig.ctx, &rig.out));
     assert_eq!((found.data_type(), cells(&found)), (array.data_type(), cells(&array)));
 }
 

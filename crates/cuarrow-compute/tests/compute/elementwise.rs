@@ -1,3 +1,5 @@
+//! `Elementwise`, with every type of input and output.
+
 use crate::support::*;
 
 device_tests![
@@ -9,7 +11,7 @@ device_tests![
     lists_are_written_with_their_null_items,
     scalars_cause_no_recompile,
     a_multiply_and_an_add_round_twice,
-    it_keeps_the_contract_and_compiles_once,
+    a_function_keeps_the_contract_and_compiles_once,
     pushing_keeps_the_contract,
     bytes_that_are_not_text_are_an_error,
     inputs_are_checked,
@@ -62,7 +64,7 @@ fn a_null_under_two_dictionaries_is_null(device: &Device) {
         DictionaryArray::new(Int8Array::from(vec![1, 0]), Arc::new(Int32Array::from(vec![Some(5), None])));
     let outer = DictionaryArray::new(Int8Array::from(vec![0, 1]), Arc::new(inner));
     let copy = try_function(&[("x", outer.data_type().clone())], "x", DataType::Int32).unwrap();
-    let found = rig.down(copy.apply(&[&rig.up(&outer)], &rig.ctx, &rig.out));
+    let found = rig.download(copy.apply(&[&rig.upload_array(&outer)], &rig.ctx, &rig.out));
     assert_eq!(*found, Int32Array::from(vec![None, Some(5)]));
 }
 
@@ -70,7 +72,7 @@ fn every_flat_type_is_copied_or_refused(device: &Device) {
     use DataType::*;
     let (rig, mut refused) = (Rig::new(device), vec![]);
     for data_type in flat_types().into_iter().filter(|data_type| !matches!(data_type, Dictionary(..))) {
-        let (array, there) = generated(&data_type, 70, 0.2, &rig.ctx);
+        let (array, on_device) = generated(&data_type, 70, 0.2, &rig.ctx);
         let (source, output) = match data_type {
             Utf8 | LargeUtf8 | Binary | LargeBinary => ("out.push(x);", data_type.clone()),
             Utf8View | BinaryView | FixedSizeBinary(_) => ("out.push(x);", Binary),
@@ -78,7 +80,7 @@ fn every_flat_type_is_copied_or_refused(device: &Device) {
         };
         match try_function(&[("x", data_type.clone())], source, output) {
             Ok(copy) => {
-                assert_eq!(cells(&rig.down(copy.apply(&[&there], &rig.ctx, &rig.out))), cells(&array))
+                assert_eq!(cells(&rig.download(copy.apply(&[&on_device], &rig.ctx, &rig.out))), cells(&array))
             }
             failed => {
                 assert_fails(failed, ErrorKind::Unsupported, &data_type.to_string());
@@ -94,14 +96,14 @@ fn text_is_read_in_every_layout(device: &Device) {
     use DataType::*;
     let (rig, upper) = (Rig::new(device), try_function(&[("s", Utf8)], UPPER, Utf8).unwrap());
     for data_type in [Utf8, LargeUtf8, Utf8View, Dictionary(Int16.into(), Utf8.into())] {
-        for (rows, nulls) in shapes() {
-            let (words, there) = generated(&data_type, rows, nulls, &rig.ctx);
+        for (rows, nulls) in lengths_and_null_shares() {
+            let (words, on_device) = generated(&data_type, rows, nulls, &rig.ctx);
             let upper_case = |cell| match cell {
                 Cell::Bytes(bytes) => Cell::Bytes(bytes.to_ascii_uppercase()),
                 null => null,
             };
             let expected: Vec<_> = cells(&words).into_iter().map(upper_case).collect();
-            let found = rig.down(upper.apply(&[&there], &rig.ctx, &rig.out));
+            let found = rig.download(upper.apply(&[&on_device], &rig.ctx, &rig.out));
             assert!(cells(&found) == expected, "{rows} rows of {data_type}");
         }
     }
@@ -114,7 +116,7 @@ fn lists_are_read_in_every_layout(device: &Device) {
     for data_type in
         [List(item.clone()), LargeList(item.clone()), ListView(item.clone()), FixedSizeList(item, 3)]
     {
-        let (lists, there) = generated(&data_type, 300, 0.2, &rig.ctx);
+        let (lists, on_device) = generated(&data_type, 300, 0.2, &rig.ctx);
         let join = try_function(&[("words", data_type.clone())], source, LargeUtf8).unwrap();
         let text = |item| if let Cell::Bytes(bytes) = item { bytes } else { b"?".to_vec() };
         let joined = |cell| match cell {
@@ -122,7 +124,10 @@ fn lists_are_read_in_every_layout(device: &Device) {
             null => null,
         };
         let expected: Vec<_> = cells(&lists).into_iter().map(joined).collect();
-        assert!(cells(&rig.down(join.apply(&[&there], &rig.ctx, &rig.out))) == expected, "{data_type}");
+        assert!(
+            cells(&rig.download(join.apply(&[&on_device], &rig.ctx, &rig.out))) == expected,
+            "{data_type}"
+        );
     }
 }
 
@@ -133,16 +138,16 @@ fn lists_are_written_with_their_null_items(device: &Device) {
         "for (i64 i = x.len - 1; i >= 0; i--) if (x.is_valid(i)) out.push(x[i]); else out.push_null();";
     let lists = [Boolean, Int16, Decimal128(38, 2), Utf8].map(|item| DataType::new_list(item, true));
     for data_type in lists.into_iter().chain([DataType::new_large_list(LargeBinary, true)]) {
-        let reverse = of_x(source, data_type.clone());
+        let reverse = function_of_x(source, data_type.clone());
         for (rows, nulls) in [(0, 0.0), (33, 1.0), (257, 0.0), (5000, 0.3)] {
-            let (lists, there) = generated(&data_type, rows, nulls, &rig.ctx);
+            let (lists, on_device) = generated(&data_type, rows, nulls, &rig.ctx);
             let mut expected = cells(&lists);
             for cell in &mut expected {
                 if let Cell::Items(items) = cell {
                     items.reverse();
                 }
             }
-            let found = rig.down(reverse.apply(&[&there], &rig.ctx, &rig.out));
+            let found = rig.download(reverse.apply(&[&on_device], &rig.ctx, &rig.out));
             assert!(
                 found.data_type() == &data_type && cells(&found) == expected,
                 "{rows} rows of {data_type}"
@@ -157,14 +162,14 @@ fn scalars_cause_no_recompile(device: &Device) {
         let inputs = [("s", DataType::Utf8), ("end", DataType::Utf8), ("times", DataType::UInt8)];
         let source = "out.push(s); for (int i = 0; i < times; i++) out.push(end);";
         let pad = try_function(&inputs, source, DataType::Utf8).unwrap();
-        let words = rig.up(&StringArray::from(vec![Some("a"), None, Some("")]));
+        let words = rig.upload_array(&StringArray::from(vec![Some("a"), None, Some("")]));
         let call =
-            |end, times| rig.down(pad.call(&[Operand::Column(&words), end, times], &rig.ctx, &rig.out));
+            |end, times| rig.download(pad.call(&[Operand::Column(&words), end, times], &rig.ctx, &rig.out));
         let exclaimed = call(Operand::Literal("!".into()), Operand::Literal(2.into()));
         assert_eq!(*exclaimed, StringArray::from(vec![Some("a!!"), None, Some("!!")]));
 
         let (compilations, counts) =
-            (inspect::compilations(), rig.up(&UInt8Array::from(vec![None, Some(1)])));
+            (inspect::compilations(), rig.upload_array(&UInt8Array::from(vec![None, Some(1)])));
         let [null, one] = [0, 1].map(|row| counts.slice(row, 1).unwrap());
         let asked = call(Operand::Literal("?.".into()), Operand::Scalar(&one));
         assert_eq!(*asked, StringArray::from(vec![Some("a?."), None, Some("?.")]));
@@ -178,15 +183,18 @@ fn a_multiply_and_an_add_round_twice(device: &Device) {
     let (ctx, near_one) = (ExecContext::new(device).unwrap(), 1.0 + 2_f64.powi(-30));
     let (twice, once) = (near_one * near_one - 1.0, near_one.mul_add(near_one, -1.0));
     let x = upload(&Float64Array::from(vec![near_one]), &ctx);
-    let result =
-        of_x("x * x - 1", DataType::Float64).apply(&[&x], &ctx, ctx.temp()).unwrap().to_host(&ctx).unwrap();
+    let result = function_of_x("x * x - 1", DataType::Float64)
+        .apply(&[&x], &ctx, ctx.temp())
+        .unwrap()
+        .to_host(&ctx)
+        .unwrap();
     assert!(twice != once && result.as_primitive::<Float64Type>().value(0) == twice);
 }
 
-fn it_keeps_the_contract_and_compiles_once(device: &Device) {
+fn a_function_keeps_the_contract_and_compiles_once(device: &Device) {
     let ctx = ExecContext::new(device).unwrap();
     let (_, x) = generated(&DataType::Float32, 100, 0.2, &ctx);
-    let halve = |ctx: &ExecContext, out: &_| of_x("x / 2", DataType::Float32).apply(&[&x], ctx, out);
+    let halve = |ctx: &ExecContext, out: &_| function_of_x("x / 2", DataType::Float32).apply(&[&x], ctx, out);
     halve(&ctx, ctx.temp()).unwrap();
     let (compilations, report) = (inspect::compilations(), assert_resource_contract(device, halve));
     assert_eq!(
@@ -197,7 +205,7 @@ fn it_keeps_the_contract_and_compiles_once(device: &Device) {
 
 fn pushing_keeps_the_contract(device: &Device) {
     let (rig, text) = (Rig::new(device), [("s", DataType::Utf8)]);
-    let sentences = rig.up(&StringArray::from(vec![Some("to  be"), None, Some("or")]));
+    let sentences = rig.upload_array(&StringArray::from(vec![Some("to  be"), None, Some("or")]));
     let upper = try_function(&text, UPPER, DataType::Utf8).unwrap();
     let words = try_function(&text, WORDS, DataType::new_list(DataType::Utf8, true)).unwrap();
     for function in [upper, words] {
@@ -207,8 +215,10 @@ fn pushing_keeps_the_contract(device: &Device) {
 
 fn bytes_that_are_not_text_are_an_error(device: &Device) {
     let rig = Rig::new(device);
-    let first_byte = of_x("if (x.len) out.push(x[0]);", DataType::Utf8);
-    let cut = first_byte.apply(&[&rig.up(&StringArray::from(vec!["a", "é"]))], &rig.ctx, &rig.out).unwrap();
+    let first_byte = function_of_x("if (x.len) out.push(x[0]);", DataType::Utf8);
+    let cut = first_byte
+        .apply(&[&rig.upload_array(&StringArray::from(vec!["a", "é"]))], &rig.ctx, &rig.out)
+        .unwrap();
     assert_fails(validate(&cut, &rig.ctx), ErrorKind::InvalidData, "UTF");
 }
 

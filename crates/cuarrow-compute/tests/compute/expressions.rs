@@ -1,3 +1,5 @@
+//! The operators of expressions: arithmetic, comparisons and logic.
+
 use std::cmp::Ordering;
 
 use arrow_arith::{boolean, numeric};
@@ -16,7 +18,7 @@ device_tests![
     comparisons_are_as_in_the_model,
     short_expressions_are_right_in_thousands_of_rows,
     an_error_names_the_first_of_thousands_of_rows,
-    floors_are_pythons,
+    floor_division_is_as_in_python,
     an_error_counts_only_in_the_rows_that_are_selected,
     logic_and_nulls_are_as_in_arrow,
     a_product_is_rounded_before_it_is_added_at_every_length,
@@ -42,7 +44,7 @@ fn numbers() -> Vec<DataType> {
 }
 
 /// Values at the edges of every numeric type, as far as this one has them, and a null.
-pub fn edges(data_type: &DataType) -> ArrayRef {
+pub fn edge_values(data_type: &DataType) -> ArrayRef {
     let powers = [7, 8, 15, 16, 31, 32, 63, 64].map(|power| 1_i128 << power);
     let whole =
         powers.into_iter().flat_map(|power| [power - 1, power, -power, -power - 1]).chain([0, 1, -1, 3]);
@@ -64,7 +66,7 @@ fn pairs(values: &ArrayRef) -> [ArrayRef; 2] {
 }
 
 pub fn run(rig: &Rig, expr: &Expr, columns: &[ArrayRef]) -> Result<ArrayRef> {
-    evaluate(expr, &rig.up_batch(&batch_of(columns)), &rig.ctx, &rig.out)?.to_host(&rig.ctx)
+    evaluate(expr, &rig.upload_batch(&batch_of(columns)), &rig.ctx, &rig.out)?.to_host(&rig.ctx)
 }
 
 #[track_caller]
@@ -86,14 +88,14 @@ fn check_arithmetic(rig: &Rig, expr: &Expr, oracle: Oracle, [a, b]: &[ArrayRef; 
     let sound = nullif(a, &skipped).unwrap();
     check(rig, expr, &[sound.clone(), b.clone()], &oracle(&sound, b).unwrap());
     let failing: Vec<_> = (0..a.len()).filter(|&row| fails(row)).collect();
-    let there = rig.up_batch(&batch_of(&[a.clone(), b.clone()]));
+    let on_device = rig.upload_batch(&batch_of(&[a.clone(), b.clone()]));
     for &row in failing.iter().step_by(failing.len() / 20 + 1) {
         let words = match oracle(&a.slice(row, 1), &b.slice(row, 1)) {
             Err(ArrowError::DivideByZero) => "division by zero",
             _ => "overflow",
         };
         assert_fails(
-            evaluate(expr, &there.slice(row, 1).unwrap(), &rig.ctx, &rig.out),
+            evaluate(expr, &on_device.slice(row, 1).unwrap(), &rig.ctx, &rig.out),
             ErrorKind::Arithmetic,
             words,
         );
@@ -103,12 +105,12 @@ fn check_arithmetic(rig: &Rig, expr: &Expr, oracle: Oracle, [a, b]: &[ArrayRef; 
 fn checked_arithmetic_is_as_in_arrow(device: &Device) {
     let rig = Rig::new(device);
     for data_type in numbers() {
-        let operands = pairs(&edges(&data_type));
+        let operands = pairs(&edge_values(&data_type));
         for (operator, oracle) in CHECKED {
             check_arithmetic(&rig, &operator(col("c0"), col("c1")), oracle, &operands);
         }
         if !data_type.is_unsigned_integer() {
-            let values = edges(&data_type);
+            let values = edge_values(&data_type);
             check_arithmetic(&rig, &-col("c0"), |a, _| numeric::neg(a.get().0), &[values.clone(), values]);
         }
     }
@@ -117,7 +119,7 @@ fn checked_arithmetic_is_as_in_arrow(device: &Device) {
 fn wrapping_arithmetic_is_as_in_arrow(device: &Device) {
     let rig = Rig::new(device);
     for data_type in numbers().into_iter().filter(DataType::is_integer) {
-        let [a, b] = pairs(&edges(&data_type));
+        let [a, b] = pairs(&edge_values(&data_type));
         let expr =
             col("c0").wrapping_mul(col("c1")).wrapping_add(col("c0")).wrapping_sub(col("c1")).wrapping_neg();
         let sum = numeric::add_wrapping(&numeric::mul_wrapping(&a, &b).unwrap(), &a).unwrap();
@@ -146,7 +148,7 @@ fn times_add_and_subtract_as_in_arrow(device: &Device) {
         (&Date32, subtract, &Date32),
         (&Date64, subtract, &Date64),
     ] {
-        let [a, b] = pairs(&edges(if left == &Date32 { &Int32 } else { &Int64 }));
+        let [a, b] = pairs(&edge_values(if left == &Date32 { &Int32 } else { &Int64 }));
         let operands = [cast(&a, left).unwrap(), cast(&b, right).unwrap()];
         check_arithmetic(&rig, &operator(col("c0"), col("c1")), oracle, &operands);
     }
@@ -186,19 +188,23 @@ fn comparisons_are_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     for data_type in comparable() {
         let values = if numbers().contains(&data_type) {
-            edges(&data_type)
+            edge_values(&data_type)
         } else {
             Generator::new(3).array(&data_type, 25)
         };
         let [a, b] = pairs(&values);
-        let there = rig.up_batch(&batch_of(&[a.clone(), b.clone()])).slice(3, a.len() - 3).unwrap();
-        let (a, b) = (a.slice(3, there.num_rows()), b.slice(3, there.num_rows()));
-        let found = rig.down(evaluate(&compared(&col("c0"), &col("c1")), &there, &rig.ctx, &rig.out));
+        let on_device = rig.upload_batch(&batch_of(&[a.clone(), b.clone()])).slice(3, a.len() - 3).unwrap();
+        let (a, b) = (a.slice(3, on_device.num_rows()), b.slice(3, on_device.num_rows()));
+        let found = rig.download(evaluate(&compared(&col("c0"), &col("c1")), &on_device, &rig.ctx, &rig.out));
         assert_eq!(*found, compared_by_model(cells(&a).iter().zip(&cells(&b))), "{data_type}");
         if !data_type.is_integer() && !data_type.is_temporal() {
             for one in (0..6).map(|row| Scalar::new(values.slice(row, 1))) {
-                let found =
-                    rig.down(evaluate(&compared(&lit(one.clone()), &col("c1")), &there, &rig.ctx, &rig.out));
+                let found = rig.download(evaluate(
+                    &compared(&lit(one.clone()), &col("c1")),
+                    &on_device,
+                    &rig.ctx,
+                    &rig.out,
+                ));
                 let expected = compared_by_model(cells(one.get().0).iter().cycle().zip(&cells(&b)));
                 assert_eq!(*found, expected, "{data_type}");
             }
@@ -215,8 +221,8 @@ fn short_expressions_are_right_in_thousands_of_rows(device: &Device) {
         let values = Generator::new(5).null_share(0.2).array(&data_type, 12);
         let rows = UInt32Array::from_iter_values((0..2600).map(|_| random.random_range(0..12)));
         let whole = arrow_select::take::take(&values, &rows, None).unwrap();
-        let (there, [a, b]) = (rig.up(&whole), [3, 37].map(|first| whole.slice(first, 2500)));
-        let columns = [3, 37].map(|first| there.slice(first, 2500).unwrap());
+        let (on_device, [a, b]) = (rig.upload_array(&whole), [3, 37].map(|first| whole.slice(first, 2500)));
+        let columns = [3, 37].map(|first| on_device.slice(first, 2500).unwrap());
         let batch =
             DeviceRecordBatch::try_new(batch_of(&[a.clone(), b.clone()]).schema(), columns.into()).unwrap();
         let (x, y) = (|| col("c0"), || col("c1"));
@@ -239,7 +245,7 @@ fn an_error_names_the_first_of_thousands_of_rows(device: &Device) {
     }
 }
 
-fn floors_are_pythons(device: &Device) {
+fn floor_division_is_as_in_python(device: &Device) {
     let rig = Rig::new(device);
     let (quotient, rest) = (col("c0").floor_div(col("c1")), col("c0").floor_mod(col("c1")));
     let integers = |values: &[i8]| Arc::new(Int8Array::from(values.to_vec())) as ArrayRef;
@@ -319,7 +325,7 @@ fn logic_and_nulls_are_as_in_arrow(device: &Device) {
 
 fn a_product_is_rounded_before_it_is_added_at_every_length(device: &Device) {
     let (rig, mut random) = (Rig::new(device), SmallRng::seed_from_u64(1));
-    for (rows, nulls) in shapes() {
+    for (rows, nulls) in lengths_and_null_shares() {
         let mut column = |_| -> ArrayRef {
             Arc::new(
                 (0..rows + 1)
@@ -328,12 +334,12 @@ fn a_product_is_rounded_before_it_is_added_at_every_length(device: &Device) {
             )
         };
         let whole = batch_of(&[0, 1, 2].map(&mut column));
-        let (there, batch) = (rig.up_batch(&whole).slice(1, rows).unwrap(), whole.slice(1, rows));
+        let (on_device, batch) = (rig.upload_batch(&whole).slice(1, rows).unwrap(), whole.slice(1, rows));
         let sum =
             numeric::add(&numeric::mul(batch.column(0), batch.column(1)).unwrap(), batch.column(2)).unwrap();
         let expr = col("c0") * col("c1") + col("c2");
-        assert_eq!(&rig.down(evaluate(&expr, &there, &rig.ctx, &rig.out)), &sum);
-        let above = rig.down(evaluate(&expr.gt(lit(1)), &there, &rig.ctx, &rig.out));
+        assert_eq!(&rig.download(evaluate(&expr, &on_device, &rig.ctx, &rig.out)), &sum);
+        let above = rig.download(evaluate(&expr.gt(lit(1)), &on_device, &rig.ctx, &rig.out));
         assert_eq!(*above, cmp::gt(&sum, &Float64Array::new_scalar(1.0)).unwrap());
     }
 }
@@ -343,9 +349,9 @@ fn literals_and_names_cause_no_recompile(device: &Device) {
     let matches = |name: &str, word: &str, number: Option<i64>| {
         let columns: [(_, ArrayRef); 2] =
             [(name, Arc::new(StringArray::from(vec!["a"]))), ("n", Arc::new(Int64Array::from(vec![2])))];
-        let batch = rig.up_batch(&RecordBatch::try_from_iter(columns).unwrap());
+        let batch = rig.upload_batch(&RecordBatch::try_from_iter(columns).unwrap());
         let expr = col(name).eq(lit(word)).or(col("n").eq(lit(Scalar::new(Int64Array::from(vec![number])))));
-        rig.down(evaluate(&expr, &batch, &rig.ctx, &rig.out)).as_boolean().iter().next().unwrap()
+        rig.download(evaluate(&expr, &batch, &rig.ctx, &rig.out)).as_boolean().iter().next().unwrap()
     };
     assert_eq!(matches("word", "a", Some(1)), Some(true));
     let before = inspect::compilations();

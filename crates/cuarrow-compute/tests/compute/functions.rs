@@ -14,7 +14,7 @@ device_tests![
 ];
 
 fn values_of(rig: &Rig, expr: &Expr, columns: &[ArrayRef]) -> Result<ArrayRef> {
-    evaluate(expr, &rig.up_batch(&batch_of(columns)), &rig.ctx, &rig.out)?.to_host(&rig.ctx)
+    evaluate(expr, &rig.upload_batch(&batch_of(columns)), &rig.ctx, &rig.out)?.to_host(&rig.ctx)
 }
 
 fn searches_of_text_are_as_in_rust(device: &Device) {
@@ -164,7 +164,7 @@ fn a_decimal_that_outgrows_its_type_is_an_error(device: &Device) {
 fn a_part_is_found_at_the_end_of_a_long_text(device: &Device) {
     let rig = Rig::new(device);
     let texts = StringArray::from_iter_values(["yz", "y", "zy"].map(|end| "x".repeat(200) + end));
-    let batch = rig.up_batch(&batch_of(&[Arc::new(texts)]));
+    let batch = rig.upload_batch(&batch_of(&[Arc::new(texts)]));
     let found = evaluate(&col("c0").contains(lit("yz")), &batch, &rig.ctx, &rig.out);
-    assert_eq!(*rig.down(found), BooleanArray::from(vec![true, false, false]));
+    assert_eq!(*rig.download(found), BooleanArray::from(vec![true, false, false]));
 }

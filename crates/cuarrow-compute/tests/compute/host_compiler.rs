@@ -13,7 +13,11 @@ device_tests![
 
 fn double(device: &Device) -> Result<DeviceArray> {
     let ctx = ExecContext::new(device)?;
-    of_x("2 * x", DataType::UInt8).apply(&[&upload(&UInt8Array::from(vec![1]), &ctx)], &ctx, ctx.temp())
+    function_of_x("2 * x", DataType::UInt8).apply(
+        &[&upload(&UInt8Array::from(vec![1]), &ctx)],
+        &ctx,
+        ctx.temp(),
+    )
 }
 
 fn a_missing_compiler_says_so(device: &Device) {
@@ -26,7 +30,7 @@ fn a_missing_compiler_says_so(device: &Device) {
 fn built_in_operations_need_no_compiler(device: &Device) {
     let process = Peer::spawn_with(device, &[("CXX", "/no/such/c++")], |device, _| {
         let rig = Rig::new(device);
-        let lengths = rig.up(&Int8Array::from(vec![Some(2), None]));
+        let lengths = rig.upload_array(&Int8Array::from(vec![Some(2), None]));
         assert_eq!(offsets::<i32>(&lengths, &rig.ctx, &rig.out).unwrap().1, 2);
         assert!(validity([&lengths], &rig.ctx, &rig.out).unwrap().is_some());
         assert_eq!(inspect::compilations(), 0);

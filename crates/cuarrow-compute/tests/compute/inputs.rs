@@ -9,7 +9,7 @@ use crate::support::*;
 #[derive(Clone)]
 pub struct Input {
     pub host: RecordBatch,
-    pub there: DeviceRecordBatch,
+    pub on_device: DeviceRecordBatch,
 }
 
 impl Input {
@@ -19,7 +19,7 @@ impl Input {
     }
 
     pub fn of(rig: &Rig, host: RecordBatch) -> Self {
-        Self { there: rig.up_batch(&host), host }
+        Self { on_device: rig.upload_batch(&host), host }
     }
 
     /// Leaves out the first three rows, so that the others are at an odd offset.
@@ -28,7 +28,7 @@ impl Input {
     }
 
     pub fn slice(&self, first: usize, rows: usize) -> Self {
-        Self { host: self.host.slice(first, rows), there: self.there.slice(first, rows).unwrap() }
+        Self { host: self.host.slice(first, rows), on_device: self.on_device.slice(first, rows).unwrap() }
     }
 
     pub fn rows(&self) -> usize {
@@ -42,7 +42,7 @@ impl Input {
 }
 
 /// A GPU chooses its method by the number of rows. The host device has one method, and is slow in a debug build.
-pub fn sized(device: &Device, on_host: usize, on_gpu: usize) -> usize {
+pub fn rows_for_device(device: &Device, on_host: usize, on_gpu: usize) -> usize {
     if device.cuda_ordinal().is_some() { on_gpu } else { on_host }
 }
 
@@ -86,7 +86,7 @@ pub fn dictionary_of(key: DataType, values: DataType) -> DataType {
 pub fn picked(array: &dyn Array, rows: impl IntoIterator<Item = usize>) -> ArrayRef {
     let rows = UInt32Array::from_iter_values(rows.into_iter().map(|row| row as u32));
     match array.data_type() {
-        // arrow-rs loses the length of these.
+        // arrow-rs loses the length of arrays of this type.
         DataType::FixedSizeBinary(0) => {
             let nulls = rows.values().iter().map(|&row| array.is_valid(row as usize)).collect();
             let builder = ArrayData::builder(array.data_type().clone()).len(rows.len()).nulls(Some(nulls));
@@ -137,7 +137,7 @@ impl ColumnMaker {
         int64s(self.each(nulls, |_, random| random.random_range(0..limit)))
     }
 
-    /// Numbers of both signs, if the type has them, which are small enough to add up 65,536 of.
+    /// Numbers of both signs, if the type has them, small enough that a sum of 65,536 of them fits.
     pub fn summable(&mut self, data_type: &DataType, nulls: f64) -> ArrayRef {
         use DataType::*;
         let bits: u8 = match data_type {

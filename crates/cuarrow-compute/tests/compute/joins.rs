@@ -34,7 +34,7 @@ fn side(rig: &Rig, keys: &[ArrayRef]) -> Input {
     Input::new(rig, &[keys, &[row_numbers(keys[0].len())]].concat())
 }
 
-/// Joins the two in both orders.
+/// Checks the joins with each of the two inputs on the left.
 #[track_caller]
 fn check_both_ways(rig: &Rig, [a, b]: [&Input; 2], keys: usize, types: &[JoinType]) {
     Sides { left: a, right: b, keys }.check(rig, types);
@@ -54,7 +54,7 @@ fn every_join_is_as_in_the_model_with_either_side_smaller(device: &Device) {
         (1, 1, 0.0),
         (31, 33, 0.2),
         (64, 257, 0.0),
-        (sized(device, 200, 2049), sized(device, 300, 8193), 0.1),
+        (rows_for_device(device, 200, 2049), rows_for_device(device, 300, 8193), 0.1),
     ] {
         for [is_small_unique, is_large_unique] in [[true, true], [true, false], [false, true], [false, false]]
         {
@@ -80,11 +80,11 @@ fn sides_that_match_wholly_or_not_at_all_are_as_in_the_model(device: &Device) {
     for (left, right) in all.iter().flat_map(|left| all.iter().map(move |right| (left, right))) {
         let (sides, table) = (
             Sides { left, right, keys: 1 },
-            JoinTable::new(&right.there, &["c0"], &rig.ctx, &rig.out).unwrap(),
+            JoinTable::new(&right.on_device, &["c0"], &rig.ctx, &rig.out).unwrap(),
         );
         sides.check(&rig, &JOIN_TYPES);
         for how in JOIN_TYPES {
-            sides.assert_result(table.join(&left.there, how, &rig.ctx, &rig.out), how, &rig.ctx);
+            sides.assert_result(table.join(&left.on_device, how, &rig.ctx, &rig.out), how, &rig.ctx);
         }
     }
 }
@@ -92,7 +92,7 @@ fn sides_that_match_wholly_or_not_at_all_are_as_in_the_model(device: &Device) {
 fn a_common_key_pairs_all_of_its_rows(device: &Device) {
     let rig = Rig::new(device);
     // On a GPU, one probe row has several tiles of pairs, and many rows in a row have none.
-    let rows = sized(device, 300, 17_000);
+    let rows = rows_for_device(device, 300, 17_000);
     let common = ColumnMaker::of(rows)
         .each(0.001, |row, random| if random.random_bool(0.99) { -1 } else { row as i64 });
     let rare = (0..rows as i64 + 9).map(|row| if [0, rows as i64 / 2].contains(&row) { -1 } else { row });
@@ -107,7 +107,7 @@ fn a_common_key_pairs_all_of_its_rows(device: &Device) {
 
 fn large_sides_with_repeated_keys_are_as_in_the_model(device: &Device) {
     // On a GPU the smaller side outgrows the first table, and is indexed directly. The larger has keys beyond both its ends.
-    let (rig, rows) = (Rig::new(device), sized(device, 1000, 330_000));
+    let (rig, rows) = (Rig::new(device), rows_for_device(device, 1000, 330_000));
     let small = ColumnMaker::of(rows).each(0.01, |row, _| (row - row / 10) as i64);
     let large =
         ColumnMaker::of(rows + 1).each(0.01, |_, random| random.random_range(-500..rows as i64 + 500));
@@ -189,7 +189,7 @@ fn dictionaries_match_by_value(device: &Device) {
     };
     let [left, right] =
         [["p", "q"], ["q", "z"]].map(|values| encoded(vec![Some(0), Some(1)], &values.map(Some)));
-    let found = join(&left.there, &right.there, &["c0"], JoinType::Left, &rig.ctx, &rig.out).unwrap();
+    let found = join(&left.on_device, &right.on_device, &["c0"], JoinType::Left, &rig.ctx, &rig.out).unwrap();
     let expected = batch_of(&[texts([Some("p"), Some("q")]), int64s([0, 1]), int64s([None, Some(0)])]);
     assert_eq!(rows_of(&found.to_host(&rig.ctx).unwrap()), rows_of(&expected));
 
@@ -229,8 +229,8 @@ fn a_payload_that_cannot_be_null_is_refused_only_without_a_match(device: &Device
     let right = &Input::new(&rig, &[int64s([1, 2]), ColumnMaker::of(2).generated(&union, 0.0)]);
     Sides { left: &side(&rig, &[int64s([2, 2, 1])]), right, keys: 1 }.check(&rig, &JOIN_TYPES);
     let found = join(
-        &side(&rig, &[int64s([2, 5, 1])]).there,
-        &right.there,
+        &side(&rig, &[int64s([2, 5, 1])]).on_device,
+        &right.on_device,
         &["c0"],
         JoinType::Left,
         &rig.ctx,
@@ -242,7 +242,7 @@ fn a_payload_that_cannot_be_null_is_refused_only_without_a_match(device: &Device
 /// A batch of columns that cannot be null.
 fn named(rig: &Rig, columns: &[(&str, &[i64])]) -> DeviceRecordBatch {
     let columns = columns.iter().map(|&(name, values)| (name, int64s(values.iter().copied()), false));
-    rig.up_batch(&RecordBatch::try_from_iter_with_nullable(columns).unwrap())
+    rig.upload_batch(&RecordBatch::try_from_iter_with_nullable(columns).unwrap())
 }
 
 fn keys_may_have_other_names_and_places(device: &Device) {
@@ -278,8 +278,8 @@ fn a_side_whose_rows_each_appear_once_is_shared(device: &Device) {
     let rig = Rig::new(device);
     let (left, right) = (side(&rig, &[ColumnMaker::of(100).below(10, 0.0)]), side(&rig, &[int64s(0..10)]));
     for (right, how) in [(&right, JoinType::Inner), (&right.slice(0, 5), JoinType::Left)] {
-        let found = join(&left.there, &right.there, &["c0"], how, &rig.ctx, &rig.out).unwrap();
-        for (found, own) in found.columns().iter().zip(left.there.columns()) {
+        let found = join(&left.on_device, &right.on_device, &["c0"], how, &rig.ctx, &rig.out).unwrap();
+        for (found, own) in found.columns().iter().zip(left.on_device.columns()) {
             assert_eq!(found.buffers()[0].address(), own.buffers()[0].address());
         }
         Sides { left: &left, right, keys: 1 }.assert_result(Ok(found), how, &rig.ctx);
@@ -290,7 +290,7 @@ fn a_table_serves_many_threads(device: &Device) {
     let rig = Rig::new(device);
     let pool = Generator::new(1).array(&DataType::Utf8, 200);
     let right = &side(&rig, &[ColumnMaker::of(150).drawn_from(&pool)]);
-    let table = &JoinTable::new(&right.there, &["c0"], &rig.ctx, &rig.out).unwrap();
+    let table = &JoinTable::new(&right.on_device, &["c0"], &rig.ctx, &rig.out).unwrap();
     assert_eq!((table.device(), table.batch().num_rows()), (device, 150));
     thread::scope(|scope| {
         for rows in [0, 1, 50, 100, 200, 300] {
@@ -300,7 +300,7 @@ fn a_table_serves_many_threads(device: &Device) {
                 let left = &side(&own, &[ColumnMaker::of(rows).drawn_from(pool)]);
                 for how in JOIN_TYPES {
                     Sides { left, right, keys: 1 }.assert_result(
-                        table.join(&left.there, how, &own.ctx, &own.out),
+                        table.join(&left.on_device, how, &own.ctx, &own.out),
                         how,
                         &own.ctx,
                     );
@@ -312,19 +312,23 @@ fn a_table_serves_many_threads(device: &Device) {
 
 fn a_result_of_too_many_rows_is_refused_with_its_size(device: &Device) {
     let rig = Rig::new(device);
-    let zeros = rig.up_batch(&batch_of(&[Arc::new(Int64Array::from(vec![0; 65_536]))]));
+    let zeros = rig.upload_batch(&batch_of(&[Arc::new(Int64Array::from(vec![0; 65_536]))]));
     let found = join(&zeros, &zeros, &["c0"], JoinType::Inner, &rig.ctx, &rig.out);
     assert_fails(found, ErrorKind::Unsupported, "4,294,967,296 rows");
 }
 
 fn equal_keys_that_match_nothing_give_no_rows(device: &Device) {
     let rig = Rig::new(device);
-    let equal =
-        rig.up_batch(&batch_of(&[Arc::new(Int64Array::from(vec![0; sized(device, 200_000, 5_000_000)]))]));
+    let equal = rig.upload_batch(&batch_of(&[Arc::new(Int64Array::from(vec![
+        0;
+        rows_for_device(
+            device, 200_000, 5_000_000
+        )
+    ]))]));
     let (table, others) =
         (JoinTable::new(&equal, &["c0"], &rig.ctx, &rig.out).unwrap(), batch_of(&[int64s(1..=1000)]));
     rig.assert_same(
-        table.join(&rig.up_batch(&others), JoinType::Inner, &rig.ctx, &rig.out),
+        table.join(&rig.upload_batch(&others), JoinType::Inner, &rig.ctx, &rig.out),
         &others.slice(0, 0),
     );
 }
@@ -332,7 +336,7 @@ fn equal_keys_that_match_nothing_give_no_rows(device: &Device) {
 fn a_million_nulls_match_nothing(device: &Device) {
     let rig = Rig::new(device);
     let keys: Int64Array = (0..=1_000_000).map(|row| (row == 654_321).then_some(1)).collect();
-    let batch = rig.up_batch(&batch_of(&[Arc::new(keys)]));
+    let batch = rig.upload_batch(&batch_of(&[Arc::new(keys)]));
     rig.assert_same(
         join(&batch, &batch, &["c0"], JoinType::Semi, &rig.ctx, &rig.out),
         &batch_of(&[int64s([1])]),

@@ -1,3 +1,5 @@
+//! Users' own kernels: their arguments, their typed parameters, and their errors.
+
 use cuarrow_testing::check_resource_contract;
 
 use crate::support::*;
@@ -151,11 +153,11 @@ const PTX: &str = ".version 7.0\n.target sm_70\n.address_size 64
 }";
 
 fn ptx_and_cubins_need_no_compiler(device: &Device) {
-    let (file, card) =
+    let (file, gpu) =
         (tempfile::NamedTempFile::new().unwrap(), cuarrow_memory::cuda::GpuProperties::of(device).unwrap());
     let source =
         Kernel::from_source("seven", "extern \"C\" __global__ void seven(long long* out) { *out = 7; }");
-    std::fs::write(&file, source.compile(card.architecture).unwrap()).unwrap();
+    std::fs::write(&file, source.compile(gpu.architecture).unwrap()).unwrap();
     let mut process = Peer::spawn_with(device, &[("CUARROW_NVRTC", "/no/such/library")], |device, test| {
         let ctx = ExecContext::new(device).unwrap();
         // SAFETY: the cubin is as the compiler made it.

@@ -7,7 +7,7 @@ use arrow_buffer::i256;
 use crate::inputs::Input;
 use crate::support::*;
 
-/// The one cell that stands for all that are the same key.
+/// The canonical form of a cell, which is the same for all cells that are equal as keys.
 fn as_key(cell: &Cell) -> Cell {
     match cell.float() {
         Some(float) if float.is_nan() => Cell::Float(f64::NAN.to_bits()),
@@ -197,7 +197,7 @@ impl Query {
 
     pub fn run(&self, input: &Input, ctx: &ExecContext, out: &Resource) -> Result<DeviceRecordBatch> {
         aggregate(
-            &input.there,
+            &input.on_device,
             &self.aggregates(),
             &input.names(self.keys),
             self.predicate().as_ref(),
@@ -288,7 +288,7 @@ impl Sides<'_> {
         let on = self.left.names(self.keys);
         for &how in types {
             self.assert_result(
-                join(&self.left.there, &self.right.there, &on, how, &rig.ctx, &rig.out),
+                join(&self.left.on_device, &self.right.on_device, &on, how, &rig.ctx, &rig.out),
                 how,
                 &rig.ctx,
             );
@@ -353,14 +353,14 @@ impl Sides<'_> {
 pub fn check_distinct(rig: &Rig, input: &Input, keys: usize) {
     let table = Table::of(&input.host);
     let expected = table.pick(first_rows(&table.columns[..keys]).into_iter().map(Some));
-    rig.assert_rows(distinct(&input.there, &input.names(keys), &rig.ctx, &rig.out), &expected);
+    rig.assert_rows(distinct(&input.on_device, &input.names(keys), &rig.ctx, &rig.out), &expected);
 }
 
 /// Encodes the first column.
 #[track_caller]
 pub fn check_encode(rig: &Rig, input: &Input) {
     let (found, own) =
-        (rig.down(encode(&input.there.columns()[0], &rig.ctx, &rig.out)), input.host.column(0));
+        (rig.download(encode(&input.on_device.columns()[0], &rig.ctx, &rig.out)), input.host.column(0));
     let (found, about) =
         (found.as_dictionary::<Int32Type>(), format!("{} rows of {}", own.len(), own.data_type()));
     let (mut numbers, mut values) = (HashMap::new(), vec![]);

@@ -60,7 +60,7 @@ fn check_keys(rig: &Rig, keys: &[ArrayRef]) {
 /// Checks few enough rows that a GPU's blocks have no cache, and enough that they have.
 #[track_caller]
 fn check_with_and_without_cache(rig: &Rig, keys: impl Fn(&mut ColumnMaker) -> Vec<ArrayRef>) {
-    for rows in [700, sized(rig.ctx.device(), 50, 20_000)] {
+    for rows in [700, rows_for_device(rig.ctx.device(), 50, 20_000)] {
         check_keys(rig, &keys(&mut ColumnMaker::of(rows)));
     }
 }
@@ -68,7 +68,7 @@ fn check_with_and_without_cache(rig: &Rig, keys: impl Fn(&mut ColumnMaker) -> Ve
 fn every_flat_type_is_a_key(device: &Device) {
     let rig = Rig::new(device);
     for data_type in flat_types() {
-        for (rows, nulls) in [(300, 0.2), (sized(device, 40, 17_000), 0.0)] {
+        for (rows, nulls) in [(300, 0.2), (rows_for_device(device, 40, 17_000), 0.0)] {
             let key = ColumnMaker::of(rows).repeating(&data_type, 40, nulls);
             check_groups_and_joins(&rig, &with_numbers(&rig, &[key]));
         }
@@ -111,7 +111,7 @@ fn zeros_of_both_signs_are_one_key_and_so_are_all_nans(device: &Device) {
     {
         let bits = [0, 1, infinity, infinity + 1, sign - 1].into_iter().flat_map(|bits| [bits, bits | sign]);
         let pool = stored(&data_type, bits.map(|bits| Some(i256::from_i128(bits))).chain([None]));
-        for rows in [300, sized(device, 100, 20_000)] {
+        for rows in [300, rows_for_device(device, 100, 20_000)] {
             let input = with_numbers(&rig, &[ColumnMaker::of(rows).drawn_from(&pool)]);
             check_groups_and_joins(&rig, &input);
             // A group has the bits of its first row.
@@ -132,14 +132,14 @@ fn several_keys_of_any_total_width_are_told_apart(device: &Device) {
     use DataType::*;
     let rig = Rig::new(device);
     // With a bit for each null, these take 32, 34, 64 and 66 bits. The last is hashed whatever its nulls.
-    let shapes = [
+    let lengths_and_null_shares = [
         vec![Int16, UInt8, Boolean, Boolean, Null],
         vec![Int16, Float16],
         vec![Int32, UInt16, Int8, Boolean, Boolean],
         vec![Int32, Int32],
         vec![Utf8View, Float64, Decimal128(38, 0), Interval(IntervalUnit::MonthDayNano), Boolean],
     ];
-    for types in shapes {
+    for types in lengths_and_null_shares {
         check_with_and_without_cache(&rig, |columns| {
             let with_null = |data_type: &DataType| {
                 // A null must differ from the value whose bits are all zero.
@@ -222,7 +222,7 @@ fn keys_of_a_mebibyte_are_compared_to_their_ends(device: &Device) {
 fn dictionaries_are_compared_by_value(device: &Device) {
     let rig = Rig::new(device);
     // With 256 rows for each of its values, a dictionary of text has them replaced by numbers of 8 or 16 bits.
-    for (values, rows) in [(12, 100), (12, 5000), (5000, 100), (300, sized(device, 400, 80_000))] {
+    for (values, rows) in [(12, 100), (12, 5000), (5000, 100), (300, rows_for_device(device, 400, 80_000))] {
         let value = |index: usize| (index % 7 != 3).then(|| format!("value {}", index % (values * 3 / 4)));
         let keys = ColumnMaker::of(rows).each(0.1, |_, random| random.random_range(0..values as i16));
         let key = DictionaryArray::new(Int16Array::from(keys), texts((0..values).map(value)));
@@ -237,8 +237,9 @@ fn dictionaries_are_compared_by_value(device: &Device) {
 fn any_number_of_rows_is_keyed(device: &Device) {
     let rig = Rig::new(device);
     let around_the_cache = [16_384, 16_385].map(|rows| (rows, 0.1));
-    for (rows, nulls) in
-        shapes().chain(around_the_cache).filter(|&(rows, _)| rows <= sized(device, 2049, usize::MAX))
+    for (rows, nulls) in lengths_and_null_shares()
+        .chain(around_the_cache)
+        .filter(|&(rows, _)| rows <= rows_for_device(device, 2049, usize::MAX))
     {
         check_keys(&rig, &[ColumnMaker::of(rows + 3).below(1 + rows as i64 / 2, nulls)]);
     }
@@ -246,7 +247,7 @@ fn any_number_of_rows_is_keyed(device: &Device) {
 
 /// More distinct keys than a GPU's first table has slots, with some nulls, and a key that is common enough to be cached.
 fn mostly_distinct<T>(device: &Device, key: impl Fn(usize) -> T) -> Vec<Option<T>> {
-    let rows = sized(device, 3000, 630_000);
+    let rows = rows_for_device(device, 3000, 630_000);
     // The factor is a prime that divides neither number of rows, so this only shuffles them.
     ColumnMaker::of(rows).each(0.01, |row, _| key(if row % 25 < 1 { 77 } else { row * 7919 % rows }))
 }
@@ -275,6 +276,6 @@ fn dense_keys_outgrow_the_first_table(device: &Device) {
 }
 
 fn multiples_of_two_to_the_32_do_not_collide(device: &Device) {
-    let keys = int64s((0..sized(device, 10_000, 300_000) as i64).map(|number| number << 32));
+    let keys = int64s((0..rows_for_device(device, 10_000, 300_000) as i64).map(|number| number << 32));
     check_keys(&Rig::new(device), &[keys]);
 }

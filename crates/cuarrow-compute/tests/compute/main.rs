@@ -9,6 +9,7 @@ mod contract;
 mod dictionaries;
 mod distinct;
 mod elementwise;
+mod elementwise_source;
 mod expressions;
 mod functions;
 mod host_compiler;
@@ -21,13 +22,12 @@ mod model;
 mod null_count;
 mod nvrtc;
 mod order;
-mod outputs;
 mod promotion;
 mod reduce;
 mod scans;
 mod select;
+mod several_outputs;
 mod slow;
-mod source;
 mod support;
 mod top_k;
 mod validate;
@@ -38,14 +38,14 @@ fn main() -> std::process::ExitCode {
         host_compiler::tests(),
         kernels::tests(),
         elementwise::tests(),
-        source::tests(),
+        elementwise_source::tests(),
         null_count::tests(),
         validate::tests(),
         select::tests(),
         concat::tests(),
         expressions::tests(),
         functions::tests(),
-        outputs::tests(),
+        several_outputs::tests(),
         scans::tests(),
         casts::tests(),
         promotion::tests(),

@@ -1,5 +1,5 @@
-//! Rows as plain values, so that a test can pick, join and sort them without arrow-rs's kernels. The host device calls
-//! those kernels, so they cannot be its judge.
+//! Rows as plain values, so that a test can pick, concatenate and sort them without arrow-rs's kernels. The host device calls
+//! those kernels, so comparing it with them would prove nothing.
 
 use std::cmp::Ordering;
 

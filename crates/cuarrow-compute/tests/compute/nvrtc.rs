@@ -79,13 +79,17 @@ fn the_kernels_of_aggregates_and_joins_compile(_: &Device) {
 }
 
 fn an_error_shows_the_compilers_message(_: &Device) {
-    let misspelt = of_x("x +\n  sqroot(x)", DataType::Float64).check(90);
+    let misspelt = function_of_x("x +\n  sqroot(x)", DataType::Float64).check(90);
     assert_fails(
         misspelt,
         ErrorKind::InvalidArgument,
         "expression(2): error: identifier \"sqroot\" is undefined",
     );
-    assert_fails(of_x("", DataType::Int8).check(90), ErrorKind::InvalidArgument, "expected an expression");
+    assert_fails(
+        function_of_x("", DataType::Int8).check(90),
+        ErrorKind::InvalidArgument,
+        "expected an expression",
+    );
     let compile = |source: &str| Kernel::from_source("mine", source).compile(90);
     assert_fails(compile("\n\nnonsense"), ErrorKind::InvalidArgument, "mine.cu(3): error");
     assert_fails(compile("\0"), ErrorKind::InvalidArgument, "kernel \"mine\": its text has a NUL");

@@ -1,3 +1,5 @@
+//! `sort_indices` and `hash_partition`.
+
 use arrow_cast::cast;
 use cuarrow_memory::Arena;
 
@@ -26,7 +28,7 @@ const OPTIONS: [SortOptions; 4] = [
 ];
 
 #[track_caller]
-fn check_sort(rig: &Rig, (batch, there): &(RecordBatch, DeviceRecordBatch), first_option: usize) {
+fn check_sort(rig: &Rig, (batch, on_device): &(RecordBatch, DeviceRecordBatch), first_option: usize) {
     let options: Vec<_> = OPTIONS.into_iter().cycle().skip(first_option).take(batch.num_columns()).collect();
     let (keys, mut rows) = (Table::of(batch).columns, Vec::from_iter(0..batch.num_rows()));
     rows.sort_by(|&a, &b| {
@@ -34,12 +36,12 @@ fn check_sort(rig: &Rig, (batch, there): &(RecordBatch, DeviceRecordBatch), firs
         orders.find(|order| order.is_ne()).unwrap_or(std::cmp::Ordering::Equal)
     });
     let expected = UInt32Array::from_iter_values(rows.into_iter().map(|row| row as u32));
-    let found = rig.down(sort_indices(there, &options, &rig.ctx, &rig.out));
+    let found = rig.download(sort_indices(on_device, &options, &rig.ctx, &rig.out));
     assert!(*found == expected, "{} rows of {} by {options:?}", batch.num_rows(), batch.schema());
 }
 
 fn check_columns(rig: &Rig, columns: &[ArrayRef]) {
-    let both = (batch_of(columns), rig.up_batch(&batch_of(columns)));
+    let both = (batch_of(columns), rig.upload_batch(&batch_of(columns)));
     (0..4).for_each(|option| check_sort(rig, &both, option));
 }
 
@@ -55,7 +57,7 @@ fn sorting_at_the_edges_of_tiles_is_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
     let large_tiles = device.cuda_ordinal().map(|_| ((1 << 20) + 4097, 0.1));
     for (index, (rows, nulls)) in
-        shapes().chain([(32_768, 0.0), (70_001, 0.1)]).chain(large_tiles).enumerate()
+        lengths_and_null_shares().chain([(32_768, 0.0), (70_001, 0.1)]).chain(large_tiles).enumerate()
     {
         check_sort(&rig, &rig.batch(&[DataType::Int64], rows, nulls), index);
         check_sort(&rig, &rig.batch(&[DataType::UInt8], rows, nulls), index);
@@ -126,7 +128,7 @@ fn strings_with_a_common_prefix_sort_as_in_the_model(device: &Device) {
                 .then(|| format!("{}{middle}{}", "/".repeat(prefix), random.random_range(0..100_000)))
         };
         let urls = batch_of(&[Arc::new((0..rows).map(url).collect::<StringArray>())]);
-        check_sort(&rig, &(urls.clone(), rig.up_batch(&urls)), rows + prefix + leading_nulls);
+        check_sort(&rig, &(urls.clone(), rig.upload_batch(&urls)), rows + prefix + leading_nulls);
     }
 }
 
@@ -154,7 +156,7 @@ fn model(bytes: Option<&[u8]>, partitions: u64) -> usize {
 
 fn partitions_are_those_of_the_model(device: &Device) {
     let rig = Rig::new(device);
-    let (batch, there) =
+    let (batch, on_device) =
         rig.batch(&[DataType::Utf8, DataType::Int32, DataType::new_list(DataType::Int8, true)], 9000, 0.1);
     let (table, words, numbers) = (Table::of(&batch), batch.column(0), batch.column(1));
     let by_word = words
@@ -180,7 +182,8 @@ fn partitions_are_those_of_the_model(device: &Device) {
             .iter()
             .zip(0..)
             .for_each(|(bytes, row)| expected[model(bytes.as_deref(), partitions as u64)].push(row));
-        let found = hash_partition(&there, &rig.up(&key), partitions, &rig.ctx, &rig.out).unwrap();
+        let found =
+            hash_partition(&on_device, &rig.upload_array(&key), partitions, &rig.ctx, &rig.out).unwrap();
         assert_eq!(found.len(), partitions);
         for (found, rows) in found.into_iter().zip(expected) {
             rig.assert_rows(Ok(found), &table.pick(rows.into_iter().map(Some)));
@@ -190,14 +193,17 @@ fn partitions_are_those_of_the_model(device: &Device) {
 
 fn every_layout_is_partitioned_as_in_the_model(device: &Device) {
     let (rig, types) = (Rig::new(device), [vec![DataType::UInt64], layouts()].concat());
-    for ((rows, nulls), partitions) in shapes().zip([2, 8, 200, 256, 257, 33, 1].into_iter().cycle()) {
-        let (batch, there) = rig.batch(&types, rows, nulls);
+    for ((rows, nulls), partitions) in
+        lengths_and_null_shares().zip([2, 8, 200, 256, 257, 33, 1].into_iter().cycle())
+    {
+        let (batch, on_device) = rig.batch(&types, rows, nulls);
         let (table, mut expected) = (Table::of(&batch), vec![vec![]; partitions]);
         for (row, key) in batch.column(0).as_primitive::<UInt64Type>().iter().enumerate() {
             let bytes = key.map(u64::to_le_bytes);
             expected[model(bytes.as_ref().map(|bytes| &bytes[..]), partitions as u64)].push(Some(row));
         }
-        let found = hash_partition(&there, &there.columns()[0], partitions, &rig.ctx, &rig.out).unwrap();
+        let found =
+            hash_partition(&on_device, &on_device.columns()[0], partitions, &rig.ctx, &rig.out).unwrap();
         assert!(found.iter().map(DeviceRecordBatch::num_rows).eq(expected.iter().map(Vec::len)));
         rig.assert_rows(concat(&found, &rig.ctx, &rig.out), &table.pick(expected.concat()));
     }
@@ -207,14 +213,14 @@ fn floats_that_are_one_key_are_in_one_part(device: &Device) {
     let rig = Rig::new(device);
     let odd_nan = f64::from_bits(0x7ffc_0000_0000_0000);
     let keys = Float64Array::from(vec![0.0, -0.0, f64::NAN, -f64::NAN, odd_nan, 1.5]);
-    let rows = rig.up(&UInt8Array::from_iter_values(0..6));
+    let rows = rig.upload_array(&UInt8Array::from_iter_values(0..6));
     for data_type in [DataType::Float16, DataType::Float32, DataType::Float64] {
         let keys = cast(&keys, &data_type).unwrap();
         let (data, width) = (keys.to_data(), data_type.primitive_width().unwrap());
-        let parts = hash_partition(&rows, &rig.up(&keys), 1000, &rig.ctx, &rig.out).unwrap();
+        let parts = hash_partition(&rows, &rig.upload_array(&keys), 1000, &rig.ctx, &rig.out).unwrap();
         for (row, same_key) in [(0, vec![0, 1]), (2, vec![2, 3, 4]), (5, vec![5])] {
             let part = &parts[model(Some(&data.buffers()[0][row * width..][..width]), 1000)];
-            assert_eq!(*rig.down(Ok(part.clone())), UInt8Array::from(same_key), "{data_type}");
+            assert_eq!(*rig.download(Ok(part.clone())), UInt8Array::from(same_key), "{data_type}");
         }
     }
 }
@@ -222,13 +228,13 @@ fn floats_that_are_one_key_are_in_one_part(device: &Device) {
 fn every_flat_type_is_partitioned_alike_on_both_devices(device: &Device) {
     let rigs = [Rig::new(device), Rig::new(&Device::host())];
     for types in flat_types().into_iter().map(|data_type| vec![data_type]).chain([flat_types()]) {
-        let [card, host] = rigs.each_ref().map(|rig| {
+        let [gpu, host] = rigs.each_ref().map(|rig| {
             let (numbers, (_, keys)) =
-                (rig.up(&UInt8Array::from_iter_values(0..200)), rig.batch(&types, 200, 0.2));
+                (rig.upload_array(&UInt8Array::from_iter_values(0..200)), rig.batch(&types, 200, 0.2));
             let parts = hash_partition(&numbers, &keys, 3, &rig.ctx, &rig.out).unwrap();
-            parts.into_iter().map(|part| rig.down(Ok(part))).collect::<Vec<_>>()
+            parts.into_iter().map(|part| rig.download(Ok(part))).collect::<Vec<_>>()
         });
-        assert_eq!(card, host, "{types:?}");
+        assert_eq!(gpu, host, "{types:?}");
     }
 }
 
@@ -237,16 +243,18 @@ fn valid_bits_and_empty_batches_survive_partitioning(device: &Device) {
     // All that this arena hands back is zeros.
     let out = Arena::new(rig.ctx.temp(), 1 << 16).unwrap();
     drop(BufferMut::zeroed(1 << 16, &rig.ctx, &out).unwrap());
-    let (words, bits) =
-        (rig.up(&StringArray::from(vec!["p", "q", "r"])), Buffer::from_host(&[0xff], &rig.ctx, &rig.out));
+    let (words, bits) = (
+        rig.upload_array(&StringArray::from(vec!["p", "q", "r"])),
+        Buffer::from_host(&[0xff], &rig.ctx, &rig.out),
+    );
     let words = DeviceArray::try_new(DataType::Utf8, 3, bits.ok(), words.buffers().to_vec(), []).unwrap();
     let parts = hash_partition(&words, &words, 2, &rig.ctx, &out).unwrap();
     assert!(parts.iter().all(|part| null_count(part, &rig.ctx).unwrap() == 0));
-    let sorted = arrow_ord::sort::sort(&rig.down(concat(&parts, &rig.ctx, &rig.out)), None).unwrap();
+    let sorted = arrow_ord::sort::sort(&rig.download(concat(&parts, &rig.ctx, &rig.out)), None).unwrap();
     assert_eq!(*sorted, StringArray::from(vec!["p", "q", "r"]));
 
-    let (empty, there) = rig.batch(&[DataType::Int32], 0, 0.0);
-    let parts = hash_partition(&there, &there, 4, &rig.ctx, &rig.out).unwrap();
+    let (empty, on_device) = rig.batch(&[DataType::Int32], 0, 0.0);
+    let parts = hash_partition(&on_device, &on_device, 4, &rig.ctx, &rig.out).unwrap();
     assert_eq!(parts.len(), 4);
     parts.into_iter().for_each(|part| rig.assert_same(Ok(part), &empty));
 }

@@ -11,7 +11,7 @@ device_tests![
     a_literal_keeps_its_value,
     a_float_literal_makes_arithmetic_floating,
     different_types_compare_exactly,
-    times_meet_in_the_finer_unit,
+    times_are_converted_to_the_finer_unit,
     zoned_and_naive_timestamps_do_not_mix,
 ];
 
@@ -104,7 +104,7 @@ fn different_types_compare_exactly(device: &Device) {
     }
 }
 
-fn times_meet_in_the_finer_unit(device: &Device) {
+fn times_are_converted_to_the_finer_unit(device: &Device) {
     let rig = Rig::new(device);
     let instants: [ArrayRef; 1] =
         [Arc::new(TimestampMillisecondArray::from(vec![5]).with_timezone("Asia/Tokyo"))];

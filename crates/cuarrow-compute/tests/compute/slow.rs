@@ -1,9 +1,11 @@
+//! Inputs of up to billions of rows, at which 32-bit counts would wrap.
+
 use crate::aggregates::only_row;
-use crate::inputs::{floats, int64s, sized};
+use crate::inputs::{floats, int64s, rows_for_device};
 use crate::support::*;
 
 device_tests![
-    more_than_a_billion_rows_join,
+    more_than_a_billion_rows_are_concatenated,
     row_numbers_do_not_wrap: cuda,
     many_tiles_sort_stably: cuda,
     a_group_may_have_more_than_two_billion_rows: cuda,
@@ -22,7 +24,7 @@ fn window(array: &DeviceArray, first: usize, ctx: &ExecContext) -> Vec<i8> {
     array.slice(first, 2).unwrap().to_host(ctx).unwrap().as_primitive::<Int8Type>().values().to_vec()
 }
 
-fn more_than_a_billion_rows_join(device: &Device) {
+fn more_than_a_billion_rows_are_concatenated(device: &Device) {
     let rows = if device == &Device::host() { 4_000_000 } else { 400_000_000 };
     let ctx = ExecContext::new(device).unwrap();
     let joined = concat(&[1, 2, 3].map(|byte| filled(byte, rows, &ctx)), &ctx, ctx.temp()).unwrap();
@@ -124,7 +126,7 @@ fn a_billion_distinct_keys_are_a_billion_groups(device: &Device) {
 }
 
 fn a_hundred_million_distinct_rows_are_all_kept(device: &Device) {
-    let (ctx, rows) = (&ExecContext::new(device).unwrap(), sized(device, 100_000, 100_000_000));
+    let (ctx, rows) = (&ExecContext::new(device).unwrap(), rows_for_device(device, 100_000, 100_000_000));
     let (out, numbers) = (ctx.temp(), counting(rows, ctx));
     // Only the fourth column is unique.
     let column =
@@ -144,7 +146,7 @@ fn a_hundred_million_distinct_rows_are_all_kept(device: &Device) {
 
 fn the_top_of_many_sorted_rows_is_their_end(device: &Device) {
     // On a GPU, each thread takes many rows of its chunk, and there are several rounds.
-    let (ctx, rows) = (&ExecContext::new(device).unwrap(), sized(device, 100_000, 100_000_007));
+    let (ctx, rows) = (&ExecContext::new(device).unwrap(), rows_for_device(device, 100_000, 100_000_007));
     let batch = counting(rows, ctx);
     for k in [1, 500, 5000] {
         let found = top_k(&batch, k, &[("c0", true)], ctx, ctx.temp()).unwrap().to_host(ctx).unwrap();

@@ -1,3 +1,5 @@
+//! The imports, fixtures and generated data that the tests share.
+
 pub use std::sync::Arc;
 
 pub use arrow_array::cast::AsArray;
@@ -32,7 +34,7 @@ pub fn generated(data_type: &DataType, len: usize, nulls: f64, ctx: &ExecContext
 }
 
 /// Lengths around the edges of the built-in kernels' tiles too, each with a share of nulls.
-pub fn shapes() -> impl Iterator<Item = (usize, f64)> {
+pub fn lengths_and_null_shares() -> impl Iterator<Item = (usize, f64)> {
     let lengths = [0, 1, 31, 32, 33, 255, 257, 1023, 1024, 2047, 2049, 4096, 4097, 8191, 8193, 40_001];
     lengths.into_iter().zip([0.3, 0.0, 0.05, 1.0, 0.6].into_iter().cycle())
 }
@@ -72,7 +74,7 @@ impl Rig {
         Self { ctx: ExecContext::builder(device).temp(&out).build().unwrap(), out, poison }
     }
 
-    pub fn up(&self, array: &dyn Array) -> DeviceArray {
+    pub fn upload_array(&self, array: &dyn Array) -> DeviceArray {
         upload(array, &self.ctx)
     }
 
@@ -80,14 +82,14 @@ impl Rig {
     pub fn batch(&self, types: &[DataType], rows: usize, nulls: f64) -> (RecordBatch, DeviceRecordBatch) {
         let whole =
             Generator::new(rows as u64).null_share(nulls).batch(&Arc::new(schema_of(types)), rows + 5);
-        (whole.slice(3, rows), self.up_batch(&whole).slice(3, rows).unwrap())
+        (whole.slice(3, rows), self.upload_batch(&whole).slice(3, rows).unwrap())
     }
 
-    pub fn up_batch(&self, batch: &RecordBatch) -> DeviceRecordBatch {
+    pub fn upload_batch(&self, batch: &RecordBatch) -> DeviceRecordBatch {
         DeviceRecordBatch::from_host(batch, &self.ctx, &Direct::new(self.ctx.device())).unwrap()
     }
 
-    pub fn down(&self, array: Result<DeviceArray>) -> ArrayRef {
+    pub fn download(&self, array: Result<DeviceArray>) -> ArrayRef {
         array.unwrap().to_host(&self.ctx).unwrap()
     }
 
@@ -138,7 +140,7 @@ pub fn try_function(inputs: &[(&str, DataType)], expression: &str, output: DataT
 }
 
 /// A function of `x`, from one type to the same.
-pub fn of_x(expression: &str, data_type: DataType) -> Elementwise {
+pub fn function_of_x(expression: &str, data_type: DataType) -> Elementwise {
     try_function(&[("x", data_type.clone())], expression, data_type).unwrap()
 }
 

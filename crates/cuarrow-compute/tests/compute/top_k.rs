@@ -41,7 +41,7 @@ fn check_top(rig: &Rig, input: &Input, descending: &[bool], ks: &[usize]) {
     let order = sorted(&table, &options);
     for &k in ks {
         rig.assert_rows(
-            top_k(&input.there, k, &by, &rig.ctx, &rig.out),
+            top_k(&input.on_device, k, &by, &rig.ctx, &rig.out),
             &table.pick(order.iter().copied().take(k)),
         );
     }
@@ -57,13 +57,13 @@ fn check_both_directions(rig: &Rig, key: ArrayRef, ks: &[usize]) {
 /// On a GPU, 500 of this many rows take two rounds if they are sorted. 600 take one with more chunks, and 1,100 have too
 /// many chunks to rank without a sort.
 fn many(device: &Device) -> ColumnMaker {
-    ColumnMaker::of(sized(device, 1500, 150_000))
+    ColumnMaker::of(rows_for_device(device, 1500, 150_000))
 }
 
 const KS: [usize; 5] = [1, 100, 500, 600, 1100];
 
 fn the_top_of_every_flat_type_is_as_in_the_model(device: &Device) {
-    let (rig, mut columns) = (Rig::new(device), ColumnMaker::of(sized(device, 200, 5000)));
+    let (rig, mut columns) = (Rig::new(device), ColumnMaker::of(rows_for_device(device, 200, 5000)));
     for data_type in flat_types() {
         check_both_directions(&rig, columns.generated(&data_type, 0.2), &[30]);
     }
@@ -71,7 +71,9 @@ fn the_top_of_every_flat_type_is_as_in_the_model(device: &Device) {
 
 fn any_k_is_as_in_the_model(device: &Device) {
     let rig = Rig::new(device);
-    for (rows, nulls) in shapes().filter(|&(rows, _)| rows <= sized(device, 1024, usize::MAX)) {
+    for (rows, nulls) in
+        lengths_and_null_shares().filter(|&(rows, _)| rows <= rows_for_device(device, 1024, usize::MAX))
+    {
         let ks = [0, 1, 100, 512, 513, 600, 5000, rows.saturating_sub(1), rows, usize::MAX];
         check_both_directions(&rig, ColumnMaker::of(rows + 3).generated(&DataType::Int64, nulls), &ks);
     }
@@ -82,7 +84,7 @@ fn any_k_is_as_in_the_model(device: &Device) {
 
 fn a_large_k_of_many_rows_is_as_in_the_model(device: &Device) {
     // On a GPU, these are just enough rows that 5,000 are not found by sorting them all.
-    let (rig, rows) = (Rig::new(device), sized(device, 6000, 650_000));
+    let (rig, rows) = (Rig::new(device), rows_for_device(device, 6000, 650_000));
     let input = Input::new(&rig, &[ColumnMaker::of(rows).below(100_000, 0.1), row_numbers(rows)]);
     check_top(&rig, &input, &[true], &[100, 5000]);
 }
@@ -90,16 +92,16 @@ fn a_large_k_of_many_rows_is_as_in_the_model(device: &Device) {
 fn sorted_and_equal_rows_keep_their_order(device: &Device) {
     let rig = Rig::new(device);
     type Key = fn(usize) -> i64;
-    let shapes: [(f64, Key); 4] =
+    let lengths_and_null_shares: [(f64, Key); 4] =
         [(0.0, |row| row as i64), (0.0, |row| row as i64 / 700), (0.0, |_| 7), (1.0, |_| 7)];
-    for (nulls, key) in shapes {
+    for (nulls, key) in lengths_and_null_shares {
         check_both_directions(&rig, int64s(many(device).each(nulls, |row, _| key(row))), &KS);
     }
 }
 
 fn numbers_come_before_nan_and_nan_before_nulls(device: &Device) {
     let rig = Rig::new(device);
-    let batch = rig.up_batch(&batch_of(&[int64s([None, Some(4), Some(9)])]));
+    let batch = rig.upload_batch(&batch_of(&[int64s([None, Some(4), Some(9)])]));
     for (descending, expected) in [(true, [9, 4]), (false, [4, 9])] {
         rig.assert_same(
             top_k(&batch, 2, &[("c0", descending)], &rig.ctx, &rig.out),
@@ -108,7 +110,7 @@ fn numbers_come_before_nan_and_nan_before_nulls(device: &Device) {
     }
     // So few rows have values that the largest `k` reaches the nulls.
     let values = [f64::NAN, -f64::NAN, 0.0, -0.0, f64::INFINITY, f64::NEG_INFINITY, 1.5];
-    let share = 800.0 / sized(device, 1500, 150_000) as f64;
+    let share = 800.0 / rows_for_device(device, 1500, 150_000) as f64;
     let key = floats(many(device).each(1.0 - share, |_, random| values[random.random_range(0..7)]));
     for data_type in [DataType::Float64, DataType::Float32] {
         check_both_directions(&rig, cast_to(&key, &data_type), &KS);
@@ -168,7 +170,7 @@ fn every_type_follows_its_keys(device: &Device) {
         check_top(&rig, input, &[true, false], &[0, 9]);
         let (table, options) =
             (Table::of(&input.host), [SortOptions::default().desc(), SortOptions::default().nulls_last()]);
-        let found = sort(&input.there, &[("c0", options[0]), ("c1", options[1])], &rig.ctx, &rig.out);
+        let found = sort(&input.on_device, &[("c0", options[0]), ("c1", options[1])], &rig.ctx, &rig.out);
         rig.assert_rows(found, &table.pick(sorted(&table, &options)));
     }
 }

@@ -1,3 +1,5 @@
+//! `validate`, on arrays whose offsets, keys or text are wrong.
+
 use arrow_schema::UnionMode;
 use cuarrow_memory::Statistics;
 
@@ -22,9 +24,9 @@ fn rebuilt(array: &DeviceArray) -> DeviceArray {
 fn valid_arrays_of_every_type_pass(device: &Device) {
     let rig = Rig::new(device);
     for rows in [0, 300] {
-        let (_, there) = rig.batch(&data_types(), rows, 0.3);
+        let (_, on_device) = rig.batch(&data_types(), rows, 0.3);
         let outside =
-            DeviceRecordBatch::try_new(there.schema(), there.columns().iter().map(rebuilt).collect());
+            DeviceRecordBatch::try_new(on_device.schema(), on_device.columns().iter().map(rebuilt).collect());
         validate(&outside.unwrap(), &rig.ctx).unwrap();
     }
 }
@@ -34,7 +36,8 @@ fn bad_contents_are_errors_that_leave_the_device_usable(device: &Device) {
     let rig = Rig::new(device);
     let bytes = |bytes: &[u8]| Buffer::from_host(bytes, &rig.ctx, &Direct::new(device)).unwrap();
     let ints = |ints: &[i32]| bytes(&ints.iter().flat_map(|int| int.to_ne_bytes()).collect::<Vec<_>>());
-    let (two, item) = (rig.up(&Int8Array::from(vec![1, 2])), Arc::new(Field::new("item", Int8, true)));
+    let (two, item) =
+        (rig.upload_array(&Int8Array::from(vec![1, 2])), Arc::new(Field::new("item", Int8, true)));
     let make = |data_type: &DataType, buffers: Vec<Buffer>, children: &[&DeviceArray]| {
         DeviceArray::try_new(data_type.clone(), 2, None, buffers, children.iter().copied().cloned()).unwrap()
     };
@@ -43,9 +46,13 @@ fn bad_contents_are_errors_that_leave_the_device_usable(device: &Device) {
     let union = |mode| Union([(5, item.clone())].into_iter().collect(), mode);
     let (keyed, ends) = (Dictionary(Int32.into(), Int8.into()), Arc::new(Field::new("ends", Int32, false)));
     let runs = |at: Vec<i32>| {
-        make(&RunEndEncoded(ends.clone(), item.clone()), vec![], &[&rig.up(&Int32Array::from(at)), &two])
+        make(
+            &RunEndEncoded(ends.clone(), item.clone()),
+            vec![],
+            &[&rig.upload_array(&Int32Array::from(at)), &two],
+        )
     };
-    let short_runs = [rig.up(&Int32Array::from(vec![1])), two.slice(0, 1).unwrap()];
+    let short_runs = [rig.upload_array(&Int32Array::from(vec![1])), two.slice(0, 1).unwrap()];
     let cases = [
         (text(&[0, 1, 4096], b"abc"), "row 1 go backwards, or outside its 3-byte data buffer"),
         (text(&[-1, 1, 2], b"abc"), "offsets of row 0"),
@@ -71,7 +78,10 @@ fn bad_contents_are_errors_that_leave_the_device_usable(device: &Device) {
         (runs(vec![0, 2]), "run 0 does not end after"),
         (make(runs(vec![1, 2]).data_type(), vec![], &short_runs.each_ref()), "the runs end before row 2"),
     ];
-    let (mask, zero) = (rig.up(&BooleanArray::from(vec![true, false])), rig.up(&Int8Array::from(vec![0])));
+    let (mask, zero) = (
+        rig.upload_array(&BooleanArray::from(vec![true, false])),
+        rig.upload_array(&Int8Array::from(vec![0])),
+    );
     // Run ends before a slice are not looked at on the host.
     for (bad, words) in
         cases.iter().filter(|(_, words)| device != &Device::host() || !words.starts_with("run 0"))
@@ -106,7 +116,7 @@ fn bad_contents_are_errors_that_leave_the_device_usable(device: &Device) {
     // A null key may hold anything.
     let hidden = DeviceArray::try_new(keyed, 2, Some(bytes(&[0b10])), [ints(&[i32::MIN, 1])], [two]).unwrap();
     let order = sort_indices(&hidden, &[SortOptions::default().nulls_last()], &rig.ctx, &rig.out);
-    assert_eq!(*rig.down(order), UInt32Array::from(vec![1, 0]));
+    assert_eq!(*rig.download(order), UInt32Array::from(vec![1, 0]));
 }
 
 fn text_is_judged_as_rust_judges_it(device: &Device) {

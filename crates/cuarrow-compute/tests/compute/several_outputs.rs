@@ -7,7 +7,7 @@ device_tests![
     an_error_counts_only_in_the_rows_that_are_kept,
     with_columns_replaces_adds_and_shares,
     a_row_of_a_result_is_an_operand,
-    they_keep_the_contract,
+    select_and_with_columns_keep_the_contract,
     mistakes_name_the_column,
 ];
 
@@ -17,8 +17,8 @@ fn select_is_a_filter_of_each_expression(device: &Device) {
     let wide = col("c0").cast(Int64) * col("c1");
     let columns =
         [("list", col("c2")), ("wide", wide.clone()), ("is_big", wide.gt(lit(1000))), ("own", col("c1"))];
-    for (rows, nulls) in shapes() {
-        let (batch, there) = rig.batch(&[Int16, Int8, DataType::new_list(Utf8, true)], rows, nulls);
+    for (rows, nulls) in lengths_and_null_shares() {
+        let (batch, on_device) = rig.batch(&[Int16, Int8, DataType::new_list(Utf8, true)], rows, nulls);
         let (a, b) =
             (batch.column(0).as_primitive::<Int16Type>(), batch.column(1).as_primitive::<Int8Type>());
         let wide: Int64Array = a.iter().zip(b).map(|(a, b)| Some(i64::from(a?) * i64::from(b?))).collect();
@@ -26,17 +26,20 @@ fn select_is_a_filter_of_each_expression(device: &Device) {
         let arrays = [batch.column(2).clone(), Arc::new(wide), Arc::new(is_big), batch.column(1).clone()];
         let named = columns.iter().zip(arrays).map(|((name, _), array)| (name, array, true));
         let all = Table::of(&RecordBatch::try_from_iter_with_nullable(named).unwrap());
-        rig.assert_rows(select(&there, &columns, None, &rig.ctx, &rig.out), &all);
+        rig.assert_rows(select(&on_device, &columns, None, &rig.ctx, &rig.out), &all);
 
         let kept = || (0..rows).filter(|&row| b.is_valid(row) && b.value(row) > 0).map(Some);
         let predicate = col("c1").gt(lit(0));
-        rig.assert_rows(select(&there, &columns, Some(&predicate), &rig.ctx, &rig.out), &all.pick(kept()));
-        rig.assert_rows(filter(&there, &predicate, &rig.ctx, &rig.out), &Table::of(&batch).pick(kept()));
+        rig.assert_rows(
+            select(&on_device, &columns, Some(&predicate), &rig.ctx, &rig.out),
+            &all.pick(kept()),
+        );
+        rig.assert_rows(filter(&on_device, &predicate, &rig.ctx, &rig.out), &Table::of(&batch).pick(kept()));
     }
 }
 
 fn fractions(rig: &Rig) -> DeviceRecordBatch {
-    rig.up_batch(
+    rig.upload_batch(
         &record_batch!(("d", Int32, [7, 8, -9, 10]), ("m", Int32, [Some(2), Some(0), Some(2), None]))
             .unwrap(),
     )
@@ -51,7 +54,7 @@ fn an_error_counts_only_in_the_rows_that_are_kept(device: &Device) {
     assert_fails(quotients(col("d").gt(lit(7))), ErrorKind::Arithmetic, "row 1");
     let guarded = if_else(col("m").not_eq(lit(0)), quotient[0].1.clone(), lit(0));
     assert_eq!(
-        *rig.down(evaluate(&guarded, &batch, &rig.ctx, &rig.out)),
+        *rig.download(evaluate(&guarded, &batch, &rig.ctx, &rig.out)),
         Int32Array::from(vec![3, 0, -5, 0])
     );
 }
@@ -75,13 +78,13 @@ fn a_row_of_a_result_is_an_operand(device: &Device) {
     let batch = fractions(&rig);
     let total = sum(&batch.columns()[0], &rig.ctx, &rig.out).unwrap();
     let share = |total| evaluate(&col("d").true_div(scalar(total)), &batch, &rig.ctx, &rig.out);
-    assert_eq!(*rig.down(share(&total)), Float64Array::from(vec![0.4375, 0.5, -0.5625, 0.625]));
+    assert_eq!(*rig.download(share(&total)), Float64Array::from(vec![0.4375, 0.5, -0.5625, 0.625]));
     let null = batch.columns()[1].slice(3, 1).unwrap();
-    assert_eq!(rig.down(share(&null)).null_count(), 4);
+    assert_eq!(rig.download(share(&null)).null_count(), 4);
     assert_fails(share(&batch.columns()[0]), ErrorKind::InvalidArgument, "one row");
 }
 
-fn they_keep_the_contract(device: &Device) {
+fn select_and_with_columns_keep_the_contract(device: &Device) {
     let rig = Rig::new(device);
     let (batch, predicate) = (fractions(&rig), col("m").gt(lit(0)));
     let columns = [("d", col("d")), ("sum", col("d") + col("m")), ("known", col("m").is_in([0, 2]))];

@@ -19,7 +19,7 @@ fn values_of(rig: &Rig, source: &str, x: &dyn Array, output: DataType) -> Result
     if std::env::var_os("CUARROW_NVRTC_TESTS").is_some() {
         function.check(90)?;
     }
-    function.apply(&[&rig.up(x)], &rig.ctx, &rig.out)?.to_host(&rig.ctx)
+    function.apply(&[&rig.upload_array(x)], &rig.ctx, &rig.out)?.to_host(&rig.ctx)
 }
 
 fn maths_is_as_in_rust(device: &Device) {
