@@ -24,6 +24,14 @@ pub struct Bounds {
     pub may_be_valid: Vec<bool>,
 }
 
+impl Bounds {
+    /// Whether these are usable statistics of a table with this many parts.
+    fn describes(&self, parts: usize) -> bool {
+        let lens = [self.min.len(), self.max.len(), self.may_be_null.len(), self.may_be_valid.len()];
+        lens == [parts; 4] && self.min.data_type() == self.max.data_type()
+    }
+}
+
 /// For each part, whether some row may be true, and whether some row may be false.
 type Outcomes = Vec<(bool, bool)>;
 
@@ -62,7 +70,7 @@ pub fn may_match(filter: &Expr, parts: usize, bounds: &dyn Fn(&str) -> Option<Bo
     for step in &filter.steps {
         let mut operands = stack.split_off(stack.len() - step.arity()).into_iter();
         let known = match (step, operands.next(), operands.next()) {
-            (Step::Column(name), ..) => bounds(name).map(Column),
+            (Step::Column(name), ..) => bounds(name).filter(|bounds| bounds.describes(parts)).map(Column),
             (Step::Literal(value), ..) => Some(Literal(value)),
             (&Step::Apply(Operator::Compare(how)), Some(Column(column)), Some(Literal(value))) => {
                 compare(&column, how, value).map(Condition)

@@ -23,6 +23,7 @@ mod null_count;
 mod nvrtc;
 mod order;
 mod promotion;
+mod pruning;
 mod reduce;
 mod scans;
 mod select;
@@ -50,6 +51,7 @@ fn main() -> std::process::ExitCode {
         casts::tests(),
         promotion::tests(),
         dictionaries::tests(),
+        pruning::tests(),
         reduce::tests(),
         order::tests(),
         top_k::tests(),
