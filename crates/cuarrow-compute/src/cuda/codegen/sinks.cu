@@ -1,7 +1,7 @@
 // Where the outputs of a program go. mod.rs puts these in front:
 //   Operands, Inputs, Row, fetch, calculate and emit, from source.rs
 //   PER_THREAD, the rows that a thread has in flight
-//   Picked, which is the number of rows or a mask of them
+//   RowSelection, which is the number of rows or a mask of them
 
 // Evaluates and stores every row. Whole tiles come first, since they need no check for the end of the input.
 __device__ __forceinline__ void store_rows(const Operands& operands, const Targets& targets, i64 rows) {
