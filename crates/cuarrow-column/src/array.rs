@@ -4,16 +4,10 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::LocalKey;
 
-use arrow_array::{Array, ArrayRef};
 use arrow_schema::{DataType, Field};
 use cuarrow_base::{Recycled, RecycledArc, Spares};
-use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_memory::{Buffer, Device, Error, ErrorKind, Result};
 use smallvec::SmallVec;
-
-use crate::layout::{check_depth, child_fields};
-use crate::relocate::{Keep, Relocation};
-use crate::structure::{Parts, common_device};
-use crate::transfer::{self, Failure};
 
 /// An Arrow array of any type, in Arrow's own layout, whose values are on a device.
 ///
@@ -78,32 +72,28 @@ impl From<SmallVec<[Buffer; 2]>> for Buffers {
 }
 
 impl DeviceArray {
-    /// Makes an array of `len` rows from buffers in Arrow's layout. Slice it to give it an offset.
-    ///
-    /// `buffers` are those after the validity bits, in the order of Arrow's columnar format. A dictionary's
-    /// values are its one child. Counts, sizes, alignment and child types are checked here; contents, such as
-    /// offsets and UTF-8, are checked when they are used.
-    ///
-    /// ```
-    /// use arrow_schema::DataType;
-    /// use cuarrow_column::DeviceArray;
-    /// use cuarrow_memory::{BufferMut, Device, ExecContext};
-    ///
-    /// let ctx = ExecContext::new(&Device::detect())?;
-    /// let zeros = BufferMut::zeroed(80, &ctx, ctx.temp())?.freeze();
-    /// assert!(DeviceArray::try_new(DataType::Int64, 10, None, [zeros.clone()], []).is_ok());
-    /// assert!(DeviceArray::try_new(DataType::Int64, 11, None, [zeros], []).is_err());
-    /// # Ok::<(), cuarrow_memory::Error>(())
-    /// ```
-    pub fn try_new(
+    /// Makes an array of parts whose structure has been checked. `whole` is the offset, the length and the null count.
+    #[inline(always)]
+    pub(crate) fn from_checked_parts(
         data_type: DataType,
-        len: usize,
+        whole: (usize, usize, Option<usize>),
         validity: Option<Buffer>,
-        buffers: impl IntoIterator<Item = Buffer>,
-        children: impl IntoIterator<Item = DeviceArray>,
-    ) -> Result<Self> {
-        let (buffers, children) = (buffers.into_iter().collect(), children.into_iter().collect());
-        Parts { data_type, offset: 0, len, null_count: None, validity, buffers, children }.build()
+        buffers: SmallVec<[Buffer; 2]>,
+        children: Vec<Self>,
+        device: Option<Device>,
+        depth: usize,
+    ) -> Self {
+        let data = RecycledArc::new_with(|| Data {
+            data_type,
+            validity,
+            buffers: buffers.into(),
+            children,
+            device,
+            depth,
+            whole,
+            checked: false.into(),
+        });
+        Self { data, offset: whole.0, len: whole.1, null_count: whole.2, is_ordered: false }
     }
 
     /// Takes parts that have been checked. `whole` is the offset, the length and the null count.
@@ -128,39 +118,6 @@ impl DeviceArray {
         Self { data, offset: whole.0, len: whole.1, null_count: whole.2, is_ordered: false }
     }
 
-    /// Uploads an array. Of a slice, only what its rows need is moved; a dictionary is moved whole.
-    ///
-    /// This waits for the work already on the stream. The copy may still be running on return, but no longer
-    /// reads `array`.
-    pub fn from_host(array: &dyn Array, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Ok(transfer::upload(&[array], &mut Default::default(), ctx, out)
-            .map_err(Failure::into_error)?
-            .swap_remove(0))
-    }
-
-    /// Uploads the chunks of a column as one array. Each goes straight to its place, and their dictionaries are merged.
-    ///
-    /// `field` gives their type, and says whether a dictionary is ordered.
-    pub fn from_host_chunks(
-        field: &Field,
-        chunks: &[ArrayRef],
-        ctx: &ExecContext,
-        out: &Resource,
-    ) -> Result<Self> {
-        transfer::upload_chunks(field, chunks, &mut Default::default(), ctx, out)
-    }
-
-    /// Downloads the array's rows, waits for them, and validates them in full.
-    pub fn to_host(&self, ctx: &ExecContext) -> Result<ArrayRef> {
-        transfer::download_one(self, &mut Vec::new(), transfer::Landing::Ordinary(ctx))
-    }
-
-    /// As [`to_host`](Self::to_host), but the bytes land in memory of `pinned`, such as a `PinnedPool`, with no second
-    /// copy. The result holds that memory, and uploads at the bus's full speed too.
-    pub fn to_host_pinned(&self, ctx: &ExecContext, pinned: &Resource) -> Result<ArrayRef> {
-        transfer::download_one(self, &mut Vec::new(), transfer::Landing::Pinned(ctx, pinned))
-    }
-
     /// `len` rows from `offset`, sharing this array's buffers. The null count may become unknown.
     pub fn slice(&self, offset: usize, len: usize) -> Result<Self> {
         check_rows(offset, len, self.len)?;
@@ -171,12 +128,6 @@ impl DeviceArray {
             _ => (len == 0).then_some(0),
         };
         Ok(Self { data: self.data.clone(), offset: self.offset + offset, len, null_count, ..*self })
-    }
-
-    /// The same array with every buffer on `out`. Only those that are elsewhere are copied, and only as much of them as
-    /// the rows need. Finding that may wait for the array's writes, unless it has a fixed width and starts at a whole byte.
-    pub fn ensure_on(&self, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Relocation::new(Keep::OnOut, ctx, out).array(self)
     }
 
     /// The type.
@@ -272,6 +223,11 @@ impl DeviceArray {
         self.len < self.data.whole.1 && data_buffers(self) > ALWAYS_KEPT.max(self.len)
     }
 
+    /// How deep the type nests. An array with no children has depth 1.
+    pub(crate) fn depth(&self) -> usize {
+        self.data.depth
+    }
+
     /// The size of all its buffers and its children's, whatever the rows use of them.
     pub(crate) fn size_of_buffers(&self) -> usize {
         let children = self.children().iter().map(Self::size_of_buffers);
@@ -305,40 +261,6 @@ pub fn unchecked(array: &DeviceArray) -> Option<DeviceArray> {
 #[allow(unsafe_code)]
 pub unsafe fn mark_checked(array: &DeviceArray) {
     array.data.checked.store(true, Ordering::Relaxed);
-}
-
-impl Parts {
-    /// Checks the structure, and makes the array.
-    pub fn build(self) -> Result<DeviceArray> {
-        let depth = 1 + self.children.iter().map(|child| child.data.depth).max().unwrap_or(0);
-        check_depth(depth)?;
-        self.check()?;
-        let Self { data_type, offset, len, null_count, validity, buffers, mut children } = self;
-        if !children.is_empty() {
-            children
-                .iter_mut()
-                .zip(child_fields(&data_type))
-                .for_each(|(child, field)| child.take_order_from(field));
-        }
-        let devices = validity.iter().chain(&buffers).map(Buffer::device);
-        let device = common_device(devices.chain(children.iter().filter_map(DeviceArray::device)))?;
-        let null_count = match validity {
-            Some(_) if len > 0 => null_count,
-            _ => Some(if data_type == DataType::Null { len } else { 0 }),
-        };
-        let (whole, checked) = ((offset, len, null_count), AtomicBool::new(false));
-        let data = RecycledArc::new_with(|| Data {
-            data_type,
-            validity,
-            buffers: buffers.into(),
-            children,
-            device,
-            depth,
-            whole,
-            checked,
-        });
-        Ok(DeviceArray { data, offset, len, null_count, is_ordered: false })
-    }
 }
 
 pub(crate) fn check_rows(offset: usize, len: usize, rows: usize) -> Result<()> {

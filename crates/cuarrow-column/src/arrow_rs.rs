@@ -3,14 +3,32 @@
 
 use std::mem::discriminant;
 use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
 
 use arrow_array::{ArrayRef, make_array};
 use arrow_data::ArrayData;
-use arrow_schema::{DataType, FieldRef};
+use arrow_schema::{ArrowError, DataType, FieldRef};
 use cuarrow_base::Count;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
+use crate::error::invalid_argument;
 use crate::layout::{Layout, child_types};
+
+/// Calls a function of arrow-rs. Its error, or its panic on a result that does not fit its type, becomes an
+/// [`InvalidArgument`](ErrorKind::InvalidArgument) error.
+pub fn call<T>(function: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
+    let result = catch_panic(function)
+        .map_err(|message| invalid_argument(format!("the result does not fit its type: {message}")))?;
+    result.map_err(|cause| invalid_argument("there can be no such result").with_source(cause))
+}
+
+/// Runs `work`. If it panics, the error is the panic's message, and whatever `work` was changing may be left half changed.
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    panic::catch_unwind(AssertUnwindSafe(work)).map_err(|cause| {
+        let message = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());
+        message.unwrap_or_default().to_owned()
+    })
+}
 
 /// Fails unless an offset or a run end of this width can hold `total`.
 pub fn check_fits(total: usize, width: usize) -> Result<()> {

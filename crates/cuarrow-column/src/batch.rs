@@ -1,17 +1,14 @@
 //! Columns of one length, with a schema.
 
-use std::slice;
 use std::sync::Arc;
 
-use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_schema::{Field, SchemaRef};
-use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_memory::{Device, Error, ErrorKind, Result};
 
 use crate::array::{DeviceArray, check_rows};
-use crate::names::{matching_columns, position_of};
-use crate::relocate::{Keep, Relocation};
-use crate::structure::{common_device, invalid};
-use crate::transfer::{self, TableUpload, Uploaded};
+use crate::error::{in_column, invalid};
+use crate::names::position_of;
+use crate::structure::common_device;
 
 /// An Arrow record batch whose columns are on a device. Cloning, slicing and projecting copy no values.
 ///
@@ -56,77 +53,11 @@ impl DeviceRecordBatch {
         Ok(Self { schema, columns, num_rows })
     }
 
-    fn check_nulls(&self) -> Result<()> {
+    pub(crate) fn check_nulls(&self) -> Result<()> {
         let mut columns = self.schema.fields().iter().zip(&self.columns);
         columns.try_for_each(|(field, column)| {
             check_nullable(field, column).map_err(|error| in_column(field, error))
         })
-    }
-
-    /// Uploads a batch. See [`DeviceArray::from_host`].
-    pub fn from_host(batch: &RecordBatch, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Ok(Self::from_host_many(slice::from_ref(batch), ctx, out)?.swap_remove(0))
-    }
-
-    /// Uploads several batches. Dictionaries that are equal go up once, and are then shared.
-    pub fn from_host_many(batches: &[RecordBatch], ctx: &ExecContext, out: &Resource) -> Result<Vec<Self>> {
-        let arrays: Vec<&dyn Array> =
-            batches.iter().flat_map(RecordBatch::columns).map(AsRef::as_ref).collect();
-        let fields = batches.iter().flat_map(|batch| batch.schema_ref().fields().iter());
-        let mut columns = transfer::upload(&arrays, &mut Default::default(), ctx, out)
-            .map_err(|failure| failure.among(fields))?
-            .into_iter();
-        let join = |batch: &RecordBatch| {
-            Self::from_parts(
-                batch.schema(),
-                columns.by_ref().take(batch.num_columns()).collect(),
-                batch.num_rows(),
-            )
-        };
-        batches.iter().map(join).collect()
-    }
-
-    /// Uploads the chunks of a table as one batch. Each goes straight to its place, and their dictionaries are merged.
-    ///
-    /// The chunks' columns are matched to `schema` by name.
-    pub fn from_host_chunks(
-        schema: SchemaRef,
-        chunks: &[RecordBatch],
-        ctx: &ExecContext,
-        out: &Resource,
-    ) -> Result<Self> {
-        upload_as_one(schema, chunks, &mut Uploaded::default(), ctx, out)
-    }
-
-    /// Downloads the batch, waits for it, and validates it in full.
-    pub fn to_host(&self, ctx: &ExecContext) -> Result<RecordBatch> {
-        self.download(&mut Vec::new(), transfer::Landing::Ordinary(ctx))
-    }
-
-    /// Downloads the batch into pinned memory. See [`DeviceArray::to_host_pinned`].
-    pub fn to_host_pinned(&self, ctx: &ExecContext, pinned: &Resource) -> Result<RecordBatch> {
-        self.download(&mut Vec::new(), transfer::Landing::Pinned(ctx, pinned))
-    }
-
-    pub(crate) fn download(
-        &self,
-        dictionaries: &mut transfer::Dictionaries,
-        landing: transfer::Landing<'_>,
-    ) -> Result<RecordBatch> {
-        let columns = transfer::download(&self.columns, dictionaries, landing)
-            .map_err(|failure| failure.among(self.schema.fields()))?;
-        self.with_host_columns(columns)
-    }
-
-    /// The batch on the host, given its downloaded columns. As in pyarrow, one that is not nullable may have nulls.
-    pub(crate) fn with_host_columns(&self, columns: Vec<ArrayRef>) -> Result<RecordBatch> {
-        let shapes = self.columns.iter().map(|column| (column.data_type(), self.num_rows));
-        if !shapes.eq(columns.iter().map(|column| (column.data_type(), column.len()))) {
-            return Err(invalid("the batch does not match its schema"));
-        }
-        // SAFETY: the columns have the schema's types and this many rows.
-        #[allow(unsafe_code)]
-        Ok(unsafe { RecordBatch::new_unchecked(self.schema(), columns, self.num_rows) })
     }
 
     /// `len` rows from `offset`, sharing this batch's buffers.
@@ -143,11 +74,6 @@ impl DeviceRecordBatch {
         })?;
         let columns = indices.iter().map(|&index| self.columns[index].clone()).collect();
         Ok(Self { schema: Arc::new(schema), columns, num_rows: self.num_rows })
-    }
-
-    /// The same batch with every buffer on `out`. See [`DeviceArray::ensure_on`].
-    pub fn ensure_on(&self, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Relocation::new(Keep::OnOut, ctx, out).batch(self)
     }
 
     /// The schema.
@@ -197,30 +123,6 @@ impl DeviceRecordBatch {
     }
 }
 
-/// See [`DeviceRecordBatch::from_host_chunks`]. `dictionaries` do not go up again, and are replaced by this batch's.
-pub(crate) fn upload_as_one(
-    schema: SchemaRef,
-    chunks: &[RecordBatch],
-    dictionaries: &mut Uploaded,
-    ctx: &ExecContext,
-    out: &Resource,
-) -> Result<DeviceRecordBatch> {
-    let (mut columns, mut rows) = (vec![Vec::new(); schema.fields().len()], 0_usize);
-    for (index, chunk) in chunks.iter().enumerate() {
-        let positions = matching_columns(chunk.schema_ref(), &schema)
-            .map_err(|error| error.context(format!("chunk {index}")))?;
-        columns
-            .iter_mut()
-            .zip(positions)
-            .for_each(|(column, position)| column.push(chunk.column(position).clone()));
-        rows = rows.saturating_add(chunk.num_rows());
-    }
-    let batch = TableUpload::new(schema, None, ctx, out)?
-        .append([Ok((rows, columns))], |_| Ok(()))?
-        .finish(dictionaries)?;
-    batch.check_nulls().map(|()| batch)
-}
-
 fn check_column(field: &Field, column: &DeviceArray, num_rows: usize) -> Result<()> {
     if column.data_type() != field.data_type() {
         return Err(invalid(format!(
@@ -240,11 +142,6 @@ pub(crate) fn check_nullable(field: &Field, column: &DeviceArray) -> Result<()> 
         return Err(invalid("it has nulls, but the schema says that it is not nullable"));
     }
     Ok(())
-}
-
-/// Names the column in which an error arose.
-pub fn in_column(field: &Field, error: Error) -> Error {
-    error.context(format!("column {:?}", field.name()))
 }
 
 /// Lets a function take batches and a reader's results alike.

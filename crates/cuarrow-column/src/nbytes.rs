@@ -7,9 +7,9 @@ use cuarrow_base::Count;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use crate::array::DeviceArray;
-use crate::batch::{DeviceRecordBatch, in_column};
+use crate::batch::DeviceRecordBatch;
+use crate::error::{in_column, invalid};
 use crate::layout::{Layout, child_types};
-use crate::structure::invalid;
 
 impl DeviceArray {
     /// The bytes that the rows refer to, as pyarrow's `nbytes` counts them.

@@ -11,6 +11,21 @@ use crate::array::DeviceArray;
 use crate::batch::DeviceRecordBatch;
 use crate::transfer::{self, Failure, Purpose};
 
+impl DeviceArray {
+    /// The same array with every buffer on `out`. Only those that are elsewhere are copied, and only as much of them as
+    /// the rows need. Finding that may wait for the array's writes, unless it has a fixed width and starts at a whole byte.
+    pub fn ensure_on(&self, ctx: &ExecContext, out: &Resource) -> Result<Self> {
+        Relocation::new(Keep::OnOut, ctx, out).array(self)
+    }
+}
+
+impl DeviceRecordBatch {
+    /// The same batch with every buffer on `out`. See [`DeviceArray::ensure_on`].
+    pub fn ensure_on(&self, ctx: &ExecContext, out: &Resource) -> Result<Self> {
+        Relocation::new(Keep::OnOut, ctx, out).batch(self)
+    }
+}
+
 /// Which buffers a [`Relocation`] leaves where they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keep {

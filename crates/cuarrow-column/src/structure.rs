@@ -6,7 +6,8 @@ use cuarrow_memory::{Buffer, Device, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use crate::array::DeviceArray;
-use crate::layout::{Extent, Layout, child_types};
+use crate::error::invalid;
+use crate::layout::{Extent, Layout, check_depth, child_fields, child_types};
 
 /// What an array is made of.
 #[derive(Debug)]
@@ -27,17 +28,60 @@ pub struct Parts {
     pub children: Vec<DeviceArray>,
 }
 
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidData, message)
-}
-
-/// A size or a count as Arrow's formats give it, which is `what`.
-pub(crate) fn unsigned(number: i64, what: &str) -> Result<usize> {
-    usize::try_from(number).map_err(|_| invalid(format!("{what} is {number}")))
+impl DeviceArray {
+    /// Makes an array of `len` rows from buffers in Arrow's layout. Slice it to give it an offset.
+    ///
+    /// `buffers` are those after the validity bits, in the order of Arrow's columnar format. A dictionary's
+    /// values are its one child. Counts, sizes, alignment and child types are checked here; contents, such as
+    /// offsets and UTF-8, are checked when they are used.
+    ///
+    /// ```
+    /// use arrow_schema::DataType;
+    /// use cuarrow_column::DeviceArray;
+    /// use cuarrow_memory::{BufferMut, Device, ExecContext};
+    ///
+    /// let ctx = ExecContext::new(&Device::detect())?;
+    /// let zeros = BufferMut::zeroed(80, &ctx, ctx.temp())?.freeze();
+    /// assert!(DeviceArray::try_new(DataType::Int64, 10, None, [zeros.clone()], []).is_ok());
+    /// assert!(DeviceArray::try_new(DataType::Int64, 11, None, [zeros], []).is_err());
+    /// # Ok::<(), cuarrow_memory::Error>(())
+    /// ```
+    pub fn try_new(
+        data_type: DataType,
+        len: usize,
+        validity: Option<Buffer>,
+        buffers: impl IntoIterator<Item = Buffer>,
+        children: impl IntoIterator<Item = DeviceArray>,
+    ) -> Result<Self> {
+        let (buffers, children) = (buffers.into_iter().collect(), children.into_iter().collect());
+        Parts { data_type, offset: 0, len, null_count: None, validity, buffers, children }.build()
+    }
 }
 
 impl Parts {
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Checks the structure, and makes the array.
+    pub fn build(self) -> Result<DeviceArray> {
+        let depth = 1 + self.children.iter().map(DeviceArray::depth).max().unwrap_or(0);
+        check_depth(depth)?;
+        self.check()?;
+        let Self { data_type, offset, len, null_count, validity, buffers, mut children } = self;
+        if !children.is_empty() {
+            children
+                .iter_mut()
+                .zip(child_fields(&data_type))
+                .for_each(|(child, field)| child.take_order_from(field));
+        }
+        let devices = validity.iter().chain(&buffers).map(Buffer::device);
+        let device = common_device(devices.chain(children.iter().filter_map(DeviceArray::device)))?;
+        let null_count = match validity {
+            Some(_) if len > 0 => null_count,
+            _ => Some(if data_type == DataType::Null { len } else { 0 }),
+        };
+        let whole = (offset, len, null_count);
+        Ok(DeviceArray::from_checked_parts(data_type, whole, validity, buffers, children, device, depth))
+    }
+
+    fn check(&self) -> Result<()> {
         let layout = Layout::of(&self.data_type)?;
         let rows = self.offset.checked_add(self.len).filter(|&rows| i64::try_from(rows).is_ok());
         let rows =

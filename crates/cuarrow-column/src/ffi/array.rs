@@ -5,13 +5,12 @@ use std::{mem, ptr};
 
 use arrow_data::ffi::FFI_ArrowArray;
 use arrow_schema::{DataType, SchemaRef};
-use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, MemoryKind, Result, Stream};
+use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, MemoryKind, Result};
 
-use super::{export, import};
 use crate::array::DeviceArray;
-use crate::batch::{DeviceRecordBatch, in_column};
-use crate::structure::invalid;
-use crate::transfer::{null_count_on_host, validate_on_host};
+use crate::batch::DeviceRecordBatch;
+use crate::error::invalid;
+use crate::transfer::null_count_on_host;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -51,7 +50,7 @@ pub struct ArrowDeviceArray {
     pub(super) device_id: i64,
     pub(super) device_type: i32,
     pub(super) sync_event: *const c_void,
-    reserved: [i64; 3],
+    pub(super) reserved: [i64; 3],
 }
 
 // SAFETY: the interface lets an array be moved to, and released on, any thread.
@@ -75,36 +74,6 @@ impl ArrowDeviceArray {
         unsafe { raw.replace(Self::empty()) }
     }
 
-    /// Exports an array for a consumer that will use it on the stream `consumer`.
-    ///
-    /// That stream waits for the array's writes, and so does `sync_event`. With no stream, and on the host device, this call
-    /// waits for the writes instead, so the array can be read at once. The memory is not reused until the array has been
-    /// released and the stream, by default CUDA's legacy one, has finished what it had by then. Children may be moved out,
-    /// and outlive their parent.
-    ///
-    /// Offsets, keys and text that came from outside are validated first, through a download. `compute::validate` does that
-    /// faster, and leaves nothing for this call to check.
-    ///
-    /// Null counts are exact: those that are unknown are counted from a download, which waits for `ctx`. A view array's
-    /// sizes are in its staging memory, which both the card and the CPU can read.
-    pub fn from_array(array: &DeviceArray, consumer: Option<&Stream>, ctx: &ExecContext) -> Result<Self> {
-        let (array, sync_event) = export::export(array, consumer, ctx)?;
-        let (device_type, device_id) = device_code(ctx.device());
-        Ok(Self { array, device_id, device_type, sync_event, reserved: [0; 3] })
-    }
-
-    /// As [`from_array`](Self::from_array), for a batch.
-    pub fn from_batch(
-        batch: &DeviceRecordBatch,
-        consumer: Option<&Stream>,
-        ctx: &ExecContext,
-    ) -> Result<Self> {
-        for (column, field) in batch.columns().iter().zip(batch.schema().fields()) {
-            validate_on_host(column, ctx).map_err(|error| in_column(field, error))?;
-        }
-        Self::from_array(&as_struct(batch)?, consumer, ctx)
-    }
-
     /// The device that the array is on. CPU memory is on the host device.
     pub fn device(&self) -> Result<Device> {
         match (self.kind()?, usize::try_from(self.device_id)) {
@@ -112,31 +81,6 @@ impl ArrowDeviceArray {
             (MemoryKind::Device, Err(_)) => Err(invalid(format!("its device id is {}", self.device_id))),
             (_, ordinal) => Device::cuda(ordinal.unwrap_or(0)),
         }
-    }
-
-    /// Imports the array, which must be on the context's device. It is released, perhaps on a background thread, when the
-    /// last of its buffers has gone and the streams that used them have finished; or at once on an error.
-    ///
-    /// Whoever reads it waits for its `sync_event`. The interface does not give the sizes of strings and views, so those
-    /// are downloaded, which waits for `ctx`. What this library exported comes back as it was, on its resource. A buffer that
-    /// is not aligned for its elements is copied, on a GPU to `ctx.temp()`.
-    ///
-    /// # Safety
-    ///
-    /// The array has this type, and nothing changes its buffers until it is released.
-    pub unsafe fn into_array(self, data_type: &DataType, ctx: &ExecContext) -> Result<DeviceArray> {
-        // SAFETY: the caller's promise.
-        unsafe { import::import(self, data_type, ctx) }
-    }
-
-    /// As [`into_array`](Self::into_array), for a batch.
-    ///
-    /// # Safety
-    ///
-    /// The array is a struct of the schema's fields, and nothing changes its buffers until it is released.
-    pub unsafe fn into_batch(self, schema: SchemaRef, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
-        // SAFETY: the caller's promise.
-        as_batch(&unsafe { self.into_array(&DataType::Struct(schema.fields().clone()), ctx) }?, schema, ctx)
     }
 
     pub(super) fn kind(&self) -> Result<MemoryKind> {
@@ -180,33 +124,4 @@ pub fn as_batch(array: &DeviceArray, schema: SchemaRef, ctx: &ExecContext) -> Re
     }
     let columns = array.children().iter().map(|column| column.slice(array.offset(), array.len()));
     DeviceRecordBatch::from_parts(schema, columns.collect::<Result<_>>()?, array.len())
-}
-
-/// Moves the array into the wrapper that `wrap` makes, and returns a view of it. Releasing the view drops the wrapper,
-/// so the wrapper controls how the producer's release callback runs: with a lock held, for example.
-///
-/// # Safety
-///
-/// The wrapper keeps the array until it is dropped.
-pub unsafe fn with_owner<T: Send + Sync + 'static>(
-    array: ArrowDeviceArray,
-    wrap: impl FnOnce(ArrowDeviceArray) -> T,
-) -> ArrowDeviceArray {
-    unsafe extern "C" fn release<T>(node: *mut Node) {
-        // SAFETY: this is called once, with the node that is made below, whose private data is a box of `T`.
-        let owner = unsafe {
-            (*node).release = None;
-            Box::from_raw((*node).private_data.cast::<T>())
-        };
-        drop(owner);
-    }
-    // This library's own exports are recognised by their callback.
-    if array.array.release.is_none() || export::is_ours(&array.array) {
-        return array;
-    }
-    let node = Node { release: None, ..array.array };
-    let mut view = ArrowDeviceArray { array: node, ..array };
-    view.array.private_data = Box::into_raw(Box::new(wrap(array))).cast();
-    view.array.release = Some(release::<T>);
-    view
 }

@@ -5,14 +5,48 @@ use std::sync::Arc;
 use std::{panic, ptr};
 
 use arrow_schema::DataType;
-use cuarrow_memory::check_same_device;
 use cuarrow_memory::cuda::RawEvent;
-use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result, Stream};
+use cuarrow_memory::foreign::StreamPerDevice;
+use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result, Stream, check_same_device};
 
-use super::array::Node;
+use super::array::{ArrowDeviceArray, Node, as_struct, device_code};
 use crate::array::DeviceArray;
+use crate::batch::DeviceRecordBatch;
+use crate::error::in_column;
 use crate::layout::{Extent, Layout};
 use crate::transfer::{null_count_on_host, validate_on_host};
+
+impl ArrowDeviceArray {
+    /// Exports an array for a consumer that will use it on the stream `consumer`.
+    ///
+    /// That stream waits for the array's writes, and so does `sync_event`. With no stream, and on the host device, this call
+    /// waits for the writes instead, so the array can be read at once. The memory is not reused until the array has been
+    /// released and the stream, by default CUDA's legacy one, has finished what it had by then. Children may be moved out,
+    /// and outlive their parent.
+    ///
+    /// Offsets, keys and text that came from outside are validated first, through a download. `compute::validate` does that
+    /// faster, and leaves nothing for this call to check.
+    ///
+    /// Null counts are exact: those that are unknown are counted from a download, which waits for `ctx`. A view array's
+    /// sizes are in its staging memory, which both the card and the CPU can read.
+    pub fn from_array(array: &DeviceArray, consumer: Option<&Stream>, ctx: &ExecContext) -> Result<Self> {
+        let (array, sync_event) = export(array, consumer, ctx)?;
+        let (device_type, device_id) = device_code(ctx.device());
+        Ok(Self { array, device_id, device_type, sync_event, reserved: [0; 3] })
+    }
+
+    /// As [`from_array`](Self::from_array), for a batch.
+    pub fn from_batch(
+        batch: &DeviceRecordBatch,
+        consumer: Option<&Stream>,
+        ctx: &ExecContext,
+    ) -> Result<Self> {
+        for (column, field) in batch.columns().iter().zip(batch.schema().fields()) {
+            validate_on_host(column, ctx).map_err(|error| in_column(field, error))?;
+        }
+        Self::from_array(&as_struct(batch)?, consumer, ctx)
+    }
+}
 
 /// What one node owns. It has only its own buffers, so that a column that is released frees its memory.
 struct Held {
@@ -36,8 +70,14 @@ fn shape_of(array: &DeviceArray, null_count: usize) -> Shape {
     (array.data_type().clone(), [array.offset(), array.len(), null_count], children)
 }
 
+/// Each GPU's legacy default stream, which is the consumer's stream unless the consumer names another.
+static LEGACY_STREAMS: StreamPerDevice = StreamPerDevice::new(|device| {
+    // SAFETY: null is the legacy default stream, which is always valid.
+    unsafe { Stream::from_raw(device, ptr::null_mut(), ()) }
+});
+
 /// The root, and its `sync_event`.
-pub(super) fn export(
+fn export(
     array: &DeviceArray,
     consumer: Option<&Stream>,
     ctx: &ExecContext,
@@ -49,8 +89,7 @@ pub(super) fn export(
             consumer.clone()
         }
         None if ctx.device().cuda_ordinal().is_none() => ctx.stream().clone(),
-        // SAFETY: the legacy stream is always there.
-        None => unsafe { Stream::from_raw(ctx.device(), ptr::null_mut(), ()) }?,
+        None => LEGACY_STREAMS.get(ctx.device())?,
     };
     validate_on_host(array, ctx)?;
     let draft = Draft::of(array, &consumer, ctx)?;

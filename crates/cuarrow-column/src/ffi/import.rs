@@ -6,20 +6,78 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use arrow_buffer::Buffer as HostBuffer;
-use arrow_schema::DataType;
+use arrow_schema::{DataType, SchemaRef};
 use bytes::Bytes;
-use cuarrow_memory::check_same_device;
 use cuarrow_memory::cuda::RawEvent;
-use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, MemoryKind, Result};
+use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, MemoryKind, Result, check_same_device};
 use smallvec::SmallVec;
 
-use super::array::{ArrowDeviceArray, Node};
-use super::export::{is_as_exported, own_buffer};
+use super::array::{ArrowDeviceArray, Node, as_batch};
+use super::export::{is_as_exported, is_ours, own_buffer};
 use crate::array::{DeviceArray, mark_checked, unchecked};
-use crate::batch::in_column;
+use crate::batch::DeviceRecordBatch;
+use crate::error::{in_column, invalid, unsigned};
 use crate::layout::{Extent, Layout, check_type, child_types};
-use crate::structure::{Parts, invalid, unsigned};
+use crate::structure::Parts;
 
+impl ArrowDeviceArray {
+    /// Imports the array, which must be on the context's device. It is released, perhaps on a background thread, when the
+    /// last of its buffers has gone and the streams that used them have finished; or at once on an error.
+    ///
+    /// Whoever reads it waits for its `sync_event`. The interface does not give the sizes of strings and views, so those
+    /// are downloaded, which waits for `ctx`. What this library exported comes back as it was, on its resource. A buffer that
+    /// is not aligned for its elements is copied, on a GPU to `ctx.temp()`.
+    ///
+    /// # Safety
+    ///
+    /// The array has this type, and nothing changes its buffers until it is released.
+    pub unsafe fn into_array(self, data_type: &DataType, ctx: &ExecContext) -> Result<DeviceArray> {
+        // SAFETY: the caller's promise.
+        unsafe { import(self, data_type, ctx) }
+    }
+
+    /// As [`into_array`](Self::into_array), for a batch.
+    ///
+    /// # Safety
+    ///
+    /// The array is a struct of the schema's fields, and nothing changes its buffers until it is released.
+    pub unsafe fn into_batch(self, schema: SchemaRef, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
+        // SAFETY: the caller's promise.
+        as_batch(&unsafe { self.into_array(&DataType::Struct(schema.fields().clone()), ctx) }?, schema, ctx)
+    }
+}
+
+/// Moves the array into the wrapper that `wrap` makes, and returns a view of it. Releasing the view drops the wrapper,
+/// so the wrapper controls how the producer's release callback runs: with a lock held, for example.
+///
+/// # Safety
+///
+/// The wrapper keeps the array until it is dropped.
+pub unsafe fn with_owner<T: Send + Sync + 'static>(
+    array: ArrowDeviceArray,
+    wrap: impl FnOnce(ArrowDeviceArray) -> T,
+) -> ArrowDeviceArray {
+    unsafe extern "C" fn release<T>(node: *mut Node) {
+        // SAFETY: this is called once, with the node that is made below, whose private data is a box of `T`.
+        let owner = unsafe {
+            (*node).release = None;
+            Box::from_raw((*node).private_data.cast::<T>())
+        };
+        drop(owner);
+    }
+    // This library's own exports are recognised by their callback.
+    if array.array.release.is_none() || is_ours(&array.array) {
+        return array;
+    }
+    let node = Node { release: None, ..array.array };
+    let mut view = ArrowDeviceArray { array: node, ..array };
+    view.array.private_data = Box::into_raw(Box::new(wrap(array))).cast();
+    view.array.release = Some(release::<T>);
+    view
+}
+
+/// Imports an array that the caller may go on holding, to choose the thread on which it is released.
+///
 /// # Safety
 ///
 /// As [`ArrowDeviceArray::into_array`].

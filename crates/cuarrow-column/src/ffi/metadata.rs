@@ -7,9 +7,9 @@ use std::{mem, ptr, slice};
 use arrow_schema::ffi::FFI_ArrowSchema;
 use cuarrow_memory::Result;
 
+use crate::error::{invalid, unsigned};
 use crate::layout::check_depth;
 use crate::metadata::{VALUES_PREFIX, escaped, restored};
-use crate::structure::{invalid, unsigned};
 
 /// C's `ArrowSchema`. arrow-rs's has the same layout, but gives and takes metadata only as text.
 #[repr(C)]

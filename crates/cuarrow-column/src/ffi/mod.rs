@@ -29,7 +29,8 @@ mod schema;
 mod stream;
 mod upload;
 
-pub use array::{ArrowDeviceArray, as_batch, as_struct, with_owner};
+pub use array::{ArrowDeviceArray, as_batch, as_struct};
+pub use import::with_owner;
 pub use schema::{export_field, field_of, import_field, schema_of};
 pub use stream::{AnyStream, ArrowArrayStream, ArrowDeviceArrayStream};
 pub use upload::{Uploader, import_to_host, upload_all};

@@ -1,6 +1,5 @@
 //! Types as C structs.
 
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use arrow_schema::ffi::FFI_ArrowSchema;
@@ -8,8 +7,9 @@ use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::metadata::Tree;
+use crate::arrow_rs::catch_panic;
+use crate::error::invalid;
 use crate::layout::check_type;
-use crate::structure::invalid;
 
 /// Reads a type, and checks that arrays of it can exist.
 pub fn import_field(schema: &FFI_ArrowSchema) -> Result<Field> {
@@ -22,8 +22,7 @@ pub fn import_field(schema: &FFI_ArrowSchema) -> Result<Field> {
     // arrow-rs panics if a type has fewer children than its format needs.
     let read =
         || Field::try_from(&schema).map_err(|cause| invalid("the schema cannot be read").with_source(cause));
-    let field = panic::catch_unwind(AssertUnwindSafe(read))
-        .map_err(|_| invalid("the schema lacks a child or a format"))??;
+    let field = catch_panic(read).map_err(|_| invalid("the schema lacks a child or a format"))??;
     check_type(field.data_type()).map(|()| field)
 }
 

@@ -12,7 +12,7 @@ use cuarrow_memory::{Error, ErrorKind, ExecContext, Result, Stream};
 use super::array::{ArrowDeviceArray, device_code};
 use super::schema::{export_field, field_of, import_field, schema_of};
 use crate::batch::DeviceRecordBatch;
-use crate::names::with_schema;
+use crate::matching::with_schema;
 
 /// What both kinds of stream have. Each function takes the whole stream first.
 #[repr(C)]

@@ -10,7 +10,7 @@ use cuarrow_memory::{Buffer, Device, ExecContext, Resource, Result};
 use super::array::ArrowDeviceArray;
 use super::import::{cpu_bytes, import};
 use crate::array::DeviceArray;
-use crate::structure::{invalid, unsigned};
+use crate::error::{invalid, unsigned};
 use crate::transfer::{self, Dictionaries, Failure, Landing, Uploaded};
 
 /// A large table is validated in this many steps, and each goes up while the next is validated.

@@ -9,7 +9,7 @@ use cuarrow_memory::transfer::{upload, upload_joined};
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::input::Body;
-use crate::structure::invalid;
+use crate::error::invalid;
 
 /// In place of a compressed buffer's size, this says that it was left as it is.
 const NOT_COMPRESSED: i64 = -1;

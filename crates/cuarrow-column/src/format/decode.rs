@@ -11,8 +11,9 @@ use super::dictionaries::Dictionaries;
 use super::input::Body;
 use super::schema::Shape;
 use crate::array::DeviceArray;
+use crate::error::{invalid, unsigned};
 use crate::layout::Layout;
-use crate::structure::{Parts, invalid, unsigned};
+use crate::structure::Parts;
 
 /// One array, whose buffers are positions among those that are wanted.
 pub(super) struct Node<'a> {

@@ -9,8 +9,8 @@ use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 use super::schema::Shape;
 use crate::array::DeviceArray;
 use crate::dictionary::concat_dictionaries;
+use crate::error::invalid;
 use crate::layout::{Layout, child_types};
-use crate::structure::invalid;
 
 /// The values of each dictionary in a schema, and whether a column that is being read uses it.
 pub(super) type Declared = HashMap<i64, (Shape, bool)>;

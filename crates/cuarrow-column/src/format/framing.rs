@@ -10,7 +10,7 @@ use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 use super::input::{Input, check_enough};
 use super::pairs::{Table, escape_pairs};
 use super::schema::{metadata_of, verify_footer};
-use crate::structure::invalid;
+use crate::error::invalid;
 
 /// Room for some three million columns, or ten million batches in a file.
 const LONGEST_METADATA: usize = 256 << 20;

@@ -4,10 +4,9 @@ use std::io::{Read, Seek, SeekFrom};
 
 use bytes::Bytes;
 use cuarrow_base::Count;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Buffer, ExecContext, Result};
+use cuarrow_memory::{Buffer, ExecContext, IoContext, Result};
 
-use crate::structure::invalid;
+use crate::error::invalid;
 
 pub(super) trait ReadAndSeek: Read + Seek + Send {}
 impl<T: Read + Seek + Send> ReadAndSeek for T {}

@@ -15,5 +15,5 @@ mod writer;
 
 pub use held::HoldingWriter;
 pub use reader::{IpcReader, IpcReaderBuilder};
-pub use schema::{check_encodable, decode_schema, decode_schema_message, encode_schema_message};
-pub use writer::IpcWriter;
+pub use schema::{check_encodable, decode_schema, decode_schema_message};
+pub use writer::{IpcWriter, encode_schema_message};

@@ -16,8 +16,8 @@ use super::dictionaries::{Declared, Dictionaries, declare};
 use super::framing::Messages;
 use super::input::{Input, Source};
 use super::schema::{Shape, check_encodable, metadata_of, schema_of, verify_footer, verify_message};
-use crate::batch::{DeviceRecordBatch, in_column};
-use crate::structure::{invalid, unsigned};
+use crate::batch::DeviceRecordBatch;
+use crate::error::{in_column, invalid, unsigned};
 
 /// Reads Arrow's IPC format, as a stream or a file (which is also Feather V2), straight onto a device.
 ///

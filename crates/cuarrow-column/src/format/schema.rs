@@ -3,14 +3,12 @@
 use std::collections::HashMap;
 
 use arrow_ipc as fb;
-use arrow_schema::{DataType, Schema, SchemaRef};
+use arrow_schema::{DataType, Schema};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use super::pairs::{Table, escape_pairs};
-use super::writer::IpcWriter;
-use crate::batch::in_column;
+use super::pairs::{Table, escape_pairs, most_apparent_size};
+use crate::error::{in_column, invalid};
 use crate::layout::{MAX_DEPTH, check_depth, check_type, child_types};
-use crate::structure::invalid;
 
 /// Defines functions that check a FlatBuffer and return its root. They name no type of the `flatbuffers` crate, whose
 /// major version is arrow-ipc's to change.
@@ -37,11 +35,6 @@ verifiers! {
     verify_footer: Footer = root_as_footer_with_opts;
     verify_message: Message = root_as_message_with_opts;
     verify_schema: Schema = root_as_schema_with_opts;
-}
-
-/// How many bytes a FlatBuffer may stand for. Polars writes an Enum's categories once, for all the columns that have them.
-pub(super) fn most_apparent_size(len: usize) -> usize {
-    (16 * len).max((8192 * len).min(256 << 20))
 }
 
 /// The default of whichever type `verify` takes as its options.
@@ -71,14 +64,6 @@ pub fn decode_schema_message(bytes: &[u8]) -> Result<Schema> {
     let mut message = bytes.get(message_start(bytes)..).unwrap_or_default().to_vec();
     escape_pairs(&mut message, Table::Message);
     schema_of(verify_message(&message)?.header_as_schema().ok_or_else(|| invalid("it is not a schema"))?)
-}
-
-/// Writes what [`decode_schema_message`] reads.
-pub fn encode_schema_message(schema: SchemaRef) -> Result<Vec<u8>> {
-    let mut stream = IpcWriter::stream(Vec::new(), schema, Default::default())?.finish()?;
-    // The mark of the stream's end.
-    stream.truncate(stream.len() - 8);
-    Ok(stream)
 }
 
 /// The bytes of a message's length, and of the mark that has gone before that since Arrow 0.15.

@@ -6,8 +6,7 @@ use std::io::Write;
 use arrow_array::RecordBatch;
 use arrow_ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
 use arrow_schema::{ArrowError, Schema, SchemaRef};
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
+use cuarrow_memory::{Error, ErrorKind, ExecContext, IoContext, Result};
 
 use super::framing::{TAIL, footer_len};
 use super::held::HoldingWriter;
@@ -15,7 +14,7 @@ use super::pairs::{Table, restore_pairs};
 use super::schema::{check_encodable, message_start};
 use crate::batch::DeviceRecordBatch;
 use crate::dictionary::Unified;
-use crate::names::with_schema;
+use crate::matching::with_schema;
 use crate::transfer::{Dictionaries, Landing};
 
 const CANNOT_WRITE: &str = "cannot write Arrow IPC";
@@ -130,4 +129,12 @@ fn failed(cause: ArrowError) -> Error {
     let kind =
         if matches!(cause, ArrowError::IoError(..)) { ErrorKind::Io } else { ErrorKind::InvalidArgument };
     Error::new(kind, CANNOT_WRITE).with_source(cause)
+}
+
+/// Writes what [`decode_schema_message`](super::decode_schema_message) reads.
+pub fn encode_schema_message(schema: SchemaRef) -> Result<Vec<u8>> {
+    let mut stream = IpcWriter::stream(Vec::new(), schema, Default::default())?.finish()?;
+    // The mark of the stream's end.
+    stream.truncate(stream.len() - 8);
+    Ok(stream)
 }

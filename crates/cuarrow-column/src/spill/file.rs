@@ -10,8 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuarrow_base::{Count, Mutex, Size};
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, Result};
+use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, IoContext, Result};
 use range_alloc::RangeAllocator;
 use rustix::fs::{FallocateFlags, fallocate};
 

@@ -16,8 +16,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
-use cuarrow_memory::{Device, Pool, Result};
-use cuarrow_memory::{check_not_forked, check_same_device};
+use cuarrow_memory::{Device, Pool, Result, check_not_forked, check_same_device};
 
 use self::file::SpillFile;
 use self::mover::Mover;

@@ -11,8 +11,8 @@ use cuarrow_base::map_blocks;
 use simdutf8::basic::from_utf8;
 
 use super::views::{look_ahead, read, visit_long};
-use crate::dictionary::key_capacity;
 use crate::layout::Layout;
+use crate::merge::key_capacity;
 
 /// The buffers are large enough for `len` rows, and may have any alignment. `items` is the length of the first child.
 pub(super) fn are_surely_valid(

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result, transfer};
 
-use super::plan::{Piece, Plan, Terms};
-use super::{Failure, Landing, Purpose};
+use super::failure::Failure;
+use super::landing::Landing;
+use super::plan::{Piece, Plan, Purpose, Terms};
 use crate::array::{DeviceArray, mark_checked, unchecked};
 use crate::structure::Parts;
 

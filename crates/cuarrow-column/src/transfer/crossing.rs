@@ -3,7 +3,9 @@
 use arrow_array::Array;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
-use super::{Dictionaries, Landing, Uploaded, download, upload};
+use super::download::{Dictionaries, download};
+use super::landing::Landing;
+use super::upload::{Uploaded, upload};
 use crate::batch::DeviceRecordBatch;
 
 /// Copies batches to another device, through the host. A dictionary that consecutive batches have crosses once.

@@ -7,8 +7,8 @@ use cuarrow_memory::Result;
 
 use super::rebase;
 use super::views::Views;
+use crate::error::invalid;
 use crate::layout::Layout;
-use crate::structure::invalid;
 
 /// One level of an array, whose children are valid.
 ///

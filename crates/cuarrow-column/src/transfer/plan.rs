@@ -8,9 +8,11 @@ use arrow_schema::DataType;
 use cuarrow_memory::{Buffer, Result};
 use smallvec::{SmallVec, smallvec};
 
+use super::failure::Failure;
+use super::landing::Landing;
 use super::ranges::Ranges;
 use super::views::Views;
-use super::{Failure, Landing, hidden, rebase};
+use super::{hidden, rebase};
 use crate::array::DeviceArray;
 use crate::layout::Layout;
 use crate::location::Location;

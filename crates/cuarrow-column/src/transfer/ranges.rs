@@ -80,6 +80,12 @@ impl FromIterator<Range<usize>> for Ranges {
     }
 }
 
+/// Whether rows use at least seven eighths of `size` items or bytes. Moving the gaps too is then cheaper than skipping them.
+#[inline]
+pub(super) fn is_mostly_used(used: usize, size: usize) -> bool {
+    used >= size - size / 8
+}
+
 /// The ranges that some rows point at, in any order.
 #[derive(Clone, Default)]
 pub(super) struct Uses(Ranges);
@@ -95,7 +101,7 @@ impl Uses {
         let first = all.iter().map(|range| range.start).min().unwrap_or(0);
         let span = first..all.iter().map(|range| range.end).max().unwrap_or(0);
         let total = all.iter().map(Range::len).fold(0, usize::saturating_add);
-        if !is_exact && total >= span.len() - span.len() / 8 {
+        if !is_exact && is_mostly_used(total, span.len()) {
             return Kept { ranges: span.into(), places: vec![0] };
         }
         all.sort_unstable_by_key(|range| range.start);

@@ -11,7 +11,7 @@ use cuarrow_base::{Count, map_blocks};
 use cuarrow_memory::Result;
 
 use super::ranges::{Kept, Ranges, Uses};
-use crate::structure::invalid;
+use crate::error::invalid;
 
 /// A signed integer of any width that offsets have.
 trait Offset: ArrowNativeType + Into<i64> {}

@@ -10,8 +10,8 @@ use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
 use cuarrow_base::{map_blocks, map_on_cores};
 use cuarrow_memory::Result;
 
-use super::ranges::Ranges;
-use crate::structure::invalid;
+use super::ranges::{Ranges, is_mostly_used};
+use crate::error::invalid;
 
 /// Views that may hold anything, with their validity.
 #[derive(Debug)]
@@ -117,7 +117,7 @@ impl Views {
             return self.used_bytes(sizes, false);
         }
         let (size, found) = (sizes.iter().sum::<usize>(), AtomicUsize::new(0));
-        let is_enough = || found.load(Relaxed) >= size - size / 8;
+        let is_enough = || is_mostly_used(found.load(Relaxed), size);
         let long_len = |view: &[u8; 16]| {
             Some(read(view) as u32).filter(|&len| len > MAX_INLINE_VIEW_LEN).unwrap_or(0) as usize
         };
@@ -167,7 +167,7 @@ impl Views {
         let blocks =
             map_blocks(self.len(), self.bytes.len(), survey).into_iter().collect::<Result<Vec<_>>>()?;
         let runs = merged(blocks.into_iter().flatten().collect(), is_exact);
-        if !is_exact && runs.iter().any(|run| run.used < run.bytes.len() - run.bytes.len() / 8) {
+        if !is_exact && runs.iter().any(|run| !is_mostly_used(run.used, run.bytes.len())) {
             return self.used_bytes(sizes, true);
         }
         Ok(UsedBytes(runs))

@@ -1,7 +1,7 @@
 //! The end of an upload: choosing dictionaries and widths, sending what is left, and making the arrays.
 
+use std::mem;
 use std::sync::Arc;
-use std::{mem, slice};
 
 use arrow_array::ArrayRef;
 use arrow_data::ArrayData;
@@ -16,10 +16,10 @@ use super::piece::{Change, Piece};
 use super::target::{Sent, Target};
 use crate::array::{DeviceArray, mark_checked};
 use crate::arrow_rs::check_fits;
-use crate::dictionary::{concat_dictionaries, key_capacity, merge};
 use crate::layout::{Layout, with_child_fields};
+use crate::merge::{check_row_count, key_capacity, merge};
 use crate::structure::Parts;
-use crate::transfer::Failure;
+use crate::transfer::failure::Failure;
 use crate::transfer::ranges::Ranges;
 
 /// A dictionary of the result.
@@ -162,8 +162,9 @@ impl Finish<'_> {
             .append(&all.iter().map(|&values| (values, Ranges::from(0..values.len()))).collect::<Vec<_>>())?;
         let joined =
             finish(vec![joined], Sent::default(), false, &mut Uploaded::default(), self.ctx, self.ctx.temp());
-        let joined =
-            concat_dictionaries(slice::from_ref(&joined.map_err(Failure::into_error)?[0]), self.ctx)?;
+        let joined = joined.map_err(Failure::into_error)?;
+        check_row_count(&joined)?;
+        let joined = joined[0].to_host(self.ctx)?;
         let lens: Vec<_> = all.iter().map(|values| values.len()).collect();
         let starts: Vec<_> = lens.iter().scan(0, |end, len| Some(mem::replace(end, *end + len))).collect();
 

@@ -12,7 +12,7 @@ use super::dictionaries::Distinct;
 use super::piece::Piece;
 use super::target::Target;
 use crate::arrow_rs::check_fits;
-use crate::batch::in_column;
+use crate::error::in_column;
 use crate::layout::{Layout, child_fields};
 use crate::transfer::ranges::Ranges;
 use crate::transfer::rebase;

@@ -8,12 +8,14 @@ use arrow_array::ArrayRef;
 use arrow_schema::{Field, FieldRef, Schema, SchemaRef};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
+use super::dictionaries::Uploaded;
 use super::finish::finish;
 use super::level::Level;
 use super::piece::Piece;
+use super::steps::{append, level_of, overlap};
 use super::target::{Sent, Target};
-use super::{Uploaded, append, level_of, mismatch, overlap};
-use crate::batch::{DeviceRecordBatch, in_column};
+use crate::batch::DeviceRecordBatch;
+use crate::error::{in_column, invalid_argument};
 
 /// A number of rows on the host, and each column's chunks of them. The columns may be cut in different places.
 pub type Chunks = (usize, Vec<Vec<ArrayRef>>);
@@ -67,7 +69,7 @@ impl TableUpload {
         let (fields, all_rows) = (self.schema.fields(), AtomicUsize::new(self.rows));
         let plan = |levels: &mut [Level], (rows, columns): Chunks| {
             if columns.len() != levels.len() {
-                return Err(mismatch(format!(
+                return Err(invalid_argument(format!(
                     "there are {} columns, where {} are expected",
                     columns.len(),
                     levels.len()
@@ -76,13 +78,13 @@ impl TableUpload {
             let total = all_rows
                 .load(Relaxed)
                 .checked_add(rows)
-                .ok_or_else(|| mismatch("there are 2^64 rows or more".into()))?;
+                .ok_or_else(|| invalid_argument("there are 2^64 rows or more"))?;
             for ((level, chunks), field) in levels.iter_mut().zip(columns).zip(fields) {
                 append(level, &chunks).map_err(|error| in_column(field, error))?;
                 if level.len != total {
                     return Err(in_column(
                         field,
-                        mismatch(format!("its chunks do not add up to {rows} rows")),
+                        invalid_argument(format!("its chunks do not add up to {rows} rows")),
                     ));
                 }
             }

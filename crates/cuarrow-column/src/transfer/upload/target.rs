@@ -7,7 +7,7 @@ use cuarrow_memory::{Buffer, BufferMut, ExecContext, Resource, Result};
 use smallvec::SmallVec;
 
 use super::piece::Piece;
-use crate::structure::invalid;
+use crate::error::invalid;
 
 type Pieces = SmallVec<[Piece; 1]>;
 

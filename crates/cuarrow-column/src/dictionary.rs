@@ -1,20 +1,24 @@
-//! Giving the parts of a column the same dictionaries.
+//! Giving several arrays one dictionary.
+//!
+//! [`merge`] merges dictionaries that are on the host. [`SharedDictionary`] and [`concat_on_host`] take arrays on a device. This
+//! crate launches no kernel, so they download the dictionaries' values first.
 
 use std::collections::HashMap;
-use std::panic::{self, AssertUnwindSafe};
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, make_array};
 use arrow_buffer::MutableBuffer;
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
-use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Result};
+use cuarrow_memory::{ExecContext, Result};
 
-use super::merge::{merge, unmergeable};
 use crate::array::DeviceArray;
-use crate::arrow_rs::{check_concat, with_nullable_fields, with_type};
-use crate::batch::{DeviceRecordBatch, in_column};
+use crate::arrow_rs::{call, check_concat, with_nullable_fields, with_type};
+use crate::batch::DeviceRecordBatch;
+use crate::error::in_column;
 use crate::location::Location;
+pub use crate::merge::{Merged, key_capacity, merge};
+use crate::merge::{check_row_count, unmergeable};
 use crate::transfer::{Dictionaries, Landing, download_one};
 
 /// One dictionary in place of those of several arrays. It is valid while the arrays are held.
@@ -86,7 +90,7 @@ fn used_keys(array: &ArrayRef) -> impl Iterator<Item = usize> {
 
 /// Downloads the parts of a column one at a time, so that they all have the same dictionaries.
 #[derive(Debug)]
-pub struct Unified {
+pub(crate) struct Unified {
     /// One for each dictionary that is not inside another, in the order of a walk through the type.
     shared: Vec<Option<SharedDictionary>>,
     downloaded: Dictionaries,
@@ -94,7 +98,7 @@ pub struct Unified {
 
 impl Unified {
     /// The parts have one type, and are held for as long as this is used.
-    pub fn of(parts: &[DeviceArray], ctx: &ExecContext) -> Result<Self> {
+    fn of(parts: &[DeviceArray], ctx: &ExecContext) -> Result<Self> {
         let found: Vec<_> = parts.iter().map(outermost_dictionaries).collect();
         let share = |nth| {
             SharedDictionary::of(
@@ -107,7 +111,7 @@ impl Unified {
     }
 
     /// Downloads batches of one schema, each when it is asked for.
-    pub fn batches<'a>(
+    pub(crate) fn batches<'a>(
         batches: &'a [DeviceRecordBatch],
         ctx: &'a ExecContext,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + 'a> {
@@ -169,30 +173,11 @@ pub fn concat_on_host(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayR
     let parts = parts.collect::<Result<Vec<_>>>()?;
     check_concat(&parts)?;
     let parts: Vec<&dyn Array> = parts.iter().map(AsRef::as_ref).collect();
-    let unfit = || Error::new(ErrorKind::InvalidArgument, "the result does not fit its type");
-    let joined = panic::catch_unwind(AssertUnwindSafe(|| arrow_select::concat::concat(&parts)))
-        .map_err(|_| unfit())?;
-    Ok(with_type(joined.map_err(|cause| unfit().with_source(cause))?, data_type))
+    Ok(with_type(call(|| arrow_select::concat::concat(&parts))?, data_type))
 }
 
 /// As [`concat_on_host`], for the values of dictionaries.
 pub fn concat_dictionaries(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayRef> {
-    // Rows of some types take no memory, and so can be numberless, but joining or merging them takes some for each.
-    const MOST_EMPTY_ROWS: usize = 1 << 24;
-    fn measure(array: &DeviceArray) -> (usize, usize) {
-        let own = (array.len(), array.own_buffers().map(Buffer::len).sum());
-        array
-            .children()
-            .iter()
-            .map(measure)
-            .fold(own, |(rows, bytes), child| (rows.max(child.0), bytes + child.1))
-    }
-    let beyond_bytes = |(rows, bytes): (usize, usize)| rows.saturating_sub(8 * bytes);
-    if parts.iter().map(measure).map(beyond_bytes).fold(0, usize::saturating_add) > MOST_EMPTY_ROWS {
-        return Err(Error::new(
-            ErrorKind::Unsupported,
-            "the dictionaries have over 2^24 rows that take no memory",
-        ));
-    }
+    check_row_count(parts)?;
     concat_on_host(parts, ctx)
 }

@@ -8,8 +8,9 @@ use arrow_array::{Array, ArrayRef, BooleanArray, UInt64Array};
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::{ArrowError, DataType};
 use cuarrow_base::{Count, core_count, map_blocks, map_on_cores};
-use cuarrow_memory::{Error, ErrorKind, Result};
+use cuarrow_memory::{Buffer, Error, ErrorKind, Result};
 
+use crate::array::DeviceArray;
 use crate::arrow_rs::{with_nullable_fields, with_type};
 use crate::layout::child_types;
 
@@ -118,7 +119,7 @@ fn distinct(all: &ArrayRef) -> Result<(Vec<u64>, Vec<usize>), ArrowError> {
     Ok((firsts, positions))
 }
 
-pub(super) fn unmergeable(cause: ArrowError) -> Error {
+pub(crate) fn unmergeable(cause: ArrowError) -> Error {
     Error::new(ErrorKind::Unsupported, "the dictionaries cannot be merged").with_source(cause)
 }
 
@@ -154,4 +155,26 @@ fn only_order(mut values: &[usize], lens: &[usize], count: usize, null: Option<u
     let message =
         format!("the ordered dictionaries cannot be merged: {problem}. Give them all the same values");
     Err(Error::new(ErrorKind::InvalidArgument, message))
+}
+
+/// Fails if dictionaries have far more rows than bytes, since merging them could then exhaust the host's memory.
+pub(crate) fn check_row_count(parts: &[DeviceArray]) -> Result<()> {
+    // Rows of some types take no memory, and so can be numberless, but joining or merging them takes some for each.
+    const MOST_EMPTY_ROWS: usize = 1 << 24;
+    fn measure(array: &DeviceArray) -> (usize, usize) {
+        let own = (array.len(), array.own_buffers().map(Buffer::len).sum());
+        array
+            .children()
+            .iter()
+            .map(measure)
+            .fold(own, |(rows, bytes), child| (rows.max(child.0), bytes + child.1))
+    }
+    let beyond_bytes = |(rows, bytes): (usize, usize)| rows.saturating_sub(8 * bytes);
+    if parts.iter().map(measure).map(beyond_bytes).fold(0, usize::saturating_add) > MOST_EMPTY_ROWS {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            "the dictionaries have over 2^24 rows that take no memory",
+        ));
+    }
+    Ok(())
 }

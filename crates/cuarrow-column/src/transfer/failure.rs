@@ -1,0 +1,36 @@
+//! The error of a transfer of several arrays, which remembers the array at fault.
+
+use arrow_schema::FieldRef;
+use cuarrow_memory::Error;
+
+use crate::error::in_column;
+
+/// An error, with the position of the array at fault if it was one array's.
+pub(crate) struct Failure {
+    array: Option<usize>,
+    error: Error,
+}
+
+impl Failure {
+    pub(super) fn in_array(index: usize) -> impl FnOnce(Error) -> Self {
+        move |error| Self { array: Some(index), error }
+    }
+
+    pub(crate) fn into_error(self) -> Error {
+        self.error
+    }
+
+    /// The error, naming the column. `fields` are those of the arrays, in order.
+    pub(crate) fn among<'a>(self, fields: impl IntoIterator<Item = &'a FieldRef>) -> Error {
+        match self.array.and_then(|index| fields.into_iter().nth(index)) {
+            Some(field) => in_column(field, self.error),
+            None => self.error,
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { array: None, error }
+    }
+}

@@ -1,0 +1,101 @@
+//! Uploading arrays, and the chunks of one column.
+
+use std::slice;
+
+use arrow_array::{Array, ArrayRef};
+use arrow_schema::Field;
+use cuarrow_memory::{ExecContext, Resource, Result};
+
+use super::dictionaries::Uploaded;
+use super::finish::finish;
+use super::level::Level;
+use super::steps::{append, level_of, overlap};
+use super::target::Sent;
+use crate::array::DeviceArray;
+use crate::layout::check_type;
+use crate::transfer::failure::Failure;
+
+impl DeviceArray {
+    /// Uploads an array. Of a slice, only what its rows need is moved; a dictionary is moved whole.
+    ///
+    /// This waits for the work already on the stream. The copy may still be running on return, but no longer
+    /// reads `array`.
+    pub fn from_host(array: &dyn Array, ctx: &ExecContext, out: &Resource) -> Result<Self> {
+        Ok(upload(&[array], &mut Default::default(), ctx, out).map_err(Failure::into_error)?.swap_remove(0))
+    }
+
+    /// Uploads the chunks of a column as one array. Each goes straight to its place, and their dictionaries are merged.
+    ///
+    /// `field` gives their type, and says whether a dictionary is ordered.
+    pub fn from_host_chunks(
+        field: &Field,
+        chunks: &[ArrayRef],
+        ctx: &ExecContext,
+        out: &Resource,
+    ) -> Result<Self> {
+        upload_chunks(field, chunks, &mut Default::default(), ctx, out)
+    }
+}
+
+/// Uploads each array by itself. `dictionaries` do not go up again, and are replaced by those that these arrays have.
+pub(crate) fn upload(
+    arrays: &[&dyn Array],
+    dictionaries: &mut Uploaded,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<Vec<DeviceArray>, Failure> {
+    let mut levels = Vec::with_capacity(arrays.len());
+    for (index, array) in arrays.iter().enumerate() {
+        let (data, data_type) = (array.to_data(), array.data_type());
+        let mut plan = || {
+            check_type(data_type)?;
+            levels.push(Level::new(data_type, false)?);
+            levels[index].append(&[(&data, (0..data.len()).into())])
+        };
+        plan().map_err(Failure::in_array(index))?;
+    }
+    finish(levels, Sent::default(), false, dictionaries, ctx, out)
+}
+
+/// Uploads the chunks of a column as one array. See [`upload`] for `dictionaries`.
+pub(crate) fn upload_chunks(
+    field: &Field,
+    chunks: &[ArrayRef],
+    dictionaries: &mut Uploaded,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    let mut level = level_of(field, None)?;
+    append(&mut level, chunks)?;
+    finish_column(field, level, Sent::default(), dictionaries, ctx, out)
+}
+
+/// As [`upload_chunks`], for chunks that take time to get, and have this many `rows` in all. What has a known size goes up
+/// while the next step is got.
+pub(crate) fn upload_in_steps(
+    field: &Field,
+    rows: usize,
+    steps: impl Iterator<Item = Result<Vec<ArrayRef>>> + Send,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    let (mut level, mut sent) = (level_of(field, Some(rows))?, Sent::default());
+    let plan = |levels: &mut [Level], chunks: Vec<ArrayRef>| append(&mut levels[0], &chunks);
+    let send = |sent: &mut Sent| sent.send(ctx, out);
+    overlap(slice::from_mut(&mut level), &mut sent, |target| target.final_size.is_some(), steps, plan, send)?;
+    finish_column(field, level, sent, &mut Uploaded::default(), ctx, out)
+}
+
+fn finish_column(
+    field: &Field,
+    level: Level,
+    sent: Sent,
+    dictionaries: &mut Uploaded,
+    ctx: &ExecContext,
+    out: &Resource,
+) -> Result<DeviceArray> {
+    let mut array =
+        finish(vec![level], sent, false, dictionaries, ctx, out).map_err(Failure::into_error)?.swap_remove(0);
+    array.take_order_from(field);
+    Ok(array)
+}

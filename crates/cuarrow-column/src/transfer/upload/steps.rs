@@ -1,0 +1,57 @@
+//! Planning an upload step by step, and sending one step while the next is planned.
+
+use std::{panic, thread};
+
+use arrow_array::ArrayRef;
+use arrow_schema::Field;
+use cuarrow_base::STACK_SIZE;
+use cuarrow_memory::{IoContext, Result};
+
+use super::level::Level;
+use super::target::{Sent, Target};
+use crate::error::invalid_argument;
+use crate::layout::check_type;
+
+/// Plans each of `steps`. While another thread gets and plans one, this thread sends what `goes_early` picks of the one before.
+///
+/// If `steps` knows which is its last, that one is left for [`finish`](super::finish::finish). So a small table needs no thread.
+pub(super) fn overlap<Step>(
+    levels: &mut [Level],
+    sent: &mut Sent,
+    goes_early: fn(&Target) -> bool,
+    mut steps: impl Iterator<Item = Result<Step>> + Send,
+    mut plan: impl FnMut(&mut [Level], Step) -> Result<()> + Send,
+    mut send: impl FnMut(&mut Sent) -> Result<()>,
+) -> Result<()> {
+    let mut plan_next = |levels: &mut [Level]| {
+        let Some(step) = steps.next().transpose()? else { return Ok(false) };
+        plan(levels, step).map(|()| steps.size_hint().1 != Some(0))
+    };
+    let mut has_more = plan_next(levels)?;
+    while has_more {
+        let mut targets = Vec::new();
+        levels.iter_mut().for_each(|level| level.find_targets(goes_early, &mut targets));
+        sent.take_from(targets);
+        has_more = thread::scope(|scope| {
+            let planner = thread::Builder::new().name("cuarrow-plan".into()).stack_size(STACK_SIZE);
+            let planner = planner.spawn_scoped(scope, || plan_next(levels)).or_io("cannot start a thread")?;
+            send(sent).and(planner.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+        })?;
+    }
+    Ok(())
+}
+
+pub(super) fn level_of(field: &Field, rows: Option<usize>) -> Result<Level> {
+    check_type(field.data_type())?;
+    let mut level = Level::of(field)?;
+    rows.into_iter().for_each(|rows| level.expect_rows(rows));
+    Ok(level)
+}
+
+pub(super) fn append(level: &mut Level, chunks: &[ArrayRef]) -> Result<()> {
+    let data: Vec<_> = chunks.iter().map(|chunk| chunk.to_data()).collect();
+    if let Some(other) = data.iter().map(|chunk| chunk.data_type()).find(|&own| own != &level.data_type) {
+        return Err(invalid_argument(format!("a chunk is {other}, where {} is expected", level.data_type)));
+    }
+    level.append(&data.iter().map(|chunk| (chunk, (0..chunk.len()).into())).collect::<Vec<_>>())
+}
