@@ -24,33 +24,26 @@
 //! ```
 //!
 //! Parquet needs the feature `parquet`, which is on by default. Most programs reach this crate as `cuarrow::io`.
+//!
+//! The modules are in three layers. `read` and `write` have the public calls, and handle Arrow's formats. They pass Parquet to
+//! `parquet`. The other modules describe sources, options and formats, and import none of those three.
 
 #![forbid(unsafe_code)]
 
+mod error;
+mod format;
 mod interrupt;
 #[cfg(feature = "parquet")]
 mod parquet;
+mod partitions;
 mod read;
+mod read_options;
+mod source;
+mod types;
 mod write;
 
-use cuarrow_memory::{Error, ErrorKind};
-
-pub use self::read::{ReadOptions, Scan, Source, read, scan};
-pub use self::write::{Compression, Format, WriteOptions, write};
-
-fn invalid_argument(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
-}
-
-fn invalid_data(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidData, message)
-}
-
-fn unsupported(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Unsupported, message)
-}
-
-#[cfg(not(feature = "parquet"))]
-fn no_parquet() -> Error {
-    unsupported("cuarrow was built without its feature `parquet`")
-}
+pub use self::format::{Compression, Format};
+pub use self::read::{Scan, read, scan};
+pub use self::read_options::ReadOptions;
+pub use self::source::Source;
+pub use self::write::{WriteOptions, write};

@@ -10,8 +10,7 @@ use arrow_schema::Field;
 use cuarrow_memory::Result;
 use percent_encoding::percent_decode;
 
-use super::source::Input;
-use crate::invalid_data;
+use crate::error::invalid_data;
 
 /// In place of a folder's value, this stands for null.
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
@@ -19,7 +18,7 @@ const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 /// The name and the value of each such folder above a file.
 pub(crate) type Folders = Vec<(String, Option<String>)>;
 
-pub(super) fn folders_of(file: &Path) -> Result<Folders> {
+pub(crate) fn folders_of(file: &Path) -> Result<Folders> {
     let text = |escaped: &[u8]| match percent_decode(escaped).decode_utf8() {
         Ok(text) => Ok(text.into_owned()),
         Err(_) => Err(invalid_data(format!("a folder above {file:?} has a name that is not UTF-8"))),
@@ -46,16 +45,11 @@ pub(crate) struct Partition {
 
 impl Partition {
     /// A file that has no folder for a column has null.
-    pub(super) fn all(inputs: &[Input]) -> Vec<Self> {
+    pub(crate) fn all(files: &[&Folders]) -> Vec<Self> {
         let mut seen = HashSet::new();
-        let names = inputs
-            .iter()
-            .flat_map(|input| &input.folders)
-            .map(|(name, _)| name)
-            .filter(|&name| seen.insert(name));
+        let names = files.iter().copied().flatten().map(|(name, _)| name).filter(|&name| seen.insert(name));
         let column = |name: &String| {
-            let texts =
-                inputs.iter().map(|input| input.folders.iter().find(|(own, _)| own == name)?.1.as_deref());
+            let texts = files.iter().map(|folders| folders.iter().find(|(own, _)| own == name)?.1.as_deref());
             let values = typed(texts.collect());
             Self { field: Field::new(name, values.data_type().clone(), true), values }
         };

@@ -7,14 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{self, Path, PathBuf};
 
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Error, Result};
+use cuarrow_memory::{Error, IoContext, Result};
 use rustix::fs::OFlags;
 use walkdir::{DirEntry, WalkDir};
 
-use super::partitions::{Folders, folders_of};
+use crate::error::{invalid_argument, invalid_data, unsupported};
 use crate::interrupt::{self, Interruptible};
-use crate::{invalid_argument, invalid_data, unsupported};
+use crate::partitions::{Folders, folders_of};
 
 pub(crate) type Reader = Box<dyn Read + Send>;
 
@@ -43,7 +42,7 @@ impl Source {
     }
 
     /// What progress and errors call the whole source.
-    pub(super) fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         match &self.0 {
             Kind::Path(path) => format!("{path:?}"),
             Kind::Paths(paths) if paths.len() == 1 => format!("{:?}", paths[0]),
@@ -53,7 +52,7 @@ impl Source {
     }
 
     /// There is at least one.
-    pub(super) fn into_inputs(self) -> Result<Vec<Input>> {
+    pub(crate) fn into_inputs(self) -> Result<Vec<Input>> {
         let is_list = matches!(self.0, Kind::Paths(_));
         let paths = match self.0 {
             Kind::Path(path) => vec![path],

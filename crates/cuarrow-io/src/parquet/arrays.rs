@@ -10,7 +10,7 @@ use cuarrow_column::parts::{child_fields, child_types};
 use cuarrow_memory::Result;
 
 use super::OrInvalid;
-use crate::unsupported;
+use crate::error::unsupported;
 
 /// The bytes in an array's buffers, apart from the values of its dictionaries.
 pub(super) fn size_of_rows(data: &ArrayData) -> usize {

@@ -8,7 +8,7 @@ use cuarrow_column::parts::check_depth;
 use cuarrow_memory::Result;
 
 use super::thrift::{Kind, Thrift, push_unsigned};
-use crate::{invalid_data, unsupported};
+use crate::error::{invalid_data, unsupported};
 
 /// A file ends with the length of its footer, and the magic.
 pub(super) const TAIL: usize = 8;

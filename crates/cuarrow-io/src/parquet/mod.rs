@@ -7,13 +7,12 @@ mod schema;
 mod thrift;
 mod write;
 
-use std::panic::{self, AssertUnwindSafe};
-
+use cuarrow_column::arrow_rs::catch_panic;
 use cuarrow_memory::Result;
 
 pub(crate) use self::read::ParquetFiles;
 pub(crate) use self::write::write;
-use crate::invalid_data;
+use crate::error::invalid_data;
 
 /// The name of the metadata in which Arrow's writers keep the schema that they were given.
 const ARROW_SCHEMA: &str = "ARROW:schema";
@@ -31,8 +30,6 @@ impl<T, E: std::error::Error + Send + Sync + 'static> OrInvalid<T> for Result<T,
 
 /// Runs code that uses the `parquet` crate, which panics on some damaged files and on some types.
 fn catching_panics<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|cause| {
-        let cause = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());
-        Err(invalid_data(format!("{what}: {}", cause.unwrap_or_default().escape_debug())))
-    })
+    catch_panic(work)
+        .unwrap_or_else(|message| Err(invalid_data(format!("{what}: {}", message.escape_debug()))))
 }

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field};
-use cuarrow_column::parts::child_fields;
-use cuarrow_column::parts::with_child_fields;
+use cuarrow_column::parts::{child_fields, with_child_fields};
 use cuarrow_memory::Result;
 use parquet::basic::{EdgeInterpolationAlgorithm, LogicalType};
 use parquet::errors::ParquetError;

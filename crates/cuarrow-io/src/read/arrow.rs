@@ -6,13 +6,12 @@ use std::vec;
 use arrow_schema::{Field, Fields, Schema, SchemaRef};
 use cuarrow_column::parts::with_schema;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader};
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{ExecContext, Resource, Result};
+use cuarrow_memory::{ExecContext, IoContext, Resource, Result};
 
-use super::partitions::Partition;
-use super::source::{Content, Input, Opened, Place, cannot_read};
-use super::{Origin, ReadOptions, same_columns};
-use crate::invalid_argument;
+use crate::error::invalid_argument;
+use crate::partitions::Partition;
+use crate::read_options::{Origin, ReadOptions, same_columns};
+use crate::source::{Content, Input, Opened, Place, cannot_read};
 
 pub(super) struct ArrowFiles {
     pub(super) schema: SchemaRef,

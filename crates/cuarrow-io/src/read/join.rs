@@ -6,12 +6,11 @@ use arrow_schema::{Field, Schema, SchemaRef};
 use cuarrow_column::parts::{Downloader, in_column};
 use cuarrow_column::transfer::TableUpload;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_compute::compact_around_dictionaries;
-use cuarrow_compute::concat;
+use cuarrow_compute::{compact_around_dictionaries, concat};
 use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
 
-use super::has_views;
-use crate::unsupported;
+use crate::error::unsupported;
+use crate::types::has_views;
 
 /// Joins a column at a time, and lets go of its parts before the next.
 pub(super) fn join(

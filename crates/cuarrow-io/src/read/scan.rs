@@ -6,19 +6,19 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
 use cuarrow_column::parts::{Keep, Relocation};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_compute::compact_around_dictionaries;
-use cuarrow_compute::{Expr, filter};
+use cuarrow_compute::{Expr, compact_around_dictionaries, filter};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::arrow::ArrowFiles;
 use super::join::join;
-use super::partitions::Partition;
 use super::progress::Progress;
-use super::source::{Content, Input, Source, cannot_read};
-use super::{ReadOptions, has_views};
-use crate::invalid_argument;
+use crate::error::invalid_argument;
 #[cfg(feature = "parquet")]
 use crate::parquet::ParquetFiles;
+use crate::partitions::Partition;
+use crate::read_options::ReadOptions;
+use crate::source::{Content, Input, Source, cannot_read};
+use crate::types::has_views;
 
 /// The batches of a table, in order. [`scan`](crate::scan) makes one. After an error, it ends.
 pub struct Scan {
@@ -55,7 +55,7 @@ impl Scan {
         let whole_name = source.name();
         let progress = Progress::on_terminal(&whole_name, options.shows_progress == Some(true));
         let mut inputs = source.into_inputs()?;
-        let partitions = Partition::all(&inputs);
+        let partitions = Partition::all(&inputs.iter().map(|input| &input.folders).collect::<Vec<_>>());
         let Input { name, place, folders } = inputs.remove(0);
         let (opened, content) = place.open(options.is_stopped).map_err(|error| cannot_read(&name, error))?;
         inputs.insert(0, Input { name, place: opened.into(), folders });
@@ -84,7 +84,7 @@ impl Scan {
                 (Files::Parquet(Box::new(files)), schema, asked_for)
             }
             #[cfg(not(feature = "parquet"))]
-            Content::Parquet => return Err(cannot_read(&inputs[0].name, crate::no_parquet())),
+            Content::Parquet => return Err(cannot_read(&inputs[0].name, crate::error::no_parquet())),
         };
         let scan = Self {
             name: whole_name,

@@ -4,18 +4,19 @@ mod output;
 
 use std::io::{BufWriter, Write};
 use std::path::Path;
-use std::str::FromStr;
 
 use arrow_ipc::CompressionType;
 use arrow_ipc::writer::IpcWriteOptions;
-use arrow_schema::{DataType, SchemaRef};
-use cuarrow_column::parts::{Keep, Relocation, child_types};
+use arrow_schema::SchemaRef;
+use cuarrow_column::parts::{Keep, Relocation};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcWriter};
 use cuarrow_memory::{Error, ExecContext, PinnedPool, Result};
 
 use self::output::Output;
+use crate::error::{invalid_argument, unsupported};
+use crate::format::{Compression, Format};
 use crate::interrupt::Interruptible;
-use crate::{invalid_argument, unsupported};
+use crate::types::has_dictionary;
 
 /// Writes batches to a file, in the [`Format`] that its extension names, and returns the number of rows. The batches'
 /// columns are matched to `schema` by name.
@@ -29,69 +30,6 @@ pub fn write(
     ctx: &ExecContext,
 ) -> Result<usize> {
     WriteOptions::new().write(path, schema, batches, ctx)
-}
-
-/// A file format. It parses from its extension.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Format {
-    /// `.parquet`.
-    Parquet,
-    /// `.arrow` or `.feather`.
-    ArrowFile,
-    /// `.arrows`.
-    ArrowStream,
-}
-
-impl FromStr for Format {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match &*name.to_ascii_lowercase() {
-            "parquet" => Ok(Self::Parquet),
-            "arrow" | "feather" => Ok(Self::ArrowFile),
-            "arrows" => Ok(Self::ArrowStream),
-            _ => Err(invalid_argument(format!(
-                "the format must be parquet, arrow, feather or arrows, not {name:?}"
-            ))),
-        }
-    }
-}
-
-/// A way to compress a file's values. It parses from its name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Compression {
-    /// The default for Arrow.
-    None,
-    /// Only for Parquet, where it is the default.
-    Snappy,
-    /// Only for Parquet.
-    Gzip,
-    /// Only for Parquet.
-    Brotli,
-    /// LZ4.
-    Lz4,
-    /// Zstandard.
-    Zstd,
-}
-
-impl FromStr for Compression {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match &*name.to_ascii_lowercase() {
-            "none" | "uncompressed" => Ok(Self::None),
-            "snappy" => Ok(Self::Snappy),
-            "gzip" => Ok(Self::Gzip),
-            "brotli" => Ok(Self::Brotli),
-            "lz4" => Ok(Self::Lz4),
-            "zstd" => Ok(Self::Zstd),
-            _ => Err(invalid_argument(format!(
-                "the compression must be none, snappy, gzip, brotli, lz4 or zstd, not {name:?}"
-            ))),
-        }
-    }
 }
 
 /// The options of [`write()`].
@@ -187,7 +125,7 @@ impl WriteOptions {
                 ctx,
             );
             #[cfg(not(feature = "parquet"))]
-            return Err(crate::no_parquet());
+            return Err(crate::error::no_parquet());
         }
         let codec = match self.compression.unwrap_or(Compression::None) {
             Compression::None => None,
@@ -230,8 +168,4 @@ fn collect_without_leases(
         if batch.columns().iter().any(is_leased) { copies.batch(&batch) } else { Ok(batch) }
     };
     batches.map(|batch| own(batch?)).collect()
-}
-
-pub(crate) fn has_dictionary(data_type: &DataType) -> bool {
-    matches!(data_type, DataType::Dictionary(..)) || child_types(data_type).into_iter().any(has_dictionary)
 }

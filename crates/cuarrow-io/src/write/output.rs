@@ -6,8 +6,7 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::Result;
+use cuarrow_memory::{IoContext, Result};
 use rustix::fs::OFlags;
 
 use crate::interrupt;

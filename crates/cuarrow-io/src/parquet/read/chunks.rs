@@ -8,11 +8,21 @@ use arrow_array::{Array, ArrayRef};
 use cuarrow_column::transfer::Chunks;
 use cuarrow_memory::Result;
 
-use super::table::{Group, Table};
+use super::groups::Group;
+use super::table::Table;
 use super::task::Decoded;
 use super::threads::Threads;
 use crate::parquet::arrays::DictionaryRun;
-use crate::write::has_dictionary;
+use crate::types::has_dictionary;
+
+/// The bytes in a batch of a scan, and how many each thread may decode ahead.
+pub(super) const SCAN_BATCH: usize = 16 << 20;
+pub(super) const SCAN_WINDOW: usize = 4 << 20;
+/// The same when the whole table is read.
+pub(super) const READ_BATCH: usize = 256 << 20;
+pub(super) const READ_WINDOW: usize = 32 << 20;
+/// Even a batch that was asked for by its rows ends here, well before 32-bit offsets would overflow.
+pub(super) const LARGEST_BATCH: usize = 1 << 30;
 
 /// Where a batch ends: at whichever of these comes first.
 #[derive(Clone, Copy)]

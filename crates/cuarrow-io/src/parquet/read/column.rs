@@ -17,12 +17,12 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMeta
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
 use super::file::ParquetFile;
+use crate::error::unsupported;
 use crate::parquet::OrInvalid;
 use crate::parquet::schema::{
     LOGICAL_TYPE, is_byte_array, leaf_like, leaves, logical_type_as_text, schema_of, value_type, with_leaves,
     with_parquet_leaves,
 };
-use crate::unsupported;
 
 /// The bytes of an INT96 timestamp, and of an interval. The `parquet` crate loses part of both, so it decodes them as bytes.
 pub(super) const RAW: DataType = DataType::FixedSizeBinary(12);

@@ -2,8 +2,7 @@
 
 use arrow_schema::{DataType, Field};
 use cuarrow_column::dictionary::key_capacity;
-use cuarrow_column::parts::child_fields;
-use cuarrow_column::parts::{check_same_type, with_child_fields};
+use cuarrow_column::parts::{check_same_type, child_fields, with_child_fields};
 use cuarrow_memory::Result;
 
 /// A field that holds a column of two files. Writers vary in the names of items, in which fields are nullable, and in the width

@@ -11,10 +11,10 @@ use cuarrow_column::dictionary::{key_capacity, merge};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::column::RAW;
+use crate::error::{invalid_data, unsupported};
 use crate::parquet::OrInvalid;
 use crate::parquet::arrays::{bytes_at, relabeled, rescaled, with_children};
-use crate::write::has_dictionary;
-use crate::{invalid_data, unsupported};
+use crate::types::has_dictionary;
 
 /// The rows of `array` as the type `to`. They come in several arrays if one dictionary's keys cannot count their values.
 pub(super) fn converted(array: ArrayRef, to: &DataType) -> Result<Vec<ArrayRef>> {

@@ -9,15 +9,14 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use cuarrow_column::format::decode_schema_message;
 use cuarrow_column::metadata::escaped;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::Result;
+use cuarrow_memory::{IoContext, Result};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader};
 
 use super::region::Region;
+use crate::error::{invalid_argument, invalid_data, unsupported};
 use crate::parquet::footer::{Footer, TAIL};
 use crate::parquet::{ARROW_SCHEMA, OrInvalid, catching_panics};
-use crate::read::source::{Content, Opened, Place};
-use crate::{invalid_argument, invalid_data, unsupported};
+use crate::source::{Content, Opened, Place};
 
 pub(super) struct ParquetFile {
     pub(super) name: String,

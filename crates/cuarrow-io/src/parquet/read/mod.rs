@@ -6,6 +6,8 @@ mod common;
 mod convert;
 mod delta;
 mod file;
+mod groups;
+mod int96;
 mod pages;
 mod region;
 mod statistics;
@@ -20,20 +22,12 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::transfer::{TableUpload, Uploaded};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use self::chunks::{Cutter, Limits};
+use self::chunks::{Cutter, LARGEST_BATCH, Limits, READ_BATCH, READ_WINDOW, SCAN_BATCH, SCAN_WINDOW};
+use self::int96::with_int96_units;
 use self::table::Table;
-use crate::read::ReadOptions;
-use crate::read::partitions::Partition;
-use crate::read::source::{Input, cannot_read};
-
-/// The bytes in a batch of a scan, and how many each thread may decode ahead.
-const SCAN_BATCH: usize = 16 << 20;
-const SCAN_WINDOW: usize = 4 << 20;
-/// The same when the whole table is read.
-const READ_BATCH: usize = 256 << 20;
-const READ_WINDOW: usize = 32 << 20;
-/// Even a batch that was asked for by its rows ends here, well before 32-bit offsets would overflow.
-const LARGEST_BATCH: usize = 1 << 30;
+use crate::partitions::Partition;
+use crate::read_options::ReadOptions;
+use crate::source::{Input, cannot_read};
 
 pub(crate) struct ParquetFiles {
     pub(crate) schema: SchemaRef,
@@ -58,6 +52,7 @@ impl ParquetFiles {
         out: &Resource,
     ) -> Result<Self> {
         let (table, asked_for) = Table::open(inputs, partitions, &options)?;
+        let table = with_int96_units(table, &options)?;
         let (schema, groups) = (table.schema.clone(), table.groups(&options)?);
         let name = match &table.files[..] {
             [only] => only.name.clone(),

@@ -14,7 +14,7 @@ use parquet::schema::types::ColumnDescPtr;
 
 use super::delta::are_counts_sane;
 use super::region::{HEADER, Region};
-use crate::invalid_data;
+use crate::error::invalid_data;
 use crate::parquet::OrInvalid;
 use crate::parquet::thrift::{Kind, Thrift};
 
@@ -114,7 +114,7 @@ impl Chunk {
         most_loaded: usize,
     ) -> Result<Self> {
         if chunk.file_path().is_some_and(|path| !path.is_empty()) {
-            return Err(crate::unsupported("its values are in another file"));
+            return Err(crate::error::unsupported("its values are in another file"));
         }
         // Some writers give zero for a dictionary that does not exist.
         let first =

@@ -7,13 +7,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::Result;
+use cuarrow_memory::{IoContext, Result};
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
-use crate::invalid_data;
-use crate::read::source::Reader;
+use crate::error::invalid_data;
+use crate::source::Reader;
 
 /// Bytes of a file, by their position in it.
 #[derive(Clone)]

@@ -1,25 +1,19 @@
 //! The files of a table, the columns that are read from them, and the row groups.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use arrow_schema::{Field, Schema, SchemaRef};
 use cuarrow_base::map_on_cores;
 use cuarrow_column::parts::in_column;
-use cuarrow_compute::pruning::may_match;
-use cuarrow_memory::{ErrorKind, Result};
+use cuarrow_memory::Result;
 
-use super::chunks::{Cutter, Limits};
 use super::column::Column;
 use super::common::common_field;
 use super::file::ParquetFile;
-use super::statistics::bounds_of;
 use crate::parquet::catching_panics;
-use crate::parquet::schema::with_leaves;
-use crate::read::partitions::Partition;
-use crate::read::source::{Input, cannot_read};
-use crate::read::{Origin, ReadOptions, same_columns};
-use crate::{invalid_data, unsupported};
+use crate::partitions::Partition;
+use crate::read_options::{Origin, ReadOptions, same_columns};
+use crate::source::{Input, cannot_read};
 
 /// Opening a file takes about as long as reading this many bytes.
 const FOOTER: usize = 256 << 10;
@@ -35,17 +29,6 @@ pub(super) enum TableColumn {
     /// The column of each file.
     Stored(Arc<[Column]>),
     Folder(Partition),
-}
-
-/// A row group of which some rows are read.
-pub(super) struct Group {
-    pub(super) file: usize,
-    /// Its position in the file.
-    pub(super) position: usize,
-    pub(super) rows: usize,
-    pub(super) wanted: Range<usize>,
-    /// How many rows are read before it.
-    pub(super) first_row: usize,
 }
 
 impl Table {
@@ -100,88 +83,15 @@ impl Table {
                     .map_err(|error| cannot_read(&column.file.name, error)),
             };
             let own = own.into_iter().map(as_common).collect::<Result<Arc<[_]>>>()?;
-            fields.push(with_int96_unit(field, &own, &files, options)?);
+            fields.push(field);
             columns.push(TableColumn::Stored(own));
         }
         let schema = Arc::new(Schema::new_with_metadata(fields, first.metadata.clone()));
         Ok((Self { files, schema, columns }, asked_for))
-    }
-
-    /// The row groups that have rows in the shard, and that the filter does not rule out.
-    pub(super) fn groups(&self, options: &ReadOptions) -> Result<Vec<Arc<Group>>> {
-        let (mut groups, mut all_rows) = (Vec::new(), 0_usize);
-        for (index, file) in self.files.iter().enumerate() {
-            let count = file.footer.num_row_groups();
-            let bounds = |name: &str| bounds_of(self, self.schema.index_of(name).ok()?, index);
-            let matches = options
-                .filter
-                .as_ref()
-                .map_or_else(|| vec![true; count], |filter| may_match(filter, count, &bounds));
-            for (position, group) in file.footer.row_groups().iter().enumerate() {
-                let rows = usize::try_from(group.num_rows());
-                let rows = rows.map_err(|_| {
-                    cannot_read(&file.name, invalid_data("a row group has a negative number of rows"))
-                })?;
-                let first = all_rows;
-                all_rows = all_rows
-                    .checked_add(rows)
-                    .filter(|&rows| rows >> 63 == 0)
-                    .ok_or_else(|| unsupported("the table has 2^63 rows or more"))?;
-                groups.extend(matches[position].then_some((index, position, first..all_rows)));
-            }
-        }
-        let (share, mut first_row) = (options.share_of(all_rows), 0);
-        let group = |(file, position, rows): (_, _, Range<usize>)| {
-            let wanted = share.start.clamp(rows.start, rows.end) - rows.start
-                ..share.end.clamp(rows.start, rows.end) - rows.start;
-            first_row += wanted.len();
-            (!wanted.is_empty()).then(|| {
-                Arc::new(Group {
-                    file,
-                    position,
-                    rows: rows.len(),
-                    first_row: first_row - wanted.len(),
-                    wanted,
-                })
-            })
-        };
-        Ok(groups.into_iter().filter_map(group).collect())
     }
 }
 
 fn open_column(file: &Arc<ParquetFile>, position: usize, stored: Option<&Field>) -> Result<Column> {
     catching_panics("its type cannot be read", || Column::new(file, position, stored))
         .map_err(|error| in_column(&file.names[position], error))
-}
-
-/// Gives a column's INT96 timestamps microseconds, if some do not fit nanoseconds. Only decoding them all can tell: their
-/// statistics have no order.
-fn with_int96_unit(
-    field: Field,
-    columns: &Arc<[Column]>,
-    files: &[Arc<ParquetFile>],
-    options: &ReadOptions,
-) -> Result<Field> {
-    let Some(column) = columns.iter().find(|column| column.int96_leaves().any(|is_int96| is_int96)) else {
-        return Ok(field);
-    };
-    let schema = Arc::new(Schema::new(vec![field.clone()]));
-    let alone =
-        Arc::new(Table { files: files.into(), schema, columns: vec![TableColumn::Stored(columns.clone())] });
-    let mut cutter = Cutter::start(alone.clone(), alone.groups(&ReadOptions::new())?, super::SCAN_WINDOW)?;
-    loop {
-        options.check_not_stopped()?;
-        match cutter.next(Limits { rows: usize::MAX, bytes: super::SCAN_BATCH, ends_at_dictionaries: false })
-        {
-            Ok(Some(_)) => {}
-            Err(error) if error.kind() == ErrorKind::Arithmetic => break,
-            // Any other error comes again if those rows are read.
-            Ok(None) | Err(_) => return Ok(field),
-        }
-    }
-    let mut are_int96 = column.int96_leaves();
-    Ok(with_leaves(&field, &mut |leaf| match are_int96.next() {
-        Some(true) => leaf.clone().with_data_type(DataType::Timestamp(TimeUnit::Microsecond, None)),
-        _ => leaf.clone(),
-    }))
 }

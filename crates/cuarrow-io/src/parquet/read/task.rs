@@ -11,13 +11,14 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 use super::column::Column;
 use super::convert::converted;
+use super::groups::Group;
 use super::pages::Chunk;
-use super::table::{Group, Table, TableColumn};
-use crate::invalid_data;
+use super::table::{Table, TableColumn};
+use crate::error::invalid_data;
 use crate::parquet::arrays::{dictionaries_in, size_of_rows};
 use crate::parquet::schema::leaves;
 use crate::parquet::{OrInvalid, catching_panics};
-use crate::read::source::cannot_read;
+use crate::source::cannot_read;
 
 /// More rows in a step would only push its buffers out of the cache.
 const MOST_STEP_ROWS: usize = 1 << 17;

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use cuarrow_base::{Condvar, Generation, Mutex, STACK_SIZE, core_count};
-use cuarrow_memory::Result;
-use cuarrow_memory::{IoContext, check_not_forked};
+use cuarrow_memory::{IoContext, Result, check_not_forked};
 
-use super::table::{Group, Table};
+use super::groups::Group;
+use super::table::Table;
 use super::task::{Decoded, Task};
 
 /// Smaller steps cost too much to hand out, and larger ones leave the cache.

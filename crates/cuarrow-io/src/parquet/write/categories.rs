@@ -21,12 +21,11 @@ use parquet::file::statistics::Statistics;
 use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 
-use super::column::has_categories;
+use crate::error::unsupported;
 use crate::parquet::OrInvalid;
 use crate::parquet::arrays::{bytes_at, dictionaries_in};
-use crate::parquet::schema::leaves;
+use crate::parquet::schema::{is_byte_array, leaves};
 use crate::parquet::thrift::push_unsigned;
-use crate::unsupported;
 
 /// A longer least or greatest value is left out of the statistics.
 const LONGEST_BOUND: usize = 256;
@@ -226,4 +225,9 @@ fn compressed(bytes: &[u8], codec: Codec) -> io::Result<Vec<u8>> {
         }
         _ => Ok(bytes.into()),
     }
+}
+
+/// Whether a leaf is a dictionary that the file keeps as it is.
+pub(super) fn has_categories(leaf: &Field) -> bool {
+    matches!(leaf.data_type(), DataType::Dictionary(_, values) if is_byte_array(values))
 }

@@ -15,14 +15,14 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 
 use super::CANNOT_ENCODE;
-use super::categories::Categories;
+use super::categories::{Categories, has_categories};
 use super::convert::{convert, expanded};
+use crate::error::unsupported;
 use crate::parquet::OrInvalid;
 use crate::parquet::schema::{
     is_byte_array, leaf_like, leaves, logical_type_of, schema_of, value_type, with_leaves,
     with_parquet_leaves,
 };
-use crate::unsupported;
 
 pub(super) struct Column {
     /// The field that the file's Arrow schema records, and so the one that is read back.
@@ -162,11 +162,6 @@ impl Column {
         };
         categories.into_iter().enumerate().map(leaf).collect()
     }
-}
-
-/// Whether a leaf is a dictionary that the file keeps as it is.
-pub(super) fn has_categories(leaf: &Field) -> bool {
-    matches!(leaf.data_type(), DataType::Dictionary(_, values) if is_byte_array(values))
 }
 
 /// Parquet has neither runs nor dictionaries of nested values, so those are stored as their values.

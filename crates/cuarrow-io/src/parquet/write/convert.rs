@@ -12,9 +12,9 @@ use cuarrow_memory::Result;
 
 use super::CANNOT_ENCODE;
 use super::categories::Categories;
+use crate::error::unsupported;
 use crate::parquet::OrInvalid;
 use crate::parquet::arrays::{rescaled, with_children};
-use crate::unsupported;
 
 /// An array as the type `to`, which has values in place of its runs and of some of its dictionaries.
 pub(super) fn expanded(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {

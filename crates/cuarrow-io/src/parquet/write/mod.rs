@@ -16,8 +16,7 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::format::{HoldingWriter, encode_schema_message};
 use cuarrow_column::metadata::restored;
 use cuarrow_column::parts::{Downloader, in_column, with_schema};
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
+use cuarrow_memory::{Error, ErrorKind, ExecContext, IoContext, Result};
 use parquet::basic::Compression as Codec;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
@@ -29,7 +28,8 @@ use super::arrays::{DictionaryRun, size_of_rows};
 use super::footer::{Footer, TAIL};
 use super::schema::schema_of;
 use super::{ARROW_SCHEMA, catching_panics};
-use crate::{Compression, unsupported};
+use crate::error::unsupported;
+use crate::format::Compression;
 
 const CANNOT_ENCODE: &str = "it cannot be encoded";
 
