@@ -1,4 +1,4 @@
-//! One column on a device.
+//! [`DeviceArray`]: one column on a device.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,8 +11,8 @@ use smallvec::SmallVec;
 
 /// An Arrow array of any type, in Arrow's own layout, whose values are on a device.
 ///
-/// Its type, length and buffer sizes are on the host, and are checked when it is made. Cloning and
-/// slicing copy nothing.
+/// The type, the length and the buffers' sizes are kept on the host, and are checked when the array is made. Cloning
+/// and slicing copy nothing.
 ///
 /// ```
 /// use arrow_array::{Array, StringArray};
@@ -32,10 +32,11 @@ pub struct DeviceArray {
     offset: usize,
     len: usize,
     null_count: Option<usize>,
-    /// arrow-rs keeps this in a field, which an array on its own lacks.
+    /// Whether a dictionary is ordered. arrow-rs keeps this flag in a `Field`, but an array on its own has no field.
     is_ordered: bool,
 }
 
+/// What all clones and slices of an array share.
 struct Data {
     data_type: DataType,
     validity: Option<Buffer>,
@@ -43,9 +44,9 @@ struct Data {
     children: Vec<DeviceArray>,
     device: Option<Device>,
     depth: usize,
-    /// The offset, length and null count that the array was made with. Every slice lies within them.
+    /// The offset, length and null count that the array was made with. Every slice lies within those rows.
     whole: (usize, usize, Option<usize>),
-    /// Whether the contents of those rows, and of the children, are known to be valid.
+    /// Whether the contents of all rows in `whole`, and of the children, are known to be valid.
     checked: AtomicBool,
 }
 
@@ -55,7 +56,8 @@ impl Recycled for Data {
     const SPARES: &'static LocalKey<Spares<Self>> = &SPARE_DATA;
 }
 
-/// An array's buffers. One or two take no allocation, and unlike a `SmallVec` they are put in place without being copied.
+/// An array's buffers. One or two buffers need no allocation. Unlike a `SmallVec`, this enum is built in place, without
+/// a copy.
 enum Buffers {
     One([Buffer; 1]),
     Two([Buffer; 2]),
@@ -96,7 +98,7 @@ impl DeviceArray {
         Self { data, offset: whole.0, len: whole.1, null_count: whole.2, is_ordered: false }
     }
 
-    /// Takes parts that have been checked. `whole` is the offset, the length and the null count.
+    /// As [`Self::from_checked_parts`], for a fixed-width type, which has one buffer and no children.
     #[inline(always)]
     pub(crate) fn of_fixed_width(
         data_type: &DataType,
@@ -136,9 +138,10 @@ impl DeviceArray {
         &self.data.data_type
     }
 
-    /// Whether this is a dictionary whose values are in a meaningful order, by which operations compare and sort it.
+    /// Whether this is a dictionary whose values are in a meaningful order. Operations compare and sort such an array
+    /// by that order.
     ///
-    /// A column of a batch has this from its field, and so does a child.
+    /// A column of a batch takes this flag from its field, and so does a child.
     pub fn is_ordered(&self) -> bool {
         self.is_ordered
     }
@@ -150,6 +153,7 @@ impl DeviceArray {
         self
     }
 
+    /// Marks the array as an ordered dictionary if `field` says that it is one.
     #[inline]
     pub(crate) fn take_order_from(&mut self, field: &Field) {
         self.is_ordered = field.dict_is_ordered() == Some(true);
@@ -166,8 +170,8 @@ impl DeviceArray {
         self.len == 0
     }
 
-    /// The rows that come before this array's first, in its validity bits and buffers. As in Arrow's C
-    /// interface, it also applies to the children of a struct, a fixed-size list and a sparse union.
+    /// The number of rows that come before this array's first row, in its validity bits and buffers. As in Arrow's C
+    /// interface, the offset also applies to the children of a struct, a fixed-size list and a sparse union.
     #[inline]
     pub fn offset(&self) -> usize {
         self.offset
@@ -203,17 +207,19 @@ impl DeviceArray {
         &self.data.children
     }
 
-    /// The device of the buffers. An array with none, such as a `Null` array, is at home on any.
+    /// The device of the buffers. An array with no buffers, such as a `Null` array, has no device and can be used on
+    /// any.
     #[inline]
     pub fn device(&self) -> Option<&Device> {
         self.data.device.as_ref()
     }
 
-    /// Whether this is a slice that holds more data buffers of views than it has rows. Most of those are then of no use to
-    /// it, and describing them all would cost more than the rows do. A dictionary's buffers do not count.
+    /// Whether this is a slice of string or binary views that holds more data buffers than it has rows. The slice then
+    /// uses few of those buffers, and describing them all to another process would cost more than copying its rows. The
+    /// buffers of a dictionary's values do not count.
     #[inline]
     pub fn is_sparse_slice(&self) -> bool {
-        /// So few are described sooner than the views could be read.
+        /// Describing this many buffers is faster than reading the views to find which are used.
         const ALWAYS_KEPT: usize = 64;
         fn data_buffers(array: &DeviceArray) -> usize {
             let children =
@@ -228,7 +234,7 @@ impl DeviceArray {
         self.data.depth
     }
 
-    /// The size of all its buffers and its children's, whatever the rows use of them.
+    /// The total size of the array's buffers and its children's, including the parts that the rows do not use.
     pub(crate) fn size_of_buffers(&self) -> usize {
         let children = self.children().iter().map(Self::size_of_buffers);
         self.own_buffers().map(Buffer::len).chain(children).fold(0, usize::saturating_add)
@@ -240,29 +246,32 @@ impl DeviceArray {
     }
 }
 
-/// Equal for clones of one array.
+/// A key that is equal for clones of one array, and differs for any other array. It is meaningful only while the array
+/// is alive.
 pub fn identity(array: &DeviceArray) -> (usize, usize, usize) {
     (RecycledArc::address(&array.data), array.offset, array.len)
 }
 
-/// The whole of the array that this is a slice of, unless its contents are known to be valid.
+/// The whole array of which `array` is a slice, if its contents have yet to be validated. Gives `None` if they are
+/// known to be valid.
 pub fn unchecked(array: &DeviceArray) -> Option<DeviceArray> {
     let (offset, len, null_count) = array.data.whole;
     let whole = || DeviceArray { data: array.data.clone(), offset, len, null_count, ..*array };
     (!array.data.checked.load(Ordering::Relaxed)).then(whole)
 }
 
-/// Records that the contents are valid, after which kernels rely on them.
+/// Records that an array's contents are valid. Kernels then rely on them, for every slice of the array.
 ///
 /// # Safety
 ///
-/// In all rows of [`unchecked`], and in all children, the offsets, type ids and run ends are valid. So are the views
-/// and keys that are not null, and text that is not null is UTF-8.
+/// In all rows that [`unchecked`] returns, and in all children, the offsets, type ids and run ends are valid. So are
+/// the views and keys that are not null, and text that is not null is UTF-8.
 #[allow(unsafe_code)]
 pub unsafe fn mark_checked(array: &DeviceArray) {
     array.data.checked.store(true, Ordering::Relaxed);
 }
 
+/// Checks that `len` rows from `offset` lie within `rows` rows.
 pub(crate) fn check_rows(offset: usize, len: usize, rows: usize) -> Result<()> {
     if offset.checked_add(len).is_some_and(|end| end <= rows) {
         return Ok(());

@@ -1,5 +1,7 @@
-//! What has to be done around arrow-rs's `take`, `filter` and `concat`. They panic on a result that is too large for its
-//! offsets, they rename the fields of runs, and they refuse a null in a field that is not nullable, which pyarrow allows.
+//! Safeguards around arrow-rs's `take`, `filter` and `concat`.
+//!
+//! Those functions panic on a result that is too large for its offsets, and rename the fields of run-end encoded types.
+//! They also refuse a null in a field that is not nullable, which pyarrow allows.
 
 use std::mem::discriminant;
 use std::ops::Range;
@@ -30,7 +32,7 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     })
 }
 
-/// Fails unless an offset or a run end of this width can hold `total`.
+/// Fails unless an offset or a run end of `width` bytes can hold `total`. The width is 2, 4 or 8.
 pub fn check_fits(total: usize, width: usize) -> Result<()> {
     if total >> (8 * width - 1) == 0 {
         return Ok(());
@@ -42,14 +44,18 @@ pub fn check_fits(total: usize, width: usize) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidArgument, message))
 }
 
-/// Checks that arrays of one type fit that type when they are joined.
+/// Checks that the concatenation of arrays of one type would fit that type.
 pub(crate) fn check_concat(parts: &[ArrayRef]) -> Result<()> {
     let parts: Vec<_> = parts.iter().map(|part| part.to_data()).collect();
     let rows = parts.iter().map(|part| (part, 0..part.len())).collect();
     parts.first().map_or(Ok(()), |first| check(first.data_type(), rows, 0))
 }
 
-/// Checks that the rows at `indices`, which are in bounds or null, fit the array's type.
+/// Checks that taking the rows at `indices` would give a result that fits the array's type. `None` stands for a null.
+///
+/// # Panics
+///
+/// It may panic if an index is out of bounds.
 pub fn check_take(array: &ArrayRef, indices: impl Iterator<Item = Option<usize>>) -> Result<()> {
     if !may_overflow(array.data_type()) {
         return Ok(());
@@ -60,7 +66,8 @@ pub fn check_take(array: &ArrayRef, indices: impl Iterator<Item = Option<usize>>
     check(array.data_type(), rows, nulls)
 }
 
-/// Whether arrow-rs could panic. It reports the overflow of a string's offsets, but without the size.
+/// Whether a result of this type could overflow its offsets or run ends. arrow-rs then panics, or, for strings, gives
+/// an error that lacks the size.
 fn may_overflow(data_type: &DataType) -> bool {
     match Layout::of(data_type) {
         Ok(Layout::Bytes(4) | Layout::List(_) | Layout::RunEnds(_)) => true,
@@ -69,7 +76,7 @@ fn may_overflow(data_type: &DataType) -> bool {
     }
 }
 
-/// The result has these rows of these arrays, and `nulls` more.
+/// Checks that a result made of these ranges of rows, and of `nulls` more null rows, fits `data_type`.
 fn check(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, nulls: usize) -> Result<()> {
     if !may_overflow(data_type) {
         return Ok(());
@@ -122,7 +129,8 @@ fn check(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, nulls: usi
     }
 }
 
-/// The same array, in whose type every field of a struct and item of a list may be null.
+/// The same array, with every struct field and list item in its type made nullable. [`with_type`] restores the original
+/// type.
 pub fn with_nullable_fields(array: ArrayRef) -> ArrayRef {
     fn field(field: &FieldRef, is_nullable: bool) -> FieldRef {
         let inner = field.as_ref().clone().with_data_type(relaxed(field.data_type()));
@@ -154,11 +162,12 @@ pub fn with_nullable_fields(array: ArrayRef) -> ArrayRef {
     with_type(array, &data_type)
 }
 
-/// The same array with a type that differs from its own only in the names of fields, or in whether they are nullable.
+/// The same array with the type `data_type`, which may differ from the array's only in the names of fields and in
+/// whether they are nullable.
 ///
 /// # Panics
 ///
-/// If the types differ in more.
+/// If nested types differ in any other way. An array that is not nested is returned as it is.
 #[allow(unsafe_code)]
 pub fn with_type(array: ArrayRef, data_type: &DataType) -> ArrayRef {
     fn renamed(data: ArrayData, to: &DataType) -> ArrayData {

@@ -1,4 +1,4 @@
-//! Columns of one length, with a schema.
+//! [`DeviceRecordBatch`]: columns of one length, with a schema.
 
 use std::sync::Arc;
 
@@ -38,8 +38,9 @@ impl DeviceRecordBatch {
         batch.check_nulls().map(|()| batch)
     }
 
-    /// As [`try_new`](Self::try_new), for columns that came with their schema from elsewhere. Other libraries let a column that
-    /// is not nullable have nulls, so this does too. A batch with no columns can have rows.
+    /// As [`try_new`](Self::try_new), for columns that came with their schema from another library or process. Other
+    /// libraries allow nulls in a column that is not nullable, so this call does too. A batch with no columns can have
+    /// rows.
     pub fn from_parts(schema: SchemaRef, mut columns: Vec<DeviceArray>, num_rows: usize) -> Result<Self> {
         let (fields, given) = (schema.fields().len(), columns.len());
         if fields != given {
@@ -53,6 +54,7 @@ impl DeviceRecordBatch {
         Ok(Self { schema, columns, num_rows })
     }
 
+    /// Fails if a column that is not nullable is known to have nulls.
     pub(crate) fn check_nulls(&self) -> Result<()> {
         let mut columns = self.schema.fields().iter().zip(&self.columns);
         columns.try_for_each(|(field, column)| {
@@ -102,7 +104,8 @@ impl DeviceRecordBatch {
         &self.columns
     }
 
-    /// The column with this name. `None` if there is none, or more than one: [`index_of`](Self::index_of) says which.
+    /// The column with this name. Gives `None` if there is no such column, or more than one:
+    /// [`index_of`](Self::index_of) says which.
     pub fn column_by_name(&self, name: &str) -> Option<&DeviceArray> {
         self.index_of(name).ok().map(|index| &self.columns[index])
     }
@@ -112,12 +115,12 @@ impl DeviceRecordBatch {
         position_of(name, &self.schema)
     }
 
-    /// The device of the columns. A batch with no buffers is at home on any.
+    /// The device of the columns. A batch with no buffers has no device, and can be used on any.
     pub fn device(&self) -> Option<&Device> {
         self.columns.iter().find_map(DeviceArray::device)
     }
 
-    /// The same batch, with columns that hold the same values.
+    /// The same batch with other columns, which must hold the same values as the present ones.
     pub(crate) fn with_columns(&self, columns: Vec<DeviceArray>) -> Self {
         Self { schema: self.schema(), columns, num_rows: self.num_rows }
     }
@@ -144,7 +147,7 @@ pub(crate) fn check_nullable(field: &Field, column: &DeviceArray) -> Result<()> 
     Ok(())
 }
 
-/// Lets a function take batches and a reader's results alike.
+/// Lets one function accept both an iterator of batches and an iterator of results, such as a reader.
 impl From<DeviceRecordBatch> for Result<DeviceRecordBatch> {
     fn from(batch: DeviceRecordBatch) -> Self {
         Ok(batch)

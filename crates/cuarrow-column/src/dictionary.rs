@@ -21,7 +21,8 @@ pub use crate::merge::{Merged, key_capacity, merge};
 use crate::merge::{check_row_count, unmergeable};
 use crate::transfer::{Dictionaries, Landing, download_one};
 
-/// One dictionary in place of those of several arrays. It is valid while the arrays are held.
+/// One dictionary on the host that can replace the dictionaries of several arrays. It recognises the arrays by their
+/// addresses, so hold them for as long as you use it.
 #[derive(Debug)]
 pub struct SharedDictionary {
     values: ArrayRef,
@@ -30,12 +31,18 @@ pub struct SharedDictionary {
 }
 
 impl SharedDictionary {
-    /// Takes arrays of one type. Gives `None` unless they are dictionaries that do not share their values.
+    /// Downloads and merges the dictionaries of arrays of one type. Gives `None` if the arrays are not dictionaries, or
+    /// share their values already.
     ///
-    /// Values that no row uses are dropped only if the keys could not count them all.
+    /// Values that no row uses are dropped only if there are too many values for the key type. The call fails if there
+    /// are still too many, or as [`merge`] does.
+    ///
+    /// # Panics
+    ///
+    /// If `parts` is empty. It may also panic if their types differ.
     pub fn of(parts: &[DeviceArray], ctx: &ExecContext) -> Result<Option<Self>> {
         let DataType::Dictionary(key_type, _) = parts[0].data_type() else { return Ok(None) };
-        // Where each distinct dictionary lies among all their values.
+        // The range of each distinct dictionary among the values of them all.
         let (mut places, mut distinct, mut len) = (HashMap::new(), Vec::new(), 0_usize);
         for values in parts.iter().map(|part| &part.children()[0]) {
             places.entry(Location::of(values)).or_insert_with(|| {
@@ -70,12 +77,16 @@ impl SharedDictionary {
         Ok(Some(Self { keys: keys.collect::<Result<_>>()?, values: merged.values }))
     }
 
-    /// The values.
+    /// The merged values.
     pub fn values(&self) -> &ArrayRef {
         &self.values
     }
 
     /// For one of the arrays, the new key of each of its dictionary's values.
+    ///
+    /// # Panics
+    ///
+    /// If `part` has a dictionary that was not given to [`of`](Self::of).
     pub fn new_keys(&self, part: &DeviceArray) -> &ArrayRef {
         &self.keys[&Location::of(&part.children()[0])]
     }
@@ -88,16 +99,17 @@ fn used_keys(array: &ArrayRef) -> impl Iterator<Item = usize> {
     keys.into_iter().enumerate().filter(|&(row, _)| array.is_valid(row)).map(|(_, key)| key)
 }
 
-/// Downloads the parts of a column one at a time, so that they all have the same dictionaries.
+/// Downloads the parts of a column one at a time, and gives them all the same dictionaries.
 #[derive(Debug)]
 pub(crate) struct Unified {
-    /// One for each dictionary that is not inside another, in the order of a walk through the type.
+    /// An item for each dictionary that is not inside another, in depth-first order. It is `None` if the parts share
+    /// that dictionary already.
     shared: Vec<Option<SharedDictionary>>,
     downloaded: Dictionaries,
 }
 
 impl Unified {
-    /// The parts have one type, and are held for as long as this is used.
+    /// The parts must have one type, and be held for as long as the result is used.
     fn of(parts: &[DeviceArray], ctx: &ExecContext) -> Result<Self> {
         let found: Vec<_> = parts.iter().map(outermost_dictionaries).collect();
         let share = |nth| {
@@ -110,7 +122,8 @@ impl Unified {
         Ok(Self { shared, downloaded: Dictionaries::new() })
     }
 
-    /// Downloads batches of one schema, each when it is asked for.
+    /// Downloads batches of one schema, each when it is asked for. Each column has the same dictionaries in all the
+    /// batches.
     pub(crate) fn batches<'a>(
         batches: &'a [DeviceRecordBatch],
         ctx: &'a ExecContext,
@@ -146,7 +159,8 @@ fn outermost_dictionaries(array: &DeviceArray) -> Vec<&DeviceArray> {
     }
 }
 
-/// `dictionaries` has what to do for each outermost dictionary in turn, with its array on the device.
+/// Gives a downloaded array the shared dictionaries. For each outermost dictionary in turn, `dictionaries` has its
+/// replacement, if it needs one, and its array on the device.
 #[allow(unsafe_code)]
 fn rekey<'a>(
     data: ArrayData,
@@ -165,7 +179,12 @@ fn rekey<'a>(
     Ok(unsafe { data.into_builder().child_data(children).build_unchecked() })
 }
 
-/// Downloads arrays of one type, and joins them end to end. Their dictionaries are merged.
+/// Downloads arrays of one type, and concatenates them. Their dictionaries are merged. Fails if the contents are
+/// invalid, or if the result does not fit the type.
+///
+/// # Panics
+///
+/// If `parts` is empty. It may also panic if their types differ.
 pub fn concat_on_host(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayRef> {
     let mut unified = Unified::of(parts, ctx)?;
     let data_type = parts[0].data_type();
@@ -176,7 +195,8 @@ pub fn concat_on_host(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayR
     Ok(with_type(call(|| arrow_select::concat::concat(&parts))?, data_type))
 }
 
-/// As [`concat_on_host`], for the values of dictionaries.
+/// As [`concat_on_host`], for the values of dictionaries. It also fails if they have more than 2^24 rows that take no
+/// memory.
 pub fn concat_dictionaries(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayRef> {
     check_row_count(parts)?;
     concat_on_host(parts, ctx)

@@ -11,12 +11,12 @@ pub(crate) fn invalid_argument(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-/// A size or a count as Arrow's formats give it, which is `what`.
+/// Converts a size or a count from Arrow's formats, where it is signed. If it is negative, the error calls it `what`.
 pub(crate) fn unsigned(number: i64, what: &str) -> Result<usize> {
     usize::try_from(number).map_err(|_| invalid(format!("{what} is {number}")))
 }
 
-/// Names the column in which an error arose.
+/// Adds to an error the name of the column in which it arose.
 pub fn in_column(field: &Field, error: Error) -> Error {
     error.context(format!("column {:?}", field.name()))
 }

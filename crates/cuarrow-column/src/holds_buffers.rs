@@ -1,4 +1,4 @@
-//! Listing the buffers of a value.
+//! [`HoldsBuffers`]: listing the buffers that a value keeps alive.
 
 use cuarrow_memory::Buffer;
 
@@ -7,8 +7,8 @@ use crate::batch::DeviceRecordBatch;
 
 /// A value whose buffers can be listed. The resource-contract check needs this of an operation's result.
 ///
-/// It is implemented for buffers, arrays and batches, for numbers and strings, which have none, and for
-/// vectors, arrays, options and tuples of these.
+/// The trait is implemented for buffers, arrays and batches; for numbers and strings, which have no buffers; and for
+/// vectors, arrays, options and tuples of all these types.
 pub trait HoldsBuffers {
     /// Calls `visit` on every buffer that the value keeps alive.
     fn for_each_buffer(&self, visit: &mut dyn FnMut(&Buffer));

@@ -1,4 +1,4 @@
-//! How each data type is laid out. The rest of the crate handles these layouts, not the types.
+//! How each data type is laid out in buffers and children. The rest of the crate handles these layouts, not the types.
 
 use arrow_schema::{DataType, Field, FieldRef, IntervalUnit, TimeUnit, UnionMode};
 use cuarrow_memory::{Error, ErrorKind, Result};
@@ -12,11 +12,11 @@ pub(crate) const MAX_DEPTH: usize = 64;
 pub enum Layout {
     /// No buffers.
     Null,
-    /// A bit a row.
+    /// One bit for each row.
     Bits,
-    /// An element a row.
+    /// One element for each row.
     Fixed(Element),
-    /// Offsets of this width, then bytes.
+    /// A buffer of offsets of this width, and a buffer of bytes.
     Bytes(usize),
     /// Sixteen-byte views, then any number of buffers of bytes.
     Views,
@@ -24,7 +24,7 @@ pub enum Layout {
     List(usize),
     /// Offsets and sizes of this width into one child.
     ListView(usize),
-    /// Each row is this many rows of every child: a struct, or a fixed-size list.
+    /// A struct, or a fixed-size list. Each row consists of this many rows of every child.
     Grouped(usize),
     /// Type ids, and children as long as the array.
     SparseUnion,
@@ -51,21 +51,22 @@ impl Element {
     }
 }
 
-/// What one buffer must hold.
+/// What one buffer must hold, which gives its smallest size and its alignment.
 #[derive(Clone, Copy, Debug)]
 pub enum Extent {
-    /// A bit a row.
+    /// One bit for each row.
     Bits,
-    /// An element a row.
+    /// One element for each row.
     Rows(Element),
-    /// An element a row, and one more.
+    /// One element for each row, and one more.
     Offsets(Element),
-    /// Only the contents of other buffers say.
+    /// Any number of bytes. Only the contents of other buffers say how many are needed.
     Any,
 }
 
 impl Layout {
-    /// The layout of a type, whose own parameters are checked. Its children's are not.
+    /// The layout of a type. Fails if the type's own parameters are impossible. [`check_type`] also checks its
+    /// children.
     pub fn of(data_type: &DataType) -> Result<Self> {
         use DataType::*;
         let impossible =
@@ -144,7 +145,8 @@ impl Layout {
         !matches!(self, Self::Null | Self::Bits | Self::Fixed(_) | Self::Grouped(_))
     }
 
-    /// The buffers after the validity bits. Those of [`Self::Views`] are followed by any number more.
+    /// What each buffer after the validity bits must hold. [`Self::Views`] also has any number of data buffers, which
+    /// are not listed.
     pub fn extents(self) -> SmallVec<[Extent; 2]> {
         let rows = |width| Extent::Rows(Element::of(width));
         match self {
@@ -162,7 +164,7 @@ impl Layout {
     }
 }
 
-/// The fields of an array's children, in order. A dictionary's values have none.
+/// The fields of an array's children, in order. A dictionary's values have no field, so they are not listed.
 pub fn child_fields(data_type: &DataType) -> SmallVec<[&FieldRef; 2]> {
     use DataType::*;
     match data_type {
@@ -207,7 +209,8 @@ pub fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
     }
 }
 
-/// Checks that arrays of this type can exist, all the way down.
+/// Checks that arrays of this type can exist: its parameters and those of all its children are possible, and it does
+/// not nest too deep.
 pub fn check_type(data_type: &DataType) -> Result<()> {
     fn check_at(data_type: &DataType, depth: usize) -> Result<()> {
         check_depth(depth)?;
@@ -219,7 +222,7 @@ pub fn check_type(data_type: &DataType) -> Result<()> {
     check_at(data_type, 1)
 }
 
-/// Checks that types may nest this deep.
+/// Fails if `depth` is deeper than types may nest. A type with no children has depth 1.
 pub fn check_depth(depth: usize) -> Result<()> {
     if depth <= MAX_DEPTH {
         return Ok(());

@@ -4,13 +4,13 @@ use arrow_schema::DataType;
 
 use crate::array::DeviceArray;
 
-/// Equal for arrays that lie in one place, even if they were made apart, as each received batch's dictionaries are.
-/// It means that only while both are alive.
+/// A key that is equal for arrays that have the same rows of the same memory, even if they were made separately, as the
+/// dictionaries of received batches are. It is meaningful only while both arrays are alive.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Location(DataType, Vec<usize>);
 
 impl Location {
-    /// Where an array and its children lie.
+    /// The location of an array and its children.
     pub fn of(array: &DeviceArray) -> Self {
         fn describe(array: &DeviceArray, words: &mut Vec<usize>) {
             words.extend([

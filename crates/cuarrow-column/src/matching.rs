@@ -12,9 +12,10 @@ use crate::layout::{child_fields, child_types};
 use crate::metadata::VALUES_PREFIX;
 use crate::names::ColumnNames;
 
-/// For each column of `wanted`, its position in `own`, which has the same names and types in any order.
+/// For each column of `wanted`, its position in `actual`. The two schemas must have the same names and types, in any
+/// order.
 ///
-/// Names may repeat only if both have them in the same order.
+/// A name may repeat only if both schemas have all their names in the same order.
 pub(crate) fn matching_columns(own: &Schema, wanted: &Schema) -> Result<Vec<usize>> {
     let (count, wanted) = (own.fields().len(), wanted.fields());
     if count != wanted.len() {
@@ -31,7 +32,10 @@ pub(crate) fn matching_columns(own: &Schema, wanted: &Schema) -> Result<Vec<usiz
     Ok(positions)
 }
 
-/// A batch's columns under another schema. See [`matching_columns`].
+/// The batch with `schema` in place of its own, and its columns in that schema's order. No values are copied.
+///
+/// Fails unless the two schemas have the same names and [types](check_same_type), or if a column with nulls would
+/// become one that is not nullable. A name may repeat only if both schemas have all their names in the same order.
 pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
     let own = batch.schema();
     let take = |(field, position): (&Arc<Field>, usize)| {
@@ -45,7 +49,8 @@ pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<Devi
     DeviceRecordBatch::from_parts(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
 }
 
-/// As [`with_schema`], for a caller that needs only the columns. A batch that has the schema's fields is not rebuilt.
+/// As [`with_schema`], for a caller that needs only the columns. A batch that has the schema's fields already is
+/// returned as it is, with its own metadata.
 pub fn in_order_of<'a>(
     batch: &'a DeviceRecordBatch,
     schema: &SchemaRef,
@@ -60,7 +65,8 @@ pub fn in_order_of<'a>(
     with_schema(batch, schema).map(Cow::Owned)
 }
 
-/// Checks all that gives a column's values their meaning: its type, its extension type, and whether it is ordered.
+/// Checks that two fields agree in everything that gives a column's values their meaning: the type, the extension type,
+/// and whether each dictionary is ordered. Their own names, and whether they are nullable, may differ.
 pub fn check_same_type(expected: &Field, found: &Field) -> Result<()> {
     fn extension(field: &Field) -> Option<(&str, &str)> {
         Some((field.extension_type_name()?, field.extension_type_metadata().unwrap_or_default()))
@@ -96,7 +102,8 @@ pub fn check_same_type(expected: &Field, found: &Field) -> Result<()> {
     Ok(())
 }
 
-/// arrow-rs leaves this out when it compares fields. Their types are equal.
+/// Whether two fields of equal type agree on which dictionaries are ordered. arrow-rs ignores that when it compares
+/// fields.
 fn are_ordered_alike(a: &Field, b: &Field) -> bool {
     fn inside(a: &DataType, b: &DataType) -> bool {
         child_fields(a).iter().zip(child_fields(b)).all(|(a, b)| a.dict_is_ordered() == b.dict_is_ordered())

@@ -1,4 +1,4 @@
-//! The one merge of dictionaries.
+//! Merging dictionaries on the host. Every part of cuarrow that merges dictionaries uses this code.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
@@ -14,20 +14,21 @@ use crate::array::DeviceArray;
 use crate::arrow_rs::{with_nullable_fields, with_type};
 use crate::layout::child_types;
 
-/// Dictionaries made one, in which no value repeats.
+/// The result of [`merge`]: one dictionary, in which no value repeats.
 #[derive(Debug)]
 pub struct Merged {
-    /// The values.
+    /// The distinct values.
     pub values: ArrayRef,
     /// For each value that was given, its position in `values`.
     pub positions: Vec<usize>,
 }
 
 impl Merged {
-    /// Drops the values that no row uses, but only if keys of this type could not count them all. `visit` then calls its
-    /// argument for each row that is not null, with the place of the row's value among those that were given.
+    /// Makes the dictionary fit keys of `key_type`. If it has too many values for them, the values that no row uses are
+    /// dropped. If it still has too many, the call fails.
     ///
-    /// The position of a value that is dropped is zero.
+    /// `visit` is called only if there are too many values. For each row that is not null, it must call its argument
+    /// with the position of the row's value among the values that were merged. A dropped value gets position zero.
     pub(crate) fn fit(
         self,
         key_type: &DataType,
@@ -55,15 +56,16 @@ impl Merged {
     }
 }
 
-/// How many values keys of this type can count.
+/// The number of distinct values that keys of this integer type can refer to.
 pub fn key_capacity(key_type: &DataType) -> u128 {
     1 << (8 * key_type.primitive_width().unwrap_or(8) - usize::from(key_type.is_signed_integer()))
 }
 
-/// Merges dictionaries, which lie end to end in `all` and have these lengths. Values are equal if their bytes are.
+/// Merges dictionaries that lie end to end in `all`, and have the lengths `lens`. Two values are equal if their bytes
+/// are.
 ///
-/// Values come in the order in which they are first seen. If the dictionaries are ordered, the result keeps the order of
-/// each instead, and this fails unless exactly one order does that.
+/// The result has the values in the order in which they first appear. If the dictionaries are ordered, the result
+/// instead keeps the order of every dictionary, and the call fails unless exactly one order does so.
 pub fn merge(all: &ArrayRef, lens: &[usize], is_ordered: bool) -> Result<Merged> {
     let (data_type, all) = (all.data_type(), &with_nullable_fields(all.clone()));
     let (mut firsts, mut positions) = distinct(all).map_err(unmergeable)?;
@@ -81,12 +83,14 @@ pub fn merge(all: &ArrayRef, lens: &[usize], is_ordered: bool) -> Result<Merged>
     Ok(Merged { values: with_type(values, data_type), positions })
 }
 
-/// The row in which each distinct value is first seen, and for each row the position of its value among those.
+/// The row in which each distinct value first appears; and, for each row, the position of its value among the distinct
+/// values.
 fn distinct(all: &ArrayRef) -> Result<(Vec<u64>, Vec<usize>), ArrowError> {
     let converter = RowConverter::new(vec![SortField::new(all.data_type().clone())])?;
-    // Each block of a nested type could encode all of its children again, so such an array stays whole.
+    // For a nested type, each block could encode all of the children again. A size of zero keeps such an array in one
+    // block.
     let bytes = if child_types(all.data_type()).is_empty() { all.get_buffer_memory_size() } else { 0 };
-    // A value's hash picks its group. Equal values are in one group, so the groups can be searched side by side.
+    // A value's hash picks its group. Equal values are in one group, so the groups can be searched in parallel.
     let (groups, hasher) = (core_count().min(256), RandomState::new());
     let encode = |rows: Range<usize>| {
         let values = converter.convert_columns(&[all.slice(rows.start, rows.len())])?;
@@ -123,9 +127,10 @@ pub(crate) fn unmergeable(cause: ArrowError) -> Error {
     Error::new(ErrorKind::Unsupported, "the dictionaries cannot be merged").with_source(cause)
 }
 
-/// The `count` distinct values, in the one order that every dictionary agrees with. A null has no order, and goes last.
+/// The `count` distinct values, in the only order that every dictionary agrees with. A null has no order, and goes
+/// last.
 fn only_order(mut values: &[usize], lens: &[usize], count: usize, null: Option<usize>) -> Result<Vec<usize>> {
-    // The values that directly follow each in some dictionary, and how many come directly before it.
+    // For each value: the values that directly follow it in some dictionary, and the number that directly precede it.
     let (mut followers, mut leaders) = (vec![Vec::new(); count], vec![0_usize; count]);
     for &len in lens {
         let (own, mut seen) = (values.split_off(..len).unwrap_or_default(), HashSet::new());
@@ -159,7 +164,8 @@ fn only_order(mut values: &[usize], lens: &[usize], count: usize, null: Option<u
 
 /// Fails if dictionaries have far more rows than bytes, since merging them could then exhaust the host's memory.
 pub(crate) fn check_row_count(parts: &[DeviceArray]) -> Result<()> {
-    // Rows of some types take no memory, and so can be numberless, but joining or merging them takes some for each.
+    // Rows of some types take no memory, so an array can have any number. Concatenating or merging takes memory for
+    // each row.
     const MOST_EMPTY_ROWS: usize = 1 << 24;
     fn measure(array: &DeviceArray) -> (usize, usize) {
         let own = (array.len(), array.own_buffers().map(Buffer::len).sum());

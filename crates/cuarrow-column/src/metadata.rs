@@ -1,20 +1,20 @@
-//! Metadata that is not UTF-8, or that belongs to a dictionary's values. arrow-rs has no place for either, so each is kept
-//! as text under a key of our own.
+//! Metadata for which arrow-rs has no place: pairs that are not UTF-8, and the metadata of a dictionary's values. This
+//! crate keeps both as text, under keys that start with `cuarrow:`.
 
-/// Starts a metadata key that belongs to a dictionary's values.
+/// The prefix of a metadata key that belongs to a dictionary's values.
 pub const VALUES_PREFIX: &str = "cuarrow:values:";
-/// Starts a key whose rest, and whose value, are in hexadecimal.
+/// The prefix of an escaped key. The rest of that key, and its value, are in hexadecimal.
 const HEX: &[u8] = b"cuarrow:hex:";
 
 /// A key and its value.
 pub type Pair = (Vec<u8>, Vec<u8>);
 
-/// The text that stands for a pair, unless the pair is text already.
+/// The UTF-8 pair that stands for a key and a value. Gives `None` if both are UTF-8 already.
 pub fn escaped(key: &[u8], value: &[u8]) -> Option<Pair> {
     (!is_text(key, value)).then(|| ([HEX, hex::encode(key).as_bytes()].concat(), hex::encode(value).into()))
 }
 
-/// Undoes [`escaped`], if the pair came from it.
+/// The original key and value of a pair that [`escaped`] made. Gives `None` for any other pair.
 pub fn restored(key: &[u8], value: &[u8]) -> Option<Pair> {
     let (key, value) = (hex::decode(key.strip_prefix(HEX)?).ok()?, hex::decode(value).ok()?);
     (!is_text(&key, &value)).then_some((key, value))

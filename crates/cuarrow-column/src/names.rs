@@ -8,11 +8,11 @@ use cuarrow_memory::Result;
 
 use crate::error::invalid_argument;
 
-/// A schema's columns by name, for looking up many of them.
+/// An index of a schema's columns by name, for looking up many names.
 #[derive(Debug)]
 pub struct ColumnNames(HashMap<String, Found>);
 
-/// The first column with some name, and how many have it.
+/// The position of the first column with some name, and how many columns have that name.
 #[derive(Clone, Copy, Debug, Default)]
 struct Found {
     position: usize,
@@ -41,12 +41,12 @@ impl ColumnNames {
         Self(names)
     }
 
-    /// The position of the one column with this name.
+    /// The position of the column with this name. Fails if there is no such column, or more than one.
     pub fn position(&self, name: &str) -> Result<usize> {
         self.0.get(name).copied().unwrap_or_default().only(name)
     }
 
-    /// The position of the one column with each name. No name may be asked for twice.
+    /// The [`position`](Self::position) of each name. Also fails if a name is asked for twice.
     pub fn positions<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Result<Vec<usize>> {
         let mut taken = HashSet::new();
         let find = |name: &String| match self.position(name)? {
@@ -57,9 +57,9 @@ impl ColumnNames {
     }
 }
 
-/// A schema with up to this many columns is always scanned.
+/// A schema with up to this many columns is always searched column by column.
 const WIDEST_UNINDEXED: usize = 32;
-/// A wider one gets an index once it has been scanned this many times.
+/// A wider schema gets an index once it has been searched this many times.
 const SCANS_BEFORE_INDEXING: usize = 32;
 /// How many wide schemas each thread remembers.
 const RECENT_SCHEMAS: usize = 4;
@@ -73,7 +73,7 @@ struct Recent {
 
 thread_local!(static RECENT: RefCell<VecDeque<Recent>> = const { RefCell::new(VecDeque::new()) });
 
-/// The position of the one column with this name. A wide schema that is asked often gets an index.
+/// The position of the one column with this name. A wide schema that is searched often gets an index.
 pub(crate) fn position_of(name: &str, schema: &Schema) -> Result<usize> {
     let fields = schema.fields();
     let by_index = |recent: &RefCell<VecDeque<Recent>>| {

@@ -14,12 +14,12 @@ use crate::layout::{Layout, child_types};
 impl DeviceArray {
     /// The bytes that the rows refer to, as pyarrow's `nbytes` counts them.
     ///
-    /// A slice counts only its own rows, but a dictionary's values, a view's data and a list view's child count whole. As
-    /// in pyarrow, the last offset and a struct's validity bits are left out. A dense union's child counts from its first row
-    /// in use to its last.
+    /// A slice counts only its own rows, but a dictionary's values, a view's data and a list view's child count in
+    /// full. As in pyarrow, the last offset and a struct's validity bits are left out. A dense union's child counts
+    /// from the first row that is used to the last.
     ///
-    /// This waits for the device if the type has strings, binaries, lists, maps, dense unions or runs in it, whose
-    /// offsets it must read.
+    /// If the type has strings, binaries, lists, maps, dense unions or runs in it, the call must read their offsets,
+    /// and so waits for the device.
     ///
     /// ```
     /// use arrow_array::StringArray;
@@ -69,7 +69,7 @@ impl DeviceRecordBatch {
     }
 }
 
-/// Whether [`DeviceArray::nbytes`] reads the device for arrays of this type.
+/// Whether [`DeviceArray::nbytes`] reads the device, and so waits for it, for arrays of this type.
 pub fn nbytes_waits(data_type: &DataType) -> bool {
     matches!(
         Layout::of(data_type),
@@ -77,7 +77,7 @@ pub fn nbytes_waits(data_type: &DataType) -> bool {
     ) || child_types(data_type).into_iter().any(nbytes_waits)
 }
 
-/// The bytes or child rows from the array's first offset to its last, of which `limit` exist.
+/// The range of bytes or child rows from the array's first offset to its last. Fails if the range goes past `limit`.
 fn span(array: &DeviceArray, width: usize, limit: usize, ctx: &ExecContext) -> Result<Range<usize>> {
     let offsets = &array.buffers()[0];
     // Arrow lets an empty array leave out its one offset.
@@ -96,7 +96,7 @@ fn span(array: &DeviceArray, width: usize, limit: usize, ctx: &ExecContext) -> R
     }
 }
 
-/// The bytes of a dense union's children, from the first row in use of each to the last.
+/// The bytes of a dense union's children. Each child counts from the first row that is used to the last.
 fn in_variants(union: &DeviceArray, fields: &UnionFields, ctx: &ExecContext) -> Result<usize> {
     let rows = union.offset()..union.offset() + union.len();
     let ids = download(&union.buffers()[0], rows.clone(), 1, ctx)?;
@@ -128,7 +128,7 @@ fn runs(array: &DeviceArray, width: usize, ctx: &ExecContext) -> Result<Range<us
     runs.ok_or_else(|| invalid(format!("the runs end before row {}", Count(end))))
 }
 
-/// The signed integers of this width at these positions in a buffer.
+/// Downloads the signed integers of this width at these positions in a buffer.
 fn download(buffer: &Buffer, positions: Range<usize>, width: usize, ctx: &ExecContext) -> Result<Vec<i64>> {
     if positions.is_empty() {
         return Ok(Vec::new());

@@ -1,4 +1,4 @@
-//! Copying to another resource those of an array's buffers that cannot stay where they are.
+//! Moving arrays to another resource of the same device. Buffers that may stay where they are, are not copied.
 
 use std::collections::HashMap;
 use std::{mem, slice};
@@ -12,8 +12,11 @@ use crate::batch::DeviceRecordBatch;
 use crate::transfer::{self, Failure, Purpose};
 
 impl DeviceArray {
-    /// The same array with every buffer on `out`. Only those that are elsewhere are copied, and only as much of them as
-    /// the rows need. Finding that may wait for the array's writes, unless it has a fixed width and starts at a whole byte.
+    /// The same array with every buffer on `out`. Only buffers that are elsewhere are copied, and only the parts that
+    /// the rows need.
+    ///
+    /// To find those parts, the call may wait for the array's writes. It does not wait if the type has a fixed width
+    /// and the rows start at a whole byte.
     pub fn ensure_on(&self, ctx: &ExecContext, out: &Resource) -> Result<Self> {
         Relocation::new(Keep::OnOut, ctx, out).array(self)
     }
@@ -29,20 +32,23 @@ impl DeviceRecordBatch {
 /// Which buffers a [`Relocation`] leaves where they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keep {
-    /// Those that are on its resource.
+    /// Buffers that are on the relocation's `out` already.
     OnOut,
-    /// Those that another process can map. A [sparse slice](DeviceArray::is_sparse_slice) gets new views, and drops the data
-    /// buffers that they do not use.
+    /// Buffers that another process can map. A [sparse slice](DeviceArray::is_sparse_slice) still gets new views, and
+    /// drops the data buffers that those views do not use.
     Shareable,
-    /// None. The copies then hold nothing of any other row, apart from a dictionary's values.
+    /// No buffers. The copies then hold nothing of any other row, apart from a dictionary's values.
     Nothing,
 }
 
-/// By address and length. Each original is held beside its copy, so that no other buffer can take its address.
+/// Each original buffer with its copy, by the original's address and length. The original is held so that no other
+/// buffer can take its address.
 type Copies = HashMap<(usize, usize), (Buffer, Buffer)>;
 
-/// Copies to `out` as much of each buffer as the rows need. What appears twice, in a batch or in consecutive ones, is
-/// copied once.
+/// Copies batches to a resource. Of each buffer, it copies only the part that the rows need.
+///
+/// A buffer or a dictionary that appears twice, in one batch or in consecutive batches, is copied once. To recognise
+/// it, the relocation keeps the last batch's originals and copies alive.
 #[derive(Debug)]
 pub struct Relocation {
     keep: Keep,
@@ -50,14 +56,15 @@ pub struct Relocation {
     out: Resource,
     clears: bool,
     only_in: Option<Pool>,
-    /// The last batch's copied buffers and dictionaries. Older ones are forgotten, so that their originals can be freed.
+    /// The copied buffers and dictionaries of the last batch. Older ones are dropped, so that their originals can be
+    /// freed.
     copies: Copies,
     dictionaries: Vec<(DeviceArray, DeviceArray)>,
     bytes_copied: usize,
 }
 
 impl Relocation {
-    /// Starts with nothing copied.
+    /// Starts a relocation to `out`. Its copies run on the stream of `ctx`.
     pub fn new(keep: Keep, ctx: &ExecContext, out: &Resource) -> Self {
         let (ctx, out) = (ctx.clone(), out.clone());
         Self {
@@ -72,17 +79,17 @@ impl Relocation {
         }
     }
 
-    /// Has each copy filled with zeros when it is freed.
+    /// Makes each copy be filled with zeros when it is freed.
     pub fn clearing(self) -> Self {
         Self { clears: true, ..self }
     }
 
-    /// Also copies what would be kept, if it does not lie in `pool`.
+    /// Keeps a buffer only if it also lies in `pool`. With `None`, there is no such condition.
     pub fn keeping_only_in(self, pool: Option<&Pool>) -> Self {
         Self { only_in: pool.cloned(), ..self }
     }
 
-    /// Where the copies go.
+    /// The resource on which the copies are made.
     pub fn resource(&self) -> &Resource {
         &self.out
     }
@@ -92,12 +99,14 @@ impl Relocation {
         self.bytes_copied
     }
 
-    /// Lets go of the last batch, apart from its dictionaries.
+    /// Drops the last batch's buffers and their copies, so that they can be freed. Its dictionaries are still
+    /// remembered.
     pub fn forget_rows(&mut self) {
         self.copies.clear();
     }
 
-    /// The batch, with copies in place of the buffers that cannot stay.
+    /// The batch, with copies in place of the buffers that may not stay. Fails if memory runs out, or if an offset that
+    /// has to be followed is invalid.
     pub fn batch(&mut self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
         let columns =
             self.arrays(batch.columns()).map_err(|failure| failure.among(batch.schema().fields()))?;
@@ -113,7 +122,7 @@ impl Relocation {
         let Self { keep, ctx, out, clears, only_in, copies, dictionaries, bytes_copied } = self;
         let (keep, out, mut earlier) = (*keep, &*out, mem::take(copies));
         let keeps = |buffer: &Buffer| match keep {
-            // An empty slice still holds its memory, so only a buffer with no memory is at home everywhere.
+            // An empty slice still holds its allocation. Only an empty buffer with no allocation can always stay.
             _ if buffer.is_empty() && buffer.resource().is_none() => true,
             _ if only_in.as_ref().is_some_and(|pool| !pool.contains(buffer)) => false,
             Keep::OnOut => buffer.resource() == Some(out),
@@ -152,9 +161,11 @@ impl Relocation {
     }
 }
 
-/// The same rows, starting at offset zero in buffers that hold no other row's values. Dictionaries stay as they are.
+/// The same rows, starting at offset zero in buffers that hold no other row's values. Dictionaries' values stay as they
+/// are.
 ///
-/// Values are not copied where a part of their buffer will do. Bits and offsets that must change go through the host to `out`.
+/// Where a slice of a buffer will do, the result shares that buffer. Bits and offsets that must change are rewritten on
+/// the host, and uploaded to `out`. The call may wait for the array's writes.
 pub fn trimmed(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     fn find_dictionaries(array: &DeviceArray, found: &mut Vec<(DeviceArray, DeviceArray)>) {
         match (array.data_type(), array.children()) {

@@ -1,4 +1,4 @@
-//! Checking an array's structure: all that can be known of it without reading the device.
+//! Making an array from its parts, and checking its structure: all that can be known without reading the device.
 
 use arrow_schema::DataType;
 use cuarrow_base::Count;
@@ -9,31 +9,32 @@ use crate::array::DeviceArray;
 use crate::error::invalid;
 use crate::layout::{Extent, Layout, check_depth, child_fields, child_types};
 
-/// What an array is made of.
+/// What an array is made of. Unlike [`DeviceArray::try_new`], it has an offset and a null count. [`build`](Self::build)
+/// makes the array.
 #[derive(Debug)]
 pub struct Parts {
     /// The type.
     pub data_type: DataType,
-    /// The rows of the buffers that come before the array's first.
+    /// The number of rows in the buffers that come before the array's first row.
     pub offset: usize,
     /// The number of rows.
     pub len: usize,
-    /// The number of clear validity bits, if known. Nothing relies on it for safety.
+    /// The number of clear validity bits, if it is known. Memory safety does not depend on it being right.
     pub null_count: Option<usize>,
     /// The validity bits.
     pub validity: Option<Buffer>,
-    /// The other buffers.
+    /// The buffers after the validity bits, in the order of Arrow's columnar format.
     pub buffers: SmallVec<[Buffer; 2]>,
-    /// The children.
+    /// The children. A dictionary's one child is its values.
     pub children: Vec<DeviceArray>,
 }
 
 impl DeviceArray {
-    /// Makes an array of `len` rows from buffers in Arrow's layout. Slice it to give it an offset.
+    /// Makes an array of `len` rows from buffers in Arrow's layout. To get an array with an offset, slice the result.
     ///
-    /// `buffers` are those after the validity bits, in the order of Arrow's columnar format. A dictionary's
-    /// values are its one child. Counts, sizes, alignment and child types are checked here; contents, such as
-    /// offsets and UTF-8, are checked when they are used.
+    /// `buffers` are the buffers that follow the validity bits, in the order of Arrow's columnar format. A dictionary's
+    /// values are its one child. This call checks counts, sizes, alignment and child types. Contents, such as offsets
+    /// and UTF-8, are checked when they are used.
     ///
     /// ```
     /// use arrow_schema::DataType;
@@ -59,7 +60,8 @@ impl DeviceArray {
 }
 
 impl Parts {
-    /// Checks the structure, and makes the array.
+    /// Checks the structure, and makes the array. Fails if a count, size, alignment or child type is wrong, or if the
+    /// buffers are on different devices. The contents are validated when they are used.
     pub fn build(self) -> Result<DeviceArray> {
         let depth = 1 + self.children.iter().map(DeviceArray::depth).max().unwrap_or(0);
         check_depth(depth)?;
@@ -185,7 +187,7 @@ pub fn check_extent(buffer: &Buffer, extent: Extent, rows: usize) -> Result<()> 
     Ok(())
 }
 
-/// The one device among `devices`, if there is any.
+/// The device that all of `devices` are, or `None` if there are none. Fails if they differ.
 pub(crate) fn common_device<'a>(mut devices: impl Iterator<Item = &'a Device>) -> Result<Option<Device>> {
     let Some(first) = devices.next() else { return Ok(None) };
     match devices.find(|&other| other != first) {

@@ -1,4 +1,4 @@
-//! Waits on pipes that a signal can end. The standard library would start them again.
+//! Opening, reading and writing pipes so that a signal can stop the wait. The standard library would restart it.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -7,7 +7,8 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-/// Opening a named pipe waits for its other end.
+/// Opens a path. Opening a named pipe waits for its other end, so `is_stopped` is called whenever a signal interrupts
+/// the wait.
 pub(crate) fn open(path: &Path, access: OFlags, is_stopped: fn() -> bool) -> io::Result<File> {
     loop {
         match rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty()) {
@@ -34,8 +35,8 @@ impl<T: Read> Read for Interruptible<T> {
 }
 
 impl<T: Write> Write for Interruptible<T> {
-    /// A signal may only shorten a write, so this asks before each. Once it has stopped, it writes nothing more: a buffer that
-    /// is dropped would wait for the pipe again.
+    /// A signal may shorten a write instead of failing it, so this method asks whether to stop before each write. Once
+    /// stopped, it writes nothing more: otherwise a `BufWriter` that is being dropped would wait for the pipe again.
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         check(self.1).inspect_err(|_| self.1 = || true)?;
         self.0.write(bytes)

@@ -12,10 +12,10 @@ use percent_encoding::percent_decode;
 
 use crate::error::invalid_data;
 
-/// In place of a folder's value, this stands for null.
+/// In place of a folder's value, this text stands for null.
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
-/// The name and the value of each such folder above a file.
+/// The column name and the value of each such folder above a file.
 pub(crate) type Folders = Vec<(String, Option<String>)>;
 
 pub(crate) fn folders_of(file: &Path) -> Result<Folders> {
@@ -39,12 +39,12 @@ pub(crate) fn folders_of(file: &Path) -> Result<Folders> {
 #[derive(Clone)]
 pub(crate) struct Partition {
     pub(crate) field: Field,
-    /// A row for each file.
+    /// The column's value in each file.
     values: ArrayRef,
 }
 
 impl Partition {
-    /// A file that has no folder for a column has null.
+    /// The columns of all the folders above some files. A file that has no folder for a column has null in it.
     pub(crate) fn all(files: &[&Folders]) -> Vec<Self> {
         let mut seen = HashSet::new();
         let names = files.iter().copied().flatten().map(|(name, _)| name).filter(|&name| seen.insert(name));
@@ -64,7 +64,7 @@ impl Partition {
     }
 }
 
-/// Integers, if that loses nothing of the text: `007` stays text.
+/// The values as integers, if that loses nothing of their text, or else as text. `007` stays text.
 fn typed(texts: Vec<Option<&str>>) -> ArrayRef {
     fn parse<T: std::str::FromStr + ToString>(texts: &[Option<&str>]) -> Option<Vec<Option<T>>> {
         let one = |text: &str| text.parse().ok().filter(|number: &T| number.to_string() == text);

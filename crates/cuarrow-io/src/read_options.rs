@@ -53,17 +53,19 @@ impl ReadOptions {
         Self { filter: Some(filter), ..self }
     }
 
-    /// The most rows in a batch of a scan. By default, Parquet gives batches of about 16 MiB, and Arrow those in the file.
+    /// The most rows in a batch of a scan. By default, Parquet gives batches of about 16 MiB, and Arrow gives the
+    /// file's own batches.
     pub fn batch_rows(self, rows: usize) -> Self {
         Self { batch_rows: Some(rows), ..self }
     }
 
-    /// Reads one of `count` even shares of the rows, of which the first has `index` zero. Each row is in exactly one.
+    /// Divides the rows into `count` even shards, and reads the shard at `index`, counting from zero. Each row is in
+    /// exactly one shard.
     pub fn shard(self, index: usize, count: usize) -> Self {
         Self { shard: (index, count), ..self }
     }
 
-    /// Whether a long load shows how far it has got, if standard error is a terminal. By default, only `read` does.
+    /// Whether a long load shows its progress, if standard error is a terminal. By default, only `read` does.
     pub fn progress(self, is_shown: bool) -> Self {
         Self { shows_progress: Some(is_shown), ..self }
     }
@@ -88,7 +90,8 @@ impl ReadOptions {
         if (self.is_stopped)() { Err(Error::new(ErrorKind::Aborted, "the read was stopped")) } else { Ok(()) }
     }
 
-    /// The shard's share of a batch of `rows`, after `before` rows of others. It is as large as if rows were dealt out in turn.
+    /// The shard's rows of a batch that has `rows` rows and follows `before` others. The shard gets as many rows as it
+    /// would if the table's rows were dealt to the shards in turn.
     pub(crate) fn share_of_batch(&self, before: usize, rows: usize) -> Range<usize> {
         let (count, before) = (self.shard.1 as u128, before as u128);
         // How many of the first rows go to the shards below `index`.
@@ -99,7 +102,7 @@ impl ReadOptions {
         start(self.shard.0)..start(self.shard.0 + 1)
     }
 
-    /// The shard's share of a table of this many rows.
+    /// The shard's rows of a table that has this many rows.
     #[cfg(feature = "parquet")]
     pub(crate) fn share_of(&self, rows: usize) -> Range<usize> {
         let (index, count) = self.shard;
@@ -107,8 +110,8 @@ impl ReadOptions {
         start(index)..start(index + 1)
     }
 
-    /// The columns to read, given the names of a file's: those that were asked for, and then others that the filter needs.
-    /// Also returns how many were asked for.
+    /// Chooses the columns to read, given the columns that a file stores. The columns that were asked for come first,
+    /// followed by any others that the filter needs. Also returns how many were asked for.
     pub(crate) fn choose(&self, stored: &Fields, partitions: &[Partition]) -> Result<(Vec<Origin>, usize)> {
         // Some writers put a folder's column in the files too.
         let added = partitions.iter().filter(|partition| stored.find(partition.field.name()).is_none());
@@ -141,13 +144,14 @@ impl ReadOptions {
 /// Where a column comes from.
 #[derive(Clone)]
 pub(crate) enum Origin {
-    /// This position in the first file.
+    /// The column at this position in the first file.
     Stored(usize),
+    /// A column that comes from the names of folders.
     Folder(Partition),
 }
 
 impl Origin {
-    /// The positions of the columns that are stored.
+    /// The positions, in the first file, of the columns that are stored in files.
     pub(crate) fn positions(origins: &[Self]) -> Vec<usize> {
         origins
             .iter()
@@ -156,7 +160,8 @@ impl Origin {
     }
 }
 
-/// The positions, among the columns of a later file, of those that are `wanted` of the first.
+/// Takes the positions of the `wanted` columns in the first file, and returns their positions in a later file. If
+/// `has_all_columns` is set, the later file may have no other columns.
 pub(crate) fn same_columns(
     first: &Fields,
     wanted: &[usize],

@@ -1,4 +1,4 @@
-//! What to read, and the files that it stands for.
+//! [`Source`]: what to read, and the files that it stands for.
 
 use std::fmt;
 use std::fs::File;
@@ -17,7 +17,7 @@ use crate::partitions::{Folders, folders_of};
 
 pub(crate) type Reader = Box<dyn Read + Send>;
 
-/// Files, folders or a stream of bytes. A path converts to one.
+/// Files, folders or a stream of bytes to read. A path converts to a source.
 ///
 /// A folder stands for the files below it, in the order of their names. Names that start with `.` or `_` are left out, and
 /// a subfolder such as `year=2013` adds a column.
@@ -41,7 +41,7 @@ impl Source {
         Self(Kind::Reader(name.into(), Box::new(reader)))
     }
 
-    /// What progress and errors call the whole source.
+    /// How progress and errors name the whole source.
     pub(crate) fn name(&self) -> String {
         match &self.0 {
             Kind::Path(path) => format!("{path:?}"),
@@ -51,7 +51,7 @@ impl Source {
         }
     }
 
-    /// There is at least one.
+    /// The files of the source. There is always at least one.
     pub(crate) fn into_inputs(self) -> Result<Vec<Input>> {
         let is_list = matches!(self.0, Kind::Paths(_));
         let paths = match self.0 {
@@ -71,7 +71,7 @@ impl Source {
                 let folders =
                     folders_of(if is_list { &file } else { file.strip_prefix(&path).unwrap_or(&file) })
                         .map_err(named)?;
-                // The file may be opened later, when the working directory is another.
+                // The file may be opened later, after the working directory has changed.
                 let (name, place) = (format!("{file:?}"), Place::Path(path::absolute(&file).unwrap_or(file)));
                 inputs.push(Input { name, place, folders });
             }
@@ -115,14 +115,15 @@ pub(crate) fn cannot_read(name: &str, error: Error) -> Error {
     error.context(format!("cannot read {name}"))
 }
 
-/// One file.
+/// One file of a source.
 pub(crate) struct Input {
-    /// As errors show it.
+    /// How errors name the file.
     pub(crate) name: String,
     pub(crate) place: Place,
     pub(crate) folders: Folders,
 }
 
+/// Where a file's bytes come from.
 pub(crate) enum Place {
     Path(PathBuf),
     /// A regular file that has been opened.
@@ -144,13 +145,14 @@ pub(crate) enum Opened {
 }
 
 impl Place {
-    /// Whether this is anything but a regular file.
+    /// Whether opening or reading could block: true for anything but a regular file.
     #[cfg(feature = "parquet")]
     pub(crate) fn may_wait(&self) -> bool {
         matches!(self, Self::Reader(_)) || matches!(self, Self::Path(path) if !path.is_file())
     }
 
-    /// Opens the file, and tells its format by its first bytes. `is_stopped` is asked when a signal interrupts a read.
+    /// Opens the file, and finds its format from its first bytes. `is_stopped` is called when a signal interrupts a
+    /// read.
     pub(crate) fn open(self, is_stopped: fn() -> bool) -> Result<(Opened, Content)> {
         let file = match self {
             Self::Path(path) => {
@@ -193,11 +195,12 @@ fn content_of(magic: &[u8]) -> Result<Content> {
         [] => Err(invalid_data("it is empty")),
         [b'P', b'A', b'R', b'1', ..] => Ok(Content::Parquet),
         [b'P', b'A', b'R', b'E', ..] => Err(unsupported("it is encrypted")),
-        // The reader refuses Feather V1 by name.
+        // Feather V1 is passed on, so that the Arrow reader can refuse it by name.
         [b'A', b'R', b'R', b'O', b'W', b'1', ..]
         | [b'F', b'E', b'A', b'1', ..]
         | [0xff, 0xff, 0xff, 0xff, ..] => Ok(Content::Arrow),
-        // Before Arrow 0.15: a length that keeps the body aligned, and then the small offset of a table.
+        // A stream from before Arrow 0.15 starts with a length that keeps the body aligned, and then the small offset
+        // of a table.
         [low, _, _, _, 4..=255, 0, 0, 0] if low % 8 == 4 => Ok(Content::Arrow),
         _ => Err(invalid_data(
             "the formats that can be read are Parquet, Arrow file, Feather V2 and Arrow stream",

@@ -1,4 +1,4 @@
-//! The C structs of an array.
+//! The C structs `ArrowArray` and `ArrowDeviceArray`, and how a batch is passed as a struct array.
 
 use std::ffi::c_void;
 use std::{mem, ptr};
@@ -17,7 +17,7 @@ const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
 const CUDA_MANAGED: i32 = 13;
 
-/// C's `ArrowArray`. arrow-rs's has the same layout, but cannot be made over device memory.
+/// C's `ArrowArray`. arrow-rs's `FFI_ArrowArray` has the same layout, but cannot be made over device memory.
 #[repr(C)]
 #[derive(Debug)]
 pub(super) struct Node {
@@ -36,7 +36,7 @@ pub(super) struct Node {
 impl Drop for Node {
     fn drop(&mut self) {
         if let Some(release) = self.release {
-            // SAFETY: a node that still has its callback is live, and this is its owner.
+            // SAFETY: an array that still has its release callback is live, and this struct owns it.
             unsafe { release(self) }
         }
     }
@@ -111,13 +111,15 @@ pub(super) fn device_code(device: &Device) -> (i32, i64) {
     device.cuda_ordinal().map_or((CPU, -1), |ordinal| (CUDA, ordinal as i64))
 }
 
-/// A batch as the interface has it.
+/// A batch as a struct array with no nulls, which is how the interface passes it. The result shares the batch's
+/// buffers.
 pub fn as_struct(batch: &DeviceRecordBatch) -> Result<DeviceArray> {
     let data_type = DataType::Struct(batch.schema().fields().clone());
     DeviceArray::try_new(data_type, batch.num_rows(), None, [], batch.columns().to_vec())
 }
 
-/// The batch that a struct array stands for.
+/// The batch whose columns are a struct array's children. It shares their buffers. Fails if the array has null rows, or
+/// does not match `schema`. If the null count is unknown, the call downloads the validity bits.
 pub fn as_batch(array: &DeviceArray, schema: SchemaRef, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
     if null_count_on_host(array, ctx)? > 0 {
         return Err(invalid("a struct array with null rows is not a batch"));

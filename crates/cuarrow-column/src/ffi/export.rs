@@ -1,4 +1,4 @@
-//! Making the C structs of an array.
+//! Exporting an array: making the C structs that lend its buffers to a consumer.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -19,16 +19,16 @@ use crate::transfer::{null_count_on_host, validate_on_host};
 impl ArrowDeviceArray {
     /// Exports an array for a consumer that will use it on the stream `consumer`.
     ///
-    /// That stream waits for the array's writes, and so does `sync_event`. With no stream, and on the host device, this call
-    /// waits for the writes instead, so the array can be read at once. The memory is not reused until the array has been
-    /// released and the stream, by default CUDA's legacy one, has finished what it had by then. Children may be moved out,
-    /// and outlive their parent.
+    /// That stream waits for the array's writes, and so does `sync_event`. With no stream, and on the host device, this
+    /// call waits for the writes instead, so the array can be read at once. The memory is not reused until the array
+    /// has been released and the stream, by default CUDA's legacy stream, has finished the work that it had by then.
+    /// The consumer may move children out, and they may outlive their parent.
     ///
-    /// Offsets, keys and text that came from outside are validated first, through a download. `compute::validate` does that
+    /// Offsets, keys and text that came from outside are validated first, through a download. `compute::validate` is
     /// faster, and leaves nothing for this call to check.
     ///
-    /// Null counts are exact: those that are unknown are counted from a download, which waits for `ctx`. A view array's
-    /// sizes are in its staging memory, which both the card and the CPU can read.
+    /// Null counts are exact. An unknown count is worked out from a download, which waits for `ctx`. The sizes of a
+    /// view array's data buffers are in the context's staging memory, which both the GPU and the CPU can read.
     pub fn from_array(array: &DeviceArray, consumer: Option<&Stream>, ctx: &ExecContext) -> Result<Self> {
         let (array, sync_event) = export(array, consumer, ctx)?;
         let (device_type, device_id) = device_code(ctx.device());
@@ -48,16 +48,18 @@ impl ArrowDeviceArray {
     }
 }
 
-/// What one node owns. It has only its own buffers, so that a column that is released frees its memory.
+/// The private data of one exported `ArrowArray`. It holds only that level's buffers, so that releasing one column
+/// frees the column's memory.
 struct Held {
     buffers: Vec<Option<Buffer>>,
     pointers: Vec<*const c_void>,
     /// A dictionary's values count as its child.
     children: Vec<Node>,
     child_pointers: Vec<*mut Node>,
-    /// What was validated.
+    /// The shape that was validated, to tell whether an array that comes back is unchanged.
     shape: Shape,
-    /// A borrowed stream's work counts only until its handle is dropped.
+    /// Work on another library's stream delays a free only if it was queued before the stream's handle was dropped. So
+    /// the handle is kept until the array is released.
     _consumer: Stream,
     _event: Arc<RawEvent>,
 }
@@ -76,7 +78,7 @@ static LEGACY_STREAMS: StreamPerDevice = StreamPerDevice::new(|device| {
     unsafe { Stream::from_raw(device, ptr::null_mut(), ()) }
 });
 
-/// The root, and its `sync_event`.
+/// Returns the root `ArrowArray`, and its `sync_event`.
 fn export(
     array: &DeviceArray,
     consumer: Option<&Stream>,
@@ -93,7 +95,7 @@ fn export(
     };
     validate_on_host(array, ctx)?;
     let draft = Draft::of(array, &consumer, ctx)?;
-    // A consumer that gave no stream may ignore the event too.
+    // A consumer that gave no stream may ignore the event too, so the writes must have finished.
     let event = Arc::new(if must_wait {
         draft.wait_for_writes().map(|()| RawEvent::default())
     } else {
@@ -102,7 +104,8 @@ fn export(
     Ok((draft.finish(&consumer, &event), event.as_ptr()))
 }
 
-/// A node whose buffers the consumer's stream has waited for.
+/// One level of an export, after the consumer's stream has been made to wait for its buffers and before its C struct is
+/// made.
 struct Draft<'a> {
     array: &'a DeviceArray,
     has_dictionary: bool,
@@ -116,7 +119,7 @@ impl<'a> Draft<'a> {
         let (layout, null_count) = (Layout::of(array.data_type())?, null_count_on_host(array, ctx)?);
         let mut own = array.buffers().to_vec();
         match layout.extents().first() {
-            // The interface wants the one offset that an empty array may have left out.
+            // The interface requires the one offset that an empty array may have left out.
             Some(Extent::Offsets(offset)) if own[0].len() < offset.width => {
                 own[0] = BufferMut::zeroed(offset.width, ctx, ctx.temp())?.freeze();
             }
@@ -175,7 +178,8 @@ fn pointer_to(buffer: &Buffer) -> *const c_void {
     if buffer.is_empty() { ptr::null() } else { ptr::with_exposed_provenance(buffer.address()) }
 }
 
-/// The specification puts a view array's sizes on the device, and Arrow C++ reads them on the CPU. Pinned memory is both.
+/// The sizes of a view array's data buffers. The specification puts them on the device, but Arrow C++ reads them on the
+/// CPU. Pinned memory serves both.
 fn sizes(buffers: &[Buffer], ctx: &ExecContext) -> Result<Buffer> {
     let mut sizes = BufferMut::zeroed(8 * buffers.len(), ctx, ctx.staging())?;
     for (size, buffer) in sizes.as_host_slice_mut()?.chunks_exact_mut(8).zip(buffers) {
@@ -184,7 +188,7 @@ fn sizes(buffers: &[Buffer], ctx: &ExecContext) -> Result<Buffer> {
     Ok(sizes.freeze())
 }
 
-/// Held in a static, so that it has one address by which to know our own nodes.
+/// The callback is held in a static so that it has one address, by which this library recognises its own exports.
 static RELEASE: unsafe extern "C" fn(*mut Node) = release;
 
 unsafe extern "C" fn release(node: *mut Node) {
@@ -193,7 +197,7 @@ unsafe extern "C" fn release(node: *mut Node) {
         (*node).release = None;
         Box::from_raw((*node).private_data.cast::<Held>())
     };
-    // This may run a user's resource. Children that were not moved out are released as they drop.
+    // The drop may run a user's resource, which may panic. Children that were not moved out are released as they drop.
     _ = panic::catch_unwind(panic::AssertUnwindSafe(|| drop(held)));
 }
 
@@ -201,13 +205,13 @@ pub(super) fn is_ours(node: &Node) -> bool {
     node.release.is_some_and(|release| ptr::fn_addr_eq(release, RELEASE))
 }
 
-/// What a node owns, if this library exported it.
+/// A node's private data, if this library exported the node.
 ///
 /// # Safety
 ///
 /// The node is live.
 unsafe fn held_by(node: &Node) -> Option<&Held> {
-    // SAFETY: our callback goes only with this private data, which lasts as long as the node.
+    // SAFETY: this library's callback is only ever paired with this private data, which lasts as long as the node.
     is_ours(node).then(|| unsafe { &*node.private_data.cast::<Held>() })
 }
 
@@ -221,7 +225,7 @@ pub(super) unsafe fn own_buffer(node: &Node, index: usize, pointer: *const c_voi
     unsafe { held_by(node) }?.buffers.get(index)?.as_ref().filter(|buffer| pointer_to(buffer) == pointer)
 }
 
-/// Whether this library exported a node, and `array` has the very rows and buffers that it exported.
+/// Whether this library exported a node, and `array` has exactly the rows and buffers that were exported.
 ///
 /// # Safety
 ///
@@ -229,7 +233,7 @@ pub(super) unsafe fn own_buffer(node: &Node, index: usize, pointer: *const c_voi
 pub(super) unsafe fn is_as_exported(node: &Node, array: &DeviceArray) -> bool {
     // SAFETY: the caller's promise.
     unsafe { held_by(node) }.zip(array.known_null_count()).is_some_and(|(held, null_count)| {
-        // After a view array's own buffers come their sizes.
+        // A view array has one more buffer in the interface, which holds the sizes of its data buffers.
         let count = array.own_buffers().count()
             + usize::from(Layout::of(array.data_type()).is_ok_and(|layout| layout == Layout::Views));
         held.shape == shape_of(array, null_count)

@@ -1,4 +1,4 @@
-//! Making an array over the buffers of C structs.
+//! Importing an array: making a [`DeviceArray`] over the buffers of a producer's C structs.
 
 use std::cell::LazyCell;
 use std::ffi::c_void;
@@ -21,12 +21,14 @@ use crate::layout::{Extent, Layout, check_type, child_types};
 use crate::structure::Parts;
 
 impl ArrowDeviceArray {
-    /// Imports the array, which must be on the context's device. It is released, perhaps on a background thread, when the
-    /// last of its buffers has gone and the streams that used them have finished; or at once on an error.
+    /// Imports the array, which must be on the context's device. The array is released, perhaps on a background thread,
+    /// when the last of its buffers has been dropped and the streams that used them have finished. On an error, it is
+    /// released at once.
     ///
-    /// Whoever reads it waits for its `sync_event`. The interface does not give the sizes of strings and views, so those
-    /// are downloaded, which waits for `ctx`. What this library exported comes back as it was, on its resource. A buffer that
-    /// is not aligned for its elements is copied, on a GPU to `ctx.temp()`.
+    /// Every stream that reads the result waits for the array's `sync_event`. The interface does not give the sizes of
+    /// the data of strings and views, so this call downloads them, which waits for `ctx`. An array that this library
+    /// exported comes back as it was, on its resource. A buffer that is not aligned for its elements is copied; on a
+    /// GPU, the copy is on `ctx.temp()`.
     ///
     /// # Safety
     ///
@@ -47,8 +49,9 @@ impl ArrowDeviceArray {
     }
 }
 
-/// Moves the array into the wrapper that `wrap` makes, and returns a view of it. Releasing the view drops the wrapper,
-/// so the wrapper controls how the producer's release callback runs: with a lock held, for example.
+/// Moves the array into the wrapper that `wrap` makes, and returns a view of the array. Releasing the view drops the
+/// wrapper, so the wrapper controls how the producer's release callback runs: with a lock held, for example. An array
+/// that is released, or that this library exported, is returned as it is.
 ///
 /// # Safety
 ///
@@ -58,7 +61,7 @@ pub unsafe fn with_owner<T: Send + Sync + 'static>(
     wrap: impl FnOnce(ArrowDeviceArray) -> T,
 ) -> ArrowDeviceArray {
     unsafe extern "C" fn release<T>(node: *mut Node) {
-        // SAFETY: this is called once, with the node that is made below, whose private data is a box of `T`.
+        // SAFETY: the consumer calls this once, with the view that is made below, whose private data is a box of `T`.
         let owner = unsafe {
             (*node).release = None;
             Box::from_raw((*node).private_data.cast::<T>())
@@ -98,16 +101,17 @@ pub(super) unsafe fn import(
     import.array(&import.root.array, data_type)
 }
 
-/// Reads a buffer without a download, whose staging memory would not be the caller's. Another process's bytes are copied.
+/// Reads a buffer in CPU memory without a download, which would use staging memory that is not the caller's. Bytes
+/// received from another process are copied.
 ///
 /// # Safety
 ///
-/// It was imported from CPU memory, which has no event, and so was final when it was exported.
+/// The buffer was imported from CPU memory. Such memory has no event, so its writes had finished when it was exported.
 pub(super) unsafe fn cpu_bytes(buffer: &Buffer) -> Result<HostBuffer> {
     struct InPlace(Buffer);
     impl AsRef<[u8]> for InPlace {
         fn as_ref(&self) -> &[u8] {
-            // SAFETY: the buffer keeps this process's CPU memory, which is final and not empty.
+            // SAFETY: the buffer is not empty, and keeps alive CPU memory of this process that nothing writes any more.
             unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.0.address()), self.0.len()) }
         }
     }
@@ -130,7 +134,7 @@ pub(super) unsafe fn cpu_bytes(buffer: &Buffer) -> Result<HostBuffer> {
     Ok(copy.into())
 }
 
-/// One import. Every node that it visits is reached from the root, which follows the specification.
+/// The state of one import. Every node that it visits is reached from the root, which follows the specification.
 struct Import<'a> {
     root: Arc<ArrowDeviceArray>,
     kind: MemoryKind,
@@ -150,7 +154,7 @@ impl Import<'_> {
         let needed = first + extents.len();
         let is_right = match layout {
             Layout::Views => given > needed,
-            // Some producers give it a null pointer for validity bits.
+            // Some producers give a `Null` array one buffer: a null pointer for validity bits.
             Layout::Null => given <= 1,
             _ => given == needed,
         };
@@ -192,7 +196,8 @@ impl Import<'_> {
         let array =
             Parts { data_type: data_type.clone(), offset, len, null_count, validity, buffers, children }
                 .build()?;
-        // SAFETY: the node is live. What this library exports has been validated, and so have these children.
+        // SAFETY: the node is live. This library validates what it exports, the node is unchanged since then, and its
+        // children are known to be valid.
         unsafe {
             if is_as_exported(node, &array) && array.children().iter().all(|child| unchecked(child).is_none())
             {
@@ -202,14 +207,15 @@ impl Import<'_> {
         Ok(array)
     }
 
-    /// The interface only recommends alignment, and the JVM and Flight give buffers that lack it. Those are copied.
+    /// The buffer, or a copy of it if it is not aligned. The interface only recommends alignment, and the JVM and
+    /// Flight give buffers that lack it.
     fn aligned(&self, buffer: Buffer, align: usize) -> Result<Buffer> {
         if buffer.is_empty() || buffer.address().is_multiple_of(align) {
             return Ok(buffer);
         } else if self.kind != MemoryKind::Host {
             return buffer.copy(self.ctx, self.ctx.temp());
         }
-        // SAFETY: the buffer is of this import.
+        // SAFETY: the buffer belongs to this import, which is of CPU memory.
         let copy = HostBuffer::from_slice_ref(unsafe { cpu_bytes(&buffer) }?.as_slice());
         let (address, len) = (copy.as_ptr().expose_provenance(), copy.len());
         // SAFETY: the copy has these bytes, keeps them, and never changes them.
@@ -241,7 +247,7 @@ impl Import<'_> {
         nodes.iter().zip(types).enumerate().map(child).collect()
     }
 
-    /// `index` is below the node's number of buffers.
+    /// One of a node's buffer pointers. `index` must be below the node's number of buffers.
     fn pointer(&self, node: &Node, index: usize) -> *const c_void {
         // SAFETY: the list is not null, and has `n_buffers` pointers.
         unsafe { node.buffers.add(index).read() }
@@ -264,8 +270,8 @@ impl Import<'_> {
             (size, address) if address == 0 || size > (isize::MAX as usize).saturating_sub(address) => {
                 Err(invalid(format!("buffer {index} cannot have {size} bytes at {pointer:p}")))
             }
-            // SAFETY: by the specification the buffer has this size and is written once the event completes. The root
-            // keeps it, and the importer has promised that it does not change.
+            // SAFETY: by the specification, the buffer has this size, and its writes have finished once the event
+            // completes. The root keeps it alive, and the importer has promised that it does not change.
             (size, address) => Ok(unsafe {
                 Buffer::from_foreign(
                     device,
@@ -279,14 +285,15 @@ impl Import<'_> {
         }
     }
 
-    /// Reads signed integers of this width. A download works on CPU memory too, where some keep the sizes of views.
+    /// Reads signed integers of this width as sizes. Some producers keep the sizes of views in CPU memory, and a
+    /// download works there too.
     fn sizes(&self, buffer: &Buffer, width: usize) -> Result<Vec<usize>> {
         let size = |bytes: &[u8]| match *bytes {
             [a, b, c, d] => i32::from_ne_bytes([a, b, c, d]).into(),
             _ => bytes.try_into().map_or(-1, i64::from_ne_bytes),
         };
         let bytes = match self.kind {
-            // SAFETY: the buffer is of this import.
+            // SAFETY: the buffer belongs to this import, which is of CPU memory.
             MemoryKind::Host => unsafe { cpu_bytes(buffer) }?,
             _ => buffer.to_host(self.ctx)?.into(),
         };

@@ -1,5 +1,6 @@
-//! Carrying the metadata that arrow-rs's fields have no place for: what is not UTF-8, and that of a dictionary's values, such
-//! as their extension type. It is kept under keys of our own, and restored when the type is exported.
+//! Carrying through the C interface the metadata for which arrow-rs's fields have no place: pairs that are not UTF-8,
+//! and the metadata of a dictionary's values, such as their extension type. An import moves it under this library's own
+//! keys, and an export restores it.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::{mem, ptr, slice};
@@ -11,7 +12,7 @@ use crate::error::{invalid, unsigned};
 use crate::layout::check_depth;
 use crate::metadata::{VALUES_PREFIX, escaped, restored};
 
-/// C's `ArrowSchema`. arrow-rs's has the same layout, but gives and takes metadata only as text.
+/// C's `ArrowSchema`. arrow-rs's `FFI_ArrowSchema` has the same layout, but gives and takes metadata only as text.
 #[repr(C)]
 struct Node {
     format: *const c_char,
@@ -36,7 +37,7 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    /// The schema is live, and its root is at `depth`.
+    /// Copies a live schema, whose root is at `depth`.
     pub(super) fn of(schema: &FFI_ArrowSchema, depth: usize) -> Result<Self> {
         check_depth(depth)?;
         // SAFETY: both are C's `ArrowSchema`.
@@ -46,7 +47,7 @@ impl Tree {
         if node.format.is_null() || count > 0 && node.children.is_null() {
             return Err(missing());
         }
-        // SAFETY: in a live schema each of these is null, or points to what the specification says.
+        // SAFETY: in a live schema, each pointer that is read here is null, or points to what the specification says.
         unsafe {
             let text = |text: *const c_char| match if text.is_null() { c"" } else { CStr::from_ptr(text) } {
                 text if text.to_str().is_ok() => Ok(text.to_owned()),
@@ -71,7 +72,7 @@ impl Tree {
         }
     }
 
-    /// Moves what arrow-rs would refuse or lose under our keys.
+    /// Moves the metadata that arrow-rs would refuse or lose under this library's own keys.
     pub(super) fn escape(&mut self) {
         for (key, value) in &mut self.metadata {
             if let Some(text) = escaped(key, value) {
@@ -133,7 +134,7 @@ impl Tree {
     }
 }
 
-/// What one node points to.
+/// The private data of one exported `ArrowSchema`, which owns all that the struct points to.
 struct Held {
     format: CString,
     name: CString,
@@ -154,7 +155,8 @@ unsafe extern "C" fn release(node: *mut Node) {
 
 /// # Safety
 ///
-/// `at` is null, or points to a count of pairs and then each key and value after its length.
+/// `at` is null, or points to the interface's metadata: a count of pairs, and then each key and each value after its
+/// length.
 unsafe fn read_pairs(mut at: *const u8) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
     if at.is_null() {
         return Ok(Vec::new());
@@ -175,7 +177,7 @@ unsafe fn read_pairs(mut at: *const u8) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
     }
 }
 
-/// With no pairs, there are no bytes.
+/// Encodes metadata as the interface has it. With no pairs, there are no bytes.
 fn write_pairs(pairs: &[(Vec<u8>, Vec<u8>)]) -> Result<Vec<u8>> {
     let number = |len| {
         i32::try_from(len).map(i32::to_ne_bytes).map_err(|_| invalid("an item of metadata has over 2 GiB"))

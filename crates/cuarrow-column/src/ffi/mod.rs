@@ -1,6 +1,6 @@
 //! Arrow's [C Device Data Interface]: arrays, batches and streams, to and from other libraries in this process, with no copy.
 //!
-//! Types travel beside the data as arrow-rs's `FFI_ArrowSchema`.
+//! Types are passed beside the data, as arrow-rs's `FFI_ArrowSchema`.
 //!
 //! ```
 //! use arrow_array::record_batch;

@@ -1,4 +1,4 @@
-//! Types as C structs.
+//! Converting types and schemas to and from the C struct `ArrowSchema`.
 
 use std::sync::Arc;
 
@@ -11,7 +11,8 @@ use crate::arrow_rs::catch_panic;
 use crate::error::invalid;
 use crate::layout::check_type;
 
-/// Reads a type, and checks that arrays of it can exist.
+/// Copies a C schema into a field, and checks that arrays of its type can exist. The caller still owns `schema`. Fails
+/// if it has been released or is malformed.
 pub fn import_field(schema: &FFI_ArrowSchema) -> Result<Field> {
     if schema.release().is_none() {
         return Err(Error::new(ErrorKind::InvalidArgument, "the schema has been released"));
@@ -26,7 +27,7 @@ pub fn import_field(schema: &FFI_ArrowSchema) -> Result<Field> {
     check_type(field.data_type()).map(|()| field)
 }
 
-/// Writes a type.
+/// Makes the C schema of a field. The caller owns the result. Fails if the interface cannot describe the type.
 pub fn export_field(field: &Field) -> Result<FFI_ArrowSchema> {
     let escaped = FFI_ArrowSchema::try_from(field).map_err(|cause| {
         Error::new(ErrorKind::Unsupported, "the type cannot be exported").with_source(cause)
@@ -37,12 +38,12 @@ pub fn export_field(field: &Field) -> Result<FFI_ArrowSchema> {
     tree.into_schema()
 }
 
-/// The struct type by which a schema travels.
+/// A schema as the struct field by which the interface passes it.
 pub fn field_of(schema: &Schema) -> Field {
     Field::new("", DataType::Struct(schema.fields().clone()), false).with_metadata(schema.metadata().clone())
 }
 
-/// The schema that a struct type stands for.
+/// The schema that a struct field stands for. Fails for any other type.
 pub fn schema_of(field: &Field) -> Result<SchemaRef> {
     match field.data_type() {
         DataType::Struct(fields) => {

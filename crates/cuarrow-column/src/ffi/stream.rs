@@ -1,4 +1,4 @@
-//! The C structs of a stream of arrays.
+//! The C structs `ArrowDeviceArrayStream` and `ArrowArrayStream`: producing them, and reading them.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::panic::{self, AssertUnwindSafe};
@@ -14,13 +14,13 @@ use super::schema::{export_field, field_of, import_field, schema_of};
 use crate::batch::DeviceRecordBatch;
 use crate::matching::with_schema;
 
-/// What both kinds of stream have. Each function takes the whole stream first.
+/// The members that both kinds of stream have. Each callback takes a pointer to the whole stream first.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Callbacks {
     get_schema: Option<unsafe extern "C" fn(*mut c_void, *mut FFI_ArrowSchema) -> c_int>,
-    /// A stream of CPU arrays fills in only the `ArrowArray` at the start.
-    /// It may unwind, as Python makes a daemon thread do when the interpreter exits.
+    /// A stream of CPU arrays fills in only the `ArrowArray` at the start of the result. The callback may unwind, which
+    /// Python makes a daemon thread do when the interpreter exits.
     get_next: Option<unsafe extern "C-unwind" fn(*mut c_void, *mut ArrowDeviceArray) -> c_int>,
     get_last_error: Option<unsafe extern "C" fn(*mut c_void) -> *const c_char>,
     release: Option<unsafe extern "C" fn(*mut c_void)>,
@@ -40,8 +40,8 @@ const RELEASED: Callbacks = Callbacks {
 
 /// C's `struct ArrowDeviceArrayStream`, with the same layout. Dropping it releases it.
 ///
-/// As an iterator it yields arrays, which [`ArrowDeviceArray::into_batch`] imports. An error other than a
-/// timeout releases it.
+/// As an iterator, it yields arrays, which [`ArrowDeviceArray::into_batch`] imports. Any error other than a timeout
+/// releases the stream.
 #[repr(C)]
 #[derive(Debug)]
 pub struct ArrowDeviceArrayStream {
@@ -49,7 +49,7 @@ pub struct ArrowDeviceArrayStream {
     callbacks: Callbacks,
 }
 
-/// C's `struct ArrowArrayStream`.
+/// C's `struct ArrowArrayStream`, with the same layout: a stream of arrays in CPU memory. Dropping it releases it.
 #[repr(C)]
 #[derive(Debug)]
 pub struct ArrowArrayStream(Callbacks);
@@ -84,7 +84,7 @@ impl ArrowDeviceArrayStream {
             let Some(batch) = batches.next().map(Into::into).transpose()? else {
                 return Ok(ArrowDeviceArray::empty());
             };
-            // The consumer will read it as the schema says.
+            // The consumer will read the batch by the stream's schema, so the batch must match it.
             ArrowDeviceArray::from_batch(&with_schema(&batch, &schema)?, consumer.as_ref(), &ctx)
         };
         Self { device_type, callbacks: Producer::new(field, export_next).into_callbacks::<true>() }
@@ -110,13 +110,15 @@ impl Iterator for ArrowDeviceArrayStream {
 }
 
 impl ArrowArrayStream {
-    /// A stream of one array, which has this type.
+    /// A stream that gives one array, and owns the array until then. `field` must be the array's type, since a consumer
+    /// relies on it.
     pub fn once(field: Field, array: FFI_ArrowArray) -> Self {
         let mut array = Some(array);
         Self::from_fn(field, move || Ok(array.take()))
     }
 
-    /// A stream of the arrays that `next` gives, which have this type.
+    /// A stream of the arrays that `next` gives, until it gives `None`. `field` must be their type, since a consumer
+    /// relies on it. `next` runs on the consumer's thread.
     pub fn from_fn(
         field: Field,
         mut next: impl FnMut() -> Result<Option<FFI_ArrowArray>> + Send + 'static,
@@ -136,16 +138,16 @@ impl ArrowArrayStream {
     }
 }
 
-/// Reading either kind of stream.
+/// Reads either an [`ArrowDeviceArrayStream`] or an [`ArrowArrayStream`].
 ///
 /// # Safety
 ///
-/// The callbacks are those of the stream that the pointer is to.
+/// `parts` returns a pointer to a stream that follows the specification, and the callbacks of that same stream.
 pub unsafe trait AnyStream: Send {
-    /// The stream, and its callbacks.
+    /// A pointer to the stream, and the stream's callbacks.
     fn parts(&mut self) -> (*mut c_void, Callbacks);
 
-    /// The type of its arrays.
+    /// The type of the stream's arrays. Fails if the stream has been released, or if its producer fails.
     fn field(&mut self) -> Result<Field> {
         let ((stream, callbacks), mut schema) = (self.parts(), FFI_ArrowSchema::empty());
         // SAFETY: the stream is live, and the schema is there to be filled in.
@@ -153,7 +155,8 @@ pub unsafe trait AnyStream: Send {
         import_field(&schema)
     }
 
-    /// The next array, or none at the end.
+    /// The next array, which the caller owns, or `None` at the end. Fails if the stream has been released, or if its
+    /// producer fails.
     fn next_array(&mut self) -> Result<Option<ArrowDeviceArray>> {
         let ((stream, callbacks), mut array) = (self.parts(), ArrowDeviceArray::empty());
         // SAFETY: the stream is live, and the array is there to be filled in.
@@ -164,7 +167,7 @@ pub unsafe trait AnyStream: Send {
 
 macro_rules! any_stream {
     ($name:ident.$callbacks:tt) => {
-        // SAFETY: they are its own.
+        // SAFETY: `parts` returns the stream itself, and its own callbacks.
         unsafe impl AnyStream for $name {
             fn parts(&mut self) -> (*mut c_void, Callbacks) {
                 let callbacks = self.$callbacks;
@@ -175,7 +178,7 @@ macro_rules! any_stream {
         impl Drop for $name {
             fn drop(&mut self) {
                 if let (stream, Callbacks { release: Some(release), .. }) = self.parts() {
-                    // SAFETY: the stream is live, and this is its owner.
+                    // SAFETY: a stream that still has its release callback is live, and this struct owns it.
                     unsafe { release(stream) }
                 }
             }
@@ -186,6 +189,7 @@ macro_rules! any_stream {
 any_stream!(ArrowDeviceArrayStream.callbacks);
 any_stream!(ArrowArrayStream.0);
 
+/// The `errno` value by which the interface reports each kind of error. Any other kind is `EIO`.
 const CODES: [(c_int, ErrorKind); 9] = [
     (libc::EINVAL, ErrorKind::InvalidData),
     (libc::EINVAL, ErrorKind::InvalidArgument),
@@ -205,6 +209,8 @@ impl Callbacks {
             .ok_or_else(|| Error::new(ErrorKind::InvalidArgument, "the stream has been released"))
     }
 
+    /// Turns a callback's return code into a result, with the producer's message.
+    ///
     /// # Safety
     ///
     /// `code` is what the last call on `stream`, which is live, returned.
@@ -239,7 +245,8 @@ fn callbacks_of<const ON_DEVICE: bool>(stream: *mut c_void) -> *mut Callbacks {
 
 impl Producer {
     fn new(field: Field, mut next: impl FnMut() -> Result<ArrowDeviceArray> + Send + 'static) -> Self {
-        // Only a timeout can be tried again. After any other error, a clean end would hide what is missing.
+        // Only a timeout can be tried again. Any other error is repeated, since a clean end would hide that batches are
+        // missing.
         let mut failure = None;
         let next = Box::new(move || {
             failure.clone().map_or_else(&mut next, Err).inspect_err(|error: &Error| {
@@ -261,12 +268,15 @@ impl Producer {
 
     /// # Safety
     ///
-    /// `stream` is a live one whose callbacks are from `into_callbacks`, and no other thread is using it.
+    /// `stream` is live, its callbacks are from `into_callbacks`, and no other thread is using it.
     unsafe fn of<'a, const ON_DEVICE: bool>(stream: *mut c_void) -> &'a mut Self {
         // SAFETY: the caller's promise.
         unsafe { &mut *(*callbacks_of::<ON_DEVICE>(stream)).private_data.cast() }
     }
 
+    /// Runs a callback's `work`, and returns its code. A result is written to `out`, and an error's message is kept for
+    /// `get_last_error`.
+    ///
     /// # Safety
     ///
     /// `out` can be written.
@@ -298,7 +308,7 @@ unsafe extern "C-unwind" fn get_next<const ON_DEVICE: bool>(
     stream: *mut c_void,
     out: *mut ArrowDeviceArray,
 ) -> c_int {
-    // SAFETY: as above.
+    // SAFETY: the consumer passes the stream that has this callback, and a place for that kind of stream's array.
     unsafe {
         let producer = Producer::of::<ON_DEVICE>(stream);
         match ON_DEVICE {

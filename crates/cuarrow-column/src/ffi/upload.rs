@@ -13,14 +13,15 @@ use crate::array::DeviceArray;
 use crate::error::{invalid, unsigned};
 use crate::transfer::{self, Dictionaries, Failure, Landing, Uploaded};
 
-/// A large table is validated in this many steps, and each goes up while the next is validated.
+/// A large table is validated in this many steps, and each step is uploaded while the next is validated.
 const STEPS: usize = 4;
-/// A smaller step would not keep all the threads busy.
+/// A step of fewer bytes would not keep all the threads busy.
 const SMALLEST_STEP: usize = 384 << 20;
 /// Importing a chunk takes about as long as reading this many bytes.
 const COST_OF_A_CHUNK: usize = 64 << 10;
 
-/// Takes the arrays of a stream in turn. A dictionary that consecutive ones have is validated once, and goes up once.
+/// Reads and uploads a stream's arrays in turn. A dictionary that consecutive arrays share is validated once and
+/// uploaded once, so the last array's dictionaries stay alive until the next call.
 #[derive(Debug, Default)]
 pub struct Uploader {
     validated: Dictionaries,
@@ -28,13 +29,14 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    /// Validates an array in CPU memory, and presents its rows to arrow-rs. No resource is used.
+    /// Validates an array in CPU memory, and returns its rows as an arrow-rs array, which may keep the producer's
+    /// memory alive. No resource is used. Fails if the array is malformed, or is not in CPU memory.
     ///
     /// # Safety
     ///
     /// As [`ArrowDeviceArray::into_array`].
     pub unsafe fn read(&mut self, array: ArrowDeviceArray, data_type: &DataType) -> Result<ArrayRef> {
-        // SAFETY: the caller's promise. An import onto the host device is all of CPU memory.
+        // SAFETY: the caller's promise. An import onto the host device succeeds only for CPU memory.
         unsafe {
             let array = import(array, data_type, &ExecContext::for_thread(&Device::host())?)?;
             Ok(validate(&[array], &mut self.validated)?.swap_remove(0))
@@ -63,7 +65,8 @@ pub unsafe fn import_to_host(array: ArrowDeviceArray, data_type: &DataType) -> R
     unsafe { Uploader::default().read(array, data_type) }
 }
 
-/// Validates all the chunks of a column in CPU memory, and uploads them as one array.
+/// Validates all the chunks of a column in CPU memory, and uploads them as one array on `out`. The call takes ownership
+/// of the chunks. Fails if a chunk is malformed, or is not in CPU memory.
 ///
 /// # Safety
 ///
@@ -74,7 +77,7 @@ pub unsafe fn upload_all(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    // These are dropped last, so that the other library's memory is released on this thread.
+    // `roots` is dropped last, so that the other library's memory is released on this thread.
     let (roots, host): (Vec<_>, _) =
         (chunks.into_iter().map(Arc::new).collect(), ExecContext::for_thread(&Device::host())?);
     // SAFETY: the caller's promise.
@@ -83,15 +86,15 @@ pub unsafe fn upload_all(
     let rows = lens.try_fold(0, |rows, len| {
         len?.checked_add(rows).ok_or_else(|| invalid("the chunks have 2^64 rows or more"))
     })?;
-    // The middle chunk stands for them all.
+    // The total size is estimated from the middle chunk.
     let middle = roots.get(roots.len() / 2).filter(|_| roots.len() > 1).map(import).transpose()?;
     let bytes = middle.map_or(0, |chunk| chunk.size_of_buffers()).saturating_mul(roots.len());
     let steps = roots.chunks(roots.len().div_ceil((bytes / SMALLEST_STEP).clamp(1, STEPS)).max(1));
 
-    // Each core takes a run of chunks, so it meets a dictionary that they share only once.
+    // Each core takes consecutive chunks, so it validates a dictionary that they share only once.
     let (mut dictionaries, mut valid) = (vec![Dictionaries::new(); core_count()], Vec::new());
     let validate_run = |(run, dictionaries): (&[_], &mut _)| {
-        // SAFETY: an import onto the host device is all of CPU memory.
+        // SAFETY: an import onto the host device succeeds only for CPU memory.
         unsafe { validate(&run.iter().map(import).collect::<Result<Vec<_>>>()?, dictionaries) }
     };
     let steps = steps.map(|step| {
@@ -102,11 +105,13 @@ pub unsafe fn upload_all(
         Ok(chunks)
     });
     let array = transfer::upload_in_steps(field, rows, steps, ctx, out);
-    // Chunks of views have thousands of buffers each, so even freeing them is worth sharing.
+    // Chunks of views have thousands of buffers each, so even dropping them is worth doing on all cores.
     map_on_cores(valid, roots.len() * COST_OF_A_CHUNK, drop);
     array
 }
 
+/// Validates imported arrays in place, and returns them as arrow-rs arrays.
+///
 /// # Safety
 ///
 /// The arrays were imported from CPU memory.

@@ -1,4 +1,4 @@
-//! Getting the buffers of a message's body onto the device.
+//! Decompressing the buffers of a message's body, and uploading them.
 
 use std::io::{self, Read};
 use std::ops::Range;
@@ -11,13 +11,13 @@ use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Re
 use super::input::Body;
 use crate::error::invalid;
 
-/// In place of a compressed buffer's size, this says that it was left as it is.
+/// In place of a compressed buffer's size, this value says that the buffer was not compressed.
 const NOT_COMPRESSED: i64 = -1;
 
-/// A buffer to load: its position among the message's, and its bytes in the body.
+/// A buffer to load: its position among the message's buffers, and its range of bytes in the body.
 pub(super) type Wanted = (usize, Range<usize>);
 
-/// How a message's buffers are compressed. Arrow 0.17 said so in its custom metadata.
+/// How a message's buffers are compressed. Arrow 0.17 named the codec in the message's custom metadata.
 pub(super) fn codec_of(
     message: fb::Message<'_>,
     batch: fb::RecordBatch<'_>,
@@ -45,7 +45,8 @@ pub(super) fn codec_of(
     }
 }
 
-/// Returns the wanted buffers, as slices of one piece. `is_all` says that no column is being left out.
+/// Returns the wanted buffers on the device, as slices of one allocation. `has_all_columns` says that no column is
+/// being skipped.
 pub(super) fn load(
     body: Body<'_>,
     wanted: &[Wanted],
@@ -88,7 +89,7 @@ struct Inflater {
     /// None for LZ4.
     zstd: Option<zstd::zstd_safe::DCtx<'static>>,
     bytes: Vec<u8>,
-    /// The most that could then be uploaded.
+    /// The most bytes that could be uploaded afterwards.
     room: usize,
 }
 
@@ -99,7 +100,8 @@ impl Inflater {
         Self { zstd, bytes: Vec::new(), room: limit.unwrap_or(usize::MAX).min(device.total_memory()) }
     }
 
-    /// Returns where the buffer's bytes now lie. Memory grows with the bytes that come out, not with its claim.
+    /// Decompresses a buffer, and returns its range in `bytes`. Memory grows with the bytes that come out, not with the
+    /// size that the buffer claims.
     fn add(&mut self, buffer: &[u8]) -> Result<Range<usize>> {
         let start = self.bytes.len();
         let (claim, compressed) = match buffer.split_first_chunk() {
@@ -120,7 +122,7 @@ impl Inflater {
                 );
                 return Err(Error::new(ErrorKind::OutOfMemory, message));
             }
-            // Most frames state their size, and then a lie is seen before anything is decompressed.
+            // Most Zstandard frames state their size, which reveals a false claim before anything is decompressed.
             let stated =
                 self.zstd.as_ref().and_then(|_| zstd::zstd_safe::get_frame_content_size(compressed).ok()?);
             let is_one_frame =

@@ -1,4 +1,4 @@
-//! The walk over a message's nodes and buffers, which makes its arrays.
+//! Walking through a message's nodes and buffers, and making its arrays.
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ use crate::error::{invalid, unsigned};
 use crate::layout::Layout;
 use crate::structure::Parts;
 
-/// One array, whose buffers are positions among those that are wanted.
+/// One level of an array. Its buffers are positions in the list of wanted buffers.
 pub(super) struct Node<'a> {
     shape: &'a Shape,
     len: usize,
@@ -25,14 +25,14 @@ pub(super) struct Node<'a> {
     children: Vec<Node<'a>>,
 }
 
-/// Goes through a message, column by column.
+/// Goes through a message column by column, and lists the buffers to load.
 pub(super) struct Walk<'m> {
     message: fb::Message<'m>,
     batch: fb::RecordBatch<'m>,
     body_len: usize,
-    /// Before version 5, unions had validity bits.
+    /// Whether the metadata is from before version 5, when unions had validity bits.
     is_old: bool,
-    /// So had runs, if Arrow C++ wrote them. arrow-rs leaves them out.
+    /// Before version 5, runs had validity bits too, if Arrow C++ wrote them. arrow-rs leaves them out.
     runs_have_validity: bool,
     /// How many nodes, buffers and counts of view buffers have been read.
     read: [usize; 3],
@@ -54,7 +54,8 @@ impl<'m> Walk<'m> {
         }
     }
 
-    /// Before the walk: tells from the number of buffers whether the runs among these columns have validity bits.
+    /// Works out from the number of buffers whether the runs among these columns have validity bits. Call it before the
+    /// walk.
     pub(super) fn expect<'s>(&mut self, mut shapes: impl Iterator<Item = &'s Shape>) {
         if self.is_old {
             let mut trial = Self::new(self.message, self.batch, self.body_len);
@@ -76,6 +77,7 @@ impl<'m> Walk<'m> {
         Ok(())
     }
 
+    /// Reads the next column's nodes, and adds its buffers to the wanted buffers.
     pub(super) fn column<'s>(&mut self, shape: &'s Shape) -> Result<Node<'s>> {
         let layout = Layout::of(&shape.data_type)?;
         let nodes = self.batch.nodes().unwrap_or_default();
@@ -128,7 +130,7 @@ impl<'m> Walk<'m> {
         if self.read[..2] != [nodes.len(), buffers.len()] {
             return Err(invalid("it has more nodes or buffers than its schema needs"));
         }
-        // Otherwise a small message could stand for a table of any size.
+        // If buffers could overlap, a small message could stand for a table of any size.
         if self.wanted.iter().map(|(_, bytes)| bytes.len() as u128).sum::<u128>() > self.body_len as u128 {
             return Err(invalid("its buffers overlap"));
         }
@@ -149,7 +151,8 @@ impl<'m> Walk<'m> {
         }
     }
 
-    /// The position of the next item in one of the message's lists.
+    /// Returns the position of the next item in one of the message's lists, which has `len` items. `list` is an index
+    /// into `read`.
     fn advance(&mut self, list: usize, len: usize, what: &str) -> Result<usize> {
         if self.read[list] == len {
             return Err(invalid(format!("the message has too few {what}")));

@@ -12,9 +12,10 @@ use crate::dictionary::concat_dictionaries;
 use crate::error::invalid;
 use crate::layout::{Layout, child_types};
 
-/// The values of each dictionary in a schema, and whether a column that is being read uses it.
+/// By id, each dictionary in a schema: the type of its values, and whether a column that is being read uses it.
 pub(super) type Declared = HashMap<i64, (Shape, bool)>;
 
+/// Adds the dictionaries in a column's type to `declared`.
 pub(super) fn declare(shape: &Shape, is_used: bool, declared: &mut Declared) -> Result<()> {
     if let Some(id) = shape.id {
         let (values, used) = declared.entry(id).or_insert_with(|| (shape.children[0].clone(), false));
@@ -30,9 +31,9 @@ pub(super) fn declare(shape: &Shape, is_used: bool, declared: &mut Declared) -> 
 }
 
 pub(super) struct Dictionaries {
-    /// Each one's values, and then the deltas that have not been appended.
+    /// By id, each dictionary's values, followed by the deltas that have not been appended yet.
     parts: HashMap<i64, Vec<DeviceArray>>,
-    /// Stand-ins for those that have not been defined.
+    /// Empty arrays that stand in for dictionaries that have not been defined.
     empty: HashMap<i64, DeviceArray>,
     ctx: ExecContext,
     out: Resource,
@@ -63,7 +64,8 @@ impl Dictionaries {
         Ok(())
     }
 
-    /// A column whose keys are all null may come before its dictionary.
+    /// A dictionary's values, with all its deltas appended. A column whose keys are all null may come before its
+    /// dictionary, and then gets an empty one.
     pub(super) fn get(&mut self, id: i64, data_type: &DataType, is_all_null: bool) -> Result<DeviceArray> {
         match self.parts.get_mut(&id) {
             Some(parts) => {
@@ -91,8 +93,8 @@ fn empty(data_type: &DataType, ctx: &ExecContext) -> Result<DeviceArray> {
     DeviceArray::try_new(data_type.clone(), 0, None, buffers, children)
 }
 
-/// Keys count through the deltas in turn, so every value keeps its place. This crate launches no kernel, so the values go
-/// through the host.
+/// Concatenates a dictionary and its deltas. Keys count through the deltas in turn, so every value must keep its
+/// position. This crate launches no kernel, so the values go through the host.
 fn append(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     DeviceArray::from_host(&concat_dictionaries(parts, ctx)?, ctx, out)
 }

@@ -12,37 +12,41 @@ use super::pairs::{Table, escape_pairs};
 use super::schema::{metadata_of, verify_footer};
 use crate::error::invalid;
 
-/// Room for some three million columns, or ten million batches in a file.
+/// The most bytes of metadata in a message or a footer. That is room for some three million columns, or ten million
+/// batches in a file.
 const LONGEST_METADATA: usize = 256 << 20;
 const MAGIC: &[u8] = b"ARROW1";
-/// A footer's length, and the magic.
+/// The bytes that end a file: the footer's length, and the magic.
 pub(super) const TAIL: usize = 10;
-/// Writers pad the first magic to their alignment, which is at most this.
+/// Writers pad the first magic to their alignment, which is at most this many bytes.
 const LONGEST_PADDING: usize = 4096;
-/// What goes before a message's length since Arrow 0.15.
+/// The marker that has come before a message's length since Arrow 0.15.
 const CONTINUATION: i32 = -1;
 
+/// How the next message is found.
 enum Order {
     Stream,
-    /// A file that cannot seek is read as the stream inside it. This counts its messages.
+    /// A file that cannot seek is read as the stream inside it. The number counts its messages so far.
     FileAsStream(usize),
-    /// The places of a file's dictionaries and then its batches, from its footer; and the bytes of it that no message has
-    /// taken yet. Messages that overlap would let a small file take any amount of time and memory.
+    /// A file that is read by its footer. It has the offsets of the dictionaries and then the batches, and the number
+    /// of the file's bytes that no message has used yet. Without that count, messages that overlap would let a small
+    /// file take any amount of time and memory.
     Blocks(vec::IntoIter<usize>, usize),
 }
 
+/// Reads the messages of a stream or a file, in order.
 pub(super) struct Messages<'a> {
     pub(super) input: Input<'a>,
     order: Order,
-    /// A word that has been read, and belongs to the next message.
+    /// Four bytes that have been read already, and that belong to the next message.
     ahead: Option<i32>,
-    /// Where the last message starts.
+    /// The offset at which the last message starts.
     pub(super) start: usize,
     pub(super) file_metadata: HashMap<String, String>,
 }
 
 impl<'a> Messages<'a> {
-    /// Tells a file from a stream. Also returns the footer, if it has been read.
+    /// Finds out whether the input is a file or a stream. Also returns a file's footer, if the input can seek to it.
     pub(super) fn open(input: Input<'a>, ctx: &ExecContext) -> Result<(Self, Option<Vec<u8>>)> {
         let mut messages =
             Self { input, order: Order::Stream, ahead: None, start: 0, file_metadata: HashMap::new() };
@@ -89,7 +93,7 @@ impl<'a> Messages<'a> {
             Some(CONTINUATION) => {
                 self.word(ctx)?.ok_or_else(|| invalid("it is cut short before its length"))?
             }
-            // A stream may simply end.
+            // A stream may end without an end marker.
             word => word.unwrap_or(0),
         };
         match (&mut self.order, len) {
@@ -141,7 +145,7 @@ impl<'a> Messages<'a> {
         Ok(bytes)
     }
 
-    /// Checks that the rest is a footer which lists all of `count` messages but the schema.
+    /// Checks that the rest of the input is a footer, and that it lists all `count` messages apart from the schema.
     fn check_footer(&mut self, count: usize, ctx: &ExecContext) -> Result<()> {
         let rest = self.input.up_to(LONGEST_METADATA + LONGEST_PADDING, ctx)?;
         let (rest, tail) = rest.split_at(rest.len().saturating_sub(TAIL));

@@ -1,4 +1,4 @@
-//! Where the bytes come from.
+//! Reading bytes from any source of an IPC reader: a stream, a seekable file, host memory or device memory.
 
 use std::io::{Read, Seek, SeekFrom};
 
@@ -13,7 +13,7 @@ impl<T: Read + Seek + Send> ReadAndSeek for T {}
 
 pub(super) enum Source<'a> {
     Stream(Box<dyn Read + Send + 'a>),
-    /// With the position at which its bytes start.
+    /// A reader that can seek, and the position at which its IPC bytes start.
     Seekable(Box<dyn ReadAndSeek + 'a>, u64),
     Host(Bytes),
     Device(Buffer),
@@ -28,9 +28,9 @@ pub(super) enum Body<'a> {
 pub(super) struct Input<'a> {
     source: Source<'a>,
     pub(super) position: usize,
-    /// Unknown for a stream.
+    /// The number of bytes, which is unknown for a stream.
     pub(super) len: Option<usize>,
-    /// What was read last. It is reused, so reading holds one message however long the input is.
+    /// The bytes that were read last. The vector is reused, so the host holds one message however long the input is.
     scratch: Vec<u8>,
 }
 
@@ -50,7 +50,7 @@ impl<'a> Input<'a> {
         Ok(Self { source, position: 0, len, scratch: Vec::new() })
     }
 
-    /// Only for an input of known length, and within it.
+    /// Goes to a position. The input must have a known length, and the position must be within it.
     pub(super) fn seek(&mut self, position: usize) -> Result<()> {
         if let Source::Seekable(reader, start) = &mut self.source
             && position != self.position
@@ -61,14 +61,14 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    /// The next `most` bytes, or as many as there are. Memory grows with the bytes that exist, not with `most`.
+    /// The next `max_len` bytes, or as many as there are. Memory grows with the bytes that exist, not with `max_len`.
     pub(super) fn up_to(&mut self, most: usize, ctx: &ExecContext) -> Result<&[u8]> {
         let (start, most) = (self.position, self.len.map_or(most, |len| most.min(len - self.position)));
         self.scratch.clear();
         let reader: &mut dyn Read = match &mut self.source {
             Source::Stream(reader) => reader,
             Source::Seekable(reader, _) => {
-                // If this fails, so will the read.
+                // If the reservation fails, the read below fails too, and reports it.
                 _ = self.scratch.try_reserve_exact(most);
                 reader
             }
@@ -85,7 +85,7 @@ impl<'a> Input<'a> {
         Ok(&self.scratch)
     }
 
-    /// The next `len` bytes, which are `what`.
+    /// The next `len` bytes. If there are fewer, the error calls them `what`.
     pub(super) fn exactly(&mut self, len: usize, what: &str, ctx: &ExecContext) -> Result<&[u8]> {
         self.check_left(len, what)?;
         let bytes = self.up_to(len, ctx)?;

@@ -1,6 +1,7 @@
-//! Arrow's IPC format.
+//! Arrow's IPC format: reading and writing streams and files, and encoding schemas.
 //!
-//! arrow-rs's readers need each body on the host, so the walk over a message's nodes and buffers is ours.
+//! arrow-rs's readers need each message's body on the host, so this module has its own walk through a message's nodes
+//! and buffers.
 
 mod body;
 mod decode;

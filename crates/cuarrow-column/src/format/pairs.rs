@@ -1,12 +1,12 @@
-//! Changing the custom metadata inside Arrow's FlatBuffers. The `flatbuffers` crate reads and writes strings only if they
-//! are UTF-8, and Arrow C++ puts any bytes in them.
+//! Escaping and restoring the custom metadata inside Arrow's FlatBuffers. The `flatbuffers` crate reads and writes
+//! strings only if they are UTF-8, but Arrow C++ puts any bytes in them.
 
 use std::ops::Range;
 
 use crate::layout::MAX_DEPTH;
 use crate::metadata::{escaped, restored};
 
-/// The tables that may hold pairs, or lead to some.
+/// The FlatBuffers tables that may hold pairs of metadata, or that lead to such tables.
 #[derive(Clone, Copy)]
 pub(super) enum Table {
     Message,
@@ -37,7 +37,8 @@ pub(super) fn escape_pairs(bytes: &mut Vec<u8>, root: Table) {
     }
 }
 
-/// Undoes [`escape_pairs`] in what arrow-rs has encoded, where no string is shared. Each gets shorter, and stays in its place.
+/// Undoes [`escape_pairs`] in a FlatBuffer that arrow-rs has encoded, and that therefore shares no string. Each string
+/// gets shorter, so it stays in its place.
 pub(super) fn restore_pairs(bytes: &mut [u8], root: Table) {
     for slots in find_pairs(bytes, root) {
         let [Some(key), Some(value)] = slots.map(|slot| string(bytes, slot)) else { continue };
@@ -50,7 +51,7 @@ pub(super) fn restore_pairs(bytes: &mut [u8], root: Table) {
     }
 }
 
-/// For each pair, the places of the offsets to its key and its value.
+/// For each pair of metadata, the positions of the offsets to its key and to its value.
 fn find_pairs(bytes: &[u8], root: Table) -> Vec<[usize; 2]> {
     let mut search = Search { bytes, tables_left: bytes.len() / 4, found: Vec::new() };
     follow(bytes, 0).into_iter().for_each(|table| search.visit(table, root, 0));
@@ -59,13 +60,14 @@ fn find_pairs(bytes: &[u8], root: Table) -> Vec<[usize; 2]> {
 
 struct Search<'a> {
     bytes: &'a [u8],
-    /// Tables can be referred to many times over, so this bounds the work.
+    /// How many more tables may be visited. One table can be referred to many times, so the work needs this bound.
     tables_left: usize,
     found: Vec<[usize; 2]>,
 }
 
 impl Search<'_> {
-    /// The numbers are the positions of fields in Arrow's `Message.fbs`, `File.fbs` and `Schema.fbs`.
+    /// Finds the pairs in a table and below it. The numbers are the positions of fields in Arrow's `Message.fbs`,
+    /// `File.fbs` and `Schema.fbs`.
     fn visit(&mut self, table: usize, kind: Table, depth: usize) {
         let bytes = self.bytes;
         let child = |field| follow(bytes, slot(bytes, table, field)?);
@@ -97,12 +99,12 @@ fn word(bytes: &[u8], at: usize) -> Option<usize> {
     Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize)
 }
 
-/// Where the offset at this place points.
+/// The position that the offset at `at` points to.
 fn follow(bytes: &[u8], at: usize) -> Option<usize> {
     Some(at + word(bytes, at)?)
 }
 
-/// Where a table keeps a field, if it has that field.
+/// The position at which a table keeps a field, if it has that field.
 fn slot(bytes: &[u8], table: usize, field: usize) -> Option<usize> {
     let vtable = table.checked_add_signed(-(word(bytes, table)? as i32 as isize))?;
     let entry = |index: usize| {
@@ -117,7 +119,8 @@ fn string(bytes: &[u8], slot: usize) -> Option<Range<usize>> {
     Some(at + 4..at + 4 + word(bytes, at)?).filter(|text| text.end <= bytes.len())
 }
 
-/// How many bytes a FlatBuffer may stand for. Polars writes an Enum's categories once, for all the columns that have them.
+/// The most bytes that a FlatBuffer of this length may expand to, if shared strings and tables count each time that
+/// they are used. Polars writes an Enum's categories once, for all the columns that have them.
 pub(super) fn most_apparent_size(len: usize) -> usize {
     (16 * len).max((8192 * len).min(256 << 20))
 }

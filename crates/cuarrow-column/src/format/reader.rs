@@ -1,4 +1,4 @@
-//! Reading batches onto a device.
+//! [`IpcReader`]: reading Arrow's IPC format onto a device.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -21,9 +21,10 @@ use crate::error::{in_column, invalid, unsigned};
 
 /// Reads Arrow's IPC format, as a stream or a file (which is also Feather V2), straight onto a device.
 ///
-/// Each batch's body goes up in one piece, of which its columns are slices. The host holds one message at a time.
-/// A dictionary's deltas are appended through the host, so each batch after one costs a copy of the whole dictionary.
-/// Structure is checked here, and contents when they are first used. After an error, the iterator ends.
+/// Each batch's body is uploaded in one piece, and its columns are slices of that piece. The host holds one message at
+/// a time. A dictionary's deltas are appended through the host, so each batch that follows a delta costs a copy of the
+/// whole dictionary. The reader checks structure, and contents are checked when they are first used. After an error,
+/// the iterator ends.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -46,9 +47,10 @@ pub struct IpcReader<'a> {
     /// The first message, if it was not a schema.
     ahead: Option<Vec<u8>>,
     has_ended: bool,
+    /// The schema of all the columns, including those that are not read.
     whole: SchemaRef,
     schema: SchemaRef,
-    /// The shape of each column, and whether it is read.
+    /// The type of each column, and whether the column is read.
     shapes: Vec<(Shape, bool)>,
     columns: Vec<usize>,
     declared: Declared,
@@ -58,7 +60,8 @@ pub struct IpcReader<'a> {
     out: Resource,
 }
 
-/// The options of an [`IpcReader`], and its sources. Each tells a file from a stream by its first bytes.
+/// Sets the options of an [`IpcReader`], and opens its source. Each method that opens one tells a file from a stream by
+/// the first bytes.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct IpcReaderBuilder {
@@ -73,14 +76,14 @@ impl IpcReaderBuilder {
         self
     }
 
-    /// The schema of bytes that do not start with one, such as a batch that Arrow C++ serialised. If they do, its
-    /// types must be these.
+    /// The schema for bytes that do not start with one, such as a batch that Arrow C++ serialised. If the bytes do
+    /// start with a schema, it must have the same types.
     pub fn schema(mut self, schema: SchemaRef) -> Self {
         self.schema = Some(schema);
         self
     }
 
-    /// Reads from anything, such as a pipe, and takes no bytes past the end of a stream. A file is read as the stream
+    /// Reads from any reader, such as a pipe, and takes no bytes past the end of a stream. A file is read as the stream
     /// inside it, so its dictionaries must come before their batches.
     pub fn read<'a>(
         self,
@@ -111,8 +114,8 @@ impl IpcReaderBuilder {
         self.open(Source::Host(bytes.into()), ctx, out)
     }
 
-    /// Reads bytes that are on the device already. Only their metadata is downloaded, and the columns are slices of
-    /// them; `out` is for dictionaries that have deltas. Compressed bodies are refused.
+    /// Reads bytes that are on the device already. Only the metadata is downloaded, and the columns are slices of
+    /// `buffer`. `out` is used only for dictionaries that have deltas. Compressed bodies are refused.
     pub fn read_buffer(
         self,
         buffer: Buffer,
@@ -189,7 +192,7 @@ impl IpcReader<'_> {
         self.shapes.iter().try_for_each(|(shape, is_read)| declare(shape, *is_read, &mut self.declared))
     }
 
-    /// The position in the bytes that the reader has got to.
+    /// The offset in the input that the reader has reached.
     pub fn bytes_read(&self) -> usize {
         self.messages.input.position
     }
@@ -259,7 +262,7 @@ impl IpcReader<'_> {
         if !is_used {
             return Ok(());
         }
-        // A delta lasts only until it is appended.
+        // A delta is temporary: it is dropped once it has been appended.
         let out = if is_delta && self.dictionaries.has(id) { self.ctx.temp() } else { &self.out };
         let values = node.build(&walk.load(body, &self.ctx, out)?, &mut self.dictionaries)?;
         self.dictionaries.define(id, values, is_delta, may_replace)
@@ -300,7 +303,8 @@ fn message_of(metadata: &[u8]) -> Result<fb::Message<'_>> {
     }
 }
 
-/// Reads the first message. If it is not a schema it is left in `ahead`, which is empty if there was none at all.
+/// Reads the first message, and returns its schema. Any other message is left in `ahead`. If there is no message at
+/// all, `ahead` gets an empty vector.
 fn first_schema(
     messages: &mut Messages<'_>,
     ahead: &mut Option<Vec<u8>>,

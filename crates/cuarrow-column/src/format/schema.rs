@@ -1,4 +1,4 @@
-//! Reading Arrow's FlatBuffers with bounded work, and the schemas in them.
+//! Verifying Arrow's FlatBuffers with bounded work, and reading the schemas in them.
 
 use std::collections::HashMap;
 
@@ -10,13 +10,13 @@ use super::pairs::{Table, escape_pairs, most_apparent_size};
 use crate::error::{in_column, invalid};
 use crate::layout::{MAX_DEPTH, check_depth, check_type, child_types};
 
-/// Defines functions that check a FlatBuffer and return its root. They name no type of the `flatbuffers` crate, whose
-/// major version is arrow-ipc's to change.
+/// Defines functions that verify a FlatBuffer and return its root. They name no type of the `flatbuffers` crate,
+/// because arrow-ipc may change which major version of that crate it uses.
 macro_rules! verifiers {
     ($($name:ident: $table:ident = $root:ident;)+) => {$(
         pub(super) fn $name(bytes: &[u8]) -> Result<fb::$table<'_>> {
             let mut limits = default_options(fb::$root);
-            // Tables can be referred to many times over, so these bound the work as well as the size.
+            // One table can be referred to many times, so these limits bound the work as well as the size.
             limits.max_depth = MAX_DEPTH + 8;
             limits.max_tables = bytes.len() / 4;
             limits.max_apparent_size = most_apparent_size(bytes.len());
@@ -54,24 +54,26 @@ pub(super) fn schema_of(table: fb::Schema<'_>) -> Result<Schema> {
     check_fields(&schema, check_type).map(|()| schema)
 }
 
-/// Reads a bare `Schema` table.
+/// Reads a FlatBuffer whose root is a `Schema` table. The bytes need not be trusted. Fails if they are malformed or
+/// big-endian, or if arrays of a column's type cannot exist.
 pub fn decode_schema(bytes: &[u8]) -> Result<Schema> {
     schema_of(verify_schema(bytes)?)
 }
 
-/// Reads a stream's first message, as Parquet files keep one.
+/// As [`decode_schema`], for a stream's first message with its length in front. Parquet files keep their Arrow schema
+/// in this form.
 pub fn decode_schema_message(bytes: &[u8]) -> Result<Schema> {
     let mut message = bytes.get(message_start(bytes)..).unwrap_or_default().to_vec();
     escape_pairs(&mut message, Table::Message);
     schema_of(verify_message(&message)?.header_as_schema().ok_or_else(|| invalid("it is not a schema"))?)
 }
 
-/// The bytes of a message's length, and of the mark that has gone before that since Arrow 0.15.
+/// The number of bytes before a message's metadata: its length and, since Arrow 0.15, a marker.
 pub(super) fn message_start(bytes: &[u8]) -> usize {
     if bytes.starts_with(&[0xff; 4]) { 8 } else { 4 }
 }
 
-/// Checks that Arrow's metadata can describe a schema.
+/// Checks that arrays of each column's type can exist, and that Arrow's IPC format can describe those types.
 pub fn check_encodable(schema: &Schema) -> Result<()> {
     fn check(data_type: &DataType) -> Result<()> {
         if matches!(data_type, DataType::Dictionary(_, values) if matches!(**values, DataType::Dictionary(..)))
@@ -102,13 +104,14 @@ pub(super) fn metadata_of<'a>(
 #[derive(Clone, PartialEq)]
 pub(super) struct Shape {
     pub(super) data_type: DataType,
-    /// For a dictionary, whose one child is its values.
+    /// The id, if this is a dictionary. Its one child is then its values.
     pub(super) id: Option<i64>,
     pub(super) children: Vec<Shape>,
 }
 
 impl Shape {
-    /// The shapes of a schema's columns. With no table, dictionaries are numbered in order, as Arrow C++ does.
+    /// The types of a schema's columns. With no `table` to give their ids, dictionaries are numbered in order, as Arrow
+    /// C++ does.
     pub(super) fn of(schema: &Schema, table: Option<fb::Schema<'_>>) -> Vec<Self> {
         let (mut tables, mut count) = (table.and_then(|table| table.fields()).into_iter().flatten(), 0);
         schema.fields().iter().map(|field| Self::new(field.data_type(), tables.next(), &mut count)).collect()

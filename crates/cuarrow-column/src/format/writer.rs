@@ -1,4 +1,4 @@
-//! Writing a device's batches out.
+//! [`IpcWriter`]: writing a device's batches in Arrow's IPC format.
 
 use std::fmt;
 use std::io::Write;
@@ -18,13 +18,13 @@ use crate::matching::with_schema;
 use crate::transfer::{Dictionaries, Landing};
 
 const CANNOT_WRITE: &str = "cannot write Arrow IPC";
-/// The bytes of the magic that starts a file, with the least padding.
+/// The length of the magic that starts a file, with the least padding that it can have.
 const FILE_MAGIC: usize = 8;
 
 /// Writes batches from a device as an Arrow IPC file or stream. [`IpcReader`](crate::IpcReader) has an example.
 ///
-/// Each batch is downloaded and validated, and a dictionary only when it changes. arrow-rs's options choose the
-/// compression and whether a dictionary that grows is written as a delta. A file cannot replace a dictionary, so
+/// Each batch is downloaded and validated. A dictionary is downloaded only when it changes. arrow-rs's options choose
+/// the compression, and whether a dictionary that grows is written as a delta. A file cannot replace a dictionary, so
 /// use [`write_all`](Self::write_all) if the batches' dictionaries may differ.
 pub struct IpcWriter<W: Write> {
     format: Format<W>,
@@ -32,14 +32,15 @@ pub struct IpcWriter<W: Write> {
     dictionaries: Dictionaries,
 }
 
-/// The schema is held back, at the start and in a file's footer, to restore its metadata that is not UTF-8.
+/// arrow-rs's writer. The schema that it writes, at the start and in a file's footer, is held back so that metadata
+/// that is not UTF-8 can be restored.
 enum Format<W: Write> {
     File(FileWriter<HoldingWriter<W>>),
     Stream(StreamWriter<HoldingWriter<W>>),
 }
 
 impl<W: Write> IpcWriter<W> {
-    /// Starts a file. Many small writes follow, so give it a buffered writer.
+    /// Starts a file. Many small writes follow, so pass a buffered writer.
     pub fn file(writer: W, schema: SchemaRef, options: IpcWriteOptions) -> Result<Self> {
         let mut file =
             FileWriter::try_new_with_options(holding(writer, &schema)?, &schema, options).map_err(failed)?;
@@ -62,7 +63,8 @@ impl<W: Write> IpcWriter<W> {
         self.write_downloaded(&batch)
     }
 
-    /// Writes batches whose dictionaries may differ. Each column gets one dictionary for them all, as a file needs.
+    /// Writes batches whose dictionaries may differ. Each column gets one dictionary for all the batches, as a file
+    /// requires.
     pub fn write_all(&mut self, batches: &[DeviceRecordBatch], ctx: &ExecContext) -> Result<()> {
         let batches =
             batches.iter().map(|batch| with_schema(batch, &self.schema)).collect::<Result<Vec<_>>>()?;
@@ -104,14 +106,14 @@ fn holding<W: Write>(writer: W, schema: &Schema) -> Result<HoldingWriter<W>> {
     Ok(writer)
 }
 
-/// Takes the first message, after any zeros that pad a file's magic.
+/// Restores the metadata in the first message, which follows any zeros that pad a file's magic.
 fn restore_schema(bytes: &mut [u8]) {
     let padding = bytes.chunks(4).take_while(|word| word == &[0; 4]).count() * 4;
     let start = padding + message_start(&bytes[padding..]);
     restore_pairs(&mut bytes[start..], Table::Message);
 }
 
-/// Takes the end of a file.
+/// Restores the metadata in a footer. `bytes` are the end of the file.
 fn restore_footer(bytes: &mut [u8]) {
     let end = bytes.len() - TAIL;
     if let Ok(len) = footer_len(&bytes[end..]) {
@@ -131,10 +133,11 @@ fn failed(cause: ArrowError) -> Error {
     Error::new(kind, CANNOT_WRITE).with_source(cause)
 }
 
-/// Writes what [`decode_schema_message`](super::decode_schema_message) reads.
+/// Writes the message that [`decode_schema_message`](super::decode_schema_message) reads. Fails if the IPC format
+/// cannot describe the schema.
 pub fn encode_schema_message(schema: SchemaRef) -> Result<Vec<u8>> {
     let mut stream = IpcWriter::stream(Vec::new(), schema, Default::default())?.finish()?;
-    // The mark of the stream's end.
+    // Drop the marker of the stream's end.
     stream.truncate(stream.len() - 8);
     Ok(stream)
 }

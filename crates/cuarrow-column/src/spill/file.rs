@@ -1,4 +1,4 @@
-//! The store's one file. It has no name, so it goes when the process does, however that ends.
+//! The spill store's one file. The file has no name, so it disappears with the process, however the process ends.
 
 use std::fs::{File, Permissions};
 use std::ops::Range;
@@ -14,12 +14,12 @@ use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, IoContext
 use range_alloc::RangeAllocator;
 use rustix::fs::{FallocateFlags, fallocate};
 
-/// Pages take whole blocks, since a file system frees no less.
+/// Each page takes whole blocks of this size, since a file system cannot free part of a block.
 const BLOCK: usize = 4096;
 
 pub(super) struct SpillFile {
     file: File,
-    /// What errors call it.
+    /// How errors name the file.
     name: String,
     space: Mutex<RangeAllocator<usize>>,
     held_bytes: AtomicUsize,
@@ -66,14 +66,14 @@ struct Page {
     checksum: u32,
 }
 
-/// An image in the file.
+/// An [image](super::image) in the file. Dropping it frees its space.
 pub(super) struct FilePages {
     pages: Vec<Page>,
     file: Arc<SpillFile>,
 }
 
 impl FilePages {
-    /// Reads a page into staging memory, and checks it.
+    /// Reads a page into staging memory, and verifies its checksum.
     pub(super) fn page(&self, index: usize, ctx: &ExecContext) -> Result<Buffer> {
         let (Page { blocks, len, checksum }, SpillFile { file, name, .. }) =
             (&self.pages[index], &*self.file);

@@ -1,4 +1,4 @@
-//! Columns taken apart into shapes and buffers, so that the store can count who else holds each buffer.
+//! Columns taken apart into shapes and a list of buffers, so that the store can count who else holds each buffer.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::transfer::{Failure, Landing, Piece, Plan, Purpose, Terms};
 
 /// An array without its bytes. Its buffers are positions in a list.
 ///
-/// Batches often share a dictionary's values, so those are stored apart. An empty array of their type stands in for them.
+/// Batches often share a dictionary's values, so the values are stored separately. An empty array of their type stands
+/// in for them here.
 #[derive(Clone)]
 pub(super) struct Shape {
     data_type: DataType,
@@ -50,6 +51,7 @@ impl Shape {
         }
     }
 
+    /// The shape of an empty array that has the type of `values`.
     fn stand_in(values: &DeviceArray, buffers: &mut Vec<Buffer>) -> Self {
         let first = buffers.len();
         // Only views have more than two buffers, and they may have any number.
@@ -66,7 +68,8 @@ impl Shape {
         }
     }
 
-    /// Whether it has fixed-width values, and buffers that end with its rows. Such a column has nothing to trim.
+    /// Whether the array has fixed-width values, in buffers that hold exactly its rows. Such a column has nothing to
+    /// trim.
     fn is_plain(&self, buffers: &[Buffer]) -> bool {
         let Some(width) = self.data_type.primitive_width() else { return false };
         self.offset == 0
@@ -78,7 +81,7 @@ impl Shape {
         matches!(self.data_type, DataType::Dictionary(..))
     }
 
-    /// Adds the positions of its buffers and its children's, apart from those of stand-ins.
+    /// Adds the positions of the array's buffers and its children's, apart from the buffers of stand-ins.
     pub(super) fn list_buffers(&self, positions: &mut Vec<usize>) {
         positions.extend(self.validity.into_iter().chain(self.buffers.clone()));
         if !self.is_dictionary() {
@@ -106,7 +109,7 @@ impl Shape {
 
     /// # Safety
     ///
-    /// As [`Flat::column`], and `buffers` have the bytes that this shape was made for.
+    /// As [`FlatColumns::column`], and `buffers` have the bytes that this shape was made for.
     #[allow(unsafe_code)]
     unsafe fn build(
         &self,
@@ -122,14 +125,15 @@ impl Shape {
         };
         let array = self.with_children(buffers, children)?;
         if self.is_checked {
-            // SAFETY: it has the values of an array that had been checked. Each offset has moved with what it points at.
+            // SAFETY: the array has the values of one that had been validated. Each offset has moved with what it
+            // points to.
             unsafe { mark_checked(&array) };
         }
         Ok(array)
     }
 }
 
-/// Some columns on the device, apart from their dictionaries' values.
+/// Some columns on the device, without their dictionaries' values.
 pub(super) struct Flat {
     pub(super) columns: Arc<[Shape]>,
     pub(super) buffers: Vec<Buffer>,
@@ -152,14 +156,15 @@ impl Flat {
     ///
     /// # Safety
     ///
-    /// `dictionaries` equal those that [`Self::of`] returned for this column.
+    /// `dictionaries` are equal to the values that [`Self::of`] returned for this column.
     #[allow(unsafe_code)]
     pub(super) unsafe fn column(&self, index: usize, dictionaries: Vec<DeviceArray>) -> Result<DeviceArray> {
         // SAFETY: the caller's promise. The buffers are the originals, or copies that have come back intact.
         unsafe { self.columns[index].build(&self.buffers, &mut dictionaries.into_iter()) }
     }
 
-    /// The bytes that the rows need, and the shapes that those make. This takes none of the device's memory.
+    /// The bytes that the rows need, and the shapes of the arrays that those bytes make. The call allocates no device
+    /// memory.
     pub(super) fn trim(&self, ctx: &ExecContext) -> Result<(Arc<[Shape]>, Vec<Piece>)> {
         let arrays = self.columns.iter().map(|column| column.with_stand_ins(&self.buffers));
         let arrays = arrays.collect::<Result<Vec<_>>>()?;

@@ -1,4 +1,5 @@
-//! The store's pinned memory. Pinning takes ten times as long as filling, so a page that falls free is kept for reuse.
+//! The spill store's pinned host memory. Pinning memory takes ten times as long as filling it, so a freed page is kept
+//! for reuse.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -20,12 +21,12 @@ pub(super) struct HostMemory {
 struct State {
     used_bytes: usize,
     spare_bytes: usize,
-    /// By size.
+    /// The pages that are kept for reuse, by size.
     spare: BTreeMap<usize, Vec<BufferMut>>,
 }
 
 impl State {
-    /// The smallest spare page of `least` to `most` bytes.
+    /// Takes the smallest spare page that has from `min_len` to `max_len` bytes.
     fn take_spare(&mut self, least: usize, most: usize) -> Option<BufferMut> {
         let (&len, pages) = self.spare.range_mut(least..=most).next()?;
         let page = pages.pop();
@@ -42,7 +43,7 @@ impl HostMemory {
         Arc::new(Self { limit, pinned: PinnedPool::new(device), state: Mutex::default() })
     }
 
-    /// The bytes in use, and those kept for reuse.
+    /// The bytes that are in use, plus those that are kept for reuse.
     pub(super) fn held_bytes(&self) -> usize {
         let state = self.state.lock();
         state.used_bytes + state.spare_bytes
@@ -57,7 +58,7 @@ impl HostMemory {
         self.pinned.trim().map(|_| bytes)
     }
 
-    /// Copies an image here. `None` if the limit leaves no room for it.
+    /// Copies an image to pinned memory. Gives `None` if the limit leaves no room for it.
     pub(super) fn write(self: &Arc<Self>, packer: &Packer, ctx: &ExecContext) -> Result<Option<HostPages>> {
         let (image, mut state) = (&packer.image, self.state.lock());
         let Some(mut slack) = (self.limit - state.used_bytes).checked_sub(image.len) else { return Ok(None) };
@@ -78,7 +79,7 @@ impl HostMemory {
         let mut written = HostPages { pages: Vec::new(), bytes, memory: self.clone() };
         let mut pages = Vec::with_capacity(reused.len());
         for (page, spare) in reused {
-            // SAFETY: the packer writes the page's bytes, and no others are read.
+            // SAFETY: `fill` writes the page's bytes, and no other bytes of this memory are read.
             #[allow(unsafe_code)]
             let memory =
                 spare.map_or_else(|| unsafe { BufferMut::uninit(page.len(), ctx, &self.pinned) }, Ok)?;
@@ -86,14 +87,14 @@ impl HostMemory {
         }
         packer.fill(&mut pages, ctx)?;
         written.pages = pages.into_iter().map(|(page, memory)| (memory.freeze(), page.len())).collect();
-        // The pages now count as written, so that no reader waits for what this stream does next.
+        // Synchronising marks the pages as written, so that no reader waits for later work on this stream.
         ctx.synchronize().map(|()| Some(written))
     }
 }
 
-/// An image in pinned memory.
+/// An [image](super::image) in pinned memory. Dropping it makes its pages spare.
 pub(super) struct HostPages {
-    /// Each page's memory, and how much of it the page fills.
+    /// Each page's memory, and the number of its bytes that the page fills.
     pages: Vec<(Buffer, usize)>,
     bytes: usize,
     memory: Arc<HostMemory>,

@@ -1,4 +1,5 @@
-//! A batch's bytes laid end to end, and moved off the device and back a page at a time.
+//! The form in which a batch is spilled. An image is the batch's buffers laid end to end. It is copied off the device,
+//! and back, a page at a time.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,14 +11,16 @@ use cuarrow_memory::{ALIGNMENT, Buffer, BufferMut, ErrorKind, ExecContext, Resou
 use super::flat::{Flat, Shape};
 use crate::transfer::Piece;
 
-/// The size of each page of an image but the last. Starting a copy takes a few hundredths of the time that a page does.
+/// The size of every page of an image but the last. Starting a copy takes a few hundredths of the time that copying a
+/// page takes.
 const PAGE: usize = 8 << 20;
-/// Small buffers come back in shared allocations of about this size, each with one copy. Larger ones get their own.
+/// Small buffers come back in shared allocations of about this size, with one copy for each allocation. A larger buffer
+/// gets its own.
 const PACK: usize = 4 << 20;
-/// What Arrow recommends.
+/// The alignment that Arrow recommends.
 const BUFFER_ALIGNMENT: usize = 64;
 
-/// Where the buffers of some columns lie in their pages.
+/// The layout of an image: the shapes of its columns, and the range of bytes of each buffer.
 pub(super) struct Image {
     columns: Arc<[Shape]>,
     buffers: Vec<Range<usize>>,
@@ -25,7 +28,7 @@ pub(super) struct Image {
 }
 
 impl Image {
-    /// The bytes in each page.
+    /// The range of the image's bytes that each page holds.
     pub(super) fn pages(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let len = self.len;
         (0..len).step_by(PAGE).map(move |start| start..len.min(start + PAGE))
@@ -45,7 +48,7 @@ impl Image {
         wanted.sort_unstable_by_key(|&buffer| self.buffers[buffer].start);
         let packs = packs(wanted.iter().map(|&buffer| self.buffers[buffer].clone()));
 
-        // SAFETY: the pages cover every byte, and the buffers are dropped unread if one fails.
+        // SAFETY: the copies from the pages write every byte, and the buffers are dropped unread if a copy fails.
         #[allow(unsafe_code)]
         let targets = packs.iter().map(|pack| unsafe { BufferMut::uninit(pack.len(), ctx, out) });
         let mut targets = targets.collect::<Result<Vec<_>>>()?;
@@ -73,7 +76,7 @@ impl Image {
     }
 }
 
-/// Joins ranges, which come in order of their starts, into those that get an allocation each.
+/// Groups the ranges of buffers, which are sorted by their starts, into larger ranges that each get one allocation.
 fn packs(buffers: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
     let mut packs: Vec<Range<usize>> = Vec::new();
     for next in buffers {
@@ -88,19 +91,19 @@ fn packs(buffers: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
     packs
 }
 
-/// What two ranges have in common, from the start of each.
+/// The part that two ranges have in common, counted from the start of `a` and from the start of `b`.
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<(Range<usize>, Range<usize>)> {
     let (start, end) = (a.start.max(b.start), a.end.min(b.end));
     (start < end).then(|| (start - a.start..end - a.start, start - b.start..end - b.start))
 }
 
-/// An image, and where its bytes are to come from.
+/// Writes an image. It has the image's layout, and the sources of its bytes.
 pub(super) struct Packer {
     pub(super) image: Image,
-    /// Each with its offset in the image, in rising order.
+    /// Each source buffer with its offset in the image, in rising order.
     on_device: Vec<(usize, Buffer)>,
     on_host: Vec<(usize, HostBuffer)>,
-    /// The bytes between buffers, which become zeros so that nothing of an earlier batch is left in a page.
+    /// The bytes between buffers. They are zeroed, so that nothing of an earlier batch is left in a reused page.
     gaps: Vec<Range<usize>>,
 }
 
@@ -111,7 +114,8 @@ impl Packer {
         let (columns, pieces) = match (!flat.is_trimmed).then(|| flat.trim(ctx)) {
             Some(Ok(trimmed)) => trimmed,
             Some(Err(error)) if error.kind() != ErrorKind::InvalidData => return Err(error),
-            // Malformed offsets cannot be followed. They come back as they were, and whatever uses them reports them.
+            // Malformed offsets cannot be followed, so the buffers are spilled whole. Whatever uses them later reports
+            // the error.
             Some(Err(_)) | None => flat.untrimmed(),
         };
         let image = Image { columns, buffers: vec![0..0; pieces.len()], len: 0 };
@@ -128,7 +132,7 @@ impl Packer {
                 }
             }
         }
-        // Buffers that are neighbours on the device keep their distance, so that one copy takes them all.
+        // Buffers that are neighbours on the device keep their distance in the image, so that one copy moves them all.
         originals.sort_unstable_by_key(|(_, buffer)| buffer.address());
         for (position, buffer) in originals {
             let beside =
@@ -142,7 +146,7 @@ impl Packer {
         Ok(packer)
     }
 
-    /// Puts a buffer at `offset`, or else at the end, and returns where.
+    /// Puts a buffer at `offset`, or else at the end of the image, and returns its offset.
     fn place(&mut self, position: usize, offset: Option<usize>, len: usize) -> usize {
         let end = self.image.len;
         let offset = offset.unwrap_or(end.next_multiple_of(BUFFER_ALIGNMENT));
@@ -151,7 +155,8 @@ impl Packer {
         offset
     }
 
-    /// Writes every byte of each page to the start of the pinned memory beside it, and waits.
+    /// Writes all the bytes of each page to the start of the pinned memory that is paired with it, and waits for the
+    /// copies.
     pub(super) fn fill(&self, pages: &mut [(Range<usize>, BufferMut)], ctx: &ExecContext) -> Result<()> {
         let sources = |page: &Range<usize>| {
             let part = |(offset, buffer): &(usize, Buffer)| {

@@ -1,4 +1,6 @@
-//! What is where, and what should move next. Nothing here copies, waits or frees: what is let go is returned.
+//! The spill store's bookkeeping: where each entry is, and which entry should move next.
+//!
+//! The ledger never copies, waits or frees. It returns whatever it gives up, for the caller to drop after unlocking.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -15,7 +17,7 @@ use crate::location::Location;
 
 pub(super) type Id = u64;
 
-/// A copy that is off the device.
+/// A copy of an entry that is off the device.
 pub(super) struct Spilled {
     pub(super) image: Arc<Image>,
     pub(super) pages: Pages,
@@ -26,20 +28,21 @@ pub(super) enum Pages {
     File(FilePages),
 }
 
-/// A batch's rows, or a dictionary's values. At least one of `resident` and `spilled` is there.
+/// A batch's rows, or a dictionary's values. An entry always has a `resident` copy on the device, a `spilled` copy, or
+/// both.
 pub(super) struct Entry {
     resident: Option<Arc<Flat>>,
-    /// It is kept when the entry comes back, so that spilling it again costs nothing.
+    /// This copy is kept when the entry comes back to the device, so that spilling the entry again costs nothing.
     pub(super) spilled: Option<Arc<Spilled>>,
     pub(super) is_dictionary: bool,
-    /// Where a dictionary's resident values lie, by which a later batch that has them is recognised.
+    /// Where a dictionary's resident values lie. The store uses it to recognise a later batch that has the same values.
     location: Option<Location>,
-    /// How many batches have it.
+    /// How many batches use the entry.
     users: usize,
     pub(super) last_use: u64,
-    /// Whether a thread is making a new `spilled`.
+    /// Whether a thread is writing a new `spilled` copy.
     pub(super) is_being_written: bool,
-    /// The thread that is making it resident.
+    /// The thread that is bringing the entry back to the device.
     pub(super) loader: Option<ThreadId>,
 }
 
@@ -60,7 +63,8 @@ impl Entry {
         self.spilled.as_ref().is_some_and(|spilled| matches!(spilled.pages, Pages::Host(_)))
     }
 
-    /// Host copies of resident entries come first, since they can go without being written.
+    /// The order in which entries give up host memory. Resident entries come first, since their host copies can be
+    /// dropped without writing them to the file.
     fn host_order(&self) -> (bool, u64) {
         (self.resident.is_none(), self.last_use)
     }
@@ -76,11 +80,11 @@ pub(super) struct Ledger {
     dictionaries: HashMap<Location, Id>,
     /// How many buffers of resident entries lie in each allocation, by its address and size.
     allocations: HashMap<(usize, usize), usize>,
-    /// The threads that are spilling an entry.
+    /// The threads that are spilling an entry now.
     pub(super) spillers: Vec<ThreadId>,
-    /// How many of them are still copying. The others are freeing, which may run a user's code.
+    /// How many of those threads are still copying. The others are freeing, which may run a user's code.
     pub(super) copying: usize,
-    /// Rises each time that a spill has ended.
+    /// The number of the last spill that succeeded. It only rises.
     pub(super) last_spill: u64,
 }
 
@@ -91,7 +95,8 @@ fn allocations(flat: &Flat) -> impl Iterator<Item = ((usize, usize), &Buffer)> {
 }
 
 impl Ledger {
-    /// Adds a resident entry. If a dictionary lies at that location already, it gets another user instead.
+    /// Adds a resident entry. If a dictionary lies at `location` already, that dictionary's entry gets another user
+    /// instead.
     pub(super) fn add(&mut self, flat: &Arc<Flat>, is_dictionary: bool, location: Option<Location>) -> Id {
         if let Some(&id) = location.as_ref().and_then(|location| self.dictionaries.get(location)) {
             self.update(id, |entry| entry.users += 1);
@@ -115,7 +120,7 @@ impl Ledger {
         id
     }
 
-    /// Takes away a user. After the last, this returns what the entry had.
+    /// Removes one user of an entry. After the last user, it removes the entry and returns its contents.
     pub(super) fn release(&mut self, id: Id) -> Option<(Option<Arc<Flat>>, Entry)> {
         let entry = self.entries.get_mut(&id)?;
         entry.users -= 1;
@@ -132,12 +137,12 @@ impl Ledger {
         self.on_device.len()
     }
 
-    /// An entry that has a user.
+    /// The entry with this id, which must still have a user.
     pub(super) fn entry(&self, id: Id) -> &Entry {
         &self.entries[&id]
     }
 
-    /// Changes an entry, unless it has gone, and keeps its place in the queues right.
+    /// Changes an entry, unless it has been removed, and updates its place in the queues.
     pub(super) fn update<T>(&mut self, id: Id, change: impl FnOnce(&mut Entry) -> T) -> Option<T> {
         let entry = self.entries.get_mut(&id)?;
         self.on_device.remove(&entry.last_use);
@@ -155,7 +160,7 @@ impl Ledger {
         self.update(id, |entry| entry.last_use = now);
     }
 
-    /// Does nothing if the entry is resident already.
+    /// Gives an entry its buffers on the device. Does nothing if the entry is resident already.
     pub(super) fn make_resident(&mut self, id: Id, flat: &Arc<Flat>, location: Option<Location>) {
         if self.entry(id).resident.is_some() {
             return;
@@ -165,7 +170,8 @@ impl Ledger {
         self.update(id, |entry| (entry.resident, entry.location) = (Some(flat.clone()), location));
     }
 
-    /// Takes an entry's buffers. Also returns the size of the allocations that no other entry or user has.
+    /// Takes away an entry's buffers on the device. Also returns the bytes that dropping them will free: the size of
+    /// the allocations that no other entry or user holds.
     pub(super) fn evict(&mut self, id: Id) -> (Option<Arc<Flat>>, usize) {
         let (flat, location) =
             self.update(id, |entry| (entry.resident.take(), entry.location.take())).unwrap_or_default();
@@ -184,20 +190,23 @@ impl Ledger {
         (flat, freed)
     }
 
-    /// Whether dropping these buffers, with any of the store's that share their allocations, would free most of their bytes.
+    /// Whether dropping these buffers, along with any of the store's buffers that share their allocations, would free
+    /// most of their bytes.
     fn is_worth_spilling(&self, flat: &Arc<Flat>) -> bool {
         let is_free = |(allocation, buffer): &(_, &Buffer)| {
             Some(&buffer.strong_count()) <= self.allocations.get(allocation)
         };
-        // An empty slice may be all that keeps a large allocation.
+        // An empty slice may be all that keeps a large allocation alive, so it counts as one byte.
         let weight = |buffer: &Buffer| buffer.len().max(buffer.resource().is_some().into());
         let free: usize = allocations(flat).filter(is_free).map(|(_, buffer)| weight(buffer)).sum();
         Arc::strong_count(flat) == 1 && 2 * free > flat.buffers.iter().map(weight).sum()
     }
 
-    /// The least recently used entry that nobody holds. Unless `may_write`, it has a spilled copy already.
+    /// The least recently used entry that nobody holds. Unless `may_write` is set, only entries that have a spilled
+    /// copy already are considered.
     ///
-    /// The held entries that come before it are in use, so they go to the back. Otherwise every spill would look at them again.
+    /// Held entries that come before it are in use, so they move to the back of the queue. Otherwise every spill would
+    /// look at them again.
     pub(super) fn next_to_spill(&mut self, may_write: bool) -> Option<Id> {
         let mut held = Vec::new();
         let next = self.on_device.values().copied().find(|&id| {
@@ -211,7 +220,7 @@ impl Ledger {
         Some(next)
     }
 
-    /// The entry that should give up its host memory next. Nobody is reading that memory.
+    /// The next entry that should give up its host memory, among those whose host memory nobody is reading.
     pub(super) fn next_to_leave_host(&self) -> Option<Id> {
         self.on_host.values().copied().find(|&id| {
             let entry = self.entry(id);
@@ -220,7 +229,7 @@ impl Ledger {
         })
     }
 
-    /// Everything but the memory and the disk space that are held.
+    /// The store's report, without `host_reserved_bytes` and `file_reserved_bytes`.
     pub(super) fn report(&self) -> SpillReport {
         let device_bytes = self.allocations.keys().map(|(_, len)| len).sum();
         let mut report = SpillReport { device_bytes, ..SpillReport::default() };

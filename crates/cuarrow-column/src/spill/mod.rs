@@ -1,7 +1,7 @@
-//! Holding more batches than fit on the device.
+//! [`SpillStore`]: holding more batches than fit on the device.
 //!
-//! The store keeps a batch [flat], and the [ledger] says where each one is. The [mover] copies it as an [image] to
-//! [host] memory or to the [mod@file], and back.
+//! The store takes each batch apart into [flat] columns, and the [ledger] records where each batch is. The [mover]
+//! copies a batch, as an [image], to [host] memory or to the [mod@file], and back.
 
 mod file;
 mod flat;
@@ -24,11 +24,11 @@ pub use self::report::{SpillReport, Tier};
 pub use self::spillable::Spillable;
 use crate::batch::DeviceRecordBatch;
 
-/// Holds batches that may leave the device when their pool is full. The least recently used go first: to pinned host
-/// memory, and from there to a file.
+/// Holds batches that may leave the device when their pool is full. The least recently used batches leave first. They
+/// go to pinned host memory, and from there to a file.
 ///
-/// Any allocation or reservation that finds the pool full makes the store spill. A batch stays where it is while you hold
-/// it, or another process does, since spilling it would free nothing. Clones are the same store, and any number of threads
+/// Any allocation or reservation that finds the pool full makes the store spill. A batch stays where it is while you or
+/// another process hold it, since spilling it would free nothing. Clones are the same store, and any number of threads
 /// may use it.
 ///
 /// ```
@@ -60,8 +60,8 @@ pub struct SpillStoreBuilder {
 }
 
 impl SpillStoreBuilder {
-    /// The most pinned host memory that batches may take: by default, a quarter of the host's memory. With 0, they go
-    /// straight to the file.
+    /// The most pinned host memory that batches may take. The default is a quarter of the host's memory. With 0,
+    /// batches go straight to the file.
     ///
     /// The memory is pinned as it is needed, and is then kept for reuse until [`SpillStore::trim`].
     pub fn host_limit(mut self, bytes: usize) -> Self {
@@ -69,9 +69,11 @@ impl SpillStoreBuilder {
         self
     }
 
-    /// Where to make the file for what does not fit in host memory. By default there is none.
+    /// The folder in which to make the file for batches that do not fit in host memory. By default, the store has no
+    /// file.
     ///
-    /// The file has no name, no other user can read it, and it goes when the store or the process does.
+    /// The file has no name, and no other user can read it. It disappears when the store is dropped or the process
+    /// ends.
     pub fn folder(mut self, path: impl Into<PathBuf>) -> Self {
         self.folder = Some(path.into());
         self
@@ -93,10 +95,12 @@ impl SpillStore {
         SpillStoreBuilder { pool: pool.clone(), host_limit: None, folder: None }
     }
 
-    /// Takes a batch, without copying it or waiting for it. It can be spilled once your other clones and slices have gone.
+    /// Takes a batch, without copying it or waiting for it. The store can spill the batch once you have dropped your
+    /// other clones and slices of it.
     ///
-    /// Most of the batch must lie in the pool's memory, directly or through an adaptor or a reservation, since spilling it would
-    /// otherwise make no room there. Copy any other first, with [`ensure_on`](DeviceRecordBatch::ensure_on).
+    /// Most of the batch must lie in the pool's memory, directly or through an adaptor or a reservation, since spilling
+    /// it would otherwise make no room there. Copy any other batch to the pool first, with
+    /// [`ensure_on`](DeviceRecordBatch::ensure_on).
     pub fn put(&self, batch: DeviceRecordBatch) -> Result<Spillable> {
         check_not_forked(self.0.generation)?;
         if let Some(device) = batch.device() {
@@ -105,9 +109,10 @@ impl SpillStore {
         Spillable::new(&self.0, &batch)
     }
 
-    /// Spills now, until it has freed `bytes` of the device's memory or every batch that is left is held. Returns the bytes freed.
+    /// Spills now, until `bytes` of the device's memory are freed or every remaining batch is held. Returns the bytes
+    /// freed.
     ///
-    /// Fails if it fell short because a batch had nowhere to go. That batch stays where it was.
+    /// Fails if it freed too little because a batch had nowhere to go. That batch stays where it was.
     pub fn spill(&self, bytes: usize) -> Result<usize> {
         check_not_forked(self.0.generation)?;
         let (freed, outcome) = self.0.spill(bytes);
@@ -120,7 +125,7 @@ impl SpillStore {
         self.0.host.trim()
     }
 
-    /// What is where.
+    /// How many batches and bytes are in each [`Tier`].
     pub fn report(&self) -> Result<SpillReport> {
         check_not_forked(self.0.generation)?;
         let report = self.0.ledger.lock().report();
@@ -128,12 +133,12 @@ impl SpillStore {
         Ok(SpillReport { host_reserved_bytes: self.0.host.held_bytes(), file_reserved_bytes, ..report })
     }
 
-    /// The pool in which it makes room.
+    /// The pool in which the store makes room.
     pub fn pool(&self) -> &Pool {
         &self.0.pool
     }
 
-    /// The most host memory that it holds, in bytes.
+    /// The most host memory that the store may hold, in bytes.
     pub fn host_limit(&self) -> usize {
         self.0.host.limit
     }

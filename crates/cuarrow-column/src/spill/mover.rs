@@ -1,8 +1,8 @@
 //! Moving entries between the device, the host and the file.
 //!
 //! The ledger is never locked during a copy, a write or a free. A thread that brings an entry back may wait for threads
-//! that spill. While those copy, they wait only for the device and the disk. When they free, a user's resource may wait for
-//! anything, so nobody waits long for that.
+//! that are spilling. While a spilling thread copies, it waits only for the device and the disk. When it frees, it may
+//! run a user's resource, which could wait for anything, so other threads wait for that stage only briefly.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -22,16 +22,18 @@ use super::image::Packer;
 use super::ledger::{Id, Ledger, Pages, Spilled};
 use crate::location::Location;
 
-/// After this many failures, one call writes no more. A full disk would otherwise have it try every batch.
+/// After this many failures, a call to `spill` writes no more entries. With a full disk, it would otherwise try every
+/// batch.
 const MOST_FAILURES: usize = 4;
 
-/// How long to wait for another thread that has only to free what it has spilled.
+/// How long to wait for another thread that has finished copying, and only has to free what it spilled.
 const FREEING_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Numbers the spills of all stores.
+/// Counts the spills of all stores, to give each a number.
 static SPILLS: AtomicU64 = AtomicU64::new(0);
 thread_local!(static LAST_SPILL_REPORTED: Cell<u64> = const { Cell::new(0) });
 
+/// The state of a store, which its clones and its batches share.
 pub(super) struct Mover {
     pub(super) pool: Pool,
     pub(super) host: Arc<HostMemory>,
@@ -39,12 +41,13 @@ pub(super) struct Mover {
     pub(super) ledger: Mutex<Ledger>,
     /// Notified when a spill or a load ends.
     changed: Condvar,
-    /// Each spill takes one for itself, or makes another.
+    /// Contexts that no spill is using. Each spill takes one, or makes a new one.
     idle_contexts: Mutex<Vec<ExecContext>>,
     pub(super) generation: Generation,
 }
 
-/// Changes the ledger and wakes the waiters when it is dropped, even by a panic in a user's resource.
+/// A guard that changes the ledger and wakes the waiting threads when it is dropped, even if a user's resource has
+/// panicked.
 struct Finally<'a, F: FnMut(&mut Ledger)>(&'a Mover, F);
 
 impl<F: FnMut(&mut Ledger)> Drop for Finally<'_, F> {
@@ -67,8 +70,8 @@ impl Mover {
         }
     }
 
-    /// Spills until it has freed `bytes` of the device's memory, or nothing more can go. Returns how much that freed, and the
-    /// first failure if it fell short.
+    /// Spills until `bytes` of the device's memory are freed, or nothing more can be spilled. Returns the bytes freed
+    /// and, if they are too few, the first failure.
     pub(super) fn spill(&self, bytes: usize) -> (usize, Result<()>) {
         let (mut freed, mut failures) = (0, Vec::new());
         while freed < bytes {
@@ -111,7 +114,8 @@ impl Mover {
         Ok(Some(freed))
     }
 
-    /// Copies an entry off the device. It stays resident too if it has been used since `last_use`.
+    /// Copies an entry off the device, and evicts it. If the entry has been used since `last_use`, it stays resident
+    /// too.
     fn write_and_evict(&self, id: Id, flat: &Flat, last_use: u64) -> Result<usize> {
         let _written = Finally(self, |ledger| {
             ledger.update(id, |entry| entry.is_being_written = false);
@@ -128,6 +132,7 @@ impl Mover {
         Ok(if is_unused == Some(true) { ledger.evict(id).1 } else { 0 })
     }
 
+    /// Copies columns to host memory or, if that fails, to the file.
     fn write(&self, flat: &Flat) -> Result<Spilled> {
         let idle = self.idle_contexts.lock().pop();
         let ctx =
@@ -162,7 +167,8 @@ impl Mover {
         }
     }
 
-    /// Drops the host copy of a resident entry, or else moves one to the file. False if neither can be done.
+    /// Drops the host copy of a resident entry, or else moves a host copy to the file. Returns false if neither can be
+    /// done.
     fn free_host_memory(&self) -> Result<bool> {
         let mut ledger = self.ledger.lock();
         let Some(id) = ledger.next_to_leave_host() else { return Ok(false) };
@@ -182,8 +188,10 @@ impl Mover {
         Ok(true)
     }
 
-    /// An entry's buffers, or at least those of these columns. If `stays`, they are all its columns, and an entry that comes
-    /// back becomes resident, at the location that `locate` gives.
+    /// An entry's buffers on the device, or at least the buffers of `columns`.
+    ///
+    /// If `stays_resident` is set, `columns` must be all the columns. A spilled entry then becomes resident, at the
+    /// location that `locate` gives.
     pub(super) fn load(
         &self,
         (id, columns): (Id, &[usize]),
@@ -193,8 +201,8 @@ impl Mover {
         out: &Resource,
     ) -> Result<Arc<Flat>> {
         let (mut ledger, this_thread) = (self.ledger.lock(), thread::current().id());
-        // One copy serves all who ask at once. But a thread may be here while it spills, from a user's resource, and the
-        // loader may be waiting for that spill.
+        // If several threads ask at once, one copies and the others wait. But a user's resource may call this from a
+        // thread that is spilling. That thread must not wait, since the loader may be waiting for its spill.
         while ledger.entry(id).loader.is_some_and(|loader| loader != this_thread)
             && stays
             && !ledger.spillers.contains(&this_thread)
@@ -225,10 +233,10 @@ impl Mover {
     }
 }
 
-/// The pages of an image, each in staging memory until it is dropped.
+/// The pages of an image, each copied to staging memory when it is asked for.
 fn staged_pages(packer: &Packer, ctx: &ExecContext) -> impl Iterator<Item = Result<Buffer>> {
     packer.image.pages().map(move |page| {
-        // SAFETY: the packer writes every byte, and the memory is dropped unread if it fails.
+        // SAFETY: `fill` writes every byte, and the memory is dropped unread if it fails.
         #[allow(unsafe_code)]
         let memory = unsafe { BufferMut::uninit(page.len(), ctx, ctx.staging()) }?;
         let mut pages = [(page, memory)];
@@ -242,8 +250,9 @@ impl MakeRoom for Mover {
     fn make_room(&self, bytes: usize) -> Result<bool> {
         check_not_forked(self.generation)?;
         let (_, outcome) = self.spill(bytes);
-        // Another thread's spill makes room too, whether it is under way or has ended since the pool was found full. So
-        // every spill that this thread has not yet reported is a reason to try again.
+        // Another thread's spill makes room too, whether it is still running or has ended since the pool was found
+        // full. So every spill that this thread has not yet reported to the pool is a reason to try the allocation
+        // again.
         let (mut ledger, this_thread) = (self.ledger.lock(), thread::current().id());
         let mut freeing_since = None;
         while ledger.last_spill <= LAST_SPILL_REPORTED.get() {

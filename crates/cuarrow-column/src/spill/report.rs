@@ -1,4 +1,4 @@
-//! Saying what is where.
+//! What a spill store reports about where its batches are.
 
 use std::fmt;
 
@@ -36,14 +36,14 @@ pub struct SpillReport {
     pub device_bytes: usize,
     /// The batches in host memory.
     pub host_batches: usize,
-    /// Their size.
+    /// The size of the batches in host memory.
     pub host_bytes: usize,
     /// All the host memory that the store holds, which is at most its limit. That includes memory kept for reuse, and
     /// copies of batches that are back on the device.
     pub host_reserved_bytes: usize,
     /// The batches in the file.
     pub file_batches: usize,
-    /// Their size.
+    /// The size of the batches in the file.
     pub file_bytes: usize,
     /// All the disk space that the store holds. That includes copies of batches that are back on the device.
     pub file_reserved_bytes: usize,

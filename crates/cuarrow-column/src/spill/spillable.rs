@@ -1,4 +1,4 @@
-//! A batch in a store.
+//! [`Spillable`]: the handle of a batch in a spill store.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +21,8 @@ use crate::location::Location;
 
 /// A batch that may leave the device, from [`SpillStore::put`](super::SpillStore::put).
 ///
-/// Clones are the same batch. It leaves the store when the last is dropped, and keeps the store working until then.
+/// Clones are the same batch. The batch leaves the store when the last clone is dropped, and keeps the store working
+/// until then.
 #[derive(Clone)]
 pub struct Spillable {
     stored: Arc<Stored>,
@@ -37,9 +38,9 @@ impl Spillable {
 
     /// The batch, on the device. Nothing is copied if it is there already, and it stays there while the result is held.
     ///
-    /// A spilled batch comes back on `out`, in order on the context's stream, which may spill others. If `out` is the
-    /// store's pool itself, the store keeps it there for later calls. On any other resource, such as a reservation, the copy
-    /// is yours alone and is freed when you drop it.
+    /// A spilled batch is copied to `out` on the context's stream, which may spill other batches. If `out` is the
+    /// store's pool itself, the store keeps the copy for later calls. On any other resource, such as a reservation, the
+    /// copy is yours alone and is freed when you drop it.
     ///
     /// After an error the batch is where it was. Damage to the file is [`InvalidData`](ErrorKind::InvalidData).
     pub fn get(&self, ctx: &ExecContext, out: &Resource) -> Result<DeviceRecordBatch> {
@@ -97,14 +98,14 @@ impl fmt::Debug for Spillable {
     }
 }
 
-/// One user of an entry in the ledger.
+/// One user of an entry in the ledger. Dropping it releases the entry.
 struct Stored {
     mover: Arc<Mover>,
     id: Id,
     /// For each column, the values of its dictionaries.
     dictionaries: Vec<Vec<Stored>>,
-    /// Whether it is a dictionary's values that other batches may share. Those with dictionaries of their own are not,
-    /// since the inner values move separately.
+    /// Whether the entry is a dictionary's values that other batches may share. Values that have dictionaries of their
+    /// own are not shared, since the inner values move separately.
     is_shared: bool,
 }
 
@@ -114,7 +115,8 @@ impl Stored {
         if !is_dictionary {
             check_in_pool(&flat, &mover.pool)?;
         }
-        // Record the writes' events now, so that a spill does not also wait for what their streams are given later.
+        // Record the writes' events now, so that a spill does not also wait for work that is queued on their streams
+        // later.
         flat.buffers.iter().try_for_each(|buffer| Lease::new(buffer).pin_write())?;
         let is_shared = is_dictionary && dictionaries.iter().all(Vec::is_empty);
         let (flat, location) = (Arc::new(flat), arrays.first().filter(|_| is_shared).map(Location::of));
@@ -127,7 +129,7 @@ impl Stored {
         Ok(stored)
     }
 
-    /// `known` has the dictionaries that this call has got so far.
+    /// The columns at `indices`, on the device. `known` has the dictionaries that this call has loaded so far.
     #[allow(unsafe_code)]
     fn columns(
         &self,
@@ -153,13 +155,14 @@ impl Stored {
                 }
                 dictionaries.push(known[&stored.id].clone());
             }
-            // SAFETY: these were stored from the column's own dictionaries, in order.
+            // SAFETY: `dictionaries` were stored from the column's own dictionaries, in order.
             unsafe { flat.column(index, dictionaries) }
         };
         indices.iter().map(column).collect()
     }
 }
 
+/// Fails unless most of the columns' bytes lie in `pool`.
 fn check_in_pool(flat: &Flat, pool: &Pool) -> Result<()> {
     let all: usize = flat.buffers.iter().map(Buffer::len).sum();
     let outside: usize = flat.buffers.iter().filter(|buffer| !pool.contains(buffer)).map(Buffer::len).sum();

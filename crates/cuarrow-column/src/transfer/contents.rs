@@ -1,6 +1,7 @@
-//! A quick check, on all cores, of the contents of one level of an array that has come to the host.
+//! A quick check, on all cores, of the contents of one level of a downloaded array.
 //!
-//! It only says that they are valid. If they may not be, [`host_array`](super::host_array) finds what is wrong.
+//! The check can only confirm that the contents are valid. If it does not, [`host_array`](super::host_array) validates
+//! them again, and finds what is wrong.
 
 use std::ops::Range;
 
@@ -14,7 +15,8 @@ use super::views::{look_ahead, read, visit_long};
 use crate::layout::Layout;
 use crate::merge::key_capacity;
 
-/// The buffers are large enough for `len` rows, and may have any alignment. `items` is the length of the first child.
+/// True if the contents are certainly valid. The buffers must be large enough for `len` rows, and may have any
+/// alignment. `items` is the length of the first child.
 pub(super) fn are_surely_valid(
     data_type: &DataType,
     len: usize,
@@ -62,7 +64,7 @@ fn are_offsets_valid<const WIDTH: usize>(
 ) -> bool {
     let offsets = &offsets.as_chunks().0[rows.start..=rows.end];
     let (first, last) = (read(offsets[0]), read(offsets[rows.len()]));
-    // With no early exit, the compiler uses vector instructions.
+    // This loop has no early exit, so that the compiler can use vector instructions.
     let rise = offsets.iter().zip(&offsets[1..]).fold(true, |rise, (&a, &b)| rise & (read(a) <= read(b)));
     if !rise || first < 0 || last as usize > limit {
         return false;
@@ -86,7 +88,7 @@ fn are_keys_valid<const WIDTH: usize, K: Ord + Into<u64>>(
         || keys.zip(rows).all(|(key, row)| key.into() < limit || is_null(row))
 }
 
-/// arrow-rs reads the views of nulls too, so these count like any other.
+/// arrow-rs reads the views of nulls too, so they must be as valid as any other view.
 fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: bool) -> bool {
     /// The top bit of each of the twelve bytes that a view can hold.
     const NOT_ASCII: u128 = 0x8080_8080_8080_8080_8080_8080 << 32;
@@ -96,9 +98,10 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
         data.get(view.buffer_index as usize)?.get(view.offset as usize..)?.get(..view.length as usize)
     };
     let (mut stray_bits, mut is_valid, mut is_ascii) = (0, true, true);
-    // Long values mostly lie end to end, and are then tested for ASCII together.
+    // Long values mostly lie end to end. Each such run of bytes is tested for ASCII in one call.
     let (mut index, mut buffer, mut run) = (0, data.first().map_or(&[][..], Buffer::as_slice), 0..0);
-    // By a view's length, the bits that are clear in ASCII with zeros after it. The last is for long views.
+    // For each length of an inline view, the bits that must be clear if it holds ASCII padded with zeros. The last item
+    // is for long views.
     let mut forbidden: [u128; 14] =
         std::array::from_fn(
             |len| if len > 12 { 0 } else { padding(len) | (NOT_ASCII * u128::from(is_text)) },

@@ -1,4 +1,4 @@
-//! Copying rows from one place on a device to another.
+//! Copying rows from one place on a device to another place on the same device.
 
 use std::ops::Range;
 
@@ -12,9 +12,12 @@ use crate::structure::Parts;
 
 /// Rebuilds arrays from just the bytes that their rows need.
 ///
-/// An array that `stays` is left as it is. `place` says what becomes of each other range of a buffer. What has to be
-/// rewritten goes through the host to `out`, and `place` then gets it with `true`. `dictionaries` are not copied again, and
-/// are replaced by those that these arrays have.
+/// An array for which `may_stay` is true is left as it is. For the others, `place` gets each range of a buffer that is
+/// needed, and returns the buffer to use for it. Bytes that have to be rewritten go through the host to `out`, and
+/// `place` then gets their new buffer with the flag `true`.
+///
+/// Dictionaries that are in `dictionaries` are not copied again. Afterwards, `dictionaries` holds those of these
+/// arrays.
 pub(crate) fn copy(
     arrays: &[DeviceArray],
     purpose: Purpose,
@@ -32,7 +35,7 @@ pub(crate) fn copy(
         Piece::Original(_) => None,
         Piece::Rewritten(bytes) => Some(bytes.as_slice()),
     });
-    // An upload waits for the stream, even if it is of nothing.
+    // An upload waits for the stream even if it has no bytes, so an empty one is skipped.
     let rewritten: Vec<_> = rewritten.collect();
     let mut uploaded =
         if rewritten.is_empty() { vec![] } else { transfer::upload(&rewritten, ctx, out)? }.into_iter();

@@ -8,7 +8,8 @@ use super::landing::Landing;
 use super::upload::{Uploaded, upload};
 use crate::batch::DeviceRecordBatch;
 
-/// Copies batches to another device, through the host. A dictionary that consecutive batches have crosses once.
+/// Copies batches to another device, through the host. A dictionary that consecutive batches share is copied once, so
+/// the last batch's dictionaries stay alive until the next call.
 #[derive(Debug)]
 pub struct Crossing {
     ctx: ExecContext,
@@ -18,12 +19,13 @@ pub struct Crossing {
 }
 
 impl Crossing {
-    /// The copies will be made on `out`.
+    /// Starts with nothing copied. The copies will be made on `out`, on the stream of `ctx`.
     pub fn new(ctx: &ExecContext, out: &Resource) -> Self {
         Self { ctx: ctx.clone(), out: out.clone(), downloaded: Vec::new(), uploaded: Uploaded::default() }
     }
 
-    /// Downloads a batch on this thread's stream of its device, validates it, and uploads it.
+    /// Copies a batch: downloads it on this thread's stream for the batch's device, validates it, and uploads it. Fails
+    /// if its contents are invalid, or if memory runs out.
     pub fn batch(&mut self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
         let source = ExecContext::for_thread(&batch.device().cloned().unwrap_or_else(Device::host))?;
         let fields = batch.schema_ref().fields();

@@ -27,8 +27,8 @@ impl DeviceArray {
         download_one(self, &mut Vec::new(), Landing::Ordinary(ctx))
     }
 
-    /// As [`to_host`](Self::to_host), but the bytes land in memory of `pinned`, such as a `PinnedPool`, with no second
-    /// copy. The result holds that memory, and uploads at the bus's full speed too.
+    /// As [`to_host`](Self::to_host), but downloads straight into memory from `pinned`, such as a `PinnedPool`, which
+    /// saves a second copy. The result holds that memory, so it can also be uploaded again at the bus's full speed.
     pub fn to_host_pinned(&self, ctx: &ExecContext, pinned: &Resource) -> Result<ArrayRef> {
         download_one(self, &mut Vec::new(), Landing::Pinned(ctx, pinned))
     }
@@ -55,7 +55,8 @@ impl DeviceRecordBatch {
         self.with_host_columns(columns)
     }
 
-    /// The batch on the host, given its downloaded columns. As in pyarrow, one that is not nullable may have nulls.
+    /// The batch on the host, given its downloaded columns. As in pyarrow, a column that is not nullable may have
+    /// nulls.
     pub(crate) fn with_host_columns(&self, columns: Vec<ArrayRef>) -> Result<RecordBatch> {
         let shapes = self.columns().iter().map(|column| (column.data_type(), self.num_rows()));
         if !shapes.eq(columns.iter().map(|column| (column.data_type(), column.len()))) {
@@ -67,7 +68,8 @@ impl DeviceRecordBatch {
     }
 }
 
-/// `dictionaries` are not downloaded again. They are replaced by those that these arrays have.
+/// Downloads arrays, waits for them, and validates them. Dictionaries that are in `dictionaries` are not downloaded
+/// again. Afterwards, `dictionaries` holds those of these arrays.
 pub(crate) fn download(
     arrays: &[DeviceArray],
     dictionaries: &mut Dictionaries,
@@ -97,7 +99,7 @@ pub(crate) fn download(
     });
     let (data, downloaded) = plan.assemble(|index, node, children| {
         let (validity, buffers) = own(node);
-        // SAFETY: that check was of these buffers, and of a child of this length.
+        // SAFETY: the quick check for this node was made on these buffers, and with a child of this length.
         #[allow(unsafe_code)]
         unsafe {
             host_array::validated(
@@ -123,7 +125,8 @@ pub(crate) fn download_one(
     Ok(download(slice::from_ref(array), dictionaries, landing).map_err(Failure::into_error)?.swap_remove(0))
 }
 
-/// Downloads batches in turn. A dictionary that consecutive ones have comes down once.
+/// Downloads batches in turn. A dictionary that consecutive batches share is downloaded once, so the last batch's
+/// dictionaries stay alive until the next call.
 #[derive(Debug, Default)]
 pub struct Downloader(Dictionaries);
 
@@ -134,14 +137,17 @@ impl Downloader {
     }
 }
 
-/// Validates what is not yet known to be valid, by downloading it, and records that.
+/// Validates an array's contents by downloading them, unless they are known to be valid. All rows of the array that it
+/// was sliced from are checked, and the result is recorded for every slice. Fails with `InvalidData` if they are
+/// invalid.
 pub fn validate_on_host(array: &DeviceArray, ctx: &ExecContext) -> Result<()> {
     let Some(whole) = unchecked(array) else { return Ok(()) };
     whole.children().iter().try_for_each(|child| validate_on_host(child, ctx))?;
     if Layout::of(whole.data_type())?.needs_validation() {
         whole.to_host(ctx)?;
     }
-    // SAFETY: the download has checked all of this level's rows, and each child has been checked in full.
+    // SAFETY: the download has checked all of this level's rows, or the level has nothing that could be invalid. Each
+    // child has been checked in full.
     #[allow(unsafe_code)]
     unsafe {
         mark_checked(&whole)
@@ -149,7 +155,8 @@ pub fn validate_on_host(array: &DeviceArray, ctx: &ExecContext) -> Result<()> {
     Ok(())
 }
 
-/// The number of nulls. If that is unknown, the validity bits are downloaded and counted.
+/// The number of nulls. If it is not known, the call downloads and counts the validity bits, which waits for the
+/// stream.
 pub fn null_count_on_host(array: &DeviceArray, ctx: &ExecContext) -> Result<usize> {
     let (None, Some(bits)) = (array.known_null_count(), array.validity()) else {
         return Ok(array.known_null_count().unwrap_or(0));

@@ -5,7 +5,7 @@ use cuarrow_memory::Error;
 
 use crate::error::in_column;
 
-/// An error, with the position of the array at fault if it was one array's.
+/// An error, with the position of the array that caused it, if one array did.
 pub(crate) struct Failure {
     array: Option<usize>,
     error: Error,
@@ -20,7 +20,7 @@ impl Failure {
         self.error
     }
 
-    /// The error, naming the column. `fields` are those of the arrays, in order.
+    /// The error, with the name of the column that caused it. `fields` are the arrays' fields, in order.
     pub(crate) fn among<'a>(self, fields: impl IntoIterator<Item = &'a FieldRef>) -> Error {
         match self.array.and_then(|index| fields.into_iter().nth(index)) {
             Some(field) => in_column(field, self.error),

@@ -1,13 +1,14 @@
-//! Leaving out what lies under a null, or under a null parent, from a copy that another user will see.
+//! Erasing hidden rows from a copy that another user will see. A row is hidden if it is null, or if a parent's row is
+//! null.
 //!
-//! Each function takes `shown`, which has a bit for each row that is being copied.
+//! Each function takes `visible`, which has a bit for each row that is being copied.
 
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, Buffer, MutableBuffer};
 
 use super::ranges::Ranges;
 use super::rebase::rows_of_runs;
 
-/// Those of `rows` that are shown.
+/// The visible rows among `rows`.
 pub(super) fn shown_rows(rows: &Ranges, shown: &BooleanBuffer) -> Ranges {
     rows.iter()
         .cloned()
@@ -32,7 +33,7 @@ pub(super) fn zeroed_bits(bits: &BooleanBuffer, shown: &BooleanBuffer) -> Buffer
     bits.iter().zip(shown).map(|(bit, is_shown)| bit && is_shown).collect()
 }
 
-/// Takes the offsets of the rows that are shown, and adds an empty row for each that is hidden.
+/// Takes the offsets of the visible rows, and adds an empty row for each hidden row.
 pub(super) fn with_empty_rows(offsets: &Buffer, width: usize, shown: &BooleanBuffer) -> Buffer {
     let (mut all, mut last) = (MutableBuffer::from_len_zeroed(width), 0);
     for is_shown in shown {
@@ -42,14 +43,15 @@ pub(super) fn with_empty_rows(offsets: &Buffer, width: usize, shown: &BooleanBuf
     all.into()
 }
 
-/// Which items are shown, if each row has `each` of them.
+/// Which rows of a child are visible, if each row of the parent has `each` of them.
 pub(super) fn shown_items(shown: &BooleanBuffer, each: usize) -> BooleanBuffer {
     let mut items = BooleanBufferBuilder::new(shown.len() * each);
     shown.iter().for_each(|is_shown| items.append_n(each, is_shown));
     items.finish()
 }
 
-/// Which of a union's child's `len` rows are shown. A sparse union has no `offsets`.
+/// Which of the `len` rows of a union's child are visible. The child has the type id `id`. A sparse union has no
+/// `offsets`.
 pub(super) fn shown_members(
     (ids, offsets): (&Buffer, Option<&Buffer>),
     (id, len): (i8, usize),
@@ -65,7 +67,7 @@ pub(super) fn shown_members(
     members.finish()
 }
 
-/// Which runs have a row that is shown.
+/// Which runs have a visible row.
 pub(super) fn shown_runs(ends: &Buffer, width: usize, shown: &BooleanBuffer) -> BooleanBuffer {
     let runs = rows_of_runs(ends, width).into_iter();
     runs.map(|run| shown.slice(run.start, run.len()).count_set_bits() > 0).collect()

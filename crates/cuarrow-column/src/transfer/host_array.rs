@@ -1,4 +1,4 @@
-//! Making arrow-rs's arrays of downloaded bytes, which may hold anything.
+//! Making arrow-rs's arrays from downloaded bytes, which cannot be trusted.
 
 use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer};
 use arrow_data::ArrayData;
@@ -10,14 +10,15 @@ use super::views::Views;
 use crate::error::invalid;
 use crate::layout::Layout;
 
-/// One level of an array, whose children are valid.
+/// Validates and makes one level of an array. Its children are valid already.
 ///
-/// This takes what Arrow C++ takes, which is more than arrow-rs does: nulls in a child that is not nullable, and any bytes
-/// under the nulls of text.
+/// The function accepts what Arrow C++ accepts, which is more than arrow-rs does: nulls in a child that is not
+/// nullable, and any bytes under the nulls of text.
 ///
 /// # Safety
 ///
-/// If `is_sure`, [`are_surely_valid`](super::contents::are_surely_valid) holds of these buffers and children.
+/// If `passed_quick_check` is true, [`passes_quick_check`](super::quick_check::passes_quick_check) returned true for
+/// these buffers and children.
 #[allow(unsafe_code)]
 pub(super) unsafe fn validated(
     data_type: &DataType,
@@ -27,7 +28,8 @@ pub(super) unsafe fn validated(
     children: Vec<ArrayData>,
     is_sure: bool,
 ) -> Result<ArrayData> {
-    // These errors name the row, and the views of nulls may be all that is wrong.
+    // These checks come before arrow-rs's, because their errors name the row. They also zero the views of nulls, which
+    // may be all that is wrong.
     match Layout::of(data_type)? {
         _ if is_sure => {}
         Layout::Bytes(width) => {
@@ -42,7 +44,7 @@ pub(super) unsafe fn validated(
         }
         _ => {}
     }
-    // The last byte of booleans may have the values of other rows, which must not reach a file.
+    // The last byte of booleans may hold the values of other rows, which must not reach a file.
     if data_type == &DataType::Boolean && buffers[0].get(len / 8).is_some_and(|last| last >> (len % 8) != 0) {
         let mut bits = buffers[0].to_vec();
         bits[len / 8] &= (1 << (len % 8)) - 1;
@@ -50,7 +52,8 @@ pub(super) unsafe fn validated(
     }
     let builder = ArrayData::builder(data_type.clone()).len(len).null_bit_buffer(validity);
     let builder = builder.buffers(buffers).child_data(children).align_buffers(true);
-    // SAFETY: the data is validated before it is used as an array, in all but nullability, on which no read depends.
+    // SAFETY: the data is validated below, before it is used as an array. Only nullability is not checked, and no read
+    // depends on that.
     let data = unsafe { builder.skip_validation(true) }.build();
     let checked = data.and_then(|data| {
         data.validate()?;
@@ -63,8 +66,9 @@ pub(super) unsafe fn validated(
     checked.map_err(|cause| invalid("the contents are malformed").with_source(cause))
 }
 
+/// A copy of a text array in which the bytes under each null are zeros, and so are valid UTF-8.
 fn without_text_under_nulls<O: ArrowNativeType>(data: ArrayData) -> Result<ArrayData, ArrowError> {
-    // An import's text may go on far beyond its own rows.
+    // An imported array's data buffer may extend far beyond its own rows, so only the used bytes are copied.
     let (offsets, used) = rebase::offsets(data.buffers()[0].clone(), &(0..data.len()).into(), size_of::<O>());
     let (ends, mut text) = (offsets.typed_data::<O>(), used.of(&data.buffers()[1]).to_vec());
     for row in (0..data.len()).filter(|&row| data.is_null(row)) {

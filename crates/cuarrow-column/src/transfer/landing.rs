@@ -1,22 +1,23 @@
-//! Bringing the bytes of buffers to the host.
+//! The kinds of host memory that downloads can go to, and reading ranges of buffers into them.
 
 use arrow_buffer::Buffer as HostBuffer;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result, transfer};
 
 use super::ranges::{Ranges, join};
 
-/// Where downloads go.
+/// The host memory that a download goes to.
 #[derive(Clone, Copy)]
 pub(crate) enum Landing<'a> {
+    /// Ordinary host memory.
     Ordinary(&'a ExecContext),
-    /// Straight into the memory of a pinned resource.
+    /// Memory from a pinned resource, which the device writes directly.
     Pinned(&'a ExecContext, &'a Resource),
-    /// Nowhere: the function presents bytes that are on the host already.
+    /// No download is needed: the bytes are on the host already, and the function wraps them.
     InPlace(&'a (dyn Fn(&Buffer) -> Result<HostBuffer> + Sync)),
 }
 
 impl Landing<'_> {
-    /// Downloads buffers into memory that arrow-rs owns.
+    /// Downloads whole buffers, and wraps them as arrow-rs's buffers.
     pub(super) fn fetch(self, buffers: &[&Buffer]) -> Result<Vec<HostBuffer>> {
         let fetched = match self {
             Self::Ordinary(ctx) => transfer::download(buffers, ctx, None)?,
@@ -26,9 +27,9 @@ impl Landing<'_> {
         Ok(fetched.into_iter().map(|bytes| bytes::Bytes::from_owner(bytes).into()).collect())
     }
 
-    /// Ranges of a buffer, laid end to end, and aligned for any element.
+    /// Downloads ranges of a buffer. The result has them end to end, and is aligned for any element.
     pub(super) fn read(self, buffer: &Buffer, ranges: &Ranges) -> Result<HostBuffer> {
-        /// A copy of its own takes as long as moving this many more bytes.
+        /// Starting a separate copy takes as long as copying this many bytes.
         const COST_OF_A_COPY: usize = 32 << 10;
         let (span, total) = (ranges.span(), ranges.total());
         if span.len().saturating_sub(total) >= ranges.iter().len() * COST_OF_A_COPY {
@@ -40,7 +41,7 @@ impl Landing<'_> {
             ));
         }
         let bytes = self.fetch(&[&buffer.slice(span.start, span.len())?])?.swap_remove(0);
-        // What is read in place may be aligned to only 8 bytes, and views are read 16 at a time.
+        // Bytes that are read in place may be aligned to only 8 bytes, but views need an alignment of 16.
         if ranges.single().is_some() && bytes.as_ptr().cast::<u128>().is_aligned() {
             return Ok(bytes);
         }

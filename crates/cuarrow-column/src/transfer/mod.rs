@@ -1,7 +1,10 @@
-//! Moving arrays between the host and a device.
+//! Copying arrays between the host and a device, and within a device.
 //!
-//! An [`upload`] joins any number of chunks on the way. A download, or a copy on the device, first makes a [`Plan`] of the
-//! bytes that the rows need. Each then moves all its bytes at once.
+//! An upload joins any number of chunks on the way. A download, or a copy on the device, first makes a plan of the
+//! bytes that the rows need. Each kind of transfer then copies all its bytes at once.
+//!
+//! Most programs need only the methods of arrays and batches, such as [`from_host`](crate::DeviceArray::from_host). The
+//! types here are for transferring many batches in turn.
 
 mod contents;
 mod copy;

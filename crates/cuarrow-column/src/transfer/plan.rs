@@ -1,4 +1,4 @@
-//! Working out which bytes some rows on a device need, and the arrays that those bytes will make.
+//! Planning a download or a copy: which bytes some rows on a device need, and which arrays those bytes will make.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -17,41 +17,43 @@ use crate::array::DeviceArray;
 use crate::layout::Layout;
 use crate::location::Location;
 
-/// How many dictionaries with one fingerprint a new one is compared with.
+/// A new dictionary is compared with at most this many others that have its fingerprint.
 pub(super) const MOST_COMPARISONS: usize = 16;
-/// Offsets that point into no more than this many bytes or items a row are not worth a wait to trim.
+/// Offsets that point into no more than this many bytes or items for each row are copied with all of those. Trimming
+/// would mean waiting for the device.
 const MOST_UNTRIMMED_PER_ROW: usize = 256;
 
-/// A download of this many bytes of offsets is slower than a wait for only the first and the last.
+/// From this many bytes, downloading all the offsets is slower than waiting for only the first and the last.
 const LONG_OFFSETS: usize = 64 << 10;
 
-/// What the bytes are moved for.
+/// Why the bytes are copied, which decides how much of other rows may come with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// Reading another library's CPU memory where it lies. Bytes that no row uses may stay.
+    /// Reading another library's CPU memory in place. The result may include bytes that no row uses.
     Import,
-    /// The result may go to a file, so it has no value of any other row.
+    /// A download. The result may go to a file, so it holds no value of any other row.
     Download,
     /// A copy on the device, for which as little as possible passes through the host.
     Copy,
-    /// As `Copy`, with no value and no bit of any other row, and with nothing under a null.
+    /// A copy on the device that another user may see. It holds no value and no bit of any other row, and nothing from
+    /// under a null.
     ExactCopy,
 }
 
-/// Dictionaries, each with what it became.
+/// Dictionaries, each with the array that was made from it.
 type Moved<Made> = Vec<(DeviceArray, Made)>;
 
-/// What a plan is made for. `Made` is the kind of array that its nodes will become.
+/// The options of a [`Plan`]. `Output` is the kind of array that the plan's nodes will become.
 pub(crate) struct Terms<'a, Made> {
     pub(crate) purpose: Purpose,
     pub(crate) landing: Landing<'a>,
-    /// Dictionaries that need not be moved, each with the copy that exists already.
+    /// Dictionaries that need not be copied, each with the copy that exists already.
     pub(crate) known: &'a [(DeviceArray, Made)],
-    /// Gives the rows of an array that can stay where it is.
+    /// Returns these rows of an array as an output, if they need not be copied.
     pub(crate) stays: &'a dyn Fn(&DeviceArray, &Range<usize>) -> Option<Made>,
 }
 
-/// Arrays cut down to their rows, each starting at offset zero.
+/// The plan of arrays that hold only the wanted rows, and that each start at offset zero.
 pub(crate) struct Plan<'a, Made> {
     /// Children come before their parents.
     pub(crate) nodes: Vec<Node<'a, Made>>,
@@ -60,26 +62,28 @@ pub(crate) struct Plan<'a, Made> {
     roots: Vec<usize>,
     /// The dictionaries in this plan, each with its node, by fingerprint.
     dictionaries: HashMap<u64, Vec<(&'a DeviceArray, usize)>>,
-    /// [`Terms::known`], by fingerprint.
+    /// [`PlanOptions::known`], by fingerprint.
     known: HashMap<u64, Vec<&'a (DeviceArray, Made)>>,
     terms: Terms<'a, Made>,
 }
 
-/// One array. Its buffers are positions in the plan's pieces, and its children positions in its nodes.
+/// One level of an array. Its buffers are positions in [`Plan::buffers`], and its children are positions in
+/// [`Plan::nodes`].
 pub(crate) struct Node<'a, Made> {
     pub(crate) data_type: &'a DataType,
     pub(crate) len: usize,
-    /// If the source knows it for these rows.
+    /// The null count, if the source array knows it for these rows.
     pub(crate) null_count: Option<usize>,
     pub(crate) validity: Option<usize>,
     pub(crate) buffers: Range<usize>,
     pub(crate) children: Vec<usize>,
-    /// The array, if it exists already. It then has no pieces.
+    /// The output, if it exists already. The node then has no buffers.
     pub(crate) ready: Option<Made>,
 }
 
+/// The bytes that will make one buffer of the result.
 pub(crate) enum Piece {
-    /// Part of one of the source's buffers, where it lies.
+    /// A slice of one of the source's buffers, which has not been copied yet.
     Original(Buffer),
     /// Bytes on the host, which had to be read, shifted or joined.
     Rewritten(HostBuffer),
@@ -107,8 +111,8 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         Ok(plan)
     }
 
-    /// Makes every node from its position, itself and its children. Returns the arrays that were asked for, and each
-    /// dictionary with what it became.
+    /// Calls `make` for each node, with the node's position, the node, and the outputs of its children. Returns the
+    /// outputs of the arrays that were asked for, and each dictionary with its output.
     pub(crate) fn assemble(
         &self,
         mut make: impl FnMut(usize, &Node<'a, Made>, Vec<Made>) -> Result<Made>,
@@ -127,8 +131,8 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         Ok((roots.collect(), dictionaries))
     }
 
-    /// Adds rows of `array`, which are within its length. In an exact copy, `shown` says which of them have a parent that is
-    /// not null, unless all have.
+    /// Adds rows of `array`, which must be within its length, and returns their node. In an isolated copy, `visible`
+    /// says which rows have no null parent. `None` means all of them.
     fn add(
         &mut self,
         array: &'a DeviceArray,
@@ -138,7 +142,8 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         if let Some(ready) = rows.single().and_then(|rows| (self.terms.stays)(array, &rows)) {
             return Ok(self.push_ready(array, ready));
         }
-        // Kernels ignore the bits of an array that is said to have no nulls, so what is checked here does too.
+        // Kernels ignore the validity bits of an array whose null count is zero. The plan must too, or validation would
+        // skip rows that kernels read.
         let validity = array.validity().filter(|_| array.known_null_count() != Some(0));
         let validity = validity.map(|bits| self.bits(bits, &rows.shifted(array.offset()))).transpose()?;
         if let (Purpose::ExactCopy, Some(bits)) = (self.terms.purpose, &validity) {
@@ -178,7 +183,8 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         node
     }
 
-    /// `rows` include the array's offset. `validity` is theirs. Those that are not `shown` become zero or empty.
+    /// Plans the buffers and children for some rows of an array. `rows` include the array's offset, and `validity` has
+    /// their bits. Rows that are not `visible` become zero or empty.
     fn contents(
         &mut self,
         array: &'a DeviceArray,
@@ -189,7 +195,7 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         use Piece::{Original, Rewritten};
         let (buffers, children, landing) = (array.buffers(), array.children(), self.terms.landing);
         let is_exact = self.terms.purpose != Purpose::Copy;
-        // An import leaves offsets and views pointing where they do, and they are checked afterwards.
+        // An import leaves offsets and views unchanged. They are validated afterwards.
         let in_place = self.terms.purpose == Purpose::Import && rows.iter().len() == 1;
         let hides = self.terms.purpose == Purpose::ExactCopy;
         let read = |index: usize, width| landing.read(&buffers[index], &rows.scaled(width));
@@ -252,7 +258,7 @@ impl<'a, Made: Clone> Plan<'a, Made> {
                 (lists.map(Rewritten).into(), vec![self.add(&children[0], &items, None)?])
             }
             Layout::Grouped(each) => {
-                // Items that take no memory have nothing to hide, and may be numberless.
+                // Items that take no memory have nothing to hide, and there may be too many of them for a mask.
                 let items = |child| {
                     shown
                         .filter(|_| each == 1 || can_afford_row_mask(&children[child]))
@@ -298,7 +304,7 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         })
     }
 
-    /// `rows` gives the rows of a child, and which of them are shown.
+    /// Adds each child. Given a child's position, `rows` returns the rows to add and which of them are visible.
     fn add_each(
         &mut self,
         children: &'a [DeviceArray],
@@ -311,6 +317,7 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         children.iter().enumerate().map(add).collect()
     }
 
+    /// Adds a dictionary's values, unless the plan has them already, and returns their node.
     fn dictionary(&mut self, values: &'a DeviceArray) -> Result<usize> {
         let key = fingerprint(values);
         let is_same = |seen| Location::of(seen) == Location::of(values);
@@ -327,7 +334,8 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         Ok(node)
     }
 
-    /// The offsets of some rows, and which of `limit` items they use. Errors call those items `target`.
+    /// The offsets of some rows, and the ranges of items that they point to. There are `limit` items, which errors call
+    /// `target`.
     fn offsets(
         &self,
         buffer: &Buffer,
@@ -338,7 +346,7 @@ impl<'a, Made: Clone> Plan<'a, Made> {
     ) -> Result<(Piece, Ranges)> {
         let Terms { purpose, landing, .. } = self.terms;
         let windows = rows.of_offsets(width);
-        // Offsets that start at zero move as they are, so at most the first and the last have to be read now.
+        // Offsets that start at zero are copied unchanged, so at most the first and the last have to be read now.
         if rows.iter().len() == 1 && (purpose != Purpose::Download || windows.total() >= LONG_OFFSETS) {
             let own = cut(buffer, windows.span())?;
             if purpose == Purpose::Copy
@@ -359,6 +367,8 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         Ok((Piece::Rewritten(offsets), used))
     }
 
+    /// Ranges of bits from a bitmap. They are rewritten on the host unless they are one range that starts at a whole
+    /// byte.
     fn bits(&self, buffer: &Buffer, bits: &Ranges) -> Result<Piece> {
         let bytes = |bits: &Range<usize>| bits.start / 8..bits.end.div_ceil(8);
         if let Some(bits) = bits.single()
@@ -387,7 +397,7 @@ impl Piece {
     }
 }
 
-/// Equal for arrays that have one [`Location`], and seldom for others.
+/// A number that is equal for arrays with the same [`Location`], and seldom for others.
 fn fingerprint(array: &DeviceArray) -> u64 {
     let address = array.buffers().first().map(|buffer| buffer.address() as u64);
     address.or_else(|| array.children().first().map(fingerprint)).unwrap_or(array.len() as u64)
@@ -397,7 +407,7 @@ fn cut(buffer: &Buffer, bytes: Range<usize>) -> Result<Buffer> {
     buffer.slice(bytes.start, bytes.len())
 }
 
-/// One range of a buffer stays where it lies. Several are joined on the host.
+/// Ranges of a buffer. One range becomes a slice of the buffer. Several are downloaded and joined.
 fn pick(buffer: &Buffer, bytes: &Ranges, landing: Landing<'_>) -> Result<Piece> {
     match bytes.single() {
         Some(bytes) => cut(buffer, bytes).map(Piece::Original),
@@ -405,7 +415,7 @@ fn pick(buffer: &Buffer, bytes: &Ranges, landing: Landing<'_>) -> Result<Piece> 
     }
 }
 
-/// Whether an array takes so much memory that a bit for each of its rows is no burden.
+/// Whether a mask with a bit for each row is small, or at least no larger than the array's own buffers.
 fn can_afford_row_mask(array: &DeviceArray) -> bool {
     array.len() / 8 <= array.size_of_buffers().max(1 << 24)
 }

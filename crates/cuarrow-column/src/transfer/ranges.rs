@@ -1,16 +1,16 @@
-//! Lists of ranges: of the rows that are wanted, and of the items or bytes that those rows use.
+//! Lists of ranges: the rows that are wanted, and the items or bytes that those rows use.
 
 use std::ops::Range;
 
 use arrow_buffer::{Buffer, MutableBuffer};
 use smallvec::SmallVec;
 
-/// Ranges to be laid end to end, in rising order. None is empty, and two may overlap.
+/// Ranges that will be laid end to end, in rising order. No range is empty, and two may overlap.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Ranges(SmallVec<[Range<usize>; 1]>);
 
 impl Ranges {
-    /// Adds a range, as part of the last one if it starts where that ends.
+    /// Adds a range. If it starts where the last range ends, it extends that range.
     pub(super) fn push(&mut self, range: Range<usize>) {
         match self.0.last_mut() {
             _ if range.is_empty() => {}
@@ -23,12 +23,12 @@ impl Ranges {
         self.0.iter()
     }
 
-    /// The one range, unless there are several.
+    /// The only range, or an empty range if there is none. Gives `None` if there are several.
     pub(super) fn single(&self) -> Option<Range<usize>> {
         (self.0.len() <= 1).then(|| self.span())
     }
 
-    /// From the start of the first to the end of the last.
+    /// The range from the start of the first range to the end of the last.
     pub(super) fn span(&self) -> Range<usize> {
         self.0.first().map_or(0, |first| first.start)..self.0.last().map_or(0, |last| last.end)
     }
@@ -45,12 +45,13 @@ impl Ranges {
         self.iter().map(|range| range.start * by..range.end * by).collect()
     }
 
-    /// If these are rows, the bytes of their offsets. Each range has one more offset than rows.
+    /// Treats the ranges as rows, and returns the byte ranges of their offsets. Each range has one more offset than
+    /// rows.
     pub(super) fn of_offsets(&self, width: usize) -> Self {
         self.iter().map(|rows| rows.start * width..(rows.end + 1) * width).collect()
     }
 
-    /// These bytes of a buffer on the host, laid end to end. One range is not copied.
+    /// These byte ranges of a buffer on the host, laid end to end. A single range is not copied.
     pub(super) fn of(&self, buffer: &Buffer) -> Buffer {
         match self.single().filter(|range| !range.is_empty()) {
             Some(range) => buffer.slice_with_length(range.start, range.len()),
@@ -86,7 +87,8 @@ pub(super) fn is_mostly_used(used: usize, size: usize) -> bool {
     used >= size - size / 8
 }
 
-/// The ranges that some rows point at, in any order.
+/// Collects the ranges of a child that some rows point to, in any order. String and binary views have a version of
+/// their own, in `views`, which handles many buffers on many threads.
 #[derive(Clone, Default)]
 pub(super) struct Uses(Ranges);
 
@@ -95,7 +97,8 @@ impl Uses {
         self.0.push(range);
     }
 
-    /// What to keep, with each item once. Unless `is_exact`, gaps that add up to an eighth or less are kept too.
+    /// The ranges to keep, with each item once. Unless `drops_gaps` is set, the gaps are kept too if they add up to an
+    /// eighth or less.
     pub(super) fn finish(self, is_exact: bool) -> Kept {
         let mut all = self.0.0;
         let first = all.iter().map(|range| range.start).min().unwrap_or(0);
@@ -115,7 +118,7 @@ impl Uses {
     }
 }
 
-/// Ranges that do not overlap, and where each starts once they are laid end to end.
+/// Ranges that do not overlap, and the position at which each starts once they are laid end to end.
 pub(super) struct Kept {
     pub(super) ranges: Ranges,
     places: Vec<usize>,

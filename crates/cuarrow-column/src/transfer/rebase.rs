@@ -1,6 +1,7 @@
-//! Finding what a window of offsets points at, and rewriting the offsets to start there.
+//! Finding the items that some rows' offsets point to, and rewriting the offsets to point into a copy of only those
+//! items.
 //!
-//! Offsets from a device may hold anything. Each range that is returned has been checked.
+//! Offsets from a device cannot be trusted. Each range that these functions return has been checked.
 
 use std::iter;
 use std::ops::Range;
@@ -13,7 +14,7 @@ use cuarrow_memory::Result;
 use super::ranges::{Kept, Ranges, Uses};
 use crate::error::invalid;
 
-/// A signed integer of any width that offsets have.
+/// A signed integer type that offsets or run ends can have.
 trait Offset: ArrowNativeType + Into<i64> {}
 impl<T: ArrowNativeType + Into<i64>> Offset for T {}
 
@@ -37,7 +38,8 @@ fn is_valid(validity: Option<&BooleanBuffer>, row: usize) -> bool {
     validity.is_none_or(|bits| bits.value(row))
 }
 
-/// Checks that offsets rise, and stay within `limit`. `target` names what they point into, after its size.
+/// Checks that offsets never fall, and stay within `limit`. `target` ends the error "past the end of its 10-...", as
+/// "row child" does.
 pub(super) fn check_offsets(offsets: &Buffer, width: usize, limit: usize, target: &str) -> Result<()> {
     fn run<O: Offset>(buffer: &Buffer, limit: usize, target: &str) -> Result<()> {
         let offsets = buffer.typed_data::<O>();
@@ -62,7 +64,8 @@ pub(super) fn check_offsets(offsets: &Buffer, width: usize, limit: usize, target
     by_width!(width, run(offsets, limit, target))
 }
 
-/// For each range of `rows`, `offsets` has one more offset than the range has rows. They pass [`check_offsets`].
+/// Rewrites offsets to start at zero, and returns them with the ranges of items that they point to. For each range of
+/// `rows`, `offsets` has one more offset than the range has rows. The offsets must pass [`check_offsets`].
 pub(super) fn offsets(offsets: Buffer, rows: &Ranges, width: usize) -> (Buffer, Ranges) {
     fn run<O: Offset>(buffer: Buffer, rows: &Ranges) -> (Buffer, Ranges) {
         let mut offsets = buffer.typed_data::<O>();
@@ -92,7 +95,8 @@ pub(super) fn integer_at(bytes: &[u8], width: usize, index: usize) -> i64 {
     i64::from_le_bytes(raw) >> (8 * (8 - width))
 }
 
-/// Takes and returns offsets and sizes. A null row becomes empty.
+/// Rewrites a list view's offsets and sizes, and returns them with the ranges of items that they point to. A null row
+/// becomes empty.
 pub(super) fn list_views(
     lists: &[Buffer; 2],
     validity: Option<BooleanBuffer>,
@@ -127,7 +131,8 @@ pub(super) fn list_views(
     by_width!(width, run(lists, validity.as_ref(), limit, is_exact))
 }
 
-/// Returns the rows of each child, of which `lens` are the lengths.
+/// Rewrites a dense union's offsets, and returns them with the used rows of each child. `lens` are the children's
+/// lengths.
 pub(super) fn dense_union(
     data_type: &DataType,
     ids: &Buffer,
@@ -154,7 +159,8 @@ pub(super) fn dense_union(
     Ok((rebased.collect(), kept.into_iter().map(|kept| kept.ranges).collect()))
 }
 
-/// The runs that cover `rows`, with the ends that they have once those rows are laid end to end.
+/// Finds the runs that cover `rows`. Returns the ends that those runs have once the rows are laid end to end, and the
+/// runs' positions.
 pub(super) fn run_ends(
     ends: &Buffer,
     width: usize,
@@ -175,7 +181,8 @@ pub(super) fn run_ends(
             let own = ends
                 .get(first..=last)
                 .ok_or_else(|| invalid(format!("the runs end before row {}", Count(rows.end))))?;
-            // A run that the last range ended in goes on, so that no run is listed twice.
+            // If this range starts in the run in which the previous range ended, that run is extended, so that no run
+            // is listed twice.
             let goes_on = runs.span().end > first;
             rebased.truncate(rebased.len() - usize::from(goes_on));
             rebased

@@ -13,7 +13,7 @@ use cuarrow_memory::Result;
 use super::ranges::{Ranges, is_mostly_used};
 use crate::error::invalid;
 
-/// Views that may hold anything, with their validity.
+/// Views that cannot be trusted, with their validity bits.
 #[derive(Debug)]
 pub(super) struct Views {
     pub(super) bytes: Buffer,
@@ -25,12 +25,13 @@ pub(super) struct Views {
 struct Run {
     buffer: usize,
     bytes: Range<usize>,
-    /// The sum of the lengths of the views that point into it.
+    /// The sum of the lengths of the views that point into the range.
     used: usize,
 }
 
 impl Run {
-    /// Takes in `other`, if it is of the same buffer. When `is_exact`, there must be no gap between them.
+    /// Extends this range to cover `other`, and returns true, if both are in one buffer. With `drops_gaps`, they must
+    /// also touch.
     #[inline]
     fn absorb(&mut self, other: &Self, is_exact: bool) -> bool {
         let touches = other.bytes.start <= self.bytes.end && self.bytes.start <= other.bytes.end;
@@ -43,7 +44,7 @@ impl Run {
     }
 }
 
-/// Sorts runs, and joins those that [`Run::absorb`] can.
+/// Sorts ranges, and joins those that [`DataRange::absorb`] can join.
 fn merged(mut runs: Vec<Run>, is_exact: bool) -> Vec<Run> {
     // A stable sort is quick on blocks that are sorted already.
     runs.sort_by_key(|run| (run.buffer, run.bytes.start));
@@ -66,7 +67,7 @@ impl Views {
         nulls.map(|nulls| nulls.set_indices().collect()).unwrap_or_default()
     }
 
-    /// Visits the views among some rows that are not null, and point into a data buffer.
+    /// Among some rows, visits the views that are not null and that point into a data buffer.
     #[inline]
     fn visit_long(&self, rows: Range<usize>, mut visit: impl FnMut(usize, ByteView)) {
         visit_long(
@@ -80,7 +81,8 @@ impl Views {
         );
     }
 
-    /// Writes the views of some rows as `moves` changes them. That of a null becomes zero.
+    /// Writes the views of some rows to `target`, pointing to where `moves` puts their bytes. The view of a null
+    /// becomes zero.
     pub(super) fn write<T: Copy>(
         &self,
         rows: Range<usize>,
@@ -93,7 +95,7 @@ impl Views {
         match moves.filter(|moves| !moves.is_still) {
             None => slots.for_each(|(slot, view)| *slot = convert(view)),
             Some(Moves { shifts: Some(shifts), .. }) => slots.for_each(|(slot, view)| {
-                // Whether a view is long is often as good as random, so there is no branch on it.
+                // The CPU often cannot predict whether a view is long, so this code does not branch on that.
                 let place = (view >> 64) as u64;
                 let entry = (place as u32 as usize + 1) * usize::from(view as u32 > MAX_INLINE_VIEW_LEN);
                 let place = place.wrapping_add(shifts[entry.min(shifts.len() - 1)]);
@@ -107,11 +109,11 @@ impl Views {
         self.nulls(rows).into_iter().for_each(|index| target[index] = convert(0));
     }
 
-    /// As [`Self::used_bytes`] when it is not exact, for views that are known to be valid. Most use all of their buffers, and
-    /// adding up their lengths shows that sooner.
+    /// As [`Self::used_bytes`] without `drops_gaps`, for views that are known to be valid. Most arrays use nearly all
+    /// of their data buffers, and adding up the views' lengths shows that faster than collecting their ranges.
     pub(super) fn bytes_worth_sending(&self, sizes: &[usize]) -> Result<UsedBytes> {
-        /// Views that share a few values reach the sum early, and this many are added at a time. Fewer are
-        /// quick to survey in full.
+        /// Lengths are added this many at a time, since views that share a few values reach the total early. Fewer
+        /// views than this are quick to scan in full.
         const STEP: usize = 4096;
         if self.len() <= STEP {
             return self.used_bytes(sizes, false);
@@ -140,8 +142,8 @@ impl Views {
         }
     }
 
-    /// What the views use of data buffers with these sizes, with each byte once. Unless `is_exact`, gaps that add up to an
-    /// eighth of a buffer's range are kept too.
+    /// The bytes that the views use in data buffers of these sizes, with each byte once. Unless `drops_gaps` is set,
+    /// the gaps are kept too if they add up to no more than an eighth of each buffer's range.
     pub(super) fn used_bytes(&self, sizes: &[usize], is_exact: bool) -> Result<UsedBytes> {
         let survey = |rows: Range<usize>| {
             let (mut runs, mut run, mut stray) =
@@ -184,7 +186,7 @@ impl Views {
         {
             return self.bytes.clone();
         }
-        /// Views in one thread's share.
+        /// The number of views that a thread writes at a time.
         const STEP: usize = 1 << 16;
         let mut views = vec![0; self.len()];
         let blocks = views.chunks_mut(STEP).zip((0..).step_by(STEP));
@@ -195,12 +197,12 @@ impl Views {
     }
 }
 
-/// Has the CPU fetch what lies a page after `address`. It does not look ahead across pages by itself, and a loop over
-/// views would spend much of its time waiting at each.
+/// Makes the CPU prefetch the memory one page after `address`. The CPU's own prefetcher stops at the end of a page, so
+/// a loop over views would spend much of its time waiting at each new page.
 #[inline(always)]
 pub(super) fn look_ahead(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has this instruction, which reads nothing and cannot fault.
+    // SAFETY: every x86-64 CPU has this instruction, which is only a hint and cannot fault.
     #[allow(unsafe_code)]
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
@@ -209,16 +211,17 @@ pub(super) fn look_ahead(address: *const u8) {
     _ = address;
 }
 
-/// Reads a view, in a loop that goes on to the ones after it.
+/// Reads a view, and prefetches the views that a loop will read later.
 #[inline(always)]
 pub(super) fn read(view: &[u8; 16]) -> u128 {
     look_ahead(view.as_ptr());
     u128::from_le_bytes(*view)
 }
 
-/// Calls `each` for every view, and `visit` for those that point into a data buffer, with their positions.
+/// Calls `each` for every view. Calls `visit`, with the view's position, for each long view: one that points into a
+/// data buffer.
 ///
-/// Whether a view is long is often as good as random, so they are picked out with no branch.
+/// The CPU often cannot predict whether a view is long, so the long views are picked out without a branch.
 #[inline]
 pub(super) fn visit_long(
     views: &[[u8; 16]],
@@ -253,7 +256,8 @@ impl UsedBytes {
         self.by_buffer().map(|runs| (runs[0].buffer, runs.iter().map(|run| run.bytes.clone()).collect()))
     }
 
-    /// For each item of [`Self::ranges`], `places` gives the new buffer and the offset from which its ranges lie end to end.
+    /// Says where the used bytes go. For each item of [`Self::ranges`], `places` gives the new buffer, and the offset
+    /// in it from which the item's ranges lie end to end.
     pub(super) fn moved_to(&self, places: impl IntoIterator<Item = (usize, usize)>) -> Moves {
         let mut moves = Moves {
             first: Vec::new(),
@@ -286,16 +290,17 @@ impl UsedBytes {
 /// Where the used bytes of each data buffer go.
 #[derive(Debug)]
 pub(super) struct Moves {
-    /// For each old buffer, the position of its first move; and then the number of moves.
+    /// For each old buffer, the position of its first move in `moves`. The last item is the number of moves.
     first: Vec<usize>,
     moves: Vec<Move>,
-    /// If each buffer moves in one piece: zero, and then what to add to the buffer and offset, read as one number, of each
-    /// buffer's views.
+    /// A shortcut, if each buffer moves as one range. A view's buffer index and offset are read as one number, and item
+    /// `1 + n` is what to add to that number for a view into buffer `n`. Item 0 is zero, for inline views.
     shifts: Option<Vec<u64>>,
     /// Whether every byte stays where it is.
     pub(super) is_still: bool,
 }
 
+/// A range that starts at `from` in its old buffer moves to the offset `to` in `buffer`.
 #[derive(Debug)]
 struct Move {
     from: u32,
@@ -304,7 +309,8 @@ struct Move {
 }
 
 impl Moves {
-    /// Takes one of the views whose bytes have moved.
+    /// The view that points to the new place of `old`'s bytes. `old` must be one of the views that the moves were made
+    /// for.
     #[inline(always)]
     fn repoint(&self, old: ByteView) -> u128 {
         let own =

@@ -1,4 +1,4 @@
-//! What reading and writing both do to arrays on the host.
+//! Operations on host arrays that both reading and writing Parquet need.
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
@@ -18,7 +18,7 @@ pub(super) fn size_of_rows(data: &ArrayData) -> usize {
     data.buffers().iter().map(|buffer| buffer.len()).chain(children.map(size_of_rows)).sum()
 }
 
-/// The same bytes as another type that is laid out alike.
+/// The same bytes as another type that has the same layout.
 pub(super) fn relabeled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     array
         .to_data()
@@ -29,7 +29,8 @@ pub(super) fn relabeled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
         .or_invalid("it does not fit its type")
 }
 
-/// An array as the nested type `to`, with `change` made to each child. `failure` is the message if they do not fit it.
+/// An array as the nested type `to`, with `change` made to each child. `failure` is the error's message if the children
+/// do not fit that type.
 pub(super) fn with_children(
     array: &dyn Array,
     to: &DataType,
@@ -42,7 +43,7 @@ pub(super) fn with_children(
     data.into_builder().data_type(to.clone()).child_data(children).build().map(make_array).or_invalid(failure)
 }
 
-/// Dates or times in another unit. Each must fit that unit exactly.
+/// Converts dates or times to another unit. Each value must fit that unit exactly.
 pub(super) fn rescaled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     let from = array.data_type();
     let (Some(old), Some(new)) = (nanoseconds_in_step(from), nanoseconds_in_step(to)) else {
@@ -69,6 +70,7 @@ pub(super) fn rescaled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     relabeled(&wide, to)
 }
 
+/// The nanoseconds in one unit of a date, timestamp or 32-bit time type.
 pub(super) fn nanoseconds_in_step(data_type: &DataType) -> Option<i64> {
     Some(match data_type {
         DataType::Date32 => 86_400_000_000_000,
@@ -83,7 +85,7 @@ pub(super) fn nanoseconds_in_step(data_type: &DataType) -> Option<i64> {
     })
 }
 
-/// A value of any type of text or binary.
+/// The bytes of one row of any text or binary array.
 pub(super) fn bytes_at(values: &ArrayRef, row: usize) -> &[u8] {
     match values.data_type() {
         DataType::Utf8 => values.as_string::<i32>().value(row).as_bytes(),
@@ -104,16 +106,17 @@ pub(super) fn dictionaries_in<'a>(field: &'a Field, data: &'a ArrayData) -> Vec<
     children.flat_map(|(field, child)| dictionaries_in(field, child)).collect()
 }
 
-/// Watches the dictionaries of a column's chunks, to tell how many chunks can safely be joined.
+/// Tracks the dictionaries of a column's consecutive chunks, to tell how many chunks can safely be joined.
 #[derive(Default)]
 pub(super) struct DictionaryRun {
-    /// For each dictionary in the column: the last values, and the lengths of all that have differed.
+    /// For each dictionary in the column: its last values, and the total length of the different values that it has
+    /// had.
     seen: Vec<(ArrayData, usize)>,
 }
 
 impl DictionaryRun {
-    /// Adds a chunk. Returns false if its dictionaries might not merge with those before, since ordered ones differ or the
-    /// keys could run out.
+    /// Adds a chunk. Returns false if its dictionaries might not merge with those of earlier chunks, because ordered
+    /// dictionaries differ or the keys could run out.
     pub(super) fn admits(&mut self, field: &Field, chunk: &ArrayData) -> bool {
         for (index, (field, values)) in dictionaries_in(field, chunk).into_iter().enumerate() {
             let (Some((last, count)), DataType::Dictionary(keys, _)) =

@@ -1,5 +1,5 @@
-//! What has to be done to a footer's bytes. The `parquet` crate overflows the stack on a deep schema, and has no place for
-//! metadata that is not UTF-8.
+//! Checking and rewriting the bytes of a footer. The `parquet` crate overflows the stack on a deep schema, and has no
+//! place for metadata that is not UTF-8.
 
 use std::ops::Range;
 
@@ -10,17 +10,17 @@ use cuarrow_memory::Result;
 use super::thrift::{Kind, Thrift, push_unsigned};
 use crate::error::{invalid_data, unsupported};
 
-/// A file ends with the length of its footer, and the magic.
+/// The bytes that end a file: the footer's length, and the magic.
 pub(super) const TAIL: usize = 8;
 
 /// What a walk through a `FileMetaData` finds. The numbers below are the ids of fields in `parquet.thrift`.
 #[derive(Default)]
 pub(super) struct Footer {
-    /// Where the list of the schema's elements is.
+    /// The bytes of the list of the schema's elements.
     schema: Range<usize>,
     /// The deepest nesting of the schema's groups.
     depth: usize,
-    /// For the key and the value of each pair: where its length starts, and where its bytes are.
+    /// For the key and the value of each pair of metadata: where its length starts, and where its bytes are.
     pairs: Vec<[(usize, Range<usize>); 2]>,
     /// Fields that Dremio wrote with an id that Parquet later gave to an integer. The `parquet` crate would misread them.
     strays: Vec<Range<usize>>,
@@ -76,7 +76,8 @@ impl Footer {
         Some(())
     }
 
-    /// A footer that has nothing but the schema whose depth is known.
+    /// A footer with nothing but the schema that this walk measured, so that the `parquet` crate decodes no other
+    /// schema.
     pub(super) fn only_schema(&self, bytes: &[u8]) -> Vec<u8> {
         [&[2 << 4 | Kind::LIST.0], &bytes[self.schema.clone()], &[0]].concat()
     }
@@ -103,14 +104,14 @@ impl Footer {
         if self.is_encrypted {
             return Err(unsupported("it is encrypted"));
         }
-        // A list takes two levels here, and one in Arrow. Each column's own depth is checked later.
+        // A list takes two levels in Parquet, and one in Arrow. Each column's exact depth is checked later.
         check_depth(self.depth / 2)
     }
 
-    /// The footer's `bytes` with no stray fields, and with each pair of metadata replaced by what `change` gives for it, if
-    /// anything.
+    /// The footer's `bytes`, with Dremio's fields neutralised. Each pair of metadata for which `change` gives another
+    /// pair is replaced.
     pub(super) fn rewritten(&self, bytes: &[u8], change: fn(&[u8], &[u8]) -> Option<Pair>) -> Vec<u8> {
-        // A stray field keeps its id, and becomes the integer zero.
+        // Each of Dremio's fields keeps its id, and becomes the integer zero.
         let zero = |field: &Range<usize>| (field.clone(), vec![bytes[field.start] & 0xf0 | Kind::I32.0, 0]);
         let mut edits: Vec<_> = self.strays.iter().map(zero).collect();
         for [key, value] in &self.pairs {
@@ -132,8 +133,9 @@ impl Footer {
     }
 }
 
-/// Skips a field of a `SchemaElement`, which these ids lead to. It must have its proper type: the `parquet` crate goes by the id
-/// alone, and would otherwise find another schema in the bytes than this walk does.
+/// Skips a field of a `SchemaElement`. `ids` are the path to the field. The field must have the type that Parquet
+/// specifies: the `parquet` crate goes by the id alone, and would otherwise find a different schema in the bytes than
+/// this walk does.
 fn skip_in_element(thrift: &mut Thrift<'_>, ids: &[i64], kind: Kind) -> Option<()> {
     let proper = match ids {
         [4] | [10, 17 | 18, 1] => Kind::BINARY,

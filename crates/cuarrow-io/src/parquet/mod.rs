@@ -1,4 +1,5 @@
-//! Parquet. The `parquet` crate encodes and decodes the values, and this module makes sure that none changes.
+//! Reading and writing Parquet. The `parquet` crate encodes and decodes the values, and this module makes sure that no
+//! value changes.
 
 mod arrays;
 mod footer;
@@ -14,10 +15,10 @@ pub(crate) use self::read::ParquetFiles;
 pub(crate) use self::write::write;
 use crate::error::invalid_data;
 
-/// The name of the metadata in which Arrow's writers keep the schema that they were given.
+/// The metadata key under which Arrow's writers keep the schema that they were given.
 const ARROW_SCHEMA: &str = "ARROW:schema";
 
-/// Turns a failure of the `parquet` crate or of arrow-rs into ours.
+/// Turns an error of the `parquet` crate or of arrow-rs into an `InvalidData` error.
 trait OrInvalid<T> {
     fn or_invalid(self, what: &str) -> Result<T>;
 }

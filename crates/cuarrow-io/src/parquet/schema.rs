@@ -1,4 +1,4 @@
-//! Walking Arrow's types and Parquet's by their leaves, which both list in the same order.
+//! Walking through Arrow's types and Parquet's by their leaves, which both formats list in the same order.
 
 use std::sync::Arc;
 
@@ -11,10 +11,10 @@ use parquet::schema::types::{BasicTypeInfo, SchemaDescriptor, Type, TypePtr};
 
 use super::OrInvalid;
 
-/// The key of a field's metadata that keeps a Parquet type for which Arrow has none.
+/// The key in a field's metadata that records a Parquet type that Arrow lacks.
 pub(super) const LOGICAL_TYPE: &str = "cuarrow:parquet_type";
 
-/// The fields that have no children. A dictionary is one.
+/// The fields that have no children. A dictionary counts as a leaf.
 pub(super) fn leaves(field: &Field) -> Vec<&Field> {
     match &child_fields(field.data_type())[..] {
         [] => vec![field],
@@ -37,7 +37,8 @@ pub(super) fn value_type(data_type: &DataType) -> &DataType {
     if let DataType::Dictionary(_, values) = data_type { value_type(values) } else { data_type }
 }
 
-/// Whether Parquet keeps values of this type as byte arrays. Other readers restore only dictionaries of these.
+/// Whether Parquet keeps values of this type as byte arrays. Other readers restore a dictionary only if its values have
+/// such a type.
 pub(super) fn is_byte_array(data_type: &DataType) -> bool {
     use DataType::*;
     matches!(data_type, Utf8 | LargeUtf8 | Utf8View | Binary | LargeBinary | BinaryView)
@@ -72,7 +73,7 @@ pub(super) fn schema_of(columns: Vec<TypePtr>) -> Result<SchemaDescriptor> {
     Ok(SchemaDescriptor::new(Arc::new(root.or_invalid("its schema is impossible")?)))
 }
 
-/// The text under [`LOGICAL_TYPE`] for a type that needs it.
+/// The text to keep under [`LOGICAL_TYPE`], if Arrow lacks this Parquet type.
 pub(super) fn logical_type_as_text(info: &BasicTypeInfo) -> Option<String> {
     Some(match info.logical_type_ref()? {
         LogicalType::Enum => "enum".into(),

@@ -1,9 +1,9 @@
-//! Just enough of Thrift's compact protocol to look at a footer or a page header before the `parquet` crate does, whose own
-//! reader is private. `None` means that the bytes are malformed, or end early.
+//! Just enough of Thrift's compact protocol to check a footer or a page header before the `parquet` crate reads it.
+//! That crate's own Thrift reader is private. A result of `None` means that the bytes are malformed, or end early.
 
 use std::ops::Range;
 
-/// Parquet's own structs nest less than half as deep.
+/// The deepest that values may nest. Parquet's own structs nest less than half as deep.
 const DEEPEST: usize = 16;
 
 pub(super) struct Thrift<'a> {
@@ -58,13 +58,13 @@ impl<'a> Thrift<'a> {
         self.unsigned().map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
-    /// Where a string's bytes are.
+    /// Reads a string, and returns the range of its bytes.
     pub(super) fn binary(&mut self) -> Option<Range<usize>> {
         let len = self.unsigned()? as usize;
         self.advance(len)
     }
 
-    /// Each field or item takes at least a byte, so the work is bounded by their number.
+    /// Skips a value. Each field or item takes at least one byte, so the length of the input bounds the work.
     pub(super) fn skip(&mut self, kind: Kind) -> Option<()> {
         self.depth = Some(self.depth + 1).filter(|&depth| depth <= DEEPEST)?;
         match kind.0 {
@@ -88,6 +88,7 @@ impl<'a> Thrift<'a> {
         Some(())
     }
 
+    /// Reads a variable-length unsigned integer.
     pub(super) fn unsigned(&mut self) -> Option<u64> {
         let mut number = 0;
         for shift in (0..64).step_by(7) {
@@ -115,7 +116,7 @@ impl<'a> Thrift<'a> {
     }
 }
 
-/// Appends a number as Thrift writes lengths, and Parquet the headers of runs.
+/// Appends a variable-length unsigned integer. Thrift writes lengths this way, and Parquet writes the headers of runs.
 pub(super) fn push_unsigned(bytes: &mut Vec<u8>, mut number: usize) {
     while number >= 128 {
         bytes.push(number as u8 | 128);

@@ -1,4 +1,4 @@
-//! The batches of Arrow files and streams.
+//! Reading the batches of Arrow files and streams, one file after another.
 
 use std::sync::Arc;
 use std::vec;
@@ -15,15 +15,16 @@ use crate::source::{Content, Input, Opened, Place, cannot_read};
 
 pub(super) struct ArrowFiles {
     pub(super) schema: SchemaRef,
+    /// How many of the first columns were asked for. Only the filter needs the rest.
     pub(super) asked_for: usize,
     origins: Vec<Origin>,
-    /// All columns of the first file, and the schema of those that are read from files.
+    /// All the columns of the first file, and the schema of the columns that are read from files.
     first: (Fields, SchemaRef),
     current: Current,
     later: vec::IntoIter<Input>,
     /// The position of the current file.
     position: usize,
-    /// What is left of the last batch that was read.
+    /// The rows of the last batch that have not been returned yet.
     rest: Option<DeviceRecordBatch>,
     rows_read: usize,
     options: ReadOptions,
@@ -31,10 +32,11 @@ pub(super) struct ArrowFiles {
     out: Resource,
 }
 
+/// The file that is being read.
 struct Current {
     name: String,
     reader: IpcReader<'static>,
-    /// Unless it is a pipe.
+    /// The size in bytes, unless the file is a pipe.
     size: Option<u64>,
 }
 
@@ -124,6 +126,7 @@ impl ArrowFiles {
         with_schema(&batch, &self.first.1)?.slice(rows.start, rows.len()).map(Some)
     }
 
+    /// Adds the columns that come from the names of the file's folders.
     fn with_folders(&self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
         let mut stored = batch.columns().iter().cloned().map(Ok);
         let columns = self.origins.iter().filter_map(|origin| match origin {
@@ -136,7 +139,7 @@ impl ArrowFiles {
         DeviceRecordBatch::from_parts(self.schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
     }
 
-    /// How much has been read, and of how much. A pipe gives bytes, of an unknown number.
+    /// How much of the work is done, and its total. For a pipe, the result is the bytes read, with no total.
     pub(super) fn progress(&self) -> (u64, Option<u64>) {
         let done = self.current.reader.bytes_read() as u64;
         let Some(size) = self.current.size else { return (done, None) };

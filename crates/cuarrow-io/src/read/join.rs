@@ -1,4 +1,4 @@
-//! Making one batch of those that a scan has put on the device.
+//! Concatenating the batches that a scan has put on the device.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
 use crate::error::unsupported;
 use crate::types::has_views;
 
-/// Joins a column at a time, and lets go of its parts before the next.
+/// Concatenates one column at a time, and drops that column's parts before it starts the next.
 pub(super) fn join(
     schema: SchemaRef,
     batches: Vec<DeviceRecordBatch>,
@@ -47,7 +47,8 @@ pub(super) fn join(
     )
 }
 
-/// `concat` would leave dictionaries, and what views point at, in the parts' temporary memory.
+/// Concatenates a column's parts, with every buffer on `out`. `concat` alone would leave dictionaries, and the bytes
+/// that views point to, in the parts' temporary memory.
 fn joined(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     match has_views(parts[0].data_type()) {
         true => compact_around_dictionaries(&concat(parts, ctx, ctx.temp())?, ctx, out),
@@ -56,7 +57,7 @@ fn joined(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<De
     .ensure_on(ctx, out)
 }
 
-/// Joins the parts through the host, since an upload can give a column a wider type.
+/// Concatenates the parts through the host, since an upload can give a column a wider type.
 fn widened(field: &Field, parts: Vec<DeviceArray>, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     let (schema, mut downloader) = (Arc::new(Schema::new(vec![field.clone()])), Downloader::default());
     let steps = parts.into_iter().map(|part| {

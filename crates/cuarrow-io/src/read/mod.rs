@@ -1,4 +1,4 @@
-//! Reading tables.
+//! Reading tables: the public calls, and the scan that they start.
 
 mod arrow;
 mod join;
@@ -12,7 +12,7 @@ pub use self::scan::Scan;
 use crate::read_options::ReadOptions;
 use crate::source::Source;
 
-/// Reads a whole table as one batch. The format is told by the content: Parquet, an Arrow file or an Arrow stream.
+/// Reads a whole table as one batch. The content decides the format: Parquet, an Arrow file or an Arrow stream.
 ///
 /// A column that outgrows its type gets a wider one, such as `LargeUtf8` for over 2 GiB of `Utf8`.
 pub fn read(source: impl Into<Source>, ctx: &ExecContext, out: &Resource) -> Result<DeviceRecordBatch> {

@@ -1,11 +1,11 @@
-//! A line that says how far a long load has got.
+//! A line on the terminal that shows the progress of a long load.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use cuarrow_base::Count;
 
-/// A load that is over sooner shows nothing.
+/// A load that takes less time than this shows nothing.
 const DELAY: Duration = Duration::from_millis(500);
 /// Returns to the start of the line, and clears it.
 const CLEAR: &str = "\r\x1b[K";
@@ -19,7 +19,7 @@ pub(super) struct Progress<W: Write = io::Stderr> {
 }
 
 impl Progress {
-    /// It is drawn only if it `is_wanted`, and standard error is a terminal.
+    /// The line is drawn only if `is_wanted` is set, and standard error is a terminal.
     pub(super) fn on_terminal(name: &str, is_wanted: bool) -> Self {
         let screen = Some(io::stderr()).filter(|screen| is_wanted && screen.is_terminal());
         Self { screen, name: name.into(), from: Instant::now() + DELAY, shown: None }
@@ -27,7 +27,7 @@ impl Progress {
 }
 
 impl<W: Write> Progress<W> {
-    /// If the size of `all` the work is unknown, `done` counts bytes.
+    /// Shows that `done` of `all` the work is done. If `all` is unknown, `done` counts bytes.
     pub(super) fn show(&mut self, done: u64, all: Option<u64>) {
         let Some(screen) = self.screen.as_mut().filter(|_| Instant::now() >= self.from) else { return };
         let text = match all {

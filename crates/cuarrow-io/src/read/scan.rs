@@ -1,4 +1,4 @@
-//! A table, batch by batch.
+//! [`Scan`]: reading a table batch by batch, and filtering it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -22,14 +22,14 @@ use crate::types::has_views;
 
 /// The batches of a table, in order. [`scan`](crate::scan) makes one. After an error, it ends.
 pub struct Scan {
-    /// The source, as errors call it.
+    /// How errors name the source.
     name: String,
     files: Files,
     schema: SchemaRef,
     filter: Option<Expr>,
-    /// Moves to `out` what a batch shares with a temporary one.
+    /// Copies to `out` the buffers that a batch shares with a temporary batch.
     relocation: Relocation,
-    /// Where filtered rows go.
+    /// The resource for the rows that pass the filter.
     kept: Resource,
     progress: Progress,
     ctx: ExecContext,
@@ -43,7 +43,7 @@ enum Files {
 }
 
 impl Scan {
-    /// If it `is_whole`, only [`Self::read_all`] will be called.
+    /// Opens a source. If `reads_all` is set, only [`Self::read_all`] will be called.
     pub(super) fn open(
         source: Source,
         options: ReadOptions,
@@ -147,7 +147,7 @@ impl Scan {
     }
 }
 
-/// As `filter`, whose views would still hold the values of the rows that it drops.
+/// As `filter`, but the result's views do not hold the values of the rows that were dropped.
 fn kept_rows(
     batch: &DeviceRecordBatch,
     mask: &DeviceArray,
@@ -162,7 +162,8 @@ fn kept_rows(
     DeviceRecordBatch::from_parts(kept.schema(), columns.collect::<Result<_>>()?, kept.num_rows())
 }
 
-/// An ordered dictionary with no values has only nulls, but would refuse to be compared with any literal.
+/// The same batch, in which no empty dictionary is ordered. Such a column has only nulls, but if it were ordered,
+/// comparing it with any literal would fail.
 fn without_empty_orders(batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
     let field = |(field, column): (&FieldRef, &DeviceArray)| {
         Field::clone(field).with_dict_is_ordered(column.is_ordered() && !column.children()[0].is_empty())
@@ -183,7 +184,7 @@ impl Iterator for Scan {
         };
         self.relocation.forget_rows();
         if !matches!(batch, Some(Ok(_))) {
-            // The threads, the files and the last dictionaries go now, even if the scan is kept.
+            // Drop the threads, the files and the last dictionaries now, even if the caller keeps the scan.
             self.files = Files::Ended;
             self.relocation = Relocation::new(Keep::OnOut, &self.ctx, self.relocation.resource());
             self.progress.clear();

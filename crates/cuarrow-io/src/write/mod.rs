@@ -1,4 +1,4 @@
-//! Writing tables.
+//! Writing tables: the public calls, and Arrow's formats.
 
 mod output;
 
@@ -154,7 +154,8 @@ impl WriteOptions {
     }
 }
 
-/// All the batches. Another process's are copied to host memory, since a server that spills may have no room to lend them all.
+/// Collects all the batches. Those from another process are copied to host memory, since a server that spills may have
+/// no room to lend them all at once.
 fn collect_without_leases(
     batches: &mut dyn Iterator<Item = Result<DeviceRecordBatch>>,
     ctx: &ExecContext,

@@ -1,4 +1,4 @@
-//! Where a file is written.
+//! Opening the file that is written, and replacing an existing file only when the new one is complete.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ use crate::interrupt;
 pub(super) enum Output {
     /// A file that appears whole or not at all.
     Replacement(AtomicWriteFile),
-    /// A named pipe or a device, which must stay what it is.
+    /// A named pipe or a device file, which is written in place because it must not be replaced.
     Direct(File),
 }
 
@@ -30,8 +30,8 @@ impl Output {
                 .or_io("it cannot be opened");
         }
         let file = AtomicWriteFile::open(behind_links(path)).or_io("it cannot be made")?;
-        // Only root can keep another user's ownership, and the library then leaves the group too. Under another group, the
-        // same mode would let other people read the file.
+        // Only root can keep another user's ownership. When `atomic-write-file` cannot, it does not keep the group
+        // either. Under another group, the same mode would let other people read the file.
         if let Some(existing) = existing {
             fchown(file.as_file(), None, Some(existing.gid())).or_io("its group cannot be kept")?;
         }
@@ -53,9 +53,10 @@ impl Output {
     }
 }
 
-/// Unlike `canonicalize`, this also follows a link to a file that does not exist yet.
+/// Follows symbolic links to the file's own path. Unlike `canonicalize`, it also follows a link to a file that does not
+/// exist yet.
 fn behind_links(path: &Path) -> PathBuf {
-    /// As in Linux.
+    /// Linux has the same limit.
     const MOST_LINKS: usize = 40;
     let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
     std::iter::successors(Some(path.into()), follow).take(1 + MOST_LINKS).last().unwrap_or_default()

@@ -16,17 +16,19 @@ use crate::layout::check_type;
 use crate::transfer::failure::Failure;
 
 impl DeviceArray {
-    /// Uploads an array. Of a slice, only what its rows need is moved; a dictionary is moved whole.
+    /// Uploads an array. If it is a slice, only the bytes that its rows need are copied. A dictionary's values are
+    /// copied in full.
     ///
-    /// This waits for the work already on the stream. The copy may still be running on return, but no longer
-    /// reads `array`.
+    /// The call waits for the work that is already on the stream. The copy may still be running when the call returns,
+    /// but it no longer reads `array`.
     pub fn from_host(array: &dyn Array, ctx: &ExecContext, out: &Resource) -> Result<Self> {
         Ok(upload(&[array], &mut Default::default(), ctx, out).map_err(Failure::into_error)?.swap_remove(0))
     }
 
-    /// Uploads the chunks of a column as one array. Each goes straight to its place, and their dictionaries are merged.
+    /// Uploads the chunks of a column as one array. Each chunk is copied straight to its place in the result, and the
+    /// chunks' dictionaries are merged.
     ///
-    /// `field` gives their type, and says whether a dictionary is ordered.
+    /// `field` gives the chunks' type, and says whether a dictionary is ordered.
     pub fn from_host_chunks(
         field: &Field,
         chunks: &[ArrayRef],
@@ -37,7 +39,8 @@ impl DeviceArray {
     }
 }
 
-/// Uploads each array by itself. `dictionaries` do not go up again, and are replaced by those that these arrays have.
+/// Uploads arrays, without joining them. Dictionaries that are in `dictionaries` are not uploaded again. Afterwards,
+/// `dictionaries` holds those of these arrays.
 pub(crate) fn upload(
     arrays: &[&dyn Array],
     dictionaries: &mut Uploaded,
@@ -70,8 +73,8 @@ pub(crate) fn upload_chunks(
     finish_column(field, level, Sent::default(), dictionaries, ctx, out)
 }
 
-/// As [`upload_chunks`], for chunks that take time to get, and have this many `rows` in all. What has a known size goes up
-/// while the next step is got.
+/// As [`upload_chunks`], for chunks that take time to produce, and that have `rows` rows in all. Buffers whose size is
+/// known are uploaded while the next step is being produced.
 pub(crate) fn upload_in_steps(
     field: &Field,
     rows: usize,

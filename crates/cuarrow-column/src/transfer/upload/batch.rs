@@ -18,7 +18,7 @@ impl DeviceRecordBatch {
         Ok(Self::from_host_many(slice::from_ref(batch), ctx, out)?.swap_remove(0))
     }
 
-    /// Uploads several batches. Dictionaries that are equal go up once, and are then shared.
+    /// Uploads several batches. Equal dictionaries are uploaded once, and the results share them.
     pub fn from_host_many(batches: &[RecordBatch], ctx: &ExecContext, out: &Resource) -> Result<Vec<Self>> {
         let arrays: Vec<&dyn Array> =
             batches.iter().flat_map(RecordBatch::columns).map(AsRef::as_ref).collect();
@@ -36,7 +36,8 @@ impl DeviceRecordBatch {
         batches.iter().map(join).collect()
     }
 
-    /// Uploads the chunks of a table as one batch. Each goes straight to its place, and their dictionaries are merged.
+    /// Uploads the chunks of a table as one batch. Each chunk is copied straight to its place in the result, and the
+    /// chunks' dictionaries are merged.
     ///
     /// The chunks' columns are matched to `schema` by name.
     pub fn from_host_chunks(
@@ -50,8 +51,8 @@ impl DeviceRecordBatch {
 
     /// Uploads a table as batches of `batch_rows` rows, whatever the lengths of its chunks. The last may have fewer.
     ///
-    /// Each batch is made when it is asked for, as by [`from_host_chunks`](Self::from_host_chunks). Consecutive batches share
-    /// a dictionary that is equal.
+    /// Each batch is made when it is asked for, as by [`from_host_chunks`](Self::from_host_chunks). Consecutive batches
+    /// share their dictionaries if those are equal.
     pub fn from_host_split<'a>(
         schema: SchemaRef,
         chunks: impl IntoIterator<Item = Result<RecordBatch>> + 'a,
@@ -65,7 +66,8 @@ impl DeviceRecordBatch {
     }
 }
 
-/// See [`DeviceRecordBatch::from_host_chunks`]. `dictionaries` do not go up again, and are replaced by this batch's.
+/// See [`DeviceRecordBatch::from_host_chunks`]. Dictionaries that are in `dictionaries` are not uploaded again.
+/// Afterwards, `dictionaries` holds this batch's.
 fn upload_as_one(
     schema: SchemaRef,
     chunks: &[RecordBatch],
@@ -89,7 +91,10 @@ fn upload_as_one(
     batch.check_nulls().map(|()| batch)
 }
 
-/// Slices of the chunks, in groups that each have `rows` rows. The last may have fewer. An error ends them.
+/// Slices chunks into groups that each have `rows` rows. The last group may have fewer.
+///
+/// `len` gives a chunk's number of rows, and `slice` takes a chunk, an offset and a length. The iterator ends after the
+/// first error. Zero `rows` is an error.
 pub fn in_groups<T>(
     chunks: impl IntoIterator<Item = Result<T>>,
     rows: usize,

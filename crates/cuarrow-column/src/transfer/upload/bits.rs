@@ -5,9 +5,10 @@ use std::mem::MaybeUninit;
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder};
 use cuarrow_memory::transfer::{Generated, Part};
 
+/// Bitmaps that will be uploaded end to end.
 #[derive(Debug, Default)]
 pub(super) struct Bits {
-    /// Each with the position of its first bit. The bits between them are all set.
+    /// Each bitmap, with the position of its first bit in the result. The bits between the bitmaps are all set.
     pieces: Vec<(usize, BooleanBuffer)>,
     len: usize,
 }

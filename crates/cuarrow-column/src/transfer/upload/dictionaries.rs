@@ -1,4 +1,4 @@
-//! Telling which dictionaries on the host are equal.
+//! Finding equal dictionaries on the host, so that each is uploaded once.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -9,7 +9,7 @@ use arrow_data::ArrayData;
 use crate::array::DeviceArray;
 use crate::transfer::plan::MOST_COMPARISONS;
 
-/// Dictionaries that differ from each other, each with something that belongs to it.
+/// Distinct dictionaries, each with an item that belongs to it.
 #[derive(Debug)]
 pub(super) struct ByValues<T> {
     pub(super) all: Vec<(ArrayData, T)>,
@@ -29,12 +29,12 @@ impl<T> ByValues<T> {
             |seen: &ArrayData| seen.ptr_eq(values) || seen.child_data().is_empty() && seen == values;
         let mut similar = self.by_fingerprint.get(&fingerprint(values))?.iter().rev().take(MOST_COMPARISONS);
         let position = *similar.find(|&&position| is_same(&self.all[position].0))?;
-        // The next chunk most likely has this very copy, and then no values need comparing.
+        // The next chunk most likely has this same copy of the dictionary, and can then be matched by its address.
         self.all[position].0 = values.clone();
         Some(position)
     }
 
-    /// Returns its position.
+    /// Adds a dictionary, and returns its position.
     pub(super) fn push(&mut self, values: ArrayData, item: T) -> usize {
         self.by_fingerprint.entry(fingerprint(&values)).or_default().push(self.all.len());
         self.all.push((values, item));
@@ -48,18 +48,19 @@ fn fingerprint(values: &ArrayData) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one((values.len(), last_bytes, child))
 }
 
-/// The dictionaries of the last upload, with their copies on the device, so that the next need not send them again.
+/// The dictionaries of the last upload, with their copies on the device, so that the next upload need not send them
+/// again. It keeps both alive until the next upload, or until it is dropped.
 #[derive(Debug, Default)]
 pub struct Uploaded(pub(super) ByValues<DeviceArray>);
 
-/// The dictionaries of one column's chunks.
+/// The distinct dictionaries of one column's chunks.
 #[derive(Debug)]
 pub(super) struct Distinct {
     pub(super) is_ordered: bool,
     pub(super) values: ByValues<()>,
     /// For each chunk, the position of its dictionary, and the validity of its keys.
     pub(super) chunks: Vec<(usize, Option<BooleanBuffer>)>,
-    /// The position, among all that go up, of the dictionary that the column ends up with.
+    /// The position of the column's final dictionary among all the dictionaries of the upload.
     pub(super) chosen: usize,
 }
 

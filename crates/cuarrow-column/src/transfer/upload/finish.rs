@@ -1,4 +1,4 @@
-//! The end of an upload: choosing dictionaries and widths, sending what is left, and making the arrays.
+//! The end of an upload: choosing dictionaries and widths, sending the remaining bytes, and making the arrays.
 
 use std::mem;
 use std::sync::Arc;
@@ -22,22 +22,24 @@ use crate::structure::Parts;
 use crate::transfer::failure::Failure;
 use crate::transfer::ranges::Ranges;
 
-/// A dictionary of the result.
+/// A dictionary of the result: one that an earlier upload put on the device, or the plan of a new one.
 enum Values {
     Known(DeviceArray),
     New(Box<Level>),
 }
 
+/// Chooses each level's final type and dictionary.
 struct Finish<'a> {
     /// Whether a type whose offsets or keys are too narrow gets wider ones. Otherwise that is an error.
     widens: bool,
     known: &'a mut Uploaded,
-    /// A dictionary comes after those that are inside it.
+    /// The dictionaries of the result. Each comes after the dictionaries that are inside it.
     dictionaries: ByValues<Values>,
     ctx: &'a ExecContext,
 }
 
-/// Makes an array of each level. `known` dictionaries do not go up again, and are replaced by those that these arrays have.
+/// Finishes an upload, and makes an array from each level. Dictionaries that are in `known` are not uploaded again.
+/// Afterwards, `known` holds those of these arrays.
 pub(super) fn finish(
     mut levels: Vec<Level>,
     mut sent: Sent,
@@ -84,7 +86,8 @@ pub(super) fn finish(
 }
 
 impl Finish<'_> {
-    /// Now that all rows are known, checks that they fit the level's type, and gives it one dictionary.
+    /// Checks that the level's rows, which are now all known, fit its type. Also gives a dictionary level its one
+    /// dictionary.
     fn choose_type(&mut self, level: &mut Level) -> Result<()> {
         for (index, child) in level.children.iter_mut().enumerate() {
             self.choose_type(child).map_err(|error| in_child(&level.data_type, index, error))?;
@@ -148,7 +151,8 @@ impl Finish<'_> {
         Ok(())
     }
 
-    /// Merges a column's dictionaries, and has each chunk's `keys` changed to match.
+    /// Merges a column's dictionaries, and arranges for each chunk's `keys` to be changed to match as they are
+    /// uploaded.
     fn merge(
         &self,
         distinct: &Distinct,
@@ -156,7 +160,8 @@ impl Finish<'_> {
         (key_type, width): (&mut DataType, usize),
     ) -> Result<ArrayRef> {
         let all: Vec<_> = distinct.values.all.iter().map(|(values, ())| values).collect();
-        // An upload joins arrays of any type, and merges the dictionaries inside them.
+        // The dictionaries are concatenated by uploading them as one array and downloading that. An upload handles
+        // every type, and merges the dictionaries inside them.
         let mut joined = Level::new(all[0].data_type(), false)?;
         joined
             .append(&all.iter().map(|&values| (values, Ranges::from(0..values.len()))).collect::<Vec<_>>())?;
@@ -202,7 +207,8 @@ impl Finish<'_> {
     }
 }
 
-/// Adds the parts of each buffer of which nothing has been sent, in the order in which [`Build`] takes them.
+/// Adds to `sources` the parts of each buffer that has not started to upload, in the order in which [`ArrayBuilder`]
+/// takes the buffers.
 fn unsent<'a>(level: &'a Level, sources: &mut Vec<SmallVec<[Part<'a>; 2]>>) {
     let bits = [(level.null_count > 0, &level.validity), (level.layout == Layout::Bits, &level.booleans)];
     sources.extend(
@@ -214,6 +220,7 @@ fn unsent<'a>(level: &'a Level, sources: &mut Vec<SmallVec<[Part<'a>; 2]>>) {
     level.children.iter().for_each(|child| unsent(child, sources));
 }
 
+/// Makes the arrays from their plans and the uploaded buffers.
 struct Build<'a> {
     sent: Sent,
     uploaded: std::vec::IntoIter<Buffer>,

@@ -18,34 +18,34 @@ use crate::transfer::ranges::Ranges;
 use crate::transfer::rebase;
 use crate::transfer::views::Views;
 
-/// Arrow's offsets into a view's data buffer are signed.
+/// The largest size of a views' data buffer. Arrow's offsets into one are signed 32-bit integers.
 const LARGEST_DATA_BUFFER: usize = i32::MAX as usize;
 
 /// A valid array, and the rows of it that are wanted.
 pub(super) type Chunk<'a> = (&'a ArrayData, Ranges);
 
-/// One level of the array that the chunks will make.
+/// The plan of one level of the array that the chunks will make. Each child is a level of its own.
 #[derive(Debug)]
 pub(super) struct Level {
     pub(super) data_type: DataType,
     pub(super) layout: Layout,
     pub(super) len: usize,
-    /// The length that it will have once its parent has passed on the rows of all chunks so far.
+    /// The length that the level will have once its parent has passed on the rows of all the chunks so far.
     promised: usize,
     pub(super) null_count: usize,
     pub(super) validity: Bits,
     pub(super) targets: SmallVec<[Target; 1]>,
     pub(super) children: Vec<Level>,
-    /// For booleans, which have no target.
+    /// The values of a Boolean level, which has no target buffer.
     pub(super) booleans: Bits,
-    /// For a dictionary, which has no child here.
+    /// The values of a dictionary level, which are not among its `children`.
     pub(super) dictionaries: Option<Box<Distinct>>,
-    /// The size of the last target, if that holds the bytes of strings.
+    /// The size so far of the last target buffer, if that buffer holds the bytes of strings.
     pub(super) data_size: usize,
 }
 
 impl Level {
-    /// The type has been checked.
+    /// Starts a plan with no rows. The type must have been checked.
     pub(super) fn new(data_type: &DataType, is_ordered: bool) -> Result<Self> {
         let layout = Layout::of(data_type)?;
         let count = if layout == Layout::Bits { 0 } else { layout.extents().len() };
@@ -76,7 +76,7 @@ impl Level {
         Self::new(field.data_type(), field.dict_is_ordered() == Some(true))
     }
 
-    /// Records how many rows there will be, which gives the size of some buffers.
+    /// Records how many rows there will be, which gives the final size of some buffers.
     pub(super) fn expect_rows(&mut self, rows: usize) {
         match self.layout {
             Layout::Fixed(element) => self.targets[0].final_size = Some(rows.saturating_mul(element.width)),
@@ -113,7 +113,7 @@ impl Level {
         Ok(())
     }
 
-    /// Adds one chunk's own buffers, and adds to `items` the chunks that each child gets from it.
+    /// Adds one chunk's own buffers. For each child, adds to `items` the rows that the child gets from this chunk.
     fn append_rows<'a>(
         &mut self,
         array: &'a ArrayData,
@@ -122,13 +122,14 @@ impl Level {
     ) -> Result<()> {
         let (buffers, children, own) = (array.buffers(), array.child_data(), rows.shifted(array.offset()));
         let read = |index: usize, width| own.scaled(width).of(&buffers[index]);
-        // A chunk's first offset repeats the last one so far. That of the first chunk takes the place of the zero.
+        // A later chunk's first offset repeats the last offset so far, and is left out. The first chunk's replaces the
+        // initial zero.
         let repeated = usize::from(self.len > 0);
         if self.len == 0 && matches!(self.layout, Layout::Bytes(_) | Layout::List(_)) {
             self.targets[0].pieces.clear();
         }
         let mut push = |index: usize, piece| self.targets[index].pieces.push(piece);
-        // Returns the row of the child at which these rows will start.
+        // Gives rows to a child, and returns the row of the child at which they will start.
         let mut give = |child: usize, rows: Ranges| {
             let start = self.children[child].promised;
             self.children[child].promised = start.saturating_add(rows.total());
@@ -210,7 +211,7 @@ impl Level {
         Ok(())
     }
 
-    /// The chunks' data buffers are joined into as few as will hold them.
+    /// Adds the chunks' views. Their data buffers are joined into as few buffers as will hold them.
     fn append_views(&mut self, chunks: &[Chunk<'_>]) -> Result<()> {
         let survey = |(array, rows): &Chunk<'_>| {
             let (bytes, data) =
@@ -228,7 +229,7 @@ impl Level {
         Ok(())
     }
 
-    /// Returns the data buffer that the bytes go to, and their offset in it.
+    /// Adds bytes for views to point to. Returns the data buffer that they go to, and their offset in it.
     fn append_data(&mut self, bytes: Buffer) -> (usize, usize) {
         let is_open = self.targets.len() > 1 && self.targets.last().is_some_and(|last| !last.has_started());
         if !is_open || self.data_size + bytes.len() > LARGEST_DATA_BUFFER {
@@ -242,7 +243,7 @@ impl Level {
         (last - 1, offset)
     }
 
-    /// Adds the targets, here and below, that `wanted` picks.
+    /// Adds to `found` the target buffers, of this level and its children, for which `wanted` is true.
     pub(super) fn find_targets<'a>(
         &'a mut self,
         wanted: fn(&Target) -> bool,
@@ -253,7 +254,7 @@ impl Level {
     }
 }
 
-/// Names the field of a struct in which an error arose.
+/// Adds to an error the name of the child in which it arose, if the parent is a struct.
 pub(super) fn in_child(data_type: &DataType, index: usize, error: Error) -> Error {
     match data_type {
         DataType::Struct(fields) => in_column(&fields[index], error),
@@ -261,7 +262,7 @@ pub(super) fn in_child(data_type: &DataType, index: usize, error: Error) -> Erro
     }
 }
 
-/// The validity of some rows, and their number of nulls, unless that is zero.
+/// The validity bits of some rows, and their number of nulls. Gives `None` if they have no nulls.
 fn validity_of(array: &ArrayData, rows: &Ranges) -> Option<(BooleanBuffer, usize)> {
     let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0)?;
     let bits = match rows.single() {

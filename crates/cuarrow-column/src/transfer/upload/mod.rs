@@ -1,7 +1,7 @@
-//! Uploading arrays. The chunks of a column go straight to their places in its final buffers.
+//! Uploading arrays. The chunks of a column are copied straight to their places in its final buffers.
 //!
-//! A [`Level`](level::Level) plans one array from its chunks, and copies nothing. The threads that fill the staging memory then shift
-//! offsets, bitmaps, keys and views as they copy them.
+//! A [`LevelPlan`](level::LevelPlan) plans one array from its chunks, and copies nothing. The threads that fill the
+//! pinned staging memory then adjust offsets, bitmaps, keys and views as they copy them.
 
 mod arrays;
 mod batch;

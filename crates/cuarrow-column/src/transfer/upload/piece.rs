@@ -1,4 +1,4 @@
-//! One chunk's share of a buffer, and how it changes on the way up.
+//! One chunk's part of a buffer, and the change that is made to it as it is uploaded.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::transfer::views::{Moves, Views};
 #[derive(Debug)]
 pub(super) enum Piece {
     Bytes(Buffer),
-    /// Integers that are not negative, and `width` bytes wide.
+    /// Integers that are not negative. They have `width` bytes each, and will have `new_width`.
     Integers {
         bytes: Buffer,
         width: usize,
@@ -23,9 +23,10 @@ pub(super) enum Piece {
 
 #[derive(Debug)]
 pub(super) enum Change {
-    /// This is added to each offset.
+    /// This number is added to each offset.
     Add(i64),
-    /// Each key becomes the item at that position. The key of a null may be anything, and then becomes zero.
+    /// Each key is replaced by the item at that position. A key that is out of range, as that of a null may be, becomes
+    /// zero.
     LookUp(Arc<[usize]>),
 }
 
@@ -48,7 +49,7 @@ impl Piece {
     }
 }
 
-// SAFETY: the target holds whole items, and the source has an item for each.
+// SAFETY: `write` fills the whole target, since the target holds whole items and the source has an item for each.
 #[allow(unsafe_code)]
 unsafe impl Generated for Piece {
     fn size(&self) -> usize {

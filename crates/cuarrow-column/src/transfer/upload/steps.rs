@@ -12,9 +12,11 @@ use super::target::{Sent, Target};
 use crate::error::invalid_argument;
 use crate::layout::check_type;
 
-/// Plans each of `steps`. While another thread gets and plans one, this thread sends what `goes_early` picks of the one before.
+/// Plans each of `steps`. While another thread produces and plans a step, this thread sends the previous step's pieces
+/// of the buffers for which `can_send_early` is true.
 ///
-/// If `steps` knows which is its last, that one is left for [`finish`](super::finish::finish). So a small table needs no thread.
+/// If `steps` can tell which step is its last, that step is left for [`finish`](super::finish::finish) to send. So a
+/// small table needs no extra thread.
 pub(super) fn overlap<Step>(
     levels: &mut [Level],
     sent: &mut Sent,

@@ -17,7 +17,8 @@ use super::target::{Sent, Target};
 use crate::batch::DeviceRecordBatch;
 use crate::error::{in_column, invalid_argument};
 
-/// A number of rows on the host, and each column's chunks of them. The columns may be cut in different places.
+/// One step of a [`TableUpload`]: a number of rows, and each column's chunks of those rows on the host. The columns may
+/// be divided into chunks at different rows.
 pub type Chunks = (usize, Vec<Vec<ArrayRef>>);
 
 /// Uploads a table that arrives a few chunks at a time, as one batch.
@@ -35,7 +36,8 @@ pub struct TableUpload {
 }
 
 impl TableUpload {
-    /// Starts with no rows. Pass the exact number of `rows` that there will be, if you know it.
+    /// Starts an upload to `out`, with no rows yet. If you know the exact number of `rows` that there will be, pass it,
+    /// which saves a copy on the device. Fails if arrays of a column's type cannot exist.
     pub fn new(schema: SchemaRef, rows: Option<usize>, ctx: &ExecContext, out: &Resource) -> Result<Self> {
         let level = |field: &FieldRef| level_of(field, rows).map_err(|error| in_column(field, error));
         let levels = schema.fields().iter().map(level).collect::<Result<_>>()?;
@@ -50,17 +52,22 @@ impl TableUpload {
         })
     }
 
-    /// Lets a column that outgrows its type have a wider one, such as `LargeUtf8` for `Utf8`, or wider dictionary keys.
+    /// Lets a column that outgrows its type get a wider type, such as `LargeUtf8` for `Utf8`, or wider dictionary keys.
+    /// Otherwise such a column is an error.
     #[must_use]
     pub fn widening(self) -> Self {
         Self { widens: true, ..self }
     }
 
-    /// Adds the rows of each step. The values of one go up while another thread gets the next, and `before_sending` is then
-    /// called on this thread with the number of rows so far. Offsets, bitmaps and dictionaries stay on the host until the end.
+    /// Adds the rows of each step. One step's values are uploaded while another thread gets the next step. Before each
+    /// such upload, `before_sending` is called on this thread with the number of rows so far. Offsets, bitmaps and
+    /// dictionaries stay on the host until [`finish`](Self::finish).
     ///
     /// Buffers whose size follows from the number of rows go straight to `out`. The others go to `ctx.temp()`, and are
     /// copied to `out` at the end, one at a time.
+    ///
+    /// Fails if a step's chunks do not match the schema or the step's number of rows. Any error ends the upload, and
+    /// frees its memory.
     pub fn append(
         mut self,
         steps: impl IntoIterator<Item = Result<Chunks>, IntoIter: Send>,
@@ -99,8 +106,8 @@ impl TableUpload {
         Ok(Self { rows: all_rows.into_inner(), ..self })
     }
 
-    /// Uploads the rest. A dictionary that is in `known` does not go up again, and `known` then holds this batch's. So use
-    /// one `known` with one `out`.
+    /// Uploads the rest, and makes the batch. A dictionary that is in `known` is not uploaded again, so always use one
+    /// `known` with the same `out`. Afterwards, `known` holds this batch's dictionaries.
     pub fn finish(self, known: &mut Uploaded) -> Result<DeviceRecordBatch> {
         let Self { mut schema, levels, sent, rows, widens, ctx, out } = self;
         let columns = finish(levels, sent, widens, known, &ctx, &out)

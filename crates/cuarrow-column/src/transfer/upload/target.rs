@@ -1,4 +1,4 @@
-//! The buffers of the result, while their pieces are gathered and sent.
+//! The buffers of an upload's result, while their pieces are collected and sent.
 
 use std::mem;
 
@@ -11,14 +11,14 @@ use crate::error::invalid;
 
 type Pieces = SmallVec<[Piece; 1]>;
 
-/// The plan of one buffer.
+/// The plan of one buffer of the result.
 #[derive(Debug, Default)]
 pub(super) struct Target {
-    /// Those that have not been sent.
+    /// The pieces that have not been sent.
     pub(super) pieces: Pieces,
     /// The size of the whole buffer, if it is known before all of its pieces are.
     pub(super) final_size: Option<usize>,
-    /// Its position in [`Sent`], once some of it is on its way.
+    /// The buffer's position in [`PartialUploads`], once some of its pieces have been taken for sending.
     slot: Option<usize>,
 }
 
@@ -32,17 +32,18 @@ impl Target {
     }
 }
 
-/// The buffers that go up a few pieces at a time. They are apart from their targets, which can be planned meanwhile.
+/// The buffers that are uploaded a few pieces at a time. They are kept apart from their [`TargetBuffer`]s, so that
+/// another thread can go on planning those.
 #[derive(Debug, Default)]
 pub(super) struct Sent(Vec<Slot>);
 
 #[derive(Debug, Default)]
 struct Slot {
     final_size: Option<usize>,
-    /// The final buffer, if its size is known. Otherwise, a temporary one for each time that pieces were sent.
+    /// The final buffer, if its size is known. Otherwise, a temporary buffer for each time that pieces were sent.
     buffers: Vec<BufferMut>,
     bytes_sent: usize,
-    /// What is sent next.
+    /// The pieces to send next.
     pieces: Pieces,
 }
 
@@ -58,7 +59,7 @@ impl Sent {
         }
     }
 
-    /// Sends the pieces that have been taken, and lets go of them. After an error, nothing more may be called.
+    /// Sends the pieces that have been taken, and drops them. After an error, no method may be called again.
     #[allow(unsafe_code)]
     pub(super) fn send(&mut self, ctx: &ExecContext, out: &Resource) -> Result<()> {
         let pieces: Vec<_> = self.0.iter_mut().map(|slot| mem::take(&mut slot.pieces)).collect();
@@ -68,7 +69,7 @@ impl Sent {
             let size: usize = parts.iter().map(|part| part.size()).sum();
             if slot.final_size.is_none() || slot.buffers.is_empty() {
                 let (size, place) = slot.final_size.map_or((size, ctx.temp()), |all| (all, out));
-                // SAFETY: the parts fill a temporary buffer, and `finish` gives up the final one only when it is full.
+                // SAFETY: the parts fill a temporary buffer, and `finish` returns the final buffer only if it is full.
                 slot.buffers.push(unsafe { BufferMut::uninit(size, ctx, place) }?);
             }
             let offset = slot.final_size.map_or(0, |_| slot.bytes_sent);
@@ -78,7 +79,8 @@ impl Sent {
         upload_into(copies, ctx)
     }
 
-    /// A target's buffer, on `out`, after all its pieces have been sent. `None` if it never started.
+    /// A target's complete buffer, on `out`. All its pieces must have been sent. Gives `None` if its upload never
+    /// started.
     #[allow(unsafe_code)]
     pub(super) fn finish(
         &mut self,
@@ -96,7 +98,7 @@ impl Sent {
             Some(_) => return Err(invalid("it has fewer rows than were expected")),
             None => {}
         }
-        // SAFETY: the temporary buffers add up to this size.
+        // SAFETY: the loop below writes every byte, since the temporary buffers add up to this size.
         let (mut whole, mut offset) = (unsafe { BufferMut::uninit(bytes_sent, ctx, out) }?, 0);
         for part in buffers.into_iter().map(BufferMut::freeze) {
             whole.copy_from(offset, &part, ctx)?;

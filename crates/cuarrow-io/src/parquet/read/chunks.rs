@@ -1,4 +1,5 @@
-//! Cutting the decoded columns into batches. Each column is decoded in steps of its own size.
+//! Dividing the decoded columns into batches. Each column is decoded in steps of its own size, so the columns' chunks
+//! end at different rows.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -15,28 +16,31 @@ use super::threads::Threads;
 use crate::parquet::arrays::DictionaryRun;
 use crate::types::has_dictionary;
 
-/// The bytes in a batch of a scan, and how many each thread may decode ahead.
+/// The bytes in a batch of a scan.
 pub(super) const SCAN_BATCH: usize = 16 << 20;
+/// How many bytes each thread may decode ahead of a scan.
 pub(super) const SCAN_WINDOW: usize = 4 << 20;
-/// The same when the whole table is read.
+/// The bytes in one step of the upload, when the whole table is read.
 pub(super) const READ_BATCH: usize = 256 << 20;
+/// How many bytes each thread may decode ahead, when the whole table is read.
 pub(super) const READ_WINDOW: usize = 32 << 20;
-/// Even a batch that was asked for by its rows ends here, well before 32-bit offsets would overflow.
+/// Even a batch whose number of rows was asked for ends at this many bytes, well before 32-bit offsets would overflow.
 pub(super) const LARGEST_BATCH: usize = 1 << 30;
 
-/// Where a batch ends: at whichever of these comes first.
+/// The limits of a batch. It ends at whichever comes first.
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
     pub(super) rows: usize,
     pub(super) bytes: usize,
-    /// Whether it ends before a dictionary that might not merge with those before.
+    /// Whether a batch ends before a dictionary that might not merge with the batch's earlier dictionaries.
     pub(super) ends_at_dictionaries: bool,
 }
 
+/// Takes decoded chunks from the threads, and groups them into batches on the host.
 pub(super) struct Cutter {
     table: Arc<Table>,
     threads: Threads,
-    /// For each column, what has been taken from the threads and has rows left.
+    /// For each column, the last chunk that was taken from the threads, which may have rows left.
     left: Vec<Option<Decoded>>,
     pub(super) row: usize,
     pub(super) all_rows: usize,
@@ -55,7 +59,8 @@ impl Cutter {
         })
     }
 
-    /// All the batches that are left. Its `size_hint` is zero after the last, so an upload need not ask for another.
+    /// All the remaining batches. The iterator's `size_hint` is zero after the last batch, so an upload need not ask
+    /// for another.
     pub(super) fn batches(&mut self, limits: Limits) -> impl Iterator<Item = Result<Chunks>> + Send {
         struct Batches<'a>(&'a mut Cutter, Limits);
         impl Iterator for Batches<'_> {
@@ -78,7 +83,7 @@ impl Cutter {
         if start == last {
             return Ok(None);
         }
-        // Each column's chunks with their first rows, and the bytes in a row of its last one.
+        // For each column: its chunks with their first rows, and the bytes in a row of its last chunk.
         let (mut taken, mut row_sizes) = (vec![Vec::new(); count], vec![0.0; count]);
         let mut runs: Vec<_> = (0..count).map(|_| DictionaryRun::default()).collect();
         // The row at which each column needs another chunk.

@@ -24,18 +24,19 @@ use crate::parquet::schema::{
     with_parquet_leaves,
 };
 
-/// The bytes of an INT96 timestamp, and of an interval. The `parquet` crate loses part of both, so it decodes them as bytes.
+/// The type of the 12 bytes of an INT96 timestamp or an interval. The `parquet` crate loses part of both, so it is made
+/// to decode them as bytes.
 pub(super) const RAW: DataType = DataType::FixedSizeBinary(12);
 
 pub(super) struct Column {
     pub(super) file: Arc<ParquetFile>,
-    /// What the user gets, if the table has no other files.
+    /// The field that the user gets, if the table has no other files.
     pub(super) field: Field,
-    /// What the `parquet` crate gives.
+    /// The field that the `parquet` crate decodes.
     pub(super) decoded: Field,
-    /// Its position in the file.
+    /// The column's position in the file.
     pub(super) position: usize,
-    /// The positions of its leaves in the file.
+    /// The positions of the column's leaves in the file.
     pub(super) leaves: Range<usize>,
     /// A schema of this column alone, as it is decoded.
     pub(super) schema: SchemaDescriptor,
@@ -43,7 +44,7 @@ pub(super) struct Column {
 }
 
 impl Column {
-    /// `stored` is the Arrow type that the column is thought to have had.
+    /// `stored` is the Arrow field that the column probably had when it was written.
     pub(super) fn new(file: &Arc<ParquetFile>, position: usize, stored: Option<&Field>) -> Result<Self> {
         let whole = file.footer.file_metadata().schema_descr();
         let (root, own) = (
@@ -119,16 +120,16 @@ fn with_metadata<'a>(field: Field, pairs: impl IntoIterator<Item = (&'a str, Opt
     field.with_metadata(metadata)
 }
 
-/// A leaf, with the three fields that its Arrow type is chosen from.
+/// A leaf column, with the three fields from which its Arrow type is chosen.
 struct Leaf<'a> {
     file: &'a ParquetFile,
     position: usize,
     descriptor: ColumnDescPtr,
-    /// From the Parquet type alone.
+    /// The field that follows from the Parquet type alone.
     plain: &'a Field,
-    /// From the Parquet type, with the stored type as a hint.
+    /// The field that follows from the Parquet type, with the stored type as a hint.
     hinted: &'a Field,
-    /// What the writer was given.
+    /// The field that the writer was given.
     stored: &'a Field,
 }
 
@@ -136,8 +137,8 @@ impl Leaf<'_> {
     /// The field to decode, and the field that the user gets.
     fn choose(&self) -> (Field, Field) {
         use DataType::*;
-        // Parquet lacks some of Arrow's types. pyarrow gives the nearest that it has, and so does cuarrow, unless the file
-        // is its own. Files from cuarrow's first release name parquet-rs as their writer.
+        // Parquet lacks some of Arrow's types. pyarrow gives the nearest type that Parquet has. So does cuarrow, unless
+        // cuarrow wrote the file. Files from cuarrow's first release name parquet-rs as their writer.
         let is_own = self.file.was_written_by("cuarrow") || self.file.was_written_by("parquet-rs");
         let (stored, info) =
             (value_type(self.stored.data_type()), self.descriptor.self_type().get_basic_info());
@@ -162,7 +163,7 @@ impl Leaf<'_> {
             (plain @ Time32(_), Time32(_)) | (plain @ Date32, Date64) => {
                 (plain.clone(), if is_own { stored } else { plain }.clone())
             }
-            // The stored type may be out of date, and would move the decimal point.
+            // The stored type may be out of date, and using it would then move the decimal point.
             (plain, _) if digits(plain) != digits(self.hinted.data_type()) => same(plain.clone()),
             _ => same(self.hinted.data_type().clone()),
         };
@@ -187,8 +188,8 @@ impl Leaf<'_> {
         (field.clone().with_data_type(decoded), field.with_data_type(wanted).with_dict_is_ordered(is_ordered))
     }
 
-    /// Whether the file still says how a dictionary was ordered. It does if every value is a key into the dictionary that the
-    /// writer was given. The `parquet` crate makes a dictionary of its own.
+    /// Whether the file still records how a dictionary was ordered. It does if every value is a key into the dictionary
+    /// that the writer was given. The `parquet` crate's writer makes a dictionary of its own, which loses the order.
     fn keeps_order(&self) -> bool {
         let is_keys = |encoding| matches!(encoding, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY);
         let is_of_keys = |chunk: &ColumnChunkMetaData| match chunk.page_encoding_stats_mask() {
@@ -238,7 +239,7 @@ struct GivenPages<'a> {
 }
 
 impl RowGroups for GivenPages<'_> {
-    /// Only a reader of no columns asks.
+    /// Only a reader of no columns calls this method.
     fn num_rows(&self) -> usize {
         0
     }
@@ -247,7 +248,7 @@ impl RowGroups for GivenPages<'_> {
         Ok(Box::new(OneChunk(self.leaves.borrow_mut().get_mut(leaf).and_then(Option::take))))
     }
 
-    /// Only a reader of row numbers asks.
+    /// Only a reader of row numbers calls this method.
     fn row_groups(&self) -> Box<dyn Iterator<Item = &RowGroupMetaData> + '_> {
         Box::new(std::iter::empty())
     }

@@ -1,12 +1,12 @@
-//! One type for a column that several files have.
+//! Choosing one type for a column that several files have.
 
 use arrow_schema::{DataType, Field};
 use cuarrow_column::dictionary::key_capacity;
 use cuarrow_column::parts::{check_same_type, child_fields, with_child_fields};
 use cuarrow_memory::Result;
 
-/// A field that holds a column of two files. Writers vary in the names of items, in which fields are nullable, and in the width
-/// of offsets and keys. They also give the type Null to a column that has nothing else in one file.
+/// A field that can hold a column of two files. Writers vary in the names of list items, in which fields are nullable,
+/// and in the width of offsets and keys. They also give the type Null to a column that has only nulls in one file.
 pub(super) fn common_field(first: &Field, other: &Field) -> Result<Field> {
     match (first.data_type(), other.data_type()) {
         (DataType::Null, _) => return Ok(other.clone().with_name(first.name()).with_nullable(true)),
@@ -26,7 +26,7 @@ pub(super) fn common_field(first: &Field, other: &Field) -> Result<Field> {
     Ok(first.clone().with_data_type(data_type).with_nullable(first.is_nullable() || other.is_nullable()))
 }
 
-/// Two types, of which each is made wider if that makes it the other's kind.
+/// The two types, with their offsets or keys widened if that makes them the same kind of type.
 fn equally_wide(a: &DataType, b: &DataType) -> (DataType, DataType) {
     use DataType::*;
     if let (Dictionary(keys, values), Dictionary(other_keys, other_values)) = (a, b) {
@@ -52,7 +52,7 @@ fn blank(_: &Field) -> Field {
     Field::new("", DataType::Null, true)
 }
 
-/// Only the names of a struct's fields mean anything.
+/// Whether two structs have the same field names. The names in any other type have no meaning.
 fn has_same_names(a: &DataType, b: &DataType) -> bool {
     let (DataType::Struct(a), DataType::Struct(b)) = (a, b) else { return true };
     a.iter().map(|field| field.name()).eq(b.iter().map(|field| field.name()))

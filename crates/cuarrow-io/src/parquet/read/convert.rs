@@ -16,7 +16,8 @@ use crate::parquet::OrInvalid;
 use crate::parquet::arrays::{bytes_at, relabeled, rescaled, with_children};
 use crate::types::has_dictionary;
 
-/// The rows of `array` as the type `to`. They come in several arrays if one dictionary's keys cannot count their values.
+/// The rows of `array` as the type `to`. They come in several arrays if they have too many distinct values for one
+/// dictionary's keys.
 pub(super) fn converted(array: ArrayRef, to: &DataType) -> Result<Vec<ArrayRef>> {
     match (convert(array.clone(), to), to) {
         (Err(error), DataType::Dictionary(..))
@@ -52,7 +53,7 @@ fn convert(array: ArrayRef, to: &DataType) -> Result<ArrayRef> {
                 merged.positions.iter().map(|&key| key as i32).collect(),
                 values.logical_nulls(),
             );
-            // No key points at a null, so none is kept.
+            // No key points to the null value, so this drops it.
             let (keys, values) = only_used(&keys, &merged.values)?;
             with_keys(&keys, values, key_type)
         }
@@ -65,14 +66,15 @@ fn convert(array: ArrayRef, to: &DataType) -> Result<ArrayRef> {
     }
 }
 
-/// Views point into whole pages, which have other bytes between the values. Dropping those now, while the page is in the
-/// cache, is cheaper than leaving it to the upload. Values that many rows share are left as they are.
+/// Views point into whole pages, which have other bytes between the values. Dropping those bytes now, while the page is
+/// in the CPU's cache, is cheaper than leaving it to the upload. Values that many rows share are left as they are.
 fn compacted<T: ByteViewType + ?Sized>(views: &GenericByteViewArray<T>) -> GenericByteViewArray<T> {
     let held: usize = views.data_buffers().iter().map(|buffer| buffer.len()).sum();
     if held > 0 && views.total_buffer_bytes_used() < held { views.gc() } else { views.clone() }
 }
 
-/// A dictionary array with keys of `key_type`. If they cannot count all the values, those that no row uses are dropped.
+/// A dictionary array with keys of `key_type`. If there are too many values for those keys, the values that no row uses
+/// are dropped.
 fn with_keys(keys: &Int32Array, values: ArrayRef, key_type: &DataType) -> Result<ArrayRef> {
     let fits = |values: &ArrayRef| values.len() as u128 <= key_capacity(key_type);
     let (keys, values) = if fits(&values) { (keys.clone(), values) } else { only_used(keys, &values)? };
@@ -93,6 +95,9 @@ fn with_keys(keys: &Int32Array, values: ArrayRef, key_type: &DataType) -> Result
     array.or_invalid("a key is past the end of its dictionary")
 }
 
+/// Drops the values that no key refers to. Its cost depends only on the number of keys, unlike that of the same step in
+/// a merge of dictionaries, because [`converted`] may call it for many short slices of an array with one large
+/// dictionary.
 fn only_used(keys: &Int32Array, values: &ArrayRef) -> Result<(Int32Array, ArrayRef)> {
     let mut used: Vec<i32> = keys.iter().flatten().collect();
     used.sort_unstable();
@@ -102,7 +107,7 @@ fn only_used(keys: &Int32Array, values: &ArrayRef) -> Result<(Int32Array, ArrayR
     Ok((keys, values.or_invalid("a key is past the end of its dictionary")?))
 }
 
-/// Makes a value of each twelve bytes, which are three integers.
+/// Makes a value from each twelve bytes, read as three integers.
 fn from_raw<A: FromIterator<Option<T>>, T>(
     array: &ArrayRef,
     make: impl Fn([i32; 3]) -> Result<T>,
@@ -111,8 +116,8 @@ fn from_raw<A: FromIterator<Option<T>>, T>(
     array.as_fixed_size_binary().iter().map(|bytes| bytes.map(words).map(&make).transpose()).collect()
 }
 
-/// An INT96 has the nanoseconds of a day, and then that day's Julian number. A date that nanoseconds cannot reach is an
-/// error of the kind `Arithmetic`.
+/// Converts an INT96 timestamp, which holds the nanoseconds within a day and then the day's Julian number. A date that
+/// 64-bit nanoseconds cannot reach is an error of the kind `Arithmetic`.
 fn int96([low, high, day]: [i32; 3], unit: TimeUnit) -> Result<i64> {
     const DAY: i128 = 86_400_000_000_000;
     const EPOCH: i128 = 2_440_588 * DAY;
@@ -122,7 +127,8 @@ fn int96([low, high, day]: [i32; 3], unit: TimeUnit) -> Result<i64> {
             .map_err(|_| Error::new(ErrorKind::Arithmetic, "a date is outside the years 1677 to 2262"));
     }
     match i64::try_from(julian / 1000) {
-        // Spark's sum wraps for the last 6,700 years that it can hold. This wraps it back.
+        // When Spark adds the epoch, the sum wraps for the last 6,700 years that it can hold. This subtraction wraps it
+        // back.
         Ok(microseconds) if julian % 1000 == 0 => Ok(microseconds.wrapping_sub((EPOCH / 1000) as i64)),
         _ => Err(unsupported(
             "it has INT96 timestamps outside the years 1677 to 2262, and some that microseconds cannot hold",
@@ -130,7 +136,7 @@ fn int96([low, high, day]: [i32; 3], unit: TimeUnit) -> Result<i64> {
     }
 }
 
-/// An interval has months, days and milliseconds.
+/// Converts Parquet's intervals, which hold months, days and milliseconds.
 fn interval(array: &ArrayRef, unit: IntervalUnit) -> Result<ArrayRef> {
     let misfit = || invalid_data(format!("an interval does not fit its stored type, {unit:?}"));
     Ok(match unit {

@@ -1,4 +1,5 @@
-//! Checking pages of delta-encoded strings. The `parquet` crate allocates for as many lengths as such a page claims.
+//! Checking pages of delta-encoded strings. The `parquet` crate allocates memory for as many lengths as such a page
+//! claims.
 
 use parquet::basic::Encoding;
 use parquet::column::page::Page;
@@ -8,7 +9,7 @@ use crate::parquet::thrift::Thrift;
 
 /// False if the page claims more lengths than it has values, or is too damaged to tell.
 pub(super) fn are_counts_sane(page: &Page, leaf: &ColumnDescriptor) -> bool {
-    // Prefixes have a run of lengths too.
+    // The second encoding has a run of prefix lengths too.
     let runs = match page.encoding() {
         Encoding::DELTA_LENGTH_BYTE_ARRAY => 1,
         Encoding::DELTA_BYTE_ARRAY => 2,
@@ -19,7 +20,7 @@ pub(super) fn are_counts_sane(page: &Page, leaf: &ColumnDescriptor) -> bool {
     values.is_empty() || (0..runs).all(|_| skip_lengths(&mut bytes, page.num_values().into()).is_some())
 }
 
-/// The bytes of levels that come before a page's values.
+/// The number of bytes of repetition and definition levels that come before a page's values.
 fn levels_len(page: &Page, leaf: &ColumnDescriptor) -> Option<usize> {
     match *page {
         Page::DataPageV2 { def_levels_byte_len, rep_levels_byte_len, .. } => {
@@ -40,7 +41,7 @@ fn levels_len(page: &Page, leaf: &ColumnDescriptor) -> Option<usize> {
     }
 }
 
-/// Skips integers that are `DELTA_BINARY_PACKED`, of which there may be up to `most`.
+/// Skips a run of `DELTA_BINARY_PACKED` integers. Gives `None` if it has more than `max_count`.
 fn skip_lengths(bytes: &mut Thrift<'_>, most: u64) -> Option<()> {
     let (block, parts, count) =
         (bytes.unsigned()?, bytes.unsigned()?, bytes.unsigned().filter(|&count| count <= most)?);

@@ -1,4 +1,4 @@
-//! One Parquet file: its footer, and the way to its bytes.
+//! One Parquet file: its footer, and access to its bytes.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -25,19 +25,19 @@ pub(super) struct ParquetFile {
     /// The schema that an Arrow writer was given, if it has the file's columns.
     pub(super) stored: Option<Schema>,
     pub(super) metadata: Metadata,
-    /// The names of the columns. Their types are worked out only for those that are read.
+    /// The columns, with their names only. A column's type is worked out only if the column is read.
     pub(super) names: Fields,
-    /// The position of each column's first leaf, and then the number of leaves.
+    /// The position of each column's first leaf. The last item is the number of leaves.
     pub(super) first_leaves: Vec<usize>,
 }
 
 enum Handle {
     Open(Region),
-    /// A folder can have more files than a process may keep open.
+    /// A file that is opened again when it is needed. A folder can have more files than a process may keep open.
     Closed(PathBuf, Identity),
 }
 
-/// Differs for a file that has been replaced or changed.
+/// A file's inode, length and modification time, which differ once the file has been replaced or changed.
 type Identity = (u64, u64, i64, i64);
 
 fn identity(file: &File) -> Result<Identity> {
@@ -85,7 +85,7 @@ impl ParquetFile {
                 metadata.insert(key.clone(), value.clone());
             }
         }
-        // A tool that changed the columns may have copied the old schema along.
+        // A tool that changed the columns may have copied the old Arrow schema too.
         let stored = stored.filter(|stored| {
             stored.fields().iter().map(|field| field.name()).eq(names.iter().map(|field| field.name()))
         });

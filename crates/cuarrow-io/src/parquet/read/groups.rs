@@ -15,11 +15,11 @@ use crate::source::cannot_read;
 /// A row group of which some rows are read.
 pub(super) struct Group {
     pub(super) file: usize,
-    /// Its position in the file.
+    /// The row group's position in its file.
     pub(super) position: usize,
     pub(super) rows: usize,
     pub(super) wanted: Range<usize>,
-    /// How many rows are read before it.
+    /// The number of rows that are read from earlier row groups.
     pub(super) first_row: usize,
 }
 

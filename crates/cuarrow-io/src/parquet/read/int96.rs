@@ -23,8 +23,8 @@ pub(super) fn with_int96_units(table: Table, options: &ReadOptions) -> Result<Ta
     Ok(Table { schema: Arc::new(schema), ..table })
 }
 
-/// Gives a column's INT96 timestamps microseconds, if some do not fit nanoseconds. Only decoding them all can tell: their
-/// statistics have no order.
+/// Gives a column's INT96 timestamps the unit of microseconds, if some do not fit nanoseconds. Their statistics have no
+/// defined order, so only decoding them all can tell.
 fn with_int96_unit(
     field: Field,
     columns: &Arc<[Column]>,
@@ -43,7 +43,7 @@ fn with_int96_unit(
         match cutter.next(Limits { rows: usize::MAX, bytes: SCAN_BATCH, ends_at_dictionaries: false }) {
             Ok(Some(_)) => {}
             Err(error) if error.kind() == ErrorKind::Arithmetic => break,
-            // Any other error comes again if those rows are read.
+            // Any other error will be reported if those rows are read.
             Ok(None) | Err(_) => return Ok(field),
         }
     }

@@ -29,10 +29,12 @@ use crate::partitions::Partition;
 use crate::read_options::ReadOptions;
 use crate::source::{Input, cannot_read};
 
+/// The Parquet files of a table, read as batches on the device.
 pub(crate) struct ParquetFiles {
     pub(crate) schema: SchemaRef,
+    /// How many of the first columns were asked for. Only the filter needs the rest.
     pub(crate) asked_for: usize,
-    /// The first file, as errors call it.
+    /// How errors name the files.
     name: String,
     cutter: Cutter,
     limits: Limits,
@@ -81,7 +83,7 @@ impl ParquetFiles {
         upload.finish(&mut self.dictionaries).map(Some).map_err(|error| cannot_read(&self.name, error))
     }
 
-    /// All the rows as one batch. `show` gets the progress.
+    /// Reads all the rows as one batch. `show` is called with the rows read so far, and their total.
     pub(crate) fn read_all(&mut self, mut show: impl FnMut(u64, Option<u64>)) -> Result<DeviceRecordBatch> {
         let (all_rows, limits) =
             (self.cutter.all_rows, Limits { ends_at_dictionaries: false, ..self.limits });
@@ -93,7 +95,7 @@ impl ParquetFiles {
         upload.finish(&mut Uploaded::default()).map_err(|error| cannot_read(&self.name, error))
     }
 
-    /// How many rows have been read, and of how many.
+    /// The number of rows that have been read, and their total.
     pub(crate) fn progress(&self) -> (u64, Option<u64>) {
         (self.cutter.row as u64, Some(self.cutter.all_rows as u64))
     }

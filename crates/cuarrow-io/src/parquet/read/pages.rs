@@ -1,4 +1,5 @@
-//! The pages of one leaf in one row group. Their headers say where threads can share the work, and how much it yields.
+//! The pages of one leaf column in one row group. Their headers say where threads can divide the work, and how many
+//! bytes it yields.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,28 +19,30 @@ use crate::error::invalid_data;
 use crate::parquet::OrInvalid;
 use crate::parquet::thrift::{Kind, Thrift};
 
-/// Early versions of parquet-mr left the header of the dictionary out of a chunk's size. It is no longer than this.
+/// Early versions of parquet-mr left the dictionary's header out of a column chunk's size. That header has at most this
+/// many bytes.
 const UNCOUNTED: u64 = 100;
 
+/// The pages of one leaf column in one row group.
 pub(super) struct Chunk {
     region: Region,
     descriptor: ColumnDescPtr,
     codec: Compression,
-    /// Decompressed.
+    /// The dictionary page, decompressed.
     dictionary: Option<Page>,
     pub(super) pages: Vec<PageEntry>,
 }
 
 pub(super) struct PageEntry {
-    /// With its header.
+    /// The page's bytes in the file, including its header.
     bytes: Range<u64>,
-    /// Nulls count too.
+    /// The number of values, including nulls.
     pub(super) values: usize,
-    /// Once it is decompressed.
+    /// The page's size once it is decompressed.
     pub(super) size: usize,
 }
 
-/// What matters here of a `PageHeader`. The numbers below are the ids of fields in `parquet.thrift`.
+/// The parts of a `PageHeader` that this module needs. The numbers below are the ids of fields in `parquet.thrift`.
 #[derive(Default)]
 struct Header {
     len: usize,
@@ -85,7 +88,8 @@ impl Header {
         header.unwrap_or_else(|| Err(invalid_data("its header is damaged, or ends early")))
     }
 
-    /// The decoder sets aside as much memory as a header claims, before it looks at the page.
+    /// Checks that the page could really decompress to the size that it claims. The decoder allocates that much before
+    /// it looks at the page.
     fn check_claims(&self, chunk: &ColumnChunkMetaData) -> Result<()> {
         let most_growth = match chunk.compression() {
             Compression::UNCOMPRESSED => return Ok(()),
@@ -106,7 +110,8 @@ impl Header {
 }
 
 impl Chunk {
-    /// Reads the headers and the dictionary. A chunk of up to `most_loaded` bytes is read at once, and kept in memory.
+    /// Reads the pages' headers and the dictionary. A chunk of up to `max_loaded_bytes` is read at once, and kept in
+    /// memory.
     pub(super) fn open(
         file: &Region,
         chunk: &ColumnChunkMetaData,
@@ -116,7 +121,7 @@ impl Chunk {
         if chunk.file_path().is_some_and(|path| !path.is_empty()) {
             return Err(crate::error::unsupported("its values are in another file"));
         }
-        // Some writers give zero for a dictionary that does not exist.
+        // Some writers give an offset of zero for a dictionary that does not exist.
         let first =
             chunk.dictionary_page_offset().filter(|&offset| offset > 0 && offset < chunk.data_page_offset());
         let place = u64::try_from(first.unwrap_or(chunk.data_page_offset()))
@@ -183,7 +188,7 @@ impl Chunk {
         reader.or_invalid("it cannot be decoded")
     }
 
-    /// The dictionary, and then some of the pages.
+    /// A reader of the dictionary page, followed by this range of the data pages.
     pub(super) fn pages(&self, pages: Range<usize>) -> Result<Box<dyn PageReader>> {
         let pages = &self.pages[pages];
         let bytes =

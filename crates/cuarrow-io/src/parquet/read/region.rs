@@ -14,7 +14,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use crate::error::invalid_data;
 use crate::source::Reader;
 
-/// Bytes of a file, by their position in it.
+/// A range of a file's bytes, in the file or in memory. It is addressed by positions in the file.
 #[derive(Clone)]
 pub(super) struct Region {
     place: Place,
@@ -24,7 +24,7 @@ pub(super) struct Region {
 #[derive(Clone)]
 enum Place {
     File(Arc<File>),
-    /// Bytes that have been read, and the position of the first.
+    /// Bytes that have been read, and the position in the file of the first byte.
     Memory(Bytes, u64),
 }
 
@@ -33,7 +33,7 @@ impl Region {
         Ok(Self { end: file.metadata().or_io("it has no size")?.len(), place: Place::File(Arc::new(file)) })
     }
 
-    /// All that a pipe gives. Unless that is little, it goes to a temporary file.
+    /// Copies all the bytes of a pipe: to memory if they are few, or else to a temporary file.
     pub(super) fn copy_of(mut reader: Reader) -> Result<Self> {
         const MOST_IN_MEMORY: u64 = 16 << 20;
         let mut start = Vec::new();
@@ -48,7 +48,7 @@ impl Region {
         Self::of(copy)
     }
 
-    /// A region of just these bytes, which reads no more from the file.
+    /// Reads a range into memory. The result has only those bytes, and never reads the file again.
     pub(super) fn load(&self, range: Range<u64>) -> Result<Self> {
         Ok(Self { end: range.end, place: Place::Memory(self.read(range.clone())?, range.start) })
     }
@@ -76,7 +76,7 @@ impl Length for Region {
     }
 }
 
-/// The `parquet` crate's reader of files seeks, which threads cannot share.
+/// The `parquet` crate's own reader of files seeks, so threads could not share it.
 impl ChunkReader for Region {
     type T = HeaderReader;
 

@@ -1,4 +1,4 @@
-//! What a file's statistics say about a column in each of its row groups.
+//! Reading a column's least and greatest value in each row group from a file's statistics.
 
 use arrow_array::{Array, new_null_array};
 use arrow_schema::DataType;
@@ -12,6 +12,7 @@ use super::table::{Table, TableColumn};
 use crate::parquet::catching_panics;
 use crate::parquet::schema::value_type;
 
+/// The bounds of a column in each row group of a file. Gives `None` if the statistics cannot be used.
 pub(super) fn bounds_of(table: &Table, column: usize, file: usize) -> Option<Bounds> {
     let count = table.files[file].footer.num_row_groups();
     match &table.columns[column] {
@@ -25,7 +26,7 @@ pub(super) fn bounds_of(table: &Table, column: usize, file: usize) -> Option<Bou
                 may_be_valid: vec![!is_null; count],
             })
         }
-        // An ordered dictionary is compared by its own order, and statistics are not.
+        // An ordered dictionary is compared by its own order, which the statistics do not follow.
         _ if table.schema.field(column).dict_is_ordered() == Some(true) => None,
         TableColumn::Stored(columns) => {
             catching_panics("statistics", || Ok(stored_bounds(&columns[file]))).ok()?

@@ -1,4 +1,4 @@
-//! The files of a table, the columns that are read from them, and the row groups.
+//! The files of a table, and the columns that are read from them.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub(super) struct Table {
 
 #[derive(Clone)]
 pub(super) enum TableColumn {
-    /// The column of each file.
+    /// The column as each file stores it.
     Stored(Arc<[Column]>),
     Folder(Partition),
 }
@@ -41,7 +41,8 @@ impl Table {
         let open = |Input { name, place, .. }| {
             ParquetFile::open(&name, place, options.is_stopped).map_err(|error| cannot_read(&name, error))
         };
-        // A wait for a pipe must not hold up threads that the whole process shares.
+        // Waiting for a pipe must not block threads that the whole process shares. A size of zero keeps the work on
+        // this thread.
         let has_pipe = inputs.iter().any(|input| input.place.may_wait());
         let footer_bytes = if has_pipe { 0 } else { inputs.len() * FOOTER };
         let files = map_on_cores(inputs, footer_bytes, open).into_iter().map(|file| file.map(Arc::new));
@@ -76,7 +77,8 @@ impl Table {
                 common_field(&field, &other.field)
                     .map_err(|error| cannot_read(&other.file.name, in_column(&field, error)))
             })?;
-            // The decoder can make the table's kind of string or list straight away.
+            // If a file's column has another type, open it again, so that the decoder makes the table's kind of string
+            // or list directly.
             let as_common = |column: Column| match column.field.data_type() == field.data_type() {
                 true => Ok(column),
                 false => open_column(&column.file, column.position, Some(&field))

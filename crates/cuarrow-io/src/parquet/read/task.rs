@@ -20,11 +20,12 @@ use crate::parquet::schema::leaves;
 use crate::parquet::{OrInvalid, catching_panics};
 use crate::source::cannot_read;
 
-/// More rows in a step would only push its buffers out of the cache.
+/// The most rows in a step. More would only push the step's buffers out of the CPU's cache.
 const MOST_STEP_ROWS: usize = 1 << 17;
-/// The most that a step yields if each of its rows has the longest value, unless it is of one row.
+/// The most bytes that a step may yield if each of its rows has the longest value. A step of one row may yield more.
 const MOST_STEP_BYTES: usize = 64 << 20;
 
+/// Some rows of one column of one row group, which are still to be decoded.
 pub(super) struct Task {
     pub(super) column: usize,
     group: Arc<Group>,
@@ -36,14 +37,15 @@ pub(super) struct Task {
 enum State {
     /// Nothing has been read.
     New,
-    /// Some pages of each leaf, and how many rows to decode at a time.
+    /// The pages have been divided among tasks. This task has a range of each leaf's pages, and the number of rows to
+    /// decode at a time.
     Divided(Vec<(Arc<Chunk>, Range<usize>)>, usize),
     Decoding(Box<ParquetRecordBatchReader>),
 }
 
-/// Rows of one column.
+/// Decoded rows of one column.
 pub(super) struct Decoded {
-    /// The position of the first among all the rows that are read.
+    /// The position of the first row among all the rows that are read.
     pub(super) row: usize,
     pub(super) array: ArrayRef,
     pub(super) bytes: usize,
@@ -54,12 +56,12 @@ impl Task {
         Self { column, rows: 0..group.rows, group, state: State::New }
     }
 
-    /// The position, among all the rows that are read, of the next row that this will give.
+    /// The position, among all the rows that are read, of the next row that this task will give.
     pub(super) fn row(&self) -> usize {
         self.group.first_row + self.rows.start.saturating_sub(self.group.wanted.start)
     }
 
-    /// Decodes about `step_bytes`. Returns those rows, and the tasks that are left of this one.
+    /// Decodes about `step_bytes` bytes. Returns the decoded rows, and the tasks that remain of this task.
     pub(super) fn step(self, table: &Table, step_bytes: usize) -> Result<(Vec<Decoded>, Vec<Self>)> {
         let (field, file) = (table.schema.field(self.column), self.group.file);
         let step = || match &table.columns[self.column] {
@@ -77,7 +79,8 @@ impl Task {
             .map_err(|error| cannot_read(&table.files[file].name, in_column(field, error)))
     }
 
-    /// Reads the headers of the pages. A column without lists can start at any page, so several threads can share it.
+    /// Reads the pages' headers, and divides the task. A column without lists can start at any page, so several threads
+    /// can share it.
     fn divide(self, column: &Column, step_bytes: usize) -> Result<Vec<Self>> {
         let (file, metadata) = (column.file.bytes()?, column.file.footer.row_group(self.group.position));
         let open = |(nth, leaf)| {
@@ -99,7 +102,7 @@ impl Task {
         if chunk.pages.iter().map(|page| page.values).sum::<usize>() != self.group.rows {
             return Err(wrong_count());
         }
-        // Each part decodes the dictionary again, so it must have enough rows to be worth that.
+        // Each part decodes the dictionary again, so a part must have enough rows to be worth that cost.
         let least_rows = (step_bytes.max(4 * chunk.dictionary_size()) / usual).max(1);
         let (mut parts, mut first_page, mut rows) = (Vec::new(), 0, 0..0);
         for (index, page) in chunk.pages.iter().enumerate() {
@@ -114,7 +117,7 @@ impl Task {
         Ok(parts)
     }
 
-    /// Estimates of the size of a decoded row: a usual one, and the largest. A dictionary can make rows far larger than
+    /// Estimates the bytes in a decoded row: a typical row, and the largest. A dictionary can make rows far larger than
     /// their pages.
     fn bytes_per_row(&self, column: &Column, chunks: &[Arc<Chunk>]) -> (usize, usize) {
         let (mut usual, mut most) = (1, 1);
@@ -164,19 +167,20 @@ impl Task {
         self.advance(batch.column(0).clone(), table)
     }
 
-    /// Takes the task's next rows, and gives those of them that are wanted.
+    /// Takes the task's next decoded rows. Returns the wanted rows among them, and the task itself if it has more to
+    /// decode.
     fn advance(mut self, array: ArrayRef, table: &Table) -> Result<(Vec<Decoded>, Vec<Self>)> {
         let (field, wanted, mut row) = (table.schema.field(self.column), &self.group.wanted, self.row());
         let own = self.rows.start..self.rows.start + array.len();
         let kept = own.start.max(wanted.start)..own.end.min(wanted.end);
         let mut decoded = Vec::new();
         if !kept.is_empty() {
-            // A nested array is converted before it is cut, since its children are not cut with it.
+            // A nested array is converted before it is sliced, since slicing does not slice its children.
             let mut first = own.start;
             for array in converted(array, field.data_type())? {
                 let (data, part) =
                     (array.to_data(), first.max(kept.start)..(first + array.len()).min(kept.end));
-                // The steps of a task share their dictionaries, so the last one accounts for them.
+                // The steps of a task share their dictionaries, so only the last step counts their size.
                 let dictionaries =
                     dictionaries_in(field, &data).into_iter().filter(|_| own.end == self.rows.end);
                 let bytes =

@@ -1,7 +1,7 @@
 //! The threads that decode a table ahead of its reader.
 //!
-//! A thread always takes the task whose next row comes first. Threads pause while the rows that have not been taken fill
-//! the window, unless the reader is waiting for their task.
+//! A thread always takes the task whose next row comes first. The window is the number of decoded bytes that may wait
+//! for the reader. Threads pause while it is full, unless the reader is waiting for their task.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use super::groups::Group;
 use super::table::Table;
 use super::task::{Decoded, Task};
 
-/// Smaller steps cost too much to hand out, and larger ones leave the cache.
+/// The range of a step's size. Smaller steps cost too much to hand out, and larger steps do not fit the CPU's cache.
 const STEP_BYTES: std::ops::RangeInclusive<usize> = 16 << 10..=1 << 20;
 
 pub(super) struct Threads {
@@ -35,11 +35,12 @@ struct Shared {
 struct State {
     /// The row groups that have no tasks yet, in reverse order.
     groups: Vec<Arc<Group>>,
-    /// By their next row and their column.
+    /// The tasks that no thread is running, by their next row and their column.
     tasks: BTreeMap<(usize, usize), Task>,
-    /// By the same. An error takes the place of the rows that could not be decoded.
+    /// The decoded chunks, by their first row and their column. An error takes the place of rows that could not be
+    /// decoded.
     decoded: HashMap<(usize, usize), Result<Decoded>>,
-    /// The size of those rows, and of the steps that are running.
+    /// The size of the decoded chunks, and of the steps that are running.
     bytes: usize,
     /// The row and the column that the reader is waiting for.
     awaited: Option<(usize, usize)>,
@@ -48,7 +49,7 @@ struct State {
 }
 
 impl Threads {
-    /// `window_per_core` is how many bytes each thread may be ahead.
+    /// Starts the threads. `window_per_core` is how many bytes each thread may decode ahead of the reader.
     pub(super) fn start(table: Arc<Table>, groups: Vec<Arc<Group>>, window_per_core: usize) -> Result<Self> {
         let (cores, columns) = (core_count(), table.columns.len());
         let steps = groups.iter().map(|group| columns.saturating_mul(1 + (group.wanted.len() >> 16)));
@@ -82,7 +83,7 @@ impl Threads {
         Ok(threads)
     }
 
-    /// Waits for the rows of a column that start at `row`, where the last ones ended.
+    /// Waits for a column's chunk that starts at `row`, which must be where the column's previous chunk ended.
     pub(super) fn take(&self, row: usize, column: usize) -> Result<Decoded> {
         check_not_forked(self.generation)?;
         let mut state = self.shared.state.lock();
@@ -104,7 +105,7 @@ impl Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         if !self.generation.is_current() {
-            // A forked child has no such threads, and one of them may have held the lock.
+            // A forked child does not have these threads, and one of them may have held the lock at the fork.
             return std::mem::forget(std::mem::take(&mut self.handles));
         }
         self.shared.state.lock().is_stopped = true;

@@ -1,7 +1,9 @@
-//! Writing a dictionary of text or binary as it is: in its order, and with the values that no row uses.
+//! Writing a dictionary of text or binary unchanged: in its order, and with the values that no row uses. This module
+//! calls such a dictionary's values its categories.
 //!
-//! The `parquet` crate only writes dictionaries that it has built itself, in the order in which rows use the values. So it
-//! is given the keys, as plain integers. Its pages then get a dictionary in front, and are marked as keys into that.
+//! The `parquet` crate writes only dictionaries that it has built itself, in the order in which rows use the values. So
+//! the crate is given only the keys, as plain integers. This module then puts a dictionary page in front of the crate's
+//! pages, and marks their values as keys into it.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -27,13 +29,13 @@ use crate::parquet::arrays::{bytes_at, dictionaries_in};
 use crate::parquet::schema::{is_byte_array, leaves};
 use crate::parquet::thrift::push_unsigned;
 
-/// A longer least or greatest value is left out of the statistics.
+/// A least or greatest value with more bytes than this is left out of the statistics.
 const LONGEST_BOUND: usize = 256;
 const CANNOT_ENCODE: &str = "its dictionary cannot be encoded";
 
 /// The one dictionary that a leaf has in a row group.
 pub(super) struct Categories {
-    /// The dictionary's page: each value after its length. None repeats, and none is null.
+    /// The dictionary's page: each value after its length. No value repeats, and none is null.
     plain: Vec<u8>,
     /// Where each value is in the page.
     values: Vec<Range<usize>>,
@@ -42,7 +44,7 @@ pub(super) struct Categories {
 }
 
 impl Categories {
-    /// An item for each leaf of a column.
+    /// For each leaf of a column, its categories, if it has any.
     pub(super) fn of(field: &Field, chunks: &[ArrayRef]) -> Result<Vec<Option<Self>>> {
         let chunks: Vec<_> = chunks.iter().map(|chunk| chunk.to_data()).collect();
         let mut dictionaries: Vec<_> =
@@ -55,7 +57,7 @@ impl Categories {
         leaves(field).into_iter().map(of_leaf).collect()
     }
 
-    /// Takes each chunk's dictionary.
+    /// Merges the dictionaries of one leaf, given the dictionary of each chunk.
     fn merge(dictionaries: &[&ArrayData], is_ordered: bool) -> Result<Self> {
         let runs: Vec<_> = dictionaries.chunk_by(|a, b| a.ptr_eq(b) || a == b).collect();
         let distinct: Vec<_> = runs.iter().map(|run| make_array(run[0].clone())).collect();
@@ -97,7 +99,8 @@ impl Categories {
         }
     }
 
-    /// Takes the pages of the keys, which are plain and not compressed. Returns the leaf's real pages, and their metadata.
+    /// Takes the pages that the `parquet` crate wrote for the keys, which are plain and not compressed. Returns the
+    /// leaf's final pages, and their metadata.
     pub(super) fn encode(
         &self,
         file: &Bytes,
@@ -132,7 +135,7 @@ impl Categories {
             SerializedPageReader::new(Arc::new(file.clone()), keys, 0, None).or_invalid(CANNOT_ENCODE)?
         {
             let page = page.or_invalid(CANNOT_ENCODE)?;
-            // Each kind of level that the leaf has comes first, after its length.
+            // A page starts with the repetition and definition levels that the leaf has, each after its length.
             let levels = [leaf.max_rep_level(), leaf.max_def_level()].into_iter().filter(|&most| most > 0);
             let len_at = |at: usize| {
                 page.buffer()[at..].first_chunk().map_or(0, |len| u32::from_le_bytes(*len) as usize)
@@ -188,7 +191,8 @@ impl Categories {
     }
 }
 
-/// Keys below `count` as a page holds them: the number of bits in each, and then one run of groups of eight.
+/// Encodes keys below `count` as a data page holds them: the number of bits in a key, and then one bit-packed run in
+/// groups of eight.
 fn packed(keys: &[u32], count: usize) -> Vec<u8> {
     let (width, groups) = (count.saturating_sub(1).max(1).ilog2() as usize + 1, keys.len().div_ceil(8));
     let mut bytes = vec![width as u8];
@@ -206,7 +210,7 @@ fn packed(keys: &[u32], count: usize) -> Vec<u8> {
     bytes
 }
 
-/// The `parquet` crate's codecs are private.
+/// Compresses a page. The `parquet` crate's codecs are private.
 fn compressed(bytes: &[u8], codec: Codec) -> io::Result<Vec<u8>> {
     match codec {
         Codec::SNAPPY => Ok(snap::raw::Encoder::new().compress_vec(bytes)?),
@@ -227,7 +231,7 @@ fn compressed(bytes: &[u8], codec: Codec) -> io::Result<Vec<u8>> {
     }
 }
 
-/// Whether a leaf is a dictionary that the file keeps as it is.
+/// Whether a leaf is a dictionary that the file keeps unchanged.
 pub(super) fn has_categories(leaf: &Field) -> bool {
     matches!(leaf.data_type(), DataType::Dictionary(_, values) if is_byte_array(values))
 }

@@ -1,4 +1,4 @@
-//! The Parquet type of one column, and its encoding for one row group.
+//! Choosing the Parquet type of one column, and encoding the column for one row group.
 
 use std::sync::Arc;
 
@@ -25,10 +25,11 @@ use crate::parquet::schema::{
 };
 
 pub(super) struct Column {
-    /// The field that the file's Arrow schema records, and so the one that is read back.
+    /// The field that the file's Arrow schema records, which is the field that is read back.
     pub(super) stored: Field,
     pub(super) parquet_type: TypePtr,
-    /// What the `parquet` crate is given. It would make a dictionary of its own, so it gets only the keys of [`Categories`].
+    /// The field that the `parquet` crate is given. For a leaf with [`Categories`] it has only the keys, since the
+    /// crate would otherwise make a dictionary of its own.
     given: Field,
     given_schema: SchemaDescriptor,
 }
@@ -92,7 +93,8 @@ impl Column {
         Ok(Self { parquet_type, given, given_schema: schema_of(vec![with_keys])?, stored })
     }
 
-    /// For each leaf, some bytes and the place of its pages in them. `field` is that of the chunks.
+    /// Encodes chunks of the type `field` as one row group. For each leaf, it returns some bytes, and metadata that
+    /// says where the leaf's pages are in those bytes.
     pub(super) fn encode(
         &self,
         field: &Field,
@@ -122,7 +124,7 @@ impl Column {
                 .set_column_encoding(leaf.path().clone(), Encoding::PLAIN)
                 .set_column_compression(leaf.path().clone(), Codec::UNCOMPRESSED);
         }
-        // The column becomes a file of its own, whose pages are then copied.
+        // The column is written as a file of its own, in memory. Its pages are then copied to the real file.
         let options =
             ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
         let (schema, mut file) = (Arc::new(Schema::new(vec![self.given.clone()])), Vec::new());
@@ -164,7 +166,8 @@ impl Column {
     }
 }
 
-/// Parquet has neither runs nor dictionaries of nested values, so those are stored as their values.
+/// The field as the file stores it. Parquet has neither runs nor dictionaries of nested values, so those are stored as
+/// their values.
 fn stored(field: &Field) -> Field {
     let of_values = |values: &DataType| stored(&field.clone().with_data_type(values.clone()));
     match field.data_type() {
@@ -176,7 +179,7 @@ fn stored(field: &Field) -> Field {
                 || matches!(**values, DataType::Dictionary(..) | DataType::RunEndEncoded(..)) =>
         {
             match field.dict_is_ordered() {
-                // `Column::new` refuses it.
+                // `Column::new` refuses an ordered dictionary of such values.
                 Some(true) => field.clone(),
                 _ => of_values(values),
             }
@@ -185,7 +188,8 @@ fn stored(field: &Field) -> Field {
     }
 }
 
-/// The type that other readers will see. The `parquet` crate would write the first three as bare integers.
+/// The nearest type that Parquet has, which other readers will see. The `parquet` crate would write the first three
+/// types below as bare integers.
 fn nearest_type(data_type: &DataType) -> DataType {
     match data_type {
         DataType::Timestamp(TimeUnit::Second, zone) => {

@@ -31,14 +31,15 @@ pub(super) fn expanded(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     expanded(&values, to)
 }
 
-/// `categories` has an item for each leaf in turn.
+/// An array as the type `to`, which the `parquet` crate is given. `categories` has an item for each leaf in turn.
 pub(super) fn convert(
     array: ArrayRef,
     to: &DataType,
     categories: &mut IterMut<'_, Option<Categories>>,
 ) -> Result<ArrayRef> {
     if to.is_nested() {
-        // What lies under a null must not be refused. A `take` passes a row's null on to its children, or drops them.
+        // A value under a null must not cause an error. A `take` passes a row's null on to its children, or drops their
+        // values.
         let array = match array.nulls() {
             Some(nulls) if may_be_refused(array.data_type()) => {
                 taken(&array, &UInt64Array::new((0..array.len() as u64).collect(), Some(nulls.clone())))?
@@ -52,7 +53,7 @@ pub(super) fn convert(
         (_, Some(dictionary)) => taken(dictionary.values(), dictionary.keys())?,
         (_, None) => array,
     };
-    // A decimal is stored in as few bytes as its precision needs, so a larger value would be cut.
+    // A decimal is stored in as few bytes as its precision needs, so a larger value would be truncated.
     let fits = match *array.data_type() {
         DataType::Decimal32(digits, _) => {
             array.as_primitive::<Decimal32Type>().validate_decimal_precision(digits)
@@ -77,6 +78,7 @@ pub(super) fn convert(
     }
 }
 
+/// Whether some values of this type do not fit Parquet's.
 fn may_be_refused(data_type: &DataType) -> bool {
     data_type.is_temporal()
         || data_type.is_decimal()

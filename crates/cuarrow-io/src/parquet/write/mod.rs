@@ -1,4 +1,5 @@
-//! Writing Parquet. Batches gather on the host until they fill a row group, whose columns are then encoded on all cores.
+//! Writing Parquet. Batches are collected on the host until they fill a row group, whose columns are then encoded on
+//! all cores.
 
 mod categories;
 mod column;
@@ -33,7 +34,7 @@ use crate::format::Compression;
 
 const CANNOT_ENCODE: &str = "it cannot be encoded";
 
-/// A row group ends at whichever of these comes first.
+/// A row group ends at whichever of these two limits it reaches first.
 const GROUP_ROWS: usize = 1 << 20;
 const GROUP_BYTES: usize = 128 << 20;
 
@@ -65,7 +66,7 @@ struct Writer<'a> {
     group: Group,
 }
 
-/// The rows that have not been written.
+/// The rows of the next row group, which have not been written yet.
 #[derive(Default)]
 struct Group {
     batches: Vec<RecordBatch>,
@@ -75,15 +76,15 @@ struct Group {
 }
 
 impl Group {
-    /// Whether the batch's dictionaries are sure to merge with those of the group.
+    /// Records a batch's dictionaries, and returns whether they are sure to merge with those of the row group.
     fn admits(&mut self, batch: &RecordBatch) -> bool {
         self.dictionaries.resize_with(batch.num_columns(), DictionaryRun::default);
         let mut columns = self.dictionaries.iter_mut().zip(batch.schema_ref().fields()).zip(batch.columns());
         columns.all(|((run, field), column)| run.admits(field, &column.to_data()))
     }
 
-    /// Whether it should end before `rows` and `bytes` more. Each row group repeats the dictionaries, so it has at least as many
-    /// rows as they have values.
+    /// Whether the row group should end before it gets `rows` and `bytes` more. Each row group repeats the
+    /// dictionaries, so it should have at least as many rows as they have values.
     fn is_full(&self, rows: usize, bytes: usize) -> bool {
         let longest = self.dictionaries.iter().map(DictionaryRun::longest).max().unwrap_or(0);
         (self.rows + rows > GROUP_ROWS || self.bytes + bytes > GROUP_BYTES)
@@ -155,7 +156,7 @@ impl<'a> Writer<'a> {
             return Ok(());
         }
         let (columns, codec) = (self.columns.iter().zip(self.schema.fields()).enumerate(), self.codec);
-        // Encoding is slow enough to be worth sharing sooner than copying is.
+        // Encoding is slower than copying, so the size is scaled up to use all cores sooner.
         let encoded = map_on_cores(columns, 16 * bytes, |(index, (column, field))| {
             let chunks: Vec<ArrayRef> = batches.iter().map(|batch| batch.column(index).clone()).collect();
             catching_panics(CANNOT_ENCODE, || column.encode(field, &chunks, codec))
@@ -176,7 +177,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Takes the end of a file, and puts back the metadata that is not UTF-8.
+/// Restores the metadata that is not UTF-8 in a footer. `end` is the end of the file.
 fn restore_metadata(end: &mut Vec<u8>) {
     let tail = end.len() - TAIL;
     let start = tail - end[tail..].first_chunk().map_or(0, |len| u32::from_le_bytes(*len) as usize);
