@@ -155,7 +155,7 @@ impl DeviceArray {
 
     /// Marks the array as an ordered dictionary if `field` says that it is one.
     #[inline]
-    pub(crate) fn take_order_from(&mut self, field: &Field) {
+    pub(crate) fn set_ordered_from(&mut self, field: &Field) {
         self.is_ordered = field.dict_is_ordered() == Some(true);
     }
 
@@ -220,13 +220,13 @@ impl DeviceArray {
     #[inline]
     pub fn is_sparse_slice(&self) -> bool {
         /// Describing this many buffers is faster than reading the views to find which are used.
-        const ALWAYS_KEPT: usize = 64;
+        const MAX_ALWAYS_KEPT_BUFFERS: usize = 64;
         fn data_buffers(array: &DeviceArray) -> usize {
             let children =
                 if let DataType::Dictionary(..) = array.data_type() { &[] } else { array.children() };
             array.buffers().len().saturating_sub(2) + children.iter().map(data_buffers).sum::<usize>()
         }
-        self.len < self.data.whole.1 && data_buffers(self) > ALWAYS_KEPT.max(self.len)
+        self.len < self.data.whole.1 && data_buffers(self) > MAX_ALWAYS_KEPT_BUFFERS.max(self.len)
     }
 
     /// How deep the type nests. An array with no children has depth 1.

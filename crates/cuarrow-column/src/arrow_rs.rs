@@ -48,7 +48,7 @@ pub fn check_fits(total: usize, width: usize) -> Result<()> {
 pub(crate) fn check_concat(parts: &[ArrayRef]) -> Result<()> {
     let parts: Vec<_> = parts.iter().map(|part| part.to_data()).collect();
     let rows = parts.iter().map(|part| (part, 0..part.len())).collect();
-    parts.first().map_or(Ok(()), |first| check(first.data_type(), rows, 0))
+    parts.first().map_or(Ok(()), |first| check_rows_fit(first.data_type(), rows, 0))
 }
 
 /// Checks that taking the rows at `indices` would give a result that fits the array's type. `None` stands for a null.
@@ -63,7 +63,7 @@ pub fn check_take(array: &ArrayRef, indices: impl Iterator<Item = Option<usize>>
     let (data, mut nulls) = (array.to_data(), 0);
     let rows = indices.inspect(|index| nulls += usize::from(index.is_none())).flatten();
     let rows = rows.map(|row| (&data, row..row + 1)).collect();
-    check(array.data_type(), rows, nulls)
+    check_rows_fit(array.data_type(), rows, nulls)
 }
 
 /// Whether a result of this type could overflow its offsets or run ends. arrow-rs then panics, or, for strings, gives
@@ -77,7 +77,7 @@ fn may_overflow(data_type: &DataType) -> bool {
 }
 
 /// Checks that a result made of these ranges of rows, and of `nulls` more null rows, fits `data_type`.
-fn check(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, nulls: usize) -> Result<()> {
+fn check_rows_fit(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, nulls: usize) -> Result<()> {
     if !may_overflow(data_type) {
         return Ok(());
     }
@@ -97,7 +97,7 @@ fn check(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, nulls: usi
             });
             check_fits(total(&mut items.clone().map(|(_, items)| items.len()), 0), width)?;
             let items = items.flat_map(|(data, items)| Some((data.child_data().first()?, items)));
-            children.first().map_or(Ok(()), |child| check(child, items.collect(), 0))
+            children.first().map_or(Ok(()), |child| check_rows_fit(child, items.collect(), 0))
         }
         Layout::RunEnds(width) => {
             check_fits(total(&mut rows.clone().map(|(_, rows)| rows.len()), nulls), width)
@@ -111,18 +111,19 @@ fn check(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, nulls: usi
                         (data.offset() + rows.start) * each..(data.offset() + rows.end) * each,
                     )
                 });
-                check(child, items.collect(), nulls.saturating_mul(each))
+                check_rows_fit(child, items.collect(), nulls.saturating_mul(each))
             })
         }
         Layout::DenseUnion => {
             let DataType::Union(fields, _) = data_type else { return Ok(()) };
             fields.iter().enumerate().try_for_each(|(index, (id, field))| {
-                let own = rows.clone().flat_map(|(data, rows)| rows.map(move |row| (data, row)));
-                let items = own.filter(|&(data, row)| data.buffer::<i8>(0)[row] == id).map(|(data, row)| {
-                    let item = integer(data, 1, 4, row);
-                    (&data.child_data()[index], item..item + 1)
-                });
-                check(field.data_type(), items.collect(), 0)
+                let all_rows = rows.clone().flat_map(|(data, rows)| rows.map(move |row| (data, row)));
+                let items =
+                    all_rows.filter(|&(data, row)| data.buffer::<i8>(0)[row] == id).map(|(data, row)| {
+                        let item = integer(data, 1, 4, row);
+                        (&data.child_data()[index], item..item + 1)
+                    });
+                check_rows_fit(field.data_type(), items.collect(), 0)
             })
         }
         _ => Ok(()),
@@ -133,10 +134,10 @@ fn check(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, nulls: usi
 /// type.
 pub fn with_nullable_fields(array: ArrayRef) -> ArrayRef {
     fn field(field: &FieldRef, is_nullable: bool) -> FieldRef {
-        let inner = field.as_ref().clone().with_data_type(relaxed(field.data_type()));
+        let inner = field.as_ref().clone().with_data_type(nullable_type(field.data_type()));
         inner.with_nullable(is_nullable || field.is_nullable()).into()
     }
-    fn relaxed(data_type: &DataType) -> DataType {
+    fn nullable_type(data_type: &DataType) -> DataType {
         use DataType::*;
         match data_type {
             List(item) => List(field(item, true)),
@@ -144,21 +145,21 @@ pub fn with_nullable_fields(array: ArrayRef) -> ArrayRef {
             ListView(item) => ListView(field(item, true)),
             LargeListView(item) => LargeListView(field(item, true)),
             FixedSizeList(item, len) => FixedSizeList(field(item, true), *len),
-            Struct(fields) => Struct(fields.iter().map(|own| field(own, true)).collect()),
+            Struct(fields) => Struct(fields.iter().map(|child| field(child, true)).collect()),
             Union(fields, mode) => {
-                Union(fields.iter().map(|(id, own)| (id, field(own, false))).collect(), *mode)
+                Union(fields.iter().map(|(id, child)| (id, field(child, false))).collect(), *mode)
             }
             RunEndEncoded(ends, values) => RunEndEncoded(ends.clone(), field(values, false)),
-            Dictionary(keys, values) => Dictionary(keys.clone(), relaxed(values).into()),
+            Dictionary(keys, values) => Dictionary(keys.clone(), nullable_type(values).into()),
             Map(entries, is_sorted) => {
                 let Struct(pair) = entries.data_type() else { return data_type.clone() };
-                let pair = pair.iter().enumerate().map(|(index, own)| field(own, index > 0)).collect();
+                let pair = pair.iter().enumerate().map(|(index, child)| field(child, index > 0)).collect();
                 Map(entries.as_ref().clone().with_data_type(Struct(pair)).into(), *is_sorted)
             }
             other => other.clone(),
         }
     }
-    let data_type = relaxed(array.data_type());
+    let data_type = nullable_type(array.data_type());
     with_type(array, &data_type)
 }
 
@@ -172,16 +173,16 @@ pub fn with_nullable_fields(array: ArrayRef) -> ArrayRef {
 pub fn with_type(array: ArrayRef, data_type: &DataType) -> ArrayRef {
     fn renamed(data: ArrayData, to: &DataType) -> ArrayData {
         use DataType::*;
-        let (own, children) = (data.data_type(), child_types(to));
-        let is_alike = match (own, to) {
+        let (from, children) = (data.data_type(), child_types(to));
+        let is_alike = match (from, to) {
             (Union(a, _), Union(b, _)) => a.iter().map(|(id, _)| id).eq(b.iter().map(|(id, _)| id)),
             (Dictionary(a, _), Dictionary(b, _)) => a == b,
-            _ if children.is_empty() => own == to,
-            _ => discriminant(own) == discriminant(to),
+            _ if children.is_empty() => from == to,
+            _ => discriminant(from) == discriminant(to),
         };
         assert!(
             is_alike
-                && Layout::of(own).ok() == Layout::of(to).ok()
+                && Layout::of(from).ok() == Layout::of(to).ok()
                 && children.len() == data.child_data().len()
         );
         let children =

@@ -6,7 +6,7 @@ use arrow_schema::{Field, SchemaRef};
 use cuarrow_memory::{Device, Error, ErrorKind, Result};
 
 use crate::array::{DeviceArray, check_rows};
-use crate::error::{in_column, invalid};
+use crate::error::{in_column, invalid_data};
 use crate::names::position_of;
 use crate::structure::common_device;
 
@@ -44,11 +44,13 @@ impl DeviceRecordBatch {
     pub fn from_parts(schema: SchemaRef, mut columns: Vec<DeviceArray>, num_rows: usize) -> Result<Self> {
         let (fields, given) = (schema.fields().len(), columns.len());
         if fields != given {
-            return Err(invalid(format!("the schema has {fields} fields, but there are {given} columns")));
+            return Err(invalid_data(format!(
+                "the schema has {fields} fields, but there are {given} columns"
+            )));
         }
         for (field, column) in schema.fields().iter().zip(&mut columns) {
             check_column(field, column, num_rows).map_err(|error| in_column(field, error))?;
-            column.take_order_from(field);
+            column.set_ordered_from(field);
         }
         common_device(columns.iter().filter_map(DeviceArray::device))?;
         Ok(Self { schema, columns, num_rows })
@@ -128,21 +130,21 @@ impl DeviceRecordBatch {
 
 fn check_column(field: &Field, column: &DeviceArray, num_rows: usize) -> Result<()> {
     if column.data_type() != field.data_type() {
-        return Err(invalid(format!(
+        return Err(invalid_data(format!(
             "it is {}, but the schema says {}",
             column.data_type(),
             field.data_type()
         )));
     }
     if column.len() != num_rows {
-        return Err(invalid(format!("it has {} rows, but the batch has {num_rows}", column.len())));
+        return Err(invalid_data(format!("it has {} rows, but the batch has {num_rows}", column.len())));
     }
     Ok(())
 }
 
 pub(crate) fn check_nullable(field: &Field, column: &DeviceArray) -> Result<()> {
     if !field.is_nullable() && column.validity().is_some() && column.known_null_count() > Some(0) {
-        return Err(invalid("it has nulls, but the schema says that it is not nullable"));
+        return Err(invalid_data("it has nulls, but the schema says that it is not nullable"));
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ use crate::error::in_column;
 use crate::location::Location;
 pub use crate::merge::{Merged, key_capacity, merge};
 use crate::merge::{check_row_count, unmergeable};
-use crate::transfer::{Dictionaries, Landing, download_one};
+use crate::transfer::{Destination, DownloadedDictionaries, download_one};
 
 /// One dictionary on the host that can replace the dictionaries of several arrays. It recognises the arrays by their
 /// addresses, so hold them for as long as you use it.
@@ -43,9 +43,9 @@ impl SharedDictionary {
     pub fn of(parts: &[DeviceArray], ctx: &ExecContext) -> Result<Option<Self>> {
         let DataType::Dictionary(key_type, _) = parts[0].data_type() else { return Ok(None) };
         // The range of each distinct dictionary among the values of them all.
-        let (mut places, mut distinct, mut len) = (HashMap::new(), Vec::new(), 0_usize);
+        let (mut ranges, mut distinct, mut len) = (HashMap::new(), Vec::new(), 0_usize);
         for values in parts.iter().map(|part| &part.children()[0]) {
-            places.entry(Location::of(values)).or_insert_with(|| {
+            ranges.entry(Location::of(values)).or_insert_with(|| {
                 distinct.push(values.clone());
                 len = len.saturating_add(values.len());
                 len - values.len()..len
@@ -56,11 +56,11 @@ impl SharedDictionary {
         }
         let lens: Vec<_> = distinct.iter().map(DeviceArray::len).collect();
         let merged = merge(&concat_dictionaries(&distinct, ctx)?, &lens, parts[0].is_ordered())?;
-        let merged = merged.fit(key_type, |mark| {
-            let mut downloaded = Dictionaries::new();
+        let merged = merged.fit_keys(key_type, |mark| {
+            let mut downloaded = DownloadedDictionaries::new();
             for part in parts {
-                let first = places[&Location::of(&part.children()[0])].start;
-                used_keys(&download_one(part, &mut downloaded, Landing::Ordinary(ctx))?)
+                let first = ranges[&Location::of(&part.children()[0])].start;
+                used_keys(&download_one(part, &mut downloaded, Destination::Pageable(ctx))?)
                     .for_each(|key| mark(first + key));
             }
             Ok(())
@@ -73,7 +73,7 @@ impl SharedDictionary {
             keys.build().map(make_array).map_err(unmergeable)
         };
         let keys =
-            places.into_iter().map(|(location, place)| Ok((location, keys_of(&merged.positions[place])?)));
+            ranges.into_iter().map(|(location, range)| Ok((location, keys_of(&merged.positions[range])?)));
         Ok(Some(Self { keys: keys.collect::<Result<_>>()?, values: merged.values }))
     }
 
@@ -101,25 +101,25 @@ fn used_keys(array: &ArrayRef) -> impl Iterator<Item = usize> {
 
 /// Downloads the parts of a column one at a time, and gives them all the same dictionaries.
 #[derive(Debug)]
-pub(crate) struct Unified {
+pub(crate) struct UnifyingDownloader {
     /// An item for each dictionary that is not inside another, in depth-first order. It is `None` if the parts share
     /// that dictionary already.
     shared: Vec<Option<SharedDictionary>>,
-    downloaded: Dictionaries,
+    downloaded: DownloadedDictionaries,
 }
 
-impl Unified {
+impl UnifyingDownloader {
     /// The parts must have one type, and be held for as long as the result is used.
     fn of(parts: &[DeviceArray], ctx: &ExecContext) -> Result<Self> {
         let found: Vec<_> = parts.iter().map(outermost_dictionaries).collect();
         let share = |nth| {
             SharedDictionary::of(
-                &found.iter().map(|own| DeviceArray::clone(own[nth])).collect::<Vec<_>>(),
+                &found.iter().map(|dictionaries| DeviceArray::clone(dictionaries[nth])).collect::<Vec<_>>(),
                 ctx,
             )
         };
         let shared = (0..found.first().map_or(0, Vec::len)).map(share).collect::<Result<_>>()?;
-        Ok(Self { shared, downloaded: Dictionaries::new() })
+        Ok(Self { shared, downloaded: DownloadedDictionaries::new() })
     }
 
     /// Downloads batches of one schema, each when it is asked for. Each column has the same dictionaries in all the
@@ -144,11 +144,12 @@ impl Unified {
     }
 
     fn download(&mut self, part: &DeviceArray, ctx: &ExecContext) -> Result<ArrayRef> {
-        let array = download_one(part, &mut self.downloaded, Landing::Ordinary(ctx))?;
+        let array = download_one(part, &mut self.downloaded, Destination::Pageable(ctx))?;
         if self.shared.iter().all(Option::is_none) {
             return Ok(array);
         }
-        rekey(array.to_data(), &mut self.shared.iter().zip(outermost_dictionaries(part))).map(make_array)
+        with_shared_dictionaries(array.to_data(), &mut self.shared.iter().zip(outermost_dictionaries(part)))
+            .map(make_array)
     }
 }
 
@@ -162,7 +163,7 @@ fn outermost_dictionaries(array: &DeviceArray) -> Vec<&DeviceArray> {
 /// Gives a downloaded array the shared dictionaries. For each outermost dictionary in turn, `dictionaries` has its
 /// replacement, if it needs one, and its array on the device.
 #[allow(unsafe_code)]
-fn rekey<'a>(
+fn with_shared_dictionaries<'a>(
     data: ArrayData,
     dictionaries: &mut impl Iterator<Item = (&'a Option<SharedDictionary>, &'a DeviceArray)>,
 ) -> Result<ArrayData> {
@@ -173,8 +174,11 @@ fn rekey<'a>(
         let builder = keys.map_err(unmergeable)?.to_data().into_builder().data_type(data.data_type().clone());
         return builder.child_data(vec![shared.values.to_data()]).build().map_err(unmergeable);
     }
-    let children =
-        data.child_data().iter().map(|child| rekey(child.clone(), dictionaries)).collect::<Result<_>>()?;
+    let children = data
+        .child_data()
+        .iter()
+        .map(|child| with_shared_dictionaries(child.clone(), dictionaries))
+        .collect::<Result<_>>()?;
     // SAFETY: each child has the type, length and nulls that it had.
     Ok(unsafe { data.into_builder().child_data(children).build_unchecked() })
 }
@@ -186,7 +190,7 @@ fn rekey<'a>(
 ///
 /// If `parts` is empty. It may also panic if their types differ.
 pub fn concat_on_host(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayRef> {
-    let mut unified = Unified::of(parts, ctx)?;
+    let mut unified = UnifyingDownloader::of(parts, ctx)?;
     let data_type = parts[0].data_type();
     let parts = parts.iter().map(|part| unified.download(part, ctx).map(with_nullable_fields));
     let parts = parts.collect::<Result<Vec<_>>>()?;

@@ -3,7 +3,7 @@
 use arrow_schema::Field;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
+pub(crate) fn invalid_data(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidData, message)
 }
 
@@ -12,8 +12,8 @@ pub(crate) fn invalid_argument(message: impl Into<String>) -> Error {
 }
 
 /// Converts a size or a count from Arrow's formats, where it is signed. If it is negative, the error calls it `what`.
-pub(crate) fn unsigned(number: i64, what: &str) -> Result<usize> {
-    usize::try_from(number).map_err(|_| invalid(format!("{what} is {number}")))
+pub(crate) fn non_negative(number: i64, what: &str) -> Result<usize> {
+    usize::try_from(number).map_err(|_| invalid_data(format!("{what} is {number}")))
 }
 
 /// Adds to an error the name of the column in which it arose.

@@ -73,9 +73,9 @@ impl Layout {
             |why: &str| Error::new(ErrorKind::InvalidData, format!("impossible type {data_type}: {why}"));
         let size = |size: i32| usize::try_from(size).map_err(|_| impossible("its size is negative"));
         let fixed = |width| Self::Fixed(Element::of(width));
-        let decimal = |width, precision: u8, most| match (1..=most).contains(&precision) {
+        let decimal = |width, precision: u8, max_precision| match (1..=max_precision).contains(&precision) {
             true => Ok(fixed(width)),
-            false => Err(impossible(&format!("its precision must be from 1 to {most}"))),
+            false => Err(impossible(&format!("its precision must be from 1 to {max_precision}"))),
         };
         Ok(match data_type {
             Null => Self::Null,

@@ -16,18 +16,18 @@ use crate::names::ColumnNames;
 /// order.
 ///
 /// A name may repeat only if both schemas have all their names in the same order.
-pub(crate) fn matching_columns(own: &Schema, wanted: &Schema) -> Result<Vec<usize>> {
-    let (count, wanted) = (own.fields().len(), wanted.fields());
+pub(crate) fn matching_columns(actual: &Schema, wanted: &Schema) -> Result<Vec<usize>> {
+    let (count, wanted) = (actual.fields().len(), wanted.fields());
     if count != wanted.len() {
         return Err(invalid_argument(format!("it has {count} columns, where {} are expected", wanted.len())));
     }
     let names = || wanted.iter().map(|field| field.name());
-    let positions = match own.fields().iter().map(|field| field.name()).eq(names()) {
+    let positions = match actual.fields().iter().map(|field| field.name()).eq(names()) {
         true => (0..count).collect(),
-        false => ColumnNames::of(own).positions(names())?,
+        false => ColumnNames::of(actual).positions(names())?,
     };
     for (field, &position) in wanted.iter().zip(&positions) {
-        check_same_type(field, own.field(position)).map_err(|error| in_column(field, error))?;
+        check_same_type(field, actual.field(position)).map_err(|error| in_column(field, error))?;
     }
     Ok(positions)
 }
@@ -37,15 +37,15 @@ pub(crate) fn matching_columns(own: &Schema, wanted: &Schema) -> Result<Vec<usiz
 /// Fails unless the two schemas have the same names and [types](check_same_type), or if a column with nulls would
 /// become one that is not nullable. A name may repeat only if both schemas have all their names in the same order.
 pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<DeviceRecordBatch> {
-    let own = batch.schema();
+    let actual = batch.schema();
     let take = |(field, position): (&Arc<Field>, usize)| {
         let column = &batch.columns()[position];
-        if own.field(position).is_nullable() {
+        if actual.field(position).is_nullable() {
             check_nullable(field, column).map_err(|error| in_column(field, error))?;
         }
         Ok(column.clone())
     };
-    let columns = schema.fields().iter().zip(matching_columns(&own, schema)?).map(take);
+    let columns = schema.fields().iter().zip(matching_columns(&actual, schema)?).map(take);
     DeviceRecordBatch::from_parts(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
 }
 
@@ -55,10 +55,10 @@ pub fn in_order_of<'a>(
     batch: &'a DeviceRecordBatch,
     schema: &SchemaRef,
 ) -> Result<Cow<'a, DeviceRecordBatch>> {
-    let own = batch.schema_ref();
-    let mut pairs = own.fields().iter().zip(schema.fields());
-    if Arc::ptr_eq(own, schema)
-        || own.fields() == schema.fields() && pairs.all(|(a, b)| are_ordered_alike(a, b))
+    let actual = batch.schema_ref();
+    let mut pairs = actual.fields().iter().zip(schema.fields());
+    if Arc::ptr_eq(actual, schema)
+        || actual.fields() == schema.fields() && pairs.all(|(a, b)| are_ordered_alike(a, b))
     {
         return Ok(Cow::Borrowed(batch));
     }

@@ -29,7 +29,7 @@ impl Merged {
     ///
     /// `visit` is called only if there are too many values. For each row that is not null, it must call its argument
     /// with the position of the row's value among the values that were merged. A dropped value gets position zero.
-    pub(crate) fn fit(
+    pub(crate) fn fit_keys(
         self,
         key_type: &DataType,
         visit: impl FnOnce(&mut dyn FnMut(usize)) -> Result<()>,
@@ -68,18 +68,18 @@ pub fn key_capacity(key_type: &DataType) -> u128 {
 /// instead keeps the order of every dictionary, and the call fails unless exactly one order does so.
 pub fn merge(all: &ArrayRef, lens: &[usize], is_ordered: bool) -> Result<Merged> {
     let (data_type, all) = (all.data_type(), &with_nullable_fields(all.clone()));
-    let (mut firsts, mut positions) = distinct(all).map_err(unmergeable)?;
+    let (mut first_rows, mut positions) = distinct(all).map_err(unmergeable)?;
     if is_ordered {
         let nulls = all.logical_nulls();
         let null =
             nulls.and_then(|nulls| nulls.iter().position(|is_valid| !is_valid)).map(|row| positions[row]);
-        let order = only_order(&positions, lens, firsts.len(), null)?;
+        let order = unique_order(&positions, lens, first_rows.len(), null)?;
         let mut ranks = vec![0; order.len()];
         order.iter().enumerate().for_each(|(rank, &value)| ranks[value] = rank);
         positions.iter_mut().for_each(|position| *position = ranks[*position]);
-        firsts = order.iter().map(|&value| firsts[value]).collect();
+        first_rows = order.iter().map(|&value| first_rows[value]).collect();
     }
-    let values = arrow_select::take::take(all, &UInt64Array::from(firsts), None).map_err(unmergeable)?;
+    let values = arrow_select::take::take(all, &UInt64Array::from(first_rows), None).map_err(unmergeable)?;
     Ok(Merged { values: with_type(values, data_type), positions })
 }
 
@@ -95,32 +95,32 @@ fn distinct(all: &ArrayRef) -> Result<(Vec<u64>, Vec<usize>), ArrowError> {
     let encode = |rows: Range<usize>| {
         let values = converter.convert_columns(&[all.slice(rows.start, rows.len())])?;
         let group_of = |value| (hasher.hash_one(value) % groups as u64) as u8;
-        let in_groups: Vec<_> = values.iter().map(group_of).collect();
-        Ok((rows.start, values, in_groups))
+        let row_groups: Vec<_> = values.iter().map(group_of).collect();
+        Ok((rows.start, values, row_groups))
     };
     let blocks = map_blocks(all.len(), bytes, encode).into_iter().collect::<Result<Vec<_>, ArrowError>>()?;
     // For each row of a group, the first row that has its value.
     let search = |group| {
         let (mut seen, mut found) = (HashMap::new(), Vec::new());
-        for (start, values, in_groups) in &blocks {
-            let own = (0..in_groups.len()).filter(|&row| usize::from(in_groups[row]) == group);
-            found.extend(own.map(|row| *seen.entry(values.row(row)).or_insert(start + row)));
+        for (start, values, row_groups) in &blocks {
+            let rows = (0..row_groups.len()).filter(|&row| usize::from(row_groups[row]) == group);
+            found.extend(rows.map(|row| *seen.entry(values.row(row)).or_insert(start + row)));
         }
         found.into_iter()
     };
     let mut found = map_on_cores(0..groups, all.get_buffer_memory_size(), search);
 
-    let (mut firsts, mut positions) = (Vec::new(), Vec::with_capacity(all.len()));
-    let in_groups = blocks.iter().flat_map(|(_, _, in_groups)| in_groups);
-    for (row, first) in in_groups.filter_map(|&group| found[usize::from(group)].next()).enumerate() {
+    let (mut first_rows, mut positions) = (Vec::new(), Vec::with_capacity(all.len()));
+    let row_groups = blocks.iter().flat_map(|(_, _, row_groups)| row_groups);
+    for (row, first) in row_groups.filter_map(|&group| found[usize::from(group)].next()).enumerate() {
         if first == row {
-            positions.push(firsts.len());
-            firsts.push(row as u64);
+            positions.push(first_rows.len());
+            first_rows.push(row as u64);
         } else {
             positions.push(positions[first]);
         }
     }
-    Ok((firsts, positions))
+    Ok((first_rows, positions))
 }
 
 pub(crate) fn unmergeable(cause: ArrowError) -> Error {
@@ -129,26 +129,32 @@ pub(crate) fn unmergeable(cause: ArrowError) -> Error {
 
 /// The `count` distinct values, in the only order that every dictionary agrees with. A null has no order, and goes
 /// last.
-fn only_order(mut values: &[usize], lens: &[usize], count: usize, null: Option<usize>) -> Result<Vec<usize>> {
+fn unique_order(
+    mut values: &[usize],
+    lens: &[usize],
+    count: usize,
+    null: Option<usize>,
+) -> Result<Vec<usize>> {
     // For each value: the values that directly follow it in some dictionary, and the number that directly precede it.
-    let (mut followers, mut leaders) = (vec![Vec::new(); count], vec![0_usize; count]);
+    let (mut successors, mut predecessors) = (vec![Vec::new(); count], vec![0_usize; count]);
     for &len in lens {
-        let (own, mut seen) = (values.split_off(..len).unwrap_or_default(), HashSet::new());
-        let own: Vec<_> =
-            own.iter().copied().filter(|&value| Some(value) != null && seen.insert(value)).collect();
-        for pair in own.windows(2) {
-            followers[pair[0]].push(pair[1]);
-            leaders[pair[1]] += 1;
+        let (dictionary, mut seen) = (values.split_off(..len).unwrap_or_default(), HashSet::new());
+        let dictionary: Vec<_> =
+            dictionary.iter().copied().filter(|&value| Some(value) != null && seen.insert(value)).collect();
+        for pair in dictionary.windows(2) {
+            successors[pair[0]].push(pair[1]);
+            predecessors[pair[1]] += 1;
         }
     }
-    let mut next: Vec<_> = (0..count).filter(|&value| leaders[value] == 0 && Some(value) != null).collect();
+    let mut next: Vec<_> =
+        (0..count).filter(|&value| predecessors[value] == 0 && Some(value) != null).collect();
     let mut order = Vec::with_capacity(count);
     while let [value] = next[..] {
         order.push(value);
         next.clear();
-        for &follower in &followers[value] {
-            leaders[follower] -= 1;
-            next.extend((leaders[follower] == 0).then_some(follower));
+        for &successor in &successors[value] {
+            predecessors[successor] -= 1;
+            next.extend((predecessors[successor] == 0).then_some(successor));
         }
     }
     order.extend(null);
@@ -166,17 +172,17 @@ fn only_order(mut values: &[usize], lens: &[usize], count: usize, null: Option<u
 pub(crate) fn check_row_count(parts: &[DeviceArray]) -> Result<()> {
     // Rows of some types take no memory, so an array can have any number. Concatenating or merging takes memory for
     // each row.
-    const MOST_EMPTY_ROWS: usize = 1 << 24;
+    const MAX_EMPTY_ROWS: usize = 1 << 24;
     fn measure(array: &DeviceArray) -> (usize, usize) {
-        let own = (array.len(), array.own_buffers().map(Buffer::len).sum());
+        let this_level = (array.len(), array.own_buffers().map(Buffer::len).sum());
         array
             .children()
             .iter()
             .map(measure)
-            .fold(own, |(rows, bytes), child| (rows.max(child.0), bytes + child.1))
+            .fold(this_level, |(rows, bytes), child| (rows.max(child.0), bytes + child.1))
     }
     let beyond_bytes = |(rows, bytes): (usize, usize)| rows.saturating_sub(8 * bytes);
-    if parts.iter().map(measure).map(beyond_bytes).fold(0, usize::saturating_add) > MOST_EMPTY_ROWS {
+    if parts.iter().map(measure).map(beyond_bytes).fold(0, usize::saturating_add) > MAX_EMPTY_ROWS {
         return Err(Error::new(
             ErrorKind::Unsupported,
             "the dictionaries have over 2^24 rows that take no memory",

@@ -10,16 +10,16 @@ use crate::error::invalid_argument;
 
 /// An index of a schema's columns by name, for looking up many names.
 #[derive(Debug)]
-pub struct ColumnNames(HashMap<String, Found>);
+pub struct ColumnNames(HashMap<String, NameMatches>);
 
 /// The position of the first column with some name, and how many columns have that name.
 #[derive(Clone, Copy, Debug, Default)]
-struct Found {
+struct NameMatches {
     position: usize,
     count: usize,
 }
 
-impl Found {
+impl NameMatches {
     fn only(self, name: &str) -> Result<usize> {
         match self.count {
             1 => Ok(self.position),
@@ -36,7 +36,7 @@ impl ColumnNames {
     pub fn of(schema: &Schema) -> Self {
         let mut names = HashMap::with_capacity(schema.fields().len());
         for (position, field) in schema.fields().iter().enumerate() {
-            names.entry(field.name().clone()).or_insert(Found { position, count: 0 }).count += 1;
+            names.entry(field.name().clone()).or_insert(NameMatches { position, count: 0 }).count += 1;
         }
         Self(names)
     }
@@ -58,43 +58,43 @@ impl ColumnNames {
 }
 
 /// A schema with up to this many columns is always searched column by column.
-const WIDEST_UNINDEXED: usize = 32;
+const MAX_UNINDEXED_COLUMNS: usize = 32;
 /// A wider schema gets an index once it has been searched this many times.
 const SCANS_BEFORE_INDEXING: usize = 32;
 /// How many wide schemas each thread remembers.
 const RECENT_SCHEMAS: usize = 4;
 
 /// A wide schema whose columns this thread has looked up.
-struct Recent {
+struct RecentSchema {
     fields: Fields,
     lookups: usize,
     names: Option<ColumnNames>,
 }
 
-thread_local!(static RECENT: RefCell<VecDeque<Recent>> = const { RefCell::new(VecDeque::new()) });
+thread_local!(static RECENT: RefCell<VecDeque<RecentSchema>> = const { RefCell::new(VecDeque::new()) });
 
 /// The position of the one column with this name. A wide schema that is searched often gets an index.
 pub(crate) fn position_of(name: &str, schema: &Schema) -> Result<usize> {
     let fields = schema.fields();
-    let by_index = |recent: &RefCell<VecDeque<Recent>>| {
+    let by_index = |recent: &RefCell<VecDeque<RecentSchema>>| {
         let mut recent = recent.borrow_mut();
         let known = recent.iter().position(|known| known.fields.as_ptr() == fields.as_ptr());
         let entry = known.and_then(|known| recent.remove(known));
         recent.truncate(RECENT_SCHEMAS - 1);
-        recent.push_front(entry.unwrap_or_else(|| Recent {
+        recent.push_front(entry.unwrap_or_else(|| RecentSchema {
             fields: fields.clone(),
             lookups: 0,
             names: None,
         }));
-        let Recent { lookups, names, .. } = &mut recent[0];
+        let RecentSchema { lookups, names, .. } = &mut recent[0];
         *lookups += 1;
         (*lookups > SCANS_BEFORE_INDEXING)
             .then(|| names.get_or_insert_with(|| ColumnNames::of(schema)).position(name))
     };
-    let indexed = (fields.len() > WIDEST_UNINDEXED).then(|| RECENT.try_with(by_index).ok()?).flatten();
+    let indexed = (fields.len() > MAX_UNINDEXED_COLUMNS).then(|| RECENT.try_with(by_index).ok()?).flatten();
     indexed.unwrap_or_else(|| {
         let mut matches = fields.iter().enumerate().filter(|(_, field)| field.name() == name);
-        let found = matches.next().map(|(position, _)| Found { position, count: 1 + matches.count() });
+        let found = matches.next().map(|(position, _)| NameMatches { position, count: 1 + matches.count() });
         found.unwrap_or_default().only(name)
     })
 }

@@ -8,7 +8,7 @@ use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use crate::array::DeviceArray;
 use crate::batch::DeviceRecordBatch;
-use crate::error::{in_column, invalid};
+use crate::error::{in_column, invalid_data};
 use crate::layout::{Layout, child_types};
 
 impl DeviceArray {
@@ -37,24 +37,28 @@ impl DeviceArray {
         let rows = first..first + len;
         let bits = rows.end.div_ceil(8) - first / 8;
         let has_validity = self.validity().is_some() && !matches!(self.data_type(), DataType::Struct(_));
-        let in_children = |rows: Range<usize>| -> Result<usize> {
+        let children_bytes = |rows: Range<usize>| -> Result<usize> {
             children.iter().map(|child| child.slice(rows.start, rows.len())?.nbytes(ctx)).sum()
         };
         let values = match (layout, self.data_type()) {
             (Layout::Null, _) => 0,
             (Layout::Bits, _) => bits,
             (Layout::Fixed(element), _) => len * element.width,
-            (Layout::Bytes(width), _) => len * width + span(self, width, self.buffers()[1].len(), ctx)?.len(),
+            (Layout::Bytes(width), _) => {
+                len * width + offset_span(self, width, self.buffers()[1].len(), ctx)?.len()
+            }
             (Layout::Views, _) => len * 16 + self.buffers()[1..].iter().map(Buffer::len).sum::<usize>(),
             (Layout::List(width), _) => {
-                len * width + in_children(span(self, width, children[0].len(), ctx)?)?
+                len * width + children_bytes(offset_span(self, width, children[0].len(), ctx)?)?
             }
             (Layout::ListView(width), _) => 2 * len * width + children[0].nbytes(ctx)?,
-            (Layout::Grouped(each), _) => in_children(first * each..rows.end * each)?,
-            (Layout::DenseUnion, DataType::Union(fields, _)) => len * 5 + in_variants(self, fields, ctx)?,
-            (Layout::SparseUnion | Layout::DenseUnion, _) => len + in_children(rows)?,
+            (Layout::Grouped(each), _) => children_bytes(first * each..rows.end * each)?,
+            (Layout::DenseUnion, DataType::Union(fields, _)) => {
+                len * 5 + dense_children_bytes(self, fields, ctx)?
+            }
+            (Layout::SparseUnion | Layout::DenseUnion, _) => len + children_bytes(rows)?,
             (Layout::Dictionary(width), _) => len * width + children[0].nbytes(ctx)?,
-            (Layout::RunEnds(width), _) => in_children(runs(self, width, ctx)?)?,
+            (Layout::RunEnds(width), _) => children_bytes(runs(self, width, ctx)?)?,
         };
         Ok(values + if has_validity { bits } else { 0 })
     }
@@ -78,7 +82,7 @@ pub fn nbytes_waits(data_type: &DataType) -> bool {
 }
 
 /// The range of bytes or child rows from the array's first offset to its last. Fails if the range goes past `limit`.
-fn span(array: &DeviceArray, width: usize, limit: usize, ctx: &ExecContext) -> Result<Range<usize>> {
+fn offset_span(array: &DeviceArray, width: usize, limit: usize, ctx: &ExecContext) -> Result<Range<usize>> {
     let offsets = &array.buffers()[0];
     // Arrow lets an empty array leave out its one offset.
     if array.is_empty() && offsets.len() < (array.offset() + 1) * width {
@@ -89,7 +93,7 @@ fn span(array: &DeviceArray, width: usize, limit: usize, ctx: &ExecContext) -> R
     match (usize::try_from(start), usize::try_from(end)) {
         (Ok(start), Ok(end)) if start <= end && end <= limit => Ok(start..end),
         _ if array.is_empty() => Ok(0..0),
-        _ => Err(invalid(format!(
+        _ => Err(invalid_data(format!(
             "the offsets go from {start} to {end}, not upwards within 0 to {}",
             Count(limit)
         ))),
@@ -97,11 +101,11 @@ fn span(array: &DeviceArray, width: usize, limit: usize, ctx: &ExecContext) -> R
 }
 
 /// The bytes of a dense union's children. Each child counts from the first row that is used to the last.
-fn in_variants(union: &DeviceArray, fields: &UnionFields, ctx: &ExecContext) -> Result<usize> {
+fn dense_children_bytes(union: &DeviceArray, fields: &UnionFields, ctx: &ExecContext) -> Result<usize> {
     let rows = union.offset()..union.offset() + union.len();
     let ids = download(&union.buffers()[0], rows.clone(), 1, ctx)?;
     let offsets = download(&union.buffers()[1], rows, 4, ctx)?;
-    let in_variant = |((id, _), child): ((i8, _), &DeviceArray)| {
+    let child_bytes = |((id, _), child): ((i8, _), &DeviceArray)| {
         let used =
             ids.iter().zip(&offsets).filter(|&(&row_id, _)| row_id == i64::from(id)).map(|(_, &at)| at);
         match used.clone().min().zip(used.max()) {
@@ -109,10 +113,10 @@ fn in_variants(union: &DeviceArray, fields: &UnionFields, ctx: &ExecContext) -> 
             Some((first, last)) if first >= 0 && (last as usize) < child.len() => {
                 child.slice(first as usize, (last - first) as usize + 1)?.nbytes(ctx)
             }
-            Some(_) => Err(invalid(format!("an offset of type id {id} is outside its child"))),
+            Some(_) => Err(invalid_data(format!("an offset of type id {id} is outside its child"))),
         }
     };
-    fields.iter().zip(union.children()).map(in_variant).sum()
+    fields.iter().zip(union.children()).map(child_bytes).sum()
 }
 
 /// The runs in which the array's rows lie.
@@ -125,7 +129,7 @@ fn runs(array: &DeviceArray, width: usize, ctx: &ExecContext) -> Result<Range<us
         return Ok(run..run);
     }
     let runs = run_of(array.offset()).zip(run_of(end - 1)).map(|(first, last)| first..last + 1);
-    runs.ok_or_else(|| invalid(format!("the runs end before row {}", Count(end))))
+    runs.ok_or_else(|| invalid_data(format!("the runs end before row {}", Count(end))))
 }
 
 /// Downloads the signed integers of this width at these positions in a buffer.

@@ -9,7 +9,7 @@ use cuarrow_memory::{Buffer, ExecContext, Pool, Resource, Result};
 
 use crate::array::DeviceArray;
 use crate::batch::DeviceRecordBatch;
-use crate::transfer::{self, Failure, Purpose};
+use crate::transfer::{self, Purpose, TransferError};
 
 impl DeviceArray {
     /// The same array with every buffer on `out`. Only buffers that are elsewhere are copied, and only the parts that
@@ -54,7 +54,7 @@ pub struct Relocation {
     keep: Keep,
     ctx: ExecContext,
     out: Resource,
-    clears: bool,
+    clears_on_free: bool,
     only_in: Option<Pool>,
     /// The copied buffers and dictionaries of the last batch. Older ones are dropped, so that their originals can be
     /// freed.
@@ -71,7 +71,7 @@ impl Relocation {
             keep,
             ctx,
             out,
-            clears: false,
+            clears_on_free: false,
             only_in: None,
             copies: Copies::new(),
             dictionaries: Vec::new(),
@@ -81,7 +81,7 @@ impl Relocation {
 
     /// Makes each copy be filled with zeros when it is freed.
     pub fn clearing(self) -> Self {
-        Self { clears: true, ..self }
+        Self { clears_on_free: true, ..self }
     }
 
     /// Keeps a buffer only if it also lies in `pool`. With `None`, there is no such condition.
@@ -109,17 +109,17 @@ impl Relocation {
     /// has to be followed is invalid.
     pub fn batch(&mut self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
         let columns =
-            self.arrays(batch.columns()).map_err(|failure| failure.among(batch.schema().fields()))?;
+            self.arrays(batch.columns()).map_err(|failure| failure.naming_column(batch.schema().fields()))?;
         Ok(batch.with_columns(columns))
     }
 
     /// As [`Self::batch`], for an array.
     pub fn array(&mut self, array: &DeviceArray) -> Result<DeviceArray> {
-        Ok(self.arrays(slice::from_ref(array)).map_err(Failure::into_error)?.swap_remove(0))
+        Ok(self.arrays(slice::from_ref(array)).map_err(TransferError::into_error)?.swap_remove(0))
     }
 
-    fn arrays(&mut self, arrays: &[DeviceArray]) -> Result<Vec<DeviceArray>, Failure> {
-        let Self { keep, ctx, out, clears, only_in, copies, dictionaries, bytes_copied } = self;
+    fn arrays(&mut self, arrays: &[DeviceArray]) -> Result<Vec<DeviceArray>, TransferError> {
+        let Self { keep, ctx, out, clears_on_free, only_in, copies, dictionaries, bytes_copied } = self;
         let (keep, out, mut earlier) = (*keep, &*out, mem::take(copies));
         let keeps = |buffer: &Buffer| match keep {
             // An empty slice still holds its allocation. Only an empty buffer with no allocation can always stay.
@@ -131,7 +131,7 @@ impl Relocation {
         };
         let mut count = |copy: Buffer| {
             *bytes_copied += copy.len();
-            if *clears {
+            if *clears_on_free {
                 clear_when_freed(&copy);
             }
             copy
@@ -148,7 +148,7 @@ impl Relocation {
                 known.map_or_else(|| buffer.copy(ctx, out).map(|copy| (buffer.clone(), count(copy))), Ok)?;
             Ok(copies.entry(key).or_insert(pair).1.clone())
         };
-        let purpose = if keep == Keep::Nothing { Purpose::ExactCopy } else { Purpose::Copy };
+        let purpose = if keep == Keep::Nothing { Purpose::IsolatedCopy } else { Purpose::Copy };
         transfer::copy(
             arrays,
             purpose,
@@ -178,7 +178,7 @@ pub fn trimmed(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result
     let arrays = slice::from_ref(array);
     let trimmed =
         transfer::copy(arrays, Purpose::Download, &mut dictionaries, &|_| false, &mut in_place, ctx, out);
-    Ok(trimmed.map_err(Failure::into_error)?.swap_remove(0))
+    Ok(trimmed.map_err(TransferError::into_error)?.swap_remove(0))
 }
 
 fn all_buffers(array: &DeviceArray, test: &impl Fn(&Buffer) -> bool) -> bool {

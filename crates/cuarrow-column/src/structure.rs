@@ -6,7 +6,7 @@ use cuarrow_memory::{Buffer, Device, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use crate::array::DeviceArray;
-use crate::error::invalid;
+use crate::error::invalid_data;
 use crate::layout::{Extent, Layout, check_depth, child_fields, child_types};
 
 /// What an array is made of. Unlike [`DeviceArray::try_new`], it has an offset and a null count. [`build`](Self::build)
@@ -71,7 +71,7 @@ impl Parts {
             children
                 .iter_mut()
                 .zip(child_fields(&data_type))
-                .for_each(|(child, field)| child.take_order_from(field));
+                .for_each(|(child, field)| child.set_ordered_from(field));
         }
         let devices = validity.iter().chain(&buffers).map(Buffer::device);
         let device = common_device(devices.chain(children.iter().filter_map(DeviceArray::device)))?;
@@ -87,7 +87,7 @@ impl Parts {
         let layout = Layout::of(&self.data_type)?;
         let rows = self.offset.checked_add(self.len).filter(|&rows| i64::try_from(rows).is_ok());
         let rows =
-            rows.ok_or_else(|| invalid("an array's offset and length must add up to less than 2^63"))?;
+            rows.ok_or_else(|| invalid_data("an array's offset and length must add up to less than 2^63"))?;
         self.check_validity(layout, rows)?;
         self.check_buffers(layout, rows)?;
         self.check_children(layout, rows)
@@ -96,16 +96,16 @@ impl Parts {
     fn check_validity(&self, layout: Layout, rows: usize) -> Result<()> {
         match (&self.validity, self.null_count) {
             (Some(_), _) if !layout.has_validity() => {
-                Err(invalid(format!("{} has no validity bits", self.data_type)))
+                Err(invalid_data(format!("{} has no validity bits", self.data_type)))
             }
             (_, Some(nulls)) if nulls > self.len => {
-                Err(invalid(format!("{} nulls in {} rows", Count(nulls), Count(self.len))))
+                Err(invalid_data(format!("{} nulls in {} rows", Count(nulls), Count(self.len))))
             }
             (Some(bits), _) => {
                 check_extent(bits, Extent::Bits, rows).map_err(|error| error.context("validity bits"))
             }
             (None, Some(1..)) if layout != Layout::Null => {
-                Err(invalid("there are nulls, but no validity bits"))
+                Err(invalid_data("there are nulls, but no validity bits"))
             }
             (None, _) => Ok(()),
         }
@@ -115,7 +115,7 @@ impl Parts {
         let (extents, given) = (layout.extents(), self.buffers.len());
         if given < extents.len() || given > extents.len() && layout != Layout::Views {
             let (data_type, needed) = (&self.data_type, extents.len());
-            return Err(invalid(format!(
+            return Err(invalid_data(format!(
                 "{data_type} has {needed} buffers besides its validity bits, not {given}"
             )));
         }
@@ -131,7 +131,7 @@ impl Parts {
         let types = child_types(&self.data_type);
         if types.len() != self.children.len() {
             let (data_type, needed, given) = (&self.data_type, types.len(), self.children.len());
-            return Err(invalid(format!("{data_type} has {needed} children, not {given}")));
+            return Err(invalid_data(format!("{data_type} has {needed} children, not {given}")));
         }
         let needed = match layout {
             Layout::Grouped(each) => rows.saturating_mul(each),
@@ -141,10 +141,10 @@ impl Parts {
         };
         for (index, (child, expected)) in self.children.iter().zip(types).enumerate() {
             if child.data_type() != expected {
-                return Err(invalid(format!("child {index} is {}, not {expected}", child.data_type())));
+                return Err(invalid_data(format!("child {index} is {}, not {expected}", child.data_type())));
             }
             if child.len() < needed {
-                return Err(invalid(format!(
+                return Err(invalid_data(format!(
                     "child {index} has {} rows, and needs {}",
                     Count(child.len()),
                     Count(needed)
@@ -153,10 +153,10 @@ impl Parts {
         }
         match layout {
             Layout::RunEnds(_) if self.children[0].known_null_count() != Some(0) => {
-                Err(invalid("run ends must be known to have no nulls"))
+                Err(invalid_data("run ends must be known to have no nulls"))
             }
             Layout::RunEnds(width) if rows >> (8 * width - 1) != 0 => {
-                Err(invalid(format!("{} rows are too many for run ends of {width} bytes", Count(rows))))
+                Err(invalid_data(format!("{} rows are too many for run ends of {width} bytes", Count(rows))))
             }
             _ => Ok(()),
         }
@@ -176,10 +176,10 @@ pub fn check_extent(buffer: &Buffer, extent: Extent, rows: usize) -> Result<()> 
     };
     if buffer.len() < needed {
         let (has, rows, needed) = (Count(buffer.len()), Count(rows), Count(needed));
-        return Err(invalid(format!("it has {has} bytes, and {rows} rows need {needed}")));
+        return Err(invalid_data(format!("it has {has} bytes, and {rows} rows need {needed}")));
     }
     if !buffer.is_empty() && !buffer.address().is_multiple_of(align) {
-        return Err(invalid(format!(
+        return Err(invalid_data(format!(
             "its address, {:#x}, is not aligned to {align} bytes",
             buffer.address()
         )));

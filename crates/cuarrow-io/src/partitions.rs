@@ -13,7 +13,7 @@ use percent_encoding::percent_decode;
 use crate::error::invalid_data;
 
 /// In place of a folder's value, this text stands for null.
-const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+const NULL_VALUE: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// The column name and the value of each such folder above a file.
 pub(crate) type Folders = Vec<(String, Option<String>)>;
@@ -30,27 +30,28 @@ pub(crate) fn folders_of(file: &Path) -> Result<Folders> {
         if folders.iter().any(|(other, _)| *other == key) {
             return Err(invalid_data(format!("two folders above {file:?} give the column {key:?}")));
         }
-        folders.push((key, (value != NULL).then_some(value)));
+        folders.push((key, (value != NULL_VALUE).then_some(value)));
     }
     Ok(folders)
 }
 
 /// A column that has one value in each file.
 #[derive(Clone)]
-pub(crate) struct Partition {
+pub(crate) struct FolderColumn {
     pub(crate) field: Field,
     /// The column's value in each file.
     values: ArrayRef,
 }
 
-impl Partition {
+impl FolderColumn {
     /// The columns of all the folders above some files. A file that has no folder for a column has null in it.
     pub(crate) fn all(files: &[&Folders]) -> Vec<Self> {
         let mut seen = HashSet::new();
         let names = files.iter().copied().flatten().map(|(name, _)| name).filter(|&name| seen.insert(name));
         let column = |name: &String| {
-            let texts = files.iter().map(|folders| folders.iter().find(|(own, _)| own == name)?.1.as_deref());
-            let values = typed(texts.collect());
+            let texts =
+                files.iter().map(|folders| folders.iter().find(|(column, _)| column == name)?.1.as_deref());
+            let values = typed_values(texts.collect());
             Self { field: Field::new(name, values.data_type().clone(), true), values }
         };
         names.map(column).collect()
@@ -65,7 +66,7 @@ impl Partition {
 }
 
 /// The values as integers, if that loses nothing of their text, or else as text. `007` stays text.
-fn typed(texts: Vec<Option<&str>>) -> ArrayRef {
+fn typed_values(texts: Vec<Option<&str>>) -> ArrayRef {
     fn parse<T: std::str::FromStr + ToString>(texts: &[Option<&str>]) -> Option<Vec<Option<T>>> {
         let one = |text: &str| text.parse().ok().filter(|number: &T| number.to_string() == text);
         texts.iter().map(|text| text.map_or(Some(None), |text| one(text).map(Some))).collect()

@@ -9,7 +9,7 @@ use cuarrow_compute::pruning::columns_of;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use crate::error::invalid_argument;
-use crate::partitions::Partition;
+use crate::partitions::FolderColumn;
 
 /// The options of [`read`](crate::read()) and [`scan`](crate::scan()).
 #[derive(Clone, Debug)]
@@ -92,7 +92,7 @@ impl ReadOptions {
 
     /// The shard's rows of a batch that has `rows` rows and follows `before` others. The shard gets as many rows as it
     /// would if the table's rows were dealt to the shards in turn.
-    pub(crate) fn share_of_batch(&self, before: usize, rows: usize) -> Range<usize> {
+    pub(crate) fn shard_of_batch(&self, before: usize, rows: usize) -> Range<usize> {
         let (count, before) = (self.shard.1 as u128, before as u128);
         // How many of the first rows go to the shards below `index`.
         let below = |index: u128, first: u128| first / count * index + (first % count).min(index);
@@ -104,7 +104,7 @@ impl ReadOptions {
 
     /// The shard's rows of a table that has this many rows.
     #[cfg(feature = "parquet")]
-    pub(crate) fn share_of(&self, rows: usize) -> Range<usize> {
+    pub(crate) fn shard_of_table(&self, rows: usize) -> Range<usize> {
         let (index, count) = self.shard;
         let start = |index: usize| (rows as u128 * index as u128 / count as u128) as usize;
         start(index)..start(index + 1)
@@ -112,21 +112,28 @@ impl ReadOptions {
 
     /// Chooses the columns to read, given the columns that a file stores. The columns that were asked for come first,
     /// followed by any others that the filter needs. Also returns how many were asked for.
-    pub(crate) fn choose(&self, stored: &Fields, partitions: &[Partition]) -> Result<(Vec<Origin>, usize)> {
+    pub(crate) fn choose_columns(
+        &self,
+        stored: &Fields,
+        folder_columns: &[FolderColumn],
+    ) -> Result<(Vec<ColumnOrigin>, usize)> {
         // Some writers put a folder's column in the files too.
-        let added = partitions.iter().filter(|partition| stored.find(partition.field.name()).is_none());
-        let origins: Vec<_> =
-            (0..stored.len()).map(Origin::Stored).chain(added.clone().cloned().map(Origin::Folder)).collect();
+        let added =
+            folder_columns.iter().filter(|folder_column| stored.find(folder_column.field.name()).is_none());
+        let origins: Vec<_> = (0..stored.len())
+            .map(ColumnOrigin::Stored)
+            .chain(added.clone().cloned().map(ColumnOrigin::Folder))
+            .collect();
         let fields = stored
             .iter()
             .map(|field| Field::clone(field))
-            .chain(added.map(|partition| partition.field.clone()));
+            .chain(added.map(|folder_column| folder_column.field.clone()));
         let all = Schema::new(fields.collect::<Vec<_>>());
         let mut positions = match &self.columns {
             Some(names) => ColumnNames::of(&all).positions(names)?,
             None => (0..origins.len()).collect(),
         };
-        let asked_for = positions.len();
+        let requested_count = positions.len();
         let mut needed: Vec<_> = self.filter.iter().flat_map(columns_of).map(String::from).collect();
         needed.sort();
         needed.dedup();
@@ -137,20 +144,20 @@ impl ReadOptions {
                 positions.push(position);
             }
         }
-        Ok((positions.into_iter().map(|position| origins[position].clone()).collect(), asked_for))
+        Ok((positions.into_iter().map(|position| origins[position].clone()).collect(), requested_count))
     }
 }
 
 /// Where a column comes from.
 #[derive(Clone)]
-pub(crate) enum Origin {
+pub(crate) enum ColumnOrigin {
     /// The column at this position in the first file.
     Stored(usize),
     /// A column that comes from the names of folders.
-    Folder(Partition),
+    Folder(FolderColumn),
 }
 
-impl Origin {
+impl ColumnOrigin {
     /// The positions, in the first file, of the columns that are stored in files.
     pub(crate) fn positions(origins: &[Self]) -> Vec<usize> {
         origins
@@ -162,11 +169,11 @@ impl Origin {
 
 /// Takes the positions of the `wanted` columns in the first file, and returns their positions in a later file. If
 /// `has_all_columns` is set, the later file may have no other columns.
-pub(crate) fn same_columns(
+pub(crate) fn positions_in_later_file(
     first: &Fields,
     wanted: &[usize],
     later: &Fields,
-    is_all: bool,
+    has_all_columns: bool,
 ) -> Result<Vec<usize>> {
     let names = |fields: &Fields| fields.iter().map(|field| field.name().clone()).collect::<Vec<_>>();
     if names(first) == names(later) {
@@ -174,7 +181,7 @@ pub(crate) fn same_columns(
     }
     let positions = ColumnNames::of(&Schema::new(later.clone()))
         .positions(wanted.iter().map(|&position| first[position].name()))?;
-    match later.iter().find(|field| is_all && first.find(field.name()).is_none()) {
+    match later.iter().find(|field| has_all_columns && first.find(field.name()).is_none()) {
         Some(extra) => Err(invalid_argument(format!(
             "it has the column {:?}, which the first file lacks: name the columns to read",
             extra.name()

@@ -61,7 +61,7 @@ impl Source {
             }
             Kind::Paths(paths) => paths,
             Kind::Reader(name, reader) => {
-                return Ok(vec![Input { name, place: Place::Reader(reader), folders: vec![] }]);
+                return Ok(vec![Input { name, source: FileSource::Reader(reader), folders: vec![] }]);
             }
         };
         let mut inputs = Vec::new();
@@ -72,8 +72,9 @@ impl Source {
                     folders_of(if is_list { &file } else { file.strip_prefix(&path).unwrap_or(&file) })
                         .map_err(named)?;
                 // The file may be opened later, after the working directory has changed.
-                let (name, place) = (format!("{file:?}"), Place::Path(path::absolute(&file).unwrap_or(file)));
-                inputs.push(Input { name, place, folders });
+                let (name, source) =
+                    (format!("{file:?}"), FileSource::Path(path::absolute(&file).unwrap_or(file)));
+                inputs.push(Input { name, source, folders });
             }
         }
         Ok(inputs)
@@ -119,12 +120,12 @@ pub(crate) fn cannot_read(name: &str, error: Error) -> Error {
 pub(crate) struct Input {
     /// How errors name the file.
     pub(crate) name: String,
-    pub(crate) place: Place,
+    pub(crate) source: FileSource,
     pub(crate) folders: Folders,
 }
 
 /// Where a file's bytes come from.
-pub(crate) enum Place {
+pub(crate) enum FileSource {
     Path(PathBuf),
     /// A regular file that has been opened.
     File(File),
@@ -132,7 +133,7 @@ pub(crate) enum Place {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Content {
+pub(crate) enum FileFormat {
     Parquet,
     Arrow,
 }
@@ -144,16 +145,16 @@ pub(crate) enum Opened {
     Stream(Reader),
 }
 
-impl Place {
+impl FileSource {
     /// Whether opening or reading could block: true for anything but a regular file.
     #[cfg(feature = "parquet")]
-    pub(crate) fn may_wait(&self) -> bool {
+    pub(crate) fn may_block(&self) -> bool {
         matches!(self, Self::Reader(_)) || matches!(self, Self::Path(path) if !path.is_file())
     }
 
     /// Opens the file, and finds its format from its first bytes. `is_stopped` is called when a signal interrupts a
     /// read.
-    pub(crate) fn open(self, is_stopped: fn() -> bool) -> Result<(Opened, Content)> {
+    pub(crate) fn open(self, is_stopped: fn() -> bool) -> Result<(Opened, FileFormat)> {
         let file = match self {
             Self::Path(path) => {
                 interrupt::open(&path, OFlags::RDONLY, is_stopped).or_io("it cannot be opened")?
@@ -165,13 +166,13 @@ impl Place {
         if !metadata.is_file() {
             return open_stream(Box::new(Interruptible(file, is_stopped)));
         }
-        let mut magic = vec![0; MAGIC.min(metadata.len() as usize)];
+        let mut magic = vec![0; MAGIC_BYTES.min(metadata.len() as usize)];
         file.read_exact_at(&mut magic, 0).or_io("it cannot be read")?;
-        Ok((Opened::File(file), content_of(&magic)?))
+        Ok((Opened::File(file), format_of(&magic)?))
     }
 }
 
-impl From<Opened> for Place {
+impl From<Opened> for FileSource {
     fn from(opened: Opened) -> Self {
         match opened {
             Opened::File(file) => Self::File(file),
@@ -181,27 +182,27 @@ impl From<Opened> for Place {
 }
 
 /// This many bytes tell the formats apart.
-const MAGIC: usize = 8;
+const MAGIC_BYTES: usize = 8;
 
-fn open_stream(mut reader: Reader) -> Result<(Opened, Content)> {
+fn open_stream(mut reader: Reader) -> Result<(Opened, FileFormat)> {
     let mut magic = Vec::new();
-    reader.by_ref().take(MAGIC as u64).read_to_end(&mut magic).or_io("it cannot be read")?;
-    let content = content_of(&magic)?;
-    Ok((Opened::Stream(Box::new(Cursor::new(magic).chain(reader))), content))
+    reader.by_ref().take(MAGIC_BYTES as u64).read_to_end(&mut magic).or_io("it cannot be read")?;
+    let format = format_of(&magic)?;
+    Ok((Opened::Stream(Box::new(Cursor::new(magic).chain(reader))), format))
 }
 
-fn content_of(magic: &[u8]) -> Result<Content> {
+fn format_of(magic: &[u8]) -> Result<FileFormat> {
     match magic {
         [] => Err(invalid_data("it is empty")),
-        [b'P', b'A', b'R', b'1', ..] => Ok(Content::Parquet),
+        [b'P', b'A', b'R', b'1', ..] => Ok(FileFormat::Parquet),
         [b'P', b'A', b'R', b'E', ..] => Err(unsupported("it is encrypted")),
         // Feather V1 is passed on, so that the Arrow reader can refuse it by name.
         [b'A', b'R', b'R', b'O', b'W', b'1', ..]
         | [b'F', b'E', b'A', b'1', ..]
-        | [0xff, 0xff, 0xff, 0xff, ..] => Ok(Content::Arrow),
+        | [0xff, 0xff, 0xff, 0xff, ..] => Ok(FileFormat::Arrow),
         // A stream from before Arrow 0.15 starts with a length that keeps the body aligned, and then the small offset
         // of a table.
-        [low, _, _, _, 4..=255, 0, 0, 0] if low % 8 == 4 => Ok(Content::Arrow),
+        [low, _, _, _, 4..=255, 0, 0, 0] if low % 8 == 4 => Ok(FileFormat::Arrow),
         _ => Err(invalid_data(
             "the formats that can be read are Parquet, Arrow file, Feather V2 and Arrow stream",
         )),

@@ -9,7 +9,7 @@ use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, MemoryKind, Result};
 
 use crate::array::DeviceArray;
 use crate::batch::DeviceRecordBatch;
-use crate::error::invalid;
+use crate::error::invalid_data;
 use crate::transfer::null_count_on_host;
 
 const CPU: i32 = 1;
@@ -20,20 +20,20 @@ const CUDA_MANAGED: i32 = 13;
 /// C's `ArrowArray`. arrow-rs's `FFI_ArrowArray` has the same layout, but cannot be made over device memory.
 #[repr(C)]
 #[derive(Debug)]
-pub(super) struct Node {
+pub(super) struct RawArray {
     pub(super) length: i64,
     pub(super) null_count: i64,
     pub(super) offset: i64,
     pub(super) n_buffers: i64,
     pub(super) n_children: i64,
     pub(super) buffers: *mut *const c_void,
-    pub(super) children: *mut *mut Node,
-    pub(super) dictionary: *mut Node,
-    pub(super) release: Option<unsafe extern "C" fn(*mut Node)>,
+    pub(super) children: *mut *mut RawArray,
+    pub(super) dictionary: *mut RawArray,
+    pub(super) release: Option<unsafe extern "C" fn(*mut RawArray)>,
     pub(super) private_data: *mut c_void,
 }
 
-impl Drop for Node {
+impl Drop for RawArray {
     fn drop(&mut self) {
         if let Some(release) = self.release {
             // SAFETY: an array that still has its release callback is live, and this struct owns it.
@@ -46,7 +46,7 @@ impl Drop for Node {
 #[repr(C)]
 #[derive(Debug)]
 pub struct ArrowDeviceArray {
-    pub(super) array: Node,
+    pub(super) array: RawArray,
     pub(super) device_id: i64,
     pub(super) device_type: i32,
     pub(super) sync_event: *const c_void,
@@ -78,7 +78,7 @@ impl ArrowDeviceArray {
     pub fn device(&self) -> Result<Device> {
         match (self.kind()?, usize::try_from(self.device_id)) {
             (MemoryKind::Host, _) => Ok(Device::host()),
-            (MemoryKind::Device, Err(_)) => Err(invalid(format!("its device id is {}", self.device_id))),
+            (MemoryKind::Device, Err(_)) => Err(invalid_data(format!("its device id is {}", self.device_id))),
             (_, ordinal) => Device::cuda(ordinal.unwrap_or(0)),
         }
     }
@@ -101,7 +101,7 @@ impl ArrowDeviceArray {
 impl From<FFI_ArrowArray> for ArrowDeviceArray {
     fn from(array: FFI_ArrowArray) -> Self {
         // SAFETY: both are C's `ArrowArray`, and own it in the same way.
-        let array = unsafe { mem::transmute::<FFI_ArrowArray, Node>(array) };
+        let array = unsafe { mem::transmute::<FFI_ArrowArray, RawArray>(array) };
         Self { array, device_id: -1, device_type: CPU, sync_event: ptr::null(), reserved: [0; 3] }
     }
 }
@@ -122,7 +122,7 @@ pub fn as_struct(batch: &DeviceRecordBatch) -> Result<DeviceArray> {
 /// does not match `schema`. If the null count is unknown, the call downloads the validity bits.
 pub fn as_batch(array: &DeviceArray, schema: SchemaRef, ctx: &ExecContext) -> Result<DeviceRecordBatch> {
     if null_count_on_host(array, ctx)? > 0 {
-        return Err(invalid("a struct array with null rows is not a batch"));
+        return Err(invalid_data("a struct array with null rows is not a batch"));
     }
     let columns = array.children().iter().map(|column| column.slice(array.offset(), array.len()));
     DeviceRecordBatch::from_parts(schema, columns.collect::<Result<_>>()?, array.len())

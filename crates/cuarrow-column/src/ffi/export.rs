@@ -9,7 +9,7 @@ use cuarrow_memory::cuda::RawEvent;
 use cuarrow_memory::foreign::StreamPerDevice;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result, Stream, check_same_device};
 
-use super::array::{ArrowDeviceArray, Node, as_struct, device_code};
+use super::array::{ArrowDeviceArray, RawArray, as_struct, device_code};
 use crate::array::DeviceArray;
 use crate::batch::DeviceRecordBatch;
 use crate::error::in_column;
@@ -50,14 +50,14 @@ impl ArrowDeviceArray {
 
 /// The private data of one exported `ArrowArray`. It holds only that level's buffers, so that releasing one column
 /// frees the column's memory.
-struct Held {
+struct PrivateData {
     buffers: Vec<Option<Buffer>>,
     pointers: Vec<*const c_void>,
     /// A dictionary's values count as its child.
-    children: Vec<Node>,
-    child_pointers: Vec<*mut Node>,
+    children: Vec<RawArray>,
+    child_pointers: Vec<*mut RawArray>,
     /// The shape that was validated, to tell whether an array that comes back is unchanged.
-    shape: Shape,
+    shape: ExportedShape,
     /// Work on another library's stream delays a free only if it was queued before the stream's handle was dropped. So
     /// the handle is kept until the array is released.
     _consumer: Stream,
@@ -65,9 +65,9 @@ struct Held {
 }
 
 /// An array's type, rows and null count, and the lengths of its children.
-type Shape = (DataType, [usize; 3], Vec<usize>);
+type ExportedShape = (DataType, [usize; 3], Vec<usize>);
 
-fn shape_of(array: &DeviceArray, null_count: usize) -> Shape {
+fn shape_of(array: &DeviceArray, null_count: usize) -> ExportedShape {
     let children = array.children().iter().map(DeviceArray::len).collect();
     (array.data_type().clone(), [array.offset(), array.len(), null_count], children)
 }
@@ -83,7 +83,7 @@ fn export(
     array: &DeviceArray,
     consumer: Option<&Stream>,
     ctx: &ExecContext,
-) -> Result<(Node, *const c_void)> {
+) -> Result<(RawArray, *const c_void)> {
     let must_wait = consumer.is_none();
     let consumer = match consumer {
         Some(consumer) => {
@@ -94,40 +94,40 @@ fn export(
         None => LEGACY_STREAMS.get(ctx.device())?,
     };
     validate_on_host(array, ctx)?;
-    let draft = Draft::of(array, &consumer, ctx)?;
+    let pending = PendingExport::of(array, &consumer, ctx)?;
     // A consumer that gave no stream may ignore the event too, so the writes must have finished.
     let event = Arc::new(if must_wait {
-        draft.wait_for_writes().map(|()| RawEvent::default())
+        pending.wait_for_writes().map(|()| RawEvent::default())
     } else {
         RawEvent::of(&consumer)
     }?);
-    Ok((draft.finish(&consumer, &event), event.as_ptr()))
+    Ok((pending.finish(&consumer, &event), event.as_ptr()))
 }
 
 /// One level of an export, after the consumer's stream has been made to wait for its buffers and before its C struct is
 /// made.
-struct Draft<'a> {
+struct PendingExport<'a> {
     array: &'a DeviceArray,
     has_dictionary: bool,
     null_count: usize,
     buffers: Vec<Option<Buffer>>,
-    children: Vec<Draft<'a>>,
+    children: Vec<PendingExport<'a>>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> PendingExport<'a> {
     fn of(array: &'a DeviceArray, consumer: &Stream, ctx: &ExecContext) -> Result<Self> {
         let (layout, null_count) = (Layout::of(array.data_type())?, null_count_on_host(array, ctx)?);
-        let mut own = array.buffers().to_vec();
+        let mut data_buffers = array.buffers().to_vec();
         match layout.extents().first() {
             // The interface requires the one offset that an empty array may have left out.
-            Some(Extent::Offsets(offset)) if own[0].len() < offset.width => {
-                own[0] = BufferMut::zeroed(offset.width, ctx, ctx.temp())?.freeze();
+            Some(Extent::Offsets(offset)) if data_buffers[0].len() < offset.width => {
+                data_buffers[0] = BufferMut::zeroed(offset.width, ctx, ctx.temp())?.freeze();
             }
-            _ if layout == Layout::Views => own.push(sizes(&own[1..], ctx)?),
+            _ if layout == Layout::Views => data_buffers.push(sizes(&data_buffers[1..], ctx)?),
             _ => {}
         }
         let validity = layout.has_validity().then(|| array.validity().filter(|_| null_count > 0).cloned());
-        let buffers: Vec<_> = validity.into_iter().chain(own.into_iter().map(Some)).collect();
+        let buffers: Vec<_> = validity.into_iter().chain(data_buffers.into_iter().map(Some)).collect();
         buffers.iter().flatten().try_for_each(|buffer| buffer.ptr(consumer).map(drop))?;
         let children =
             array.children().iter().map(|child| Self::of(child, consumer, ctx)).collect::<Result<_>>()?;
@@ -145,9 +145,9 @@ impl<'a> Draft<'a> {
         self.children.iter().try_for_each(Self::wait_for_writes)
     }
 
-    fn finish(self, consumer: &Stream, event: &Arc<RawEvent>) -> Node {
+    fn finish(self, consumer: &Stream, event: &Arc<RawEvent>) -> RawArray {
         let Self { array, has_dictionary, null_count, buffers, children } = self;
-        let mut held = Held {
+        let mut private = PrivateData {
             pointers: buffers.iter().map(|buffer| buffer.as_ref().map_or(ptr::null(), pointer_to)).collect(),
             buffers,
             children: children.into_iter().map(|child| child.finish(consumer, event)).collect(),
@@ -157,19 +157,19 @@ impl<'a> Draft<'a> {
             _event: event.clone(),
         };
         let (first, count) =
-            (held.children.as_mut_ptr(), if has_dictionary { 0 } else { held.children.len() });
-        held.child_pointers = (0..count).map(|index| first.wrapping_add(index)).collect();
-        Node {
+            (private.children.as_mut_ptr(), if has_dictionary { 0 } else { private.children.len() });
+        private.child_pointers = (0..count).map(|index| first.wrapping_add(index)).collect();
+        RawArray {
             length: array.len() as i64,
             null_count: null_count as i64,
             offset: array.offset() as i64,
-            n_buffers: held.pointers.len() as i64,
+            n_buffers: private.pointers.len() as i64,
             n_children: count as i64,
-            buffers: held.pointers.as_mut_ptr(),
-            children: if count == 0 { ptr::null_mut() } else { held.child_pointers.as_mut_ptr() },
+            buffers: private.pointers.as_mut_ptr(),
+            children: if count == 0 { ptr::null_mut() } else { private.child_pointers.as_mut_ptr() },
             dictionary: if has_dictionary { first } else { ptr::null_mut() },
             release: Some(RELEASE),
-            private_data: Box::into_raw(Box::new(held)).cast(),
+            private_data: Box::into_raw(Box::new(private)).cast(),
         }
     }
 }
@@ -189,19 +189,19 @@ fn sizes(buffers: &[Buffer], ctx: &ExecContext) -> Result<Buffer> {
 }
 
 /// The callback is held in a static so that it has one address, by which this library recognises its own exports.
-static RELEASE: unsafe extern "C" fn(*mut Node) = release;
+static RELEASE: unsafe extern "C" fn(*mut RawArray) = release;
 
-unsafe extern "C" fn release(node: *mut Node) {
+unsafe extern "C" fn release(node: *mut RawArray) {
     // SAFETY: the consumer calls this once, on a node from `finish`.
-    let held = unsafe {
+    let private = unsafe {
         (*node).release = None;
-        Box::from_raw((*node).private_data.cast::<Held>())
+        Box::from_raw((*node).private_data.cast::<PrivateData>())
     };
     // The drop may run a user's resource, which may panic. Children that were not moved out are released as they drop.
-    _ = panic::catch_unwind(panic::AssertUnwindSafe(|| drop(held)));
+    _ = panic::catch_unwind(panic::AssertUnwindSafe(|| drop(private)));
 }
 
-pub(super) fn is_ours(node: &Node) -> bool {
+pub(super) fn is_own_export(node: &RawArray) -> bool {
     node.release.is_some_and(|release| ptr::fn_addr_eq(release, RELEASE))
 }
 
@@ -210,9 +210,9 @@ pub(super) fn is_ours(node: &Node) -> bool {
 /// # Safety
 ///
 /// The node is live.
-unsafe fn held_by(node: &Node) -> Option<&Held> {
+unsafe fn private_data_of(node: &RawArray) -> Option<&PrivateData> {
     // SAFETY: this library's callback is only ever paired with this private data, which lasts as long as the node.
-    is_ours(node).then(|| unsafe { &*node.private_data.cast::<Held>() })
+    is_own_export(node).then(|| unsafe { &*node.private_data.cast::<PrivateData>() })
 }
 
 /// The buffer behind one of a node's pointers, if this library exported the node.
@@ -220,9 +220,17 @@ unsafe fn held_by(node: &Node) -> Option<&Held> {
 /// # Safety
 ///
 /// The node is live.
-pub(super) unsafe fn own_buffer(node: &Node, index: usize, pointer: *const c_void) -> Option<&Buffer> {
+pub(super) unsafe fn exported_buffer(
+    node: &RawArray,
+    index: usize,
+    pointer: *const c_void,
+) -> Option<&Buffer> {
     // SAFETY: the caller's promise.
-    unsafe { held_by(node) }?.buffers.get(index)?.as_ref().filter(|buffer| pointer_to(buffer) == pointer)
+    unsafe { private_data_of(node) }?
+        .buffers
+        .get(index)?
+        .as_ref()
+        .filter(|buffer| pointer_to(buffer) == pointer)
 }
 
 /// Whether this library exported a node, and `array` has exactly the rows and buffers that were exported.
@@ -230,15 +238,15 @@ pub(super) unsafe fn own_buffer(node: &Node, index: usize, pointer: *const c_voi
 /// # Safety
 ///
 /// The node is live.
-pub(super) unsafe fn is_as_exported(node: &Node, array: &DeviceArray) -> bool {
+pub(super) unsafe fn is_as_exported(node: &RawArray, array: &DeviceArray) -> bool {
     // SAFETY: the caller's promise.
-    unsafe { held_by(node) }.zip(array.known_null_count()).is_some_and(|(held, null_count)| {
+    unsafe { private_data_of(node) }.zip(array.known_null_count()).is_some_and(|(private, null_count)| {
         // A view array has one more buffer in the interface, which holds the sizes of its data buffers.
         let count = array.own_buffers().count()
             + usize::from(Layout::of(array.data_type()).is_ok_and(|layout| layout == Layout::Views));
-        held.shape == shape_of(array, null_count)
-            && held.buffers.iter().flatten().count() == count
-            && held
+        private.shape == shape_of(array, null_count)
+            && private.buffers.iter().flatten().count() == count
+            && private
                 .buffers
                 .iter()
                 .flatten()

@@ -12,11 +12,11 @@ use cuarrow_memory::cuda::RawEvent;
 use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, MemoryKind, Result, check_same_device};
 use smallvec::SmallVec;
 
-use super::array::{ArrowDeviceArray, Node, as_batch};
-use super::export::{is_as_exported, is_ours, own_buffer};
+use super::array::{ArrowDeviceArray, RawArray, as_batch};
+use super::export::{exported_buffer, is_as_exported, is_own_export};
 use crate::array::{DeviceArray, mark_checked, unchecked};
 use crate::batch::DeviceRecordBatch;
-use crate::error::{in_column, invalid, unsigned};
+use crate::error::{in_column, invalid_data, non_negative};
 use crate::layout::{Extent, Layout, check_type, child_types};
 use crate::structure::Parts;
 
@@ -60,7 +60,7 @@ pub unsafe fn with_owner<T: Send + Sync + 'static>(
     array: ArrowDeviceArray,
     wrap: impl FnOnce(ArrowDeviceArray) -> T,
 ) -> ArrowDeviceArray {
-    unsafe extern "C" fn release<T>(node: *mut Node) {
+    unsafe extern "C" fn release<T>(node: *mut RawArray) {
         // SAFETY: the consumer calls this once, with the view that is made below, whose private data is a box of `T`.
         let owner = unsafe {
             (*node).release = None;
@@ -69,10 +69,10 @@ pub unsafe fn with_owner<T: Send + Sync + 'static>(
         drop(owner);
     }
     // This library's own exports are recognised by their callback.
-    if array.array.release.is_none() || is_ours(&array.array) {
+    if array.array.release.is_none() || is_own_export(&array.array) {
         return array;
     }
-    let node = Node { release: None, ..array.array };
+    let node = RawArray { release: None, ..array.array };
     let mut view = ArrowDeviceArray { array: node, ..array };
     view.array.private_data = Box::into_raw(Box::new(wrap(array))).cast();
     view.array.release = Some(release::<T>);
@@ -143,23 +143,25 @@ struct Import<'a> {
 }
 
 impl Import<'_> {
-    fn array(&self, node: &Node, data_type: &DataType) -> Result<DeviceArray> {
+    fn array(&self, node: &RawArray, data_type: &DataType) -> Result<DeviceArray> {
         check_live(node)?;
-        let (layout, len) = (Layout::of(data_type)?, unsigned(node.length, "its length")?);
+        let (layout, len) = (Layout::of(data_type)?, non_negative(node.length, "its length")?);
         // An empty array need have no buffers.
-        let offset = if len == 0 { 0 } else { unsigned(node.offset, "its offset")? };
+        let offset = if len == 0 { 0 } else { non_negative(node.offset, "its offset")? };
         let (rows, extents) = (offset + len, layout.extents());
         let (first, given) =
-            (usize::from(layout.has_validity()), unsigned(node.n_buffers, "its number of buffers")?);
+            (usize::from(layout.has_validity()), non_negative(node.n_buffers, "its number of buffers")?);
         let needed = first + extents.len();
-        let is_right = match layout {
+        let has_right_count = match layout {
             Layout::Views => given > needed,
             // Some producers give a `Null` array one buffer: a null pointer for validity bits.
             Layout::Null => given <= 1,
             _ => given == needed,
         };
-        if !is_right || given > 0 && node.buffers.is_null() {
-            return Err(invalid(format!("{data_type} cannot have {given} buffers, or a null list of them")));
+        if !has_right_count || given > 0 && node.buffers.is_null() {
+            return Err(invalid_data(format!(
+                "{data_type} cannot have {given} buffers, or a null list of them"
+            )));
         }
 
         let has_nulls = first == 1 && node.null_count != 0 && !self.pointer(node, 0).is_null();
@@ -222,12 +224,12 @@ impl Import<'_> {
         Ok(unsafe { Buffer::from_foreign(self.ctx.device(), MemoryKind::Host, address, len, None, copy) })
     }
 
-    fn children(&self, node: &Node, data_type: &DataType) -> Result<Vec<DeviceArray>> {
+    fn children(&self, node: &RawArray, data_type: &DataType) -> Result<Vec<DeviceArray>> {
         let types = child_types(data_type);
         let nodes = match data_type {
             DataType::Dictionary(..) => slice::from_ref(&node.dictionary),
             _ if node.n_children != types.len() as i64 || !types.is_empty() && node.children.is_null() => {
-                return Err(invalid(format!(
+                return Err(invalid_data(format!(
                     "{data_type} cannot have {} children, or a null list of them",
                     node.n_children
                 )));
@@ -236,9 +238,9 @@ impl Import<'_> {
             // SAFETY: the list has `n_children` pointers.
             _ => unsafe { slice::from_raw_parts(node.children, types.len()) },
         };
-        let child = |(index, (&child, child_type)): (usize, (&*mut Node, _))| {
+        let child = |(index, (&child, child_type)): (usize, (&*mut RawArray, _))| {
             // SAFETY: a pointer to a child is valid while the root is live.
-            let child = unsafe { child.as_ref() }.ok_or_else(|| invalid("it is a null pointer"));
+            let child = unsafe { child.as_ref() }.ok_or_else(|| invalid_data("it is a null pointer"));
             child.and_then(|child| self.array(child, child_type)).map_err(|error| match data_type {
                 DataType::Struct(fields) => in_column(&fields[index], error),
                 _ => error.context(format!("child {index}")),
@@ -248,27 +250,27 @@ impl Import<'_> {
     }
 
     /// One of a node's buffer pointers. `index` must be below the node's number of buffers.
-    fn pointer(&self, node: &Node, index: usize) -> *const c_void {
+    fn pointer(&self, node: &RawArray, index: usize) -> *const c_void {
         // SAFETY: the list is not null, and has `n_buffers` pointers.
         unsafe { node.buffers.add(index).read() }
     }
 
-    fn buffer(&self, node: &Node, index: usize, size: impl FnOnce() -> Result<usize>) -> Result<Buffer> {
+    fn buffer(&self, node: &RawArray, index: usize, size: impl FnOnce() -> Result<usize>) -> Result<Buffer> {
         let (pointer, device) = (self.pointer(node, index), self.ctx.device());
         // SAFETY: the node has been checked to be live.
-        if let Some(own) = unsafe { own_buffer(node, index, pointer) } {
+        if let Some(exported) = unsafe { exported_buffer(node, index, pointer) } {
             let elsewhere = || {
                 Error::new(
                     ErrorKind::DeviceMismatch,
-                    format!("buffer {index} is on {}, not {device}", own.device()),
+                    format!("buffer {index} is on {}, not {device}", exported.device()),
                 )
             };
-            return (own.device() == device).then(|| own.clone()).ok_or_else(elsewhere);
+            return (exported.device() == device).then(|| exported.clone()).ok_or_else(elsewhere);
         }
         match (size()?, pointer.expose_provenance()) {
             (0, _) => Ok(Buffer::empty(device)),
             (size, address) if address == 0 || size > (isize::MAX as usize).saturating_sub(address) => {
-                Err(invalid(format!("buffer {index} cannot have {size} bytes at {pointer:p}")))
+                Err(invalid_data(format!("buffer {index} cannot have {size} bytes at {pointer:p}")))
             }
             // SAFETY: by the specification, the buffer has this size, and its writes have finished once the event
             // completes. The root keeps it alive, and the importer has promised that it does not change.
@@ -297,11 +299,11 @@ impl Import<'_> {
             MemoryKind::Host => unsafe { cpu_bytes(buffer) }?,
             _ => buffer.to_host(self.ctx)?.into(),
         };
-        bytes.chunks_exact(width).map(|bytes| unsigned(size(bytes), "the size of its data")).collect()
+        bytes.chunks_exact(width).map(|bytes| non_negative(size(bytes), "the size of its data")).collect()
     }
 }
 
-fn check_live(node: &Node) -> Result<()> {
+fn check_live(node: &RawArray) -> Result<()> {
     node.release
         .map(drop)
         .ok_or_else(|| Error::new(ErrorKind::InvalidArgument, "the array has been released"))

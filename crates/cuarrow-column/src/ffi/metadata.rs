@@ -8,13 +8,13 @@ use std::{mem, ptr, slice};
 use arrow_schema::ffi::FFI_ArrowSchema;
 use cuarrow_memory::Result;
 
-use crate::error::{invalid, unsigned};
+use crate::error::{invalid_data, non_negative};
 use crate::layout::check_depth;
 use crate::metadata::{VALUES_PREFIX, escaped, restored};
 
 /// C's `ArrowSchema`. arrow-rs's `FFI_ArrowSchema` has the same layout, but gives and takes metadata only as text.
 #[repr(C)]
-struct Node {
+struct RawSchema {
     format: *const c_char,
     name: *const c_char,
     metadata: *const u8,
@@ -22,28 +22,28 @@ struct Node {
     n_children: i64,
     children: *mut *mut FFI_ArrowSchema,
     dictionary: *mut FFI_ArrowSchema,
-    release: Option<unsafe extern "C" fn(*mut Node)>,
+    release: Option<unsafe extern "C" fn(*mut RawSchema)>,
     private_data: *mut c_void,
 }
 
 /// A copy of a schema, whose metadata can be changed.
-pub(super) struct Tree {
+pub(super) struct SchemaTree {
     format: CString,
     name: CString,
     flags: i64,
     metadata: Vec<(Vec<u8>, Vec<u8>)>,
-    children: Vec<Tree>,
-    dictionary: Option<Box<Tree>>,
+    children: Vec<SchemaTree>,
+    dictionary: Option<Box<SchemaTree>>,
 }
 
-impl Tree {
+impl SchemaTree {
     /// Copies a live schema, whose root is at `depth`.
     pub(super) fn of(schema: &FFI_ArrowSchema, depth: usize) -> Result<Self> {
         check_depth(depth)?;
         // SAFETY: both are C's `ArrowSchema`.
-        let node = unsafe { &*ptr::from_ref(schema).cast::<Node>() };
-        let count = unsigned(node.n_children, "the schema's number of children")?;
-        let missing = || invalid("the schema lacks a child or a format");
+        let node = unsafe { &*ptr::from_ref(schema).cast::<RawSchema>() };
+        let count = non_negative(node.n_children, "the schema's number of children")?;
+        let missing = || invalid_data("the schema lacks a child or a format");
         if node.format.is_null() || count > 0 && node.children.is_null() {
             return Err(missing());
         }
@@ -51,9 +51,9 @@ impl Tree {
         unsafe {
             let text = |text: *const c_char| match if text.is_null() { c"" } else { CStr::from_ptr(text) } {
                 text if text.to_str().is_ok() => Ok(text.to_owned()),
-                text => {
-                    Err(invalid(format!("the schema has the name or format {text:?}, which is not UTF-8")))
-                }
+                text => Err(invalid_data(format!(
+                    "the schema has the name or format {text:?}, which is not UTF-8"
+                ))),
             };
             let child =
                 |index| Self::of((*node.children.add(index)).as_ref().ok_or_else(missing)?, depth + 1);
@@ -94,8 +94,11 @@ impl Tree {
     /// Undoes [`Self::escape`].
     pub(super) fn restore(&mut self) {
         if let Some(values) = &mut self.dictionary {
-            let own = self.metadata.extract_if(.., |(key, _)| key.starts_with(VALUES_PREFIX.as_bytes()));
-            values.metadata.extend(own.map(|(key, value)| (key[VALUES_PREFIX.len()..].to_vec(), value)));
+            let values_pairs =
+                self.metadata.extract_if(.., |(key, _)| key.starts_with(VALUES_PREFIX.as_bytes()));
+            values
+                .metadata
+                .extend(values_pairs.map(|(key, value)| (key[VALUES_PREFIX.len()..].to_vec(), value)));
             values.restore();
         }
         self.children.iter_mut().for_each(Self::restore);
@@ -111,31 +114,36 @@ impl Tree {
         let (count, has_dictionary) = (children.len(), dictionary.is_some());
         let children = children.into_iter().chain(dictionary.map(|values| *values)).map(Self::into_schema);
         let (children, metadata) = (children.collect::<Result<_>>()?, write_pairs(&metadata)?);
-        let mut held = Held { format, name, metadata, children, pointers: Vec::new() };
-        let first = held.children.as_mut_ptr();
-        held.pointers = (0..count).map(|index| first.wrapping_add(index)).collect();
-        let node = Node {
+        let mut private = PrivateData { format, name, metadata, children, pointers: Vec::new() };
+        let first = private.children.as_mut_ptr();
+        private.pointers = (0..count).map(|index| first.wrapping_add(index)).collect();
+        let node = RawSchema {
             format: ptr::null(),
             name: ptr::null(),
-            metadata: if held.metadata.is_empty() { ptr::null() } else { held.metadata.as_ptr() },
+            metadata: if private.metadata.is_empty() { ptr::null() } else { private.metadata.as_ptr() },
             flags,
             n_children: count as i64,
-            children: if count == 0 { ptr::null_mut() } else { held.pointers.as_mut_ptr() },
+            children: if count == 0 { ptr::null_mut() } else { private.pointers.as_mut_ptr() },
             dictionary: if has_dictionary { first.wrapping_add(count) } else { ptr::null_mut() },
             release: Some(release),
             private_data: ptr::null_mut(),
         };
-        let held = Box::into_raw(Box::new(held));
-        // SAFETY: `held` is live until the node is released. Both are C's `ArrowSchema`, and own it in the same way.
+        let private = Box::into_raw(Box::new(private));
+        // SAFETY: `private` is live until the node is released. Both are C's `ArrowSchema`, and own it in the same way.
         Ok(unsafe {
-            let (format, name) = ((*held).format.as_ptr(), (*held).name.as_ptr());
-            mem::transmute::<Node, FFI_ArrowSchema>(Node { format, name, private_data: held.cast(), ..node })
+            let (format, name) = ((*private).format.as_ptr(), (*private).name.as_ptr());
+            mem::transmute::<RawSchema, FFI_ArrowSchema>(RawSchema {
+                format,
+                name,
+                private_data: private.cast(),
+                ..node
+            })
         })
     }
 }
 
 /// The private data of one exported `ArrowSchema`, which owns all that the struct points to.
-struct Held {
+struct PrivateData {
     format: CString,
     name: CString,
     metadata: Vec<u8>,
@@ -144,12 +152,12 @@ struct Held {
     pointers: Vec<*mut FFI_ArrowSchema>,
 }
 
-unsafe extern "C" fn release(node: *mut Node) {
+unsafe extern "C" fn release(node: *mut RawSchema) {
     // SAFETY: the consumer calls this once, on a node from `into_schema`. Children that were not moved out are released as
     // they drop.
     unsafe {
         (*node).release = None;
-        drop(Box::from_raw((*node).private_data.cast::<Held>()));
+        drop(Box::from_raw((*node).private_data.cast::<PrivateData>()));
     }
 }
 
@@ -164,7 +172,7 @@ unsafe fn read_pairs(mut at: *const u8) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
     // SAFETY: the caller's promise.
     unsafe {
         let number = |at: *const u8| {
-            unsigned(at.cast::<i32>().read_unaligned().into(), "a size in the schema's metadata")
+            non_negative(at.cast::<i32>().read_unaligned().into(), "a size in the schema's metadata")
         };
         let count = number(at)?;
         at = at.add(4);
@@ -180,7 +188,9 @@ unsafe fn read_pairs(mut at: *const u8) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
 /// Encodes metadata as the interface has it. With no pairs, there are no bytes.
 fn write_pairs(pairs: &[(Vec<u8>, Vec<u8>)]) -> Result<Vec<u8>> {
     let number = |len| {
-        i32::try_from(len).map(i32::to_ne_bytes).map_err(|_| invalid("an item of metadata has over 2 GiB"))
+        i32::try_from(len)
+            .map(i32::to_ne_bytes)
+            .map_err(|_| invalid_data("an item of metadata has over 2 GiB"))
     };
     let mut bytes = if pairs.is_empty() { Vec::new() } else { number(pairs.len())?.into() };
     for text in pairs.iter().flat_map(|(key, value)| [key, value]) {

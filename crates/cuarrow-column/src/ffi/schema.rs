@@ -6,9 +6,9 @@ use arrow_schema::ffi::FFI_ArrowSchema;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use super::metadata::Tree;
+use super::metadata::SchemaTree;
 use crate::arrow_rs::catch_panic;
-use crate::error::invalid;
+use crate::error::invalid_data;
 use crate::layout::check_type;
 
 /// Copies a C schema into a field, and checks that arrays of its type can exist. The caller still owns `schema`. Fails
@@ -17,13 +17,14 @@ pub fn import_field(schema: &FFI_ArrowSchema) -> Result<Field> {
     if schema.release().is_none() {
         return Err(Error::new(ErrorKind::InvalidArgument, "the schema has been released"));
     }
-    let mut tree = Tree::of(schema, 1)?;
+    let mut tree = SchemaTree::of(schema, 1)?;
     tree.escape();
     let schema = tree.into_schema()?;
     // arrow-rs panics if a type has fewer children than its format needs.
-    let read =
-        || Field::try_from(&schema).map_err(|cause| invalid("the schema cannot be read").with_source(cause));
-    let field = catch_panic(read).map_err(|_| invalid("the schema lacks a child or a format"))??;
+    let read = || {
+        Field::try_from(&schema).map_err(|cause| invalid_data("the schema cannot be read").with_source(cause))
+    };
+    let field = catch_panic(read).map_err(|_| invalid_data("the schema lacks a child or a format"))??;
     check_type(field.data_type()).map(|()| field)
 }
 
@@ -33,7 +34,7 @@ pub fn export_field(field: &Field) -> Result<FFI_ArrowSchema> {
         Error::new(ErrorKind::Unsupported, "the type cannot be exported").with_source(cause)
     })?;
     // A batch adds a level to its columns' types.
-    let mut tree = Tree::of(&escaped, 0)?;
+    let mut tree = SchemaTree::of(&escaped, 0)?;
     tree.restore();
     tree.into_schema()
 }

@@ -151,7 +151,7 @@ pub unsafe trait AnyStream: Send {
     fn field(&mut self) -> Result<Field> {
         let ((stream, callbacks), mut schema) = (self.parts(), FFI_ArrowSchema::empty());
         // SAFETY: the stream is live, and the schema is there to be filled in.
-        unsafe { callbacks.check(stream, callbacks.live(callbacks.get_schema)?(stream, &mut schema)) }?;
+        unsafe { callbacks.check(stream, callbacks.if_live(callbacks.get_schema)?(stream, &mut schema)) }?;
         import_field(&schema)
     }
 
@@ -160,7 +160,7 @@ pub unsafe trait AnyStream: Send {
     fn next_array(&mut self) -> Result<Option<ArrowDeviceArray>> {
         let ((stream, callbacks), mut array) = (self.parts(), ArrowDeviceArray::empty());
         // SAFETY: the stream is live, and the array is there to be filled in.
-        unsafe { callbacks.check(stream, callbacks.live(callbacks.get_next)?(stream, &mut array)) }?;
+        unsafe { callbacks.check(stream, callbacks.if_live(callbacks.get_next)?(stream, &mut array)) }?;
         Ok(array.array.release.is_some().then_some(array))
     }
 }
@@ -190,7 +190,7 @@ any_stream!(ArrowDeviceArrayStream.callbacks);
 any_stream!(ArrowArrayStream.0);
 
 /// The `errno` value by which the interface reports each kind of error. Any other kind is `EIO`.
-const CODES: [(c_int, ErrorKind); 9] = [
+const ERROR_CODES: [(c_int, ErrorKind); 9] = [
     (libc::EINVAL, ErrorKind::InvalidData),
     (libc::EINVAL, ErrorKind::InvalidArgument),
     (libc::ENOMEM, ErrorKind::OutOfMemory),
@@ -203,7 +203,7 @@ const CODES: [(c_int, ErrorKind); 9] = [
 ];
 
 impl Callbacks {
-    fn live<F>(&self, callback: Option<F>) -> Result<F> {
+    fn if_live<F>(&self, callback: Option<F>) -> Result<F> {
         self.release
             .and(callback)
             .ok_or_else(|| Error::new(ErrorKind::InvalidArgument, "the stream has been released"))
@@ -223,7 +223,8 @@ impl Callbacks {
             let text = self.get_last_error.map(|get| get(stream)).filter(|text| !text.is_null());
             text.map(|text| CStr::from_ptr(text).to_string_lossy().into_owned())
         };
-        let kind = CODES.iter().find(|(known, _)| *known == code).map_or(ErrorKind::Io, |(_, kind)| *kind);
+        let kind =
+            ERROR_CODES.iter().find(|(known, _)| *known == code).map_or(ErrorKind::Io, |(_, kind)| *kind);
         Err(Error::new(kind, text.unwrap_or_else(|| io::Error::from_raw_os_error(code).to_string()))
             .context("the stream failed"))
     }
@@ -280,7 +281,7 @@ impl Producer {
     /// # Safety
     ///
     /// `out` can be written.
-    unsafe fn answer<T>(&mut self, out: *mut T, work: impl FnOnce(&mut Self) -> Result<T>) -> c_int {
+    unsafe fn run_callback<T>(&mut self, out: *mut T, work: impl FnOnce(&mut Self) -> Result<T>) -> c_int {
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| work(self)));
         match outcome.unwrap_or_else(|_| Err(Error::new(ErrorKind::Aborted, "its producer panicked"))) {
             Ok(value) => {
@@ -290,7 +291,10 @@ impl Producer {
             }
             Err(error) => {
                 self.error = CString::new(error.to_string().replace('\0', "\\0")).ok();
-                CODES.iter().find(|(_, kind)| *kind == error.kind()).map_or(libc::EIO, |(code, _)| *code)
+                ERROR_CODES
+                    .iter()
+                    .find(|(_, kind)| *kind == error.kind())
+                    .map_or(libc::EIO, |(code, _)| *code)
             }
         }
     }
@@ -301,7 +305,7 @@ unsafe extern "C" fn get_schema<const ON_DEVICE: bool>(
     out: *mut FFI_ArrowSchema,
 ) -> c_int {
     // SAFETY: the consumer passes the stream that has this callback, and a place for the result.
-    unsafe { Producer::of::<ON_DEVICE>(stream).answer(out, |producer| export_field(&producer.field)) }
+    unsafe { Producer::of::<ON_DEVICE>(stream).run_callback(out, |producer| export_field(&producer.field)) }
 }
 
 unsafe extern "C-unwind" fn get_next<const ON_DEVICE: bool>(
@@ -312,8 +316,8 @@ unsafe extern "C-unwind" fn get_next<const ON_DEVICE: bool>(
     unsafe {
         let producer = Producer::of::<ON_DEVICE>(stream);
         match ON_DEVICE {
-            true => producer.answer(out, |producer| (producer.next)()),
-            false => producer.answer(out.cast(), |producer| (producer.next)().map(|next| next.array)),
+            true => producer.run_callback(out, |producer| (producer.next)()),
+            false => producer.run_callback(out.cast(), |producer| (producer.next)().map(|next| next.array)),
         }
     }
 }

@@ -10,22 +10,22 @@ use cuarrow_memory::{Buffer, Device, ExecContext, Resource, Result};
 use super::array::ArrowDeviceArray;
 use super::import::{cpu_bytes, import};
 use crate::array::DeviceArray;
-use crate::error::{invalid, unsigned};
-use crate::transfer::{self, Dictionaries, Failure, Landing, Uploaded};
+use crate::error::{invalid_data, non_negative};
+use crate::transfer::{self, Destination, DownloadedDictionaries, TransferError, UploadedDictionaries};
 
 /// A large table is validated in this many steps, and each step is uploaded while the next is validated.
-const STEPS: usize = 4;
+const MAX_STEPS: usize = 4;
 /// A step of fewer bytes would not keep all the threads busy.
-const SMALLEST_STEP: usize = 384 << 20;
+const MIN_STEP_BYTES: usize = 384 << 20;
 /// Importing a chunk takes about as long as reading this many bytes.
-const COST_OF_A_CHUNK: usize = 64 << 10;
+const CHUNK_OVERHEAD_BYTES: usize = 64 << 10;
 
 /// Reads and uploads a stream's arrays in turn. A dictionary that consecutive arrays share is validated once and
 /// uploaded once, so the last array's dictionaries stay alive until the next call.
 #[derive(Debug, Default)]
 pub struct Uploader {
-    validated: Dictionaries,
-    uploaded: Uploaded,
+    validated: DownloadedDictionaries,
+    uploaded: UploadedDictionaries,
 }
 
 impl Uploader {
@@ -82,31 +82,31 @@ pub unsafe fn upload_all(
         (chunks.into_iter().map(Arc::new).collect(), ExecContext::for_thread(&Device::host())?);
     // SAFETY: the caller's promise.
     let import = |root: &Arc<ArrowDeviceArray>| unsafe { import(root.clone(), field.data_type(), &host) };
-    let mut lens = roots.iter().map(|root| unsigned(root.array.length, "its length"));
+    let mut lens = roots.iter().map(|root| non_negative(root.array.length, "its length"));
     let rows = lens.try_fold(0, |rows, len| {
-        len?.checked_add(rows).ok_or_else(|| invalid("the chunks have 2^64 rows or more"))
+        len?.checked_add(rows).ok_or_else(|| invalid_data("the chunks have 2^64 rows or more"))
     })?;
     // The total size is estimated from the middle chunk.
     let middle = roots.get(roots.len() / 2).filter(|_| roots.len() > 1).map(import).transpose()?;
     let bytes = middle.map_or(0, |chunk| chunk.size_of_buffers()).saturating_mul(roots.len());
-    let steps = roots.chunks(roots.len().div_ceil((bytes / SMALLEST_STEP).clamp(1, STEPS)).max(1));
+    let steps = roots.chunks(roots.len().div_ceil((bytes / MIN_STEP_BYTES).clamp(1, MAX_STEPS)).max(1));
 
     // Each core takes consecutive chunks, so it validates a dictionary that they share only once.
-    let (mut dictionaries, mut valid) = (vec![Dictionaries::new(); core_count()], Vec::new());
+    let (mut dictionaries, mut valid) = (vec![DownloadedDictionaries::new(); core_count()], Vec::new());
     let validate_run = |(run, dictionaries): (&[_], &mut _)| {
         // SAFETY: an import onto the host device succeeds only for CPU memory.
         unsafe { validate(&run.iter().map(import).collect::<Result<Vec<_>>>()?, dictionaries) }
     };
     let steps = steps.map(|step| {
         let runs = step.chunks(step.len().div_ceil(dictionaries.len())).zip(&mut dictionaries);
-        let runs = map_on_cores(runs, bytes.max(step.len() * COST_OF_A_CHUNK), validate_run);
+        let runs = map_on_cores(runs, bytes.max(step.len() * CHUNK_OVERHEAD_BYTES), validate_run);
         let chunks = runs.into_iter().collect::<Result<Vec<_>>>()?.concat();
         valid.extend_from_slice(&chunks);
         Ok(chunks)
     });
     let array = transfer::upload_in_steps(field, rows, steps, ctx, out);
     // Chunks of views have thousands of buffers each, so even dropping them is worth doing on all cores.
-    map_on_cores(valid, roots.len() * COST_OF_A_CHUNK, drop);
+    map_on_cores(valid, roots.len() * CHUNK_OVERHEAD_BYTES, drop);
     array
 }
 
@@ -115,8 +115,11 @@ pub unsafe fn upload_all(
 /// # Safety
 ///
 /// The arrays were imported from CPU memory.
-unsafe fn validate(arrays: &[DeviceArray], dictionaries: &mut Dictionaries) -> Result<Vec<ArrayRef>> {
+unsafe fn validate(
+    arrays: &[DeviceArray],
+    dictionaries: &mut DownloadedDictionaries,
+) -> Result<Vec<ArrayRef>> {
     // SAFETY: the caller's promise.
-    let present = |buffer: &Buffer| unsafe { cpu_bytes(buffer) };
-    transfer::download(arrays, dictionaries, Landing::InPlace(&present)).map_err(Failure::into_error)
+    let wrap = |buffer: &Buffer| unsafe { cpu_bytes(buffer) };
+    transfer::download(arrays, dictionaries, Destination::InPlace(&wrap)).map_err(TransferError::into_error)
 }

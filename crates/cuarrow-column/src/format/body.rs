@@ -9,13 +9,13 @@ use cuarrow_memory::transfer::{upload, upload_joined};
 use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::input::Body;
-use crate::error::invalid;
+use crate::error::invalid_data;
 
 /// In place of a compressed buffer's size, this value says that the buffer was not compressed.
 const NOT_COMPRESSED: i64 = -1;
 
 /// A buffer to load: its position among the message's buffers, and its range of bytes in the body.
-pub(super) type Wanted = (usize, Range<usize>);
+pub(super) type WantedBuffer = (usize, Range<usize>);
 
 /// How a message's buffers are compressed. Arrow 0.17 named the codec in the message's custom metadata.
 pub(super) fn codec_of(
@@ -49,8 +49,8 @@ pub(super) fn codec_of(
 /// being skipped.
 pub(super) fn load(
     body: Body<'_>,
-    wanted: &[Wanted],
-    is_all: bool,
+    wanted: &[WantedBuffer],
+    has_all_columns: bool,
     compression: Option<fb::CompressionType>,
     ctx: &ExecContext,
     out: &Resource,
@@ -65,18 +65,20 @@ pub(super) fn load(
                 "it is compressed with {compression:?}, which only the host can undo: read it from there"
             ),
         )),
-        (Body::Host(body), None) if is_all => slices(&upload(&[body], ctx, out)?[0]),
+        (Body::Host(body), None) if has_all_columns => slices(&upload(&[body], ctx, out)?[0]),
         (Body::Host(body), None) => {
             upload_joined(&wanted.iter().map(|(_, bytes)| &body[bytes.clone()]).collect::<Vec<_>>(), ctx, out)
         }
         (Body::Host(body), Some(compression)) => {
-            let mut inflater = Inflater::new(compression, ctx.device(), out);
-            let inflate = |(index, bytes): &Wanted| {
-                inflater.add(&body[bytes.clone()]).map_err(|error| error.context(format!("buffer {index}")))
+            let mut decompressor = Decompressor::new(compression, ctx.device(), out);
+            let decompress = |(index, bytes): &WantedBuffer| {
+                decompressor
+                    .add(&body[bytes.clone()])
+                    .map_err(|error| error.context(format!("buffer {index}")))
             };
-            let places = wanted.iter().map(inflate).collect::<Result<Vec<_>>>()?;
+            let places = wanted.iter().map(decompress).collect::<Result<Vec<_>>>()?;
             upload_joined(
-                &places.into_iter().map(|place| &inflater.bytes[place]).collect::<Vec<_>>(),
+                &places.into_iter().map(|place| &decompressor.bytes[place]).collect::<Vec<_>>(),
                 ctx,
                 out,
             )
@@ -85,40 +87,40 @@ pub(super) fn load(
 }
 
 /// Decompresses buffers, one after another.
-struct Inflater {
+struct Decompressor {
     /// None for LZ4.
     zstd: Option<zstd::zstd_safe::DCtx<'static>>,
     bytes: Vec<u8>,
     /// The most bytes that could be uploaded afterwards.
-    room: usize,
+    max_bytes: usize,
 }
 
-impl Inflater {
+impl Decompressor {
     fn new(codec: fb::CompressionType, device: &Device, out: &Resource) -> Self {
         let zstd = (codec == fb::CompressionType::ZSTD).then(zstd::zstd_safe::DCtx::create);
         let limit = out.report().and_then(|report| report.limit_bytes);
-        Self { zstd, bytes: Vec::new(), room: limit.unwrap_or(usize::MAX).min(device.total_memory()) }
+        Self { zstd, bytes: Vec::new(), max_bytes: limit.unwrap_or(usize::MAX).min(device.total_memory()) }
     }
 
     /// Decompresses a buffer, and returns its range in `bytes`. Memory grows with the bytes that come out, not with the
     /// size that the buffer claims.
     fn add(&mut self, buffer: &[u8]) -> Result<Range<usize>> {
         let start = self.bytes.len();
-        let (claim, compressed) = match buffer.split_first_chunk() {
-            Some((claim, compressed)) => (i64::from_le_bytes(*claim), compressed),
+        let (claimed, compressed) = match buffer.split_first_chunk() {
+            Some((claimed, compressed)) => (i64::from_le_bytes(*claimed), compressed),
             None if buffer.is_empty() => (0, buffer),
-            None => return Err(invalid("it is too short to state its size")),
+            None => return Err(invalid_data("it is too short to state its size")),
         };
-        if claim == NOT_COMPRESSED {
+        if claimed == NOT_COMPRESSED {
             self.bytes.extend_from_slice(compressed);
-        } else if claim != 0 {
-            let claim =
-                usize::try_from(claim).map_err(|_| invalid(format!("it claims to hold {claim} bytes")))?;
-            if claim > self.room.saturating_sub(start) {
+        } else if claimed != 0 {
+            let claimed = usize::try_from(claimed)
+                .map_err(|_| invalid_data(format!("it claims to hold {claimed} bytes")))?;
+            if claimed > self.max_bytes.saturating_sub(start) {
                 let message = format!(
                     "it claims to hold {}, and the batch has room for {}",
-                    Size(claim),
-                    Size(self.room)
+                    Size(claimed),
+                    Size(self.max_bytes)
                 );
                 return Err(Error::new(ErrorKind::OutOfMemory, message));
             }
@@ -127,34 +129,39 @@ impl Inflater {
                 self.zstd.as_ref().and_then(|_| zstd::zstd_safe::get_frame_content_size(compressed).ok()?);
             let is_one_frame =
                 || zstd::zstd_safe::find_frame_compressed_size(compressed) == Ok(compressed.len());
-            if let Some(stated) = stated.filter(|&stated| stated != claim as u64 && is_one_frame()) {
-                return Err(invalid(format!(
+            if let Some(stated) = stated.filter(|&stated| stated != claimed as u64 && is_one_frame()) {
+                return Err(invalid_data(format!(
                     "it claims to hold {} bytes, and holds {}",
-                    Count(claim),
+                    Count(claimed),
                     Count(stated as usize)
                 )));
             }
             let found =
-                self.decompress(compressed, claim as u64 + 1).map_err(|cause| match cause.kind() {
+                self.decompress(compressed, claimed as u64 + 1).map_err(|cause| match cause.kind() {
                     io::ErrorKind::OutOfMemory => {
                         Error::new(ErrorKind::OutOfMemory, "the host cannot hold it")
                     }
-                    _ => invalid("it cannot be decompressed").with_source(cause),
+                    _ => invalid_data("it cannot be decompressed").with_source(cause),
                 })?;
-            if found != claim {
-                let found = if found > claim { "more".into() } else { Count(found).to_string() };
-                return Err(invalid(format!("it claims to hold {} bytes, and holds {found}", Count(claim))));
+            if found != claimed {
+                let found = if found > claimed { "more".into() } else { Count(found).to_string() };
+                return Err(invalid_data(format!(
+                    "it claims to hold {} bytes, and holds {found}",
+                    Count(claimed)
+                )));
             }
         }
         Ok(start..self.bytes.len())
     }
 
-    fn decompress(&mut self, compressed: &[u8], most: u64) -> io::Result<usize> {
+    fn decompress(&mut self, compressed: &[u8], max_bytes: u64) -> io::Result<usize> {
         match &mut self.zstd {
             Some(context) => {
-                zstd::Decoder::with_context(compressed, context).take(most).read_to_end(&mut self.bytes)
+                zstd::Decoder::with_context(compressed, context).take(max_bytes).read_to_end(&mut self.bytes)
             }
-            None => lz4_flex::frame::FrameDecoder::new(compressed).take(most).read_to_end(&mut self.bytes),
+            None => {
+                lz4_flex::frame::FrameDecoder::new(compressed).take(max_bytes).read_to_end(&mut self.bytes)
+            }
         }
     }
 }

@@ -6,28 +6,32 @@ use std::collections::hash_map::Entry;
 use arrow_schema::DataType;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
-use super::schema::Shape;
+use super::schema::TypeWithIds;
 use crate::array::DeviceArray;
 use crate::dictionary::concat_dictionaries;
-use crate::error::invalid;
+use crate::error::invalid_data;
 use crate::layout::{Layout, child_types};
 
 /// By id, each dictionary in a schema: the type of its values, and whether a column that is being read uses it.
-pub(super) type Declared = HashMap<i64, (Shape, bool)>;
+pub(super) type DeclaredDictionaries = HashMap<i64, (TypeWithIds, bool)>;
 
 /// Adds the dictionaries in a column's type to `declared`.
-pub(super) fn declare(shape: &Shape, is_used: bool, declared: &mut Declared) -> Result<()> {
-    if let Some(id) = shape.id {
-        let (values, used) = declared.entry(id).or_insert_with(|| (shape.children[0].clone(), false));
-        if values.data_type != shape.children[0].data_type {
-            return Err(invalid(format!(
+pub(super) fn declare(
+    column_type: &TypeWithIds,
+    is_used: bool,
+    declared: &mut DeclaredDictionaries,
+) -> Result<()> {
+    if let Some(id) = column_type.id {
+        let (values, used) = declared.entry(id).or_insert_with(|| (column_type.children[0].clone(), false));
+        if values.data_type != column_type.children[0].data_type {
+            return Err(invalid_data(format!(
                 "dictionary {id} is both {} and {}",
-                values.data_type, shape.children[0].data_type
+                values.data_type, column_type.children[0].data_type
             )));
         }
         *used |= is_used;
     }
-    shape.children.iter().try_for_each(|child| declare(child, is_used, declared))
+    column_type.children.iter().try_for_each(|child| declare(child, is_used, declared))
 }
 
 pub(super) struct Dictionaries {
@@ -57,7 +61,7 @@ impl Dictionaries {
     ) -> Result<()> {
         let parts = self.parts.entry(id).or_default();
         if !is_delta && !may_replace && !parts.is_empty() {
-            return Err(invalid("it is defined twice, which only a stream may do"));
+            return Err(invalid_data("it is defined twice, which only a stream may do"));
         }
         parts.truncate(if is_delta { usize::MAX } else { 0 });
         parts.push(values);
@@ -81,7 +85,7 @@ impl Dictionaries {
                 Entry::Occupied(made) => made.get().clone(),
                 Entry::Vacant(place) => place.insert(empty(data_type, &self.ctx)?).clone(),
             }),
-            None => Err(invalid(format!("dictionary {id} has not been defined"))),
+            None => Err(invalid_data(format!("dictionary {id} has not been defined"))),
         }
     }
 }

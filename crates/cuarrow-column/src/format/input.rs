@@ -6,7 +6,7 @@ use bytes::Bytes;
 use cuarrow_base::Count;
 use cuarrow_memory::{Buffer, ExecContext, IoContext, Result};
 
-use crate::error::invalid;
+use crate::error::invalid_data;
 
 pub(super) trait ReadAndSeek: Read + Seek + Send {}
 impl<T: Read + Seek + Send> ReadAndSeek for T {}
@@ -62,44 +62,46 @@ impl<'a> Input<'a> {
     }
 
     /// The next `max_len` bytes, or as many as there are. Memory grows with the bytes that exist, not with `max_len`.
-    pub(super) fn up_to(&mut self, most: usize, ctx: &ExecContext) -> Result<&[u8]> {
-        let (start, most) = (self.position, self.len.map_or(most, |len| most.min(len - self.position)));
+    pub(super) fn read_up_to(&mut self, max_len: usize, ctx: &ExecContext) -> Result<&[u8]> {
+        let (start, max_len) =
+            (self.position, self.len.map_or(max_len, |len| max_len.min(len - self.position)));
         self.scratch.clear();
         let reader: &mut dyn Read = match &mut self.source {
             Source::Stream(reader) => reader,
             Source::Seekable(reader, _) => {
                 // If the reservation fails, the read below fails too, and reports it.
-                _ = self.scratch.try_reserve_exact(most);
+                _ = self.scratch.try_reserve_exact(max_len);
                 reader
             }
             Source::Host(bytes) => {
-                self.position += most;
-                return Ok(&bytes[start..start + most]);
+                self.position += max_len;
+                return Ok(&bytes[start..start + max_len]);
             }
             Source::Device(buffer) => {
-                (self.scratch, self.position) = (buffer.slice(start, most)?.to_host(ctx)?, start + most);
+                (self.scratch, self.position) =
+                    (buffer.slice(start, max_len)?.to_host(ctx)?, start + max_len);
                 return Ok(&self.scratch);
             }
         };
-        self.position += reader.take(most as u64).read_to_end(&mut self.scratch).or_io("cannot read")?;
+        self.position += reader.take(max_len as u64).read_to_end(&mut self.scratch).or_io("cannot read")?;
         Ok(&self.scratch)
     }
 
     /// The next `len` bytes. If there are fewer, the error calls them `what`.
-    pub(super) fn exactly(&mut self, len: usize, what: &str, ctx: &ExecContext) -> Result<&[u8]> {
+    pub(super) fn read_exactly(&mut self, len: usize, what: &str, ctx: &ExecContext) -> Result<&[u8]> {
         self.check_left(len, what)?;
-        let bytes = self.up_to(len, ctx)?;
+        let bytes = self.read_up_to(len, ctx)?;
         check_enough(len, bytes.len(), what).map(|()| bytes)
     }
 
-    /// As [`Self::exactly`], but bytes on a device stay there.
+    /// As [`Self::read_exactly`], but bytes on a device stay there.
     pub(super) fn body(&mut self, len: usize, ctx: &ExecContext) -> Result<Body<'_>> {
         self.check_left(len, "its body")?;
         if let Source::Device(buffer) = &self.source {
             self.position += len;
             return buffer.slice(self.position - len, len).map(Body::Device);
         }
-        self.exactly(len, "its body", ctx).map(Body::Host)
+        self.read_exactly(len, "its body", ctx).map(Body::Host)
     }
 
     fn check_left(&self, len: usize, what: &str) -> Result<()> {
@@ -111,7 +113,7 @@ pub(super) fn check_enough(needed: usize, left: usize, what: &str) -> Result<()>
     if needed <= left {
         return Ok(());
     }
-    Err(invalid(format!(
+    Err(invalid_data(format!(
         "it is cut short: {what} should have {} bytes, and {} are left",
         Count(needed),
         Count(left)

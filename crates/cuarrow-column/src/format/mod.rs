@@ -7,14 +7,14 @@ mod body;
 mod decode;
 mod dictionaries;
 mod framing;
-mod held;
+mod holding_writer;
 mod input;
 mod pairs;
 mod reader;
 mod schema;
 mod writer;
 
-pub use held::HoldingWriter;
+pub use holding_writer::HoldingWriter;
 pub use reader::{IpcReader, IpcReaderBuilder};
 pub use schema::{check_encodable, decode_schema, decode_schema_message};
 pub use writer::{IpcWriter, encode_schema_message};

@@ -21,7 +21,7 @@ const SCHEMA_HEADER: u8 = 1;
 /// Replaces each pair that is not UTF-8 with its [`escaped`] form. Malformed bytes are left for the verifier to report.
 pub(super) fn escape_pairs(bytes: &mut Vec<u8>, root: Table) {
     // Pairs may share a string, so a small buffer could otherwise stand for any amount of text.
-    let mut budget = most_apparent_size(bytes.len());
+    let mut budget = max_apparent_size(bytes.len());
     for slots in find_pairs(bytes, root) {
         let [Some(key), Some(value)] = slots.map(|slot| string(bytes, slot)) else { continue };
         let Some(left) = budget.checked_sub(2 * (key.len() + value.len())) else { return };
@@ -121,6 +121,6 @@ fn string(bytes: &[u8], slot: usize) -> Option<Range<usize>> {
 
 /// The most bytes that a FlatBuffer of this length may expand to, if shared strings and tables count each time that
 /// they are used. Polars writes an Enum's categories once, for all the columns that have them.
-pub(super) fn most_apparent_size(len: usize) -> usize {
+pub(super) fn max_apparent_size(len: usize) -> usize {
     (16 * len).max((8192 * len).min(256 << 20))
 }

@@ -11,13 +11,13 @@ use bytes::Bytes;
 use cuarrow_base::Count;
 use cuarrow_memory::{Buffer, Error, ErrorKind, ExecContext, Resource, Result};
 
-use super::decode::Walk;
-use super::dictionaries::{Declared, Dictionaries, declare};
+use super::decode::MessageWalk;
+use super::dictionaries::{DeclaredDictionaries, Dictionaries, declare};
 use super::framing::Messages;
 use super::input::{Input, Source};
-use super::schema::{Shape, check_encodable, metadata_of, schema_of, verify_footer, verify_message};
+use super::schema::{TypeWithIds, check_encodable, metadata_of, schema_of, verify_footer, verify_message};
 use crate::batch::DeviceRecordBatch;
-use crate::error::{in_column, invalid, unsigned};
+use crate::error::{in_column, invalid_data, non_negative};
 
 /// Reads Arrow's IPC format, as a stream or a file (which is also Feather V2), straight onto a device.
 ///
@@ -45,15 +45,15 @@ use crate::error::{in_column, invalid, unsigned};
 pub struct IpcReader<'a> {
     messages: Messages<'a>,
     /// The first message, if it was not a schema.
-    ahead: Option<Vec<u8>>,
+    peeked: Option<Vec<u8>>,
     has_ended: bool,
     /// The schema of all the columns, including those that are not read.
-    whole: SchemaRef,
+    full_schema: SchemaRef,
     schema: SchemaRef,
     /// The type of each column, and whether the column is read.
-    shapes: Vec<(Shape, bool)>,
+    column_types: Vec<(TypeWithIds, bool)>,
     columns: Vec<usize>,
-    declared: Declared,
+    declared: DeclaredDictionaries,
     dictionaries: Dictionaries,
     batch_metadata: HashMap<String, String>,
     ctx: ExecContext,
@@ -127,38 +127,38 @@ impl IpcReaderBuilder {
 
     fn open<'a>(self, source: Source<'a>, ctx: &ExecContext, out: &Resource) -> Result<IpcReader<'a>> {
         let (mut messages, footer) = Messages::open(Input::new(source)?, ctx)?;
-        let mut ahead = None;
+        let mut peeked = None;
         let found = match &footer {
-            Some(footer) => {
-                described(verify_footer(footer)?.schema()).map_err(|error| error.context("the footer"))?
-            }
-            None => {
-                first_schema(&mut messages, &mut ahead, ctx).map_err(|error| at(messages.start, error))?
-            }
+            Some(footer) => schema_with_ids(verify_footer(footer)?.schema())
+                .map_err(|error| error.context("the footer"))?,
+            None => first_schema(&mut messages, &mut peeked, ctx)
+                .map_err(|error| in_message(messages.start, error))?,
         };
-        let (whole, shapes) = match (found, self.schema) {
+        let (full_schema, column_types) = match (found, self.schema) {
             (Some((found, _)), Some(given)) if !have_same_types(&found, &given) => {
                 return Err(Error::new(
                     ErrorKind::InvalidArgument,
                     "the bytes have a schema of other types than the one given",
                 ));
             }
-            (Some((found, shapes)), _) => (Arc::new(found), shapes),
+            (Some((found, column_types)), _) => (Arc::new(found), column_types),
             (None, Some(given)) => {
-                check_encodable(&given).map(|()| (given.clone(), Shape::of(&given, None)))?
+                check_encodable(&given).map(|()| (given.clone(), TypeWithIds::of(&given, None)))?
             }
-            (None, None) => return Err(invalid("the bytes do not start with a schema, and none was given")),
+            (None, None) => {
+                return Err(invalid_data("the bytes do not start with a schema, and none was given"));
+            }
         };
 
         let mut reader = IpcReader {
-            has_ended: footer.is_none() && ahead.as_ref().is_some_and(Vec::is_empty),
+            has_ended: footer.is_none() && peeked.as_ref().is_some_and(Vec::is_empty),
             messages,
-            ahead,
-            schema: whole.clone(),
-            whole,
-            columns: (0..shapes.len()).collect(),
-            shapes: shapes.into_iter().map(|shape| (shape, true)).collect(),
-            declared: Declared::new(),
+            peeked,
+            schema: full_schema.clone(),
+            full_schema,
+            columns: (0..column_types.len()).collect(),
+            column_types: column_types.into_iter().map(|column_type| (column_type, true)).collect(),
+            declared: DeclaredDictionaries::new(),
             dictionaries: Dictionaries::new(ctx, out),
             batch_metadata: HashMap::new(),
             ctx: ctx.clone(),
@@ -186,10 +186,12 @@ impl IpcReader<'_> {
             Error::new(ErrorKind::InvalidArgument, "cannot pick the columns").with_source(cause)
         })?);
         self.columns = positions.iter().map(|&position| self.columns[position]).collect();
-        self.shapes.iter_mut().for_each(|(_, is_read)| *is_read = false);
-        self.columns.iter().for_each(|&column| self.shapes[column].1 = true);
+        self.column_types.iter_mut().for_each(|(_, is_read)| *is_read = false);
+        self.columns.iter().for_each(|&column| self.column_types[column].1 = true);
         self.declared.clear();
-        self.shapes.iter().try_for_each(|(shape, is_read)| declare(shape, *is_read, &mut self.declared))
+        self.column_types
+            .iter()
+            .try_for_each(|(column_type, is_read)| declare(column_type, *is_read, &mut self.declared))
     }
 
     /// The offset in the input that the reader has reached.
@@ -209,11 +211,11 @@ impl IpcReader<'_> {
 
     fn next_batch(&mut self) -> Result<Option<DeviceRecordBatch>> {
         while let Some(metadata) =
-            self.ahead.take().map_or_else(|| self.messages.next(&self.ctx), |first| Ok(Some(first)))?
+            self.peeked.take().map_or_else(|| self.messages.next(&self.ctx), |first| Ok(Some(first)))?
         {
             let message = message_of(&metadata)?;
-            let body_len = unsigned(message.bodyLength(), "its body's length")?;
-            let walk = |batch| Walk::new(message, batch, body_len);
+            let body_len = non_negative(message.bodyLength(), "its body's length")?;
+            let walk = |batch| MessageWalk::new(message, batch, body_len);
             if let Some(batch) = message.header_as_record_batch() {
                 self.batch_metadata = metadata_of(message.custom_metadata());
                 return self.batch(walk(batch), body_len).map(Some);
@@ -222,7 +224,7 @@ impl IpcReader<'_> {
             let Some((dictionary, values)) =
                 dictionary.and_then(|dictionary| Some((dictionary, dictionary.data()?)))
             else {
-                return Err(invalid(format!(
+                return Err(invalid_data(format!(
                     "it is a {:?}, not a batch or a dictionary",
                     message.header_type()
                 )));
@@ -234,11 +236,15 @@ impl IpcReader<'_> {
         Ok(None)
     }
 
-    fn batch(&mut self, mut walk: Walk<'_>, body_len: usize) -> Result<DeviceRecordBatch> {
-        let (fields, rows) = (self.whole.fields(), walk.rows()?);
-        walk.expect(self.shapes.iter().map(|(shape, _)| shape));
-        let nodes = self.shapes.iter().zip(fields).map(|((shape, is_read), field)| {
-            let node = if *is_read { walk.column(shape).map(Some) } else { walk.skip(shape).map(|()| None) };
+    fn batch(&mut self, mut walk: MessageWalk<'_>, body_len: usize) -> Result<DeviceRecordBatch> {
+        let (fields, rows) = (self.full_schema.fields(), walk.rows()?);
+        walk.detect_run_validity(self.column_types.iter().map(|(column_type, _)| column_type));
+        let nodes = self.column_types.iter().zip(fields).map(|((column_type, is_read), field)| {
+            let node = if *is_read {
+                walk.column(column_type).map(Some)
+            } else {
+                walk.skip(column_type).map(|()| None)
+            };
             node.map_err(|error| in_column(field, error))
         });
         let nodes = nodes.collect::<Result<Vec<_>>>()?;
@@ -253,11 +259,17 @@ impl IpcReader<'_> {
         DeviceRecordBatch::from_parts(self.schema(), columns, rows)
     }
 
-    fn dictionary(&mut self, id: i64, is_delta: bool, mut walk: Walk<'_>, body_len: usize) -> Result<()> {
-        let (shape, is_used) =
-            self.declared.get(&id).ok_or_else(|| invalid("the schema has no such dictionary"))?;
-        walk.expect([shape].into_iter());
-        let (node, may_replace) = (walk.column(shape)?, !self.messages.is_file());
+    fn dictionary(
+        &mut self,
+        id: i64,
+        is_delta: bool,
+        mut walk: MessageWalk<'_>,
+        body_len: usize,
+    ) -> Result<()> {
+        let (column_type, is_used) =
+            self.declared.get(&id).ok_or_else(|| invalid_data("the schema has no such dictionary"))?;
+        walk.detect_run_validity([column_type].into_iter());
+        let (node, may_replace) = (walk.column(column_type)?, !self.messages.is_file());
         let body = self.messages.input.body(body_len, &self.ctx)?;
         if !is_used {
             return Ok(());
@@ -276,7 +288,7 @@ impl Iterator for IpcReader<'_> {
         if self.has_ended {
             return None;
         }
-        let batch = self.next_batch().map_err(|error| at(self.messages.start, error)).transpose();
+        let batch = self.next_batch().map_err(|error| in_message(self.messages.start, error)).transpose();
         self.has_ended = !matches!(batch, Some(Ok(_)));
         batch
     }
@@ -288,7 +300,7 @@ impl fmt::Debug for IpcReader<'_> {
     }
 }
 
-fn at(start: usize, error: Error) -> Error {
+fn in_message(start: usize, error: Error) -> Error {
     error.context(format!("the message at byte {}", Count(start)))
 }
 
@@ -303,24 +315,24 @@ fn message_of(metadata: &[u8]) -> Result<fb::Message<'_>> {
     }
 }
 
-/// Reads the first message, and returns its schema. Any other message is left in `ahead`. If there is no message at
-/// all, `ahead` gets an empty vector.
+/// Reads the first message, and returns its schema. Any other message is left in `peeked`. If there is no message at
+/// all, `peeked` gets an empty vector.
 fn first_schema(
     messages: &mut Messages<'_>,
-    ahead: &mut Option<Vec<u8>>,
+    peeked: &mut Option<Vec<u8>>,
     ctx: &ExecContext,
-) -> Result<Option<(Schema, Vec<Shape>)>> {
+) -> Result<Option<(Schema, Vec<TypeWithIds>)>> {
     let metadata = messages.next(ctx)?.unwrap_or_default();
     let found =
-        if metadata.is_empty() { None } else { described(message_of(&metadata)?.header_as_schema())? };
-    *ahead = found.is_none().then_some(metadata);
+        if metadata.is_empty() { None } else { schema_with_ids(message_of(&metadata)?.header_as_schema())? };
+    *peeked = found.is_none().then_some(metadata);
     Ok(found)
 }
 
-fn described(table: Option<fb::Schema<'_>>) -> Result<Option<(Schema, Vec<Shape>)>> {
+fn schema_with_ids(table: Option<fb::Schema<'_>>) -> Result<Option<(Schema, Vec<TypeWithIds>)>> {
     let Some(schema) = table.map(schema_of).transpose()? else { return Ok(None) };
-    let shapes = Shape::of(&schema, table);
-    Ok(Some((schema, shapes)))
+    let column_types = TypeWithIds::of(&schema, table);
+    Ok(Some((schema, column_types)))
 }
 
 fn have_same_types(a: &Schema, b: &Schema) -> bool {

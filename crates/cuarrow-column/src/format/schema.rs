@@ -6,8 +6,8 @@ use arrow_ipc as fb;
 use arrow_schema::{DataType, Schema};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use super::pairs::{Table, escape_pairs, most_apparent_size};
-use crate::error::{in_column, invalid};
+use super::pairs::{Table, escape_pairs, max_apparent_size};
+use crate::error::{in_column, invalid_data};
 use crate::layout::{MAX_DEPTH, check_depth, check_type, child_types};
 
 /// Defines functions that verify a FlatBuffer and return its root. They name no type of the `flatbuffers` crate,
@@ -19,10 +19,10 @@ macro_rules! verifiers {
             // One table can be referred to many times, so these limits bound the work as well as the size.
             limits.max_depth = MAX_DEPTH + 8;
             limits.max_tables = bytes.len() / 4;
-            limits.max_apparent_size = most_apparent_size(bytes.len());
+            limits.max_apparent_size = max_apparent_size(bytes.len());
             fb::$root(&limits, bytes).or_else(|cause| {
                 check_depth(if format!("{cause:?}") == "DepthLimitReached" { usize::MAX } else { 0 })?;
-                Err(invalid(format!(
+                Err(invalid_data(format!(
                     "its metadata is malformed: {}",
                     cause.to_string().lines().next().unwrap_or_default()
                 )))
@@ -50,7 +50,7 @@ pub(super) fn schema_of(table: fb::Schema<'_>) -> Result<Schema> {
         ));
     }
     let schema = fb::convert::try_fb_to_schema(table)
-        .map_err(|cause| invalid("its schema is impossible").with_source(cause))?;
+        .map_err(|cause| invalid_data("its schema is impossible").with_source(cause))?;
     check_fields(&schema, check_type).map(|()| schema)
 }
 
@@ -65,7 +65,7 @@ pub fn decode_schema(bytes: &[u8]) -> Result<Schema> {
 pub fn decode_schema_message(bytes: &[u8]) -> Result<Schema> {
     let mut message = bytes.get(message_start(bytes)..).unwrap_or_default().to_vec();
     escape_pairs(&mut message, Table::Message);
-    schema_of(verify_message(&message)?.header_as_schema().ok_or_else(|| invalid("it is not a schema"))?)
+    schema_of(verify_message(&message)?.header_as_schema().ok_or_else(|| invalid_data("it is not a schema"))?)
 }
 
 /// The number of bytes before a message's metadata: its length and, since Arrow 0.15, a marker.
@@ -102,14 +102,14 @@ pub(super) fn metadata_of<'a>(
 
 /// A type, with the id of each dictionary in it.
 #[derive(Clone, PartialEq)]
-pub(super) struct Shape {
+pub(super) struct TypeWithIds {
     pub(super) data_type: DataType,
     /// The id, if this is a dictionary. Its one child is then its values.
     pub(super) id: Option<i64>,
-    pub(super) children: Vec<Shape>,
+    pub(super) children: Vec<TypeWithIds>,
 }
 
-impl Shape {
+impl TypeWithIds {
     /// The types of a schema's columns. With no `table` to give their ids, dictionaries are numbered in order, as Arrow
     /// C++ does.
     pub(super) fn of(schema: &Schema, table: Option<fb::Schema<'_>>) -> Vec<Self> {

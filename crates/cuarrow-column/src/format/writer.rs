@@ -8,18 +8,18 @@ use arrow_ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
 use arrow_schema::{ArrowError, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, IoContext, Result};
 
-use super::framing::{TAIL, footer_len};
-use super::held::HoldingWriter;
+use super::framing::{TAIL_BYTES, footer_len};
+use super::holding_writer::HoldingWriter;
 use super::pairs::{Table, restore_pairs};
 use super::schema::{check_encodable, message_start};
 use crate::batch::DeviceRecordBatch;
-use crate::dictionary::Unified;
+use crate::dictionary::UnifyingDownloader;
 use crate::matching::with_schema;
-use crate::transfer::{Dictionaries, Landing};
+use crate::transfer::{Destination, DownloadedDictionaries};
 
 const CANNOT_WRITE: &str = "cannot write Arrow IPC";
 /// The length of the magic that starts a file, with the least padding that it can have.
-const FILE_MAGIC: usize = 8;
+const FILE_MAGIC_BYTES: usize = 8;
 
 /// Writes batches from a device as an Arrow IPC file or stream. [`IpcReader`](crate::IpcReader) has an example.
 ///
@@ -29,7 +29,7 @@ const FILE_MAGIC: usize = 8;
 pub struct IpcWriter<W: Write> {
     format: Format<W>,
     schema: SchemaRef,
-    dictionaries: Dictionaries,
+    dictionaries: DownloadedDictionaries,
 }
 
 /// arrow-rs's writer. The schema that it writes, at the start and in a file's footer, is held back so that metadata
@@ -42,16 +42,17 @@ enum Format<W: Write> {
 impl<W: Write> IpcWriter<W> {
     /// Starts a file. Many small writes follow, so pass a buffered writer.
     pub fn file(writer: W, schema: SchemaRef, options: IpcWriteOptions) -> Result<Self> {
-        let mut file =
-            FileWriter::try_new_with_options(holding(writer, &schema)?, &schema, options).map_err(failed)?;
-        file.get_mut().release(|start| restore_schema(&mut start[FILE_MAGIC..])).or_io(CANNOT_WRITE)?;
+        let mut file = FileWriter::try_new_with_options(holding_writer(writer, &schema)?, &schema, options)
+            .map_err(write_error)?;
+        file.get_mut().release(|start| restore_schema(&mut start[FILE_MAGIC_BYTES..])).or_io(CANNOT_WRITE)?;
         Ok(Self { format: Format::File(file), schema, dictionaries: Vec::new() })
     }
 
     /// Starts a stream.
     pub fn stream(writer: W, schema: SchemaRef, options: IpcWriteOptions) -> Result<Self> {
-        let mut stream = StreamWriter::try_new_with_options(holding(writer, &schema)?, &schema, options)
-            .map_err(failed)?;
+        let mut stream =
+            StreamWriter::try_new_with_options(holding_writer(writer, &schema)?, &schema, options)
+                .map_err(write_error)?;
         stream.get_mut().release(|start| restore_schema(start)).or_io(CANNOT_WRITE)?;
         Ok(Self { format: Format::Stream(stream), schema, dictionaries: Vec::new() })
     }
@@ -59,7 +60,7 @@ impl<W: Write> IpcWriter<W> {
     /// Writes a batch, whose columns are matched to the schema by name.
     pub fn write(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
         let batch =
-            with_schema(batch, &self.schema)?.download(&mut self.dictionaries, Landing::Ordinary(ctx))?;
+            with_schema(batch, &self.schema)?.download(&mut self.dictionaries, Destination::Pageable(ctx))?;
         self.write_downloaded(&batch)
     }
 
@@ -68,7 +69,7 @@ impl<W: Write> IpcWriter<W> {
     pub fn write_all(&mut self, batches: &[DeviceRecordBatch], ctx: &ExecContext) -> Result<()> {
         let batches =
             batches.iter().map(|batch| with_schema(batch, &self.schema)).collect::<Result<Vec<_>>>()?;
-        let mut unified = Unified::batches(&batches, ctx).map_err(|error| {
+        let mut unified = UnifyingDownloader::batches(&batches, ctx).map_err(|error| {
             error.context(
                 "an Arrow file has one dictionary for each column, which an Arrow stream does not need",
             )
@@ -81,7 +82,7 @@ impl<W: Write> IpcWriter<W> {
             Format::File(file) => file.write(batch),
             Format::Stream(stream) => stream.write(batch).and_then(|()| stream.flush()),
         }
-        .map_err(failed)
+        .map_err(write_error)
     }
 
     /// Writes the end, flushes, and returns the writer. A file cannot be read without this.
@@ -89,17 +90,17 @@ impl<W: Write> IpcWriter<W> {
         let writer = match self.format {
             Format::File(mut file) => {
                 file.get_mut().hold();
-                let mut writer = file.into_inner().map_err(failed)?;
+                let mut writer = file.into_inner().map_err(write_error)?;
                 writer.release(|end| restore_footer(end)).or_io(CANNOT_WRITE)?;
                 writer
             }
-            Format::Stream(stream) => stream.into_inner().map_err(failed)?,
+            Format::Stream(stream) => stream.into_inner().map_err(write_error)?,
         };
         Ok(writer.into_inner())
     }
 }
 
-fn holding<W: Write>(writer: W, schema: &Schema) -> Result<HoldingWriter<W>> {
+fn holding_writer<W: Write>(writer: W, schema: &Schema) -> Result<HoldingWriter<W>> {
     check_encodable(schema)?;
     let mut writer = HoldingWriter::new(writer);
     writer.hold();
@@ -115,7 +116,7 @@ fn restore_schema(bytes: &mut [u8]) {
 
 /// Restores the metadata in a footer. `bytes` are the end of the file.
 fn restore_footer(bytes: &mut [u8]) {
-    let end = bytes.len() - TAIL;
+    let end = bytes.len() - TAIL_BYTES;
     if let Ok(len) = footer_len(&bytes[end..]) {
         restore_pairs(&mut bytes[end - len..end], Table::Footer);
     }
@@ -127,7 +128,7 @@ impl<W: Write> fmt::Debug for IpcWriter<W> {
     }
 }
 
-fn failed(cause: ArrowError) -> Error {
+fn write_error(cause: ArrowError) -> Error {
     let kind =
         if matches!(cause, ArrowError::IoError(..)) { ErrorKind::Io } else { ErrorKind::InvalidArgument };
     Error::new(kind, CANNOT_WRITE).with_source(cause)

@@ -15,7 +15,7 @@ use range_alloc::RangeAllocator;
 use rustix::fs::{FallocateFlags, fallocate};
 
 /// Each page takes whole blocks of this size, since a file system cannot free part of a block.
-const BLOCK: usize = 4096;
+const BLOCK_BYTES: usize = 4096;
 
 pub(super) struct SpillFile {
     file: File,
@@ -49,7 +49,7 @@ impl SpillFile {
             let page = page?;
             let bytes = page.as_host_slice()?;
             let attempt = || format!("cannot write {} to {}", Size(bytes.len()), self.name);
-            let blocks = self.space.lock().allocate_range(bytes.len().next_multiple_of(BLOCK));
+            let blocks = self.space.lock().allocate_range(bytes.len().next_multiple_of(BLOCK_BYTES));
             let blocks = blocks.map_err(|_| Error::new(ErrorKind::Io, attempt() + ": it is full"))?;
             self.held_bytes.fetch_add(blocks.len(), Ordering::Relaxed);
             let start = blocks.start as u64;

@@ -8,7 +8,7 @@ use cuarrow_memory::{Buffer, ExecContext, Result};
 
 use crate::array::{DeviceArray, mark_checked, unchecked};
 use crate::structure::Parts;
-use crate::transfer::{Failure, Landing, Piece, Plan, Purpose, Terms};
+use crate::transfer::{Destination, Plan, PlanOptions, PlannedBuffer, Purpose, TransferError};
 
 /// An array without its bytes. Its buffers are positions in a list.
 ///
@@ -31,7 +31,7 @@ impl Shape {
     fn of(array: &DeviceArray, buffers: &mut Vec<Buffer>, dictionaries: &mut Vec<DeviceArray>) -> Self {
         let first = buffers.len();
         buffers.extend(array.own_buffers().cloned());
-        let (validity, own) =
+        let (validity, positions) =
             (array.validity().map(|_| first), buffers.len() - array.buffers().len()..buffers.len());
         let children = if let DataType::Dictionary(..) = array.data_type() {
             dictionaries.extend_from_slice(array.children());
@@ -46,7 +46,7 @@ impl Shape {
             null_count: array.known_null_count(),
             is_checked: unchecked(array).is_none(),
             validity,
-            buffers: own,
+            buffers: positions,
             children,
         }
     }
@@ -70,7 +70,7 @@ impl Shape {
 
     /// Whether the array has fixed-width values, in buffers that hold exactly its rows. Such a column has nothing to
     /// trim.
-    fn is_plain(&self, buffers: &[Buffer]) -> bool {
+    fn is_trimmed(&self, buffers: &[Buffer]) -> bool {
         let Some(width) = self.data_type.primitive_width() else { return false };
         self.offset == 0
             && buffers[self.buffers.clone()].iter().all(|values| values.len() == self.len * width)
@@ -134,21 +134,23 @@ impl Shape {
 }
 
 /// Some columns on the device, without their dictionaries' values.
-pub(super) struct Flat {
+pub(super) struct FlatColumns {
     pub(super) columns: Arc<[Shape]>,
     pub(super) buffers: Vec<Buffer>,
     /// Whether the buffers are known to hold no more than the rows need.
     pub(super) is_trimmed: bool,
 }
 
-impl Flat {
+impl FlatColumns {
     /// Takes columns apart. Also returns the values of each column's dictionaries.
     pub(super) fn of(arrays: &[DeviceArray]) -> (Self, Vec<Vec<DeviceArray>>) {
         let (mut buffers, mut dictionaries) = (Vec::new(), vec![Vec::new(); arrays.len()]);
-        let columns =
-            arrays.iter().zip(&mut dictionaries).map(|(array, own)| Shape::of(array, &mut buffers, own));
+        let columns = arrays
+            .iter()
+            .zip(&mut dictionaries)
+            .map(|(array, values)| Shape::of(array, &mut buffers, values));
         let columns: Arc<[Shape]> = columns.collect();
-        let is_trimmed = columns.iter().all(|column| column.is_plain(&buffers));
+        let is_trimmed = columns.iter().all(|column| column.is_trimmed(&buffers));
         (Self { columns, buffers, is_trimmed }, dictionaries)
     }
 
@@ -165,16 +167,16 @@ impl Flat {
 
     /// The bytes that the rows need, and the shapes of the arrays that those bytes make. The call allocates no device
     /// memory.
-    pub(super) fn trim(&self, ctx: &ExecContext) -> Result<(Arc<[Shape]>, Vec<Piece>)> {
+    pub(super) fn trim(&self, ctx: &ExecContext) -> Result<(Arc<[Shape]>, Vec<PlannedBuffer>)> {
         let arrays = self.columns.iter().map(|column| column.with_stand_ins(&self.buffers));
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
-        let terms = Terms {
+        let options = PlanOptions {
             purpose: Purpose::Copy,
-            landing: Landing::Ordinary(ctx),
+            destination: Destination::Pageable(ctx),
             known: &[],
-            stays: &|_, _| None,
+            may_stay: &|_, _| None,
         };
-        let plan = Plan::of(&arrays, terms).map_err(Failure::into_error)?;
+        let plan = Plan::of(&arrays, options).map_err(TransferError::into_error)?;
         let shapes = plan.assemble(|_, node, children| {
             Ok(Shape {
                 data_type: node.data_type.clone(),
@@ -187,15 +189,15 @@ impl Flat {
                 children,
             })
         });
-        let shapes = shapes.map_err(Failure::into_error)?.0.into_iter().zip(self.columns.iter());
+        let shapes = shapes.map_err(TransferError::into_error)?.0.into_iter().zip(self.columns.iter());
         Ok((
             shapes.map(|(shape, whole)| Shape { is_checked: whole.is_checked, ..shape }).collect(),
-            plan.pieces,
+            plan.buffers,
         ))
     }
 
     /// As [`Self::trim`], but with every buffer whole.
-    pub(super) fn untrimmed(&self) -> (Arc<[Shape]>, Vec<Piece>) {
-        (self.columns.clone(), self.buffers.iter().cloned().map(Piece::Original).collect())
+    pub(super) fn untrimmed(&self) -> (Arc<[Shape]>, Vec<PlannedBuffer>) {
+        (self.columns.clone(), self.buffers.iter().cloned().map(PlannedBuffer::Original).collect())
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cuarrow_base::Mutex;
 use cuarrow_memory::{Buffer, BufferMut, Device, ExecContext, PinnedPool, Result};
 
-use super::image::Packer;
+use super::image::ImageWriter;
 
 pub(super) struct HostMemory {
     pub(super) limit: usize,
@@ -27,8 +27,8 @@ struct State {
 
 impl State {
     /// Takes the smallest spare page that has from `min_len` to `max_len` bytes.
-    fn take_spare(&mut self, least: usize, most: usize) -> Option<BufferMut> {
-        let (&len, pages) = self.spare.range_mut(least..=most).next()?;
+    fn take_spare(&mut self, min_len: usize, max_len: usize) -> Option<BufferMut> {
+        let (&len, pages) = self.spare.range_mut(min_len..=max_len).next()?;
         let page = pages.pop();
         if pages.is_empty() {
             self.spare.remove(&len);
@@ -59,8 +59,12 @@ impl HostMemory {
     }
 
     /// Copies an image to pinned memory. Gives `None` if the limit leaves no room for it.
-    pub(super) fn write(self: &Arc<Self>, packer: &Packer, ctx: &ExecContext) -> Result<Option<HostPages>> {
-        let (image, mut state) = (&packer.image, self.state.lock());
+    pub(super) fn write(
+        self: &Arc<Self>,
+        writer: &ImageWriter,
+        ctx: &ExecContext,
+    ) -> Result<Option<HostPages>> {
+        let (image, mut state) = (&writer.image, self.state.lock());
         let Some(mut slack) = (self.limit - state.used_bytes).checked_sub(image.len) else { return Ok(None) };
         let (mut reused, mut unwanted) = (Vec::new(), Vec::new());
         for page in image.pages() {
@@ -85,7 +89,7 @@ impl HostMemory {
                 spare.map_or_else(|| unsafe { BufferMut::uninit(page.len(), ctx, &self.pinned) }, Ok)?;
             pages.push((page, memory));
         }
-        packer.fill(&mut pages, ctx)?;
+        writer.fill(&mut pages, ctx)?;
         written.pages = pages.into_iter().map(|(page, memory)| (memory.freeze(), page.len())).collect();
         // Synchronising marks the pages as written, so that no reader waits for later work on this stream.
         ctx.synchronize().map(|()| Some(written))

@@ -8,15 +8,15 @@ use arrow_buffer::Buffer as HostBuffer;
 use cuarrow_memory::transfer::copy_in_runs;
 use cuarrow_memory::{ALIGNMENT, Buffer, BufferMut, ErrorKind, ExecContext, Resource, Result};
 
-use super::flat::{Flat, Shape};
-use crate::transfer::Piece;
+use super::flat::{FlatColumns, Shape};
+use crate::transfer::PlannedBuffer;
 
 /// The size of every page of an image but the last. Starting a copy takes a few hundredths of the time that copying a
 /// page takes.
-const PAGE: usize = 8 << 20;
+const PAGE_BYTES: usize = 8 << 20;
 /// Small buffers come back in shared allocations of about this size, with one copy for each allocation. A larger buffer
 /// gets its own.
-const PACK: usize = 4 << 20;
+const SHARED_ALLOCATION_BYTES: usize = 4 << 20;
 /// The alignment that Arrow recommends.
 const BUFFER_ALIGNMENT: usize = 64;
 
@@ -31,37 +31,38 @@ impl Image {
     /// The range of the image's bytes that each page holds.
     pub(super) fn pages(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let len = self.len;
-        (0..len).step_by(PAGE).map(move |start| start..len.min(start + PAGE))
+        (0..len).step_by(PAGE_BYTES).map(move |start| start..len.min(start + PAGE_BYTES))
     }
 
     /// Copies these columns to `out`. `read` gives a page in pinned memory. The other columns' buffers are left empty.
-    pub(super) fn unpack(
+    pub(super) fn load_columns(
         &self,
         columns: &[usize],
         read: impl Fn(usize) -> Result<Buffer>,
         ctx: &ExecContext,
         out: &Resource,
-    ) -> Result<Flat> {
+    ) -> Result<FlatColumns> {
         let mut wanted = Vec::new();
         columns.iter().for_each(|&column| self.columns[column].list_buffers(&mut wanted));
         wanted.retain(|&buffer| !self.buffers[buffer].is_empty());
         wanted.sort_unstable_by_key(|&buffer| self.buffers[buffer].start);
-        let packs = packs(wanted.iter().map(|&buffer| self.buffers[buffer].clone()));
+        let allocations = allocations(wanted.iter().map(|&buffer| self.buffers[buffer].clone()));
 
         // SAFETY: the copies from the pages write every byte, and the buffers are dropped unread if a copy fails.
         #[allow(unsafe_code)]
-        let targets = packs.iter().map(|pack| unsafe { BufferMut::uninit(pack.len(), ctx, out) });
+        let targets =
+            allocations.iter().map(|allocation| unsafe { BufferMut::uninit(allocation.len(), ctx, out) });
         let mut targets = targets.collect::<Result<Vec<_>>>()?;
         for (index, page) in self.pages().enumerate() {
-            let first = packs.partition_point(|pack| pack.end <= page.start);
-            let end = packs.partition_point(|pack| pack.start < page.end);
+            let first = allocations.partition_point(|allocation| allocation.end <= page.start);
+            let end = allocations.partition_point(|allocation| allocation.start < page.end);
             if first == end {
                 continue;
             }
             let bytes = read(index)?;
-            for (pack, target) in packs[first..end].iter().zip(&mut targets[first..end]) {
-                let Some((in_pack, in_page)) = overlap(pack, &page) else { continue };
-                target.copy_from(in_pack.start, &bytes.slice(in_page.start, in_page.len())?, ctx)?;
+            for (allocation, target) in allocations[first..end].iter().zip(&mut targets[first..end]) {
+                let Some((in_allocation, in_page)) = overlap(allocation, &page) else { continue };
+                target.copy_from(in_allocation.start, &bytes.slice(in_page.start, in_page.len())?, ctx)?;
             }
         }
 
@@ -69,26 +70,29 @@ impl Image {
         let mut buffers = vec![Buffer::empty(ctx.device()); self.buffers.len()];
         for buffer in wanted {
             let bytes = &self.buffers[buffer];
-            let pack = packs.partition_point(|pack| pack.end <= bytes.start);
-            buffers[buffer] = targets[pack].slice(bytes.start - packs[pack].start, bytes.len())?;
+            let allocation = allocations.partition_point(|allocation| allocation.end <= bytes.start);
+            buffers[buffer] =
+                targets[allocation].slice(bytes.start - allocations[allocation].start, bytes.len())?;
         }
-        Ok(Flat { columns: self.columns.clone(), buffers, is_trimmed: true })
+        Ok(FlatColumns { columns: self.columns.clone(), buffers, is_trimmed: true })
     }
 }
 
 /// Groups the ranges of buffers, which are sorted by their starts, into larger ranges that each get one allocation.
-fn packs(buffers: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
-    let mut packs: Vec<Range<usize>> = Vec::new();
+fn allocations(buffers: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
+    let mut allocations: Vec<Range<usize>> = Vec::new();
     for next in buffers {
-        let takes = |pack: &Range<usize>| {
-            next.start < pack.end || next.start < pack.end + ALIGNMENT && pack.len().max(next.len()) < PACK
+        let is_joined = |allocation: &Range<usize>| {
+            next.start < allocation.end
+                || next.start < allocation.end + ALIGNMENT
+                    && allocation.len().max(next.len()) < SHARED_ALLOCATION_BYTES
         };
-        match packs.last_mut() {
-            Some(pack) if takes(pack) => pack.end = pack.end.max(next.end),
-            _ => packs.push(next),
+        match allocations.last_mut() {
+            Some(allocation) if is_joined(allocation) => allocation.end = allocation.end.max(next.end),
+            _ => allocations.push(next),
         }
     }
-    packs
+    allocations
 }
 
 /// The part that two ranges have in common, counted from the start of `a` and from the start of `b`.
@@ -98,7 +102,7 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<(Range<usize>, Range<us
 }
 
 /// Writes an image. It has the image's layout, and the sources of its bytes.
-pub(super) struct Packer {
+pub(super) struct ImageWriter {
     pub(super) image: Image,
     /// Each source buffer with its offset in the image, in rising order.
     on_device: Vec<(usize, Buffer)>,
@@ -107,9 +111,9 @@ pub(super) struct Packer {
     gaps: Vec<Range<usize>>,
 }
 
-impl Packer {
+impl ImageWriter {
     /// Waits for the columns to be written, and lays out the bytes that their rows need.
-    pub(super) fn of(flat: &Flat, ctx: &ExecContext) -> Result<Self> {
+    pub(super) fn of(flat: &FlatColumns, ctx: &ExecContext) -> Result<Self> {
         flat.buffers.iter().try_for_each(Buffer::wait_for_write)?;
         let (columns, pieces) = match (!flat.is_trimmed).then(|| flat.trim(ctx)) {
             Some(Ok(trimmed)) => trimmed,
@@ -119,31 +123,31 @@ impl Packer {
             Some(Err(_)) | None => flat.untrimmed(),
         };
         let image = Image { columns, buffers: vec![0..0; pieces.len()], len: 0 };
-        let mut packer = Self { image, on_device: Vec::new(), on_host: Vec::new(), gaps: Vec::new() };
+        let mut writer = Self { image, on_device: Vec::new(), on_host: Vec::new(), gaps: Vec::new() };
         let mut originals = Vec::with_capacity(pieces.len());
         for (position, piece) in pieces.into_iter().enumerate() {
             match piece {
-                Piece::Original(buffer) => {
+                PlannedBuffer::Original(buffer) => {
                     originals.extend((!buffer.is_empty()).then_some((position, buffer)))
                 }
-                Piece::Rewritten(bytes) => {
-                    let offset = packer.place(position, None, bytes.len());
-                    packer.on_host.push((offset, bytes));
+                PlannedBuffer::Rewritten(bytes) => {
+                    let offset = writer.place(position, None, bytes.len());
+                    writer.on_host.push((offset, bytes));
                 }
             }
         }
         // Buffers that are neighbours on the device keep their distance in the image, so that one copy moves them all.
         originals.sort_unstable_by_key(|(_, buffer)| buffer.address());
         for (position, buffer) in originals {
-            let beside =
-                packer.on_device.last().map(|(offset, last)| offset + (buffer.address() - last.address()));
-            let beside = beside.filter(|&offset| {
-                offset < packer.image.len + ALIGNMENT && offset.is_multiple_of(BUFFER_ALIGNMENT)
+            let same_distance =
+                writer.on_device.last().map(|(offset, last)| offset + (buffer.address() - last.address()));
+            let same_distance = same_distance.filter(|&offset| {
+                offset < writer.image.len + ALIGNMENT && offset.is_multiple_of(BUFFER_ALIGNMENT)
             });
-            let offset = packer.place(position, beside, buffer.len());
-            packer.on_device.push((offset, buffer));
+            let offset = writer.place(position, same_distance, buffer.len());
+            writer.on_device.push((offset, buffer));
         }
-        Ok(packer)
+        Ok(writer)
     }
 
     /// Puts a buffer at `offset`, or else at the end of the image, and returns its offset.

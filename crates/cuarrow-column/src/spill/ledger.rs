@@ -9,7 +9,7 @@ use std::thread::ThreadId;
 use cuarrow_memory::Buffer;
 
 use super::file::FilePages;
-use super::flat::Flat;
+use super::flat::FlatColumns;
 use super::host::HostPages;
 use super::image::Image;
 use super::report::{SpillReport, Tier};
@@ -31,7 +31,7 @@ pub(super) enum Pages {
 /// A batch's rows, or a dictionary's values. An entry always has a `resident` copy on the device, a `spilled` copy, or
 /// both.
 pub(super) struct Entry {
-    resident: Option<Arc<Flat>>,
+    resident: Option<Arc<FlatColumns>>,
     /// This copy is kept when the entry comes back to the device, so that spilling the entry again costs nothing.
     pub(super) spilled: Option<Arc<Spilled>>,
     pub(super) is_dictionary: bool,
@@ -43,11 +43,11 @@ pub(super) struct Entry {
     /// Whether a thread is writing a new `spilled` copy.
     pub(super) is_being_written: bool,
     /// The thread that is bringing the entry back to the device.
-    pub(super) loader: Option<ThreadId>,
+    pub(super) loading_thread: Option<ThreadId>,
 }
 
 impl Entry {
-    pub(super) fn resident(&self) -> Option<&Arc<Flat>> {
+    pub(super) fn resident(&self) -> Option<&Arc<FlatColumns>> {
         self.resident.as_ref()
     }
 
@@ -81,7 +81,7 @@ pub(super) struct Ledger {
     /// How many buffers of resident entries lie in each allocation, by its address and size.
     allocations: HashMap<(usize, usize), usize>,
     /// The threads that are spilling an entry now.
-    pub(super) spillers: Vec<ThreadId>,
+    pub(super) spilling_threads: Vec<ThreadId>,
     /// How many of those threads are still copying. The others are freeing, which may run a user's code.
     pub(super) copying: usize,
     /// The number of the last spill that succeeded. It only rises.
@@ -89,7 +89,7 @@ pub(super) struct Ledger {
 }
 
 /// The buffers whose memory would go back to a resource, each with its allocation's address and size.
-fn allocations(flat: &Flat) -> impl Iterator<Item = ((usize, usize), &Buffer)> {
+fn allocations(flat: &FlatColumns) -> impl Iterator<Item = ((usize, usize), &Buffer)> {
     let owned = flat.buffers.iter().filter(|buffer| buffer.resource().is_some());
     owned.map(|buffer| ((buffer.allocation().start, buffer.allocation().len()), buffer))
 }
@@ -97,7 +97,12 @@ fn allocations(flat: &Flat) -> impl Iterator<Item = ((usize, usize), &Buffer)> {
 impl Ledger {
     /// Adds a resident entry. If a dictionary lies at `location` already, that dictionary's entry gets another user
     /// instead.
-    pub(super) fn add(&mut self, flat: &Arc<Flat>, is_dictionary: bool, location: Option<Location>) -> Id {
+    pub(super) fn add(
+        &mut self,
+        flat: &Arc<FlatColumns>,
+        is_dictionary: bool,
+        location: Option<Location>,
+    ) -> Id {
         if let Some(&id) = location.as_ref().and_then(|location| self.dictionaries.get(location)) {
             self.update(id, |entry| entry.users += 1);
             self.touch(id);
@@ -113,7 +118,7 @@ impl Ledger {
             users: 1,
             last_use,
             is_being_written: false,
-            loader: None,
+            loading_thread: None,
         };
         self.entries.insert(id, entry);
         self.make_resident(id, flat, location);
@@ -121,7 +126,7 @@ impl Ledger {
     }
 
     /// Removes one user of an entry. After the last user, it removes the entry and returns its contents.
-    pub(super) fn release(&mut self, id: Id) -> Option<(Option<Arc<Flat>>, Entry)> {
+    pub(super) fn release(&mut self, id: Id) -> Option<(Option<Arc<FlatColumns>>, Entry)> {
         let entry = self.entries.get_mut(&id)?;
         entry.users -= 1;
         if entry.users > 0 {
@@ -161,7 +166,7 @@ impl Ledger {
     }
 
     /// Gives an entry its buffers on the device. Does nothing if the entry is resident already.
-    pub(super) fn make_resident(&mut self, id: Id, flat: &Arc<Flat>, location: Option<Location>) {
+    pub(super) fn make_resident(&mut self, id: Id, flat: &Arc<FlatColumns>, location: Option<Location>) {
         if self.entry(id).resident.is_some() {
             return;
         }
@@ -172,18 +177,18 @@ impl Ledger {
 
     /// Takes away an entry's buffers on the device. Also returns the bytes that dropping them will free: the size of
     /// the allocations that no other entry or user holds.
-    pub(super) fn evict(&mut self, id: Id) -> (Option<Arc<Flat>>, usize) {
+    pub(super) fn evict(&mut self, id: Id) -> (Option<Arc<FlatColumns>>, usize) {
         let (flat, location) =
             self.update(id, |entry| (entry.resident.take(), entry.location.take())).unwrap_or_default();
         location.inspect(|location| _ = self.dictionaries.remove(location));
-        let mut own = HashMap::<_, usize>::new();
+        let mut in_entry = HashMap::<_, usize>::new();
         let mut freed = 0;
         for (allocation, buffer) in flat.iter().flat_map(|flat| allocations(flat)) {
-            let (own, all) =
-                (own.entry(allocation).or_default(), self.allocations.entry(allocation).or_insert(1));
-            (*own, *all) = (*own + 1, *all - 1);
-            if *all == 0 {
-                freed += if buffer.strong_count() <= *own { allocation.1 } else { 0 };
+            let (in_entry, in_store) =
+                (in_entry.entry(allocation).or_default(), self.allocations.entry(allocation).or_insert(1));
+            (*in_entry, *in_store) = (*in_entry + 1, *in_store - 1);
+            if *in_store == 0 {
+                freed += if buffer.strong_count() <= *in_entry { allocation.1 } else { 0 };
                 self.allocations.remove(&allocation);
             }
         }
@@ -192,7 +197,7 @@ impl Ledger {
 
     /// Whether dropping these buffers, along with any of the store's buffers that share their allocations, would free
     /// most of their bytes.
-    fn is_worth_spilling(&self, flat: &Arc<Flat>) -> bool {
+    fn is_worth_spilling(&self, flat: &Arc<FlatColumns>) -> bool {
         let is_free = |(allocation, buffer): &(_, &Buffer)| {
             Some(&buffer.strong_count()) <= self.allocations.get(allocation)
         };

@@ -16,18 +16,18 @@ use cuarrow_memory::{
 };
 
 use super::file::SpillFile;
-use super::flat::Flat;
+use super::flat::FlatColumns;
 use super::host::{HostMemory, HostPages};
-use super::image::Packer;
+use super::image::ImageWriter;
 use super::ledger::{Id, Ledger, Pages, Spilled};
 use crate::location::Location;
 
 /// After this many failures, a call to `spill` writes no more entries. With a full disk, it would otherwise try every
 /// batch.
-const MOST_FAILURES: usize = 4;
+const MAX_FAILURES: usize = 4;
 
 /// How long to wait for another thread that has finished copying, and only has to free what it spilled.
-const FREEING_PATIENCE: Duration = Duration::from_secs(1);
+const FREEING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Counts the spills of all stores, to give each a number.
 static SPILLS: AtomicU64 = AtomicU64::new(0);
@@ -48,9 +48,9 @@ pub(super) struct Mover {
 
 /// A guard that changes the ledger and wakes the waiting threads when it is dropped, even if a user's resource has
 /// panicked.
-struct Finally<'a, F: FnMut(&mut Ledger)>(&'a Mover, F);
+struct LedgerGuard<'a, F: FnMut(&mut Ledger)>(&'a Mover, F);
 
-impl<F: FnMut(&mut Ledger)> Drop for Finally<'_, F> {
+impl<F: FnMut(&mut Ledger)> Drop for LedgerGuard<'_, F> {
     fn drop(&mut self) {
         (self.1)(&mut self.0.ledger.lock());
         self.0.changed.notify_all();
@@ -75,7 +75,7 @@ impl Mover {
     pub(super) fn spill(&self, bytes: usize) -> (usize, Result<()>) {
         let (mut freed, mut failures) = (0, Vec::new());
         while freed < bytes {
-            match self.spill_one(failures.len() < MOST_FAILURES) {
+            match self.spill_one(failures.len() < MAX_FAILURES) {
                 Ok(Some(more)) => freed += more,
                 Ok(None) => return (freed, failures.into_iter().next().map_or(Ok(()), Err)),
                 Err(error) => failures.push(error),
@@ -88,7 +88,7 @@ impl Mover {
     fn spill_one(&self, may_write: bool) -> Result<Option<usize>> {
         let (mut ledger, this_thread) = (self.ledger.lock(), thread::current().id());
         let Some(id) = ledger.next_to_spill(may_write) else { return Ok(None) };
-        ledger.spillers.push(this_thread);
+        ledger.spilling_threads.push(this_thread);
         let entry = ledger.entry(id);
         let (unwritten, last_use) =
             (entry.resident().filter(|_| entry.spilled.is_none()).cloned(), entry.last_use);
@@ -101,9 +101,9 @@ impl Mover {
         };
         drop(ledger);
         let has_succeeded = Cell::new(false);
-        let _ended = Finally(self, |ledger| {
-            let position = ledger.spillers.iter().position(|&spiller| spiller == this_thread);
-            position.map(|position| ledger.spillers.swap_remove(position));
+        let _ended = LedgerGuard(self, |ledger| {
+            let position = ledger.spilling_threads.iter().position(|&spiller| spiller == this_thread);
+            position.map(|position| ledger.spilling_threads.swap_remove(position));
             if has_succeeded.get() {
                 ledger.last_spill = SPILLS.fetch_add(1, Ordering::Relaxed) + 1;
             }
@@ -116,8 +116,8 @@ impl Mover {
 
     /// Copies an entry off the device, and evicts it. If the entry has been used since `last_use`, it stays resident
     /// too.
-    fn write_and_evict(&self, id: Id, flat: &Flat, last_use: u64) -> Result<usize> {
-        let _written = Finally(self, |ledger| {
+    fn write_and_evict(&self, id: Id, flat: &FlatColumns, last_use: u64) -> Result<usize> {
+        let _written = LedgerGuard(self, |ledger| {
             ledger.update(id, |entry| entry.is_being_written = false);
             ledger.copying -= 1;
         });
@@ -133,25 +133,25 @@ impl Mover {
     }
 
     /// Copies columns to host memory or, if that fails, to the file.
-    fn write(&self, flat: &Flat) -> Result<Spilled> {
+    fn write(&self, flat: &FlatColumns) -> Result<Spilled> {
         let idle = self.idle_contexts.lock().pop();
         let ctx =
             idle.map_or_else(|| ExecContext::builder(self.pool.device()).temp(&self.pool).build(), Ok)?;
-        let spilled = Packer::of(flat, &ctx).and_then(|packer| {
-            let pages = match (self.write_to_host(&packer, &ctx), &self.file) {
-                (Err(_), Some(file)) => Pages::File(file.write(staged_pages(&packer, &ctx))?),
+        let spilled = ImageWriter::of(flat, &ctx).and_then(|writer| {
+            let pages = match (self.write_to_host(&writer, &ctx), &self.file) {
+                (Err(_), Some(file)) => Pages::File(file.write(staged_pages(&writer, &ctx))?),
                 (on_host, _) => Pages::Host(on_host?),
             };
-            Ok(Spilled { image: Arc::new(packer.image), pages })
+            Ok(Spilled { image: Arc::new(writer.image), pages })
         });
         self.idle_contexts.lock().push(ctx);
         spilled
     }
 
-    fn write_to_host(&self, packer: &Packer, ctx: &ExecContext) -> Result<HostPages> {
-        let (len, limit) = (packer.image.len, self.host.limit);
+    fn write_to_host(&self, writer: &ImageWriter, ctx: &ExecContext) -> Result<HostPages> {
+        let (len, limit) = (writer.image.len, self.host.limit);
         loop {
-            if let Some(pages) = self.host.write(packer, ctx)? {
+            if let Some(pages) = self.host.write(writer, ctx)? {
                 return Ok(pages);
             }
             if len > limit || !self.free_host_memory()? {
@@ -181,7 +181,8 @@ impl Mover {
         let (Some(file), Pages::Host(pages)) = (&self.file, &old.pages) else { return Ok(false) };
         ledger.update(id, |entry| entry.is_being_written = true);
         drop(ledger);
-        let _written = Finally(self, |ledger| _ = ledger.update(id, |entry| entry.is_being_written = false));
+        let _written =
+            LedgerGuard(self, |ledger| _ = ledger.update(id, |entry| entry.is_being_written = false));
         let pages = file.write(old.image.pages().enumerate().map(|(index, _)| pages.page(index)))?;
         let new = Arc::new(Spilled { image: old.image.clone(), pages: Pages::File(pages) });
         self.ledger.lock().update(id, |entry| entry.spilled = Some(new.clone()));
@@ -195,17 +196,17 @@ impl Mover {
     pub(super) fn load(
         &self,
         (id, columns): (Id, &[usize]),
-        stays: bool,
-        locate: impl FnOnce(&Flat) -> Option<Location>,
+        stays_resident: bool,
+        locate: impl FnOnce(&FlatColumns) -> Option<Location>,
         ctx: &ExecContext,
         out: &Resource,
-    ) -> Result<Arc<Flat>> {
+    ) -> Result<Arc<FlatColumns>> {
         let (mut ledger, this_thread) = (self.ledger.lock(), thread::current().id());
         // If several threads ask at once, one copies and the others wait. But a user's resource may call this from a
         // thread that is spilling. That thread must not wait, since the loader may be waiting for its spill.
-        while ledger.entry(id).loader.is_some_and(|loader| loader != this_thread)
-            && stays
-            && !ledger.spillers.contains(&this_thread)
+        while ledger.entry(id).loading_thread.is_some_and(|loading_thread| loading_thread != this_thread)
+            && stays_resident
+            && !ledger.spilling_threads.contains(&this_thread)
         {
             ledger = self.changed.wait(ledger, None);
         }
@@ -214,18 +215,18 @@ impl Mover {
             (Some(flat), _) => return Ok(flat.clone()),
             (None, spilled) => spilled.clone().expect("an entry that is not resident has been spilled"),
         };
-        if stays {
-            ledger.update(id, |entry| entry.loader = Some(this_thread));
+        if stays_resident {
+            ledger.update(id, |entry| entry.loading_thread = Some(this_thread));
         }
         drop(ledger);
-        let _loaded =
-            stays.then(|| Finally(self, |ledger| _ = ledger.update(id, |entry| entry.loader = None)));
+        let _loaded = stays_resident
+            .then(|| LedgerGuard(self, |ledger| _ = ledger.update(id, |entry| entry.loading_thread = None)));
         let page = |index| match &spilled.pages {
             Pages::Host(pages) => pages.page(index),
             Pages::File(pages) => pages.page(index, ctx),
         };
-        let flat = Arc::new(spilled.image.unpack(columns, page, ctx, out)?);
-        if stays {
+        let flat = Arc::new(spilled.image.load_columns(columns, page, ctx, out)?);
+        if stays_resident {
             let location = locate(&flat);
             self.ledger.lock().make_resident(id, &flat, location);
         }
@@ -234,13 +235,13 @@ impl Mover {
 }
 
 /// The pages of an image, each copied to staging memory when it is asked for.
-fn staged_pages(packer: &Packer, ctx: &ExecContext) -> impl Iterator<Item = Result<Buffer>> {
-    packer.image.pages().map(move |page| {
+fn staged_pages(writer: &ImageWriter, ctx: &ExecContext) -> impl Iterator<Item = Result<Buffer>> {
+    writer.image.pages().map(move |page| {
         // SAFETY: `fill` writes every byte, and the memory is dropped unread if it fails.
         #[allow(unsafe_code)]
         let memory = unsafe { BufferMut::uninit(page.len(), ctx, ctx.staging()) }?;
         let mut pages = [(page, memory)];
-        packer.fill(&mut pages, ctx)?;
+        writer.fill(&mut pages, ctx)?;
         let [(_, memory)] = pages;
         Ok(memory.freeze())
     })
@@ -257,8 +258,11 @@ impl MakeRoom for Mover {
         let mut freeing_since = None;
         while ledger.last_spill <= LAST_SPILL_REPORTED.get() {
             freeing_since = freeing_since.or_else(|| Some(Instant::now())).filter(|_| ledger.copying == 0);
-            let is_stuck = freeing_since.is_some_and(|since| since.elapsed() >= FREEING_PATIENCE);
-            if is_stuck || ledger.spillers.is_empty() || ledger.spillers.contains(&this_thread) {
+            let is_stuck = freeing_since.is_some_and(|since| since.elapsed() >= FREEING_TIMEOUT);
+            if is_stuck
+                || ledger.spilling_threads.is_empty()
+                || ledger.spilling_threads.contains(&this_thread)
+            {
                 return outcome.and_then(|()| match ledger.resident_count() {
                     0 => Ok(false),
                     _ => Err(Error::new(
@@ -268,7 +272,7 @@ impl MakeRoom for Mover {
                     )),
                 });
             }
-            ledger = self.changed.wait(ledger, Some(FREEING_PATIENCE));
+            ledger = self.changed.wait(ledger, Some(FREEING_TIMEOUT));
         }
         LAST_SPILL_REPORTED.set(ledger.last_spill);
         Ok(true)

@@ -11,7 +11,7 @@ use cuarrow_memory::{
     Buffer, Error, ErrorKind, ExecContext, Pool, Resource, Result, check_not_forked, check_same_device,
 };
 
-use super::flat::Flat;
+use super::flat::FlatColumns;
 use super::ledger::Id;
 use super::mover::Mover;
 use super::report::Tier;
@@ -25,14 +25,14 @@ use crate::location::Location;
 /// until then.
 #[derive(Clone)]
 pub struct Spillable {
-    stored: Arc<Stored>,
+    stored: Arc<EntryHandle>,
     schema: SchemaRef,
     num_rows: usize,
 }
 
 impl Spillable {
     pub(super) fn new(mover: &Arc<Mover>, batch: &DeviceRecordBatch) -> Result<Self> {
-        let stored = Arc::new(Stored::new(mover, batch.columns(), false)?);
+        let stored = Arc::new(EntryHandle::new(mover, batch.columns(), false)?);
         Ok(Self { stored, schema: batch.schema(), num_rows: batch.num_rows() })
     }
 
@@ -72,7 +72,7 @@ impl Spillable {
 
     /// Where the batch's rows are now. Another thread may move them at any time.
     pub fn tier(&self) -> Result<Tier> {
-        let Stored { mover, id, .. } = &*self.stored;
+        let EntryHandle { mover, id, .. } = &*self.stored;
         check_not_forked(mover.generation)?;
         Ok(mover.ledger.lock().entry(*id).tier())
     }
@@ -99,19 +99,19 @@ impl fmt::Debug for Spillable {
 }
 
 /// One user of an entry in the ledger. Dropping it releases the entry.
-struct Stored {
+struct EntryHandle {
     mover: Arc<Mover>,
     id: Id,
     /// For each column, the values of its dictionaries.
-    dictionaries: Vec<Vec<Stored>>,
+    dictionaries: Vec<Vec<EntryHandle>>,
     /// Whether the entry is a dictionary's values that other batches may share. Values that have dictionaries of their
     /// own are not shared, since the inner values move separately.
     is_shared: bool,
 }
 
-impl Stored {
+impl EntryHandle {
     fn new(mover: &Arc<Mover>, arrays: &[DeviceArray], is_dictionary: bool) -> Result<Self> {
-        let (flat, dictionaries) = Flat::of(arrays);
+        let (flat, dictionaries) = FlatColumns::of(arrays);
         if !is_dictionary {
             check_in_pool(&flat, &mover.pool)?;
         }
@@ -140,12 +140,12 @@ impl Stored {
     ) -> Result<Vec<DeviceArray>> {
         let mut is_wanted = vec![false; self.dictionaries.len()];
         indices.iter().for_each(|&index| is_wanted[index] = true);
-        let stays = out == &*self.mover.pool && !is_wanted.contains(&false);
-        let locate = |flat: &Flat| {
+        let stays_resident = out == &*self.mover.pool && !is_wanted.contains(&false);
+        let locate = |flat: &FlatColumns| {
             // SAFETY: shared values have no dictionaries.
             self.is_shared.then(|| unsafe { flat.column(0, Vec::new()) })?.ok().as_ref().map(Location::of)
         };
-        let flat = self.mover.load((self.id, indices), stays, locate, ctx, out)?;
+        let flat = self.mover.load((self.id, indices), stays_resident, locate, ctx, out)?;
         let column = |&index: &usize| {
             let mut dictionaries = Vec::new();
             for stored in &self.dictionaries[index] {
@@ -163,7 +163,7 @@ impl Stored {
 }
 
 /// Fails unless most of the columns' bytes lie in `pool`.
-fn check_in_pool(flat: &Flat, pool: &Pool) -> Result<()> {
+fn check_in_pool(flat: &FlatColumns, pool: &Pool) -> Result<()> {
     let all: usize = flat.buffers.iter().map(Buffer::len).sum();
     let outside: usize = flat.buffers.iter().filter(|buffer| !pool.contains(buffer)).map(Buffer::len).sum();
     if outside == 0 || 2 * outside < all {
@@ -178,7 +178,7 @@ fn check_in_pool(flat: &Flat, pool: &Pool) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidArgument, message))
 }
 
-impl Drop for Stored {
+impl Drop for EntryHandle {
     fn drop(&mut self) {
         // A forked child shares the parent's file, and must free no part of it.
         if !self.mover.generation.is_current() {

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result, transfer};
 
-use super::failure::Failure;
-use super::landing::Landing;
-use super::plan::{Piece, Plan, Purpose, Terms};
+use super::destination::Destination;
+use super::failure::TransferError;
+use super::plan::{Plan, PlanOptions, PlannedBuffer, Purpose};
 use crate::array::{DeviceArray, mark_checked, unchecked};
 use crate::structure::Parts;
 
@@ -22,26 +22,31 @@ pub(crate) fn copy(
     arrays: &[DeviceArray],
     purpose: Purpose,
     dictionaries: &mut Vec<(DeviceArray, DeviceArray)>,
-    stays: &dyn Fn(&DeviceArray) -> bool,
+    may_stay: &dyn Fn(&DeviceArray) -> bool,
     place: &mut dyn FnMut(&Buffer, bool) -> Result<Buffer>,
     ctx: &ExecContext,
     out: &Resource,
-) -> Result<Vec<DeviceArray>, Failure> {
-    let stays =
-        |array: &DeviceArray, rows: &Range<usize>| array.slice(rows.start, rows.len()).ok().filter(stays);
-    let terms = Terms { purpose, landing: Landing::Ordinary(ctx), known: dictionaries, stays: &stays };
-    let plan = Plan::of(arrays, terms)?;
-    let rewritten = plan.pieces.iter().filter_map(|piece| match piece {
-        Piece::Original(_) => None,
-        Piece::Rewritten(bytes) => Some(bytes.as_slice()),
+) -> Result<Vec<DeviceArray>, TransferError> {
+    let may_stay =
+        |array: &DeviceArray, rows: &Range<usize>| array.slice(rows.start, rows.len()).ok().filter(may_stay);
+    let options = PlanOptions {
+        purpose,
+        destination: Destination::Pageable(ctx),
+        known: dictionaries,
+        may_stay: &may_stay,
+    };
+    let plan = Plan::of(arrays, options)?;
+    let rewritten = plan.buffers.iter().filter_map(|piece| match piece {
+        PlannedBuffer::Original(_) => None,
+        PlannedBuffer::Rewritten(bytes) => Some(bytes.as_slice()),
     });
     // An upload waits for the stream even if it has no bytes, so an empty one is skipped.
     let rewritten: Vec<_> = rewritten.collect();
     let mut uploaded =
         if rewritten.is_empty() { vec![] } else { transfer::upload(&rewritten, ctx, out)? }.into_iter();
-    let buffers = plan.pieces.iter().filter_map(|piece| match piece {
-        Piece::Original(buffer) => Some(place(buffer, false)),
-        Piece::Rewritten(_) => uploaded.next().map(|buffer| place(&buffer, true)),
+    let buffers = plan.buffers.iter().filter_map(|piece| match piece {
+        PlannedBuffer::Original(buffer) => Some(place(buffer, false)),
+        PlannedBuffer::Rewritten(_) => uploaded.next().map(|buffer| place(&buffer, true)),
     });
     let buffers = buffers.collect::<Result<Vec<_>>>()?;
     let (copies, copied) = plan.assemble(|_, node, children| {

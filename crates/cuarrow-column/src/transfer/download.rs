@@ -9,49 +9,49 @@ use arrow_data::ArrayData;
 use cuarrow_base::map_on_cores;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::failure::Failure;
-use super::landing::Landing;
-use super::plan::{Node, Piece, Plan, Purpose, Terms};
-use super::{contents, host_array};
+use super::destination::Destination;
+use super::failure::TransferError;
+use super::plan::{Node, Plan, PlanOptions, PlannedBuffer, Purpose};
+use super::{host_array, quick_check};
 use crate::array::{DeviceArray, mark_checked, unchecked};
 use crate::batch::DeviceRecordBatch;
-use crate::error::invalid;
+use crate::error::invalid_data;
 use crate::layout::Layout;
 
 /// Dictionaries on a device, each with its copy on the host.
-pub(crate) type Dictionaries = Vec<(DeviceArray, ArrayData)>;
+pub(crate) type DownloadedDictionaries = Vec<(DeviceArray, ArrayData)>;
 
 impl DeviceArray {
     /// Downloads the array's rows, waits for them, and validates them in full.
     pub fn to_host(&self, ctx: &ExecContext) -> Result<ArrayRef> {
-        download_one(self, &mut Vec::new(), Landing::Ordinary(ctx))
+        download_one(self, &mut Vec::new(), Destination::Pageable(ctx))
     }
 
     /// As [`to_host`](Self::to_host), but downloads straight into memory from `pinned`, such as a `PinnedPool`, which
     /// saves a second copy. The result holds that memory, so it can also be uploaded again at the bus's full speed.
     pub fn to_host_pinned(&self, ctx: &ExecContext, pinned: &Resource) -> Result<ArrayRef> {
-        download_one(self, &mut Vec::new(), Landing::Pinned(ctx, pinned))
+        download_one(self, &mut Vec::new(), Destination::Pinned(ctx, pinned))
     }
 }
 
 impl DeviceRecordBatch {
     /// Downloads the batch, waits for it, and validates it in full.
     pub fn to_host(&self, ctx: &ExecContext) -> Result<RecordBatch> {
-        self.download(&mut Vec::new(), Landing::Ordinary(ctx))
+        self.download(&mut Vec::new(), Destination::Pageable(ctx))
     }
 
     /// Downloads the batch into pinned memory. See [`DeviceArray::to_host_pinned`].
     pub fn to_host_pinned(&self, ctx: &ExecContext, pinned: &Resource) -> Result<RecordBatch> {
-        self.download(&mut Vec::new(), Landing::Pinned(ctx, pinned))
+        self.download(&mut Vec::new(), Destination::Pinned(ctx, pinned))
     }
 
     pub(crate) fn download(
         &self,
-        dictionaries: &mut Dictionaries,
-        landing: Landing<'_>,
+        dictionaries: &mut DownloadedDictionaries,
+        destination: Destination<'_>,
     ) -> Result<RecordBatch> {
-        let columns = download(self.columns(), dictionaries, landing)
-            .map_err(|failure| failure.among(self.schema_ref().fields()))?;
+        let columns = download(self.columns(), dictionaries, destination)
+            .map_err(|failure| failure.naming_column(self.schema_ref().fields()))?;
         self.with_host_columns(columns)
     }
 
@@ -60,7 +60,7 @@ impl DeviceRecordBatch {
     pub(crate) fn with_host_columns(&self, columns: Vec<ArrayRef>) -> Result<RecordBatch> {
         let shapes = self.columns().iter().map(|column| (column.data_type(), self.num_rows()));
         if !shapes.eq(columns.iter().map(|column| (column.data_type(), column.len()))) {
-            return Err(invalid("the batch does not match its schema"));
+            return Err(invalid_data("the batch does not match its schema"));
         }
         // SAFETY: the columns have the schema's types and this many rows.
         #[allow(unsafe_code)]
@@ -72,33 +72,37 @@ impl DeviceRecordBatch {
 /// again. Afterwards, `dictionaries` holds those of these arrays.
 pub(crate) fn download(
     arrays: &[DeviceArray],
-    dictionaries: &mut Dictionaries,
-    landing: Landing<'_>,
-) -> Result<Vec<ArrayRef>, Failure> {
-    let purpose = if matches!(landing, Landing::InPlace(_)) { Purpose::Import } else { Purpose::Download };
-    let plan = Plan::of(arrays, Terms { purpose, landing, known: dictionaries, stays: &|_, _| None })?;
-    let on_device = plan.pieces.iter().filter_map(|piece| match piece {
-        Piece::Original(buffer) => Some(buffer),
-        Piece::Rewritten(_) => None,
+    dictionaries: &mut DownloadedDictionaries,
+    destination: Destination<'_>,
+) -> Result<Vec<ArrayRef>, TransferError> {
+    let purpose =
+        if matches!(destination, Destination::InPlace(_)) { Purpose::Import } else { Purpose::Download };
+    let plan =
+        Plan::of(arrays, PlanOptions { purpose, destination, known: dictionaries, may_stay: &|_, _| None })?;
+    let on_device = plan.buffers.iter().filter_map(|piece| match piece {
+        PlannedBuffer::Original(buffer) => Some(buffer),
+        PlannedBuffer::Rewritten(_) => None,
     });
-    let mut fetched = landing.fetch(&on_device.collect::<Vec<_>>())?.into_iter();
-    let buffers = plan.pieces.iter().filter_map(|piece| match piece {
-        Piece::Original(_) => fetched.next(),
-        Piece::Rewritten(bytes) => Some(bytes.clone()),
+    let mut fetched = destination.fetch(&on_device.collect::<Vec<_>>())?.into_iter();
+    let buffers = plan.buffers.iter().filter_map(|piece| match piece {
+        PlannedBuffer::Original(_) => fetched.next(),
+        PlannedBuffer::Rewritten(bytes) => Some(bytes.clone()),
     });
     let buffers: Vec<HostBuffer> = buffers.collect();
 
     let nodes = &plan.nodes;
     let to_check = nodes.iter().filter(|node| Layout::of(node.data_type).is_ok_and(Layout::needs_validation));
     let bytes = to_check.flat_map(|node| &buffers[node.buffers.clone()]).map(HostBuffer::len).sum();
-    let own = |node: &Node<'_, _>| (node.validity.map(|bits| &buffers[bits]), &buffers[node.buffers.clone()]);
-    let are_sure = map_on_cores(nodes, bytes, |node| {
+    let buffers_of =
+        |node: &Node<'_, _>| (node.validity.map(|bits| &buffers[bits]), &buffers[node.buffers.clone()]);
+    let passed_quick_check = map_on_cores(nodes, bytes, |node| {
         let ((validity, buffers), items) =
-            (own(node), node.children.first().map_or(0, |&child| nodes[child].len));
-        node.ready.is_none() && contents::are_surely_valid(node.data_type, node.len, validity, buffers, items)
+            (buffers_of(node), node.children.first().map_or(0, |&child| nodes[child].len));
+        node.existing.is_none()
+            && quick_check::passes_quick_check(node.data_type, node.len, validity, buffers, items)
     });
     let (data, downloaded) = plan.assemble(|index, node, children| {
-        let (validity, buffers) = own(node);
+        let (validity, buffers) = buffers_of(node);
         // SAFETY: the quick check for this node was made on these buffers, and with a child of this length.
         #[allow(unsafe_code)]
         unsafe {
@@ -108,7 +112,7 @@ pub(crate) fn download(
                 validity.cloned(),
                 buffers.to_vec(),
                 children,
-                are_sure[index],
+                passed_quick_check[index],
             )
         }
     })?;
@@ -119,21 +123,23 @@ pub(crate) fn download(
 /// As [`download`], for one array.
 pub(crate) fn download_one(
     array: &DeviceArray,
-    dictionaries: &mut Dictionaries,
-    landing: Landing<'_>,
+    dictionaries: &mut DownloadedDictionaries,
+    destination: Destination<'_>,
 ) -> Result<ArrayRef> {
-    Ok(download(slice::from_ref(array), dictionaries, landing).map_err(Failure::into_error)?.swap_remove(0))
+    Ok(download(slice::from_ref(array), dictionaries, destination)
+        .map_err(TransferError::into_error)?
+        .swap_remove(0))
 }
 
 /// Downloads batches in turn. A dictionary that consecutive batches share is downloaded once, so the last batch's
 /// dictionaries stay alive until the next call.
 #[derive(Debug, Default)]
-pub struct Downloader(Dictionaries);
+pub struct Downloader(DownloadedDictionaries);
 
 impl Downloader {
     /// As [`DeviceRecordBatch::to_host`].
     pub fn download(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<RecordBatch> {
-        batch.download(&mut self.0, Landing::Ordinary(ctx))
+        batch.download(&mut self.0, Destination::Pageable(ctx))
     }
 }
 

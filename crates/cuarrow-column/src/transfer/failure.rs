@@ -6,12 +6,12 @@ use cuarrow_memory::Error;
 use crate::error::in_column;
 
 /// An error, with the position of the array that caused it, if one array did.
-pub(crate) struct Failure {
+pub(crate) struct TransferError {
     array: Option<usize>,
     error: Error,
 }
 
-impl Failure {
+impl TransferError {
     pub(super) fn in_array(index: usize) -> impl FnOnce(Error) -> Self {
         move |error| Self { array: Some(index), error }
     }
@@ -21,7 +21,7 @@ impl Failure {
     }
 
     /// The error, with the name of the column that caused it. `fields` are the arrays' fields, in order.
-    pub(crate) fn among<'a>(self, fields: impl IntoIterator<Item = &'a FieldRef>) -> Error {
+    pub(crate) fn naming_column<'a>(self, fields: impl IntoIterator<Item = &'a FieldRef>) -> Error {
         match self.array.and_then(|index| fields.into_iter().nth(index)) {
             Some(field) => in_column(field, self.error),
             None => self.error,
@@ -29,7 +29,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for TransferError {
     fn from(error: Error) -> Self {
         Self { array: None, error }
     }

@@ -7,7 +7,7 @@ use cuarrow_memory::Result;
 
 use super::rebase;
 use super::views::Views;
-use crate::error::invalid;
+use crate::error::invalid_data;
 use crate::layout::Layout;
 
 /// Validates and makes one level of an array. Its children are valid already.
@@ -26,12 +26,12 @@ pub(super) unsafe fn validated(
     validity: Option<Buffer>,
     mut buffers: Vec<Buffer>,
     children: Vec<ArrayData>,
-    is_sure: bool,
+    passed_quick_check: bool,
 ) -> Result<ArrayData> {
     // These checks come before arrow-rs's, because their errors name the row. They also zero the views of nulls, which
     // may be all that is wrong.
     match Layout::of(data_type)? {
-        _ if is_sure => {}
+        _ if passed_quick_check => {}
         Layout::Bytes(width) => {
             rebase::check_offsets(&buffers[0], width, buffers[1].len(), "byte data buffer")?
         }
@@ -57,20 +57,20 @@ pub(super) unsafe fn validated(
     let data = unsafe { builder.skip_validation(true) }.build();
     let checked = data.and_then(|data| {
         data.validate()?;
-        match (if is_sure { Ok(()) } else { data.validate_values() }, data_type) {
+        match (if passed_quick_check { Ok(()) } else { data.validate_values() }, data_type) {
             (Err(_), DataType::Utf8) if data.null_count() > 0 => without_text_under_nulls::<i32>(data),
             (Err(_), DataType::LargeUtf8) if data.null_count() > 0 => without_text_under_nulls::<i64>(data),
-            (verdict, _) => verdict.map(|()| data),
+            (outcome, _) => outcome.map(|()| data),
         }
     });
-    checked.map_err(|cause| invalid("the contents are malformed").with_source(cause))
+    checked.map_err(|cause| invalid_data("the contents are malformed").with_source(cause))
 }
 
 /// A copy of a text array in which the bytes under each null are zeros, and so are valid UTF-8.
 fn without_text_under_nulls<O: ArrowNativeType>(data: ArrayData) -> Result<ArrayData, ArrowError> {
     // An imported array's data buffer may extend far beyond its own rows, so only the used bytes are copied.
     let (offsets, used) = rebase::offsets(data.buffers()[0].clone(), &(0..data.len()).into(), size_of::<O>());
-    let (ends, mut text) = (offsets.typed_data::<O>(), used.of(&data.buffers()[1]).to_vec());
+    let (ends, mut text) = (offsets.typed_data::<O>(), used.bytes_of(&data.buffers()[1]).to_vec());
     for row in (0..data.len()).filter(|&row| data.is_null(row)) {
         text[ends[row].as_usize()..ends[row + 1].as_usize()].fill(0);
     }

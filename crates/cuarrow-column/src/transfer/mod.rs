@@ -6,15 +6,15 @@
 //! Most programs need only the methods of arrays and batches, such as [`from_host`](crate::DeviceArray::from_host). The
 //! types here are for transferring many batches in turn.
 
-mod contents;
 mod copy;
 mod crossing;
+mod destination;
 mod download;
 mod failure;
 mod hidden;
 mod host_array;
-mod landing;
 mod plan;
+mod quick_check;
 mod ranges;
 mod rebase;
 mod upload;
@@ -22,10 +22,10 @@ mod views;
 
 pub(crate) use self::copy::copy;
 pub use self::crossing::Crossing;
-pub(crate) use self::download::{Dictionaries, download, download_one};
+pub(crate) use self::destination::Destination;
+pub(crate) use self::download::{DownloadedDictionaries, download, download_one};
 pub use self::download::{Downloader, null_count_on_host, validate_on_host};
-pub(crate) use self::failure::Failure;
-pub(crate) use self::landing::Landing;
-pub(crate) use self::plan::{Piece, Plan, Purpose, Terms};
-pub use self::upload::{Chunks, TableUpload, Uploaded, in_groups};
+pub(crate) use self::failure::TransferError;
+pub(crate) use self::plan::{Plan, PlanOptions, PlannedBuffer, Purpose};
+pub use self::upload::{HostChunks, TableUpload, UploadedDictionaries, in_groups};
 pub(crate) use self::upload::{upload_chunks, upload_in_steps};

@@ -8,8 +8,8 @@ use arrow_schema::DataType;
 use cuarrow_memory::{Buffer, Result};
 use smallvec::{SmallVec, smallvec};
 
-use super::failure::Failure;
-use super::landing::Landing;
+use super::destination::Destination;
+use super::failure::TransferError;
 use super::ranges::Ranges;
 use super::views::Views;
 use super::{hidden, rebase};
@@ -18,13 +18,13 @@ use crate::layout::Layout;
 use crate::location::Location;
 
 /// A new dictionary is compared with at most this many others that have its fingerprint.
-pub(super) const MOST_COMPARISONS: usize = 16;
+pub(super) const MAX_COMPARISONS: usize = 16;
 /// Offsets that point into no more than this many bytes or items for each row are copied with all of those. Trimming
 /// would mean waiting for the device.
-const MOST_UNTRIMMED_PER_ROW: usize = 256;
+const MAX_UNTRIMMED_PER_ROW: usize = 256;
 
 /// From this many bytes, downloading all the offsets is slower than waiting for only the first and the last.
-const LONG_OFFSETS: usize = 64 << 10;
+const MIN_LARGE_OFFSETS_BYTES: usize = 64 << 10;
 
 /// Why the bytes are copied, which decides how much of other rows may come with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,39 +37,39 @@ pub(crate) enum Purpose {
     Copy,
     /// A copy on the device that another user may see. It holds no value and no bit of any other row, and nothing from
     /// under a null.
-    ExactCopy,
+    IsolatedCopy,
 }
 
 /// Dictionaries, each with the array that was made from it.
-type Moved<Made> = Vec<(DeviceArray, Made)>;
+type CopiedDictionaries<Output> = Vec<(DeviceArray, Output)>;
 
 /// The options of a [`Plan`]. `Output` is the kind of array that the plan's nodes will become.
-pub(crate) struct Terms<'a, Made> {
+pub(crate) struct PlanOptions<'a, Output> {
     pub(crate) purpose: Purpose,
-    pub(crate) landing: Landing<'a>,
+    pub(crate) destination: Destination<'a>,
     /// Dictionaries that need not be copied, each with the copy that exists already.
-    pub(crate) known: &'a [(DeviceArray, Made)],
+    pub(crate) known: &'a [(DeviceArray, Output)],
     /// Returns these rows of an array as an output, if they need not be copied.
-    pub(crate) stays: &'a dyn Fn(&DeviceArray, &Range<usize>) -> Option<Made>,
+    pub(crate) may_stay: &'a dyn Fn(&DeviceArray, &Range<usize>) -> Option<Output>,
 }
 
 /// The plan of arrays that hold only the wanted rows, and that each start at offset zero.
-pub(crate) struct Plan<'a, Made> {
+pub(crate) struct Plan<'a, Output> {
     /// Children come before their parents.
-    pub(crate) nodes: Vec<Node<'a, Made>>,
-    pub(crate) pieces: Vec<Piece>,
+    pub(crate) nodes: Vec<Node<'a, Output>>,
+    pub(crate) buffers: Vec<PlannedBuffer>,
     /// The node of each array that was asked for, in rising order.
     roots: Vec<usize>,
     /// The dictionaries in this plan, each with its node, by fingerprint.
     dictionaries: HashMap<u64, Vec<(&'a DeviceArray, usize)>>,
     /// [`PlanOptions::known`], by fingerprint.
-    known: HashMap<u64, Vec<&'a (DeviceArray, Made)>>,
-    terms: Terms<'a, Made>,
+    known: HashMap<u64, Vec<&'a (DeviceArray, Output)>>,
+    options: PlanOptions<'a, Output>,
 }
 
 /// One level of an array. Its buffers are positions in [`Plan::buffers`], and its children are positions in
 /// [`Plan::nodes`].
-pub(crate) struct Node<'a, Made> {
+pub(crate) struct Node<'a, Output> {
     pub(crate) data_type: &'a DataType,
     pub(crate) len: usize,
     /// The null count, if the source array knows it for these rows.
@@ -78,11 +78,11 @@ pub(crate) struct Node<'a, Made> {
     pub(crate) buffers: Range<usize>,
     pub(crate) children: Vec<usize>,
     /// The output, if it exists already. The node then has no buffers.
-    pub(crate) ready: Option<Made>,
+    pub(crate) existing: Option<Output>,
 }
 
 /// The bytes that will make one buffer of the result.
-pub(crate) enum Piece {
+pub(crate) enum PlannedBuffer {
     /// A slice of one of the source's buffers, which has not been copied yet.
     Original(Buffer),
     /// Bytes on the host, which had to be read, shifted or joined.
@@ -90,22 +90,26 @@ pub(crate) enum Piece {
 }
 
 /// An array's buffers, and the nodes of its children.
-type Contents = (SmallVec<[Piece; 2]>, Vec<usize>);
+type BuffersAndChildren = (SmallVec<[PlannedBuffer; 2]>, Vec<usize>);
 
-impl<'a, Made: Clone> Plan<'a, Made> {
-    pub(crate) fn of(arrays: &'a [DeviceArray], terms: Terms<'a, Made>) -> Result<Self, Failure> {
+impl<'a, Output: Clone> Plan<'a, Output> {
+    pub(crate) fn of(
+        arrays: &'a [DeviceArray],
+        options: PlanOptions<'a, Output>,
+    ) -> Result<Self, TransferError> {
         let mut known = HashMap::<_, Vec<_>>::new();
-        terms.known.iter().for_each(|pair| known.entry(fingerprint(&pair.0)).or_default().push(pair));
+        options.known.iter().for_each(|pair| known.entry(fingerprint(&pair.0)).or_default().push(pair));
         let mut plan = Self {
             nodes: Vec::with_capacity(arrays.len()),
-            pieces: Vec::with_capacity(2 * arrays.len()),
+            buffers: Vec::with_capacity(2 * arrays.len()),
             roots: Vec::with_capacity(arrays.len()),
             dictionaries: HashMap::new(),
             known,
-            terms,
+            options,
         };
         for (index, array) in arrays.iter().enumerate() {
-            let root = plan.add(array, &(0..array.len()).into(), None).map_err(Failure::in_array(index))?;
+            let root =
+                plan.add(array, &(0..array.len()).into(), None).map_err(TransferError::in_array(index))?;
             plan.roots.push(root);
         }
         Ok(plan)
@@ -115,19 +119,25 @@ impl<'a, Made: Clone> Plan<'a, Made> {
     /// outputs of the arrays that were asked for, and each dictionary with its output.
     pub(crate) fn assemble(
         &self,
-        mut make: impl FnMut(usize, &Node<'a, Made>, Vec<Made>) -> Result<Made>,
-    ) -> Result<(Vec<Made>, Moved<Made>), Failure> {
-        let mut made: Vec<Made> = Vec::with_capacity(self.nodes.len());
+        mut make: impl FnMut(usize, &Node<'a, Output>, Vec<Output>) -> Result<Output>,
+    ) -> Result<(Vec<Output>, CopiedDictionaries<Output>), TransferError> {
+        let mut outputs: Vec<Output> = Vec::with_capacity(self.nodes.len());
         for (index, node) in self.nodes.iter().enumerate() {
-            let children = node.children.iter().map(|&child| made[child].clone()).collect();
-            let blame = |error| Failure::in_array(self.roots.partition_point(|&root| root < index))(error);
-            made.push(node.ready.clone().map_or_else(|| make(index, node, children), Ok).map_err(blame)?);
+            let children = node.children.iter().map(|&child| outputs[child].clone()).collect();
+            let name_array =
+                |error| TransferError::in_array(self.roots.partition_point(|&root| root < index))(error);
+            outputs.push(
+                node.existing.clone().map_or_else(|| make(index, node, children), Ok).map_err(name_array)?,
+            );
         }
         let dictionaries = self.dictionaries.values().flatten();
-        let dictionaries = dictionaries.map(|&(values, node)| (values.clone(), made[node].clone())).collect();
+        let dictionaries =
+            dictionaries.map(|&(values, node)| (values.clone(), outputs[node].clone())).collect();
         let mut roots = self.roots.iter().peekable();
-        let roots =
-            made.into_iter().enumerate().filter_map(|(index, node)| roots.next_if_eq(&&index).map(|_| node));
+        let roots = outputs
+            .into_iter()
+            .enumerate()
+            .filter_map(|(index, node)| roots.next_if_eq(&&index).map(|_| node));
         Ok((roots.collect(), dictionaries))
     }
 
@@ -137,22 +147,22 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         &mut self,
         array: &'a DeviceArray,
         rows: &Ranges,
-        mut shown: Option<BooleanBuffer>,
+        mut visible: Option<BooleanBuffer>,
     ) -> Result<usize> {
-        if let Some(ready) = rows.single().and_then(|rows| (self.terms.stays)(array, &rows)) {
-            return Ok(self.push_ready(array, ready));
+        if let Some(existing) = rows.single().and_then(|rows| (self.options.may_stay)(array, &rows)) {
+            return Ok(self.push_existing(array, existing));
         }
         // Kernels ignore the validity bits of an array whose null count is zero. The plan must too, or validation would
         // skip rows that kernels read.
         let validity = array.validity().filter(|_| array.known_null_count() != Some(0));
         let validity = validity.map(|bits| self.bits(bits, &rows.shifted(array.offset()))).transpose()?;
-        if let (Purpose::ExactCopy, Some(bits)) = (self.terms.purpose, &validity) {
-            let valid = BooleanBuffer::new(bits.read(self.terms.landing)?, 0, rows.total());
-            shown = Some(shown.map_or(valid.clone(), |shown| &shown & &valid));
+        if let (Purpose::IsolatedCopy, Some(bits)) = (self.options.purpose, &validity) {
+            let valid = BooleanBuffer::new(bits.read(self.options.destination)?, 0, rows.total());
+            visible = Some(visible.map_or(valid.clone(), |visible| &visible & &valid));
         }
-        let shown = shown.filter(|shown| shown.count_set_bits() < shown.len());
+        let visible = visible.filter(|visible| visible.count_set_bits() < visible.len());
         let contents =
-            self.contents(array, &rows.shifted(array.offset()), validity.as_ref(), shown.as_ref())?;
+            self.contents(array, &rows.shifted(array.offset()), validity.as_ref(), visible.as_ref())?;
         let node = self.push(array.data_type(), rows.total(), validity, contents);
         self.nodes[node].null_count =
             array.known_null_count().filter(|_| rows.single() == Some(0..array.len()));
@@ -163,23 +173,31 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         &mut self,
         data_type: &'a DataType,
         len: usize,
-        validity: Option<Piece>,
-        (buffers, children): Contents,
+        validity: Option<PlannedBuffer>,
+        (buffers, children): BuffersAndChildren,
     ) -> usize {
         let validity = validity.map(|bits| {
-            self.pieces.push(bits);
-            self.pieces.len() - 1
+            self.buffers.push(bits);
+            self.buffers.len() - 1
         });
-        let first = self.pieces.len();
-        self.pieces.extend(buffers);
-        let buffers = first..self.pieces.len();
-        self.nodes.push(Node { data_type, len, null_count: None, validity, buffers, children, ready: None });
+        let first = self.buffers.len();
+        self.buffers.extend(buffers);
+        let buffers = first..self.buffers.len();
+        self.nodes.push(Node {
+            data_type,
+            len,
+            null_count: None,
+            validity,
+            buffers,
+            children,
+            existing: None,
+        });
         self.nodes.len() - 1
     }
 
-    fn push_ready(&mut self, array: &'a DeviceArray, ready: Made) -> usize {
+    fn push_existing(&mut self, array: &'a DeviceArray, existing: Output) -> usize {
         let node = self.push(array.data_type(), array.len(), None, (smallvec![], vec![]));
-        self.nodes[node].ready = Some(ready);
+        self.nodes[node].existing = Some(existing);
         node
     }
 
@@ -189,27 +207,28 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         &mut self,
         array: &'a DeviceArray,
         rows: &Ranges,
-        validity: Option<&Piece>,
-        shown: Option<&BooleanBuffer>,
-    ) -> Result<Contents> {
-        use Piece::{Original, Rewritten};
-        let (buffers, children, landing) = (array.buffers(), array.children(), self.terms.landing);
-        let is_exact = self.terms.purpose != Purpose::Copy;
+        validity: Option<&PlannedBuffer>,
+        visible: Option<&BooleanBuffer>,
+    ) -> Result<BuffersAndChildren> {
+        use PlannedBuffer::{Original, Rewritten};
+        let (buffers, children, destination) = (array.buffers(), array.children(), self.options.destination);
+        let drops_gaps = self.options.purpose != Purpose::Copy;
         // An import leaves offsets and views unchanged. They are validated afterwards.
-        let in_place = self.terms.purpose == Purpose::Import && rows.iter().len() == 1;
-        let hides = self.terms.purpose == Purpose::ExactCopy;
-        let read = |index: usize, width| landing.read(&buffers[index], &rows.scaled(width));
-        let values = |width| match shown {
-            Some(shown) => Ok(Rewritten(hidden::zeroed(&read(0, width)?, width, shown))),
-            None => pick(&buffers[0], &rows.scaled(width), landing),
+        let in_place = self.options.purpose == Purpose::Import && rows.iter().len() == 1;
+        let hides_nulls = self.options.purpose == Purpose::IsolatedCopy;
+        let read = |index: usize, width| destination.read(&buffers[index], &rows.scaled(width));
+        let values = |width| match visible {
+            Some(visible) => Ok(Rewritten(hidden::zeroed(&read(0, width)?, width, visible))),
+            None => select_bytes(&buffers[0], &rows.scaled(width), destination),
         };
-        let as_bits = |bits: &Piece| Result::Ok(BooleanBuffer::new(bits.read(landing)?, 0, rows.total()));
-        let valid = || shown.cloned().map(Ok).or_else(|| validity.map(as_bits)).transpose();
-        let offsets = |plan: &Self, width, limit, target| match shown {
-            Some(shown) => {
+        let as_bits =
+            |bits: &PlannedBuffer| Result::Ok(BooleanBuffer::new(bits.read(destination)?, 0, rows.total()));
+        let valid = || visible.cloned().map(Ok).or_else(|| validity.map(as_bits)).transpose();
+        let offsets = |plan: &Self, width, limit, target| match visible {
+            Some(visible) => {
                 let (offsets, used) =
-                    plan.offsets(&buffers[0], &hidden::shown_rows(rows, shown), width, limit, target)?;
-                Ok((Rewritten(hidden::with_empty_rows(&offsets.read(landing)?, width, shown)), used))
+                    plan.offsets(&buffers[0], &hidden::visible_rows(rows, visible), width, limit, target)?;
+                Ok((Rewritten(hidden::with_empty_rows(&offsets.read(destination)?, width, visible)), used))
             }
             None => plan.offsets(&buffers[0], rows, width, limit, target),
         };
@@ -221,19 +240,19 @@ impl<'a, Made: Clone> Plan<'a, Made> {
             Layout::Null => (smallvec![], vec![]),
             Layout::Bits => {
                 let mut bits = self.bits(&buffers[0], rows)?;
-                if let Some(shown) = shown {
-                    bits = Rewritten(hidden::zeroed_bits(&as_bits(&bits)?, shown));
+                if let Some(visible) = visible {
+                    bits = Rewritten(hidden::zeroed_bits(&as_bits(&bits)?, visible));
                 }
                 (smallvec![bits], vec![])
             }
             Layout::Fixed(element) => (smallvec![values(element.width)?], vec![]),
             Layout::Bytes(width) if in_place => {
-                let offsets = cut(&buffers[0], rows.of_offsets(width).span())?;
+                let offsets = slice_range(&buffers[0], rows.offset_bytes(width).span())?;
                 (smallvec![Original(offsets), Original(buffers[1].clone())], vec![])
             }
             Layout::Bytes(width) => {
                 let (offsets, bytes) = offsets(self, width, buffers[1].len(), "byte data buffer")?;
-                (smallvec![offsets, pick(&buffers[1], &bytes, landing)?], vec![])
+                (smallvec![offsets, select_bytes(&buffers[1], &bytes, destination)?], vec![])
             }
             Layout::Views if in_place => {
                 let data = buffers[1..].iter().cloned().map(Original);
@@ -242,9 +261,11 @@ impl<'a, Made: Clone> Plan<'a, Made> {
             Layout::Views => {
                 let (views, sizes) =
                     (Views { bytes: read(0, 16)?, validity: valid()? }, buffers[1..].iter().map(Buffer::len));
-                let used = views.used_bytes(&sizes.collect::<Vec<_>>(), is_exact)?;
+                let used = views.used_bytes(&sizes.collect::<Vec<_>>(), drops_gaps)?;
                 let views = views.rewritten(Some(&used.moved_to((0..).map(|buffer| (buffer, 0)))));
-                let data = used.ranges().map(|(index, bytes)| pick(&buffers[1 + index], &bytes, landing));
+                let data = used
+                    .ranges()
+                    .map(|(index, bytes)| select_bytes(&buffers[1 + index], &bytes, destination));
                 ([Ok(Rewritten(views))].into_iter().chain(data).collect::<Result<_>>()?, vec![])
             }
             Layout::List(width) => {
@@ -254,36 +275,40 @@ impl<'a, Made: Clone> Plan<'a, Made> {
             Layout::ListView(width) => {
                 let lists = [read(0, width)?, read(1, width)?];
                 let (lists, items) =
-                    rebase::list_views(&lists, valid()?, width, children[0].len(), is_exact)?;
+                    rebase::list_views(&lists, valid()?, width, children[0].len(), drops_gaps)?;
                 (lists.map(Rewritten).into(), vec![self.add(&children[0], &items, None)?])
             }
             Layout::Grouped(each) => {
                 // Items that take no memory have nothing to hide, and there may be too many of them for a mask.
                 let items = |child| {
-                    shown
+                    visible
                         .filter(|_| each == 1 || can_afford_row_mask(&children[child]))
-                        .map(|shown| hidden::shown_items(shown, each))
+                        .map(|visible| hidden::visible_items(visible, each))
                 };
                 (smallvec![], self.add_each(children, |child| (rows.scaled(each), items(child)))?)
             }
             Layout::SparseUnion => {
-                let ids = hides.then(|| read(0, 1)).transpose()?;
+                let ids = hides_nulls.then(|| read(0, 1)).transpose()?;
                 let members = |child| {
-                    Some(hidden::shown_members((ids.as_ref()?, None), (id_of(child), rows.total()), shown))
+                    Some(hidden::visible_members(
+                        (ids.as_ref()?, None),
+                        (id_of(child), rows.total()),
+                        visible,
+                    ))
                 };
                 let children = self.add_each(children, |child| (rows.clone(), members(child)))?;
-                (smallvec![pick(&buffers[0], rows, landing)?], children)
+                (smallvec![select_bytes(&buffers[0], rows, destination)?], children)
             }
             Layout::DenseUnion => {
                 let (ids, lens) = (read(0, 1)?, children.iter().map(DeviceArray::len).collect::<Vec<_>>());
                 let (offsets, used) =
-                    rebase::dense_union(array.data_type(), &ids, &read(1, 4)?, &lens, is_exact)?;
+                    rebase::dense_union(array.data_type(), &ids, &read(1, 4)?, &lens, drops_gaps)?;
                 let members = |child: usize| {
-                    shown.map(|shown| {
-                        hidden::shown_members(
+                    visible.map(|visible| {
+                        hidden::visible_members(
                             (&ids, Some(&offsets)),
                             (id_of(child), used[child].total()),
-                            Some(shown),
+                            Some(visible),
                         )
                     })
                 };
@@ -294,12 +319,12 @@ impl<'a, Made: Clone> Plan<'a, Made> {
             Layout::RunEnds(width) => {
                 let ends = &children[0];
                 let all = Ranges::from(0..ends.len()).shifted(ends.offset()).scaled(width);
-                let all = landing.read(&ends.buffers()[0], &all)?;
+                let all = destination.read(&ends.buffers()[0], &all)?;
                 let (rebased, runs) = rebase::run_ends(&all, width, rows, false)?;
-                let shown = shown.map(|shown| hidden::shown_runs(&rebased, width, shown));
+                let visible = visible.map(|visible| hidden::visible_runs(&rebased, width, visible));
                 let ends =
                     self.push(ends.data_type(), runs.total(), None, (smallvec![Rewritten(rebased)], vec![]));
-                (smallvec![], vec![ends, self.add(&children[1], &runs, shown)?])
+                (smallvec![], vec![ends, self.add(&children[1], &runs, visible)?])
             }
         })
     }
@@ -311,8 +336,8 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         rows: impl Fn(usize) -> (Ranges, Option<BooleanBuffer>),
     ) -> Result<Vec<usize>> {
         let add = |(index, child)| {
-            let (rows, shown) = rows(index);
-            self.add(child, &rows, shown)
+            let (rows, visible) = rows(index);
+            self.add(child, &rows, visible)
         };
         children.iter().enumerate().map(add).collect()
     }
@@ -321,13 +346,13 @@ impl<'a, Made: Clone> Plan<'a, Made> {
     fn dictionary(&mut self, values: &'a DeviceArray) -> Result<usize> {
         let key = fingerprint(values);
         let is_same = |seen| Location::of(seen) == Location::of(values);
-        let mut seen = self.dictionaries.get(&key).into_iter().flatten().rev().take(MOST_COMPARISONS);
+        let mut seen = self.dictionaries.get(&key).into_iter().flatten().rev().take(MAX_COMPARISONS);
         if let Some(&(_, node)) = seen.find(|(seen, _)| is_same(seen)) {
             return Ok(node);
         }
-        let mut known = self.known.get(&key).into_iter().flatten().take(MOST_COMPARISONS);
+        let mut known = self.known.get(&key).into_iter().flatten().take(MAX_COMPARISONS);
         let node = match known.find(|(seen, _)| is_same(seen)) {
-            Some((_, copy)) => self.push_ready(values, copy.clone()),
+            Some((_, copy)) => self.push_existing(values, copy.clone()),
             None => self.add(values, &(0..values.len()).into(), None)?,
         };
         self.dictionaries.entry(key).or_default().push((values, node));
@@ -343,55 +368,58 @@ impl<'a, Made: Clone> Plan<'a, Made> {
         width: usize,
         limit: usize,
         target: &str,
-    ) -> Result<(Piece, Ranges)> {
-        let Terms { purpose, landing, .. } = self.terms;
-        let windows = rows.of_offsets(width);
+    ) -> Result<(PlannedBuffer, Ranges)> {
+        let PlanOptions { purpose, destination, .. } = self.options;
+        let offset_bytes = rows.offset_bytes(width);
         // Offsets that start at zero are copied unchanged, so at most the first and the last have to be read now.
-        if rows.iter().len() == 1 && (purpose != Purpose::Download || windows.total() >= LONG_OFFSETS) {
-            let own = cut(buffer, windows.span())?;
+        if rows.iter().len() == 1
+            && (purpose != Purpose::Download || offset_bytes.total() >= MIN_LARGE_OFFSETS_BYTES)
+        {
+            let sliced = slice_range(buffer, offset_bytes.span())?;
             if purpose == Purpose::Copy
-                && own.len() == buffer.len()
-                && limit / rows.total() <= MOST_UNTRIMMED_PER_ROW
+                && sliced.len() == buffer.len()
+                && limit / rows.total() <= MAX_UNTRIMMED_PER_ROW
             {
-                return Ok((Piece::Original(own), (0..limit).into()));
+                return Ok((PlannedBuffer::Original(sliced), (0..limit).into()));
             }
-            let ends = landing.read(&own, &[0..width, own.len() - width..own.len()].into_iter().collect())?;
+            let ends = destination
+                .read(&sliced, &[0..width, sliced.len() - width..sliced.len()].into_iter().collect())?;
             let [first, last] = [0, 1].map(|end| rebase::integer_at(&ends, width, end));
             if first == 0 && last > 0 && last as usize <= limit {
-                return Ok((Piece::Original(own), (0..last as usize).into()));
+                return Ok((PlannedBuffer::Original(sliced), (0..last as usize).into()));
             }
         }
-        let offsets = landing.read(buffer, &windows)?;
+        let offsets = destination.read(buffer, &offset_bytes)?;
         rebase::check_offsets(&offsets, width, limit, target)?;
         let (offsets, used) = rebase::offsets(offsets, rows, width);
-        Ok((Piece::Rewritten(offsets), used))
+        Ok((PlannedBuffer::Rewritten(offsets), used))
     }
 
     /// Ranges of bits from a bitmap. They are rewritten on the host unless they are one range that starts at a whole
     /// byte.
-    fn bits(&self, buffer: &Buffer, bits: &Ranges) -> Result<Piece> {
+    fn bits(&self, buffer: &Buffer, bits: &Ranges) -> Result<PlannedBuffer> {
         let bytes = |bits: &Range<usize>| bits.start / 8..bits.end.div_ceil(8);
         if let Some(bits) = bits.single()
             && bits.start % 8 == 0
-            && (bits.end % 8 == 0 || self.terms.purpose != Purpose::ExactCopy)
+            && (bits.end % 8 == 0 || self.options.purpose != Purpose::IsolatedCopy)
         {
-            return cut(buffer, bytes(&bits)).map(Piece::Original);
+            return slice_range(buffer, bytes(&bits)).map(PlannedBuffer::Original);
         }
-        let read = self.terms.landing.read(buffer, &bits.iter().map(bytes).collect())?;
+        let read = self.options.destination.read(buffer, &bits.iter().map(bytes).collect())?;
         let (mut joined, mut first_byte) = (BooleanBufferBuilder::new(bits.total()), 0);
         for bits in bits.iter() {
             let first = 8 * first_byte + bits.start % 8;
             joined.append_packed_range(first..first + bits.len(), &read);
             first_byte += bytes(bits).len();
         }
-        Ok(Piece::Rewritten(joined.finish().into_inner()))
+        Ok(PlannedBuffer::Rewritten(joined.finish().into_inner()))
     }
 }
 
-impl Piece {
-    fn read(&self, landing: Landing<'_>) -> Result<HostBuffer> {
+impl PlannedBuffer {
+    fn read(&self, destination: Destination<'_>) -> Result<HostBuffer> {
         match self {
-            Self::Original(bytes) => landing.read(bytes, &(0..bytes.len()).into()),
+            Self::Original(bytes) => destination.read(bytes, &(0..bytes.len()).into()),
             Self::Rewritten(bytes) => Ok(bytes.clone()),
         }
     }
@@ -403,15 +431,15 @@ fn fingerprint(array: &DeviceArray) -> u64 {
     address.or_else(|| array.children().first().map(fingerprint)).unwrap_or(array.len() as u64)
 }
 
-fn cut(buffer: &Buffer, bytes: Range<usize>) -> Result<Buffer> {
+fn slice_range(buffer: &Buffer, bytes: Range<usize>) -> Result<Buffer> {
     buffer.slice(bytes.start, bytes.len())
 }
 
 /// Ranges of a buffer. One range becomes a slice of the buffer. Several are downloaded and joined.
-fn pick(buffer: &Buffer, bytes: &Ranges, landing: Landing<'_>) -> Result<Piece> {
+fn select_bytes(buffer: &Buffer, bytes: &Ranges, destination: Destination<'_>) -> Result<PlannedBuffer> {
     match bytes.single() {
-        Some(bytes) => cut(buffer, bytes).map(Piece::Original),
-        None => landing.read(buffer, bytes).map(Piece::Rewritten),
+        Some(bytes) => slice_range(buffer, bytes).map(PlannedBuffer::Original),
+        None => destination.read(buffer, bytes).map(PlannedBuffer::Rewritten),
     }
 }
 

@@ -47,12 +47,12 @@ impl Ranges {
 
     /// Treats the ranges as rows, and returns the byte ranges of their offsets. Each range has one more offset than
     /// rows.
-    pub(super) fn of_offsets(&self, width: usize) -> Self {
+    pub(super) fn offset_bytes(&self, width: usize) -> Self {
         self.iter().map(|rows| rows.start * width..(rows.end + 1) * width).collect()
     }
 
     /// These byte ranges of a buffer on the host, laid end to end. A single range is not copied.
-    pub(super) fn of(&self, buffer: &Buffer) -> Buffer {
+    pub(super) fn bytes_of(&self, buffer: &Buffer) -> Buffer {
         match self.single().filter(|range| !range.is_empty()) {
             Some(range) => buffer.slice_with_length(range.start, range.len()),
             None => join(self.iter().map(|range| &buffer[range.clone()]), self.total()),
@@ -90,44 +90,44 @@ pub(super) fn is_mostly_used(used: usize, size: usize) -> bool {
 /// Collects the ranges of a child that some rows point to, in any order. String and binary views have a version of
 /// their own, in `views`, which handles many buffers on many threads.
 #[derive(Clone, Default)]
-pub(super) struct Uses(Ranges);
+pub(super) struct UsedRanges(Ranges);
 
-impl Uses {
+impl UsedRanges {
     pub(super) fn add(&mut self, range: Range<usize>) {
         self.0.push(range);
     }
 
     /// The ranges to keep, with each item once. Unless `drops_gaps` is set, the gaps are kept too if they add up to an
     /// eighth or less.
-    pub(super) fn finish(self, is_exact: bool) -> Kept {
+    pub(super) fn finish(self, drops_gaps: bool) -> KeptRanges {
         let mut all = self.0.0;
         let first = all.iter().map(|range| range.start).min().unwrap_or(0);
         let span = first..all.iter().map(|range| range.end).max().unwrap_or(0);
         let total = all.iter().map(Range::len).fold(0, usize::saturating_add);
-        if !is_exact && is_mostly_used(total, span.len()) {
-            return Kept { ranges: span.into(), places: vec![0] };
+        if !drops_gaps && is_mostly_used(total, span.len()) {
+            return KeptRanges { ranges: span.into(), new_starts: vec![0] };
         }
         all.sort_unstable_by_key(|range| range.start);
         let mut ranges = Ranges::default();
         for range in all {
             ranges.push(range.start.max(ranges.span().end)..range.end);
         }
-        let places =
+        let new_starts =
             ranges.iter().scan(0, |end, range| Some(std::mem::replace(end, *end + range.len()))).collect();
-        Kept { ranges, places }
+        KeptRanges { ranges, new_starts }
     }
 }
 
 /// Ranges that do not overlap, and the position at which each starts once they are laid end to end.
-pub(super) struct Kept {
+pub(super) struct KeptRanges {
     pub(super) ranges: Ranges,
-    places: Vec<usize>,
+    new_starts: Vec<usize>,
 }
 
-impl Kept {
+impl KeptRanges {
     /// The new position of an item that is kept.
-    pub(super) fn place(&self, item: usize) -> usize {
+    pub(super) fn new_position(&self, item: usize) -> usize {
         let index = self.ranges.0.partition_point(|range| range.end <= item);
-        self.places[index] + item - self.ranges.0[index].start
+        self.new_starts[index] + item - self.ranges.0[index].start
     }
 }

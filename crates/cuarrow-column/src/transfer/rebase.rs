@@ -11,8 +11,8 @@ use arrow_schema::DataType;
 use cuarrow_base::{Count, map_blocks};
 use cuarrow_memory::Result;
 
-use super::ranges::{Kept, Ranges, Uses};
-use crate::error::invalid;
+use super::ranges::{KeptRanges, Ranges, UsedRanges};
+use crate::error::invalid_data;
 
 /// A signed integer type that offsets or run ends can have.
 trait Offset: ArrowNativeType + Into<i64> {}
@@ -29,7 +29,7 @@ macro_rules! by_width {
 }
 
 /// `len` items from `start`, if they lie within `limit`.
-fn within(start: i64, len: i64, limit: usize) -> Option<Range<usize>> {
+fn checked_range(start: i64, len: i64, limit: usize) -> Option<Range<usize>> {
     let start = usize::try_from(start).ok()?;
     Some(start..start.checked_add(usize::try_from(len).ok()?).filter(|&end| end <= limit)?)
 }
@@ -47,11 +47,13 @@ pub(super) fn check_offsets(offsets: &Buffer, width: usize, limit: usize, target
             let mut previous = block.start.checked_sub(1).map_or(0, |before| offsets[before].into().max(0));
             for (index, offset) in block.clone().zip(offsets[block].iter().map(|&offset| offset.into())) {
                 if offset < previous {
-                    return Err(invalid(format!("offset {index} is {offset}, which is below {previous}")));
+                    return Err(invalid_data(format!(
+                        "offset {index} is {offset}, which is below {previous}"
+                    )));
                 }
                 if offset as usize > limit {
                     let (offset, limit) = (Count(offset as usize), Count(limit));
-                    return Err(invalid(format!(
+                    return Err(invalid_data(format!(
                         "offset {index} is {offset}, past the end of its {limit}-{target}"
                     )));
                 }
@@ -102,33 +104,33 @@ pub(super) fn list_views(
     validity: Option<BooleanBuffer>,
     width: usize,
     limit: usize,
-    is_exact: bool,
+    drops_gaps: bool,
 ) -> Result<([Buffer; 2], Ranges)> {
     fn run<O: Offset>(
         [offsets, sizes]: &[Buffer; 2],
         validity: Option<&BooleanBuffer>,
         limit: usize,
-        is_exact: bool,
+        drops_gaps: bool,
     ) -> Result<([Buffer; 2], Ranges)> {
         let (offsets, mut sizes, mut uses) =
-            (offsets.typed_data::<O>(), sizes.typed_data::<O>().to_vec(), Uses::default());
+            (offsets.typed_data::<O>(), sizes.typed_data::<O>().to_vec(), UsedRanges::default());
         for (row, (&offset, size)) in offsets.iter().zip(&mut sizes).enumerate() {
-            let items = within(offset.into(), (*size).into(), limit).ok_or_else(|| {
-                invalid(format!(
+            let items = checked_range(offset.into(), (*size).into(), limit).ok_or_else(|| {
+                invalid_data(format!(
                     "row {row} has {size:?} items at offset {offset:?}, outside its {}-row child",
                     Count(limit)
                 ))
             })?;
             if is_valid(validity, row) { uses.add(items) } else { *size = O::default() }
         }
-        let kept = uses.finish(is_exact);
+        let kept = uses.finish(drops_gaps);
         let place = |(offset, size): (&O, &O)| match size.as_usize() {
             0 => O::default(),
-            _ => O::usize_as(kept.place(offset.as_usize())),
+            _ => O::usize_as(kept.new_position(offset.as_usize())),
         };
         Ok(([offsets.iter().zip(&sizes).map(place).collect(), Buffer::from_vec(sizes)], kept.ranges))
     }
-    by_width!(width, run(lists, validity.as_ref(), limit, is_exact))
+    by_width!(width, run(lists, validity.as_ref(), limit, drops_gaps))
 }
 
 /// Rewrites a dense union's offsets, and returns them with the used rows of each child. `lens` are the children's
@@ -138,24 +140,27 @@ pub(super) fn dense_union(
     ids: &Buffer,
     offsets: &Buffer,
     lens: &[usize],
-    is_exact: bool,
+    drops_gaps: bool,
 ) -> Result<(Buffer, Vec<Ranges>)> {
     let mut child_of = [None; 256];
     if let DataType::Union(fields, _) = data_type {
         fields.iter().enumerate().for_each(|(child, (id, _))| child_of[id as usize] = Some(child));
     }
     let rows = || ids.iter().map(|&id| child_of[usize::from(id)]).zip(offsets.typed_data::<i32>());
-    let mut uses = vec![Uses::default(); lens.len()];
+    let mut uses = vec![UsedRanges::default(); lens.len()];
     for (row, (child, &offset)) in rows().enumerate() {
-        let child =
-            child.ok_or_else(|| invalid(format!("row {row} has the unknown type id {}", ids[row] as i8)))?;
-        uses[child].add(within(offset.into(), 1, lens[child]).ok_or_else(|| {
-            invalid(format!("row {row} has offset {offset}, outside its {}-row child", Count(lens[child])))
+        let child = child
+            .ok_or_else(|| invalid_data(format!("row {row} has the unknown type id {}", ids[row] as i8)))?;
+        uses[child].add(checked_range(offset.into(), 1, lens[child]).ok_or_else(|| {
+            invalid_data(format!(
+                "row {row} has offset {offset}, outside its {}-row child",
+                Count(lens[child])
+            ))
         })?);
     }
-    let kept: Vec<Kept> = uses.into_iter().map(|uses| uses.finish(is_exact)).collect();
-    let rebased =
-        rows().map(|(child, &offset)| child.map_or(0, |child| kept[child].place(offset as usize) as i32));
+    let kept: Vec<KeptRanges> = uses.into_iter().map(|uses| uses.finish(drops_gaps)).collect();
+    let rebased = rows()
+        .map(|(child, &offset)| child.map_or(0, |child| kept[child].new_position(offset as usize) as i32));
     Ok((rebased.collect(), kept.into_iter().map(|kept| kept.ranges).collect()))
 }
 
@@ -165,34 +170,37 @@ pub(super) fn run_ends(
     ends: &Buffer,
     width: usize,
     rows: &Ranges,
-    are_valid: bool,
+    are_known_valid: bool,
 ) -> Result<(Buffer, Ranges)> {
-    fn run<O: Offset>(ends: &Buffer, rows: &Ranges, are_valid: bool) -> Result<(Buffer, Ranges)> {
+    fn run<O: Offset>(ends: &Buffer, rows: &Ranges, are_known_valid: bool) -> Result<(Buffer, Ranges)> {
         let ends = ends.typed_data::<O>();
         let is_out_of_order =
             |&run: &usize| ends[run].into() <= if run == 0 { 0 } else { ends[run - 1].into() };
-        if !are_valid && let Some(run) = (0..ends.len()).find(is_out_of_order) {
-            return Err(invalid(format!("run {} does not end after the one before", Count(run))));
+        if !are_known_valid && let Some(run) = (0..ends.len()).find(is_out_of_order) {
+            return Err(invalid_data(format!("run {} does not end after the one before", Count(run))));
         }
-        let (mut rebased, mut runs, mut done) = (Vec::new(), Ranges::default(), 0);
+        let (mut rebased, mut runs, mut rows_before) = (Vec::new(), Ranges::default(), 0);
         for rows in rows.iter() {
             let first = ends.partition_point(|run| run.as_usize() <= rows.start);
             let last = ends.partition_point(|run| run.as_usize() < rows.end);
-            let own = ends
+            let covering_ends = ends
                 .get(first..=last)
-                .ok_or_else(|| invalid(format!("the runs end before row {}", Count(rows.end))))?;
+                .ok_or_else(|| invalid_data(format!("the runs end before row {}", Count(rows.end))))?;
             // If this range starts in the run in which the previous range ended, that run is extended, so that no run
             // is listed twice.
-            let goes_on = runs.span().end > first;
-            rebased.truncate(rebased.len() - usize::from(goes_on));
-            rebased
-                .extend(own.iter().map(|run| O::usize_as(run.as_usize().min(rows.end) - rows.start + done)));
-            runs.push(first + usize::from(goes_on)..last + 1);
-            done += rows.len();
+            let extends_last_run = runs.span().end > first;
+            rebased.truncate(rebased.len() - usize::from(extends_last_run));
+            rebased.extend(
+                covering_ends
+                    .iter()
+                    .map(|run| O::usize_as(run.as_usize().min(rows.end) - rows.start + rows_before)),
+            );
+            runs.push(first + usize::from(extends_last_run)..last + 1);
+            rows_before += rows.len();
         }
         Ok((Buffer::from_vec(rebased), runs))
     }
-    by_width!(width, run(ends, rows, are_valid))
+    by_width!(width, run(ends, rows, are_known_valid))
 }
 
 /// The rows of each run. `ends` come from [`run_ends`].

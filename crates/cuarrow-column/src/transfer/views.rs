@@ -11,7 +11,7 @@ use cuarrow_base::{map_blocks, map_on_cores};
 use cuarrow_memory::Result;
 
 use super::ranges::{Ranges, is_mostly_used};
-use crate::error::invalid;
+use crate::error::invalid_data;
 
 /// Views that cannot be trusted, with their validity bits.
 #[derive(Debug)]
@@ -22,20 +22,20 @@ pub(super) struct Views {
 
 /// A range of one data buffer.
 #[derive(Debug)]
-struct Run {
+struct DataRange {
     buffer: usize,
     bytes: Range<usize>,
     /// The sum of the lengths of the views that point into the range.
     used: usize,
 }
 
-impl Run {
+impl DataRange {
     /// Extends this range to cover `other`, and returns true, if both are in one buffer. With `drops_gaps`, they must
     /// also touch.
     #[inline]
-    fn absorb(&mut self, other: &Self, is_exact: bool) -> bool {
+    fn absorb(&mut self, other: &Self, drops_gaps: bool) -> bool {
         let touches = other.bytes.start <= self.bytes.end && self.bytes.start <= other.bytes.end;
-        if self.buffer != other.buffer || is_exact && !touches {
+        if self.buffer != other.buffer || drops_gaps && !touches {
             return false;
         }
         self.bytes = self.bytes.start.min(other.bytes.start)..self.bytes.end.max(other.bytes.end);
@@ -45,10 +45,10 @@ impl Run {
 }
 
 /// Sorts ranges, and joins those that [`DataRange::absorb`] can join.
-fn merged(mut runs: Vec<Run>, is_exact: bool) -> Vec<Run> {
+fn merged(mut runs: Vec<DataRange>, drops_gaps: bool) -> Vec<DataRange> {
     // A stable sort is quick on blocks that are sorted already.
     runs.sort_by_key(|run| (run.buffer, run.bytes.start));
-    runs.dedup_by(|next, run| run.absorb(next, is_exact));
+    runs.dedup_by(|next, run| run.absorb(next, drops_gaps));
     runs
 }
 
@@ -91,8 +91,8 @@ impl Views {
         convert: impl Fn(u128) -> T,
     ) {
         let views = &self.all()[rows.clone()];
-        let slots = target.iter_mut().zip(views.iter().map(read));
-        match moves.filter(|moves| !moves.is_still) {
+        let slots = target.iter_mut().zip(views.iter().map(read_view));
+        match moves.filter(|moves| !moves.is_identity) {
             None => slots.for_each(|(slot, view)| *slot = convert(view)),
             Some(Moves { shifts: Some(shifts), .. }) => slots.for_each(|(slot, view)| {
                 // The CPU often cannot predict whether a view is long, so this code does not branch on that.
@@ -111,7 +111,7 @@ impl Views {
 
     /// As [`Self::used_bytes`] without `drops_gaps`, for views that are known to be valid. Most arrays use nearly all
     /// of their data buffers, and adding up the views' lengths shows that faster than collecting their ranges.
-    pub(super) fn bytes_worth_sending(&self, sizes: &[usize]) -> Result<UsedBytes> {
+    pub(super) fn bytes_to_upload(&self, sizes: &[usize]) -> Result<UsedBytes> {
         /// Lengths are added this many at a time, since views that share a few values reach the total early. Fewer
         /// views than this are quick to scan in full.
         const STEP: usize = 4096;
@@ -121,7 +121,7 @@ impl Views {
         let (size, found) = (sizes.iter().sum::<usize>(), AtomicUsize::new(0));
         let is_enough = || is_mostly_used(found.load(Relaxed), size);
         let long_len = |view: &[u8; 16]| {
-            Some(read(view) as u32).filter(|&len| len > MAX_INLINE_VIEW_LEN).unwrap_or(0) as usize
+            Some(read_view(view) as u32).filter(|&len| len > MAX_INLINE_VIEW_LEN).unwrap_or(0) as usize
         };
         let add = |rows: Range<usize>| {
             let views = &self.all()[rows.clone()];
@@ -134,7 +134,7 @@ impl Views {
                 starts.for_each(|start| add(start..rows.end.min(start + STEP)));
             });
         }
-        let whole = |(buffer, &used)| (used > 0).then_some(Run { buffer, bytes: 0..used, used });
+        let whole = |(buffer, &used)| (used > 0).then_some(DataRange { buffer, bytes: 0..used, used });
         if is_enough() {
             Ok(UsedBytes(sizes.iter().enumerate().filter_map(whole).collect()))
         } else {
@@ -144,32 +144,32 @@ impl Views {
 
     /// The bytes that the views use in data buffers of these sizes, with each byte once. Unless `drops_gaps` is set,
     /// the gaps are kept too if they add up to no more than an eighth of each buffer's range.
-    pub(super) fn used_bytes(&self, sizes: &[usize], is_exact: bool) -> Result<UsedBytes> {
-        let survey = |rows: Range<usize>| {
-            let (mut runs, mut run, mut stray) =
-                (Vec::new(), Run { buffer: usize::MAX, bytes: 0..0, used: 0 }, None);
+    pub(super) fn used_bytes(&self, sizes: &[usize], drops_gaps: bool) -> Result<UsedBytes> {
+        let scan_block = |rows: Range<usize>| {
+            let (mut runs, mut run, mut out_of_bounds) =
+                (Vec::new(), DataRange { buffer: usize::MAX, bytes: 0..0, used: 0 }, None);
             self.visit_long(rows.clone(), |index, ByteView { buffer_index, offset, length, .. }| {
                 let (buffer, start, used) = (buffer_index as usize, offset as usize, length as usize);
-                let own = Run { buffer, bytes: start..start + used, used };
-                if sizes.get(buffer).is_none_or(|&size| own.bytes.end > size) {
-                    stray.get_or_insert((rows.start + index, own));
-                } else if !run.absorb(&own, is_exact) {
-                    runs.push(mem::replace(&mut run, own));
+                let range = DataRange { buffer, bytes: start..start + used, used };
+                if sizes.get(buffer).is_none_or(|&size| range.bytes.end > size) {
+                    out_of_bounds.get_or_insert((rows.start + index, range));
+                } else if !run.absorb(&range, drops_gaps) {
+                    runs.push(mem::replace(&mut run, range));
                 }
             });
-            if let Some((row, Run { buffer, bytes, .. })) = stray {
-                return Err(invalid(format!(
+            if let Some((row, DataRange { buffer, bytes, .. })) = out_of_bounds {
+                return Err(invalid_data(format!(
                     "view {row} names bytes {bytes:?} of data buffer {buffer}, which do not exist"
                 )));
             }
             runs.push(run);
             runs.retain(|run| run.used > 0);
-            Ok(merged(runs, is_exact))
+            Ok(merged(runs, drops_gaps))
         };
         let blocks =
-            map_blocks(self.len(), self.bytes.len(), survey).into_iter().collect::<Result<Vec<_>>>()?;
-        let runs = merged(blocks.into_iter().flatten().collect(), is_exact);
-        if !is_exact && runs.iter().any(|run| !is_mostly_used(run.used, run.bytes.len())) {
+            map_blocks(self.len(), self.bytes.len(), scan_block).into_iter().collect::<Result<Vec<_>>>()?;
+        let runs = merged(blocks.into_iter().flatten().collect(), drops_gaps);
+        if !drops_gaps && runs.iter().any(|run| !is_mostly_used(run.used, run.bytes.len())) {
             return self.used_bytes(sizes, true);
         }
         Ok(UsedBytes(runs))
@@ -180,7 +180,7 @@ impl Views {
         let are_nulls_zero = |rows: Range<usize>| {
             self.nulls(rows.clone()).into_iter().all(|index| self.all()[rows.start + index] == [0; 16])
         };
-        if moves.is_none_or(|moves| moves.is_still)
+        if moves.is_none_or(|moves| moves.is_identity)
             && (self.validity.is_none()
                 || !map_blocks(self.len(), self.bytes.len(), are_nulls_zero).contains(&false))
         {
@@ -200,7 +200,7 @@ impl Views {
 /// Makes the CPU prefetch the memory one page after `address`. The CPU's own prefetcher stops at the end of a page, so
 /// a loop over views would spend much of its time waiting at each new page.
 #[inline(always)]
-pub(super) fn look_ahead(address: *const u8) {
+pub(super) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has this instruction, which is only a hint and cannot fault.
     #[allow(unsafe_code)]
@@ -213,8 +213,8 @@ pub(super) fn look_ahead(address: *const u8) {
 
 /// Reads a view, and prefetches the views that a loop will read later.
 #[inline(always)]
-pub(super) fn read(view: &[u8; 16]) -> u128 {
-    look_ahead(view.as_ptr());
+pub(super) fn read_view(view: &[u8; 16]) -> u128 {
+    prefetch(view.as_ptr());
     u128::from_le_bytes(*view)
 }
 
@@ -231,7 +231,7 @@ pub(super) fn visit_long(
     const STEP: usize = 256;
     for (views, start) in views.chunks(STEP).zip((0..).step_by(STEP)) {
         let (mut long, mut count) = ([0_u8; STEP], 0);
-        for (index, view) in views.iter().map(read).enumerate() {
+        for (index, view) in views.iter().map(read_view).enumerate() {
             each(view);
             long[count % STEP] = index as u8;
             count += usize::from(view as u32 > MAX_INLINE_VIEW_LEN);
@@ -244,10 +244,10 @@ pub(super) fn visit_long(
 
 /// Ranges of data buffers, in order, that do not overlap.
 #[derive(Debug)]
-pub(super) struct UsedBytes(Vec<Run>);
+pub(super) struct UsedBytes(Vec<DataRange>);
 
 impl UsedBytes {
-    fn by_buffer(&self) -> impl Iterator<Item = &[Run]> {
+    fn by_buffer(&self) -> impl Iterator<Item = &[DataRange]> {
         self.0.chunk_by(|a, b| a.buffer == b.buffer)
     }
 
@@ -263,12 +263,12 @@ impl UsedBytes {
             first: Vec::new(),
             moves: Vec::with_capacity(self.0.len()),
             shifts: None,
-            is_still: true,
+            is_identity: true,
         };
         for (runs, (buffer, mut to)) in self.by_buffer().zip(places) {
             moves.first.resize(runs[0].buffer + 1, moves.moves.len());
             for run in runs {
-                moves.is_still &= (run.buffer, run.bytes.start) == (buffer, to);
+                moves.is_identity &= (run.buffer, run.bytes.start) == (buffer, to);
                 moves.moves.push(Move { from: run.bytes.start as u32, buffer: buffer as u32, to: to as u32 });
                 to += run.bytes.len();
             }
@@ -297,7 +297,7 @@ pub(super) struct Moves {
     /// `1 + n` is what to add to that number for a view into buffer `n`. Item 0 is zero, for inline views.
     shifts: Option<Vec<u64>>,
     /// Whether every byte stays where it is.
-    pub(super) is_still: bool,
+    pub(super) is_identity: bool,
 }
 
 /// A range that starts at `from` in its old buffer moves to the offset `to` in `buffer`.
@@ -313,9 +313,9 @@ impl Moves {
     /// for.
     #[inline(always)]
     fn repoint(&self, old: ByteView) -> u128 {
-        let own =
+        let moves =
             &self.moves[self.first[old.buffer_index as usize]..self.first[old.buffer_index as usize + 1]];
-        let moved = &own[own[1..].partition_point(|next| next.from <= old.offset)];
+        let moved = &moves[moves[1..].partition_point(|next| next.from <= old.offset)];
         ByteView { buffer_index: moved.buffer, offset: old.offset - moved.from + moved.to, ..old }.as_u128()
     }
 }

@@ -18,7 +18,7 @@ device_tests![
 ];
 
 /// A batch message. By default it holds one valid `Int32`.
-pub struct Forged {
+pub struct ForgedMessage {
     pub rows: i64,
     pub nodes: Vec<(i64, i64)>,
     pub buffers: Vec<(i64, i64)>,
@@ -29,7 +29,7 @@ pub struct Forged {
     pub about: Option<(&'static str, &'static str)>,
 }
 
-impl Default for Forged {
+impl Default for ForgedMessage {
     fn default() -> Self {
         let (nodes, buffers) = (vec![(1, 0)], vec![(0, 0), (0, 4)]);
         Self {
@@ -45,7 +45,7 @@ impl Default for Forged {
     }
 }
 
-impl Forged {
+impl ForgedMessage {
     pub fn message(&self) -> Vec<u8> {
         let builder = &mut FlatBufferBuilder::new();
         let nodes: Vec<_> = self.nodes.iter().map(|&(len, nulls)| fb::FieldNode::new(len, nulls)).collect();
@@ -85,12 +85,12 @@ fn schema_message(data_type: DataType) -> Vec<u8> {
 
 /// Each way of reading must fail, having taken little memory on the host or the device.
 #[track_caller]
-fn assert_refused(device: &Device, ways: &[Way], bytes: &[u8], kind: ErrorKind, words: &str) {
+fn assert_refused(device: &Device, source_kinds: &[SourceKind], bytes: &[u8], kind: ErrorKind, words: &str) {
     let (ctx, out) = setup(device);
     // The staging pool grows once.
     Buffer::from_host(&[0], &ctx, ctx.temp()).unwrap();
-    for way in ways {
-        let growth = heap::growth(|| assert_fails(way.read(bytes, &ctx, &out), kind, words));
+    for source_kind in source_kinds {
+        let growth = heap::growth(|| assert_fails(source_kind.read(bytes, &ctx, &out), kind, words));
         assert!(
             growth < 1 << 20 && out.usage().peak_bytes < 1000 && out.usage().current_bytes == 0,
             "{words}: {growth}"
@@ -108,51 +108,58 @@ fn sample(options: IpcWriteOptions) -> [Vec<u8>; 2] {
 fn a_file_cut_anywhere_is_an_error(device: &Device) {
     let ((ctx, out), [stream, file]) =
         (setup(device), sample(IpcWriteOptions::try_new(8, false, MetadataVersion::V5).unwrap()));
-    for way in [Way::Reader, Way::Seekable] {
+    for source_kind in [SourceKind::Reader, SourceKind::Seekable] {
         (1..file.len()).for_each(|len| {
-            assert_fails(way.read(&file[..len], &ctx, &out), ErrorKind::InvalidData, "cut short")
+            assert_fails(source_kind.read(&file[..len], &ctx, &out), ErrorKind::InvalidData, "cut short")
         });
         // A stream may end after any of its four messages.
-        assert_eq!((0..stream.len()).filter(|&len| way.read(&stream[..len], &ctx, &out).is_ok()).count(), 4);
+        assert_eq!(
+            (0..stream.len()).filter(|&len| source_kind.read(&stream[..len], &ctx, &out).is_ok()).count(),
+            4
+        );
     }
 }
 
 fn a_message_that_lies_is_an_error_that_names_the_place(device: &Device) {
     use DataType::*;
-    let valid = Forged::default;
+    let valid = ForgedMessage::default;
     let keyed = Dictionary(Int32.into(), Utf8.into());
     for (data_type, forged, words) in [
         (
             Int32,
-            Forged { buffers: vec![(0, 0), (8, 4)], ..valid() },
+            ForgedMessage { buffers: vec![(0, 0), (8, 4)], ..valid() },
             "column \"c0\": buffer 1 has 4 bytes at offset 8, outside its 8-byte body",
         ),
-        (Int32, Forged { buffers: vec![(0, 0), (-8, 4)], ..valid() }, "offset -8"),
-        (Int32, Forged { buffers: vec![(0, 0), (i64::MAX, i64::MAX)], ..valid() }, "outside its 8-byte body"),
-        (Int32, Forged { buffers: vec![(0, 0), (1, 4)], ..valid() }, "not aligned"),
-        (Int32, Forged { buffers: vec![(0, 0)], ..valid() }, "too few buffers"),
-        (Int32, Forged { nodes: vec![], ..valid() }, "too few nodes"),
-        (Int32, Forged { nodes: vec![(1, 0); 2], ..valid() }, "more nodes or buffers"),
-        (Int32, Forged { nodes: vec![(-1, 0)], ..valid() }, "its length is -1"),
-        (Int32, Forged { nodes: vec![(i64::MAX, 0)], ..valid() }, "it has 4 bytes"),
-        (Int32, Forged { nodes: vec![(1, 1)], ..valid() }, "validity bits: it has 0 bytes"),
-        (Int32, Forged { rows: 2, ..valid() }, "it has 1 rows, but the batch has 2"),
-        (Int32, Forged { body_len: Some(-8), ..valid() }, "its body's length is -8"),
+        (Int32, ForgedMessage { buffers: vec![(0, 0), (-8, 4)], ..valid() }, "offset -8"),
         (
             Int32,
-            Forged { body_len: Some(1 << 50), ..valid() },
+            ForgedMessage { buffers: vec![(0, 0), (i64::MAX, i64::MAX)], ..valid() },
+            "outside its 8-byte body",
+        ),
+        (Int32, ForgedMessage { buffers: vec![(0, 0), (1, 4)], ..valid() }, "not aligned"),
+        (Int32, ForgedMessage { buffers: vec![(0, 0)], ..valid() }, "too few buffers"),
+        (Int32, ForgedMessage { nodes: vec![], ..valid() }, "too few nodes"),
+        (Int32, ForgedMessage { nodes: vec![(1, 0); 2], ..valid() }, "more nodes or buffers"),
+        (Int32, ForgedMessage { nodes: vec![(-1, 0)], ..valid() }, "its length is -1"),
+        (Int32, ForgedMessage { nodes: vec![(i64::MAX, 0)], ..valid() }, "it has 4 bytes"),
+        (Int32, ForgedMessage { nodes: vec![(1, 1)], ..valid() }, "validity bits: it has 0 bytes"),
+        (Int32, ForgedMessage { rows: 2, ..valid() }, "it has 1 rows, but the batch has 2"),
+        (Int32, ForgedMessage { body_len: Some(-8), ..valid() }, "its body's length is -8"),
+        (
+            Int32,
+            ForgedMessage { body_len: Some(1 << 50), ..valid() },
             "cut short: its body should have 1,125,899,906,842,624 bytes",
         ),
-        (Utf8, Forged { buffers: vec![(0, 0), (0, 8), (0, 8)], ..valid() }, "its buffers overlap"),
+        (Utf8, ForgedMessage { buffers: vec![(0, 0), (0, 8), (0, 8)], ..valid() }, "its buffers overlap"),
         (Utf8View, valid(), "too few buffers"),
         (keyed, valid(), "dictionary 0 has not been defined"),
     ] {
         let schema = schema_message(data_type);
         let bytes = [schema.clone(), forged.message()].concat();
-        assert_refused(device, &WAYS, &bytes, ErrorKind::InvalidData, words);
+        assert_refused(device, &SOURCE_KINDS, &bytes, ErrorKind::InvalidData, words);
         assert_refused(
             device,
-            &WAYS[..1],
+            &SOURCE_KINDS[..1],
             &bytes,
             ErrorKind::InvalidData,
             &format!("the message at byte {}: ", schema.len()),
@@ -161,7 +168,7 @@ fn a_message_that_lies_is_an_error_that_names_the_place(device: &Device) {
     for (len, words) in [(-2, "claims -2 bytes"), (i32::MAX, "up to 256 MiB"), (200 << 20, "cut short")] {
         assert_refused(
             device,
-            &WAYS,
+            &SOURCE_KINDS,
             &[[0xff; 4], len.to_le_bytes(), [0; 4]].concat(),
             ErrorKind::InvalidData,
             words,
@@ -178,37 +185,38 @@ fn a_compressed_size_that_lies_is_an_error(device: &Device) {
     ] {
         let stream = |claim: i64, compressed: &[u8]| {
             let body = [&claim.to_le_bytes(), compressed].concat();
-            let forged = Forged {
+            let forged = ForgedMessage {
                 buffers: vec![(0, 0), (0, body.len() as i64)],
                 body,
                 codec: Some(codec),
-                ..Forged::default()
+                ..ForgedMessage::default()
             };
             [schema_message(DataType::Int32), forged.message()].concat()
         };
         let (ctx, out) = setup(device);
         assert_eq!(
-            **Way::Bytes.read(&stream(4, &compressed), &ctx, &out).unwrap()[0].column(0),
+            **SourceKind::Bytes.read(&stream(4, &compressed), &ctx, &out).unwrap()[0].column(0),
             Int32Array::from(vec![0x0707_0707])
         );
         // Arrow 0.17 named the codec elsewhere.
         let body = [&4_i64.to_le_bytes(), &compressed[..]].concat();
         let about = Some(("ARROW:experimental_compression", codec.variant_name().unwrap()));
-        let old = Forged {
+        let old = ForgedMessage {
             buffers: vec![(0, 0), (0, body.len() as i64)],
             body,
             about,
             version: MetadataVersion::V4,
-            ..Forged::default()
+            ..ForgedMessage::default()
         };
-        let old =
-            Way::Bytes.read(&[schema_message(DataType::Int32), old.message()].concat(), &ctx, &out).unwrap();
+        let old = SourceKind::Bytes
+            .read(&[schema_message(DataType::Int32), old.message()].concat(), &ctx, &out)
+            .unwrap();
         assert_eq!(**old[0].column(0), Int32Array::from(vec![0x0707_0707]));
         if codec == CompressionType::ZSTD {
             let sized = zstd::bulk::compress(&vec![0; 8 << 20], 1).unwrap();
             assert_refused(
                 device,
-                &WAYS[..3],
+                &SOURCE_KINDS[..3],
                 &stream((8 << 20) + 1, &sized),
                 ErrorKind::InvalidData,
                 "and holds 8,388,608",
@@ -225,7 +233,7 @@ fn a_compressed_size_that_lies_is_an_error(device: &Device) {
             (stream(i64::MAX, &compressed), ErrorKind::OutOfMemory, "the batch has room for"),
             (stream(4, b"nonsense"), ErrorKind::InvalidData, "cannot be decompressed"),
         ] {
-            assert_refused(device, &WAYS[..3], &bytes, kind, words);
+            assert_refused(device, &SOURCE_KINDS[..3], &bytes, kind, words);
         }
     }
 }
@@ -234,7 +242,7 @@ fn other_formats_and_impossible_schemas_are_refused_by_name(device: &Device) {
     use DataType::*;
     use ErrorKind::{InvalidData, Unsupported};
     let nested = |depth| (1..depth).fold(Int8, |item, _| DataType::new_list(item, true));
-    let old = Forged { version: MetadataVersion::V3, ..Forged::default() };
+    let old = ForgedMessage { version: MetadataVersion::V3, ..ForgedMessage::default() };
     for (bytes, kind, words) in [
         (b"FEA1\0\0\0\0".to_vec(), Unsupported, "Feather V1"),
         (b"PAR1".to_vec(), Unsupported, "Parquet"),
@@ -245,10 +253,10 @@ fn other_formats_and_impossible_schemas_are_refused_by_name(device: &Device) {
         (schema_message(nested(65)), Unsupported, "only 64 deep"),
         (schema_message(nested(200)), Unsupported, "only 64 deep"),
     ] {
-        assert_refused(device, &WAYS, &bytes, kind, words);
+        assert_refused(device, &SOURCE_KINDS, &bytes, kind, words);
     }
     let (ctx, out) = setup(device);
-    assert_eq!(Way::Bytes.read(&schema_message(nested(64)), &ctx, &out).unwrap(), []);
+    assert_eq!(SourceKind::Bytes.read(&schema_message(nested(64)), &ctx, &out).unwrap(), []);
 }
 
 fn a_footer_cannot_repeat_a_message(device: &Device) {
@@ -264,13 +272,13 @@ fn a_footer_cannot_repeat_a_message(device: &Device) {
     let footer = builder.finished_data();
     let file = [
         b"ARROW1\0\0",
-        &Forged::default().message()[..],
+        &ForgedMessage::default().message()[..],
         footer,
         &(footer.len() as u32).to_le_bytes(),
         b"ARROW1",
     ]
     .concat();
-    assert_fails(Way::Bytes.read(&file, &ctx, &out), ErrorKind::InvalidData, "overlaps another");
+    assert_fails(SourceKind::Bytes.read(&file, &ctx, &out), ErrorKind::InvalidData, "overlaps another");
 }
 
 fn random_damage_never_panics(device: &Device) {
@@ -281,10 +289,10 @@ fn random_damage_never_panics(device: &Device) {
         .into_iter()
         .chain(sample(compressed))
     {
-        for way in WAYS.into_iter().cycle().take(600) {
+        for source_kind in SOURCE_KINDS.into_iter().cycle().take(600) {
             let mut damaged = bytes.clone();
             damaged[random.random_range(0..bytes.len())] = random.random();
-            refused += usize::from(way.read(&damaged, &ctx, &out).is_err());
+            refused += usize::from(source_kind.read(&damaged, &ctx, &out).is_err());
         }
     }
     assert!(refused > 600 && out.usage().current_bytes == 0, "{refused}");

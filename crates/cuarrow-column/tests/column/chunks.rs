@@ -1,4 +1,4 @@
-//! Uploading chunks as one array, and checking on all cores what comes down.
+//! Uploading chunks as one array, and validating downloads on all cores.
 
 use arrow_array::cast::AsArray;
 use arrow_cast::display::array_value_to_string;
@@ -11,7 +11,7 @@ use crate::support::*;
 
 device_tests![
     chunks_of_every_type_come_back_in_order,
-    chunks_go_up_a_step_at_a_time,
+    chunks_are_uploaded_a_step_at_a_time,
     chunks_that_span_many_rounds_are_shifted_whole,
     chunks_are_matched_to_the_schema,
     dictionaries_are_merged_and_keep_their_order,
@@ -65,7 +65,7 @@ fn chunks_of_every_type_come_back_in_order(device: &Device) {
     assert_eq!(out.usage().current_bytes, 0);
 }
 
-fn chunks_go_up_a_step_at_a_time(device: &Device) {
+fn chunks_are_uploaded_a_step_at_a_time(device: &Device) {
     let ((ctx, out), mut generator, schema) = (setup(device), Generator::new(3), schema_of(data_types()));
     let batches = [7, 0, 13, 1].map(|rows| generator.batch(&schema, rows));
     let steps = || {

@@ -33,46 +33,46 @@ device_tests![
 /// `ArrowArray`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Raw {
+struct RawArray {
     length: i64,
     null_count: i64,
     offset: i64,
     n_buffers: i64,
     n_children: i64,
     buffers: *mut *const c_void,
-    children: *mut *mut Raw,
-    dictionary: *mut Raw,
-    release: Option<unsafe extern "C" fn(*mut Raw)>,
+    children: *mut *mut RawArray,
+    dictionary: *mut RawArray,
+    release: Option<unsafe extern "C" fn(*mut RawArray)>,
     private_data: *mut c_void,
 }
 
 /// `ArrowDeviceArray`.
 #[repr(C)]
-struct RawOnDevice {
-    array: Raw,
+struct RawDeviceArray {
+    array: RawArray,
     device_id: i64,
     device_type: i32,
     sync_event: *mut c_void,
     reserved: [i64; 3],
 }
 
-fn raw(array: &mut ArrowDeviceArray) -> &mut RawOnDevice {
-    assert_eq!(size_of::<ArrowDeviceArray>(), size_of::<RawOnDevice>());
+fn raw(array: &mut ArrowDeviceArray) -> &mut RawDeviceArray {
+    assert_eq!(size_of::<ArrowDeviceArray>(), size_of::<RawDeviceArray>());
     // SAFETY: both are C's struct.
     unsafe { &mut *ptr::from_mut(array).cast() }
 }
 
 /// The same array, as though another library had exported it.
 fn disguised(mut array: ArrowDeviceArray) -> ArrowDeviceArray {
-    unsafe extern "C" fn release(node: *mut Raw) {
+    unsafe extern "C" fn release(node: *mut RawArray) {
         // SAFETY: `disguise` boxed the original, which is released here.
         unsafe {
-            let mut original = Box::from_raw((*node).private_data.cast::<Raw>());
+            let mut original = Box::from_raw((*node).private_data.cast::<RawArray>());
             original.release.unwrap()(&mut *original);
             (*node).release = None;
         }
     }
-    fn disguise(node: &mut Raw) {
+    fn disguise(node: &mut RawArray) {
         for index in 0..node.n_children as usize {
             // SAFETY: it has so many children.
             disguise(unsafe { &mut **node.children.add(index) });
@@ -110,7 +110,7 @@ fn arrow_reads_what_is_exported(device: &Device) {
     {
         let uploaded = DeviceArray::from_host(&array, &ctx, &out).unwrap().slice(offset, len).unwrap();
         let mut exported = ArrowDeviceArray::from_array(&uploaded, None, &ctx).unwrap();
-        let RawOnDevice { device_type: 1, device_id: -1, array: node, .. } = raw(&mut exported) else {
+        let RawDeviceArray { device_type: 1, device_id: -1, array: node, .. } = raw(&mut exported) else {
             panic!()
         };
         // SAFETY: it is an `ArrowArray` of this type in CPU memory.
@@ -275,7 +275,7 @@ fn memory_is_not_reused_while_the_consumer_reads(device: &Device) {
 
 fn bad_structs_are_refused_and_released(device: &Device) {
     let (ctx, out) = setup(device);
-    type Spoil = fn(&mut RawOnDevice);
+    type Spoil = fn(&mut RawDeviceArray);
     let cases: [(Spoil, _, _); 7] = [
         (|raw| raw.array.length = -1, ErrorKind::InvalidData, "its length is -1"),
         (|raw| raw.array.offset = i64::MAX, ErrorKind::InvalidData, "buffer 1 cannot have"),

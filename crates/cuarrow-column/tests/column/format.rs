@@ -15,8 +15,8 @@ device_tests![
     compressed_bodies_are_read_from_the_host_only,
     the_old_framing_and_metadata_are_read,
     dictionaries_grow_and_are_replaced,
-    a_body_goes_up_in_one_piece,
-    only_the_picked_columns_go_up,
+    a_body_is_uploaded_in_one_piece,
+    only_the_picked_columns_are_uploaded,
     custom_metadata_survives,
     a_schema_may_come_beside_the_bytes,
     streaming_holds_one_batch_on_the_host,
@@ -35,7 +35,9 @@ fn batches_of(types: Vec<DataType>) -> [RecordBatch; 2] {
 fn every_type_is_read_in_every_way(device: &Device) {
     let ((ctx, out), batches) = (setup(device), batches_of(data_types()));
     for bytes in written(&batches, IpcWriteOptions::try_new(8, false, MetadataVersion::V5).unwrap()) {
-        WAYS.into_iter().for_each(|way| assert!(way.read(&bytes, &ctx, &out).unwrap() == batches, "{way:?}"));
+        SOURCE_KINDS.into_iter().for_each(|source_kind| {
+            assert!(source_kind.read(&bytes, &ctx, &out).unwrap() == batches, "{source_kind:?}")
+        });
     }
     assert_eq!(out.usage().current_bytes, 0);
 }
@@ -45,9 +47,9 @@ fn compressed_bodies_are_read_from_the_host_only(device: &Device) {
     for (codec, name) in [(CompressionType::LZ4_FRAME, "LZ4"), (CompressionType::ZSTD, "ZSTD")] {
         for bytes in written(&batches, IpcWriteOptions::default().try_with_compression(Some(codec)).unwrap())
         {
-            assert!(Way::Reader.read(&bytes, &ctx, &out).unwrap() == batches);
+            assert!(SourceKind::Reader.read(&bytes, &ctx, &out).unwrap() == batches);
             assert_fails(
-                Way::Device.read(&bytes, &ctx, &out),
+                SourceKind::Device.read(&bytes, &ctx, &out),
                 ErrorKind::Unsupported,
                 &format!("compressed with {name}"),
             );
@@ -63,15 +65,15 @@ fn the_old_framing_and_metadata_are_read(device: &Device) {
         for bytes in
             written(&batches, IpcWriteOptions::try_new(8, is_old_framing, MetadataVersion::V4).unwrap())
         {
-            [Way::Reader, Way::Device]
+            [SourceKind::Reader, SourceKind::Device]
                 .into_iter()
-                .for_each(|way| assert!(way.read(&bytes, &ctx, &out).unwrap() == batches));
+                .for_each(|source_kind| assert!(source_kind.read(&bytes, &ctx, &out).unwrap() == batches));
         }
     }
 }
 
 /// A batch whose one column names each of `words` in turn.
-fn coded(words: &[&str]) -> RecordBatch {
+fn dictionary_batch(words: &[&str]) -> RecordBatch {
     let keys = Int8Array::from_iter_values((0..words.len() as i8).rev());
     let column = DictionaryArray::new(keys, Arc::new(StringArray::from(words.to_vec())));
     RecordBatch::try_from_iter([("code", Arc::new(column) as ArrayRef)]).unwrap()
@@ -79,26 +81,29 @@ fn coded(words: &[&str]) -> RecordBatch {
 
 fn dictionaries_grow_and_are_replaced(device: &Device) {
     let (ctx, out) = setup(device);
-    let batches =
-        [&["a"][..], &["a", "bb"], &["a", "bb"], &["a", "bb", "c"], &["other"], &["other", "d"]].map(coded);
+    let batches = [&["a"][..], &["a", "bb"], &["a", "bb"], &["a", "bb", "c"], &["other"], &["other", "d"]]
+        .map(dictionary_batch);
     let deltas = IpcWriteOptions::default().with_dictionary_handling(DictionaryHandling::Delta);
-    for way in WAYS {
-        assert_eq!(way.read(&streamed(&batches, deltas.clone()), &ctx, &out).unwrap(), batches);
-        assert_eq!(way.read(&written(&batches[..4], deltas.clone())[1], &ctx, &out).unwrap(), batches[..4]);
+    for source_kind in SOURCE_KINDS {
+        assert_eq!(source_kind.read(&streamed(&batches, deltas.clone()), &ctx, &out).unwrap(), batches);
+        assert_eq!(
+            source_kind.read(&written(&batches[..4], deltas.clone())[1], &ctx, &out).unwrap(),
+            batches[..4]
+        );
     }
 }
 
-fn a_body_goes_up_in_one_piece(device: &Device) {
+fn a_body_is_uploaded_in_one_piece(device: &Device) {
     let (ctx, out) = setup(device);
     let [stream, _] =
         written(&batches_of(vec![DataType::Int64, DataType::Utf8, DataType::Boolean]), Default::default());
-    Way::Reader.read(&stream, &ctx, &out).unwrap();
+    SourceKind::Reader.read(&stream, &ctx, &out).unwrap();
     assert_eq!(out.usage().total_count, 2);
-    Way::Device.read(&stream, &ctx, &out).unwrap();
+    SourceKind::Device.read(&stream, &ctx, &out).unwrap();
     assert_eq!(out.usage().total_count, 2);
 }
 
-fn only_the_picked_columns_go_up(device: &Device) {
+fn only_the_picked_columns_are_uploaded(device: &Device) {
     let keyed = |values: DataType| DataType::Dictionary(DataType::Int8.into(), values.into());
     let types = vec![
         DataType::Utf8View,
@@ -113,8 +118,9 @@ fn only_the_picked_columns_go_up(device: &Device) {
     {
         let ((ctx, out), [_, file]) = (setup(device), written(&batches, options.unwrap()));
         for columns in [vec![4, 2, 4], vec![]] {
-            let reader =
-                Way::Bytes.open(IpcReader::builder().columns(columns.clone()), &file, &ctx, &out).unwrap();
+            let reader = SourceKind::Bytes
+                .open(IpcReader::builder().columns(columns.clone()), &file, &ctx, &out)
+                .unwrap();
             let expected = batches[0].project(&columns).unwrap();
             assert_eq!(reader.schema(), expected.schema());
             assert_eq!(
@@ -124,7 +130,7 @@ fn only_the_picked_columns_go_up(device: &Device) {
         }
         assert!(out.usage().total_bytes < 1000, "{:?}", out.usage());
         assert_fails(
-            Way::Bytes.open(IpcReader::builder().columns([5]), &file, &ctx, &out),
+            SourceKind::Bytes.open(IpcReader::builder().columns([5]), &file, &ctx, &out),
             ErrorKind::InvalidArgument,
             "5",
         );
@@ -141,12 +147,12 @@ fn custom_metadata_survives(device: &Device) {
     let mut file = FileWriter::try_new(Vec::new(), &schema).unwrap();
     file.write_metadata("about", "file");
     let file = file.into_inner().unwrap();
-    for way in WAYS {
-        let mut reader = way.open(IpcReader::builder(), &file, &ctx, &out).unwrap();
+    for source_kind in SOURCE_KINDS {
+        let mut reader = source_kind.open(IpcReader::builder(), &file, &ctx, &out).unwrap();
         assert!(reader.next().is_none());
         assert_eq!((&*reader.schema(), reader.file_metadata()), (&schema, &pair("file")));
     }
-    let batch = crate::bad_bytes::Forged {
+    let batch = crate::bad_bytes::ForgedMessage {
         nodes: vec![(1, 1)],
         buffers: vec![],
         about: Some(("about", "batch")),
@@ -159,7 +165,7 @@ fn custom_metadata_survives(device: &Device) {
 }
 
 fn a_schema_may_come_beside_the_bytes(device: &Device) {
-    let ((ctx, out), batch) = (setup(device), coded(&["a", "b"]));
+    let ((ctx, out), batch) = (setup(device), dictionary_batch(&["a", "b"]));
     let stream = streamed(std::slice::from_ref(&batch), Default::default());
     let rest = &stream[8 + u32::from_le_bytes(stream[4..8].try_into().unwrap()) as usize..];
     let with = |schema, bytes| IpcReader::builder().schema(schema).read(bytes, &ctx, &out);
@@ -171,7 +177,11 @@ fn a_schema_may_come_beside_the_bytes(device: &Device) {
     }
     assert_eq!(with(batch.schema(), &[]).unwrap().count(), 0);
     assert_fails(with(schema_of(vec![DataType::Int8]), &stream), ErrorKind::InvalidArgument, "other types");
-    assert_fails(Way::Reader.read(rest, &ctx, &out), ErrorKind::InvalidData, "do not start with a schema");
+    assert_fails(
+        SourceKind::Reader.read(rest, &ctx, &out),
+        ErrorKind::InvalidData,
+        "do not start with a schema",
+    );
 }
 
 fn streaming_holds_one_batch_on_the_host(device: &Device) {
@@ -182,22 +192,26 @@ fn streaming_holds_one_batch_on_the_host(device: &Device) {
     // The staging pool grows once.
     DeviceRecordBatch::from_host(&batch, &ctx, &out).unwrap();
     for bytes in written(&vec![batch; 40], Default::default()) {
-        for way in [Way::Reader, Way::Seekable] {
+        for source_kind in [SourceKind::Reader, SourceKind::Seekable] {
             let read = || {
                 assert_eq!(
-                    way.open(IpcReader::builder(), &bytes, &ctx, &out).unwrap().map(Result::unwrap).count(),
+                    source_kind
+                        .open(IpcReader::builder(), &bytes, &ctx, &out)
+                        .unwrap()
+                        .map(Result::unwrap)
+                        .count(),
                     40
                 )
             };
             let growth = heap::growth(read);
-            assert!(growth < 4 * BATCH, "{way:?}: {growth}");
+            assert!(growth < 4 * BATCH, "{source_kind:?}: {growth}");
         }
     }
 }
 
 fn reading_keeps_the_contract(device: &Device) {
     let deltas = IpcWriteOptions::default().with_dictionary_handling(DictionaryHandling::Delta);
-    let stream = streamed(&[coded(&["a"]), coded(&["a", "b"])], deltas);
+    let stream = streamed(&[dictionary_batch(&["a"]), dictionary_batch(&["a", "b"])], deltas);
     assert_resource_contract(device, |ctx, out| {
         IpcReader::builder().read(&stream[..], ctx, out)?.collect::<Result<Vec<_>, _>>()
     });
@@ -238,7 +252,7 @@ fn what_is_written_is_read_by_arrow(device: &Device) {
 fn an_unchanged_dictionary_is_downloaded_once(device: &Device) {
     let (staging, long) = (Statistics::new(&PinnedPool::new(device)), "x".repeat(10_000));
     let ctx = ExecContext::builder(device).staging(&staging).build().unwrap();
-    let [first, other] = [coded(&[&long]), coded(&["other"])]
+    let [first, other] = [dictionary_batch(&[&long]), dictionary_batch(&["other"])]
         .map(|batch| DeviceRecordBatch::from_host(&batch, &ctx, ctx.temp()).unwrap());
     let (mut writer, before) = (
         IpcWriter::file(Vec::new(), first.schema(), Default::default()).unwrap(),

@@ -33,12 +33,12 @@ fn every_little_endian_file_equals_its_json(device: &Device) {
         }
         let json: ArrowJson = serde_json::from_str(&json).unwrap();
         let (expected, bytes) = (json.get_record_batches().unwrap(), fs::read(&path).unwrap());
-        for way in WAYS
-            .into_iter()
-            .filter(|&way| way != Way::Device || !path.to_string_lossy().contains("compression"))
-        {
-            let found =
-                way.read(&bytes, &ctx, &out).unwrap_or_else(|error| panic!("{path:?} {way:?}: {error}"));
+        for source_kind in SOURCE_KINDS.into_iter().filter(|&source_kind| {
+            source_kind != SourceKind::Device || !path.to_string_lossy().contains("compression")
+        }) {
+            let found = source_kind
+                .read(&bytes, &ctx, &out)
+                .unwrap_or_else(|error| panic!("{path:?} {source_kind:?}: {error}"));
             assert_eq!(found.len(), expected.len(), "{path:?}");
             for (found, expected) in found.iter().zip(&expected) {
                 assert!(
@@ -59,7 +59,13 @@ fn every_little_endian_file_equals_its_json(device: &Device) {
 fn big_endian_files_are_refused_by_name(device: &Device) {
     let ((ctx, out), files) = (setup(device), files(true));
     assert!(!files.is_empty());
-    for (path, way) in files.iter().flat_map(|path| WAYS.map(|way| (path, way))) {
-        assert_fails(way.read(&fs::read(path).unwrap(), &ctx, &out), ErrorKind::Unsupported, "big-endian");
+    for (path, source_kind) in
+        files.iter().flat_map(|path| SOURCE_KINDS.map(|source_kind| (path, source_kind)))
+    {
+        assert_fails(
+            source_kind.read(&fs::read(path).unwrap(), &ctx, &out),
+            ErrorKind::Unsupported,
+            "big-endian",
+        );
     }
 }

@@ -10,7 +10,7 @@ device_tests![
     nesting_stops_at_the_stated_depth,
     a_batch_must_match_its_schema,
     a_host_batch_must_match_its_schema_to_the_name,
-    numberless_empty_items_take_no_time_to_download,
+    countless_empty_items_take_no_time_to_download,
     bad_contents_are_named_on_download,
     damaged_buffers_give_an_error_or_a_valid_array,
 ];
@@ -121,7 +121,7 @@ fn a_host_batch_must_match_its_schema_to_the_name(device: &Device) {
     assert_fails(DeviceRecordBatch::from_host(&batch, &ctx, &out), ErrorKind::InvalidData, "element");
 }
 
-fn numberless_empty_items_take_no_time_to_download(device: &Device) {
+fn countless_empty_items_take_no_time_to_download(device: &Device) {
     let ((ctx, _), rows, empty) = (setup(device), 1 << 20, DataType::Struct(Default::default()));
     let items = DeviceArray::try_new(empty.clone(), rows * i32::MAX as usize, None, [], []).unwrap();
     let (lists, nulls) =

@@ -18,7 +18,7 @@ device_tests![
     a_download_has_no_booleans_of_other_rows,
     a_copy_for_another_user_has_nothing_from_under_a_null,
     a_failed_upload_leaks_nothing,
-    many_small_columns_go_up_as_one_copy,
+    many_small_columns_are_uploaded_in_one_copy,
     pinned_memory_is_used_where_it_lies,
 ];
 
@@ -100,7 +100,7 @@ fn a_file_has_no_items_of_list_views_that_were_left_out(device: &Device) {
         writer.write(&DeviceRecordBatch::from_host(&batch, &ctx, &out).unwrap(), &ctx).unwrap();
         let bytes = writer.finish().unwrap();
         assert!(!bytes.windows(7).any(|window| window == b"PRIVATE"));
-        assert_eq!(Way::Bytes.read(&bytes, &ctx, &out).unwrap(), [batch]);
+        assert_eq!(SourceKind::Bytes.read(&bytes, &ctx, &out).unwrap(), [batch]);
     }
 }
 
@@ -170,7 +170,7 @@ fn a_failed_upload_leaks_nothing(device: &Device) {
     assert_eq!(pool.report().live_bytes, 0);
 }
 
-fn many_small_columns_go_up_as_one_copy(device: &Device) {
+fn many_small_columns_are_uploaded_in_one_copy(device: &Device) {
     let (ctx, out) = setup(device);
     let batch = Generator::new(1).null_share(0.0).batch(&schema_of(vec![DataType::Int64; 256]), 512);
     let before = queue_calls();

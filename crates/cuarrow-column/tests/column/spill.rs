@@ -37,14 +37,14 @@ device_tests![
 
 pub const MIB: usize = 1 << 20;
 
-pub struct Rig {
+pub struct Fixture {
     pub ctx: ExecContext,
     pub pool: Pool,
     pub store: SpillStore,
     pub folder: tempfile::TempDir,
 }
 
-impl Rig {
+impl Fixture {
     pub fn new(device: &Device, limit: usize, host_limit: usize) -> Self {
         let (pool, folder) =
             (Pool::builder(device).limit(limit).build().unwrap(), tempfile::tempdir().unwrap());
@@ -92,131 +92,134 @@ pub fn tiers(stored: &[Spillable]) -> Vec<Tier> {
 
 fn every_type_comes_back_from_each_tier(device: &Device) {
     for (host_limit, tier) in [(64 * MIB, Tier::Host), (0, Tier::File)] {
-        let (rig, mut generator) =
-            (Rig::new(device, 64 * MIB, host_limit), Generator::new(3).null_share(0.3));
+        let (fixture, mut generator) =
+            (Fixture::new(device, 64 * MIB, host_limit), Generator::new(3).null_share(0.3));
         let batch = generator.batch(&schema_of(data_types()), 80);
         for (offset, len) in [(0, 80), (16, 0), (8, 1), (24, 41), (3, 70), (72, 8)] {
-            let stored = rig.store.put(rig.upload(&batch).slice(offset, len).unwrap()).unwrap();
-            rig.check(&stored, &batch.slice(offset, len));
+            let stored = fixture.store.put(fixture.upload(&batch).slice(offset, len).unwrap()).unwrap();
+            fixture.check(&stored, &batch.slice(offset, len));
             // The second round stores what came back.
             let mut last = stored;
             for _ in 0..2 {
-                rig.spill_all();
-                assert_eq!(rig.pool.report().live_bytes, 0);
+                fixture.spill_all();
+                assert_eq!(fixture.pool.report().live_bytes, 0);
                 assert!(len == 0 || last.tier().unwrap() == tier);
-                rig.check(&last, &batch.slice(offset, len));
-                last = rig.store.put(rig.get(&last)).unwrap();
+                fixture.check(&last, &batch.slice(offset, len));
+                last = fixture.store.put(fixture.get(&last)).unwrap();
             }
         }
         let options = RecordBatchOptions::new().with_row_count(Some(5));
         let no_columns = RecordBatch::try_new_with_options(schema_of(vec![]), vec![], &options).unwrap();
         for empty in [no_columns, RecordBatch::new_empty(batch.schema())] {
-            let stored = rig.put(&empty);
-            rig.spill_all();
-            rig.check(&stored, &empty);
+            let stored = fixture.put(&empty);
+            fixture.spill_all();
+            fixture.check(&stored, &empty);
         }
-        let report = rig.store.report().unwrap();
+        let report = fixture.store.report().unwrap();
         assert_eq!((report.device_bytes, report.host_bytes, report.file_reserved_bytes), (0, 0, 0));
     }
 }
 
 fn the_least_recently_used_go_to_the_host_and_then_to_the_file(device: &Device) {
     use Tier::{Device as D, File as F, Host as H};
-    let rig = Rig::new(device, 4 * MIB, 2 * MIB);
-    let mut stored: Vec<_> = (0..4).map(|seed| rig.put(&numbers(seed, MIB))).collect();
+    let fixture = Fixture::new(device, 4 * MIB, 2 * MIB);
+    let mut stored: Vec<_> = (0..4).map(|seed| fixture.put(&numbers(seed, MIB))).collect();
     assert_eq!(tiers(&stored), [D; 4]);
-    rig.get(&stored[0]);
-    stored.extend((4..7).map(|seed| rig.put(&numbers(seed, MIB))));
+    fixture.get(&stored[0]);
+    stored.extend((4..7).map(|seed| fixture.put(&numbers(seed, MIB))));
     assert_eq!(tiers(&stored), [D, F, H, H, D, D, D]);
     assert_eq!(
-        rig.store.report().unwrap().to_string(),
+        fixture.store.report().unwrap().to_string(),
         "4 MiB in 4 batches on the device, 2 MiB in 2 batches on the host, 1 MiB in 1 batch in the file"
     );
-    stored.iter().enumerate().for_each(|(seed, stored)| rig.check(stored, &numbers(seed, MIB)));
+    stored.iter().enumerate().for_each(|(seed, stored)| fixture.check(stored, &numbers(seed, MIB)));
     assert_eq!(tiers(&stored)[3..], [D; 4]);
 }
 
 fn a_batch_that_is_held_or_leased_stays(device: &Device) {
-    let rig = Rig::new(device, 4 * MIB, 64 * MIB);
-    let kept = rig.upload(&numbers(0, MIB));
-    let mut stored = vec![rig.store.put(kept.clone()).unwrap()];
-    stored.extend((1..4).map(|seed| rig.put(&numbers(seed, MIB))));
-    let slice = rig.get(&stored[1]).slice(5, 1).unwrap();
-    let lease = Lease::new(&rig.get(&stored[2]).columns()[0].buffers()[0]);
-    assert_fails(BufferMut::zeroed(2 * MIB, &rig.ctx, &rig.pool), ErrorKind::OutOfMemory, "2 MiB");
+    let fixture = Fixture::new(device, 4 * MIB, 64 * MIB);
+    let kept = fixture.upload(&numbers(0, MIB));
+    let mut stored = vec![fixture.store.put(kept.clone()).unwrap()];
+    stored.extend((1..4).map(|seed| fixture.put(&numbers(seed, MIB))));
+    let slice = fixture.get(&stored[1]).slice(5, 1).unwrap();
+    let lease = Lease::new(&fixture.get(&stored[2]).columns()[0].buffers()[0]);
+    assert_fails(BufferMut::zeroed(2 * MIB, &fixture.ctx, &fixture.pool), ErrorKind::OutOfMemory, "2 MiB");
     assert_eq!(tiers(&stored), [Tier::Device, Tier::Device, Tier::Device, Tier::Host]);
     drop((kept, slice, lease));
-    BufferMut::zeroed(4 * MIB, &rig.ctx, &rig.pool).unwrap();
+    BufferMut::zeroed(4 * MIB, &fixture.ctx, &fixture.pool).unwrap();
     assert_eq!(tiers(&stored), [Tier::Host; 4]);
 }
 
 fn slices_of_one_batch_cost_their_own_rows(device: &Device) {
-    let rig = Rig::new(device, 16 * MIB, 64 * MIB);
+    let fixture = Fixture::new(device, 16 * MIB, 64 * MIB);
     let words = StringArray::from_iter_values((0..100_000).map(|row| format!("{row:020}")));
     let views = Arc::new(StringViewArray::from(&words)) as ArrayRef;
     let batch = RecordBatch::try_from_iter([("a", Arc::new(words) as ArrayRef), ("b", views)]).unwrap();
-    let (whole, starts) = (rig.upload(&batch), [0, 333, 99_000]);
-    let stored = starts.map(|start| rig.store.put(whole.slice(start, 1000).unwrap()).unwrap());
-    assert_eq!(rig.spill_all(), 0);
+    let (whole, starts) = (fixture.upload(&batch), [0, 333, 99_000]);
+    let stored = starts.map(|start| fixture.store.put(whole.slice(start, 1000).unwrap()).unwrap());
+    assert_eq!(fixture.spill_all(), 0);
     drop(whole);
     // No slice frees anything until the last has gone.
-    assert!(rig.store.spill(1).unwrap() >= 100_000 * (24 + 36));
-    let (rows, bytes) = (3 * 1000 * (24 + 36), rig.store.report().unwrap().host_bytes);
+    assert!(fixture.store.spill(1).unwrap() >= 100_000 * (24 + 36));
+    let (rows, bytes) = (3 * 1000 * (24 + 36), fixture.store.report().unwrap().host_bytes);
     assert!((rows..rows + 3000).contains(&bytes), "{bytes}");
-    starts.iter().zip(&stored).for_each(|(&start, stored)| rig.check(stored, &batch.slice(start, 1000)));
+    starts.iter().zip(&stored).for_each(|(&start, stored)| fixture.check(stored, &batch.slice(start, 1000)));
 }
 
 fn a_shared_dictionary_is_spilled_once_and_comes_back_shared(device: &Device) {
-    let rig = Rig::new(device, 16 * MIB, 64 * MIB);
+    let fixture = Fixture::new(device, 16 * MIB, 64 * MIB);
     let values = numbers(0, MIB).column(0).clone();
     let batch = |seed| {
         let column = DictionaryArray::new(Int32Array::from_iter_values(seed..seed + 100), values.clone());
         RecordBatch::try_from_iter([("d", Arc::new(column) as ArrayRef)]).unwrap()
     };
     let batches: Vec<_> = (0..30).map(batch).collect();
-    let uploaded = DeviceRecordBatch::from_host_many(&batches, &rig.ctx, &rig.pool).unwrap();
-    let stored: Vec<_> = uploaded.into_iter().map(|batch| rig.store.put(batch).unwrap()).collect();
-    rig.spill_all();
-    assert_eq!((rig.store.report().unwrap().host_bytes, rig.pool.report().live_bytes), (MIB + 30 * 400, 0));
-    let [first, last] = [0, 29].map(|index| rig.get(&stored[index]));
+    let uploaded = DeviceRecordBatch::from_host_many(&batches, &fixture.ctx, &fixture.pool).unwrap();
+    let stored: Vec<_> = uploaded.into_iter().map(|batch| fixture.store.put(batch).unwrap()).collect();
+    fixture.spill_all();
+    assert_eq!(
+        (fixture.store.report().unwrap().host_bytes, fixture.pool.report().live_bytes),
+        (MIB + 30 * 400, 0)
+    );
+    let [first, last] = [0, 29].map(|index| fixture.get(&stored[index]));
     assert_eq!(
         Location::of(&first.columns()[0].children()[0]),
         Location::of(&last.columns()[0].children()[0])
     );
     // Holding one batch holds the dictionary, but not the other batches.
     drop(last);
-    rig.spill_all();
+    fixture.spill_all();
     assert_eq!((stored[0].tier().unwrap(), stored[29].tier().unwrap()), (Tier::Device, Tier::Host));
-    stored.iter().zip(&batches).for_each(|(stored, batch)| rig.check(stored, batch));
+    stored.iter().zip(&batches).for_each(|(stored, batch)| fixture.check(stored, batch));
 }
 
 fn a_pool_with_no_room_at_all_can_spill(device: &Device) {
-    let rig = Rig::new(device, 2 * MIB, 0);
+    let fixture = Fixture::new(device, 2 * MIB, 0);
     let batch = Generator::new(4).batch(&schema_of(data_types()), 50);
-    let stored = rig.store.put(rig.upload(&batch).slice(3, 40).unwrap()).unwrap();
+    let stored = fixture.store.put(fixture.upload(&batch).slice(3, 40).unwrap()).unwrap();
     let mut filler = Vec::new();
-    while rig.pool.report().live_bytes < 2 * MIB {
-        filler.push(BufferMut::zeroed(256, &rig.ctx, &rig.pool).unwrap());
+    while fixture.pool.report().live_bytes < 2 * MIB {
+        filler.push(BufferMut::zeroed(256, &fixture.ctx, &fixture.pool).unwrap());
     }
     assert_eq!(stored.tier().unwrap(), Tier::Device);
-    filler.push(BufferMut::zeroed(256, &rig.ctx, &rig.pool).unwrap());
+    filler.push(BufferMut::zeroed(256, &fixture.ctx, &fixture.pool).unwrap());
     assert_eq!(stored.tier().unwrap(), Tier::File);
     drop(filler);
-    rig.check(&stored, &batch.slice(3, 40));
+    fixture.check(&stored, &batch.slice(3, 40));
 }
 
 fn a_reservation_spills_and_takes_a_batch_of_its_own(device: &Device) {
-    let rig = Rig::new(device, 4 * MIB, 64 * MIB);
-    let stored: Vec<_> = (0..4).map(|seed| rig.put(&numbers(seed, MIB))).collect();
-    let reservation = rig.pool.reserve(2 * MIB, Some(Duration::ZERO)).unwrap();
+    let fixture = Fixture::new(device, 4 * MIB, 64 * MIB);
+    let stored: Vec<_> = (0..4).map(|seed| fixture.put(&numbers(seed, MIB))).collect();
+    let reservation = fixture.pool.reserve(2 * MIB, Some(Duration::ZERO)).unwrap();
     assert_eq!(tiers(&stored), [Tier::Host, Tier::Host, Tier::Device, Tier::Device]);
-    let own = stored[0].get(&rig.ctx, &reservation).unwrap();
+    let own = stored[0].get(&fixture.ctx, &reservation).unwrap();
     assert_eq!((reservation.report().live_bytes, stored[0].tier().unwrap()), (MIB, Tier::Host));
     // A result that outlives its reservation can be stored and spilled like any other.
-    let result = rig.store.put(own).unwrap();
+    let result = fixture.store.put(own).unwrap();
     drop(reservation);
-    drop(rig.pool.reserve(4 * MIB, Some(Duration::ZERO)).unwrap());
-    rig.check(&result, &numbers(0, MIB));
+    drop(fixture.pool.reserve(4 * MIB, Some(Duration::ZERO)).unwrap());
+    fixture.check(&result, &numbers(0, MIB));
 }
 
 fn batches_of_several_pages_and_many_columns_come_back(device: &Device) {
@@ -224,77 +227,78 @@ fn batches_of_several_pages_and_many_columns_come_back(device: &Device) {
     let tall = RecordBatch::try_from_iter((0..2).map(|seed| column(seed, 9 * MIB + 8))).unwrap();
     let wide = RecordBatch::try_from_iter((0..150).map(|seed| column(seed, 70_008))).unwrap();
     // The wide batch fits on the host, and then gives way to the file.
-    let rig = Rig::new(device, 64 * MIB, 20 * MIB);
+    let fixture = Fixture::new(device, 64 * MIB, 20 * MIB);
     let stored = [
-        rig.put(&wide),
-        rig.put(&tall),
-        rig.store.put(rig.upload(&wide).project(&[7, 3, 7]).unwrap()).unwrap(),
+        fixture.put(&wide),
+        fixture.put(&tall),
+        fixture.store.put(fixture.upload(&wide).project(&[7, 3, 7]).unwrap()).unwrap(),
     ];
-    rig.spill_all();
+    fixture.spill_all();
     assert_eq!(tiers(&stored), [Tier::File, Tier::Host, Tier::Host]);
     assert!(
-        rig.store.report().unwrap().host_bytes < 18 * MIB + 3 * 70_008,
+        fixture.store.report().unwrap().host_bytes < 18 * MIB + 3 * 70_008,
         "a repeated column is stored once"
     );
     for (stored, batch) in stored.iter().zip([wide.clone(), tall, wide.project(&[7, 3, 7]).unwrap()]) {
-        assert!(rig.get(stored).to_host(&rig.ctx).unwrap() == batch);
+        assert!(fixture.get(stored).to_host(&fixture.ctx).unwrap() == batch);
     }
 }
 
 fn a_store_with_nowhere_to_spill_says_what_to_do(device: &Device) {
-    let mut rig = Rig::new(device, 2 * MIB, 0);
-    rig.store = SpillStore::builder(&rig.pool).host_limit(MIB).build().unwrap();
-    let mut stored: Vec<_> = (0..3).map(|seed| rig.put(&numbers(seed, MIB))).collect();
+    let mut fixture = Fixture::new(device, 2 * MIB, 0);
+    fixture.store = SpillStore::builder(&fixture.pool).host_limit(MIB).build().unwrap();
+    let mut stored: Vec<_> = (0..3).map(|seed| fixture.put(&numbers(seed, MIB))).collect();
     let advice =
         "host limit of 1 MiB, of which batches take 1 MiB: raise the limit, or give the store a folder";
-    assert_fails(BufferMut::zeroed(MIB, &rig.ctx, &rig.pool), ErrorKind::OutOfMemory, advice);
-    assert_fails(stored[0].get(&rig.ctx, &rig.pool), ErrorKind::OutOfMemory, advice);
-    assert_fails(rig.store.spill(1), ErrorKind::OutOfMemory, advice);
+    assert_fails(BufferMut::zeroed(MIB, &fixture.ctx, &fixture.pool), ErrorKind::OutOfMemory, advice);
+    assert_fails(stored[0].get(&fixture.ctx, &fixture.pool), ErrorKind::OutOfMemory, advice);
+    assert_fails(fixture.store.spill(1), ErrorKind::OutOfMemory, advice);
     stored.pop();
-    stored.iter().enumerate().for_each(|(seed, stored)| rig.check(stored, &numbers(seed, MIB)));
+    stored.iter().enumerate().for_each(|(seed, stored)| fixture.check(stored, &numbers(seed, MIB)));
     // The copy that the first batch left on the host gives way to one that is needed.
-    let _held = rig.get(&stored[0]);
-    assert_eq!(rig.spill_all(), MIB);
-    let missing = rig.folder.path().join("missing");
+    let _held = fixture.get(&stored[0]);
+    assert_eq!(fixture.spill_all(), MIB);
+    let missing = fixture.folder.path().join("missing");
     assert_fails(
-        SpillStore::builder(&rig.pool).folder(&missing).build(),
+        SpillStore::builder(&fixture.pool).folder(&missing).build(),
         ErrorKind::Io,
         missing.to_str().unwrap(),
     );
 }
 
 fn host_memory_is_reused_until_it_is_trimmed(device: &Device) {
-    let rig = Rig::new(device, 16 * MIB, 3 * MIB);
-    let reserved = || rig.store.report().unwrap().host_reserved_bytes;
+    let fixture = Fixture::new(device, 16 * MIB, 3 * MIB);
+    let reserved = || fixture.store.report().unwrap().host_reserved_bytes;
     for (seed, (bytes, held)) in
         [(MIB, MIB), (MIB, MIB), (MIB - 800, MIB), (3 * MIB, 3 * MIB), (8, 8)].into_iter().enumerate()
     {
-        let stored = rig.put(&numbers(seed, bytes));
-        rig.spill_all();
-        rig.check(&stored, &numbers(seed, bytes));
+        let stored = fixture.put(&numbers(seed, bytes));
+        fixture.spill_all();
+        fixture.check(&stored, &numbers(seed, bytes));
         drop(stored);
         assert_eq!(reserved(), held);
     }
-    assert_eq!((rig.store.trim().unwrap(), reserved()), (8, 0));
+    assert_eq!((fixture.store.trim().unwrap(), reserved()), (8, 0));
 }
 
 /// A batch of zeros that is written only when the stall is dropped, on a stream of its own.
-fn written_late(rig: &Rig) -> (Spillable, Stall, RecordBatch) {
-    let writer = ExecContext::new(rig.ctx.device()).unwrap();
-    let mut memory = BufferMut::zeroed(MIB, &writer, &rig.pool).unwrap();
+fn written_late(fixture: &Fixture) -> (Spillable, Stall, RecordBatch) {
+    let writer = ExecContext::new(fixture.ctx.device()).unwrap();
+    let mut memory = BufferMut::zeroed(MIB, &writer, &fixture.pool).unwrap();
     memory.fill(1, &writer).unwrap();
     let stall = Stall::new(writer.stream()).unwrap();
     memory.fill(0, &writer).unwrap();
     let column = DeviceArray::try_new(DataType::UInt8, MIB, None, [memory.freeze()], []).unwrap();
     let schema = schema_of(vec![DataType::UInt8]);
-    let stored = rig.store.put(DeviceRecordBatch::try_new(schema.clone(), vec![column]).unwrap()).unwrap();
+    let stored =
+        fixture.store.put(DeviceRecordBatch::try_new(schema.clone(), vec![column]).unwrap()).unwrap();
     (stored, stall, RecordBatch::try_new(schema, vec![Arc::new(UInt8Array::from(vec![0; MIB]))]).unwrap())
 }
 
 /// Runs a spill that has to wait for the stall, and ends the stall once a wrong spill would have had time to finish.
-fn spill_across(rig: &Rig, stall: Stall) {
+fn spill_across(fixture: &Fixture, stall: Stall) {
     thread::scope(|scope| {
-        let spiller = scope.spawn(|| rig.store.spill(1).unwrap());
+        let spiller = scope.spawn(|| fixture.store.spill(1).unwrap());
         thread::sleep(Duration::from_millis(50));
         drop(stall);
         assert_eq!(spiller.join().unwrap(), MIB);
@@ -302,111 +306,121 @@ fn spill_across(rig: &Rig, stall: Stall) {
 }
 
 fn a_spill_waits_for_the_writer_and_a_page_for_its_reader(device: &Device) {
-    let rig = Rig::new(device, 16 * MIB, MIB);
-    let (stored, stall, zeros) = written_late(&rig);
-    spill_across(&rig, stall);
+    let fixture = Fixture::new(device, 16 * MIB, MIB);
+    let (stored, stall, zeros) = written_late(&fixture);
+    spill_across(&fixture, stall);
 
     // The only page is reused for another batch while the copy from it is still queued.
-    let (other, reader) = (rig.put(&numbers(1, MIB)), ExecContext::new(device).unwrap());
+    let (other, reader) = (fixture.put(&numbers(1, MIB)), ExecContext::new(device).unwrap());
     let stall = Stall::new(reader.stream()).unwrap();
-    let back = stored.get(&reader, &rig.pool).unwrap();
-    spill_across(&rig, stall);
-    assert!(back.to_host(&rig.ctx).unwrap() == zeros);
+    let back = stored.get(&reader, &fixture.pool).unwrap();
+    spill_across(&fixture, stall);
+    assert!(back.to_host(&fixture.ctx).unwrap() == zeros);
     assert_eq!(other.tier().unwrap(), Tier::Host);
-    rig.check(&other, &numbers(1, MIB));
+    fixture.check(&other, &numbers(1, MIB));
 }
 
 fn a_spill_that_waits_holds_up_no_other_batch(device: &Device) {
-    let rig = Rig::new(device, 16 * MIB, 16 * MIB);
-    let other = rig.put(&numbers(1, MIB));
-    rig.spill_all();
-    rig.check(&other, &numbers(1, MIB));
-    rig.spill_all();
-    let (late, stall, zeros) = written_late(&rig);
+    let fixture = Fixture::new(device, 16 * MIB, 16 * MIB);
+    let other = fixture.put(&numbers(1, MIB));
+    fixture.spill_all();
+    fixture.check(&other, &numbers(1, MIB));
+    fixture.spill_all();
+    let (late, stall, zeros) = written_late(&fixture);
     thread::scope(|scope| {
-        let spiller = scope.spawn(|| rig.store.spill(1).unwrap());
+        let spiller = scope.spawn(|| fixture.store.spill(1).unwrap());
         thread::sleep(Duration::from_millis(50));
-        let back = rig.get(&other);
-        assert!(back.to_host(&rig.ctx).unwrap() == numbers(1, MIB));
+        let back = fixture.get(&other);
+        assert!(back.to_host(&fixture.ctx).unwrap() == numbers(1, MIB));
         // A batch that is asked for while it is being spilled stays.
-        let held = rig.get(&late);
+        let held = fixture.get(&late);
         assert!(!spiller.is_finished());
         drop(stall);
         assert_eq!((spiller.join().unwrap(), late.tier().unwrap()), (0, Tier::Device));
-        assert!(held.to_host(&rig.ctx).unwrap() == zeros);
+        assert!(held.to_host(&fixture.ctx).unwrap() == zeros);
     });
 }
 
 fn getting_keeps_the_resource_contract(device: &Device) {
     for host_limit in [64 * MIB, 0] {
-        let rig = Rig::new(device, 64 * MIB, host_limit);
+        let fixture = Fixture::new(device, 64 * MIB, host_limit);
         let batch = Generator::new(5).batch(&schema_of(data_types()), 40);
-        let stored = rig.store.put(rig.upload(&batch).slice(3, 30).unwrap()).unwrap();
+        let stored = fixture.store.put(fixture.upload(&batch).slice(3, 30).unwrap()).unwrap();
         assert_eq!(assert_resource_contract(device, |ctx, out| stored.get(ctx, out)).allocations, 0);
-        rig.spill_all();
+        fixture.spill_all();
         assert!(assert_resource_contract(device, |ctx, out| stored.get(ctx, out)).out.peak_bytes > 0);
         assert_resource_contract(device, |ctx, out| stored.get_columns(&[9, 2, 9], ctx, out));
-        assert_eq!(rig.pool.report().live_bytes, 0);
-        rig.check(&stored, &batch.slice(3, 30));
+        assert_eq!(fixture.pool.report().live_bytes, 0);
+        fixture.check(&stored, &batch.slice(3, 30));
     }
 }
 
 fn only_the_columns_that_are_asked_for_come_back(device: &Device) {
-    let rig = Rig::new(device, 64 * MIB, 0);
+    let fixture = Fixture::new(device, 64 * MIB, 0);
     let columns = (0..4).map(|seed| (format!("c{seed}"), numbers(seed, MIB).column(0).clone()));
     let batch = RecordBatch::try_from_iter(columns).unwrap();
-    let stored = rig.put(&batch);
-    rig.spill_all();
-    let some = stored.get_columns(&[3, 1], &rig.ctx, &rig.pool).unwrap();
-    assert_eq!((rig.pool.report().live_bytes, stored.tier().unwrap()), (2 * MIB, Tier::File));
-    assert!(some.to_host(&rig.ctx).unwrap() == batch.project(&[3, 1]).unwrap());
-    assert_fails(stored.get_columns(&[4], &rig.ctx, &rig.pool), ErrorKind::InvalidArgument, "index 4");
+    let stored = fixture.put(&batch);
+    fixture.spill_all();
+    let some = stored.get_columns(&[3, 1], &fixture.ctx, &fixture.pool).unwrap();
+    assert_eq!((fixture.pool.report().live_bytes, stored.tier().unwrap()), (2 * MIB, Tier::File));
+    assert!(some.to_host(&fixture.ctx).unwrap() == batch.project(&[3, 1]).unwrap());
+    assert_fails(
+        stored.get_columns(&[4], &fixture.ctx, &fixture.pool),
+        ErrorKind::InvalidArgument,
+        "index 4",
+    );
 }
 
 fn a_malformed_batch_is_spilled_as_it_is(device: &Device) {
-    let rig = Rig::new(device, 4 * MIB, MIB);
+    let fixture = Fixture::new(device, 4 * MIB, MIB);
     let offsets: Vec<_> = [0_i32, 1, 900, 2].into_iter().flat_map(i32::to_le_bytes).collect();
-    let buffers = [&offsets[..], b"ab"].map(|bytes| Buffer::from_host(bytes, &rig.ctx, &rig.pool).unwrap());
+    let buffers =
+        [&offsets[..], b"ab"].map(|bytes| Buffer::from_host(bytes, &fixture.ctx, &fixture.pool).unwrap());
     let column = DeviceArray::try_new(DataType::Utf8, 3, None, buffers, []).unwrap().slice(1, 1).unwrap();
-    let stored = rig
+    let stored = fixture
         .store
         .put(DeviceRecordBatch::try_new(schema_of(vec![DataType::Utf8]), vec![column]).unwrap())
         .unwrap();
-    assert_eq!(rig.spill_all(), 18);
-    assert_fails(rig.get(&stored).to_host(&rig.ctx), ErrorKind::InvalidData, "900");
+    assert_eq!(fixture.spill_all(), 18);
+    assert_fails(fixture.get(&stored).to_host(&fixture.ctx), ErrorKind::InvalidData, "900");
 }
 
 fn another_device_is_refused(device: &Device) {
-    let (rig, host) = (Rig::new(device, 4 * MIB, MIB), Rig::new(&Device::host(), 4 * MIB, MIB));
-    assert_fails(rig.store.put(host.upload(&numbers(0, 80))), ErrorKind::DeviceMismatch, "batch");
-    let stored = rig.put(&numbers(0, 80));
-    assert_fails(stored.get(&host.ctx, &rig.pool), ErrorKind::DeviceMismatch, "context");
-    assert_fails(stored.get(&rig.ctx, &host.pool), ErrorKind::DeviceMismatch, "resource");
+    let (fixture, host) = (Fixture::new(device, 4 * MIB, MIB), Fixture::new(&Device::host(), 4 * MIB, MIB));
+    assert_fails(fixture.store.put(host.upload(&numbers(0, 80))), ErrorKind::DeviceMismatch, "batch");
+    let stored = fixture.put(&numbers(0, 80));
+    assert_fails(stored.get(&host.ctx, &fixture.pool), ErrorKind::DeviceMismatch, "context");
+    assert_fails(stored.get(&fixture.ctx, &host.pool), ErrorKind::DeviceMismatch, "resource");
 }
 
 fn more_threads_spill_at_once_than_the_host_has_pages_for(device: &Device) {
     const THREADS: usize = 16;
     const SIZE: usize = MIB / 4;
     // Each thread holds one batch at most, which together is half of the pool. The host has room for two.
-    let (rig, start) = (Rig::new(device, 2 * THREADS * SIZE, 2 * SIZE), Barrier::new(THREADS));
+    let (fixture, start) = (Fixture::new(device, 2 * THREADS * SIZE, 2 * SIZE), Barrier::new(THREADS));
     let batches: Vec<_> = (0..4 * THREADS).map(|seed| numbers(seed, SIZE)).collect();
-    let common: Vec<_> = batches.iter().map(|batch| rig.put(batch)).collect();
+    let common: Vec<_> = batches.iter().map(|batch| fixture.put(batch)).collect();
     let work = |thread: usize| {
         let (ctx, mut random) = (ExecContext::new(device).unwrap(), SmallRng::seed_from_u64(thread as u64));
         start.wait();
         for _ in 0..12 {
             let (own, other) = (random.random_range(..batches.len()), random.random_range(..batches.len()));
-            let stored =
-                rig.store.put(DeviceRecordBatch::from_host(&batches[own], &ctx, &rig.pool).unwrap()).unwrap();
-            assert!(common[other].get(&ctx, &rig.pool).unwrap().to_host(&ctx).unwrap() == batches[other]);
-            rig.store.spill(SIZE * random.random_range(0..3)).unwrap();
-            assert!(stored.get(&ctx, &rig.pool).unwrap().to_host(&ctx).unwrap() == batches[own]);
-            assert!(rig.store.report().unwrap().host_reserved_bytes <= 2 * SIZE);
+            let stored = fixture
+                .store
+                .put(DeviceRecordBatch::from_host(&batches[own], &ctx, &fixture.pool).unwrap())
+                .unwrap();
+            assert!(common[other].get(&ctx, &fixture.pool).unwrap().to_host(&ctx).unwrap() == batches[other]);
+            fixture.store.spill(SIZE * random.random_range(0..3)).unwrap();
+            assert!(stored.get(&ctx, &fixture.pool).unwrap().to_host(&ctx).unwrap() == batches[own]);
+            assert!(fixture.store.report().unwrap().host_reserved_bytes <= 2 * SIZE);
         }
     };
     thread::scope(|scope| (0..THREADS).for_each(|thread| _ = scope.spawn(move || work(thread))));
     drop(common);
-    assert_eq!((rig.pool.report().live_bytes, rig.store.report().unwrap().file_reserved_bytes), (0, 0));
+    assert_eq!(
+        (fixture.pool.report().live_bytes, fixture.store.report().unwrap().file_reserved_bytes),
+        (0, 0)
+    );
 }
 
 fn any_order_of_calls_agrees_with_copies_on_the_host(device: &Device) {
@@ -414,29 +428,31 @@ fn any_order_of_calls_agrees_with_copies_on_the_host(device: &Device) {
     for seed in 0..4 {
         let (mut random, mut generator) =
             (SmallRng::seed_from_u64(seed), Generator::new(seed).null_share(0.2));
-        let (rig, second) =
-            (Rig::new(device, 2 * MIB, 20_000 * seed as usize), ExecContext::new(device).unwrap());
+        let (fixture, second) =
+            (Fixture::new(device, 2 * MIB, 20_000 * seed as usize), ExecContext::new(device).unwrap());
         let (mut model, mut held) = (Vec::<(Spillable, RecordBatch)>::new(), Vec::new());
         for _ in 0..250 {
-            let (ctx, pick) =
-                ([&rig.ctx, &second][random.random_range(0..2)], random.random_range(..model.len().max(1)));
+            let (ctx, pick) = (
+                [&fixture.ctx, &second][random.random_range(0..2)],
+                random.random_range(..model.len().max(1)),
+            );
             match (random.random_range(0..10), model.get(pick).cloned()) {
                 (0..2, _) | (_, None) => {
                     let chosen = (0..random.random_range(1..5))
                         .map(|_| types[random.random_range(..types.len())].clone());
                     let batch = generator.batch(&schema_of(chosen.collect()), random.random_range(0..100));
-                    let there = DeviceRecordBatch::from_host(&batch, ctx, &rig.pool).unwrap();
-                    model.push((rig.store.put(there).unwrap(), batch));
+                    let there = DeviceRecordBatch::from_host(&batch, ctx, &fixture.pool).unwrap();
+                    model.push((fixture.store.put(there).unwrap(), batch));
                 }
                 (2, Some((stored, batch))) => {
                     let start = random.random_range(..=batch.num_rows());
                     let len = random.random_range(..=batch.num_rows() - start);
-                    let slice = stored.get(ctx, &rig.pool).unwrap().slice(start, len).unwrap();
-                    model.push((rig.store.put(slice).unwrap(), batch.slice(start, len)));
+                    let slice = stored.get(ctx, &fixture.pool).unwrap().slice(start, len).unwrap();
+                    model.push((fixture.store.put(slice).unwrap(), batch.slice(start, len)));
                 }
                 (3, _) => drop(model.swap_remove(pick)),
-                (4, _) => _ = rig.store.spill(random.random_range(0..50_000)).unwrap(),
-                (5, Some((stored, batch))) => held.push((stored.get(ctx, &rig.pool).unwrap(), batch)),
+                (4, _) => _ = fixture.store.spill(random.random_range(0..50_000)).unwrap(),
+                (5, Some((stored, batch))) => held.push((stored.get(ctx, &fixture.pool).unwrap(), batch)),
                 (6, _) => held
                     .drain(..)
                     .for_each(|(there, batch)| assert_batch(&there.to_host(ctx).unwrap(), &batch)),
@@ -445,19 +461,22 @@ fn any_order_of_calls_agrees_with_copies_on_the_host(device: &Device) {
                     let there = stored.get_columns(&column, ctx, ctx.temp()).unwrap();
                     assert_batch(&there.to_host(ctx).unwrap(), &batch.project(&column).unwrap());
                 }
-                (_, Some((stored, batch))) => rig.check(&stored, &batch),
+                (_, Some((stored, batch))) => fixture.check(&stored, &batch),
             }
-            let report = rig.store.report().unwrap();
+            let report = fixture.store.report().unwrap();
             assert_eq!(report.device_batches + report.host_batches + report.file_batches, model.len());
             assert!(
                 report.host_bytes <= report.host_reserved_bytes
-                    && report.host_reserved_bytes <= rig.store.host_limit()
+                    && report.host_reserved_bytes <= fixture.store.host_limit()
             );
         }
         drop(held);
-        rig.spill_all();
-        assert_eq!(rig.pool.report().live_bytes, 0, "seed {seed}");
-        model.drain(..).for_each(|(stored, batch)| rig.check(&stored, &batch));
-        assert_eq!((rig.pool.report().live_bytes, rig.store.report().unwrap().file_reserved_bytes), (0, 0));
+        fixture.spill_all();
+        assert_eq!(fixture.pool.report().live_bytes, 0, "seed {seed}");
+        model.drain(..).for_each(|(stored, batch)| fixture.check(&stored, &batch));
+        assert_eq!(
+            (fixture.pool.report().live_bytes, fixture.store.report().unwrap().file_reserved_bytes),
+            (0, 0)
+        );
     }
 }

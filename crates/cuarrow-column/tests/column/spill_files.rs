@@ -10,7 +10,7 @@ use cuarrow_column::{SpillStore, Tier};
 use cuarrow_harness::Peer;
 use cuarrow_memory::BufferMut;
 
-use crate::spill::{MIB, Rig, numbers, tiers};
+use crate::spill::{Fixture, MIB, numbers, tiers};
 use crate::support::*;
 
 device_tests![
@@ -30,8 +30,8 @@ fn open_in(folder: &Path, process_id: u32) -> Vec<PathBuf> {
 }
 
 /// The path of the store's descriptor, and its file opened again.
-fn file_of(rig: &Rig) -> (String, File) {
-    let [path] = &open_in(rig.folder.path(), process::id())[..] else { panic!("the store has one file") };
+fn file_of(fixture: &Fixture) -> (String, File) {
+    let [path] = &open_in(fixture.folder.path(), process::id())[..] else { panic!("the store has one file") };
     (path.display().to_string(), File::options().read(true).write(true).open(path).unwrap())
 }
 
@@ -43,39 +43,39 @@ fn redirect(path: &str, file: &File) {
 }
 
 fn a_full_disk_leaves_each_batch_where_it_was(device: &Device) {
-    let rig = Rig::new(device, 2 * MIB, MIB);
-    let stored: Vec<_> = (0..3).map(|seed| rig.put(&numbers(seed, MIB))).collect();
-    let (path, file) = file_of(&rig);
+    let fixture = Fixture::new(device, 2 * MIB, MIB);
+    let stored: Vec<_> = (0..3).map(|seed| fixture.put(&numbers(seed, MIB))).collect();
+    let (path, file) = file_of(&fixture);
     redirect(&path, &File::options().write(true).open("/dev/full").unwrap());
 
-    let error = rig.store.spill(1).unwrap_err();
+    let error = fixture.store.spill(1).unwrap_err();
     assert_eq!((error.kind(), error.os_error()), (ErrorKind::Io, Some(libc::ENOSPC)));
-    assert_fails(BufferMut::zeroed(MIB, &rig.ctx, &rig.pool), ErrorKind::OutOfMemory, &path);
+    assert_fails(BufferMut::zeroed(MIB, &fixture.ctx, &fixture.pool), ErrorKind::OutOfMemory, &path);
     assert_fails(
-        stored[0].get(&rig.ctx, &rig.pool),
+        stored[0].get(&fixture.ctx, &fixture.pool),
         ErrorKind::OutOfMemory,
-        rig.folder.path().to_str().unwrap(),
+        fixture.folder.path().to_str().unwrap(),
     );
     assert_eq!(tiers(&stored), [Tier::Host, Tier::Device, Tier::Device]);
-    assert_eq!(rig.store.report().unwrap().file_reserved_bytes, 0);
+    assert_eq!(fixture.store.report().unwrap().file_reserved_bytes, 0);
 
     redirect(&path, &file);
-    stored.iter().enumerate().for_each(|(seed, stored)| rig.check(stored, &numbers(seed, MIB)));
+    stored.iter().enumerate().for_each(|(seed, stored)| fixture.check(stored, &numbers(seed, MIB)));
 }
 
 fn damage_is_an_error_that_names_the_file(device: &Device) {
-    let rig = Rig::new(device, 16 * MIB, 0);
-    let stored: Vec<_> = (0..3).map(|seed| rig.put(&numbers(seed, MIB))).collect();
-    rig.spill_all();
-    let (path, file) = file_of(&rig);
+    let fixture = Fixture::new(device, 16 * MIB, 0);
+    let stored: Vec<_> = (0..3).map(|seed| fixture.put(&numbers(seed, MIB))).collect();
+    fixture.spill_all();
+    let (path, file) = file_of(&fixture);
     file.write_all_at(&[0xff], MIB as u64 - 1).unwrap();
     file.set_len(3 * MIB as u64 - 1).unwrap();
     for _ in 0..2 {
-        assert_fails(stored[0].get(&rig.ctx, &rig.pool), ErrorKind::InvalidData, &path);
-        assert_fails(stored[2].get(&rig.ctx, &rig.pool), ErrorKind::Io, &path);
+        assert_fails(stored[0].get(&fixture.ctx, &fixture.pool), ErrorKind::InvalidData, &path);
+        assert_fails(stored[2].get(&fixture.ctx, &fixture.pool), ErrorKind::Io, &path);
     }
-    assert_eq!(rig.pool.report().live_bytes, 0);
-    rig.check(&stored[1], &numbers(1, MIB));
+    assert_eq!(fixture.pool.report().live_bytes, 0);
+    fixture.check(&stored[1], &numbers(1, MIB));
 }
 
 fn a_killed_process_leaves_no_file_and_nobody_else_could_read_it(device: &Device) {
@@ -100,25 +100,25 @@ fn a_killed_process_leaves_no_file_and_nobody_else_could_read_it(device: &Device
 }
 
 fn thousands_of_batches_take_one_descriptor_and_level_space(device: &Device) {
-    let rig = Rig::new(device, 2 * MIB, 0);
+    let fixture = Fixture::new(device, 2 * MIB, 0);
     let batch = |seed: usize| numbers(seed, 8 + seed * 4568 % 10_000);
-    let mut stored: Vec<_> = (0..3000).map(|seed| (seed, rig.put(&batch(seed)))).collect();
-    rig.spill_all();
-    let (_, file) = file_of(&rig);
+    let mut stored: Vec<_> = (0..3000).map(|seed| (seed, fixture.put(&batch(seed)))).collect();
+    fixture.spill_all();
+    let (_, file) = file_of(&fixture);
     let first_len = file.metadata().unwrap().len();
     for seed in 3000..9000 {
-        stored[seed * 7 % 3000] = (seed, rig.put(&batch(seed)));
+        stored[seed * 7 % 3000] = (seed, fixture.put(&batch(seed)));
     }
-    rig.spill_all();
+    fixture.spill_all();
     assert!(file.metadata().unwrap().len() < first_len * 5 / 4);
-    assert_eq!(open_in(rig.folder.path(), process::id()).len(), 2, "the store's, and this test's");
-    stored.iter().step_by(10).for_each(|(seed, stored)| rig.check(stored, &batch(*seed)));
+    assert_eq!(open_in(fixture.folder.path(), process::id()).len(), 2, "the store's, and this test's");
+    stored.iter().step_by(10).for_each(|(seed, stored)| fixture.check(stored, &batch(*seed)));
     drop(stored);
-    assert_eq!(rig.store.report().unwrap().file_reserved_bytes, 0);
+    assert_eq!(fixture.store.report().unwrap().file_reserved_bytes, 0);
 }
 
 fn a_forked_child_cannot_use_the_store_or_harm_the_file(device: &Device) {
-    let Rig { ctx, pool, store, folder: _folder } = Rig::new(device, 4 * MIB, 0);
+    let Fixture { ctx, pool, store, folder: _folder } = Fixture::new(device, 4 * MIB, 0);
     let stored = store.put(DeviceRecordBatch::from_host(&numbers(1, MIB), &ctx, &pool).unwrap()).unwrap();
     store.spill(1).unwrap();
     // SAFETY: the child only makes errors and drops handles, and leaves without running the parent's destructors.

@@ -31,16 +31,17 @@ pub fn schema_of(types: Vec<DataType>) -> SchemaRef {
 
 /// The kinds of source that a reader takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum SourceKind {
     Reader,
     Seekable,
     Bytes,
     Device,
 }
 
-pub const WAYS: [Way; 4] = [Way::Reader, Way::Seekable, Way::Bytes, Way::Device];
+pub const SOURCE_KINDS: [SourceKind; 4] =
+    [SourceKind::Reader, SourceKind::Seekable, SourceKind::Bytes, SourceKind::Device];
 
-impl Way {
+impl SourceKind {
     pub fn open<'a>(
         self,
         builder: IpcReaderBuilder,

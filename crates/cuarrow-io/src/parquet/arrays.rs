@@ -19,7 +19,7 @@ pub(super) fn size_of_rows(data: &ArrayData) -> usize {
 }
 
 /// The same bytes as another type that has the same layout.
-pub(super) fn relabeled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
+pub(super) fn reinterpreted(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     array
         .to_data()
         .into_builder()
@@ -46,32 +46,32 @@ pub(super) fn with_children(
 /// Converts dates or times to another unit. Each value must fit that unit exactly.
 pub(super) fn rescaled(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     let from = array.data_type();
-    let (Some(old), Some(new)) = (nanoseconds_in_step(from), nanoseconds_in_step(to)) else {
+    let (Some(old), Some(new)) = (nanoseconds_per_unit(from), nanoseconds_per_unit(to)) else {
         return Err(unsupported(format!("it is {from}, which cannot become {to}")));
     };
     let steps: Int64Array = match from.primitive_width() {
-        Some(4) => relabeled(array, &DataType::Int32)?
+        Some(4) => reinterpreted(array, &DataType::Int32)?
             .as_primitive::<arrow_array::types::Int32Type>()
             .unary(i64::from),
-        _ => relabeled(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone(),
+        _ => reinterpreted(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone(),
     };
-    let misfit = |value| unsupported(format!("the {from} value {value} does not fit {to}"));
+    let does_not_fit = |value| unsupported(format!("the {from} value {value} does not fit {to}"));
     let rescale = |value: i64| match old >= new {
         true => value.checked_mul(old / new),
         false => (value % (new / old) == 0).then_some(value / (new / old)),
     };
     if to.primitive_width() == Some(4) {
         let narrow: Int32Array = steps.try_unary(|value| {
-            rescale(value).and_then(|new| new.try_into().ok()).ok_or_else(|| misfit(value))
+            rescale(value).and_then(|new| new.try_into().ok()).ok_or_else(|| does_not_fit(value))
         })?;
-        return relabeled(&narrow, to);
+        return reinterpreted(&narrow, to);
     }
-    let wide: Int64Array = steps.try_unary(|value| rescale(value).ok_or_else(|| misfit(value)))?;
-    relabeled(&wide, to)
+    let wide: Int64Array = steps.try_unary(|value| rescale(value).ok_or_else(|| does_not_fit(value)))?;
+    reinterpreted(&wide, to)
 }
 
 /// The nanoseconds in one unit of a date, timestamp or 32-bit time type.
-pub(super) fn nanoseconds_in_step(data_type: &DataType) -> Option<i64> {
+pub(super) fn nanoseconds_per_unit(data_type: &DataType) -> Option<i64> {
     Some(match data_type {
         DataType::Date32 => 86_400_000_000_000,
         DataType::Date64 => 1_000_000,
@@ -108,16 +108,16 @@ pub(super) fn dictionaries_in<'a>(field: &'a Field, data: &'a ArrayData) -> Vec<
 
 /// Tracks the dictionaries of a column's consecutive chunks, to tell how many chunks can safely be joined.
 #[derive(Default)]
-pub(super) struct DictionaryRun {
+pub(super) struct DictionaryTracker {
     /// For each dictionary in the column: its last values, and the total length of the different values that it has
     /// had.
     seen: Vec<(ArrayData, usize)>,
 }
 
-impl DictionaryRun {
+impl DictionaryTracker {
     /// Adds a chunk. Returns false if its dictionaries might not merge with those of earlier chunks, because ordered
     /// dictionaries differ or the keys could run out.
-    pub(super) fn admits(&mut self, field: &Field, chunk: &ArrayData) -> bool {
+    pub(super) fn try_add(&mut self, field: &Field, chunk: &ArrayData) -> bool {
         for (index, (field, values)) in dictionaries_in(field, chunk).into_iter().enumerate() {
             let (Some((last, count)), DataType::Dictionary(keys, _)) =
                 (self.seen.get_mut(index), field.data_type())

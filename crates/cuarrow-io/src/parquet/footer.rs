@@ -7,11 +7,11 @@ use cuarrow_column::metadata::Pair;
 use cuarrow_column::parts::check_depth;
 use cuarrow_memory::Result;
 
-use super::thrift::{Kind, Thrift, push_unsigned};
+use super::thrift::{Thrift, ThriftType, push_unsigned};
 use crate::error::{invalid_data, unsupported};
 
 /// The bytes that end a file: the footer's length, and the magic.
-pub(super) const TAIL: usize = 8;
+pub(super) const TAIL_BYTES: usize = 8;
 
 /// What a walk through a `FileMetaData` finds. The numbers below are the ids of fields in `parquet.thrift`.
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub(super) struct Footer {
     /// For the key and the value of each pair of metadata: where its length starts, and where its bytes are.
     pairs: Vec<[(usize, Range<usize>); 2]>,
     /// Fields that Dremio wrote with an id that Parquet later gave to an integer. The `parquet` crate would misread them.
-    strays: Vec<Range<usize>>,
+    dremio_fields: Vec<Range<usize>>,
     is_encrypted: bool,
 }
 
@@ -31,11 +31,11 @@ impl Footer {
     pub(super) fn of(bytes: &[u8]) -> Result<Self> {
         let mut footer = Self::default();
         let walked = Thrift::new(bytes).fields(|thrift, id, kind| match (id, kind) {
-            (2, Kind::LIST) => footer.visit_schema(thrift),
-            (5, Kind::LIST) => thrift.items(|thrift, _| {
+            (2, ThriftType::LIST) => footer.visit_schema(thrift),
+            (5, ThriftType::LIST) => thrift.items(|thrift, _| {
                 let mut pair = [None, None];
                 thrift.fields(|thrift, id, kind| match (id, kind) {
-                    (1 | 2, Kind::BINARY) => {
+                    (1 | 2, ThriftType::BINARY) => {
                         pair[id as usize - 1] = Some((thrift.position, thrift.binary()?));
                         Some(())
                     }
@@ -48,7 +48,7 @@ impl Footer {
                 }
                 Some(())
             }),
-            (4, Kind::LIST) => thrift.items(|thrift, _| footer.visit_row_group(thrift)),
+            (4, ThriftType::LIST) => thrift.items(|thrift, _| footer.visit_row_group(thrift)),
             _ => {
                 footer.is_encrypted |= id == 8;
                 thrift.skip(kind)
@@ -63,7 +63,7 @@ impl Footer {
         thrift.items(|thrift, _| {
             let mut children = 0;
             thrift.fields(|thrift, id, kind| match (id, kind) {
-                (5, Kind::I32) => thrift.integer().map(|count| children = count as i32),
+                (5, ThriftType::I32) => thrift.integer().map(|count| children = count as i32),
                 _ => skip_in_element(thrift, &[id], kind),
             })?;
             open.last_mut().into_iter().for_each(|left| *left -= 1);
@@ -79,20 +79,21 @@ impl Footer {
     /// A footer with nothing but the schema that this walk measured, so that the `parquet` crate decodes no other
     /// schema.
     pub(super) fn only_schema(&self, bytes: &[u8]) -> Vec<u8> {
-        [&[2 << 4 | Kind::LIST.0], &bytes[self.schema.clone()], &[0]].concat()
+        [&[2 << 4 | ThriftType::LIST.0], &bytes[self.schema.clone()], &[0]].concat()
     }
 
     fn visit_row_group(&mut self, thrift: &mut Thrift<'_>) -> Option<()> {
         let mut visit_metadata = |thrift: &mut Thrift<'_>, id, kind| {
             let header = thrift.position - 1;
             thrift.skip(kind)?;
-            self.strays.extend((id == 15 && kind == Kind::LIST).then_some(header..thrift.position));
+            self.dremio_fields
+                .extend((id == 15 && kind == ThriftType::LIST).then_some(header..thrift.position));
             Some(())
         };
         thrift.fields(|thrift, id, kind| match (id, kind) {
-            (1, Kind::LIST) => thrift.items(|thrift, _| {
+            (1, ThriftType::LIST) => thrift.items(|thrift, _| {
                 thrift.fields(|thrift, id, kind| match (id, kind) {
-                    (3, Kind::STRUCT) => thrift.fields(&mut visit_metadata),
+                    (3, ThriftType::STRUCT) => thrift.fields(&mut visit_metadata),
                     _ => thrift.skip(kind),
                 })
             }),
@@ -112,8 +113,9 @@ impl Footer {
     /// pair is replaced.
     pub(super) fn rewritten(&self, bytes: &[u8], change: fn(&[u8], &[u8]) -> Option<Pair>) -> Vec<u8> {
         // Each of Dremio's fields keeps its id, and becomes the integer zero.
-        let zero = |field: &Range<usize>| (field.clone(), vec![bytes[field.start] & 0xf0 | Kind::I32.0, 0]);
-        let mut edits: Vec<_> = self.strays.iter().map(zero).collect();
+        let zero =
+            |field: &Range<usize>| (field.clone(), vec![bytes[field.start] & 0xf0 | ThriftType::I32.0, 0]);
+        let mut edits: Vec<_> = self.dremio_fields.iter().map(zero).collect();
         for [key, value] in &self.pairs {
             let Some(new) = change(&bytes[key.1.clone()], &bytes[value.1.clone()]) else { continue };
             for ((start, old), new) in [(key, new.0), (value, new.1)] {
@@ -136,18 +138,18 @@ impl Footer {
 /// Skips a field of a `SchemaElement`. `ids` are the path to the field. The field must have the type that Parquet
 /// specifies: the `parquet` crate goes by the id alone, and would otherwise find a different schema in the bytes than
 /// this walk does.
-fn skip_in_element(thrift: &mut Thrift<'_>, ids: &[i64], kind: Kind) -> Option<()> {
-    let proper = match ids {
-        [4] | [10, 17 | 18, 1] => Kind::BINARY,
-        [1..=9] | [10, 5, 1 | 2] | [10, 18, 2] => Kind::I32,
-        [10, 7 | 8, 1] | [10, 10, 2] => Kind::FLAG,
-        [10, 10 | 16, 1] => Kind::BYTE,
-        [10] | [10, _] | [10, 7 | 8, 2] | [10, 7 | 8, 2, _] => Kind::STRUCT,
+fn skip_in_element(thrift: &mut Thrift<'_>, ids: &[i64], kind: ThriftType) -> Option<()> {
+    let expected = match ids {
+        [4] | [10, 17 | 18, 1] => ThriftType::BINARY,
+        [1..=9] | [10, 5, 1 | 2] | [10, 18, 2] => ThriftType::I32,
+        [10, 7 | 8, 1] | [10, 10, 2] => ThriftType::FLAG,
+        [10, 10 | 16, 1] => ThriftType::BYTE,
+        [10] | [10, _] | [10, 7 | 8, 2] | [10, 7 | 8, 2, _] => ThriftType::STRUCT,
         _ => return thrift.skip(kind),
     };
     match kind {
-        _ if kind != proper => None,
-        Kind::STRUCT => {
+        _ if kind != expected => None,
+        ThriftType::STRUCT => {
             thrift.fields(|thrift, id, kind| skip_in_element(thrift, &[ids, &[id]].concat(), kind))
         }
         _ => thrift.skip(kind),

@@ -104,7 +104,7 @@ pub(super) fn logical_type_of(field: &Field) -> Option<LogicalType> {
             let (name, rest) = rest.split_once(':')?;
             LogicalType::geography(
                 crs(rest),
-                EDGES.iter().find(|(own, _)| *own == name).map(|(_, edges)| *edges),
+                EDGES.iter().find(|(known, _)| *known == name).map(|(_, edges)| *edges),
             )
         }
         _ => return None,

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 /// The deepest that values may nest. Parquet's own structs nest less than half as deep.
-const DEEPEST: usize = 16;
+const MAX_DEPTH: usize = 16;
 
 pub(super) struct Thrift<'a> {
     bytes: &'a [u8],
@@ -14,9 +14,9 @@ pub(super) struct Thrift<'a> {
 
 /// The type of a field, or of a list's items.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Kind(pub(super) u8);
+pub(super) struct ThriftType(pub(super) u8);
 
-impl Kind {
+impl ThriftType {
     /// A boolean field, which has its value in its type.
     pub(super) const FLAG: Self = Self(0);
     pub(super) const BYTE: Self = Self(3);
@@ -32,7 +32,10 @@ impl<'a> Thrift<'a> {
     }
 
     /// Reads a struct. `visit` gets each field's id and type, and must read or skip its value.
-    pub(super) fn fields(&mut self, mut visit: impl FnMut(&mut Self, i64, Kind) -> Option<()>) -> Option<()> {
+    pub(super) fn fields(
+        &mut self,
+        mut visit: impl FnMut(&mut Self, i64, ThriftType) -> Option<()>,
+    ) -> Option<()> {
         let mut id = 0_i64;
         loop {
             let header = self.byte()?;
@@ -42,16 +45,20 @@ impl<'a> Thrift<'a> {
                 step => id.checked_add(step.into())?,
             };
             i16::try_from(id).ok()?;
-            visit(self, id, if matches!(header & 15, 1 | 2) { Kind::FLAG } else { Kind(header & 15) })?;
+            visit(
+                self,
+                id,
+                if matches!(header & 15, 1 | 2) { ThriftType::FLAG } else { ThriftType(header & 15) },
+            )?;
         }
     }
 
     /// Reads a list. `visit` must read or skip each item.
-    pub(super) fn items(&mut self, mut visit: impl FnMut(&mut Self, Kind) -> Option<()>) -> Option<()> {
+    pub(super) fn items(&mut self, mut visit: impl FnMut(&mut Self, ThriftType) -> Option<()>) -> Option<()> {
         let header = self.byte()?;
         let count = if header >> 4 == 15 { self.unsigned()? } else { u64::from(header >> 4) };
         (count == 0 || header & 15 != 0).then_some(())?;
-        (0..count).try_for_each(|_| visit(self, Kind(header & 15)))
+        (0..count).try_for_each(|_| visit(self, ThriftType(header & 15)))
     }
 
     pub(super) fn integer(&mut self) -> Option<i64> {
@@ -65,8 +72,8 @@ impl<'a> Thrift<'a> {
     }
 
     /// Skips a value. Each field or item takes at least one byte, so the length of the input bounds the work.
-    pub(super) fn skip(&mut self, kind: Kind) -> Option<()> {
-        self.depth = Some(self.depth + 1).filter(|&depth| depth <= DEEPEST)?;
+    pub(super) fn skip(&mut self, kind: ThriftType) -> Option<()> {
+        self.depth = Some(self.depth + 1).filter(|&depth| depth <= MAX_DEPTH)?;
         match kind.0 {
             0 => Some(()),
             1..=3 => self.advance(1).map(drop),
@@ -77,8 +84,9 @@ impl<'a> Thrift<'a> {
             11 => {
                 let count = self.unsigned()?;
                 let kinds = if count == 0 { 0 } else { self.byte().filter(|kinds| kinds >> 4 != 0)? };
-                (0..count)
-                    .try_for_each(|_| self.skip(Kind(kinds >> 4)).and_then(|()| self.skip(Kind(kinds & 15))))
+                (0..count).try_for_each(|_| {
+                    self.skip(ThriftType(kinds >> 4)).and_then(|()| self.skip(ThriftType(kinds & 15)))
+                })
             }
             12 => self.fields(|thrift, _, kind| thrift.skip(kind)),
             13 => self.advance(16).map(drop),

@@ -9,19 +9,19 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader};
 use cuarrow_memory::{ExecContext, IoContext, Resource, Result};
 
 use crate::error::invalid_argument;
-use crate::partitions::Partition;
-use crate::read_options::{Origin, ReadOptions, same_columns};
-use crate::source::{Content, Input, Opened, Place, cannot_read};
+use crate::partitions::FolderColumn;
+use crate::read_options::{ColumnOrigin, ReadOptions, positions_in_later_file};
+use crate::source::{FileFormat, FileSource, Input, Opened, cannot_read};
 
 pub(super) struct ArrowFiles {
     pub(super) schema: SchemaRef,
     /// How many of the first columns were asked for. Only the filter needs the rest.
-    pub(super) asked_for: usize,
-    origins: Vec<Origin>,
+    pub(super) requested_count: usize,
+    origins: Vec<ColumnOrigin>,
     /// All the columns of the first file, and the schema of the columns that are read from files.
     first: (Fields, SchemaRef),
-    current: Current,
-    later: vec::IntoIter<Input>,
+    current: OpenFile,
+    later_files: vec::IntoIter<Input>,
     /// The position of the current file.
     position: usize,
     /// The rows of the last batch that have not been returned yet.
@@ -33,23 +33,23 @@ pub(super) struct ArrowFiles {
 }
 
 /// The file that is being read.
-struct Current {
+struct OpenFile {
     name: String,
     reader: IpcReader<'static>,
     /// The size in bytes, unless the file is a pipe.
     size: Option<u64>,
 }
 
-impl Current {
+impl OpenFile {
     fn open(
         name: String,
-        place: Place,
+        source: FileSource,
         options: &ReadOptions,
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        let open = || match place.open(options.is_stopped)? {
-            (_, Content::Parquet) => Err(invalid_argument("it is Parquet, and the first file is Arrow")),
+        let open = || match source.open(options.is_stopped)? {
+            (_, FileFormat::Parquet) => Err(invalid_argument("it is Parquet, and the first file is Arrow")),
             (Opened::Stream(reader), _) => Ok((IpcReader::builder().read(reader, ctx, out)?, None)),
             (Opened::File(file), _) => {
                 let size = file.metadata().or_io("it has no size")?.len();
@@ -64,30 +64,34 @@ impl Current {
 impl ArrowFiles {
     pub(super) fn open(
         inputs: Vec<Input>,
-        partitions: &[Partition],
+        folder_columns: &[FolderColumn],
         options: ReadOptions,
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        let mut later = inputs.into_iter();
-        let Input { name, place, .. } =
-            later.next().ok_or_else(|| invalid_argument("there are no files to read"))?;
-        let mut current = Current::open(name, place, &options, ctx, out)?;
-        let whole = current.reader.schema();
-        let (origins, asked_for) =
-            options.choose(whole.fields(), partitions).map_err(|error| cannot_read(&current.name, error))?;
-        current.reader.project(&Origin::positions(&origins))?;
+        let mut later_files = inputs.into_iter();
+        let Input { name, source, .. } =
+            later_files.next().ok_or_else(|| invalid_argument("there are no files to read"))?;
+        let mut current = OpenFile::open(name, source, &options, ctx, out)?;
+        let file_schema = current.reader.schema();
+        let (origins, requested_count) = options
+            .choose_columns(file_schema.fields(), folder_columns)
+            .map_err(|error| cannot_read(&current.name, error))?;
+        current.reader.project(&ColumnOrigin::positions(&origins))?;
         let fields = origins.iter().map(|origin| match origin {
-            Origin::Stored(position) => Field::clone(whole.field(*position)),
-            Origin::Folder(partition) => partition.field.clone(),
+            ColumnOrigin::Stored(position) => Field::clone(file_schema.field(*position)),
+            ColumnOrigin::Folder(folder_column) => folder_column.field.clone(),
         });
         Ok(Self {
-            schema: Arc::new(Schema::new_with_metadata(fields.collect::<Vec<_>>(), whole.metadata().clone())),
-            asked_for,
+            schema: Arc::new(Schema::new_with_metadata(
+                fields.collect::<Vec<_>>(),
+                file_schema.metadata().clone(),
+            )),
+            requested_count,
             origins,
-            first: (whole.fields().clone(), current.reader.schema()),
+            first: (file_schema.fields().clone(), current.reader.schema()),
             current,
-            later,
+            later_files,
             position: 0,
             rest: None,
             rows_read: 0,
@@ -102,14 +106,19 @@ impl ArrowFiles {
             self.options.check_not_stopped()?;
             self.rest = self.next_in_file().map_err(|error| cannot_read(&self.current.name, error))?;
             if self.rest.is_none() {
-                let Some(Input { name, place, .. }) = self.later.next() else { return Ok(None) };
+                let Some(Input { name, source, .. }) = self.later_files.next() else { return Ok(None) };
                 (self.current, self.position) =
-                    (Current::open(name, place, &self.options, &self.ctx, &self.out)?, self.position + 1);
-                let (fields, is_all) =
+                    (OpenFile::open(name, source, &self.options, &self.ctx, &self.out)?, self.position + 1);
+                let (fields, has_all_columns) =
                     (self.current.reader.schema().fields().clone(), self.options.columns.is_none());
-                same_columns(&self.first.0, &Origin::positions(&self.origins), &fields, is_all)
-                    .and_then(|positions| self.current.reader.project(&positions))
-                    .map_err(|error| cannot_read(&self.current.name, error))?;
+                positions_in_later_file(
+                    &self.first.0,
+                    &ColumnOrigin::positions(&self.origins),
+                    &fields,
+                    has_all_columns,
+                )
+                .and_then(|positions| self.current.reader.project(&positions))
+                .map_err(|error| cannot_read(&self.current.name, error))?;
             }
         }
         let Some(batch) = self.rest.take() else { return Ok(None) };
@@ -121,7 +130,7 @@ impl ArrowFiles {
     /// The shard's share of the next batch.
     fn next_in_file(&mut self) -> Result<Option<DeviceRecordBatch>> {
         let Some(batch) = self.current.reader.next().transpose()? else { return Ok(None) };
-        let rows = self.options.share_of_batch(self.rows_read, batch.num_rows());
+        let rows = self.options.shard_of_batch(self.rows_read, batch.num_rows());
         self.rows_read = self.rows_read.wrapping_add(batch.num_rows());
         with_schema(&batch, &self.first.1)?.slice(rows.start, rows.len()).map(Some)
     }
@@ -130,9 +139,9 @@ impl ArrowFiles {
     fn with_folders(&self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
         let mut stored = batch.columns().iter().cloned().map(Ok);
         let columns = self.origins.iter().filter_map(|origin| match origin {
-            Origin::Stored(_) => stored.next(),
-            Origin::Folder(partition) => {
-                let values = partition.repeated(self.position, batch.num_rows());
+            ColumnOrigin::Stored(_) => stored.next(),
+            ColumnOrigin::Folder(folder_column) => {
+                let values = folder_column.repeated(self.position, batch.num_rows());
                 Some(values.and_then(|values| DeviceArray::from_host(&values, &self.ctx, &self.out)))
             }
         });
@@ -143,7 +152,7 @@ impl ArrowFiles {
     pub(super) fn progress(&self) -> (u64, Option<u64>) {
         let done = self.current.reader.bytes_read() as u64;
         let Some(size) = self.current.size else { return (done, None) };
-        let (before, files) = (self.position as u64, (self.position + 1 + self.later.len()) as u64);
+        let (before, files) = (self.position as u64, (self.position + 1 + self.later_files.len()) as u64);
         (100 * before + 100 * done / size.max(1), Some(100 * files))
     }
 }

@@ -15,9 +15,9 @@ use super::progress::Progress;
 use crate::error::invalid_argument;
 #[cfg(feature = "parquet")]
 use crate::parquet::ParquetFiles;
-use crate::partitions::Partition;
+use crate::partitions::FolderColumn;
 use crate::read_options::ReadOptions;
-use crate::source::{Content, Input, Source, cannot_read};
+use crate::source::{FileFormat, Input, Source, cannot_read};
 use crate::types::has_views;
 
 /// The batches of a table, in order. [`scan`](crate::scan) makes one. After an error, it ends.
@@ -47,52 +47,61 @@ impl Scan {
     pub(super) fn open(
         source: Source,
         options: ReadOptions,
-        is_whole: bool,
+        reads_all: bool,
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
         options.check()?;
-        let whole_name = source.name();
-        let progress = Progress::on_terminal(&whole_name, options.shows_progress == Some(true));
+        let source_name = source.name();
+        let progress = Progress::on_terminal(&source_name, options.shows_progress == Some(true));
         let mut inputs = source.into_inputs()?;
-        let partitions = Partition::all(&inputs.iter().map(|input| &input.folders).collect::<Vec<_>>());
-        let Input { name, place, folders } = inputs.remove(0);
-        let (opened, content) = place.open(options.is_stopped).map_err(|error| cannot_read(&name, error))?;
-        inputs.insert(0, Input { name, place: opened.into(), folders });
+        let folder_columns =
+            FolderColumn::all(&inputs.iter().map(|input| &input.folders).collect::<Vec<_>>());
+        let Input { name, source, folders } = inputs.remove(0);
+        let (opened, format) = source.open(options.is_stopped).map_err(|error| cannot_read(&name, error))?;
+        inputs.insert(0, Input { name, source: opened.into(), folders });
 
         let (filter, temp) = (options.filter.clone(), ctx.temp());
-        let (files, read, asked_for) = match content {
-            Content::Arrow => {
-                let is_cut =
-                    is_whole || filter.is_some() || options.batch_rows.is_some() || options.shard.1 > 1;
-                let files =
-                    ArrowFiles::open(inputs, &partitions, options, ctx, if is_cut { temp } else { out })?;
-                let (schema, asked_for) = (files.schema.clone(), files.asked_for);
-                (Files::Arrow(Box::new(files)), schema, asked_for)
+        let (files, read, requested_count) = match format {
+            FileFormat::Arrow => {
+                let is_temporary =
+                    reads_all || filter.is_some() || options.batch_rows.is_some() || options.shard.1 > 1;
+                let files = ArrowFiles::open(
+                    inputs,
+                    &folder_columns,
+                    options,
+                    ctx,
+                    if is_temporary { temp } else { out },
+                )?;
+                let (schema, requested_count) = (files.schema.clone(), files.requested_count);
+                (Files::Arrow(Box::new(files)), schema, requested_count)
             }
             #[cfg(feature = "parquet")]
-            Content::Parquet => {
+            FileFormat::Parquet => {
                 let files = ParquetFiles::open(
                     inputs,
-                    &partitions,
+                    &folder_columns,
                     options,
-                    is_whole,
+                    reads_all,
                     ctx,
                     if filter.is_some() { temp } else { out },
                 )?;
-                let (schema, asked_for) = (files.schema.clone(), files.asked_for);
-                (Files::Parquet(Box::new(files)), schema, asked_for)
+                let (schema, requested_count) = (files.schema.clone(), files.requested_count);
+                (Files::Parquet(Box::new(files)), schema, requested_count)
             }
             #[cfg(not(feature = "parquet"))]
-            Content::Parquet => return Err(cannot_read(&inputs[0].name, crate::error::no_parquet())),
+            FileFormat::Parquet => return Err(cannot_read(&inputs[0].name, crate::error::no_parquet())),
         };
         let scan = Self {
-            name: whole_name,
+            name: source_name,
             files,
-            schema: Arc::new(Schema::new_with_metadata(&read.fields()[..asked_for], read.metadata().clone())),
+            schema: Arc::new(Schema::new_with_metadata(
+                &read.fields()[..requested_count],
+                read.metadata().clone(),
+            )),
             filter,
             relocation: Relocation::new(Keep::OnOut, ctx, out),
-            kept: if is_whole { temp } else { out }.clone(),
+            kept: if reads_all { temp } else { out }.clone(),
             progress,
             ctx: ctx.clone(),
         };
@@ -113,13 +122,13 @@ impl Scan {
         if let (Files::Parquet(files), None) = (&mut self.files, &self.filter) {
             return files.read_all(|done, all| self.progress.show(done, all));
         }
-        let batches = std::iter::from_fn(|| self.next_anywhere().transpose()).collect::<Result<Vec<_>>>()?;
+        let batches = std::iter::from_fn(|| self.next_unmoved().transpose()).collect::<Result<Vec<_>>>()?;
         self.files = Files::Ended;
         join(self.schema(), batches, &self.ctx, self.relocation.resource())
     }
 
     /// The next batch, whose buffers may be temporary ones.
-    fn next_anywhere(&mut self) -> Result<Option<DeviceRecordBatch>> {
+    fn next_unmoved(&mut self) -> Result<Option<DeviceRecordBatch>> {
         let (batch, (done, all)) = match &mut self.files {
             Files::Arrow(files) => (files.next()?, files.progress()),
             #[cfg(feature = "parquet")]
@@ -133,8 +142,12 @@ impl Scan {
     /// The rows that pass the filter, of the columns that were asked for.
     fn filtered(&self, batch: DeviceRecordBatch, out: &Resource) -> Result<DeviceRecordBatch> {
         let Some(predicate) = &self.filter else { return Ok(batch) };
-        let mask =
-            cuarrow_compute::evaluate(predicate, &without_empty_orders(&batch)?, &self.ctx, self.ctx.temp());
+        let mask = cuarrow_compute::evaluate(
+            predicate,
+            &with_empty_dictionaries_unordered(&batch)?,
+            &self.ctx,
+            self.ctx.temp(),
+        );
         let columns = batch.project(&(0..self.schema.fields().len()).collect::<Vec<_>>())?;
         match mask {
             Ok(mask) if mask.data_type() == &DataType::Boolean => kept_rows(&columns, &mask, &self.ctx, out),
@@ -164,7 +177,7 @@ fn kept_rows(
 
 /// The same batch, in which no empty dictionary is ordered. Such a column has only nulls, but if it were ordered,
 /// comparing it with any literal would fail.
-fn without_empty_orders(batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
+fn with_empty_dictionaries_unordered(batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
     let field = |(field, column): (&FieldRef, &DeviceArray)| {
         Field::clone(field).with_dict_is_ordered(column.is_ordered() && !column.children()[0].is_empty())
     };
@@ -177,7 +190,7 @@ impl Iterator for Scan {
 
     fn next(&mut self) -> Option<Self::Item> {
         let batch = loop {
-            match self.next_anywhere() {
+            match self.next_unmoved() {
                 Ok(Some(batch)) if batch.num_rows() == 0 && self.filter.is_some() => {}
                 batch => break batch.transpose().map(|batch| self.relocation.batch(&batch?)),
             }

@@ -139,11 +139,11 @@ impl WriteOptions {
         };
         let options = IpcWriteOptions::default().try_with_compression(codec);
         let options = options.map_err(|cause| unsupported("it cannot be compressed").with_source(cause))?;
-        let merges = format == Format::ArrowFile
+        let merges_dictionaries = format == Format::ArrowFile
             && schema.fields().iter().any(|field| has_dictionary(field.data_type()));
         let start = if format == Format::ArrowFile { IpcWriter::file } else { IpcWriter::stream };
         let mut writer = start(writer, schema, options)?;
-        if merges {
+        if merges_dictionaries {
             writer.write_all(&collect_without_leases(batches, ctx)?, ctx)?;
         } else {
             for batch in batches {
@@ -165,8 +165,8 @@ fn collect_without_leases(
             || array.children().iter().any(is_leased)
     }
     let mut copies = Relocation::new(Keep::OnOut, ctx, &PinnedPool::new(ctx.device()));
-    let mut own = |batch: DeviceRecordBatch| {
+    let mut copy_if_leased = |batch: DeviceRecordBatch| {
         if batch.columns().iter().any(is_leased) { copies.batch(&batch) } else { Ok(batch) }
     };
-    batches.map(|batch| own(batch?)).collect()
+    batches.map(|batch| copy_if_leased(batch?)).collect()
 }

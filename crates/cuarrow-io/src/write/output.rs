@@ -29,7 +29,7 @@ impl Output {
                 .map(Self::Direct)
                 .or_io("it cannot be opened");
         }
-        let file = AtomicWriteFile::open(behind_links(path)).or_io("it cannot be made")?;
+        let file = AtomicWriteFile::open(follow_links(path)).or_io("it cannot be made")?;
         // Only root can keep another user's ownership. When `atomic-write-file` cannot, it does not keep the group
         // either. Under another group, the same mode would let other people read the file.
         if let Some(existing) = existing {
@@ -55,9 +55,9 @@ impl Output {
 
 /// Follows symbolic links to the file's own path. Unlike `canonicalize`, it also follows a link to a file that does not
 /// exist yet.
-fn behind_links(path: &Path) -> PathBuf {
+fn follow_links(path: &Path) -> PathBuf {
     /// Linux has the same limit.
-    const MOST_LINKS: usize = 40;
+    const MAX_LINKS: usize = 40;
     let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
-    std::iter::successors(Some(path.into()), follow).take(1 + MOST_LINKS).last().unwrap_or_default()
+    std::iter::successors(Some(path.into()), follow).take(1 + MAX_LINKS).last().unwrap_or_default()
 }

@@ -1,3 +1,5 @@
+//! Reading and writing files: every type, the resource contract, memory use, damage and stopping.
+
 use std::fs;
 use std::io::Cursor;
 use std::sync::Arc;

@@ -6,14 +6,14 @@ use arrow_array::{Array, ArrayRef};
 use arrow_schema::Field;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::dictionaries::Uploaded;
+use super::dictionaries::UploadedDictionaries;
 use super::finish::finish;
-use super::level::Level;
-use super::steps::{append, level_of, overlap};
-use super::target::Sent;
+use super::level::LevelPlan;
+use super::steps::{append, new_level, plan_and_send};
+use super::target::PartialUploads;
 use crate::array::DeviceArray;
 use crate::layout::check_type;
-use crate::transfer::failure::Failure;
+use crate::transfer::failure::TransferError;
 
 impl DeviceArray {
     /// Uploads an array. If it is a slice, only the bytes that its rows need are copied. A dictionary's values are
@@ -22,7 +22,9 @@ impl DeviceArray {
     /// The call waits for the work that is already on the stream. The copy may still be running when the call returns,
     /// but it no longer reads `array`.
     pub fn from_host(array: &dyn Array, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        Ok(upload(&[array], &mut Default::default(), ctx, out).map_err(Failure::into_error)?.swap_remove(0))
+        Ok(upload(&[array], &mut Default::default(), ctx, out)
+            .map_err(TransferError::into_error)?
+            .swap_remove(0))
     }
 
     /// Uploads the chunks of a column as one array. Each chunk is copied straight to its place in the result, and the
@@ -43,34 +45,34 @@ impl DeviceArray {
 /// `dictionaries` holds those of these arrays.
 pub(crate) fn upload(
     arrays: &[&dyn Array],
-    dictionaries: &mut Uploaded,
+    dictionaries: &mut UploadedDictionaries,
     ctx: &ExecContext,
     out: &Resource,
-) -> Result<Vec<DeviceArray>, Failure> {
+) -> Result<Vec<DeviceArray>, TransferError> {
     let mut levels = Vec::with_capacity(arrays.len());
     for (index, array) in arrays.iter().enumerate() {
         let (data, data_type) = (array.to_data(), array.data_type());
         let mut plan = || {
             check_type(data_type)?;
-            levels.push(Level::new(data_type, false)?);
+            levels.push(LevelPlan::new(data_type, false)?);
             levels[index].append(&[(&data, (0..data.len()).into())])
         };
-        plan().map_err(Failure::in_array(index))?;
+        plan().map_err(TransferError::in_array(index))?;
     }
-    finish(levels, Sent::default(), false, dictionaries, ctx, out)
+    finish(levels, PartialUploads::default(), false, dictionaries, ctx, out)
 }
 
 /// Uploads the chunks of a column as one array. See [`upload`] for `dictionaries`.
 pub(crate) fn upload_chunks(
     field: &Field,
     chunks: &[ArrayRef],
-    dictionaries: &mut Uploaded,
+    dictionaries: &mut UploadedDictionaries,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    let mut level = level_of(field, None)?;
+    let mut level = new_level(field, None)?;
     append(&mut level, chunks)?;
-    finish_column(field, level, Sent::default(), dictionaries, ctx, out)
+    finish_column(field, level, PartialUploads::default(), dictionaries, ctx, out)
 }
 
 /// As [`upload_chunks`], for chunks that take time to produce, and that have `rows` rows in all. Buffers whose size is
@@ -82,23 +84,31 @@ pub(crate) fn upload_in_steps(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    let (mut level, mut sent) = (level_of(field, Some(rows))?, Sent::default());
-    let plan = |levels: &mut [Level], chunks: Vec<ArrayRef>| append(&mut levels[0], &chunks);
-    let send = |sent: &mut Sent| sent.send(ctx, out);
-    overlap(slice::from_mut(&mut level), &mut sent, |target| target.final_size.is_some(), steps, plan, send)?;
-    finish_column(field, level, sent, &mut Uploaded::default(), ctx, out)
+    let (mut level, mut partial) = (new_level(field, Some(rows))?, PartialUploads::default());
+    let plan = |levels: &mut [LevelPlan], chunks: Vec<ArrayRef>| append(&mut levels[0], &chunks);
+    let send = |partial: &mut PartialUploads| partial.send(ctx, out);
+    plan_and_send(
+        slice::from_mut(&mut level),
+        &mut partial,
+        |target| target.final_size.is_some(),
+        steps,
+        plan,
+        send,
+    )?;
+    finish_column(field, level, partial, &mut UploadedDictionaries::default(), ctx, out)
 }
 
 fn finish_column(
     field: &Field,
-    level: Level,
-    sent: Sent,
-    dictionaries: &mut Uploaded,
+    level: LevelPlan,
+    partial: PartialUploads,
+    dictionaries: &mut UploadedDictionaries,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    let mut array =
-        finish(vec![level], sent, false, dictionaries, ctx, out).map_err(Failure::into_error)?.swap_remove(0);
-    array.take_order_from(field);
+    let mut array = finish(vec![level], partial, false, dictionaries, ctx, out)
+        .map_err(TransferError::into_error)?
+        .swap_remove(0);
+    array.set_ordered_from(field);
     Ok(array)
 }

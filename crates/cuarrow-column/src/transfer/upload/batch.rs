@@ -7,7 +7,7 @@ use arrow_schema::SchemaRef;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::arrays::upload;
-use super::dictionaries::Uploaded;
+use super::dictionaries::UploadedDictionaries;
 use super::table::TableUpload;
 use crate::batch::DeviceRecordBatch;
 use crate::matching::matching_columns;
@@ -24,7 +24,7 @@ impl DeviceRecordBatch {
             batches.iter().flat_map(RecordBatch::columns).map(AsRef::as_ref).collect();
         let fields = batches.iter().flat_map(|batch| batch.schema_ref().fields().iter());
         let mut columns = upload(&arrays, &mut Default::default(), ctx, out)
-            .map_err(|failure| failure.among(fields))?
+            .map_err(|failure| failure.naming_column(fields))?
             .into_iter();
         let join = |batch: &RecordBatch| {
             Self::from_parts(
@@ -46,7 +46,7 @@ impl DeviceRecordBatch {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Self> {
-        upload_as_one(schema, chunks, &mut Uploaded::default(), ctx, out)
+        upload_joined_batch(schema, chunks, &mut UploadedDictionaries::default(), ctx, out)
     }
 
     /// Uploads a table as batches of `batch_rows` rows, whatever the lengths of its chunks. The last may have fewer.
@@ -60,18 +60,18 @@ impl DeviceRecordBatch {
         ctx: &'a ExecContext,
         out: &'a Resource,
     ) -> impl Iterator<Item = Result<Self>> + 'a {
-        let mut dictionaries = Uploaded::default();
+        let mut dictionaries = UploadedDictionaries::default();
         in_groups(chunks, batch_rows, RecordBatch::num_rows, RecordBatch::slice)
-            .map(move |group| upload_as_one(schema.clone(), &group?, &mut dictionaries, ctx, out))
+            .map(move |group| upload_joined_batch(schema.clone(), &group?, &mut dictionaries, ctx, out))
     }
 }
 
 /// See [`DeviceRecordBatch::from_host_chunks`]. Dictionaries that are in `dictionaries` are not uploaded again.
 /// Afterwards, `dictionaries` holds this batch's.
-fn upload_as_one(
+fn upload_joined_batch(
     schema: SchemaRef,
     chunks: &[RecordBatch],
-    dictionaries: &mut Uploaded,
+    dictionaries: &mut UploadedDictionaries,
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {

@@ -7,13 +7,13 @@ use cuarrow_memory::transfer::{Generated, Part};
 
 /// Bitmaps that will be uploaded end to end.
 #[derive(Debug, Default)]
-pub(super) struct Bits {
+pub(super) struct JoinedBits {
     /// Each bitmap, with the position of its first bit in the result. The bits between the bitmaps are all set.
     pieces: Vec<(usize, BooleanBuffer)>,
     len: usize,
 }
 
-impl Bits {
+impl JoinedBits {
     pub(super) fn push(&mut self, bits: BooleanBuffer) {
         self.len += bits.len();
         self.pieces.push((self.len - bits.len(), bits));
@@ -35,7 +35,7 @@ impl Bits {
 
 // SAFETY: `write` makes eight bits for each byte of the target, and copies them all.
 #[allow(unsafe_code)]
-unsafe impl Generated for Bits {
+unsafe impl Generated for JoinedBits {
     fn size(&self) -> usize {
         self.len.div_ceil(8)
     }
@@ -45,9 +45,10 @@ unsafe impl Generated for Bits {
         let mut joined = BooleanBufferBuilder::new(8 * target.len());
         let first = self.pieces.partition_point(|(at, bits)| at + bits.len() <= start);
         for (at, bits) in self.pieces[first..].iter().take_while(|(at, _)| *at < end) {
-            let own = start.max(*at) - at..end.min(at + bits.len()) - at;
-            joined.append_n(at + own.start - start - joined.len(), true);
-            joined.append_packed_range(bits.offset() + own.start..bits.offset() + own.end, bits.values());
+            let wanted = start.max(*at) - at..end.min(at + bits.len()) - at;
+            joined.append_n(at + wanted.start - start - joined.len(), true);
+            joined
+                .append_packed_range(bits.offset() + wanted.start..bits.offset() + wanted.end, bits.values());
         }
         joined.append_n(end - start - joined.len(), true);
         joined.append_n(8 * target.len() - joined.len(), false);

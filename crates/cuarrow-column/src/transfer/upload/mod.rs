@@ -16,5 +16,5 @@ mod target;
 
 pub(crate) use self::arrays::{upload, upload_chunks, upload_in_steps};
 pub use self::batch::in_groups;
-pub use self::dictionaries::Uploaded;
-pub use self::table::{Chunks, TableUpload};
+pub use self::dictionaries::UploadedDictionaries;
+pub use self::table::{HostChunks, TableUpload};

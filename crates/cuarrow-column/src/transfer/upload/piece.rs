@@ -41,7 +41,7 @@ impl Piece {
             Self::Integers { bytes, width, new_width, change: Change::Add(0) } if width == new_width => {
                 Part::Bytes(bytes)
             }
-            Self::Views(views) if views.1.is_still && views.0.validity.is_none() => {
+            Self::Views(views) if views.1.is_identity && views.0.validity.is_none() => {
                 Part::Bytes(&views.0.bytes)
             }
             _ => Part::Generated(self),

@@ -7,8 +7,8 @@ use arrow_schema::Field;
 use cuarrow_base::STACK_SIZE;
 use cuarrow_memory::{IoContext, Result};
 
-use super::level::Level;
-use super::target::{Sent, Target};
+use super::level::LevelPlan;
+use super::target::{PartialUploads, TargetBuffer};
 use crate::error::invalid_argument;
 use crate::layout::check_type;
 
@@ -17,42 +17,42 @@ use crate::layout::check_type;
 ///
 /// If `steps` can tell which step is its last, that step is left for [`finish`](super::finish::finish) to send. So a
 /// small table needs no extra thread.
-pub(super) fn overlap<Step>(
-    levels: &mut [Level],
-    sent: &mut Sent,
-    goes_early: fn(&Target) -> bool,
+pub(super) fn plan_and_send<Step>(
+    levels: &mut [LevelPlan],
+    partial: &mut PartialUploads,
+    can_send_early: fn(&TargetBuffer) -> bool,
     mut steps: impl Iterator<Item = Result<Step>> + Send,
-    mut plan: impl FnMut(&mut [Level], Step) -> Result<()> + Send,
-    mut send: impl FnMut(&mut Sent) -> Result<()>,
+    mut plan: impl FnMut(&mut [LevelPlan], Step) -> Result<()> + Send,
+    mut send: impl FnMut(&mut PartialUploads) -> Result<()>,
 ) -> Result<()> {
-    let mut plan_next = |levels: &mut [Level]| {
+    let mut plan_next = |levels: &mut [LevelPlan]| {
         let Some(step) = steps.next().transpose()? else { return Ok(false) };
         plan(levels, step).map(|()| steps.size_hint().1 != Some(0))
     };
     let mut has_more = plan_next(levels)?;
     while has_more {
         let mut targets = Vec::new();
-        levels.iter_mut().for_each(|level| level.find_targets(goes_early, &mut targets));
-        sent.take_from(targets);
+        levels.iter_mut().for_each(|level| level.find_targets(can_send_early, &mut targets));
+        partial.take_from(targets);
         has_more = thread::scope(|scope| {
             let planner = thread::Builder::new().name("cuarrow-plan".into()).stack_size(STACK_SIZE);
             let planner = planner.spawn_scoped(scope, || plan_next(levels)).or_io("cannot start a thread")?;
-            send(sent).and(planner.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+            send(partial).and(planner.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
         })?;
     }
     Ok(())
 }
 
-pub(super) fn level_of(field: &Field, rows: Option<usize>) -> Result<Level> {
+pub(super) fn new_level(field: &Field, rows: Option<usize>) -> Result<LevelPlan> {
     check_type(field.data_type())?;
-    let mut level = Level::of(field)?;
+    let mut level = LevelPlan::of(field)?;
     rows.into_iter().for_each(|rows| level.expect_rows(rows));
     Ok(level)
 }
 
-pub(super) fn append(level: &mut Level, chunks: &[ArrayRef]) -> Result<()> {
+pub(super) fn append(level: &mut LevelPlan, chunks: &[ArrayRef]) -> Result<()> {
     let data: Vec<_> = chunks.iter().map(|chunk| chunk.to_data()).collect();
-    if let Some(other) = data.iter().map(|chunk| chunk.data_type()).find(|&own| own != &level.data_type) {
+    if let Some(other) = data.iter().map(|chunk| chunk.data_type()).find(|&found| found != &level.data_type) {
         return Err(invalid_argument(format!("a chunk is {other}, where {} is expected", level.data_type)));
     }
     level.append(&data.iter().map(|chunk| (chunk, (0..chunk.len()).into())).collect::<Vec<_>>())

@@ -8,18 +8,18 @@ use arrow_array::ArrayRef;
 use arrow_schema::{Field, FieldRef, Schema, SchemaRef};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::dictionaries::Uploaded;
+use super::dictionaries::UploadedDictionaries;
 use super::finish::finish;
-use super::level::Level;
+use super::level::LevelPlan;
 use super::piece::Piece;
-use super::steps::{append, level_of, overlap};
-use super::target::{Sent, Target};
+use super::steps::{append, new_level, plan_and_send};
+use super::target::{PartialUploads, TargetBuffer};
 use crate::batch::DeviceRecordBatch;
 use crate::error::{in_column, invalid_argument};
 
 /// One step of a [`TableUpload`]: a number of rows, and each column's chunks of those rows on the host. The columns may
 /// be divided into chunks at different rows.
-pub type Chunks = (usize, Vec<Vec<ArrayRef>>);
+pub type HostChunks = (usize, Vec<Vec<ArrayRef>>);
 
 /// Uploads a table that arrives a few chunks at a time, as one batch.
 ///
@@ -27,10 +27,10 @@ pub type Chunks = (usize, Vec<Vec<ArrayRef>>);
 #[derive(Debug)]
 pub struct TableUpload {
     schema: SchemaRef,
-    levels: Vec<Level>,
-    sent: Sent,
+    levels: Vec<LevelPlan>,
+    partial: PartialUploads,
     rows: usize,
-    widens: bool,
+    may_widen: bool,
     ctx: ExecContext,
     out: Resource,
 }
@@ -39,14 +39,14 @@ impl TableUpload {
     /// Starts an upload to `out`, with no rows yet. If you know the exact number of `rows` that there will be, pass it,
     /// which saves a copy on the device. Fails if arrays of a column's type cannot exist.
     pub fn new(schema: SchemaRef, rows: Option<usize>, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        let level = |field: &FieldRef| level_of(field, rows).map_err(|error| in_column(field, error));
+        let level = |field: &FieldRef| new_level(field, rows).map_err(|error| in_column(field, error));
         let levels = schema.fields().iter().map(level).collect::<Result<_>>()?;
         Ok(Self {
             schema,
             levels,
-            sent: Sent::default(),
+            partial: PartialUploads::default(),
             rows: 0,
-            widens: false,
+            may_widen: false,
             ctx: ctx.clone(),
             out: out.clone(),
         })
@@ -56,7 +56,7 @@ impl TableUpload {
     /// Otherwise such a column is an error.
     #[must_use]
     pub fn widening(self) -> Self {
-        Self { widens: true, ..self }
+        Self { may_widen: true, ..self }
     }
 
     /// Adds the rows of each step. One step's values are uploaded while another thread gets the next step. Before each
@@ -70,11 +70,11 @@ impl TableUpload {
     /// frees its memory.
     pub fn append(
         mut self,
-        steps: impl IntoIterator<Item = Result<Chunks>, IntoIter: Send>,
+        steps: impl IntoIterator<Item = Result<HostChunks>, IntoIter: Send>,
         mut before_sending: impl FnMut(usize) -> Result<()>,
     ) -> Result<Self> {
         let (fields, all_rows) = (self.schema.fields(), AtomicUsize::new(self.rows));
-        let plan = |levels: &mut [Level], (rows, columns): Chunks| {
+        let plan = |levels: &mut [LevelPlan], (rows, columns): HostChunks| {
             if columns.len() != levels.len() {
                 return Err(invalid_argument(format!(
                     "there are {} columns, where {} are expected",
@@ -98,21 +98,22 @@ impl TableUpload {
             all_rows.store(total, Relaxed);
             Ok(())
         };
-        let is_final = |target: &Target| !matches!(target.pieces.first(), Some(Piece::Integers { .. }));
-        let send = |sent: &mut Sent| {
-            before_sending(all_rows.load(Relaxed)).and_then(|()| sent.send(&self.ctx, &self.out))
+        let can_send_early =
+            |target: &TargetBuffer| !matches!(target.pieces.first(), Some(Piece::Integers { .. }));
+        let send = |partial: &mut PartialUploads| {
+            before_sending(all_rows.load(Relaxed)).and_then(|()| partial.send(&self.ctx, &self.out))
         };
-        overlap(&mut self.levels, &mut self.sent, is_final, steps.into_iter(), plan, send)?;
+        plan_and_send(&mut self.levels, &mut self.partial, can_send_early, steps.into_iter(), plan, send)?;
         Ok(Self { rows: all_rows.into_inner(), ..self })
     }
 
     /// Uploads the rest, and makes the batch. A dictionary that is in `known` is not uploaded again, so always use one
     /// `known` with the same `out`. Afterwards, `known` holds this batch's dictionaries.
-    pub fn finish(self, known: &mut Uploaded) -> Result<DeviceRecordBatch> {
-        let Self { mut schema, levels, sent, rows, widens, ctx, out } = self;
-        let columns = finish(levels, sent, widens, known, &ctx, &out)
-            .map_err(|failure| failure.among(schema.fields()))?;
-        if widens {
+    pub fn finish(self, known: &mut UploadedDictionaries) -> Result<DeviceRecordBatch> {
+        let Self { mut schema, levels, partial, rows, may_widen, ctx, out } = self;
+        let columns = finish(levels, partial, may_widen, known, &ctx, &out)
+            .map_err(|failure| failure.naming_column(schema.fields()))?;
+        if may_widen {
             let pairs = schema.fields().iter().zip(&columns);
             let fields =
                 pairs.map(|(field, column)| Field::clone(field).with_data_type(column.data_type().clone()));

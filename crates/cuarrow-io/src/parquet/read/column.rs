@@ -26,7 +26,7 @@ use crate::parquet::schema::{
 
 /// The type of the 12 bytes of an INT96 timestamp or an interval. The `parquet` crate loses part of both, so it is made
 /// to decode them as bytes.
-pub(super) const RAW: DataType = DataType::FixedSizeBinary(12);
+pub(super) const RAW_12_BYTES: DataType = DataType::FixedSizeBinary(12);
 
 pub(super) struct Column {
     pub(super) file: Arc<ParquetFile>,
@@ -46,9 +46,9 @@ pub(super) struct Column {
 impl Column {
     /// `stored` is the Arrow field that the column probably had when it was written.
     pub(super) fn new(file: &Arc<ParquetFile>, position: usize, stored: Option<&Field>) -> Result<Self> {
-        let whole = file.footer.file_metadata().schema_descr();
-        let (root, own) = (
-            &whole.root_schema().get_fields()[position],
+        let file_schema = file.footer.file_metadata().schema_descr();
+        let (root, leaf_range) = (
+            &file_schema.root_schema().get_fields()[position],
             file.first_leaves[position]..file.first_leaves[position + 1],
         );
         let raw = with_parquet_leaves(root, &mut |leaf| {
@@ -70,18 +70,21 @@ impl Column {
         };
 
         // The stored Arrow type says which kind of list, string or decimal to make. `Leaf::choose` then corrects each leaf.
-        let plain = decode_as(None)?.0;
-        let stored = stored.filter(|stored| leaves(stored).len() == own.len());
+        let unhinted = decode_as(None)?.0;
+        let stored = stored.filter(|stored| leaves(stored).len() == leaf_range.len());
         let without_dictionaries = |stored| {
             with_leaves(stored, &mut |leaf| leaf.clone().with_data_type(value_type(leaf.data_type()).clone()))
         };
         let hinted =
             stored.and_then(|stored| Some((decode_as(Some(&without_dictionaries(stored))).ok()?.0, stored)));
-        let (hinted, stored) = hinted.map_or((plain.clone(), &plain), |(hinted, stored)| (hinted, stored));
+        let (hinted, stored) =
+            hinted.map_or((unhinted.clone(), &unhinted), |(hinted, stored)| (hinted, stored));
         let hinted = with_metadata(hinted, [(LOGICAL_TYPE, logical_type_as_text(root.get_basic_info()))]);
-        let all = leaves(&plain).into_iter().zip(leaves(&hinted)).zip(leaves(stored)).zip(own.clone());
-        let choose = |(((plain, hinted), stored), position)| {
-            Leaf { file, position, descriptor: whole.column(position), plain, hinted, stored }.choose()
+        let all =
+            leaves(&unhinted).into_iter().zip(leaves(&hinted)).zip(leaves(stored)).zip(leaf_range.clone());
+        let choose = |(((unhinted, hinted), stored), position)| {
+            Leaf { file, position, descriptor: file_schema.column(position), unhinted, hinted, stored }
+                .choose()
         };
         let (decoded, wanted): (Vec<_>, Vec<_>) = all.map(choose).unzip();
         let assemble = |leaves: Vec<Field>| {
@@ -90,7 +93,7 @@ impl Column {
         };
         let (field, (decoded, levels)) = (assemble(wanted), decode_as(Some(&assemble(decoded)))?);
         check_type(field.data_type())?;
-        Ok(Self { file: file.clone(), position, field, decoded, leaves: own, schema, levels })
+        Ok(Self { file: file.clone(), position, field, decoded, leaves: leaf_range, schema, levels })
     }
 
     /// A reader of `rows` rows at a time, given the pages of each leaf.
@@ -126,7 +129,7 @@ struct Leaf<'a> {
     position: usize,
     descriptor: ColumnDescPtr,
     /// The field that follows from the Parquet type alone.
-    plain: &'a Field,
+    unhinted: &'a Field,
     /// The field that follows from the Parquet type, with the stored type as a hint.
     hinted: &'a Field,
     /// The field that the writer was given.
@@ -139,32 +142,38 @@ impl Leaf<'_> {
         use DataType::*;
         // Parquet lacks some of Arrow's types. pyarrow gives the nearest type that Parquet has. So does cuarrow, unless
         // cuarrow wrote the file. Files from cuarrow's first release name parquet-rs as their writer.
-        let is_own = self.file.was_written_by("cuarrow") || self.file.was_written_by("parquet-rs");
+        let is_by_cuarrow = self.file.was_written_by("cuarrow") || self.file.was_written_by("parquet-rs");
         let (stored, info) =
             (value_type(self.stored.data_type()), self.descriptor.self_type().get_basic_info());
         let same = |data_type: DataType| (data_type.clone(), data_type);
-        let (decoded, wanted) = match (self.plain.data_type(), stored) {
+        let (decoded, wanted) = match (self.unhinted.data_type(), stored) {
             _ if self.descriptor.physical_type() == PhysicalType::INT96 => {
-                (RAW, Timestamp(TimeUnit::Nanosecond, None))
+                (RAW_12_BYTES, Timestamp(TimeUnit::Nanosecond, None))
             }
-            (_, Interval(_)) if info.converted_type() == ConvertedType::INTERVAL => (RAW, stored.clone()),
+            (_, Interval(_)) if info.converted_type() == ConvertedType::INTERVAL => {
+                (RAW_12_BYTES, stored.clone())
+            }
             _ if info.converted_type() == ConvertedType::INTERVAL => {
-                (RAW, Interval(IntervalUnit::MonthDayNano))
+                (RAW_12_BYTES, Interval(IntervalUnit::MonthDayNano))
             }
             (Timestamp(unit, zone), Timestamp(stored_unit, stored_zone)) => {
                 let zone = zone.as_ref().map(|utc| stored_zone.as_ref().unwrap_or(utc).clone());
                 let has_seconds =
-                    is_own && (unit, stored_unit) == (&TimeUnit::Millisecond, &TimeUnit::Second);
+                    is_by_cuarrow && (unit, stored_unit) == (&TimeUnit::Millisecond, &TimeUnit::Second);
                 (
                     Timestamp(*unit, zone.clone()),
                     Timestamp(if has_seconds { *stored_unit } else { *unit }, zone),
                 )
             }
-            (plain @ Time32(_), Time32(_)) | (plain @ Date32, Date64) => {
-                (plain.clone(), if is_own { stored } else { plain }.clone())
+            (unhinted @ Time32(_), Time32(_)) | (unhinted @ Date32, Date64) => {
+                (unhinted.clone(), if is_by_cuarrow { stored } else { unhinted }.clone())
             }
             // The stored type may be out of date, and using it would then move the decimal point.
-            (plain, _) if digits(plain) != digits(self.hinted.data_type()) => same(plain.clone()),
+            (unhinted, _)
+                if precision_and_scale(unhinted) != precision_and_scale(self.hinted.data_type()) =>
+            {
+                same(unhinted.clone())
+            }
             _ => same(self.hinted.data_type().clone()),
         };
 
@@ -173,14 +182,14 @@ impl Leaf<'_> {
             Dictionary(keys, _) if is_byte_array(&wanted) => {
                 (Dictionary(Int32.into(), decoded.into()), Dictionary(keys.clone(), wanted.into()))
             }
-            Dictionary(keys, _) if is_own && wanted != Null => {
+            Dictionary(keys, _) if is_by_cuarrow && wanted != Null => {
                 (decoded, Dictionary(keys.clone(), wanted.into()))
             }
             _ => (decoded, wanted),
         };
         let is_utc =
             matches!(info.logical_type_ref(), Some(LogicalType::Time(time)) if time.is_adjusted_to_u_t_c);
-        let pairs = self.plain.metadata().iter().map(|(key, value)| (key.as_str(), Some(value.clone())));
+        let pairs = self.unhinted.metadata().iter().map(|(key, value)| (key.as_str(), Some(value.clone())));
         let pairs =
             pairs.chain([(LOGICAL_TYPE, logical_type_as_text(info)), (UTC_TIME, is_utc.then(String::new))]);
         let field = with_metadata(self.hinted.clone(), pairs);
@@ -191,10 +200,11 @@ impl Leaf<'_> {
     /// Whether the file still records how a dictionary was ordered. It does if every value is a key into the dictionary
     /// that the writer was given. The `parquet` crate's writer makes a dictionary of its own, which loses the order.
     fn keeps_order(&self) -> bool {
-        let is_keys = |encoding| matches!(encoding, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY);
-        let is_of_keys = |chunk: &ColumnChunkMetaData| match chunk.page_encoding_stats_mask() {
-            Some(encodings) => encodings.encodings().all(is_keys),
-            None => chunk.encodings().any(is_keys),
+        let is_key_encoding =
+            |encoding| matches!(encoding, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY);
+        let has_only_keys = |chunk: &ColumnChunkMetaData| match chunk.page_encoding_stats_mask() {
+            Some(encodings) => encodings.encodings().all(is_key_encoding),
+            None => chunk.encodings().any(is_key_encoding),
         };
         let is_all_null = |chunk: &ColumnChunkMetaData| {
             chunk.num_values() == 0
@@ -202,7 +212,8 @@ impl Leaf<'_> {
                     == Some(chunk.num_values() as u64)
         };
         let mut chunks = self.file.footer.row_groups().iter().map(|group| group.column(self.position));
-        !self.file.was_written_by("parquet-rs") && chunks.all(|chunk| is_of_keys(chunk) || is_all_null(chunk))
+        !self.file.was_written_by("parquet-rs")
+            && chunks.all(|chunk| has_only_keys(chunk) || is_all_null(chunk))
     }
 }
 
@@ -210,7 +221,7 @@ impl Leaf<'_> {
 const UTC_TIME: &str = "adjusted_to_utc";
 
 /// The precision and the scale of a decimal.
-fn digits(data_type: &DataType) -> Option<(u8, i8)> {
+fn precision_and_scale(data_type: &DataType) -> Option<(u8, i8)> {
     use DataType::*;
     match *data_type {
         Decimal32(precision, scale)

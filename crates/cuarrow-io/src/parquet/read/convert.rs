@@ -10,10 +10,10 @@ use cuarrow_base::Count;
 use cuarrow_column::dictionary::{key_capacity, merge};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use super::column::RAW;
+use super::column::RAW_12_BYTES;
 use crate::error::{invalid_data, unsupported};
 use crate::parquet::OrInvalid;
-use crate::parquet::arrays::{bytes_at, relabeled, rescaled, with_children};
+use crate::parquet::arrays::{bytes_at, reinterpreted, rescaled, with_children};
 use crate::types::has_dictionary;
 
 /// The rows of `array` as the type `to`. They come in several arrays if they have too many distinct values for one
@@ -57,10 +57,10 @@ fn convert(array: ArrayRef, to: &DataType) -> Result<ArrayRef> {
             let (keys, values) = only_used(&keys, &merged.values)?;
             with_keys(&keys, values, key_type)
         }
-        (&RAW, Timestamp(unit, _)) => {
-            relabeled(&from_raw::<Int64Array, _>(&array, |words| int96(words, *unit))?, to)
+        (&RAW_12_BYTES, Timestamp(unit, _)) => {
+            reinterpreted(&from_raw::<Int64Array, _>(&array, |words| int96(words, *unit))?, to)
         }
-        (&RAW, Interval(unit)) => interval(&array, *unit),
+        (&RAW_12_BYTES, Interval(unit)) => interval(&array, *unit),
         _ if to.is_nested() => with_children(&array, to, "it does not fit its type", convert),
         _ => rescaled(&array, to),
     }
@@ -138,17 +138,17 @@ fn int96([low, high, day]: [i32; 3], unit: TimeUnit) -> Result<i64> {
 
 /// Converts Parquet's intervals, which hold months, days and milliseconds.
 fn interval(array: &ArrayRef, unit: IntervalUnit) -> Result<ArrayRef> {
-    let misfit = || invalid_data(format!("an interval does not fit its stored type, {unit:?}"));
+    let does_not_fit = || invalid_data(format!("an interval does not fit its stored type, {unit:?}"));
     Ok(match unit {
         IntervalUnit::YearMonth => {
             Arc::new(from_raw::<IntervalYearMonthArray, _>(array, |words| match words {
                 [months, 0, 0] => Ok(months),
-                _ => Err(misfit()),
+                _ => Err(does_not_fit()),
             })?)
         }
         IntervalUnit::DayTime => Arc::new(from_raw::<IntervalDayTimeArray, _>(array, |words| match words {
             [0, days, milliseconds] => Ok(IntervalDayTime::new(days, milliseconds)),
-            _ => Err(misfit()),
+            _ => Err(does_not_fit()),
         })?),
         IntervalUnit::MonthDayNano => {
             Arc::new(from_raw::<IntervalMonthDayNanoArray, _>(array, |[months, days, milliseconds]| {

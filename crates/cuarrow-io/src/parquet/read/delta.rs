@@ -8,7 +8,7 @@ use parquet::schema::types::ColumnDescriptor;
 use crate::parquet::thrift::Thrift;
 
 /// False if the page claims more lengths than it has values, or is too damaged to tell.
-pub(super) fn are_counts_sane(page: &Page, leaf: &ColumnDescriptor) -> bool {
+pub(super) fn are_counts_valid(page: &Page, leaf: &ColumnDescriptor) -> bool {
     // The second encoding has a run of prefix lengths too.
     let runs = match page.encoding() {
         Encoding::DELTA_LENGTH_BYTE_ARRAY => 1,
@@ -29,22 +29,24 @@ fn levels_len(page: &Page, leaf: &ColumnDescriptor) -> Option<usize> {
         Page::DataPage { rep_level_encoding, def_level_encoding, num_values, .. } => {
             let kinds =
                 [(leaf.max_rep_level(), rep_level_encoding), (leaf.max_def_level(), def_level_encoding)];
-            kinds.into_iter().filter(|&(most, _)| most > 0).try_fold(0, |at, (most, encoding)| match encoding
-            {
-                Encoding::RLE => {
-                    Some(at + 4 + u32::from_le_bytes(*page.buffer().get(at..)?.first_chunk()?) as usize)
-                }
-                _ => Some(at + (num_values as usize * (most.ilog2() as usize + 1)).div_ceil(8)),
-            })
+            kinds.into_iter().filter(|&(max_level, _)| max_level > 0).try_fold(
+                0,
+                |at, (max_level, encoding)| match encoding {
+                    Encoding::RLE => {
+                        Some(at + 4 + u32::from_le_bytes(*page.buffer().get(at..)?.first_chunk()?) as usize)
+                    }
+                    _ => Some(at + (num_values as usize * (max_level.ilog2() as usize + 1)).div_ceil(8)),
+                },
+            )
         }
         Page::DictionaryPage { .. } => None,
     }
 }
 
 /// Skips a run of `DELTA_BINARY_PACKED` integers. Gives `None` if it has more than `max_count`.
-fn skip_lengths(bytes: &mut Thrift<'_>, most: u64) -> Option<()> {
+fn skip_lengths(bytes: &mut Thrift<'_>, max_count: u64) -> Option<()> {
     let (block, parts, count) =
-        (bytes.unsigned()?, bytes.unsigned()?, bytes.unsigned().filter(|&count| count <= most)?);
+        (bytes.unsigned()?, bytes.unsigned()?, bytes.unsigned().filter(|&count| count <= max_count)?);
     let in_part = block.checked_div(parts).filter(|&in_part| in_part > 0)?;
     // The first integer is in the header.
     bytes.unsigned()?;

@@ -14,9 +14,9 @@ use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataOptions, ParquetMe
 
 use super::region::Region;
 use crate::error::{invalid_argument, invalid_data, unsupported};
-use crate::parquet::footer::{Footer, TAIL};
+use crate::parquet::footer::{Footer, TAIL_BYTES};
 use crate::parquet::{ARROW_SCHEMA, OrInvalid, catching_panics};
-use crate::source::{Content, Opened, Place};
+use crate::source::{FileFormat, FileSource, Opened};
 
 pub(super) struct ParquetFile {
     pub(super) name: String,
@@ -46,10 +46,10 @@ fn identity(file: &File) -> Result<Identity> {
 }
 
 impl ParquetFile {
-    pub(super) fn open(name: &str, place: Place, is_stopped: fn() -> bool) -> Result<Self> {
-        let path = if let Place::Path(path) = &place { Some(path.clone()) } else { None };
-        let (bytes, closed) = match place.open(is_stopped)? {
-            (_, Content::Arrow) => {
+    pub(super) fn open(name: &str, source: FileSource, is_stopped: fn() -> bool) -> Result<Self> {
+        let path = if let FileSource::Path(path) = &source { Some(path.clone()) } else { None };
+        let (bytes, closed) = match source.open(is_stopped)? {
+            (_, FileFormat::Arrow) => {
                 return Err(invalid_argument("it is Arrow, and the first file is Parquet"));
             }
             (Opened::File(file), _) => {
@@ -112,7 +112,7 @@ impl ParquetFile {
 
 fn read_footer(file: &Region) -> Result<ParquetMetaData> {
     let cut_short = || invalid_data("it has no footer: the file is cut short, or is still being written");
-    let end = file.end.checked_sub(TAIL as u64).ok_or_else(cut_short)?;
+    let end = file.end.checked_sub(TAIL_BYTES as u64).ok_or_else(cut_short)?;
     let len = match file.read(end..file.end)?.split_first_chunk() {
         Some((len, b"PAR1")) => u32::from_le_bytes(*len),
         Some((_, b"PARE")) => return Err(unsupported("it is encrypted")),

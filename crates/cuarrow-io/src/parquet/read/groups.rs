@@ -13,7 +13,7 @@ use crate::read_options::ReadOptions;
 use crate::source::cannot_read;
 
 /// A row group of which some rows are read.
-pub(super) struct Group {
+pub(super) struct RowGroup {
     pub(super) file: usize,
     /// The row group's position in its file.
     pub(super) position: usize,
@@ -25,7 +25,7 @@ pub(super) struct Group {
 
 impl Table {
     /// The row groups that have rows in the shard, and that the filter does not rule out.
-    pub(super) fn groups(&self, options: &ReadOptions) -> Result<Vec<Arc<Group>>> {
+    pub(super) fn groups(&self, options: &ReadOptions) -> Result<Vec<Arc<RowGroup>>> {
         let (mut groups, mut all_rows) = (Vec::new(), 0_usize);
         for (index, file) in self.files.iter().enumerate() {
             let count = file.footer.num_row_groups();
@@ -47,13 +47,13 @@ impl Table {
                 groups.extend(matches[position].then_some((index, position, first..all_rows)));
             }
         }
-        let (share, mut first_row) = (options.share_of(all_rows), 0);
+        let (share, mut first_row) = (options.shard_of_table(all_rows), 0);
         let group = |(file, position, rows): (_, _, Range<usize>)| {
             let wanted = share.start.clamp(rows.start, rows.end) - rows.start
                 ..share.end.clamp(rows.start, rows.end) - rows.start;
             first_row += wanted.len();
             (!wanted.is_empty()).then(|| {
-                Arc::new(Group {
+                Arc::new(RowGroup {
                     file,
                     position,
                     rows: rows.len(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field, Schema, TimeUnit};
 use cuarrow_memory::{ErrorKind, Result};
 
-use super::chunks::{Cutter, Limits, SCAN_BATCH, SCAN_WINDOW};
+use super::batcher::{BatchLimits, Batcher, SCAN_BATCH_BYTES, SCAN_WINDOW_BYTES};
 use super::column::Column;
 use super::file::ParquetFile;
 use super::table::{Table, TableColumn};
@@ -35,12 +35,17 @@ fn with_int96_unit(
         return Ok(field);
     };
     let schema = Arc::new(Schema::new(vec![field.clone()]));
-    let alone =
+    let one_column =
         Arc::new(Table { files: files.into(), schema, columns: vec![TableColumn::Stored(columns.clone())] });
-    let mut cutter = Cutter::start(alone.clone(), alone.groups(&ReadOptions::new())?, SCAN_WINDOW)?;
+    let mut batcher =
+        Batcher::start(one_column.clone(), one_column.groups(&ReadOptions::new())?, SCAN_WINDOW_BYTES)?;
     loop {
         options.check_not_stopped()?;
-        match cutter.next(Limits { rows: usize::MAX, bytes: SCAN_BATCH, ends_at_dictionaries: false }) {
+        match batcher.next(BatchLimits {
+            rows: usize::MAX,
+            bytes: SCAN_BATCH_BYTES,
+            ends_at_dictionaries: false,
+        }) {
             Ok(Some(_)) => {}
             Err(error) if error.kind() == ErrorKind::Arithmetic => break,
             // Any other error will be reported if those rows are read.

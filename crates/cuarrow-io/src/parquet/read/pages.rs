@@ -13,18 +13,18 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescPtr;
 
-use super::delta::are_counts_sane;
-use super::region::{HEADER, Region};
+use super::delta::are_counts_valid;
+use super::region::{Region, TYPICAL_HEADER_BYTES};
 use crate::error::invalid_data;
 use crate::parquet::OrInvalid;
-use crate::parquet::thrift::{Kind, Thrift};
+use crate::parquet::thrift::{Thrift, ThriftType};
 
 /// Early versions of parquet-mr left the dictionary's header out of a column chunk's size. That header has at most this
 /// many bytes.
-const UNCOUNTED: u64 = 100;
+const MAX_UNCOUNTED_BYTES: u64 = 100;
 
 /// The pages of one leaf column in one row group.
-pub(super) struct Chunk {
+pub(super) struct ColumnChunk {
     region: Region,
     descriptor: ColumnDescPtr,
     codec: Compression,
@@ -59,28 +59,28 @@ impl Header {
     fn parse(bytes: &[u8]) -> Option<Self> {
         let (mut thrift, mut header) = (Thrift::new(bytes), Self::default());
         thrift.fields(|thrift, id, kind| match (id, kind) {
-            (1, Kind::I32) => thrift.integer().map(|number| header.kind = number),
-            (2, Kind::I32) => thrift.integer().map(|number| header.size = number),
-            (3, Kind::I32) => thrift.integer().map(|number| header.compressed_size = number),
-            (5 | 7 | 8, Kind::STRUCT) => thrift.fields(|thrift, id, kind| match (id, kind) {
-                (1, Kind::I32) => thrift.integer().map(|number| header.values = number),
+            (1, ThriftType::I32) => thrift.integer().map(|number| header.kind = number),
+            (2, ThriftType::I32) => thrift.integer().map(|number| header.size = number),
+            (3, ThriftType::I32) => thrift.integer().map(|number| header.compressed_size = number),
+            (5 | 7 | 8, ThriftType::STRUCT) => thrift.fields(|thrift, id, kind| match (id, kind) {
+                (1, ThriftType::I32) => thrift.integer().map(|number| header.values = number),
                 (1, _) => None,
                 _ => thrift.skip(kind),
             }),
             (1..=3 | 5 | 7 | 8, _) => None,
             _ => thrift.skip(kind),
         })?;
-        let is_sane = [header.size, header.compressed_size, header.values]
+        let is_valid = [header.size, header.compressed_size, header.values]
             .iter()
             .all(|number| (0..=i32::MAX.into()).contains(number));
-        is_sane.then_some(Self { len: thrift.position, ..header })
+        is_valid.then_some(Self { len: thrift.position, ..header })
     }
 
     fn read(region: &Region, start: u64, end: u64) -> Result<Self> {
         /// Arrow C++ has the same limit. Only statistics can make a header long.
-        const LONGEST: u64 = 16 << 20;
-        let mut lens = std::iter::successors(Some(HEADER), |len| {
-            (*len < LONGEST && start + len < end).then_some(8 * len)
+        const MAX_HEADER_BYTES: u64 = 16 << 20;
+        let mut lens = std::iter::successors(Some(TYPICAL_HEADER_BYTES), |len| {
+            (*len < MAX_HEADER_BYTES && start + len < end).then_some(8 * len)
         });
         let header = lens.find_map(|len| {
             region.read(start..end.min(start + len)).map(|bytes| Self::parse(&bytes)).transpose()
@@ -91,7 +91,7 @@ impl Header {
     /// Checks that the page could really decompress to the size that it claims. The decoder allocates that much before
     /// it looks at the page.
     fn check_claims(&self, chunk: &ColumnChunkMetaData) -> Result<()> {
-        let most_growth = match chunk.compression() {
+        let max_ratio = match chunk.compression() {
             Compression::UNCOMPRESSED => return Ok(()),
             Compression::SNAPPY => 32,
             Compression::LZ4 | Compression::LZ4_RAW => 256,
@@ -99,7 +99,7 @@ impl Header {
             _ => i32::MAX.into(),
         };
         // A small claim does no harm, and some writers get a chunk's size wrong.
-        if self.size > (1 << 24).max(chunk.uncompressed_size().min(most_growth * self.compressed_size)) {
+        if self.size > (1 << 24).max(chunk.uncompressed_size().min(max_ratio * self.compressed_size)) {
             return Err(invalid_data(format!(
                 "it claims to hold {}, which it cannot",
                 Size(self.size as usize)
@@ -109,14 +109,14 @@ impl Header {
     }
 }
 
-impl Chunk {
+impl ColumnChunk {
     /// Reads the pages' headers and the dictionary. A chunk of up to `max_loaded_bytes` is read at once, and kept in
     /// memory.
     pub(super) fn open(
         file: &Region,
         chunk: &ColumnChunkMetaData,
         descriptor: ColumnDescPtr,
-        most_loaded: usize,
+        max_loaded_bytes: usize,
     ) -> Result<Self> {
         if chunk.file_path().is_some_and(|path| !path.is_empty()) {
             return Err(crate::error::unsupported("its values are in another file"));
@@ -130,8 +130,8 @@ impl Chunk {
         let place = place.filter(|(start, len)| start + len <= file.end);
         let (mut start, len) =
             place.ok_or_else(|| invalid_data("the footer puts its pages outside the file"))?;
-        let end = file.end.min(start + len + UNCOUNTED);
-        let region = if len <= most_loaded as u64 { file.load(start..end)? } else { file.clone() };
+        let end = file.end.min(start + len + MAX_UNCOUNTED_BYTES);
+        let region = if len <= max_loaded_bytes as u64 { file.load(start..end)? } else { file.clone() };
 
         let mut this =
             Self { region, descriptor, codec: chunk.compression(), dictionary: None, pages: Vec::new() };
@@ -237,7 +237,7 @@ impl Iterator for Pages {
 impl PageReader for Pages {
     fn get_next_page(&mut self) -> Result<Option<Page>, ParquetError> {
         match self.dictionary.take().map_or_else(|| self.rest.get_next_page(), |page| Ok(Some(page)))? {
-            Some(page) if !are_counts_sane(&page, &self.descriptor) => {
+            Some(page) if !are_counts_valid(&page, &self.descriptor) => {
                 Err(ParquetError::General("the lengths of a page's strings are damaged".into()))
             }
             page => Ok(page),

@@ -17,12 +17,12 @@ use crate::source::Reader;
 /// A range of a file's bytes, in the file or in memory. It is addressed by positions in the file.
 #[derive(Clone)]
 pub(super) struct Region {
-    place: Place,
+    storage: Storage,
     pub(super) end: u64,
 }
 
 #[derive(Clone)]
-enum Place {
+enum Storage {
     File(Arc<File>),
     /// Bytes that have been read, and the position in the file of the first byte.
     Memory(Bytes, u64),
@@ -30,17 +30,21 @@ enum Place {
 
 impl Region {
     pub(super) fn of(file: File) -> Result<Self> {
-        Ok(Self { end: file.metadata().or_io("it has no size")?.len(), place: Place::File(Arc::new(file)) })
+        Ok(Self {
+            end: file.metadata().or_io("it has no size")?.len(),
+            storage: Storage::File(Arc::new(file)),
+        })
     }
 
     /// Copies all the bytes of a pipe: to memory if they are few, or else to a temporary file.
     pub(super) fn copy_of(mut reader: Reader) -> Result<Self> {
-        const MOST_IN_MEMORY: u64 = 16 << 20;
+        const MAX_BYTES_IN_MEMORY: u64 = 16 << 20;
         let mut start = Vec::new();
         let end =
-            reader.by_ref().take(MOST_IN_MEMORY).read_to_end(&mut start).or_io("it cannot be read")? as u64;
-        if end < MOST_IN_MEMORY {
-            return Ok(Self { end, place: Place::Memory(start.into(), 0) });
+            reader.by_ref().take(MAX_BYTES_IN_MEMORY).read_to_end(&mut start).or_io("it cannot be read")?
+                as u64;
+        if end < MAX_BYTES_IN_MEMORY {
+            return Ok(Self { end, storage: Storage::Memory(start.into(), 0) });
         }
         let mut copy = tempfile::tempfile().or_io("cannot make a temporary file for it")?;
         io::copy(&mut BufReader::with_capacity(1 << 20, start.chain(reader)), &mut copy)
@@ -50,18 +54,18 @@ impl Region {
 
     /// Reads a range into memory. The result has only those bytes, and never reads the file again.
     pub(super) fn load(&self, range: Range<u64>) -> Result<Self> {
-        Ok(Self { end: range.end, place: Place::Memory(self.read(range.clone())?, range.start) })
+        Ok(Self { end: range.end, storage: Storage::Memory(self.read(range.clone())?, range.start) })
     }
 
     pub(super) fn read(&self, range: Range<u64>) -> Result<Bytes> {
         if range.start > range.end || range.end > self.end {
             return Err(invalid_data("it ends early"));
         }
-        match &self.place {
-            Place::Memory(bytes, first) => {
+        match &self.storage {
+            Storage::Memory(bytes, first) => {
                 Ok(bytes.slice((range.start - first) as usize..(range.end - first) as usize))
             }
-            Place::File(file) => {
+            Storage::File(file) => {
                 let mut bytes = vec![0; (range.end - range.start) as usize];
                 file.read_exact_at(&mut bytes, range.start).or_io("it cannot be read")?;
                 Ok(bytes.into())
@@ -81,7 +85,7 @@ impl ChunkReader for Region {
     type T = HeaderReader;
 
     fn get_read(&self, start: u64) -> Result<HeaderReader, ParquetError> {
-        Ok(HeaderReader { region: self.clone(), position: start, ahead: Bytes::new() })
+        Ok(HeaderReader { region: self.clone(), position: start, buffered: Bytes::new() })
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
@@ -90,23 +94,23 @@ impl ChunkReader for Region {
 }
 
 /// Most page headers fit in this many bytes.
-pub(super) const HEADER: u64 = 512;
+pub(super) const TYPICAL_HEADER_BYTES: u64 = 512;
 
 pub(super) struct HeaderReader {
     region: Region,
     position: u64,
-    ahead: Bytes,
+    buffered: Bytes,
 }
 
 impl Read for HeaderReader {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        if self.ahead.is_empty() {
-            let end = self.region.end.min(self.position + HEADER.max(target.len() as u64));
-            self.ahead = self.region.read(self.position..end).map_err(io::Error::other)?;
+        if self.buffered.is_empty() {
+            let end = self.region.end.min(self.position + TYPICAL_HEADER_BYTES.max(target.len() as u64));
+            self.buffered = self.region.read(self.position..end).map_err(io::Error::other)?;
             self.position = end;
         }
-        let len = target.len().min(self.ahead.len());
-        target[..len].copy_from_slice(&self.ahead.split_to(len));
+        let len = target.len().min(self.buffered.len());
+        target[..len].copy_from_slice(&self.buffered.split_to(len));
         Ok(len)
     }
 }

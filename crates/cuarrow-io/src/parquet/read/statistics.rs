@@ -7,7 +7,7 @@ use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::basic::{ColumnOrder, SortOrder, Type as PhysicalType};
 use parquet::file::metadata::ColumnChunkMetaData;
 
-use super::column::{Column, RAW};
+use super::column::{Column, RAW_12_BYTES};
 use super::table::{Table, TableColumn};
 use crate::parquet::catching_panics;
 use crate::parquet::schema::value_type;
@@ -16,8 +16,8 @@ use crate::parquet::schema::value_type;
 pub(super) fn bounds_of(table: &Table, column: usize, file: usize) -> Option<Bounds> {
     let count = table.files[file].footer.num_row_groups();
     match &table.columns[column] {
-        TableColumn::Folder(partition) => {
-            let values = partition.repeated(file, count).ok()?;
+        TableColumn::Folder(folder_column) => {
+            let values = folder_column.repeated(file, count).ok()?;
             let is_null = values.null_count() > 0;
             Some(Bounds {
                 min: values.clone(),
@@ -53,10 +53,10 @@ fn stored_bounds(column: &Column) -> Option<Bounds> {
     let is_signed_number = !is_bytes && descriptor.sort_order() == SortOrder::SIGNED;
     let has_order = !matches!(order, ColumnOrder::UNDEFINED | ColumnOrder::UNKNOWN)
         && order.sort_order() != SortOrder::UNDEFINED;
-    let is_old = chunks()
+    let has_deprecated_bounds = chunks()
         .filter_map(|chunk| chunk.statistics())
-        .any(|own| own.is_min_max_deprecated() && own.min_bytes_opt().is_some());
-    if data_type == &RAW || !(is_signed_number || has_order && !is_old) {
+        .any(|statistics| statistics.is_min_max_deprecated() && statistics.min_bytes_opt().is_some());
+    if data_type == &RAW_12_BYTES || !(is_signed_number || has_order && !has_deprecated_bounds) {
         let unknown = new_null_array(data_type, footer.num_row_groups());
         return Some(Bounds { min: unknown.clone(), max: unknown, may_be_null, may_be_valid });
     }

@@ -8,15 +8,15 @@ use cuarrow_column::parts::in_column;
 use cuarrow_memory::Result;
 
 use super::column::Column;
-use super::common::common_field;
+use super::common_type::common_field;
 use super::file::ParquetFile;
 use crate::parquet::catching_panics;
-use crate::partitions::Partition;
-use crate::read_options::{Origin, ReadOptions, same_columns};
+use crate::partitions::FolderColumn;
+use crate::read_options::{ColumnOrigin, ReadOptions, positions_in_later_file};
 use crate::source::{Input, cannot_read};
 
 /// Opening a file takes about as long as reading this many bytes.
-const FOOTER: usize = 256 << 10;
+const OPEN_OVERHEAD_BYTES: usize = 256 << 10;
 
 pub(super) struct Table {
     pub(super) files: Vec<Arc<ParquetFile>>,
@@ -28,32 +28,34 @@ pub(super) struct Table {
 pub(super) enum TableColumn {
     /// The column as each file stores it.
     Stored(Arc<[Column]>),
-    Folder(Partition),
+    Folder(FolderColumn),
 }
 
 impl Table {
     /// Reads every footer. Also returns how many of the columns were asked for.
     pub(super) fn open(
         inputs: Vec<Input>,
-        partitions: &[Partition],
+        folder_columns: &[FolderColumn],
         options: &ReadOptions,
     ) -> Result<(Self, usize)> {
-        let open = |Input { name, place, .. }| {
-            ParquetFile::open(&name, place, options.is_stopped).map_err(|error| cannot_read(&name, error))
+        let open = |Input { name, source, .. }| {
+            ParquetFile::open(&name, source, options.is_stopped).map_err(|error| cannot_read(&name, error))
         };
         // Waiting for a pipe must not block threads that the whole process shares. A size of zero keeps the work on
         // this thread.
-        let has_pipe = inputs.iter().any(|input| input.place.may_wait());
-        let footer_bytes = if has_pipe { 0 } else { inputs.len() * FOOTER };
+        let has_pipe = inputs.iter().any(|input| input.source.may_block());
+        let footer_bytes = if has_pipe { 0 } else { inputs.len() * OPEN_OVERHEAD_BYTES };
         let files = map_on_cores(inputs, footer_bytes, open).into_iter().map(|file| file.map(Arc::new));
         let files = files.collect::<Result<Vec<_>>>()?;
         let first = &files[0];
-        let (origins, asked_for) =
-            options.choose(&first.names, partitions).map_err(|error| cannot_read(&first.name, error))?;
+        let (origins, requested_count) = options
+            .choose_columns(&first.names, folder_columns)
+            .map_err(|error| cannot_read(&first.name, error))?;
 
-        let stored = Origin::positions(&origins);
+        let stored = ColumnOrigin::positions(&origins);
         let columns_of = |file: &Arc<ParquetFile>| {
-            let positions = same_columns(&first.names, &stored, &file.names, options.columns.is_none())?;
+            let positions =
+                positions_in_later_file(&first.names, &stored, &file.names, options.columns.is_none())?;
             let column = |position| {
                 open_column(file, position, file.stored.as_ref().map(|stored| stored.field(position)))
             };
@@ -67,16 +69,17 @@ impl Table {
 
         let (mut fields, mut columns) = (Vec::new(), Vec::new());
         for origin in origins {
-            if let Origin::Folder(partition) = origin {
-                fields.push(partition.field.clone());
-                columns.push(TableColumn::Folder(partition));
+            if let ColumnOrigin::Folder(folder_column) = origin {
+                fields.push(folder_column.field.clone());
+                columns.push(TableColumn::Folder(folder_column));
                 continue;
             }
-            let own: Vec<_> = by_file.iter_mut().filter_map(Iterator::next).collect();
-            let field = own[1..].iter().try_fold(own[0].field.clone(), |field, other| {
-                common_field(&field, &other.field)
-                    .map_err(|error| cannot_read(&other.file.name, in_column(&field, error)))
-            })?;
+            let file_columns: Vec<_> = by_file.iter_mut().filter_map(Iterator::next).collect();
+            let field =
+                file_columns[1..].iter().try_fold(file_columns[0].field.clone(), |field, other| {
+                    common_field(&field, &other.field)
+                        .map_err(|error| cannot_read(&other.file.name, in_column(&field, error)))
+                })?;
             // If a file's column has another type, open it again, so that the decoder makes the table's kind of string
             // or list directly.
             let as_common = |column: Column| match column.field.data_type() == field.data_type() {
@@ -84,12 +87,12 @@ impl Table {
                 false => open_column(&column.file, column.position, Some(&field))
                     .map_err(|error| cannot_read(&column.file.name, error)),
             };
-            let own = own.into_iter().map(as_common).collect::<Result<Arc<[_]>>>()?;
+            let file_columns = file_columns.into_iter().map(as_common).collect::<Result<Arc<[_]>>>()?;
             fields.push(field);
-            columns.push(TableColumn::Stored(own));
+            columns.push(TableColumn::Stored(file_columns));
         }
         let schema = Arc::new(Schema::new_with_metadata(fields, first.metadata.clone()));
-        Ok((Self { files, schema, columns }, asked_for))
+        Ok((Self { files, schema, columns }, requested_count))
     }
 }
 

@@ -10,14 +10,14 @@ use std::thread::{self, JoinHandle};
 use cuarrow_base::{Condvar, Generation, Mutex, STACK_SIZE, core_count};
 use cuarrow_memory::{IoContext, Result, check_not_forked};
 
-use super::groups::Group;
+use super::groups::RowGroup;
 use super::table::Table;
-use super::task::{Decoded, Task};
+use super::task::{DecodedChunk, Task};
 
 /// The range of a step's size. Smaller steps cost too much to hand out, and larger steps do not fit the CPU's cache.
 const STEP_BYTES: std::ops::RangeInclusive<usize> = 16 << 10..=1 << 20;
 
-pub(super) struct Threads {
+pub(super) struct DecoderThreads {
     shared: Arc<Shared>,
     handles: Vec<JoinHandle<()>>,
     generation: Generation,
@@ -34,12 +34,12 @@ struct Shared {
 
 struct State {
     /// The row groups that have no tasks yet, in reverse order.
-    groups: Vec<Arc<Group>>,
+    groups: Vec<Arc<RowGroup>>,
     /// The tasks that no thread is running, by their next row and their column.
     tasks: BTreeMap<(usize, usize), Task>,
     /// The decoded chunks, by their first row and their column. An error takes the place of rows that could not be
     /// decoded.
-    decoded: HashMap<(usize, usize), Result<Decoded>>,
+    decoded: HashMap<(usize, usize), Result<DecodedChunk>>,
     /// The size of the decoded chunks, and of the steps that are running.
     bytes: usize,
     /// The row and the column that the reader is waiting for.
@@ -48,9 +48,13 @@ struct State {
     is_stopped: bool,
 }
 
-impl Threads {
+impl DecoderThreads {
     /// Starts the threads. `window_per_core` is how many bytes each thread may decode ahead of the reader.
-    pub(super) fn start(table: Arc<Table>, groups: Vec<Arc<Group>>, window_per_core: usize) -> Result<Self> {
+    pub(super) fn start(
+        table: Arc<Table>,
+        groups: Vec<Arc<RowGroup>>,
+        window_per_core: usize,
+    ) -> Result<Self> {
         let (cores, columns) = (core_count(), table.columns.len());
         let steps = groups.iter().map(|group| columns.saturating_mul(1 + (group.wanted.len() >> 16)));
         let (count, window) = (cores.min(steps.fold(0, usize::saturating_add)), cores * window_per_core);
@@ -84,7 +88,7 @@ impl Threads {
     }
 
     /// Waits for a column's chunk that starts at `row`, which must be where the column's previous chunk ended.
-    pub(super) fn take(&self, row: usize, column: usize) -> Result<Decoded> {
+    pub(super) fn take(&self, row: usize, column: usize) -> Result<DecodedChunk> {
         check_not_forked(self.generation)?;
         let mut state = self.shared.state.lock();
         loop {
@@ -102,7 +106,7 @@ impl Threads {
     }
 }
 
-impl Drop for Threads {
+impl Drop for DecoderThreads {
     fn drop(&mut self) {
         if !self.generation.is_current() {
             // A forked child does not have these threads, and one of them may have held the lock at the fork.

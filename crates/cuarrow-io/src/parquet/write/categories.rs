@@ -30,7 +30,7 @@ use crate::parquet::schema::{is_byte_array, leaves};
 use crate::parquet::thrift::push_unsigned;
 
 /// A least or greatest value with more bytes than this is left out of the statistics.
-const LONGEST_BOUND: usize = 256;
+const MAX_BOUND_BYTES: usize = 256;
 const CANNOT_ENCODE: &str = "its dictionary cannot be encoded";
 
 /// The one dictionary that a leaf has in a row group.
@@ -51,8 +51,11 @@ impl Categories {
             chunks.iter().map(|chunk| dictionaries_in(field, chunk).into_iter()).collect();
         let of_leaf = |leaf: &Field| {
             let DataType::Dictionary(..) = leaf.data_type() else { return Ok(None) };
-            let own: Vec<_> = dictionaries.iter_mut().filter_map(|all| Some(all.next()?.1)).collect();
-            has_categories(leaf).then(|| Self::merge(&own, leaf.dict_is_ordered() == Some(true))).transpose()
+            let leaf_dictionaries: Vec<_> =
+                dictionaries.iter_mut().filter_map(|all| Some(all.next()?.1)).collect();
+            has_categories(leaf)
+                .then(|| Self::merge(&leaf_dictionaries, leaf.dict_is_ordered() == Some(true)))
+                .transpose()
         };
         leaves(field).into_iter().map(of_leaf).collect()
     }
@@ -78,9 +81,9 @@ impl Categories {
         }
         let (mut positions, mut new_keys) = (merged.positions.iter(), Vec::new());
         for run in runs {
-            let own: Arc<[_]> =
+            let run_keys: Arc<[_]> =
                 positions.by_ref().take(run[0].len()).map(|&position| keys[position]).collect();
-            new_keys.extend(run.iter().map(|_| own.clone()));
+            new_keys.extend(run.iter().map(|_| run_keys.clone()));
         }
         new_keys.reverse();
         Ok(Self { plain, values, new_keys })
@@ -136,14 +139,15 @@ impl Categories {
         {
             let page = page.or_invalid(CANNOT_ENCODE)?;
             // A page starts with the repetition and definition levels that the leaf has, each after its length.
-            let levels = [leaf.max_rep_level(), leaf.max_def_level()].into_iter().filter(|&most| most > 0);
+            let levels =
+                [leaf.max_rep_level(), leaf.max_def_level()].into_iter().filter(|&max_level| max_level > 0);
             let len_at = |at: usize| {
                 page.buffer()[at..].first_chunk().map_or(0, |len| u32::from_le_bytes(*len) as usize)
             };
             let (levels, keys) = page.buffer().split_at(levels.fold(0, |at, _| at + 4 + len_at(at)));
             let keys: Vec<_> = keys.as_chunks().0.iter().map(|key| u32::from_le_bytes(*key)).collect();
             keys.iter().for_each(|&key| is_used[key as usize] = true);
-            write(&[levels, &packed(&keys, self.values.len())].concat(), &|buf| Page::DataPage {
+            write(&[levels, &bit_packed(&keys, self.values.len())].concat(), &|buf| Page::DataPage {
                 buf,
                 num_values: page.num_values(),
                 encoding: Encoding::RLE_DICTIONARY,
@@ -162,7 +166,7 @@ impl Categories {
                 .map(|(value, _)| &self.plain[value.clone()])
         };
         let bounds =
-            used().min().zip(used().max()).filter(|(min, max)| min.len().max(max.len()) <= LONGEST_BOUND);
+            used().min().zip(used().max()).filter(|(min, max)| min.len().max(max.len()) <= MAX_BOUND_BYTES);
         let (min, max) = bounds.map(|(min, max)| (min.to_vec().into(), max.to_vec().into())).unzip();
         let nulls = keys.statistics().and_then(Statistics::null_count_opt);
         let bytes = output.into_inner().or_invalid(CANNOT_ENCODE)?;
@@ -193,7 +197,7 @@ impl Categories {
 
 /// Encodes keys below `count` as a data page holds them: the number of bits in a key, and then one bit-packed run in
 /// groups of eight.
-fn packed(keys: &[u32], count: usize) -> Vec<u8> {
+fn bit_packed(keys: &[u32], count: usize) -> Vec<u8> {
     let (width, groups) = (count.saturating_sub(1).max(1).ilog2() as usize + 1, keys.len().div_ceil(8));
     let mut bytes = vec![width as u8];
     if groups > 0 {

@@ -55,9 +55,10 @@ impl Column {
         let schema = ArrowSchemaConverter::new().convert(&Schema::new(vec![nearest.clone()]));
         let schema = schema.map_err(|cause| unsupported("Parquet cannot hold it").with_source(cause))?;
 
-        let mut own = stored_leaves.iter();
+        let mut stored_leaf = stored_leaves.iter();
         let mut parquet_type = with_parquet_leaves(&schema.root_schema().get_fields()[0], &mut |leaf| {
-            let (field, same) = (own.next()?, leaf_like(leaf.get_basic_info(), leaf.get_physical_type()));
+            let (field, same) =
+                (stored_leaf.next()?, leaf_like(leaf.get_basic_info(), leaf.get_physical_type()));
             match (value_type(field.data_type()), logical_type_of(field)) {
                 (DataType::Interval(_), _) => {
                     Some(same.with_length(12).with_converted_type(ConvertedType::INTERVAL).build())
@@ -79,12 +80,13 @@ impl Column {
             parquet_type = Arc::new(group.build().or_invalid("its type is impossible")?);
         }
 
-        let mut own = stored_leaves.iter();
+        let mut stored_leaf = stored_leaves.iter();
         let with_keys = with_parquet_leaves(&parquet_type, &mut |leaf| {
-            has_categories(own.next()?).then(|| leaf_like(leaf.get_basic_info(), PhysicalType::INT32).build())
+            has_categories(stored_leaf.next()?)
+                .then(|| leaf_like(leaf.get_basic_info(), PhysicalType::INT32).build())
         })?;
-        let mut own = stored_leaves.iter();
-        let given = with_leaves(&nearest, &mut |leaf| match own.next() {
+        let mut stored_leaf = stored_leaves.iter();
+        let given = with_leaves(&nearest, &mut |leaf| match stored_leaf.next() {
             Some(stored) if has_categories(stored) => {
                 Field::new(leaf.name(), DataType::Int32, leaf.is_nullable())
             }

@@ -24,7 +24,7 @@ pub(super) fn expanded(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             let rows = array.get_physical_indices(&(0..array.len() as u64).collect::<Vec<_>>()).or_invalid("its runs are malformed")?;
             taken(array.values(), &rows.into_iter().map(|row| row as u64).collect::<UInt64Array>())?
         }
-        own if own == to => return Ok(make_array(array.to_data())),
+        from if from == to => return Ok(make_array(array.to_data())),
         DataType::Dictionary(..) => taken(array.as_any_dictionary().values(), array.as_any_dictionary().keys())?,
         _ => return with_children(array, to, CANNOT_ENCODE, |child, to| expanded(&child, to))
     };

@@ -25,8 +25,8 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 
 use self::column::Column;
-use super::arrays::{DictionaryRun, size_of_rows};
-use super::footer::{Footer, TAIL};
+use super::arrays::{DictionaryTracker, size_of_rows};
+use super::footer::{Footer, TAIL_BYTES};
 use super::schema::schema_of;
 use super::{ARROW_SCHEMA, catching_panics};
 use crate::error::unsupported;
@@ -35,8 +35,8 @@ use crate::format::Compression;
 const CANNOT_ENCODE: &str = "it cannot be encoded";
 
 /// A row group ends at whichever of these two limits it reaches first.
-const GROUP_ROWS: usize = 1 << 20;
-const GROUP_BYTES: usize = 128 << 20;
+const MAX_GROUP_ROWS: usize = 1 << 20;
+const MAX_GROUP_BYTES: usize = 128 << 20;
 
 pub(crate) fn write(
     output: &mut (dyn Write + Send),
@@ -49,8 +49,8 @@ pub(crate) fn write(
         (Writer::start(output, schema.clone(), compression)?, Downloader::default());
     for batch in batches {
         let batch = with_schema(&batch?, &schema)?;
-        let (rows, groups) = (batch.num_rows(), batch.nbytes(ctx)?.div_ceil(GROUP_BYTES).max(1));
-        let step = rows.div_ceil(groups).clamp(1, GROUP_ROWS);
+        let (rows, groups) = (batch.num_rows(), batch.nbytes(ctx)?.div_ceil(MAX_GROUP_BYTES).max(1));
+        let step = rows.div_ceil(groups).clamp(1, MAX_GROUP_ROWS);
         for start in (0..rows).step_by(step) {
             writer.add(&downloader.download(&batch.slice(start, step.min(rows - start))?, ctx)?)?;
         }
@@ -63,32 +63,32 @@ struct Writer<'a> {
     schema: SchemaRef,
     columns: Vec<Column>,
     codec: Codec,
-    group: Group,
+    group: PendingRowGroup,
 }
 
 /// The rows of the next row group, which have not been written yet.
 #[derive(Default)]
-struct Group {
+struct PendingRowGroup {
     batches: Vec<RecordBatch>,
-    dictionaries: Vec<DictionaryRun>,
+    dictionaries: Vec<DictionaryTracker>,
     rows: usize,
     bytes: usize,
 }
 
-impl Group {
+impl PendingRowGroup {
     /// Records a batch's dictionaries, and returns whether they are sure to merge with those of the row group.
-    fn admits(&mut self, batch: &RecordBatch) -> bool {
-        self.dictionaries.resize_with(batch.num_columns(), DictionaryRun::default);
+    fn try_add(&mut self, batch: &RecordBatch) -> bool {
+        self.dictionaries.resize_with(batch.num_columns(), DictionaryTracker::default);
         let mut columns = self.dictionaries.iter_mut().zip(batch.schema_ref().fields()).zip(batch.columns());
-        columns.all(|((run, field), column)| run.admits(field, &column.to_data()))
+        columns.all(|((tracker, field), column)| tracker.try_add(field, &column.to_data()))
     }
 
     /// Whether the row group should end before it gets `rows` and `bytes` more. Each row group repeats the
     /// dictionaries, so it should have at least as many rows as they have values.
     fn is_full(&self, rows: usize, bytes: usize) -> bool {
-        let longest = self.dictionaries.iter().map(DictionaryRun::longest).max().unwrap_or(0);
-        (self.rows + rows > GROUP_ROWS || self.bytes + bytes > GROUP_BYTES)
-            && (self.rows >= longest || self.bytes >= 8 * GROUP_BYTES)
+        let longest = self.dictionaries.iter().map(DictionaryTracker::longest).max().unwrap_or(0);
+        (self.rows + rows > MAX_GROUP_ROWS || self.bytes + bytes > MAX_GROUP_BYTES)
+            && (self.rows >= longest || self.bytes >= 8 * MAX_GROUP_BYTES)
     }
 }
 
@@ -134,15 +134,15 @@ impl<'a> Writer<'a> {
         let root =
             schema_of(columns.iter().map(|column| column.parquet_type.clone()).collect())?.root_schema_ptr();
         let file = SerializedFileWriter::new(HoldingWriter::new(output), root, Arc::new(properties.build()))
-            .map_err(failed)?;
-        Ok(Self { file, schema, columns, codec, group: Group::default() })
+            .map_err(write_error)?;
+        Ok(Self { file, schema, columns, codec, group: PendingRowGroup::default() })
     }
 
     fn add(&mut self, batch: &RecordBatch) -> Result<()> {
         let bytes = batch.columns().iter().map(|column| size_of_rows(&column.to_data())).sum();
-        if self.group.is_full(batch.num_rows(), bytes) || !self.group.admits(batch) {
+        if self.group.is_full(batch.num_rows(), bytes) || !self.group.try_add(batch) {
             self.write_group()?;
-            self.group.admits(batch);
+            self.group.try_add(batch);
         }
         self.group.rows += batch.num_rows();
         self.group.bytes += bytes;
@@ -151,7 +151,7 @@ impl<'a> Writer<'a> {
     }
 
     fn write_group(&mut self) -> Result<()> {
-        let Group { batches, bytes, .. } = std::mem::take(&mut self.group);
+        let PendingRowGroup { batches, bytes, .. } = std::mem::take(&mut self.group);
         if batches.is_empty() {
             return Ok(());
         }
@@ -162,24 +162,24 @@ impl<'a> Writer<'a> {
             catching_panics(CANNOT_ENCODE, || column.encode(field, &chunks, codec))
                 .map_err(|error| in_column(field, error))
         });
-        let mut group = self.file.next_row_group().map_err(failed)?;
+        let mut group = self.file.next_row_group().map_err(write_error)?;
         for (bytes, leaf) in encoded.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten() {
-            group.append_column(&bytes, leaf).map_err(failed)?;
+            group.append_column(&bytes, leaf).map_err(write_error)?;
         }
-        group.close().map(drop).map_err(failed)
+        group.close().map(drop).map_err(write_error)
     }
 
     fn finish(mut self) -> Result<()> {
         self.write_group()?;
         self.file.flush().or_io("it cannot be written")?;
         self.file.inner_mut().hold();
-        self.file.into_inner().map_err(failed)?.release(restore_metadata).or_io("it cannot be written")
+        self.file.into_inner().map_err(write_error)?.release(restore_metadata).or_io("it cannot be written")
     }
 }
 
 /// Restores the metadata that is not UTF-8 in a footer. `end` is the end of the file.
 fn restore_metadata(end: &mut Vec<u8>) {
-    let tail = end.len() - TAIL;
+    let tail = end.len() - TAIL_BYTES;
     let start = tail - end[tail..].first_chunk().map_or(0, |len| u32::from_le_bytes(*len) as usize);
     if let Ok(footer) = Footer::of(&end[start..tail]) {
         let footer = footer.rewritten(&end[start..tail], restored);
@@ -187,7 +187,7 @@ fn restore_metadata(end: &mut Vec<u8>) {
     }
 }
 
-fn failed(cause: ParquetError) -> Error {
+fn write_error(cause: ParquetError) -> Error {
     let kind =
         if matches!(cause, ParquetError::External(_)) { ErrorKind::Io } else { ErrorKind::Unsupported };
     Error::new(kind, "it cannot be written").with_source(cause)

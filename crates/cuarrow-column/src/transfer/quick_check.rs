@@ -11,13 +11,13 @@ use arrow_schema::DataType;
 use cuarrow_base::map_blocks;
 use simdutf8::basic::from_utf8;
 
-use super::views::{look_ahead, read, visit_long};
+use super::views::{prefetch, read_view, visit_long};
 use crate::layout::Layout;
 use crate::merge::key_capacity;
 
 /// True if the contents are certainly valid. The buffers must be large enough for `len` rows, and may have any
 /// alignment. `items` is the length of the first child.
-pub(super) fn are_surely_valid(
+pub(super) fn passes_quick_check(
     data_type: &DataType,
     len: usize,
     validity: Option<&Buffer>,
@@ -70,9 +70,9 @@ fn are_offsets_valid<const WIDTH: usize>(
         return false;
     }
     let Some(bytes) = text.map(|text| &text[first as usize..last as usize]) else { return true };
-    let is_whole =
+    let splits_at_chars =
         |text: &str| offsets.iter().all(|&offset| text.is_char_boundary((read(offset) - first) as usize));
-    bytes.is_ascii() || from_utf8(bytes).is_ok_and(is_whole)
+    bytes.is_ascii() || from_utf8(bytes).is_ok_and(splits_at_chars)
 }
 
 fn are_keys_valid<const WIDTH: usize, K: Ord + Into<u64>>(
@@ -97,7 +97,7 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
     let bytes_of = |view: ByteView| {
         data.get(view.buffer_index as usize)?.get(view.offset as usize..)?.get(..view.length as usize)
     };
-    let (mut stray_bits, mut is_valid, mut is_ascii) = (0, true, true);
+    let (mut forbidden_bits, mut is_valid, mut is_ascii) = (0, true, true);
     // Long values mostly lie end to end. Each such run of bytes is tested for ASCII in one call.
     let (mut index, mut buffer, mut run) = (0, data.first().map_or(&[][..], Buffer::as_slice), 0..0);
     // For each length of an inline view, the bits that must be clear if it holds ASCII padded with zeros. The last item
@@ -108,14 +108,14 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
         );
     if data.iter().all(Buffer::is_empty) {
         forbidden[13] = u128::MAX;
-        let stray = |view: u128| view & forbidden[(view as u32).min(13) as usize];
-        if views.iter().map(read).fold(0, |all, view| all | stray(view)) == 0 {
+        let forbidden_in = |view: u128| view & forbidden[(view as u32).min(13) as usize];
+        if views.iter().map(read_view).fold(0, |all, view| all | forbidden_in(view)) == 0 {
             return true;
         }
     }
     visit_long(
         views,
-        |view| stray_bits |= view & forbidden[(view as u32).min(13) as usize],
+        |view| forbidden_bits |= view & forbidden[(view as u32).min(13) as usize],
         |_, view| {
             let start = view.offset as usize;
             if view.buffer_index != index || start != run.end {
@@ -124,13 +124,13 @@ fn are_views_valid(views: &[u8], rows: Range<usize>, data: &[Buffer], is_text: b
                 (index, run.start) = (view.buffer_index, start);
                 buffer = data.get(index as usize).map_or(&[], Buffer::as_slice);
             }
-            look_ahead(buffer.as_ptr().wrapping_add(start));
+            prefetch(buffer.as_ptr().wrapping_add(start));
             run.end = start + view.length as usize;
             is_valid &= buffer.get(start..start + 4) == Some(&view.prefix.to_le_bytes());
         },
     );
     is_valid &= run.end <= buffer.len();
-    if is_valid && stray_bits == 0 && is_ascii && (!is_text || buffer[run].is_ascii()) {
+    if is_valid && forbidden_bits == 0 && is_ascii && (!is_text || buffer[run].is_ascii()) {
         return true;
     }
     let is_utf8 = |raw: &[u8; 16]| match u128::from_le_bytes(*raw) {

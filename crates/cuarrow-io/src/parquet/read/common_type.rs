@@ -14,7 +14,8 @@ pub(super) fn common_field(first: &Field, other: &Field) -> Result<Field> {
         _ => {}
     }
     let (a, b) = equally_wide(first.data_type(), other.data_type());
-    let is_alike = with_child_fields(&a, blank) == with_child_fields(&b, blank) && has_same_names(&a, &b);
+    let is_alike =
+        with_child_fields(&a, blank_field) == with_child_fields(&b, blank_field) && has_same_names(&a, &b);
     let data_type = if a.is_nested() && is_alike && !matches!(a, DataType::Dictionary(..)) {
         let children = child_fields(&a).into_iter().zip(child_fields(&b)).map(|(a, b)| common_field(a, b));
         let mut children = children.collect::<Result<Vec<_>>>()?.into_iter();
@@ -48,7 +49,7 @@ fn equally_wide(a: &DataType, b: &DataType) -> (DataType, DataType) {
     }
 }
 
-fn blank(_: &Field) -> Field {
+fn blank_field(_: &Field) -> Field {
     Field::new("", DataType::Null, true)
 }
 

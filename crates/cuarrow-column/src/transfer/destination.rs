@@ -7,22 +7,22 @@ use super::ranges::{Ranges, join};
 
 /// The host memory that a download goes to.
 #[derive(Clone, Copy)]
-pub(crate) enum Landing<'a> {
+pub(crate) enum Destination<'a> {
     /// Ordinary host memory.
-    Ordinary(&'a ExecContext),
+    Pageable(&'a ExecContext),
     /// Memory from a pinned resource, which the device writes directly.
     Pinned(&'a ExecContext, &'a Resource),
     /// No download is needed: the bytes are on the host already, and the function wraps them.
     InPlace(&'a (dyn Fn(&Buffer) -> Result<HostBuffer> + Sync)),
 }
 
-impl Landing<'_> {
+impl Destination<'_> {
     /// Downloads whole buffers, and wraps them as arrow-rs's buffers.
     pub(super) fn fetch(self, buffers: &[&Buffer]) -> Result<Vec<HostBuffer>> {
         let fetched = match self {
-            Self::Ordinary(ctx) => transfer::download(buffers, ctx, None)?,
+            Self::Pageable(ctx) => transfer::download(buffers, ctx, None)?,
             Self::Pinned(ctx, pinned) => transfer::download(buffers, ctx, Some(pinned))?,
-            Self::InPlace(present) => return buffers.iter().copied().map(present).collect(),
+            Self::InPlace(wrap) => return buffers.iter().copied().map(wrap).collect(),
         };
         Ok(fetched.into_iter().map(|bytes| bytes::Bytes::from_owner(bytes).into()).collect())
     }
@@ -30,9 +30,9 @@ impl Landing<'_> {
     /// Downloads ranges of a buffer. The result has them end to end, and is aligned for any element.
     pub(super) fn read(self, buffer: &Buffer, ranges: &Ranges) -> Result<HostBuffer> {
         /// Starting a separate copy takes as long as copying this many bytes.
-        const COST_OF_A_COPY: usize = 32 << 10;
+        const COPY_OVERHEAD_BYTES: usize = 32 << 10;
         let (span, total) = (ranges.span(), ranges.total());
-        if span.len().saturating_sub(total) >= ranges.iter().len() * COST_OF_A_COPY {
+        if span.len().saturating_sub(total) >= ranges.iter().len() * COPY_OVERHEAD_BYTES {
             let parts = ranges.iter().map(|range| buffer.slice(range.start, range.len()));
             let parts = parts.collect::<Result<Vec<_>>>()?;
             return Ok(join(
