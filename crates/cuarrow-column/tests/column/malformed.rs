@@ -1,3 +1,5 @@
+//! Arrays and batches whose type, structure or contents are wrong.
+
 use arrow_schema::TimeUnit;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};

@@ -1,3 +1,5 @@
+//! Uploading, slicing and downloading every type.
+
 use std::collections::HashMap;
 
 use crate::support::*;

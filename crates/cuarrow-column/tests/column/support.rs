@@ -1,3 +1,5 @@
+//! The imports and helpers that these tests share.
+
 pub use std::sync::Arc;
 
 pub use arrow_array::types::*;
