@@ -1,6 +1,6 @@
 //! Parquet and Arrow files, read onto a device and written from it.
 //!
-//! [`read`] gives a whole table as one batch, [`scan`] gives it batch by batch, and [`write()`] saves batches.
+//! [`read()`] gives a whole table as one batch, [`scan`] gives it batch by batch, and [`write()`] saves batches.
 //! [`ReadOptions`] and [`WriteOptions`] have the same calls, with options.
 //!
 //! ```

@@ -36,7 +36,7 @@ impl ReadOptions {
         Scan::open(source.into(), options, true, ctx, out)?.read_all()
     }
 
-    /// As [`scan`], with these options.
+    /// As [`scan()`], with these options.
     pub fn scan(self, source: impl Into<Source>, ctx: &ExecContext, out: &Resource) -> Result<Scan> {
         Scan::open(source.into(), self, false, ctx, out)
     }

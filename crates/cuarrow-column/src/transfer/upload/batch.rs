@@ -13,7 +13,7 @@ use crate::batch::DeviceRecordBatch;
 use crate::matching::matching_columns;
 
 impl DeviceRecordBatch {
-    /// Uploads a batch. See [`DeviceArray::from_host`].
+    /// Uploads a batch. See [`DeviceArray::from_host`](crate::DeviceArray::from_host).
     pub fn from_host(batch: &RecordBatch, ctx: &ExecContext, out: &Resource) -> Result<Self> {
         Ok(Self::from_host_many(slice::from_ref(batch), ctx, out)?.swap_remove(0))
     }
