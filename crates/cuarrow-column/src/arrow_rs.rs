@@ -18,7 +18,7 @@ use crate::layout::{Layout, child_types};
 
 /// Calls a function of arrow-rs. Its error, or its panic on a result that does not fit its type, becomes an
 /// [`InvalidArgument`](ErrorKind::InvalidArgument) error.
-pub fn call<T>(function: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
+pub fn call_arrow<T>(function: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
     let result = catch_panic(function)
         .map_err(|message| invalid_argument(format!("the result does not fit its type: {message}")))?;
     result.map_err(|cause| invalid_argument("there can be no such result").with_source(cause))

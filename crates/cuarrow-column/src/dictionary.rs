@@ -13,7 +13,7 @@ use arrow_schema::DataType;
 use cuarrow_memory::{ExecContext, Result};
 
 use crate::array::DeviceArray;
-use crate::arrow_rs::{call, check_concat, with_nullable_fields, with_type};
+use crate::arrow_rs::{call_arrow, check_concat, with_nullable_fields, with_type};
 use crate::batch::DeviceRecordBatch;
 use crate::error::in_column;
 use crate::location::Location;
@@ -196,7 +196,7 @@ pub fn concat_on_host(parts: &[DeviceArray], ctx: &ExecContext) -> Result<ArrayR
     let parts = parts.collect::<Result<Vec<_>>>()?;
     check_concat(&parts)?;
     let parts: Vec<&dyn Array> = parts.iter().map(AsRef::as_ref).collect();
-    Ok(with_type(call(|| arrow_select::concat::concat(&parts))?, data_type))
+    Ok(with_type(call_arrow(|| arrow_select::concat::concat(&parts))?, data_type))
 }
 
 /// As [`concat_on_host`], for the values of dictionaries. It also fails if they have more than 2^24 rows that take no

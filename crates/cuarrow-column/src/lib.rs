@@ -59,7 +59,7 @@ pub mod parts {
         Element, Extent, Layout, check_depth, check_type, child_fields, child_types, with_child_fields,
     };
     pub use crate::location::Location;
-    pub use crate::matching::{check_same_type, in_order_of, with_schema};
+    pub use crate::matching::{check_same_type, describe_type, in_order_of, with_schema};
     pub use crate::names::ColumnNames;
     pub use crate::nbytes::nbytes_waits;
     pub use crate::relocate::{Keep, Relocation, trimmed};

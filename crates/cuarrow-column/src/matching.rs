@@ -65,23 +65,29 @@ pub fn in_order_of<'a>(
     with_schema(batch, schema).map(Cow::Owned)
 }
 
-/// Checks that two fields agree in everything that gives a column's values their meaning: the type, the extension type,
-/// and whether each dictionary is ordered. Their own names, and whether they are nullable, may differ.
-pub fn check_same_type(expected: &Field, found: &Field) -> Result<()> {
-    fn extension(field: &Field) -> Option<(&str, &str)> {
-        Some((field.extension_type_name()?, field.extension_type_metadata().unwrap_or_default()))
-    }
-    let describe = |field: &Field| match extension(field) {
+/// The name and parameters of the field's extension type, if it has one.
+fn extension(field: &Field) -> Option<(&str, &str)> {
+    Some((field.extension_type_name()?, field.extension_type_metadata().unwrap_or_default()))
+}
+
+/// The field's type in words, for an error message. It includes any extension type.
+pub fn describe_type(field: &Field) -> String {
+    match extension(field) {
         Some((name, parameters)) => {
             format!("the extension type {name:?} {parameters:?} of {}", field.data_type())
         }
         None => field.data_type().to_string(),
-    };
+    }
+}
+
+/// Checks that two fields agree in everything that gives a column's values their meaning: the type, the extension type,
+/// and whether each dictionary is ordered. Their own names, and whether they are nullable, may differ.
+pub fn check_same_type(expected: &Field, found: &Field) -> Result<()> {
     if expected.data_type() != found.data_type() || extension(expected) != extension(found) {
         return Err(invalid_argument(format!(
             "it is {}, where {} is expected",
-            describe(found),
-            describe(expected)
+            describe_type(found),
+            describe_type(expected)
         )));
     }
     // These keys are part of the type: a Polars Enum's categories, and the extension type of a dictionary's values.

@@ -25,6 +25,8 @@
 //! buffers and typed views of columns through a [`Launch`]. Both run on either device.
 //! Most programs reach this crate as `cuarrow::compute`.
 
+mod batch;
+mod columns;
 mod cpu;
 mod cuda;
 mod errors;
@@ -32,15 +34,16 @@ mod kernel;
 mod ops;
 mod plan;
 
+pub use columns::Columns;
 pub use kernel::{
     Argument, Element, Elementwise, In, Kernel, Launch, Lists, Offset, Operand, Out, Param, Params, Strings,
     TypedKernel, Values, look_for_nvrtc_in,
 };
 pub use ops::{
-    Aggregator, Columns, JoinOptions, JoinTable, JoinType, Predicate, aggregate, compact,
-    compact_around_dictionaries, concat, count, cumulative_sum, distinct, encode, evaluate, filter,
-    hash_partition, join, max, min, null_count, offsets, select, sort, sort_indices, sum, sum_checked, take,
-    top_k, validate, validity, with_columns,
+    Aggregator, JoinOptions, JoinTable, JoinType, Predicate, aggregate, compact, compact_around_dictionaries,
+    concat, count, cumulative_sum, distinct, encode, evaluate, filter, hash_partition, join, max, min,
+    null_count, offsets, select, sort, sort_indices, sum, sum_checked, take, top_k, validate, validity,
+    with_columns,
 };
 pub use plan::totals::check_summable;
 pub use plan::{Aggregate, Expr, Literal, col, count_rows, if_else, lit, scalar};

@@ -69,7 +69,7 @@ pub mod diagnostics {
 /// does.
 pub mod foreign {
     pub use crate::buffer::{Loan, hold_for};
-    pub use crate::stream::{StreamPerDevice, deferring_drops, drop_owner_after, own_stream};
+    pub use crate::stream::{StreamPerDevice, deferring_drops, drop_owner_after, legacy_stream, own_stream};
 }
 
 /// Moving many buffers between the host and a device at once.

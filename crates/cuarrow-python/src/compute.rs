@@ -289,7 +289,8 @@ pub fn validate(py: Python<'_>, input: Input, ctx: &ExecContext) -> Raises<()> {
 
 #[pyfunction]
 pub fn look_for_nvrtc_in(folders: Vec<PathBuf>) {
-    core::look_for_nvrtc_in(folders);
+    // SAFETY: the package passes only the folders of NVIDIA's wheels, which are as trusted as any module on `sys.path`.
+    unsafe { core::look_for_nvrtc_in(folders) };
 }
 
 /// Compiles an empty kernel, which needs no card.

@@ -6,7 +6,7 @@ use std::{panic, ptr};
 
 use arrow_schema::DataType;
 use cuarrow_memory::cuda::RawEvent;
-use cuarrow_memory::foreign::StreamPerDevice;
+use cuarrow_memory::foreign::legacy_stream;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result, Stream, check_same_device};
 
 use super::array::{ArrowDeviceArray, RawArray, as_struct, device_code};
@@ -72,12 +72,6 @@ fn shape_of(array: &DeviceArray, null_count: usize) -> ExportedShape {
     (array.data_type().clone(), [array.offset(), array.len(), null_count], children)
 }
 
-/// Each GPU's legacy default stream, which is the consumer's stream unless the consumer names another.
-static LEGACY_STREAMS: StreamPerDevice = StreamPerDevice::new(|device| {
-    // SAFETY: null is the legacy default stream, which is always valid.
-    unsafe { Stream::from_raw(device, ptr::null_mut(), ()) }
-});
-
 /// Returns the root `ArrowArray`, and its `sync_event`.
 fn export(
     array: &DeviceArray,
@@ -91,7 +85,7 @@ fn export(
             consumer.clone()
         }
         None if ctx.device().cuda_ordinal().is_none() => ctx.stream().clone(),
-        None => LEGACY_STREAMS.get(ctx.device())?,
+        None => legacy_stream(ctx.device())?,
     };
     validate_on_host(array, ctx)?;
     let pending = PendingExport::of(array, &consumer, ctx)?;

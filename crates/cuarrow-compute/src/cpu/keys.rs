@@ -7,7 +7,7 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::value::{Reader, Value};
-use crate::ops::columns::map_columns;
+use crate::columns::map_columns;
 
 /// Gives each distinct key a number, in the order in which they first appear.
 #[derive(Default)]

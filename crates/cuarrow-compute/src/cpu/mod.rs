@@ -17,10 +17,8 @@ mod sort;
 mod total;
 pub(crate) mod value;
 
-use std::panic::{self, AssertUnwindSafe};
 
 use arrow_array::Int64Array;
-use arrow_schema::ArrowError;
 use cuarrow_column::DeviceArray;
 use cuarrow_column::dictionary::concat_on_host;
 pub(crate) use cuarrow_column::parts::null_count_on_host as physical_null_count;
@@ -36,8 +34,7 @@ pub(crate) use self::reduce::{min_or_max, sum};
 pub(crate) use self::scan::{cumulative_sum, offsets};
 pub(crate) use self::select::{compact, select, take, take_unchecked};
 pub(crate) use self::sort::{sort_indices, top_rows};
-use crate::errors::invalid;
-use crate::ops::columns::{Columns, ColumnsExt, map_columns, with_column_name};
+use crate::columns::{Columns, ColumnsExt, map_columns, with_column_name};
 
 pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     map_columns(input, |array| validate_on_host(array, ctx)).map(drop)
@@ -65,14 +62,4 @@ pub(crate) fn concat<T: Columns>(
     (0..inputs[0].arrays().len())
         .map(|index| join(index).map_err(|error| with_column_name(inputs[0], index, error)))
         .collect()
-}
-
-/// Calls arrow-rs, and turns its errors and panics into our errors. It panics on some results that do not fit their
-/// type.
-pub(crate) fn call_arrow<T>(function: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
-    let result = panic::catch_unwind(AssertUnwindSafe(function)).map_err(|cause| {
-        let cause = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());
-        invalid(format!("the result does not fit its type: {}", cause.unwrap_or_default()))
-    })?;
-    result.map_err(|cause| invalid("there can be no such result").with_source(cause))
 }

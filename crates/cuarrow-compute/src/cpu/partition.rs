@@ -6,8 +6,8 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::rows::RowBytes;
 use super::select::gather;
+use crate::columns::{Columns, ColumnsExt, map_columns};
 use crate::kernel::buffers::as_word;
-use crate::ops::columns::{Columns, ColumnsExt, map_columns};
 use crate::plan::order::value_type;
 
 /// The input's rows in order of their partitions, and the row at which each partition ends.

@@ -5,9 +5,9 @@ use arrow_array::{Array, ArrayRef, make_array};
 use arrow_buffer::{BooleanBuffer, Buffer, NullBufferBuilder};
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
+use cuarrow_column::arrow_rs::call_arrow;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
-use super::call_arrow;
 use super::value::Value;
 
 /// Builds an array of booleans, or of a type with a fixed width.

@@ -6,13 +6,13 @@ use arrow_buffer::ArrowNativeType;
 use arrow_schema::{DataType, UnionMode};
 use arrow_select::filter::FilterBuilder;
 use cuarrow_column::DeviceArray;
-use cuarrow_column::arrow_rs::{check_take, with_nullable_fields, with_type};
+use cuarrow_column::arrow_rs::{call_arrow, check_take, with_nullable_fields, with_type};
 use cuarrow_column::parts::child_types;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
+use super::evaluate;
 use super::value::{Reader, Value};
-use super::{call_arrow, evaluate};
-use crate::ops::columns::{Columns, ColumnsExt, map_columns};
+use crate::columns::{Columns, ColumnsExt, map_columns};
 use crate::plan::Program;
 
 pub(crate) fn select(

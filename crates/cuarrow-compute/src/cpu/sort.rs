@@ -6,11 +6,11 @@ use arrow_array::{Array, UInt32Array};
 use arrow_ord::ord::{DynComparator, make_comparator};
 use arrow_schema::SortOptions;
 use cuarrow_column::DeviceArray;
+use cuarrow_column::arrow_rs::call_arrow;
 use cuarrow_memory::{Error, ExecContext, Resource, Result};
 
-use super::call_arrow;
 use super::value::{Reader, Value};
-use crate::ops::columns::{Columns, ColumnsExt, with_column_name};
+use crate::columns::{Columns, ColumnsExt, with_column_name};
 use crate::plan::order::value_type;
 
 /// A function that compares two rows of one key.

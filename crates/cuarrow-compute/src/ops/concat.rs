@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use cuarrow_base::Profiled;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, ColumnsExt, check_nullable};
 use super::{on_device, validate_for_kernels};
+use crate::columns::{Columns, ColumnsExt, check_nullable};
 use crate::errors::invalid;
 use crate::plan::totals::total_rows;
 

@@ -5,8 +5,8 @@ use cuarrow_base::Profiled;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, ColumnsExt, check_device, map_columns};
 use super::on_device;
+use crate::columns::{Columns, ColumnsExt, check_device, map_columns};
 use crate::kernel::column::may_have_null_values;
 
 /// The number of null rows. Unless that number is already [known](DeviceArray::known_null_count), this waits for the

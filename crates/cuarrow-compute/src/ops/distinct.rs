@@ -6,9 +6,9 @@ use cuarrow_column::parts::mark_checked;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::batch::{batch_of, column_indices, named_column};
 use super::keys::{check_row_limit, validated_keys, with_numbered_dictionaries};
 use super::{filter, on_device, validate_for_kernels};
+use crate::batch::{batch_of, column_indices, named_column};
 use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;
 

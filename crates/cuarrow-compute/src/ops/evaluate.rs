@@ -9,10 +9,10 @@ use cuarrow_base::Profiled;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
-use super::batch::{batch_of, check_names_differ, fields_and_arrays};
-use super::columns::check_device;
 use super::select::checked_mask;
 use super::{on_device, validate_for_kernels};
+use crate::batch::{batch_of, check_names_differ, fields_and_arrays};
+use crate::columns::check_device;
 use crate::plan::Program;
 use crate::{Expr, Kernel};
 

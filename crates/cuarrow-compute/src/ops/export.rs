@@ -5,8 +5,8 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::ffi::ArrowDeviceArrayStream;
 use cuarrow_memory::{ErrorKind, ExecContext, Result, Stream};
 
-use super::columns::Columns;
 use super::validate_for_kernels;
+use crate::columns::Columns;
 use crate::cpu;
 
 /// Checks the contents of columns that are about to be exported, as [`validate`](crate::validate) does.

@@ -4,8 +4,8 @@ use arrow_schema::DataType;
 use cuarrow_base::Profiled;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, ColumnsExt, map_columns};
 use super::{on_device, validate_for_kernels};
+use crate::columns::{Columns, ColumnsExt, map_columns};
 use crate::plan::order::Order;
 use crate::plan::ranks::sort_key_of;
 

@@ -4,9 +4,9 @@ use cuarrow_base::Count;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::batch::replace_arrays;
-use super::columns::{Columns, ColumnsExt, map_columns};
 use super::{on_device, validate_for_kernels};
+use crate::batch::replace_arrays;
+use crate::columns::{Columns, ColumnsExt, map_columns};
 use crate::errors::unsupported;
 use crate::plan::order::Order;
 use crate::plan::ranks::with_numbered_values;

@@ -1,8 +1,6 @@
 //! The public operations. Each checks its arguments, and then chooses a device once, through [`on_device`].
 
 mod aggregate;
-pub(crate) mod batch;
-pub(crate) mod columns;
 mod concat;
 mod count;
 mod distinct;
@@ -20,7 +18,6 @@ mod validate;
 mod validity;
 
 pub use self::aggregate::{Aggregator, aggregate, aggregate_kernels};
-pub use self::columns::Columns;
 pub use self::concat::concat;
 pub use self::count::{count, null_count, physical_null_count};
 pub use self::distinct::{distinct, encode};

@@ -3,9 +3,9 @@
 use cuarrow_base::{Count, Profiled};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, ColumnsExt, map_columns};
 use super::sort::check_sort_keys;
 use super::{on_device, validate_for_kernels};
+use crate::columns::{Columns, ColumnsExt, map_columns};
 use crate::errors::invalid;
 
 const MAX_PARTITIONS: usize = 1 << 20;

@@ -6,9 +6,9 @@ use cuarrow_column::DeviceArray;
 use cuarrow_column::arrow_rs::check_fits;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
-use super::columns::check_device;
 use super::on_device;
 use crate::Offset;
+use crate::columns::check_device;
 use crate::errors::{invalid, unsupported};
 use crate::plan::totals::{BadLength, sum_type};
 

@@ -7,9 +7,9 @@ use cuarrow_base::{Count, Profiled};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::columns::{Columns, ColumnsExt, check_device, check_nullable};
 use super::{evaluate, on_device, validate_for_kernels};
 use crate::Expr;
+use crate::columns::{Columns, ColumnsExt, check_device, check_nullable};
 use crate::errors::invalid;
 
 /// Says which rows of a `T` to keep. It is a boolean [`DeviceArray`] or, for a batch, an [`Expr`].

@@ -5,10 +5,10 @@ use cuarrow_base::Profiled;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
-use super::batch::column_indices;
-use super::columns::{Columns, ColumnsExt, map_columns};
 use super::keys::take_unchecked;
 use super::{on_device, validate_for_kernels};
+use crate::batch::column_indices;
+use crate::columns::{Columns, ColumnsExt, map_columns};
 use crate::errors::{invalid, unsupported};
 use crate::plan::order::Order;
 use crate::plan::ranks::sort_key_of;

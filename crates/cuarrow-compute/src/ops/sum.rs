@@ -4,8 +4,8 @@ use arrow_schema::DataType;
 use cuarrow_base::Profiled;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
-use super::columns::{Columns, ColumnsExt, map_columns, with_column_name};
 use super::{on_device, validate_for_kernels};
+use crate::columns::{Columns, ColumnsExt, map_columns, with_column_name};
 use crate::errors::unsupported;
 use crate::plan::totals::{check_summable, sum_type};
 

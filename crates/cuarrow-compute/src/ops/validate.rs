@@ -2,8 +2,8 @@
 
 use cuarrow_memory::{ExecContext, Result};
 
-use super::columns::{Columns, check_device};
 use super::on_device;
+use crate::columns::{Columns, check_device};
 
 /// Checks that offsets, views, keys, type ids and run ends are within the data that they refer to, and that text is
 /// UTF-8.

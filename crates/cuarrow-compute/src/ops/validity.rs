@@ -4,9 +4,9 @@ use cuarrow_base::Count;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
-use super::batch::{batch_of, named_column};
-use super::columns::check_device;
 use super::evaluate;
+use crate::batch::{batch_of, named_column};
+use crate::columns::check_device;
 use crate::errors::invalid;
 use crate::kernel::column::may_have_logical_nulls;
 use crate::{col, lit};

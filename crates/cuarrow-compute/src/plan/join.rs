@@ -2,6 +2,7 @@
 //! rows of the *probe* side are looked up in it.
 
 use arrow_schema::{DataType, Field};
+use cuarrow_column::parts::describe_type;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::Result;
 
@@ -60,25 +61,15 @@ pub(crate) fn check_comparable(left: &Field, right: &Field) -> Result<()> {
     };
     let extensions =
         [left, right].map(|field| Some((field.extension_type_name()?, field.extension_type_metadata())));
-    let describe = |field: &Field| match field.extension_type_name() {
-        Some(name) => {
-            format!(
-                "{name:?} {:?} of {}",
-                field.extension_type_metadata().unwrap_or_default(),
-                field.data_type()
-            )
-        }
-        None => field.data_type().to_string(),
-    };
     match extensions {
         [a, b] if are_comparable && (a.is_none() || b.is_none() || a == b) => Ok(()),
         _ => Err(invalid(format!(
             "the left key {:?} is {}, and the right key {:?} is {}: cast one of them. Unless both are \
              integers or floats, do that before it is uploaded",
             left.name(),
-            describe(left),
+            describe_type(left),
             right.name(),
-            describe(right)
+            describe_type(right)
         ))),
     }
 }

@@ -9,8 +9,8 @@ use arrow_array::*;
 use arrow_cast::cast;
 use arrow_cast::display::array_value_to_string;
 use arrow_schema::{ArrowError, DataType, TimeUnit};
+use cuarrow_column::arrow_rs::call_arrow;
 
-use crate::cpu::call_arrow;
 use crate::cpu::rows::RowBytes;
 use crate::cpu::value::{Reader, Value, round_to};
 

@@ -7,13 +7,13 @@ use arrow_array::{Array, ArrayRef, Int64Array, UInt32Array};
 use arrow_cast::cast;
 use arrow_schema::DataType;
 use cuarrow_column::DeviceArray;
+use cuarrow_column::arrow_rs::call_arrow;
 use cuarrow_column::dictionary::{concat_dictionaries, merge};
 use cuarrow_column::parts::{Parts, mark_checked};
 use cuarrow_memory::{ExecContext, Result};
 
 use super::order::values_of;
 use super::types::is_bytes;
-use crate::cpu::call_arrow;
 use crate::cpu::rows::RowBytes;
 use crate::errors::invalid;
 use crate::ops::validate_for_kernels;

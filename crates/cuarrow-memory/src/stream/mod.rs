@@ -16,7 +16,7 @@ pub(crate) use numbers::MAX_NUMBERED_STREAMS;
 use numbers::StreamNumber;
 pub(crate) use owners::drop_owner;
 pub use owners::{deferring_drops, drop_owner_after};
-pub use per_device::StreamPerDevice;
+pub use per_device::{StreamPerDevice, legacy_stream};
 pub use raw_event::RawEvent;
 pub(crate) use reaper::{drop_after, drop_blocking_after, free_after, release_memory_after};
 pub use registry::own_stream;

@@ -30,3 +30,11 @@ impl StreamPerDevice {
         }
     }
 }
+
+/// The GPU's legacy default stream, on which other libraries work unless they name a stream.
+pub fn legacy_stream(device: &Device) -> Result<Stream> {
+    // SAFETY: null is the legacy default stream, which is always valid.
+    static LEGACY: StreamPerDevice =
+        StreamPerDevice::new(|device| unsafe { Stream::from_raw(device, std::ptr::null_mut(), ()) });
+    LEGACY.get(device)
+}

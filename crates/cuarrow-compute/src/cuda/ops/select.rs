@@ -4,12 +4,12 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::validate::{check_indices, check_indices_kernel};
+use crate::columns::{Columns, ColumnsExt};
 use crate::cuda::codegen;
 use crate::cuda::primitives::faults::Faults;
 use crate::cuda::primitives::gather::{SelectionKind, Sharing, gather, kernels_for};
 use crate::cuda::primitives::selection::{Indices, Mask, Selection};
 use crate::kernel::load_in_parallel;
-use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::Program;
 
 /// The input's columns and then the programs' outputs, in the rows that `mask` keeps. Also returns the number of

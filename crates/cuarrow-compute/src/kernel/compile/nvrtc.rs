@@ -192,9 +192,11 @@ impl Nvrtc {
 /// Call it before the first kernel is compiled. Only the first call in a process has any effect, and `CUARROW_NVRTC`
 /// overrides it. A folder that has no NVRTC is skipped.
 ///
-/// A library that is found is loaded and run. So the folders must be trusted, as the loader's path and the kernel
-/// cache are.
-pub fn look_for_nvrtc_in(folders: Vec<PathBuf>) {
+/// # Safety
+///
+/// A library that is found is loaded and run. So any `libnvrtc.so` in these folders must really be NVRTC, as one on the
+/// loader's path must.
+pub unsafe fn look_for_nvrtc_in(folders: Vec<PathBuf>) {
     _ = ADDED_FOLDERS.set(folders);
 }
 

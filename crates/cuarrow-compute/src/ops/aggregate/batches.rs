@@ -12,9 +12,9 @@ use super::partials::Partials;
 use super::stages::Stages;
 use super::{check_names, group_by, named};
 use crate::Expr;
+use crate::batch::column_indices;
+use crate::columns::check_device;
 use crate::errors::invalid;
-use crate::ops::batch::column_indices;
-use crate::ops::columns::check_device;
 use crate::plan::{Aggregate, Grouping, Query};
 
 /// Calculates what [`aggregate`](crate::aggregate) would give for the rows of many batches, and takes the batches one

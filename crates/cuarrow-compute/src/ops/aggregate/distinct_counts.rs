@@ -11,7 +11,7 @@ use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::{append_aggregates, group_by, unused_name};
-use crate::ops::batch::{batch_of, column_indices, fields_and_arrays};
+use crate::batch::{batch_of, column_indices, fields_and_arrays};
 use crate::ops::keys::{validated_keys, with_numbered_dictionaries};
 use crate::ops::{on_device, select};
 use crate::plan::{Aggregate, NamedAggregate, Query};

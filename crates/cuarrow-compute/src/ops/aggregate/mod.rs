@@ -15,12 +15,12 @@ use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
 pub use self::batches::Aggregator;
 use self::distinct_counts::rewrite_as_plain_count;
-use super::batch::{
-    batch_of, check_names_differ, column_indices, fields_and_arrays, named_column, replace_arrays,
-};
-use super::columns::check_device;
 use super::keys::{check_row_limit, take_unchecked, validated_keys, with_numbered_dictionaries};
 use super::{concat, on_device};
+use crate::batch::{
+    batch_of, check_names_differ, column_indices, fields_and_arrays, named_column, replace_arrays,
+};
+use crate::columns::check_device;
 use crate::cuda::codegen::groups::{GroupKernels, Purpose};
 use crate::errors::{invalid, unsupported};
 use crate::plan::{Aggregate, GroupKeys, Grouping, NamedAggregate, Program, Query};

@@ -5,8 +5,8 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Result};
 
 use super::group_by;
+use crate::batch::{batch_of, fields_and_arrays, named_column, nullable};
 use crate::col;
-use crate::ops::batch::{batch_of, fields_and_arrays, named_column, nullable};
 use crate::ops::{compact, concat, encode, evaluate, take};
 use crate::plan::order::values_of;
 use crate::plan::{Grouping, NamedAggregate, Query};

@@ -9,7 +9,7 @@ use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::partials::Partials;
 use super::{named, unused_name};
-use crate::ops::batch::{batch_of, nullable};
+use crate::batch::{batch_of, nullable};
 use crate::ops::evaluate;
 use crate::plan::totals::{scale_of, sum_type};
 use crate::plan::{Aggregate, Function, Grouping, Moment, NamedAggregate, Query, columns_of};

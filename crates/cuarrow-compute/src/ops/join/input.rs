@@ -8,10 +8,10 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Error, ExecContext, Result};
 
 use super::{JoinOptions, JoinType};
+use crate::batch::{column_indices, replace_arrays};
 use crate::col;
+use crate::columns::check_device;
 use crate::errors::invalid;
-use crate::ops::batch::{column_indices, replace_arrays};
-use crate::ops::columns::check_device;
 use crate::ops::evaluate;
 use crate::ops::keys::{check_row_limit, validated_keys};
 use crate::plan::join::check_comparable;

@@ -17,12 +17,12 @@ use smallvec::{SmallVec, smallvec};
 
 pub(in crate::cuda) use self::pieces::kernels;
 use self::pieces::{Pieces, Transform};
+use crate::columns::{Columns, ColumnsExt, with_column_name};
 use crate::cuda::primitives::draft::{Draft, DraftBuffer};
 use crate::cuda::primitives::gather::{Sharing, gather_one};
 use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::buffers::{as_word, upload_words};
 use crate::kernel::column::{Bits, buffer_from_offset, child_slice, may_have_nulls};
-use crate::ops::columns::{Columns, ColumnsExt, with_column_name};
 use crate::plan::totals::total_rows;
 
 /// # Safety

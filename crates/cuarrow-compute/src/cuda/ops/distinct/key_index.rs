@@ -4,11 +4,11 @@ use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use crate::Kernel;
+use crate::batch::{batch_of, fields_and_arrays, named_column};
 use crate::cuda::codegen::groups::{GroupKernels, GroupTable, Matches, Purpose};
 use crate::cuda::primitives::gather::{Sharing, gather_one};
 use crate::cuda::primitives::selection::{Indices, Selection};
 use crate::kernel::load_in_parallel;
-use crate::ops::batch::{batch_of, fields_and_arrays, named_column};
 use crate::plan::Grouping;
 use crate::plan::order::values_of;
 

@@ -3,6 +3,7 @@
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
+use crate::columns::{Columns, ColumnsExt, map_columns};
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::gather::{self, SelectionKind, Sharing, gather, kernels_for};
 use crate::cuda::primitives::key::{Key, select_by_width};
@@ -11,7 +12,6 @@ use crate::cuda::primitives::radix::{self, DIGITS, DigitCounter, DigitCounts};
 use crate::cuda::primitives::selection::{Indices, Partitions, Selection};
 use crate::kernel::buffers::{download_words, uninit_values};
 use crate::kernel::{BoundedVec, THREADS, load_in_parallel};
-use crate::ops::columns::{Columns, ColumnsExt, map_columns};
 use crate::{In, Out, TypedKernel, kernel_params};
 
 kernel_params! {

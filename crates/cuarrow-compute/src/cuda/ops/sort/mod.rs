@@ -11,11 +11,11 @@ use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
 use self::pack::BitField;
 use crate::Kernel;
+use crate::columns::{Columns, ColumnsExt};
 use crate::cuda::primitives::gather::row_numbers;
 use crate::cuda::primitives::radix;
 use crate::cuda::primitives::selection::{Selection, row_array};
 use crate::kernel::load_in_parallel;
-use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::order::Order;
 
 pub(in crate::cuda) fn kernels() -> Vec<&'static Kernel> {

@@ -11,13 +11,13 @@ use cuarrow_column::DeviceArray;
 use cuarrow_memory::{Buffer, BufferMut, ExecContext, Result};
 
 use super::sort::sort_indices;
+use crate::columns::{Columns, ColumnsExt};
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::gather::{SelectionKind, Sharing, gather, kernels_for};
 use crate::cuda::primitives::key::Key;
 use crate::cuda::primitives::selection::{Indices, Selection, row_array};
 use crate::kernel::buffers::{download_words, uninit_values, upload_params};
 use crate::kernel::{THREADS, load_in_parallel};
-use crate::ops::columns::{Columns, ColumnsExt};
 use crate::plan::order::Order;
 use crate::{In, Out, kernel_params};
 

@@ -8,11 +8,11 @@ use cuarrow_column::DeviceArray;
 use cuarrow_column::parts::{Layout, identity, mark_checked, unchecked};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
+use crate::columns::{Columns, ColumnsExt, with_column_name};
 use crate::cuda::primitives::builtin::builtins;
 use crate::cuda::primitives::faults::{Fault, FaultReporter, Faults};
 use crate::kernel::BoundedVec;
 use crate::kernel::column::{Column, buffer_from_offset};
-use crate::ops::columns::{Columns, ColumnsExt, with_column_name};
 use crate::{In, Kernel, kernel_params};
 
 kernel_params! {

@@ -13,9 +13,9 @@ use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Error, ExecContext, Result};
 
 use self::sealed::Token;
-use super::physical_null_count;
 use crate::errors::invalid;
 use crate::kernel::column::may_have_nulls;
+use crate::ops::physical_null_count;
 
 /// The input of an operation: a [`DeviceArray`] or a [`DeviceRecordBatch`].
 pub trait Columns: sealed::Columns {}

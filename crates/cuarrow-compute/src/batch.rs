@@ -10,12 +10,12 @@ use cuarrow_memory::Result;
 use crate::errors::invalid;
 
 /// The positions of the columns with these names.
-pub(super) fn column_indices(batch: &DeviceRecordBatch, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
+pub(crate) fn column_indices(batch: &DeviceRecordBatch, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
     names.iter().map(|name| batch.index_of(name.as_ref())).collect()
 }
 
 /// A batch of `arrays`, with the column names of `like`. Each field takes the type of its new array.
-pub(super) fn replace_arrays(
+pub(crate) fn replace_arrays(
     like: &DeviceRecordBatch,
     arrays: Vec<DeviceArray>,
 ) -> Result<DeviceRecordBatch> {
@@ -44,12 +44,12 @@ pub(crate) fn named_column(name: &str, array: DeviceArray) -> (FieldRef, DeviceA
     (Arc::new(Field::new(name, array.data_type().clone(), true)), array)
 }
 
-pub(super) fn nullable(field: &Field) -> FieldRef {
+pub(crate) fn nullable(field: &Field) -> FieldRef {
     Arc::new(field.clone().with_nullable(true))
 }
 
 /// Fails if two of a result's columns would have the same name.
-pub(super) fn check_names_differ<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+pub(crate) fn check_names_differ<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<()> {
     let mut seen = HashSet::new();
     match names.into_iter().find(|&name| !seen.insert(name)) {
         Some(name) => Err(invalid(format!("two columns are named {name:?}"))),
