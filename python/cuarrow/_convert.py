@@ -100,6 +100,9 @@ class _Batches(Iterator[RecordBatch]):
         """The columns, as something with `__arrow_c_schema__`. They are known even if there is no batch."""
         return self._get_schema()
 
+    def __repr__(self) -> str:
+        return "<iterator of cuarrow.RecordBatch>"
+
     @holding_no_memory
     def __next__(self) -> RecordBatch:
         if (batch := self._read()) is None:

@@ -1,4 +1,4 @@
-"""What is particular to PyTorch, CuPy, cuDF, Numba and NVIDIA's wheels."""
+"""What is particular to pyarrow, PyTorch, CuPy, cuDF, Numba and NVIDIA's wheels."""
 
 import os
 import sys
@@ -37,6 +37,11 @@ def without_cudf_offsets(obj: Any) -> Any:
 
 def _has_offset(column: Any) -> bool:
     return bool(column.offset()) or any(map(_has_offset, column.children()))
+
+
+def is_pyarrows(class_name: str, obj: object) -> bool:
+    """Whether `obj` is of the pyarrow class with this name. This does not import pyarrow."""
+    return isinstance(obj, getattr(sys.modules.get("pyarrow"), class_name, ()))
 
 
 def owner_of_stream(raw: int) -> object:

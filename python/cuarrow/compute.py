@@ -290,6 +290,9 @@ class Elementwise:
     def __reduce__(self) -> tuple[Any, ...]:
         return Elementwise, self._definition
 
+    def __repr__(self) -> str:
+        return f"Elementwise({', '.join(map(repr, self._definition))})"
+
     def check(self, architecture: int) -> None:
         """Checks that the source compiles for a compute capability, such as 90. This needs NVRTC, but no GPU."""
         if not isinstance(architecture, int):

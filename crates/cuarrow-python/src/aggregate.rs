@@ -12,26 +12,41 @@ use crate::device::ExecContext;
 use crate::error::Raises;
 use crate::expression::Expr;
 use crate::interpreter::Any;
+use crate::recipe::{Recipe, Reduced};
 use crate::resources::Resource;
 use crate::select::{Column, as_expr};
 use crate::types::schema_from;
-use crate::waiting::{detached, settle_with};
+use crate::waiting::{detached, wait_for_inputs};
 
 /// One value for each group of rows, for `aggregate`. Make one with a method of an expression, such as `sum`, or with
 /// `count_rows`.
 ///
 /// Aggregates skip nulls. For a group with no values, a count is zero and every other aggregate is null.
 #[pyclass(module = "cuarrow.compute", frozen)]
-pub struct Aggregate(pub core::Aggregate);
+pub struct Aggregate {
+    pub aggregate: core::Aggregate,
+    pub recipe: Recipe,
+}
+
+#[pymethods]
+impl Aggregate {
+    fn __reduce__<'py>(&self, py: Python<'py>) -> Raises<Reduced<'py>> {
+        self.recipe.reduce(py)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        self.recipe.repr(py)
+    }
+}
 
 /// The number of rows in each group.
 #[pyfunction]
 pub fn count_rows() -> Aggregate {
-    Aggregate(core::count_rows())
+    Aggregate { aggregate: core::count_rows(), recipe: Recipe::call("count_rows", &[]) }
 }
 
 fn unwrapped(aggregates: Vec<(String, Py<Aggregate>)>) -> Vec<(String, core::Aggregate)> {
-    aggregates.into_iter().map(|(name, aggregate)| (name, aggregate.get().0.clone())).collect()
+    aggregates.into_iter().map(|(name, aggregate)| (name, aggregate.get().aggregate.clone())).collect()
 }
 
 #[pyfunction]
@@ -47,7 +62,7 @@ pub fn aggregate(
     let (aggregates, mut batch) = (unwrapped(aggregates), batch.0.clone());
     let predicate = predicate.map(|column| as_expr("where", &column, &mut batch)).transpose()?;
     run(py, ctx, out, |ctx, out| {
-        settle_with(ctx.stream(), &batch)?;
+        wait_for_inputs(ctx.stream(), &batch)?;
         core::aggregate(&batch, &aggregates, &borrowed(&by), predicate.as_ref(), ctx, out)
     })
     .map(RecordBatch)
@@ -64,11 +79,17 @@ impl Aggregator {
         by: Vec<String>,
         predicate: Option<&Expr>,
     ) -> Raises<Self> {
-        Ok(Self(core::Aggregator::new(&unwrapped(aggregates), &borrowed(&by), predicate.map(|own| &own.0))?))
+        Ok(Self(core::Aggregator::new(
+            &unwrapped(aggregates),
+            &borrowed(&by),
+            predicate.map(|predicate| &predicate.expr),
+        )?))
     }
 
     fn push(&mut self, py: Python<'_>, batch: &RecordBatch, ctx: &ExecContext) -> Raises<()> {
-        detached(py, || settle_with(ctx.0.stream(), &batch.0).and_then(|()| self.0.push(&batch.0, &ctx.0)))
+        detached(py, || {
+            wait_for_inputs(ctx.0.stream(), &batch.0).and_then(|()| self.0.push(&batch.0, &ctx.0))
+        })
     }
 
     /// Pushes a batch with no rows.

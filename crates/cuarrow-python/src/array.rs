@@ -3,42 +3,55 @@
 use std::slice;
 use std::sync::Arc;
 
+use cuarrow::arrow::datatypes::DataType::Boolean;
 use cuarrow::arrow::datatypes::FieldRef;
 use cuarrow::column::DeviceArray;
 use cuarrow::column::HoldsBuffers;
 use cuarrow::column::parts::nbytes_waits;
 use cuarrow::memory::foreign::hold_for;
 use cuarrow::{Result, memory as core};
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::arguments::{clamped_range, list, row_position, row_range};
 use crate::buffer::Buffer;
 use crate::capsules::{Pair, array_capsules};
 use crate::device::{Device, ExecContext, Stream};
-use crate::error::Raises;
+use crate::error::{Raises, invalid};
 use crate::host::HostArray;
-use crate::interpreter::call_in;
+use crate::interpreter::{Any, call_in};
 use crate::parts::{self, Counts};
+use crate::pickling::refuse_pickling;
 use crate::place::{context, place};
 use crate::requested::cast_on_device;
 use crate::resources::Resource;
 use crate::tensor::dlpack::{DeviceCode, device_code};
 use crate::tensor::export::{self, Asked};
 use crate::types::{DataType, field_from};
-use crate::waiting::{detached, settle_with};
+use crate::value::{check_one_row, python_number, python_value};
+use crate::waiting::{detached, wait_for_inputs};
 
 /// An immutable Arrow array whose values are on a device. Make one with `cuarrow.array`.
-#[pyclass(module = "cuarrow", frozen, weakref)]
+///
+/// `array[a:b]` is a slice that copies nothing. `array[i]` downloads one row, and gives it as a pyarrow scalar.
+#[pyclass(module = "cuarrow", frozen, weakref, mapping)]
 pub struct Array {
     pub array: DeviceArray,
-    /// It names an extension type.
+    /// The field holds what the array's own type lacks, such as the name of an extension type.
     pub field: FieldRef,
+    /// Whether this is the one row that `compute.sum` or the like gave, which `bool` treats as a value.
+    pub is_reduction: bool,
 }
 
 impl Array {
     pub fn new(array: DeviceArray, field: &FieldRef) -> Self {
-        Self { array: array.with_ordered(field.dict_is_ordered() == Some(true)), field: field.clone() }
+        Self {
+            array: array.with_ordered(field.dict_is_ordered() == Some(true)),
+            field: field.clone(),
+            is_reduction: false,
+        }
     }
 
     /// Another array of this one's type, which may have nulls.
@@ -53,28 +66,15 @@ impl Array {
     }
 }
 
-/// `length` rows from `offset`, cut short at the end as Python's slices are.
-pub fn bounds(offset: usize, length: Option<usize>, rows: usize) -> (usize, usize) {
-    let offset = offset.min(rows);
-    (offset, length.unwrap_or(rows).min(rows - offset))
-}
-
 /// Waits for what `nbytes` will read of these arrays, in a way that Ctrl-C can end.
-pub fn settle_for_nbytes(arrays: &[DeviceArray], ctx: &core::ExecContext) -> Result<()> {
+pub fn wait_for_nbytes(arrays: &[DeviceArray], ctx: &core::ExecContext) -> Result<()> {
     let read: Vec<_> = arrays.iter().filter(|array| nbytes_waits(array.data_type())).cloned().collect();
-    if read.is_empty() { Ok(()) } else { settle_with(ctx.stream(), &read) }
-}
-
-pub fn refuse_pickling() -> PyErr {
-    PyTypeError::new_err(
-        "device memory cannot be pickled, since the bytes would outlive it: multiprocessing's queues, pipes and pools take \
-         batches and arrays as they are; otherwise put the batch on a cuarrow.Server and pass its ticket, or pass to_host() to pyarrow",
-    )
+    if read.is_empty() { Ok(()) } else { wait_for_inputs(ctx.stream(), &read) }
 }
 
 pub fn refuse_values() -> PyErr {
     PyTypeError::new_err(
-        "the values are on the device: pass to_host() to pyarrow, or a column to from_dlpack",
+        "the values are on the device: use to_pyarrow(), to_pandas() or to_numpy(), or pass a column to from_dlpack",
     )
 }
 
@@ -96,7 +96,7 @@ impl Array {
     fn from_buffers<'py>(
         r#type: &Bound<'py, PyAny>,
         length: i64,
-        buffers: Vec<Bound<'py, PyAny>>,
+        buffers: Any<'_, 'py>,
         null_count: i64,
         offset: i64,
         children: Option<Vec<Bound<'py, Self>>>,
@@ -105,6 +105,7 @@ impl Array {
     ) -> Raises<Self> {
         let (field, counts) = (field_from(r#type)?, Counts::new(length, offset, null_count)?);
         let children = children.unwrap_or_default();
+        let buffers: Vec<Bound<'py, PyAny>> = list("buffers takes a list", buffers)?;
         type WithWidth<'py> = (Option<Bound<'py, Buffer>>, usize);
         let (buffers, device): (Vec<WithWidth>, Bound<'py, Device>) =
             call_in(r#type.py(), ("cuarrow._buffers", "to_buffers"), (buffers, &children, ctx, out))?
@@ -146,7 +147,7 @@ impl Array {
     fn nbytes(&self, py: Python<'_>) -> Raises<usize> {
         detached(py, || {
             let ctx = context(self.array.device(), None, None)?;
-            settle_for_nbytes(slice::from_ref(&self.array), &ctx).and_then(|()| self.array.nbytes(&ctx))
+            wait_for_nbytes(slice::from_ref(&self.array), &ctx).and_then(|()| self.array.nbytes(&ctx))
         })
     }
 
@@ -165,7 +166,7 @@ impl Array {
     /// Up to `length` rows from `offset`, with no copy.
     #[pyo3(signature = (offset=0, length=None))]
     fn slice(&self, offset: usize, length: Option<usize>) -> Raises<Self> {
-        let (offset, length) = bounds(offset, length, self.array.len());
+        let (offset, length) = clamped_range(offset, length, self.array.len());
         Ok(Self::new(self.array.slice(offset, length)?, &self.field))
     }
 
@@ -174,9 +175,91 @@ impl Array {
     fn to_host(&self, py: Python<'_>, ctx: Option<&ExecContext>) -> Raises<HostArray> {
         let download = || {
             let ctx = context(self.array.device(), ctx, None)?;
-            settle_with(ctx.stream(), &self.array).and_then(|()| self.array.to_host(&ctx))
+            wait_for_inputs(ctx.stream(), &self.array).and_then(|()| self.array.to_host(&ctx))
         };
-        Ok(HostArray(detached(py, download)?, self.field.clone()))
+        Ok(HostArray { array: detached(py, download)?, field: self.field.clone() })
+    }
+
+    /// Downloads the array, and returns it as a `pyarrow.Array`.
+    #[pyo3(signature = (*, ctx=None))]
+    fn to_pyarrow<'py>(&self, py: Python<'py>, ctx: Option<&ExecContext>) -> Raises<Bound<'py, PyAny>> {
+        Ok(call_in(py, ("cuarrow._export", "to_pyarrow"), (self.to_host(py, ctx)?,))?)
+    }
+
+    /// Downloads the array, and returns it as a pandas `Series`. The `options` are those of pyarrow's `to_pandas`.
+    #[pyo3(signature = (*, ctx=None, **options))]
+    fn to_pandas<'py>(
+        &self,
+        py: Python<'py>,
+        ctx: Option<&ExecContext>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> Raises<Bound<'py, PyAny>> {
+        Ok(call_in(py, ("cuarrow._export", "to_pandas"), (self.to_host(py, ctx)?, options))?)
+    }
+
+    /// Downloads the array, and returns it as the NumPy array that pyarrow's `to_numpy` gives.
+    ///
+    /// Integers with nulls become floats with NaN, and text becomes objects. `zero_copy_only=True` refuses such conversions.
+    /// The result may be read-only, unless you pass `writable=True`.
+    #[pyo3(signature = (*, zero_copy_only=false, writable=false, ctx=None))]
+    fn to_numpy<'py>(
+        &self,
+        py: Python<'py>,
+        zero_copy_only: bool,
+        writable: bool,
+        ctx: Option<&ExecContext>,
+    ) -> Raises<Bound<'py, PyAny>> {
+        Ok(call_in(
+            py,
+            ("cuarrow._export", "array_to_numpy"),
+            (self.to_host(py, ctx)?, zero_copy_only, writable),
+        )?)
+    }
+
+    /// Downloads the value of an array that has one row, such as the result of `compute.sum`. A null gives None.
+    ///
+    /// `int(array)` and `float(array)` convert that value. Dates, times, decimals and nested values need pyarrow.
+    #[pyo3(signature = (*, ctx=None))]
+    pub fn as_py<'py>(&self, py: Python<'py>, ctx: Option<&ExecContext>) -> Raises<Bound<'py, PyAny>> {
+        check_one_row(self.array.len())?;
+        python_value(py, self.to_host(py, ctx)?)
+    }
+
+    /// Does the same as `as_py`, under the name that NumPy and PyTorch use.
+    fn item<'py>(&self, py: Python<'py>) -> Raises<Bound<'py, PyAny>> {
+        self.as_py(py, None)
+    }
+
+    fn __int__<'py>(&self, py: Python<'py>) -> Raises<Bound<'py, PyAny>> {
+        python_number("int", self.item(py)?)
+    }
+
+    fn __float__<'py>(&self, py: Python<'py>) -> Raises<Bound<'py, PyAny>> {
+        python_number("float", self.item(py)?)
+    }
+
+    /// The result of a reduction is as true as its value. Any other array is true if it has rows, as in pyarrow.
+    fn __bool__(&self, py: Python<'_>) -> Raises<bool> {
+        if self.is_reduction {
+            return Ok(self.item(py)?.is_truthy()?);
+        }
+        // A caller may mean either "has rows" or "is true", and only here would the answer be a surprise.
+        if self.array.len() == 1 && self.array.data_type() == &Boolean && !self.item(py)?.is_truthy()? {
+            return Err(invalid(
+                "the truth of an array whose one row is false or null is ambiguous: use as_py() for the value, or len() for the rows",
+            )
+            .into());
+        }
+        Ok(!self.array.is_empty())
+    }
+
+    fn __getitem__<'py>(&self, key: Any<'_, 'py>) -> Raises<Bound<'py, PyAny>> {
+        let (py, rows) = (key.py(), self.array.len());
+        if let Some((offset, length)) = row_range(key, rows)? {
+            return Ok(self.slice(offset, Some(length))?.into_bound_py_any(py)?);
+        }
+        let row = self.slice(row_position(key, rows)?, Some(1))?.to_host(py, None)?;
+        Ok(call_in(py, ("cuarrow._export", "to_scalar"), (row,))?)
     }
 
     /// The same array with every buffer on `out`. Only those that are elsewhere are copied, and only for its rows.
@@ -237,7 +320,7 @@ impl Array {
     ) -> PyResult<()> {
         // CuPy and JAX end up here when the column has no CUDA array interface, and would hide the reason.
         match export::view(py, self) {
-            Err(reason) => Err(PyTypeError::new_err(format!("{reason}; or pass to_host() to pyarrow"))),
+            Err(reason) => Err(PyTypeError::new_err(format!("{reason}; or download it with to_numpy()"))),
             Ok(_) => Err(refuse_values()),
         }
     }
@@ -250,8 +333,12 @@ impl Array {
         self.array.len()
     }
 
-    fn __repr__(&self) -> String {
-        let device = self.array.device().map(|device| format!(" on {device}")).unwrap_or_default();
-        format!("<cuarrow.Array of {} rows of {}{device}>", self.array.len(), self.array.data_type())
+    fn __repr__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._display", "array_text"), (this,))
+    }
+
+    /// Returns the first rows as an HTML table, which notebooks show.
+    fn _repr_html_<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._display", "array_html"), (this,))
     }
 }

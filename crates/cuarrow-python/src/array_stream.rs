@@ -23,7 +23,7 @@ use crate::interpreter::parking_at_exit;
 use crate::place::{context, place};
 use crate::resources::Resource;
 use crate::types::DataType;
-use crate::waiting::{detached, settle};
+use crate::waiting::{detached, wait_for_stream};
 
 /// A stream that makes its arrays as it is read has about this many bytes of them on the host at a time.
 const WINDOW: usize = 256 << 20;
@@ -85,7 +85,7 @@ impl Reader {
             .chain(iter::from_fn(|| self.next_array().transpose()))
             .collect::<Result<_>>()?;
         let (ctx, out) = place(None, ctx, out)?;
-        settle(ctx.stream())?;
+        wait_for_stream(ctx.stream())?;
         // SAFETY: they have their stream's type, and Arrow's arrays are immutable.
         Ok(Array::new(unsafe { upload_all(&self.field, arrays, &ctx, &out) }?, &self.field))
     }
@@ -94,7 +94,8 @@ impl Reader {
     fn land(&mut self, chunk: Chunk, ctx: Option<&ExecContext>, out: Option<&Resource>) -> Result<Array> {
         let landed = match &chunk {
             Chunk::Host(arrays) => place(None, ctx, out).and_then(|(ctx, out)| {
-                settle(ctx.stream()).and_then(|()| self.uploader.upload(&self.field, arrays, &ctx, &out))
+                wait_for_stream(ctx.stream())
+                    .and_then(|()| self.uploader.upload(&self.field, arrays, &ctx, &out))
             }),
             Chunk::Device(array) if out.is_none() => Ok(array.clone()),
             Chunk::Device(array) => {

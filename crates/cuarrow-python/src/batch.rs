@@ -6,44 +6,34 @@ use std::sync::Arc;
 use cuarrow::arrow::datatypes as arrow;
 use cuarrow::column::DeviceRecordBatch;
 use cuarrow::column::ffi::{as_batch, as_struct, field_of, schema_of};
-use pyo3::exceptions::{PyIndexError, PyKeyError};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
-use crate::array::{Array, bounds, refuse_pickling, refuse_values, settle_for_nbytes};
+use crate::arguments::{clamped_range, column_position, list, row_range};
+use crate::array::{Array, refuse_values, wait_for_nbytes};
 use crate::capsules::{Pair, array_capsules, schema_capsule, stream_capsule};
 use crate::device::{Device, ExecContext, Stream};
 use crate::error::Raises;
 use crate::host::HostBatch;
+use crate::interpreter::{Any, call_in};
+use crate::pickling::refuse_pickling;
 use crate::place::{context, place};
 use crate::requested::cast_on_device;
 use crate::resources::Resource;
-use crate::types::{Schema, describe};
-use crate::waiting::{detached, settle_with};
+use crate::types::Schema;
+use crate::value::{check_one_row, needs_one_column};
+use crate::waiting::{detached, wait_for_inputs};
 
 /// An immutable Arrow record batch whose columns are on a device. Make one with `cuarrow.record_batch`.
+///
+/// `batch[name]` and `batch[i]` give a column, and `batch[a:b]` gives some rows. None of them copies anything.
 #[pyclass(module = "cuarrow", frozen, weakref)]
 pub struct RecordBatch(pub DeviceRecordBatch);
 
-#[derive(FromPyObject)]
-enum Key {
-    #[pyo3(annotation = "str")]
-    Name(String),
-    #[pyo3(annotation = "int")]
-    Position(isize),
-}
-
 impl RecordBatch {
-    fn position(&self, key: Key) -> PyResult<usize> {
-        let count = self.0.num_columns();
-        match key {
-            Key::Name(name) => self.0.index_of(&name).map_err(|error| PyKeyError::new_err(error.to_string())),
-            Key::Position(position) => usize::try_from(position)
-                .ok()
-                .or(count.checked_add_signed(position))
-                .filter(|&position| position < count)
-                .ok_or_else(|| PyIndexError::new_err(format!("there is no column {position} of {count}"))),
-        }
+    fn position(&self, key: Any<'_, '_>) -> PyResult<usize> {
+        column_position(key, self.0.num_columns(), |name| self.0.index_of(name))
     }
 
     fn as_requested<'py>(
@@ -103,7 +93,7 @@ impl RecordBatch {
     fn nbytes(&self, py: Python<'_>) -> Raises<usize> {
         detached(py, || {
             let ctx = context(self.0.device(), None, None)?;
-            settle_for_nbytes(self.0.columns(), &ctx).and_then(|()| self.0.nbytes(&ctx))
+            wait_for_nbytes(self.0.columns(), &ctx).and_then(|()| self.0.nbytes(&ctx))
         })
     }
 
@@ -125,15 +115,16 @@ impl RecordBatch {
     }
 
     /// The columns with these names or positions, with no copy.
-    fn project(&self, columns: Vec<Key>) -> Raises<Self> {
-        let positions = columns.into_iter().map(|key| self.position(key)).collect::<PyResult<Vec<_>>>()?;
+    fn project(&self, columns: Any<'_, '_>) -> Raises<Self> {
+        let keys: Vec<Bound<'_, PyAny>> = list("project takes a list of names or positions", columns)?;
+        let positions = keys.iter().map(|key| self.position(key)).collect::<PyResult<Vec<_>>>()?;
         Ok(Self(self.0.project(&positions)?))
     }
 
     /// Up to `length` rows from `offset`, with no copy.
     #[pyo3(signature = (offset=0, length=None))]
     fn slice(&self, offset: usize, length: Option<usize>) -> Raises<Self> {
-        let (offset, length) = bounds(offset, length, self.0.num_rows());
+        let (offset, length) = clamped_range(offset, length, self.0.num_rows());
         Ok(Self(self.0.slice(offset, length)?))
     }
 
@@ -142,9 +133,54 @@ impl RecordBatch {
     fn to_host(&self, py: Python<'_>, ctx: Option<&ExecContext>) -> Raises<HostBatch> {
         let download = || {
             let ctx = context(self.0.device(), ctx, None)?;
-            settle_with(ctx.stream(), &self.0).and_then(|()| self.0.to_host(&ctx))
+            wait_for_inputs(ctx.stream(), &self.0).and_then(|()| self.0.to_host(&ctx))
         };
         detached(py, download).map(HostBatch)
+    }
+
+    /// Downloads the batch, and returns it as a `pyarrow.RecordBatch`.
+    #[pyo3(signature = (*, ctx=None))]
+    fn to_pyarrow<'py>(&self, py: Python<'py>, ctx: Option<&ExecContext>) -> Raises<Bound<'py, PyAny>> {
+        Ok(call_in(py, ("cuarrow._export", "to_pyarrow"), (self.to_host(py, ctx)?,))?)
+    }
+
+    /// Downloads the batch, and returns it as a pandas `DataFrame`. The `options` are those of pyarrow's `to_pandas`.
+    ///
+    /// A batch that came from pandas gets its index and its dtypes back.
+    #[pyo3(signature = (*, ctx=None, **options))]
+    fn to_pandas<'py>(
+        &self,
+        py: Python<'py>,
+        ctx: Option<&ExecContext>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> Raises<Bound<'py, PyAny>> {
+        Ok(call_in(py, ("cuarrow._export", "to_pandas"), (self.to_host(py, ctx)?, options))?)
+    }
+
+    /// Downloads the batch, and returns it as a two-dimensional NumPy array, with one row for each of its rows.
+    ///
+    /// The columns are converted as by `Array.to_numpy`, and then to one dtype by NumPy's rules, as in `numpy.asarray` of a
+    /// pyarrow batch.
+    #[pyo3(signature = (*, ctx=None))]
+    fn to_numpy<'py>(&self, py: Python<'py>, ctx: Option<&ExecContext>) -> Raises<Bound<'py, PyAny>> {
+        Ok(call_in(py, ("cuarrow._export", "batch_to_numpy"), (self.to_host(py, ctx)?,))?)
+    }
+
+    /// Returns the values of a batch that has one row, as a dict from the columns' names.
+    ///
+    /// Each value is what `Array.as_py` gives.
+    #[pyo3(signature = (*, ctx=None))]
+    fn as_py<'py>(&self, py: Python<'py>, ctx: Option<&ExecContext>) -> Raises<Bound<'py, PyDict>> {
+        check_one_row(self.0.num_rows())?;
+        self.to_host(py, ctx)?.as_py(py)
+    }
+
+    /// Returns the value of a batch that has one row and one column.
+    fn item<'py>(&self, py: Python<'py>) -> Raises<Bound<'py, PyAny>> {
+        match &self.columns()[..] {
+            [only] => only.as_py(py, None),
+            all => Err(needs_one_column(all.len()).into()),
+        }
     }
 
     /// The same batch with every buffer on `out`. Only those that are elsewhere are copied, and only for its rows.
@@ -186,9 +222,13 @@ impl RecordBatch {
         )
     }
 
-    fn __getitem__(&self, key: Key) -> PyResult<Array> {
+    fn __getitem__<'py>(&self, key: Any<'_, 'py>) -> Raises<Bound<'py, PyAny>> {
+        if let Some((offset, length)) = row_range(key, self.0.num_rows())? {
+            return Ok(self.slice(offset, Some(length))?.into_bound_py_any(key.py())?);
+        }
         let position = self.position(key)?;
-        Ok(Array::new(self.0.columns()[position].clone(), &self.0.schema().fields()[position]))
+        let column = Array::new(self.0.columns()[position].clone(), &self.0.schema_ref().fields()[position]);
+        Ok(column.into_bound_py_any(key.py())?)
     }
 
     /// Without this, Python would iterate over the columns of something whose `len` counts rows.
@@ -209,8 +249,12 @@ impl RecordBatch {
         self.0.num_rows()
     }
 
-    fn __repr__(&self) -> String {
-        let device = self.0.device().map(|device| format!(" on {device}")).unwrap_or_default();
-        format!("<cuarrow.RecordBatch of {} rows{device}: {}>", self.0.num_rows(), describe(&self.0.schema()))
+    fn __repr__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._display", "batch_text"), (this,))
+    }
+
+    /// Returns the first rows as an HTML table, which notebooks show.
+    fn _repr_html_<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        call_in(this.py(), ("cuarrow._display", "batch_html"), (this,))
     }
 }

@@ -9,15 +9,17 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
-use crate::array::{Array, bounds, refuse_pickling};
+use crate::arguments::clamped_range;
+use crate::array::Array;
 use crate::device::{Device, ExecContext, Stream};
 use crate::error::{Raises, invalid};
+use crate::pickling::refuse_pickling;
 use crate::place::{context, place};
 use crate::resources::Resource;
 use crate::tensor::dlpack::{DeviceCode, device_code};
 use crate::tensor::export::{self, Asked};
 use crate::types::{field_from, unnamed};
-use crate::waiting::{detached, settle, settle_with};
+use crate::waiting::{detached, wait_for_inputs, wait_for_stream};
 
 /// Immutable bytes on a device, such as a column's offsets. Get them from `Array.buffers`.
 ///
@@ -57,7 +59,7 @@ fn values_of(array: &DeviceArray, ctx: &core::ExecContext) -> Result<core::Buffe
         }
     };
     if array.known_null_count().is_none() {
-        settle_with(ctx.stream(), array)?;
+        wait_for_inputs(ctx.stream(), array)?;
     }
     match compute::null_count(array, ctx)? {
         0 => Ok(values),
@@ -77,7 +79,7 @@ impl Buffer {
     fn _from_bytes(py: Python<'_>, data: &[u8], ctx: &ExecContext, out: Option<&Resource>) -> Raises<Self> {
         let upload = || {
             let (ctx, out) = place(None, Some(ctx), out)?;
-            settle(ctx.stream()).and_then(|()| core::Buffer::from_host(data, &ctx, &out))
+            wait_for_stream(ctx.stream()).and_then(|()| core::Buffer::from_host(data, &ctx, &out))
         };
         detached(py, upload).map(Self)
     }
@@ -103,7 +105,7 @@ impl Buffer {
     /// Up to `length` bytes from `offset`, with no copy.
     #[pyo3(signature = (offset=0, length=None))]
     fn slice(&self, offset: usize, length: Option<usize>) -> Raises<Self> {
-        let (offset, length) = bounds(offset, length, self.0.len());
+        let (offset, length) = clamped_range(offset, length, self.0.len());
         Ok(Self(self.0.slice(offset, length)?))
     }
 
@@ -129,7 +131,7 @@ impl Buffer {
     fn to_pybytes<'py>(&self, py: Python<'py>, ctx: Option<&ExecContext>) -> Raises<Bound<'py, PyBytes>> {
         let download = || {
             let ctx = context(Some(self.0.device()), ctx, None)?;
-            settle_with(ctx.stream(), &self.0).and_then(|()| self.0.to_host(&ctx))
+            wait_for_inputs(ctx.stream(), &self.0).and_then(|()| self.0.to_host(&ctx))
         };
         Ok(PyBytes::new(py, &detached(py, download)?))
     }

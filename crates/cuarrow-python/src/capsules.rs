@@ -22,7 +22,7 @@ use crate::error::{Raises, invalid};
 use crate::owner::Owner;
 use crate::place::{context, output};
 use crate::resources::Resource;
-use crate::waiting::{detached, settle, settle_with};
+use crate::waiting::{detached, wait_for_inputs, wait_for_stream};
 
 pub type Pair<'py> = (Bound<'py, PyCapsule>, Bound<'py, PyCapsule>);
 
@@ -67,7 +67,7 @@ pub fn array_capsules<'py>(
     let exported = detached(py, || {
         let ctx = exporter(array.device(), stream)?;
         if stream.is_none() {
-            settle_with(ctx.stream(), array)?;
+            wait_for_inputs(ctx.stream(), array)?;
         }
         validate_for_export(array, &ctx)?;
         ArrowDeviceArray::from_array(array, stream.map(|stream| &stream.0), &ctx)
@@ -108,7 +108,7 @@ pub unsafe fn land(
         let array = unsafe { array.into_array(field.data_type(), &ctx) }?;
         out.map_or(Ok(array.clone()), |out| array.ensure_on(&ctx, &out.0))?
     } else {
-        settle(ctx.stream())?;
+        wait_for_stream(ctx.stream())?;
         // SAFETY: the caller's promise.
         let array = unsafe { import_to_host(array, field.data_type()) }?;
         DeviceArray::from_host(&array, &ctx, &output(&ctx, out)?)?

@@ -3,6 +3,7 @@
 //! A long wait is made in short turns. Between them the object is unlocked, so other threads keep to their timeouts, and
 //! signal handlers and finalizers may use the object too.
 
+use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -94,6 +95,11 @@ impl<T: Send> Closable<T> {
 
     pub fn is_open(&self) -> bool {
         !self.is_closed.load(Ordering::SeqCst)
+    }
+
+    /// The `repr` of the object that holds this: the description, and whether it is closed. This never waits.
+    pub fn repr(&self, description: fmt::Arguments<'_>) -> String {
+        format!("<{description}{}>", if self.is_open() { "" } else { ", closed" })
     }
 
     fn once<R: Send>(

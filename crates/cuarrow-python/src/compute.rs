@@ -19,7 +19,7 @@ use crate::expression::Expr;
 use crate::place::output;
 use crate::resources::Resource;
 use crate::types::unnamed;
-use crate::waiting::{detached, settle_with};
+use crate::waiting::{detached, wait_for_inputs};
 
 #[derive(FromPyObject)]
 pub enum Input {
@@ -114,7 +114,7 @@ pub fn pick_rows(
 ) -> Raises<Output> {
     run(py, ctx, out, |ctx, out| {
         either!(input => {
-            settle_with(ctx.stream(), &(input.columns().clone(), rows.map(|rows| rows.array.clone())))?;
+            wait_for_inputs(ctx.stream(), &(input.columns().clone(), rows.map(|rows| rows.array.clone())))?;
             Ok(input.present(match rows {
                 Some(mask) if is_mask => core::filter(input.columns(), &mask.array, ctx, out),
                 Some(indices) => core::take(input.columns(), &indices.array, ctx, out),
@@ -138,7 +138,7 @@ pub fn concat(py: Python<'_>, inputs: Inputs, ctx: &ExecContext, out: Option<&Re
         out: &memory::Resource,
     ) -> Result<Output> {
         let first = inputs.first().ok_or_else(|| invalid("there is nothing to concatenate"))?;
-        inputs.iter().try_for_each(|input| settle_with(ctx.stream(), input.columns()))?;
+        inputs.iter().try_for_each(|input| wait_for_inputs(ctx.stream(), input.columns()))?;
         Ok(first.present(core::concat(inputs.iter().map(|input| input.columns()), ctx, out)?))
     }
     run(py, ctx, out, |ctx, out| match &inputs {
@@ -162,7 +162,7 @@ pub fn evaluate(
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Array> {
-    run(py, ctx, out, |ctx, out| core::evaluate(&expr.0, &batch.0, ctx, out)).map(plain)
+    run(py, ctx, out, |ctx, out| core::evaluate(&expr.expr, &batch.0, ctx, out)).map(plain)
 }
 
 #[pyfunction]
@@ -175,7 +175,7 @@ pub fn offsets(
 ) -> Raises<Array> {
     let offsets = if large { core::offsets::<i64> } else { core::offsets::<i32> };
     run(py, ctx, out, |ctx, out| {
-        settle_with(ctx.stream(), &lengths.array).and_then(|()| offsets(&lengths.array, ctx, out))
+        wait_for_inputs(ctx.stream(), &lengths.array).and_then(|()| offsets(&lengths.array, ctx, out))
     })
     .map(|(offsets, _)| plain(offsets))
 }
@@ -189,7 +189,8 @@ pub fn cumulative_sum(
 ) -> Raises<Array> {
     core::check_summable(&array.field)?;
     run(py, ctx, out, |ctx, out| {
-        settle_with(ctx.stream(), &array.array).and_then(|()| core::cumulative_sum(&array.array, ctx, out))
+        wait_for_inputs(ctx.stream(), &array.array)
+            .and_then(|()| core::cumulative_sum(&array.array, ctx, out))
     })
     .map(plain)
 }
@@ -220,8 +221,8 @@ pub fn reduce(
         either!(input => {
             let columns = input.columns();
             Ok(input.present(match name {
-                "sum" => settle_with(ctx.stream(), columns).and_then(|()| core::sum(columns, ctx, out)),
-                "sum_checked" => settle_with(ctx.stream(), columns).and_then(|()| core::sum_checked(columns, ctx, out)),
+                "sum" => wait_for_inputs(ctx.stream(), columns).and_then(|()| core::sum(columns, ctx, out)),
+                "sum_checked" => wait_for_inputs(ctx.stream(), columns).and_then(|()| core::sum_checked(columns, ctx, out)),
                 "min" => core::min(columns, ctx, out),
                 "max" => core::max(columns, ctx, out),
                 _ => core::count(columns, ctx, out),
@@ -229,8 +230,11 @@ pub fn reduce(
         })
     })?;
     Ok(match result {
-        Output::Array(count) if name == "count" => Output::Array(plain(count.array.clone())),
-        other => other,
+        Output::Array(count) if name == "count" => {
+            Output::Array(Array { is_reduction: true, ..plain(count.array) })
+        }
+        Output::Array(value) => Output::Array(Array { is_reduction: true, ..value }),
+        batch => batch,
     })
 }
 
@@ -247,7 +251,7 @@ pub fn sort_indices(
         .map(|(descending, nulls_first)| SortOptions { descending, nulls_first })
         .collect();
     run(py, ctx, out, |ctx, out| {
-        either!(keys => settle_with(ctx.stream(), keys.columns()).and_then(|()| core::sort_indices(keys.columns(), &options, ctx, out)))
+        either!(keys => wait_for_inputs(ctx.stream(), keys.columns()).and_then(|()| core::sort_indices(keys.columns(), &options, ctx, out)))
     })
     .map(plain)
 }
@@ -263,7 +267,7 @@ pub fn hash_partition(
 ) -> Raises<Vec<Output>> {
     run(py, ctx, out, |ctx, out| {
         either!(input => either!(keys => {
-            settle_with(ctx.stream(), &(input.columns().clone(), keys.columns().clone()))?;
+            wait_for_inputs(ctx.stream(), &(input.columns().clone(), keys.columns().clone()))?;
             let parts = core::hash_partition(input.columns(), keys.columns(), partitions, ctx, out)?;
             Ok(parts.into_iter().map(|part| input.present(part)).collect())
         }))
@@ -272,8 +276,9 @@ pub fn hash_partition(
 
 #[pyfunction]
 pub fn null_count(py: Python<'_>, array: &Array, ctx: &ExecContext) -> Raises<usize> {
-    let count =
-        || settle_with(ctx.0.stream(), &array.array).and_then(|()| core::null_count(&array.array, &ctx.0));
+    let count = || {
+        wait_for_inputs(ctx.0.stream(), &array.array).and_then(|()| core::null_count(&array.array, &ctx.0))
+    };
     // A row of a dictionary, a union or runs may stand for a null in a child.
     let known = array.array.known_null_count().filter(|_| array.array.children().is_empty());
     known.map_or_else(|| detached(py, count), Ok)
@@ -283,7 +288,7 @@ pub fn null_count(py: Python<'_>, array: &Array, ctx: &ExecContext) -> Raises<us
 pub fn validate(py: Python<'_>, input: Input, ctx: &ExecContext) -> Raises<()> {
     detached(
         py,
-        || either!(input => settle_with(ctx.0.stream(), input.columns()).and_then(|()| core::validate(input.columns(), &ctx.0))),
+        || either!(input => wait_for_inputs(ctx.0.stream(), input.columns()).and_then(|()| core::validate(input.columns(), &ctx.0))),
     )
 }
 

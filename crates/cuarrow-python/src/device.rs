@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::error::{Raises, unsupported};
 use crate::place::{self, default_device};
 use crate::resources::Resource;
-use crate::waiting::{detached, settle};
+use crate::waiting::{detached, wait_for_stream};
 
 /// A CUDA card, or the host, which runs the same API on ordinary memory.
 ///
@@ -127,7 +127,7 @@ impl Stream {
 
     /// Waits for the work queued so far.
     fn synchronize(&self, py: Python<'_>) -> Raises<()> {
-        detached(py, || settle(&self.0))
+        detached(py, || wait_for_stream(&self.0))
     }
 
     /// Makes later work wait for what `other` has so far. The CPU does not wait.
@@ -239,7 +239,7 @@ impl ExecContext {
 
     /// Waits for the work queued so far.
     fn synchronize(&self, py: Python<'_>) -> Raises<()> {
-        detached(py, || settle(self.0.stream()))
+        detached(py, || wait_for_stream(self.0.stream()))
     }
 
     /// Waits for the work queued so far on every stream that cuarrow has made or been given.

@@ -12,7 +12,7 @@ use crate::expression::literal;
 use crate::interpreter::Any;
 use crate::resources::Resource;
 use crate::types::field_from;
-use crate::waiting::{detached, settle_with};
+use crate::waiting::{detached, wait_for_inputs};
 
 #[pyclass(module = "cuarrow._native", frozen)]
 pub struct Elementwise {
@@ -62,7 +62,7 @@ impl Elementwise {
                 .iter()
                 .flatten()
                 .filter(|_| may_wait)
-                .try_for_each(|array| settle_with(ctx.stream(), *array))?;
+                .try_for_each(|array| wait_for_inputs(ctx.stream(), *array))?;
             self.function.call(&operands, ctx, out)
         })?;
         Ok(Array::new(result, &self.output))

@@ -4,6 +4,7 @@
 
 use cuarrow::arrow::array::{BinaryArray, NullArray, Scalar};
 use cuarrow::compute::{self as core, Literal};
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyFloat, PyString};
@@ -13,6 +14,7 @@ use crate::array::Array;
 use crate::capsules::read_host_array;
 use crate::error::Raises;
 use crate::interpreter::{Any, call_in};
+use crate::recipe::{Recipe, Reduced};
 use crate::types::field_from;
 
 /// A calculation over a batch's columns, for `evaluate`. It starts from `col` and `lit`.
@@ -20,37 +22,89 @@ use crate::types::field_from;
 /// `+ - * / // %` are Python's, except that an integer overflow is an error and that floats divide by zero as in IEEE 754.
 /// `& | ~` are three-valued logic. Numbers of different types are promoted to the type that pyarrow would give.
 #[pyclass(module = "cuarrow.compute", frozen)]
-pub struct Expr(pub core::Expr);
-
-/// The column with this name. It is an error if a batch has several.
-#[pyfunction]
-pub fn col(name: String) -> Expr {
-    Expr(core::col(name))
+#[derive(Clone)]
+pub struct Expr {
+    pub expr: core::Expr,
+    recipe: Recipe,
 }
 
-/// The same value in every row, which may be that of a `cuarrow.Array` of one row.
+impl Expr {
+    /// The result of the method `name`, which takes no argument.
+    fn unary(&self, name: &'static str, build: impl FnOnce(core::Expr) -> core::Expr) -> Self {
+        Self { expr: build(self.expr.clone()), recipe: Recipe::call(name, &[&self.recipe]) }
+    }
+
+    /// The result of the method `name`, whose argument is an expression or a value.
+    fn binary(
+        &self,
+        name: &'static str,
+        other: Any<'_, '_>,
+        build: impl FnOnce(core::Expr, core::Expr) -> core::Expr,
+    ) -> Raises<Self> {
+        let other = operand(other)?;
+        Ok(self.with_argument(name, &other.recipe, build(self.expr.clone(), other.expr)))
+    }
+
+    /// `expr`, as the result of the method `name`.
+    fn with_argument(&self, name: &'static str, argument: &Recipe, expr: core::Expr) -> Self {
+        Self { expr, recipe: Recipe::call(name, &[&self.recipe, argument]) }
+    }
+
+    /// The result of the method `name`, which makes an aggregate.
+    fn aggregated(&self, name: &'static str, build: impl FnOnce(core::Expr) -> core::Aggregate) -> Aggregate {
+        Aggregate { aggregate: build(self.expr.clone()), recipe: Recipe::call(name, &[&self.recipe]) }
+    }
+
+    /// As [`Self::aggregated`], for `var` and `std`.
+    fn spread(
+        &self,
+        py: Python<'_>,
+        name: &'static str,
+        ddof: u32,
+        build: impl FnOnce(core::Expr, u32) -> core::Aggregate,
+    ) -> PyResult<Aggregate> {
+        let recipe = Recipe::call(name, &[&self.recipe, &Recipe::value(&ddof.into_bound_py_any(py)?)]);
+        Ok(Aggregate { aggregate: build(self.expr.clone(), ddof), recipe })
+    }
+}
+
+/// Makes an expression for the column with this name. It is an error if a batch has several.
+#[pyfunction]
+pub fn col(name: &Bound<'_, PyString>) -> PyResult<Expr> {
+    Ok(Expr { expr: core::col(name.to_str()?), recipe: Recipe::call("col", &[&Recipe::value(name)]) })
+}
+
+/// Makes an expression that has the same value in every row. The value may be a `cuarrow.Array` of one row.
 ///
 /// Dates, times, decimals and pyarrow's scalars need pyarrow.
 #[pyfunction]
 pub fn lit(value: Any<'_, '_>) -> Raises<Expr> {
-    operand(value).map(Expr)
+    let Expr { expr, recipe } = operand(value)?;
+    Ok(Expr { expr, recipe: Recipe::call("lit", &[&recipe]) })
 }
 
-/// `then` where `condition` is true, and `otherwise` where it is false or null. An error in a branch counts only in the
-/// rows that take that branch.
+/// Makes an expression that is `then` where `condition` is true, and `otherwise` where it is false or null.
+///
+/// An error in a branch counts only in the rows that take that branch.
 #[pyfunction]
 pub fn if_else(condition: Any<'_, '_>, then: Any<'_, '_>, otherwise: Any<'_, '_>) -> Raises<Expr> {
-    Ok(Expr(core::if_else(operand(condition)?, operand(then)?, operand(otherwise)?)))
+    let (condition, then, otherwise) = (operand(condition)?, operand(then)?, operand(otherwise)?);
+    Ok(Expr {
+        recipe: Recipe::call("if_else", &[&condition.recipe, &then.recipe, &otherwise.recipe]),
+        expr: core::if_else(condition.expr, then.expr, otherwise.expr),
+    })
 }
 
-fn operand(value: Any<'_, '_>) -> Raises<core::Expr> {
-    if let Ok(expr) = value.cast::<Expr>() {
-        Ok(expr.get().0.clone())
-    } else if let Ok(array) = value.cast::<Array>() {
-        Ok(core::scalar(&array.get().array))
-    } else {
-        literal(value).map(core::lit)
+/// An expression, an array of one row, or a literal.
+fn operand(value: Any<'_, '_>) -> Raises<Expr> {
+    if let Ok(given) = value.cast::<Expr>() {
+        return Ok(given.get().clone());
     }
+    let expr = match value.cast::<Array>() {
+        Ok(array) => core::scalar(&array.get().array),
+        Err(_) => core::lit(literal(value)?),
+    };
+    Ok(Expr { expr, recipe: Recipe::value(value) })
 }
 
 pub fn literal(value: Any<'_, '_>) -> Raises<Literal> {
@@ -82,11 +136,11 @@ macro_rules! methods {
             $(
                 $(#[$doc])*
                 fn $name(&self, other: Any<'_, '_>) -> Raises<Self> {
-                    Ok(Self($build(self.0.clone(), operand(other)?)))
+                    self.binary(stringify!($name), other, $build)
                 }
 
                 $(fn $reflected(&self, other: Any<'_, '_>) -> Raises<Self> {
-                    Ok(Self($build(operand(other)?, self.0.clone())))
+                    self.binary(stringify!($reflected), other, |right, left| $build(left, right))
                 })?
             )+
 
@@ -95,47 +149,49 @@ macro_rules! methods {
             fn __array_ufunc__() {}
 
             fn __neg__(&self) -> Self {
-                Self(-self.0.clone())
+                self.unary("__neg__", std::ops::Neg::neg)
             }
 
             fn __invert__(&self) -> Self {
-                Self(!self.0.clone())
+                self.unary("__invert__", std::ops::Not::not)
             }
 
             /// Unary `-`, which wraps on integers.
             fn wrapping_neg(&self) -> Self {
-                Self(self.0.clone().wrapping_neg())
+                self.unary("wrapping_neg", core::Expr::wrapping_neg)
             }
 
             /// Whether this is null.
             fn is_null(&self) -> Self {
-                Self(self.0.clone().is_null())
+                self.unary("is_null", core::Expr::is_null)
             }
 
             /// Whether this is not null.
             fn is_not_null(&self) -> Self {
-                Self(self.0.clone().is_not_null())
+                self.unary("is_not_null", core::Expr::is_not_null)
             }
 
             /// Converts to a type, named as in NumPy or given as an Arrow type. It is an error if a value does not fit: if it
             /// is out of range, has a fraction that an integer would lose, or is an integer that a float would round.
             fn cast(&self, r#type: Any<'_, '_>) -> Raises<Self> {
-                Ok(Self(self.0.clone().cast(field_from(r#type)?.data_type().clone())))
+                let expr = self.expr.clone().cast(field_from(r#type)?.data_type().clone());
+                Ok(self.with_argument("cast", &Recipe::value(r#type), expr))
             }
 
             /// As `cast`, but a value that does not fit becomes null.
             fn try_cast(&self, r#type: Any<'_, '_>) -> Raises<Self> {
-                Ok(Self(self.0.clone().try_cast(field_from(r#type)?.data_type().clone())))
+                let expr = self.expr.clone().try_cast(field_from(r#type)?.data_type().clone());
+                Ok(self.with_argument("try_cast", &Recipe::value(r#type), expr))
             }
 
             /// A number without its fraction, as the same type.
             fn trunc(&self) -> Self {
-                Self(self.0.clone().trunc())
+                self.unary("trunc", core::Expr::trunc)
             }
 
             /// A number or a duration without its sign.
             fn abs(&self) -> Self {
-                Self(self.0.clone().abs())
+                self.unary("abs", core::Expr::abs)
             }
 
             fn __abs__(&self) -> Self {
@@ -144,68 +200,76 @@ macro_rules! methods {
 
             /// Whether this number is NaN.
             fn is_nan(&self) -> Self {
-                Self(self.0.clone().is_nan())
+                self.unary("is_nan", core::Expr::is_nan)
             }
 
             /// Whether this equals one of the values. The result is never null: a null is in values that have `None`,
             /// and NaN in those that have NaN.
             fn is_in(&self, values: Any<'_, '_>) -> Raises<Self> {
-                let values: Vec<Bound<'_, PyAny>> = call_in(values.py(), ("cuarrow._literals", "members_of"), (values,))?.extract()?;
-                let values = values.iter().map(literal).collect::<Raises<Vec<_>>>()?;
-                Ok(Self(self.0.clone().is_in(values)))
+                let members = call_in(values.py(), ("cuarrow._literals", "members_of"), (values,))?;
+                let literals = members.try_iter()?.map(|member| literal(&member?)).collect::<Raises<Vec<_>>>()?;
+                Ok(self.with_argument("is_in", &Recipe::value(&members), self.expr.clone().is_in(literals)))
             }
 
             /// The total of each group. Integers widen to 64 bits, and overflow is an error.
             fn sum(&self) -> Aggregate {
-                Aggregate(self.0.clone().sum())
+                self.aggregated("sum", core::Expr::sum)
             }
 
             /// The mean of each group, as `float64`.
             fn mean(&self) -> Aggregate {
-                Aggregate(self.0.clone().mean())
+                self.aggregated("mean", core::Expr::mean)
             }
 
             /// The least value of each group. It is NaN only if there is no number.
             fn min(&self) -> Aggregate {
-                Aggregate(self.0.clone().min())
+                self.aggregated("min", core::Expr::min)
             }
 
             /// The greatest value of each group. It is NaN only if there is no number.
             fn max(&self) -> Aggregate {
-                Aggregate(self.0.clone().max())
+                self.aggregated("max", core::Expr::max)
             }
 
             /// The number of values in each group that are not null.
             fn count(&self) -> Aggregate {
-                Aggregate(self.0.clone().count())
+                self.aggregated("count", core::Expr::count)
             }
 
             /// The number of different values in each group that are not null.
             fn count_distinct(&self) -> Aggregate {
-                Aggregate(self.0.clone().count_distinct())
+                self.aggregated("count_distinct", core::Expr::count_distinct)
             }
 
             /// Whether any boolean of each group is true.
             fn any(&self) -> Aggregate {
-                Aggregate(self.0.clone().any())
+                self.aggregated("any", core::Expr::any)
             }
 
             /// Whether all booleans of each group are true.
             fn all(&self) -> Aggregate {
-                Aggregate(self.0.clone().all())
+                self.aggregated("all", core::Expr::all)
             }
 
             /// The variance of each group. `ddof` is 0 for a population, as in pyarrow and NumPy, or 1 for a sample, as in
             /// pandas and SQL.
             #[pyo3(signature = (ddof=0))]
-            fn var(&self, ddof: u32) -> Aggregate {
-                Aggregate(self.0.clone().var(ddof))
+            fn var(&self, py: Python<'_>, ddof: u32) -> PyResult<Aggregate> {
+                self.spread(py, "var", ddof, core::Expr::var)
             }
 
             /// The standard deviation of each group: the square root of `var`.
             #[pyo3(signature = (ddof=0))]
-            fn std(&self, ddof: u32) -> Aggregate {
-                Aggregate(self.0.clone().std(ddof))
+            fn std(&self, py: Python<'_>, ddof: u32) -> PyResult<Aggregate> {
+                self.spread(py, "std", ddof, core::Expr::std)
+            }
+
+            fn __reduce__<'py>(&self, py: Python<'py>) -> Raises<Reduced<'py>> {
+                self.recipe.reduce(py)
+            }
+
+            fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+                self.recipe.repr(py)
             }
 
             fn __bool__(&self) -> PyResult<bool> {

@@ -18,7 +18,7 @@ use crate::expression::Expr;
 use crate::interpreter::{Any, call};
 use crate::place::place;
 use crate::resources::Resource;
-use crate::types::{Schema, schema_from};
+use crate::types::{Schema, describe_columns, schema_from};
 use crate::waiting::{detached, is_interrupted, raise_later};
 
 /// A Python object with `read` or `write`.
@@ -96,7 +96,7 @@ impl Reading<'_> {
         let Self(origin, columns, filter, batch_rows, shard, shows_progress) = self;
         let options = ReadOptions::new().progress(shows_progress).stop_if(is_interrupted);
         let options = columns.into_iter().fold(options, ReadOptions::columns);
-        let options = filter.into_iter().fold(options, |options, filter| options.filter(filter.0.clone()));
+        let options = filter.into_iter().fold(options, |options, filter| options.filter(filter.expr.clone()));
         let options = batch_rows.into_iter().fold(options, ReadOptions::batch_rows);
         let options = shard.into_iter().fold(options, |options, (index, count)| options.shard(index, count));
         match origin {
@@ -160,6 +160,14 @@ impl Scan {
     /// Stops reading ahead, and closes the files.
     fn close(&self, py: Python<'_>) {
         self.batches.close(py);
+    }
+
+    fn __repr__(&self) -> String {
+        self.batches.repr(format_args!(
+            "cuarrow.io.Scan of {} on {}",
+            describe_columns(&self.schema.0),
+            self.device
+        ))
     }
 
     fn __iter__(this: Py<Self>) -> Py<Self> {

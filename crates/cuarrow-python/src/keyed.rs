@@ -16,7 +16,7 @@ use crate::compute::{borrowed, plain, run};
 use crate::device::ExecContext;
 use crate::error::{Raises, invalid};
 use crate::resources::Resource;
-use crate::waiting::settle_with;
+use crate::waiting::wait_for_inputs;
 
 /// The type of a join, the names of the left's keys, and the suffix.
 #[derive(FromPyObject)]
@@ -57,7 +57,7 @@ pub fn join(
     out: Option<&Resource>,
 ) -> Raises<RecordBatch> {
     run(py, ctx, out, |ctx, out| {
-        settle_with(ctx.stream(), &(left.0.clone(), right.0.clone()))?;
+        wait_for_inputs(ctx.stream(), &(left.0.clone(), right.0.clone()))?;
         core::join(&left.0, &right.0, &borrowed(&on), options.parse()?, ctx, out)
     })
     .map(RecordBatch)
@@ -77,7 +77,7 @@ impl JoinTable {
         out: Option<&Resource>,
     ) -> Raises<Self> {
         run(py, ctx, out, |ctx, out| {
-            settle_with(ctx.stream(), &right.0)?;
+            wait_for_inputs(ctx.stream(), &right.0)?;
             core::JoinTable::new(&right.0, &borrowed(&on), ctx, out)
         })
         .map(Self)
@@ -92,7 +92,7 @@ impl JoinTable {
         out: Option<&Resource>,
     ) -> Raises<RecordBatch> {
         run(py, ctx, out, |ctx, out| {
-            settle_with(ctx.stream(), &left.0)?;
+            wait_for_inputs(ctx.stream(), &left.0)?;
             self.0.join(&left.0, options.parse()?, ctx, out)
         })
         .map(RecordBatch)
@@ -117,7 +117,7 @@ pub fn sort(
         .map(|&(ref name, descending, nulls_first)| (&**name, SortOptions { descending, nulls_first }));
     let by: Vec<_> = by.collect();
     run(py, ctx, out, |ctx, out| {
-        settle_with(ctx.stream(), &batch.0).and_then(|()| core::sort(&batch.0, &by, ctx, out))
+        wait_for_inputs(ctx.stream(), &batch.0).and_then(|()| core::sort(&batch.0, &by, ctx, out))
     })
     .map(RecordBatch)
 }
@@ -133,7 +133,7 @@ pub fn top_k(
 ) -> Raises<RecordBatch> {
     let by: Vec<_> = by.iter().map(|(name, descending)| (name.as_str(), *descending)).collect();
     run(py, ctx, out, |ctx, out| {
-        settle_with(ctx.stream(), &batch.0).and_then(|()| core::top_k(&batch.0, k, &by, ctx, out))
+        wait_for_inputs(ctx.stream(), &batch.0).and_then(|()| core::top_k(&batch.0, k, &by, ctx, out))
     })
     .map(RecordBatch)
 }
@@ -147,7 +147,8 @@ pub fn distinct(
     out: Option<&Resource>,
 ) -> Raises<RecordBatch> {
     run(py, ctx, out, |ctx, out| {
-        settle_with(ctx.stream(), &batch.0).and_then(|()| core::distinct(&batch.0, &borrowed(&on), ctx, out))
+        wait_for_inputs(ctx.stream(), &batch.0)
+            .and_then(|()| core::distinct(&batch.0, &borrowed(&on), ctx, out))
     })
     .map(RecordBatch)
 }
@@ -155,7 +156,7 @@ pub fn distinct(
 #[pyfunction]
 pub fn encode(py: Python<'_>, array: &Array, ctx: &ExecContext, out: Option<&Resource>) -> Raises<Array> {
     let encoded = run(py, ctx, out, |ctx, out| {
-        settle_with(ctx.stream(), &array.array).and_then(|()| core::encode(&array.array, ctx, out))
+        wait_for_inputs(ctx.stream(), &array.array).and_then(|()| core::encode(&array.array, ctx, out))
     })?;
     Ok(if encoded.data_type() == array.array.data_type() {
         array.like(encoded)

@@ -4,12 +4,14 @@
 
 mod aggregate;
 mod allocators;
+mod arguments;
 mod array;
 mod array_stream;
 mod batch;
 mod buffer;
 mod capsules;
 mod closable;
+mod command;
 mod compute;
 mod contract;
 mod device;
@@ -24,8 +26,11 @@ mod keyed;
 mod lines;
 mod owner;
 mod parts;
+mod pickling;
 mod place;
 mod plugin;
+mod preview;
+mod recipe;
 mod reports;
 mod requested;
 mod resources;
@@ -34,6 +39,7 @@ mod size;
 mod spill;
 mod tensor;
 mod types;
+mod value;
 mod waiting;
 
 #[pyo3::pymodule(name = "_native")]
@@ -50,6 +56,7 @@ mod native {
         batch::RecordBatch,
         buffer::Buffer,
         capsules::import_array,
+        command::run_command,
         compute::{
             concat, cumulative_sum, evaluate, hash_partition, look_for_nvrtc_in, null_count, offsets,
             pick_rows, reduce, sort_indices, try_nvrtc, validate, validity,
@@ -71,8 +78,10 @@ mod native {
         host::{HostArray, HostBatch},
         keyed::{JoinTable, distinct, encode, join, sort, top_k},
         owner::stop_releasing,
+        pickling::unpickle,
         place::context_for,
         plugin::{describe_metered_leaks, read_meter, start_meter, stop_meter},
+        preview::preview,
         reports::{
             ContractReport, LiveAllocation, MemoryReport, ReaderInfo, SendReport, ServerStatus, SpillReport,
             TableInfo, Usage,

@@ -15,7 +15,7 @@ use crate::device::ExecContext;
 use crate::error::{Raises, invalid};
 use crate::expression::Expr;
 use crate::resources::Resource;
-use crate::waiting::settle_with;
+use crate::waiting::wait_for_inputs;
 
 #[derive(FromPyObject)]
 pub enum Column {
@@ -39,7 +39,7 @@ pub fn calculate(
     let columns = columns.collect::<Result<Vec<_>>>()?;
     let predicate = predicate.map(|column| as_expr("where", &column, &mut batch)).transpose()?;
     run(py, ctx, out, |ctx, out| match &predicate {
-        Some(predicate) => settle_with(ctx.stream(), &batch)
+        Some(predicate) => wait_for_inputs(ctx.stream(), &batch)
             .and_then(|()| core::select(&batch, &columns, Some(predicate), ctx, out)),
         None if keeps_others => {
             let all = core::with_columns(&batch, &columns, ctx, out)?;
@@ -52,8 +52,8 @@ pub fn calculate(
 
 /// The expression for a column. An array as long as the batch is added to the batch, under an unused name.
 pub fn as_expr(name: &str, column: &Column, batch: &mut DeviceRecordBatch) -> Result<core::Expr> {
-    let Array { array, field } = match column {
-        Column::Expr(expr) => return Ok(expr.get().0.clone()),
+    let Array { array, field, .. } = match column {
+        Column::Expr(expr) => return Ok(expr.get().expr.clone()),
         Column::Array(array) => array.get(),
     };
     match (array.len(), batch.num_rows()) {

@@ -7,6 +7,7 @@ use cuarrow::{column as core, memory};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
+use crate::arguments::column_names;
 use crate::batch::RecordBatch;
 use crate::device::ExecContext;
 use crate::error::Raises;
@@ -102,7 +103,7 @@ impl Spillable {
     fn get(
         &self,
         py: Python<'_>,
-        columns: Option<Vec<String>>,
+        #[pyo3(from_py_with = column_names)] columns: Option<Vec<String>>,
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<RecordBatch> {

@@ -80,7 +80,7 @@ pub fn on_behalf<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Waits for a stream. The driver's own wait cannot be interrupted.
-pub fn settle(stream: &Stream) -> Result<()> {
+pub fn wait_for_stream(stream: &Stream) -> Result<()> {
     const SPIN: Duration = Duration::from_millis(2);
     // Otherwise the thread that is capturing would wait for ever.
     stream.check_not_capturing()?;
@@ -99,10 +99,10 @@ pub fn settle(stream: &Stream) -> Result<()> {
 }
 
 /// Before a call that will wait for the device: waits for what may take long, which is all that came before.
-pub fn settle_with(stream: &Stream, inputs: &(impl HoldsBuffers + ?Sized)) -> Result<()> {
+pub fn wait_for_inputs(stream: &Stream, inputs: &(impl HoldsBuffers + ?Sized)) -> Result<()> {
     // The call itself will report a buffer that it cannot use.
     inputs.for_each_buffer(&mut |buffer| _ = buffer.ptr(stream));
-    settle(stream)
+    wait_for_stream(stream)
 }
 
 /// Seconds as Python gives them. What is too long to count is no limit.

@@ -12,9 +12,9 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use cuarrow::memory::Defaults;
 use cuarrow::memory::IoContext;
@@ -97,7 +97,7 @@ impl Reader {
     fn start(device: &Device, file: Option<&Path>) -> Result<(Self, UnixStream)> {
         let start = || -> io::Result<_> {
             let ((channel, input), (answers, output)) = (UnixStream::pair()?, UnixStream::pair()?);
-            let child = Command::new(env::current_exe()?)
+            let child = crate::this_command()?
                 .args([reader::COMMAND, "--device", &device.to_string(), "--"])
                 .args(file)
                 .stdin(OwnedFd::from(input))

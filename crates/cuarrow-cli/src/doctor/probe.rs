@@ -3,10 +3,10 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use cuarrow::arrow::array::{ArrayRef, Int32Array, RecordBatch};
 use cuarrow::ipc::handle::{self, Handle};
@@ -58,7 +58,7 @@ fn with_second_process(
     share: impl FnOnce(UnixStream) -> Result<()>,
 ) -> Result<String> {
     let start = || -> io::Result<_> {
-        let ((ours, theirs), mut command) = (UnixStream::pair()?, Command::new(env::current_exe()?));
+        let ((ours, theirs), mut command) = (UnixStream::pair()?, crate::this_command()?);
         command.args([COMMAND, "--device", &device.to_string()]).args(arguments);
         Ok((ours, command.stdin(OwnedFd::from(theirs)).stderr(Stdio::piped()).spawn()?))
     };

@@ -16,7 +16,7 @@ use crate::place::{context, place};
 use crate::plugin::metered;
 use crate::resources::Resource;
 use crate::types::schema_from;
-use crate::waiting::{detached, settle_with};
+use crate::waiting::{detached, wait_for_inputs};
 
 /// Exported bytes. Keep it open until every process that has opened them has let go.
 #[pyclass(module = "cuarrow.handle", frozen)]
@@ -32,6 +32,10 @@ impl Export {
     /// Frees the bytes.
     fn close(&self, py: Python<'_>) {
         self.export.close(py);
+    }
+
+    fn __repr__(&self) -> String {
+        self.export.repr(format_args!("cuarrow.handle.Export with a handle of {} bytes", self.handle.len()))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -58,7 +62,7 @@ pub fn export_handle(
         detached(py, || {
             let ctx = context(batches.iter().find_map(|batch| batch.device()), ctx, out)?;
             let out = out.map_or_else(|| metered(&Direct::new(ctx.device())), |out| out.0.clone());
-            settle_with(ctx.stream(), &batches)?;
+            wait_for_inputs(ctx.stream(), &batches)?;
             match &batches[..] {
                 [batch] if is_bare => handle::export_batch(batch, &ctx, &out),
                 _ if is_bare => Err(crate::error::invalid("export_batch takes one batch")),

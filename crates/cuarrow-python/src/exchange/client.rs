@@ -5,32 +5,18 @@ use std::time::Duration;
 
 use cuarrow::column::DeviceRecordBatch;
 use cuarrow::{ErrorKind, Result, ipc as core};
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyType};
+use pyo3::types::PyType;
 
 use super::receiver::{Receiver, options};
 use super::{Any, with_table_to_put};
+use crate::arguments::{column_names, user_ids};
 use crate::device::ExecContext;
 use crate::error::{Raised, Raises, invalid};
 use crate::place::place;
 use crate::reports::{ServerStatus, TableInfo};
 use crate::resources::Resource;
 use crate::waiting::{self, detached};
-
-/// Columns' names.
-struct Names(Vec<String>);
-
-impl FromPyObject<'_, '_> for Names {
-    type Error = PyErr;
-
-    fn extract(names: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        if names.is_instance_of::<PyString>() {
-            return Err(PyTypeError::new_err("columns= takes a list of names, not one string"));
-        }
-        names.extract().map(Self)
-    }
-}
 
 /// Two counts, as `rows` and `shard` take them. A second that is None has no limit.
 struct Pair(usize, usize);
@@ -54,7 +40,7 @@ impl FromPyObject<'_, '_> for Pair {
 
 /// The keywords of `Ticket.open` and `Client.read`.
 struct Wanted<'a> {
-    columns: Option<Names>,
+    columns: Option<Vec<String>>,
     shard: Option<Pair>,
     rows: Option<Pair>,
     copy: Option<bool>,
@@ -64,7 +50,7 @@ struct Wanted<'a> {
 
 impl Wanted<'_> {
     fn open(self, read: core::TableRead) -> Result<core::Receiver> {
-        let read = self.columns.into_iter().fold(read, |read, Names(columns)| read.columns(columns));
+        let read = self.columns.into_iter().fold(read, |read, columns| read.columns(columns));
         let read = self.shard.into_iter().fold(read, |read, Pair(index, count)| read.shard(index, count));
         let read = self.rows.into_iter().fold(read, |read, Pair(start, stop)| read.rows(start..stop));
         // Finding the default place may start CUDA, so it waits until copies are certain.
@@ -100,7 +86,7 @@ impl Ticket {
     fn open(
         &self,
         py: Python<'_>,
-        columns: Option<Names>,
+        #[pyo3(from_py_with = column_names)] columns: Option<Vec<String>>,
         shard: Option<Pair>,
         rows: Option<Pair>,
         copy: Option<bool>,
@@ -131,24 +117,28 @@ impl Ticket {
 
 /// Asks a `Server` in another process. All of a process's clients of one server share a connection.
 #[pyclass(module = "cuarrow", frozen)]
-pub struct Client(core::Client, Option<Duration>);
+pub struct Client {
+    client: core::Client,
+    path: PathBuf,
+    timeout: Option<Duration>,
+}
 
 #[pymethods]
 impl Client {
     #[new]
     #[pyo3(signature = (path, *, label="", timeout=None, wait_for_listener=false, admit_users=Vec::new()))]
+    #[pyo3(text_signature = "(path, *, label='', timeout=None, wait_for_listener=False, admit_users=())")]
     fn new(
         path: PathBuf,
         label: &str,
         timeout: Option<f64>,
         wait_for_listener: bool,
-        admit_users: Vec<u32>,
+        #[pyo3(from_py_with = user_ids)] admit_users: Vec<u32>,
     ) -> Raises<Self> {
         let timeout = waiting::timeout(timeout)?;
-        Ok(Self(
-            core::Client::with_options(path, options(label, timeout, wait_for_listener, admit_users)),
-            timeout,
-        ))
+        let client =
+            core::Client::with_options(&path, options(label, timeout, wait_for_listener, admit_users));
+        Ok(Self { client, path, timeout })
     }
 
     /// As `Ticket.open`, for a table's name or for a ticket.
@@ -157,7 +147,7 @@ impl Client {
     fn read(
         &self,
         table: Any<'_, '_>,
-        columns: Option<Names>,
+        #[pyo3(from_py_with = column_names)] columns: Option<Vec<String>>,
         shard: Option<Pair>,
         rows: Option<Pair>,
         copy: Option<bool>,
@@ -165,10 +155,12 @@ impl Client {
         out: Option<&Resource>,
     ) -> Raises<Receiver> {
         let read = match table.cast::<Ticket>() {
-            Ok(ticket) => self.0.read_ticket(&ticket.get().0),
-            Err(_) => self.0.read(&table.extract::<String>()?),
+            Ok(ticket) => self.client.read_ticket(&ticket.get().0),
+            Err(_) => self.client.read(&table.extract::<String>()?),
         };
-        Receiver::open(table.py(), self.1, || Wanted { columns, shard, rows, copy, ctx, out }.open(read))
+        Receiver::open(table.py(), self.timeout, || {
+            Wanted { columns, shard, rows, copy, ctx, out }.open(read)
+        })
     }
 
     /// Gives the server a table, if it allows changes. It makes its own copy, so this process may then exit.
@@ -185,7 +177,7 @@ impl Client {
         let py = batches.py();
         let put = |schema, batches: Vec<DeviceRecordBatch>| {
             let (ctx, out) = place(batches.iter().find_map(|batch| batch.device()), ctx, out)?;
-            self.0.put(name, schema, batches, &ctx, &out)
+            self.client.put(name, schema, batches, &ctx, &out)
         };
         let place = (ctx.map(|ctx| ExecContext(ctx.0.clone())), out.map(|out| Resource(out.0.clone())));
         with_table_to_put((batches, schema, batch_rows), place, |schema, batches| {
@@ -196,16 +188,20 @@ impl Client {
 
     /// Withdraws a table, if the server allows changes.
     fn remove(&self, py: Python<'_>, name: &str) -> Raises<()> {
-        detached(py, || self.0.remove(name))
+        detached(py, || self.client.remove(name))
     }
 
     /// The tables, by name.
     fn list(&self, py: Python<'_>) -> Raises<Vec<TableInfo>> {
-        Ok(detached(py, || self.0.list())?.into_iter().map(Into::into).collect())
+        Ok(detached(py, || self.client.list())?.into_iter().map(Into::into).collect())
     }
 
     /// The server's memory, and who holds it.
     fn status(&self, py: Python<'_>) -> Raises<ServerStatus> {
-        detached(py, || self.0.status()).map(Into::into)
+        detached(py, || self.client.status()).map(Into::into)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<cuarrow.Client of {:?}>", self.path)
     }
 }

@@ -18,7 +18,7 @@ use super::Any;
 use crate::capsules::schema_capsule;
 use crate::error::{Raises, invalid};
 use crate::requested;
-use crate::types::Schema;
+use crate::types::{Schema, describe_columns};
 
 type Batches = Box<dyn Iterator<Item = Result<DeviceRecordBatch>> + Send>;
 
@@ -47,6 +47,11 @@ impl HostStream {
     #[getter]
     fn schema(&self) -> Schema {
         Schema(self.schema.clone())
+    }
+
+    fn __repr__(&self) -> String {
+        let state = if self.batches.lock().is_none() { ", already read" } else { "" };
+        format!("<cuarrow.HostStream of {}{state}>", describe_columns(&self.schema))
     }
 
     fn __arrow_c_schema__<'py>(&self, py: Python<'py>) -> Raises<Bound<'py, PyCapsule>> {

@@ -16,6 +16,7 @@ use pyo3::types::{PyCapsule, PyDict};
 
 use super::host_stream::HostStream;
 use super::{Any, copy_of_flag};
+use crate::arguments::user_ids;
 use crate::batch::RecordBatch;
 use crate::capsules::stream_capsule;
 use crate::closable::Closable;
@@ -25,7 +26,7 @@ use crate::interpreter::{call, call_in};
 use crate::place::context;
 use crate::requested;
 use crate::resources::Resource;
-use crate::types::Schema;
+use crate::types::{Schema, describe_columns};
 use crate::waiting::{self, detached, on_behalf};
 
 #[derive(Default)]
@@ -143,6 +144,9 @@ pub fn options(
 /// Asks the listener at `path` for a stream. `timeout` limits the wait for its reply, and each later wait for a batch.
 #[pyfunction]
 #[pyo3(signature = (path, *, request=None, label="", timeout=None, wait_for_listener=false, admit_users=Vec::new()))]
+#[pyo3(
+    text_signature = "(path, *, request=None, label='', timeout=None, wait_for_listener=False, admit_users=())"
+)]
 pub fn connect(
     py: Python<'_>,
     path: PathBuf,
@@ -150,7 +154,7 @@ pub fn connect(
     label: &str,
     timeout: Option<f64>,
     wait_for_listener: bool,
-    admit_users: Vec<u32>,
+    #[pyo3(from_py_with = user_ids)] admit_users: Vec<u32>,
 ) -> Raises<Receiver> {
     let timeout = waiting::timeout(timeout)?;
     let options =
@@ -255,6 +259,11 @@ impl Receiver {
         // its own types, as the interface allows.
         requested::differs(&field_of(&self.schema), requested_schema)?;
         stream_capsule(py, (self.schema.clone(), Some(&self.device)), || self.hand_over(py), stream, kwargs)
+    }
+
+    fn __repr__(&self) -> String {
+        let (columns, transport) = (describe_columns(&self.schema), self.transport());
+        self.receiver.repr(format_args!("cuarrow.Receiver of {columns}, {transport} on {}", self.device))
     }
 
     fn __iter__(this: Py<Self>) -> Py<Self> {

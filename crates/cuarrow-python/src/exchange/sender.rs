@@ -8,6 +8,7 @@ use cuarrow::ipc as core;
 use pyo3::prelude::*;
 
 use super::{Any, batch_of, copy_of_flag};
+use crate::arguments::user_ids;
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
@@ -29,8 +30,12 @@ pub struct Listener {
 
 /// Listens at `path`. Only this user's processes are admitted, and those of `admit_users`.
 #[pyfunction]
-#[pyo3(signature = (path, *, admit_users=Vec::new()))]
-pub fn listen(py: Python<'_>, path: PathBuf, admit_users: Vec<u32>) -> Raises<Listener> {
+#[pyo3(signature = (path, *, admit_users=Vec::new()), text_signature = "(path, *, admit_users=())")]
+pub fn listen(
+    py: Python<'_>,
+    path: PathBuf,
+    #[pyo3(from_py_with = user_ids)] admit_users: Vec<u32>,
+) -> Raises<Listener> {
     let mut listener = detached(py, || core::Listener::bind(path))?;
     admit_users.into_iter().try_for_each(|user| listener.admit_user(user))?;
     Ok(Listener { path: listener.path().into(), listener: Closable::new(listener, "listener") })
@@ -47,6 +52,10 @@ impl Listener {
         })?;
         let (body, label, process_id) = (request.body().into(), request.label().into(), request.process_id());
         Ok(Request { body, label, process_id, request: Closable::new(request, "request") })
+    }
+
+    fn __repr__(&self) -> String {
+        self.listener.repr(format_args!("cuarrow.Listener at {:?}", self.path))
     }
 
     /// Stops listening, and removes the socket.
@@ -105,7 +114,12 @@ impl Request {
                 .window(window)
                 .reply(schema, &ctx, &out)
         })?;
-        Ok(Sender(Closable::new(sender, "sender")))
+        Ok(Sender { sender: Closable::new(sender, "sender"), label: self.label.clone() })
+    }
+
+    fn __repr__(&self) -> String {
+        let process = self.process_id.map(|id| format!(" in process {id}")).unwrap_or_default();
+        self.request.repr(format_args!("cuarrow.Request from {:?}{process}", self.label))
     }
 
     /// Refuses the request.
@@ -118,12 +132,16 @@ impl Request {
 
 /// Sends batches to one receiver. Leaving its `with` block finishes the stream, or after an exception aborts it.
 #[pyclass(module = "cuarrow", frozen)]
-pub struct Sender(Closable<core::Sender>);
+pub struct Sender {
+    sender: Closable<core::Sender>,
+    /// The label of the request that this answers.
+    label: String,
+}
 
 impl Sender {
     fn end(&self, py: Python<'_>, reason: Option<&str>, timeout: Option<f64>) -> Raises<()> {
         let (timeout, start) = (waiting::timeout(timeout)?, Instant::now());
-        let mut sender = self.0.take(py, timeout)?;
+        let mut sender = self.sender.take(py, timeout)?;
         detached(py, || {
             sender.set_timeout(timeout.map(|timeout| timeout.saturating_sub(start.elapsed())));
             match reason {
@@ -147,7 +165,7 @@ impl Sender {
         timeout: Option<f64>,
     ) -> Raises<SendReport> {
         let batch = batch_of(batch)?.get();
-        let report = self.0.wait(py, waiting::timeout(timeout)?, |sender, turn| {
+        let report = self.sender.wait(py, waiting::timeout(timeout)?, |sender, turn| {
             sender.set_timeout(Some(turn));
             sender.send_with_metadata(&batch.0, metadata.unwrap_or_default())
         });
@@ -167,7 +185,7 @@ impl Sender {
     }
 
     fn _copy_flag(&self, py: Python<'_>) -> Raises<RawFd> {
-        self.0.with(py, |sender| copy_of_flag(sender.poll_fd()?))
+        self.sender.with(py, |sender| copy_of_flag(sender.poll_fd()?))
     }
 
     /// Ends the stream cleanly, and waits until every batch has gone out. The process may then exit.
@@ -180,6 +198,10 @@ impl Sender {
     #[pyo3(signature = (reason, *, timeout=None))]
     fn abort(&self, py: Python<'_>, reason: &str, timeout: Option<f64>) -> Raises<()> {
         self.end(py, Some(reason), timeout)
+    }
+
+    fn __repr__(&self) -> String {
+        self.sender.repr(format_args!("cuarrow.Sender to {:?}", self.label))
     }
 
     fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -201,11 +223,11 @@ impl Sender {
 
     fn __exit__(&self, kind: Any<'_, '_>, exception: Any<'_, '_>, _traceback: Any<'_, '_>) -> Raises<()> {
         if kind.is_none() {
-            return if self.0.is_open() { self.end(kind.py(), None, None) } else { Ok(()) };
+            return if self.sender.is_open() { self.end(kind.py(), None, None) } else { Ok(()) };
         }
         // It goes on in the background, and its failure must not hide the exception.
         _ = self.end(kind.py(), Some(&exception.repr()?.to_string()), Some(0.0));
-        self.0.close(kind.py());
+        self.sender.close(kind.py());
         Ok(())
     }
 }

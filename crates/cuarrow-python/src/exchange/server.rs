@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 
 use super::client::Ticket;
 use super::{Any, with_batches_to_put, with_table_to_put};
+use crate::arguments::user_ids;
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
@@ -54,15 +55,19 @@ impl Server {
     #[new]
     #[pyo3(signature = (path, *, allow_changes=false, max_readers=None, admit_users=Vec::new(), allow_changes_by=Vec::new(),
         share_memory_with=Vec::new(), spill=None, spill_timeout=Some(30.0), ctx=None, out=None))]
+    #[pyo3(
+        text_signature = "(path, *, allow_changes=False, max_readers=None, admit_users=(), allow_changes_by=(), \
+        share_memory_with=(), spill=None, spill_timeout=30.0, ctx=None, out=None)"
+    )]
     #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
         py: Python<'_>,
         path: PathBuf,
         allow_changes: bool,
         max_readers: Option<usize>,
-        admit_users: Vec<u32>,
-        allow_changes_by: Vec<u32>,
-        share_memory_with: Vec<u32>,
+        #[pyo3(from_py_with = user_ids)] admit_users: Vec<u32>,
+        #[pyo3(from_py_with = user_ids)] allow_changes_by: Vec<u32>,
+        #[pyo3(from_py_with = user_ids)] share_memory_with: Vec<u32>,
         spill: Option<&SpillStore>,
         spill_timeout: Option<f64>,
         ctx: Option<&ExecContext>,
@@ -134,6 +139,10 @@ impl Server {
     /// Removes the socket, and aborts the reads under way. What they have received stays readable.
     fn close(&self, py: Python<'_>) {
         self.server.close(py);
+    }
+
+    fn __repr__(&self) -> String {
+        self.server.repr(format_args!("cuarrow.Server at {:?}", self.path))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

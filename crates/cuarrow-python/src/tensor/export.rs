@@ -21,7 +21,7 @@ use crate::device::stream_at;
 use crate::error::{Raised, Raises, invalid, unsupported};
 use crate::interpreter::call_in;
 use crate::place::{context, output, place};
-use crate::waiting::{detached, settle};
+use crate::waiting::{detached, wait_for_stream};
 
 /// The arguments of `__dlpack__`.
 pub struct Asked {
@@ -120,8 +120,8 @@ pub fn array_capsule<'py>(py: Python<'py>, array: &Array, asked: Asked) -> PyRes
     let values = detached(py, || {
         let values = if copies { values.copy(&ctx, &output(&ctx, None)?)? } else { values };
         match &consumer {
-            Some(consumer) => values.ptr(consumer).and_then(|_| settle_on_host(consumer))?,
-            None if copies => settle(ctx.stream())?,
+            Some(consumer) => values.ptr(consumer).and_then(|_| wait_if_on_host(consumer))?,
+            None if copies => wait_for_stream(ctx.stream())?,
             None => {}
         }
         Ok(values)
@@ -150,7 +150,7 @@ fn moved_capsule<'py>(
     let device =
         py.detach(|| device_named(code)).map_err(|error| PyBufferError::new_err(error.to_string()))?;
     let bytes = detached(py, || {
-        values.ptr(ctx.stream()).and_then(|_| settle(ctx.stream()))?;
+        values.ptr(ctx.stream()).and_then(|_| wait_for_stream(ctx.stream()))?;
         Ok(download(&[values], ctx, None)?.swap_remove(0))
     })?;
     let (address, owner): (_, Box<dyn Send>) = if device.cuda_ordinal().is_none() {
@@ -161,7 +161,7 @@ fn moved_capsule<'py>(
         let copy = detached(py, || {
             let copy = Buffer::from_host(bytes.as_ref(), &ctx, &out)?;
             consumer.iter().try_for_each(|consumer| copy.ptr(consumer).map(drop))?;
-            settle(ctx.stream()).map(|()| copy)
+            wait_for_stream(ctx.stream()).map(|()| copy)
         })?;
         (copy.address(), Box::new((copy, consumer)))
     };
@@ -177,8 +177,8 @@ fn device_named((kind, ordinal): DeviceCode) -> Result<Device> {
 }
 
 /// Waits for `stream` if it is the host device's, whose consumers read from the CPU.
-pub fn settle_on_host(stream: &Stream) -> Result<()> {
-    stream.device().cuda_ordinal().map_or_else(|| settle(stream), |_| Ok(()))
+pub fn wait_if_on_host(stream: &Stream) -> Result<()> {
+    stream.device().cuda_ordinal().map_or_else(|| wait_for_stream(stream), |_| Ok(()))
 }
 
 pub fn check_on_card(device: Option<&Device>) -> PyResult<()> {

@@ -25,7 +25,7 @@ use crate::owner::Owner;
 use crate::place::output;
 use crate::resources::Resource;
 use crate::types::unnamed;
-use crate::waiting::{detached, settle};
+use crate::waiting::{detached, wait_for_stream};
 
 struct Foreign {
     address: usize,
@@ -82,7 +82,7 @@ impl Foreign {
         let moves_to_out = copy.is_some() && out.is_some();
         let copy = copy == Some(true) || !address.is_multiple_of(element.size);
         let upload = || {
-            settle(ctx.stream())?;
+            wait_for_stream(ctx.stream())?;
             // SAFETY: the caller's promise. It is CPU memory, and its owner is still held.
             let bytes = unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), size) };
             Buffer::from_host(bytes, ctx, if is_mask { ctx.temp() } else { &target })
@@ -111,7 +111,7 @@ impl Foreign {
         array.for_each_buffer(&mut |buffer| is_shared |= buffer.address() == address);
         // A tensor that has been copied is its owner's to write again, on a stream that does not follow ours.
         if is_read_in_place && !is_shared {
-            settle(ctx.stream())?;
+            wait_for_stream(ctx.stream())?;
         }
         Ok(Array::new(array, &field))
     }

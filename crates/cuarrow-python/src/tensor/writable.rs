@@ -11,14 +11,15 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::dlpack::{DeviceCode, Export, device_code};
-use super::export::{Asked, check_on_card, interface, legacy_stream, settle_on_host};
+use super::export::{Asked, check_on_card, interface, legacy_stream, wait_if_on_host};
 use super::shape::{Shape, field_for};
+use crate::arguments::wrong_type;
 use crate::array::Array;
 use crate::device::ExecContext;
-use crate::error::{Raises, invalid};
+use crate::error::{Raised, Raises, invalid};
 use crate::place::place;
 use crate::resources::Resource;
-use crate::types::field_from;
+use crate::types::{describe_type, field_from};
 use crate::waiting::detached;
 
 /// A column of zeros on `out`, to be filled as a tensor and then frozen. `shape` is its rows, or a tuple that starts with them.
@@ -33,12 +34,16 @@ pub struct WritableArray {
     is_frozen: AtomicBool,
 }
 
-#[derive(FromPyObject)]
-enum Sizes {
-    #[pyo3(annotation = "int")]
-    Rows(usize),
-    #[pyo3(annotation = "tuple[int, ...]")]
-    All(Vec<usize>),
+/// A `shape` argument: a number of rows, or a sequence that starts with one.
+fn sizes(shape: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+    let sizes: Vec<i64> =
+        (shape.extract().map(|rows| vec![rows]).or_else(|_| shape.extract())).map_err(|_| {
+            wrong_type("a shape is a number of rows, or a tuple of numbers that fit in 64 bits", shape)
+        })?;
+    let size = |size| {
+        usize::try_from(size).map_err(|_| Raised::from(invalid(format!("a shape cannot have {size}"))).into())
+    };
+    sizes.into_iter().map(size).collect()
 }
 
 impl WritableArray {
@@ -56,16 +61,11 @@ impl WritableArray {
     #[pyo3(signature = (r#type, shape, *, ctx=None, out=None))]
     fn new(
         r#type: &Bound<'_, PyAny>,
-        shape: Sizes,
+        #[pyo3(from_py_with = sizes)] shape: Vec<usize>,
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<Self> {
-        let (rows, row) = match &shape {
-            Sizes::Rows(rows) => (rows, &[][..]),
-            Sizes::All(sizes) => {
-                sizes.split_first().ok_or_else(|| invalid("a column needs a number of rows"))?
-            }
-        };
+        let (rows, row) = shape.split_first().ok_or_else(|| invalid("a column needs a number of rows"))?;
         let field = field_for(&field_from(r#type)?, row)?;
         let shape = Shape::of(&field, *rows)?;
         let array = detached(r#type.py(), || {
@@ -100,7 +100,7 @@ impl WritableArray {
         let address = self.address().ok_or_else(|| PyBufferError::new_err(FROZEN))?;
         let consumer = asked.consumer(py, values.stream())?;
         detached(py, || match &consumer {
-            Some(consumer) => values.use_on(consumer).and_then(|()| settle_on_host(consumer)),
+            Some(consumer) => values.use_on(consumer).and_then(|()| wait_if_on_host(consumer)),
             // Nothing waits, but `freeze` must still follow what is written on a default stream.
             None => values.keep_for(&legacy_stream(device)?),
         })?;
@@ -119,6 +119,12 @@ impl WritableArray {
         let address = self.address().ok_or_else(|| PyAttributeError::new_err(FROZEN))?;
         detached(py, || values.use_on(&legacy_stream(stream.device())?))?;
         interface(py, (address, false), &self.shape, stream)
+    }
+
+    fn __repr__(&self) -> String {
+        let (data_type, device) = (describe_type(&self.field), self.array.values().stream().device());
+        let state = if self.address().is_none() { ", frozen" } else { "" };
+        format!("<cuarrow.WritableArray of {} rows of {data_type} on {device}{state}>", self.__len__())
     }
 
     fn __len__(&self) -> usize {
