@@ -21,14 +21,14 @@ _rmm_resources: list[object] = []
 
 
 def use_for_torch(resource: Resource) -> None:
-    """Makes PyTorch take its memory from `resource`, on that resource's card. If the resource is over a pool,
+    """Makes PyTorch take its memory from `resource`, on that resource's GPU. If the resource is over a pool,
     a column that is made of a tensor with `copy=False` is sent with no copy.
 
     PyTorch keeps its caching allocator, so CUDA graphs, memory statistics and `torch.OutOfMemoryError` work
     as usual. The resource counts the whole cache, and `torch.cuda.empty_cache()` gives the unused part back.
     Tensors that already exist stay where they are.
 
-    Only a pool's own card can reach its memory, and `torch.multiprocessing` cannot share it. For either, use
+    Only a pool's own GPU can reach its memory, and `torch.multiprocessing` cannot share it. For either, use
     `Direct`. PyTorch's allocator cannot run Python code, so a `Callback` fails there, and a `Retry` does not
     call its hook.
     """
@@ -51,7 +51,7 @@ def use_for_torch(resource: Resource) -> None:
 
 @functools.cache
 def _watch_torch_running_out() -> None:
-    """PyTorch's error describes the card, which may be nearly empty. So the resource's reason is logged."""
+    """PyTorch's error describes the GPU, which may be nearly empty. So the resource's reason is logged."""
 
     def log(*_figures: int) -> None:
         if refusal := _native.take_torch_refusal():
@@ -61,7 +61,7 @@ def _watch_torch_running_out() -> None:
 
 
 def use_for_cupy(resource: Resource) -> None:
-    """Makes CuPy allocate each array from `resource`, on that resource's card. Other cards keep CuPy's pool.
+    """Makes CuPy allocate each array from `resource`, on that resource's GPU. Other GPUs keep CuPy's pool.
 
     Running out raises CuPy's `OutOfMemoryError`. A graph could not own what CuPy allocates while it is being
     captured, so that raises an error: make the arrays first, and pass them as `out=`.
@@ -98,7 +98,7 @@ def _allocate_for_cupy(size: int) -> Any:
 
 
 def use_for_rmm(resource: Resource) -> None:
-    """Makes RMM, and so cuDF, allocate from `resource`, on that resource's card. If the resource is over a
+    """Makes RMM, and so cuDF, allocate from `resource`, on that resource's GPU. If the resource is over a
     pool, a batch that is made of cuDF's results is sent with no copy.
 
     Running out raises `MemoryError`. Allocating on a stream that is being captured into a graph is an error.

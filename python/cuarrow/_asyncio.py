@@ -24,14 +24,14 @@ async def _when_ready(end: Receiver | Sender, attempt: Callable[[], _R], timeout
             if deadline is not None and loop.time() >= deadline:
                 raise
         # Each waiter has its own copy of the descriptor, since a loop has one callback for each.
-        flag, woken = end._copy_flag(), asyncio.Event()
+        descriptor, woken = end._duplicate_poll_fd(), asyncio.Event()
         timer = None if deadline is None else loop.call_at(deadline, woken.set)
         try:
-            loop.add_reader(flag, woken.set)
+            loop.add_reader(descriptor, woken.set)
             await woken.wait()
         finally:
-            loop.remove_reader(flag)
-            os.close(flag)
+            loop.remove_reader(descriptor)
+            os.close(descriptor)
             if timer:
                 timer.cancel()
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from . import _native
-from ._convert import card_of, from_tensor, is_tensor
-from ._errors import Error, error, holding_no_memory
+from ._convert import from_tensor, gpu_of, is_tensor
+from ._errors import Error, error, releases_memory_on_error
 from ._native import Array, Buffer, Device, ExecContext, Resource, WritableArray
 
 
-@holding_no_memory
+@releases_memory_on_error
 def to_buffers(
     objects: Sequence[Any], children: Sequence[Array], ctx: ExecContext | None, out: Resource | None
 ) -> tuple[list[tuple[Buffer | None, int]], Device]:
@@ -41,8 +41,8 @@ def _device(obj: Any) -> Device | None:
     if isinstance(obj, Array | Buffer):
         return obj.device
     if isinstance(obj, WritableArray):
-        return card_of(obj) or Device.host()
-    return card_of(obj) if hasattr(obj, "__dlpack_device__") else None
+        return gpu_of(obj) or Device.host()
+    return gpu_of(obj) if hasattr(obj, "__dlpack_device__") else None
 
 
 def _to_buffer(obj: Any, ctx: ExecContext, out: Resource | None) -> tuple[Buffer | None, int]:

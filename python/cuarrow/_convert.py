@@ -6,14 +6,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from . import _native
-from ._errors import error, holding_no_memory
+from ._errors import error, releases_memory_on_error
 from ._libraries import check_not_capturing, without_cudf_offsets
 from ._native import Array, Device, ExecContext, HostArray, HostBatch, Receiver, RecordBatch, Resource
 
-_DLPACK_CARDS = (2, 13)
+_DLPACK_GPU_TYPES = (2, 13)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def array(
     obj: Any, *, copy: bool = True, ctx: ExecContext | None = None, out: Resource | None = None
 ) -> Array:
@@ -28,8 +28,8 @@ def array(
     """
     if isinstance(obj, Array):
         return obj if out is None else obj.ensure_on(ctx=ctx, out=out)
-    if isinstance(obj, Receiver):
-        return obj._convert(lambda parts: array(_join(obj, parts, ctx, out), ctx=ctx, out=out), True)
+    if isinstance(obj, RecordBatch | Receiver):
+        return record_batch(obj, ctx=ctx, out=out)._to_struct()
     for name in ("__arrow_c_device_array__", "__arrow_c_array__"):
         if hasattr(obj, name):
             schema, values = getattr(without_cudf_offsets(obj), name)()
@@ -46,7 +46,7 @@ def array(
     )
 
 
-@holding_no_memory
+@releases_memory_on_error
 def record_batch(
     obj: Any, *, copy: bool = True, ctx: ExecContext | None = None, out: Resource | None = None
 ) -> RecordBatch:
@@ -57,11 +57,13 @@ def record_batch(
     if isinstance(obj, RecordBatch):
         return obj if out is None else obj.ensure_on(ctx=ctx, out=out)
     if isinstance(obj, Receiver):
-        return obj._convert(lambda parts: _join(obj, parts, ctx, out), True)
+        return obj._consume(lambda parts: _concatenate_received(obj, parts, ctx, out), True)
     if isinstance(obj, Mapping):
         if ctx is None and out is None:
             devices = (column.device for column in obj.values() if isinstance(column, Array))
             ctx = next((ExecContext.for_thread(device) for device in devices if device), None)
+        if not all(isinstance(name, str) for name in obj):
+            raise TypeError("the names of a batch's columns must be strings")
         columns = [(name, array(obj[name], copy=copy, ctx=ctx, out=out)) for name in obj]
         return RecordBatch._from_columns(columns)
     return RecordBatch._from_struct(array(obj, ctx=ctx, out=out), ctx)
@@ -70,13 +72,13 @@ def record_batch(
 def record_batches(
     obj: Any, *, ctx: ExecContext | None = None, out: Resource | None = None
 ) -> Iterator[RecordBatch]:
-    """As `record_batch`, one at a time, for a table, a reader or anything else that is an Arrow stream.
+    """Returns an iterator that makes one batch at a time of a table, a reader or any other Arrow stream.
 
     After a timeout, Ctrl-C or a lack of memory, the iterator goes on from the batch that it failed to give.
     """
     if isinstance(obj, Receiver):
         return _Batches(
-            lambda: obj._convert(lambda one: record_batch(one[0], ctx=ctx, out=out) if one else None, False),
+            lambda: obj._consume(lambda one: record_batch(one[0], ctx=ctx, out=out) if one else None, False),
             lambda: obj.schema,
         )
     if (stream := _stream(obj)) is None:
@@ -103,7 +105,7 @@ class _Batches(Iterator[RecordBatch]):
     def __repr__(self) -> str:
         return "<iterator of cuarrow.RecordBatch>"
 
-    @holding_no_memory
+    @releases_memory_on_error
     def __next__(self) -> RecordBatch:
         if (batch := self._read()) is None:
             raise StopIteration
@@ -177,20 +179,20 @@ def _stream(obj: Any) -> _native.ArrayStream | None:
 def _concatenate(chunks: list[Array], ctx: ExecContext | None, out: Resource | None) -> Array:
     if len(chunks) == 1:
         return chunks[0]
-    ctx = _native.context_for(chunks[0].device, ctx, out)
-    return _native.concat(chunks, ctx, out).ensure_on(ctx=ctx, out=out)
+    return _native.concat_chunks(chunks, _native.context_for(chunks[0].device, ctx, out), out)
 
 
-def _join(
+def _concatenate_received(
     receiver: Receiver, parts: list[RecordBatch], ctx: ExecContext | None, out: Resource | None
 ) -> RecordBatch:
     if len(parts) == 1:
         return record_batch(parts[0], ctx=ctx, out=out)
     ctx = _native.context_for(receiver.device, ctx, out)
-    if not parts:
-        [empty] = _native.ArrayStream(receiver.__arrow_c_device_stream__()).read_all(False, ctx, out)
-        return RecordBatch._from_struct(empty, ctx)
-    return _native.concat(parts, ctx, out).ensure_on(ctx=ctx, out=out)
+    if parts:
+        whole = _native.concat_chunks([part._to_struct() for part in parts], ctx, out)
+    else:
+        [whole] = _native.ArrayStream(receiver.__arrow_c_device_stream__()).read_all(False, ctx, out)
+    return RecordBatch._from_struct(whole, ctx)
 
 
 def is_tensor(obj: Any) -> bool:
@@ -209,23 +211,23 @@ def from_tensor(obj: Any, copy: bool | None, ctx: ExecContext | None, out: Resou
     return _native.import_interface(interface, obj, copy, _native.context_for(None, ctx, out), out)
 
 
-def card_of(obj: Any) -> Device | None:
+def gpu_of(obj: Any) -> Device | None:
     """The GPU that an object with DLPack is on."""
     kind, ordinal = obj.__dlpack_device__()
-    return Device.cuda(ordinal) if kind in _DLPACK_CARDS else None
+    return Device.cuda(ordinal) if kind in _DLPACK_GPU_TYPES else None
 
 
 def _from_dlpack(obj: Any, copy: bool | None, ctx: ExecContext | None, out: Resource | None) -> Array:
-    card = card_of(obj)
-    ctx = _native.context_for(card, ctx, out)
-    if card:
+    gpu = gpu_of(obj)
+    ctx = _native.context_for(gpu, ctx, out)
+    if gpu:
         # The producer is about to make the context's stream wait for its own, which a capture forbids.
         check_not_capturing(obj)
         ctx.stream._check_not_capturing()
     # PyTorch negates some views lazily, and its DLPack leaves that out.
     if hasattr(obj, "resolve_neg"):
         obj = obj.resolve_neg()
-    stream = ctx.stream.raw if card == ctx.device else None
+    stream = ctx.stream.raw if gpu == ctx.device else None
     try:
         capsule = obj.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from . import _native
-from ._errors import Error, holding_no_memory
+from ._errors import Error, releases_memory_on_error
 from ._native import Array, DataType, HostArray, HostBatch, RecordBatch, Schema
 
 _ROWS = 10
@@ -38,13 +38,18 @@ class _Column(NamedTuple):
         return self.type.startswith(_NUMBERS)
 
 
+def escape(text: str) -> str:
+    """The text with every unprintable character escaped as Python writes it."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def shorten(text: str, width: int) -> str:
-    """The text with every unprintable character escaped as Python writes it, and cut to `width` characters."""
-    escaped = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[: width + 1])
+    """The text escaped, and cut to `width` characters."""
+    escaped = escape(text[: width + 1])
     return escaped if len(escaped) <= width else escaped[: width - 3] + "..."
 
 
-@holding_no_memory
+@releases_memory_on_error
 def array_text(array: Array | HostArray) -> str:
     column = _read("", array, _VALUE_WIDTH, quotes=True)
     items = column.values + ["..."] * (len(array) > _ROWS)
@@ -54,13 +59,13 @@ def array_text(array: Array | HostArray) -> str:
     return "\n".join([_title(array), values, *_problems([column])])
 
 
-@holding_no_memory
+@releases_memory_on_error
 def array_html(array: Array | HostArray) -> str:
     column = _read("", array, _VALUE_WIDTH)
     return _html(_title(array), [column], [[column.type]], [*_more_rows(array), *_problems([column])])
 
 
-@holding_no_memory
+@releases_memory_on_error
 def batch_text(batch: RecordBatch | HostBatch) -> str:
     columns: list[_Column] = []
     padded: list[list[str]] = []
@@ -76,7 +81,7 @@ def batch_text(batch: RecordBatch | HostBatch) -> str:
     return "\n".join([_title(batch), *table, *_notes(batch, columns)])
 
 
-@holding_no_memory
+@releases_memory_on_error
 def batch_html(batch: RecordBatch | HostBatch) -> str:
     columns = list(_read_columns(batch, _HTML_COLUMNS))
     headings = [[column.name for column in columns], [column.type for column in columns]]

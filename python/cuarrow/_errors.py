@@ -1,4 +1,4 @@
-"""A class for each kind of error that has a likeness among Python's own."""
+"""cuarrow's exceptions. Each is also the built-in exception that is nearest to its kind."""
 
 import errno
 import functools
@@ -11,13 +11,15 @@ _R = TypeVar("_R")
 
 
 class Error(Exception):
-    """Any error of cuarrow's. It is also a `MemoryError`, `TimeoutError`, `ValueError` and so on, as fits."""
+    """The base class of cuarrow's errors. Most are also a `MemoryError`, `TimeoutError`, `ValueError` or the like.
+
+    `kind` names what went wrong, such as "OutOfMemory", "Forked" or "Rejected". If a resource ran out of memory,
+    `requested_bytes` is the size of the request.
+    """
 
     __module__ = "cuarrow"
 
-    #: What went wrong, as Rust's `ErrorKind` names it: "OutOfMemory", "Forked", "Rejected" and so on.
     kind: str = "Unknown"
-    #: The size of the request, if a resource ran out of memory.
     requested_bytes: int | None = None
 
 
@@ -108,7 +110,7 @@ class LostBatch:
         return f"<cuarrow batch that was lost: {self._message}>"
 
 
-def holding_no_memory(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def releases_memory_on_error(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Clears a failed call's variables, which its traceback would keep along with their device memory."""
 
     @functools.wraps(function)

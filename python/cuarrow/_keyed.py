@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeGuard, cast
 
 from . import _native
-from ._errors import LostBatch, error, holding_no_memory
+from ._errors import LostBatch, error, releases_memory_on_error
 from ._native import Aggregate, Array, Device, ExecContext, Expr, RecordBatch, Resource
 from ._operands import context, for_each_key, operand
 
@@ -36,7 +36,7 @@ def _batch_context(batch: RecordBatch, ctx: ExecContext | None, out: Resource | 
     return context(batch, ctx, out)
 
 
-def _named(aggregates: Mapping[str, Aggregate]) -> list[tuple[str, Aggregate]]:
+def _named_aggregates(aggregates: Mapping[str, Aggregate]) -> list[tuple[str, Aggregate]]:
     example = '{"total": col("x").sum()}'
     if not isinstance(aggregates, Mapping) or not all(isinstance(name, str) for name in aggregates):
         raise TypeError(f"aggregates must be a dict that gives each a name, as in {example}")
@@ -66,7 +66,7 @@ def _join_options(how: How, left_on: Names | None, suffix: str) -> tuple[str, li
     return how, None if left_on is None else _names("left_on", left_on), suffix
 
 
-@holding_no_memory
+@releases_memory_on_error
 def aggregate(
     source: RecordBatch | Iterable[RecordBatch],
     aggregates: Mapping[str, Aggregate],
@@ -76,7 +76,7 @@ def aggregate(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
-    """One row for each distinct value of the columns `by`, in no fixed order: the keys, and then the aggregates.
+    """Returns one row for each distinct value of the columns `by`, in no fixed order: the keys, and then the aggregates.
 
     With no keys, there is one row. A null is a key of its own. Only the rows at which `where` is true count.
 
@@ -84,7 +84,7 @@ def aggregate(
     at a time, and only the groups are kept. If the call fails, the batches that it had taken are lost. For a batch,
     `where` may also be an array of the same length.
     """
-    named, keys = _named(aggregates), _names("by", () if by is None else by)
+    named, keys = _named_aggregates(aggregates), _names("by", () if by is None else by)
     if not _is_many(source):
         batch = cast(RecordBatch, source)
         ctx = _batch_context(batch, ctx, out)
@@ -105,7 +105,7 @@ def aggregate(
     return aggregator.finish(ctx, out)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def join(
     left: RecordBatch,
     right: RecordBatch,
@@ -118,7 +118,7 @@ def join(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
-    """The rows of two batches whose keys are equal, in no fixed order. A null key matches nothing.
+    """Pairs the rows of two batches whose keys are equal, in no fixed order. A null key matches nothing.
 
     `on` names the keys, or `left_on` and `right_on` do. A `left`, `right` or `full` join also keeps the rows of those
     sides that have no match. `semi` gives the left rows that have a match, and `anti` those that have none.
@@ -143,7 +143,7 @@ class JoinTable:
     It keeps the batch, and on a GPU its table lies on `out`. Many threads can join with it at once.
     """
 
-    @holding_no_memory
+    @releases_memory_on_error
     def __init__(
         self, right: RecordBatch, on: Names, *, ctx: ExecContext | None = None, out: Resource | None = None
     ) -> None:
@@ -152,7 +152,7 @@ class JoinTable:
     def __repr__(self) -> str:
         return repr(self._table)
 
-    @holding_no_memory
+    @releases_memory_on_error
     def join(
         self,
         left: RecordBatch,
@@ -163,7 +163,7 @@ class JoinTable:
         ctx: ExecContext | None = None,
         out: Resource | None = None,
     ) -> RecordBatch:
-        """What `compute.join` gives for `left` and this table's batch.
+        """Returns what `compute.join` gives for `left` and this table's batch.
 
         `left_on` names the left's keys, if they are not named as the table's are.
         """
@@ -171,7 +171,7 @@ class JoinTable:
         return self._table.join(left, options, _batch_context(left, ctx, out), out)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def sort(
     batch: RecordBatch,
     by: Names,
@@ -181,14 +181,17 @@ def sort(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
-    """The batch in order of the columns `by`. The sort is stable. Options are for all keys, or each."""
+    """Returns the batch in order of the columns `by`. The sort is stable.
+
+    `descending` and `nulls_first` each take one bool for all keys, or a list with one for each key.
+    """
     names = _names("by", by)
-    downwards = for_each_key("descending", descending, len(names))
-    keys = list(zip(names, downwards, for_each_key("nulls_first", nulls_first, len(names)), strict=True))
+    directions = for_each_key("descending", descending, len(names))
+    keys = list(zip(names, directions, for_each_key("nulls_first", nulls_first, len(names)), strict=True))
     return _native.sort(batch, keys, _batch_context(batch, ctx, out), out)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def top_k(
     batch: RecordBatch,
     k: int,
@@ -198,7 +201,7 @@ def top_k(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
-    """The first `k` rows in order of the columns `by`, the greatest first, without sorting the others.
+    """Returns the first `k` rows in order of the columns `by`, the greatest first, without sorting the others.
 
     In both directions, NaN comes after the numbers, and then the nulls. Equal rows keep their order.
     """
@@ -211,7 +214,7 @@ def top_k(
     return _native.top_k(batch, min(k, sys.maxsize), keys, _batch_context(batch, ctx, out), out)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def distinct(
     batch: RecordBatch,
     on: Names | None = None,
@@ -219,16 +222,16 @@ def distinct(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
-    """The first row of each distinct value of the columns `on`, or of all columns, in the batch's order."""
+    """Returns the first row of each distinct value of the columns `on`, or of all columns, in the batch's order."""
     names = [] if on is None else _names("on", on)
     if on is not None and not names:
         raise error("InvalidArgument", "there must be at least one key")
     return _native.distinct(batch, names, _batch_context(batch, ctx, out), out)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def encode(data: Array, *, ctx: ExecContext | None = None, out: Resource | None = None) -> Array:
-    """The array as a dictionary with `int32` keys, and its values in the order in which they first appear."""
+    """Returns the array as a dictionary with `int32` keys, and its values in the order in which they first appear."""
     if isinstance(data, RecordBatch):
         raise TypeError("encode takes one column, not a batch")
     return _native.encode(data, context(data, ctx, out), out)

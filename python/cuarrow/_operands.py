@@ -24,7 +24,8 @@ def context(data: Array | RecordBatch, ctx: ExecContext | None, out: Resource | 
     return ctx or _native.context_for(data.device, None, out)
 
 
-def temporary(obj: Any, ctx: ExecContext) -> Array:
+def as_array(obj: Any, ctx: ExecContext) -> Array:
+    """An array as it is. Another library's column is uploaded to `ctx.temp`."""
     return obj if isinstance(obj, Array) else array(obj, ctx=ctx, out=ctx.temp)
 
 
@@ -35,9 +36,10 @@ def is_column(obj: Any) -> bool:
 
 
 def operand(value: Any, ctx: ExecContext) -> Array | Expr:
+    """An expression as it is, a column as an array, and a single value as a literal."""
     if isinstance(value, Expr):
         return value
-    return temporary(value, ctx) if is_column(value) else lit(value)
+    return as_array(value, ctx) if is_column(value) else lit(value)
 
 
 def for_each_key(name: str, option: bool | Sequence[bool], keys: int) -> Sequence[bool]:

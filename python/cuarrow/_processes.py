@@ -17,7 +17,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from . import _carriers, _native
-from ._errors import Error, LostBatch, error, holding_no_memory
+from ._errors import Error, LostBatch, error, releases_memory_on_error
 from ._native import Array, RecordBatch
 
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -48,7 +48,7 @@ def _add_finalizer() -> None:
     util.Finalize(None, _wait_at_exit, exitpriority=_EXIT_PRIORITY)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def _reduce(data: RecordBatch | Array) -> _Reduced:
     pickling = sys._getframe(2)
     try:

@@ -13,7 +13,7 @@ import pytest
 from . import _native
 
 # Memory that a stream or a peer had comes back a moment after it is dropped.
-_PATIENCE = 2.0
+_WAIT_FOR_FREES = 2.0
 _PEAK = "cuarrow_peak_bytes"
 
 
@@ -52,7 +52,7 @@ class _Meter:
         if self.passed is not item:
             return
         getattr(item, "funcargs", {}).clear()
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _WAIT_FOR_FREES
         while _native.read_meter().current_count and time.monotonic() < deadline:
             gc.collect()
             time.sleep(0.005)

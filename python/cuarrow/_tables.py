@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _native
 from ._convert import record_batch, record_batches
-from ._errors import error, holding_no_memory
+from ._errors import error, releases_memory_on_error
 from ._native import ExecContext, Receiver, RecordBatch, Resource
 
 
@@ -18,7 +18,7 @@ class _BatchesWithSchema(list[RecordBatch]):
     schema: Any
 
 
-class _Uploading:
+class _LazyBatches:
     """Batches that are read and uploaded as they are asked for, with their source's schema if it has one."""
 
     def __init__(self, batches: Iterator[Any], source: Any = None) -> None:
@@ -28,17 +28,17 @@ class _Uploading:
     def schema(self) -> Any:
         return self._source.schema
 
-    @holding_no_memory
+    @releases_memory_on_error
     def next_batch(self) -> tuple[Any, ...] | None:
         """The item comes in a tuple, so that one that is wrongly None cannot pass for the end."""
         return tuple(itertools.islice(self.batches, 1)) or None
 
 
-@holding_no_memory
-def uploaded(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Resource | None) -> Any:
+@releases_memory_on_error
+def upload_all(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Resource | None) -> Any:
     """For the native module: a batch, a receiver or a list of batches. A table on the host gets `batch_rows` in each."""
-    data = uploading(obj, batch_rows, ctx, out)
-    if not isinstance(data, _Uploading):
+    data = upload_lazily(obj, batch_rows, ctx, out)
+    if not isinstance(data, _LazyBatches):
         return data
     batches = _BatchesWithSchema(data.batches)
     if hasattr(data, "schema"):
@@ -46,18 +46,18 @@ def uploaded(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Res
     return batches
 
 
-@holding_no_memory
-def uploading(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Resource | None) -> Any:
-    """As `uploaded`, with an `_Uploading` in place of the list."""
+@releases_memory_on_error
+def upload_lazily(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Resource | None) -> Any:
+    """As `upload_all`, with an `_LazyBatches` in place of the list."""
     if isinstance(obj, RecordBatch | Receiver):
         return obj
     if isinstance(obj, str | os.PathLike):
         raise TypeError("a path is not a table: read the file with cuarrow.io.scan or cuarrow.io.read")
     if hasattr(obj, "__arrow_c_device_stream__"):
-        return _Uploading(record_batches(obj, ctx=ctx, out=out))
+        return _LazyBatches(record_batches(obj, ctx=ctx, out=out))
     if hasattr(obj, "__arrow_c_stream__"):
         parts = _native.ArrayStream(obj.__arrow_c_stream__()).split(batch_rows, ctx, out)
-        return _Uploading(RecordBatch._from_struct(part, ctx) for part in parts)
+        return _LazyBatches(RecordBatch._from_struct(part, ctx) for part in parts)
     if isinstance(obj, Mapping) or _is_one_batch(obj):
         return record_batch(obj, ctx=ctx, out=out)
     if not isinstance(obj, Iterable):
@@ -67,10 +67,10 @@ def uploading(obj: Any, batch_rows: int | None, ctx: ExecContext | None, out: Re
     items, pyarrow = itertools.chain(first, items), sys.modules.get("pyarrow")
     if first and pyarrow and isinstance(first[0], pyarrow.RecordBatch | pyarrow.Table):
         schema = first[0].schema
-        return uploading(
+        return upload_lazily(
             pyarrow.RecordBatchReader.from_batches(schema, _chunks(items, schema)), batch_rows, ctx, out
         )
-    return _Uploading((_on_device(item, ctx, out) for item in items), obj)
+    return _LazyBatches((_on_device(item, ctx, out) for item in items), obj)
 
 
 def _on_device(item: Any, ctx: ExecContext | None, out: Resource | None) -> Any:

@@ -20,21 +20,24 @@ def export(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> Export:
-    """Copies batches, as an Arrow IPC stream, into one allocation from `out`: a `Direct`, or over one."""
+    """Copies batches, as an Arrow IPC stream, into one allocation from `out`, and returns its handle.
+
+    `out` must be a `Direct`, or an adaptor over one.
+    """
     return _native.export_handle(batches, schema, False, ctx, out)
 
 
 def export_batch(
     batch: RecordBatch, *, ctx: ExecContext | None = None, out: Resource | None = None
 ) -> Export:
-    """As `export`, for one batch with no schema, as `pyarrow.cuda.read_record_batch` expects."""
+    """Does the same as `export`, for one batch with no schema, as `pyarrow.cuda.read_record_batch` expects."""
     return _native.export_handle(batch, None, True, ctx, out)
 
 
 def open(
     handle: bytes, *, schema: Any = None, ctx: ExecContext | None = None, out: Resource | None = None
 ) -> list[RecordBatch]:
-    """The batches behind a handle, with no copy. `schema` is for bytes that have none.
+    """Returns the batches behind a handle, with no copy. `schema` is for bytes that have none.
 
     The exporter must keep the bytes, unchanged, until these batches have gone. Nothing can check that.
     """

@@ -11,7 +11,7 @@ from io import TextIOBase
 from typing import IO, Any
 
 from . import _native
-from ._errors import error, holding_no_memory
+from ._errors import error, releases_memory_on_error
 from ._native import ExecContext, Expr, RecordBatch, Resource, Scan
 
 __all__ = ["Scan", "read", "scan", "write"]
@@ -20,7 +20,7 @@ _Path = str | os.PathLike[str]
 _Source = _Path | Iterable[_Path] | IO[bytes]
 
 
-@holding_no_memory
+@releases_memory_on_error
 def read(
     source: _Source,
     *,
@@ -31,15 +31,15 @@ def read(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
-    """The whole source as one batch: all its columns or those named, in the rows where `filter` is true.
+    """Reads the whole source as one batch: all its columns or those named, in the rows where `filter` is true.
 
     `shard=(index, count)` reads one of `count` even shares of the rows. A column that outgrows its type gets a
     wider one, such as `large_string` for over 2 GiB of `string`. A long load shows its progress on a terminal.
     """
-    return _native.read_file(_reading(source, columns, filter, None, shard, progress), ctx, out)
+    return _native.read_file(_read_arguments(source, columns, filter, None, shard, progress), ctx, out)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def scan(
     source: _Source,
     *,
@@ -51,15 +51,16 @@ def scan(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> Scan:
-    """As `read`, but an iterator of batches, which has a `schema` and a `device`. It reads ahead, in bounded memory.
+    """Returns an iterator of the source's batches, with the options of `read`.
 
+    The iterator has a `schema` and a `device`. It reads ahead, in bounded memory.
     A batch has at most `batch_rows` rows. By default, Parquet gives batches of about 16 MiB, and Arrow gives
     those in the file.
     """
-    return _native.scan_file(_reading(source, columns, filter, batch_rows, shard, progress), ctx, out)
+    return _native.scan_file(_read_arguments(source, columns, filter, batch_rows, shard, progress), ctx, out)
 
 
-@holding_no_memory
+@releases_memory_on_error
 def write(
     path: _Path | IO[bytes],
     batches: RecordBatch | Iterable[RecordBatch],
@@ -84,7 +85,7 @@ def write(
             raise error("InvalidArgument", "a file object needs format=, which is parquet, arrow or arrows")
     if hasattr(batches, "__arrow_c_stream__") or isinstance(batches, Mapping):
         raise TypeError(f"{type(batches).__name__} is not on a device: use cuarrow.record_batch")
-    rest = map(_checked, [batches] if isinstance(batches, RecordBatch) else batches)
+    rest = map(_as_batch, [batches] if isinstance(batches, RecordBatch) else batches)
     first = list(itertools.islice(rest, 1))
     if schema is None:
         schema = getattr(batches, "schema", first[0].schema if first else None)
@@ -96,13 +97,13 @@ def write(
     )
 
 
-def _checked(batch: Any) -> RecordBatch:
+def _as_batch(batch: Any) -> RecordBatch:
     if not isinstance(batch, RecordBatch):
         raise TypeError(f"{type(batch).__name__} is not a cuarrow.RecordBatch: use cuarrow.record_batch")
     return batch
 
 
-def _reading(
+def _read_arguments(
     source: Any,
     columns: Sequence[str] | None,
     filter: Expr | None,
@@ -124,11 +125,11 @@ def _reading(
         raise error("InvalidArgument", "batch_rows and shard cannot be negative")
     origin: Any
     if isinstance(source, str | os.PathLike):
-        origin = source
+        origin = os.fsdecode(source)
     elif hasattr(source, "read"):
         origin = (source, ascii(source.name) if hasattr(source, "name") else "the file object")
     elif isinstance(source, Iterable) and not isinstance(source, bytes | bytearray | memoryview):
-        origin = [os.fspath(path) for path in source]
+        origin = [os.fsdecode(path) for path in source]
     else:
         raise TypeError(f"{type(source).__name__} is not a path, a list of paths or a file object")
     return origin, names, filter, batch_rows, shard and tuple(shard), bool(progress)

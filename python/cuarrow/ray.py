@@ -33,7 +33,7 @@ from ray.experimental import (
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 from . import _native
-from ._errors import error, holding_no_memory
+from ._errors import error, releases_memory_on_error
 from ._native import Device, ExecContext, RecordBatch, Resource, Server, Ticket
 
 __all__ = ["receive_on", "register"]
@@ -71,7 +71,7 @@ def register() -> None:
 
 
 def receive_on(*, ctx: ExecContext | None = None, out: Resource | None = None) -> None:
-    """Says where this process puts batches that have to be copied to it, and so which is its device."""
+    """Sets where this process puts the batches that must be copied to it, which also chooses its device."""
     global _place
     _place = (ctx, out)
 
@@ -132,7 +132,7 @@ def _run(outcome: Future[list[RecordBatch]], receive: _Receive, deadline: float)
     # The outcome is cancelled if the caller has stopped waiting.
     with contextlib.suppress(InvalidStateError):
         try:
-            outcome.set_result(holding_no_memory(receive)(deadline))
+            outcome.set_result(releases_memory_on_error(receive)(deadline))
         except Exception as failure:  # noqa: BLE001
             outcome.set_exception(failure)
 

@@ -10,8 +10,6 @@ from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
-import pyarrow as pa
-
 from cuarrow import RecordBatch, col, compute, io
 
 PRICE, DISCOUNT = col("l_extendedprice"), col("l_discount")
@@ -108,7 +106,7 @@ QUERIES = {1: query_1, 3: query_3, 5: query_5, 6: query_6}
 
 def main(folder: Path) -> None:
     for number, query in QUERIES.items():
-        answer = pa.record_batch(query(folder).to_host())
+        answer = query(folder).to_pyarrow()
         print(f"query {number}")
         print(*answer.column_names, sep="\t")
         for row in answer.to_pylist():

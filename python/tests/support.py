@@ -16,7 +16,7 @@ FLIGHTS = Path(os.environ.get("CUARROW_FLIGHTS", ROOT / "testdata/flights-januar
 PARQUET_FILES = Path(os.environ.get("PARQUET_TEST_DATA", "/nonexistent"))
 needs_parquet_files = pytest.mark.skipif(not PARQUET_FILES.exists(), reason="needs PARQUET_TEST_DATA")
 SAMPLE = pa.record_batch({"n": [1, None, 3], "s": ["a", "bc", None]})
-# Some 50 ms of a card's clock.
+# Some 50 ms of a GPU's clock.
 STALL = 100_000_000
 # numba-cuda 0.30 uses this name, which NumPy 2.5 has dropped.
 MEND_NUMBA = "import numpy; vars(numpy).setdefault('row_stack', numpy.vstack)"

@@ -259,8 +259,8 @@ def test_other_objects_say_what_they_are_open_or_closed(out, path, tmp_path):
     scan = cuarrow.io.scan(FLIGHTS, columns=["dest"], out=out)
     server, listener = cuarrow.Server(tmp_path / "a\x1b", out=out), cuarrow.listen(path)
     expected = {
-        receiver: f"cuarrow.Receiver of [n, s], mapped on {out.device}",
-        scan: f"cuarrow.io.Scan of [dest] on {out.device}",
+        receiver: f'cuarrow.Receiver of ["n", "s"], mapped on {out.device}',
+        scan: f'cuarrow.io.Scan of ["dest"] on {out.device}',
         server: f'cuarrow.Server at "{tmp_path}/a\\u{{1b}}"',
         listener: f'cuarrow.Listener at "{path}"',
     }

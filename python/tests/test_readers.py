@@ -218,3 +218,19 @@ def test_each_column_of_a_wide_batch_is_found_by_name(out):
     for name, words in (("twice", "2 columns have it"), ("none", "no column")):
         with pytest.raises(KeyError, match=words):
             batch[name]
+
+
+@pytest.mark.parametrize("join", [cuarrow.array, cuarrow.record_batch])
+def test_joining_a_receivers_batches_keeps_the_resource_contract(path, out, join):
+    words = pa.array([f"a long word in row {row}" for row in range(200)])
+    table = pa.table(
+        {"n": range(200), "view": words.cast(pa.string_view()), "kind": words.dictionary_encode()}
+    )
+    batch = cuarrow.record_batch(table, out=out)
+    with cuarrow.Server(path, out=out) as server:
+        ticket = server.put("t", [batch[3:90], batch[120:]])
+        cuarrow.testing.assert_resource_contract(
+            lambda ctx, out: join(ticket.open(timeout=20), ctx=ctx, out=out), out.device
+        )
+        joined = join(ticket.open(timeout=20), out=out).to_pyarrow()
+    assert joined.to_pylist() == table[3:90].to_pylist() + table[120:].to_pylist()

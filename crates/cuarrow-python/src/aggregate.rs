@@ -7,7 +7,7 @@ use cuarrow::compute as core;
 use pyo3::prelude::*;
 
 use crate::batch::RecordBatch;
-use crate::compute::{borrowed, run};
+use crate::compute::{as_strs, run_operation};
 use crate::device::ExecContext;
 use crate::error::Raises;
 use crate::expression::Expr;
@@ -39,7 +39,7 @@ impl Aggregate {
     }
 }
 
-/// The number of rows in each group.
+/// Makes an aggregate that counts the rows in each group.
 #[pyfunction]
 pub fn count_rows() -> Aggregate {
     Aggregate { aggregate: core::count_rows(), recipe: Recipe::call("count_rows", &[]) }
@@ -61,9 +61,9 @@ pub fn aggregate(
 ) -> Raises<RecordBatch> {
     let (aggregates, mut batch) = (unwrapped(aggregates), batch.0.clone());
     let predicate = predicate.map(|column| as_expr("where", &column, &mut batch)).transpose()?;
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         wait_for_inputs(ctx.stream(), &batch)?;
-        core::aggregate(&batch, &aggregates, &borrowed(&by), predicate.as_ref(), ctx, out)
+        core::aggregate(&batch, &aggregates, &as_strs(&by), predicate.as_ref(), ctx, out)
     })
     .map(RecordBatch)
 }
@@ -81,7 +81,7 @@ impl Aggregator {
     ) -> Raises<Self> {
         Ok(Self(core::Aggregator::new(
             &unwrapped(aggregates),
-            &borrowed(&by),
+            &as_strs(&by),
             predicate.map(|predicate| &predicate.expr),
         )?))
     }
@@ -101,6 +101,6 @@ impl Aggregator {
     }
 
     fn finish(&self, py: Python<'_>, ctx: &ExecContext, out: Option<&Resource>) -> Raises<RecordBatch> {
-        run(py, ctx, out, |ctx, out| self.0.finish(ctx, out)).map(RecordBatch)
+        run_operation(py, ctx, out, |ctx, out| self.0.finish(ctx, out)).map(RecordBatch)
     }
 }

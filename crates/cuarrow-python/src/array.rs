@@ -17,19 +17,19 @@ use pyo3::types::PyDict;
 
 use crate::arguments::{clamped_range, list, row_position, row_range};
 use crate::buffer::Buffer;
-use crate::capsules::{Pair, array_capsules};
+use crate::capsules::{CapsulePair, array_capsules};
 use crate::device::{Device, ExecContext, Stream};
 use crate::error::{Raises, invalid};
 use crate::host::HostArray;
 use crate::interpreter::{Any, call_in};
 use crate::parts::{self, Counts};
 use crate::pickling::refuse_pickling;
-use crate::place::{context, place};
+use crate::place::{context, context_and_output};
 use crate::requested::cast_on_device;
 use crate::resources::Resource;
 use crate::tensor::dlpack::{DeviceCode, device_code};
-use crate::tensor::export::{self, Asked};
-use crate::types::{DataType, field_from};
+use crate::tensor::export::{self, DlpackRequest};
+use crate::types::{DataType, field_from, unnamed};
 use crate::value::{check_one_row, python_number, python_value};
 use crate::waiting::{detached, wait_for_inputs};
 
@@ -54,8 +54,14 @@ impl Array {
         }
     }
 
+    /// An array that has no name and no extension type.
+    pub fn unnamed(array: DeviceArray) -> Self {
+        let field = (*unnamed(array.data_type())).clone().with_dict_is_ordered(array.is_ordered());
+        Self::new(array, &field.into())
+    }
+
     /// Another array of this one's type, which may have nulls.
-    pub fn like(&self, array: DeviceArray) -> Self {
+    pub fn with_same_type(&self, array: DeviceArray) -> Self {
         Self::new(array, &Arc::new((*self.field).clone().with_nullable(true)))
     }
 
@@ -119,7 +125,7 @@ impl Array {
         Ok(parts::assemble(&field, counts, buffers, children, &device.get().0)?)
     }
 
-    /// The validity bits or None, the other buffers, and then those of the children, as in pyarrow. Nothing is copied.
+    /// Returns the validity bits or None, the other buffers, and then those of the children, as in pyarrow. Nothing is copied.
     ///
     /// A slice has the buffers of its whole array: see `offset`. If the array came from buffers or from another process,
     /// call `compute.validate` before your kernel relies on their contents.
@@ -151,19 +157,19 @@ impl Array {
         })
     }
 
-    /// The type.
+    /// The Arrow type of the values.
     #[getter]
     fn r#type(&self) -> DataType {
         DataType(self.field.clone())
     }
 
-    /// The device. An array with no buffers has none.
+    /// The device that holds the buffers. It is None for an array that has no buffers.
     #[getter]
     fn device(&self) -> Option<Device> {
         self.array.device().cloned().map(Device)
     }
 
-    /// Up to `length` rows from `offset`, with no copy.
+    /// Returns up to `length` rows from `offset`, with no copy.
     #[pyo3(signature = (offset=0, length=None))]
     fn slice(&self, offset: usize, length: Option<usize>) -> Raises<Self> {
         let (offset, length) = clamped_range(offset, length, self.array.len());
@@ -262,11 +268,15 @@ impl Array {
         Ok(call_in(py, ("cuarrow._export", "to_scalar"), (row,))?)
     }
 
-    /// The same array with every buffer on `out`. Only those that are elsewhere are copied, and only for its rows.
+    /// Returns the same array with every buffer on `out`.
+    ///
+    /// Only the buffers that are elsewhere are copied, and only the parts that the rows use.
     #[pyo3(signature = (*, ctx=None, out=None))]
     fn ensure_on(&self, py: Python<'_>, ctx: Option<&ExecContext>, out: Option<&Resource>) -> Raises<Self> {
-        let copy =
-            || place(self.array.device(), ctx, out).and_then(|(ctx, out)| self.array.ensure_on(&ctx, &out));
+        let copy = || {
+            context_and_output(self.array.device(), ctx, out)
+                .and_then(|(ctx, out)| self.array.ensure_on(&ctx, &out))
+        };
         Ok(Self::new(detached(py, copy)?, &self.field))
     }
 
@@ -284,7 +294,7 @@ impl Array {
         requested_schema: Option<&Bound<'py, PyAny>>,
         stream: Option<&Stream>,
         kwargs: Option<&Bound<'py, PyDict>>,
-    ) -> Raises<Pair<'py>> {
+    ) -> Raises<CapsulePair<'py>> {
         let cast = cast_on_device(this, &this.get().field, requested_schema)?;
         array_capsules(this.py(), (&cast.get().array, &cast.get().field), stream, kwargs)
     }
@@ -298,7 +308,7 @@ impl Array {
         dl_device: Option<DeviceCode>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        export::array_capsule(py, self, Asked { stream, max_version, dl_device, copy })
+        export::array_capsule(py, self, DlpackRequest { stream, max_version, dl_device, copy })
     }
 
     fn __dlpack_device__(&self) -> Raises<DeviceCode> {

@@ -15,12 +15,12 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::capsules::{inside, land};
+use crate::capsules::{capsule_pointer, import_onto};
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::{Raises, invalid};
 use crate::interpreter::parking_at_exit;
-use crate::place::{context, place};
+use crate::place::{context, context_and_output};
 use crate::resources::Resource;
 use crate::types::DataType;
 use crate::waiting::{detached, wait_for_stream};
@@ -69,7 +69,7 @@ impl Reader {
         Ok(unsafe {
             match array.device()?.cuda_ordinal() {
                 None => Chunk::Host(vec![self.uploader.read(array, self.field.data_type())?]),
-                Some(_) => Chunk::Device(land(array, self.field.clone(), ctx, None)?.array),
+                Some(_) => Chunk::Device(import_onto(array, self.field.clone(), ctx, None)?.array),
             }
         })
     }
@@ -84,23 +84,27 @@ impl Reader {
         let arrays = iter::once(Ok(first))
             .chain(iter::from_fn(|| self.next_array().transpose()))
             .collect::<Result<_>>()?;
-        let (ctx, out) = place(None, ctx, out)?;
+        let (ctx, out) = context_and_output(None, ctx, out)?;
         wait_for_stream(ctx.stream())?;
         // SAFETY: they have their stream's type, and Arrow's arrays are immutable.
         Ok(Array::new(unsafe { upload_all(&self.field, arrays, &ctx, &out) }?, &self.field))
     }
 
     /// CPU memory is uploaded. Device memory stays where it is, unless there is an `out`.
-    fn land(&mut self, chunk: Chunk, ctx: Option<&ExecContext>, out: Option<&Resource>) -> Result<Array> {
+    fn move_to_out(
+        &mut self,
+        chunk: Chunk,
+        ctx: Option<&ExecContext>,
+        out: Option<&Resource>,
+    ) -> Result<Array> {
         let landed = match &chunk {
-            Chunk::Host(arrays) => place(None, ctx, out).and_then(|(ctx, out)| {
+            Chunk::Host(arrays) => context_and_output(None, ctx, out).and_then(|(ctx, out)| {
                 wait_for_stream(ctx.stream())
                     .and_then(|()| self.uploader.upload(&self.field, arrays, &ctx, &out))
             }),
             Chunk::Device(array) if out.is_none() => Ok(array.clone()),
-            Chunk::Device(array) => {
-                place(array.device(), ctx, out).and_then(|(ctx, out)| array.ensure_on(&ctx, &out))
-            }
+            Chunk::Device(array) => context_and_output(array.device(), ctx, out)
+                .and_then(|(ctx, out)| array.ensure_on(&ctx, &out)),
         };
         landed.map(|array| Array::new(array, &self.field)).inspect_err(|_| self.unread = Some(chunk))
     }
@@ -116,7 +120,10 @@ impl ArrayStream {
     fn new(capsule: &Bound<'_, PyAny>) -> Raises<Self> {
         // SAFETY: a capsule of either name holds that struct, for its consumer to move out.
         let mut stream: Box<dyn AnyStream> = unsafe {
-            match (inside(capsule, c"arrow_device_array_stream"), inside(capsule, c"arrow_array_stream")) {
+            match (
+                capsule_pointer(capsule, c"arrow_device_array_stream"),
+                capsule_pointer(capsule, c"arrow_array_stream"),
+            ) {
                 (Some(raw), _) => Box::new(ArrowDeviceArrayStream::from_raw(raw)),
                 (_, Some(raw)) => Box::new(ArrowArrayStream::from_raw(raw)),
                 _ => return Err(invalid("it gave no capsule of a stream").into()),
@@ -140,7 +147,7 @@ impl ArrayStream {
         out: Option<&Resource>,
     ) -> Raises<Option<Array>> {
         self.0.with(py, |reader| match reader.next(ctx)? {
-            Some(chunk) => reader.land(chunk, ctx, out).map(Some),
+            Some(chunk) => reader.move_to_out(chunk, ctx, out).map(Some),
             None => {
                 reader.uploader = Uploader::default();
                 Ok(None)
@@ -157,7 +164,7 @@ impl ArrayStream {
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
     ) -> Raises<ArrayParts> {
-        let (ctx, out) = (ctx.map(|ctx| ExecContext(ctx.0.clone())), out.map(|out| Resource(out.0.clone())));
+        let (ctx, out) = (ctx.cloned(), out.cloned());
         let reader = Arc::new(Mutex::new(self.0.take(py, None)?));
         let source = reader.clone();
         let next = move || match source.lock().next(None)? {
@@ -178,7 +185,9 @@ impl ArrayStream {
         let mut if_empty = Some(Vec::new());
         let upload = move || {
             let group = groups.next().transpose()?.or(if_empty.take());
-            group.map(|group| reader.lock().land(Chunk::Host(group), ctx.as_ref(), out.as_ref())).transpose()
+            group
+                .map(|group| reader.lock().move_to_out(Chunk::Host(group), ctx.as_ref(), out.as_ref()))
+                .transpose()
         };
         Ok(ArrayParts(Closable::new(Box::new(upload), "stream")))
     }
@@ -202,7 +211,11 @@ impl ArrayStream {
                 }
                 let chunk = reader.import(array, ctx)?;
                 if !window.is_empty() && (bytes >= WINDOW || matches!(chunk, Chunk::Device(_))) {
-                    arrays.push(reader.land(Chunk::Host(mem::take(&mut window)), ctx, Some(&temp()?))?);
+                    arrays.push(reader.move_to_out(
+                        Chunk::Host(mem::take(&mut window)),
+                        ctx,
+                        Some(&temp()?),
+                    )?);
                     bytes = 0;
                 }
                 match chunk {
@@ -214,12 +227,12 @@ impl ArrayStream {
                 }
             }
             match &arrays[..] {
-                [] => return Ok(vec![reader.land(Chunk::Host(window), ctx, out)?]),
+                [] => return Ok(vec![reader.move_to_out(Chunk::Host(window), ctx, out)?]),
                 [only] if window.is_empty() => {
-                    return Ok(vec![reader.land(Chunk::Device(only.array.clone()), ctx, out)?]);
+                    return Ok(vec![reader.move_to_out(Chunk::Device(only.array.clone()), ctx, out)?]);
                 }
                 _ if window.is_empty() => {}
-                _ => arrays.push(reader.land(Chunk::Host(window), ctx, Some(&temp()?))?),
+                _ => arrays.push(reader.move_to_out(Chunk::Host(window), ctx, Some(&temp()?))?),
             }
             Ok(arrays)
         })

@@ -12,13 +12,13 @@ use pyo3::types::{PyCapsule, PyDict};
 
 use crate::arguments::{clamped_range, column_position, list, row_range};
 use crate::array::{Array, refuse_values, wait_for_nbytes};
-use crate::capsules::{Pair, array_capsules, schema_capsule, stream_capsule};
+use crate::capsules::{CapsulePair, array_capsules, schema_capsule, stream_capsule};
 use crate::device::{Device, ExecContext, Stream};
 use crate::error::Raises;
 use crate::host::HostBatch;
 use crate::interpreter::{Any, call_in};
 use crate::pickling::refuse_pickling;
-use crate::place::{context, place};
+use crate::place::{context, context_and_output};
 use crate::requested::cast_on_device;
 use crate::resources::Resource;
 use crate::types::Schema;
@@ -70,7 +70,12 @@ impl RecordBatch {
         .map(Self)
     }
 
-    /// The names and types.
+    /// The batch as an array of structs, with no copy.
+    fn _to_struct(&self) -> Raises<Array> {
+        Ok(Array::new(as_struct(&self.0)?, &field_of(self.0.schema_ref()).into()))
+    }
+
+    /// The names and types of the columns.
     #[getter]
     fn schema(&self) -> Schema {
         Schema(self.0.schema())
@@ -108,20 +113,20 @@ impl RecordBatch {
             .collect()
     }
 
-    /// The device. A batch with no buffers has none.
+    /// The device that holds the columns. It is None for a batch that has no buffers.
     #[getter]
     fn device(&self) -> Option<Device> {
         self.0.device().cloned().map(Device)
     }
 
-    /// The columns with these names or positions, with no copy.
+    /// Returns the columns with these names or positions, with no copy.
     fn project(&self, columns: Any<'_, '_>) -> Raises<Self> {
         let keys: Vec<Bound<'_, PyAny>> = list("project takes a list of names or positions", columns)?;
         let positions = keys.iter().map(|key| self.position(key)).collect::<PyResult<Vec<_>>>()?;
         Ok(Self(self.0.project(&positions)?))
     }
 
-    /// Up to `length` rows from `offset`, with no copy.
+    /// Returns up to `length` rows from `offset`, with no copy.
     #[pyo3(signature = (offset=0, length=None))]
     fn slice(&self, offset: usize, length: Option<usize>) -> Raises<Self> {
         let (offset, length) = clamped_range(offset, length, self.0.num_rows());
@@ -183,11 +188,15 @@ impl RecordBatch {
         }
     }
 
-    /// The same batch with every buffer on `out`. Only those that are elsewhere are copied, and only for its rows.
+    /// Returns the same batch with every buffer on `out`.
+    ///
+    /// Only the buffers that are elsewhere are copied, and only the parts that the rows use.
     #[pyo3(signature = (*, ctx=None, out=None))]
     fn ensure_on(&self, py: Python<'_>, ctx: Option<&ExecContext>, out: Option<&Resource>) -> Raises<Self> {
-        detached(py, || place(self.0.device(), ctx, out).and_then(|(ctx, out)| self.0.ensure_on(&ctx, &out)))
-            .map(Self)
+        detached(py, || {
+            context_and_output(self.0.device(), ctx, out).and_then(|(ctx, out)| self.0.ensure_on(&ctx, &out))
+        })
+        .map(Self)
     }
 
     fn __arrow_c_schema__<'py>(&self, py: Python<'py>) -> Raises<Bound<'py, PyCapsule>> {
@@ -200,7 +209,7 @@ impl RecordBatch {
         requested_schema: Option<&Bound<'py, PyAny>>,
         stream: Option<&Stream>,
         kwargs: Option<&Bound<'py, PyDict>>,
-    ) -> Raises<Pair<'py>> {
+    ) -> Raises<CapsulePair<'py>> {
         let batch = Self::as_requested(this, requested_schema)?;
         array_capsules(this.py(), (&as_struct(&batch)?, &field_of(&batch.schema())), stream, kwargs)
     }

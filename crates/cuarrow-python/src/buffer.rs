@@ -14,10 +14,10 @@ use crate::array::Array;
 use crate::device::{Device, ExecContext, Stream};
 use crate::error::{Raises, invalid};
 use crate::pickling::refuse_pickling;
-use crate::place::{context, place};
+use crate::place::{context, context_and_output};
 use crate::resources::Resource;
 use crate::tensor::dlpack::{DeviceCode, device_code};
-use crate::tensor::export::{self, Asked};
+use crate::tensor::export::{self, DlpackRequest};
 use crate::types::{field_from, unnamed};
 use crate::waiting::{detached, wait_for_inputs, wait_for_stream};
 
@@ -78,7 +78,7 @@ impl Buffer {
     #[staticmethod]
     fn _from_bytes(py: Python<'_>, data: &[u8], ctx: &ExecContext, out: Option<&Resource>) -> Raises<Self> {
         let upload = || {
-            let (ctx, out) = place(None, Some(ctx), out)?;
+            let (ctx, out) = context_and_output(None, Some(ctx), out)?;
             wait_for_stream(ctx.stream()).and_then(|()| core::Buffer::from_host(data, &ctx, &out))
         };
         detached(py, upload).map(Self)
@@ -96,20 +96,20 @@ impl Buffer {
         self.0.address()
     }
 
-    /// The device.
+    /// The device that holds the bytes.
     #[getter]
     fn device(&self) -> Device {
         Device(self.0.device().clone())
     }
 
-    /// Up to `length` bytes from `offset`, with no copy.
+    /// Returns up to `length` bytes from `offset`, with no copy.
     #[pyo3(signature = (offset=0, length=None))]
     fn slice(&self, offset: usize, length: Option<usize>) -> Raises<Self> {
         let (offset, length) = clamped_range(offset, length, self.0.len());
         Ok(Self(self.0.slice(offset, length)?))
     }
 
-    /// The bytes as a column of a fixed-width type such as "int32", with no copy. It has as many whole values as fit.
+    /// Returns the bytes as a column of a fixed-width type such as "int32", with no copy. It has as many whole values as fit.
     fn view(&self, r#type: &Bound<'_, PyAny>) -> Raises<Array> {
         let field = field_from(r#type)?;
         let data_type = field.data_type();
@@ -126,7 +126,7 @@ impl Buffer {
         Ok(Array::new(dense_array(data_type, rows, self.0.clone())?, &field))
     }
 
-    /// Downloads the bytes.
+    /// Downloads the buffer, and returns it as `bytes`.
     #[pyo3(signature = (*, ctx=None))]
     fn to_pybytes<'py>(&self, py: Python<'py>, ctx: Option<&ExecContext>) -> Raises<Bound<'py, PyBytes>> {
         let download = || {
@@ -136,7 +136,7 @@ impl Buffer {
         Ok(PyBytes::new(py, &detached(py, download)?))
     }
 
-    /// As `Array.use_on`.
+    /// Makes `stream` wait for the buffer's writes, and keeps its memory for that stream, as `Array.use_on` does.
     fn use_on(&self, stream: &Stream) -> Raises<()> {
         Ok(hold_for(&self.0, &stream.0)?)
     }
@@ -150,7 +150,7 @@ impl Buffer {
         dl_device: Option<DeviceCode>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        export::array_capsule(py, &self.as_column()?, Asked { stream, max_version, dl_device, copy })
+        export::array_capsule(py, &self.as_column()?, DlpackRequest { stream, max_version, dl_device, copy })
     }
 
     fn __dlpack_device__(&self) -> DeviceCode {

@@ -16,12 +16,12 @@ use parking_lot::{FairMutex, Mutex};
 use pyo3::prelude::*;
 
 use crate::error::{Raises, invalid};
-use crate::waiting::{detached, for_caller};
+use crate::waiting::{as_python_call, detached};
 
 /// The threads that are waiting divide this time between them, so each has a turn soon however many there are.
 const ROUND: Duration = Duration::from_millis(50);
 /// A thread that stops waiting for the lock, to look for signals, loses its place. So it waits for several rounds.
-const PATIENCE: Duration = Duration::from_millis(250);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct Closable<T: Send> {
     value: FairMutex<Option<T>>,
@@ -61,7 +61,7 @@ impl<T: Send> Closable<T> {
                 let share = ROUND / self.queued.load(Ordering::Relaxed).max(1);
                 work(value.as_mut().ok_or_else(|| self.closed())?, left().min(share))
             };
-            match for_caller(py, || self.locked(left().min(PATIENCE), turn))?
+            match as_python_call(py, || self.locked(left().min(LOCK_TIMEOUT), turn))?
                 .unwrap_or_else(|| Err(self.busy()))
             {
                 Err(error) if error.kind() == ErrorKind::TimedOut && !left().is_zero() => {
@@ -112,7 +112,7 @@ impl<T: Send> Closable<T> {
         loop {
             let turn =
                 |value: &mut Option<T>| work.take().map_or_else(|| Err(self.closed()), |work| work(value));
-            if let Some(result) = detached(py, || self.locked(PATIENCE, turn).transpose())? {
+            if let Some(result) = detached(py, || self.locked(LOCK_TIMEOUT, turn).transpose())? {
                 return Ok(result);
             } else if timeout.is_some_and(|timeout| start.elapsed() >= timeout) {
                 return Err(self.busy().into());
@@ -121,18 +121,12 @@ impl<T: Send> Closable<T> {
         }
     }
 
-    /// `None` if another thread had the value for all of `patience`.
+    /// `None` if another thread had the value for all of `timeout`.
     fn locked<R>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         work: impl FnOnce(&mut Option<T>) -> Result<R>,
     ) -> Option<Result<R>> {
-        struct Using<'a>(&'a Mutex<Option<ThreadId>>);
-        impl Drop for Using<'_> {
-            fn drop(&mut self) {
-                *self.0.lock() = None;
-            }
-        }
         let this_thread = Some(thread::current().id());
         if let Err(forked) = check_not_forked(self.generation) {
             return Some(Err(forked));
@@ -144,9 +138,9 @@ impl<T: Send> Closable<T> {
         }
         self.queued.fetch_add(1, Ordering::Relaxed);
         let outcome = deferring_drops(|| {
-            let mut value = self.value.try_lock_for(patience)?;
+            let mut value = self.value.try_lock_for(timeout)?;
             *self.user.lock() = this_thread;
-            let _using = Using(&self.user);
+            scopeguard::defer!(*self.user.lock() = None);
             Some(if self.is_open() { work(&mut value) } else { Err(self.closed()) })
         });
         self.queued.fetch_sub(1, Ordering::Relaxed);

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use cuarrow::arrow::compute::SortOptions;
 use cuarrow::column::HoldsBuffers;
-use cuarrow::column::parts::check_same_type;
 use cuarrow::column::{DeviceArray, DeviceRecordBatch};
 use cuarrow::compute::{self as core, Columns};
 use cuarrow::{Result, memory};
@@ -14,11 +13,10 @@ use crate::array::Array;
 use crate::batch::RecordBatch;
 use crate::buffer::Buffer;
 use crate::device::ExecContext;
-use crate::error::{Raises, invalid};
+use crate::error::Raises;
 use crate::expression::Expr;
 use crate::place::output;
 use crate::resources::Resource;
-use crate::types::unnamed;
 use crate::waiting::{detached, wait_for_inputs};
 
 #[derive(FromPyObject)]
@@ -33,13 +31,13 @@ pub enum Output {
     Batch(RecordBatch),
 }
 
-/// What an operation takes, and how its result is presented.
+/// An array or a batch. An operation's result is of the same class as its input.
 trait Operand: Sync {
     type Columns: Columns + HoldsBuffers;
 
     fn columns(&self) -> &Self::Columns;
 
-    fn present(&self, result: Self::Columns) -> Output;
+    fn wrap_result(&self, result: Self::Columns) -> Output;
 }
 
 impl Operand for Array {
@@ -49,11 +47,11 @@ impl Operand for Array {
         &self.array
     }
 
-    fn present(&self, result: DeviceArray) -> Output {
+    fn wrap_result(&self, result: DeviceArray) -> Output {
         Output::Array(if result.data_type() == self.array.data_type() {
-            self.like(result)
+            self.with_same_type(result)
         } else {
-            plain(result)
+            Array::unnamed(result)
         })
     }
 }
@@ -65,7 +63,7 @@ impl Operand for RecordBatch {
         &self.0
     }
 
-    fn present(&self, result: DeviceRecordBatch) -> Output {
+    fn wrap_result(&self, result: DeviceRecordBatch) -> Output {
         Output::Batch(Self(result))
     }
 }
@@ -84,7 +82,8 @@ macro_rules! either {
     }};
 }
 
-pub fn run<T: Send>(
+/// Runs an operation without the GIL, with the default resource if there is no `out`.
+pub fn run_operation<T: Send>(
     py: Python<'_>,
     ctx: &ExecContext,
     out: Option<&Resource>,
@@ -93,64 +92,49 @@ pub fn run<T: Send>(
     detached(py, || work(&ctx.0, &output(&ctx.0, out)?))
 }
 
-pub fn borrowed(names: &[String]) -> Vec<&str> {
+pub fn as_strs(names: &[String]) -> Vec<&str> {
     names.iter().map(String::as_str).collect()
 }
 
-pub fn plain(array: DeviceArray) -> Array {
-    let field = (*unnamed(array.data_type())).clone().with_dict_is_ordered(array.is_ordered());
-    Array::new(array, &field.into())
-}
-
-/// `filter`, `take`, or with no `rows`, `compact`.
 #[pyfunction]
-pub fn pick_rows(
+pub fn filter(
     py: Python<'_>,
     input: Input,
-    rows: Option<&Array>,
-    is_mask: bool,
+    mask: &Array,
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Output> {
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         either!(input => {
-            wait_for_inputs(ctx.stream(), &(input.columns().clone(), rows.map(|rows| rows.array.clone())))?;
-            Ok(input.present(match rows {
-                Some(mask) if is_mask => core::filter(input.columns(), &mask.array, ctx, out),
-                Some(indices) => core::take(input.columns(), &indices.array, ctx, out),
-                None => core::compact(input.columns(), ctx, out),
-            }?))
+            wait_for_inputs(ctx.stream(), &(input.columns().clone(), mask.array.clone()))?;
+            Ok(input.wrap_result(core::filter(input.columns(), &mask.array, ctx, out)?))
         })
     })
 }
 
-#[derive(FromPyObject)]
-pub enum Inputs {
-    Arrays(Vec<Py<Array>>),
-    RecordBatches(Vec<Py<RecordBatch>>),
+#[pyfunction]
+pub fn take(
+    py: Python<'_>,
+    input: Input,
+    indices: &Array,
+    ctx: &ExecContext,
+    out: Option<&Resource>,
+) -> Raises<Output> {
+    run_operation(py, ctx, out, |ctx, out| {
+        either!(input => {
+            wait_for_inputs(ctx.stream(), &(input.columns().clone(), indices.array.clone()))?;
+            Ok(input.wrap_result(core::take(input.columns(), &indices.array, ctx, out)?))
+        })
+    })
 }
 
 #[pyfunction]
-pub fn concat(py: Python<'_>, inputs: Inputs, ctx: &ExecContext, out: Option<&Resource>) -> Raises<Output> {
-    fn join<T: Operand>(
-        inputs: Vec<&T>,
-        ctx: &memory::ExecContext,
-        out: &memory::Resource,
-    ) -> Result<Output> {
-        let first = inputs.first().ok_or_else(|| invalid("there is nothing to concatenate"))?;
-        inputs.iter().try_for_each(|input| wait_for_inputs(ctx.stream(), input.columns()))?;
-        Ok(first.present(core::concat(inputs.iter().map(|input| input.columns()), ctx, out)?))
-    }
-    run(py, ctx, out, |ctx, out| match &inputs {
-        Inputs::Arrays(inputs) => {
-            let check = |(index, input): (usize, &Py<Array>)| {
-                check_same_type(&inputs[0].get().field, &input.get().field)
-                    .map_err(|error| error.context(format!("input {index}")))
-            };
-            inputs.iter().enumerate().try_for_each(check)?;
-            join(inputs.iter().map(Py::get).collect(), ctx, out)
-        }
-        Inputs::RecordBatches(inputs) => join(inputs.iter().map(Py::get).collect(), ctx, out),
+pub fn compact(py: Python<'_>, input: Input, ctx: &ExecContext, out: Option<&Resource>) -> Raises<Output> {
+    run_operation(py, ctx, out, |ctx, out| {
+        either!(input => {
+            wait_for_inputs(ctx.stream(), input.columns())?;
+            Ok(input.wrap_result(core::compact(input.columns(), ctx, out)?))
+        })
     })
 }
 
@@ -162,7 +146,7 @@ pub fn evaluate(
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Array> {
-    run(py, ctx, out, |ctx, out| core::evaluate(&expr.expr, &batch.0, ctx, out)).map(plain)
+    run_operation(py, ctx, out, |ctx, out| core::evaluate(&expr.expr, &batch.0, ctx, out)).map(Array::unnamed)
 }
 
 #[pyfunction]
@@ -174,10 +158,10 @@ pub fn offsets(
     out: Option<&Resource>,
 ) -> Raises<Array> {
     let offsets = if large { core::offsets::<i64> } else { core::offsets::<i32> };
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         wait_for_inputs(ctx.stream(), &lengths.array).and_then(|()| offsets(&lengths.array, ctx, out))
     })
-    .map(|(offsets, _)| plain(offsets))
+    .map(|(offsets, _)| Array::unnamed(offsets))
 }
 
 #[pyfunction]
@@ -188,11 +172,11 @@ pub fn cumulative_sum(
     out: Option<&Resource>,
 ) -> Raises<Array> {
     core::check_summable(&array.field)?;
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         wait_for_inputs(ctx.stream(), &array.array)
             .and_then(|()| core::cumulative_sum(&array.array, ctx, out))
     })
-    .map(plain)
+    .map(Array::unnamed)
 }
 
 #[pyfunction]
@@ -202,10 +186,13 @@ pub fn validity(
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Option<Buffer>> {
-    run(py, ctx, out, |ctx, out| core::validity(arrays.iter().map(|array| &array.get().array), ctx, out))
-        .map(|bitmap| bitmap.map(Buffer))
+    run_operation(py, ctx, out, |ctx, out| {
+        core::validity(arrays.iter().map(|array| &array.get().array), ctx, out)
+    })
+    .map(|bitmap| bitmap.map(Buffer))
 }
 
+/// Runs the reduction that has this name in `cuarrow.compute`.
 #[pyfunction]
 pub fn reduce(
     py: Python<'_>,
@@ -217,10 +204,10 @@ pub fn reduce(
     if let (Input::Array(array), "sum" | "sum_checked") = (&input, name) {
         core::check_summable(&array.get().field)?;
     }
-    let result = run(py, ctx, out, |ctx, out| {
+    let result = run_operation(py, ctx, out, |ctx, out| {
         either!(input => {
             let columns = input.columns();
-            Ok(input.present(match name {
+            Ok(input.wrap_result(match name {
                 "sum" => wait_for_inputs(ctx.stream(), columns).and_then(|()| core::sum(columns, ctx, out)),
                 "sum_checked" => wait_for_inputs(ctx.stream(), columns).and_then(|()| core::sum_checked(columns, ctx, out)),
                 "min" => core::min(columns, ctx, out),
@@ -231,7 +218,7 @@ pub fn reduce(
     })?;
     Ok(match result {
         Output::Array(count) if name == "count" => {
-            Output::Array(Array { is_reduction: true, ..plain(count.array) })
+            Output::Array(Array { is_reduction: true, ..Array::unnamed(count.array) })
         }
         Output::Array(value) => Output::Array(Array { is_reduction: true, ..value }),
         batch => batch,
@@ -250,10 +237,10 @@ pub fn sort_indices(
         .into_iter()
         .map(|(descending, nulls_first)| SortOptions { descending, nulls_first })
         .collect();
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         either!(keys => wait_for_inputs(ctx.stream(), keys.columns()).and_then(|()| core::sort_indices(keys.columns(), &options, ctx, out)))
     })
-    .map(plain)
+    .map(Array::unnamed)
 }
 
 #[pyfunction]
@@ -265,11 +252,11 @@ pub fn hash_partition(
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<Vec<Output>> {
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         either!(input => either!(keys => {
             wait_for_inputs(ctx.stream(), &(input.columns().clone(), keys.columns().clone()))?;
             let parts = core::hash_partition(input.columns(), keys.columns(), partitions, ctx, out)?;
-            Ok(parts.into_iter().map(|part| input.present(part)).collect())
+            Ok(parts.into_iter().map(|part| input.wrap_result(part)).collect())
         }))
     })
 }
@@ -298,7 +285,7 @@ pub fn look_for_nvrtc_in(folders: Vec<PathBuf>) {
     unsafe { core::look_for_nvrtc_in(folders) };
 }
 
-/// Compiles an empty kernel, which needs no card.
+/// Compiles an empty kernel, which needs no GPU.
 #[pyfunction]
 pub fn try_nvrtc(py: Python<'_>, architecture: u32) -> Raises<()> {
     detached(py, || {

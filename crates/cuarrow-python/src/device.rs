@@ -11,7 +11,7 @@ use crate::place::{self, default_device};
 use crate::resources::Resource;
 use crate::waiting::{detached, wait_for_stream};
 
-/// A CUDA card, or the host, which runs the same API on ordinary memory.
+/// A GPU, or the host, which runs the same API on ordinary memory.
 ///
 /// Its name is "cuda:N", "host", or "auto" for cuda:0 if that works and otherwise the host. With no name it is the
 /// default device: that of `CUARROW_DEVICE`, or "auto".
@@ -27,19 +27,19 @@ impl Device {
         detached(py, || name.map_or_else(default_device, str::parse)).map(Self)
     }
 
-    /// cuda:0 if that works, and otherwise the host.
+    /// Returns cuda:0 if that works, and otherwise the host.
     #[staticmethod]
     fn detect(py: Python<'_>) -> Self {
         Self(py.detach(core::Device::detect))
     }
 
-    /// The host device.
+    /// Returns the host device, which needs no GPU.
     #[staticmethod]
     fn host() -> Self {
         Self(core::Device::host())
     }
 
-    /// A CUDA card. This never falls back to the host.
+    /// Returns the GPU with this ordinal. This never falls back to the host.
     #[staticmethod]
     fn cuda(py: Python<'_>, ordinal: usize) -> Raises<Self> {
         detached(py, || core::Device::cuda(ordinal)).map(Self)
@@ -51,13 +51,13 @@ impl Device {
         self.0.cuda_ordinal()
     }
 
-    /// The card's model name.
+    /// The GPU's model name.
     #[getter]
     fn name(&self) -> &str {
         self.0.name()
     }
 
-    /// What identifies the device across processes.
+    /// The 16 bytes that identify the device across processes.
     #[getter]
     fn uuid(&self) -> [u8; 16] {
         self.0.uuid()
@@ -69,7 +69,7 @@ impl Device {
         self.0.total_memory()
     }
 
-    /// How much of that no process is using.
+    /// Returns how many bytes of the device's memory no process is using.
     fn free_memory(&self) -> Raises<usize> {
         Ok(self.0.free_memory()?)
     }
@@ -88,11 +88,11 @@ impl Device {
 }
 
 /// The device that was given, or the default one.
-pub fn chosen(device: Option<&Device>) -> cuarrow::Result<core::Device> {
+pub fn device_or_default(device: Option<&Device>) -> cuarrow::Result<core::Device> {
     device.map_or_else(default_device, |device| Ok(device.0.clone()))
 }
 
-/// A sequence of work on a device, which runs in order and apart from the CPU.
+/// A sequence of work on a device, which runs in order, while the CPU goes on.
 #[pyclass(module = "cuarrow", frozen, eq)]
 #[derive(PartialEq)]
 pub struct Stream(pub core::Stream);
@@ -102,7 +102,7 @@ impl Stream {
     #[new]
     #[pyo3(signature = (device=None))]
     fn new(py: Python<'_>, device: Option<&Device>) -> Raises<Self> {
-        detached(py, || core::Stream::new(&chosen(device)?)).map(Self)
+        detached(py, || core::Stream::new(&device_or_default(device)?)).map(Self)
     }
 
     /// Uses another library's `CUstream`, which must be valid for as long as `owner` is kept. Zero is the legacy stream.
@@ -110,7 +110,7 @@ impl Stream {
     #[pyo3(signature = (raw, owner, device=None))]
     fn from_raw(py: Python<'_>, raw: usize, owner: Py<PyAny>, device: Option<&Device>) -> Raises<Self> {
         // SAFETY: Python's protocols pass streams as integers, for which the caller vouches.
-        detached(py, || unsafe { stream_at(&chosen(device)?, raw, owner) }).map(Self)
+        detached(py, || unsafe { stream_at(&device_or_default(device)?, raw, owner) }).map(Self)
     }
 
     /// The `CUstream`, or None on the host device.
@@ -119,7 +119,7 @@ impl Stream {
         raw(&self.0)
     }
 
-    /// The device that runs it.
+    /// The device that runs the stream's work.
     #[getter]
     fn device(&self) -> Device {
         Device(self.0.device().clone())
@@ -130,7 +130,7 @@ impl Stream {
         detached(py, || wait_for_stream(&self.0))
     }
 
-    /// Makes later work wait for what `other` has so far. The CPU does not wait.
+    /// Makes later work wait for the work queued on `other` so far. The CPU does not wait.
     fn wait(&self, other: &Self) -> Raises<()> {
         Ok(self.0.wait(&other.0.record()?)?)
     }
@@ -177,6 +177,7 @@ pub fn raw(stream: &core::Stream) -> Option<usize> {
 /// A stream, a resource for temporaries, and pinned memory for staging copies. By default, these are a new stream, the
 /// device's default resource and a shared `PinnedPool`.
 #[pyclass(module = "cuarrow", frozen)]
+#[derive(Clone)]
 pub struct ExecContext(pub core::ExecContext);
 
 #[pymethods]
@@ -206,7 +207,7 @@ impl ExecContext {
         detached(py, build).map(Self)
     }
 
-    /// The context that this thread's calls use when they are given none.
+    /// Returns the context that this thread's calls use when they are given none.
     #[staticmethod]
     #[pyo3(signature = (device=None))]
     fn for_thread(py: Python<'_>, device: Option<&Device>) -> Raises<Self> {
@@ -246,7 +247,7 @@ impl ExecContext {
     #[staticmethod]
     #[pyo3(signature = (device=None))]
     fn synchronize_all(py: Python<'_>, device: Option<&Device>) -> Raises<()> {
-        detached(py, || core::ExecContext::synchronize_all(&chosen(device)?))
+        detached(py, || core::ExecContext::synchronize_all(&device_or_default(device)?))
     }
 
     fn __repr__(&self) -> String {

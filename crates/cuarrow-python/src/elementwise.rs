@@ -5,7 +5,7 @@ use cuarrow::compute::{self as core, Operand};
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::compute::run;
+use crate::compute::run_operation;
 use crate::device::ExecContext;
 use crate::error::Raises;
 use crate::expression::literal;
@@ -57,7 +57,7 @@ impl Elementwise {
         let operands = operands.collect::<Raises<Vec<_>>>()?;
         let may_wait =
             self.output.data_type().primitive_width().is_none() || arrays.iter().any(Option::is_none);
-        let result = run(py, ctx, out, |ctx, out| {
+        let result = run_operation(py, ctx, out, |ctx, out| {
             arrays
                 .iter()
                 .flatten()

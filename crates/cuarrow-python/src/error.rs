@@ -39,14 +39,3 @@ pub fn invalid(message: impl Into<String>) -> Error {
 pub fn unsupported(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unsupported, message)
 }
-
-/// A user's text with its control characters escaped, so that it stays on one line and does nothing to a terminal.
-pub fn printable(text: &str) -> String {
-    // Beside the controls, these are the separators of lines and the marks that reverse the direction of text.
-    let moves_text = |letter: char| {
-        letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.chars()
-        .map(|letter| if moves_text(letter) { letter.escape_debug().to_string() } else { letter.into() })
-        .collect()
-}

@@ -17,7 +17,7 @@ use crate::interpreter::{Any, call_in};
 use crate::recipe::{Recipe, Reduced};
 use crate::types::field_from;
 
-/// A calculation over a batch's columns, for `evaluate`. It starts from `col` and `lit`.
+/// A calculation over a batch's columns, for `select`, `filter` and others. Start one with `col` or `lit`.
 ///
 /// `+ - * / // %` are Python's, except that an integer overflow is an error and that floats divide by zero as in IEEE 754.
 /// `& | ~` are three-valued logic. Numbers of different types are promoted to the type that pyarrow would give.
@@ -156,17 +156,17 @@ macro_rules! methods {
                 self.unary("__invert__", std::ops::Not::not)
             }
 
-            /// Unary `-`, which wraps on integers.
+            /// Negates the value. An integer that overflows wraps around.
             fn wrapping_neg(&self) -> Self {
                 self.unary("wrapping_neg", core::Expr::wrapping_neg)
             }
 
-            /// Whether this is null.
+            /// Tests whether the value is null.
             fn is_null(&self) -> Self {
                 self.unary("is_null", core::Expr::is_null)
             }
 
-            /// Whether this is not null.
+            /// Tests whether the value is not null.
             fn is_not_null(&self) -> Self {
                 self.unary("is_not_null", core::Expr::is_not_null)
             }
@@ -178,18 +178,18 @@ macro_rules! methods {
                 Ok(self.with_argument("cast", &Recipe::value(r#type), expr))
             }
 
-            /// As `cast`, but a value that does not fit becomes null.
+            /// Converts to a type as `cast` does, but a value that does not fit becomes null.
             fn try_cast(&self, r#type: Any<'_, '_>) -> Raises<Self> {
                 let expr = self.expr.clone().try_cast(field_from(r#type)?.data_type().clone());
                 Ok(self.with_argument("try_cast", &Recipe::value(r#type), expr))
             }
 
-            /// A number without its fraction, as the same type.
+            /// Removes a number's fraction, and keeps its type.
             fn trunc(&self) -> Self {
                 self.unary("trunc", core::Expr::trunc)
             }
 
-            /// A number or a duration without its sign.
+            /// Gives the absolute value of a number or a duration.
             fn abs(&self) -> Self {
                 self.unary("abs", core::Expr::abs)
             }
@@ -198,67 +198,68 @@ macro_rules! methods {
                 self.abs()
             }
 
-            /// Whether this number is NaN.
+            /// Tests whether the number is NaN.
             fn is_nan(&self) -> Self {
                 self.unary("is_nan", core::Expr::is_nan)
             }
 
-            /// Whether this equals one of the values. The result is never null: a null is in values that have `None`,
-            /// and NaN in those that have NaN.
+            /// Tests whether the value is among `values`.
+            ///
+            /// The result is never null. A null matches `None`, and NaN matches NaN.
             fn is_in(&self, values: Any<'_, '_>) -> Raises<Self> {
                 let members = call_in(values.py(), ("cuarrow._literals", "members_of"), (values,))?;
                 let literals = members.try_iter()?.map(|member| literal(&member?)).collect::<Raises<Vec<_>>>()?;
                 Ok(self.with_argument("is_in", &Recipe::value(&members), self.expr.clone().is_in(literals)))
             }
 
-            /// The total of each group. Integers widen to 64 bits, and overflow is an error.
+            /// Gives the total of each group. Integers widen to 64 bits, and overflow is an error.
             fn sum(&self) -> Aggregate {
                 self.aggregated("sum", core::Expr::sum)
             }
 
-            /// The mean of each group, as `float64`.
+            /// Gives the mean of each group, as `float64`.
             fn mean(&self) -> Aggregate {
                 self.aggregated("mean", core::Expr::mean)
             }
 
-            /// The least value of each group. It is NaN only if there is no number.
+            /// Gives the least value of each group. It is NaN only if there is no number.
             fn min(&self) -> Aggregate {
                 self.aggregated("min", core::Expr::min)
             }
 
-            /// The greatest value of each group. It is NaN only if there is no number.
+            /// Gives the greatest value of each group. It is NaN only if there is no number.
             fn max(&self) -> Aggregate {
                 self.aggregated("max", core::Expr::max)
             }
 
-            /// The number of values in each group that are not null.
+            /// Counts the values in each group that are not null.
             fn count(&self) -> Aggregate {
                 self.aggregated("count", core::Expr::count)
             }
 
-            /// The number of different values in each group that are not null.
+            /// Counts the different values in each group that are not null.
             fn count_distinct(&self) -> Aggregate {
                 self.aggregated("count_distinct", core::Expr::count_distinct)
             }
 
-            /// Whether any boolean of each group is true.
+            /// Tests whether any boolean of each group is true.
             fn any(&self) -> Aggregate {
                 self.aggregated("any", core::Expr::any)
             }
 
-            /// Whether all booleans of each group are true.
+            /// Tests whether all booleans of each group are true.
             fn all(&self) -> Aggregate {
                 self.aggregated("all", core::Expr::all)
             }
 
-            /// The variance of each group. `ddof` is 0 for a population, as in pyarrow and NumPy, or 1 for a sample, as in
+            /// Gives the variance of each group. `ddof` is 0 for a population, as in pyarrow and NumPy, or 1 for a sample, as in
             /// pandas and SQL.
             #[pyo3(signature = (ddof=0))]
             fn var(&self, py: Python<'_>, ddof: u32) -> PyResult<Aggregate> {
                 self.spread(py, "var", ddof, core::Expr::var)
             }
 
-            /// The standard deviation of each group: the square root of `var`.
+            /// Gives the standard deviation of each group, which is the square root of `var`.
             #[pyo3(signature = (ddof=0))]
             fn std(&self, py: Python<'_>, ddof: u32) -> PyResult<Aggregate> {
                 self.spread(py, "std", ddof, core::Expr::std)
@@ -294,18 +295,18 @@ methods! {
     __le__ => core::Expr::lt_eq;
     __gt__ => core::Expr::gt;
     __ge__ => core::Expr::gt_eq;
-    /// `+`, which wraps on integers.
+    /// Adds `other`. An integer that overflows wraps around.
     wrapping_add => core::Expr::wrapping_add;
-    /// `-`, which wraps on integers.
+    /// Subtracts `other`. An integer that overflows wraps around.
     wrapping_sub => core::Expr::wrapping_sub;
-    /// `*`, which wraps on integers.
+    /// Multiplies by `other`. An integer that overflows wraps around.
     wrapping_mul => core::Expr::wrapping_mul;
-    /// This, or `other` where this is null.
+    /// Replaces each null with `other`.
     fill_null => core::Expr::fill_null;
-    /// Whether this text or binary value starts with `other`.
+    /// Tests whether the text or binary value starts with `other`.
     starts_with => core::Expr::starts_with;
-    /// Whether it ends with `other`.
+    /// Tests whether the text or binary value ends with `other`.
     ends_with => core::Expr::ends_with;
-    /// Whether it has `other` anywhere.
+    /// Tests whether the text or binary value has `other` anywhere in it.
     contains => core::Expr::contains;
 }

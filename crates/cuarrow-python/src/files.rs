@@ -1,4 +1,4 @@
-//! Reading and writing files. `cuarrow/io.py` has the public functions.
+//! ReadArguments and writing files. `cuarrow/io.py` has the public functions.
 
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use crate::device::{Device, ExecContext};
 use crate::error::Raises;
 use crate::expression::Expr;
 use crate::interpreter::{Any, call};
-use crate::place::place;
+use crate::place::context_and_output;
 use crate::resources::Resource;
 use crate::types::{Schema, describe_columns, schema_from};
 use crate::waiting::{detached, is_interrupted, raise_later};
@@ -75,7 +75,7 @@ impl Write for FileObject {
 
 /// What `read` and `scan` share. The source is a path, a list of paths, or a file object and its name.
 #[derive(FromPyObject)]
-pub struct Reading<'py>(
+pub struct ReadArguments<'py>(
     Origin,
     Option<Vec<String>>,
     Option<PyRef<'py, Expr>>,
@@ -91,7 +91,7 @@ enum Origin {
     Object(Py<PyAny>, String),
 }
 
-impl Reading<'_> {
+impl ReadArguments<'_> {
     fn into_parts(self) -> (Source, ReadOptions) {
         let Self(origin, columns, filter, batch_rows, shard, shows_progress) = self;
         let options = ReadOptions::new().progress(shows_progress).stop_if(is_interrupted);
@@ -110,25 +110,27 @@ impl Reading<'_> {
 #[pyfunction]
 pub fn read_file(
     py: Python<'_>,
-    reading: Reading<'_>,
+    arguments: ReadArguments<'_>,
     ctx: Option<&ExecContext>,
     out: Option<&Resource>,
 ) -> Raises<RecordBatch> {
-    let (source, options) = reading.into_parts();
-    detached(py, || place(None, ctx, out).and_then(|(ctx, out)| options.read(source, &ctx, &out)))
-        .map(RecordBatch)
+    let (source, options) = arguments.into_parts();
+    detached(py, || {
+        context_and_output(None, ctx, out).and_then(|(ctx, out)| options.read(source, &ctx, &out))
+    })
+    .map(RecordBatch)
 }
 
 #[pyfunction]
 pub fn scan_file(
     py: Python<'_>,
-    reading: Reading<'_>,
+    arguments: ReadArguments<'_>,
     ctx: Option<&ExecContext>,
     out: Option<&Resource>,
 ) -> Raises<Scan> {
-    let (source, options) = reading.into_parts();
+    let (source, options) = arguments.into_parts();
     let (scan, device) = detached(py, || {
-        let (ctx, out) = place(None, ctx, out)?;
+        let (ctx, out) = context_and_output(None, ctx, out)?;
         options.scan(source, &ctx, &out).map(|scan| (scan, ctx.device().clone()))
     })?;
     Ok(Scan { schema: Schema(scan.schema()), device, batches: Closable::new(Ok(scan), "scan") })
@@ -145,7 +147,7 @@ pub struct Scan {
 
 #[pymethods]
 impl Scan {
-    /// The names and types of the batches.
+    /// The names and types of the batches' columns.
     #[getter]
     fn schema(&self) -> Schema {
         Schema(self.schema.0.clone())

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
 use crate::arguments::{column_position, row_position, row_range};
-use crate::capsules::{Pair, schema_capsule};
+use crate::capsules::{CapsulePair, schema_capsule};
 use crate::error::{Raises, invalid};
 use crate::interpreter::{Any, call, call_in};
 use crate::pickling::{Reduced, reduce_array, reduce_batch};
@@ -24,7 +24,7 @@ fn capsules<'py>(
     array: &dyn Array,
     field: &Field,
     requested: Option<Any<'_, 'py>>,
-) -> Raises<Pair<'py>> {
+) -> Raises<CapsulePair<'py>> {
     if let Some(cast) = requested::cast(data, field, requested)? {
         return Ok(call(&cast.getattr("__arrow_c_array__")?, ())?.extract()?);
     }
@@ -138,7 +138,7 @@ impl HostArray {
     fn __arrow_c_array__<'py>(
         this: &Bound<'py, Self>,
         requested_schema: Option<&Bound<'py, PyAny>>,
-    ) -> Raises<Pair<'py>> {
+    ) -> Raises<CapsulePair<'py>> {
         capsules(this, &this.get().array, &this.get().field, requested_schema)
     }
 
@@ -283,7 +283,7 @@ impl HostBatch {
     fn __arrow_c_array__<'py>(
         this: &Bound<'py, Self>,
         requested_schema: Option<&Bound<'py, PyAny>>,
-    ) -> Raises<Pair<'py>> {
+    ) -> Raises<CapsulePair<'py>> {
         let batch = &this.get().0;
         capsules(this, &StructArray::from(batch.clone()), &field_of(batch.schema_ref()), requested_schema)
     }

@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::batch::RecordBatch;
-use crate::compute::{borrowed, plain, run};
+use crate::compute::{as_strs, run_operation};
 use crate::device::ExecContext;
 use crate::error::{Raises, invalid};
 use crate::resources::Resource;
@@ -20,9 +20,9 @@ use crate::waiting::wait_for_inputs;
 
 /// The type of a join, the names of the left's keys, and the suffix.
 #[derive(FromPyObject)]
-pub struct Options(String, Option<Vec<String>>, String);
+pub struct JoinArguments(String, Option<Vec<String>>, String);
 
-impl Options {
+impl JoinArguments {
     fn parse(&self) -> Result<JoinOptions> {
         let Self(how, left_on, suffix) = self;
         let how = match how.as_str() {
@@ -40,7 +40,7 @@ impl Options {
         };
         let options = JoinOptions::new(how).suffix(suffix);
         Ok(match left_on {
-            Some(names) => options.left_on(&borrowed(names)),
+            Some(names) => options.left_on(&as_strs(names)),
             None => options,
         })
     }
@@ -52,13 +52,13 @@ pub fn join(
     left: &RecordBatch,
     right: &RecordBatch,
     on: Vec<String>,
-    options: Options,
+    options: JoinArguments,
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<RecordBatch> {
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         wait_for_inputs(ctx.stream(), &(left.0.clone(), right.0.clone()))?;
-        core::join(&left.0, &right.0, &borrowed(&on), options.parse()?, ctx, out)
+        core::join(&left.0, &right.0, &as_strs(&on), options.parse()?, ctx, out)
     })
     .map(RecordBatch)
 }
@@ -76,9 +76,9 @@ impl JoinTable {
         ctx: &ExecContext,
         out: Option<&Resource>,
     ) -> Raises<Self> {
-        run(py, ctx, out, |ctx, out| {
+        run_operation(py, ctx, out, |ctx, out| {
             wait_for_inputs(ctx.stream(), &right.0)?;
-            core::JoinTable::new(&right.0, &borrowed(&on), ctx, out)
+            core::JoinTable::new(&right.0, &as_strs(&on), ctx, out)
         })
         .map(Self)
     }
@@ -87,11 +87,11 @@ impl JoinTable {
         &self,
         py: Python<'_>,
         left: &RecordBatch,
-        options: Options,
+        options: JoinArguments,
         ctx: &ExecContext,
         out: Option<&Resource>,
     ) -> Raises<RecordBatch> {
-        run(py, ctx, out, |ctx, out| {
+        run_operation(py, ctx, out, |ctx, out| {
             wait_for_inputs(ctx.stream(), &left.0)?;
             self.0.join(&left.0, options.parse()?, ctx, out)
         })
@@ -116,7 +116,7 @@ pub fn sort(
         .iter()
         .map(|&(ref name, descending, nulls_first)| (&**name, SortOptions { descending, nulls_first }));
     let by: Vec<_> = by.collect();
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         wait_for_inputs(ctx.stream(), &batch.0).and_then(|()| core::sort(&batch.0, &by, ctx, out))
     })
     .map(RecordBatch)
@@ -132,7 +132,7 @@ pub fn top_k(
     out: Option<&Resource>,
 ) -> Raises<RecordBatch> {
     let by: Vec<_> = by.iter().map(|(name, descending)| (name.as_str(), *descending)).collect();
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         wait_for_inputs(ctx.stream(), &batch.0).and_then(|()| core::top_k(&batch.0, k, &by, ctx, out))
     })
     .map(RecordBatch)
@@ -146,24 +146,24 @@ pub fn distinct(
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<RecordBatch> {
-    run(py, ctx, out, |ctx, out| {
+    run_operation(py, ctx, out, |ctx, out| {
         wait_for_inputs(ctx.stream(), &batch.0)
-            .and_then(|()| core::distinct(&batch.0, &borrowed(&on), ctx, out))
+            .and_then(|()| core::distinct(&batch.0, &as_strs(&on), ctx, out))
     })
     .map(RecordBatch)
 }
 
 #[pyfunction]
 pub fn encode(py: Python<'_>, array: &Array, ctx: &ExecContext, out: Option<&Resource>) -> Raises<Array> {
-    let encoded = run(py, ctx, out, |ctx, out| {
+    let encoded = run_operation(py, ctx, out, |ctx, out| {
         wait_for_inputs(ctx.stream(), &array.array).and_then(|()| core::encode(&array.array, ctx, out))
     })?;
     Ok(if encoded.data_type() == array.array.data_type() {
-        array.like(encoded)
+        array.with_same_type(encoded)
     } else if array.field.extension_type_name().is_some() {
         dictionary_of(&array.field, encoded)
     } else {
-        plain(encoded)
+        Array::unnamed(encoded)
     })
 }
 

@@ -13,6 +13,7 @@ mod capsules;
 mod closable;
 mod command;
 mod compute;
+mod concat;
 mod contract;
 mod device;
 mod elementwise;
@@ -58,9 +59,10 @@ mod native {
         capsules::import_array,
         command::run_command,
         compute::{
-            concat, cumulative_sum, evaluate, hash_partition, look_for_nvrtc_in, null_count, offsets,
-            pick_rows, reduce, sort_indices, try_nvrtc, validate, validity,
+            compact, cumulative_sum, evaluate, filter, hash_partition, look_for_nvrtc_in, null_count,
+            offsets, reduce, sort_indices, take, try_nvrtc, validate, validity,
         },
+        concat::{concat, concat_chunks},
         contract::check_resource_contract,
         device::{Device, ExecContext, Stream},
         elementwise::Elementwise,
@@ -96,7 +98,7 @@ mod native {
             pools::{Arena, BySize, FixedSize, PinnedPool, Pool},
             reservation::Reservation,
         },
-        select::calculate,
+        select::{select, with_columns},
         spill::{SpillStore, Spillable},
         tensor::{
             import::{import_dlpack, import_interface},

@@ -5,10 +5,9 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, iter};
 
+use cuarrow_base::printable;
 use pyo3::intern;
 use pyo3::prelude::*;
-
-use crate::error::printable;
 
 /// The packages whose frames are not the user's: cuarrow, and those that call it for a tensor or for memory.
 const LIBRARIES: [&str; 12] = [
@@ -95,17 +94,12 @@ impl Drop for Recorder {
 /// Runs `work` as one call from Python. The lines are read now, because an allocation that waited for the GIL could deadlock
 /// with a thread that has the GIL and wants one of the allocating thread's locks.
 pub fn recording<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
-    struct Restore(Vec<String>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            _ = CALL.try_with(|call| call.replace(std::mem::take(&mut self.0)));
-        }
-    }
     if RECORDERS.load(Ordering::Relaxed) == 0 {
         return work();
     }
     let lines = users_lines(frames(py).take_while(|frame| !frame.is_of(&RUNNERS))).take(MOST_LINES).collect();
-    let _outer = CALL.try_with(|call| Restore(call.replace(lines)));
+    let outer = CALL.try_with(|call| call.replace(lines)).unwrap_or_default();
+    let _restore = scopeguard::guard(outer, |outer| _ = CALL.try_with(|call| call.replace(outer)));
     work()
 }
 

@@ -14,7 +14,7 @@ use crate::error::Raises;
 use crate::plugin::metered_default;
 use crate::resources::Resource;
 
-/// `CUARROW_DEVICE`, or else the first card if it works. A child that cannot use the card only because it was forked gets an
+/// `CUARROW_DEVICE`, or else the first GPU if it works. A child that cannot use the GPU only because it was forked gets an
 /// error, since the host device would pass for it unnoticed.
 pub fn default_device() -> Result<core::Device> {
     static DEFAULT: PerProcess<OnceLock<Result<core::Device>>> = PerProcess::new();
@@ -22,7 +22,7 @@ pub fn default_device() -> Result<core::Device> {
         Some(name) => name.to_string_lossy().parse(),
         None => match core::Device::cuda(0) {
             Err(error) if error.kind() != ErrorKind::Forked => Ok(core::Device::host()),
-            card => card,
+            gpu => gpu,
         },
     };
     DEFAULT.get().get_or_init(choose).clone()
@@ -66,7 +66,7 @@ pub fn output(ctx: &core::ExecContext, out: Option<&Resource>) -> Result<core::R
     Ok(out.0.clone())
 }
 
-pub fn place(
+pub fn context_and_output(
     data: Option<&core::Device>,
     ctx: Option<&ExecContext>,
     out: Option<&Resource>,

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::batch::RecordBatch;
-use crate::compute::run;
+use crate::compute::run_operation;
 use crate::device::ExecContext;
 use crate::error::{Raises, invalid};
 use crate::expression::Expr;
@@ -23,31 +23,50 @@ pub enum Column {
     Array(Py<Array>),
 }
 
-/// `select`, or with `keeps_others`, `with_columns`.
 #[pyfunction]
-pub fn calculate(
+pub fn select(
     py: Python<'_>,
     batch: &RecordBatch,
     columns: Vec<(String, Column)>,
     predicate: Option<Column>,
-    keeps_others: bool,
     ctx: &ExecContext,
     out: Option<&Resource>,
 ) -> Raises<RecordBatch> {
-    let (width, mut batch) = (batch.0.num_columns(), batch.0.clone());
-    let columns = columns.iter().map(|(name, column)| Ok((name, as_expr(name, column, &mut batch)?)));
-    let columns = columns.collect::<Result<Vec<_>>>()?;
+    let mut batch = batch.0.clone();
+    let columns = as_exprs(&columns, &mut batch)?;
     let predicate = predicate.map(|column| as_expr("where", &column, &mut batch)).transpose()?;
-    run(py, ctx, out, |ctx, out| match &predicate {
-        Some(predicate) => wait_for_inputs(ctx.stream(), &batch)
-            .and_then(|()| core::select(&batch, &columns, Some(predicate), ctx, out)),
-        None if keeps_others => {
-            let all = core::with_columns(&batch, &columns, ctx, out)?;
-            all.project(&(0..width).chain(batch.num_columns()..all.num_columns()).collect::<Vec<_>>())
+    run_operation(py, ctx, out, |ctx, out| {
+        if predicate.is_some() {
+            wait_for_inputs(ctx.stream(), &batch)?;
         }
-        None => core::select(&batch, &columns, None, ctx, out),
+        core::select(&batch, &columns, predicate.as_ref(), ctx, out)
     })
     .map(RecordBatch)
+}
+
+#[pyfunction]
+pub fn with_columns(
+    py: Python<'_>,
+    batch: &RecordBatch,
+    columns: Vec<(String, Column)>,
+    ctx: &ExecContext,
+    out: Option<&Resource>,
+) -> Raises<RecordBatch> {
+    let (own_columns, mut batch) = (batch.0.num_columns(), batch.0.clone());
+    let columns = as_exprs(&columns, &mut batch)?;
+    run_operation(py, ctx, out, |ctx, out| {
+        let result = core::with_columns(&batch, &columns, ctx, out)?;
+        // This leaves out the arrays that `as_exprs` added to the input.
+        result.project(&(0..own_columns).chain(batch.num_columns()..result.num_columns()).collect::<Vec<_>>())
+    })
+    .map(RecordBatch)
+}
+
+fn as_exprs<'a>(
+    columns: &'a [(String, Column)],
+    batch: &mut DeviceRecordBatch,
+) -> Result<Vec<(&'a String, core::Expr)>> {
+    columns.iter().map(|(name, column)| Ok((name, as_expr(name, column, batch)?))).collect()
 }
 
 /// The expression for a column. An array as long as the batch is added to the batch, under an unused name.

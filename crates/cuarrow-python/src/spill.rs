@@ -70,7 +70,7 @@ impl SpillStore {
         detached(py, || self.store.trim())
     }
 
-    /// What is where.
+    /// Returns how many batches and bytes are on the device, in host memory and in the file.
     fn report(&self, py: Python<'_>) -> Raises<SpillReport> {
         detached(py, || self.store.report()).map(Into::into)
     }
@@ -95,7 +95,7 @@ pub struct Spillable {
 
 #[pymethods]
 impl Spillable {
-    /// The batch on the device, or the `columns` with these names. It stays there while you hold the result.
+    /// Returns the batch on the device, or only the `columns` with these names. It stays there while you hold the result.
     ///
     /// A spilled batch comes back on `out`, which is the store's pool by default, and the store keeps it there for later calls.
     /// With another `out`, such as a reservation, or with only some columns, the copy is yours alone.
@@ -131,13 +131,13 @@ impl Spillable {
         detached(py, || self.batch.tier()).map(|tier| tier.to_string())
     }
 
-    /// The schema.
+    /// The names and types of the batch's columns.
     #[getter]
     fn schema(&self) -> Schema {
         Schema(self.batch.schema())
     }
 
-    /// The number of rows.
+    /// The number of rows in the batch.
     #[getter]
     fn num_rows(&self) -> usize {
         self.batch.num_rows()

@@ -17,7 +17,7 @@ use crate::lines;
 thread_local! {
     /// What a signal's handler, or other Python code, raised during the present call.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
-    /// Whether this thread is inside [`for_caller`], which will raise that exception.
+    /// Whether this thread is inside [`as_python_call`], which will raise that exception.
     static HAS_CALLER: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -43,19 +43,13 @@ pub fn is_interrupted() -> bool {
 
 /// Runs `work` without the GIL. If a signal's handler ends one of its waits, that exception is the result.
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> Raises<T> {
-    Ok(for_caller(py, || interruptible(is_interrupted, work))??)
+    Ok(as_python_call(py, || interruptible(is_interrupted, work))??)
 }
 
 /// Runs `work` without the GIL, as one call from Python. Its allocations are traced to the caller's line, and an exception
 /// from Python code that it runs is the result.
-pub fn for_caller<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            HAS_CALLER.set(self.0);
-        }
-    }
-    let _restore = Restore(HAS_CALLER.replace(true));
+pub fn as_python_call<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    let _restore = scopeguard::guard(HAS_CALLER.replace(true), |outer| HAS_CALLER.set(outer));
     // Python code that another call runs may make this call, and must not be given that call's exception.
     let outer = RAISED.take();
     let outcome = lines::recording(py, || py.detach(work));
@@ -64,7 +58,7 @@ pub fn for_caller<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> P
 
 /// As [`detached`], for a call from another library, to which an exception can only be an error. The exception is raised
 /// again as soon as that library has returned to Python.
-pub fn on_behalf<T>(work: impl FnOnce() -> T) -> T {
+pub fn for_other_library<T>(work: impl FnOnce() -> T) -> T {
     extern "C" fn raise(exception: *mut c_void) -> c_int {
         // SAFETY: Python calls this at most once, with the pointer from `Box::into_raw` below.
         let exception = unsafe { Box::from_raw(exception.cast::<PyErr>()) };

@@ -36,7 +36,7 @@ struct Runtime {
     _library: Library,
 }
 
-/// A card's resource, and a stream that does nothing but allocate from it.
+/// A GPU's resource, and a stream that does nothing but allocate from it.
 #[derive(Clone)]
 struct Source {
     resource: core::Resource,
@@ -67,7 +67,7 @@ thread_local! {
     static REFUSAL: Cell<Option<Error>> = const { Cell::new(None) };
 }
 
-/// Makes PyTorch, which has been imported, take its segments from `resource` on that resource's card.
+/// Makes PyTorch, which has been imported, take its segments from `resource` on that resource's GPU.
 #[pyfunction]
 pub fn supply_torch(py: Python<'_>, resource: &Resource) -> Raises<()> {
     let (resource, device) = (resource.0.clone(), resource.0.device());
@@ -113,10 +113,9 @@ fn redirect() -> Result<(), Box<dyn std::error::Error>> {
 /// As `cudaMalloc`: `result` can be written.
 unsafe extern "C" fn malloc(result: *mut *mut c_void, size: usize) -> c_int {
     let (runtime, mut ordinal) = (RUNTIME.wait(), -1);
-    // SAFETY: the pointer is to a local. After a failure no card is named, and the real `cudaMalloc` reports the cause.
+    // SAFETY: the pointer is to a local. After a failure no GPU is named, and the real `cudaMalloc` reports the cause.
     unsafe { (runtime.get_device)(&mut ordinal) };
-    let source =
-        usize::try_from(ordinal).ok().and_then(|card| STATE.get().lock().sources.get(&card).cloned());
+    let source = usize::try_from(ordinal).ok().and_then(|gpu| STATE.get().lock().sources.get(&gpu).cloned());
     let Some(source) = source.filter(|_| size > 0) else {
         // SAFETY: the caller's promise.
         return unsafe { (runtime.malloc)(result, size) };

@@ -25,13 +25,8 @@ struct Watch {
 
 /// Runs an operation that is given `ctx`, and also returns the line of each call in it that ignored `ctx`.
 pub fn watch<T>(ctx: &ExecContext, operation: impl FnOnce() -> T) -> (T, Vec<Option<String>>) {
-    struct Restore(Option<Watch>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            WATCH.set(self.0.take());
-        }
-    }
-    let _outer = Restore(WATCH.replace(Some(Watch { given: ctx.clone(), calls: Vec::new() })));
+    let outer = WATCH.replace(Some(Watch { given: ctx.clone(), calls: Vec::new() }));
+    let _restore = scopeguard::guard(outer, |outer| WATCH.set(outer));
     let result = operation();
     (result, WATCH.take().map(|watch| watch.calls).unwrap_or_default())
 }

@@ -10,7 +10,7 @@ use pyo3::exceptions::{PyAssertionError, PyException, PyMemoryError};
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::device::{Device, ExecContext, chosen};
+use crate::device::{Device, ExecContext, device_or_default};
 use crate::error::Raises;
 use crate::interpreter::{call as call_python, call_in};
 use crate::lines;
@@ -60,7 +60,7 @@ pub fn check_resource_contract(
             arrays
         })
     };
-    let report = py.detach(|| check_resource_contract_for(&caller, &chosen(device)?, call));
+    let report = py.detach(|| check_resource_contract_for(&caller, &device_or_default(device)?, call));
     let report = raised.map_or_else(|| Raises::Ok(report?), |raised| Err(raised.into()))?;
     let mut failure = ignored::describe(&ignoring);
     failure.extend((!report.violations.is_empty()).then(|| report.to_string()));

@@ -12,13 +12,13 @@ use crate::batch::RecordBatch;
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
-use crate::place::{context, place};
+use crate::place::{context, context_and_output};
 use crate::plugin::metered;
 use crate::resources::Resource;
 use crate::types::schema_from;
 use crate::waiting::{detached, wait_for_inputs};
 
-/// Exported bytes. Keep it open until every process that has opened them has let go.
+/// Batches behind a CUDA IPC handle. Keep this open until every process that has opened the handle has dropped its batches.
 #[pyclass(module = "cuarrow.handle", frozen)]
 pub struct Export {
     export: Closable<handle::Export>,
@@ -29,7 +29,7 @@ pub struct Export {
 
 #[pymethods]
 impl Export {
-    /// Frees the bytes.
+    /// Frees the exported memory.
     fn close(&self, py: Python<'_>) {
         self.export.close(py);
     }
@@ -48,12 +48,12 @@ impl Export {
     }
 }
 
-/// If `is_bare`, `batches` is one batch, which gets no schema before it.
+/// If `omits_schema`, `batches` is one batch, which gets no schema before it.
 #[pyfunction]
 pub fn export_handle(
     batches: Any<'_, '_>,
     schema: Option<Any<'_, '_>>,
-    is_bare: bool,
+    omits_schema: bool,
     ctx: Option<&ExecContext>,
     out: Option<&Resource>,
 ) -> Raises<Export> {
@@ -64,8 +64,8 @@ pub fn export_handle(
             let out = out.map_or_else(|| metered(&Direct::new(ctx.device())), |out| out.0.clone());
             wait_for_inputs(ctx.stream(), &batches)?;
             match &batches[..] {
-                [batch] if is_bare => handle::export_batch(batch, &ctx, &out),
-                _ if is_bare => Err(crate::error::invalid("export_batch takes one batch")),
+                [batch] if omits_schema => handle::export_batch(batch, &ctx, &out),
+                _ if omits_schema => Err(crate::error::invalid("export_batch takes one batch")),
                 _ => handle::export(&schema, &batches, &ctx, &out),
             }
         })
@@ -91,7 +91,7 @@ pub fn open_handle(
         .into_iter()
         .fold(IpcReader::builder(), |builder, schema| builder.schema(schema));
     detached(py, || {
-        let (ctx, out) = place(None, ctx, out)?;
+        let (ctx, out) = context_and_output(None, ctx, out)?;
         // SAFETY: `cuarrow.handle.open` asks its caller to vouch for the handle and its exporter.
         batches(builder.read_buffer(
             unsafe { Handle::from_bytes(handle)?.open(ctx.device()) }?,
@@ -118,7 +118,7 @@ pub fn read_ipc(
     out: Option<&Resource>,
 ) -> Raises<Vec<RecordBatch>> {
     detached(py, || {
-        place(None, ctx, out)
+        context_and_output(None, ctx, out)
             .and_then(|(ctx, out)| batches(IpcReader::builder().read(&bytes[..], &ctx, &out)?))
     })
 }

@@ -13,15 +13,15 @@ use super::{Any, with_table_to_put};
 use crate::arguments::{column_names, user_ids};
 use crate::device::ExecContext;
 use crate::error::{Raised, Raises, invalid};
-use crate::place::place;
+use crate::place::context_and_output;
 use crate::reports::{ServerStatus, TableInfo};
 use crate::resources::Resource;
 use crate::waiting::{self, detached};
 
 /// Two counts, as `rows` and `shard` take them. A second that is None has no limit.
-struct Pair(usize, usize);
+struct TwoCounts(usize, usize);
 
-impl FromPyObject<'_, '_> for Pair {
+impl FromPyObject<'_, '_> for TwoCounts {
     type Error = PyErr;
 
     fn extract(pair: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
@@ -39,27 +39,28 @@ impl FromPyObject<'_, '_> for Pair {
 }
 
 /// The keywords of `Ticket.open` and `Client.read`.
-struct Wanted<'a> {
+struct ReadArguments<'a> {
     columns: Option<Vec<String>>,
-    shard: Option<Pair>,
-    rows: Option<Pair>,
+    shard: Option<TwoCounts>,
+    rows: Option<TwoCounts>,
     copy: Option<bool>,
     ctx: Option<&'a ExecContext>,
     out: Option<&'a Resource>,
 }
 
-impl Wanted<'_> {
+impl ReadArguments<'_> {
     fn open(self, read: core::TableRead) -> Result<core::Receiver> {
         let read = self.columns.into_iter().fold(read, |read, columns| read.columns(columns));
-        let read = self.shard.into_iter().fold(read, |read, Pair(index, count)| read.shard(index, count));
-        let read = self.rows.into_iter().fold(read, |read, Pair(start, stop)| read.rows(start..stop));
+        let read =
+            self.shard.into_iter().fold(read, |read, TwoCounts(index, count)| read.shard(index, count));
+        let read = self.rows.into_iter().fold(read, |read, TwoCounts(start, stop)| read.rows(start..stop));
         // Finding the default place may start CUDA, so it waits until copies are certain.
         match (self.copy != Some(true)).then(|| read.clone().copy(false).open()) {
             Some(Err(error)) if error.kind() == ErrorKind::DeviceMismatch && self.copy.is_none() => {}
             Some(mapped) => return mapped,
             None => {}
         }
-        let (ctx, out) = place(None, self.ctx, self.out)?;
+        let (ctx, out) = context_and_output(None, self.ctx, self.out)?;
         read.copy(true).copies_on(&ctx, &out).open()
     }
 }
@@ -87,8 +88,8 @@ impl Ticket {
         &self,
         py: Python<'_>,
         #[pyo3(from_py_with = column_names)] columns: Option<Vec<String>>,
-        shard: Option<Pair>,
-        rows: Option<Pair>,
+        shard: Option<TwoCounts>,
+        rows: Option<TwoCounts>,
         copy: Option<bool>,
         label: &str,
         timeout: Option<f64>,
@@ -98,7 +99,7 @@ impl Ticket {
         let timeout = waiting::timeout(timeout)?;
         let client = core::Client::with_options(self.0.path(), options(label, timeout, false, Vec::new()));
         Receiver::open(py, timeout, || {
-            Wanted { columns, shard, rows, copy, ctx, out }.open(client.read_ticket(&self.0))
+            ReadArguments { columns, shard, rows, copy, ctx, out }.open(client.read_ticket(&self.0))
         })
     }
 
@@ -115,7 +116,7 @@ impl Ticket {
     }
 }
 
-/// Asks a `Server` in another process. All of a process's clients of one server share a connection.
+/// Reads and changes the tables of a `Server` in another process. All of a process's clients of one server share a connection.
 #[pyclass(module = "cuarrow", frozen)]
 pub struct Client {
     client: core::Client,
@@ -141,15 +142,15 @@ impl Client {
         Ok(Self { client, path, timeout })
     }
 
-    /// As `Ticket.open`, for a table's name or for a ticket.
+    /// Reads the table with this name or ticket. The options are those of `Ticket.open`.
     #[pyo3(signature = (table, *, columns=None, shard=None, rows=None, copy=None, ctx=None, out=None))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn read(
         &self,
         table: Any<'_, '_>,
         #[pyo3(from_py_with = column_names)] columns: Option<Vec<String>>,
-        shard: Option<Pair>,
-        rows: Option<Pair>,
+        shard: Option<TwoCounts>,
+        rows: Option<TwoCounts>,
         copy: Option<bool>,
         ctx: Option<&ExecContext>,
         out: Option<&Resource>,
@@ -159,7 +160,7 @@ impl Client {
             Err(_) => self.client.read(&table.extract::<String>()?),
         };
         Receiver::open(table.py(), self.timeout, || {
-            Wanted { columns, shard, rows, copy, ctx, out }.open(read)
+            ReadArguments { columns, shard, rows, copy, ctx, out }.open(read)
         })
     }
 
@@ -176,10 +177,10 @@ impl Client {
     ) -> Raises<Ticket> {
         let py = batches.py();
         let put = |schema, batches: Vec<DeviceRecordBatch>| {
-            let (ctx, out) = place(batches.iter().find_map(|batch| batch.device()), ctx, out)?;
+            let (ctx, out) = context_and_output(batches.iter().find_map(|batch| batch.device()), ctx, out)?;
             self.client.put(name, schema, batches, &ctx, &out)
         };
-        let place = (ctx.map(|ctx| ExecContext(ctx.0.clone())), out.map(|out| Resource(out.0.clone())));
+        let place = (ctx.cloned(), out.cloned());
         with_table_to_put((batches, schema, batch_rows), place, |schema, batches| {
             detached(py, || put(schema, batches))
         })
@@ -191,12 +192,12 @@ impl Client {
         detached(py, || self.client.remove(name))
     }
 
-    /// The tables, by name.
+    /// Returns a `TableInfo` for each table, in order of name.
     fn list(&self, py: Python<'_>) -> Raises<Vec<TableInfo>> {
         Ok(detached(py, || self.client.list())?.into_iter().map(Into::into).collect())
     }
 
-    /// The server's memory, and who holds it.
+    /// Returns the server's memory figures, and the readers that hold its memory.
     fn status(&self, py: Python<'_>) -> Raises<ServerStatus> {
         detached(py, || self.client.status()).map(Into::into)
     }

@@ -39,7 +39,7 @@ fn with_table<R>(
     let with_schema =
         |batches: Vec<DeviceRecordBatch>| work(schema_of(data, schema, batches.first())?, batches);
     match data.cast::<Receiver>() {
-        Ok(receiver) => receiver.get().convert(data.py(), true, with_schema),
+        Ok(receiver) => receiver.get().consume(data.py(), true, with_schema),
         Err(_) => with_schema(batches_of(data)?),
     }
 }
@@ -51,7 +51,7 @@ fn with_table_to_put<R>(
     put: impl FnOnce(SchemaRef, Vec<DeviceRecordBatch>) -> Raises<R>,
 ) -> Raises<R> {
     let batch_rows = checked_rows(batch_rows)?;
-    let uploaded = call_in(data.py(), ("cuarrow._tables", "uploaded"), (data, batch_rows, ctx, out))?;
+    let uploaded = call_in(data.py(), ("cuarrow._tables", "upload_all"), (data, batch_rows, ctx, out))?;
     with_table(&uploaded, schema, |schema, batches| {
         put(
             schema,
@@ -67,7 +67,7 @@ fn with_batches_to_put<R>(
     put: impl FnOnce(SchemaRef, Box<dyn Iterator<Item = Result<DeviceRecordBatch>> + Send>) -> Raises<R>,
 ) -> Raises<R> {
     let batch_rows = checked_rows(batch_rows)?;
-    let data = call_in(data.py(), ("cuarrow._tables", "uploading"), (data, batch_rows, ctx, out))?;
+    let data = call_in(data.py(), ("cuarrow._tables", "upload_lazily"), (data, batch_rows, ctx, out))?;
     let Some(next_batch) = data.getattr_opt("next_batch")?.map(Bound::unbind) else {
         return with_table(&data, schema, |schema, batches| {
             put(schema, Box::new(batches.into_iter().flat_map(move |batch| slices(Ok(batch), batch_rows))))
@@ -113,9 +113,9 @@ fn slices(batch: Result<DeviceRecordBatch>, most: Option<usize>) -> Vec<Result<D
     (0..rows).step_by(most).map(|start| whole.slice(start, most.min(rows - start))).collect()
 }
 
-/// A descriptor for asyncio, which Python must close.
-fn copy_of_flag(flag: BorrowedFd<'_>) -> Result<RawFd> {
-    flag.try_clone_to_owned().map(IntoRawFd::into_raw_fd).or_io("cannot watch the channel")
+/// A copy of the descriptor that shows when a channel is ready, for asyncio. Python must close it.
+fn duplicate_poll_fd(descriptor: BorrowedFd<'_>) -> Result<RawFd> {
+    descriptor.try_clone_to_owned().map(IntoRawFd::into_raw_fd).or_io("cannot watch the channel")
 }
 
 pub fn batch_of<'a, 'py>(item: Any<'a, 'py>) -> PyResult<&'a Bound<'py, RecordBatch>> {

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use crate::batch::RecordBatch;
 use crate::error::Raises;
-use crate::place::place;
+use crate::place::context_and_output;
 use crate::waiting::detached;
 
 /// An offer's process, id and device.
@@ -28,20 +28,20 @@ fn offering<T: Send>(
 #[pyfunction]
 pub fn offer(py: Python<'_>, batch: &RecordBatch) -> Raises<Parts> {
     let Offer { process, id, device } =
-        offering(py, batch, || Offer::new(&batch.0, |device| place(Some(device), None, None)))?;
+        offering(py, batch, || Offer::new(&batch.0, |device| context_and_output(Some(device), None, None)))?;
     Ok((process, id, u128::from_le_bytes(device)))
 }
 
 #[pyfunction]
 pub fn add_to_offer(py: Python<'_>, offer: Parts, columns: &RecordBatch) -> Raises<bool> {
     offering(py, columns, || {
-        from_parts(offer).add_columns(&columns.0, |device| place(Some(device), None, None))
+        from_parts(offer).add_columns(&columns.0, |device| context_and_output(Some(device), None, None))
     })
 }
 
 #[pyfunction]
 pub fn take_offer(py: Python<'_>, offer: Parts) -> Raises<RecordBatch> {
-    detached(py, || from_parts(offer).take(|| place(None, None, None))).map(RecordBatch)
+    detached(py, || from_parts(offer).take(|| context_and_output(None, None, None))).map(RecordBatch)
 }
 
 #[pyfunction]

@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
 use super::host_stream::HostStream;
-use super::{Any, copy_of_flag};
+use super::{Any, duplicate_poll_fd};
 use crate::arguments::user_ids;
 use crate::batch::RecordBatch;
 use crate::capsules::stream_capsule;
@@ -27,7 +27,7 @@ use crate::place::context;
 use crate::requested;
 use crate::resources::Resource;
 use crate::types::{Schema, describe_columns};
-use crate::waiting::{self, detached, on_behalf};
+use crate::waiting::{self, detached, for_other_library};
 
 #[derive(Default)]
 struct Inbox {
@@ -71,7 +71,7 @@ impl Receiver {
 
     /// Calls `convert` with the next batch or, if `to_end`, with all that are left. If waiting for them fails, or if `convert`
     /// does, they stay to be received again.
-    pub fn convert<R>(
+    pub fn consume<R>(
         &self,
         py: Python<'_>,
         to_end: bool,
@@ -97,7 +97,7 @@ impl Receiver {
         Ok(unread
             .into_iter()
             .map(|(batch, _)| Ok(batch))
-            .chain(iter::from_fn(move || on_behalf(|| receiver.next()))))
+            .chain(iter::from_fn(move || for_other_library(|| receiver.next()))))
     }
 
     /// Takes the next batch or, if `to_end`, all that are left. After an error, what has come is still unread.
@@ -176,19 +176,19 @@ impl Receiver {
         Device(self.device.clone())
     }
 
-    /// "mapped" if the batches lie in the sender's memory, or "copied".
+    /// How the batches arrive: "mapped" if they lie in the sender's memory, and otherwise "copied".
     #[getter]
     fn transport(&self) -> &'static str {
         if self.is_copied { "copied" } else { "mapped" }
     }
 
-    /// What was sent with the batch that was received last.
+    /// The bytes that were sent with the batch that was received last.
     #[getter]
     fn metadata(&self) -> Vec<u8> {
         self.inbox.lock().metadata.clone()
     }
 
-    /// Waits for the next batch, or None if the sender has finished. After a timeout, you can wait again.
+    /// Waits for the next batch, and returns None if the sender has finished. After a timeout, you can wait again.
     #[pyo3(signature = (*, timeout=None))]
     fn recv(&self, py: Python<'_>, timeout: Option<f64>) -> Raises<Option<RecordBatch>> {
         let timeout = timeout.map_or(Ok(self.timeout), |_| waiting::timeout(timeout))?;
@@ -197,7 +197,7 @@ impl Receiver {
         Ok(batch.map(RecordBatch))
     }
 
-    /// As `recv`, for asyncio. A task that is cancelled loses no batch.
+    /// Does the same as `recv`, for asyncio. A task that is cancelled loses no batch.
     #[pyo3(signature = (*, timeout=None))]
     fn recv_async<'py>(this: &Bound<'py, Self>, timeout: Option<f64>) -> Raises<Bound<'py, PyAny>> {
         let timeout = timeout.map_or(Ok(this.get().timeout), |_| waiting::timeout(timeout))?;
@@ -208,7 +208,7 @@ impl Receiver {
         )?)
     }
 
-    /// The rest of the stream as one batch. Several are joined on `out`. One stays where it lies, unless `out` is given.
+    /// Returns the rest of the stream as one batch. Several batches are concatenated on `out`. A single batch stays where it lies, unless `out` is given.
     ///
     /// If this fails, as with a timeout, the batches that had come are kept for the next call.
     #[pyo3(signature = (*, ctx=None, out=None))]
@@ -221,20 +221,20 @@ impl Receiver {
     }
 
     /// Hands over the rest of the stream, to be downloaded batch by batch by pyarrow, Polars, DuckDB or any other reader of
-    /// Arrow. That leaves this closed.
+    /// Arrow. This closes the receiver.
     #[pyo3(signature = (*, ctx=None))]
     fn to_host(&self, py: Python<'_>, ctx: Option<&ExecContext>) -> Raises<HostStream> {
         let ctx = detached(py, || context(Some(&self.device), ctx, None))?;
         Ok(HostStream::new(self.schema.clone(), Box::new(self.hand_over(py)?), ctx))
     }
 
-    fn _copy_flag(&self, py: Python<'_>) -> Raises<RawFd> {
-        self.receiver.with(py, |receiver| copy_of_flag(receiver.poll_fd()?))
+    fn _duplicate_poll_fd(&self, py: Python<'_>) -> Raises<RawFd> {
+        self.receiver.with(py, |receiver| duplicate_poll_fd(receiver.poll_fd()?))
     }
 
     /// Calls `convert` with a list of the next batch or of all that are left, which stay unread if it fails.
-    fn _convert<'py>(&self, convert: Any<'_, 'py>, to_end: bool) -> Raises<Bound<'py, PyAny>> {
-        self.convert(convert.py(), to_end, |batches| {
+    fn _consume<'py>(&self, convert: Any<'_, 'py>, to_end: bool) -> Raises<Bound<'py, PyAny>> {
+        self.consume(convert.py(), to_end, |batches| {
             Ok(call(convert, (batches.into_iter().map(RecordBatch).collect::<Vec<_>>(),))?)
         })
     }

@@ -7,13 +7,13 @@ use std::time::Instant;
 use cuarrow::ipc as core;
 use pyo3::prelude::*;
 
-use super::{Any, batch_of, copy_of_flag};
+use super::{Any, batch_of, duplicate_poll_fd};
 use crate::arguments::user_ids;
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
 use crate::interpreter::call_in;
-use crate::place::place;
+use crate::place::context_and_output;
 use crate::reports::SendReport;
 use crate::resources::Resource;
 use crate::types::schema_from;
@@ -77,13 +77,13 @@ impl Listener {
 #[pyclass(module = "cuarrow", frozen)]
 pub struct Request {
     request: Closable<core::Request>,
-    /// What the receiver asked for.
+    /// The bytes that the receiver passed to `connect` as `request`.
     #[pyo3(get)]
     body: Vec<u8>,
-    /// What it calls itself.
+    /// The label that the receiver gave itself.
     #[pyo3(get)]
     label: String,
-    /// Its process, if that is visible from here.
+    /// The receiver's process ID, or None if this process cannot see it.
     #[pyo3(get)]
     process_id: Option<u32>,
 }
@@ -108,7 +108,7 @@ impl Request {
         let (py, schema) = (schema.py(), schema_from(schema)?);
         let request = self.request.take(py, None)?;
         let sender = detached(py, || {
-            let (ctx, out) = place(None, ctx, out)?;
+            let (ctx, out) = context_and_output(None, ctx, out)?;
             let request = if share_memory { request.share_memory() } else { request };
             if forbid_copies { request.forbid_copies() } else { request }
                 .window(window)
@@ -122,7 +122,7 @@ impl Request {
         self.request.repr(format_args!("cuarrow.Request from {:?}{process}", self.label))
     }
 
-    /// Refuses the request.
+    /// Refuses the request. The receiver gets an error with `reason`.
     fn reject(&self, py: Python<'_>, reason: &str) -> Raises<()> {
         let request = self.request.take(py, None)?;
         py.detach(|| request.reject(reason));
@@ -172,7 +172,7 @@ impl Sender {
         report.map(Into::into)
     }
 
-    /// As `send`, for asyncio. If the task is cancelled, the batch has not been queued.
+    /// Does the same as `send`, for asyncio. If the task is cancelled, the batch has not been queued.
     #[pyo3(signature = (batch, *, metadata=None, timeout=None))]
     fn send_async<'py>(
         this: &Bound<'py, Self>,
@@ -184,8 +184,8 @@ impl Sender {
         Ok(call_in(this.py(), ("cuarrow._asyncio", "send"), (this, batch, metadata, timeout))?)
     }
 
-    fn _copy_flag(&self, py: Python<'_>) -> Raises<RawFd> {
-        self.sender.with(py, |sender| copy_of_flag(sender.poll_fd()?))
+    fn _duplicate_poll_fd(&self, py: Python<'_>) -> Raises<RawFd> {
+        self.sender.with(py, |sender| duplicate_poll_fd(sender.poll_fd()?))
     }
 
     /// Ends the stream cleanly, and waits until every batch has gone out. The process may then exit.
@@ -194,7 +194,7 @@ impl Sender {
         self.end(py, None, timeout)
     }
 
-    /// As `finish`, but after the last batch the receiver gets an error with `reason`.
+    /// Ends the stream as `finish` does, but after the last batch the receiver gets an error with `reason`.
     #[pyo3(signature = (reason, *, timeout=None))]
     fn abort(&self, py: Python<'_>, reason: &str, timeout: Option<f64>) -> Raises<()> {
         self.end(py, Some(reason), timeout)

@@ -13,7 +13,7 @@ use crate::arguments::user_ids;
 use crate::closable::Closable;
 use crate::device::ExecContext;
 use crate::error::Raises;
-use crate::place::place;
+use crate::place::context_and_output;
 use crate::reports::{ServerStatus, TableInfo};
 use crate::resources::Resource;
 use crate::spill::SpillStore;
@@ -84,7 +84,7 @@ impl Server {
         let builder = spill.into_iter().fold(builder, |builder, spill| builder.spill(&spill.store));
         let builder = builder.spill_timeout(timeout(spill_timeout)?.unwrap_or(Duration::MAX));
         let pool = spill.map(|spill| Resource(spill.out.clone()));
-        let (ctx, out) = detached(py, || place(None, ctx, out.or(pool.as_ref())))?;
+        let (ctx, out) = detached(py, || context_and_output(None, ctx, out.or(pool.as_ref())))?;
         let server = detached(py, || builder.bind(path, &ctx, &out))?;
         Ok(Self {
             path: server.path().into(),
@@ -121,17 +121,17 @@ impl Server {
         .map(Ticket)
     }
 
-    /// Withdraws a table.
+    /// Removes the table with this name. Its readers can still read it to the end.
     fn remove(&self, py: Python<'_>, name: &str) -> Raises<()> {
         self.with(py, |server| server.remove(name))
     }
 
-    /// The tables, by name.
+    /// Returns a `TableInfo` for each table, in order of name.
     fn list(&self, py: Python<'_>) -> Raises<Vec<TableInfo>> {
         Ok(self.with(py, |server| server.list())?.into_iter().map(Into::into).collect())
     }
 
-    /// The memory, and who holds it.
+    /// Returns the server's memory figures, and the readers that hold its memory.
     fn status(&self, py: Python<'_>) -> Raises<ServerStatus> {
         self.with(py, |server| server.status()).map(Into::into)
     }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::function::{Function, References};
-use super::{Resource, over};
+use super::{Resource, base_class};
 use crate::error::{Raised, Raises};
 use crate::interpreter::call;
 use crate::lines;
@@ -16,7 +16,7 @@ use crate::reports::{LiveAllocation, Usage};
 use crate::size::Size;
 use crate::waiting::{detached, raise_in_caller};
 
-/// Counts what it passes on to `upstream`.
+/// Counts the allocations that it passes on to `upstream`.
 #[pyclass(module = "cuarrow", frozen, extends = Resource)]
 pub struct Statistics(core::Statistics);
 
@@ -25,16 +25,16 @@ impl Statistics {
     #[new]
     fn new(upstream: &Resource) -> PyClassInitializer<Self> {
         let statistics = core::Statistics::new(&upstream.0);
-        over(&statistics).add_subclass(Self(statistics))
+        base_class(&statistics).add_subclass(Self(statistics))
     }
 
-    /// The figures now.
+    /// Returns the current, peak and total bytes and allocations.
     fn usage(&self) -> Usage {
         self.0.usage().into()
     }
 }
 
-/// Knows each live allocation that it has passed on to `upstream`. With `backtraces`, it knows which lines made each.
+/// Records each live allocation that it has passed on to `upstream`. With `backtraces`, it records which lines made each.
 #[pyclass(module = "cuarrow", frozen, extends = Resource)]
 pub struct Tracking(
     core::Tracking,
@@ -51,15 +51,15 @@ impl Tracking {
         } else {
             core::Tracking::new(&upstream.0)
         };
-        over(&tracking).add_subclass(Self(tracking, backtraces.then(lines::Recorder::start)))
+        base_class(&tracking).add_subclass(Self(tracking, backtraces.then(lines::Recorder::start)))
     }
 
-    /// The live allocations, oldest first.
+    /// Returns the live allocations, oldest first.
     fn live(&self) -> Vec<LiveAllocation> {
         self.0.live().into_iter().map(Into::into).collect()
     }
 
-    /// The live allocations in words, or None if there are none. With `backtraces`, there is one entry for each line that
+    /// Describes the live allocations in words, or returns None if there are none. With `backtraces`, there is one entry for each line that
     /// allocated, largest first. Without them, there is one for each size.
     fn leak_report(&self) -> Option<String> {
         self.0.leak_report()
@@ -74,7 +74,7 @@ pub struct Limit;
 impl Limit {
     #[new]
     fn new(upstream: &Resource, bytes: Size) -> PyClassInitializer<Self> {
-        over(&core::Limit::new(&upstream.0, bytes.of(&upstream.0))).add_subclass(Self)
+        base_class(&core::Limit::new(&upstream.0, bytes.of(&upstream.0))).add_subclass(Self)
     }
 }
 
@@ -101,7 +101,7 @@ impl Retry {
         };
         let retry =
             core::Retry::new(&upstream.0, move |error| hook.attach(|hook| ask(hook, error)).unwrap_or(false));
-        Ok(over(&retry).add_subclass(Self(References::new(&retry, [reference]))))
+        Ok(base_class(&retry).add_subclass(Self(References::new(&retry, [reference]))))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -120,7 +120,7 @@ impl Logging {
     #[new]
     fn new(py: Python<'_>, upstream: &Resource, path: PathBuf) -> PyResult<PyClassInitializer<Self>> {
         let logging = detached(py, || core::Logging::to_file(&upstream.0, path))?;
-        Ok(over(&logging).add_subclass(Self(logging)))
+        Ok(base_class(&logging).add_subclass(Self(logging)))
     }
 
     /// Raises an error if any write has failed. A failed write ends the log, and fails no allocation.
@@ -138,10 +138,10 @@ impl FailNth {
     #[new]
     fn new(upstream: &Resource, n: usize) -> PyClassInitializer<Self> {
         let failing = core::FailNth::new(&upstream.0, n);
-        over(&failing).add_subclass(Self(failing))
+        base_class(&failing).add_subclass(Self(failing))
     }
 
-    /// Whether that request has come.
+    /// Returns whether request number `n` has been made, and so has failed.
     fn has_failed(&self) -> bool {
         self.0.has_failed()
     }
@@ -162,7 +162,7 @@ impl Poison {
     #[new]
     fn new(upstream: &Resource) -> PyClassInitializer<Self> {
         let poison = core::Poison::new(&upstream.0);
-        over(&poison).add_subclass(Self(poison))
+        base_class(&poison).add_subclass(Self(poison))
     }
 
     /// Waits for the frees so far, and raises an error for the first whose guards had been overwritten.

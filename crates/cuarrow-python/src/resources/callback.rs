@@ -11,15 +11,16 @@ use cuarrow::memory::cuda::{check_address, in_context};
 use cuarrow::memory::foreign::drop_owner_after;
 use cuarrow::memory::{ALIGNMENT, Allocation, MemoryKind, MemoryReport, MemoryResource};
 use cuarrow::{Error, ErrorKind, Result, memory as core};
+use cuarrow_base::printable;
 use cuarrow_base::{Generation, Mutex};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::function::{Function, References};
-use super::{Resource, over};
-use crate::device::{Device, Stream, chosen};
-use crate::error::{invalid, printable};
+use super::{Resource, base_class};
+use crate::device::{Device, Stream, device_or_default};
+use crate::error::invalid;
 use crate::interpreter::call;
 use crate::owner::is_exiting;
 use crate::plugin::metered;
@@ -27,7 +28,7 @@ use crate::waiting::{detached, raise_in_caller};
 
 const ADDRESS_SPACE: usize = 1 << 47;
 /// How long a refused request waits for frees whose streams have not finished.
-const PATIENCE: Duration = Duration::from_secs(10);
+const WAIT_FOR_FREES: Duration = Duration::from_secs(10);
 
 /// A resource made of two functions of yours. Any thread may call them. Its memory is copied to be sent.
 ///
@@ -52,7 +53,7 @@ impl Callback {
     ) -> PyResult<PyClassInitializer<Self>> {
         let (allocate, first) = Function::new("allocate", allocate)?;
         let (deallocate, second) = Function::new("deallocate", deallocate)?;
-        let device = detached(py, || chosen(device))?;
+        let device = detached(py, || device_or_default(device))?;
         let functions = Functions {
             device,
             allocate,
@@ -62,7 +63,7 @@ impl Callback {
             frees: Arc::default(),
         };
         let resource = metered(&core::Resource::new(functions));
-        Ok(over(&resource).add_subclass(Self(References::new(&resource, [first, second]))))
+        Ok(base_class(&resource).add_subclass(Self(References::new(&resource, [first, second]))))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -197,7 +198,7 @@ impl Frees {
     /// Waits for as many frees as are pending now.
     fn wait(&self) {
         let (asked, start) = (self.asked.load(Ordering::Acquire), Instant::now());
-        while self.done.load(Ordering::Acquire) < asked && start.elapsed() < PATIENCE {
+        while self.done.load(Ordering::Acquire) < asked && start.elapsed() < WAIT_FOR_FREES {
             thread::sleep(Duration::from_millis(1));
         }
     }

@@ -5,7 +5,7 @@ use cuarrow_base::{Mutex, PerProcess};
 use pyo3::prelude::*;
 
 use super::Resource;
-use crate::device::{Device, chosen};
+use crate::device::{Device, device_or_default};
 use crate::error::{Raises, invalid};
 use crate::plugin::{keep_as_default, metered_default};
 use crate::size::Size;
@@ -41,7 +41,7 @@ pub fn set_defaults(
     detached(py, || {
         let device = match (device, own) {
             (None, Some(own)) => own.device().clone(),
-            _ => chosen(device)?,
+            _ => device_or_default(device)?,
         };
         let bytes =
             |size: Option<Size>| size.map(|size| own.map_or_else(|| size.on(&device), |own| size.of(own)));
@@ -56,11 +56,11 @@ pub fn set_defaults(
     Ok(())
 }
 
-/// The resource that a device's calls use when they are given no `out`. After this, `set_defaults` is an error.
+/// Returns the resource that a device's calls use when they are given no `out`. After this, `set_defaults` is an error.
 #[pyfunction]
 #[pyo3(signature = (device=None))]
 pub fn default_resource(py: Python<'_>, device: Option<&Device>) -> Raises<Py<Resource>> {
-    let resource = detached(py, || Defaults::resource_of(&chosen(device)?))?;
+    let resource = detached(py, || Defaults::resource_of(&device_or_default(device)?))?;
     let given =
         GIVEN.get().lock().iter().find(|given| given.get().0 == resource).map(|given| given.clone_ref(py));
     Ok(given.map_or_else(|| Py::new(py, Resource(metered_default(&resource))), Ok)?)

@@ -5,14 +5,14 @@ use std::ptr;
 use cuarrow::memory as core;
 use pyo3::prelude::*;
 
-use super::{Resource, over};
-use crate::device::{Device, chosen};
+use super::{Resource, base_class};
+use crate::device::{Device, device_or_default};
 use crate::error::{Raises, invalid};
 use crate::owner::Owner;
 use crate::plugin::metered;
 use crate::waiting::detached;
 
-/// One `cuMemAlloc` for each allocation: slow, and what CUDA IPC handles need.
+/// Calls `cuMemAlloc` for each allocation. That is slow, but CUDA IPC handles need it.
 #[pyclass(module = "cuarrow", frozen, extends = Resource)]
 pub struct Direct;
 
@@ -21,7 +21,8 @@ impl Direct {
     #[new]
     #[pyo3(signature = (device=None))]
     fn new(py: Python<'_>, device: Option<&Device>) -> PyResult<PyClassInitializer<Self>> {
-        Ok(over(&metered(&core::Direct::new(&detached(py, || chosen(device))?))).add_subclass(Self))
+        Ok(base_class(&metered(&core::Direct::new(&detached(py, || device_or_default(device))?)))
+            .add_subclass(Self))
     }
 }
 
@@ -37,7 +38,7 @@ impl Managed {
     #[pyo3(signature = (device=None, *, prefetch=false))]
     fn new(py: Python<'_>, device: Option<&Device>, prefetch: bool) -> PyResult<PyClassInitializer<Self>> {
         let make = if prefetch { core::Managed::prefetching } else { core::Managed::new };
-        Ok(over(&metered(&make(&detached(py, || chosen(device))?))).add_subclass(Self))
+        Ok(base_class(&metered(&make(&detached(py, || device_or_default(device))?))).add_subclass(Self))
     }
 }
 
@@ -47,7 +48,7 @@ pub struct DriverPool(core::DriverPool);
 
 impl DriverPool {
     fn of(pool: core::DriverPool) -> PyClassInitializer<Self> {
-        over(&metered(&pool)).add_subclass(Self(pool))
+        base_class(&metered(&pool)).add_subclass(Self(pool))
     }
 }
 
@@ -56,7 +57,7 @@ impl DriverPool {
     #[new]
     #[pyo3(signature = (device=None))]
     fn new(py: Python<'_>, device: Option<&Device>) -> PyResult<PyClassInitializer<Self>> {
-        Ok(Self::of(detached(py, || core::DriverPool::new(&chosen(device)?))?))
+        Ok(Self::of(detached(py, || core::DriverPool::new(&device_or_default(device)?))?))
     }
 
     /// Uses another library's `CUmemoryPool`, which must be valid for as long as `owner` is kept.
@@ -68,7 +69,11 @@ impl DriverPool {
             0 => Err(invalid("a CUmemoryPool cannot be null")),
             // SAFETY: Python's libraries pass pools as integers, for which the caller vouches.
             _ => unsafe {
-                core::DriverPool::from_raw(&chosen(device)?, ptr::with_exposed_provenance_mut(raw), owner)
+                core::DriverPool::from_raw(
+                    &device_or_default(device)?,
+                    ptr::with_exposed_provenance_mut(raw),
+                    owner,
+                )
             },
         };
         Py::new(py, Self::of(detached(py, borrow)?))

@@ -18,13 +18,7 @@ thread_local!(static IS_FORBIDDEN: Cell<bool> = const { Cell::new(false) });
 /// Runs `work` inside PyTorch's allocator. A thread with the GIL may be waiting for that allocator's lock, so a resource must
 /// not call Python meanwhile.
 pub fn without_python<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_FORBIDDEN.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_FORBIDDEN.replace(true));
+    let _restore = scopeguard::guard(IS_FORBIDDEN.replace(true), |outer| IS_FORBIDDEN.set(outer));
     work()
 }
 
@@ -43,7 +37,7 @@ impl Drop for Held {
 /// A second reference to the function, for the resource's Python object.
 pub struct Reference {
     function: Py<PyAny>,
-    rusts: Weak<Held>,
+    held_by_rust: Weak<Held>,
 }
 
 impl Function {
@@ -54,7 +48,8 @@ impl Function {
             return Err(PyTypeError::new_err(format!("{name} must be a function, not {found}")));
         }
         let held = Arc::new(Held(Some(function.clone().unbind())));
-        let reference = Reference { function: function.clone().unbind(), rusts: Arc::downgrade(&held) };
+        let reference =
+            Reference { function: function.clone().unbind(), held_by_rust: Arc::downgrade(&held) };
         Ok((Self(held), reference))
     }
 
@@ -106,9 +101,9 @@ impl References {
         let is_unshared = self.resource.handle_count() == 2;
         // A free clones its function before it drops its handle, so the counts are read in the other order.
         atomic::fence(Ordering::Acquire);
-        for Reference { function, rusts } in &self.functions {
+        for Reference { function, held_by_rust } in &self.functions {
             visit.call(function)?;
-            if is_unshared && rusts.strong_count() == 1 {
+            if is_unshared && held_by_rust.strong_count() == 1 {
                 visit.call(function)?;
             }
         }

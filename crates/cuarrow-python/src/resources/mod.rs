@@ -18,11 +18,11 @@ use crate::device::Device;
 use crate::error::Raises;
 use crate::interpreter::call;
 use crate::reports::MemoryReport;
-use crate::waiting::for_caller;
+use crate::waiting::as_python_call;
 
-/// A source of memory on a device: what `out` takes. Two are equal if they are the same one.
+/// A source of memory on a device, which calls take as `out`. A resource is equal only to itself.
 #[pyclass(module = "cuarrow", frozen, subclass, eq)]
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Resource(pub core::Resource);
 
 #[pymethods]
@@ -39,7 +39,7 @@ impl Resource {
         format!("{:?}", self.0.kind()).to_lowercase()
     }
 
-    /// What the resource holds now. Every adaptor but `Limit` gives its upstream's report.
+    /// Returns the figures of what the resource holds now. Every adaptor but `Limit` gives its upstream's report.
     fn report(&self, py: Python<'_>) -> MemoryReport {
         py.detach(|| self.0.report()).unwrap_or_default().into()
     }
@@ -53,8 +53,8 @@ impl Resource {
     }
 }
 
-/// The base of a subclass's new object.
-fn over(resource: &core::Resource) -> PyClassInitializer<Resource> {
+/// The `Resource` part of a subclass's new object.
+fn base_class(resource: &core::Resource) -> PyClassInitializer<Resource> {
     Resource(resource.clone()).into()
 }
 
@@ -70,6 +70,6 @@ pub fn check_resource_conforms(py: Python<'_>, make: Py<PyAny>) -> Raises<()> {
             ))),
         }
     };
-    let broken = for_caller(py, || find_broken_promise(|| Python::attach(make)))??;
+    let broken = as_python_call(py, || find_broken_promise(|| Python::attach(make)))??;
     broken.map_or(Ok(()), |broken| Err(PyAssertionError::new_err(broken).into()))
 }

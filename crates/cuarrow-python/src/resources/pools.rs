@@ -6,8 +6,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 
 use super::reservation::Reservation;
-use super::{Resource, over};
-use crate::device::{Device, chosen};
+use super::{Resource, base_class};
+use crate::device::{Device, device_or_default};
 use crate::error::{Raised, Raises, invalid};
 use crate::owner::Owner;
 use crate::plugin::metered;
@@ -36,14 +36,14 @@ impl Pool {
         name: Option<&str>,
     ) -> PyResult<PyClassInitializer<Self>> {
         let pool = detached(py, || {
-            let device = chosen(device)?;
+            let device = device_or_default(device)?;
             let builder =
                 core::Pool::builder(&device).initial_size(initial_size.map_or(0, |size| size.on(&device)));
             let builder = limit.into_iter().fold(builder, |builder, limit| builder.limit(limit.on(&device)));
             let builder = builder.idle_time(timeout(idle_time).map_err(|error| error.context("idle_time"))?);
             name.into_iter().fold(builder, core::PoolBuilder::name).build()
         })?;
-        Ok(over(&metered(&pool)).add_subclass(Self(pool)))
+        Ok(base_class(&metered(&pool)).add_subclass(Self(pool)))
     }
 
     /// The most that the pool will hand out at once, in bytes.
@@ -77,8 +77,8 @@ impl PinnedPool {
     #[new]
     #[pyo3(signature = (device=None))]
     fn new(py: Python<'_>, device: Option<&Device>) -> PyResult<PyClassInitializer<Self>> {
-        let pool = core::PinnedPool::new(&detached(py, || chosen(device))?);
-        Ok(over(&metered(&pool)).add_subclass(Self(pool)))
+        let pool = core::PinnedPool::new(&detached(py, || device_or_default(device))?);
+        Ok(base_class(&metered(&pool)).add_subclass(Self(pool)))
     }
 
     /// Unpins the memory that is unused, and returns its size.
@@ -124,7 +124,7 @@ impl Arena {
         let make = || with_placement!(placement, |policy| core::Arena::with_placement(upstream, len, policy));
         // The pytest plugin counts the arena's blocks, and so must not count its range too.
         let arena = detached(py, || Meter::uncounted(make))?;
-        Ok(over(&metered(&arena)).add_subclass(Self))
+        Ok(base_class(&metered(&arena)).add_subclass(Self))
     }
 
     /// Divides `size` bytes at `address`, which another library lends for as long as `owner` is kept.
@@ -142,7 +142,7 @@ impl Arena {
     ) -> PyResult<Py<Self>> {
         let owner = Owner::new(owner);
         let arena = detached(py, || {
-            let device = chosen(device)?;
+            let device = device_or_default(device)?;
             let len = size.on(&device);
             let end = address.checked_add(len).filter(|_| address != 0 && len <= isize::MAX as usize);
             let end = end.ok_or_else(|| invalid(format!("there cannot be {len} bytes at {address:#x}")))?;
@@ -156,7 +156,7 @@ impl Arena {
                 }
             })
         })?;
-        Py::new(py, over(&metered(&arena)).add_subclass(Self))
+        Py::new(py, base_class(&metered(&arena)).add_subclass(Self))
     }
 }
 
@@ -177,7 +177,7 @@ impl FixedSize {
     ) -> PyResult<PyClassInitializer<Self>> {
         let blocks = core::FixedSize::new(&upstream.0, block_size.of(&upstream.0), blocks_at_once)
             .map_err(Raised::from)?;
-        Ok(over(&metered(&blocks)).add_subclass(Self(blocks)))
+        Ok(base_class(&metered(&blocks)).add_subclass(Self(blocks)))
     }
 
     /// Gives the groups of blocks that are wholly free back to the upstream, and returns their size.
@@ -198,6 +198,6 @@ impl BySize {
         let routes: Vec<(Size, Py<Resource>)> = routes.items()?.extract()?;
         let routes: Vec<_> = routes.iter().map(|(size, route)| (size.of(&rest.0), &route.get().0)).collect();
         let router = core::BySize::new(&routes, &rest.0).map_err(Raised::from)?;
-        Ok(over(&router).add_subclass(Self))
+        Ok(base_class(&router).add_subclass(Self))
     }
 }

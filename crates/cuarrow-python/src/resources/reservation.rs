@@ -7,7 +7,7 @@ use cuarrow_base::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::{Resource, over};
+use super::{Resource, base_class};
 use crate::plugin::metered;
 use crate::waiting::{detached, is_interrupted};
 
@@ -18,7 +18,7 @@ use crate::waiting::{detached, is_interrupted};
 #[pyclass(module = "cuarrow", frozen, extends = Resource)]
 pub struct Reservation {
     open: Mutex<Option<core::Reservation>>,
-    /// The reserved bytes.
+    /// The number of bytes that were reserved.
     #[pyo3(get)]
     size: usize,
 }
@@ -33,7 +33,7 @@ impl Reservation {
         let start = Instant::now();
         let keep_waiting = || timeout.is_none_or(|timeout| start.elapsed() < timeout) && !is_interrupted();
         let reservation = detached(py, || pool.reserve_while(size, keep_waiting))?;
-        let base = over(&metered(&reservation));
+        let base = base_class(&metered(&reservation));
         Py::new(py, base.add_subclass(Self { size: reservation.size(), open: Mutex::new(Some(reservation)) }))
     }
 }

@@ -20,11 +20,11 @@ use crate::array::Array;
 use crate::device::stream_at;
 use crate::error::{Raised, Raises, invalid, unsupported};
 use crate::interpreter::call_in;
-use crate::place::{context, output, place};
+use crate::place::{context, context_and_output, output};
 use crate::waiting::{detached, wait_for_stream};
 
 /// The arguments of `__dlpack__`.
-pub struct Asked {
+pub struct DlpackRequest {
     pub stream: Option<isize>,
     pub max_version: Option<(u32, u32)>,
     pub dl_device: Option<DeviceCode>,
@@ -34,7 +34,7 @@ pub struct Asked {
 /// The `stream` of a consumer that wants no synchronisation.
 const NO_STREAM: isize = -1;
 
-impl Asked {
+impl DlpackRequest {
     /// The stream that must wait for the memory, or `None` if the consumer orders its own work. On the host device it is
     /// `own`, which the caller then waits for.
     pub fn consumer(&self, py: Python<'_>, own: &Stream) -> Raises<Option<Stream>> {
@@ -103,7 +103,11 @@ pub fn view(py: Python<'_>, array: &Array) -> Result<(Shape, Buffer, ExecContext
     })
 }
 
-pub fn array_capsule<'py>(py: Python<'py>, array: &Array, asked: Asked) -> PyResult<Bound<'py, PyAny>> {
+pub fn array_capsule<'py>(
+    py: Python<'py>,
+    array: &Array,
+    asked: DlpackRequest,
+) -> PyResult<Bound<'py, PyAny>> {
     let (shape, values, ctx) = view(py, array).map_err(refusal)?;
     if let Some(code) = asked.other_device(ctx.device()) {
         return moved_capsule(py, (&shape, &values, &ctx), code, &asked);
@@ -141,7 +145,7 @@ fn moved_capsule<'py>(
     py: Python<'py>,
     (shape, values, ctx): (&Shape, &Buffer, &ExecContext),
     code: DeviceCode,
-    asked: &Asked,
+    asked: &DlpackRequest,
 ) -> PyResult<Bound<'py, PyAny>> {
     if asked.copy == Some(false) {
         let message = format!("the column is on {}, and cannot move without a copy", ctx.device());
@@ -156,7 +160,7 @@ fn moved_capsule<'py>(
     let (address, owner): (_, Box<dyn Send>) = if device.cuda_ordinal().is_none() {
         (bytes.as_ref().as_ptr().expose_provenance(), Box::new(bytes))
     } else {
-        let (ctx, out) = detached(py, || place(Some(&device), None, None))?;
+        let (ctx, out) = detached(py, || context_and_output(Some(&device), None, None))?;
         let consumer = asked.consumer(py, ctx.stream())?;
         let copy = detached(py, || {
             let copy = Buffer::from_host(bytes.as_ref(), &ctx, &out)?;
@@ -181,7 +185,7 @@ pub fn wait_if_on_host(stream: &Stream) -> Result<()> {
     stream.device().cuda_ordinal().map_or_else(|| wait_for_stream(stream), |_| Ok(()))
 }
 
-pub fn check_on_card(device: Option<&Device>) -> PyResult<()> {
+pub fn check_on_gpu(device: Option<&Device>) -> PyResult<()> {
     device
         .and_then(Device::cuda_ordinal)
         .map(drop)
@@ -189,7 +193,7 @@ pub fn check_on_card(device: Option<&Device>) -> PyResult<()> {
 }
 
 pub fn array_interface<'py>(py: Python<'py>, array: &Array) -> PyResult<Bound<'py, PyDict>> {
-    check_on_card(array.array.device())?;
+    check_on_gpu(array.array.device())?;
     // Libraries look for this interface with `hasattr`, which passes on any other class of error.
     let (shape, values, ctx) = view(py, array).map_err(|error| match error.kind() {
         ErrorKind::Unsupported | ErrorKind::InvalidArgument => PyAttributeError::new_err(error.to_string()),

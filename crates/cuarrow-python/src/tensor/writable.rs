@@ -11,13 +11,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::dlpack::{DeviceCode, Export, device_code};
-use super::export::{Asked, check_on_card, interface, legacy_stream, wait_if_on_host};
+use super::export::{DlpackRequest, check_on_gpu, interface, legacy_stream, wait_if_on_host};
 use super::shape::{Shape, field_for};
 use crate::arguments::wrong_type;
 use crate::array::Array;
 use crate::device::ExecContext;
 use crate::error::{Raised, Raises, invalid};
-use crate::place::place;
+use crate::place::context_and_output;
 use crate::resources::Resource;
 use crate::types::{describe_type, field_from};
 use crate::waiting::detached;
@@ -69,13 +69,13 @@ impl WritableArray {
         let field = field_for(&field_from(r#type)?, row)?;
         let shape = Shape::of(&field, *rows)?;
         let array = detached(r#type.py(), || {
-            place(None, ctx, out)
+            context_and_output(None, ctx, out)
                 .and_then(|(ctx, out)| core::WritableArray::new(field.data_type().clone(), *rows, &ctx, &out))
         })?;
         Ok(Self { array: Arc::new(array), field, shape, is_frozen: AtomicBool::new(false) })
     }
 
-    /// The column, as the work queued so far leaves it. Do not write it again.
+    /// Returns the column as an `Array`, with the values that the work queued so far writes. Do not write to it again.
     fn freeze(&self) -> Raises<Array> {
         self.is_frozen.store(true, Ordering::Relaxed);
         // SAFETY: no more tensors are given out, and the docstring asks that those which were be left alone.
@@ -91,7 +91,7 @@ impl WritableArray {
         dl_device: Option<DeviceCode>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (asked, values) = (Asked { stream, max_version, dl_device, copy }, self.array.values());
+        let (asked, values) = (DlpackRequest { stream, max_version, dl_device, copy }, self.array.values());
         let device = values.stream().device();
         if asked.copy == Some(true) || asked.other_device(device).is_some() {
             let message = format!("the column is on {device}, and writing to a copy would not fill it");
@@ -115,16 +115,16 @@ impl WritableArray {
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (values, stream) = (self.array.values(), self.array.values().stream());
-        check_on_card(Some(stream.device()))?;
+        check_on_gpu(Some(stream.device()))?;
         let address = self.address().ok_or_else(|| PyAttributeError::new_err(FROZEN))?;
         detached(py, || values.use_on(&legacy_stream(stream.device())?))?;
         interface(py, (address, false), &self.shape, stream)
     }
 
-    fn __repr__(&self) -> String {
-        let (data_type, device) = (describe_type(&self.field), self.array.values().stream().device());
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        let (data_type, device) = (describe_type(py, &self.field)?, self.array.values().stream().device());
         let state = if self.address().is_none() { ", frozen" } else { "" };
-        format!("<cuarrow.WritableArray of {} rows of {data_type} on {device}{state}>", self.__len__())
+        Ok(format!("<cuarrow.WritableArray of {} rows of {data_type} on {device}{state}>", self.__len__()))
     }
 
     fn __len__(&self) -> usize {

@@ -16,7 +16,7 @@ pub use self::equality::extension_of_values;
 use self::equality::{same_fields, same_type};
 use self::name::{ItemNames, type_name};
 use crate::capsules::{read_field, schema_capsule};
-use crate::error::{Raises, invalid, printable};
+use crate::error::{Raises, invalid};
 use crate::interpreter::{Any, call, call_in};
 use crate::pickling::{Reduced, reduce_schema, reduce_type};
 use crate::tensor::ELEMENTS;
@@ -42,7 +42,7 @@ impl DataType {
         let py = other.py();
         if let Ok(other) = other.cast::<Self>() {
             same_type(&self.0, &other.get().0).into_py_any(py)
-        } else if other.is_instance_of::<PyString>() && other.eq(self.__str__())? {
+        } else if other.is_instance_of::<PyString>() && other.eq(type_name(&self.0, ItemNames::Actual))? {
             true.into_py_any(py)
         } else if other.is_instance_of::<PyString>() || is_pyarrows("DataType", other)? {
             field_from(other).is_ok_and(|other| same_type(&self.0, &other)).into_py_any(py)
@@ -60,12 +60,12 @@ impl DataType {
         reduce_type(py, &self.0)
     }
 
-    fn __str__(&self) -> String {
-        describe_type(&self.0)
+    fn __str__(&self, py: Python<'_>) -> PyResult<String> {
+        describe_type(py, &self.0)
     }
 
-    fn __repr__(&self) -> String {
-        format!("DataType({})", self.__str__())
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!("DataType({})", self.__str__(py)?))
     }
 }
 
@@ -128,14 +128,15 @@ impl Schema {
 }
 
 /// The name of a field's type, as pyarrow spells it, with control characters escaped.
-pub fn describe_type(field: &Field) -> String {
-    printable(&type_name(field, ItemNames::Actual))
+pub fn describe_type(py: Python<'_>, field: &Field) -> PyResult<String> {
+    call_in(py, ("cuarrow._display", "escape"), (type_name(field, ItemNames::Actual),))?.extract()
 }
 
 /// The names of the first few columns, for the `repr` of something that gives batches.
 pub fn describe_columns(schema: &arrow::Schema) -> String {
     const SHOWN: usize = 6;
-    let names = schema.fields().iter().take(SHOWN).map(|field| printable(&format!("{:.32}", field.name())));
+    let names =
+        schema.fields().iter().take(SHOWN).map(|field| format!("{:?}", format!("{:.32}", field.name())));
     let others =
         (schema.fields().len() > SHOWN).then(|| format!("and {} more", schema.fields().len() - SHOWN));
     format!("[{}]", names.chain(others).collect::<Vec<_>>().join(", "))
