@@ -10,7 +10,7 @@ import generated
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import FLIGHTS, SAMPLE, pair, run
+from support import FLIGHTS, ROOT, SAMPLE, pair, run
 
 import cuarrow
 from cuarrow import col, compute, lit
@@ -276,3 +276,10 @@ def test_other_objects_say_what_they_are_open_or_closed(out, path, tmp_path):
         assert repr(closable) == f"<{text}>"
         closable.close()
         assert repr(closable) == f"<{text}, closed>"
+
+
+def test_the_reference_page_shows_what_its_examples_print(device, tmp_path):
+    before, after = (ROOT / "docs/python.md").read_text().split("```text\n", 1)
+    (tmp_path / "flights.parquet").symlink_to(ROOT / "testdata/flights-january.parquet")
+    source = "\n".join(re.findall(r"```python\n(.*?)```", before, re.DOTALL))
+    assert run(source, device=device, cwd=tmp_path) == after.split("\n```", 1)[0]
