@@ -131,6 +131,12 @@ def test_numpy_cannot_change_a_host_copy(out):
             np.asarray(data, dtype, copy=False)
 
 
+def test_a_host_array_is_a_collection_of_its_values(out):
+    column = cuarrow.array(SAMPLE["n"], out=out).to_host()
+    assert list(column) == list(SAMPLE["n"])
+    pd.testing.assert_series_equal(pd.Series(column), pd.Series([1, None, 3]))
+
+
 def test_a_reduction_gives_its_value(out):
     batch = cuarrow.record_batch(pa.table({"n": [2**62, 2**62, None], "x": [0.5, None, 2.0]}), out=out)
     assert (

@@ -88,6 +88,8 @@ def test_maps_bytes_and_times_are_shown(out):
         r'b"\x00a\xff"': pa.array([b"abc", b"\0a\xff"], pa.binary(3)),
         "1969-12-31T19:00:00-05:00": pa.array([1, 0], pa.timestamp("s", "America/New_York")),
         "9223372036854775807": pa.array([0, 2**63 - 1], pa.timestamp("us")),
+        "8210266876799": pa.array([0, 8210266876799], pa.timestamp("s", "Asia/Tokyo")),
+        "-9223372036854775807": pa.array([0, 1 - 2**63], pa.duration("s")),
         "7": pa.array([0, 7], pa.timestamp("s", "Nowhere/Known")),
     }
     assert html_rows(cuarrow.record_batch(columns, out=out)[1:])[2] == list(columns)

@@ -7,7 +7,7 @@ use cuarrow::column::ffi::{ArrowArrayStream, field_of};
 use cuarrow::column::parts::ColumnNames;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict};
+use pyo3::types::{PyCapsule, PyDict, PyIterator};
 
 use crate::arguments::{column_position, row_position, row_range};
 use crate::capsules::{CapsulePair, schema_capsule};
@@ -128,6 +128,11 @@ impl HostArray {
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
         call_in(py, ("cuarrow._export", "as_ndarray"), (self.clone(), dtype, copy))
+    }
+
+    /// pandas takes an object that cannot be iterated over for a single value.
+    fn __iter__<'py>(&self, py: Python<'py>) -> Raises<Bound<'py, PyIterator>> {
+        Ok(self.to_pyarrow(py)?.try_iter()?)
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> Raises<Reduced<'py>> {
