@@ -17,8 +17,8 @@ from typing import Any
 
 from . import _native
 
-# A process, a number and a device.
-Offer = tuple[int, int, int]
+# A process, the offer's number, and the two halves of a device's UUID.
+Offer = tuple[int, int, int, int]
 
 # In seconds.
 _CHECK_INTERVAL = 0.5

@@ -9,9 +9,11 @@ import pickle
 import sys
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from io import BytesIO
 from multiprocessing import parent_process, reduction, util
+from operator import getitem
 from types import FrameType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -54,7 +56,7 @@ def _reduce(data: RecordBatch | Array) -> _Reduced:
     try:
         if isinstance(data, Array):
             return _reduce_array(data, pickling)
-        return _part_of, (_Offered(data, pickling), None)
+        return getitem, (_Offered(data, pickling, _take_batch), 0)
     except Error as failure:
         # A queue's thread would only print the error, and its reader would wait for ever.
         if not _carriers.is_a_queues_thread(pickling.f_back):
@@ -64,25 +66,27 @@ def _reduce(data: RecordBatch | Array) -> _Reduced:
 
 def _reduce_array(array: Array, pickling: FrameType) -> _Reduced:
     """The arrays of one length in one pickle are taken as one batch, which saves a round trip for each."""
-    column = RecordBatch._from_array(array)
     key = (id(pickling), len(array))
     group = _groups.get(key)
-    if group is not None and _native.add_to_offer(group.offer, column):
+    if group is not None and _native.add_to_offer(group.offer, array):
         group.columns += 1
     else:
-        group = _Offered(column, pickling)
+        group = _Offered(RecordBatch._from_array(array), pickling, _take_arrays)
         if group.output is not None:
             _groups[key] = group
-    return _part_of, (group, group.columns - 1)
+    return getitem, (group, group.columns - 1)
 
 
 class _Offered:
-    """An offer that is being pickled. The pickler keeps this until it has finished, or has failed."""
+    """An offer that is being pickled. The pickler keeps this until it has finished, or has failed.
+
+    It unpickles as the result of `take`, which has the batch or each array at its position.
+    """
 
     output: BytesIO | None = None
 
-    def __init__(self, batch: RecordBatch, pickling: FrameType) -> None:
-        self.offer, self.columns = _native.offer(batch), batch.num_columns
+    def __init__(self, batch: RecordBatch, pickling: FrameType, take: Callable[..., object]) -> None:
+        self.offer, self.columns, self.take = _native.offer(batch), batch.num_columns, take
         _carriers.note(self.offer, pickling.f_back)
         # Each function of that module has a pickler of its own.
         if pickling.f_globals is vars(reduction):
@@ -91,7 +95,7 @@ class _Offered:
             self.start = self.output.tell() if self.output else 0
 
     def __reduce__(self) -> _Reduced:
-        return _take, (self.offer,)
+        return self.take, (self.offer,)
 
     def __del__(self) -> None:
         """A pickle that has no end failed on some other object, and will never be sent."""
@@ -105,21 +109,25 @@ class _Offered:
 _groups: WeakValueDictionary[tuple[int, int], _Offered] = WeakValueDictionary()
 
 
-def _take(offer: _carriers.Offer) -> RecordBatch | LostBatch:
+def _take_batch(offer: _carriers.Offer) -> list[RecordBatch | LostBatch]:
     try:
-        return _native.take_offer(offer)
+        return [_native.take_offer(offer)]
     except Error as failure:
-        return _lost(failure.kind, str(failure))
+        return [_lost(failure.kind, str(failure))]
+
+
+def _take_arrays(offer: _carriers.Offer) -> list[Array] | dict[int, LostBatch]:
+    try:
+        return _native.take_offered_arrays(offer)
+    except Error as failure:
+        lost = _lost(failure.kind, str(failure))
+        return defaultdict(lambda: lost)
 
 
 def _lost(kind: str, message: str) -> LostBatch:
     if not _is_for_a_pool(sys._getframe()):
         raise error(kind, message) from None
     return LostBatch(kind, message)
-
-
-def _part_of(batch: RecordBatch | LostBatch, column: int | None) -> RecordBatch | Array | LostBatch:
-    return batch if column is None or isinstance(batch, LostBatch) else batch[column]
 
 
 def _is_for_a_pool(frame: FrameType | None) -> bool:

@@ -57,7 +57,7 @@ impl RecordBatch {
 
     /// A batch whose one column keeps its field as it is.
     #[staticmethod]
-    fn _from_array(array: &Array) -> Raises<Self> {
+    pub fn _from_array(array: &Array) -> Raises<Self> {
         let schema = Arc::new(arrow::Schema::new([array.field.clone()]));
         Ok(Self(DeviceRecordBatch::from_parts(schema, vec![array.array.clone()], array.array.len())?))
     }

@@ -70,7 +70,10 @@ mod native {
             bytes::{Export, export_handle, open_handle, read_ipc, write_ipc},
             client::{Client, Ticket},
             host_stream::HostStream,
-            offers::{add_to_offer, are_offers_leaving, offer, still_waiting, take_offer, withdraw_offer},
+            offers::{
+                add_to_offer, are_offers_leaving, offer, still_waiting, take_offer, take_offered_arrays,
+                withdraw_offer,
+            },
             receiver::{Receiver, connect},
             sender::{Listener, Request, Sender, listen},
             server::Server,
