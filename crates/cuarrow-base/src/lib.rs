@@ -18,5 +18,5 @@ pub use profile::Profiled;
 pub use recycled::{Recycled, RecycledArc, Spares};
 pub use spin_lock::SpinLock;
 pub use sync::{Condvar, Mutex, sleep_while};
-pub use text::printable;
+pub use text::{printable, unused_name};
 pub use units::{Count, GIB, KIB, MIB, Size};

@@ -1,4 +1,4 @@
-//! `cuarrow ls`, `ps`, `put` and `rm`.
+//! The commands that ask a server to do something: `cuarrow ls`, `ps`, `put` and `rm`.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -11,14 +11,15 @@ use cuarrow::memory::Defaults;
 use cuarrow::prelude::*;
 use cuarrow_base::{Count, Size};
 
+use crate::files::{Batching, table_name};
 use crate::grid::grid;
-use crate::table::{Batching, name_of};
 
 /// A server that says nothing for this long has most likely been stopped.
-const PATIENCE: Duration = Duration::from_secs(60);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(60);
 
+// The options that every client command has.
 #[derive(clap::Args)]
-pub struct Place {
+pub struct ServerOptions {
     /// The server's socket
     socket: PathBuf,
     /// Trust a server that is run by another user
@@ -30,9 +31,9 @@ pub struct Place {
 }
 
 #[derive(clap::Args)]
-pub struct Put {
+pub struct PutOptions {
     #[command(flatten)]
-    place: Place,
+    server: ServerOptions,
     /// A Parquet or Arrow file, a folder of them, or - for standard input
     file: PathBuf,
     #[command(flatten)]
@@ -43,16 +44,16 @@ pub struct Put {
 }
 
 #[derive(clap::Args)]
-pub struct Remove {
+pub struct RemoveOptions {
     #[command(flatten)]
-    place: Place,
+    server: ServerOptions,
     /// The table
     name: String,
 }
 
-impl Place {
+impl ServerOptions {
     pub fn client(&self, command: &str) -> Client {
-        let options = Receiver::builder().label(format!("cuarrow {command}")).timeout(PATIENCE);
+        let options = Receiver::builder().label(format!("cuarrow {command}")).timeout(SERVER_TIMEOUT);
         let options = self.admit_user.iter().fold(options, |options, &user| options.admit_user(user));
         Client::with_options(Path::new(&self.socket), options)
     }
@@ -60,10 +61,10 @@ impl Place {
 
 /// `docs/cli.md` describes the fields of these reports.
 #[derive(serde::Serialize)]
-struct Listing(Vec<Listed>);
+struct Listing(Vec<ListedTable>);
 
 #[derive(serde::Serialize)]
-struct Listed {
+struct ListedTable {
     name: String,
     rows: usize,
     columns: usize,
@@ -72,8 +73,8 @@ struct Listed {
     ticket: String,
 }
 
-pub fn list(place: &Place) -> Result<()> {
-    let tables = place.client("ls").list()?.into_iter().map(|table| Listed {
+pub fn list(server: &ServerOptions) -> Result<()> {
+    let tables = server.client("ls").list()?.into_iter().map(|table| ListedTable {
         name: table.name,
         rows: table.rows,
         columns: table.columns,
@@ -81,12 +82,12 @@ pub fn list(place: &Place) -> Result<()> {
         bytes: table.bytes,
         ticket: table.ticket.to_string(),
     });
-    crate::print(&Listing(tables.collect()), place.json)
+    crate::print(&Listing(tables.collect()), server.json)
 }
 
 impl fmt::Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |table: &Listed| {
+        let row = |table: &ListedTable| {
             let [rows, columns, batches] =
                 [table.rows, table.columns, table.batches].map(|count| Count(count).to_string());
             vec![table.name.clone(), rows, columns, batches, Size(table.bytes).to_string()]
@@ -113,11 +114,12 @@ struct Spill {
     file_bytes: usize,
     host_reserved_bytes: usize,
     file_reserved_bytes: usize,
-    tables: Vec<Placed>,
+    tables: Vec<TableTiers>,
 }
 
+/// How many of a table's batches are in each tier of the spill store.
 #[derive(serde::Serialize)]
-struct Placed {
+struct TableTiers {
     name: String,
     device_batches: usize,
     host_batches: usize,
@@ -134,11 +136,11 @@ impl Spill {
             file_reserved_bytes,
             ..
         } = report;
-        let placed = |TableInfo { name, batches, host_batches, file_batches, .. }| {
+        let tiers = |TableInfo { name, batches, host_batches, file_batches, .. }| {
             let device_batches = batches.saturating_sub(host_batches).saturating_sub(file_batches);
-            Placed { name, device_batches, host_batches, file_batches }
+            TableTiers { name, device_batches, host_batches, file_batches }
         };
-        let tables = tables.into_iter().map(placed).collect();
+        let tables = tables.into_iter().map(tiers).collect();
         Self { device_bytes, host_bytes, file_bytes, host_reserved_bytes, file_reserved_bytes, tables }
     }
 }
@@ -147,7 +149,7 @@ impl fmt::Display for Spill {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [device, host, file] = [self.device_bytes, self.host_bytes, self.file_bytes].map(Size);
         writeln!(f, "tables: {device} on the device, {host} on the host, {file} in the file")?;
-        let row = |table: &Placed| {
+        let row = |table: &TableTiers| {
             let [device, host, file] = [table.device_batches, table.host_batches, table.file_batches]
                 .map(|count| Count(count).to_string());
             vec![table.name.clone(), device, host, file]
@@ -166,8 +168,8 @@ struct Reader {
     oldest_lease_seconds: Option<f64>,
 }
 
-pub fn status(place: &Place) -> Result<()> {
-    let client = place.client("ps");
+pub fn status(server: &ServerOptions) -> Result<()> {
+    let client = server.client("ps");
     let status = client.status()?;
     let spill =
         status.spill.map(|report| client.list().map(|tables| Spill::new(report, tables))).transpose()?;
@@ -182,7 +184,7 @@ pub fn status(place: &Place) -> Result<()> {
         (status.reserved_bytes, status.live_bytes, status.leased_bytes);
     crate::print(
         &Status { reserved_bytes, live_bytes, leased_bytes, readers: readers.collect(), spill },
-        place.json,
+        server.json,
     )
 }
 
@@ -208,21 +210,21 @@ struct Changed {
     ticket: Option<String>,
 }
 
-/// Unless a device is `chosen`, the file is loaded onto the server's.
-pub fn put(chosen: Option<Device>, options: &Put) -> Result<()> {
+/// Loads the file onto the `chosen` device, or else onto the server's device, and sends it.
+pub fn put(chosen: Option<Device>, options: &PutOptions) -> Result<()> {
     let (client, name) =
-        (options.place.client("put"), options.name.clone().map_or_else(|| name_of(&options.file), Ok)?);
-    let servers = client.status()?.device_uuid;
-    let device = chosen.map_or_else(|| Device::from_uuid(servers), Ok)?;
+        (options.server.client("put"), options.name.clone().map_or_else(|| table_name(&options.file), Ok)?);
+    let server_device = client.status()?.device_uuid;
+    let device = chosen.map_or_else(|| Device::from_uuid(server_device), Ok)?;
     let (ctx, pool) = (ExecContext::new(&device)?, Defaults::resource_of(&device)?);
     let scan = options.batching.scan(&options.file, &ctx, &pool)?;
     let ticket = client.put(&name, scan.schema(), scan, &ctx, &pool)?;
-    crate::print(&Changed { name, ticket: Some(ticket.to_string()) }, options.place.json)
+    crate::print(&Changed { name, ticket: Some(ticket.to_string()) }, options.server.json)
 }
 
-pub fn remove(options: &Remove) -> Result<()> {
-    options.place.client("rm").remove(&options.name)?;
-    crate::print(&Changed { name: options.name.clone(), ticket: None }, options.place.json)
+pub fn remove(options: &RemoveOptions) -> Result<()> {
+    options.server.client("rm").remove(&options.name)?;
+    crate::print(&Changed { name: options.name.clone(), ticket: None }, options.server.json)
 }
 
 impl fmt::Display for Changed {

@@ -1,4 +1,4 @@
-//! Loading the table that an argument names.
+//! Loading the file, folder or pipe that an argument names.
 
 use std::io;
 use std::path::Path;
@@ -9,7 +9,7 @@ use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 
 /// In place of a path, this stands for standard input or output.
-pub const STANDARD: &str = "-";
+pub const STANDARD_STREAM: &str = "-";
 
 pub struct Table {
     pub schema: SchemaRef,
@@ -24,28 +24,28 @@ pub struct Batching {
 }
 
 impl Batching {
-    /// A long scan shows its progress on a terminal.
+    /// Starts reading the file. A long scan shows its progress on a terminal.
     pub fn scan(&self, path: &Path, ctx: &ExecContext, out: &Resource) -> Result<Scan> {
         let source =
-            if path == STANDARD { Source::reader("standard input", io::stdin()) } else { path.into() };
+            if path == STANDARD_STREAM { Source::reader("standard input", io::stdin()) } else { path.into() };
         let options = self.batch_rows.into_iter().fold(ReadOptions::new(), ReadOptions::batch_rows);
         options.progress(true).scan(source, ctx, out)
     }
 }
 
 impl Table {
-    /// A long load shows its progress on a terminal.
+    /// Reads all the batches. A long load shows its progress on a terminal.
     pub fn load(source: Source, options: ReadOptions, ctx: &ExecContext, out: &Resource) -> Result<Self> {
         let scan = options.progress(true).scan(source, ctx, out)?;
         Ok(Self { schema: scan.schema(), batches: scan.collect::<Result<_>>()? })
     }
 }
 
-/// What the table of a file or a folder is called.
-pub fn name_of(path: &Path) -> Result<String> {
+/// The name of the table that a file or a folder becomes.
+pub fn table_name(path: &Path) -> Result<String> {
     let name = match path.extension() {
-        _ if path == STANDARD => Some("stdin".as_ref()),
-        // Spark names its folders as files are named. Any other dot is part of a folder's name.
+        _ if path == STANDARD_STREAM => Some("stdin".as_ref()),
+        // Spark gives its folders the extension `.parquet`. Any other dot is part of a folder's name.
         Some(extension) if path.is_dir() && extension != "parquet" => path.file_name(),
         _ => path.file_stem(),
     };

@@ -5,27 +5,25 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use cuarrow::arrow::array::Array;
-use cuarrow::arrow::compute::cast;
-use cuarrow::arrow::datatypes::DataType;
 use cuarrow::arrow::error::ArrowError;
-use cuarrow::arrow::util::display::{ArrayFormatter, FormatOptions, array_value_to_string};
 use cuarrow::column::parts::{Downloader, in_column};
 use cuarrow::io::{Compression, Format, WriteOptions};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 use cuarrow_base::Count;
 
+use crate::client::ServerOptions;
+use crate::display::formatter;
+use crate::files::STANDARD_STREAM;
 use crate::grid::grid;
-use crate::table::STANDARD;
-use crate::tables::Place;
 
-/// A longer value is cut, where it is printed in a column.
-const LONGEST_CELL: usize = 40;
+/// In the printed table, a longer value is cut short. JSON has it whole.
+const MAX_CELL_CHARS: usize = 40;
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    place: Place,
+    server: ServerOptions,
     /// The table
     name: String,
     /// Only these columns, in this order
@@ -46,32 +44,32 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let read = options.place.client("get").read(&options.name);
+    let read = options.server.client("get").read(&options.name);
     let receiver = options.columns.iter().fold(read, |read, columns| read.columns(columns)).open()?;
     let (schema, ctx) = (receiver.schema(), ExecContext::new(receiver.device())?);
     let Some(path) = &options.output else {
         if options.format.is_some() || options.compression.is_some() {
             return Err(Error::new(ErrorKind::InvalidArgument, "--format and --compression need -o"));
         }
-        return crate::print(&first_rows(receiver, options.rows, &ctx)?, options.place.json);
+        return crate::print(&first_rows(receiver, options.rows, &ctx)?, options.server.json);
     };
     let writing = options.format.into_iter().fold(WriteOptions::new(), WriteOptions::format);
     let writing = options.compression.into_iter().fold(writing, WriteOptions::compression);
     if !is_standard_output(path) {
         let rows = writing.write(path, schema, receiver, &ctx)?;
-        return crate::print(&Written { file: path.display().to_string(), rows }, options.place.json);
+        return crate::print(&Written { file: path.display().to_string(), rows }, options.server.json);
     } else if io::stdout().is_terminal() {
         return Err(Error::new(
             ErrorKind::InvalidArgument,
             "standard output is a terminal: send it to a file or a pipe",
         ));
     }
-    // A report would become part of the table.
+    // Print no report, since it would corrupt the table on standard output.
     writing.write_to(io::stdout(), schema, receiver, &ctx).map(drop)
 }
 
 fn is_standard_output(path: &Path) -> bool {
-    path == STANDARD || path == "/dev/stdout"
+    path == STANDARD_STREAM || path == "/dev/stdout"
 }
 
 #[derive(serde::Serialize)]
@@ -93,17 +91,17 @@ struct Rows {
     rows: Vec<Vec<Option<String>>>,
 }
 
-fn first_rows(mut receiver: Receiver, most: usize, ctx: &ExecContext) -> Result<Rows> {
+fn first_rows(mut receiver: Receiver, max_rows: usize, ctx: &ExecContext) -> Result<Rows> {
     let mut shown = Rows {
         columns: receiver.schema().fields().iter().map(|field| field.name().clone()).collect(),
         rows: vec![],
     };
     let mut downloader = Downloader::default();
-    while shown.rows.len() < most
+    while shown.rows.len() < max_rows
         && let Some(batch) = receiver.recv()?
     {
         let batch =
-            downloader.download(&batch.slice(0, batch.num_rows().min(most - shown.rows.len()))?, ctx)?;
+            downloader.download(&batch.slice(0, batch.num_rows().min(max_rows - shown.rows.len()))?, ctx)?;
         let mut rows = vec![Vec::new(); batch.num_rows()];
         for (column, field) in batch.columns().iter().zip(batch.schema_ref().fields()) {
             let failed =
@@ -116,16 +114,10 @@ fn first_rows(mut receiver: Receiver, most: usize, ctx: &ExecContext) -> Result<
     Ok(shown)
 }
 
-/// A date or a time that no calendar shows, such as DuckDB's `infinity`, is given as the integer that stores it.
+/// The text of each of a column's values, or `None` for a null.
 fn cells(column: &dyn Array) -> Result<Vec<Option<String>>, ArrowError> {
-    let (options, nulls) = (FormatOptions::new().with_null("null"), column.logical_nulls());
-    let formatter = ArrayFormatter::try_new(column, &options)?;
-    let text = |row| match formatter.value(row).try_to_string() {
-        Err(_) if column.data_type().is_temporal() => {
-            array_value_to_string(&cast(&column.slice(row, 1), &DataType::Int64)?, 0)
-        }
-        text => text,
-    };
+    let (formatter, nulls) = (formatter(column)?, column.logical_nulls());
+    let text = |row| formatter.value(row).try_to_string();
     (0..column.len())
         .map(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(|| text(row)).transpose())
         .collect()
@@ -134,8 +126,8 @@ fn cells(column: &dyn Array) -> Result<Vec<Option<String>>, ArrowError> {
 impl fmt::Display for Rows {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cell = |value: &Option<String>| match value.as_deref().unwrap_or("null") {
-            long if long.chars().count() > LONGEST_CELL => {
-                long.chars().take(LONGEST_CELL - 1).chain(['…']).collect()
+            long if long.chars().count() > MAX_CELL_CHARS => {
+                long.chars().take(MAX_CELL_CHARS - 1).chain(['…']).collect()
             }
             short => short.to_owned(),
         };

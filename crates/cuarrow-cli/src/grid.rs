@@ -1,4 +1,4 @@
-//! Rows of text, in columns.
+//! Printing rows of text in aligned columns.
 
 use cuarrow_base::printable;
 

@@ -2,24 +2,24 @@
 
 #![deny(unsafe_code)]
 
+mod client;
 mod demo;
+pub mod display;
 mod doctor;
+mod files;
 mod get;
 mod grid;
 mod replay;
+mod second_process;
 mod serve;
-mod table;
-mod tables;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::sync::OnceLock;
-use std::{env, iter, panic, process, thread};
+use std::{iter, panic, thread};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use cuarrow::Result;
-use cuarrow::memory::Device;
-use cuarrow::memory::IoContext;
+use cuarrow::memory::{Device, IoContext};
 use cuarrow_base::printable;
 
 /// Apache Arrow tables in GPU memory, shared between processes without a copy.
@@ -46,13 +46,13 @@ enum Command {
     /// Load files onto the device, and offer them as tables until interrupted
     Serve(serve::Options),
     /// List a server's tables
-    Ls(tables::Place),
+    Ls(client::ServerOptions),
     /// Show a server's memory, and who holds it
-    Ps(tables::Place),
-    /// Give a server a file, in place of any table of that name
-    Put(tables::Put),
+    Ps(client::ServerOptions),
+    /// Give a server a file, in server of any table of that name
+    Put(client::PutOptions),
     /// Remove a table from a server
-    Rm(tables::Remove),
+    Rm(client::RemoveOptions),
     /// Print a table's first rows, or write it to a file
     Get(get::Options),
     /// Try each thing that cuarrow needs of this machine, and say what to do about any that fails
@@ -70,9 +70,6 @@ enum Command {
     DoctorProbe(doctor::probe::Options),
 }
 
-/// The command line that starts the command in another process, unless the running executable does.
-static LAUNCHER: OnceLock<Vec<OsString>> = OnceLock::new();
-
 /// Runs the command with the `arguments` that follow its name, and returns its exit code.
 ///
 /// The command sets the process's panic hook and may handle its signals, so call this once and then exit.
@@ -80,7 +77,7 @@ static LAUNCHER: OnceLock<Vec<OsString>> = OnceLock::new();
 /// `demo` and `doctor` start the command again. If the running executable is not the command, as under Python, `launcher` is
 /// the program that starts it, followed by that program's own arguments.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: Option<Vec<OsString>>) -> u8 {
-    LAUNCHER.get_or_init(|| launcher.unwrap_or_default());
+    second_process::set_launcher(launcher.unwrap_or_default());
     // The Parquet decoder panics on some damaged files. That is caught, and reported as an error.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
@@ -105,16 +102,6 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: Option<Vec<
     code
 }
 
-/// A new process that runs this command. The caller adds the subcommand.
-fn this_command() -> io::Result<process::Command> {
-    let Some((program, arguments)) = LAUNCHER.get().and_then(|words| words.split_first()) else {
-        return env::current_exe().map(process::Command::new);
-    };
-    let mut command = process::Command::new(program);
-    command.args(arguments);
-    Ok(command)
-}
-
 fn run(arguments: Arguments) -> Result<()> {
     // Looking for a GPU starts CUDA, which some commands have no need of.
     let name = if arguments.device.is_empty() { "auto" } else { &arguments.device };
@@ -123,10 +110,10 @@ fn run(arguments: Arguments) -> Result<()> {
     match &arguments.command {
         Command::Demo(options) => demo::run(&device()?, options),
         Command::Serve(options) => serve::run(&device()?, options),
-        Command::Ls(place) => tables::list(place),
-        Command::Ps(place) => tables::status(place),
-        Command::Put(options) => tables::put(chosen()?, options),
-        Command::Rm(options) => tables::remove(options),
+        Command::Ls(server) => client::list(server),
+        Command::Ps(server) => client::status(server),
+        Command::Put(options) => client::put(chosen()?, options),
+        Command::Rm(options) => client::remove(options),
         Command::Get(options) => get::run(options),
         Command::Doctor(options) => doctor::run(name, options),
         Command::Completions { shell } => {

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fmt, iter};
 
-use cuarrow::memory::Defaults;
-use cuarrow::memory::{Amount, IoContext};
+use cuarrow::memory::{Amount, Defaults, IoContext};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 use rustix::process::{Resource as Limited, Rlimit, getrlimit, setrlimit};
@@ -16,7 +15,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag::register_conditional_default;
 use signal_hook::iterator::Signals;
 
-use crate::table::{Batching, name_of};
+use crate::files::{Batching, table_name};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -36,7 +35,7 @@ pub struct Options {
     /// The most host memory that spilled batches take, such as 32GiB, 50% or 0 [default: 25%]
     #[arg(long, value_name = "SIZE", requires = "spill")]
     host_limit: Option<String>,
-    /// How long a read waits for room while no other read moves either [default: 30]
+    /// How long a read waits for room while no other read makes progress [default: 30]
     #[arg(long, value_name = "SECONDS", requires = "spill")]
     spill_timeout: Option<u64>,
     /// Refuse `put` and `rm`
@@ -66,17 +65,17 @@ struct Ready {
 pub fn run(device: &Device, options: &Options) -> Result<()> {
     // There is nothing to clean up while the files load, so until then a signal ends the process as usual.
     let is_loading = Arc::new(AtomicBool::new(true));
-    let endings = [SIGINT, SIGTERM].into_iter().chain((!ignores_hangups()).then_some(SIGHUP));
-    let registered = endings
+    let stop_signals = [SIGINT, SIGTERM].into_iter().chain((!ignores_hangups()).then_some(SIGHUP));
+    let registered = stop_signals
         .clone()
         .try_for_each(|signal| register_conditional_default(signal, is_loading.clone()).map(drop));
-    let mut signals = registered.and_then(|()| Signals::new(endings)).or_io("cannot handle signals")?;
+    let mut signals = registered.and_then(|()| Signals::new(stop_signals)).or_io("cannot handle signals")?;
 
-    // The usual soft limit is for the sake of `select`, and leaves room for only 256 reading processes.
+    // The usual soft limit on descriptors, 1,024, exists for programs that use `select`. It leaves room for only 256 reading processes.
     let descriptors = getrlimit(Limited::Nofile);
     _ = setrlimit(Limited::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
 
-    let names = options.files.iter().map(|file| name_of(file)).collect::<Result<Vec<_>>>()?;
+    let names = options.files.iter().map(|file| table_name(file)).collect::<Result<Vec<_>>>()?;
     let mut seen = HashSet::new();
     if let Some(name) = names.iter().find(|&name| !seen.insert(name)) {
         return Err(Error::new(
@@ -91,7 +90,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
         Some(store) => {
             Defaults::new(device).resource(store.pool()).install().map(|()| store.pool().clone().into())?
         }
-        None => cuarrow::memory::Defaults::install_with_limit(device, limit)?,
+        None => Defaults::install_with_limit(device, limit)?,
     };
     let ctx = ExecContext::new(device)?;
     let tables = names.iter().zip(&options.files).map(|(name, file)| {
@@ -130,7 +129,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// A store, and a pool for it. No other kind of resource can ask for room.
+/// Makes a spill store over a new pool. The default resource is not used, since only a `Pool` can make a store spill.
 fn spill_store(
     device: &Device,
     limit: Option<Amount>,
@@ -158,7 +157,7 @@ fn spill_store(
     .build()
 }
 
-/// Whether the process was started as `nohup` starts one.
+/// Whether the process was started with SIGHUP ignored, as by `nohup`.
 #[allow(unsafe_code)]
 fn ignores_hangups() -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.

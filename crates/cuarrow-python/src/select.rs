@@ -6,6 +6,7 @@ use cuarrow::Result;
 use cuarrow::arrow::datatypes::Schema;
 use cuarrow::column::DeviceRecordBatch;
 use cuarrow::compute as core;
+use cuarrow_base::unused_name;
 use pyo3::prelude::*;
 
 use crate::array::Array;
@@ -80,10 +81,8 @@ pub fn as_expr(name: &str, column: &Column, batch: &mut DeviceRecordBatch) -> Re
         (1, _) => return Ok(core::scalar(array)),
         (given, rows) => return Err(invalid(format!("{name:?} has {given} rows, and the batch {rows}"))),
     }
-    let (schema, mut added) = (batch.schema(), format!("{name} (given)"));
-    while schema.fields().find(&added).is_some() {
-        added.push('\'');
-    }
+    let schema = batch.schema();
+    let added = unused_name(format!("{name} (given)"), |name| schema.fields().find(name).is_some());
     let field = (**field).clone().with_name(&added).with_nullable(true);
     let fields: Vec<_> = schema.fields().iter().cloned().chain([Arc::new(field)]).collect();
     let arrays = batch.columns().iter().chain([array]).cloned().collect();

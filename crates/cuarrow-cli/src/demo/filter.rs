@@ -6,14 +6,14 @@ use cuarrow::compute::{concat, evaluate};
 use cuarrow::prelude::*;
 use cuarrow::testing::check_resource_contract;
 use cuarrow::{ErrorKind, Result};
-use cuarrow_base::{Count, Size};
+use cuarrow_base::{Count, Size, printable};
 
 const COLUMN: &str = "dep_delay";
 const MINUTES: u8 = 60;
 
 /// `docs/cli.md` describes each field.
 #[derive(serde::Serialize)]
-pub struct Late {
+pub struct FilterReport {
     rows: usize,
     out_bytes: usize,
     temp_peak_bytes: usize,
@@ -21,9 +21,13 @@ pub struct Late {
     contract_kept: bool,
 }
 
-/// Filters the late flights, if there is a column of delays. Sharing does not depend on this, so a table or a machine
-/// that cannot do it gets a remark.
-pub fn filter(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Resource) -> Result<Option<Late>> {
+/// Filters the late flights, if there is a column of delays. The rest of the demo does not need the result, so if this table
+/// or this machine cannot be filtered, it prints a warning and returns `None`.
+pub fn late_flights(
+    batches: &[DeviceRecordBatch],
+    ctx: &ExecContext,
+    pool: &Resource,
+) -> Result<Option<FilterReport>> {
     let delays = batches.first().and_then(|batch| batch.column_by_name(COLUMN));
     if !delays.is_some_and(|delays| delays.data_type().is_numeric()) {
         return Ok(None);
@@ -35,23 +39,20 @@ pub fn filter(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Resource)
                 ErrorKind::Unsupported | ErrorKind::InvalidArgument | ErrorKind::OutOfMemory
             ) =>
         {
-            eprintln!(
-                "cuarrow: the late flights were not filtered: {}",
-                cuarrow_base::printable(&error.to_string())
-            );
+            eprintln!("cuarrow: the late flights were not filtered: {}", printable(&error.to_string()));
             Ok(None)
         }
         checked => checked.map(Some),
     }
 }
 
-fn check(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Resource) -> Result<Late> {
+fn check(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Resource) -> Result<FilterReport> {
     let (flights, mut rows) = (concat(batches, ctx, pool)?, 0);
     let report = check_resource_contract(ctx.device(), |ctx, out| {
         let mask = evaluate(&col(COLUMN).gt(lit(MINUTES)), &flights, ctx, ctx.temp())?;
         compute::filter(&flights, &mask, ctx, out).inspect(|late| rows = late.num_rows())
     })?;
-    Ok(Late {
+    Ok(FilterReport {
         rows,
         out_bytes: report.out.current_bytes,
         temp_peak_bytes: report.temp.peak_bytes,
@@ -60,7 +61,7 @@ fn check(batches: &[DeviceRecordBatch], ctx: &ExecContext, pool: &Resource) -> R
     })
 }
 
-impl fmt::Display for Late {
+impl fmt::Display for FilterReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (out, temp) = (Size(self.out_bytes), Size(self.temp_peak_bytes));
         writeln!(f, "filtered    {} flights left over {MINUTES} minutes late", Count(self.rows))?;

@@ -3,8 +3,8 @@
 //! Batches go one at a time. The reader answers each with a byte as soon as it has it, which times the
 //! hand-over. It keeps them all, and checks them once the stream has finished.
 
+mod filter;
 mod input;
-mod late;
 pub mod reader;
 mod report;
 
@@ -12,21 +12,21 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::process::Child;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cuarrow::memory::Defaults;
-use cuarrow::memory::IoContext;
 use cuarrow::memory::share::check_sharing;
+use cuarrow::memory::{Defaults, IoContext};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 
 use self::report::Report;
-use crate::table::Table;
+use crate::files::Table;
+use crate::second_process;
 
 /// The longest wait for the reader, which has to start CUDA.
-const PATIENCE: Duration = Duration::from_secs(120);
+const READER_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,7 +46,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     let table = input::load(file, &ctx, &pool)?;
     ctx.synchronize()?;
     let mut report = Report::new(device, &table);
-    report.late = late::filter(&table.batches, &ctx, &pool)?;
+    report.late = filter::late_flights(&table.batches, &ctx, &pool)?;
 
     let (mut reader, socket) = Reader::start(device, file)?;
     let sent = send(socket, &mut reader, table, &ctx, &pool, &mut report);
@@ -71,8 +71,8 @@ fn send(
     pool: &Resource,
     report: &mut Report,
 ) -> Result<()> {
-    let mut sender = Request::from_socket(socket, Some(PATIENCE))?.reply(table.schema, ctx, pool)?;
-    sender.set_timeout(Some(PATIENCE));
+    let mut sender = Request::from_socket(socket, Some(READER_TIMEOUT))?.reply(table.schema, ctx, pool)?;
+    sender.set_timeout(Some(READER_TIMEOUT));
     reader.await_answer()?;
     let mut times = Vec::new();
     for batch in table.batches {
@@ -87,7 +87,7 @@ fn send(
     sender.finish()
 }
 
-/// The second process. Its input is the channel's socket, and its output the answers.
+/// The second process. Its input is the channel's socket, and its output carries its answers.
 struct Reader {
     child: Child,
     answers: UnixStream,
@@ -97,12 +97,11 @@ impl Reader {
     fn start(device: &Device, file: Option<&Path>) -> Result<(Self, UnixStream)> {
         let start = || -> io::Result<_> {
             let ((channel, input), (answers, output)) = (UnixStream::pair()?, UnixStream::pair()?);
-            let child = crate::this_command()?
-                .args([reader::COMMAND, "--device", &device.to_string(), "--"])
+            let child = second_process::command(reader::COMMAND, device)?
+                .arg("--")
                 .args(file)
                 .stdin(OwnedFd::from(input))
                 .stdout(OwnedFd::from(output))
-                .stderr(Stdio::piped())
                 .spawn()?;
             Ok((Self { child, answers }, channel))
         };
@@ -119,13 +118,9 @@ impl Reader {
             let _ = self.child.kill();
         }
         let output = self.child.wait_with_output().or_io("cannot wait for the second process")?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        let complaint = complaint.trim().trim_start_matches("cuarrow: ");
-        if !output.status.success() && (sent.is_ok() || !complaint.is_empty()) {
-            return Err(Error::new(
-                ErrorKind::Io,
-                format!("the second process failed ({}): {complaint}", output.status),
-            ));
+        // If sending failed and the process printed nothing, the sender's error says more.
+        if !output.status.success() && (sent.is_ok() || !output.stderr.trim_ascii().is_empty()) {
+            return Err(second_process::failure(ErrorKind::Io, &output));
         }
         sent?;
         let mut verdict = String::new();

@@ -11,10 +11,10 @@ use cuarrow::memory::IoContext;
 use cuarrow::prelude::*;
 
 use super::input;
-use crate::table::Table;
+use crate::files::Table;
 
 pub const COMMAND: &str = "demo-reader";
-/// The verdict when nothing differs. Any other says what does.
+/// What this process answers if every value is right. Any other answer describes the first difference.
 pub const EQUAL: &str = "equal";
 
 #[derive(clap::Args)]

@@ -6,8 +6,8 @@ use std::time::Duration;
 use cuarrow::prelude::*;
 use cuarrow_base::{Count, Size};
 
-use super::late::Late;
-use crate::table::Table;
+use super::filter::FilterReport;
+use crate::files::Table;
 
 /// `docs/cli.md` describes each field.
 #[derive(Default, serde::Serialize)]
@@ -24,7 +24,7 @@ pub struct Report {
     first_handover_us: f64,
     pub live_bytes_after: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub late: Option<Late>,
+    pub late: Option<FilterReport>,
 }
 
 impl Report {

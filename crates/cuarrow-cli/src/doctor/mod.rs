@@ -1,4 +1,4 @@
-//! `cuarrow doctor`: everything is found by trying it.
+//! `cuarrow doctor`: tries each thing that cuarrow needs of the machine.
 
 pub mod probe;
 
@@ -12,6 +12,10 @@ use cuarrow::{Error, ErrorKind, Result};
 use cuarrow_base::Size;
 
 use crate::grid::grid;
+
+const GPU_CHANNELS: &str = "channels on the GPU";
+const HANDLES: &str = "CUDA IPC handles";
+const HOST_CHANNELS: &str = "channels on the host";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -43,24 +47,22 @@ impl Check {
     }
 }
 
-/// Fails only if the chosen device cannot share tables at all. A laptop with no GPU is not at fault.
+/// Fails only if the chosen device cannot share tables at all, so it succeeds on a laptop with no GPU.
 pub fn run(chosen: &str, options: &Options) -> Result<()> {
     let device = chosen.parse::<Device>().or_else(|error| match error.kind() {
         ErrorKind::InvalidArgument => Err(error),
         _ => Ok(Device::host()),
     })?;
-    let card = if chosen.starts_with("cuda") { chosen.parse() } else { Device::cuda(0) };
-    let with_card = |work: &dyn Fn(&Device) -> Result<String>| {
+    let gpu = if chosen.starts_with("cuda") { chosen.parse() } else { Device::cuda(0) };
+    let on_gpu = |work: &dyn Fn(&Device) -> Result<String>| {
         work(
-            card.as_ref()
+            gpu.as_ref()
                 .map_err(|_| Error::new(ErrorKind::DeviceUnavailable, "there is no GPU to try it on"))?,
         )
     };
-    let no_card = |advice| if card.is_ok() { advice } else { "mend the driver first" };
-    let driver = card
-        .clone()
-        .and_then(|card| GpuProperties::of(&card))
-        .map(|card| format!("CUDA {}", card.driver_major));
+    let gpu_advice = |advice| if gpu.is_ok() { advice } else { "fix the driver first" };
+    let driver =
+        gpu.clone().and_then(|gpu| GpuProperties::of(&gpu)).map(|gpu| format!("CUDA {}", gpu.driver_major));
     let checks = vec![
         Check::new(
             "driver",
@@ -68,44 +70,43 @@ pub fn run(chosen: &str, options: &Options) -> Result<()> {
             "install an NVIDIA driver for CUDA 12.0 or later; check `nvidia-smi`, CUDA_VISIBLE_DEVICES and, in a \
              container, `--gpus`. Until then, the host device runs the same programs",
         ),
-        Check::new("cards", with_card(&|_| cards()), no_card("see what `nvidia-smi` says of the card")),
+        Check::new("GPUs", on_gpu(&|_| describe_gpus()), gpu_advice("see what `nvidia-smi` says of the GPU")),
         Check::new(
             "NVRTC",
-            nvrtc(card.as_ref().ok()),
-            "only operations on a GPU need it: `pip install nvidia-cuda-nvrtc`, and set CUARROW_NVRTC",
+            nvrtc(gpu.as_ref().ok()),
+            "only operations on a GPU need it: `pip install nvidia-cuda-nvrtc`. Outside the Python package, also set CUARROW_NVRTC",
         ),
         Check::new(
-            "channels on the GPU",
-            with_card(&probe::channel),
-            no_card(
+            GPU_CHANNELS,
+            on_gpu(&probe::channel),
+            gpu_advice(
                 "they need virtual memory that can be shared by descriptor, which WSL and some virtual GPUs lack: use CUDA IPC handles there",
             ),
         ),
         Check::new(
-            "CUDA IPC handles",
-            with_card(&probe::handle),
-            no_card("in containers, share the IPC and PID namespaces; or use channels"),
+            HANDLES,
+            on_gpu(&probe::handle),
+            gpu_advice("in containers, share the IPC and PID namespaces; or use channels"),
         ),
         Check::new(
-            "channels on the host",
+            HOST_CHANNELS,
             probe::channel(&Device::host()),
             "allow memfd_create and Unix sockets in the sandbox's profile",
         ),
         Check::new(
             "virtual memory on the GPU",
-            with_card(&|card| {
-                check_sharing(card).map(|()| "a pool's memory can be sent without a copy".into())
-            }),
-            no_card(
+            on_gpu(&|gpu| check_sharing(gpu).map(|()| "a pool's memory can be sent without a copy".into())),
+            gpu_advice(
                 "pools and operations still work, but channels, servers, tickets and Ray do not. Share tables with \
                  CUDA IPC handles, or enable unified memory for the virtual GPU",
             ),
         ),
     ];
+    let works = |name| checks.iter().any(|check| check.name == name && check.works);
     let can_share = if device.cuda_ordinal().is_some() || chosen.starts_with("cuda") {
-        checks[3].works || checks[4].works
+        works(GPU_CHANNELS) || works(HANDLES)
     } else {
-        checks[5].works
+        works(HOST_CHANNELS)
     };
     crate::print(&Report { device: device.to_string(), checks }, options.json)?;
     if can_share {
@@ -115,11 +116,11 @@ pub fn run(chosen: &str, options: &Options) -> Result<()> {
     }
 }
 
-fn cards() -> Result<String> {
-    let describe = |card: Device| {
+fn describe_gpus() -> Result<String> {
+    let describe = |gpu: Device| {
         let (free, all, architecture) =
-            (Size(card.free_memory()?), Size(card.total_memory()), GpuProperties::of(&card)?.architecture);
-        Ok(format!("{card} is {} (sm_{architecture}), with {free} of {all} free", card.name()))
+            (Size(gpu.free_memory()?), Size(gpu.total_memory()), GpuProperties::of(&gpu)?.architecture);
+        Ok(format!("{gpu} is {} (sm_{architecture}), with {free} of {all} free", gpu.name()))
     };
     Ok((0..)
         .map_while(|ordinal| Device::cuda(ordinal).ok())
@@ -128,20 +129,20 @@ fn cards() -> Result<String> {
         .join("; "))
 }
 
-/// A kernel that no cache can have is compiled, and with a card an operation is run.
-fn nvrtc(card: Option<&Device>) -> Result<String> {
-    let architecture = card.map_or(Ok(90), |card| GpuProperties::of(card).map(|card| card.architecture))?;
+/// Compiles a kernel that cannot be in any cache. If there is a GPU, this also runs an operation on it.
+fn nvrtc(gpu: Option<&Device>) -> Result<String> {
+    let architecture = gpu.map_or(Ok(90), |gpu| GpuProperties::of(gpu).map(|gpu| gpu.architecture))?;
     let source = format!("extern \"C\" __global__ void probe() {{}} // {:?}", std::time::SystemTime::now());
     compute::Kernel::from_source("probe", source).compile(architecture)?;
-    let Some(card) = card else { return Ok("it compiled a kernel".into()) };
-    let ctx = ExecContext::new(card)?;
+    let Some(gpu) = gpu else { return Ok("it compiled a kernel".into()) };
+    let ctx = ExecContext::new(gpu)?;
     let total = compute::sum(
         &DeviceArray::from_host(&Int8Array::from(vec![2, 3]), &ctx, ctx.temp())?,
         &ctx,
         ctx.temp(),
     )?;
     match *total.to_host(&ctx)? == Int64Array::from(vec![5]) {
-        true => Ok("it compiled a kernel, and the card ran it".into()),
+        true => Ok("it compiled a kernel, and the GPU ran it".into()),
         false => Err(Error::new(ErrorKind::Driver, "a kernel gave a wrong result")),
     }
 }

@@ -3,22 +3,22 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use cuarrow::arrow::array::{ArrayRef, Int32Array, RecordBatch};
 use cuarrow::ipc::handle::{self, Handle};
-use cuarrow::memory::Direct;
-use cuarrow::memory::IoContext;
 use cuarrow::memory::share::check_sharing;
+use cuarrow::memory::{Direct, IoContext};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 
+use crate::second_process;
+
 pub const COMMAND: &str = "doctor-probe";
-/// The second process has to start CUDA.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The longest wait for the second process, which has to start CUDA.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,7 +26,7 @@ pub struct Options {
     handle: bool,
 }
 
-fn values() -> RecordBatch {
+fn sample_batch() -> RecordBatch {
     RecordBatch::try_from_iter([("n", Arc::new(Int32Array::from(vec![5, 6, 7])) as ArrayRef)])
         .expect("one column is a batch")
 }
@@ -34,36 +34,38 @@ fn values() -> RecordBatch {
 pub fn channel(device: &Device) -> Result<String> {
     check_sharing(device)?;
     let (ctx, pool) = (ExecContext::new(device)?, Pool::new(device)?);
-    let batch = DeviceRecordBatch::from_host(&values(), &ctx, &pool)?;
+    let batch = DeviceRecordBatch::from_host(&sample_batch(), &ctx, &pool)?;
     with_second_process(device, &[], |socket| {
-        let mut sender = Request::from_socket(socket, Some(PATIENCE))?.reply(batch.schema(), &ctx, &pool)?;
-        sender.set_timeout(Some(PATIENCE));
+        let mut sender = Request::from_socket(socket, Some(TIMEOUT))?.reply(batch.schema(), &ctx, &pool)?;
+        sender.set_timeout(Some(TIMEOUT));
         sender.send(&batch).and_then(|_| sender.finish())
     })
 }
 
 pub fn handle(device: &Device) -> Result<String> {
     let ctx = ExecContext::new(device)?;
-    let batch = DeviceRecordBatch::from_host(&values(), &ctx, ctx.temp())?;
+    let batch = DeviceRecordBatch::from_host(&sample_batch(), &ctx, ctx.temp())?;
     let export = handle::export(&batch.schema(), [&batch], &ctx, &Direct::new(device))?;
     with_second_process(device, &["--handle"], |mut socket| {
         socket.write_all(&export.handle().to_bytes()).or_io("cannot pass the handle")
     })
 }
 
-/// Returns when the process has ended.
+/// Starts the second process, calls `share` with a socket that is its standard input, and waits for the process to end.
 fn with_second_process(
     device: &Device,
     arguments: &[&str],
     share: impl FnOnce(UnixStream) -> Result<()>,
 ) -> Result<String> {
     let start = || -> io::Result<_> {
-        let ((ours, theirs), mut command) = (UnixStream::pair()?, crate::this_command()?);
-        command.args([COMMAND, "--device", &device.to_string()]).args(arguments);
-        Ok((ours, command.stdin(OwnedFd::from(theirs)).stderr(Stdio::piped()).spawn()?))
+        let (ours, theirs) = UnixStream::pair()?;
+        Ok((
+            ours,
+            second_process::command(COMMAND, device)?.args(arguments).stdin(OwnedFd::from(theirs)).spawn()?,
+        ))
     };
     let (socket, mut child) = start().or_io("cannot start a second process")?;
-    let (deadline, shared) = (Instant::now() + PATIENCE, share(socket));
+    let (deadline, shared) = (Instant::now() + TIMEOUT, share(socket));
     while child.try_wait().is_ok_and(|status| status.is_none()) {
         if Instant::now() > deadline {
             _ = child.kill().and_then(|()| child.try_wait());
@@ -73,12 +75,7 @@ fn with_second_process(
     }
     let output = child.wait_with_output().or_io("cannot wait for the second process")?;
     if !output.status.success() {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        let complaint = complaint.trim().trim_start_matches("cuarrow: ");
-        return Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("the second process failed ({}): {complaint}", output.status),
-        ));
+        return Err(second_process::failure(ErrorKind::Unsupported, &output));
     }
     shared.map(|()| "a second process read what this one shared".into())
 }
@@ -95,9 +92,9 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
         IpcReader::builder().read_buffer(region, &ctx, ctx.temp())?.collect()
     } else {
         let socket = io::stdin().as_fd().try_clone_to_owned().or_io("cannot take the socket")?;
-        Receiver::builder().timeout(PATIENCE).over(socket.into())?.collect()
+        Receiver::builder().timeout(TIMEOUT).over(socket.into())?.collect()
     };
-    match batches?.iter().map(|batch| batch.to_host(&ctx)).collect::<Result<Vec<_>>>()? == [values()] {
+    match batches?.iter().map(|batch| batch.to_host(&ctx)).collect::<Result<Vec<_>>>()? == [sample_batch()] {
         true => Ok(()),
         false => Err(Error::new(ErrorKind::InvalidData, "it read other values than were shared")),
     }

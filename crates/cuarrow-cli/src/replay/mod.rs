@@ -6,9 +6,8 @@ use std::fmt;
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use cuarrow::memory::Device;
 use cuarrow::memory::diagnostics::{Sample, Script};
-use cuarrow::memory::{Amount, IoContext, Recipe};
+use cuarrow::memory::{Amount, Device, IoContext, Recipe};
 use cuarrow::{Error, ErrorKind, Result};
 use cuarrow_base::{Count, Size};
 
@@ -60,32 +59,33 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
             format!("the plot would replace the log, {path:?}"),
         ));
     }
-    let script = Script::read(log).map_err(|error| error.context(format!("cannot read {path:?}")))?;
+    let replay_log = Script::read(log).map_err(|error| error.context(format!("cannot read {path:?}")))?;
 
-    // Twice, each on a fresh resource, because taking a report after every step would swamp the time.
+    // The log runs twice, each time on a new resource. The first run samples the memory after every step, which is slow, so
+    // only the second run is timed.
     let (mut plot, mut peak_reserved_bytes, mut last) = (Plot::default(), 0, Sample::default());
     let mut observe = |sample: Sample| {
         (peak_reserved_bytes, last) = (peak_reserved_bytes.max(sample.reserved_bytes), sample);
         plot.add(sample);
     };
-    let observed = script.run(&recipe.make(device, limit, 0)?, Some(&mut observe));
-    // Also after running out of memory, when the way there is what one wants to see.
+    let observed = replay_log.run(&recipe.make(device, limit, 0)?, Some(&mut observe));
+    // Draw the plot even if memory ran out, since it then shows how that happened.
     if let Some(path) = &options.plot {
         fs::write(path, plot.to_svg(&format!("{recipe} on {device}"))?)
             .or_io(format_args!("cannot write {path:?}"))?;
     }
     observed?;
-    let time = script.run(&recipe.make(device, limit, 0)?, None)?;
+    let time = replay_log.run(&recipe.make(device, limit, 0)?, None)?;
 
     let report = Report {
         device: device.to_string(),
         resource: recipe.to_string(),
-        allocations: script.allocations,
-        frees: script.frees,
-        skipped: script.skipped,
-        streams: script.streams(),
+        allocations: replay_log.allocations,
+        frees: replay_log.frees,
+        skipped: replay_log.skipped,
+        streams: replay_log.streams(),
         time_us: time.as_nanos() as f64 / 1e3,
-        peak_live_bytes: script.peak_bytes,
+        peak_live_bytes: replay_log.peak_bytes,
         peak_reserved_bytes,
         live_bytes_after: last.live_bytes,
         reserved_bytes_after: last.reserved_bytes,

@@ -318,15 +318,15 @@ fn a_server_obeys_the_memory_variables(device: &Device) {
 }
 
 fn the_doctor_finds_what_works(device: &Device) {
-    let is_card = device.cuda_ordinal().is_some();
+    let is_gpu = device.cuda_ordinal().is_some();
     let mut command = cuarrow(device);
-    if !is_card {
+    if !is_gpu {
         command.env("CUDA_VISIBLE_DEVICES", "").env("CUARROW_NVRTC", "/no/such/library");
     }
     let report = json_of(command.arg("doctor"));
     let checks = report["checks"].as_array().unwrap();
     let works: Vec<_> = checks.iter().map(|check| check["works"] == true).collect();
-    assert_eq!(works, [is_card, is_card, is_card, is_card, is_card, true, is_card], "{report}");
+    assert_eq!(works, [is_gpu, is_gpu, is_gpu, is_gpu, is_gpu, true, is_gpu], "{report}");
     assert!(checks.iter().all(|check| check["advice"].is_string() == (check["works"] == false)));
 }
 

@@ -17,7 +17,6 @@ mod sort;
 mod total;
 pub(crate) mod value;
 
-
 use arrow_array::Int64Array;
 use cuarrow_column::DeviceArray;
 use cuarrow_column::dictionary::concat_on_host;

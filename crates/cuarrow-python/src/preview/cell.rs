@@ -5,9 +5,9 @@
 
 use cuarrow::Result;
 use cuarrow::arrow::array::{ArrayData, make_array};
-use cuarrow::arrow::datatypes::{DataType, TimeUnit};
-use cuarrow::arrow::util::display::array_value_to_string;
+use cuarrow::arrow::datatypes::DataType;
 use cuarrow::column::parts::Layout;
+use cuarrow_cli::display::formatter;
 
 use super::source::{Source, malformed};
 
@@ -128,33 +128,14 @@ impl Cell {
     }
 }
 
-/// A date or a time that no calendar can show is given as the integer that stores it.
+/// The text of the one value in `bytes`.
 fn fixed_width_text(data_type: &DataType, bytes: &[u8]) -> String {
-    let text = |data_type: DataType| {
-        let value = ArrayData::builder(data_type).len(1).add_buffer(bytes.into()).align_buffers(true).build();
-        array_value_to_string(&make_array(value.ok()?), 0)
-            .ok()
-            .filter(|text| !text.starts_with("ERROR") && text != "<invalid>")
+    let text = || {
+        let value = ArrayData::builder(data_type.clone()).len(1).add_buffer(bytes.into()).align_buffers(true);
+        let array = make_array(value.build()?);
+        formatter(&array)?.value(0).try_to_string()
     };
-    (!is_beyond_calendar(data_type, bytes))
-        .then(|| text(data_type.clone()))
-        .flatten()
-        .or_else(|| text(if bytes.len() == 4 { DataType::Int32 } else { DataType::Int64 }))
-        .unwrap_or_default()
-}
-
-/// Whether a timestamp is so near the end of chrono's calendar, or past it, that adding a time zone could panic.
-fn is_beyond_calendar(data_type: &DataType, bytes: &[u8]) -> bool {
-    /// About 250,000 years.
-    const MOST_SECONDS: u64 = 8_000_000_000_000;
-    let (DataType::Timestamp(unit, _), Ok(bytes)) = (data_type, bytes.try_into()) else { return false };
-    let per_second = match unit {
-        TimeUnit::Second => 1,
-        TimeUnit::Millisecond => 1_000,
-        TimeUnit::Microsecond => 1_000_000,
-        TimeUnit::Nanosecond => 1_000_000_000,
-    };
-    i64::from_le_bytes(bytes).unsigned_abs() / per_second > MOST_SECONDS
+    text().unwrap_or_else(|_| format!("b\"{}\"", bytes.escape_ascii()))
 }
 
 /// Element `index` of a buffer of offsets or keys. One that is negative comes out too large.

@@ -1,10 +1,9 @@
 //! Presenting a column as a tensor.
 
-use std::ptr;
 
 use cuarrow::arrow::datatypes::DataType;
 use cuarrow::column::DeviceArray;
-use cuarrow::memory::foreign::StreamPerDevice;
+use cuarrow::memory::foreign::legacy_stream;
 use cuarrow::memory::transfer::download;
 use cuarrow::memory::{Buffer, Device, ExecContext, Stream};
 use cuarrow::{Error, ErrorKind, Result, compute};
@@ -63,13 +62,6 @@ impl DlpackRequest {
     pub fn flags(&self, flags: DlpackFlags) -> Option<DlpackFlags> {
         self.max_version.filter(|&(major, _)| major >= 1).map(|_| flags)
     }
-}
-
-pub fn legacy_stream(device: &Device) -> Result<Stream> {
-    // SAFETY: the legacy stream is always there.
-    static LEGACY: StreamPerDevice =
-        StreamPerDevice::new(|device| unsafe { Stream::from_raw(device, ptr::null_mut(), ()) });
-    LEGACY.get(device)
 }
 
 /// DLPack asks that what cannot be exported be a `BufferError`.

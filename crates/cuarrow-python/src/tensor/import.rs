@@ -9,13 +9,13 @@ use cuarrow::column::HoldsBuffers;
 use cuarrow::column::parts::dense_array;
 use cuarrow::compute::{col, evaluate, lit};
 use cuarrow::memory::cuda::check_address;
+use cuarrow::memory::foreign::legacy_stream;
 use cuarrow::memory::{self as core, Buffer, MemoryKind};
 use cuarrow::{Error, ErrorKind, Result};
 use dlpark::ffi::DLDeviceType;
 use pyo3::prelude::*;
 
 use super::dlpack;
-use super::export::legacy_stream;
 use super::shape::{contiguous, count, field_for};
 use super::{ELEMENTS, Element};
 use crate::array::Array;

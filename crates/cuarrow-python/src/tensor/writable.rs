@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cuarrow::arrow::datatypes::FieldRef;
 use cuarrow::column as core;
+use cuarrow::memory::foreign::legacy_stream;
 use dlpark::DlpackFlags;
 use pyo3::exceptions::{PyAttributeError, PyBufferError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::dlpack::{DeviceCode, Export, device_code};
-use super::export::{DlpackRequest, check_on_gpu, interface, legacy_stream, wait_if_on_host};
+use super::export::{DlpackRequest, check_on_gpu, interface, wait_if_on_host};
 use super::shape::{Shape, field_for};
 use crate::arguments::wrong_type;
 use crate::array::Array;

@@ -81,7 +81,8 @@ impl Nvrtc {
         let package = if major == MIN_MAJOR_VERSION { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
         let message = format!(
             "no NVRTC for sm_{architecture} can be loaded ({}): install the CUDA {major} toolkit, or run \
-             `pip install {package}` and set CUARROW_NVRTC to the path of its libnvrtc.so.{major}",
+             `pip install {package}`. Outside the Python package, also set CUARROW_NVRTC to the path of its \
+             libnvrtc.so.{major}",
             unsuitable.or(unloadable).unwrap_or_default(),
         );
         Err(Error::new(ErrorKind::Unsupported, message))

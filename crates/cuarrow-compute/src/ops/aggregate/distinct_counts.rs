@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use arrow_array::{NullArray, Scalar};
 use arrow_schema::{DataType, Field};
+use cuarrow_base::unused_name;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
-use super::{append_aggregates, group_by, unused_name};
+use super::{append_aggregates, group_by};
 use crate::batch::{batch_of, column_indices, fields_and_arrays};
 use crate::ops::keys::{validated_keys, with_numbered_dictionaries};
 use crate::ops::{on_device, select};

@@ -88,14 +88,6 @@ fn check_names(aggregates: &[NamedAggregate], by: &[&str]) -> Result<()> {
     check_names_differ(by.iter().copied().chain(aggregates.iter().map(|&(name, _)| name)))
 }
 
-/// `name`, with `'` appended as often as it takes to make it unused.
-fn unused_name(mut name: String, is_taken: impl Fn(&str) -> bool) -> String {
-    while is_taken(&name) {
-        name.push('\'');
-    }
-    name
-}
-
 /// Groups the batch by the columns at the positions `keys`, in as many passes as the aggregates need. The query must
 /// have no distinct count.
 fn group_by(

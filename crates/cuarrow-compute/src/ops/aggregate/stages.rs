@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 
 use arrow_schema::{DataType, FieldRef};
+use cuarrow_base::unused_name;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::{check_same_type, in_column};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
+use super::named;
 use super::partials::Partials;
-use super::{named, unused_name};
 use crate::batch::{batch_of, nullable};
 use crate::ops::evaluate;
 use crate::plan::totals::{scale_of, sum_type};
