@@ -1,32 +1,20 @@
-//! Making arrays on a device, and reading them back.
+//! Moving arrays to and from a device, and putting them together.
 
-use std::ffi::c_void;
 use std::mem::{self, MaybeUninit};
-use std::ptr;
 
 use cuarrow::Result;
 use cuarrow::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use cuarrow::column::WritableArray;
-use cuarrow::column::ffi::ArrowDeviceArray;
-use cuarrow::column::ffi::{as_struct, import_to_host};
+use cuarrow::column::ffi::{ArrowDeviceArray, as_struct, import_to_host};
 use cuarrow::compute::export::validate_for_export;
 use cuarrow::prelude::*;
 
-use crate::arguments::{batch_schema, field, given, take, take_all, write};
+use crate::arguments::{batch_schema, field, invalid, move_all_in, move_in, required, write_result};
 use crate::contexts::CuarrowContext;
+use crate::export::{export_array, export_result};
 use crate::resources::CuarrowResource;
-use crate::status::{CuarrowStatus, attempt, free};
+use crate::status::{CuarrowStatus, catch_errors};
 
-/// A column that you fill by address.
-pub struct CuarrowWritableArray(WritableArray, CuarrowContext);
-
-fn export(array: &DeviceArray, ctx: &CuarrowContext) -> Result<ArrowDeviceArray> {
-    validate_for_export(array, &ctx.0)?;
-    let exported = ArrowDeviceArray::from_array(array, Some(ctx.0.stream()), &ctx.0)?;
-    ctx.wait_unless_on_callers_stream().map(|()| exported)
-}
-
-/// Validates an array or a batch in CPU memory, and copies it to `out`. Moves `array`.
+/// Validates an array or a batch in CPU memory, and copies it to `out`. The call moves `array`. You own the result.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_upload(
     schema: Option<&FFI_ArrowSchema>,
@@ -35,18 +23,18 @@ pub unsafe extern "C" fn cuarrow_upload(
     out: Option<&CuarrowResource>,
     result: Option<&mut MaybeUninit<ArrowDeviceArray>>,
 ) -> CuarrowStatus {
-    attempt(|| {
-        let array = mem::replace(given(array, "array")?, FFI_ArrowArray::empty());
-        let (field, ctx, out) = (field(schema)?, given(ctx, "ctx")?, given(out, "out")?.resource());
-        write(result, || {
+    catch_errors(|| {
+        let array = mem::replace(required(array, "array")?, FFI_ArrowArray::empty());
+        let (field, ctx, out) = (field(schema, "schema")?, required(ctx, "ctx")?, required(out, "out")?);
+        write_result(result, || {
             // SAFETY: the caller passes an array of this type.
             let array = unsafe { import_to_host(array.into(), field.data_type()) }?;
-            export(&DeviceArray::from_host(&array, &ctx.0, out)?, ctx)
+            export_result(&DeviceArray::from_host(&array, &ctx.inner, out)?, ctx, out)
         })
     })
 }
 
-/// Copies an array or a batch to CPU memory, waits for it, and validates it. Moves `array`.
+/// Copies an array or a batch to CPU memory, waits for the copy, and validates it. The call moves `array`. You own the result.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_download(
     schema: Option<&FFI_ArrowSchema>,
@@ -54,19 +42,17 @@ pub unsafe extern "C" fn cuarrow_download(
     ctx: Option<&CuarrowContext>,
     result: Option<&mut MaybeUninit<FFI_ArrowArray>>,
 ) -> CuarrowStatus {
-    attempt(|| {
-        let (array, field, ctx) = (take(array), field(schema)?, &given(ctx, "ctx")?.0);
-        write(result, || {
-            Ok(FFI_ArrowArray::new(
-                // SAFETY: the caller passes an array of this type.
-                &unsafe { array.into_array(field.data_type(), ctx) }?.to_host(ctx)?.to_data(),
-            ))
-        })
+    catch_errors(|| {
+        // SAFETY: the caller passes an array of this type.
+        let (array, ctx) = unsafe { import(schema, required(array, "array")?, ctx) }?;
+        write_result(result, || Ok(FFI_ArrowArray::new(&array.to_host(&ctx.inner)?.to_data())))
     })
 }
 
-/// Makes a second array over the same memory, so that one can be moved into a call and the other kept. `array` is
-/// replaced by an equal one, or released on a failure.
+/// Makes a second array over the same memory, so that you can move one into a call and keep the other.
+///
+/// The call replaces `array` with an equal one, or releases it on a failure. You own both arrays. Both count as this library's
+/// from then on, even if `array` came from another.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_array_clone(
     schema: Option<&FFI_ArrowSchema>,
@@ -74,35 +60,37 @@ pub unsafe extern "C" fn cuarrow_array_clone(
     ctx: Option<&CuarrowContext>,
     result: Option<&mut MaybeUninit<ArrowDeviceArray>>,
 ) -> CuarrowStatus {
-    attempt(|| {
-        let place = given(array, "array")?;
-        let (array, field, ctx) = (take(Some(place)), field(schema)?, given(ctx, "ctx")?);
+    catch_errors(|| {
+        let place = required(array, "array")?;
         // SAFETY: the caller passes an array of this type.
-        let array = unsafe { array.into_array(field.data_type(), &ctx.0) }?;
-        let first = export(&array, ctx)?;
-        write(result, || export(&array, ctx)).map(|()| *place = first)
+        let (array, ctx) = unsafe { import(schema, place, ctx) }?;
+        let replacement = export_array(&array, ctx)?;
+        write_result(result, || export_array(&array, ctx)).map(|()| *place = replacement)
     })
 }
 
-/// Checks offsets, keys, views and text on the device, which on a GPU needs NVRTC. Every array that this library returns
-/// has been checked, so this is for those of other libraries. `array` is replaced by an equal one, or released on a failure.
+/// Checks offsets, dictionary keys, views and text on the device, which on a GPU needs NVRTC. Every array that this library
+/// returns has been checked already, so this is for the arrays of other libraries.
+///
+/// The call replaces `array` with an equal one, or releases it on a failure. You own the new array, which counts as this
+/// library's, so operations use it with no further check, wait or copy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_validate(
     schema: Option<&FFI_ArrowSchema>,
     array: Option<&mut ArrowDeviceArray>,
     ctx: Option<&CuarrowContext>,
 ) -> CuarrowStatus {
-    attempt(|| {
-        let place = given(array, "array")?;
-        let (array, field, ctx) = (take(Some(place)), field(schema)?, given(ctx, "ctx")?);
+    catch_errors(|| {
+        let place = required(array, "array")?;
         // SAFETY: the caller passes an array of this type.
-        let array = unsafe { array.into_array(field.data_type(), &ctx.0) }?;
-        compute::validate(&array, &ctx.0)?;
-        export(&array, ctx).map(|equal| *place = equal)
+        let (array, ctx) = unsafe { import(schema, place, ctx) }?;
+        compute::validate(&array, &ctx.inner)?;
+        export_array(&array, ctx).map(|replacement| *place = replacement)
     })
 }
 
-/// Makes a batch of one column for each of the schema's fields, with no copy. Moves the `count` columns.
+/// Makes a batch of one column for each of the schema's fields, with no copy. The call moves the `count` columns. You own the
+/// result.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_batch_from_columns(
     schema: Option<&FFI_ArrowSchema>,
@@ -111,69 +99,35 @@ pub unsafe extern "C" fn cuarrow_batch_from_columns(
     ctx: Option<&CuarrowContext>,
     result: Option<&mut MaybeUninit<ArrowDeviceArray>>,
 ) -> CuarrowStatus {
-    attempt(|| {
-        // SAFETY: the caller passes so many.
-        let (columns, schema, ctx) =
-            (unsafe { take_all(columns, count) }?, batch_schema(schema)?, given(ctx, "ctx")?);
+    catch_errors(|| {
+        // SAFETY: the caller passes `count` arrays.
+        let columns = unsafe { move_all_in(columns, count, "columns") }?;
+        let (schema, ctx) = (batch_schema(schema)?, required(ctx, "ctx")?);
         if count != schema.fields().len() {
-            return Err(crate::arguments::invalid(format!(
-                "the schema has {} fields, not {count}",
-                schema.fields().len()
-            )));
+            return Err(invalid(format!("the schema has {} fields, not {count}", schema.fields().len())));
         }
-        // SAFETY: the caller passes arrays of these types.
-        let columns = columns
-            .into_iter()
-            .zip(schema.fields())
-            .map(|(column, field)| unsafe { column.into_array(field.data_type(), &ctx.0) });
+        let columns = columns.into_iter().zip(schema.fields()).map(|(column, field)| {
+            // SAFETY: the caller passes arrays of these types.
+            unsafe { column.into_array(field.data_type(), &ctx.inner) }
+        });
         let batch = DeviceRecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?;
-        validate_for_export(&batch, &ctx.0)?;
-        write(result, || export(&as_struct(&batch)?, ctx))
+        // Validating it as a batch names the column at fault.
+        validate_for_export(&batch, &ctx.inner)?;
+        write_result(result, || export_array(&as_struct(&batch)?, ctx))
     })
 }
 
-/// Allocates a column of zeros on `out`, with no nulls. Its type has a fixed width, or is fixed-size lists of such a type.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuarrow_writable_array_new(
+/// Moves an array in, even if another argument is bad.
+///
+/// # Safety
+///
+/// The array has the schema's type.
+unsafe fn import<'a>(
     schema: Option<&FFI_ArrowSchema>,
-    length: usize,
-    ctx: Option<&CuarrowContext>,
-    out: Option<&CuarrowResource>,
-    result: Option<&mut MaybeUninit<Box<CuarrowWritableArray>>>,
-) -> CuarrowStatus {
-    attempt(|| {
-        let (field, ctx, out) = (field(schema)?, given(ctx, "ctx")?, given(out, "out")?.resource());
-        write(result, || {
-            let array = WritableArray::new(field.data_type().clone(), length, &ctx.0, out)?;
-            if ctx.0.device().cuda_ordinal().is_none() {
-                ctx.0.synchronize()?;
-            }
-            Ok(CuarrowWritableArray(array, ctx.clone()).into())
-        })
-    })
-}
-
-/// The address of the values. Write them on the context's stream, or on the host device from the CPU.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuarrow_writable_array_values(array: Option<&CuarrowWritableArray>) -> *mut c_void {
-    ptr::with_exposed_provenance_mut(array.map_or(0, |array| array.0.values().address()))
-}
-
-/// Ends the writing, and frees `array`. Whoever reads the result waits for the writes that have been queued.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuarrow_writable_array_freeze(
-    array: Option<Box<CuarrowWritableArray>>,
-    result: Option<&mut MaybeUninit<ArrowDeviceArray>>,
-) -> CuarrowStatus {
-    attempt(|| {
-        let CuarrowWritableArray(array, ctx) = *given(array, "array")?;
-        // SAFETY: the caller has finished writing.
-        write(result, || export(&unsafe { array.freeze() }?, &ctx))
-    })
-}
-
-/// Frees a column that was not frozen.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuarrow_writable_array_free(array: Option<Box<CuarrowWritableArray>>) {
-    free(array);
+    array: &mut ArrowDeviceArray,
+    ctx: Option<&'a CuarrowContext>,
+) -> Result<(DeviceArray, &'a CuarrowContext)> {
+    let (array, field, ctx) = (move_in(array), field(schema, "schema")?, required(ctx, "ctx")?);
+    // SAFETY: the caller's promise.
+    Ok((unsafe { array.into_array(field.data_type(), &ctx.inner) }?, ctx))
 }

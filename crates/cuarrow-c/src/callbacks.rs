@@ -10,18 +10,19 @@ use cuarrow::memory::cuda::in_context;
 use cuarrow::memory::{Allocation, MemoryKind, MemoryReport, MemoryResource};
 use cuarrow::prelude::*;
 
-use crate::arguments::{given, invalid, write};
+use crate::arguments::{check_reserved, invalid, required, write_result};
 use crate::contexts::CuarrowDevice;
 use crate::resources::CuarrowResource;
-use crate::status::{CuarrowStatus, attempt};
+use crate::status::{CuarrowStatus, catch_errors};
 
-/// An allocator of your own, of the device's memory. Any thread may call it, and several at once.
+/// Your own allocator of a device's memory. Any thread may call its functions, and several threads may at once.
 ///
-/// The card's primary context is current, and `stream` is a `CUstream`. On the host device it is null, and memory is idle when it comes back.
+/// On a GPU, the primary context is current during a call, and `stream` is a `CUstream`. On the host device, `stream` is null,
+/// and no work is still using the memory that `deallocate` gets.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct CuarrowCallbacks {
-    /// Passed to each function.
+    /// This is passed to each function.
     pub state: *mut c_void,
     /// Returns memory that is usable in order on `stream`, or null if there is none. `alignment` is at least 256.
     pub allocate: Option<
@@ -36,41 +37,44 @@ pub struct CuarrowCallbacks {
     pub deallocate: Option<
         unsafe extern "C" fn(state: *mut c_void, memory: *mut c_void, size: usize, stream: *mut c_void),
     >,
-    /// Called last, when all memory has come back. May be null.
+    /// This is called last, when all memory has been freed. It may be null.
     pub destroy: Option<unsafe extern "C" fn(state: *mut c_void)>,
-    /// Must be zeros.
+    /// These must be zeros.
     pub reserved: [usize; 4],
 }
 
-struct Foreign {
+struct CallbackResource {
     device: Device,
     callbacks: CuarrowCallbacks,
 }
 
 // SAFETY: the header asks for functions that any thread may call.
-unsafe impl Send for Foreign {}
+unsafe impl Send for CallbackResource {}
 // SAFETY: and several at once.
-unsafe impl Sync for Foreign {}
+unsafe impl Sync for CallbackResource {}
 
-/// Makes a resource that calls your functions. Its memory is copied to be sent. After a failure, none is ever called.
+/// Makes a resource that calls your functions. Its memory must be copied to be sent to another process.
+///
+/// You own the result: free it with `cuarrow_resource_free`. The resource owns `state` until it calls `destroy`. After a
+/// failure, you still own `state`, and no function is ever called.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuarrow_resource_from_callbacks(
     device: Option<&CuarrowDevice>,
     callbacks: CuarrowCallbacks,
     result: Option<&mut MaybeUninit<Box<CuarrowResource>>>,
 ) -> CuarrowStatus {
-    attempt(|| {
-        given(callbacks.allocate, "allocate").and(given(callbacks.deallocate, "deallocate"))?;
-        if callbacks.reserved != [0; 4] {
-            return Err(invalid("`reserved` is not zeros"));
-        }
-        let device = given(device, "device")?.0.clone();
-        write(result, || Ok(CuarrowResource::Other(Resource::new(Foreign { device, callbacks })).into()))
+    catch_errors(|| {
+        required(callbacks.allocate, "allocate").and(required(callbacks.deallocate, "deallocate"))?;
+        check_reserved(&callbacks.reserved)?;
+        let device = required(device, "device")?.0.clone();
+        write_result(result, || {
+            Ok(CuarrowResource::Other(Resource::new(CallbackResource { device, callbacks })).into())
+        })
     })
 }
 
 // SAFETY: the header asks the functions for stream-ordered memory, and its alignment is checked.
-unsafe impl MemoryResource for Foreign {
+unsafe impl MemoryResource for CallbackResource {
     fn device(&self) -> &Device {
         &self.device
     }
@@ -81,7 +85,7 @@ unsafe impl MemoryResource for Foreign {
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Allocation> {
         let (allocate, raw) =
-            (given(self.callbacks.allocate, "allocate")?, stream.as_raw().unwrap_or(ptr::null_mut()));
+            (required(self.callbacks.allocate, "allocate")?, stream.as_raw().unwrap_or(ptr::null_mut()));
         // SAFETY: these are the arguments that the header promises.
         let call = || unsafe { allocate(self.callbacks.state, layout.size(), layout.align(), raw) };
         let memory = in_context(&self.device, call)?;
@@ -95,7 +99,7 @@ unsafe impl MemoryResource for Foreign {
         }
         if !memory.addr().is_multiple_of(layout.align()) {
             // SAFETY: it came from `allocate`, and has not been used.
-            unsafe { self.give_back(memory, layout.size(), stream) };
+            unsafe { self.call_deallocate(memory, layout.size(), stream) };
             return Err(invalid(format!(
                 "`allocate` returned {memory:p}, which is not aligned to {} bytes",
                 layout.align()
@@ -110,7 +114,7 @@ unsafe impl MemoryResource for Foreign {
         if self.device.cuda_ordinal().is_some() || stream.synchronize().is_ok() {
             // SAFETY: the caller's promise.
             unsafe {
-                self.give_back(
+                self.call_deallocate(
                     ptr::with_exposed_provenance_mut(allocation.address()),
                     allocation.size(),
                     stream,
@@ -120,11 +124,11 @@ unsafe impl MemoryResource for Foreign {
     }
 }
 
-impl Foreign {
+impl CallbackResource {
     /// # Safety
     ///
     /// `allocate` returned this memory, and `stream` is ordered after every use of it.
-    unsafe fn give_back(&self, memory: *mut c_void, size: usize, stream: &Stream) {
+    unsafe fn call_deallocate(&self, memory: *mut c_void, size: usize, stream: &Stream) {
         if let Some(deallocate) = self.callbacks.deallocate {
             let raw = stream.as_raw().unwrap_or(ptr::null_mut());
             // SAFETY: the caller's promise.
@@ -134,7 +138,7 @@ impl Foreign {
     }
 }
 
-impl Drop for Foreign {
+impl Drop for CallbackResource {
     fn drop(&mut self) {
         if let Some(destroy) = self.callbacks.destroy {
             // SAFETY: every buffer holds its resource, so this is the last call.
@@ -144,7 +148,7 @@ impl Drop for Foreign {
     }
 }
 
-impl fmt::Debug for Foreign {
+impl fmt::Debug for CallbackResource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "C callbacks on {}", self.device)
     }

@@ -1,23 +1,27 @@
 //! Memory resources.
 
 use std::mem::MaybeUninit;
+use std::ops::Deref;
 
-use cuarrow::memory::Direct;
+use cuarrow::memory::{Direct, MemoryReport, Usage};
 use cuarrow::prelude::*;
 
-use crate::arguments::{given, invalid, write};
+use crate::arguments::{invalid, required, write_optional, write_result};
 use crate::contexts::CuarrowDevice;
-use crate::status::{CuarrowStatus, attempt, free};
+use crate::status::{CuarrowStatus, catch_errors, free};
 
-/// A source of memory.
+/// A source of device memory, such as a pool.
+#[derive(Clone)]
 pub enum CuarrowResource {
     Pool(Pool),
     Statistics(Statistics),
     Other(Resource),
 }
 
-impl CuarrowResource {
-    pub fn resource(&self) -> &Resource {
+impl Deref for CuarrowResource {
+    type Target = Resource;
+
+    fn deref(&self) -> &Resource {
         match self {
             Self::Pool(pool) => pool,
             Self::Statistics(statistics) => statistics,
@@ -29,19 +33,20 @@ impl CuarrowResource {
 /// What a resource holds.
 #[repr(C)]
 pub struct CuarrowMemoryReport {
-    /// Taken from the device, in use or not.
+    /// The bytes that it has taken from the device, in use or not.
     pub reserved_bytes: usize,
-    /// Allocated and not yet freed.
+    /// The bytes that are allocated and not yet freed.
     pub live_bytes: usize,
-    /// Allocations not yet freed.
+    /// The number of allocations that are not yet freed.
     pub live_count: usize,
-    /// Live bytes that other processes hold.
+    /// The live bytes that other processes hold.
     pub leased_bytes: usize,
     /// Room for later figures.
     pub reserved: [usize; 8],
 }
 
-/// What has gone through statistics: now, at most, and in all.
+/// The bytes and the allocations that have gone through a resource: those that are live now, the most that were live at once,
+/// and all that there have been.
 #[repr(C)]
 pub struct CuarrowUsage {
     pub current_bytes: usize,
@@ -54,112 +59,109 @@ pub struct CuarrowUsage {
     pub reserved: [usize; 4],
 }
 
-/// Makes a pool, whose memory can be sent without a copy. A `limit` of 0 lets it grow to the size of the device.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuarrow_pool_new(
-    device: Option<&CuarrowDevice>,
-    limit: usize,
-    result: Option<&mut MaybeUninit<Box<CuarrowResource>>>,
-) -> CuarrowStatus {
-    attempt(|| {
-        let builder = Pool::builder(&given(device, "device")?.0);
-        write(result, || {
-            Ok(CuarrowResource::Pool(if limit == 0 { builder } else { builder.limit(limit) }.build()?).into())
-        })
-    })
-}
-
-/// Gives a pool's unused memory back to the device. `bytes_freed` may be null.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuarrow_pool_trim(
-    pool: Option<&CuarrowResource>,
-    bytes_freed: Option<&mut MaybeUninit<usize>>,
-) -> CuarrowStatus {
-    attempt(|| match given(pool, "pool")? {
-        CuarrowResource::Pool(pool) => {
-            pool.trim().map(|freed| _ = bytes_freed.map(|bytes| bytes.write(freed)))
-        }
-        _ => Err(invalid("`pool` is not a pool")),
-    })
-}
-
-/// Makes the resource that calls `cuMemAlloc` for each allocation, as CUDA IPC handles need.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuarrow_direct_new(
-    device: Option<&CuarrowDevice>,
-    result: Option<&mut MaybeUninit<Box<CuarrowResource>>>,
-) -> CuarrowStatus {
-    attempt(|| {
-        write(result, || Ok(CuarrowResource::Other(Direct::new(&given(device, "device")?.0).into()).into()))
-    })
-}
-
-/// Makes a resource that counts what it passes on to `upstream`.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuarrow_statistics_new(
-    upstream: Option<&CuarrowResource>,
-    result: Option<&mut MaybeUninit<Box<CuarrowResource>>>,
-) -> CuarrowStatus {
-    attempt(|| {
-        write(result, || {
-            Ok(CuarrowResource::Statistics(Statistics::new(given(upstream, "upstream")?.resource())).into())
-        })
-    })
-}
-
-/// Reads the counts.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuarrow_statistics_usage(
-    statistics: Option<&CuarrowResource>,
-    result: Option<&mut MaybeUninit<CuarrowUsage>>,
-) -> CuarrowStatus {
-    attempt(|| {
-        let CuarrowResource::Statistics(statistics) = given(statistics, "statistics")? else {
-            return Err(invalid("`statistics` is another kind of resource"));
-        };
-        let cuarrow::memory::Usage {
+impl From<Usage> for CuarrowUsage {
+    fn from(usage: Usage) -> Self {
+        let Usage { current_bytes, peak_bytes, total_bytes, current_count, peak_count, total_count, .. } =
+            usage;
+        Self {
             current_bytes,
             peak_bytes,
             total_bytes,
             current_count,
             peak_count,
             total_count,
-            ..
-        } = statistics.usage();
-        write(result, || {
-            Ok(CuarrowUsage {
-                current_bytes,
-                peak_bytes,
-                total_bytes,
-                current_count,
-                peak_count,
-                total_count,
-                reserved: [0; 4],
-            })
+            reserved: [0; 4],
+        }
+    }
+}
+
+/// Makes a pool, whose memory can be sent to other processes without a copy. `limit` is the most bytes that it takes, or 0 to
+/// let it grow to the size of the device. You own the result: free it with `cuarrow_resource_free`.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuarrow_pool_new(
+    device: Option<&CuarrowDevice>,
+    limit: usize,
+    result: Option<&mut MaybeUninit<Box<CuarrowResource>>>,
+) -> CuarrowStatus {
+    catch_errors(|| {
+        let builder = Pool::builder(&required(device, "device")?.0);
+        write_result(result, || {
+            Ok(CuarrowResource::Pool(if limit == 0 { builder } else { builder.limit(limit) }.build()?).into())
         })
     })
 }
 
-/// Reads what a resource holds. Fails for one made of callbacks, which keeps no count.
+/// Gives a pool's unused memory back to the device, and writes its size to `bytes_freed`, which may be null.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuarrow_pool_trim(
+    pool: Option<&CuarrowResource>,
+    bytes_freed: Option<&mut MaybeUninit<usize>>,
+) -> CuarrowStatus {
+    catch_errors(|| match required(pool, "pool")? {
+        CuarrowResource::Pool(pool) => pool.trim().map(|freed| write_optional(bytes_freed, freed)),
+        _ => Err(invalid("`pool` is not a pool")),
+    })
+}
+
+/// Makes a resource that calls `cuMemAlloc` for each allocation, as CUDA IPC handles need.
+/// You own the result: free it with `cuarrow_resource_free`.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuarrow_direct_new(
+    device: Option<&CuarrowDevice>,
+    result: Option<&mut MaybeUninit<Box<CuarrowResource>>>,
+) -> CuarrowStatus {
+    catch_errors(|| {
+        write_result(result, || {
+            Ok(CuarrowResource::Other(Direct::new(&required(device, "device")?.0).into()).into())
+        })
+    })
+}
+
+/// Makes a resource that counts the allocations that it passes on to `upstream`, which it keeps alive.
+/// You own the result: free it with `cuarrow_resource_free`.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuarrow_statistics_new(
+    upstream: Option<&CuarrowResource>,
+    result: Option<&mut MaybeUninit<Box<CuarrowResource>>>,
+) -> CuarrowStatus {
+    catch_errors(|| {
+        write_result(result, || {
+            Ok(CuarrowResource::Statistics(Statistics::new(required(upstream, "upstream")?)).into())
+        })
+    })
+}
+
+/// Reads the counts of a resource from `cuarrow_statistics_new`.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuarrow_statistics_usage(
+    statistics: Option<&CuarrowResource>,
+    result: Option<&mut MaybeUninit<CuarrowUsage>>,
+) -> CuarrowStatus {
+    catch_errors(|| {
+        let CuarrowResource::Statistics(statistics) = required(statistics, "statistics")? else {
+            return Err(invalid("`statistics` is another kind of resource"));
+        };
+        write_result(result, || Ok(statistics.usage().into()))
+    })
+}
+
+/// Reads what a resource holds. This fails for a resource made of callbacks, which keeps no count.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuarrow_resource_report(
     resource: Option<&CuarrowResource>,
     result: Option<&mut MaybeUninit<CuarrowMemoryReport>>,
 ) -> CuarrowStatus {
-    attempt(|| {
-        let report = given(resource, "resource")?
-            .resource()
-            .report()
-            .ok_or_else(|| invalid("`resource` keeps no count"))?;
-        let cuarrow::memory::MemoryReport { reserved_bytes, live_bytes, live_count, leased_bytes, .. } =
-            report;
-        write(result, || {
+    catch_errors(|| {
+        let report =
+            required(resource, "resource")?.report().ok_or_else(|| invalid("`resource` keeps no count"))?;
+        let MemoryReport { reserved_bytes, live_bytes, live_count, leased_bytes, .. } = report;
+        write_result(result, || {
             Ok(CuarrowMemoryReport { reserved_bytes, live_bytes, live_count, leased_bytes, reserved: [0; 8] })
         })
     })
 }
 
-/// Frees a resource's handle. The resource lasts until its memory has come back.
+/// Frees a resource's handle. The resource itself lasts until all its memory has been freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuarrow_resource_free(resource: Option<Box<CuarrowResource>>) {
     free(resource);

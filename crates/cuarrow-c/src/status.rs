@@ -1,18 +1,20 @@
 //! Errors as codes and a message.
 
-use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::cell::{Cell, RefCell};
+use std::ffi::{CString, c_char, c_int};
 use std::panic::{self, AssertUnwindSafe};
 
-use cuarrow::{ErrorKind, Result};
+use cuarrow::{Error, ErrorKind, Result};
 
-/// What a call came to. Later versions may add codes.
+use crate::arguments::c_string;
+
+/// The outcome of a call. Later versions may add codes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub enum CuarrowStatus {
-    /// It succeeded.
+    /// The call succeeded.
     Ok = 0,
-    /// A fault in cuarrow, or an error that has no code here.
+    /// cuarrow has a bug, or the error has no code here.
     Internal = 1,
     /// An argument is null, out of range, or does not fit the others.
     InvalidArgument = 2,
@@ -22,7 +24,7 @@ pub enum CuarrowStatus {
     OutOfMemory = 4,
     /// The device, the system or cuarrow cannot do this.
     Unsupported = 5,
-    /// There is no driver or no such card, or the driver is too old.
+    /// There is no driver or no such GPU, or the driver is too old.
     DeviceUnavailable = 6,
     /// Things from different devices were used together.
     DeviceMismatch = 7,
@@ -52,44 +54,71 @@ pub enum CuarrowStatus {
     Busy = 19,
 }
 
-thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+    /// How many calls have failed on this thread.
+    static FAILURES: Cell<u64> = const { Cell::new(0) };
+}
 
-/// The message of this thread's last failure, valid until its next. Never null.
+/// Returns the message of the last call that failed on this thread. It is never null. The library owns the message, which is
+/// valid until another call fails on this thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuarrow_last_error() -> *const c_char {
     LAST_ERROR.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// The body of every function that can fail or panic.
-pub fn attempt(work: impl FnOnce() -> Result<()>) -> CuarrowStatus {
+/// Frees a string that this library gave you to own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuarrow_string_free(string: *mut c_char) {
+    // SAFETY: the string came from `CString::into_raw`.
+    free((!string.is_null()).then(|| unsafe { CString::from_raw(string) }));
+}
+
+/// Turns an error or a panic into a status and this thread's last message. Every function that can fail runs inside this.
+pub fn catch_errors(work: impl FnOnce() -> Result<()>) -> CuarrowStatus {
     let (status, message) = match panic::catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => return CuarrowStatus::Ok,
-        Ok(Err(error)) => (code(error.kind()), error.to_string()),
+        Ok(Err(error)) => (status_of(error.kind()), error.to_string()),
         Err(cause) => {
             let text =
                 cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref::<&str>().copied());
             (CuarrowStatus::Internal, format!("cuarrow panicked: {}", text.unwrap_or_default()))
         }
     };
-    _ = LAST_ERROR
-        .try_with(|last| last.replace(CString::new(message.replace('\0', "\\0")).unwrap_or_default()));
+    FAILURES.set(FAILURES.get() + 1);
+    _ = LAST_ERROR.try_with(|last| last.replace(c_string(&message)));
     status
 }
 
-/// The body of every function that frees.
+/// Drops a value, and lets no panic reach C.
 pub fn free<T>(value: T) {
     _ = panic::catch_unwind(AssertUnwindSafe(|| drop(value)));
 }
 
-fn code(kind: ErrorKind) -> CuarrowStatus {
-    macro_rules! same {
-        ($($name:ident)+) => {
-            match kind {
-                $(ErrorKind::$name => CuarrowStatus::$name,)+
-                _ => CuarrowStatus::Internal,
-            }
-        };
+/// Calls a C function that returns a status. An error has the message of the last call that failed inside it, if any did.
+pub fn check_callback(call: impl FnOnce() -> c_int) -> Result<()> {
+    let (failures_before, code) = (FAILURES.get(), call());
+    if code == CuarrowStatus::Ok as c_int {
+        return Ok(());
     }
-    same!(InvalidArgument InvalidData OutOfMemory Unsupported DeviceUnavailable DeviceMismatch DeviceLost Forked Driver Io
-        TimedOut Disconnected NotFound Rejected Aborted Protocol Capturing Busy)
+    let message = if FAILURES.get() == failures_before {
+        format!("it returned status {code}")
+    } else {
+        LAST_ERROR.with_borrow(|message| message.to_string_lossy().into_owned())
+    };
+    let known = CODES.iter().find(|(_, status)| *status as c_int == code);
+    Err(Error::new(known.map_or(ErrorKind::Aborted, |(kind, _)| *kind), message))
 }
+
+fn status_of(kind: ErrorKind) -> CuarrowStatus {
+    CODES.iter().find(|(known, _)| *known == kind).map_or(CuarrowStatus::Internal, |(_, status)| *status)
+}
+
+macro_rules! same_names {
+    ($($name:ident)+) => { &[$((ErrorKind::$name, CuarrowStatus::$name)),+] };
+}
+
+const CODES: &[(ErrorKind, CuarrowStatus)] = same_names!(
+    InvalidArgument InvalidData OutOfMemory Unsupported DeviceUnavailable DeviceMismatch DeviceLost Forked Driver Io
+    TimedOut Disconnected NotFound Rejected Aborted Protocol Capturing Busy
+);
