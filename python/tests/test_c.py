@@ -1,12 +1,15 @@
 """The C library, built against as its users would."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from c import library
 from support import ROOT, eventually, on_host
 
 import cuarrow
@@ -19,7 +22,7 @@ EXAMPLES, TESTS = ROOT / "crates/cuarrow-c/examples", Path(__file__).parent / "c
 def programs(tmp_path_factory):
     """The consumer is linked statically, if that library is there, and the others to the shared library."""
     folder, lib = tmp_path_factory.mktemp("c"), Path(os.environ["CUARROW_C_PREFIX"]) / "lib"
-    for source in (EXAMPLES / "producer.c", EXAMPLES / "consumer.c", TESTS / "checks.c"):
+    for source in (*EXAMPLES.glob("*.c"), TESTS / "checks.c"):
         flags = [f"-I{lib}/../include", f"-L{lib}", "-lcuarrow_c"]
         if shutil.which("pkg-config"):
             flags = output(
@@ -28,7 +31,7 @@ def programs(tmp_path_factory):
         flags.append(f"-Wl,-rpath,{lib}")
         if source.stem == "consumer" and (lib / "libcuarrow_c.a").exists():
             flags = [*(flag.replace("-lcuarrow_c", "-l:libcuarrow_c.a") for flag in flags[:-1]), "-s"]
-        strict = ["-std=c11", "-Wall", "-Wextra", "-Werror"]
+        strict = ["-std=c11" if source.stem == "checks" else "-std=c99", "-Wall", "-Wextra", "-Werror"]
         subprocess.run(["cc", *strict, source, "-o", folder / source.stem, *flags], check=True)
     return folder
 
@@ -71,9 +74,12 @@ def test_the_consumer_reads_from_python(programs, out, path):
     eventually(lambda: out.usage().current_bytes == 0)
 
 
-def test_the_header_is_cpp_too_and_gives_way_to_arrows():
-    import pyarrow
+def test_the_header_is_strict_c99():
+    command = ["cc", "-xc", "-std=c99", "-pedantic", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-"]
+    assert subprocess.run(command, input=library.header(), text=True, check=False).returncode == 0
 
+
+def test_the_header_is_cpp_too_and_gives_way_to_arrows():
     include = Path(os.environ["CUARROW_C_PREFIX"]) / "include"
     command = [
         "c++",
@@ -82,9 +88,95 @@ def test_the_header_is_cpp_too_and_gives_way_to_arrows():
         "-Wall",
         "-Werror",
         f"-I{include}",
-        f"-I{pyarrow.get_include()}",
+        f"-I{pa.get_include()}",
         "-",
     ]
     for first, second in (("cuarrow.h", "arrow/c/abi.h"), ("arrow/c/abi.h", "cuarrow.h")):
         source = f"#include <{first}>\n#include <{second}>\nstatic_assert(sizeof(ArrowDeviceArray) == 128);"
         assert subprocess.run(command, input=source, text=True, check=False).returncode == 0
+
+
+# The manual and the examples
+
+
+def blocks(language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs/c.md").read_text())
+
+
+def test_the_manuals_code_is_in_the_examples():
+    def lines(text):
+        return "\n".join(line.strip() for line in text.strip().splitlines())
+
+    examples = [lines(path.read_text()) for path in EXAMPLES.glob("*.[ch]")]
+    assert len(blocks("c")) >= 3
+    for block in blocks("c"):
+        assert any(lines(block) in example for example in examples), block
+
+
+def test_the_manual_names_every_function_and_no_other():
+    named = set(re.findall(r"`cuarrow_(\w+)`", (ROOT / "docs/c.md").read_text()))
+    assert named <= set(library.prototypes())
+    assert {name for name in library.prototypes() if not name.endswith("_free")} <= named
+
+
+def shows(printed, device):
+    """Whether the manual has this output. A GPU's operations allocate other sizes."""
+
+    def comparable(text):
+        sizes = r"[\d.,]+ (bytes|B|KiB|MiB)"
+        return text.strip() if str(device) == "host" else re.sub(sizes, "SIZE", text.strip())
+
+    return comparable(printed) in map(comparable, blocks("text"))
+
+
+def share_tables(program, path, device):
+    serve = [program, "serve", path, str(device)]
+    with subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        assert server.stdout.readline() == "serving\n"
+        printed = output(program, "read", path, device)
+        [batch] = cuarrow.Client(path).read("flights")
+        assert on_host(batch).to_pydict() == {
+            "airport": ["iah", "mia", "atl", "ord"],
+            "delay": [2, 75, -4, 120],
+        }
+    assert server.returncode == 0
+    return printed
+
+
+def run_example(folder, name, path, device):
+    if name == "share_tables":
+        return share_tables(folder / name, path, device)
+    return output(folder / name, device)
+
+
+JOBS = ["share_tables", "write_operation", "test_memory"]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_each_job_prints_what_the_manual_shows(programs, name, path, device):
+    printed = run_example(programs, name, path, device)
+    assert shows(printed, device), printed
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_each_job_passes_the_address_sanitizer(name, tmp_path, path):
+    prefix, sanitize = os.environ["CUARROW_C_PREFIX"], ["cc", "-fsanitize=address", "-o", tmp_path / name]
+    probe = subprocess.run([*sanitize, "-xc", "-"], input=b"int main(void) {}", check=False)
+    if probe.returncode or subprocess.run([tmp_path / name], check=False).returncode:
+        pytest.skip("needs AddressSanitizer")
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lcuarrow_c"]
+    subprocess.run([*sanitize, EXAMPLES / f"{name}.c", *flags], check=True)
+    assert shows(run_example(tmp_path, name, path, "host"), "host")
+
+
+def test_every_function_survives_null_pointers():
+    assert len(library.prototypes()) == len(re.findall(r"(?m)^\w.*\bcuarrow_\w+\(", library.header()))
+    for name, (returns, parameters) in library.prototypes().items():
+        if name == "resource_from_callbacks":  # It takes a struct by value. checks.c calls it.
+            continue
+        nulls = [None] * len(parameters)
+        if "Status" in returns:
+            with library.fails("INVALID_ARGUMENT: `.*` is null"):
+                library.call(name, *nulls)
+        else:
+            library.call(name, *nulls)
