@@ -1,4 +1,4 @@
-//! Arrow IPC bytes, through each kind of source and then back to the host.
+//! Reads arbitrary Arrow IPC bytes through each kind of source, and downloads the batches.
 
 #![no_main]
 
@@ -11,8 +11,9 @@ static POOL: LazyLock<Pool> =
     LazyLock::new(|| Pool::builder(&Device::host()).limit(64 << 20).build().unwrap());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (ctx, builder) = (ExecContext::for_thread(&Device::host()).unwrap(), IpcReader::builder());
-    // Files start with eight bytes of which the last is ignored, so it can choose the way.
+    let ctx = ExecContext::for_thread(&Device::host()).unwrap();
+    let builder = IpcReader::builder();
+    // A file starts with eight bytes, of which the reader ignores the last. So that byte can choose the kind of source.
     let reader = match bytes.get(7).map_or(0, |byte| usize::from(*byte) + bytes.len()) % 4 {
         0 => builder.read_bytes(bytes.to_vec(), &ctx, &POOL),
         1 => builder.read(bytes, &ctx, &POOL),

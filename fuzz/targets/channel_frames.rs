@@ -1,4 +1,4 @@
-//! A channel's frames, to a receiver and to a sender.
+//! Gives arbitrary frames to a channel's receiver and sender.
 
 #![no_main]
 

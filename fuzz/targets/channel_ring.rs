@@ -1,4 +1,4 @@
-//! A peer's ring, to its reader and on to a receiver and a sender.
+//! Reads a ring of arbitrary bytes, and gives its frames to a channel's receiver and sender.
 
 #![no_main]
 

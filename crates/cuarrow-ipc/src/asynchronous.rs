@@ -6,8 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Error, ErrorKind, Result};
+use cuarrow_memory::{Error, ErrorKind, IoContext, Result};
 use futures_core::Stream;
 use futures_sink::Sink;
 use tokio::io::Interest;
@@ -28,7 +27,7 @@ fn watch(flag: BorrowedFd<'_>) -> Result<AsyncFd<OwnedFd>> {
     unsafe { AsyncFd::register_with_interest(flag, Interest::READABLE) }.or_io(CANNOT_WATCH)
 }
 
-/// A [`Receiver`] as a `Stream`: it yields the batches, and then one error if the stream did not finish cleanly.
+/// A [`Receiver`] as a `Stream`. It yields the batches, and then one error if the sender did not finish cleanly.
 ///
 /// A task that stops waiting loses no batch. Limit a wait with tokio's own timeouts.
 #[derive(Debug)]
@@ -38,7 +37,8 @@ pub struct AsyncReceiver {
 }
 
 impl Receiver {
-    /// Registers this with the current tokio runtime. Needs the feature `tokio`.
+    /// Converts this receiver to an async `Stream` on the current tokio runtime. Fails outside a runtime. Needs the
+    /// feature `tokio`.
     pub fn into_stream(mut self) -> Result<AsyncReceiver> {
         self.set_timeout(Some(Duration::ZERO));
         Ok(AsyncReceiver { flag: watch(self.poll_fd()?)?, receiver: self })
@@ -67,8 +67,9 @@ impl Stream for AsyncReceiver {
     }
 }
 
-/// A [`Sender`] as a `Sink`, which is ready while the window has room. Closing it [finishes](Sender::finish) the stream, and
-/// dropping it without that aborts it.
+/// A [`Sender`] as a `Sink`, which is ready while the window has room.
+///
+/// Closing the sink [finishes](Sender::finish) the stream. Dropping it without closing it aborts the stream.
 #[derive(Debug)]
 pub struct AsyncSender {
     state: State,
@@ -83,7 +84,8 @@ enum State {
 }
 
 impl Sender {
-    /// Registers this with the current tokio runtime. Needs the feature `tokio`.
+    /// Converts this sender to an async `Sink` on the current tokio runtime. Fails outside a runtime. Needs the feature
+    /// `tokio`.
     pub fn into_sink(self) -> Result<AsyncSender> {
         Ok(AsyncSender { flag: watch(self.poll_fd()?)?, state: State::Open(self) })
     }
@@ -117,7 +119,7 @@ impl Sink<DeviceRecordBatch> for AsyncSender {
         self.get_mut().state.sender()?.send(&batch).map(drop)
     }
 
-    /// A batch that has been queued goes out by itself.
+    /// There is nothing to flush: the link's background thread sends each queued batch.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
     }

@@ -1,4 +1,4 @@
-//! Copying what a receiver cannot map, or may not.
+//! Copies the buffers that a receiver cannot map, or is not allowed to map.
 
 use cuarrow_column::parts::{Keep, Relocation, in_column};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, HoldsBuffers};
@@ -10,14 +10,13 @@ use crate::protocol::Outgoing;
 
 /// Which buffers a sender copies before it sends them.
 pub(crate) enum Copying {
+    /// None. Sending a buffer that cannot be mapped is an error.
     Forbidden,
-    /// Those that cannot be mapped, to this resource.
+    /// The buffers that cannot be mapped. They are copied to this resource.
     Unshareable(ExecContext, Resource),
-    /// All, for a receiver of another user. A dictionary that consecutive batches have is copied once.
-    Everything {
-        copies: Box<Relocation>,
-        _memory: PrivateMemory,
-    },
+    /// Every buffer, because the receiver belongs to another user. A dictionary that consecutive batches share is
+    /// copied once.
+    Everything { copies: Box<Relocation>, _memory: PrivateMemory },
 }
 
 impl Copying {
@@ -29,8 +28,8 @@ impl Copying {
         })
     }
 
-    /// The batch as it is, unless some of it has to be copied.
-    pub(crate) fn without_a_copy(&self, batch: &DeviceRecordBatch) -> Option<Outgoing> {
+    /// Describes the batch where it is. Returns `None` if some of it must be copied.
+    pub(crate) fn describe_without_copy(&self, batch: &DeviceRecordBatch) -> Option<Outgoing> {
         match self {
             Self::Everything { .. } => None,
             Self::Unshareable(..) => describe_in_place(batch),
@@ -38,7 +37,7 @@ impl Copying {
         }
     }
 
-    /// The batch in memory that the receiver may map, and how many bytes that took copying.
+    /// Copies the batch to memory that the receiver may map. Also returns the number of bytes copied.
     pub(crate) fn copy(&mut self, batch: &DeviceRecordBatch) -> Result<(DeviceRecordBatch, usize)> {
         let copies = match self {
             Self::Everything { copies, .. } => &mut **copies,
@@ -52,12 +51,13 @@ impl Copying {
                 return Err(in_column(batch.schema_ref().field(column), error));
             }
         };
-        let (before, copy) = (copies.bytes_copied(), copies.batch(batch));
+        let before = copies.bytes_copied();
+        let copy = copies.batch(batch);
         copies.forget_rows();
         Ok((copy?, copies.bytes_copied() - before))
     }
 
-    /// Describes the result of [`Self::copy`].
+    /// Describes the result of [`Self::copy`]. Fails if the copy is not in shareable memory either.
     pub(crate) fn describe(&self, copy: &DeviceRecordBatch) -> Result<Outgoing> {
         Outgoing::of(copy).ok_or_else(|| {
             let out =
@@ -70,7 +70,8 @@ impl Copying {
     }
 }
 
-/// Describes a batch where it is. `None` if a buffer cannot be mapped, or a slice is better sent with new views.
+/// Describes a batch without copying it. Returns `None` if a buffer cannot be mapped, or if a column is a slice of
+/// views that uses little of its buffers, and so should be copied.
 pub(crate) fn describe_in_place(batch: &DeviceRecordBatch) -> Option<Outgoing> {
     (!batch.columns().iter().any(DeviceArray::is_sparse_slice)).then(|| Outgoing::of(batch))?
 }

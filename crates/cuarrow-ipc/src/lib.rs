@@ -1,9 +1,10 @@
 //! Arrow batches in device memory, handed from one process to another without a copy.
 //!
-//! A *channel* is an ordered stream of batches over a Unix socket. The [`Receiver`] maps the [`Sender`]'s
-//! memory read-only, so a hand-over costs the same whatever the batch's size. Each column is leased: the
-//! sender's pool gets it back when the receiver drops it, or dies.
-//! A [`Server`] offers named tables over channels. To exchange with Arrow C++, use a [`handle`].
+//! A *channel* is an ordered stream of batches over a Unix socket. The [`Receiver`] maps the [`Sender`]'s memory
+//! read-only, so sending a batch costs the same whatever its size. Each column is leased: the sender's pool gets the
+//! memory back when the receiver drops the column, or dies.
+//!
+//! A [`Server`] offers named tables over channels. To exchange batches with Arrow C++, use a [`handle`].
 //!
 //! ```
 //! use arrow_array::record_batch;

@@ -1,4 +1,4 @@
-//! Waiting for receivers.
+//! The socket on which a sender waits for receivers.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,29 +8,29 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use cuarrow_base::{Condvar, Generation, Mutex};
-use cuarrow_memory::Result;
-use cuarrow_memory::{IoContext, check_not_forked};
+use cuarrow_memory::{IoContext, Result, check_not_forked};
 use rustix::event::{PollFd, PollFlags, epoll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
-use crate::request::{Caller, Request};
-use crate::transport::{Bound, Deadline, poll};
+use crate::request::{PendingConnection, Request};
+use crate::transport::{BoundSocket, Deadline, poll};
 
-/// Beyond this many connections that have yet to say what they want, the oldest is dropped.
-const MOST_SILENT_CALLERS: usize = 256;
+/// If more connections than this have not yet sent their request, the oldest is dropped.
+const MAX_PENDING: usize = 256;
 
 /// A Unix socket on which receivers ask for streams. Its path is removed on drop.
 ///
 /// Only processes of the same user are admitted, unless you [admit](Self::admit_user) others. See the [crate](crate) for an example.
 pub struct Listener {
-    bound: Bound,
-    /// Watches the socket and the callers.
+    bound: BoundSocket,
+    /// An epoll instance that watches the socket and the pending connections.
     poller: OwnedFd,
     other_users: Vec<u32>,
-    /// `None` while a thread is in `accept` with them.
-    callers: Mutex<Option<VecDeque<Caller>>>,
-    returned: Condvar,
+    /// The connections that have not yet sent their request. A thread in `accept` takes them, and leaves `None`.
+    pending: Mutex<Option<VecDeque<PendingConnection>>>,
+    /// Signalled when a thread puts `pending` back.
+    pending_returned: Condvar,
     timeout: Option<Duration>,
     generation: Generation,
 }
@@ -38,18 +38,18 @@ pub struct Listener {
 impl Listener {
     /// Listens at `path`, replacing the socket of a listener that has died.
     ///
-    /// Fails if a live listener, or anything but a socket, is there. An empty file, `path` with `.lock`
-    /// added, exists beside the socket while it is in use.
+    /// Fails if a live listener, or anything but a socket, is at the path. While the socket is in use, an empty lock
+    /// file exists beside it, named `path` with `.lock` added.
     pub fn bind(path: impl AsRef<Path>) -> Result<Self> {
-        let (bound, poller) =
-            (Bound::new(path.as_ref())?, epoll::create(epoll::CreateFlags::CLOEXEC).or_io("cannot listen")?);
+        let bound = BoundSocket::new(path.as_ref())?;
+        let poller = epoll::create(epoll::CreateFlags::CLOEXEC).or_io("cannot listen")?;
         watch(&poller, &bound.socket)?;
         Ok(Self {
             bound,
             poller,
             other_users: Vec::new(),
-            callers: Mutex::new(Some(VecDeque::new())),
-            returned: Condvar::default(),
+            pending: Mutex::new(Some(VecDeque::new())),
+            pending_returned: Condvar::default(),
             timeout: None,
             generation: Generation::current(),
         })
@@ -60,7 +60,8 @@ impl Listener {
         self.timeout = timeout;
     }
 
-    /// Admits the processes of another user too. The socket's file is opened to all, and credentials then decide.
+    /// Also admits the processes of another user. The socket's file becomes writable by everyone, and each connection
+    /// is then checked by its credentials.
     ///
     /// That user gets copies of what is sent, unless its request is answered with [`Request::share_memory`].
     pub fn admit_user(&mut self, user_id: u32) -> Result<()> {
@@ -75,52 +76,57 @@ impl Listener {
         self.bound.path()
     }
 
-    /// A descriptor for an event loop, readable when [`accept`](Self::accept) has something to look at. Call that with
-    /// a timeout of zero, since a caller may not have finished its request.
+    /// A descriptor for an event loop, which is readable when [`accept`](Self::accept) has work to do. Call `accept`
+    /// with a timeout of zero, because the receiver may not have sent its whole request yet.
     pub fn poll_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
 
-    /// Waits for a receiver's request. Connections that stay silent or talk nonsense hold up no others.
+    /// Waits for a receiver's request. A connection that sends nothing, or invalid bytes, does not delay the others.
     pub fn accept(&self) -> Result<Request> {
         check_not_forked(self.generation)?;
         let deadline = Deadline::after(self.timeout);
-        let mut callers = loop {
-            if let Some(callers) = self.callers.lock().take() {
-                break callers;
+        let mut pending = loop {
+            if let Some(pending) = self.pending.lock().take() {
+                break pending;
             }
             let left = deadline.remaining("a receiver")?;
-            let slot = self.callers.lock();
+            let slot = self.pending.lock();
             if slot.is_none() {
-                drop(self.returned.wait(slot, left));
+                drop(self.pending_returned.wait(slot, left));
             }
         };
-        let request = self.serve(&mut callers, deadline);
-        *self.callers.lock() = Some(callers);
-        self.returned.notify_all();
+        let request = self.wait_for_request(&mut pending, deadline);
+        *self.pending.lock() = Some(pending);
+        self.pending_returned.notify_all();
         request
     }
 
-    fn serve(&self, callers: &mut VecDeque<Caller>, deadline: Deadline) -> Result<Request> {
+    fn wait_for_request(
+        &self,
+        pending: &mut VecDeque<PendingConnection>,
+        deadline: Deadline,
+    ) -> Result<Request> {
         loop {
-            // Callers go first if this fails: it is most likely their descriptors that are lacking.
+            // If this fails, the process has most likely run out of descriptors. Pending connections are then dropped,
+            // oldest first, before the error is returned.
             let (socket, failure) =
                 self.next_socket().map_or_else(|error| (None, Some(error)), |socket| (socket, None));
             if let Some(socket) = socket {
-                match Caller::new(socket, &self.other_users)
-                    .and_then(|caller| watch(&self.poller, caller.wire.socket()).map(|()| caller))
+                match PendingConnection::new(socket, &self.other_users)
+                    .and_then(|connection| watch(&self.poller, connection.socket.fd()).map(|()| connection))
                 {
-                    Ok(caller) => callers.push_back(caller),
+                    Ok(connection) => pending.push_back(connection),
                     Err(error) => tracing::debug!(%error, "refused a connection"),
                 }
             }
-            for _ in 0..callers.len() {
-                let Some(mut caller) = callers.pop_front() else { break };
-                match caller.wire.try_receive().transpose() {
-                    None => callers.push_back(caller),
-                    Some(greeting) => {
-                        _ = epoll::delete(&self.poller, caller.wire.socket());
-                        match greeting.and_then(|greeting| caller.into_request(greeting)) {
+            for _ in 0..pending.len() {
+                let Some(mut connection) = pending.pop_front() else { break };
+                match connection.socket.try_receive().transpose() {
+                    None => pending.push_back(connection),
+                    Some(hello) => {
+                        _ = epoll::delete(&self.poller, connection.socket.fd());
+                        match hello.and_then(|hello| connection.into_request(hello)) {
                             Ok(request) => return Ok(request),
                             Err(error) => tracing::debug!(%error, "dropped a connection"),
                         }
@@ -128,9 +134,9 @@ impl Listener {
                 }
             }
             match failure {
-                Some(error) if callers.is_empty() => return Err(error),
-                None if callers.len() <= MOST_SILENT_CALLERS => {}
-                _ => drop(callers.pop_front()),
+                Some(error) if pending.is_empty() => return Err(error),
+                None if pending.len() <= MAX_PENDING => {}
+                _ => drop(pending.pop_front()),
             }
             poll(&mut [PollFd::new(&self.poller, PollFlags::IN)], deadline.remaining("a receiver")?)?;
         }

@@ -1,4 +1,5 @@
-//! Batches that wait in this process for one other to take them, as when a queue carries a note of where they are.
+//! Batches that wait in this process until another process takes them. A small [`Offer`] travels in their place, for
+//! example through a queue.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -19,21 +20,21 @@ use crate::copying::{Copying, can_send_in_place, describe_in_place};
 use crate::listener::Listener;
 use crate::protocol::schema;
 use crate::receiver::Receiver;
-use crate::serving::{Asking, Reply, Route, Service, Serving, random_id};
+use crate::serving::{Delivery, Reply, ServerThreads, Service, StreamRequest, random_id};
 
-/// Says where a batch waits. The first process of this user to [take](Self::take) it gets it.
+/// Identifies a waiting batch. The first process of this user to [take](Self::take) the offer gets the batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Offer {
-    /// Random for each process that makes offers. It names the process's socket.
+    /// A random id for the process that made the offer. The name of the process's socket is derived from it.
     pub process: u64,
-    /// Counts that process's offers.
+    /// The offer's number within that process.
     pub id: u64,
     /// The UUID of the batch's device.
     pub device: [u8; 16],
 }
 
 struct Waiting {
-    /// These have one length, and lie in shareable memory. Their columns are taken as one batch.
+    /// These batches have the same length, and are in shareable memory. Their columns are taken together, as one batch.
     parts: Vec<DeviceRecordBatch>,
     device: Device,
 }
@@ -60,8 +61,8 @@ struct WaitingBatches {
 
 #[derive(Default)]
 struct Outbox {
-    /// Starts with the first offer, and lasts as long as the process.
-    started: OnceLock<(Arc<WaitingBatches>, Serving)>,
+    /// Set by the first offer, and kept for as long as the process lives.
+    started: OnceLock<(Arc<WaitingBatches>, ServerThreads)>,
     starting: Mutex<()>,
 }
 
@@ -71,7 +72,7 @@ fn socket_of(process: u64) -> String {
     format!("\0cuarrow-offers-{process:016x}")
 }
 
-fn start() -> Result<&'static (Arc<WaitingBatches>, Serving)> {
+fn start() -> Result<&'static (Arc<WaitingBatches>, ServerThreads)> {
     let outbox = OUTBOX.get();
     let _alone = outbox.starting.lock();
     if let Some(started) = outbox.started.get() {
@@ -84,13 +85,13 @@ fn start() -> Result<&'static (Arc<WaitingBatches>, Serving)> {
         waiting: Mutex::default(),
         last_schema: Mutex::default(),
     });
-    let serving = Serving::start(Listener::bind(socket_of(process))?, batches.clone())?;
+    let serving = ServerThreads::start(Listener::bind(socket_of(process))?, batches.clone())?;
     Ok(outbox.started.get_or_init(|| (batches, serving)))
 }
 
 impl Offer {
-    /// Keeps a batch until it is taken or withdrawn. Buffers that are not on a pool are copied, to where `place_on` says for
-    /// their device.
+    /// Keeps a batch until it is taken or withdrawn. Buffers that are not on a pool are copied first, with the context
+    /// and resource that `place_on` returns for their device.
     pub fn new(
         batch: &DeviceRecordBatch,
         place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
@@ -107,13 +108,13 @@ impl Offer {
         Ok(offer)
     }
 
-    /// Whether offering a batch would copy some of it. If not, that never waits.
+    /// Whether offering a batch would copy some of it. An offer that copies nothing never waits.
     pub fn would_copy(batch: &DeviceRecordBatch) -> bool {
         !can_send_in_place(batch)
     }
 
-    /// Adds columns to the batch that is waiting, so that one request takes them all. False if it has gone, or if they have
-    /// another length or device.
+    /// Adds columns to the waiting batch, so that one request takes them all. Returns false if the batch is no longer
+    /// waiting, or if the columns have a different length or device.
     pub fn add_columns(
         &self,
         columns: &DeviceRecordBatch,
@@ -128,7 +129,8 @@ impl Offer {
         Ok(all.get_mut(&self.id).filter(fits).map(|waiting| waiting.parts.push(columns.clone())).is_some())
     }
 
-    /// Maps the batch. A process that cannot see its GPU gets a copy, where `own_place` says.
+    /// Maps the batch. A process that cannot see the batch's GPU gets a copy, made with the context and resource that
+    /// `own_place` returns.
     pub fn take(
         &self,
         own_place: impl FnOnce() -> Result<(ExecContext, Resource)>,
@@ -162,12 +164,12 @@ impl Offer {
         self.own_batches().is_some_and(|batches| batches.waiting.lock().contains_key(&self.id))
     }
 
-    /// Lets go of the batch, and says whether it [was waiting](Self::is_waiting).
+    /// Drops the batch, and returns whether it [was waiting](Self::is_waiting).
     pub fn withdraw(&self) -> bool {
         self.own_batches().is_some_and(|batches| batches.remove(self.id).is_ok())
     }
 
-    /// Whether a batch has been asked for and not yet sent. While one has, this process must not exit.
+    /// Whether any batch has been requested but not yet sent. This process must not exit while that is true.
     pub fn are_any_leaving() -> bool {
         OUTBOX.get().started.get().is_some_and(|(_, serving)| serving.has_unfinished_streams())
     }
@@ -182,7 +184,7 @@ impl Offer {
     }
 }
 
-/// The batch or a copy of it, ready to be sent at any time, and its device.
+/// Returns the batch, or a copy of it, that can be sent at any time. Also returns its device.
 fn shareable(
     batch: &DeviceRecordBatch,
     place_on: impl FnOnce(&Device) -> Result<(ExecContext, Resource)>,
@@ -198,7 +200,7 @@ fn shareable(
             copying.describe(&copy).map(|outgoing| (copy, outgoing))?
         }
     };
-    // A later wait for the batch's writes would wait for all that has been queued since, too.
+    // Record the batch's writes now. An event recorded later would also wait for all the work queued in between.
     outgoing.prepare(&[]).map(|()| (batch, device))
 }
 
@@ -229,19 +231,19 @@ impl WaitingBatches {
 }
 
 impl Service for WaitingBatches {
-    fn open(self: Arc<Self>, asking: Asking<'_>) -> Result<Reply> {
-        let Some((id, &[is_to_host])) = asking.request.split_first_chunk() else {
+    fn open(self: Arc<Self>, request: StreamRequest<'_>) -> Result<Reply> {
+        let Some((id, &[is_to_host])) = request.body.split_first_chunk() else {
             return Err(Error::new(ErrorKind::Rejected, "that is not a request for an offered batch"));
         };
         let waiting = self.remove(u64::from_le_bytes(*id))?;
         let (device, batch) = (waiting.device.clone(), waiting.into_batch()?);
-        let route = Route {
+        let delivery = Delivery {
             device,
             copying: Copying::Forbidden,
-            to_host_for: (is_to_host != 0).then_some(asking.peer.user_id),
+            to_host_for: (is_to_host != 0).then_some(request.peer.user_id),
             preconditions: Vec::new(),
-            patience: None,
+            memory_wait: None,
         };
-        route.reply(self.encoded_schema(&batch)?, iter::once(0), move |_| Ok(batch.clone()), ())
+        delivery.reply(self.encoded_schema(&batch)?, iter::once(0), move |_| Ok(batch.clone()), ())
     }
 }

@@ -1,4 +1,4 @@
-//! A receiver that is waiting for its answer.
+//! A receiver's request for a stream, from the handshake until the sender answers it.
 
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,42 +15,45 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
 use crate::copying::Copying;
 use crate::protocol::{
-    DEFAULT_WINDOW, FIRST_STREAM, FROM_RECEIVER, Message, RING, Sending, Terms, WIDEST_WINDOW, schema,
-    violation,
+    DEFAULT_WINDOW, FIRST_STREAM, LIMITS_ON_RECEIVER, MAX_WINDOW, Message, RING, Sending, StreamParams,
+    schema, violation,
 };
 use crate::sender::Sender;
-use crate::transport::{Credentials, Deadline, Lifeline, Link, Unshared, Wire, check_peer};
+use crate::transport::{CloseOnFork, Credentials, Deadline, FramedSocket, Lifeline, Link, check_peer};
 
-/// A connection that has yet to say what it wants.
-pub(crate) struct Caller {
-    pub(crate) wire: Wire,
+/// A connection that has not yet sent its `Hello`.
+pub(crate) struct PendingConnection {
+    pub(crate) socket: FramedSocket,
     peer: Credentials,
 }
 
-impl Caller {
+impl PendingConnection {
+    /// Fails, and tells the peer why, unless the peer belongs to this user or to one of `other_users`.
     pub(crate) fn new(socket: OwnedFd, other_users: &[u32]) -> Result<Self> {
-        let mut wire = Wire::new(socket, FROM_RECEIVER);
-        let peer = check_peer(wire.socket().as_fd(), other_users);
-        let peer = peer.inspect_err(|error| wire.send_last(Message::refusal(error)))?;
-        Ok(Self { wire, peer })
+        let mut socket = FramedSocket::new(socket, LIMITS_ON_RECEIVER);
+        let peer = check_peer(socket.fd().as_fd(), other_users);
+        let peer = peer.inspect_err(|error| socket.send_last(Message::refusal(error)))?;
+        Ok(Self { socket, peer })
     }
 
-    pub(crate) fn into_request(self, greeting: Message) -> Result<Request> {
-        let Self { mut wire, peer } = self;
-        let descriptors = std::mem::take(&mut wire.descriptors).into_iter().collect::<Result<Vec<_>>>();
+    /// Checks the connection's first message, and the descriptors that came with it.
+    pub(crate) fn into_request(self, hello: Message) -> Result<Request> {
+        let Self { mut socket, peer } = self;
+        let descriptors = std::mem::take(&mut socket.descriptors).into_iter().collect::<Result<Vec<_>>>();
         let busy = |error: &Error| Message::refusal(&Error::new(ErrorKind::Busy, error.to_string()));
-        let mut descriptors = descriptors.inspect_err(|error| wire.send_last(busy(error)))?.into_iter();
+        let mut descriptors = descriptors.inspect_err(|error| socket.send_last(busy(error)))?.into_iter();
         let (Message::Hello { version: 1.., features, label, request }, Some(lifeline)) =
-            (greeting, descriptors.next().filter(is_read_end))
+            (hello, descriptors.next().filter(is_read_end))
         else {
             let error = violation("it did not open with a Hello that has a version and a lifeline");
-            wire.send_last(Message::refusal(&error));
+            socket.send_last(Message::refusal(&error));
             return Err(error);
         };
-        let (attachment, generation) = (descriptors.next(), Generation::current());
+        let attachment = descriptors.next();
+        let generation = Generation::current();
         Ok(Request {
-            wire,
-            lifeline: Lifeline { pipe: Unshared::new(lifeline).into(), is_senders: true },
+            socket,
+            lifeline: Lifeline { pipe: CloseOnFork::new(lifeline).into(), is_sender: true },
             features,
             label,
             body: request,
@@ -64,7 +67,7 @@ impl Caller {
     }
 }
 
-/// Only the reading end of a pipe reports a hang-up when the other closes.
+/// A lifeline must be the reading end of a pipe, because only that end reports a hang-up when the other end closes.
 fn is_read_end(file: &OwnedFd) -> bool {
     fstat(file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_fifo())
         && fcntl_getfl(file)
@@ -74,29 +77,29 @@ fn is_read_end(file: &OwnedFd) -> bool {
 /// A receiver's request for a stream, to be answered with [`reply`](Self::reply) or
 /// [`reject`](Self::reject). Dropping it closes the connection.
 pub struct Request {
-    wire: Wire,
+    socket: FramedSocket,
     lifeline: Lifeline,
-    /// Those that the receiver has.
+    /// The features that the receiver supports.
     features: u64,
     label: String,
     body: Bytes,
-    /// A second descriptor, which the table server has a use for.
+    /// The second descriptor of `Hello`, if there was one. The table server's `put` uses it.
     pub(crate) attachment: Option<OwnedFd>,
     pub(crate) peer: Credentials,
     window: usize,
     may_copy: bool,
-    /// Whether the receiver must be kept out of the memory that the batches lie in.
+    /// Whether the receiver must not map the memory that the batches are in, because it belongs to another user.
     pub(crate) copies_everything: bool,
     generation: Generation,
 }
 
 impl Request {
-    /// Reads the request from a socket that is already connected, such as one of a pair. Its other end must have
-    /// been made by this user; only a [`Listener`](crate::Listener) admits others.
+    /// Reads a request from a socket that is already connected, such as one of a pair. This user must have created the
+    /// other end. Only a [`Listener`](crate::Listener) admits other users.
     pub fn from_socket(socket: UnixStream, timeout: Option<Duration>) -> Result<Self> {
-        let mut caller = Caller::new(socket.into(), &[])?;
-        let greeting = caller.wire.receive(Deadline::after(timeout), "the receiver's request")?;
-        caller.into_request(greeting)
+        let mut connection = PendingConnection::new(socket.into(), &[])?;
+        let hello = connection.socket.receive(Deadline::after(timeout), "the receiver's request")?;
+        connection.into_request(hello)
     }
 
     /// What the receiver asked for. Its meaning is up to you.
@@ -104,17 +107,17 @@ impl Request {
         &self.body
     }
 
-    /// What the receiver calls itself.
+    /// The label that the receiver gave itself.
     pub fn label(&self) -> &str {
         &self.label
     }
 
-    /// The process that connected, if it is visible from this one's namespace.
+    /// The id of the process that connected, if it is visible from this process's PID namespace.
     pub fn process_id(&self) -> Option<u32> {
         self.peer.process_id
     }
 
-    /// The user that the process had when it connected.
+    /// The user id that the process had when it connected.
     pub fn user_id(&self) -> u32 {
         self.peer.user_id
     }
@@ -126,17 +129,18 @@ impl Request {
         self
     }
 
-    /// Lets a receiver of another user map the batches' memory, as one of this user does.
+    /// Lets a receiver of another user map the batches' memory, as a receiver of this user does.
     ///
-    /// By default it gets copies, in memory that serves only it. With this, it can read all that ever lies in the same chunks
-    /// of the pool, and on a GPU it can overwrite that too.
+    /// By default, such a receiver gets copies, in memory that is used for nothing else. With this option, it can read
+    /// everything that is ever stored in the same chunks of the pool. On a GPU, it can also overwrite that data.
     #[must_use]
     pub fn share_memory(mut self) -> Self {
         self.copies_everything = false;
         self
     }
 
-    /// How many batches may be sent and not yet taken by the receiver: from 1 to 65,536, and 16 by default.
+    /// Sets how many batches may be sent but not yet taken by the receiver. The range is 1 to 65,536, and the default
+    /// is 16.
     ///
     /// Batches that the receiver has taken do not count, however long it keeps them.
     #[must_use]
@@ -151,18 +155,19 @@ impl Request {
     /// in a pool of their own, and count against the limit of `out`.
     pub fn reply(mut self, schema: SchemaRef, ctx: &ExecContext, out: &Resource) -> Result<Sender> {
         check_not_forked(self.generation)?;
-        let terms = self.terms(&schema, ctx, out).and_then(|terms| Ok((terms, self.copying(ctx, out)?)));
-        let (terms, copying) = terms.inspect_err(|error| self.wire.send_last(Message::refusal(error)))?;
-        let link = Link::start(self.wire, self.lifeline, |bell| Sending::new(self.features & RING, bell))?;
-        link.update(|sending| _ = sending.accept(FIRST_STREAM, terms));
+        let params = self.params(&schema, ctx, out).and_then(|params| Ok((params, self.copying(ctx, out)?)));
+        let (params, copying) = params.inspect_err(|error| self.socket.send_last(Message::refusal(error)))?;
+        let link =
+            Link::start(self.socket, self.lifeline, |notifier| Sending::new(self.features & RING, notifier))?;
+        link.update(|sending| _ = sending.accept(FIRST_STREAM, params));
         tracing::debug!(label = self.label, process = self.peer.process_id, "a channel has opened");
         Ok(Sender::new(link, schema, ctx.device().clone(), copying))
     }
 
-    /// Makes a server's connection, which has no thread yet, and this request as its first event.
+    /// Converts this to a server's connection, whose first event is this request. The link has no thread yet.
     pub(crate) fn into_served_link(self, features: u64) -> Result<Arc<Link<Sending>>> {
-        Link::new(self.wire, self.lifeline, |bell| {
-            Sending::new(self.features & features, bell).served(self.label, self.body)
+        Link::new(self.socket, self.lifeline, |notifier| {
+            Sending::new(self.features & features, notifier).served(self.label, self.body)
         })
     }
 
@@ -174,7 +179,7 @@ impl Request {
     pub(crate) fn refuse(mut self, error: &Error) {
         tracing::debug!(%error, "a request has been refused");
         if self.generation.is_current() {
-            self.wire.send_last(Message::refusal(error));
+            self.socket.send_last(Message::refusal(error));
         }
     }
 
@@ -190,15 +195,16 @@ impl Request {
         }
     }
 
-    fn terms(&self, schema: &SchemaRef, ctx: &ExecContext, out: &Resource) -> Result<Terms> {
-        if !(1..=WIDEST_WINDOW).contains(&self.window) {
-            let message = format!("a window must be from 1 to {WIDEST_WINDOW} batches, not {}", self.window);
+    fn params(&self, schema: &SchemaRef, ctx: &ExecContext, out: &Resource) -> Result<StreamParams> {
+        if !(1..=MAX_WINDOW).contains(&self.window) {
+            let message = format!("a window must be from 1 to {MAX_WINDOW} batches, not {}", self.window);
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         check_same_device("context", ctx.device(), "resource", out.device())?;
         check_sharing(ctx.device())?;
-        let (device, window) = (ctx.device().uuid(), self.window as u32);
-        Ok(Terms { device, schema: schema::encode(schema)?, window })
+        let device = ctx.device().uuid();
+        let window = self.window as u32;
+        Ok(StreamParams { device, schema: schema::encode(schema)?, window })
     }
 }
 
@@ -217,7 +223,8 @@ mod tests {
 
     #[test]
     fn a_lifeline_is_the_reading_end_of_a_pipe() {
-        let ((reading, writing), (socket, _)) = (rustix::pipe::pipe().unwrap(), UnixStream::pair().unwrap());
+        let (reading, writing) = rustix::pipe::pipe().unwrap();
+        let (socket, _) = UnixStream::pair().unwrap();
         assert_eq!([&reading, &writing, &socket.into()].map(is_read_end), [true, false, false]);
     }
 }

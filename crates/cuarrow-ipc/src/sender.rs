@@ -9,19 +9,18 @@ use std::time::Duration;
 use arrow_schema::SchemaRef;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::in_order_of;
-use cuarrow_memory::check_same_device;
-use cuarrow_memory::{Device, Error, ErrorKind, Result};
+use cuarrow_memory::{Device, Error, ErrorKind, Result, check_same_device};
 
 use crate::copying::Copying;
-use crate::protocol::{FIRST_STREAM, LONGEST_REQUEST, Message, Outgoing, Sending};
-use crate::transport::{Bell, Deadline, Link, Spin};
+use crate::protocol::{FIRST_STREAM, MAX_REQUEST_LEN, Message, Outgoing, Sending};
+use crate::transport::{Deadline, EventFd, Link, Spin};
 
 const AWAITED_BY_SEND: &str = "the receiver to take a batch";
 
 /// Sends batches to one receiver, from [`Request::reply`](crate::Request::reply).
 ///
-/// Each column that is sent stays allocated until the receiver has dropped it or has died, whatever becomes
-/// of this sender or its socket. Dropping a sender without [`finish`](Self::finish) aborts the stream.
+/// Each column that is sent stays allocated until the receiver drops it or dies, even if this sender is dropped or its
+/// socket closes. Dropping a sender without calling [`finish`](Self::finish) aborts the stream.
 pub struct Sender {
     link: Arc<Link<Sending>>,
     schema: SchemaRef,
@@ -29,14 +28,14 @@ pub struct Sender {
     copying: Copying,
     timeout: Option<Duration>,
     spin: Spin,
-    flag: OnceLock<Arc<Bell>>,
+    flag: OnceLock<Arc<EventFd>>,
 }
 
-/// What [`Sender::send`] did with a batch's buffers. A slice that is not copied counts the whole of the buffers that it uses.
+/// What [`Sender::send`] did with a batch's buffers. For a slice that is not copied, its whole buffers are counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SendReport {
-    /// The bytes that the receiver can now read, copied ones included.
+    /// The bytes that the receiver can now read, including any that were copied.
     pub bytes_shared: usize,
     /// The bytes that had to be copied into shareable memory first.
     pub bytes_copied: usize,
@@ -61,51 +60,52 @@ impl Sender {
         self.timeout = timeout;
     }
 
-    /// Queues a batch, which goes out as soon as the device has finished writing it.
+    /// Queues a batch, which is sent as soon as the device has finished writing it.
     ///
-    /// Its columns are matched to the stream's by name. This waits while the window is full. After a timeout, the batch has
-    /// not been queued.
+    /// The batch's columns are matched to the stream's schema by name. This waits while the window is full. If the wait
+    /// times out, the batch has not been queued.
     ///
-    /// Buffers on a [`Pool`](cuarrow_memory::Pool) are shared where they lie, with no wait for the device. Others are copied
-    /// first, as by [`DeviceRecordBatch::ensure_on`].
+    /// Buffers on a [`Pool`](cuarrow_memory::Pool) are shared in place, with no wait for the device. Other buffers are
+    /// copied first, as by [`DeviceRecordBatch::ensure_on`].
     pub fn send(&mut self, batch: &DeviceRecordBatch) -> Result<SendReport> {
         self.send_with_metadata(batch, &[])
     }
 
-    /// As [`send`](Self::send), with up to 1 MiB of your own for [`Receiver::metadata`](crate::Receiver::metadata).
+    /// Like [`send`](Self::send), and attaches up to 1 MiB that the receiver reads as
+    /// [`Receiver::metadata`](crate::Receiver::metadata).
     pub fn send_with_metadata(&mut self, batch: &DeviceRecordBatch, metadata: &[u8]) -> Result<SendReport> {
         let batch = &*in_order_of(batch, &self.schema)
             .map_err(|error| error.context("the batch does not match the stream"))?;
         batch.device().map_or(Ok(()), |device| check_same_device("stream", &self.device, "batch", device))?;
-        if metadata.len() > LONGEST_REQUEST {
+        if metadata.len() > MAX_REQUEST_LEN {
             let message = format!("a batch's metadata may have 1 MiB, not {} bytes", metadata.len());
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let deadline = Deadline::after(self.timeout);
-        let shared = self.copying.without_a_copy(batch);
+        let shared = self.copying.describe_without_copy(batch);
         let (mut outgoing, bytes_copied) =
             shared.map_or_else(|| self.copy(batch, deadline), |outgoing| Ok((outgoing, 0)))?;
         outgoing.prepare(metadata)?;
         let report = SendReport { bytes_shared: outgoing.bytes(), bytes_copied };
         let waiting = Cell::new(Some(outgoing));
-        // Whether the batch has been queued, now or before.
-        let offer = |sending: &mut Sending| {
-            let refused = waiting.take().and_then(|outgoing| sending.offer(FIRST_STREAM, outgoing));
+        // Tries to queue the batch. Returns whether it has been queued, by this call or an earlier one.
+        let try_queue = |sending: &mut Sending| {
+            let refused = waiting.take().and_then(|outgoing| sending.try_queue(FIRST_STREAM, outgoing));
             let queued = refused.is_none();
             waiting.set(refused);
             queued
         };
-        let ready = |sending: &mut Sending| match offer(sending) {
+        let ready = |sending: &mut Sending| match try_queue(sending) {
             true => Some(sending.only_stream().check_delivery()),
             false => sending.only_stream().failure().map(Err),
         };
-        self.link.wait((deadline, AWAITED_BY_SEND), &mut self.spin, |sending| _ = offer(sending), ready)?;
+        self.link.wait(deadline, AWAITED_BY_SEND, &mut self.spin, |sending| _ = try_queue(sending), ready)?;
         Ok(report)
     }
 
     /// A descriptor for an event loop, readable while [`send`](Self::send) would not wait. Do not read it.
     pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
-        self.link.flag(&self.flag, Sending::set_flag)
+        self.link.ready_fd(&self.flag, Sending::set_ready_flag)
     }
 
     /// Whether [`send`](Self::send) would not wait.
@@ -114,16 +114,16 @@ impl Sender {
         self.link.peek(|sending| sending.only_stream().is_ready())
     }
 
-    /// Ends the stream cleanly, and waits until every batch has gone out.
+    /// Ends the stream cleanly, and waits until every batch has been sent.
     ///
-    /// The process may then exit: the receiver can still read them all. After a timeout, the stream goes on
-    /// finishing in the background.
+    /// The process may then exit, and the receiver can still read every batch. If the wait times out, the stream
+    /// continues to finish in the background.
     pub fn finish(self) -> Result<()> {
         self.end(Message::Finish)
     }
 
-    /// As [`finish`](Self::finish), but after the last batch the receiver gets an [`ErrorKind::Aborted`] with
-    /// up to 4 KiB of `reason`.
+    /// Like [`finish`](Self::finish), but after the last batch the receiver gets an [`ErrorKind::Aborted`] with up to 4
+    /// KiB of `reason`.
     pub fn abort(self, reason: &str) -> Result<()> {
         self.end(Message::Abort(reason.into()))
     }
@@ -133,15 +133,21 @@ impl Sender {
         let ready = |sending: &mut Sending| {
             sending.only_stream().has_ended().map(|ended| ended.then_some(())).transpose()
         };
-        let wait = (Deadline::after(self.timeout), "the last batches to go out");
-        self.link.wait(wait, &mut self.spin, |sending| sending.end(FIRST_STREAM, ending), ready)
+        let deadline = Deadline::after(self.timeout);
+        self.link.wait(
+            deadline,
+            "the last batches to go out",
+            &mut self.spin,
+            |sending| sending.end(FIRST_STREAM, ending),
+            ready,
+        )
     }
 
     fn copy(&mut self, batch: &DeviceRecordBatch, deadline: Deadline) -> Result<(Outgoing, usize)> {
-        // Room comes first, so that a send that times out has copied nothing.
+        // Wait for room in the window first, so that a send that times out has copied nothing.
         if !matches!(self.copying, Copying::Forbidden) {
             let has_room = |sending: &mut Sending| sending.only_stream().is_ready().then_some(Ok(()));
-            self.link.wait((deadline, AWAITED_BY_SEND), &mut self.spin, |_| (), has_room)?;
+            self.link.wait(deadline, AWAITED_BY_SEND, &mut self.spin, |_| (), has_room)?;
         }
         let (copy, bytes_copied) = self.copying.copy(batch)?;
         Ok((self.copying.describe(&copy)?, bytes_copied))

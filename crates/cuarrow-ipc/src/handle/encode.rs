@@ -1,4 +1,4 @@
-//! Laying batches out as Arrow IPC messages, without bringing their values to the host.
+//! Encodes batches as Arrow IPC messages on the device, without downloading their values.
 
 use std::collections::HashMap;
 
@@ -13,11 +13,12 @@ use cuarrow_column::parts::{
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Buffer, BufferMut, Error, ErrorKind, ExecContext, Resource, Result};
 
-/// Of each body and each buffer, as Arrow recommends.
+/// The alignment of each message's body and each buffer, as Arrow recommends.
 const ALIGNMENT: usize = 64;
 const CONTINUATION: [u8; 4] = [0xff; 4];
 
-/// An empty builder of arrow-ipc's `flatbuffers`. That crate's major version may not be ours, so no code here names its types.
+/// Creates an empty builder from arrow-ipc's `flatbuffers`. That dependency may have a different major version from
+/// this crate's, so no code here names its types.
 macro_rules! builder {
     () => {{
         let mut builder = IpcSchemaEncoder::new().schema_to_fb(&Schema::empty());
@@ -26,7 +27,7 @@ macro_rules! builder {
     }};
 }
 
-/// Wraps a table in a `Message`, and gives the builder's finished bytes.
+/// Wraps a FlatBuffers table in a `Message`, and returns the builder's finished bytes.
 macro_rules! message {
     ($builder:ident, $kind:expr, $header:expr, $body_len:expr) => {{
         let arguments = fb::MessageArgs {
@@ -42,17 +43,28 @@ macro_rules! message {
     }};
 }
 
-/// Messages, as the pieces that they will be made of.
+/// Arrow IPC messages that have been laid out, but not yet copied into one buffer.
+///
+/// This holds the messages' metadata on the host, and keeps the batches' device buffers alive. [`Self::write`] joins
+/// them. Unlike [`export`](super::export), it works on any device and resource.
 #[derive(Debug, Default)]
 pub struct Encoded {
-    /// The metadata of every message, and for each its place in the whole and its length.
+    /// The metadata of all the messages, one after another.
     metadata: Vec<u8>,
-    frames: Vec<(usize, usize)>,
-    /// Each with its place in the whole.
+    frames: Vec<Frame>,
+    /// Each buffer, with its offset in the output.
     buffers: Vec<(usize, Buffer)>,
     size: usize,
-    /// The values that each id stands for by now. They are held, so that nothing else takes their location.
+    /// The values that each dictionary id currently stands for. They are held so that no other array can get the same
+    /// location.
     dictionaries: HashMap<i64, (Location, DeviceArray)>,
+}
+
+/// Where one message's metadata goes in the output.
+#[derive(Clone, Copy, Debug)]
+struct Frame {
+    offset: usize,
+    len: usize,
 }
 
 /// One message's description of its arrays.
@@ -64,15 +76,18 @@ struct Body {
 }
 
 impl Encoded {
-    /// A whole stream.
+    /// Lays out a whole Arrow IPC stream: the schema, the dictionaries, the batches and the end marker.
+    ///
+    /// Fails if a batch does not match the schema, or if a column is invalid.
     pub fn stream<'a>(
         schema: &SchemaRef,
         batches: impl IntoIterator<Item = &'a DeviceRecordBatch>,
         ctx: &ExecContext,
     ) -> Result<Self> {
         check_encodable(schema)?;
-        let (mut encoded, mut builder, mut ids) =
-            (Self::default(), builder!(), DictionaryTracker::new(false));
+        let mut encoded = Self::default();
+        let mut builder = builder!();
+        let mut ids = DictionaryTracker::new(false);
         let table = IpcSchemaEncoder::new()
             .with_dictionary_tracker(&mut ids)
             .schema_to_fb_offset(&mut builder, schema);
@@ -86,7 +101,7 @@ impl Encoded {
         Ok(encoded)
     }
 
-    /// One batch, alone.
+    /// Lays out one batch with no schema. Fails if a column is invalid or has a dictionary.
     pub fn batch(batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<Self> {
         let schema = batch.schema();
         if let Some(field) = schema.fields().iter().find(|field| count_dictionaries(field.data_type()) > 0) {
@@ -97,25 +112,28 @@ impl Encoded {
         encoded.add_batch(batch, ctx).map(|()| encoded)
     }
 
-    /// The size of the messages.
+    /// The total size of the messages, in bytes.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// Copies the messages to the start of `capacity` bytes on `out`. The rest is zero, and so exposes nothing.
+    /// Allocates `capacity` bytes from `out`, and copies the messages to the start of them. The rest is zeroed, so that
+    /// it exposes no other data. `capacity` must be at least [`Self::size`].
     pub fn write(&self, capacity: usize, ctx: &ExecContext, out: &Resource) -> Result<Buffer> {
-        let (metadata, mut start) = (Buffer::from_host(&self.metadata, ctx, ctx.temp())?, 0);
+        let metadata = Buffer::from_host(&self.metadata, ctx, ctx.temp())?;
+        let mut start = 0;
         let mut whole = BufferMut::zeroed(capacity, ctx, out)?;
-        for &(place, len) in &self.frames {
-            whole.copy_from(place, &metadata.slice(start, len)?, ctx)?;
+        for &Frame { offset, len } in &self.frames {
+            whole.copy_from(offset, &metadata.slice(start, len)?, ctx)?;
             start += len;
         }
-        self.buffers.iter().try_for_each(|(place, buffer)| whole.copy_from(*place, buffer, ctx))?;
+        self.buffers.iter().try_for_each(|(offset, buffer)| whole.copy_from(*offset, buffer, ctx))?;
         Ok(whole.freeze())
     }
 
     fn add_batch(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
-        let (mut body, mut next_id) = (Body::default(), 0);
+        let mut body = Body::default();
+        let mut next_id = 0;
         for (field, column) in batch.schema().fields().iter().zip(batch.columns()) {
             validate_on_host(column, ctx)
                 .and_then(|()| self.add_column(column, &mut body, &mut next_id, ctx))
@@ -125,7 +143,8 @@ impl Encoded {
         Ok(())
     }
 
-    /// The format has no offsets, so a column is trimmed unless its rows are plainly some bytes of its buffers.
+    /// Arrow IPC has no array offsets. So a column is rebuilt with only its own rows, unless slicing its buffers by
+    /// bytes is enough.
     fn add_column(
         &mut self,
         column: &DeviceArray,
@@ -133,14 +152,14 @@ impl Encoded {
         next_id: &mut i64,
         ctx: &ExecContext,
     ) -> Result<()> {
-        let is_plain = match Layout::of(column.data_type())? {
+        let can_slice_bytes = match Layout::of(column.data_type())? {
             Layout::Fixed(_) | Layout::Dictionary(_) => {
                 column.offset().is_multiple_of(8) || column.known_null_count() == Some(0)
             }
             Layout::Bits => column.offset().is_multiple_of(8),
             layout => layout == Layout::Null,
         };
-        let column = if is_plain { column.clone() } else { trimmed(column, ctx, ctx.temp())? };
+        let column = if can_slice_bytes { column.clone() } else { trimmed(column, ctx, ctx.temp())? };
         self.add_array(&column, body, next_id, ctx)
     }
 
@@ -151,8 +170,11 @@ impl Encoded {
         next_id: &mut i64,
         ctx: &ExecContext,
     ) -> Result<()> {
-        let (layout, nulls) = (Layout::of(array.data_type())?, null_count_on_host(array, ctx)?);
-        let (first, len, extents) = (array.offset(), array.len(), layout.extents());
+        let layout = Layout::of(array.data_type())?;
+        let nulls = null_count_on_host(array, ctx)?;
+        let first = array.offset();
+        let len = array.len();
+        let extents = layout.extents();
         let rows_of = |buffer: &Buffer, extent| match extent {
             Some(Extent::Bits) => buffer.slice(first / 8, len.div_ceil(8)),
             Some(Extent::Rows(element)) => buffer.slice(first * element.width, len * element.width),
@@ -179,10 +201,11 @@ impl Encoded {
         array.children().iter().try_for_each(|child| self.add_array(child, body, next_id, ctx))
     }
 
-    /// Defines a dictionary, unless its id stands for these values already. As in arrow-rs's encoding of the schema, the
-    /// dictionaries inside one have the ids before its own.
+    /// Adds a dictionary message, unless the id already stands for these values. Dictionaries nested in the values get
+    /// lower ids than their parent, as in arrow-rs's encoding of the schema.
     fn add_dictionary(&mut self, values: &DeviceArray, next_id: &mut i64, ctx: &ExecContext) -> Result<()> {
-        let (id, location) = (*next_id + count_dictionaries(values.data_type()), Location::of(values));
+        let id = *next_id + count_dictionaries(values.data_type());
+        let location = Location::of(values);
         if self.dictionaries.get(&id).is_none_or(|(defined, _)| *defined != location) {
             let mut body = Body::default();
             self.add_column(values, &mut body, next_id, ctx)?;
@@ -193,20 +216,21 @@ impl Encoded {
         Ok(())
     }
 
-    /// Adds a batch, or the dictionary with an id.
+    /// Adds the message for a batch, or for a dictionary if there is an `id`.
     fn add_body(&mut self, body: Body, rows: usize, id: Option<i64>) {
-        let (mut builder, mut len) = (builder!(), 0);
-        let place = |buffer: &Option<Buffer>| {
-            let place = fb::Buffer::new(len as i64, buffer.as_ref().map_or(0, Buffer::len) as i64);
-            len += (place.length() as usize).next_multiple_of(ALIGNMENT);
-            place
+        let mut builder = builder!();
+        let mut len = 0;
+        let position = |buffer: &Option<Buffer>| {
+            let position = fb::Buffer::new(len as i64, buffer.as_ref().map_or(0, Buffer::len) as i64);
+            len += (position.length() as usize).next_multiple_of(ALIGNMENT);
+            position
         };
-        let places: Vec<_> = body.buffers.iter().map(place).collect();
+        let positions: Vec<_> = body.buffers.iter().map(position).collect();
         let counts = &body.view_buffer_counts;
         let description = fb::RecordBatchArgs {
             length: rows as i64,
             nodes: Some(builder.create_vector(&body.nodes)),
-            buffers: Some(builder.create_vector(&places)),
+            buffers: Some(builder.create_vector(&positions)),
             compression: None,
             variadicBufferCounts: (!counts.is_empty()).then(|| builder.create_vector(counts)),
         };
@@ -222,23 +246,22 @@ impl Encoded {
             None => (fb::MessageHeader::RecordBatch, batch.as_union_value()),
         };
         self.frame(message!(builder, kind, header, len));
-        let placed = places
+        let with_offsets = positions
             .iter()
             .zip(body.buffers)
-            .filter_map(|(place, buffer)| Some((self.size + place.offset() as usize, buffer?)));
-        self.buffers.extend(placed);
+            .filter_map(|(position, buffer)| Some((self.size + position.offset() as usize, buffer?)));
+        self.buffers.extend(with_offsets);
         self.size += len;
     }
 
-    /// Adds metadata, padded so that the body after it is aligned. An empty frame ends a stream.
+    /// Adds a message's metadata, padded so that the body after it is aligned. Empty metadata marks the end of a
+    /// stream.
     fn frame(&mut self, metadata: &[u8]) {
-        let (start, len) = (
-            self.metadata.len(),
-            if metadata.is_empty() { 8 } else { (8 + metadata.len()).next_multiple_of(ALIGNMENT) },
-        );
+        let start = self.metadata.len();
+        let len = if metadata.is_empty() { 8 } else { (8 + metadata.len()).next_multiple_of(ALIGNMENT) };
         self.metadata.extend([&CONTINUATION, &(len as u32 - 8).to_le_bytes(), metadata].concat());
         self.metadata.resize(start + len, 0);
-        self.frames.push((self.size, len));
+        self.frames.push(Frame { offset: self.size, len });
         self.size += len;
     }
 }

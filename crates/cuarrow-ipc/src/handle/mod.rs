@@ -1,4 +1,4 @@
-//! Arrow IPC bytes behind a CUDA IPC handle, as Arrow C++, `pyarrow.cuda` and GPU databases exchange tables.
+//! Arrow IPC bytes behind a CUDA IPC handle. This is how Arrow C++, `pyarrow.cuda` and GPU databases exchange tables.
 //!
 //! A handle has no leases: the exporter must know by other means when its readers have finished. Between cuarrow's own
 //! processes, a channel is safer and copies nothing.
@@ -21,7 +21,7 @@
 //! # Ok(()) }
 //! ```
 
-pub(crate) mod encode;
+mod encode;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -34,13 +34,13 @@ use cuarrow_memory::{Buffer, Device, Error, ErrorKind, ExecContext, Resource, Re
 
 pub use self::encode::Encoded;
 
-/// The driver maps whole pages of this size, and so would expose a smaller allocation's neighbours.
+/// The driver maps whole pages of this size. Exporting a smaller allocation would also expose its neighbours.
 const PAGE: usize = 2 << 20;
 
-/// This process's exports. The driver does not let it open them.
+/// This process's exports. The driver does not let a process open its own handles, so they are looked up here.
 static EXPORTS: PerProcess<Mutex<HashMap<RawHandle, Buffer>>> = PerProcess::new();
 
-/// The name of some bytes on a card, which any process on the machine can open.
+/// Identifies some bytes on a GPU. Any process on the machine can open it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Handle {
     len: usize,
@@ -67,16 +67,19 @@ impl Handle {
         [&self.len.to_ne_bytes()[..], if self.len == 0 { &[] } else { &self.raw }].concat()
     }
 
-    /// Maps the bytes, without a copy. Read them with `IpcReaderBuilder::read_buffer`, giving it the schema if they
-    /// have none. They are unmapped when the buffer and all of its slices have gone, and their streams have finished.
-    /// To be sure of that before telling the exporter, synchronise those streams and then drop them: that unmaps at once.
+    /// Maps the bytes, without a copy. Read them with `IpcReaderBuilder::read_buffer`, and give it the schema if the
+    /// bytes have none.
     ///
-    /// A handle may be opened any number of times, and by the process that [exported](export) it.
+    /// The bytes are unmapped when the buffer and all its slices have been dropped, and the streams that read them have
+    /// finished. To be sure of that before you tell the exporter, synchronise those streams and then drop the buffers,
+    /// which unmaps the bytes at once.
+    ///
+    /// A handle may be opened any number of times, including by the process that [exported](export) it.
     ///
     /// # Safety
     ///
-    /// The handle is as its exporter made it, after writing the bytes. The exporter neither changes nor frees them, nor
-    /// exits, until they are unmapped.
+    /// The handle must be unchanged from what its exporter made, and the exporter must have finished writing the bytes.
+    /// Until the bytes are unmapped, the exporter must not change them, free them or exit.
     pub unsafe fn open(&self, device: &Device) -> Result<Buffer> {
         check_handles(device)?;
         if self.len == 0 {
@@ -92,7 +95,7 @@ impl Handle {
                     own.device()
                 ),
             )),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller makes the same guarantees that `open_handle` needs.
             None => unsafe { open_handle(device, &self.raw, self.len) },
         }
     }
@@ -104,7 +107,8 @@ impl fmt::Debug for Handle {
     }
 }
 
-/// Exported bytes, which are freed when this is dropped. Keep it until every process that opened them has let go.
+/// Exported bytes, which are freed when this is dropped. Keep it until every process that opened the handle has
+/// unmapped them.
 #[derive(Debug)]
 #[must_use = "dropping an export frees what its handle names"]
 pub struct Export {
@@ -113,12 +117,12 @@ pub struct Export {
 }
 
 impl Export {
-    /// What other processes open.
+    /// The handle for other processes to open.
     pub fn handle(&self) -> Handle {
         self.handle
     }
 
-    /// The bytes.
+    /// The exported bytes.
     pub fn buffer(&self) -> &Buffer {
         &self.region
     }
@@ -126,8 +130,9 @@ impl Export {
     fn new(encoded: &Encoded, ctx: &ExecContext, out: &Resource) -> Result<Self> {
         let len = encoded.size();
         let whole = encoded.write(len.next_multiple_of(PAGE), ctx, out)?;
-        let (raw, region) = (export_handle(&whole)?, whole.slice(0, len)?);
-        // Another process cannot wait for this stream.
+        let raw = export_handle(&whole)?;
+        let region = whole.slice(0, len)?;
+        // Another process cannot wait for this stream, so the writes must finish now.
         ctx.synchronize()?;
         EXPORTS.get().lock().insert(raw, region.clone());
         Ok(Self { handle: Handle { len, raw }, region })
@@ -136,16 +141,19 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        // `region` outlives this, so nothing is freed under the lock.
+        // `self.region` still holds the buffer, so nothing is freed under the lock.
         EXPORTS.get().lock().remove(&self.handle.raw);
     }
 }
 
-/// Exports a schema, its dictionaries and its batches as an Arrow IPC stream, copied on the device. This waits for it.
+/// Exports a schema, its dictionaries and its batches as an Arrow IPC stream. This copies them on the device, and waits
+/// for the copy to finish.
 ///
-/// `out` must be [`Direct`](cuarrow_memory::Direct), or an adaptor over it that keeps its addresses. One allocation is
-/// taken from it, a multiple of 2 MiB. Of a slice, only its rows are exported. Offsets and bits that have to be
-/// shifted for that go through the host, and so does a column that has yet to be validated.
+/// `out` must be [`Direct`](cuarrow_memory::Direct), or an adaptor over it that keeps its addresses. The export is one
+/// allocation from `out`, whose size is a multiple of 2 MiB.
+///
+/// For a slice, only its own rows are exported. Offsets and bitmaps that must be shifted for that pass through the
+/// host. So does a column that has not been validated yet.
 pub fn export<'a>(
     schema: &SchemaRef,
     batches: impl IntoIterator<Item = &'a DeviceRecordBatch>,
@@ -156,8 +164,8 @@ pub fn export<'a>(
     Export::new(&Encoded::stream(schema, batches, ctx)?, ctx, out)
 }
 
-/// As [`export`], for one batch with no schema, as Arrow C++'s `cuda::ReadRecordBatch` and
-/// `pyarrow.cuda.read_record_batch` expect. That form has no place for dictionaries.
+/// Like [`export`], but for one batch with no schema, as Arrow C++'s `cuda::ReadRecordBatch` and
+/// `pyarrow.cuda.read_record_batch` expect. That form cannot hold dictionaries.
 pub fn export_batch(batch: &DeviceRecordBatch, ctx: &ExecContext, out: &Resource) -> Result<Export> {
     check_handles(ctx.device())?;
     Export::new(&Encoded::batch(batch, ctx)?, ctx, out)

@@ -1,4 +1,4 @@
-//! Making a batch of the nodes and spans that a peer has sent.
+//! Builds a batch from the nodes and spans that a peer has sent.
 
 use std::slice;
 
@@ -9,19 +9,20 @@ use cuarrow_memory::{Buffer, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use super::message::{Description, Node, Span};
-use super::outgoing::Described;
+use super::outgoing::{DictionaryDescription, LastDictionaries};
 
-/// The most nodes and spans that `repeats` may stand for in a receiver's queue, where a few bytes could otherwise take
-/// any amount of memory.
-pub(super) const MOST_REPEATED: usize = 1 << 23;
+/// The most nodes and spans that `repeats` nodes may stand for, over all the batches in a stream's queue. Without a
+/// limit, a few bytes from the sender could take any amount of memory.
+pub(super) const MAX_REPEATED: usize = 1 << 23;
 
-/// A schema, with what can be worked out once for all its batches.
-pub(super) struct Shape {
+/// A schema, with the facts about it that are computed once for all its batches.
+pub(super) struct PreparedSchema {
     pub(super) schema: SchemaRef,
+    /// For each column, its layout if it has a fixed width. Those columns are built by a faster path.
     fixed_widths: Vec<Option<FixedWidth>>,
 }
 
-impl Shape {
+impl PreparedSchema {
     pub(super) fn of(schema: SchemaRef) -> Self {
         Self {
             fixed_widths: schema.fields().iter().map(|field| FixedWidth::of(field.data_type())).collect(),
@@ -31,35 +32,38 @@ impl Shape {
 }
 
 impl Description {
-    /// Makes the batch that a peer described. `open` takes a column's position and one of its spans.
+    /// Builds the batch that a peer described. `map_span` takes a column's position and one of its spans, and returns
+    /// the buffer.
     ///
-    /// The nodes and spans that it repeats are taken out of `allowance`.
+    /// The nodes and spans of repeated dictionaries are subtracted from `repeat_budget`.
     pub(super) fn build(
         &self,
-        Shape { schema, fixed_widths }: &Shape,
-        last: &mut Described,
-        allowance: &mut usize,
-        mut open: impl FnMut(usize, &Span) -> Result<Buffer>,
+        PreparedSchema { schema, fixed_widths }: &PreparedSchema,
+        last: &mut LastDictionaries,
+        repeat_budget: &mut usize,
+        mut map_span: impl FnMut(usize, &Span) -> Result<Buffer>,
     ) -> Result<DeviceRecordBatch> {
-        let mut rest = Rest {
+        let mut cursor = Cursor {
             nodes: self.nodes.iter(),
             spans: &self.spans,
-            last: Some((last, allowance)),
+            repeats: Some(Repeats { last, budget: repeat_budget }),
             dictionaries: 0,
         };
         let mut columns = Vec::with_capacity(schema.fields().len());
         for (index, (field, fixed_width)) in schema.fields().iter().zip(fixed_widths).enumerate() {
-            let blame = |error| in_column(field, error);
-            match (fixed_width, rest.nodes.as_slice().first()) {
-                (Some(kind), Some(node)) if rest.has_only_values(node) => {
-                    rest.push_fixed_width(&mut columns, kind, node, &mut open).map_err(blame)?;
+            let name_column = |error| in_column(field, error);
+            match (fixed_width, cursor.nodes.as_slice().first()) {
+                (Some(kind), Some(node)) if cursor.has_only_values(node) => {
+                    cursor.push_fixed_width(&mut columns, kind, node, &mut map_span).map_err(name_column)?;
                 }
-                _ => {
-                    columns.push(rest.array(field.data_type(), &mut |span| open(index, span)).map_err(blame)?)
-                }
+                _ => columns.push(
+                    cursor
+                        .array(field.data_type(), &mut |span| map_span(index, span))
+                        .map_err(name_column)?,
+                ),
             }
         }
-        if rest.nodes.len() > 0 || !rest.spans.is_empty() {
+        if cursor.nodes.len() > 0 || !cursor.spans.is_empty() {
             return Err(Error::new(
                 ErrorKind::InvalidData,
                 "it has more nodes or spans than its schema needs",
@@ -69,94 +73,111 @@ impl Description {
     }
 }
 
-struct Rest<'a> {
+/// The nodes and spans of a description that have not been read yet.
+struct Cursor<'a> {
     nodes: slice::Iter<'a, Node>,
     spans: &'a [Span],
-    /// None inside a dictionary's values.
-    last: Option<(&'a mut Described, &'a mut usize)>,
-    /// How many outermost dictionaries have gone by.
+    /// `None` inside a dictionary's values, where no node may repeat an earlier batch.
+    repeats: Option<Repeats<'a>>,
+    /// How many outermost dictionaries have been read.
     dictionaries: usize,
 }
 
+/// What is needed to expand a `repeats` node.
+struct Repeats<'a> {
+    last: &'a mut LastDictionaries,
+    /// What is left of [`MAX_REPEATED`].
+    budget: &'a mut usize,
+}
+
 /// A node's offset, length and null count.
-fn counts(node: &Node) -> (usize, usize, Option<usize>) {
+fn offset_len_and_nulls(node: &Node) -> (usize, usize, Option<usize>) {
     (node.offset() as usize, node.length() as usize, usize::try_from(node.null_count()).ok())
 }
 
-impl Rest<'_> {
-    /// Whether the next node has one buffer besides its validity bits.
+impl Cursor<'_> {
+    /// Whether `node` has exactly one buffer besides its validity bitmap, and its spans are all present.
     fn has_only_values(&self, node: &Node) -> bool {
         let count = 1 + usize::from(node.has_validity());
         !node.repeats() && node.span_count() as usize == count && self.spans.len() >= count
     }
 
-    /// Takes the next node, which [has only values](Self::has_only_values).
+    /// Adds the next node to `columns` as an array. [`Self::has_only_values`] must be true of the node.
     #[inline(always)]
     fn push_fixed_width(
         &mut self,
         columns: &mut Vec<DeviceArray>,
         kind: &FixedWidth,
         node: &Node,
-        open: &mut impl FnMut(usize, &Span) -> Result<Buffer>,
+        map_span: &mut impl FnMut(usize, &Span) -> Result<Buffer>,
     ) -> Result<()> {
         let column = columns.len();
         let (own, rest) = self.spans.split_at(node.span_count() as usize);
-        (_, self.spans) = (self.nodes.next(), rest);
-        let validity = if node.has_validity() { Some(open(column, &own[0])?) } else { None };
-        kind.push_array(columns, counts(node), validity, open(column, &own[own.len() - 1])?)
+        _ = self.nodes.next();
+        self.spans = rest;
+        let validity = if node.has_validity() { Some(map_span(column, &own[0])?) } else { None };
+        kind.push_array(columns, offset_len_and_nulls(node), validity, map_span(column, &own[own.len() - 1])?)
     }
 
+    /// Reads the next node and its children.
     fn array(
         &mut self,
         data_type: &DataType,
-        open: &mut impl FnMut(&Span) -> Result<Buffer>,
+        map_span: &mut impl FnMut(&Span) -> Result<Buffer>,
     ) -> Result<DeviceArray> {
-        let short = || Error::new(ErrorKind::InvalidData, "it has too few nodes or spans");
-        let node = self.nodes.next().filter(|node| !node.repeats()).ok_or_else(short)?;
-        let mut spans = self.spans.split_off(..node.span_count() as usize).ok_or_else(short)?.iter();
-        let validity = if node.has_validity() { Some(open(spans.next().ok_or_else(short)?)?) } else { None };
+        let too_few = || Error::new(ErrorKind::InvalidData, "it has too few nodes or spans");
+        let node = self.nodes.next().filter(|node| !node.repeats()).ok_or_else(too_few)?;
+        let mut spans = self.spans.split_off(..node.span_count() as usize).ok_or_else(too_few)?.iter();
+        let validity =
+            if node.has_validity() { Some(map_span(spans.next().ok_or_else(too_few)?)?) } else { None };
         let mut buffers = SmallVec::with_capacity(spans.len());
         for span in spans {
-            buffers.push(open(span)?);
+            buffers.push(map_span(span)?);
         }
         let children = match data_type {
-            DataType::Dictionary(_, values) if self.last.is_some() => vec![self.values(values, open)?],
+            DataType::Dictionary(_, values) if self.repeats.is_some() => {
+                vec![self.dictionary_values(values, map_span)?]
+            }
             _ => child_types(data_type)
                 .into_iter()
-                .map(|child| self.array(child, open))
+                .map(|child| self.array(child, map_span))
                 .collect::<Result<_>>()?,
         };
-        let (offset, len, null_count) = counts(node);
+        let (offset, len, null_count) = offset_len_and_nulls(node);
         Parts { data_type: data_type.clone(), offset, len, null_count, validity, buffers, children }.build()
     }
 
-    /// The values of an outermost dictionary.
-    fn values(
+    /// Reads the values of an outermost dictionary, which may repeat those of the previous batch.
+    fn dictionary_values(
         &mut self,
         data_type: &DataType,
-        open: &mut impl FnMut(&Span) -> Result<Buffer>,
+        map_span: &mut impl FnMut(&Span) -> Result<Buffer>,
     ) -> Result<DeviceArray> {
-        let (index, nodes, spans) = (self.dictionaries, self.nodes.as_slice(), self.spans);
+        let index = self.dictionaries;
+        let nodes = self.nodes.as_slice();
+        let spans = self.spans;
         self.dictionaries += 1;
-        if let Some((last, allowance)) =
-            self.last.as_mut().filter(|_| nodes.first().is_some_and(Node::repeats))
+        if let Some(Repeats { last, budget }) =
+            self.repeats.as_mut().filter(|_| nodes.first().is_some_and(Node::repeats))
         {
             self.nodes.next();
             let unknown =
                 || Error::new(ErrorKind::InvalidData, "it repeats a dictionary that it never described");
-            let (nodes, spans) = last.0.get(index).ok_or_else(unknown)?;
-            **allowance = allowance.checked_sub(nodes.len() + spans.len()).ok_or_else(|| {
+            let DictionaryDescription { nodes, spans } = last.get(index).ok_or_else(unknown)?;
+            **budget = budget.checked_sub(nodes.len() + spans.len()).ok_or_else(|| {
                 Error::new(
                     ErrorKind::InvalidData,
                     "the waiting batches repeat over 2^23 nodes and spans of dictionaries",
                 )
             })?;
-            return Rest { nodes: nodes.iter(), spans, last: None, dictionaries: 0 }.array(data_type, open);
+            return Cursor { nodes: nodes.iter(), spans, repeats: None, dictionaries: 0 }
+                .array(data_type, map_span);
         }
-        let mut inside = Rest { nodes: nodes.iter(), spans, last: None, dictionaries: 0 };
-        let values = inside.array(data_type, open)?;
-        (self.nodes, self.spans) = (inside.nodes, inside.spans);
-        if let Some((last, _)) = &mut self.last {
+        let mut inside = Cursor { nodes: nodes.iter(), spans, repeats: None, dictionaries: 0 };
+        let values = inside.array(data_type, map_span)?;
+        self.nodes = inside.nodes;
+        self.spans = inside.spans;
+        if let Some(Repeats { last, .. }) = &mut self.repeats {
             last.set(
                 index,
                 &nodes[..nodes.len() - self.nodes.len()],

@@ -5,12 +5,12 @@ use cuarrow_memory::{Error, ErrorKind, Result};
 use flatbuffers::{FlatBufferBuilder, Vector, WIPOffset};
 
 use super::channel_generated::cuarrow::channel as fb;
-use super::{LONGEST_TEXT, violation};
+use super::{MAX_TEXT_LEN, violation};
 
 pub(crate) type Node = fb::Node;
 pub(crate) type Span = fb::Span;
 
-/// `format/channel.fbs` says what each means.
+/// A decoded message. `format/channel.fbs` documents each variant.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Message {
     Hello {
@@ -28,14 +28,14 @@ pub(crate) enum Message {
     Accept {
         version: u32,
         features: u64,
-        terms: Terms,
+        params: StreamParams,
     },
-    /// Its kind is `NotFound`, `Busy` or `Rejected`.
+    /// `kind` is `NotFound`, `Busy` or `Rejected`.
     Reject {
         reason: String,
         kind: ErrorKind,
     },
-    Chunk(ChunkPlace),
+    Chunk(ChunkInfo),
     Batch(Description),
     Retire(u64),
     Finish,
@@ -45,14 +45,17 @@ pub(crate) enum Message {
     Wake,
 }
 
-/// What a sender says of a stream that it accepts.
+/// The parameters of a stream, which the sender gives when it accepts the request.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Terms {
+pub(crate) struct StreamParams {
+    /// The device's UUID.
     pub(crate) device: [u8; 16],
+    /// From [`schema::encode`](super::schema::encode).
     pub(crate) schema: Bytes,
     pub(crate) window: u32,
 }
 
+/// A receiver's report of the batches and chunks that it has taken, and the leases and chunks that it has given up.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Progress {
     pub(crate) delivered: u64,
@@ -61,8 +64,9 @@ pub(crate) struct Progress {
     pub(crate) unmapped: Vec<u64>,
 }
 
+/// A chunk's id, and its position in its region.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct ChunkPlace {
+pub(crate) struct ChunkInfo {
     pub(crate) id: u64,
     pub(crate) region: u64,
     pub(crate) region_len: usize,
@@ -70,6 +74,14 @@ pub(crate) struct ChunkPlace {
     pub(crate) slot: usize,
 }
 
+/// One slot of one region.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct RegionSlot {
+    pub(super) region: u64,
+    pub(super) slot: usize,
+}
+
+/// The body of a `Batch` message: the structure of a batch, and where its buffers are.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Description {
     pub(crate) rows: usize,
@@ -79,13 +91,14 @@ pub(crate) struct Description {
 }
 
 impl Description {
-    /// At least the length of its frame.
+    /// An upper bound on the length of the frame.
     pub(crate) fn encoded_len(&self) -> usize {
         size_of_val(&self.nodes[..]) + size_of_val(&self.spans[..]) + self.metadata.len() + 256
     }
 }
 
 impl Message {
+    /// The `Reject` that reports `error` to the receiver.
     pub(crate) fn refusal(error: &Error) -> Self {
         let kind = Some(error.kind()).filter(|kind| matches!(kind, ErrorKind::NotFound | ErrorKind::Busy));
         Self::Reject { reason: shorten(&error.to_string()).into(), kind: kind.unwrap_or(ErrorKind::Rejected) }
@@ -114,7 +127,7 @@ impl Message {
         }
     }
 
-    /// Leaves the whole frame, with its length in front, as the builder's finished data.
+    /// Encodes a whole frame, with its length prefix. The frame is then the builder's `finished_data`.
     pub(crate) fn encode(&self, stream: u64, builder: &mut FlatBufferBuilder<'static>) {
         macro_rules! table {
             ($table:ident, $args:ident { $($fields:tt)* }) => {{
@@ -143,7 +156,7 @@ impl Message {
                 }
             ),
             Self::Cancel(reason) => table!(Cancel, CancelArgs { reason: text(builder, reason) }),
-            Self::Accept { version, features, terms: Terms { device, schema, window } } => table!(
+            Self::Accept { version, features, params: StreamParams { device, schema, window } } => table!(
                 Accept,
                 AcceptArgs {
                     version: *version,
@@ -163,14 +176,14 @@ impl Message {
                     }
                 )
             }
-            Self::Chunk(place) => table!(
+            Self::Chunk(info) => table!(
                 Chunk,
                 ChunkArgs {
-                    id: place.id,
-                    region: place.region,
-                    region_length: place.region_len as u64,
-                    chunk_length: place.chunk_len as u64,
-                    slot: place.slot as u64
+                    id: info.id,
+                    region: info.region,
+                    region_length: info.region_len as u64,
+                    chunk_length: info.chunk_len as u64,
+                    slot: info.slot as u64
                 }
             ),
             Self::Batch(Description { rows, nodes, spans, metadata }) => table!(
@@ -202,7 +215,7 @@ impl Message {
         fb::finish_size_prefixed_message_buffer(builder, message);
     }
 
-    /// Reads a whole frame, with its length in front. Returns its stream too.
+    /// Decodes a whole frame, with its length prefix. Returns the stream's id and the message.
     pub(crate) fn decode(frame: &[u8]) -> Result<(u64, Self)> {
         if frame.get(8..12) != Some(fb::MESSAGE_IDENTIFIER.as_bytes()) {
             return Err(violation("a frame is not a cuarrow message"));
@@ -235,7 +248,8 @@ impl Message {
             }
             fb::Body::Progress => {
                 let progress = message.body_as_progress()?;
-                let (released, unmapped) = (ids(progress.released()), ids(progress.unmapped()));
+                let released = ids(progress.released());
+                let unmapped = ids(progress.unmapped());
                 Self::Progress(Progress {
                     delivered: progress.delivered(),
                     mapped: progress.mapped(),
@@ -246,9 +260,10 @@ impl Message {
             fb::Body::Cancel => Self::Cancel(text(message.body_as_cancel()?.reason())),
             fb::Body::Accept => {
                 let accept = message.body_as_accept()?;
-                let (device, schema) = (accept.device().bytes().try_into().ok()?, bytes(accept.schema()));
-                let terms = Terms { device, schema, window: accept.window() };
-                Self::Accept { version: accept.version(), features: accept.features(), terms }
+                let device = accept.device().bytes().try_into().ok()?;
+                let schema = bytes(accept.schema());
+                let params = StreamParams { device, schema, window: accept.window() };
+                Self::Accept { version: accept.version(), features: accept.features(), params }
             }
             fb::Body::Reject => {
                 let reject = message.body_as_reject()?;
@@ -261,7 +276,7 @@ impl Message {
             }
             fb::Body::Chunk => {
                 let chunk = message.body_as_chunk()?;
-                Self::Chunk(ChunkPlace {
+                Self::Chunk(ChunkInfo {
                     id: chunk.id(),
                     region: chunk.region(),
                     region_len: chunk.region_length() as usize,
@@ -300,6 +315,7 @@ fn text(builder: &mut FlatBufferBuilder<'static>, text: &str) -> Option<WIPOffse
     Some(builder.create_string(shorten(text)))
 }
 
+/// Cuts `text` to at most [`MAX_TEXT_LEN`] bytes, at a character boundary.
 fn shorten(text: &str) -> &str {
-    (0..=LONGEST_TEXT).rev().find_map(|end| text.get(..end.min(text.len()))).unwrap_or_default()
+    (0..=MAX_TEXT_LEN).rev().find_map(|end| text.get(..end.min(text.len()))).unwrap_or_default()
 }

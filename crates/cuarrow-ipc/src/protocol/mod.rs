@@ -1,4 +1,8 @@
-//! The channel protocol of `format/channel.md`, with no sockets or threads: messages in, messages out.
+//! The channel protocol of `format/channel.md`, as two state machines with no sockets or threads.
+//!
+//! [`Sending`] and [`Receiving`] each take the peer's messages and the application's calls, and produce messages to
+//! send. The [transport](crate::transport) drives them through [`Endpoint`]. As in the specification, a *stream* here
+//! is the sequence of batches that answers one request, and not a CUDA stream.
 
 // flatc's output, from `scripts/generate`.
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, unsafe_op_in_unsafe_fn, unused_imports)]
@@ -6,19 +10,19 @@
 mod channel_generated;
 #[cfg(test)]
 mod fixtures;
-mod flag;
-mod held;
+mod id_queue;
 mod incoming;
-mod mailbox;
+mod leased_buffers;
 mod message;
 mod outgoing;
+#[cfg(test)]
+mod random_orders;
+mod readiness;
 mod receiving;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod replay;
 pub(crate) mod schema;
 mod sending;
-#[cfg(test)]
-mod shuffled;
 #[cfg(test)]
 mod tests;
 
@@ -27,52 +31,54 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use cuarrow_memory::{Error, ErrorKind, Result};
-pub(crate) use flag::Flag;
-pub(crate) use held::EndedLeases;
-pub(crate) use mailbox::Doorbell;
-pub(crate) use message::{Message, Terms};
+pub(crate) use id_queue::Notify;
+pub(crate) use leased_buffers::EndedLeases;
+pub(crate) use message::{Message, StreamParams};
 pub(crate) use outgoing::Outgoing;
+pub(crate) use readiness::ReadyFlag;
 pub(crate) use receiving::Receiving;
-pub(crate) use sending::{Event, Feed, Sending};
+pub(crate) use sending::{BatchSource, Sending, ServerEvent};
 
 pub(crate) const VERSION: u32 = 1;
-/// The feature by which small messages go through shared memory.
+/// The feature bit that sends small messages through shared memory.
 pub(crate) const RING: u64 = 1;
-/// The feature by which a connection carries any number of streams.
+/// The feature bit that lets a connection carry any number of streams.
 pub(crate) const STREAMS: u64 = 2;
 
 /// The stream that `Hello` opens.
 pub(crate) const FIRST_STREAM: u64 = 0;
 /// The most streams that a sender keeps track of for one connection.
-pub(crate) const MOST_STREAMS: usize = 1 << 21;
+pub(crate) const MAX_STREAMS: usize = 1 << 21;
 
 /// The longest frame from a sender, which leaves room for some three million columns.
-pub(crate) const LONGEST_SENDER_FRAME: usize = 256 << 20;
-/// Of a request, and of a batch's metadata.
-pub(crate) const LONGEST_REQUEST: usize = 1 << 20;
-/// The longest label. Reasons are cut to this length.
-pub(crate) const LONGEST_TEXT: usize = 4096;
+pub(crate) const MAX_SENDER_FRAME_LEN: usize = 256 << 20;
+/// The longest request. It is also the limit on a batch's metadata.
+pub(crate) const MAX_REQUEST_LEN: usize = 1 << 20;
+/// The longest label. A longer reason is cut to this length.
+pub(crate) const MAX_TEXT_LEN: usize = 4096;
 pub(crate) const DEFAULT_WINDOW: usize = 16;
-pub(crate) const WIDEST_WINDOW: usize = 1 << 16;
-/// The most chunks passed and not yet mapped. The kernel limits each user's descriptors in flight.
-pub(crate) const MOST_CHUNKS_IN_FLIGHT: usize = 64;
+pub(crate) const MAX_WINDOW: usize = 1 << 16;
+/// The most chunks that have been sent but not yet mapped. The kernel limits how many descriptors a user has in flight.
+pub(crate) const MAX_CHUNKS_IN_FLIGHT: usize = 64;
 
-/// What one end will take in from the other before it has a whole message.
+/// Limits on what one end buffers from its peer before it has a whole message.
 #[derive(Clone, Copy)]
-pub(crate) struct Allowance {
+pub(crate) struct ReadLimits {
     pub(crate) frame_len: usize,
     pub(crate) descriptors: usize,
 }
 
-/// The one descriptor beyond the chunks is the ring's.
-pub(crate) const FROM_SENDER: Allowance =
-    Allowance { frame_len: LONGEST_SENDER_FRAME, descriptors: MOST_CHUNKS_IN_FLIGHT + 1 };
-pub(crate) const FROM_RECEIVER: Allowance = Allowance { frame_len: 2 << 20, descriptors: 2 };
+/// What a receiver accepts from a sender. The extra descriptor is for the ring.
+pub(crate) const LIMITS_ON_SENDER: ReadLimits =
+    ReadLimits { frame_len: MAX_SENDER_FRAME_LEN, descriptors: MAX_CHUNKS_IN_FLIGHT + 1 };
+/// What a sender accepts from a receiver.
+pub(crate) const LIMITS_ON_RECEIVER: ReadLimits = ReadLimits { frame_len: 2 << 20, descriptors: 2 };
 
-/// Descriptors that have arrived, for the messages that carry one to take in order. One that was lost is an error.
+/// Descriptors that have arrived. Each message that carries one takes the oldest. A descriptor that was lost is an
+/// `Err`.
 pub(crate) type Descriptors = VecDeque<Result<OwnedFd>>;
 
-/// A message, and the descriptor that travels with it.
+/// A message, with its stream's id and the descriptor that is sent with it.
 pub(crate) struct Envelope {
     pub(crate) stream: u64,
     pub(crate) message: Message,
@@ -85,55 +91,60 @@ impl Envelope {
     }
 }
 
-/// One end of a connection.
-pub(crate) trait Role: Send + 'static {
-    /// Whether a call takes in all that has arrived. Otherwise it stops as soon as it has what it came for.
+/// The state machine at one end of a connection, as the transport sees it.
+pub(crate) trait Endpoint: Send + 'static {
+    /// Whether a call reads every message that has arrived. Otherwise, a call stops reading as soon as it has its
+    /// result.
     const READS_AHEAD: bool;
 
-    /// Takes in a message, and its descriptor if it has one. An error breaks the connection.
+    /// Handles a message, and takes its descriptor if it carries one. An error breaks the connection.
     fn receive(&mut self, stream: u64, message: Message, descriptors: &mut Descriptors) -> Result<()>;
 
-    /// The next message to write, which counts as sent from now on. Called only when the one before has
-    /// been written in full.
-    fn next(&mut self) -> Option<Envelope>;
+    /// Returns the next message to write, which counts as sent from now on. This is called only after the previous
+    /// message has been written in full.
+    fn next_message(&mut self) -> Option<Envelope>;
 
-    /// Whether it has so much to do that it should take in nothing more for now.
+    /// Whether the endpoint has so much work waiting that no more messages should be read for now.
     fn has_backlog(&self) -> bool {
         false
     }
 
-    /// Whether it has something to say that cannot wait for a nap. A call that has what it came for leaves the rest.
+    /// Whether there are messages that cannot wait for the background thread's next poll. If there are none, a call
+    /// that has its result returns without writing.
     fn has_urgent_messages(&self) -> bool {
         true
     }
 
-    /// The last message has been written in full. [`Self::next`] implies this.
-    fn written(&mut self) {}
+    /// Called when the last message has been written in full. A call to [`Self::next_message`] implies this.
+    fn on_written(&mut self) {}
 
-    /// No more messages will pass, because of `error` or, with none, because the peer closed the socket.
-    fn disconnected(&mut self, error: Option<Error>);
+    /// Called when no more messages can pass. `error` is the cause, or `None` if the peer closed the socket.
+    fn on_disconnected(&mut self, error: Option<Error>);
 
-    /// After a disconnection, the peer has closed its end of the lifeline too, or has died.
-    fn peer_gone(&mut self);
+    /// Called after a disconnection, when the peer has also closed its end of the lifeline, or has died.
+    fn on_peer_gone(&mut self);
 
-    /// Whether an event loop is watching a stream, and so must hear of each message at once.
-    fn has_flags(&self) -> bool;
+    /// Whether an event loop is watching a stream. If so, each message must be handled as soon as it arrives.
+    fn has_event_loop(&self) -> bool;
 
-    /// How soon it will [be done](Self::is_done) if nothing happens.
+    /// How long until the endpoint [is done](Self::is_done), if nothing else happens. `None` if no such timer is
+    /// running.
     fn closes_in(&self) -> Option<Duration>;
 
-    /// Whether [`Self::next`] is held up by the device, which sends no notice when it is done.
+    /// Whether [`Self::next_message`] is waiting for the device. The device sends no event when it finishes, so it must
+    /// be polled.
     fn awaits_device(&self) -> bool {
         false
     }
 
-    /// Does what can wait until pending messages have been written.
-    fn tidy(&mut self) -> EndedLeases;
+    /// Does the work that was deferred until the messages had been written. Returns the leases that ended in this turn.
+    fn finish_turn(&mut self) -> EndedLeases;
 
     /// Whether the connection has nothing left to do.
     fn is_done(&self) -> bool;
 }
 
+/// The error for a peer that has broken the protocol.
 pub(crate) fn violation(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer broke the protocol: {}", message.into()))
 }

@@ -1,4 +1,4 @@
-//! The two state machines, driven by hand, and against peers that break the rules.
+//! Tests of the two state machines, driven step by step, and against peers that break the rules.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::fixtures::*;
-use super::message::{ChunkPlace, Description, Node, Progress, Span};
+use super::message::{ChunkInfo, Description, Node, Progress, Span};
 use super::*;
 
 const CHUNK: usize = 2 << 20;
@@ -24,8 +24,8 @@ fn two_columns() -> SchemaRef {
 /// A sender with one batch queued, whose columns are `rows` long.
 fn sender(rows: usize) -> (Sending, Pool) {
     let device = Device::host();
-    let (ctx, pool) =
-        (ExecContext::new(&device).unwrap(), Pool::builder(&device).limit(63 * CHUNK).build().unwrap());
+    let ctx = ExecContext::new(&device).unwrap();
+    let pool = Pool::builder(&device).limit(63 * CHUNK).build().unwrap();
     let columns = [(); 2].map(|()| {
         let values = BufferMut::zeroed(4 * rows, &ctx, &pool).unwrap().freeze();
         DeviceArray::try_new(DataType::Int32, rows, None, [values], []).unwrap()
@@ -33,7 +33,7 @@ fn sender(rows: usize) -> (Sending, Pool) {
     let mut sending = pair(0, &two_columns(), 2).0;
     assert!(
         sending
-            .offer(
+            .try_queue(
                 FIRST_STREAM,
                 Outgoing::of(&DeviceRecordBatch::try_new(two_columns(), columns.into()).unwrap()).unwrap()
             )
@@ -42,16 +42,16 @@ fn sender(rows: usize) -> (Sending, Pool) {
     (sending, pool)
 }
 
-fn names(role: &mut impl Role) -> Vec<&'static str> {
-    std::iter::from_fn(|| role.next()).map(|envelope| envelope.message.name()).collect()
+fn names(endpoint: &mut impl Endpoint) -> Vec<&'static str> {
+    std::iter::from_fn(|| endpoint.next_message()).map(|envelope| envelope.message.name()).collect()
 }
 
 fn plain(message: Message) -> Envelope {
     Envelope::new(FIRST_STREAM, message)
 }
 
-fn with_file(place: ChunkPlace, descriptor: Option<OwnedFd>) -> Envelope {
-    Envelope { stream: FIRST_STREAM, message: Message::Chunk(place), descriptor }
+fn with_file(info: ChunkInfo, descriptor: Option<OwnedFd>) -> Envelope {
+    Envelope { stream: FIRST_STREAM, message: Message::Chunk(info), descriptor }
 }
 
 fn memfd(len: usize, seals: SealFlags) -> Option<OwnedFd> {
@@ -61,13 +61,14 @@ fn memfd(len: usize, seals: SealFlags) -> Option<OwnedFd> {
     Some(file)
 }
 
-const PLACE: ChunkPlace = ChunkPlace { id: 1, region: 1, region_len: 4 * CHUNK, chunk_len: CHUNK, slot: 1 };
+const CHUNK_INFO: ChunkInfo =
+    ChunkInfo { id: 1, region: 1, region_len: 4 * CHUNK, chunk_len: CHUNK, slot: 1 };
 
-fn chunk(place: ChunkPlace) -> Envelope {
-    with_file(place, memfd(CHUNK, SealFlags::SHRINK))
+fn chunk(info: ChunkInfo) -> Envelope {
+    with_file(info, memfd(CHUNK, SealFlags::SHRINK))
 }
 
-/// A batch of two rows, whose second column lies at this span.
+/// A batch of two rows, whose second column is at this span.
 fn batch(region: u64, offset: usize, len: u64) -> Envelope {
     let spans = vec![Span::new(1, CHUNK as u64, 8), Span::new(region, offset as u64, len)];
     plain(Message::Batch(Description {
@@ -111,18 +112,18 @@ fn a_receiver_that_breaks_the_rules_ends_no_lease() {
         deliver(&mut sending, progress(1, 1, &[0], &[])).unwrap();
         let error = deliver(&mut sending, envelope).unwrap_err();
         assert!(error.kind() == ErrorKind::Protocol && error.to_string().contains(words), "{error:?}");
-        sending.disconnected(Some(error));
-        sending.tidy();
+        sending.on_disconnected(Some(error));
+        sending.finish_turn();
         assert_eq!((pool.report().leased_bytes, sending.is_done()), (256, false));
-        sending.peer_gone();
-        sending.tidy();
+        sending.on_peer_gone();
+        sending.finish_turn();
         assert_eq!((pool.report().live_bytes, sending.is_done()), (0, true));
     }
 }
 
 #[test]
 fn a_sender_that_breaks_the_rules_gets_an_error() {
-    let other = ChunkPlace { id: 2, slot: 2, ..PLACE };
+    let other = ChunkInfo { id: 2, slot: 2, ..CHUNK_INFO };
     let described =
         |nodes, spans| plain(Message::Batch(Description { rows: 0, nodes, spans, metadata: Bytes::new() }));
     let cases = [
@@ -144,12 +145,12 @@ fn a_sender_that_breaks_the_rules_gets_an_error() {
         (vec![with_file(other, None)], "no descriptor"),
         (vec![with_file(other, memfd(CHUNK - 1, SealFlags::SHRINK))], "holds 2097151 bytes"),
         (vec![with_file(other, memfd(CHUNK, SealFlags::GROW))], "sealed"),
-        (vec![chunk(ChunkPlace { id: 1, ..other })], "passed twice"),
-        (vec![chunk(ChunkPlace { slot: 1, ..other })], "already holds"),
-        (vec![chunk(ChunkPlace { slot: usize::MAX, ..other })], "outside its region"),
-        (vec![chunk(ChunkPlace { region_len: 8 * CHUNK, ..other })], "changed its shape"),
-        (vec![chunk(ChunkPlace { region: 2, region_len: usize::MAX, ..other })], "16 TiB"),
-        (vec![chunk(ChunkPlace { region: 2, chunk_len: 0, ..other })], "power of two"),
+        (vec![chunk(ChunkInfo { id: 1, ..other })], "passed twice"),
+        (vec![chunk(ChunkInfo { slot: 1, ..other })], "already holds"),
+        (vec![chunk(ChunkInfo { slot: usize::MAX, ..other })], "outside its region"),
+        (vec![chunk(ChunkInfo { region_len: 8 * CHUNK, ..other })], "changed its shape"),
+        (vec![chunk(ChunkInfo { region: 2, region_len: usize::MAX, ..other })], "16 TiB"),
+        (vec![chunk(ChunkInfo { region: 2, chunk_len: 0, ..other })], "power of two"),
         (vec![plain(Message::Finish), batch(1, CHUNK, 8)], "after the end"),
         (vec![Envelope::new(1, Message::Finish)], "after the end"),
         (vec![plain(Message::Closing)], "a sender sent Closing"),
@@ -158,7 +159,7 @@ fn a_sender_that_breaks_the_rules_gets_an_error() {
     for (mut envelopes, words) in cases {
         let mut receiving = pair(0, &two_columns(), 2).1;
         let last = envelopes.pop().unwrap();
-        [chunk(PLACE)]
+        [chunk(CHUNK_INFO)]
             .into_iter()
             .chain(envelopes)
             .for_each(|envelope| deliver(&mut receiving, envelope).unwrap());
@@ -167,9 +168,9 @@ fn a_sender_that_breaks_the_rules_gets_an_error() {
             error.kind() == ErrorKind::Protocol && error.to_string().contains(words),
             "{words}: {error:?}"
         );
-        receiving.disconnected(Some(error));
+        receiving.on_disconnected(Some(error));
         receiving.drop_stream(FIRST_STREAM);
-        receiving.tidy();
+        receiving.finish_turn();
         assert!(receiving.is_done(), "{words}");
     }
 }
@@ -185,9 +186,13 @@ fn every_message() -> [Message; 10] {
         },
         progress(1, 2, &[3, 4], &[5]).message,
         Message::Cancel("why".into()),
-        Message::Accept { version: 1, features: 0, terms: Terms { device: [9; 16], schema, window: 3 } },
+        Message::Accept {
+            version: 1,
+            features: 0,
+            params: StreamParams { device: [9; 16], schema, window: 3 },
+        },
         Message::Reject { reason: "why".into(), kind: ErrorKind::NotFound },
-        chunk(PLACE).message,
+        chunk(CHUNK_INFO).message,
         batch(1, 2, 3).message,
         Message::Retire(6),
         Message::Finish,
@@ -205,8 +210,8 @@ fn the_frames_of_version_one_still_decode() {
         let (stream, found) = Message::decode(rest.split_off(..len).unwrap()).unwrap();
         // Another arrow-rs may write the same schema in other bytes.
         if let (
-            Message::Accept { terms: Terms { schema: found, .. }, .. },
-            Message::Accept { terms: Terms { schema, .. }, .. },
+            Message::Accept { params: StreamParams { schema: found, .. }, .. },
+            Message::Accept { params: StreamParams { schema, .. }, .. },
         ) = (&found, &mut expected)
         {
             assert_eq!(schema::decode(found).unwrap(), *two_columns());
@@ -219,7 +224,8 @@ fn the_frames_of_version_one_still_decode() {
 
 #[test]
 fn messages_survive_encoding_and_damaged_ones_never_panic() {
-    let (mut builder, mut random) = (FlatBufferBuilder::new(), SmallRng::seed_from_u64(0));
+    let mut builder = FlatBufferBuilder::new();
+    let mut random = SmallRng::seed_from_u64(0);
     let mut seed = Vec::<u8>::new();
     let later = [
         Message::Open { label: "label".into(), request: Bytes::from_static(b"table") },
@@ -237,7 +243,7 @@ fn messages_survive_encoding_and_damaged_ones_never_panic() {
             let mut damaged = frame.to_vec();
             damaged[random.random_range(4..frame.len())] = random.random();
             let outcome = Message::decode(&damaged).and_then(|(_, message)| match message {
-                Message::Accept { terms, .. } => schema::decode(&terms.schema).map(drop),
+                Message::Accept { params, .. } => schema::decode(&params.schema).map(drop),
                 _ => Ok(()),
             });
             assert!(outcome.err().is_none_or(|error| error.kind() == ErrorKind::Protocol));
@@ -256,7 +262,8 @@ fn the_deepest_schema_can_be_sent() {
 #[test]
 fn a_dictionary_is_described_again_only_when_it_differs() {
     let device = Device::host();
-    let (ctx, pool) = (ExecContext::new(&device).unwrap(), Pool::new(&device).unwrap());
+    let ctx = ExecContext::new(&device).unwrap();
+    let pool = Pool::new(&device).unwrap();
     let keyed = |values| DataType::Dictionary(DataType::Int8.into(), Box::new(values));
     let types =
         [keyed(DataType::new_list(keyed(DataType::Utf8), true)), DataType::Int8, keyed(DataType::Utf8)];
@@ -271,8 +278,8 @@ fn a_dictionary_is_described_again_only_when_it_differs() {
     let (mut sending, mut receiving) = pair(0, &schema, 9);
     for (batch, nodes) in [(&a, 7), (&a.slice(1, 2).unwrap(), 5), (&mixed, 7), (&mixed, 5), (&b, 5), (&a, 7)]
     {
-        assert!(sending.offer(FIRST_STREAM, Outgoing::of(batch).unwrap()).is_none());
-        for envelope in std::iter::from_fn(|| sending.next()) {
+        assert!(sending.try_queue(FIRST_STREAM, Outgoing::of(batch).unwrap()).is_none());
+        for envelope in std::iter::from_fn(|| sending.next_message()) {
             assert!(
                 !matches!(&envelope.message, Message::Batch(description) if description.nodes.len() != nodes)
             );
@@ -282,14 +289,14 @@ fn a_dictionary_is_described_again_only_when_it_differs() {
         assert_eq!(received.to_host(&ctx).unwrap(), batch.to_host(&ctx).unwrap());
     }
 
-    // Taking a batch gives back what it repeated, and leaving it does not.
-    assert_eq!(*receiving.allowance(), incoming::MOST_REPEATED);
-    *receiving.allowance() = 20;
+    // Taking a batch restores the budget that its repeats used. Leaving it in the queue does not.
+    assert_eq!(*receiving.repeat_budget(), incoming::MAX_REPEATED);
+    *receiving.repeat_budget() = 20;
     let mut outcomes = (0..3).map(|_| {
-        assert!(sending.offer(FIRST_STREAM, Outgoing::of(&a).unwrap()).is_none());
-        deliver(&mut receiving, sending.next().unwrap())
+        assert!(sending.try_queue(FIRST_STREAM, Outgoing::of(&a).unwrap()).is_none());
+        deliver(&mut receiving, sending.next_message().unwrap())
     });
     outcomes.next().unwrap().unwrap();
     assert!(outcomes.find_map(Result::err).unwrap().to_string().contains("repeat over"));
-    sending.peer_gone();
+    sending.on_peer_gone();
 }

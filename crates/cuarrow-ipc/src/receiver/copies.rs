@@ -1,21 +1,20 @@
-//! Receiving copies: on the reader's own device, or on the host.
+//! Receivers that copy each batch, to their own device or to the host.
 
 use arrow_array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
 use arrow_schema::ArrowError;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_column::parts::{Crossing, Downloader, Keep, Relocation};
-use cuarrow_memory::check_same_device;
-use cuarrow_memory::{ExecContext, Resource, Result};
+use cuarrow_memory::{ExecContext, Resource, Result, check_same_device};
 
 use super::Receiver;
 
-/// How a [`Receiver`]'s batches get to it.
+/// How a [`Receiver`]'s batches reach it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
-    /// They lie in the sender's memory, and are leased until they are dropped.
+    /// The batches are in the sender's memory, and are leased until they are dropped.
     Mapped,
-    /// They are copies in this process's memory.
+    /// The batches are copies in this process's memory.
     Copied,
 }
 
@@ -23,7 +22,7 @@ pub enum Transport {
 pub(super) enum Copier {
     OnOneDevice(Relocation),
     Across(Crossing),
-    /// The stream has ended, so the last batch's dictionaries need not be held.
+    /// The stream has ended. This replaces the copier, which would otherwise keep the last batch's dictionaries leased.
     Finished,
 }
 
@@ -38,7 +37,7 @@ impl Copier {
 }
 
 impl Receiver {
-    /// Has each batch copied to `out` as it is received.
+    /// Makes the receiver copy each batch to `out` as it is received.
     pub(crate) fn copying_to(mut self, ctx: &ExecContext, out: &Resource) -> Result<Self> {
         check_same_device("context", ctx.device(), "resource", out.device())?;
         self.copier = Some(Box::new(match self.device == *out.device() {
@@ -49,10 +48,12 @@ impl Receiver {
         Ok(self)
     }
 
-    /// The rest of the stream as arrow-rs batches. Each is downloaded and validated when it is asked for, and its memory is
-    /// then handed back. An error is an [`ArrowError::ExternalError`] that holds cuarrow's.
+    /// Converts the rest of the stream to arrow-rs batches. Each batch is downloaded and validated when it is
+    /// requested, and its lease then ends. An error is an [`ArrowError::ExternalError`] that wraps cuarrow's error.
     pub fn to_host(self, ctx: &ExecContext) -> impl RecordBatchReader + Send + use<> {
-        let (schema, ctx, mut downloader) = (self.schema(), ctx.clone(), Downloader::default());
+        let schema = self.schema();
+        let ctx = ctx.clone();
+        let mut downloader = Downloader::default();
         let download = move |batch: Result<DeviceRecordBatch>| -> Result<RecordBatch, ArrowError> {
             batch
                 .and_then(|batch| downloader.download(&batch, &ctx))

@@ -15,45 +15,46 @@ use bytes::Bytes;
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{Device, ErrorKind, Result};
 
-use self::connect::Subscription;
+use self::connect::StreamHandle;
 use self::copies::Copier;
 pub use self::copies::Transport;
-use crate::transport::{self, Bell, Deadline, Spin};
+use crate::transport::{self, Deadline, EventFd, Spin};
 
-/// Waking a sleeping core takes up to some 50 µs, which is no more than 5% of any longer wait.
+/// Waking a sleeping core takes up to about 50 µs, which adds at most 5% to any wait that is longer than this.
 const DEFAULT_SPIN: Duration = Duration::from_millis(1);
-const LONGEST_SPIN: Duration = Duration::from_secs(60);
+const MAX_SPIN: Duration = Duration::from_secs(60);
 
 /// Receives batches that lie in the sender's memory, mapped read-only.
 ///
-/// Dropping a column hands its memory back, once the streams that read it have finished. Batches stay
+/// Dropping a column returns its memory to the sender, once the CUDA streams that read it have finished. Batches stay
 /// readable after this receiver is dropped, and after the sender exits or is killed.
 ///
-/// As an iterator it yields the batches, then one error if the stream did not finish cleanly. See the
+/// As an iterator, it yields the batches, and then one error if the sender did not finish cleanly. See the
 /// [crate](crate) for an example.
 pub struct Receiver {
-    pub(crate) subscription: Subscription,
+    pub(crate) handle: StreamHandle,
     schema: SchemaRef,
     device: Device,
     timeout: Option<Duration>,
     spin: Spin,
-    failed: bool,
+    /// Whether the iterator has yielded an error that ends it.
+    has_failed: bool,
     metadata: Bytes,
-    flag: OnceLock<Arc<Bell>>,
+    flag: OnceLock<Arc<EventFd>>,
     copier: Option<Box<Copier>>,
-    /// A batch that could not be copied, perhaps for lack of memory. It comes next.
+    /// A batch that could not be copied, perhaps for lack of memory, and its metadata. The next `recv` tries it again.
     uncopied: Option<(DeviceRecordBatch, Bytes)>,
 }
 
 impl Receiver {
-    fn new(subscription: Subscription, schema: SchemaRef, device: Device, options: &ReceiverBuilder) -> Self {
+    fn new(handle: StreamHandle, schema: SchemaRef, device: Device, options: &ReceiverBuilder) -> Self {
         Self {
-            subscription,
+            handle,
             schema,
             device,
             timeout: options.timeout,
             spin: Spin::up_to(options.spin),
-            failed: false,
+            has_failed: false,
             metadata: Bytes::new(),
             flag: OnceLock::new(),
             copier: None,
@@ -66,7 +67,7 @@ impl Receiver {
         Self::builder().connect(path)
     }
 
-    /// Starts a connection with options.
+    /// Returns a builder, for a receiver with options.
     pub fn builder() -> ReceiverBuilder {
         ReceiverBuilder {
             request: Bytes::new(),
@@ -99,15 +100,16 @@ impl Receiver {
         self.timeout = timeout;
     }
 
-    /// Waits for the next batch, whose contents are final. `None` means that the sender has finished.
+    /// Waits for the next batch. The device has finished writing it, so any stream can read it at once. `None` means
+    /// that the sender has finished.
     ///
     /// If the sender aborted or died, the batches that it sent come first, and then the error.
     pub fn recv(&mut self) -> Result<Option<DeviceRecordBatch>> {
-        let (Subscription { link, stream, .. }, deadline) =
-            (&self.subscription, Deadline::after(self.timeout));
+        let StreamHandle { link, stream, .. } = &self.handle;
+        let deadline = Deadline::after(self.timeout);
         let mut received = match self.uncopied.take() {
             None => {
-                link.wait((deadline, "a batch"), &mut self.spin, |_| (), |receiving| receiving.take(*stream))?
+                link.wait(deadline, "a batch", &mut self.spin, |_| (), |receiving| receiving.take(*stream))?
             }
             uncopied => uncopied,
         };
@@ -125,15 +127,15 @@ impl Receiver {
         Ok(batch)
     }
 
-    /// What was sent with the batch that was received last.
+    /// The metadata that was sent with the last batch received.
     pub fn metadata(&self) -> &[u8] {
         &self.metadata
     }
 
     /// A descriptor for an event loop, readable while [`recv`](Self::recv) would not wait. Do not read it.
     pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
-        let Subscription { link, stream, .. } = &self.subscription;
-        link.flag(&self.flag, |receiving, flag| receiving.set_flag(*stream, flag))
+        let StreamHandle { link, stream, .. } = &self.handle;
+        link.ready_fd(&self.flag, |receiving, flag| receiving.set_ready_flag(*stream, flag))
     }
 }
 
@@ -141,10 +143,10 @@ impl Iterator for Receiver {
     type Item = Result<DeviceRecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.failed {
+        if self.has_failed {
             return None;
         }
-        self.recv().inspect_err(|error| self.failed = error.kind() != ErrorKind::TimedOut).transpose()
+        self.recv().inspect_err(|error| self.has_failed = error.kind() != ErrorKind::TimedOut).transpose()
     }
 }
 
@@ -164,18 +166,19 @@ pub struct ReceiverBuilder {
     spin: Duration,
     waits_for_listener: bool,
     other_users: Vec<u32>,
-    /// The only device to accept, so that a peer cannot make this process start another.
+    /// The only device to accept, so that a peer cannot make this process initialise another.
     pub(crate) device: Option<Device>,
 }
 
 impl ReceiverBuilder {
-    /// Up to 1 MiB that tells the sender what is wanted, as [`Request::body`](crate::Request::body).
+    /// Sets up to 1 MiB that tells the sender what you want. The sender reads it as
+    /// [`Request::body`](crate::Request::body).
     pub fn request(mut self, body: impl AsRef<[u8]>) -> Self {
         self.request = Bytes::copy_from_slice(body.as_ref());
         self
     }
 
-    /// Up to 4 KiB that names this receiver to the sender.
+    /// Sets a name of up to 4 KiB that identifies this receiver to the sender.
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.label = label.into();
         self
@@ -187,16 +190,16 @@ impl ReceiverBuilder {
         self
     }
 
-    /// How long a wait for a batch keeps checking, and yielding its core, before it sleeps: by default 1 ms,
-    /// and at most a minute. Zero saves CPU time, and adds the time to wake up to each hand-over.
+    /// Sets how long a wait for a batch spins, yielding its core between checks, before it sleeps. The default is 1 ms,
+    /// and the maximum is a minute. Zero saves CPU time, but adds the time to wake a thread to each batch's latency.
     ///
-    /// After a wait that outlasts this the next sleeps at once, so a slow stream costs no CPU time.
+    /// After a wait that takes longer than this, the next wait sleeps at once, so a slow stream costs no CPU time.
     pub fn spin(mut self, duration: Duration) -> Self {
-        self.spin = duration.min(LONGEST_SPIN);
+        self.spin = duration.min(MAX_SPIN);
         self
     }
 
-    /// Waits for a listener that is not up yet, within the timeout. By default that is an error.
+    /// Waits, within the timeout, for a listener that is not up yet. By default, a missing listener is an error.
     pub fn wait_for_listener(mut self) -> Self {
         self.waits_for_listener = true;
         self
@@ -213,15 +216,15 @@ impl ReceiverBuilder {
         self.connect_with(path.as_ref(), None)
     }
 
-    /// `attachment` goes with the request.
+    /// Like [`Self::connect`], and sends `attachment` with the request.
     pub(crate) fn connect_with(self, path: &Path, attachment: Option<OwnedFd>) -> Result<Receiver> {
         let deadline = Deadline::after(self.timeout);
         let socket = transport::connect(path, self.waits_for_listener, deadline)?;
-        self.open_alone(socket, attachment, deadline)
+        self.open_exclusive(socket, attachment, deadline)
     }
 
     /// Uses a socket that is already connected, such as one of a pair, and waits for the sender's reply.
     pub fn over(self, socket: UnixStream) -> Result<Receiver> {
-        self.open_alone(socket.into(), None, Deadline::after(self.timeout))
+        self.open_exclusive(socket.into(), None, Deadline::after(self.timeout))
     }
 }

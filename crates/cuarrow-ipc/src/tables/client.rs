@@ -1,4 +1,4 @@
-//! Asking a table server.
+//! The client of a table server.
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -6,19 +6,19 @@ use std::path::PathBuf;
 use arrow_schema::SchemaRef;
 use cuarrow_base::printable;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
+use cuarrow_memory::{Error, ErrorKind, ExecContext, IoContext, Resource, Result};
 
-use super::messages::{Answer, Ask, ServerStatus, TableInfo, Which};
+use super::messages::{Answer, Command, ServerStatus, TableInfo, TableRef};
 use super::read::TableRead;
 use super::ticket::Ticket;
-use crate::protocol::{LONGEST_SENDER_FRAME, violation};
+use crate::protocol::{MAX_SENDER_FRAME_LEN, violation};
 use crate::receiver::{Receiver, ReceiverBuilder};
 use crate::request::Request;
 
-/// Asks a [`Server`](crate::Server) in another process. Only putting needs the server's GPU.
+/// A client of a [`Server`](crate::Server) in another process. Only [`put`](Self::put) needs access to the server's
+/// GPU.
 ///
-/// All of a process's clients of one server share a connection, so each chunk of its memory is mapped once.
+/// All the clients of one server in a process share a connection, so each chunk of the server's memory is mapped once.
 #[derive(Clone, Debug)]
 pub struct Client {
     path: PathBuf,
@@ -31,40 +31,46 @@ impl Client {
         Self::with_options(path, Receiver::builder())
     }
 
-    /// A client whose requests have these options: a label, a timeout, another user, or patience for a server that
-    /// is not up yet. Their request is not used.
+    /// A client whose requests use these options: a label, a timeout, another user to trust, or waiting for a server
+    /// that is not up yet. The options' [`request`](ReceiverBuilder::request) is ignored.
     pub fn with_options(path: impl Into<PathBuf>, options: ReceiverBuilder) -> Self {
         Self { path: path.into(), options }
     }
 
     /// Starts a read of whichever table has this name when it is opened.
     pub fn read(&self, name: &str) -> TableRead {
-        TableRead::new(self.clone(), Ok(Which::Name(name.into())))
+        TableRead::new(self.clone(), Ok(TableRef::Name(name.into())))
     }
 
-    /// Starts a read of a ticket's table through this client's path, which in a container may not be the ticket's.
+    /// Starts a read of a ticket's table through this client's path. In a container, that path may differ from the
+    /// ticket's.
     pub fn read_ticket(&self, ticket: &Ticket) -> TableRead {
-        TableRead::new(self.clone(), ticket.to_request())
+        TableRead::new(self.clone(), ticket.to_table_ref())
     }
 
-    /// The tables, by name.
+    /// Lists the server's tables, sorted by name.
     pub fn list(&self) -> Result<Vec<TableInfo>> {
-        Ok(answer(self.ask(&Ask::List, None)?)?.tables.into_iter().map(|table| table.0).collect())
+        Ok(read_answer(self.send_command(&Command::List, None)?)?
+            .tables
+            .into_iter()
+            .map(|table| table.0)
+            .collect())
     }
 
-    /// The server's memory, and who holds it.
+    /// Reports the server's memory use, and which readers hold its memory.
     pub fn status(&self) -> Result<ServerStatus> {
-        let status = answer(self.ask(&Ask::Status, None)?)?.status;
+        let status = read_answer(self.send_command(&Command::Status, None)?)?.status;
         status.map(|status| status.0).ok_or_else(|| violation("its answer has no status"))
     }
 
-    /// Withdraws a table, if the server allows changes.
+    /// Removes a table. Fails if the server does not allow changes, or has no such table.
     pub fn remove(&self, name: &str) -> Result<()> {
-        answer(self.ask(&Ask::Remove { name: name.into() }, None)?).map(drop)
+        read_answer(self.send_command(&Command::Remove { name: name.into() }, None)?).map(drop)
     }
 
-    /// Puts a table, if the server allows changes. The server copies it, on the device, so this process may then exit.
-    /// If it dies first, or an item of `batches` is an error, the server's tables stay as they were.
+    /// Puts a table on the server, if the server allows changes. The server copies the table on the device, so this
+    /// process may then exit. If this process dies first, or an item of `batches` is an error, the server's tables do
+    /// not change.
     ///
     /// Batches are sent as by [`Sender::send`](crate::Sender::send), and must be on the server's device.
     pub fn put(
@@ -76,29 +82,31 @@ impl Client {
         out: &Resource,
     ) -> Result<Ticket> {
         let (ours, theirs) = UnixStream::pair().or_io("cannot make a socket")?;
-        let (outcome, timeout) =
-            (self.ask(&Ask::Put { name: name.into() }, Some(theirs))?, self.options.timeout);
-        let mut source = Ok(());
+        let answer_stream = self.send_command(&Command::Put { name: name.into() }, Some(theirs))?;
+        let timeout = self.options.timeout;
+        let mut input_result = Ok(());
         let sent = Request::from_socket(ours, timeout).and_then(|mut request| {
-            // This process made both ends of `ours`, so the server's user is taken from the first connection.
-            request.copies_everything = outcome.subscription.peer.is_another_user();
+            // This process created both ends of the pair, so the pair's credentials say nothing of the server. The
+            // server's user comes from the connection that carried the request.
+            request.copies_everything = answer_stream.handle.peer.is_another_user();
             let mut sender = request.reply(schema, ctx, out)?;
             sender.set_timeout(timeout);
             for batch in batches {
-                sender.send(&batch.into().inspect_err(|error| source = Err(error.clone()))?)?;
+                sender.send(&batch.into().inspect_err(|error| input_result = Err(error.clone()))?)?;
             }
             sender.finish()
         });
-        source?;
-        // If the server hung up, its answer says why.
+        input_result?;
+        // If the server closed the socket, its answer gives the reason.
         sent.or_else(|error| if error.kind() == ErrorKind::Disconnected { Ok(()) } else { Err(error) })?;
-        let table = answer(outcome)?.tables.pop();
+        let table = read_answer(answer_stream)?.tables.pop();
         table.map(|table| table.0.ticket).ok_or_else(|| violation("its answer has no table"))
     }
 
-    /// A request with a socket has a connection of its own.
-    pub(super) fn ask(&self, ask: &Ask, socket: Option<UnixStream>) -> Result<Receiver> {
-        let request = serde_json::to_vec(ask).or_io("cannot write JSON")?;
+    /// Sends a command. A command that carries a socket needs a connection of its own, because only `Hello` can carry
+    /// one.
+    pub(super) fn send_command(&self, command: &Command, socket: Option<UnixStream>) -> Result<Receiver> {
+        let request = serde_json::to_vec(command).or_io("cannot write JSON")?;
         let options = self.options.clone().request(request);
         match socket {
             Some(socket) => options.connect_with(&self.path, Some(socket.into())),
@@ -107,11 +115,12 @@ impl Client {
     }
 }
 
-fn answer(mut receiver: Receiver) -> Result<Answer> {
+/// Reads a whole answer, which is JSON split over the metadata of the stream's batches.
+fn read_answer(mut receiver: Receiver) -> Result<Answer> {
     let mut json = Vec::new();
     while receiver.recv()?.is_some() {
         json.extend_from_slice(receiver.metadata());
-        if json.len() > LONGEST_SENDER_FRAME {
+        if json.len() > MAX_SENDER_FRAME_LEN {
             return Err(violation("its answer is over 256 MiB"));
         }
     }

@@ -1,4 +1,5 @@
-//! What clients ask and servers answer, and its JSON.
+//! A table server's commands and answers, and their JSON. serde takes the JSON's keys from the names of the fields and
+//! variants, so renaming one changes the protocol.
 
 use std::time::Duration;
 
@@ -7,10 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::ticket::Ticket;
 
+/// The body of a request to a table server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
-pub(super) enum Ask {
-    Read(Read),
+pub(super) enum Command {
+    Read(ReadCommand),
     List,
     Status,
     Put { name: String },
@@ -18,12 +20,12 @@ pub(super) enum Ask {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Read {
-    pub(super) table: Which,
+pub(super) struct ReadCommand {
+    pub(super) table: TableRef,
     pub(super) columns: Option<Vec<String>>,
-    /// Which, and of how many.
+    /// The shard's index, and the number of shards.
     pub(super) shard: Option<(usize, usize)>,
-    /// The first row, and the one after the last.
+    /// The first row, and the row after the last.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) rows: Option<(usize, usize)>,
     /// Whether to send copies in host memory.
@@ -31,9 +33,10 @@ pub(super) struct Read {
     pub(super) on_host: bool,
 }
 
+/// How a read names its table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Which {
+pub(super) enum TableRef {
     Name(String),
     Ticket(String),
 }
@@ -42,17 +45,17 @@ pub(super) enum Which {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TableInfo {
-    /// Its name.
+    /// The table's name.
     pub name: String,
-    /// What opens it, until it is replaced or removed.
+    /// The ticket that opens this version of the table, until it is replaced or removed.
     pub ticket: Ticket,
-    /// Its rows, in all.
+    /// The total number of rows.
     pub rows: usize,
-    /// Its columns.
+    /// The number of columns.
     pub columns: usize,
-    /// Its batches, which shards divide up.
+    /// The number of batches. A shard is made of whole batches.
     pub batches: usize,
-    /// The size of its buffers, each counted once.
+    /// The total size of the table's buffers. Memory that several batches share is counted once.
     pub bytes: usize,
     /// How many of its batches have been spilled to host memory.
     pub host_batches: usize,
@@ -60,22 +63,24 @@ pub struct TableInfo {
     pub file_batches: usize,
 }
 
-/// A [`Server`](crate::Server)'s memory, and who holds it.
+/// A [`Server`](crate::Server)'s memory use, and the readers that hold its memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ServerStatus {
     /// The UUID of the server's device, as [`Device::from_uuid`](cuarrow_memory::Device::from_uuid) takes it.
     pub device_uuid: [u8; 16],
-    /// What its resource has taken from the device. Each of these three figures includes the copies that readers of
-    /// other users have, and is at least what the tables and their readers account for, on whichever pool those lie.
+    /// The bytes that the server's resource has taken from the device.
+    ///
+    /// This figure and the next two include the copies made for other users. Each is at least what the tables and their
+    /// readers account for, even if a table is on another pool.
     pub reserved_bytes: usize,
-    /// What is allocated from it.
+    /// The bytes that are allocated from the server's resource.
     pub live_bytes: usize,
-    /// The part of that which other processes hold.
+    /// The part of `live_bytes` that other processes hold.
     pub leased_bytes: usize,
-    /// Those who are reading, or still hold what they read, in the order in which they came.
+    /// The readers that are reading or still hold batches, oldest first.
     pub readers: Vec<ReaderInfo>,
-    /// What is where, if the server [spills](crate::ServerBuilder::spill).
+    /// The batches and bytes in each tier, if the server [spills](crate::ServerBuilder::spill).
     pub spill: Option<SpillReport>,
 }
 
@@ -83,19 +88,19 @@ pub struct ServerStatus {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReaderInfo {
-    /// What it calls itself.
+    /// The label that the reader gave itself.
     pub label: String,
-    /// Its process, if the server can see it.
+    /// The reader's process, if it is visible from the server's PID namespace.
     pub process_id: Option<u32>,
-    /// The name that the table had.
+    /// The table's name when the read began.
     pub table: String,
-    /// The size of the buffers in its leases, each counted once.
+    /// The total size of the buffers that the reader leases, each counted once.
     pub bytes_held: usize,
-    /// The age of its oldest lease.
+    /// The age of the reader's oldest lease. `None` if it has no lease.
     pub oldest_lease: Option<Duration>,
 }
 
-/// The answer to anything but a read. The public types stay free of serde.
+/// The answer to any command but a read. It wraps the public types, so that they need not implement serde's traits.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Answer {
@@ -199,7 +204,7 @@ mod spill {
 
     use super::*;
 
-    /// Another crate cannot build a [`SpillReport`] in one expression, so serde cannot either.
+    /// [`SpillReport`] is non-exhaustive, so serde's `remote` cannot construct it from this crate.
     macro_rules! figures {
         ($($field:ident),+) => {
             #[derive(Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Who is reading a server's tables, and what each holds.
+//! Tracks a server's readers, and the memory that each holds.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
@@ -9,24 +9,32 @@ use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::messages::ReaderInfo;
 use crate::protocol::Sending;
-use crate::serving::Asking;
+use crate::serving::StreamRequest;
 use crate::transport::Link;
 
-/// Buffers, each by its address and size.
+/// A set of buffers, each given as its address and its size.
 pub(super) type Extents = BTreeSet<(usize, usize)>;
 
-/// The bytes in some buffers, each counted once even if they overlap.
+/// The number of bytes in the buffers. Bytes in which buffers overlap are counted once.
 pub(super) fn bytes_in(buffers: &Extents) -> usize {
-    let add = |(total, end): (usize, usize), &(start, len): &(usize, usize)| {
-        (total + (start + len).saturating_sub(start.max(end)), end.max(start + len))
-    };
-    buffers.iter().fold((0, 0), add).0
+    let mut total = 0;
+    let mut counted_until = 0;
+    for &(start, len) in buffers {
+        total += (start + len).saturating_sub(start.max(counted_until));
+        counted_until = counted_until.max(start + len);
+    }
+    total
 }
 
 pub(super) struct Readers {
-    most: usize,
-    /// The next reader's number, and the readers by theirs.
-    all: Mutex<(u64, BTreeMap<u64, Reader>)>,
+    limit: usize,
+    list: Mutex<ReaderList>,
+}
+
+#[derive(Default)]
+struct ReaderList {
+    last_id: u64,
+    by_id: BTreeMap<u64, Reader>,
 }
 
 #[derive(Clone)]
@@ -36,55 +44,60 @@ struct Reader {
     stream: u64,
 }
 
-/// Counts a reader until it is dropped.
-pub(super) struct Place(Arc<Readers>, u64);
+/// Keeps a reader in the list until this is dropped.
+pub(super) struct ReaderGuard {
+    readers: Arc<Readers>,
+    id: u64,
+}
 
-impl Drop for Place {
+impl Drop for ReaderGuard {
     fn drop(&mut self) {
-        self.0.all.lock().1.remove(&self.1);
+        self.readers.list.lock().by_id.remove(&self.id);
     }
 }
 
 impl Readers {
-    pub(super) fn new(most: usize) -> Arc<Self> {
-        Arc::new(Self { most, all: Mutex::default() })
+    pub(super) fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, list: Mutex::default() })
     }
 
-    /// Admits a reader of the table with this name, unless there are too many.
-    pub(super) fn admit(self: &Arc<Self>, asking: &Asking<'_>, table: String) -> Result<Place> {
-        asking.room_to_read.clone()?;
-        let (label, process_id) = (asking.label.clone(), asking.peer.process_id);
+    /// Adds a reader of the named table. Fails if the server has its limit of readers or connections.
+    pub(super) fn admit(self: &Arc<Self>, request: &StreamRequest<'_>, table: String) -> Result<ReaderGuard> {
+        request.may_read.clone()?;
+        let label = request.label.clone();
+        let process_id = request.peer.process_id;
         let info = ReaderInfo { label, process_id, table, bytes_held: 0, oldest_lease: None };
-        let (next, readers) = &mut *self.all.lock();
-        if readers.len() >= self.most {
+        let ReaderList { last_id, by_id } = &mut *self.list.lock();
+        if by_id.len() >= self.limit {
             return Err(Error::new(
                 ErrorKind::Busy,
-                format!("the server has its limit of {} readers", self.most),
+                format!("the server has its limit of {} readers", self.limit),
             ));
         }
-        *next += 1;
-        readers.insert(*next, Reader { info, link: Arc::downgrade(asking.link), stream: asking.stream });
-        Ok(Place(self.clone(), *next))
+        *last_id += 1;
+        by_id.insert(*last_id, Reader { info, link: Arc::downgrade(request.link), stream: request.stream });
+        Ok(ReaderGuard { readers: self.clone(), id: *last_id })
     }
 
-    /// The readers in the order in which they came, and all the buffers that they hold.
+    /// Returns the readers, oldest first, and all the buffers that they hold.
     pub(super) fn report(&self) -> (Vec<ReaderInfo>, Extents) {
-        let readers: Vec<_> = self.all.lock().1.values().cloned().collect();
-        let (mut links, mut all) = (HashMap::new(), Extents::new());
+        let readers: Vec<_> = self.list.lock().by_id.values().cloned().collect();
+        let mut links = HashMap::new();
+        let mut all = Extents::new();
         let describe = |Reader { info, link, stream }: Reader| {
             let held =
                 links.entry(link.as_ptr()).or_insert_with(|| link.upgrade()?.peek(held_by_stream).ok());
             let (since, buffers) = held.as_mut()?.remove(&stream).unzip();
             all.extend(buffers.iter().flatten());
-            let (bytes_held, oldest_lease) =
-                (buffers.as_ref().map_or(0, bytes_in), since.map(|since| since.elapsed()));
+            let bytes_held = buffers.as_ref().map_or(0, bytes_in);
+            let oldest_lease = since.map(|since| since.elapsed());
             Some(ReaderInfo { bytes_held, oldest_lease, ..info })
         };
         (readers.into_iter().filter_map(describe).collect(), all)
     }
 }
 
-/// For each stream that has leases, when the oldest began, and their buffers.
+/// For each stream that has leases, returns when the oldest lease began, and the leased buffers.
 fn held_by_stream(sending: &Sending) -> HashMap<u64, (Instant, Extents)> {
     let mut held = HashMap::new();
     for (stream, since, lease) in sending.leases() {

@@ -1,4 +1,4 @@
-//! Today's client and server, each against what the first release's other end said. See `testdata/README.md`.
+//! Tests the client and the server against recordings of the first release's other end. See `testdata/README.md`.
 
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
@@ -16,8 +16,8 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 
 use super::messages::Answer;
 use super::{Client, Server};
-use crate::protocol::{FROM_RECEIVER, FROM_SENDER, Message};
-use crate::transport::{Deadline, Wire};
+use crate::protocol::{LIMITS_ON_RECEIVER, LIMITS_ON_SENDER, Message};
+use crate::transport::{Deadline, FramedSocket};
 
 const FROM_CLIENT: &[u8] = include_bytes!("../../../../testdata/server-v1/read.client");
 const FROM_SERVER: &[u8] = include_bytes!("../../../../testdata/server-v1/read.server");
@@ -34,37 +34,45 @@ fn frames(bytes: &[u8]) -> impl Iterator<Item = (&[u8], Message)> {
     crate::protocol::replay::split_frames(bytes).map(|frame| (frame, Message::decode(frame).unwrap().1))
 }
 
-/// Sends frames as they were recorded. `file` goes with each that carries a descriptor.
-fn replay<'a>(wire: &Wire, frames: impl Iterator<Item = (&'a [u8], Message)>, file: BorrowedFd<'_>) {
+/// Sends frames as they were recorded. Each frame that carries a descriptor is sent with `file`.
+fn replay<'a>(
+    socket: &FramedSocket,
+    frames: impl Iterator<Item = (&'a [u8], Message)>,
+    file: BorrowedFd<'_>,
+) {
     for (frame, message) in frames {
-        let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file]);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let files = [file];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if let Message::Hello { .. } | Message::Chunk(_) = message {
             control.push(SendAncillaryMessage::ScmRights(&files));
         }
         // A client that refuses the stream may have gone.
-        _ = sendmsg(wire.socket(), &[IoSlice::new(frame)], &mut control, SendFlags::NOSIGNAL);
+        _ = sendmsg(socket.fd(), &[IoSlice::new(frame)], &mut control, SendFlags::NOSIGNAL);
     }
 }
 
-fn next(wire: &mut Wire) -> Option<Message> {
-    wire.receive(Deadline::after(Some(Duration::from_secs(30))), "a frame").ok()
+fn next_message(socket: &mut FramedSocket) -> Option<Message> {
+    socket.receive(Deadline::after(Some(Duration::from_secs(30))), "a frame").ok()
 }
 
 #[test]
 fn a_released_server_is_read() {
-    let (folder, ctx) = (tempfile::tempdir().unwrap(), ExecContext::new(&Device::host()).unwrap());
-    let (path, chunk) =
-        (folder.path().join("s"), fs::memfd_create("chunk", MemfdFlags::ALLOW_SEALING).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let ctx = ExecContext::new(&Device::host()).unwrap();
+    let path = folder.path().join("s");
+    let chunk = fs::memfd_create("chunk", MemfdFlags::ALLOW_SEALING).unwrap();
     rustix::io::write(&chunk, CHUNK).unwrap();
     fs::ftruncate(&chunk, 2 << 20).and_then(|()| fs::fcntl_add_seals(&chunk, SealFlags::SHRINK)).unwrap();
     let listener = UnixListener::bind(&path).unwrap();
     let serve_one = || {
-        let mut wire = Wire::new(listener.accept().unwrap().0.into(), FROM_RECEIVER);
-        let Some(Message::Hello { version: 1, request, .. }) = next(&mut wire) else { panic!("no Hello") };
-        replay(&wire, frames(FROM_SERVER), chunk.as_fd());
+        let mut socket = FramedSocket::new(listener.accept().unwrap().0.into(), LIMITS_ON_RECEIVER);
+        let Some(Message::Hello { version: 1, request, .. }) = next_message(&mut socket) else {
+            panic!("no Hello")
+        };
+        replay(&socket, frames(FROM_SERVER), chunk.as_fd());
         assert!(
-            iter::from_fn(|| next(&mut wire))
+            iter::from_fn(|| next_message(&mut socket))
                 .all(|message| matches!(message, Message::Progress(_) | Message::Cancel(_)))
         );
         request
@@ -86,20 +94,19 @@ fn a_released_server_is_read() {
 
 #[test]
 fn a_released_client_is_served() {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::host());
-    let (ctx, pool) =
-        (ExecContext::new(&device).unwrap(), Pool::builder(&device).limit(2 << 20).build().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::host();
+    let ctx = ExecContext::new(&device).unwrap();
+    let pool = Pool::builder(&device).limit(2 << 20).build().unwrap();
     let server = Server::bind(folder.path().join("s"), &ctx, &pool).unwrap();
     server
         .put("t", table()[0].schema(), DeviceRecordBatch::from_host_many(&table(), &ctx, &pool).unwrap())
         .unwrap();
-    let (mut wire, (lifeline, _held)) = (
-        Wire::new(UnixStream::connect(server.path()).unwrap().into(), FROM_SENDER),
-        rustix::pipe::pipe().unwrap(),
-    );
-    replay(&wire, frames(FROM_CLIENT).take(1), lifeline.as_fd());
+    let mut socket = FramedSocket::new(UnixStream::connect(server.path()).unwrap().into(), LIMITS_ON_SENDER);
+    let (lifeline, _held) = rustix::pipe::pipe().unwrap();
+    replay(&socket, frames(FROM_CLIENT).take(1), lifeline.as_fd());
     for (_, recorded) in frames(FROM_SERVER) {
-        match (next(&mut wire).unwrap(), recorded) {
+        match (next_message(&mut socket).unwrap(), recorded) {
             (Message::Accept { version, features, .. }, Message::Accept { .. }) => {
                 assert_eq!((version, features), (1, 0))
             }
@@ -110,9 +117,9 @@ fn a_released_client_is_served() {
         }
     }
     assert!(pool.report().leased_bytes > 0);
-    replay(&wire, frames(FROM_CLIENT).skip(1), lifeline.as_fd());
+    replay(&socket, frames(FROM_CLIENT).skip(1), lifeline.as_fd());
     eventually("the recorded releases have ended every lease", || pool.report().leased_bytes == 0);
-    assert!(wire.try_receive().is_ok_and(|message| message.is_none()));
+    assert!(socket.try_receive().is_ok_and(|message| message.is_none()));
 }
 
 #[test]

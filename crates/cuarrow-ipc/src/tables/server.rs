@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{fmt, iter};
 
@@ -13,19 +12,22 @@ use cuarrow_memory::{ExecContext, Resource, Result, check_not_forked};
 
 use super::messages::{ServerStatus, TableInfo};
 use super::registry::Registry;
-use super::service::{Grants, TableService};
+use super::service::{Permissions, TableService};
 use super::storage::Storage;
 use super::ticket::Ticket;
 use crate::listener::Listener;
-use crate::serving::Serving;
+use crate::serving::ServerThreads;
 
-const DEFAULT_READERS: usize = 1 << 20;
+const DEFAULT_MAX_READERS: usize = 1 << 20;
 const DEFAULT_SPILL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Offers named tables to any number of processes, each reading at its own pace. It serves from threads of its own.
+/// Offers named tables to any number of processes, each of which reads at its own pace. The server runs on its own
+/// threads.
 ///
-/// A table that is replaced or removed stays whole for those who are reading it, and its memory is cleared and returns
-/// when the last lets go. Dropping the server removes its socket and aborts the reads under way; what they got stays readable.
+/// A table that is replaced or removed stays intact for the readers that have opened it. When the last of them releases
+/// it, its memory is zeroed and freed.
+///
+/// Dropping the server removes its socket and aborts the reads in progress. Batches already received stay readable.
 ///
 /// ```
 /// use arrow_array::record_batch;
@@ -46,8 +48,8 @@ const DEFAULT_SPILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Server {
-    /// First, so that the threads stop before the tables go.
-    _serving: Serving,
+    /// This field comes first, so that the threads stop before the tables are dropped.
+    _threads: ServerThreads,
     service: Arc<TableService>,
     path: PathBuf,
     generation: Generation,
@@ -57,23 +59,24 @@ pub struct Server {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ServerBuilder {
-    grants: Grants,
+    permissions: Permissions,
     other_users: Vec<u32>,
-    most_readers: usize,
+    max_readers: usize,
     store: Option<SpillStore>,
     spill_timeout: Duration,
     tables: Vec<(String, SchemaRef, Vec<DeviceRecordBatch>)>,
 }
 
 impl ServerBuilder {
-    /// Lets this user's clients put, replace and remove tables. By default they can only read and look.
+    /// Lets this user's clients put, replace and remove tables. By default they can only read, list and ask for the
+    /// status.
     pub fn allow_changes(mut self) -> Self {
-        self.grants.allows_changes = true;
+        self.permissions.allows_changes = true;
         self
     }
 
-    /// Admits the processes of another user too, as [`Listener::admit_user`] does. They read copies of the tables, and
-    /// cannot change them.
+    /// Also admits the processes of another user, as [`Listener::admit_user`] does. They read copies of the tables, and
+    /// cannot change the tables.
     pub fn admit_user(mut self, user_id: u32) -> Self {
         self.other_users.push(user_id);
         self
@@ -82,39 +85,40 @@ impl ServerBuilder {
     /// Admits another user, who maps the tables' own memory instead of copies.
     /// See [`Request::share_memory`](crate::Request::share_memory).
     pub fn share_memory_with(mut self, user_id: u32) -> Self {
-        self.grants.sharers.push(user_id);
+        self.permissions.users_who_map.push(user_id);
         self.admit_user(user_id)
     }
 
     /// Admits another user, who may put, replace and remove tables.
     pub fn allow_changes_by(mut self, user_id: u32) -> Self {
-        self.grants.changers.push(user_id);
+        self.permissions.users_who_change.push(user_id);
         self.admit_user(user_id)
     }
 
-    /// How many readers there may be at once, those that only hold batches included: by default 2^20.
-    /// More are refused, as [`Busy`](cuarrow_memory::ErrorKind::Busy).
+    /// Limits the number of readers at one time, including those that have finished reading but still hold batches. The
+    /// default is 2^20. Further reads fail with [`Busy`](cuarrow_memory::ErrorKind::Busy).
     pub fn max_readers(mut self, readers: usize) -> Self {
-        self.most_readers = readers;
+        self.max_readers = readers;
         self
     }
 
     /// Keeps the tables in `store`, so that they may be larger than its pool. Pass that pool as `out`.
     ///
-    /// A read brings each batch back when it is next in line, and holds only a window of them on the device. When readers
-    /// hold the whole pool, reads wait for them to drop batches.
+    /// A read brings each batch back to the device just before sending it, and holds at most one window of batches
+    /// there. When readers hold the whole pool, reads wait for them to drop batches.
     pub fn spill(mut self, store: &SpillStore) -> Self {
         self.store = Some(store.clone());
         self
     }
 
-    /// How long a read waits for room while no other read moves either: by default 30 seconds. It is then aborted.
+    /// Sets how long a read may wait for memory while no other read makes progress either. The read is then aborted.
+    /// The default is 30 seconds.
     pub fn spill_timeout(mut self, timeout: Duration) -> Self {
         self.spill_timeout = timeout;
         self
     }
 
-    /// A table to [put](Server::put) before the first client is answered.
+    /// Adds a table to [put](Server::put) before the first client is answered.
     pub fn table(
         mut self,
         name: &str,
@@ -136,10 +140,10 @@ impl ServerBuilder {
         )
     }
 
-    /// As [`bind`](Self::bind), but first [puts](Server::put) these tables: each a name, a schema and its batches.
+    /// Like [`bind`](Self::bind), but first [puts](Server::put) these tables. Each is a name, a schema and batches.
     ///
-    /// Unlike [`table`](Self::table), it takes one batch at a time, so a server that [spills](Self::spill) can load more than
-    /// fits. The socket is made only when they have all been loaded.
+    /// Unlike [`table`](Self::table), this takes one batch at a time, so a server that [spills](Self::spill) can load
+    /// more than fits on the device. The socket is created only after every table has been loaded.
     pub fn load_and_bind(
         self,
         path: impl AsRef<Path>,
@@ -153,24 +157,23 @@ impl ServerBuilder {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Server> {
-        let (storage, mut loaded) =
-            (Storage::new(self.store.map(|store| (store, self.spill_timeout)), ctx, out)?, Vec::new());
+        let storage = Storage::new(self.store.map(|store| (store, self.spill_timeout)), ctx, out)?;
+        let mut loaded = Vec::new();
         for table in tables {
             let (name, schema, batches) = table?;
-            loaded.push(storage.take(&name, schema, batches.into_iter().map(Into::into))?);
+            loaded.push(storage.load(&name, schema, batches.into_iter().map(Into::into))?);
         }
         let mut listener = Listener::bind(path)?;
         self.other_users.iter().try_for_each(|&user| listener.admit_user(user))?;
-        let (path, registry) =
-            (listener.path().to_owned(), Registry::new(listener.path(), storage, self.most_readers));
+        let path = listener.path().to_owned();
+        let registry = Registry::new(listener.path(), storage, self.max_readers);
         for (name, schema, batches) in self.tables {
             registry.put(&name, schema, batches.into_iter().map(Ok))?;
         }
-        loaded.into_iter().for_each(|contents| _ = registry.publish(contents));
-        let service =
-            Arc::new(TableService { registry, grants: self.grants, is_stopping: AtomicBool::new(false) });
+        loaded.into_iter().for_each(|loaded_table| _ = registry.publish(loaded_table));
+        let service = Arc::new(TableService { registry, permissions: self.permissions });
         Ok(Server {
-            _serving: Serving::start(listener, service.clone())?,
+            _threads: ServerThreads::start(listener, service.clone())?,
             service,
             path,
             generation: Generation::current(),
@@ -184,19 +187,20 @@ impl Server {
         Self::builder().bind(path, ctx, out)
     }
 
-    /// Starts a server with options.
+    /// Returns a builder, for a server with options.
     pub fn builder() -> ServerBuilder {
         ServerBuilder {
-            grants: Grants::default(),
+            permissions: Permissions::default(),
             other_users: Vec::new(),
-            most_readers: DEFAULT_READERS,
+            max_readers: DEFAULT_MAX_READERS,
             store: None,
             spill_timeout: DEFAULT_SPILL_TIMEOUT,
             tables: Vec::new(),
         }
     }
 
-    /// Offers batches under a name of up to 4 KiB, in place of any table that has it. Those on a pool are not copied.
+    /// Offers batches as a table, replacing any table with the same name. The name may have up to 4 KiB. Batches that
+    /// are on a pool are not copied.
     ///
     /// Columns are matched to the schema by name. `batches` may yield results, as a reader or a
     /// [`Receiver`](crate::Receiver) does. After an error, nothing has changed. For a table on the host, pass
@@ -210,17 +214,17 @@ impl Server {
         Ok(self.registry()?.put(name, schema, batches.into_iter().map(Into::into))?.ticket)
     }
 
-    /// Withdraws a table. Fails if there is none of this name.
+    /// Removes a table. Fails if there is no table with this name.
     pub fn remove(&self, name: &str) -> Result<()> {
         self.registry()?.remove(name)
     }
 
-    /// The tables, by name.
+    /// Lists the tables, sorted by name.
     pub fn list(&self) -> Result<Vec<TableInfo>> {
         self.registry().map(Registry::list)
     }
 
-    /// The memory, and who holds it.
+    /// Reports the server's memory use, and which readers hold its memory.
     pub fn status(&self) -> Result<ServerStatus> {
         self.registry()?.status()
     }
@@ -233,12 +237,6 @@ impl Server {
     fn registry(&self) -> Result<&Registry> {
         check_not_forked(self.generation)?;
         Ok(&self.service.registry)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.service.is_stopping.store(true, Ordering::Relaxed);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Taking a table's batches in, and keeping them: on the device, or in a spill store.
+//! Loads a table's batches, and stores them on the device or in a spill store.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +11,8 @@ use cuarrow_memory::share::{Lease, check_sharing, clear_when_freed};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result, Stream, check_same_device};
 
 use super::readers::{Extents, bytes_in};
-use crate::protocol::{LONGEST_TEXT, Outgoing, schema};
-use crate::serving::Pressure;
+use crate::protocol::{MAX_TEXT_LEN, Outgoing, schema};
+use crate::serving::Backpressure;
 
 pub(super) struct Storage {
     pub(super) ctx: ExecContext,
@@ -21,30 +21,38 @@ pub(super) struct Storage {
 }
 
 pub(super) struct Spilling {
-    pub(super) pressure: Arc<Pressure>,
-    /// Batches come back on a stream of the server's own, so that no read waits for the application's work.
+    pub(super) backpressure: Arc<Backpressure>,
+    /// Spilled batches are brought back on the server's own CUDA stream, so that no read waits for the application's
+    /// work.
     ctx: ExecContext,
 }
 
-/// A table that has been taken in.
-pub(super) struct Contents {
+/// A table that has been loaded, but has no ticket yet.
+pub(super) struct LoadedTable {
     pub(super) name: String,
     pub(super) schema: SchemaRef,
     pub(super) encoded_schema: Bytes,
-    pub(super) batches: Vec<Kept>,
+    pub(super) batches: Vec<StoredBatch>,
     pub(super) bytes: usize,
-    /// The streams on which its memory will be cleared.
+    /// The CUDA streams on which the table's memory will be zeroed when it is freed.
     pub(super) streams: Vec<Stream>,
 }
 
 /// One batch of a table.
-pub(super) enum Kept {
+pub(super) enum StoredBatch {
     OnDevice(DeviceRecordBatch),
-    /// With the context and the resource on which it comes back.
+    /// Also holds the context and the resource with which the batch is brought back to the device.
     Spillable(Spillable, Arc<(ExecContext, Resource)>),
 }
 
-impl Kept {
+/// Some of a table's columns.
+pub(super) struct Projection {
+    pub(super) positions: Vec<usize>,
+    /// The schema of only those columns.
+    pub(super) schema: SchemaRef,
+}
+
+impl StoredBatch {
     pub(super) fn num_rows(&self) -> usize {
         match self {
             Self::OnDevice(batch) => batch.num_rows(),
@@ -60,19 +68,19 @@ impl Kept {
         }
     }
 
-    /// The batch on the device: all of it, or the columns at these positions, which have this schema.
-    pub(super) fn get(&self, projection: Option<&(Vec<usize>, SchemaRef)>) -> Result<DeviceRecordBatch> {
+    /// Returns the batch on the device, with all its columns or only those of `projection`.
+    pub(super) fn get(&self, projection: Option<&Projection>) -> Result<DeviceRecordBatch> {
         match (self, projection) {
             (Self::OnDevice(batch), None) => Ok(batch.clone()),
-            (Self::OnDevice(batch), Some((positions, schema))) => {
+            (Self::OnDevice(batch), Some(Projection { positions, schema })) => {
                 let columns = positions.iter().map(|&position| batch.columns()[position].clone()).collect();
                 DeviceRecordBatch::from_parts(schema.clone(), columns, batch.num_rows())
             }
-            (Self::Spillable(batch, place), _) => {
-                let (ctx, out) = &**place;
+            (Self::Spillable(batch, destination), _) => {
+                let (ctx, out) = &**destination;
                 let batch = match projection {
                     None => batch.get(ctx, out)?,
-                    Some((positions, _)) => batch.get_columns(positions, ctx, out)?,
+                    Some(Projection { positions, .. }) => batch.get_columns(positions, ctx, out)?,
                 };
                 batch.for_each_buffer(&mut |buffer| _ = clear_when_freed(buffer));
                 Ok(batch)
@@ -82,7 +90,7 @@ impl Kept {
 }
 
 impl Storage {
-    /// With a store comes how long a read may wait for room.
+    /// `spill` is the store, and how long a read may wait for memory.
     pub(super) fn new(
         spill: Option<(SpillStore, Duration)>,
         ctx: &ExecContext,
@@ -92,23 +100,23 @@ impl Storage {
         let spilling = |(store, timeout): (SpillStore, _)| {
             check_same_device("context", ctx.device(), "spill store", store.pool().device())?;
             let ctx = ExecContext::builder(ctx.device()).temp(ctx.temp()).staging(ctx.staging()).build()?;
-            Result::Ok(Spilling { pressure: Pressure::new(store, timeout), ctx })
+            Result::Ok(Spilling { backpressure: Backpressure::new(store, timeout), ctx })
         };
         Ok(Self { ctx: ctx.clone(), out: out.clone(), spilling: spill.map(spilling).transpose()? })
     }
 
     pub(super) fn store(&self) -> Option<&SpillStore> {
-        self.spilling.as_ref().map(|spilling| &spilling.pressure.store)
+        self.spilling.as_ref().map(|spilling| &spilling.backpressure.store)
     }
 
-    /// Takes the batches one at a time, so that earlier ones can be spilled to make room for later ones.
-    pub(super) fn take(
+    /// Loads a table one batch at a time, so that earlier batches can be spilled to make room for later ones.
+    pub(super) fn load(
         &self,
         name: &str,
         schema: SchemaRef,
         batches: impl Iterator<Item = Result<DeviceRecordBatch>>,
-    ) -> Result<Contents> {
-        if !(1..=LONGEST_TEXT).contains(&name.len()) {
+    ) -> Result<LoadedTable> {
+        if !(1..=MAX_TEXT_LEN).contains(&name.len()) {
             return Err(Error::new(
                 ErrorKind::InvalidArgument,
                 format!("a name has 1 to 4,096 bytes, not {}", name.len()),
@@ -119,13 +127,15 @@ impl Storage {
         let mut copies = Relocation::new(Keep::Shareable, &self.ctx, &self.out)
             .clearing()
             .keeping_only_in(self.store().map(SpillStore::pool));
-        let (mut kept, mut size) = (Vec::new(), TableSize::default());
+        let mut stored = Vec::new();
+        let mut size = TableSize::default();
         let mut streams = Vec::from_iter(self.spilling.iter().map(|spilling| spilling.ctx.stream().clone()));
-        let spilling = self.spilling.as_ref().map(|Spilling { pressure, ctx }| {
-            (&pressure.store, Arc::new((ctx.clone(), pressure.store.pool().clone().into())))
+        let spilling = self.spilling.as_ref().map(|Spilling { backpressure, ctx }| {
+            (&backpressure.store, Arc::new((ctx.clone(), backpressure.store.pool().clone().into())))
         });
         for (index, batch) in batches.enumerate() {
-            let (batch, copied_before) = (batch?, copies.bytes_copied());
+            let batch = batch?;
+            let copied_before = copies.bytes_copied();
             let batch = self.check(batch, &schema).and_then(|batch| copies.batch(&batch));
             let batch = batch.map_err(|error| error.context(format!("batch {index}")))?;
             if copies.bytes_copied() > copied_before && Outgoing::of(&batch).is_none() {
@@ -135,20 +145,21 @@ impl Storage {
             }
             prepare_for_readers(&batch, &mut streams)?;
             size.add(&batch, spilling.is_some());
-            kept.push(match &spilling {
-                None => Kept::OnDevice(batch),
-                Some((store, place)) => Kept::Spillable(store.put(batch)?, place.clone()),
+            stored.push(match &spilling {
+                None => StoredBatch::OnDevice(batch),
+                Some((store, destination)) => StoredBatch::Spillable(store.put(batch)?, destination.clone()),
             });
         }
         if copies.bytes_copied() > 0 {
-            // The originals may be a client's, which is about to be told that it can exit.
+            // The copies must finish now, because the originals may belong to a client that is about to be told it can
+            // exit.
             self.ctx.synchronize()?;
         }
-        Ok(Contents {
+        Ok(LoadedTable {
             name: name.into(),
             schema,
             encoded_schema,
-            batches: kept,
+            batches: stored,
             bytes: size.total(),
             streams,
         })
@@ -165,11 +176,11 @@ impl Storage {
     }
 }
 
-/// Adds to `streams` those on which the batch's memory will be cleared.
+/// Marks the batch's memory to be zeroed when it is freed, and adds the CUDA streams that will do so to `streams`.
 fn prepare_for_readers(batch: &DeviceRecordBatch, streams: &mut Vec<Stream>) -> Result<()> {
     let mut recorded = Ok(());
     batch.for_each_buffer(&mut |buffer| {
-        // A reader can see all of a chunk, and so would find what a table had left in it.
+        // A reader can see the whole of a chunk, so it could otherwise read what a removed table left there.
         let stream = clear_when_freed(buffer).filter(|&stream| !streams.contains(stream));
         streams.extend(stream.cloned());
         // Record the write's event now: when a reader comes, the writer's stream may be under capture.
@@ -180,24 +191,26 @@ fn prepare_for_readers(batch: &DeviceRecordBatch, streams: &mut Vec<Stream>) -> 
     recorded
 }
 
-/// The size of a table's buffers, each counted once.
+/// Adds up the sizes of a table's buffers, counting each once.
 #[derive(Default)]
 struct TableSize {
+    /// The bytes of the buffers that are no longer in `buffers`.
     earlier_bytes: usize,
     buffers: Extents,
-    /// Keeps those buffers, if they could otherwise be spilled and their addresses reused.
+    /// The last batch, if it could be spilled. Holding it keeps the addresses in `buffers` from being reused.
     _last: Option<DeviceRecordBatch>,
 }
 
 impl TableSize {
-    /// A batch that `may_move` is compared only with the one before it.
-    fn add(&mut self, batch: &DeviceRecordBatch, may_move: bool) {
+    /// If batches can be spilled, their addresses can be reused. A batch is then compared only with the previous batch.
+    fn add(&mut self, batch: &DeviceRecordBatch, may_spill: bool) {
         add_extents(batch, &mut self.buffers);
-        if may_move {
+        if may_spill {
             let total = self.total();
             self.buffers.clear();
             add_extents(batch, &mut self.buffers);
-            (self.earlier_bytes, self._last) = (total - bytes_in(&self.buffers), Some(batch.clone()));
+            self.earlier_bytes = total - bytes_in(&self.buffers);
+            self._last = Some(batch.clone());
         }
     }
 

@@ -1,4 +1,4 @@
-//! A table's name in any process on the machine.
+//! Tickets, which identify a server's table to any process on the machine.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -12,28 +12,30 @@ use cuarrow_memory::{Error, ErrorKind, Result};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
 use super::client::Client;
-use super::messages::Which;
+use super::messages::TableRef;
 use super::read::TableRead;
 use crate::receiver::Receiver;
 
 const PREFIX: &str = "cuarrow:1:";
-/// What a shell or a URL would misread.
+/// The bytes of a path that are percent-encoded, because a shell or a URL would misread them.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
-/// Opens one table on a [`Server`](crate::Server), from any process on the machine. It travels as a short string:
-/// use `to_string` and `parse`.
+/// Opens one table on a [`Server`](crate::Server), from any process on the machine. To pass a ticket on, convert it to
+/// a short string with `to_string`, and back with `parse`.
 ///
-/// It names the table as it was put, and keeps nothing alive. Once that is replaced or removed the ticket is refused, so
-/// that shards never come from different tables.
+/// A ticket names one version of a table, and does not keep that version alive. Once the table is replaced or removed,
+/// the ticket is refused, so shards that are read with one ticket never come from different versions.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket {
     pub(super) machine: u64,
+    /// A random number that the server chose when it started.
     pub(super) run: u64,
+    /// The table's id within that run of the server.
     pub(super) table: u64,
     pub(super) path: PathBuf,
 }
 
-/// The start of the kernel's id for this boot, which containers share. Zero where it cannot be read.
+/// The first 12 digits of the kernel's boot id, which containers share with their host. Zero if the id cannot be read.
 pub(super) fn machine() -> u64 {
     static MACHINE: PerProcess<OnceLock<u64>> = PerProcess::new();
     *MACHINE.get().get_or_init(|| {
@@ -51,7 +53,7 @@ impl Ticket {
         self.read().open()
     }
 
-    /// Starts a read of some columns or rows, or one shard, or with a label or a timeout.
+    /// Starts a read with options: some columns or rows, one shard, a label or a timeout.
     pub fn read(&self) -> TableRead {
         Client::new(&self.path).read_ticket(self)
     }
@@ -61,13 +63,14 @@ impl Ticket {
         &self.path
     }
 
-    pub(super) fn to_request(&self) -> Result<Which> {
+    /// Fails if the ticket was made on another machine, or before this machine restarted.
+    pub(super) fn to_table_ref(&self) -> Result<TableRef> {
         let here = machine();
         if self.machine != here && self.machine != 0 && here != 0 {
             let message = "the ticket is from another machine, or from before this one restarted";
             return Err(Error::new(ErrorKind::Rejected, message));
         }
-        Ok(Which::Ticket(self.to_string()))
+        Ok(TableRef::Ticket(self.to_string()))
     }
 }
 
@@ -89,7 +92,9 @@ impl FromStr for Ticket {
         let parse = || {
             let mut parts = text.strip_prefix(PREFIX)?.splitn(4, ':');
             let mut number = || u64::from_str_radix(parts.next()?, 16).ok();
-            let (machine, run, table) = (number()?, number()?, number()?);
+            let machine = number()?;
+            let run = number()?;
+            let table = number()?;
             let path = PathBuf::from(OsString::from_vec(percent_decode_str(parts.next()?).collect()));
             path.is_absolute().then_some(Self { machine, run, table, path })
         };

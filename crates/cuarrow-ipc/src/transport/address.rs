@@ -1,4 +1,4 @@
-//! Socket paths: claiming one, and connecting to one.
+//! Binding a socket to a path, and connecting to a path.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -11,31 +11,37 @@ use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 use cuarrow_base::Generation;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::Result;
+use cuarrow_memory::{IoContext, Result};
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::{Deadline, Unshared};
+use super::{CloseOnFork, Deadline};
 
-/// A socket address holds 108 bytes with its terminator. Longer paths go through `/proc/self/fd`.
-const LONGEST_ADDRESS: usize = 107;
-/// Between looks for a listener that is not up yet.
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+/// A socket address holds 108 bytes, including its terminator. Longer paths go through `/proc/self/fd`.
+const MAX_ADDRESS_LEN: usize = 107;
+/// The longest pause between attempts to connect to a listener that is not up yet.
+const MAX_RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// A listening socket, whose path is removed on drop.
 #[derive(Debug)]
-pub(crate) struct Bound {
-    pub(crate) socket: Unshared,
+pub(crate) struct BoundSocket {
+    pub(crate) socket: CloseOnFork,
     path: PathBuf,
-    /// The claim on the path, and the socket's file. Someone may remove that, and another listener may then take its path.
-    /// An abstract socket has neither.
-    file: Option<(Claim, FileId)>,
+    /// `None` for an abstract socket, which has no file.
+    file: Option<SocketFile>,
 }
 
-/// Tells apart the sockets that have been at one path.
+#[derive(Debug)]
+struct SocketFile {
+    lock: PathLock,
+    /// Someone may remove the file, and another listener may then bind the path. That listener's file must not be
+    /// removed.
+    id: FileId,
+}
+
+/// Distinguishes the sockets that have been at one path over time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum SocketId {
     File(FileId),
@@ -57,41 +63,49 @@ fn abstract_name(path: &Path) -> Option<&[u8]> {
     path.as_os_str().as_bytes().strip_prefix(&[0])
 }
 
-/// A device and an inode. No other file gets them while the socket is bound, or the file is open.
-type FileId = (u64, u64);
+/// Identifies a file. No other file gets the same id while the socket is bound, or the file is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct FileId {
+    device: u64,
+    inode: u64,
+}
 
 fn id_of(file: &Metadata) -> FileId {
-    (file.dev(), file.ino())
+    FileId { device: file.dev(), inode: file.ino() }
 }
 
-/// A lock on `PATH.lock`, which says that a live process owns `PATH`. It ends with the process.
+/// A lock on `PATH.lock`, which shows that a live process owns `PATH`. The kernel releases it if the process dies.
 #[derive(Debug)]
-struct Claim {
+struct PathLock {
+    /// The socket's path, not the lock file's.
     path: PathBuf,
     generation: Generation,
-    lock: Unshared,
-    file: FileId,
+    lock_file: CloseOnFork,
+    lock_file_id: FileId,
 }
 
-impl Bound {
+impl BoundSocket {
     pub(crate) fn new(path: &Path) -> Result<Self> {
         let bind = || {
             if let Some(name) = abstract_name(path) {
                 let socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
                 socket.set_nonblocking(true)?;
-                return Ok(Self { socket: Unshared::new(socket.into()), path: path.into(), file: None });
+                return Ok(Self { socket: CloseOnFork::new(socket.into()), path: path.into(), file: None });
             }
-            let claim = Claim::new(path::absolute(path)?)?;
+            let lock = PathLock::new(path::absolute(path)?)?;
             remove_stale(path)?;
-            let socket = if path.as_os_str().len() <= LONGEST_ADDRESS {
+            let socket = if path.as_os_str().len() <= MAX_ADDRESS_LEN {
                 UnixListener::bind(path)?
             } else {
-                bind_long(&claim)?
+                bind_long_path(&lock)?
             };
-            let unblocked = socket.set_nonblocking(true);
-            let (file, path) = (id_of(&fs::symlink_metadata(&claim.path)?), claim.path.clone());
-            let bound = Self { socket: Unshared::new(socket.into()), path, file: Some((claim, file)) };
-            unblocked.map(|()| bound)
+            let nonblocking = socket.set_nonblocking(true);
+            let id = id_of(&fs::symlink_metadata(&lock.path)?);
+            let path = lock.path.clone();
+            let bound =
+                Self { socket: CloseOnFork::new(socket.into()), path, file: Some(SocketFile { lock, id }) };
+            // The error is returned only now, so that dropping `bound` removes the file.
+            nonblocking.map(|()| bound)
         };
         bind().or_io(format_args!("cannot listen on {path:?}"))
     }
@@ -102,18 +116,18 @@ impl Bound {
     }
 }
 
-impl Drop for Bound {
+impl Drop for BoundSocket {
     fn drop(&mut self) {
-        if let Some((claim, file)) = &self.file
-            && claim.generation.is_current()
-            && fs::symlink_metadata(&self.path).is_ok_and(|found| id_of(&found) == *file)
+        if let Some(SocketFile { lock, id }) = &self.file
+            && lock.generation.is_current()
+            && fs::symlink_metadata(&self.path).is_ok_and(|found| id_of(&found) == *id)
         {
             let _ = fs::remove_file(&self.path);
         }
     }
 }
 
-impl Claim {
+impl PathLock {
     fn new(path: PathBuf) -> io::Result<Self> {
         let lock_path = lock_path(&path);
         loop {
@@ -123,26 +137,27 @@ impl Claim {
                 Err(Errno::WOULDBLOCK) => return Err(in_use()),
                 locked => locked?,
             }
-            // The last owner may have removed the file between our opening and locking it.
+            // The previous owner may have removed the file after this process opened it and before it took the lock.
             let locked = id_of(&lock.metadata()?);
             if fs::metadata(&lock_path).is_ok_and(|current| id_of(&current) == locked) {
                 return Ok(Self {
                     path,
                     generation: Generation::current(),
-                    lock: Unshared::new(lock.into()),
-                    file: locked,
+                    lock_file: CloseOnFork::new(lock.into()),
+                    lock_file_id: locked,
                 });
             }
         }
     }
 }
 
-impl Drop for Claim {
+impl Drop for PathLock {
     fn drop(&mut self) {
-        // One with contents is somebody's file that happens to have this name.
+        // A lock file is always empty. A file with contents belongs to someone else, and only happens to have this
+        // name.
         let lock_path = lock_path(&self.path);
         if self.generation.is_current()
-            && fs::metadata(&lock_path).is_ok_and(|lock| id_of(&lock) == self.file && lock.len() == 0)
+            && fs::metadata(&lock_path).is_ok_and(|lock| id_of(&lock) == self.lock_file_id && lock.len() == 0)
         {
             let _ = fs::remove_file(lock_path);
         }
@@ -167,7 +182,7 @@ fn remove_stale(path: &Path) -> io::Result<()> {
         Ok(found) if !found.file_type().is_socket() => {
             Err(io::Error::new(io::ErrorKind::AlreadyExists, "something that is not a socket is there"))
         }
-        Ok(_) => match dial(path, Some(Duration::from_millis(1))) {
+        Ok(_) => match try_connect(path, Some(Duration::from_millis(1))) {
             Err(Errno::CONNREFUSED) => fs::remove_file(path),
             _ => Err(in_use()),
         },
@@ -175,42 +190,44 @@ fn remove_stale(path: &Path) -> io::Result<()> {
 }
 
 /// Binds under a short name in the same folder, then moves the socket into place.
-fn bind_long(claim: &Claim) -> io::Result<UnixListener> {
-    let folder = File::open(claim.path.parent().unwrap_or(Path::new("/")))?;
-    let short = by_descriptor(&folder).join(format!(".cuarrow-{}", rustix::fs::fstat(&claim.lock)?.st_ino));
+fn bind_long_path(lock: &PathLock) -> io::Result<UnixListener> {
+    let folder = File::open(lock.path.parent().unwrap_or(Path::new("/")))?;
+    let short = proc_path(&folder).join(format!(".cuarrow-{}", rustix::fs::fstat(&lock.lock_file)?.st_ino));
     remove_stale(&short)?;
     let socket = UnixListener::bind(&short)?;
-    fs::rename(&short, &claim.path).inspect_err(|_| drop(fs::remove_file(&short)))?;
+    fs::rename(&short, &lock.path).inspect_err(|_| drop(fs::remove_file(&short)))?;
     Ok(socket)
 }
 
-fn by_descriptor(file: &impl AsRawFd) -> PathBuf {
+fn proc_path(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// If `waits_for_listener`, a listener that is not up yet is waited for.
+/// Connects to the socket at `path`. With `waits_for_listener`, this keeps trying while nothing listens there.
 pub(crate) fn connect(path: &Path, waits_for_listener: bool, deadline: Deadline) -> Result<OwnedFd> {
-    let (mut awaited, mut pause) = ("the listener to have room".to_owned(), Duration::from_millis(1));
+    let mut awaited = "the listener to have room".to_owned();
+    let mut pause = Duration::from_millis(1);
     loop {
         let left = deadline.remaining(&awaited)?;
-        match dial(path, left) {
+        match try_connect(path, left) {
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(Errno::NOENT | Errno::CONNREFUSED) if waits_for_listener => {
                 std::thread::sleep(left.unwrap_or(pause).min(pause));
-                (awaited, pause) = (format!("a listener at {path:?}"), LONGEST_PAUSE.min(2 * pause));
+                awaited = format!("a listener at {path:?}");
+                pause = MAX_RETRY_PAUSE.min(2 * pause);
             }
-            dialled => return dialled.or_io(format_args!("cannot connect to {path:?}")),
+            connected => return connected.or_io(format_args!("cannot connect to {path:?}")),
         }
     }
 }
 
-fn dial(path: &Path, timeout: Option<Duration>) -> Result<OwnedFd, Errno> {
-    if path.as_os_str().len() > LONGEST_ADDRESS {
-        let place = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        return dial(&by_descriptor(&place), timeout);
+fn try_connect(path: &Path, timeout: Option<Duration>) -> Result<OwnedFd, Errno> {
+    if path.as_os_str().len() > MAX_ADDRESS_LEN {
+        let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        return try_connect(&proc_path(&file), timeout);
     }
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    // Connecting waits while the listener's backlog is full, for as long as a write would.
+    // `connect` blocks while the listener's backlog is full, and the send timeout limits that wait.
     set_socket_timeout(&socket, Timeout::Send, timeout)?;
     net::connect(
         &socket,

@@ -1,14 +1,14 @@
-//! An open connection: a [`Role`], its peer, and the threads that keep it going.
+//! A [`Connection`] that threads share, and the background thread that keeps it running.
 //!
-//! A caller that is inside `send` or `recv` does the I/O itself, so a batch never passes through a third
-//! thread. The background thread does it the rest of the time. While callers keep coming back, that
-//! thread looks in once a millisecond instead of sleeping on the socket, so that neither an arriving
-//! batch nor a drop has to wake it.
+//! A *caller* is a thread inside [`Link::wait`], such as one that is in `send` or `recv`. A caller does the I/O itself,
+//! so a batch never passes through a third thread. The background thread does the I/O while there is no caller. While
+//! calls are frequent, it polls once a millisecond instead of sleeping on the socket, so that neither an arriving batch
+//! nor a dropped column needs a system call to wake it.
 //!
-//! Any number of callers may wait at once. One sleeps on the socket, and the others until there is news.
+//! Any number of callers may wait at once. One sleeps on the socket, and the others sleep on a condition variable.
 //!
-//! Ending a lease can run a user's destructor, and checking a deadline can run a signal handler. Both may use the link, so
-//! both happen only while it is unlocked.
+//! Ending a lease can run a user's destructor, and checking a deadline can run a signal handler. Either may use the
+//! link, so both happen only while the link is unlocked.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, MutexGuard, OnceLock, Weak};
@@ -16,137 +16,151 @@ use std::thread;
 use std::time::Duration;
 
 use cuarrow_base::{Condvar, Generation, Mutex};
-use cuarrow_memory::Result;
 use cuarrow_memory::cuda::start_background_thread;
-use cuarrow_memory::{IoContext, check_not_forked};
+use cuarrow_memory::{IoContext, Result, check_not_forked};
 use rustix::event::{PollFd, PollFlags};
 
-use super::bell::Bell;
-use super::connection::{Connection, Lifeline, NAP};
-use super::wire::Wire;
+use super::connection::{Connection, Lifeline, POLL_INTERVAL};
+use super::framed_socket::FramedSocket;
+use super::notifier::{EventFd, Notifier};
 use super::{Deadline, Spin, poll};
-use crate::protocol::{Doorbell, Flag, Role};
+use crate::protocol::{Endpoint, Notify, ReadyFlag};
 
-/// How many naps after the last caller's visit the background thread goes back to sleeping on the socket.
-const NAPS: u32 = 50;
+/// How many times the background thread polls after the last call, before it goes back to sleeping on the socket.
+const POLLS_AFTER_CALL: u32 = 50;
 
-pub(crate) struct Link<R> {
-    shared: Mutex<Shared<R>>,
-    /// The background thread waits on this.
-    nap: Condvar,
+pub(crate) struct Link<E> {
+    shared: Mutex<Shared<E>>,
+    /// The background thread waits on this between polls.
+    wake_background: Condvar,
     /// Callers wait on this while another thread sleeps on the socket.
-    news: Condvar,
-    bell: Arc<Bell>,
+    wake_callers: Condvar,
+    notifier: Arc<Notifier>,
     generation: Generation,
 }
 
-struct Shared<R> {
-    connection: Connection<R>,
-    /// How many threads are in a call, and how many of those wait for news.
+struct Shared<E> {
+    connection: Connection<E>,
+    /// How many threads are inside [`Link::wait`].
     callers: usize,
+    /// How many of the callers are waiting on `wake_callers`.
     waiting_callers: usize,
-    /// Counts the turns in which something happened.
+    /// Increases whenever something happens, so that a thread can tell whether it missed anything while it was
+    /// unlocked.
     version: u64,
-    socket: Socket,
-    /// How many more naps the background thread takes.
-    naps: u32,
-    /// Whether it waits, with no timeout, for the callers to leave.
-    awaits_callers: bool,
+    sleeper: Sleeper,
+    /// How many more times the background thread polls before it sleeps on the socket.
+    polls_left: u32,
+    /// Whether the background thread is waiting, with no timeout, for the last caller to leave. An earlier caller can
+    /// refill `polls_left` meanwhile.
+    background_awaits_callers: bool,
 }
 
-/// Whether a thread sleeps on the socket.
+/// The state of the one thread that may sleep on the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Socket {
-    Unwatched,
-    Watched,
-    /// The bell has been sounded to wake it.
+enum Sleeper {
+    Absent,
+    Asleep,
+    /// The notifier's event has been signalled, and the thread has not yet taken the lock.
     Waking,
 }
 
-impl<R: Role> Link<R> {
-    /// A link with no background thread. Some thread must stay in [`Self::wait`] until the role is done.
+impl<E: Endpoint> Link<E> {
+    /// Creates a link with no background thread. Some thread must keep calling [`Self::wait`] until the endpoint is
+    /// done.
     pub(crate) fn new(
-        wire: Wire,
+        socket: FramedSocket,
         lifeline: Lifeline,
-        role: impl FnOnce(Weak<dyn Doorbell>) -> R,
+        make_endpoint: impl FnOnce(Weak<dyn Notify>) -> E,
     ) -> Result<Arc<Self>> {
-        let bell = Arc::new(Bell::new()?);
-        let connection = Connection::new(role(Arc::<Bell>::downgrade(&bell)), wire, lifeline);
-        let socket = Socket::Unwatched;
+        let notifier = Arc::new(Notifier::new()?);
+        let connection =
+            Connection::new(make_endpoint(Arc::<Notifier>::downgrade(&notifier)), socket, lifeline);
         let shared = Shared {
             connection,
             callers: 0,
             waiting_callers: 0,
             version: 0,
-            socket,
-            naps: NAPS,
-            awaits_callers: false,
+            sleeper: Sleeper::Absent,
+            polls_left: POLLS_AFTER_CALL,
+            background_awaits_callers: false,
         };
-        let (nap, news) = Default::default();
-        Ok(Arc::new(Self { shared: Mutex::new(shared), nap, news, bell, generation: Generation::current() }))
+        Ok(Arc::new(Self {
+            shared: Mutex::new(shared),
+            wake_background: Condvar::default(),
+            wake_callers: Condvar::default(),
+            notifier,
+            generation: Generation::current(),
+        }))
     }
 
-    /// A link with a background thread, which lasts until the role is done.
+    /// Creates a link with a background thread, which runs until the endpoint is done.
     pub(crate) fn start(
-        wire: Wire,
+        socket: FramedSocket,
         lifeline: Lifeline,
-        role: impl FnOnce(Weak<dyn Doorbell>) -> R,
+        make_endpoint: impl FnOnce(Weak<dyn Notify>) -> E,
     ) -> Result<Arc<Self>> {
-        let link = Self::new(wire, lifeline, role)?;
+        let link = Self::new(socket, lifeline, make_endpoint)?;
         let background = link.clone();
-        let thread = thread::Builder::new().name("cuarrow-channel".into()).spawn(move || background.run());
+        let thread =
+            thread::Builder::new().name("cuarrow-channel".into()).spawn(move || background.run_background());
         thread.or_io("cannot start a channel's thread").map(|_| link)
     }
 
-    /// Runs the connection on this thread until `ready` gives a result.
+    /// Applies `change` to the endpoint, and then runs the connection on this thread until `ready` returns a result.
     ///
-    /// `change` is made, and what follows from it written, before anything is read: the peer can then work
-    /// on it meanwhile.
+    /// At a sender, the messages that result from `change` are written before anything is read, so that the peer can
+    /// work on them meanwhile. `awaited` completes the error "timed out waiting for ...".
     pub(crate) fn wait<T>(
         &self,
-        (deadline, awaited): (Deadline, &str),
+        deadline: Deadline,
+        awaited: &str,
         spin: &mut Spin,
-        change: impl FnOnce(&mut R),
-        mut ready: impl FnMut(&mut R) -> Option<Result<T>>,
+        change: impl FnOnce(&mut E),
+        mut ready: impl FnMut(&mut E) -> Option<Result<T>>,
     ) -> Result<T> {
         check_not_forked(self.generation)?;
-        let (mut shared, mut has_news, mut waiting) = (self.shared.lock(), true, None);
+        let mut shared = self.shared.lock();
+        let mut made_progress = true;
+        let mut wait_began = None;
         shared.callers += 1;
-        change(&mut shared.connection.role);
-        if R::READS_AHEAD {
+        change(&mut shared.connection.endpoint);
+        if E::READS_AHEAD {
             shared.connection.write();
         }
         loop {
-            self.reset_bell(&shared);
-            let (connection, mut result) = (&mut shared.connection, None);
-            has_news |= connection.read(|role| {
-                result = if R::READS_AHEAD { None } else { ready(role) };
-                result.is_some() || role.has_backlog()
+            self.reset_notifier(&shared);
+            let connection = &mut shared.connection;
+            let mut result = None;
+            made_progress |= connection.read(|endpoint| {
+                result = if E::READS_AHEAD { None } else { ready(endpoint) };
+                result.is_some() || endpoint.has_backlog()
             });
-            if result.is_none() || connection.role.has_urgent_messages() {
-                has_news |= connection.write();
+            if result.is_none() || connection.endpoint.has_urgent_messages() {
+                made_progress |= connection.write();
             }
             if result.is_none() {
-                result = ready(&mut connection.role);
-                has_news |= result.is_some() && connection.write();
+                result = ready(&mut connection.endpoint);
+                made_progress |= result.is_some() && connection.write();
             }
             let ended = connection.finish_turn();
             if let Some(result) = result {
-                self.leave(shared, result.is_ok());
-                waiting.into_iter().for_each(|since| spin.learn(since));
+                self.end_call(shared, result.is_ok());
+                wait_began.into_iter().for_each(|since| spin.record_wait(since));
                 drop(ended);
                 return result;
             }
-            if std::mem::take(&mut has_news) {
-                self.announce(&mut shared);
+            if std::mem::take(&mut made_progress) {
+                self.wake_waiters(&mut shared);
             }
-            let is_spinning = spin.goes_on(&mut waiting);
-            let (version, watch) = (shared.version, is_spinning.then(|| shared.connection.watch()).flatten());
+            let is_spinning = spin.should_spin(&mut wait_began);
+            let version = shared.version;
+            let watch = is_spinning.then(|| shared.connection.watch()).flatten();
             drop(shared);
             drop(ended);
             let left = deadline.remaining(awaited).inspect_err(|_| {
-                self.leave(self.shared.lock(), false);
-                waiting.into_iter().for_each(|since| spin.learn(since));
+                self.end_call(self.shared.lock(), false);
+                wait_began.into_iter().for_each(|since| spin.record_wait(since));
             })?;
             if is_spinning && !watch.is_some_and(|watch| watch.spin()) {
                 thread::yield_now();
@@ -158,18 +172,18 @@ impl<R: Role> Link<R> {
         }
     }
 
-    /// Changes the role and writes what follows, without waiting. Does nothing in a forked child.
-    pub(crate) fn update(&self, change: impl FnOnce(&mut R)) {
-        let _ = self.wait((Deadline::after(None), ""), &mut Spin::never(), change, |_| Some(Ok(())));
+    /// Changes the endpoint and writes the resulting messages, without waiting. Does nothing in a forked child.
+    pub(crate) fn update(&self, change: impl FnOnce(&mut E)) {
+        let _ = self.wait(Deadline::after(None), "", &mut Spin::never(), change, |_| Some(Ok(())));
     }
 
-    /// Looks at the role, with no I/O.
-    pub(crate) fn peek<T>(&self, look: impl FnOnce(&R) -> T) -> Result<T> {
+    /// Reads the endpoint's state, with no I/O. Fails in a forked child.
+    pub(crate) fn peek<T>(&self, read: impl FnOnce(&E) -> T) -> Result<T> {
         check_not_forked(self.generation)?;
-        Ok(look(&self.shared.lock().connection.role))
+        Ok(read(&self.shared.lock().connection.endpoint))
     }
 
-    /// Notices a peer that has gone, even a moment ago.
+    /// Reads the socket now, so that the endpoint learns of a peer that has only just gone.
     pub(crate) fn check_peer(&self) {
         if self.generation.is_current() {
             self.shared.lock().connection.check_socket();
@@ -177,65 +191,67 @@ impl<R: Role> Link<R> {
         }
     }
 
-    /// A descriptor for an event loop. The first call makes it, keeps it in `slot`, and has `install` give it to the role.
-    pub(crate) fn flag<'a>(
+    /// Returns a descriptor for an event loop to poll. The first call creates it, stores it in `slot`, and passes it to
+    /// `install`, which gives it to the endpoint.
+    pub(crate) fn ready_fd<'a>(
         &self,
-        slot: &'a OnceLock<Arc<Bell>>,
-        install: impl FnOnce(&mut R, Arc<dyn Flag>),
+        slot: &'a OnceLock<Arc<EventFd>>,
+        install: impl FnOnce(&mut E, Arc<dyn ReadyFlag>),
     ) -> Result<BorrowedFd<'a>> {
         check_not_forked(self.generation)?;
         if let Some(flag) = slot.get() {
-            return Ok(flag.event.as_fd());
+            return Ok(EventFd::as_fd(flag));
         }
-        let made = Arc::new(Bell::new()?);
-        let flag = slot.get_or_init(|| made.clone());
-        if Arc::ptr_eq(flag, &made) {
-            self.update(|role| install(role, made));
+        let created = Arc::new(EventFd::new()?);
+        let flag = slot.get_or_init(|| created.clone());
+        if Arc::ptr_eq(flag, &created) {
+            self.update(|endpoint| install(endpoint, created));
         }
-        Ok(flag.event.as_fd())
+        Ok(EventFd::as_fd(flag))
     }
 
-    /// While a thread sleeps on the socket, the bell is that thread's to answer.
-    fn reset_bell(&self, shared: &Shared<R>) {
-        if shared.socket == Socket::Unwatched {
-            self.bell.reset();
+    /// While a thread sleeps on the socket, the notifier must keep its state, so that a notification wakes that thread.
+    fn reset_notifier(&self, shared: &Shared<E>) {
+        if shared.sleeper == Sleeper::Absent {
+            self.notifier.reset();
         }
     }
 
-    /// Wakes the threads that wait, since this one may have taken in what they wait for.
-    fn announce(&self, shared: &mut Shared<R>) {
+    /// Wakes the threads that are waiting, because this thread may have read the message that they are waiting for.
+    fn wake_waiters(&self, shared: &mut Shared<E>) {
         shared.version += 1;
-        if shared.socket == Socket::Watched {
-            shared.socket = Socket::Waking;
-            self.bell.sound();
+        if shared.sleeper == Sleeper::Asleep {
+            shared.sleeper = Sleeper::Waking;
+            self.notifier.event.signal();
         }
         if shared.waiting_callers > 0 {
-            self.news.notify_all();
+            self.wake_callers.notify_all();
         }
     }
 
-    /// Ends a call, and unlocks.
-    fn leave(&self, mut shared: MutexGuard<'_, Shared<R>>, has_succeeded: bool) {
-        self.announce(&mut shared);
+    /// Ends a call to [`Self::wait`], and releases the lock.
+    fn end_call(&self, mut shared: MutexGuard<'_, Shared<E>>, has_succeeded: bool) {
+        self.wake_waiters(&mut shared);
         shared.callers -= 1;
         let connection = &shared.connection;
-        // After a failure, or if the application waits on a flag, the next call may be a long way off.
-        let comes_back = has_succeeded && !connection.role.has_flags();
-        let is_urgent = !comes_back || connection.is_closed() || connection.role.awaits_device();
-        shared.naps = if comes_back { NAPS } else { 0 };
-        if shared.callers == 0 && (std::mem::take(&mut shared.awaits_callers) || is_urgent) {
-            self.nap.notify_all();
+        // After a failure, or if the application uses an event loop, the next call may not come for a long time.
+        let expects_call_soon = has_succeeded && !connection.endpoint.has_event_loop();
+        let is_urgent = !expects_call_soon || connection.is_closed() || connection.endpoint.awaits_device();
+        shared.polls_left = if expects_call_soon { POLLS_AFTER_CALL } else { 0 };
+        if shared.callers == 0 && (std::mem::take(&mut shared.background_awaits_callers) || is_urgent) {
+            self.wake_background.notify_all();
         }
     }
 
-    fn run(&self) {
+    /// The body of the background thread.
+    fn run_background(&self) {
         prepare_thread();
         let mut shared = self.shared.lock();
         while !shared.connection.is_closed() {
-            let mut has_news = false;
+            let mut made_progress = false;
             if shared.callers == 0 {
-                self.reset_bell(&shared);
-                has_news = shared.connection.read(|_| false);
+                self.reset_notifier(&shared);
+                made_progress = shared.connection.read(|_| false);
                 shared.connection.write();
                 let ended = shared.connection.finish_turn();
                 if !ended.is_empty() {
@@ -243,7 +259,7 @@ impl<R: Role> Link<R> {
                     drop(shared);
                     drop(ended);
                     shared = self.shared.lock();
-                    // A call may have come and gone meanwhile, with nobody asleep for it to wake.
+                    // A call may have started and ended meanwhile, and found no sleeping thread to wake.
                     if shared.version != version {
                         continue;
                     }
@@ -252,14 +268,15 @@ impl<R: Role> Link<R> {
             let retry = shared.connection.retry_in().filter(|_| shared.callers == 0);
             shared = if shared.connection.is_closed() {
                 break;
-            } else if shared.naps > 0 {
-                shared.naps -= u32::from(retry.is_none());
-                self.nap.wait(shared, Some(retry.unwrap_or(NAP)))
+            } else if shared.polls_left > 0 {
+                shared.polls_left -= u32::from(retry.is_none());
+                self.wake_background.wait(shared, Some(retry.unwrap_or(POLL_INTERVAL)))
             } else if shared.callers > 0 {
-                shared.awaits_callers = true;
-                self.nap.wait(shared, None)
-            } else if has_news {
-                // A turn has a limit, and a caller must get the lock however much the peer sends.
+                shared.background_awaits_callers = true;
+                self.wake_background.wait(shared, None)
+            } else if made_progress {
+                // The turn may have stopped at its limit, so go round again. Unlock first, so that a caller can get the
+                // lock however much the peer sends.
                 drop(shared);
                 self.shared.lock()
             } else {
@@ -268,48 +285,50 @@ impl<R: Role> Link<R> {
         }
     }
 
-    /// Sleeps, unlocked, until there may be something to do.
+    /// Releases the lock, and sleeps until there may be work to do or the time that is `left` has passed.
     fn sleep<'a>(
         &'a self,
-        mut shared: MutexGuard<'a, Shared<R>>,
+        mut shared: MutexGuard<'a, Shared<E>>,
         left: Option<Duration>,
-    ) -> MutexGuard<'a, Shared<R>> {
-        if shared.socket != Socket::Unwatched {
+    ) -> MutexGuard<'a, Shared<E>> {
+        if shared.sleeper != Sleeper::Absent {
             shared.waiting_callers += 1;
-            shared = self.news.wait(shared, left);
+            shared = self.wake_callers.wait(shared, left);
             shared.waiting_callers -= 1;
             return shared;
         }
-        let Some((file, events)) = self.bell.listen().then(|| shared.connection.prepare_to_sleep()).flatten()
+        let Some((file, events)) =
+            self.notifier.prepare_to_sleep().then(|| shared.connection.prepare_to_sleep()).flatten()
         else {
             return shared;
         };
-        let timeout = [left, shared.connection.retry_in(), shared.connection.role.closes_in()]
+        let timeout = [left, shared.connection.retry_in(), shared.connection.endpoint.closes_in()]
             .into_iter()
             .flatten()
             .min();
-        shared.socket = Socket::Watched;
+        shared.sleeper = Sleeper::Asleep;
         drop(shared);
-        let mut descriptors = [PollFd::new(&self.bell.event, PollFlags::IN), PollFd::new(&file, events)];
+        let mut descriptors = [PollFd::new(&self.notifier.event, PollFlags::IN), PollFd::new(&file, events)];
         if poll(&mut descriptors, timeout).is_err() {
-            thread::sleep(NAP);
+            thread::sleep(POLL_INTERVAL);
         }
         let mut shared = self.shared.lock();
-        shared.socket = Socket::Unwatched;
+        shared.sleeper = Sleeper::Absent;
         shared.connection.wake_up();
         if !descriptors[0].revents().is_empty() {
-            self.bell.silence();
+            self.notifier.event.clear();
         }
         if shared.waiting_callers > 0 {
-            self.news.notify_all();
+            self.wake_callers.notify_all();
         }
         shared
     }
 }
 
-/// Call first on a thread that keeps a link going.
+/// Call this first on any thread that runs a link in the background.
 pub(crate) fn prepare_thread() {
     start_background_thread();
-    // The default slack of 50 µs would be most of the delay between a write finishing and its batch leaving.
+    // The default timer slack of 50 µs would be most of the delay between the device finishing a batch and its being
+    // sent.
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
 }

@@ -1,36 +1,47 @@
-//! Sockets, rings and threads, around the protocol.
+//! The I/O and the threads that carry the [protocol](crate::protocol)'s messages.
+//!
+//! Each layer owns the one above it in this table:
+//!
+//! | layer | what it adds |
+//! | --- | --- |
+//! | [`FramedSocket`] | Frames and file descriptors over a Unix socket. The handshake needs only this layer. |
+//! | [`Duplex`](duplex::Duplex) | A ring in each direction. It merges the ring and the socket into one ordered sequence. |
+//! | [`Connection`](connection::Connection) | The protocol's state machine, which gives and takes the messages, and the lifeline. |
+//! | [`Link`] | A lock, blocking waits and a background thread. Senders and receivers hold a link. |
+//!
+//! A connection works in *turns*. In one turn, a thread that holds the link's lock reads what has arrived, writes what
+//! is ready, and does any deferred work. A turn never blocks.
 
 mod address;
-mod bell;
+mod close_on_fork;
 mod connection;
 mod duplex;
+mod framed_socket;
 mod interrupt;
 mod link;
+mod notifier;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod replay;
 mod ring;
-mod unshared;
 mod waiting;
-mod wire;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-pub(crate) use address::{Bound, SocketId, connect};
-pub(crate) use bell::Bell;
+pub(crate) use address::{BoundSocket, SocketId, connect};
+pub(crate) use close_on_fork::CloseOnFork;
 pub(crate) use connection::Lifeline;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Error, ErrorKind, Result};
+use cuarrow_memory::{Error, ErrorKind, IoContext, Result};
+pub(crate) use framed_socket::FramedSocket;
 pub use interrupt::interruptible;
 pub(crate) use link::{Link, prepare_thread};
+pub(crate) use notifier::EventFd;
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
-pub(crate) use unshared::Unshared;
 pub(crate) use waiting::{Deadline, Spin};
-pub(crate) use wire::Wire;
 
-/// Sleeps until a descriptor is ready or the time is up. May return early.
+/// Sleeps until a descriptor is ready or the timeout has passed. A signal makes it return early.
 pub(crate) fn poll(descriptors: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<()> {
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     match rustix::event::poll(descriptors, timeout.as_ref()) {
@@ -42,7 +53,7 @@ pub(crate) fn poll(descriptors: &mut [PollFd<'_>], timeout: Option<Duration>) ->
 /// The process at the other end of a socket.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Credentials {
-    /// None if it is in another namespace.
+    /// `None` if the process is in another PID namespace.
     pub(crate) process_id: Option<u32>,
     pub(crate) user_id: u32,
 }
@@ -52,7 +63,7 @@ impl Credentials {
         self.user_id != rustix::process::geteuid().as_raw()
     }
 
-    /// Checks that the process is of this user, or of one of the `others`.
+    /// Checks that the process belongs to this user, or to one of the `others`.
     pub(crate) fn check(self, others: &[u32]) -> Result<()> {
         match rustix::process::geteuid().as_raw() {
             ours if ours == self.user_id || others.contains(&self.user_id) => Ok(()),
@@ -64,9 +75,9 @@ impl Credentials {
     }
 }
 
-/// Checks that the peer is a process of this user, or of one of the `others`.
+/// Returns the peer's credentials, after checking that it belongs to this user or to one of the `others`.
 pub(crate) fn check_peer(socket: BorrowedFd<'_>, others: &[u32]) -> Result<Credentials> {
-    // Through libc, because rustix's process id cannot be zero.
+    // This uses libc because the process id may be zero, which rustix's type does not allow.
     let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the socket is open, and the pointers are to a `ucred` and its size.

@@ -1,4 +1,4 @@
-//! Reading a ring that holds arbitrary bytes, for the fuzzer and for the inputs that it has found.
+//! Reads a ring that holds arbitrary bytes, for the fuzzer and for tests of the inputs that it has found.
 
 use std::iter;
 use std::os::fd::AsFd;
@@ -6,22 +6,27 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cuarrow_memory::Result;
 
-use super::ring::{HEAD, HEADER_WORDS, Memory, Rings, SLOT_WORDS, SOCKET_FRAMES, TAIL};
+use super::ring::{HEAD, HEADER_WORDS, RingMemory, Rings, SLOT_WORDS, SOCKET_FRAMES, TAIL};
 use crate::protocol::Message;
 use crate::protocol::replay::replay_messages;
 
-/// The most slots that are read, since the ring may be made to go round for ever.
-const MOST_SLOTS: usize = 1 << 12;
+/// Limits how many slots are read, because the input can make the ring repeat for ever.
+const MAX_SLOTS: usize = 1 << 12;
 
-/// Reads a peer's ring, writes to our own, and gives what can be decoded to both state machines. Returns how many messages
-/// that was. An error is this machine's, not the ring's.
+/// Reads frames from a peer's ring, writes each to this end's ring, and gives those that decode to a receiver and a
+/// sender.
 ///
-/// `bytes` are the peer's head, its count of socket frames, its tail, and then its slots. These repeat to fill the ring. After
-/// each slot the head moves on by as much, so that reads wrap around.
+/// `bytes` holds the peer's head, its count of socket frames and its tail, as 64-bit words, followed by its slots. The
+/// slots are repeated to fill the ring. After each slot is read, the head advances by the slot's length, so that reads
+/// wrap around.
+///
+/// Returns the number of messages that were decoded. Fails only if the system cannot provide memory or descriptors, and
+/// never because of `bytes`.
 pub fn replay_ring(bytes: &[u8]) -> Result<usize> {
     let words: Vec<_> = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
     let Some((&[head, socket_frames, tail], slots)) = words.split_first_chunk() else { return Ok(0) };
-    let ((peer, file), mut rings) = (Memory::create()?, Rings::new(Memory::create()?.0));
+    let (peer, file) = RingMemory::create()?;
+    let mut rings = Rings::new(RingMemory::create()?.0);
     let shared = peer.words();
     [(HEAD, head), (SOCKET_FRAMES, socket_frames), (TAIL, tail)]
         .into_iter()
@@ -37,7 +42,7 @@ pub fn replay_ring(bytes: &[u8]) -> Result<usize> {
         _ = rings.push(&frame, 0);
         Some(Message::decode(&frame))
     };
-    replay_messages(iter::from_fn(next).take(MOST_SLOTS).flatten())
+    replay_messages(iter::from_fn(next).take(MAX_SLOTS).flatten())
 }
 
 #[cfg(test)]
@@ -50,14 +55,15 @@ mod tests {
 
     #[test]
     fn a_whole_ring_is_read_as_it_wraps_and_a_damaged_one_never_panics() {
-        let (mut builder, mut random) = (FlatBufferBuilder::new(), SmallRng::seed_from_u64(0));
+        let mut builder = FlatBufferBuilder::new();
+        let mut random = SmallRng::seed_from_u64(0);
         Message::Retire(7).encode(0, &mut builder);
         // Slots of a length that does not divide the ring would not repeat cleanly, so the frame is padded to 15 words.
         let mut slot = [&[0; 8], builder.finished_data()].concat();
         slot.resize(128, 0);
         slot[8] = 116;
         let ring = [&[16, 0, 0].map(u64::to_le_bytes).concat()[..], &slot].concat();
-        assert_eq!(replay_ring(&ring).unwrap(), MOST_SLOTS);
+        assert_eq!(replay_ring(&ring).unwrap(), MAX_SLOTS);
         let damage = |_| {
             let mut damaged = ring.clone();
             damaged[random.random_range(0..40)] = random.random();

@@ -1,7 +1,7 @@
-//! Frames through shared memory. `format/ring.md` specifies it.
+//! Passes frames through shared memory, as `format/ring.md` specifies.
 //!
-//! Each end writes only its own ring, and maps the peer's read-only. The peer's may change at any moment, so it is read
-//! only by atomic loads, and a frame is copied out before anything looks at it.
+//! Each end writes only its own ring, and maps the peer's ring read-only. The peer's ring may change at any moment, so
+//! it is read only with atomic loads, and each frame is copied out before it is decoded.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
@@ -10,51 +10,51 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 use std::{hint, slice};
 
-use cuarrow_memory::IoContext;
-use cuarrow_memory::Result;
+use cuarrow_memory::{IoContext, Result};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::protocol::violation;
 
-// The header's words. Those that change at different times are on different cache lines.
+// The positions of the header's words. Words that change at different times are on different cache lines.
 pub(super) const HEAD: usize = 0;
 pub(super) const SOCKET_FRAMES: usize = 1;
 pub(super) const TAIL: usize = 16;
 const SLEEPS: usize = 32;
 pub(super) const HEADER_WORDS: usize = 512;
 pub(super) const SLOT_WORDS: usize = 1 << 14;
-const LEN: usize = 8 * (HEADER_WORDS + SLOT_WORDS);
-/// The longest frame, with its length in front. It describes over 500 columns.
-const LONGEST_FRAME: usize = 32 << 10;
+const RING_LEN: usize = 8 * (HEADER_WORDS + SLOT_WORDS);
+/// The longest frame that goes through a ring, including its length prefix. It can describe over 500 columns.
+const MAX_FRAME_LEN: usize = 32 << 10;
 
-/// A ring's memory.
-pub(super) struct Memory(NonNull<AtomicU64>);
+/// The mapping of one ring: a header, followed by the slots.
+pub(super) struct RingMemory(NonNull<AtomicU64>);
 
 // SAFETY: the mapping belongs to no thread, and is used only through atomics.
-unsafe impl Send for Memory {}
+unsafe impl Send for RingMemory {}
 // SAFETY: as above.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for RingMemory {}
 
-impl Memory {
-    /// Makes a ring for this end to write, and the descriptor that passes it.
+impl RingMemory {
+    /// Creates the ring that this end writes. Also returns the descriptor to send to the peer.
     pub(super) fn create() -> Result<(Self, OwnedFd)> {
         let create = || {
             let file = fs::memfd_create("cuarrow-ring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-            fs::ftruncate(&file, LEN as u64)?;
+            fs::ftruncate(&file, RING_LEN as u64)?;
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
             Self::map(file.as_fd(), ProtFlags::READ | ProtFlags::WRITE).map(|memory| (memory, file))
         };
         create().or_io("cannot create a ring")
     }
 
+    /// Maps the peer's ring read-only.
     fn open(file: BorrowedFd<'_>) -> Result<Self> {
         // Reading beyond the end of a file would raise SIGBUS.
         if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
-            || !fs::fstat(file).is_ok_and(|stat| stat.st_size == LEN as i64)
+            || !fs::fstat(file).is_ok_and(|stat| stat.st_size == RING_LEN as i64)
         {
             return Err(violation(format!(
-                "its ring is not a memfd of {LEN} bytes, sealed against shrinking"
+                "its ring is not a memfd of {RING_LEN} bytes, sealed against shrinking"
             )));
         }
         Self::map(file, ProtFlags::READ).or_io("cannot map the peer's ring")
@@ -62,16 +62,17 @@ impl Memory {
 
     fn map(file: BorrowedFd<'_>, access: ProtFlags) -> rustix::io::Result<Self> {
         // SAFETY: the kernel picks addresses that nothing else uses.
-        let start = unsafe { mm::mmap(ptr::null_mut(), LEN, access, MapFlags::SHARED, file, 0) }?;
+        let start = unsafe { mm::mmap(ptr::null_mut(), RING_LEN, access, MapFlags::SHARED, file, 0) }?;
         NonNull::new(start.cast()).map(Self).ok_or(rustix::io::Errno::FAULT)
     }
 
-    /// Of the peer's ring, these allow only relaxed loads, which work on read-only memory.
+    /// The whole mapping. On the peer's ring, use only relaxed loads: other atomic operations may fault on read-only
+    /// memory.
     #[inline]
     pub(super) fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned to a page, lasts as long as `self`, and is of a file that cannot shrink. Other
         // processes may change it, as other threads may change any atomic.
-        unsafe { slice::from_raw_parts(self.0.as_ptr(), LEN / 8) }
+        unsafe { slice::from_raw_parts(self.0.as_ptr(), RING_LEN / 8) }
     }
 
     #[inline]
@@ -79,7 +80,7 @@ impl Memory {
         &self.words()[HEADER_WORDS + position as usize % SLOT_WORDS]
     }
 
-    /// `len` words of slots from `position`, in two parts if they wrap around.
+    /// The `len` words of slots that start at `position`. The second part is empty unless they wrap around.
     #[inline]
     fn slots(&self, position: u64, len: usize) -> [&[AtomicU64]; 2] {
         let (before, after) = self.words()[HEADER_WORDS..].split_at(position as usize % SLOT_WORDS);
@@ -87,6 +88,7 @@ impl Memory {
         [&after[..first], &before[..len - first]]
     }
 
+    /// Loads a header word with acquire ordering, in a way that works on read-only memory.
     #[inline]
     fn acquire(&self, word: usize) -> u64 {
         let value = self.words()[word].load(Relaxed);
@@ -95,52 +97,65 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for RingMemory {
     fn drop(&mut self) {
         // SAFETY: this is the whole mapping, and nothing borrows it.
-        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), LEN) };
+        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), RING_LEN) };
     }
 }
 
 /// This end's ring and the peer's.
 pub(super) struct Rings {
-    own: Memory,
-    peer: Option<Arc<Memory>>,
-    /// Words written to our ring, and how many of them the peer had read when we last looked.
+    own: RingMemory,
+    peer: Option<Arc<RingMemory>>,
+    /// How many words have been written to this end's ring.
     head: u64,
+    /// How many of those words the peer had read at the last check.
     peers_tail: u64,
-    /// Words read from the peer's ring.
+    /// How many words have been read from the peer's ring.
     tail: u64,
-    /// Odd while this end sleeps.
+    /// This end's sleep counter, which is odd while it sleeps.
     sleeps: u64,
-    /// The sleep of the peer's that it has been woken from.
-    woken: u64,
+    /// The value of the peer's sleep counter when this end last woke it.
+    last_woken_sleep: u64,
     /// The last frame that was copied out.
     frame: Vec<[u8; 8]>,
 }
 
-/// Waits for the peer to send something, with no lock and no system call.
-pub(super) struct Watch {
-    peer: Arc<Memory>,
+/// Spins until the peer sends something, with no lock and no system call.
+pub(super) struct RingWatch {
+    peer: Arc<RingMemory>,
+    /// The values of the peer's `HEAD` and `SOCKET_FRAMES` when there is nothing new to read.
     seen: [u64; 2],
 }
 
 impl Rings {
-    pub(super) fn new(own: Memory) -> Self {
-        Self { own, peer: None, head: 0, peers_tail: 0, tail: 0, sleeps: 0, woken: 0, frame: Vec::new() }
+    pub(super) fn new(own: RingMemory) -> Self {
+        Self {
+            own,
+            peer: None,
+            head: 0,
+            peers_tail: 0,
+            tail: 0,
+            sleeps: 0,
+            last_woken_sleep: 0,
+            frame: Vec::new(),
+        }
     }
 
+    /// Maps the ring that the peer has sent.
     pub(super) fn attach(&mut self, file: BorrowedFd<'_>) -> Result<()> {
         if self.peer.is_some() {
             return Err(violation("it passed a second ring"));
         }
-        self.peer = Some(Memory::open(file)?.into());
+        self.peer = Some(RingMemory::open(file)?.into());
         Ok(())
     }
 
-    /// Writes a frame that follows so many on the socket. False if there is no room for it, or no peer's ring yet.
+    /// Writes a frame that comes after the first `socket_frames` frames on the socket. Returns false if the frame does
+    /// not fit, or if the peer's ring has not arrived yet.
     pub(super) fn push(&mut self, frame: &[u8], socket_frames: u64) -> Result<bool> {
-        let Some(peer) = self.peer.as_ref().filter(|_| frame.len() <= LONGEST_FRAME) else {
+        let Some(peer) = self.peer.as_ref().filter(|_| frame.len() <= MAX_FRAME_LEN) else {
             return Ok(false);
         };
         let end = self.head + 1 + frame.len().div_ceil(8) as u64;
@@ -170,30 +185,34 @@ impl Rings {
         Ok(true)
     }
 
-    /// Call after a push. True once for each sleep of the peer's.
+    /// Call this after [`Self::push`]. It returns true once for each time that the peer goes to sleep.
     pub(super) fn must_wake_peer(&mut self) -> bool {
-        // With the fence in `prepare_to_sleep`, either the peer sees the slot or we see that it sleeps.
+        // This fence pairs with the one in `prepare_to_sleep`: either the peer sees the slot, or this end sees that the
+        // peer is asleep.
         fence(SeqCst);
         let sleeps = self.peer.as_ref().map_or(0, |peer| peer.words()[SLEEPS].load(Relaxed));
-        sleeps % 2 == 1 && std::mem::replace(&mut self.woken, sleeps) != sleeps
+        sleeps % 2 == 1 && std::mem::replace(&mut self.last_woken_sleep, sleeps) != sleeps
     }
 
-    /// Says how many frames have been started on the socket, so that a peer that is awake knows when to read it.
-    pub(super) fn publish(&self, socket_frames: u64) {
+    /// Publishes how many frames have been started on the socket, so that a peer that is awake knows when to read it.
+    pub(super) fn publish_socket_frames(&self, socket_frames: u64) {
         self.own.words()[SOCKET_FRAMES].store(socket_frames, Release);
     }
 
-    /// How many frames the peer has started on the socket, if it says.
+    /// How many frames the peer has started on the socket. `None` until its ring has arrived.
     pub(super) fn peers_socket_frames(&self) -> Option<u64> {
         self.peer.as_ref().map(|peer| peer.acquire(SOCKET_FRAMES))
     }
 
-    /// The peer's next frame, unless it follows more than `socket_frames` on the socket.
+    /// Takes the peer's next frame. `socket_frames` is how many frames have been read from the socket. Returns `None`
+    /// if the ring is empty, or if a frame on the socket comes first.
     pub(super) fn pop(&mut self, socket_frames: u64) -> Result<Option<&[u8]>> {
-        let (Some(written), Some(peer)) = (self.due(socket_frames)?, &self.peer) else { return Ok(None) };
+        let (Some(written), Some(peer)) = (self.readable_words(socket_frames)?, &self.peer) else {
+            return Ok(None);
+        };
         let first = peer.slot_word(self.tail + 1).load(Relaxed).to_ne_bytes();
         let len = 4 + u32::from_le_bytes([first[0], first[1], first[2], first[3]]) as usize;
-        if len > LONGEST_FRAME || 1 + len.div_ceil(8) > written {
+        if len > MAX_FRAME_LEN || 1 + len.div_ceil(8) > written {
             return Err(violation(format!("its ring has a slot of {len} bytes, which is too long")));
         }
         self.frame.clear();
@@ -206,8 +225,8 @@ impl Rings {
         Ok(Some(&self.frame.as_flattened()[..len]))
     }
 
-    /// How many words wait in the peer's ring, if the first slot's turn has come.
-    fn due(&self, socket_frames: u64) -> Result<Option<usize>> {
+    /// How many unread words the peer's ring has. `None` if it has none, or if a frame on the socket comes first.
+    fn readable_words(&self, socket_frames: u64) -> Result<Option<usize>> {
         let Some(peer) = &self.peer else { return Ok(None) };
         let written = match peer.acquire(HEAD).wrapping_sub(self.tail) as usize {
             0 => return Ok(None),
@@ -215,18 +234,23 @@ impl Rings {
             _ => return Err(violation("the head of its ring is out of range")),
         };
         match peer.slot_word(self.tail).load(Relaxed) {
-            follows if follows == socket_frames => Ok(Some(written)),
-            follows if follows > socket_frames && follows <= peer.acquire(SOCKET_FRAMES) => Ok(None),
+            frames_before if frames_before == socket_frames => Ok(Some(written)),
+            frames_before
+                if frames_before > socket_frames && frames_before <= peer.acquire(SOCKET_FRAMES) =>
+            {
+                Ok(None)
+            }
             _ => Err(violation("a slot of its ring is out of order")),
         }
     }
 
-    /// Asks to be woken through the socket. False if there is something to read already.
+    /// Asks the peer to wake this end through the socket. Returns false if there is already something to read.
     pub(super) fn prepare_to_sleep(&mut self, socket_frames: u64) -> bool {
         self.sleeps += 1 + self.sleeps % 2;
         self.own.words()[SLEEPS].store(self.sleeps, Relaxed);
         fence(SeqCst);
-        let is_empty = self.due(socket_frames).is_ok_and(|due| due.is_none());
+        let is_empty =
+            self.readable_words(socket_frames).is_ok_and(|readable_words| readable_words.is_none());
         if !is_empty {
             self.wake_up();
         }
@@ -238,13 +262,13 @@ impl Rings {
         self.own.words()[SLEEPS].store(self.sleeps, Relaxed);
     }
 
-    pub(super) fn watch(&self, socket_frames: u64) -> Option<Watch> {
-        self.peer.clone().map(|peer| Watch { peer, seen: [self.tail, socket_frames] })
+    pub(super) fn watch(&self, socket_frames: u64) -> Option<RingWatch> {
+        self.peer.clone().map(|peer| RingWatch { peer, seen: [self.tail, socket_frames] })
     }
 }
 
-impl Watch {
-    /// Spins for a few microseconds at most. True if the peer has sent something.
+impl RingWatch {
+    /// Spins for a few microseconds at most. Returns whether the peer has sent something.
     pub(super) fn spin(&self) -> bool {
         (0..64).any(|_| {
             hint::spin_loop();

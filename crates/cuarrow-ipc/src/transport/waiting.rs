@@ -1,4 +1,4 @@
-//! How long a wait lasts, and whether it sleeps.
+//! How long a wait may last, and whether it spins or sleeps.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,8 @@ impl Deadline {
         Self(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
     }
 
-    /// How long to sleep, if that is limited. Fails when no time is left, saying what was `awaited`.
+    /// How long the caller may sleep, or `None` for no limit. If no time is left, fails with an error that names what
+    /// was `awaited`.
     ///
     /// This may run a signal handler, so call it with no lock held.
     pub(crate) fn remaining(self, awaited: &str) -> Result<Option<Duration>> {
@@ -23,12 +24,13 @@ impl Deadline {
             Some(Duration::ZERO) => {
                 Err(Error::new(ErrorKind::TimedOut, format!("timed out waiting for {awaited}")))
             }
-            left => interrupt::shorten(left),
+            left => interrupt::check_and_limit_sleep(left),
         }
     }
 }
 
-/// Has a wait keep checking for a while before it sleeps, as long as waits have been that short.
+/// Decides whether a wait spins before it sleeps. It spins for up to `limit`, unless the previous wait took longer than
+/// that.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Spin {
     limit: Duration,
@@ -36,7 +38,8 @@ pub(crate) struct Spin {
 }
 
 impl Spin {
-    /// For a wait whose peer answers at once if it is running: several times as long as it takes to wake up.
+    /// A limit for waits on a peer that answers at once if it is running. It is several times as long as a thread takes
+    /// to wake.
     pub(crate) const BRIEF: Duration = Duration::from_micros(200);
 
     pub(crate) fn never() -> Self {
@@ -47,14 +50,14 @@ impl Spin {
         Self { limit, was_last_short: true }
     }
 
-    /// Whether a wait should still spin. The first call notes when it `began`.
-    pub(super) fn goes_on(self, began: &mut Option<Instant>) -> bool {
+    /// Whether a wait should keep spinning. The first call sets `began` to the current time.
+    pub(super) fn should_spin(self, began: &mut Option<Instant>) -> bool {
         let now = Instant::now();
         now - *began.get_or_insert(now) < self.limit && self.was_last_short
     }
 
-    /// Takes the time at which a wait began that is now over.
-    pub(super) fn learn(&mut self, began: Instant) {
+    /// Records that a wait which started at `began` has ended.
+    pub(super) fn record_wait(&mut self, began: Instant) {
         self.was_last_short = began.elapsed() < self.limit;
     }
 }

@@ -1,4 +1,4 @@
-//! The memory behind a frozen buffer, and the streams that use it.
+//! The memory behind an immutable buffer, and the streams that use it.
 
 use std::mem;
 use std::sync::atomic::AtomicUsize;
@@ -20,31 +20,35 @@ pub(super) struct Block {
     pub(super) readers: Readers,
     /// How many leases there are on the block.
     pub(super) leases: AtomicUsize,
-    /// When it was made, for audits.
+    /// The audit era in which the block was made.
     pub(super) era: u64,
 }
 
+/// Where a block's memory came from, which decides how it is freed.
 pub(super) enum Origin {
-    /// `home` allocated or last wrote the memory, and is where it will be deallocated.
+    /// Memory from a resource. `home` is the stream that allocated or last wrote the memory, and that will deallocate
+    /// it.
     Resource { allocation: Allocation, resource: Resource, home: Stream },
+    /// Memory that another library owns. It stays valid until `owner` is dropped.
     Foreign {
         kind: MemoryKind,
         owner: Box<dyn Send + Sync>,
-        /// Whether it is another process's, and mapped read-only.
+        /// Whether the memory belongs to another process, and must not be written.
         is_received: bool,
     },
     /// Another process's chunks, mapped read-only.
     Borrowed(Borrowed),
-    /// The whole of a [`Loan`](super::Loan), as its borrower has written it.
+    /// All the memory of a [`Loan`](super::Loan), after the borrower has written it.
     Lent { base: Buffer, owner: Box<dyn Send + Sync> },
-    /// No memory: an empty buffer, or one being dropped.
+    /// No memory. The buffer is empty, or is being dropped.
     Nothing,
 }
 
 impl Block {
     #[inline]
     pub(super) fn new(device: &Device, address: usize, len: usize, origin: Origin) -> Self {
-        let (readers, leases) = (Readers::default(), AtomicUsize::new(0));
+        let readers = Readers::default();
+        let leases = AtomicUsize::new(0);
         Self { device: device.clone(), address, len, origin, readers, leases, era: audit::era() }
     }
 
@@ -87,11 +91,12 @@ impl Block {
     #[inline]
     pub(super) fn region(&self) -> Option<&Region> {
         let Origin::Resource { allocation, .. } = &self.base().origin else { return None };
-        // SAFETY: the allocation is live and we hold its resource, so the pool that owns the region is alive.
+        // SAFETY: the allocation is live and this block holds its resource, so the pool that owns the region is alive.
         allocation.region().map(|region| unsafe { region.0.as_ref() })
     }
 
-    /// Orders `stream` after the write that `written` names, and keeps the memory for it.
+    /// Makes `stream` wait for the event that `written` returns, and keeps the memory allocated until `stream` has
+    /// finished with it.
     #[inline]
     pub(super) fn read_on(&self, stream: &Stream, written: impl FnOnce() -> Option<Event>) -> Result<()> {
         self.device.check_same("buffer", stream.device(), "stream")?;
@@ -116,8 +121,8 @@ impl Block {
         unsafe { home.queue()?.fill(self.address, 0, self.len) }
     }
 
-    /// For when the home stream cannot be ordered after every use, as during a capture. Once every stream has finished
-    /// with the block, this gives it a new home stream, calls `prepare`, and frees it.
+    /// Frees the block when the home stream cannot be made to wait for every use, as during graph capture. Once every
+    /// stream has finished with the block, this gives it a new home stream, calls `prepare`, and frees it.
     #[cold]
     fn free_later(mut self, prepare: fn(&mut Self)) {
         let mut uses: Vec<_> = self.readers.drain().collect();
@@ -134,14 +139,15 @@ impl Block {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
-        // A received column that no stream has used needs only its fields dropped.
+        // For a received buffer that no stream has used, dropping the fields is enough.
         if matches!(self.origin, Origin::Borrowed(_))
             && self.readers.timelines().is_empty()
             && !self.device.is_inherited()
         {
             return;
         }
-        let (origin, readers) = (mem::replace(&mut self.origin, Origin::Nothing), &mut self.readers);
+        let origin = mem::replace(&mut self.origin, Origin::Nothing);
+        let readers = &mut self.readers;
         if self.device.is_inherited() {
             return mem::forget((origin, mem::take(readers)));
         }
@@ -153,7 +159,7 @@ impl Drop for Block {
                     block.readers.add(readers.timelines());
                     block.free_later(|_| ());
                 }
-                // SAFETY: the allocation is this resource's, and `home` is now ordered after every use.
+                // SAFETY: the allocation came from this resource, and `home` is now ordered after every use.
                 _ => unsafe { resource.deallocate(allocation, &home) },
             },
             Origin::Foreign { owner, .. } => drop_owner(readers.drain(), owner),

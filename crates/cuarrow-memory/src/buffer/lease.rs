@@ -1,4 +1,4 @@
-//! Keeping a buffer for another process.
+//! Keeps a buffer allocated while another process may read it.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -8,23 +8,25 @@ use crate::allocation::ALIGNMENT;
 use crate::error::Result;
 use crate::share::Region;
 
-/// A hold on a buffer, which its pool counts as leased: once, however many holds there are.
+/// Keeps a buffer allocated, and makes its pool count the memory as leased. An allocation is counted once, however many
+/// leases it has.
 #[derive(Debug)]
 pub struct Lease(Buffer);
 
 impl Lease {
-    /// The shareable region that `buffer` lies in, and its offset there.
+    /// Returns the region that contains `buffer`, and the buffer's offset in it. `None` if the buffer is not in
+    /// shareable memory.
     #[inline]
     pub fn locate(buffer: &Buffer) -> Option<(&Region, usize)> {
         buffer.frozen.block.region().map(|region| (region, buffer.address() - region.range().start))
     }
 
-    /// Starts a hold.
+    /// Starts a lease, which ends when the result is dropped.
     #[inline]
     pub fn new(buffer: &Buffer) -> Self {
         let lease = Self(buffer.clone());
         if buffer.frozen.block.base().leases.fetch_add(1, Ordering::AcqRel) == 0 {
-            lease.count(1);
+            lease.count_in_pool(1);
         }
         lease
     }
@@ -34,26 +36,29 @@ impl Lease {
         (self.0.address(), self.0.len())
     }
 
-    /// The buffer's region, and the slots under it.
+    /// Returns the buffer's region, and the slots that contain the buffer. `None` if the buffer is not in shareable
+    /// memory.
     #[inline]
     pub fn slots(&self) -> Option<(&Region, Range<usize>)> {
         Self::locate(&self.0).map(|(region, offset)| (region, region.slots_under(offset, self.0.len())))
     }
 
-    /// Keeps [`Self::is_written`] from also waiting for work that is queued from now on.
+    /// Records an event after the buffer's write now, so that [`Self::is_written`] does not also wait for work that is
+    /// queued later.
     #[inline]
     pub fn pin_write(&self) -> Result<()> {
         self.0.frozen.written.as_ref().map_or(Ok(()), |written| written.record_now())
     }
 
-    /// Whether the buffer's contents are final. Does not wait.
+    /// Whether the device has finished writing the buffer. Does not wait.
     #[inline]
     pub fn is_written(&self) -> Result<bool> {
         self.0.frozen.written.as_ref().map_or(Ok(true), |written| written.is_complete())
     }
 
+    /// Adds the allocation's size to its pool's leased bytes if `sign` is 1, and subtracts it if `sign` is -1.
     #[inline]
-    fn count(&self, sign: isize) {
+    fn count_in_pool(&self, sign: isize) {
         let block = &self.0.frozen.block;
         if let Some(region) = block.region() {
             region.count_leased(sign * block.len.next_multiple_of(ALIGNMENT) as isize);
@@ -65,7 +70,7 @@ impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
         if self.0.frozen.block.base().leases.fetch_sub(1, Ordering::AcqRel) == 1 {
-            self.count(-1);
+            self.count_in_pool(-1);
         }
     }
 }

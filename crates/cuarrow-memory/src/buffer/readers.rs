@@ -8,18 +8,21 @@ use smallvec::SmallVec;
 use crate::error::Result;
 use crate::stream::{Event, Stream, Timeline};
 
-/// From this many readers on, each doubling forgets those that are gone.
+/// Once the list has this many readers, it is pruned of finished streams each time that its length reaches a power of
+/// two.
 const READERS_BEFORE_PRUNING: usize = 8;
 
 type List = SmallVec<[Arc<Timeline>; 2]>;
 
-/// The streams, other than the home stream, that have asked for the address since the last write.
-/// When each finishes with it is read off its timeline once all borrows have ended.
+/// The streams, other than the home stream, that have asked for the buffer's address since the last write.
+///
+/// No event is recorded for each read. Once no Rust borrow of the buffer remains, each stream's current position on its
+/// timeline marks the end of its use.
 #[derive(Default)]
 pub(super) struct Readers(Mutex<List>);
 
 impl Readers {
-    /// Adds `stream`. If it is new, it is first ordered after the write that `written` names.
+    /// Adds `stream` as a reader. A new reader is first made to wait for the event that `written` returns.
     #[inline]
     pub(super) fn begin(&self, stream: &Stream, written: impl FnOnce() -> Option<Event>) -> Result<()> {
         let mut list = self.0.lock();
@@ -40,13 +43,13 @@ impl Readers {
         }
     }
 
-    /// Orders `stream` after all that the readers have queued so far.
+    /// Makes `stream` wait for all the work that the readers have queued so far.
     pub(super) fn follow(&self, stream: &Stream) -> Result<()> {
         let list = self.0.lock().clone();
         list.iter().try_for_each(|reader| stream.wait_for(reader, reader.now()))
     }
 
-    /// As [`Self::follow`], and forgets each reader that `stream` has been ordered after.
+    /// Like [`Self::follow`], and also removes each reader once `stream` has been ordered after it.
     #[inline]
     pub(super) fn join(&mut self, stream: &Stream) -> Result<()> {
         let list = self.0.get_mut();
@@ -62,7 +65,7 @@ impl Readers {
         self.0.get_mut()
     }
 
-    /// Forgets the readers, and gives an event for all that each has queued.
+    /// Removes the readers. For each, yields an event that follows all the work it has queued.
     #[inline]
     pub(super) fn drain(&mut self) -> impl Iterator<Item = Event> {
         self.0.get_mut().drain(..).map(Event::now)

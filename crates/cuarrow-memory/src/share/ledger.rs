@@ -1,21 +1,23 @@
-//! The totals of one pool that other processes have a hand in.
+//! A pool's totals of the memory that other processes map or lease.
 
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use cuarrow_base::{Mutex, sleep_while};
 
-/// How long after retiring a chunk an allocation will wait for peers to unmap it.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long after a chunk is retired an allocation may wait for peers to unmap it.
+const UNMAP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Ledger {
-    /// Bytes of chunks that are mapped here.
+    /// The bytes of the chunks that are mapped in this process.
     pub(super) mapped: AtomicUsize,
-    /// Bytes of chunks that are mapped here or in a peer.
+    /// The bytes of the chunks that are mapped in this process or in a peer.
     pub(super) held: AtomicUsize,
-    /// Signed, because one lease's end may be counted before another's start.
+    /// The leased bytes. This is signed, because one thread may count the end of a lease before another counts its
+    /// start.
     pub(super) leased: AtomicIsize,
+    /// When a chunk that a peer had was last retired.
     pub(super) last_retirement: Mutex<Option<Instant>>,
 }
 
@@ -28,14 +30,15 @@ impl Ledger {
         self.leased.load(SeqCst).max(0) as usize
     }
 
-    /// Bytes of retired chunks that a peer has yet to unmap.
+    /// The bytes of retired chunks that a peer has not yet unmapped.
     pub(crate) fn retiring_bytes(&self) -> usize {
         self.held_bytes().saturating_sub(self.mapped.load(SeqCst))
     }
 
-    /// Gives peers time to unmap retired chunks. One that is stopped delays allocations only once.
+    /// Waits for peers to unmap retired chunks. The timeout runs from the last retirement, so a stopped peer delays
+    /// allocations only once.
     pub(crate) fn await_retirements(&self) {
         let Some(retired) = *self.last_retirement.lock() else { return };
-        sleep_while(retired + PATIENCE, || self.retiring_bytes() > 0);
+        sleep_while(retired + UNMAP_TIMEOUT, || self.retiring_bytes() > 0);
     }
 }

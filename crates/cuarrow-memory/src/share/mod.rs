@@ -1,7 +1,8 @@
-//! Memory that crosses processes. Channels are built of these parts, and most programs need none of them.
+//! Memory that is shared between processes. Channels are built from these parts, and most programs need none of them.
 //!
-//! A pool's memory lies in [`Region`]s, which are backed by [`Chunk`]s. Its owner passes a chunk to another process as a
-//! descriptor, and keeps each buffer that it has described under a [`Lease`]. The reader maps the chunks in a [`Mirror`].
+//! A pool's memory lies in [`Region`]s, which are backed by [`Chunk`]s. The owner sends a chunk to another process as a
+//! file descriptor, and holds a [`Lease`] on each buffer that the other process may read. The other process maps the
+//! chunks in a [`Mirror`].
 
 mod ledger;
 mod mapping;
@@ -10,8 +11,8 @@ mod region;
 
 pub(crate) use ledger::Ledger;
 pub(crate) use mirror::Borrowed;
-pub use mirror::{Lender, Mirror};
-pub use region::{Chunk, Region, Watcher};
+pub use mirror::{Mirror, ReleaseCallback};
+pub use region::{Chunk, Region, RetireCallback};
 
 pub use crate::buffer::{Lease, RawHandle, check_handles, clear_when_freed, export_handle, open_handle};
 pub use crate::device::check_sharing;

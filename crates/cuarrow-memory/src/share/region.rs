@@ -22,28 +22,32 @@ fn next_id() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// Someone who has passed a chunk to another process.
-pub trait Watcher: Send + Sync {
-    /// The pool has given up the chunk. Called before any other takes its slot. Must not block or allocate
-    /// from the pool.
-    fn retire(&self, chunk: u64);
+/// Is told when a pool retires a chunk, so that it can ask another process to unmap the chunk. See [`Region::watch`].
+pub trait RetireCallback: Send + Sync {
+    /// Called with the id of a chunk that the pool has given up, before any other chunk takes its slot. It must not
+    /// block, or allocate from the pool.
+    fn on_retire(&self, chunk: u64);
 }
 
-/// Reserved addresses, divided into slots that each hold one chunk or none.
+/// An address range that a pool has reserved. It is divided into slots, each of which holds one chunk or none.
+///
+/// The pool owns its regions. [`Lease::locate`](super::Lease::locate) finds the region of a buffer.
 pub struct Region {
     id: u64,
     slots: Arc<Slots>,
     ledger: Arc<Ledger>,
-    backed: Mutex<HashMap<usize, Backed>>,
+    backed: Mutex<HashMap<usize, BackedSlot>>,
 }
 
-struct Backed {
+/// A slot that holds a chunk.
+struct BackedSlot {
     mapping: Mapping,
     chunk: Arc<Chunk>,
-    watchers: Vec<Weak<dyn Watcher>>,
+    callbacks: Vec<Weak<dyn RetireCallback>>,
 }
 
-/// Physical memory, which counts against its pool's limit for as long as anyone holds this.
+/// The physical memory behind one slot of a [`Region`]. It counts against its pool's limit for as long as anyone holds
+/// it.
 pub struct Chunk {
     id: u64,
     physical: Physical,
@@ -66,13 +70,13 @@ impl Region {
         })
     }
 
-    /// Unique within this process, and not zero.
+    /// The region's id, which is unique within this process and is never zero.
     #[inline]
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The addresses.
+    /// The region's addresses.
     #[inline]
     pub fn range(&self) -> Range<usize> {
         self.slots.start..self.slots.start + self.slots.len
@@ -83,19 +87,20 @@ impl Region {
         self.slots.slot_len
     }
 
-    /// The slots under `len` bytes at `offset`.
+    /// The slots that contain the `len` bytes at `offset`.
     #[inline]
     pub(crate) fn slots_under(&self, offset: usize, len: usize) -> Range<usize> {
         self.slots.under(offset, len)
     }
 
-    /// The chunk in `slot`. `watcher` is told when it is retired.
-    pub fn watch(&self, slot: usize, watcher: Weak<dyn Watcher>) -> Result<Arc<Chunk>> {
+    /// Returns the chunk in `slot`, and registers `callback` to be called when the pool retires it. Fails if the slot
+    /// is empty.
+    pub fn watch(&self, slot: usize, callback: Weak<dyn RetireCallback>) -> Result<Arc<Chunk>> {
         let mut backed = self.backed.lock();
         let backed =
             backed.get_mut(&slot).ok_or_else(|| Error::invalid(format!("slot {slot} has no chunk")))?;
-        backed.watchers.retain(|watcher| watcher.strong_count() > 0);
-        backed.watchers.push(watcher);
+        backed.callbacks.retain(|callback| callback.strong_count() > 0);
+        backed.callbacks.push(callback);
         Ok(backed.chunk.clone())
     }
 
@@ -103,28 +108,31 @@ impl Region {
     ///
     /// # Safety
     ///
-    /// `address` starts an empty slot, which no other thread is backing. The region is dropped only when
-    /// no work that uses it is pending.
+    /// `address` must be the start of an empty slot, which no other thread is filling. The region must be dropped only
+    /// when no work that uses it is pending.
     pub(crate) unsafe fn back(&self, address: usize) -> Result<()> {
-        let (slot, len) = (self.slot_at(address), self.chunk_len());
-        // SAFETY: the caller's promise, here and in `retire`.
+        let slot = self.slot_at(address);
+        let len = self.chunk_len();
+        // SAFETY: the caller guarantees that the slot is empty. The mapping is dropped by `retire` or with the region,
+        // and both require that no work is pending.
         let (mapping, physical) = unsafe { Mapping::create(&self.slots, slot) }?;
         self.ledger.mapped.fetch_add(len, Ordering::SeqCst);
         self.ledger.held.fetch_add(len, Ordering::SeqCst);
         let chunk = Arc::new(Chunk { id: next_id(), physical, len, ledger: self.ledger.clone() });
-        self.backed.lock().insert(slot, Backed { mapping, chunk, watchers: Vec::new() });
+        self.backed.lock().insert(slot, BackedSlot { mapping, chunk, callbacks: Vec::new() });
         Ok(())
     }
 
-    /// Empties the slot at `address`, and tells those who passed its chunk on. The chunk lives until they have all let go.
+    /// Empties the slot at `address`, and calls the chunk's callbacks. The chunk lives until everyone who holds it has
+    /// dropped it.
     ///
     /// # Safety
     ///
-    /// No allocation lies in the slot, and no work that uses it is pending.
+    /// No allocation may lie in the slot, and no work that uses the slot may be pending.
     pub(crate) unsafe fn retire(&self, address: usize) -> Weak<Chunk> {
         let Some(backed) = self.backed.lock().remove(&self.slot_at(address)) else { return Weak::new() };
         let chunk = Arc::downgrade(&backed.chunk);
-        self.give_up(backed);
+        self.unmap_and_notify(backed);
         chunk
     }
 
@@ -133,12 +141,12 @@ impl Region {
         self.ledger.leased.fetch_add(bytes, Ordering::SeqCst);
     }
 
-    fn give_up(&self, Backed { mapping, chunk, watchers }: Backed) {
+    fn unmap_and_notify(&self, BackedSlot { mapping, chunk, callbacks }: BackedSlot) {
         drop(mapping);
         self.ledger.mapped.fetch_sub(chunk.len, Ordering::SeqCst);
-        for watcher in watchers.iter().filter_map(Weak::upgrade) {
+        for callback in callbacks.iter().filter_map(Weak::upgrade) {
             *self.ledger.last_retirement.lock() = Some(Instant::now());
-            watcher.retire(chunk.id);
+            callback.on_retire(chunk.id);
         }
     }
 
@@ -149,17 +157,18 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        std::mem::take(self.backed.get_mut()).into_values().for_each(|backed| self.give_up(backed));
+        std::mem::take(self.backed.get_mut()).into_values().for_each(|backed| self.unmap_and_notify(backed));
     }
 }
 
 impl Chunk {
-    /// Unique within this process.
+    /// The chunk's id, which is unique within this process.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// A new descriptor, to pass over a socket and then close.
+    /// Creates a file descriptor for the chunk. Send it over a socket, and then close it. The other process gives it to
+    /// [`Mirror::map`](super::Mirror::map).
     pub fn export(&self) -> Result<OwnedFd> {
         self.physical.export()
     }

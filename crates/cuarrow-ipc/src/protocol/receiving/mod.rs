@@ -1,4 +1,5 @@
-//! The receiver's side: opening streams, building batches over the sender's chunks, and reporting what has been let go.
+//! The receiver's state machine. It opens streams, builds batches over the sender's chunks, and reports released
+//! leases.
 
 mod arrivals;
 mod chunks;
@@ -16,42 +17,46 @@ use cuarrow_memory::{Device, Error, ErrorKind, Result};
 
 use self::chunks::Chunks;
 use self::leases::Leases;
-use self::stream::{Accepted, Inflow};
-use super::flag::{Flag, Readiness};
-use super::held::EndedLeases;
-use super::mailbox::Doorbell;
+use self::stream::{Accepted, ReceivingStream};
+use super::id_queue::Notify;
+use super::leased_buffers::EndedLeases;
 use super::message::Progress;
-use super::schema::Schemas;
-use super::{Descriptors, Envelope, FIRST_STREAM, Message, Role, STREAMS, violation};
+use super::readiness::{Readiness, ReadyFlag};
+use super::schema::SchemaCache;
+use super::{Descriptors, Endpoint, Envelope, FIRST_STREAM, Message, STREAMS, violation};
 
-/// The most ids in each list of a `Progress`, which keeps it within the longest frame.
-const MOST_IDS: usize = 1 << 16;
+/// The most ids in each list of a `Progress`. This keeps the message within the limit on a frame's length.
+const MAX_IDS: usize = 1 << 16;
 /// How long a shared connection stays open with no stream and no lease.
-const LINGER: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Receiving {
-    /// The features that were offered, and once the first stream is accepted, those in use.
+    /// The features that `Hello` offered. Once the first stream is accepted, these are the features in use.
     features: u64,
     phase: Phase,
-    streams: BTreeMap<u64, Inflow>,
+    streams: BTreeMap<u64, ReceivingStream>,
     last_opened: u64,
-    /// How many of the streams are [open](Inflow::is_open), and how many have a flag.
+    /// How many of the streams are [open](ReceivingStream::is_open).
     open_streams: usize,
-    flags: usize,
-    /// `Open`, `Cancel` and `Progress`. The last gets its counts of chunks, and its leases, as it goes out.
+    /// How many of the streams an event loop is watching.
+    watched_streams: usize,
+    /// The `Open`, `Cancel` and `Progress` messages to send. The chunks and leases of a `Progress` are filled in as it
+    /// is sent.
     outbox: VecDeque<Envelope>,
     chunks: Chunks,
     leases: Leases,
-    /// How many `Chunk` messages have been handled, and how many of them the sender has been told of.
+    /// How many `Chunk` messages have been handled.
     chunks_handled: u64,
+    /// The value of `chunks_handled` that was last sent to the sender.
     chunks_reported: u64,
+    /// The ids of retired chunks that have been unmapped but not yet reported.
     unmapped: Vec<u64>,
     /// Why a chunk could not be mapped, if one could not.
-    loss: Option<Error>,
-    schemas: Schemas,
-    /// The last device that a stream was on, which spares the next a search.
+    mapping_error: Option<Error>,
+    schemas: SchemaCache,
+    /// The device of the last stream. It is cached so that the next stream need not search by UUID.
     device: Option<Device>,
-    /// Whether no other device is accepted, so that a peer cannot make this process start one.
+    /// Whether `device` is the only device accepted, so that a peer cannot make this process initialise another.
     has_fixed_device: bool,
     idle_since: Option<Instant>,
 }
@@ -59,32 +64,32 @@ pub(crate) struct Receiving {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     /// `Hello` has had no answer.
-    Greeting,
+    AwaitingAccept,
     /// More streams can be opened.
     Shared,
-    /// No more can, and the connection closes when those that there are have let go of everything.
+    /// No more streams can be opened. The connection closes when it has no open stream and no lease.
     Closing,
     SenderGone,
 }
 
 impl Receiving {
-    /// Starts with the first stream waiting for its answer to a `Hello` that offered these features.
-    pub(crate) fn new(features: u64, only_device: Option<Device>, bell: Weak<dyn Doorbell>) -> Self {
+    /// Creates a receiver whose first stream is waiting for the answer to a `Hello` that offered these features.
+    pub(crate) fn new(features: u64, only_device: Option<Device>, notifier: Weak<dyn Notify>) -> Self {
         Self {
             features,
-            phase: Phase::Greeting,
-            streams: [(FIRST_STREAM, Inflow::default())].into(),
+            phase: Phase::AwaitingAccept,
+            streams: [(FIRST_STREAM, ReceivingStream::default())].into(),
             last_opened: FIRST_STREAM,
             open_streams: 1,
-            flags: 0,
+            watched_streams: 0,
             outbox: VecDeque::new(),
             chunks: Chunks::default(),
-            leases: Leases::new(bell),
+            leases: Leases::new(notifier),
             chunks_handled: 0,
             chunks_reported: 0,
             unmapped: Vec::new(),
-            loss: None,
-            schemas: Schemas::default(),
+            mapping_error: None,
+            schemas: SchemaCache::default(),
             has_fixed_device: only_device.is_some(),
             device: only_device,
             idle_since: None,
@@ -93,7 +98,7 @@ impl Receiving {
 
     /// Whether more streams can be opened. `None` until the sender has answered `Hello`.
     pub(crate) fn is_shared(&self) -> Option<bool> {
-        (self.phase != Phase::Greeting).then_some(self.phase == Phase::Shared)
+        (self.phase != Phase::AwaitingAccept).then_some(self.phase == Phase::Shared)
     }
 
     /// Whether the sender has agreed to the feature "streams".
@@ -101,28 +106,30 @@ impl Receiving {
         self.features & STREAMS != 0
     }
 
-    /// Asks for another stream, on a connection that [is shared](Self::is_shared).
+    /// Asks for another stream, and returns its id. The connection must [be shared](Self::is_shared).
     pub(crate) fn open(&mut self, label: String, request: Bytes) -> u64 {
-        (self.last_opened, self.open_streams) = (self.last_opened + 1, self.open_streams + 1);
-        self.streams.insert(self.last_opened, Inflow::default());
+        self.last_opened += 1;
+        self.open_streams += 1;
+        self.streams.insert(self.last_opened, ReceivingStream::default());
         self.outbox.push_back(Envelope::new(self.last_opened, Message::Open { label, request }));
         self.last_opened
     }
 
-    /// A stream's device and schema, or why it has none. `None` until the sender has answered.
+    /// A stream's device and schema, or the error that ended it first. `None` until the sender has answered.
     pub(crate) fn answer(&self, id: u64) -> Option<Result<(Device, SchemaRef)>> {
         let stream = self.streams.get(&id)?;
         match &stream.accepted {
-            Some(Accepted { device: Some(device), shape, .. }) => {
-                Some(Ok((device.clone(), shape.schema.clone())))
+            Some(Accepted { device: Some(device), prepared, .. }) => {
+                Some(Ok((device.clone(), prepared.schema.clone())))
             }
-            // A failure is reported only once the sender has ended the stream. Before that, it might refuse a retry as one too many.
+            // A failure is reported only after the sender has ended the stream. Until then the stream counts against
+            // the server's limit of readers, which could make it refuse a retry.
             _ if self.has_streams() && !stream.has_ended => None,
             _ => stream.outcome.clone()?.err().map(Err),
         }
     }
 
-    /// A stream's next batch, or how it ended. `None` if neither has arrived.
+    /// Takes a stream's next batch and its metadata, or returns how the stream ended. `None` if neither has arrived.
     pub(crate) fn take(&mut self, id: u64) -> Option<Result<Option<(DeviceRecordBatch, Bytes)>>> {
         let stream = self.streams.get_mut(&id)?;
         let Some(batch) = stream.deliver() else {
@@ -130,28 +137,29 @@ impl Receiving {
         };
         if stream.is_report_due() {
             stream.reported = stream.delivered;
-            self.outbox.push_back(report(id, stream.delivered));
+            self.outbox.push_back(progress_message(id, stream.delivered));
         }
         Some(Ok(Some(batch)))
     }
 
-    /// Gives up a stream: the batches that have not been taken, and those to come.
+    /// Cancels a stream, and discards both its queued batches and any that arrive later.
     pub(crate) fn drop_stream(&mut self, id: u64) {
         self.cancel(id, "it was dropped");
         let Some(stream) = self.streams.get_mut(&id) else { return };
         stream.queue.clear();
-        self.flags -= usize::from(stream.readiness.is_watched());
+        self.watched_streams -= usize::from(stream.readiness.is_watched());
         self.change(id, |stream| stream.is_dropped = true);
     }
 
-    /// Keeps `flag` raised while [`Self::take`] has something for a stream.
-    pub(crate) fn set_flag(&mut self, id: u64, flag: Arc<dyn Flag>) {
-        self.flags += 1;
+    /// Keeps `flag` set while [`Self::take`] has a result for the stream.
+    pub(crate) fn set_ready_flag(&mut self, id: u64, flag: Arc<dyn ReadyFlag>) {
+        self.watched_streams += 1;
         self.change(id, |stream| stream.readiness = Readiness::with(flag));
     }
 
-    /// Changes a stream, and does all that follows from its new state.
-    fn change(&mut self, id: u64, change: impl FnOnce(&mut Inflow)) {
+    /// Changes a stream, and then updates the count of open streams and the stream's flag. Forgets a stream that is
+    /// over.
+    fn change(&mut self, id: u64, change: impl FnOnce(&mut ReceivingStream)) {
         let Some(stream) = self.streams.get_mut(&id) else { return };
         let was_open = stream.is_open();
         change(stream);
@@ -162,17 +170,19 @@ impl Receiving {
         }
     }
 
-    /// Asks the sender to stop, if it has not. The count goes first, so that it knows what was taken.
+    /// Asks the sender to stop, if the stream is still open. A `Progress` goes first, so that the sender knows how many
+    /// batches were taken.
     fn cancel(&mut self, id: u64, reason: &str) {
         if let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.is_open()) {
-            self.outbox.extend((stream.delivered > stream.reported).then(|| report(id, stream.delivered)));
+            self.outbox
+                .extend((stream.delivered > stream.reported).then(|| progress_message(id, stream.delivered)));
             stream.reported = stream.delivered;
             self.outbox.push_back(Envelope::new(id, Message::Cancel(reason.into())));
         }
     }
 
     fn end(&mut self, id: u64, outcome: Result<()>) {
-        if self.phase == Phase::Greeting {
+        if self.phase == Phase::AwaitingAccept {
             self.phase = Phase::Closing;
         }
         self.change(id, |stream| {
@@ -181,26 +191,26 @@ impl Receiving {
         });
     }
 
-    /// What is left of the first stream's allowance for repeated dictionaries.
+    /// What is left of the first stream's budget for repeated dictionaries.
     #[cfg(test)]
-    pub(super) fn allowance(&mut self) -> &mut usize {
-        &mut self.streams.get_mut(&FIRST_STREAM).unwrap().accepted.as_mut().unwrap().allowance
+    pub(super) fn repeat_budget(&mut self) -> &mut usize {
+        &mut self.streams.get_mut(&FIRST_STREAM).unwrap().accepted.as_mut().unwrap().repeat_budget
     }
 
-    fn has_news_of_chunks(&self) -> bool {
+    fn has_unreported_chunks(&self) -> bool {
         self.chunks_handled > self.chunks_reported || !self.unmapped.is_empty()
     }
 
     fn is_idle(&self) -> bool {
-        self.open_streams == 0 && self.leases.are_all_over()
+        self.open_streams == 0 && self.leases.have_all_ended()
     }
 }
 
-fn report(stream: u64, delivered: u64) -> Envelope {
+fn progress_message(stream: u64, delivered: u64) -> Envelope {
     Envelope::new(stream, Message::Progress(Progress { delivered, ..Progress::default() }))
 }
 
-impl Role for Receiving {
+impl Endpoint for Receiving {
     const READS_AHEAD: bool = false;
 
     fn receive(&mut self, id: u64, message: Message, descriptors: &mut Descriptors) -> Result<()> {
@@ -211,22 +221,25 @@ impl Role for Receiving {
         })
     }
 
-    fn next(&mut self) -> Option<Envelope> {
+    fn next_message(&mut self) -> Option<Envelope> {
         self.leases.collect();
-        let has_news = self.has_news_of_chunks() || !self.leases.released.is_empty();
-        // Releases go before a request, so that a read that is over does not count against the next.
-        if has_news && self.outbox.front().is_none_or(|next| matches!(next.message, Message::Open { .. })) {
+        let has_unreported = self.has_unreported_chunks() || !self.leases.released.is_empty();
+        // Releases go before an `Open`, so that a finished read does not count against the server's limits for the next
+        // read.
+        if has_unreported
+            && self.outbox.front().is_none_or(|next| matches!(next.message, Message::Open { .. }))
+        {
             let delivered = self.streams.get(&FIRST_STREAM).map_or(0, |first| first.last_sent);
-            self.outbox.push_front(report(FIRST_STREAM, delivered));
+            self.outbox.push_front(progress_message(FIRST_STREAM, delivered));
         }
         let mut envelope = self.outbox.pop_front()?;
         if let Message::Progress(progress) = &mut envelope.message {
             if let Some(stream) = self.streams.get_mut(&envelope.stream) {
                 stream.last_sent = progress.delivered;
             }
-            let some = |ids: &mut Vec<u64>| ids.split_off(ids.len().saturating_sub(MOST_IDS));
-            (progress.released, progress.unmapped) =
-                (some(&mut self.leases.released), some(&mut self.unmapped));
+            let take_ids = |ids: &mut Vec<u64>| ids.split_off(ids.len().saturating_sub(MAX_IDS));
+            progress.released = take_ids(&mut self.leases.released);
+            progress.unmapped = take_ids(&mut self.unmapped);
             progress.mapped = self.chunks_handled;
             self.chunks_reported = self.chunks_handled;
         }
@@ -234,12 +247,12 @@ impl Role for Receiving {
     }
 
     fn has_urgent_messages(&self) -> bool {
-        !self.outbox.is_empty() || self.has_news_of_chunks()
+        !self.outbox.is_empty() || self.has_unreported_chunks()
     }
 
-    fn disconnected(&mut self, error: Option<Error>) {
+    fn on_disconnected(&mut self, error: Option<Error>) {
         let cause = match self.phase {
-            Phase::Greeting => "the peer closed the connection before it was open",
+            Phase::AwaitingAccept => "the peer closed the connection before it was open",
             _ => "the stream was cut short: the sender has gone",
         };
         let error = error.unwrap_or_else(|| Error::new(ErrorKind::Disconnected, cause));
@@ -247,23 +260,23 @@ impl Role for Receiving {
         for id in self.streams.keys().copied().collect::<Vec<_>>() {
             self.end(id, Err(error.clone()));
         }
-        // Buffers hold the chunks that they lie in. No batch will come to use the others.
+        // Each buffer keeps its own chunks mapped. No more batches will arrive to use the other chunks.
         self.chunks = Chunks::default();
     }
 
-    fn peer_gone(&mut self) {
+    fn on_peer_gone(&mut self) {
         self.phase = Phase::SenderGone;
     }
 
-    fn has_flags(&self) -> bool {
-        self.flags > 0
+    fn has_event_loop(&self) -> bool {
+        self.watched_streams > 0
     }
 
     fn closes_in(&self) -> Option<Duration> {
-        self.idle_since.map(|since| LINGER.saturating_sub(since.elapsed()))
+        self.idle_since.map(|since| IDLE_TIMEOUT.saturating_sub(since.elapsed()))
     }
 
-    fn tidy(&mut self) -> EndedLeases {
+    fn finish_turn(&mut self) -> EndedLeases {
         self.leases.collect();
         self.idle_since = self.is_idle().then(|| self.idle_since.unwrap_or_else(Instant::now));
         EndedLeases::default()
@@ -273,7 +286,7 @@ impl Role for Receiving {
         match self.phase {
             Phase::SenderGone => true,
             Phase::Shared => self.is_idle() && self.closes_in() == Some(Duration::ZERO),
-            Phase::Greeting | Phase::Closing => self.is_idle(),
+            Phase::AwaitingAccept | Phase::Closing => self.is_idle(),
         }
     }
 }

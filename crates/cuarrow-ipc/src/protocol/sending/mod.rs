@@ -1,4 +1,4 @@
-//! The sender's side: what the receiver holds, and what to send it next.
+//! The sender's state machine. It tracks what the receiver holds, and chooses the next message to send.
 
 mod chunks;
 mod leases;
@@ -16,71 +16,71 @@ use cuarrow_memory::{Error, ErrorKind, Result};
 
 use self::chunks::Chunks;
 use self::leases::Leases;
-pub(crate) use self::served::Event;
+pub(crate) use self::served::ServerEvent;
+pub(crate) use self::stream::{BatchSource, SendingStream};
 use self::stream::{Ending, Step};
-pub(crate) use self::stream::{Feed, Outflow};
-use super::flag::{Flag, Readiness};
-use super::held::EndedLeases;
-use super::mailbox::Doorbell;
-use super::message::{Progress, Terms};
+use super::id_queue::Notify;
+use super::leased_buffers::EndedLeases;
+use super::message::{Progress, StreamParams};
 use super::outgoing::Outgoing;
-use super::{Descriptors, Envelope, FIRST_STREAM, Message, Role, STREAMS, VERSION, violation};
+use super::readiness::{Readiness, ReadyFlag};
+use super::{Descriptors, Endpoint, Envelope, FIRST_STREAM, Message, STREAMS, VERSION, violation};
 
-/// The most requests that wait for a server before it reads no more of them.
-const MOST_UNHANDLED: usize = 64;
-/// How long a receiver with no stream has to unmap a retired chunk. It is less than a pool waits for that.
-const TIME_TO_UNMAP: Duration = Duration::from_millis(500);
+/// When this many requests are waiting for a server to handle them, the connection stops reading.
+const MAX_UNHANDLED_REQUESTS: usize = 64;
+/// How long a receiver with no stream has to unmap a retired chunk. It is shorter than a pool's wait for the chunk.
+const UNMAP_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Sending {
-    /// Those that both ends have.
+    /// The features that both ends support.
     features: u64,
-    streams: BTreeMap<u64, Outflow>,
+    streams: BTreeMap<u64, SendingStream>,
     last_opened: u64,
-    /// The streams that have something to send. They take turns.
-    listed: VecDeque<u64>,
+    /// The ids of the streams that have something to send. They are served in round-robin order.
+    scheduled: VecDeque<u64>,
     awaits_device: bool,
-    /// The frame that is being written, of which the receiver knows nothing yet.
+    /// The frame being written, if something must happen when the write completes or fails.
     writing: Option<Writing>,
     leases: Leases,
     chunks: Chunks,
-    /// For a server to handle. A connection that is not a server's has none, and never forgets its stream.
-    events: Option<VecDeque<Event>>,
-    /// How many of the events are requests.
-    unhandled: usize,
-    /// Since when the connection has had no stream, and a chunk that the receiver has yet to unmap.
+    /// The events for a server to handle. `None` for a plain channel, which never forgets its one stream.
+    events: Option<VecDeque<ServerEvent>>,
+    /// How many of the events are [`ServerEvent::Opened`].
+    unhandled_requests: usize,
+    /// When the connection began to have no stream while a retired chunk was still mapped by the receiver.
     awaits_unmap_since: Option<Instant>,
     must_announce_closing: bool,
-    has_flags: bool,
+    has_event_loop: bool,
     is_connected: bool,
     is_done: bool,
 }
 
 enum Writing {
-    /// With the id of its first lease.
+    /// A batch, with the id of its first lease.
     Batch(u64),
-    /// Of this stream.
+    /// The last message of the stream with this id.
     Ending(u64),
-    /// The refusal of `Hello`.
+    /// The `Reject` that answers `Hello`.
     Refusal,
 }
 
 impl Sending {
-    /// Starts with the first stream waiting for its answer.
-    pub(crate) fn new(features: u64, bell: Weak<dyn Doorbell>) -> Self {
+    /// Creates a sender whose first stream is waiting to be accepted or rejected.
+    pub(crate) fn new(features: u64, notifier: Weak<dyn Notify>) -> Self {
         Self {
             features,
-            streams: [(FIRST_STREAM, Outflow::default())].into(),
+            streams: [(FIRST_STREAM, SendingStream::default())].into(),
             last_opened: FIRST_STREAM,
-            listed: VecDeque::new(),
+            scheduled: VecDeque::new(),
             awaits_device: false,
             writing: None,
             leases: Leases::default(),
-            chunks: Chunks::new(bell),
+            chunks: Chunks::new(notifier),
             events: None,
-            unhandled: 0,
+            unhandled_requests: 0,
             awaits_unmap_since: None,
             must_announce_closing: false,
-            has_flags: false,
+            has_event_loop: false,
             is_connected: true,
             is_done: false,
         }
@@ -91,25 +91,26 @@ impl Sending {
         self.features & STREAMS != 0
     }
 
-    /// The only stream of a connection that is not a server's.
-    pub(crate) fn only_stream(&self) -> &Outflow {
+    /// The stream of a plain channel, which has only one.
+    pub(crate) fn only_stream(&self) -> &SendingStream {
         &self.streams[&FIRST_STREAM]
     }
 
-    /// Starts a stream, unless it has already been given up. False if it has closed too.
-    pub(crate) fn accept(&mut self, id: u64, terms: Terms) -> bool {
+    /// Queues a stream's `Accept`, unless the stream has already failed or ended. Returns false if it has also been
+    /// forgotten.
+    pub(crate) fn accept(&mut self, id: u64, params: StreamParams) -> bool {
         let features = self.features;
         self.change(id, |stream, _| {
             if stream.takes_batches() {
-                stream.window = terms.window.into();
-                stream.acceptance = Some(Message::Accept { version: VERSION, features, terms });
+                stream.window = params.window.into();
+                stream.accept_message = Some(Message::Accept { version: VERSION, features, params });
             }
         })
         .is_some()
     }
 
     /// Queues a batch, or returns it if the window is full or the stream is over.
-    pub(crate) fn offer(&mut self, id: u64, batch: Outgoing) -> Option<Outgoing> {
+    pub(crate) fn try_queue(&mut self, id: u64, batch: Outgoing) -> Option<Outgoing> {
         let mut batch = Some(batch);
         self.change(id, |stream, _| {
             if stream.takes_batches() && stream.is_ready() {
@@ -128,46 +129,48 @@ impl Sending {
         });
     }
 
-    /// Each lease on a buffer, with its stream and the time that it began, oldest first.
+    /// Each leased buffer, with its stream's id and the time when it was sent, oldest first.
     pub(crate) fn leases(&self) -> impl Iterator<Item = (u64, Instant, &Lease)> {
         self.leases.iter()
     }
 
-    /// Keeps `flag` raised while [`Outflow::is_ready`] holds for the only stream.
-    pub(crate) fn set_flag(&mut self, flag: Arc<dyn Flag>) {
-        self.has_flags = true;
+    /// Keeps `flag` set while [`SendingStream::is_ready`] is true of the only stream.
+    pub(crate) fn set_ready_flag(&mut self, flag: Arc<dyn ReadyFlag>) {
+        self.has_event_loop = true;
         self.change(FIRST_STREAM, |stream, _| stream.readiness = Readiness::with(flag));
     }
 
-    /// Changes a stream, if it is still known, and does all that follows from its new state.
-    fn change<T>(&mut self, id: u64, change: impl FnOnce(&mut Outflow, &mut Leases) -> T) -> Option<T> {
+    /// Changes a stream, and then applies the consequences: schedules the stream, updates its flag, and queues events
+    /// for a server. Returns `None` if the stream has been forgotten.
+    fn change<T>(&mut self, id: u64, change: impl FnOnce(&mut SendingStream, &mut Leases) -> T) -> Option<T> {
         let stream = self.streams.get_mut(&id)?;
         let outcome = change(stream, &mut self.leases);
-        if stream.has_work() && !mem::replace(&mut stream.is_listed, true) {
-            self.listed.push_back(id);
+        if stream.has_work() && !mem::replace(&mut stream.is_scheduled, true) {
+            self.scheduled.push_back(id);
         }
         let is_ready = stream.is_ready();
         stream.readiness.update(is_ready || !stream.takes_batches());
         let Some(events) = &mut self.events else { return Some(outcome) };
         if !stream.takes_batches() {
-            events.extend(stream.parked.take().map(Event::Discard));
+            events.extend(stream.idle_source.take().map(ServerEvent::Discard));
         } else if is_ready {
-            events.extend(stream.parked.take().map(|feed| Event::Resume(id, feed)));
+            events.extend(stream.idle_source.take().map(|source| ServerEvent::Resume(id, source)));
         }
         if stream.leased_batches == 0 && (stream.ending == Ending::Written || !self.is_connected) {
             self.streams.remove(&id);
-            events.push_back(Event::Closed(id));
+            events.push_back(ServerEvent::Closed(id));
         }
         Some(outcome)
     }
 
-    fn change_all(&mut self, change: impl Fn(&mut Outflow, &mut Leases)) {
+    fn change_all(&mut self, change: impl Fn(&mut SendingStream, &mut Leases)) {
         for id in self.streams.keys().copied().collect::<Vec<_>>() {
             self.change(id, &change);
         }
     }
 
-    /// Stops a stream's batches. If `must_abort`, an `Abort` follows, unless the stream has had its ending.
+    /// Stops sending a stream's batches. With `must_abort`, also queues an `Abort`, unless the stream's last message
+    /// has been sent.
     fn fail(&mut self, id: u64, error: Error, must_abort: bool) {
         self.change(id, |stream, leases| {
             let abort = Message::Abort(error.to_string());
@@ -179,9 +182,9 @@ impl Sending {
     }
 
     fn progress(&mut self, id: u64, progress: Progress) -> Result<()> {
-        // A receiver forgets a shared connection's streams once they have ended, and then has no count for them.
+        // On a shared connection, the receiver forgets a stream once it has ended. Its `delivered` then means nothing.
         let is_shared = self.has_streams();
-        let confirm = |stream: &mut Outflow, _: &mut Leases| match stream.ending {
+        let confirm = |stream: &mut SendingStream, _: &mut Leases| match stream.ending {
             Ending::Writing | Ending::Written if is_shared => Ok(()),
             _ => stream.confirm(progress.delivered),
         };
@@ -194,17 +197,17 @@ impl Sending {
         released
     }
 
-    /// The next message of the first stream in line that has one ready.
-    fn next_of_streams(&mut self) -> Option<Envelope> {
-        let mut turns = self.listed.len();
-        while turns > 0
-            && let Some(id) = self.listed.pop_front()
+    /// The next message of the first scheduled stream that has one ready.
+    fn next_stream_message(&mut self) -> Option<Envelope> {
+        let mut streams_to_try = self.scheduled.len();
+        while streams_to_try > 0
+            && let Some(id) = self.scheduled.pop_front()
         {
-            turns -= 1;
+            streams_to_try -= 1;
             let Some(stream) = self.streams.get_mut(&id) else { continue };
             let step = stream.advance(id, &mut self.chunks, &mut self.leases);
-            stream.is_listed = stream.has_work();
-            self.listed.extend(stream.is_listed.then_some(id));
+            stream.is_scheduled = stream.has_work();
+            self.scheduled.extend(stream.is_scheduled.then_some(id));
             match step {
                 Ok(Step::SendBatch(message, first)) => {
                     self.writing = Some(Writing::Batch(first));
@@ -221,7 +224,7 @@ impl Sending {
                 Ok(Step::Nothing) => {}
                 Err(error) => {
                     self.fail(id, error, true);
-                    turns = self.listed.len();
+                    streams_to_try = self.scheduled.len();
                 }
             }
         }
@@ -229,7 +232,7 @@ impl Sending {
     }
 }
 
-impl Role for Sending {
+impl Endpoint for Sending {
     const READS_AHEAD: bool = true;
 
     fn receive(&mut self, id: u64, message: Message, _: &mut Descriptors) -> Result<()> {
@@ -246,7 +249,7 @@ impl Role for Sending {
         }
     }
 
-    fn written(&mut self) {
+    fn on_written(&mut self) {
         match self.writing.take() {
             Some(Writing::Ending(id)) => _ = self.change(id, |stream, _| stream.ending = Ending::Written),
             Some(Writing::Refusal) => self.is_done = true,
@@ -254,45 +257,47 @@ impl Role for Sending {
         }
     }
 
-    fn next(&mut self) -> Option<Envelope> {
-        self.written();
+    fn next_message(&mut self) -> Option<Envelope> {
+        self.on_written();
         self.awaits_device = false;
         if let Some(chunk) = self.chunks.next_retirement() {
             return Some(Envelope::new(FIRST_STREAM, Message::Retire(chunk)));
         }
-        // `Closing` waits for the first `Accept`, which tells the receiver that there can be such a message.
+        // `Closing` must follow the first `Accept`, which agrees on the feature that allows the message.
         if self.must_announce_closing
-            && self.streams.get(&FIRST_STREAM).is_none_or(|first| first.acceptance.is_none())
+            && self.streams.get(&FIRST_STREAM).is_none_or(|first| first.accept_message.is_none())
         {
             self.must_announce_closing = false;
             return Some(Envelope::new(FIRST_STREAM, Message::Closing));
         }
-        self.next_of_streams()
+        self.next_stream_message()
     }
 
-    fn disconnected(&mut self, error: Option<Error>) {
+    fn on_disconnected(&mut self, error: Option<Error>) {
         let error = error.unwrap_or_else(|| Error::new(ErrorKind::Disconnected, "the receiver has gone"));
         if let Some(Writing::Batch(first)) = self.writing.take()
-            && let Some(id) = self.leases.take_back(first)
+            && let Some(id) = self.leases.end_unsent(first)
         {
             self.change(id, |stream, _| stream.leased_batches -= 1);
         }
-        (self.is_connected, self.awaits_device) = (false, false);
+        self.is_connected = false;
+        self.awaits_device = false;
         self.change_all(|stream, leases| stream.fail(error.clone(), leases));
         self.chunks.keep_only_under(self.leases.iter().map(|(_, _, lease)| lease));
     }
 
-    fn peer_gone(&mut self) {
+    fn on_peer_gone(&mut self) {
         self.is_done = true;
         tracing::debug!("the receiver has gone, which ends its leases");
-        // Chunks first, so that whoever sees the memory come back finds no chunk still charged to the pool.
+        // Chunks are dropped first, so that a thread which sees the leases end finds no chunk still counted against the
+        // pool.
         self.chunks.keep_only_under(iter::empty());
         self.leases.end_all();
         self.change_all(|stream, _| stream.leased_batches = 0);
     }
 
-    fn has_flags(&self) -> bool {
-        self.has_flags
+    fn has_event_loop(&self) -> bool {
+        self.has_event_loop
     }
 
     fn awaits_device(&self) -> bool {
@@ -300,15 +305,16 @@ impl Role for Sending {
     }
 
     fn has_backlog(&self) -> bool {
-        self.unhandled >= MOST_UNHANDLED
+        self.unhandled_requests >= MAX_UNHANDLED_REQUESTS
     }
 
     fn closes_in(&self) -> Option<Duration> {
-        self.awaits_unmap_since.map(|since| TIME_TO_UNMAP.saturating_sub(since.elapsed()))
+        self.awaits_unmap_since.map(|since| UNMAP_TIMEOUT.saturating_sub(since.elapsed()))
     }
 
-    /// A stopped process that holds nothing must not keep a pool from its limit, so its connection is closed.
-    fn tidy(&mut self) -> EndedLeases {
+    /// Closes an idle connection that does not unmap a retired chunk in time. Otherwise a stopped process that holds no
+    /// lease could keep a pool from using its whole limit.
+    fn finish_turn(&mut self) -> EndedLeases {
         let awaits_unmap = self.streams.is_empty() && self.chunks.are_any_retiring();
         self.awaits_unmap_since = awaits_unmap.then(|| self.awaits_unmap_since.unwrap_or_else(Instant::now));
         self.is_done |= self.closes_in() == Some(Duration::ZERO);

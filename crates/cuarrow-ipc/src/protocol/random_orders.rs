@@ -1,4 +1,4 @@
-//! Both state machines and a real pool, through seeded random orders of everything that can happen to them.
+//! Drives both state machines and a real pool through seeded random sequences of everything that can happen to them.
 
 use std::sync::Arc;
 
@@ -13,26 +13,31 @@ use super::*;
 
 const WINDOW: u32 = 3;
 
-/// One way of the connection. Messages wait in it for any time.
+/// One direction of the connection. A message may wait in it for any length of time.
 #[derive(Default)]
 struct Pipe(VecDeque<Envelope>);
 
 impl Pipe {
-    fn deliver(&mut self, role: &mut impl Role) {
-        self.0.pop_front().into_iter().for_each(|envelope| deliver(role, envelope).unwrap());
+    fn deliver(&mut self, endpoint: &mut impl Endpoint) {
+        self.0.pop_front().into_iter().for_each(|envelope| deliver(endpoint, envelope).unwrap());
     }
 }
 
-/// Returns how many columns were checked, and how many chunks retired.
+/// Returns how many columns were checked, and how many chunks were retired.
 fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
     let mut random = SmallRng::seed_from_u64(seed);
     // Every new batch is filled with its own byte, so memory that is reused too soon shows in what the receiver holds.
     let pool = Pool::builder(ctx.device()).limit(6 << 20).build().unwrap();
     let schema = Arc::new(Schema::new(vec![Field::new("bytes", DataType::UInt8, false); 2]));
     let (mut sending, receiving) = pair(if seed.is_multiple_of(2) { 0 } else { STREAMS }, &schema, WINDOW);
-    let (mut receiving, mut streams) = (Some(receiving), vec![FIRST_STREAM]);
-    let (mut down, mut up, mut is_connected) = (Pipe::default(), Pipe::default(), true);
-    let (mut held, mut checked, mut retired) = (Vec::<(DeviceArray, u8)>::new(), 0, 0);
+    let mut receiving = Some(receiving);
+    let mut streams = vec![FIRST_STREAM];
+    let mut down = Pipe::default();
+    let mut up = Pipe::default();
+    let mut is_connected = true;
+    let mut held = Vec::<(DeviceArray, u8)>::new();
+    let mut checked = 0;
+    let mut retired = 0;
     let mut check = |(column, byte): &(DeviceArray, u8)| {
         let bytes = &column.buffers()[0];
         let ends = [0, bytes.len() - 1].map(|at| bytes.slice(at, 1).unwrap().to_host(ctx).unwrap()[0]);
@@ -43,16 +48,16 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
     let mut serve = |sending: &mut Sending| {
         while let Some(event) = sending.next_event() {
             match event {
-                Event::Opened { stream, .. } => _ = sending.accept(stream, terms(&schema, WINDOW)),
-                _ => closed += usize::from(matches!(event, Event::Closed(_))),
+                ServerEvent::Opened { stream, .. } => _ = sending.accept(stream, params(&schema, WINDOW)),
+                _ => closed += usize::from(matches!(event, ServerEvent::Closed(_))),
             }
         }
-        sending.tidy();
+        sending.finish_turn();
     };
 
     for step in 0..250_u8 {
-        let (stream, is_late) =
-            (streams[random.random_range(0..streams.len())], step > 100 || streams.len() > 1);
+        let stream = streams[random.random_range(0..streams.len())];
+        let is_late = step > 100 || streams.len() > 1;
         match (random.random_range(0..208), &mut receiving) {
             (0..30, _) => {
                 let rows = [100, 70_000, 1_100_000][random.random_range(0..3)];
@@ -66,13 +71,13 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
                     Outgoing::of(&DeviceRecordBatch::try_new(schema.clone(), columns).unwrap()).unwrap();
                 batch.prepare(&[step, stream as u8]).unwrap();
                 ctx.synchronize().unwrap();
-                drop(sending.offer(stream, batch));
+                drop(sending.try_queue(stream, batch));
             }
             (30..60, _) if is_connected => {
                 let count = |envelope: &Envelope| {
                     retired += usize::from(matches!(envelope.message, Message::Retire(_)))
                 };
-                down.0.extend(sending.next().inspect(count));
+                down.0.extend(sending.next_message().inspect(count));
             }
             (60..90, Some(receiving)) => down.deliver(receiving),
             (90..110, Some(receiving)) => {
@@ -82,20 +87,23 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
                 }
             }
             (110..135, _) if !held.is_empty() => check(&held.swap_remove(random.random_range(0..held.len()))),
-            (135..160, Some(receiving)) if is_connected => up.0.extend(receiving.next()),
+            (135..160, Some(receiving)) if is_connected => up.0.extend(receiving.next_message()),
             (160..185, _) => up.deliver(&mut sending),
             (185..196, _) => _ = pool.trim().unwrap(),
             (196 | 197, Some(receiving)) if is_late => receiving.drop_stream(stream),
             (198 | 199, _) if is_late => sending.end(stream, Message::Finish),
             (200 | 201, _) if step > 100 && is_connected => {
-                (down, up, is_connected) = (Pipe::default(), Pipe::default(), false);
-                sending.written();
-                sending.disconnected(None);
-                receiving.iter_mut().for_each(|receiving| receiving.disconnected(None));
+                down = Pipe::default();
+                up = Pipe::default();
+                is_connected = false;
+                sending.on_written();
+                sending.on_disconnected(None);
+                receiving.iter_mut().for_each(|receiving| receiving.on_disconnected(None));
                 // Either just the socket has broken, or the receiver has died.
                 if random.random() {
-                    (held, receiving) = (Vec::new(), None);
-                    sending.peer_gone();
+                    held = Vec::new();
+                    receiving = None;
+                    sending.on_peer_gone();
                 }
             }
             (202.., Some(receiving)) if receiving.is_shared() == Some(true) && streams.len() < 4 => {
@@ -106,19 +114,19 @@ fn run(seed: u64, ctx: &ExecContext) -> (usize, usize) {
         serve(&mut sending);
     }
 
-    // A receiver that lets go of everything needs no death to empty the pool.
+    // Once a receiver has released everything, the pool must empty even though the receiver is still alive.
     held.drain(..).for_each(|column| check(&column));
     if let Some(receiving) = receiving.as_mut().filter(|_| is_connected) {
         streams.iter().for_each(|&stream| receiving.drop_stream(stream));
         for _ in 0..100 {
-            down.0.extend(sending.next());
+            down.0.extend(sending.next_message());
             down.deliver(receiving);
-            up.0.extend(receiving.next());
+            up.0.extend(receiving.next_message());
             up.deliver(&mut sending);
             serve(&mut sending);
         }
     } else {
-        sending.peer_gone();
+        sending.on_peer_gone();
     }
     serve(&mut sending);
     assert_eq!((pool.report().leased_bytes, pool.report().live_bytes), (0, 0), "seed {seed}");

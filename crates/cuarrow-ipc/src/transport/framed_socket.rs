@@ -1,4 +1,4 @@
-//! Frames and descriptors over a Unix stream socket, without ever blocking in it.
+//! Frames and descriptors over a Unix stream socket. No read or write blocks.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -6,8 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use cuarrow_base::Size;
-use cuarrow_memory::IoContext;
-use cuarrow_memory::{Error, ErrorKind, Result};
+use cuarrow_memory::{Error, ErrorKind, IoContext, Result};
 use flatbuffers::FlatBufferBuilder;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -18,18 +17,19 @@ use rustix::net::{
 
 use smallvec::SmallVec;
 
-use super::{Deadline, Unshared, poll};
-use crate::protocol::{Allowance, Descriptors, Envelope, FIRST_STREAM, Message, violation};
+use super::{CloseOnFork, Deadline, poll};
+use crate::protocol::{Descriptors, Envelope, FIRST_STREAM, Message, ReadLimits, violation};
 
-const READ_AT_ONCE: usize = 16 << 10;
-/// How long to wait when the user has too many descriptors in flight. No event says when that has passed.
-pub(super) const RETRY: std::time::Duration = std::time::Duration::from_millis(1);
+const MIN_INBOX_LEN: usize = 16 << 10;
+/// How long to wait before writing again when the user has too many descriptors in flight. No event reports the end of
+/// that.
+pub(super) const THROTTLE_DELAY: std::time::Duration = std::time::Duration::from_millis(1);
 
-pub(crate) struct Wire {
+pub(crate) struct FramedSocket {
     /// Shared, so that a thread can poll it with no lock held.
-    socket: Arc<Unshared>,
-    allowance: Allowance,
-    /// `inbox[start..end]` has been read and not decoded.
+    fd: Arc<CloseOnFork>,
+    limits: ReadLimits,
+    /// `inbox[start..end]` has been read but not yet decoded.
     inbox: Vec<u8>,
     start: usize,
     end: usize,
@@ -37,16 +37,18 @@ pub(crate) struct Wire {
     /// The frame being written, of which the last `unwritten` bytes are left.
     outbox: FlatBufferBuilder<'static>,
     unwritten: usize,
-    /// Up to two descriptors, for its first byte.
+    /// Up to two descriptors to send with the frame's first byte.
     pub(crate) attachments: SmallVec<[OwnedFd; 2]>,
-    throttled: bool,
-    /// How many frames have been decoded, and how many started.
+    /// Whether the last write failed because the user has too many descriptors in flight.
+    is_throttled: bool,
+    /// How many frames have been decoded.
     pub(super) frames_read: u64,
+    /// How many frames this end has started to write.
     pub(super) frames_started: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Read {
+pub(crate) enum ReadOutcome {
     /// Bytes arrived, and more may be waiting.
     More,
     /// Nothing more is waiting.
@@ -54,11 +56,11 @@ pub(crate) enum Read {
     Closed,
 }
 
-impl Wire {
-    pub(crate) fn new(socket: OwnedFd, allowance: Allowance) -> Self {
+impl FramedSocket {
+    pub(crate) fn new(socket: OwnedFd, limits: ReadLimits) -> Self {
         Self {
-            socket: Arc::new(Unshared::new(socket)),
-            allowance,
+            fd: Arc::new(CloseOnFork::new(socket)),
+            limits,
             inbox: Vec::new(),
             start: 0,
             end: 0,
@@ -66,32 +68,33 @@ impl Wire {
             outbox: FlatBufferBuilder::new(),
             unwritten: 0,
             attachments: SmallVec::new(),
-            throttled: false,
+            is_throttled: false,
             frames_read: 0,
             frames_started: 0,
         }
     }
 
-    pub(crate) fn socket(&self) -> &Arc<Unshared> {
-        &self.socket
+    pub(crate) fn fd(&self) -> &Arc<CloseOnFork> {
+        &self.fd
     }
 
     /// Reads once. Decode every whole frame before reading again, so that memory stays bounded.
-    pub(crate) fn read(&mut self) -> Result<Read> {
+    pub(crate) fn read(&mut self) -> Result<ReadOutcome> {
         self.make_room();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let (room, flags) = (self.inbox.len() - self.end, RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
+        let room = self.inbox.len() - self.end;
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let read = match net::recvmsg(
-            &self.socket,
+            &self.fd,
             &mut [IoSliceMut::new(&mut self.inbox[self.end..])],
             &mut control,
             flags,
         ) {
-            Err(Errno::AGAIN) => return Ok(Read::Drained),
-            Err(Errno::INTR) => return Ok(Read::More),
-            // The peer closed with our messages unread. All of its own have been read by now.
-            Err(Errno::CONNRESET) => return Ok(Read::Closed),
+            Err(Errno::AGAIN) => return Ok(ReadOutcome::Drained),
+            Err(Errno::INTR) => return Ok(ReadOutcome::More),
+            // The peer closed the socket without reading everything. All that it sent has been read by now.
+            Err(Errno::CONNRESET) => return Ok(ReadOutcome::Closed),
             read => read.or_io("cannot read from the socket")?,
         };
         let before = self.descriptors.len();
@@ -104,15 +107,15 @@ impl Wire {
             let message = "a descriptor was lost on the way: this process may have too many files open";
             self.descriptors.push_back(Err(Error::new(ErrorKind::Io, message)));
         }
-        if self.descriptors.len() > self.allowance.descriptors {
+        if self.descriptors.len() > self.limits.descriptors {
             return Err(violation("it sent descriptors that no message carries"));
         }
         self.end += read.bytes;
         // The kernel ends a read at each descriptor.
         Ok(match read.bytes {
-            0 => Read::Closed,
-            bytes if bytes == room || self.descriptors.len() > before => Read::More,
-            _ => Read::Drained,
+            0 => ReadOutcome::Closed,
+            bytes if bytes == room || self.descriptors.len() > before => ReadOutcome::More,
+            _ => ReadOutcome::Drained,
         })
     }
 
@@ -121,56 +124,58 @@ impl Wire {
         unread.is_some_and(|(len, rest)| rest.len() >= u32::from_le_bytes(*len) as usize)
     }
 
-    /// The next whole frame that has been read, with its stream.
+    /// Decodes the next frame that has been read in full. Returns its stream's id and its message.
     pub(crate) fn decode(&mut self) -> Result<Option<(u64, Message)>> {
         let unread = &self.inbox[self.start..self.end];
         let Some(prefix) = unread.first_chunk() else { return Ok(None) };
         let len = u32::from_le_bytes(*prefix) as usize;
-        if len > self.allowance.frame_len {
+        if len > self.limits.frame_len {
             return Err(violation(format!(
                 "a frame of {} is over the limit of {}",
                 Size(len),
-                Size(self.allowance.frame_len)
+                Size(self.limits.frame_len)
             )));
         }
         let Some(frame) = unread.get(..prefix.len() + len) else { return Ok(None) };
-        (self.start, self.frames_read) = (self.start + frame.len(), self.frames_read + 1);
+        self.start += frame.len();
+        self.frames_read += 1;
         Message::decode(frame).map(Some)
     }
 
-    /// Grows with the bytes that arrive, not with the length that a frame claims.
+    /// Makes room for a read. The inbox grows with the bytes that arrive, and not with the length that a frame claims.
     fn make_room(&mut self) {
         if self.start > 0 {
             self.inbox.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
         if self.end == self.inbox.len() {
-            self.inbox.resize(READ_AT_ONCE.max(2 * self.end), 0);
+            self.inbox.resize(MIN_INBOX_LEN.max(2 * self.end), 0);
         }
     }
 
-    /// Starts a frame. The one before must have been flushed.
+    /// Starts writing a frame. The previous frame must have been flushed.
     pub(crate) fn start(&mut self, Envelope { stream, message, descriptor }: Envelope) {
         self.encode(stream, &message);
         self.start_encoded(descriptor);
     }
 
-    /// The first half of [`Self::start`], for a frame that may go another way.
+    /// The first half of [`Self::start`]: encodes a frame, which the caller may then put in the ring instead.
     pub(super) fn encode(&mut self, stream: u64, message: &Message) -> &[u8] {
         message.encode(stream, &mut self.outbox);
         self.outbox.finished_data()
     }
 
+    /// The second half of [`Self::start`].
     pub(super) fn start_encoded(&mut self, descriptor: Option<OwnedFd>) {
-        (self.unwritten, self.attachments) =
-            (self.outbox.finished_data().len(), descriptor.into_iter().collect());
+        self.unwritten = self.outbox.finished_data().len();
+        self.attachments = descriptor.into_iter().collect();
         self.frames_started += 1;
     }
 
-    /// Writes what the socket will take of the frame, and says whether that was all of it.
+    /// Writes as much of the frame as the socket will take. Returns whether the whole frame has been written.
     #[inline]
     pub(crate) fn flush(&mut self) -> Result<bool> {
-        self.throttled = false;
+        self.is_throttled = false;
         while self.unwritten > 0 {
             let frame = self.outbox.finished_data();
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
@@ -181,12 +186,12 @@ impl Wire {
             }
             let rest = [IoSlice::new(&frame[frame.len() - self.unwritten..])];
             let written =
-                net::sendmsg(&self.socket, &rest, &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+                net::sendmsg(&self.fd, &rest, &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             drop(attachments);
             match written {
                 Err(Errno::INTR) => {}
                 Err(errno @ (Errno::AGAIN | Errno::TOOMANYREFS)) => {
-                    self.throttled = errno == Errno::TOOMANYREFS;
+                    self.is_throttled = errno == Errno::TOOMANYREFS;
                     return Ok(false);
                 }
                 Err(Errno::PIPE | Errno::CONNRESET) => {
@@ -205,18 +210,18 @@ impl Wire {
         self.unwritten == 0
     }
 
-    /// Whether to try [`Self::flush`] again after [`RETRY`], instead of when the socket is writable.
+    /// Whether to call [`Self::flush`] again after [`THROTTLE_DELAY`], instead of when the socket is writable.
     pub(super) fn is_throttled(&self) -> bool {
-        self.throttled
+        self.is_throttled
     }
 
-    /// The next message if it has arrived, for the handshake.
+    /// Returns the next message if it has arrived. Only the handshake uses this.
     pub(crate) fn try_receive(&mut self) -> Result<Option<Message>> {
-        let mut read = Read::More;
+        let mut read = ReadOutcome::More;
         loop {
             match (self.decode()?, read) {
-                (None, Read::More) => read = self.read()?,
-                (None, Read::Closed) => {
+                (None, ReadOutcome::More) => read = self.read()?,
+                (None, ReadOutcome::Closed) => {
                     return Err(Error::new(
                         ErrorKind::Disconnected,
                         "the peer closed the connection before it was open",
@@ -227,17 +232,17 @@ impl Wire {
         }
     }
 
-    /// Waits for the next message, for the handshake.
+    /// Waits for the next message. Only the handshake uses this.
     pub(crate) fn receive(&mut self, deadline: Deadline, awaited: &str) -> Result<Message> {
         loop {
             if let Some(message) = self.try_receive()? {
                 return Ok(message);
             }
-            poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], deadline.remaining(awaited)?)?;
+            poll(&mut [PollFd::new(&self.fd, PollFlags::IN)], deadline.remaining(awaited)?)?;
         }
     }
 
-    /// Says why the connection is closing, if the socket will take it at once.
+    /// Sends a message that says why the connection is closing, if that can be done without waiting.
     pub(crate) fn send_last(&mut self, message: Message) {
         if self.is_flushed() {
             self.start(Envelope::new(FIRST_STREAM, message));
@@ -247,6 +252,6 @@ impl Wire {
 
     /// Closes the socket, even if a thread is polling it or a child has inherited it.
     pub(super) fn close(self) {
-        let _ = net::shutdown(&self.socket, Shutdown::Both);
+        let _ = net::shutdown(&self.fd, Shutdown::Both);
     }
 }

@@ -1,4 +1,4 @@
-//! Making a stream of some batches, in the way that its reader needs.
+//! Turns a sequence of batches into a reply, copying them on the way if the reader needs that.
 
 use std::collections::HashMap;
 use std::iter::Peekable;
@@ -11,43 +11,46 @@ use cuarrow_column::parts::Crossing;
 use cuarrow_memory::{Device, ErrorKind, Event, ExecContext, Pool, Result};
 
 use super::Reply;
-use super::pressure::Patience;
+use super::backpressure::MemoryWait;
 use crate::copying::Copying;
-use crate::protocol::{DEFAULT_WINDOW, Feed, Outgoing, Terms};
+use crate::protocol::{BatchSource, DEFAULT_WINDOW, Outgoing, StreamParams};
 
-/// Copies on the host are kept few, since a reader copies each again before it takes the next.
+/// The window for copies in host memory. It is small, because the reader copies each batch again before it takes the
+/// next.
 const HOST_WINDOW: usize = 2;
 
-/// How batches that are in shareable memory get to one reader.
-pub(crate) struct Route {
+/// How batches that are in shareable memory reach one reader.
+pub(crate) struct Delivery {
     /// The batches' device.
     pub(crate) device: Device,
     pub(crate) copying: Copying,
-    /// The reader's user, if they must end up in host memory.
+    /// The reader's user id, if the batches must be copied to host memory.
     pub(crate) to_host_for: Option<u32>,
-    /// What must complete before the reader gets any memory.
+    /// The events that must complete before the reader gets any memory.
     pub(crate) preconditions: Vec<Event>,
-    /// If the batches may have been spilled.
-    pub(crate) patience: Option<Patience>,
+    /// `Some` if the batches may have been spilled, so that bringing one back can run out of memory.
+    pub(crate) memory_wait: Option<MemoryWait>,
 }
 
-impl Route {
-    /// `schema` is encoded. `make` gives the batch at each of the `positions`. `place` is as in [`Reply`].
+impl Delivery {
+    /// Builds the reply. `schema` is encoded, `batch_at` returns the batch at each of the `positions`, and `guard` is
+    /// kept as [`Reply::guard`].
     pub(crate) fn reply(
         self,
         schema: Bytes,
         positions: impl Iterator<Item = usize> + Send + 'static,
-        make: impl Fn(usize) -> Result<DeviceRecordBatch> + Send + 'static,
-        place: impl Send + 'static,
+        batch_at: impl Fn(usize) -> Result<DeviceRecordBatch> + Send + 'static,
+        guard: impl Send + 'static,
     ) -> Result<Reply> {
-        let Self { device, mut copying, to_host_for, mut preconditions, mut patience } = self;
-        let (host_pool, is_to_host) = (to_host_for.map(host_pool_of).transpose()?, to_host_for.is_some());
+        let Self { device, mut copying, to_host_for, mut preconditions, mut memory_wait } = self;
+        let host_pool = to_host_for.map(host_pool_of).transpose()?;
+        let is_to_host = to_host_for.is_some();
         let crossing =
             |pool: &Arc<Pool>| ExecContext::for_thread(pool.device()).map(|ctx| Crossing::new(&ctx, pool));
         let mut crossing = host_pool.as_ref().map(crossing).transpose()?;
         let is_private = matches!(copying, Copying::Everything { .. });
         let mut describe = move |position: usize| {
-            let batch = if is_private { copying.copy(&make(position)?)?.0 } else { make(position)? };
+            let batch = if is_private { copying.copy(&batch_at(position)?)?.0 } else { batch_at(position)? };
             let batch =
                 crossing.as_mut().map(|crossing| crossing.batch(&batch)).transpose()?.unwrap_or(batch);
             let mut outgoing = copying.describe(&batch)?;
@@ -55,20 +58,22 @@ impl Route {
             outgoing.wait_for(std::mem::take(&mut preconditions));
             Ok(outgoing)
         };
-        let window = patience.as_ref().map_or(DEFAULT_WINDOW, |patience| patience.window);
+        let window = memory_wait.as_ref().map_or(DEFAULT_WINDOW, |memory_wait| memory_wait.window);
         let (device, window) = if is_to_host { (Device::host(), HOST_WINDOW) } else { (device, window) };
-        let is_slow = is_private || is_to_host || patience.is_some();
-        let attempt = move |position| match &mut patience {
-            Some(patience) => patience.judge(describe(position), is_private),
+        let is_slow = is_private || is_to_host || memory_wait.is_some();
+        let attempt = move |position| match &mut memory_wait {
+            Some(memory_wait) => memory_wait.retry_if_out_of_memory(describe(position), is_private),
             None => describe(position),
         };
-        let feed = Feed { batches: Box::new(Attempts { positions: positions.peekable(), attempt }), is_slow };
-        let terms = Terms { device: device.uuid(), schema, window: window as u32 };
-        Ok(Reply { terms, feed, place: Box::new((place, host_pool)) })
+        let source =
+            BatchSource { batches: Box::new(Attempts { positions: positions.peekable(), attempt }), is_slow };
+        let params = StreamParams { device: device.uuid(), schema, window: window as u32 };
+        Ok(Reply { params, source, guard: Box::new((guard, host_pool)) })
     }
 }
 
-/// Makes the batch at each position, and stays at one for as long as that is [`ErrorKind::Busy`].
+/// Calls `attempt` for each position. If the result is [`ErrorKind::Busy`], the next call tries the same position
+/// again.
 struct Attempts<P: Iterator, F> {
     positions: Peekable<P>,
     attempt: F,
@@ -85,15 +90,17 @@ impl<P: Iterator<Item = usize>, F: FnMut(usize) -> Result<Outgoing>> Iterator fo
 
     fn size_hint(&self) -> (usize, Option<usize>) {
         // Any batch may take any number of attempts.
-        let (least, most) = self.positions.size_hint();
-        (least, most.filter(|&most| most == 0))
+        let (min, max) = self.positions.size_hint();
+        (min, max.filter(|&max| max == 0))
     }
 }
 
-/// The host memory for one user's readers that cannot see the GPU. It lasts while any of them reads or holds a batch.
+/// The pool of host memory for one user's readers that cannot see the GPU. It exists while any of them is reading or
+/// holds a batch.
 fn host_pool_of(user: u32) -> Result<Arc<Pool>> {
     static POOLS: PerProcess<Mutex<HashMap<u32, Weak<Pool>>>> = PerProcess::new();
-    let (mut pools, host) = (POOLS.get().lock(), Device::host());
+    let mut pools = POOLS.get().lock();
+    let host = Device::host();
     if let Some(pool) = pools.get(&user).and_then(Weak::upgrade) {
         return Ok(pool);
     }

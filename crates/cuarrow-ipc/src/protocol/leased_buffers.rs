@@ -6,27 +6,34 @@ use cuarrow_memory::Event;
 use cuarrow_memory::share::Lease;
 
 /// The buffers of one batch, column by column.
-pub(super) struct Held {
-    /// Each is taken when its column is released.
+pub(super) struct LeasedBuffers {
+    /// A buffer becomes `None` when its column is released.
     buffers: Vec<Option<Lease>>,
-    /// Where each column's buffers end, and whether it has been released.
-    columns: Vec<(usize, bool)>,
+    columns: Vec<Column>,
+    /// How many columns have not been released.
     columns_left: usize,
 }
 
-impl Held {
+#[derive(Clone, Copy)]
+struct Column {
+    /// The index in `buffers` after the column's last buffer.
+    end: usize,
+    is_released: bool,
+}
+
+impl LeasedBuffers {
     pub(super) fn for_columns(count: usize) -> Self {
         Self { buffers: Vec::with_capacity(count), columns: Vec::with_capacity(count), columns_left: 0 }
     }
 
-    /// Adds a buffer to the column that has not been [ended](Self::end_column) yet.
+    /// Adds a buffer to the current column. Call [`Self::end_column`] after the column's last buffer.
     #[inline]
     pub(super) fn push(&mut self, buffer: Lease) {
         self.buffers.push(Some(buffer));
     }
 
     pub(super) fn end_column(&mut self) {
-        self.columns.push((self.buffers.len(), false));
+        self.columns.push(Column { end: self.buffers.len(), is_released: false });
         self.columns_left += 1;
     }
 
@@ -38,23 +45,24 @@ impl Held {
         self.columns_left > 0
     }
 
-    /// The buffers that are still held, each with its position, from the position `first`.
-    pub(super) fn buffers_from(&self, first: usize) -> impl Iterator<Item = (usize, &Lease)> {
+    /// The buffers that are still leased, each with its position, starting at position `first`.
+    pub(super) fn iter_from(&self, first: usize) -> impl Iterator<Item = (usize, &Lease)> {
         (first..)
             .zip(&self.buffers[first..])
             .filter_map(|(position, buffer)| Some((position, buffer.as_ref()?)))
     }
 
-    pub(super) fn buffers(&self) -> impl Iterator<Item = &Lease> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Lease> {
         self.buffers.iter().filter_map(Option::as_ref)
     }
 
-    /// False if the column has been released before.
+    /// Moves a column's leases to `ended`. Returns false if the column was already released.
     pub(super) fn release(&mut self, column: usize, ended: &mut EndedLeases) -> bool {
-        let (start, (end, is_released)) =
-            (column.checked_sub(1).map_or(0, |before| self.columns[before].0), self.columns[column]);
+        let start = column.checked_sub(1).map_or(0, |before| self.columns[before].end);
+        let Column { end, is_released } = self.columns[column];
         if !is_released {
-            (self.columns[column].1, self.columns_left) = (true, self.columns_left - 1);
+            self.columns[column].is_released = true;
+            self.columns_left -= 1;
             ended.leases.reserve(self.buffers.len() - start);
             ended.leases.extend(self.buffers[start..end].iter_mut().map(Option::take));
         }
@@ -62,7 +70,8 @@ impl Held {
     }
 }
 
-/// Leases that have ended. Dropping them may free memory, and so run a user's resource or destructor.
+/// Leases that have ended. Dropping them may free memory, which can run a user's resource or destructor, so drop this
+/// only while the link is unlocked.
 #[derive(Default)]
 pub(crate) struct EndedLeases {
     leases: Vec<Option<Lease>>,
@@ -74,12 +83,12 @@ impl EndedLeases {
         self.leases.is_empty() && self.events.is_empty()
     }
 
-    /// An event may have the last handle of a user's stream.
+    /// Events are dropped here too, because an event may hold the last reference to a user's stream.
     pub(super) fn add_events(&mut self, mut events: Vec<Event>) {
         self.events.append(&mut events);
     }
 
-    pub(super) fn add(&mut self, mut batch: Held) {
+    pub(super) fn add(&mut self, mut batch: LeasedBuffers) {
         self.leases.append(&mut batch.buffers);
     }
 }
@@ -87,7 +96,7 @@ impl EndedLeases {
 impl Drop for EndedLeases {
     fn drop(&mut self) {
         for lease in &mut self.leases {
-            // One panic must not take the other leases with it.
+            // A panic in one destructor must not stop the other leases from ending.
             let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(lease.take())));
         }
     }
