@@ -15,7 +15,7 @@ use crate::handles::{from_hex, open, to_hex};
 
 device_tests![each_side_opens_the_others_handle: cuda];
 
-/// What both sides make for themselves.
+/// The batch that each side builds for itself, to compare with what it receives.
 fn rows(rows: std::ops::Range<i32>) -> RecordBatch {
     let numbers: Int64Array =
         rows.clone().map(|row| (row % 3 > 0).then_some(i64::from(row) * 1001)).collect();
@@ -36,7 +36,9 @@ fn each_side_opens_the_others_handle(device: &Device) {
         .lines()
         .map(Result::unwrap)
         .filter(|line| !line.starts_with("=="));
-    let (ctx, out, expected) = (ExecContext::new(device).unwrap(), Direct::new(device), rows(3..1000));
+    let ctx = ExecContext::new(device).unwrap();
+    let out = Direct::new(device);
+    let expected = rows(3..1000);
 
     let theirs = open(from_hex(&lines.next().unwrap()), Some(expected.schema()), &ctx).unwrap();
     assert_eq!(

@@ -1,4 +1,4 @@
-//! Both ends of a channel on one thread of tokio's.
+//! Both ends of a channel on a single-threaded tokio runtime.
 
 use futures_util::future::join;
 use futures_util::{FutureExt, SinkExt, StreamExt};
@@ -15,7 +15,8 @@ fn a_sink_and_a_stream_take_turns_on_one_thread(device: &Device) {
     let producer = Producer::new(device);
     let (sender, receiver) = producer.pair(|request| producer.reply(request.window(2), schema()));
     let batches = block_on(async {
-        let (mut sink, mut stream) = (sender.into_sink().unwrap(), receiver.into_stream().unwrap());
+        let mut sink = sender.into_sink().unwrap();
+        let mut stream = receiver.into_stream().unwrap();
         assert!(stream.next().now_or_never().is_none());
         let send = async {
             for byte in 0..200 {

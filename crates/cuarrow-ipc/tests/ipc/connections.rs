@@ -12,14 +12,15 @@ device_tests![
     a_path_has_one_listener_and_nothing_else_there_is_lost: host,
     an_old_server_leaves_a_new_ones_socket,
     a_schema_that_cannot_be_sent_fails_both_ends: host,
-    a_receiver_that_cannot_see_the_card_is_told_so: cuda,
+    a_receiver_that_cannot_see_the_gpu_is_told_so: cuda,
     connections_leave_nothing_behind,
 ];
 
 fn a_request_reaches_the_sender_and_can_be_rejected(device: &Device) {
     let producer = Producer::new(device);
     let mut reader = Peer::spawn(device, |_, test| {
-        let (path, options) = (test.hear(), Receiver::builder().label("trainer"));
+        let path = test.hear();
+        let options = Receiver::builder().label("trainer");
         assert_fails(
             options.clone().request(vec![0; MIB + 1]).connect(&path),
             ErrorKind::InvalidArgument,
@@ -35,7 +36,8 @@ fn a_request_reaches_the_sender_and_can_be_rejected(device: &Device) {
 }
 
 fn waits_end_at_their_deadlines(device: &Device) {
-    let (mut producer, brief) = (Producer::new(device), Duration::from_millis(20));
+    let mut producer = Producer::new(device);
+    let brief = Duration::from_millis(20);
     producer.listener.set_timeout(Some(brief));
     assert_fails(producer.listener.accept(), ErrorKind::TimedOut, "a receiver");
     assert_fails(Receiver::builder().timeout(brief).connect(&producer.path), ErrorKind::TimedOut, "reply");
@@ -89,9 +91,10 @@ fn a_path_has_one_listener_and_nothing_else_there_is_lost(_: &Device) {
 }
 
 fn an_old_server_leaves_a_new_ones_socket(device: &Device) {
-    let (folder, ctx) = (tempfile::tempdir().unwrap(), ExecContext::new(device).unwrap());
-    let (path, files) =
-        (folder.path().join("s"), || fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path()));
+    let folder = tempfile::tempdir().unwrap();
+    let ctx = ExecContext::new(device).unwrap();
+    let path = folder.path().join("s");
+    let files = || fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path());
     let old = Server::bind(&path, &ctx, ctx.temp()).unwrap();
     files().for_each(|file| fs::remove_file(file).unwrap());
     let new = Server::bind(&path, &ctx, ctx.temp()).unwrap();
@@ -125,7 +128,7 @@ fn a_schema_that_cannot_be_sent_fails_both_ends(device: &Device) {
     }
 }
 
-fn a_receiver_that_cannot_see_the_card_is_told_so(device: &Device) {
+fn a_receiver_that_cannot_see_the_gpu_is_told_so(device: &Device) {
     let producer = Producer::new(device);
     let mut blind = Peer::spawn_with(&Device::host(), &[("CUDA_VISIBLE_DEVICES", "")], |_, test| {
         assert_fails(Receiver::connect(test.hear()), ErrorKind::DeviceMismatch, "cannot see GPU-");
@@ -154,7 +157,8 @@ pub fn connect_and_disconnect(device: &Device, times: usize) {
     };
     (0..100).for_each(|_| exchange());
     thread::sleep(Duration::from_millis(100));
-    let (before, pages) = (footprint(), resident_pages());
+    let before = footprint();
+    let pages = resident_pages();
     (0..times).for_each(|_| exchange());
     await_footprint(before);
     assert!(resident_pages() < pages + 4096, "{pages} pages became {}", resident_pages());

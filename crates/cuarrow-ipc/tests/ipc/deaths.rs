@@ -1,4 +1,4 @@
-//! Killing either end.
+//! What happens when either end of a channel is killed or stopped.
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -13,7 +13,8 @@ device_tests![
     either_end_may_die_in_the_middle_of_a_frame,
 ];
 
-/// Runs `round` once to start whatever lasts, then checks that more rounds leave nothing behind.
+/// Runs `round` once, to start the threads and caches that outlive a connection. Then
+/// checks that more rounds leave nothing behind.
 fn leaves_nothing_behind(mut round: impl FnMut(Duration)) {
     let mut random = SmallRng::seed_from_u64(1);
     round(Duration::from_millis(20));
@@ -49,11 +50,9 @@ fn batches_stay_readable_when_the_sender_is_killed(device: &Device) {
     leaves_nothing_behind(|delay| {
         let mut writer = Peer::spawn(device, |device, test| {
             let producer = Producer::with_limit(device, 100 * MIB);
-            let (mut sender, ctx, pool) = (
-                producer.reply(producer.invite(test), schema()),
-                producer.ctx.clone(),
-                producer.pool.clone(),
-            );
+            let mut sender = producer.reply(producer.invite(test), schema());
+            let ctx = producer.ctx.clone();
+            let pool = producer.pool.clone();
             // A killed process would leave its folder behind.
             drop(producer);
             (0..u32::MAX)
@@ -77,7 +76,8 @@ fn batches_stay_readable_when_the_sender_is_killed(device: &Device) {
 fn batches_stay_readable_when_senders_finish_and_exit(device: &Device) {
     let receivers = [1, 2].map(|byte| {
         let mut writer = Peer::spawn(device, |device, test| {
-            let (producer, byte) = (Producer::new(device), test.hear().parse().unwrap());
+            let producer = Producer::new(device);
+            let byte = test.hear().parse().unwrap();
             let mut sender = producer.reply(producer.invite(test), schema());
             sender.send(&producer.batch(byte, 1)).unwrap();
             sender.finish().unwrap();
@@ -108,13 +108,13 @@ fn a_stopped_reader_holds_up_no_other(device: &Device) {
         sender.finish().unwrap();
     }
     running.join();
-    producer.scribble();
+    producer.overwrite_free_memory();
     stopped.resume();
     stopped.join();
     producer.await_empty();
 }
 
-/// A relay passes on the handshake whole, and then half of the next thing that one end says on the socket.
+/// A relay forwards the whole handshake, and then only half of the next frame that one end writes to the socket.
 fn either_end_may_die_in_the_middle_of_a_frame(device: &Device) {
     use std::io::{IoSlice, IoSliceMut};
     use std::mem::MaybeUninit;
@@ -123,8 +123,8 @@ fn either_end_may_die_in_the_middle_of_a_frame(device: &Device) {
     use rustix::net::*;
 
     fn relay(from: &UnixStream, to: &UnixStream, is_whole: bool) {
-        let (mut bytes, mut space) =
-            ([0; 4096], [[MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]; 2]);
+        let mut bytes = [0; 4096];
+        let mut space = [[MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]; 2];
         let [incoming, outgoing] = &mut space;
         let mut incoming = RecvAncillaryBuffer::new(incoming);
         let len = recvmsg(from, &mut [IoSliceMut::new(&mut bytes)], &mut incoming, RecvFlags::empty())
@@ -134,8 +134,8 @@ fn either_end_may_die_in_the_middle_of_a_frame(device: &Device) {
             if let RecvAncillaryMessage::ScmRights(files) = message { Some(files) } else { None }
         });
         let files: Vec<_> = files.flatten().collect();
-        let (borrowed, mut outgoing) =
-            (files.iter().map(AsFd::as_fd).collect::<Vec<_>>(), SendAncillaryBuffer::new(outgoing));
+        let borrowed = files.iter().map(AsFd::as_fd).collect::<Vec<_>>();
+        let mut outgoing = SendAncillaryBuffer::new(outgoing);
         outgoing.push(SendAncillaryMessage::ScmRights(&borrowed));
         sendmsg(
             to,
@@ -148,7 +148,7 @@ fn either_end_may_die_in_the_middle_of_a_frame(device: &Device) {
     let producer = Producer::new(device);
     for cuts_the_sender in [true, false] {
         let [(ours, near), (theirs, far)] = [(); 2].map(|()| UnixStream::pair().unwrap());
-        let receiver = thread::spawn(|| Receiver::builder().timeout(PATIENCE).over(theirs).unwrap());
+        let receiver = thread::spawn(|| Receiver::builder().timeout(TIMEOUT).over(theirs).unwrap());
         relay(&far, &near, true);
         let mut sender = producer.reply(Request::from_socket(ours, None).unwrap(), schema());
         relay(&near, &far, true);

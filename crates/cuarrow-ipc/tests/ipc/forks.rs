@@ -10,7 +10,7 @@ device_tests![
 
 /// Runs `child` in a fork, and returns its process id.
 fn fork(child: impl FnOnce()) -> i32 {
-    // SAFETY: the child uses only cuarrow's handles, which are made for this, and leaves by `_exit`.
+    // SAFETY: the child uses only cuarrow's handles, which support forks, and exits through `_exit`.
     unsafe {
         let id = libc::fork();
         assert!(id >= 0, "fork: {}", std::io::Error::last_os_error());
@@ -31,13 +31,13 @@ impl Sleeper {
 
     fn hear_of(parent: &mut Peer) -> Self {
         let id = parent.hear().parse().unwrap();
-        // To `kill`, the smaller numbers mean groups of processes.
+        // `kill` treats ids of zero and below as groups of processes.
         assert!(id > 1);
         Self(id)
     }
 
     fn is_alive(&self) -> bool {
-        // SAFETY: signal 0 only asks.
+        // SAFETY: signal 0 only checks that the process exists.
         unsafe { libc::kill(self.0, 0) == 0 }
     }
 }
@@ -69,7 +69,8 @@ fn a_childs_drops_end_nothing(device: &Device) {
     let producer = Producer::new(device);
     let (mut reader, mut sender) = producer.serve(|_, test| {
         let mut receiver = connect(test);
-        let (batch, mut status) = (next(&mut receiver), -1);
+        let batch = next(&mut receiver);
+        let mut status = -1;
         let mut inherited = Some((receiver, batch));
         let child = fork(|| {
             let (mut receiver, _batch) = inherited.take().unwrap();
@@ -85,7 +86,7 @@ fn a_childs_drops_end_nothing(device: &Device) {
     sender.send(&producer.batch(1, KIB)).unwrap();
     reader.expect("forked");
     producer.await_live(COLUMNS * KIB);
-    producer.scribble();
+    producer.overwrite_free_memory();
     sender.send(&producer.batch(2, KIB)).unwrap();
     reader.join();
 }
@@ -94,13 +95,14 @@ fn a_dead_senders_child_keeps_neither_its_stream_nor_its_path(device: &Device) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("test.sock");
     let mut writer = Peer::spawn(device, |device, test| {
-        let (ctx, listener) = (ExecContext::new(device).unwrap(), Listener::bind(test.hear()).unwrap());
+        let ctx = ExecContext::new(device).unwrap();
+        let listener = Listener::bind(test.hear()).unwrap();
         let _sender = listener.accept().unwrap().reply(schema(), &ctx, ctx.temp()).unwrap();
         Sleeper::start(test);
         test.hear();
     });
     writer.say(path.display());
-    let mut receiver = Receiver::builder().wait_for_listener().timeout(PATIENCE).connect(&path).unwrap();
+    let mut receiver = Receiver::builder().wait_for_listener().timeout(TIMEOUT).connect(&path).unwrap();
     let child = Sleeper::hear_of(&mut writer);
     writer.kill();
     assert_fails(receiver.recv(), ErrorKind::Disconnected, "cut short");

@@ -1,14 +1,18 @@
+//! CUDA IPC handles, and the Arrow IPC bytes behind them.
+
+use std::sync::Arc;
+
 use arrow_array::types::Int32Type;
 use arrow_array::*;
 use arrow_ipc::reader::StreamReader;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader};
 use cuarrow_harness::{Peer, assert_fails, device_tests, eventually};
-use cuarrow_ipc::handle::Encoded;
-use cuarrow_ipc::handle::{self, Handle};
+use cuarrow_ipc::handle::{self, Encoded, Handle};
 use cuarrow_memory::*;
-use cuarrow_testing::{Generator, assert_resource_contract, data_types};
-use std::sync::Arc;
+use cuarrow_testing::{assert_resource_contract, data_types};
+
+use crate::support::{MIB, random_batch};
 
 device_tests![
     slices_of_every_type_are_encoded_as_arrow_reads_them,
@@ -17,15 +21,13 @@ device_tests![
     a_handle_is_read_and_written_as_arrow_does: host,
     the_host_points_to_channels: host,
     another_process_opens_a_handle_twice: cuda,
-    a_process_that_sees_no_card_gets_an_error: cuda,
+    a_process_that_sees_no_gpu_gets_an_error: cuda,
     opening_a_gibibyte_downloads_only_metadata: cuda,
     an_export_opens_in_its_own_process_and_exposes_only_zeros: cuda,
     only_direct_memory_can_be_exported: cuda,
     exporting_keeps_the_contract: cuda,
-    a_thousand_exports_leave_the_card_as_it_was: cuda,
+    a_thousand_exports_leave_the_gpu_as_it_was: cuda,
 ];
-
-const MIB: usize = 1 << 20;
 
 pub fn to_hex(handle: Handle) -> String {
     handle.to_bytes().iter().map(|byte| format!("{byte:02x}")).collect()
@@ -38,7 +40,7 @@ pub fn from_hex(text: &str) -> Handle {
 
 /// The tests keep each export until its readers have said that they are done.
 pub fn open(handle: Handle, schema: Option<SchemaRef>, ctx: &ExecContext) -> Result<Vec<DeviceRecordBatch>> {
-    // SAFETY: see above.
+    // SAFETY: each test keeps its export, unchanged, until the readers have finished.
     let region = unsafe { handle.open(ctx.device()) }?;
     schema
         .into_iter()
@@ -48,14 +50,10 @@ pub fn open(handle: Handle, schema: Option<SchemaRef>, ctx: &ExecContext) -> Res
 }
 
 fn generated(types: Vec<DataType>, seed: u64) -> RecordBatch {
-    let fields = types
-        .into_iter()
-        .enumerate()
-        .map(|(index, data_type)| Field::new(format!("c{index}"), data_type, true));
-    Generator::new(seed).batch(&Arc::new(Schema::new(fields.collect::<Vec<_>>())), 40)
+    random_batch(types, seed, 40)
 }
 
-fn up(batch: &RecordBatch, ctx: &ExecContext) -> DeviceRecordBatch {
+fn upload(batch: &RecordBatch, ctx: &ExecContext) -> DeviceRecordBatch {
     DeviceRecordBatch::from_host(batch, ctx, ctx.temp()).unwrap()
 }
 
@@ -69,9 +67,11 @@ fn through_arrow(batches: &[DeviceRecordBatch], ctx: &ExecContext) -> (Vec<Recor
 fn slices_of_every_type_are_encoded_as_arrow_reads_them(device: &Device) {
     let ctx = ExecContext::new(device).unwrap();
     let [a, b] = [1, 2].map(|seed| generated(data_types(), seed));
-    let (a_there, b_there) = (up(&a, &ctx), up(&b, &ctx));
+    let a_on_device = upload(&a, &ctx);
+    let b_on_device = upload(&b, &ctx);
     let slices =
-        [a_there.slice(3, 20), a_there.slice(8, 9), b_there.slice(40, 0), Ok(b_there)].map(Result::unwrap);
+        [a_on_device.slice(3, 20), a_on_device.slice(8, 9), b_on_device.slice(40, 0), Ok(b_on_device)]
+            .map(Result::unwrap);
     assert!(through_arrow(&slices, &ctx).0 == [a.slice(3, 20), a.slice(8, 9), b.slice(40, 0), b]);
 }
 
@@ -87,7 +87,7 @@ fn sliced_strings_and_lists_give_their_own_rows(device: &Device) {
             ("list", Arc::new(lists.clone())),
         ];
         let batch = RecordBatch::try_from_iter(columns).unwrap();
-        let (read, size) = through_arrow(&[up(&batch, &ctx).slice(1, 2).unwrap()], &ctx);
+        let (read, size) = through_arrow(&[upload(&batch, &ctx).slice(1, 2).unwrap()], &ctx);
         assert!(read == [batch.slice(1, 2)] && size < 2000, "{size}");
     }
 }
@@ -98,11 +98,13 @@ fn a_dictionary_is_encoded_only_when_it_changes(device: &Device) {
         let column: DictionaryArray<Int32Type> = [&*letter.repeat(100_000)].into_iter().collect();
         RecordBatch::try_from_iter([("code", Arc::new(column) as ArrayRef)]).unwrap()
     });
-    let (a_there, b_there) = (up(&a, &ctx), up(&b, &ctx));
-    let (read, size) = through_arrow(&[a_there.clone(), a_there.clone(), b_there.clone(), b_there], &ctx);
+    let a_on_device = upload(&a, &ctx);
+    let b_on_device = upload(&b, &ctx);
+    let (read, size) =
+        through_arrow(&[a_on_device.clone(), a_on_device.clone(), b_on_device.clone(), b_on_device], &ctx);
     assert!(read == [a.clone(), a, b.clone(), b] && size < 210_000, "{size}");
     assert_fails(
-        Encoded::batch(&a_there, &ctx),
+        Encoded::batch(&a_on_device, &ctx),
         ErrorKind::InvalidArgument,
         "column \"code\": a batch on its own has no place",
     );
@@ -122,7 +124,8 @@ fn a_handle_is_read_and_written_as_arrow_does(_: &Device) {
 
 fn the_host_points_to_channels(device: &Device) {
     let ctx = ExecContext::new(device).unwrap();
-    let (batch, out) = (up(&generated(vec![DataType::Int8], 1), &ctx), Direct::new(device));
+    let batch = upload(&generated(vec![DataType::Int8], 1), &ctx);
+    let out = Direct::new(device);
     assert_fails(
         handle::export(&batch.schema(), [&batch], &ctx, &out),
         ErrorKind::Unsupported,
@@ -138,8 +141,9 @@ fn the_host_points_to_channels(device: &Device) {
 
 fn another_process_opens_a_handle_twice(device: &Device) {
     let mut reader = Peer::spawn(device, |device, test| {
-        let (ctx, handle, expected) =
-            (ExecContext::new(device).unwrap(), from_hex(&test.hear()), generated(data_types(), 1));
+        let ctx = ExecContext::new(device).unwrap();
+        let handle = from_hex(&test.hear());
+        let expected = generated(data_types(), 1);
         let [first, second] = [(); 2].map(|()| open(handle, None, &ctx).unwrap());
         assert!(first[0].to_host(&ctx).unwrap() == expected);
         drop(first);
@@ -153,7 +157,7 @@ fn another_process_opens_a_handle_twice(device: &Device) {
         );
     });
     let ctx = ExecContext::new(device).unwrap();
-    let batch = up(&generated(data_types(), 1), &ctx);
+    let batch = upload(&generated(data_types(), 1), &ctx);
     let export =
         handle::export(&batch.schema(), [&batch, &batch.slice(5, 9).unwrap()], &ctx, &Direct::new(device))
             .unwrap();
@@ -161,7 +165,7 @@ fn another_process_opens_a_handle_twice(device: &Device) {
     reader.join();
 }
 
-fn a_process_that_sees_no_card_gets_an_error(device: &Device) {
+fn a_process_that_sees_no_gpu_gets_an_error(device: &Device) {
     let mut reader = Peer::spawn_with(&Device::host(), &[("CUDA_VISIBLE_DEVICES", "")], |_, test| {
         let handle = from_hex(&test.hear());
         assert_fails(Device::cuda(0), ErrorKind::DeviceUnavailable, "cuda:0");
@@ -173,14 +177,14 @@ fn a_process_that_sees_no_card_gets_an_error(device: &Device) {
     });
     let ctx = ExecContext::new(device).unwrap();
     let export =
-        handle::export_batch(&up(&generated(vec![DataType::Int8], 1), &ctx), &ctx, &Direct::new(device))
+        handle::export_batch(&upload(&generated(vec![DataType::Int8], 1), &ctx), &ctx, &Direct::new(device))
             .unwrap();
     reader.say(to_hex(export.handle()));
     reader.join();
 }
 
 /// A context that counts what passes through the host.
-fn watched(device: &Device) -> (ExecContext, Statistics) {
+fn counting_context(device: &Device) -> (ExecContext, Statistics) {
     let staging = Statistics::new(&PinnedPool::new(device));
     (ExecContext::builder(device).staging(&staging).build().unwrap(), staging)
 }
@@ -188,13 +192,13 @@ fn watched(device: &Device) -> (ExecContext, Statistics) {
 fn opening_a_gibibyte_downloads_only_metadata(device: &Device) {
     const ROWS: usize = 8 * MIB;
     let mut reader = Peer::spawn(device, |device, test| {
-        let (ctx, staging) = watched(device);
+        let (ctx, staging) = counting_context(device);
         let batches = open(from_hex(&test.hear()), None, &ctx).unwrap();
         assert!((1..64 << 10).contains(&staging.usage().total_bytes), "{:?}", staging.usage());
         let last = batches[0].columns()[15].slice(ROWS - 1, 1).unwrap().to_host(&ctx).unwrap();
         assert_eq!(*last, Int64Array::from(vec![0x0f0f_0f0f_0f0f_0f0f]));
     });
-    let (ctx, staging) = watched(device);
+    let (ctx, staging) = counting_context(device);
     let columns = (0..16).map(|byte| {
         let mut values = BufferMut::zeroed(8 * ROWS, &ctx, ctx.temp()).unwrap();
         values.fill(byte, &ctx).unwrap();
@@ -210,9 +214,10 @@ fn opening_a_gibibyte_downloads_only_metadata(device: &Device) {
 }
 
 fn an_export_opens_in_its_own_process_and_exposes_only_zeros(device: &Device) {
-    let (ctx, out) = (ExecContext::new(device).unwrap(), Statistics::new(&Direct::new(device)));
+    let ctx = ExecContext::new(device).unwrap();
+    let out = Statistics::new(&Direct::new(device));
     let batch = generated(vec![DataType::Utf8], 1);
-    let export = handle::export_batch(&up(&batch, &ctx), &ctx, &out).unwrap();
+    let export = handle::export_batch(&upload(&batch, &ctx), &ctx, &out).unwrap();
     assert_eq!((out.usage().total_count, out.usage().total_bytes), (1, 2 * MIB));
     // SAFETY: the export holds that much, and outlives the download.
     let page = unsafe {
@@ -228,7 +233,8 @@ fn an_export_opens_in_its_own_process_and_exposes_only_zeros(device: &Device) {
 
 fn only_direct_memory_can_be_exported(device: &Device) {
     let ctx = ExecContext::new(device).unwrap();
-    let (batch, direct) = (up(&generated(vec![DataType::Int8], 1), &ctx), Direct::new(device));
+    let batch = upload(&generated(vec![DataType::Int8], 1), &ctx);
+    let direct = Direct::new(device);
     let unfit: [Resource; 5] = [
         Pool::builder(device).limit(2 * MIB).build().unwrap().into(),
         DriverPool::new(device).unwrap().into(),
@@ -246,10 +252,10 @@ fn only_direct_memory_can_be_exported(device: &Device) {
     }
 }
 
-/// The check's own `out` is a pool, so this covers the step that allocates.
+/// The contract's check passes a pool as `out`, which cannot be exported. So this tests only the step that allocates.
 fn exporting_keeps_the_contract(device: &Device) {
     let batch =
-        up(&generated(vec![DataType::Utf8, DataType::Boolean], 1), &ExecContext::new(device).unwrap())
+        upload(&generated(vec![DataType::Utf8, DataType::Boolean], 1), &ExecContext::new(device).unwrap())
             .slice(3, 9)
             .unwrap();
     assert_resource_contract(device, |ctx, out| {
@@ -257,13 +263,14 @@ fn exporting_keeps_the_contract(device: &Device) {
     });
 }
 
-fn a_thousand_exports_leave_the_card_as_it_was(device: &Device) {
-    let (ctx, out) = (ExecContext::new(device).unwrap(), Direct::new(device));
-    let batch = up(&generated(vec![DataType::Int64], 1), &ctx);
+fn a_thousand_exports_leave_the_gpu_as_it_was(device: &Device) {
+    let ctx = ExecContext::new(device).unwrap();
+    let out = Direct::new(device);
+    let batch = upload(&generated(vec![DataType::Int64], 1), &ctx);
     let export = || drop(handle::export_batch(&batch, &ctx, &out).unwrap());
     export();
     eventually("the first export is freed", || out.report().reserved_bytes == 0);
     let before = device.free_memory().unwrap();
     (0..1000).for_each(|_| export());
-    eventually("the card's free memory is back", || device.free_memory().unwrap() >= before);
+    eventually("the GPU's free memory is back", || device.free_memory().unwrap() >= before);
 }

@@ -45,7 +45,7 @@ fn a_held_batch_survives_whatever_becomes_of_the_sender(device: &Device) {
             drop(held);
             test.expect("returned");
         });
-        // Accepted by hand, to keep a handle with which to break the socket.
+        // The socket is accepted here, so that the test keeps a descriptor with which to break it.
         let path = producer.path.with_extension("raw");
         let listener = std::os::unix::net::UnixListener::bind(&path).unwrap();
         reader.say(path.display());
@@ -55,9 +55,9 @@ fn a_held_batch_survives_whatever_becomes_of_the_sender(device: &Device) {
         sender.send(&producer.batch(1, MIB)).unwrap();
         reader.expect("holding");
         end(sender, socket, &producer);
-        // Time for the channel's thread to let go, if it wrongly would.
+        // Gives the channel's thread time to end the leases, which it must not do.
         thread::sleep(Duration::from_millis(100));
-        producer.scribble();
+        producer.overwrite_free_memory();
         producer.await_live(COLUMNS * MIB);
         reader.say("overwritten");
         producer.await_empty();
@@ -80,7 +80,7 @@ fn one_slice_keeps_one_column_after_the_receiver_is_dropped(device: &Device) {
     reader.expect("holding");
     assert_fails(sender.send(&producer.batch(20, KIB)), ErrorKind::Disconnected, "it was dropped");
     producer.await_live(MIB);
-    producer.scribble();
+    producer.overwrite_free_memory();
     reader.say("overwritten");
     producer.await_empty();
     reader.say("returned");
@@ -119,8 +119,10 @@ fn running_out_of_memory_gives_the_leased_bytes(device: &Device) {
 fn a_lease_lasts_until_the_receivers_streams_have_finished(device: &Device) {
     let producer = Producer::new(device);
     let (mut reader, mut sender) = producer.serve(|device, test| {
-        let (mut receiver, ctx) = (connect(test), ExecContext::new(device).unwrap());
-        let (batch, _warm) = (next(&mut receiver), BufferMut::zeroed(1, &ctx, ctx.temp()));
+        let mut receiver = connect(test);
+        let ctx = ExecContext::new(device).unwrap();
+        let batch = next(&mut receiver);
+        let _warm = BufferMut::zeroed(1, &ctx, ctx.temp());
         let stall = Stall::new(ctx.stream()).unwrap();
         let copy = batch.columns()[2].ensure_on(&ctx, ctx.temp()).unwrap();
         drop((batch, receiver));
@@ -133,7 +135,7 @@ fn a_lease_lasts_until_the_receivers_streams_have_finished(device: &Device) {
     sender.send(&producer.batch(4, MIB)).unwrap();
     reader.expect("dropped");
     producer.await_live(MIB);
-    producer.scribble();
+    producer.overwrite_free_memory();
     reader.say("overwritten");
     producer.await_empty();
     reader.say("returned");
@@ -150,7 +152,7 @@ fn a_buffer_leased_twice_counts_once_and_returns_with_the_last(device: &Device) 
     drop((batch, first));
     thread::sleep(Duration::from_millis(50));
     producer.await_live(COLUMNS * KIB);
-    producer.scribble();
+    producer.overwrite_free_memory();
     assert_batch(&second, 1);
     drop(second);
     producer.await_empty();
@@ -231,7 +233,8 @@ fn a_full_pool_moves_chunks_that_the_receiver_has_mapped(device: &Device) {
 fn drops_do_not_block_while_the_sender_is_stopped(device: &Device) {
     let mut writer = Peer::spawn(device, |device, test| {
         let producer = Producer::new(device);
-        let (mut sender, batch) = (producer.reply(producer.invite(test), schema()), producer.batch(1, 8));
+        let mut sender = producer.reply(producer.invite(test), schema());
+        let batch = producer.batch(1, 8);
         (0..100_000).for_each(|_| _ = sender.send(&batch).unwrap());
         drop(batch);
         test.expect("dropped");
@@ -247,7 +250,8 @@ fn drops_do_not_block_while_the_sender_is_stopped(device: &Device) {
 }
 
 fn a_broken_socket_keeps_only_the_chunks_under_leases(device: &Device) {
-    let (producer, (ours, theirs)) = (Producer::new(device), UnixStream::pair().unwrap());
+    let producer = Producer::new(device);
+    let (ours, theirs) = UnixStream::pair().unwrap();
     let receiver = thread::spawn(|| Receiver::builder().over(theirs).unwrap());
     let mut sender = producer.reply(Request::from_socket(ours.try_clone().unwrap(), None).unwrap(), schema());
     let mut receiver = receiver.join().unwrap();
@@ -257,14 +261,14 @@ fn a_broken_socket_keeps_only_the_chunks_under_leases(device: &Device) {
     ours.shutdown(Shutdown::Both).unwrap();
     producer.pool.trim().unwrap();
     eventually("only the column's chunks are held", || producer.pool.report().reserved_bytes == 4 * MIB);
-    producer.scribble();
+    producer.overwrite_free_memory();
     assert_column(&held, 1);
 }
 
 fn a_resource_that_panics_ends_no_other_lease(device: &Device) {
     #[derive(Debug)]
     struct PanicsOnce(Pool, AtomicBool);
-    // SAFETY: every call is the pool's.
+    // SAFETY: every call is forwarded to the pool.
     unsafe impl MemoryResource for PanicsOnce {
         fn device(&self) -> &Device {
             self.0.device()
@@ -290,7 +294,7 @@ fn a_resource_that_panics_ends_no_other_lease(device: &Device) {
     sender.finish().unwrap();
     let held = next(&mut receiver).columns()[2].clone();
     producer.await_live(KIB);
-    producer.scribble();
+    producer.overwrite_free_memory();
     assert_column(&held, 3);
     drop((held, receiver));
     producer.await_empty();

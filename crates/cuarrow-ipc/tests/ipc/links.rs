@@ -1,9 +1,8 @@
 //! Any number of reads on a process's one connection to a server.
 
-use rustix::process::{Resource as Limited, Rlimit, setrlimit};
+use rustix::process::Resource as ProcessLimit;
 
 use crate::support::*;
-use crate::tables::Served;
 
 device_tests![
     two_thousand_reads_take_no_more_descriptors_threads_or_mappings_than_one,
@@ -19,12 +18,8 @@ device_tests![
     a_reader_with_few_addresses_maps_what_it_needs: host,
 ];
 
-fn limit(what: Limited, most: usize) {
-    setrlimit(what, Rlimit { current: Some(most as u64), maximum: Some(most as u64) }).unwrap();
-}
-
 fn two_thousand_reads_take_no_more_descriptors_threads_or_mappings_than_one(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let mut reader = Peer::spawn(device, |_, test| {
         let ticket: Ticket = test.hear().parse().unwrap();
         let start = || ticket.open().map(|mut receiver| (next(&mut receiver), receiver)).unwrap();
@@ -55,8 +50,9 @@ fn two_thousand_reads_take_no_more_descriptors_threads_or_mappings_than_one(devi
 }
 
 fn threads_that_start_together_share_one_link(device: &Device) {
-    let served = Served::usual(device);
-    let (ticket, barrier) = (served.put("t", 0..100), std::sync::Barrier::new(8));
+    let served = TestServer::writable(device);
+    let ticket = served.put("t", 0..100);
+    let barrier = std::sync::Barrier::new(8);
     let read = || {
         barrier.wait();
         (0..20).for_each(|_| assert_eq!(ticket.open().unwrap().map(Result::unwrap).count(), 100));
@@ -70,7 +66,7 @@ fn threads_that_start_together_share_one_link(device: &Device) {
 }
 
 fn a_read_that_is_not_consumed_holds_up_no_other(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let ticket = served.server.put("t", schema(), vec![served.producer.batch(7, 8); 20_000]).unwrap();
     let [idle, busy] = [(); 2].map(|()| served.client.read_ticket(&ticket).open().unwrap());
     assert_eq!(busy.map(Result::unwrap).count(), 20_000);
@@ -78,14 +74,14 @@ fn a_read_that_is_not_consumed_holds_up_no_other(device: &Device) {
 }
 
 fn a_read_that_is_dropped_returns_only_its_own_memory(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let [mut kept, mut dropped] =
         [("a", 0..1), ("b", 10..60)].map(|(name, bytes)| served.put(name, bytes).open().unwrap());
     ["a", "b"].into_iter().for_each(|name| served.server.remove(name).unwrap());
     let column = next(&mut dropped).columns()[1].clone();
     drop(dropped);
     served.producer.await_live((COLUMNS + 1) * KIB);
-    served.producer.scribble();
+    served.producer.overwrite_free_memory();
     assert_batch(&next(&mut kept), 0);
     assert_column(&column, 11);
     drop(column);
@@ -93,21 +89,22 @@ fn a_read_that_is_dropped_returns_only_its_own_memory(device: &Device) {
 }
 
 fn a_read_that_is_over_does_not_count_against_the_next(device: &Device) {
-    let served = Served::new(device, 16 * MIB, Server::builder().max_readers(1));
+    let served = TestServer::new(device, 16 * MIB, Server::builder().max_readers(1));
     let ticket = served.put("t", 0..3);
     (0..200).for_each(|_| assert_eq!(ticket.open().unwrap().map(Result::unwrap).count(), 3));
     assert!(served.client.status().unwrap().readers.is_empty());
 }
 
 fn a_chunk_that_cannot_be_mapped_ends_only_its_read(device: &Device) {
-    let (served, other) = (Served::usual(device), Producer::new(device));
+    let served = TestServer::writable(device);
+    let other = Producer::new(device);
     served.put("a", 0..40);
     served.server.put("b", schema(), [other.batch(7, KIB)]).unwrap();
     let mut reader = Peer::spawn(device, |_, test| {
-        let client = Client::with_options(test.hear(), Receiver::builder().timeout(PATIENCE));
+        let client = Client::with_options(test.hear(), Receiver::builder().timeout(TIMEOUT));
         let mut first = client.read("a").open().unwrap();
         let held = next(&mut first);
-        limit(Limited::Nofile, 100);
+        set_limit(ProcessLimit::Nofile, 100);
         let files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
         assert_fails(
             client.read("b").open().and_then(|mut read| read.recv()),
@@ -130,7 +127,7 @@ fn a_chunk_that_cannot_be_mapped_ends_only_its_read(device: &Device) {
 }
 
 fn a_stopped_process_that_holds_nothing_keeps_no_chunk(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let mut reader = Peer::spawn(device, |_, test| {
         for byte in [1, 2] {
             assert_batch(&next(&mut test.hear().parse::<Ticket>().unwrap().open().unwrap()), byte);
@@ -148,10 +145,10 @@ fn a_stopped_process_that_holds_nothing_keeps_no_chunk(device: &Device) {
     reader.join();
 }
 
-/// Serves one batch at the path that it hears, and says its ticket.
+/// Serves one batch at the path that the test sends, and replies with its ticket.
 fn serve_one(device: &Device, test: &mut Control) {
-    let (ctx, pool) =
-        (ExecContext::new(device).unwrap(), Pool::builder(device).limit(2 * MIB).build().unwrap());
+    let ctx = ExecContext::new(device).unwrap();
+    let pool = Pool::builder(device).limit(2 * MIB).build().unwrap();
     let server = Server::bind(test.hear(), &ctx, &pool).unwrap();
     let table = [batch(test.hear().parse().unwrap(), KIB, &ctx, &pool).unwrap()];
     test.say(server.put("t", schema(), table).unwrap());
@@ -163,7 +160,7 @@ fn batch_of_a_killed_server(device: &Device, path: &std::path::Path, byte: u8) -
     server.say(path.display());
     server.say(byte);
     server.hear();
-    let batch = next(&mut Client::new(path).read("t").timeout(PATIENCE).open().unwrap());
+    let batch = next(&mut Client::new(path).read("t").timeout(TIMEOUT).open().unwrap());
     server.kill();
     batch
 }
@@ -176,7 +173,8 @@ fn a_server_that_replaces_a_killed_one_is_reached(device: &Device) {
 }
 
 fn results_of_senders_that_have_exited_take_no_descriptor_or_thread(device: &Device) {
-    let (folder, [descriptors, threads, _]) = (tempfile::tempdir().unwrap(), footprint());
+    let folder = tempfile::tempdir().unwrap();
+    let [descriptors, threads, _] = footprint();
     let kept: Vec<_> = (0..20)
         .map(|byte| batch_of_a_killed_server(device, &folder.path().join(byte.to_string()), byte))
         .collect();
@@ -186,7 +184,7 @@ fn results_of_senders_that_have_exited_take_no_descriptor_or_thread(device: &Dev
 
 fn a_full_server_is_busy_and_can_still_be_looked_into(device: &Device) {
     let mut server = Peer::spawn(device, |device, test| {
-        limit(Limited::Nofile, 80);
+        set_limit(ProcessLimit::Nofile, 80);
         serve_one(device, test);
     });
     let folder = tempfile::tempdir().unwrap();
@@ -206,15 +204,13 @@ fn a_full_server_is_busy_and_can_still_be_looked_into(device: &Device) {
 
 fn a_reader_with_few_addresses_maps_what_it_needs(device: &Device) {
     const ROWS: usize = 50 * MIB;
-    let served = Served::new(device, 16 << 30, Server::builder());
+    let served = TestServer::new(device, 16 << 30, Server::builder());
     // Only the ends of each buffer are written, so that this takes little memory.
     let Producer { ctx, pool, .. } = &served.producer;
     let column = |byte: u8| {
         // SAFETY: only the first and the last byte are read, and they are written next.
-        let (mut bytes, end) = (
-            unsafe { BufferMut::uninit(ROWS, ctx, pool) }.unwrap(),
-            Buffer::from_host(&[byte], ctx, ctx.temp()).unwrap(),
-        );
+        let mut bytes = unsafe { BufferMut::uninit(ROWS, ctx, pool) }.unwrap();
+        let end = Buffer::from_host(&[byte], ctx, ctx.temp()).unwrap();
         [0, ROWS - 1].into_iter().for_each(|at| bytes.copy_from(at, &end, ctx).unwrap());
         DeviceArray::try_new(DataType::UInt8, ROWS, None, [bytes.freeze()], []).unwrap()
     };
@@ -222,8 +218,8 @@ fn a_reader_with_few_addresses_maps_what_it_needs(device: &Device) {
     let mut reader = Peer::spawn(device, |_, test| {
         let status = std::fs::read_to_string("/proc/self/statm").unwrap();
         // Less than the table takes, and far less than its region.
-        limit(
-            Limited::As,
+        set_limit(
+            ProcessLimit::As,
             status.split(' ').next().unwrap().parse::<usize>().unwrap() * 4 * KIB + 1900 * MIB,
         );
         let ticket: Ticket = test.hear().parse().unwrap();

@@ -1,4 +1,4 @@
-//! What a channel can be asked for beyond its defaults.
+//! The options of a channel: metadata, forbidding copies, waiting for a listener, and event loops.
 
 use std::io::Write;
 use std::os::fd::BorrowedFd;
@@ -19,7 +19,8 @@ device_tests![
 
 fn metadata_arrives_with_its_batch(device: &Device) {
     let producer = Producer::new(device);
-    let ((mut sender, mut receiver), batch) = (producer.loopback(), producer.batch(1, 8));
+    let (mut sender, mut receiver) = producer.loopback();
+    let batch = producer.batch(1, 8);
     assert_fails(sender.send_with_metadata(&batch, &vec![0; MIB + 1]), ErrorKind::InvalidArgument, "1 MiB");
     let notes = [b"epoch 3".to_vec(), vec![], vec![9; MIB]];
     notes.iter().for_each(|note| _ = sender.send_with_metadata(&batch, note).unwrap());
@@ -33,8 +34,8 @@ fn copies_can_be_forbidden(device: &Device) {
     let producer = Producer::new(device);
     let (mut sender, mut receiver) =
         producer.pair(|request| producer.reply(request.forbid_copies(), schema()));
-    let (shareable, other) =
-        (producer.batch(1, 8), batch(1, 8, &producer.ctx, &Direct::new(device)).unwrap());
+    let shareable = producer.batch(1, 8);
+    let other = batch(1, 8, &producer.ctx, &Direct::new(device)).unwrap();
     let mixed =
         DeviceRecordBatch::try_new(schema(), [&shareable.columns()[..2], &other.columns()[2..]].concat())
             .unwrap();
@@ -49,7 +50,8 @@ fn copies_can_be_forbidden(device: &Device) {
 
 fn a_receiver_can_wait_for_its_listener(_: &Device) {
     let folder = tempfile::tempdir().unwrap();
-    let (path, patient) = (folder.path().join("late.sock"), Receiver::builder().wait_for_listener());
+    let path = folder.path().join("late.sock");
+    let patient = Receiver::builder().wait_for_listener();
     assert_fails(
         patient.clone().timeout(Duration::from_millis(20)).connect(&path),
         ErrorKind::TimedOut,
@@ -67,34 +69,36 @@ fn is_readable(descriptor: BorrowedFd<'_>, within: Duration) -> bool {
 }
 
 fn both_ends_can_be_polled(device: &Device) {
-    let (producer, brief) = (Producer::new(device), Duration::from_millis(20));
+    let producer = Producer::new(device);
+    let brief = Duration::from_millis(20);
     let (mut sender, mut receiver) = producer.pair(|request| producer.reply(request.window(1), schema()));
     receiver.set_timeout(Some(Duration::ZERO));
     for byte in 0..3 {
         assert!(
-            is_readable(sender.poll_fd().unwrap(), PATIENCE)
+            is_readable(sender.poll_fd().unwrap(), TIMEOUT)
                 && !is_readable(receiver.poll_fd().unwrap(), brief)
         );
         assert_fails(receiver.recv(), ErrorKind::TimedOut, "a batch");
         sender.send(&producer.batch(byte, 8)).unwrap();
         assert!(
-            is_readable(receiver.poll_fd().unwrap(), PATIENCE)
+            is_readable(receiver.poll_fd().unwrap(), TIMEOUT)
                 && !is_readable(sender.poll_fd().unwrap(), brief)
         );
         assert_batch(&next(&mut receiver), byte);
     }
     sender.finish().unwrap();
-    assert!(is_readable(receiver.poll_fd().unwrap(), PATIENCE) && receiver.recv().unwrap().is_none());
+    assert!(is_readable(receiver.poll_fd().unwrap(), TIMEOUT) && receiver.recv().unwrap().is_none());
 }
 
 fn a_listener_can_be_polled(device: &Device) {
     let mut producer = Producer::new(device);
     producer.listener.set_timeout(Some(Duration::ZERO));
-    let (listener, brief) = (&producer.listener, Duration::from_millis(20));
+    let listener = &producer.listener;
+    let brief = Duration::from_millis(20);
     assert!(!is_readable(listener.poll_fd(), brief));
     let mut slow = UnixStream::connect(&producer.path).unwrap();
     for _ in 0..2 {
-        assert!(is_readable(listener.poll_fd(), PATIENCE));
+        assert!(is_readable(listener.poll_fd(), TIMEOUT));
         assert_fails(listener.accept(), ErrorKind::TimedOut, "a receiver");
         assert!(!is_readable(listener.poll_fd(), brief));
         slow.write_all(&[9]).unwrap();
@@ -102,7 +106,7 @@ fn a_listener_can_be_polled(device: &Device) {
     thread::scope(|scope| {
         scope.spawn(|| assert_fails(Receiver::connect(&producer.path), ErrorKind::Rejected, "reached"));
         let request = (0..)
-            .find_map(|_| is_readable(listener.poll_fd(), PATIENCE).then(|| listener.accept().ok()).unwrap());
+            .find_map(|_| is_readable(listener.poll_fd(), TIMEOUT).then(|| listener.accept().ok()).unwrap());
         request.unwrap().reject("reached");
     });
     assert!(!is_readable(listener.poll_fd(), brief));
@@ -119,7 +123,7 @@ fn a_shared_dictionary_arrives_with_every_batch(device: &Device) {
     // The last batch keeps the dictionary by its own lease.
     let last = (0..3).map(|_| next(&mut receiver)).reduce(|_, later| later).unwrap();
     thread::sleep(Duration::from_millis(20));
-    producer.scribble();
+    producer.overwrite_free_memory();
     assert_eq!(last.to_host(&producer.ctx).unwrap(), expected.slice(20, 10));
     drop(last);
     producer.await_empty();

@@ -6,32 +6,23 @@ use cuarrow_memory::{FailNth, Statistics};
 use cuarrow_testing::assert_resource_contract;
 
 use crate::support::*;
-use crate::tables::Served;
 
 device_tests![
     any_range_of_rows_is_the_same_as_a_slice,
     copies_hold_nothing_of_the_servers,
     a_copy_that_fails_loses_no_batch,
     copies_cross_between_devices: cuda,
-    a_reader_that_cannot_see_the_card_gets_copies: cuda,
+    a_reader_that_cannot_see_the_gpu_gets_copies: cuda,
     a_table_on_the_host_is_split_evenly,
     a_slice_of_views_takes_only_the_buffers_of_its_rows,
 ];
-
-fn every_type(seed: u64, rows: usize) -> RecordBatch {
-    let field = |(index, data_type)| Field::new(format!("c{index}"), data_type, true);
-    Generator::new(seed).batch(
-        &Arc::new(Schema::new(data_types().into_iter().enumerate().map(field).collect::<Vec<_>>())),
-        rows,
-    )
-}
 
 fn numbers(rows: std::ops::Range<usize>) -> RecordBatch {
     let column = Int32Array::from_iter(rows.map(|row| (row % 5 > 0).then_some(row as i32)));
     RecordBatch::try_from_iter_with_nullable([("n", Arc::new(column) as ArrayRef, true)]).unwrap()
 }
 
-fn put(Served { server, producer, .. }: &Served, batches: &[RecordBatch]) -> Ticket {
+fn put(TestServer { server, producer, .. }: &TestServer, batches: &[RecordBatch]) -> Ticket {
     let uploaded = DeviceRecordBatch::from_host_many(batches, &producer.ctx, &producer.pool).unwrap();
     server.put("t", batches[0].schema(), uploaded).unwrap()
 }
@@ -42,7 +33,7 @@ fn on_host(receiver: Receiver) -> Vec<RecordBatch> {
 }
 
 fn any_range_of_rows_is_the_same_as_a_slice(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let ticket = put(&served, &[0..0, 0..3, 3..3, 3..4, 4..13, 13..13].map(numbers));
     let joined = |batches: Vec<RecordBatch>| concat_batches(&numbers(0..0).schema(), &batches).unwrap();
     for (start, stop) in
@@ -62,8 +53,9 @@ fn any_range_of_rows_is_the_same_as_a_slice(device: &Device) {
 }
 
 fn copies_hold_nothing_of_the_servers(device: &Device) {
-    let (served, own, expected) =
-        (Served::usual(device), Producer::new(device), [1, 2].map(|seed| every_type(seed, 30)));
+    let served = TestServer::writable(device);
+    let own = Producer::new(device);
+    let expected = [1, 2].map(|seed| random_batch(data_types(), seed, 30));
     let read = put(&served, &expected).read().copies_on(&own.ctx, &own.pool);
     assert_eq!(read.clone().open().unwrap().transport(), Transport::Mapped);
     let mut receiver = read.copy(true).open().unwrap();
@@ -77,8 +69,9 @@ fn copies_hold_nothing_of_the_servers(device: &Device) {
 }
 
 fn a_copy_that_fails_loses_no_batch(device: &Device) {
-    let served = Served::usual(device);
-    let (ctx, ticket) = (&served.producer.ctx, served.put("t", 0..3));
+    let served = TestServer::writable(device);
+    let ctx = &served.producer.ctx;
+    let ticket = served.put("t", 0..3);
     let out = FailNth::new(ctx.temp(), 4);
     let mut receiver = ticket.read().copy(true).copies_on(ctx, &out).open().unwrap();
     assert_batch(&next(&mut receiver), 0);
@@ -86,37 +79,41 @@ fn a_copy_that_fails_loses_no_batch(device: &Device) {
     assert_eq!(receiver.zip(1..).map(|(batch, byte)| assert_batch(&batch.unwrap(), byte)).count(), 2);
 }
 
-fn copies_cross_between_devices(card: &Device) {
-    for (theirs, ours) in [(card, &Device::host()), (&Device::host(), card)] {
-        let (served, own, expected) = (Served::usual(theirs), Producer::new(ours), [every_type(1, 30)]);
+fn copies_cross_between_devices(gpu: &Device) {
+    for (theirs, ours) in [(gpu, &Device::host()), (&Device::host(), gpu)] {
+        let served = TestServer::writable(theirs);
+        let own = Producer::new(ours);
+        let expected = [random_batch(data_types(), 1, 30)];
         let receiver =
             put(&served, &expected).read().copy(true).copies_on(&own.ctx, &own.pool).open().unwrap();
         assert!(receiver.device() == ours && on_host(receiver) == expected);
     }
 }
 
-fn a_reader_that_cannot_see_the_card_gets_copies(device: &Device) {
-    let served = Served::usual(device);
+fn a_reader_that_cannot_see_the_gpu_gets_copies(device: &Device) {
+    let served = TestServer::writable(device);
     let mut blind = Peer::spawn_with(&Device::host(), &[("CUDA_VISIBLE_DEVICES", "")], |host, test| {
         let ticket: Ticket = test.hear().parse().unwrap();
         assert_fails(ticket.read().copy(false).open(), ErrorKind::DeviceMismatch, "cannot see GPU-");
         let receiver = ticket.read().rows(5..145).open().unwrap();
         assert_eq!((receiver.transport(), receiver.device()), (Transport::Copied, host));
-        let expected = [(0, 5), (1, 0), (2, 0), (3, 0), (4, 0)]
-            .map(|(seed, start)| every_type(seed, 30).slice(start, if seed % 4 == 0 { 25 } else { 30 }));
+        let expected = [(0, 5), (1, 0), (2, 0), (3, 0), (4, 0)].map(|(seed, start)| {
+            random_batch(data_types(), seed, 30).slice(start, if seed % 4 == 0 { 25 } else { 30 })
+        });
         assert!(on_host(receiver) == expected);
         test.say("read");
         test.hear();
     });
-    blind.say(put(&served, &[0, 1, 2, 3, 4].map(|seed| every_type(seed, 30))));
+    blind.say(put(&served, &[0, 1, 2, 3, 4].map(|seed| random_batch(data_types(), seed, 30))));
     blind.expect("read");
     served.server.remove("t").unwrap();
     served.producer.await_empty();
 }
 
 fn a_table_on_the_host_is_split_evenly(device: &Device) {
-    let served = Served::usual(device);
-    let (Producer { ctx, pool, .. }, schema) = (&served.producer, numbers(0..0).schema());
+    let served = TestServer::writable(device);
+    let Producer { ctx, pool, .. } = &served.producer;
+    let schema = numbers(0..0).schema();
     let split = |rows| {
         DeviceRecordBatch::from_host_split(
             schema.clone(),
@@ -139,11 +136,10 @@ fn a_slice_of_views_takes_only_the_buffers_of_its_rows(device: &Device) {
     let mut texts = arrow_array::builder::StringViewBuilder::new().with_fixed_block_size(40);
     (0..1000).for_each(|row| texts.append_option((row % 7 > 0).then(|| format!("{row:040}"))));
     let texts: StringViewArray = texts.finish();
-    let (producer, expected) = (
-        Producer::new(device),
-        RecordBatch::try_from_iter([("text", Arc::new(texts.clone()) as ArrayRef)]).unwrap(),
-    );
-    let (Producer { ctx, pool, .. }, out) = (&producer, Statistics::new(&producer.pool));
+    let producer = Producer::new(device);
+    let expected = RecordBatch::try_from_iter([("text", Arc::new(texts.clone()) as ArrayRef)]).unwrap();
+    let Producer { ctx, pool, .. } = &producer;
+    let out = Statistics::new(&producer.pool);
     let upload = |bytes: &[u8]| Buffer::from_host(bytes, ctx, pool).unwrap();
     let buffers =
         [texts.views().inner()].into_iter().chain(texts.data_buffers().iter()).map(|bytes| upload(bytes));

@@ -1,4 +1,4 @@
-//! Peers that leave a slot half written, or write nonsense, in their rings. `format/ring.md` gives the layout.
+//! Peers that leave a slot half written, or write invalid data, in their rings. `format/ring.md` gives the layout.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -6,7 +6,6 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::support::*;
-use crate::tables::Served;
 
 device_tests![
     a_slot_that_the_sender_has_half_written_is_not_read,
@@ -30,7 +29,7 @@ fn own_ring() -> &'static [AtomicU64] {
     unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(start), HEADER_WORDS + SLOT_WORDS) }
 }
 
-/// Writes the start of a slot at the head, as a process that is then killed or stopped has. Reading it would be an error.
+/// Writes the start of a slot at the head, as if the process had been killed or stopped midway. It must not be read.
 fn start_a_slot() {
     let ring = own_ring();
     let head = ring[0].load(Relaxed) as usize;
@@ -41,8 +40,8 @@ fn start_a_slot() {
 fn a_slot_that_the_sender_has_half_written_is_not_read(device: &Device) {
     let mut writer = Peer::spawn(device, |device, test| {
         let producer = Producer::new(device);
-        let (mut sender, batches) =
-            (producer.reply(producer.invite(test), schema()), [1, 2].map(|byte| producer.batch(byte, KIB)));
+        let mut sender = producer.reply(producer.invite(test), schema());
+        let batches = [1, 2].map(|byte| producer.batch(byte, KIB));
         producer.ctx.synchronize().unwrap();
         // A killed process would leave its folder behind.
         drop(producer);
@@ -64,7 +63,7 @@ fn a_slot_that_the_sender_has_half_written_is_not_read(device: &Device) {
     writer.say("go on");
     writer.expect("half way");
     writer.kill();
-    receiver.set_timeout(Some(PATIENCE));
+    receiver.set_timeout(Some(TIMEOUT));
     assert_batch(&next(&mut receiver), 2);
     assert_fails(receiver.recv(), ErrorKind::Disconnected, "cut short");
 }
@@ -89,16 +88,18 @@ fn a_slot_that_the_receiver_has_half_written_is_not_read(device: &Device) {
 }
 
 fn nonsense_from_a_reader_ends_only_its_link(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let ticket = served.put("t", 0..40);
     let mut ours = ticket.open().unwrap();
     for seed in 0..4 {
         served.server.put("spare", schema(), [served.producer.batch(0, 2 * MIB)]).unwrap();
-        let mut vandal = Peer::spawn(device, |_, test| {
+        let mut bad_peer = Peer::spawn(device, |_, test| {
             let (ticket, seed): (Ticket, u64) = (test.hear().parse().unwrap(), test.hear().parse().unwrap());
-            let mut receiver = ticket.read().timeout(PATIENCE).open().unwrap();
+            let mut receiver = ticket.read().timeout(TIMEOUT).open().unwrap();
             next(&mut Client::new(ticket.path()).read("spare").open().unwrap());
-            let (held, ring, mut random) = (next(&mut receiver), own_ring(), SmallRng::seed_from_u64(seed));
+            let held = next(&mut receiver);
+            let ring = own_ring();
+            let mut random = SmallRng::seed_from_u64(seed);
             // By then the server sleeps, and this end has nothing more to write.
             thread::sleep(Duration::from_millis(100));
             let head = ring[0].load(Relaxed);
@@ -113,26 +114,26 @@ fn nonsense_from_a_reader_ends_only_its_link(device: &Device) {
             assert_batch(&held, 0);
             assert_eq!(ticket.open().unwrap().count(), 40);
         });
-        vandal.say(&ticket);
-        vandal.say(seed);
-        vandal.expect("written");
-        // Retiring a chunk that the vandal has gives its link a turn.
+        bad_peer.say(&ticket);
+        bad_peer.say(seed);
+        bad_peer.expect("written");
+        // Retiring a chunk that the bad peer has gives its link a turn.
         served.server.remove("spare").unwrap();
         eventually("the chunk is retired", || served.producer.pool.trim().is_ok_and(|bytes| bytes > 0));
         thread::sleep(Duration::from_millis(100));
-        vandal.say("looked at");
-        vandal.join();
+        bad_peer.say("looked at");
+        bad_peer.join();
         assert_batch(&next(&mut ours), seed);
     }
 }
 
 fn slots_that_change_while_they_are_read_give_an_error(device: &Device) {
     for seed in 0..8 {
-        let mut vandal = Peer::spawn(device, |device, test| {
-            let (producer, mut random) =
-                (Producer::new(device), SmallRng::seed_from_u64(test.hear().parse().unwrap()));
-            let (mut sender, batch) =
-                (producer.reply(producer.invite(test), schema()), producer.batch(1, KIB));
+        let mut bad_peer = Peer::spawn(device, |device, test| {
+            let producer = Producer::new(device);
+            let mut random = SmallRng::seed_from_u64(test.hear().parse().unwrap());
+            let mut sender = producer.reply(producer.invite(test), schema());
+            let batch = producer.batch(1, KIB);
             drop(producer);
             let ring = own_ring();
             // The connection unmaps its ring when it breaks, so one more mapping is made of it.
@@ -152,17 +153,17 @@ fn slots_that_change_while_they_are_read_give_an_error(device: &Device) {
             });
             while sender.send(&batch).is_ok() {}
         });
-        vandal.say(seed);
+        bad_peer.say(seed);
         let ctx = ExecContext::new(device).unwrap();
         // A changed slot may still make sense, and must then describe memory that can be read.
-        let error = connect(&mut vandal)
+        let error = connect(&mut bad_peer)
             .find_map(|batch| batch.map(|batch| drop(batch.to_host(&ctx))).err())
             .unwrap();
         assert!(
             matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Aborted | ErrorKind::Disconnected),
             "{error}"
         );
-        vandal.kill();
+        bad_peer.kill();
     }
 }
 
@@ -182,8 +183,8 @@ fn more_batches_than_a_ring_holds_arrive_in_order(device: &Device) {
         });
         assert!(receiver.recv().unwrap().is_none());
     });
-    let (mut sender, batch) =
-        (producer.reply(producer.invite(&mut reader).window(COUNT), schema()), producer.batch(1, 8));
+    let mut sender = producer.reply(producer.invite(&mut reader).window(COUNT), schema());
+    let batch = producer.batch(1, 8);
     reader.expect("connected");
     reader.stop();
     (0..COUNT).for_each(|index| _ = sender.send_with_metadata(&batch, &note(index)).unwrap());

@@ -1,13 +1,12 @@
-//! Processes of other users, which have no privileges.
+//! Peers that belong to other, unprivileged users. These tests need root, to change user.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use cuarrow_column::SpillStore;
-use rustix::process::{DumpableBehavior, Resource as Limited, Rlimit, set_dumpable_behavior, setrlimit};
+use rustix::process::{DumpableBehavior, Resource as ProcessLimit, set_dumpable_behavior};
 
 use crate::support::*;
-use crate::tables::Served;
 
 device_tests![both_ends_must_admit_another_user: host, another_user_sees_only_copies_unless_memory_is_shared, another_user_changes_tables_only_if_allowed_to,
     copies_for_another_user_count_against_the_limit, a_full_server_spills_to_make_room_for_copies,
@@ -25,7 +24,8 @@ fn both_ends_must_admit_another_user(device: &Device) {
     fs::set_permissions(producer.path.parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
     let mut reader = Peer::spawn(device, |_, test| {
         become_nobody();
-        let (path, trusting) = (test.hear(), Receiver::builder().admit_user(0));
+        let path = test.hear();
+        let trusting = Receiver::builder().admit_user(0);
         assert_fails(
             trusting.clone().connect(&path),
             ErrorKind::Rejected,
@@ -59,7 +59,8 @@ fn another_user_sees_only_copies_unless_memory_is_shared(device: &Device) {
         let mut producer = Producer::new(device);
         fs::set_permissions(producer.path.parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
         producer.listener.admit_user(NOBODY).unwrap();
-        let (public, _secret) = (producer.batch(4, KIB), producer.batch(SECRET, KIB));
+        let public = producer.batch(4, KIB);
+        let _secret = producer.batch(SECRET, KIB);
         let mut reader = Peer::spawn(device, |_, test| {
             become_nobody();
             let batch = next(&mut Receiver::builder().admit_user(0).connect(test.hear()).unwrap());
@@ -81,14 +82,14 @@ fn another_user_changes_tables_only_if_allowed_to(device: &Device) {
         (owner.clone().share_memory_with(NOBODY), "sees true, puts false, removes false"),
         (owner.allow_changes_by(NOBODY), "sees false, puts true, removes true"),
     ] {
-        let Served { server, producer, .. } = Served::new(device, 16 * MIB, builder);
+        let TestServer { server, producer, .. } = TestServer::new(device, 16 * MIB, builder);
         fs::set_permissions(server.path().parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
         server.put("public", schema(), [producer.batch(4, KIB)]).unwrap();
         server.put("secret", schema(), [producer.batch(SECRET, KIB)]).unwrap();
         let mut other = Peer::spawn(device, |device, test| {
             become_nobody();
-            let (client, own) =
-                (Client::with_options(test.hear(), Receiver::builder().admit_user(0)), Producer::new(device));
+            let client = Client::with_options(test.hear(), Receiver::builder().admit_user(0));
+            let own = Producer::new(device);
             let sees = shows_secret(&next(&mut client.read("public").open().unwrap()));
             let puts = client.put("new", schema(), [own.batch(1, 8)], &own.ctx, &own.pool).is_ok();
             test.say(format!("sees {sees}, puts {puts}, removes {}", client.remove("secret").is_ok()));
@@ -100,7 +101,8 @@ fn another_user_changes_tables_only_if_allowed_to(device: &Device) {
 }
 
 fn copies_for_another_user_count_against_the_limit(device: &Device) {
-    let Served { server, producer, .. } = Served::new(device, 24 * MIB, Server::builder().admit_user(NOBODY));
+    let TestServer { server, producer, .. } =
+        TestServer::new(device, 24 * MIB, Server::builder().admit_user(NOBODY));
     fs::set_permissions(server.path().parent().unwrap(), fs::Permissions::from_mode(0o755)).unwrap();
     server.put("t", schema(), [producer.batch(1, KIB), producer.batch(2, 2 * MIB)]).unwrap();
     let mut other = Peer::spawn(device, |_, test| {
@@ -130,8 +132,8 @@ fn copies_for_another_user_count_against_the_limit(device: &Device) {
 
 fn a_full_server_spills_to_make_room_for_copies(device: &Device) {
     let producer = Producer::with_limit(device, 12 * MIB);
-    let (store, path) =
-        (SpillStore::builder(&producer.pool).build().unwrap(), producer.path.with_file_name("s"));
+    let store = SpillStore::builder(&producer.pool).build().unwrap();
+    let path = producer.path.with_file_name("s");
     let server = Server::builder()
         .admit_user(NOBODY)
         .spill(&store)
@@ -142,7 +144,7 @@ fn a_full_server_spills_to_make_room_for_copies(device: &Device) {
     assert_eq!(producer.pool.report().live_bytes, 12 * MIB);
     let mut other = Peer::spawn(device, |_, test| {
         become_nobody();
-        let options = Receiver::builder().admit_user(0).timeout(PATIENCE);
+        let options = Receiver::builder().admit_user(0).timeout(TIMEOUT);
         let mut read = Client::with_options(test.hear(), options).read("t").open().unwrap();
         let first = next(&mut read);
         (1..12).for_each(|byte| assert_batch(&next(&mut read), byte));
@@ -154,8 +156,8 @@ fn a_full_server_spills_to_make_room_for_copies(device: &Device) {
 
 fn another_users_read_that_keeps_more_than_fits_is_aborted(device: &Device) {
     let producer = Producer::with_limit(device, 8 * MIB);
-    let (store, path) =
-        (SpillStore::builder(&producer.pool).build().unwrap(), producer.path.with_file_name("s"));
+    let store = SpillStore::builder(&producer.pool).build().unwrap();
+    let path = producer.path.with_file_name("s");
     let builder = Server::builder()
         .admit_user(NOBODY)
         .spill(&store)
@@ -165,7 +167,7 @@ fn another_users_read_that_keeps_more_than_fits_is_aborted(device: &Device) {
     server.put("t", schema(), (0..30).map(|byte| producer.batch(byte, MIB / 2))).unwrap();
     let mut other = Peer::spawn(device, |_, test| {
         become_nobody();
-        let options = Receiver::builder().admit_user(0).timeout(PATIENCE);
+        let options = Receiver::builder().admit_user(0).timeout(TIMEOUT);
         let read = Client::with_options(test.hear(), options).read("t").open().unwrap();
         assert_fails(read.collect::<Result<Vec<_>>>(), ErrorKind::Aborted, "no room for the next batch");
     });
@@ -178,9 +180,8 @@ fn another_users_read_that_keeps_more_than_fits_is_aborted(device: &Device) {
 fn two_thousand_chunks_pass_between_unprivileged_siblings(device: &Device) {
     const POOLS: usize = 40;
     const CHUNKS_EACH: usize = 50;
-    fn restrict(descriptors: u64) {
-        setrlimit(Limited::Nofile, Rlimit { current: Some(descriptors), maximum: Some(descriptors) })
-            .unwrap();
+    fn restrict(descriptors: usize) {
+        set_limit(ProcessLimit::Nofile, descriptors);
         become_nobody();
         set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
     }

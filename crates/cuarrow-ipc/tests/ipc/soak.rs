@@ -6,7 +6,6 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::support::*;
-use crate::tables::Served;
 
 device_tests![no_reader_sees_a_wrong_value_and_nothing_is_left_behind];
 
@@ -20,9 +19,9 @@ fn byte_for(rows: usize) -> u8 {
 }
 
 fn read_for_ever(_: &Device, test: &mut Control) {
-    let client = Client::with_options(test.hear(), Receiver::builder().label("soak").timeout(PATIENCE));
-    let (mut random, mut kept) =
-        (SmallRng::seed_from_u64(test.hear().parse().unwrap()), Vec::<DeviceRecordBatch>::new());
+    let client = Client::with_options(test.hear(), Receiver::builder().label("soak").timeout(TIMEOUT));
+    let mut random = SmallRng::seed_from_u64(test.hear().parse().unwrap());
+    let mut kept = Vec::<DeviceRecordBatch>::new();
     let check = |batch: &DeviceRecordBatch| assert_batch(batch, byte_for(batch.num_rows()));
     let open = |random: &mut SmallRng| {
         let shards = random.random_range(1..3);
@@ -54,7 +53,7 @@ fn read_for_ever(_: &Device, test: &mut Control) {
 /// `CUARROW_SOAK_KILLS` makes it longer.
 fn no_reader_sees_a_wrong_value_and_nothing_is_left_behind(device: &Device) {
     let kills = std::env::var("CUARROW_SOAK_KILLS").map_or(24, |kills| kills.parse().unwrap());
-    let Served { server, producer, .. } = &Served::new(device, 256 * MIB, Server::builder());
+    let TestServer { server, producer, .. } = &TestServer::new(device, 256 * MIB, Server::builder());
     let replace = |name, random: &mut SmallRng| {
         let batches = (0..BATCHES)
             .map(|_| random.random_range(1..60_000))
@@ -79,8 +78,9 @@ fn no_reader_sees_a_wrong_value_and_nothing_is_left_behind(device: &Device) {
         }
     };
     let soak = |kills: usize| {
-        let (started, is_over, mut random) =
-            (AtomicUsize::new(0), AtomicBool::new(false), SmallRng::seed_from_u64(0));
+        let started = AtomicUsize::new(0);
+        let is_over = AtomicBool::new(false);
+        let mut random = SmallRng::seed_from_u64(0);
         NAMES.into_iter().for_each(|name| replace(name, &mut random));
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -90,7 +90,8 @@ fn no_reader_sees_a_wrong_value_and_nothing_is_left_behind(device: &Device) {
                     thread::sleep(Duration::from_millis(15));
                 }
             });
-            let (supervise, started) = (&supervise, &started);
+            let supervise = &supervise;
+            let started = &started;
             let supervisors: Vec<_> =
                 (0..READERS).map(|seed| scope.spawn(move || supervise(seed, started, kills))).collect();
             let failures = supervisors.into_iter().filter_map(|supervisor| supervisor.join().err()).count();
@@ -101,7 +102,7 @@ fn no_reader_sees_a_wrong_value_and_nothing_is_left_behind(device: &Device) {
         producer.await_empty();
         eventually("no reader is left", || server.status().unwrap().readers.is_empty());
     };
-    // The first round starts whatever lasts as long as the process.
+    // The first round starts the threads and caches that last as long as the process.
     soak(1);
     thread::sleep(Duration::from_millis(200));
     let before = footprint();

@@ -1,4 +1,4 @@
-//! What arrives, and when.
+//! Which batches arrive through a channel, and when.
 
 use std::collections::HashMap;
 
@@ -34,7 +34,8 @@ fn batches_of_every_type() -> Vec<RecordBatch> {
 
 fn every_type_arrives_equal_with_nothing_copied(device: &Device) {
     let mut reader = Peer::spawn(device, |device, test| {
-        let (mut receiver, ctx) = (connect(test), ExecContext::new(device).unwrap());
+        let mut receiver = connect(test);
+        let ctx = ExecContext::new(device).unwrap();
         assert_eq!(receiver.device(), device);
         for expected in batches_of_every_type() {
             assert!(next(&mut receiver).to_host(&ctx).unwrap() == expected);
@@ -45,7 +46,8 @@ fn every_type_arrives_equal_with_nothing_copied(device: &Device) {
         }
         assert!(receiver.recv().unwrap().is_none());
     });
-    let (producer, batches) = (Producer::new(device), batches_of_every_type());
+    let producer = Producer::new(device);
+    let batches = batches_of_every_type();
     let mut sender = producer.reply(producer.invite(&mut reader), batches[0].schema());
     for batch in DeviceRecordBatch::from_host_many(&batches, &producer.ctx, &producer.pool).unwrap() {
         let rows = batch.num_rows();
@@ -66,7 +68,7 @@ fn a_batch_goes_out_only_when_its_writes_have_finished(device: &Device) {
         receiver.set_timeout(Some(Duration::from_millis(200)));
         assert_fails(receiver.recv(), ErrorKind::TimedOut, "a batch");
         test.say("nothing yet");
-        receiver.set_timeout(Some(PATIENCE));
+        receiver.set_timeout(Some(TIMEOUT));
         assert_batch(&next(&mut receiver), 5);
     });
     drop(producer.batch(0, KIB));
@@ -114,7 +116,7 @@ fn send_waits_for_the_window_and_can_be_repeated(device: &Device) {
         let last = producer.batch(window as u8, 10);
         sender.set_timeout(Some(Duration::from_millis(50)));
         assert_fails(sender.send(&last), ErrorKind::TimedOut, "the receiver to take a batch");
-        sender.set_timeout(Some(PATIENCE));
+        sender.set_timeout(Some(TIMEOUT));
         (0..window).for_each(|index| assert_batch(&next(&mut receiver), index as u8));
         sender.send(&last).unwrap();
         sender.finish().unwrap();
@@ -124,9 +126,11 @@ fn send_waits_for_the_window_and_can_be_repeated(device: &Device) {
 }
 
 fn unshareable_buffers_are_copied_once(device: &Device) {
-    let (producer, pinned) = (Producer::new(device), PinnedPool::new(device));
+    let producer = Producer::new(device);
+    let pinned = PinnedPool::new(device);
     let (mut sender, mut receiver) = producer.loopback();
-    let (shareable, other) = (producer.batch(1, 100), batch(7, 100, &producer.ctx, &pinned).unwrap());
+    let shareable = producer.batch(1, 100);
+    let other = batch(7, 100, &producer.ctx, &pinned).unwrap();
     let columns = [&shareable, &other, &other].map(|batch| batch.columns()[0].clone());
     let report = sender.send(&DeviceRecordBatch::try_new(schema(), columns.into()).unwrap()).unwrap();
     assert_eq!((report.bytes_shared, report.bytes_copied), (300, 100));
@@ -143,7 +147,8 @@ fn unshareable_buffers_are_copied_once(device: &Device) {
 
 fn whatever_is_built_over_a_pool_is_shared_where_it_lies(device: &Device) {
     let producer = Producer::new(device);
-    let ((mut sender, mut receiver), pool) = (producer.loopback(), &producer.pool);
+    let (mut sender, mut receiver) = producer.loopback();
+    let pool = &producer.pool;
     let resources: [(Resource, bool); 7] = [
         (Arena::new(pool, MIB).unwrap().into(), true),
         (FixedSize::new(pool, KIB, 8).unwrap().into(), true),
@@ -155,7 +160,8 @@ fn whatever_is_built_over_a_pool_is_shared_where_it_lies(device: &Device) {
     ];
     for (out, shareable) in resources {
         let copied = sender.send(&batch(3, KIB, &producer.ctx, &out).unwrap()).unwrap().bytes_copied;
-        let (received, shared) = (next(&mut receiver), if shareable { COLUMNS * KIB } else { 0 });
+        let received = next(&mut receiver);
+        let shared = if shareable { COLUMNS * KIB } else { 0 };
         assert_eq!((copied, out.report().unwrap().leased_bytes), (COLUMNS * KIB - shared, shared), "{out:?}");
         assert_batch(&received, 3);
         assert_fails(
@@ -169,7 +175,8 @@ fn whatever_is_built_over_a_pool_is_shared_where_it_lies(device: &Device) {
 fn a_forwarded_batch_outlives_the_process_that_forwarded_it(device: &Device) {
     let producer = Producer::new(device);
     let (mut middle, mut sender) = producer.serve(|device, test| {
-        let (batch, relay) = (next(&mut connect(test)), Producer::new(device));
+        let batch = next(&mut connect(test));
+        let relay = Producer::new(device);
         let mut sender = relay.reply(relay.invite(test), schema());
         assert_eq!(sender.send(&batch).unwrap().bytes_copied, COLUMNS * KIB);
         drop(relay);
@@ -181,7 +188,7 @@ fn a_forwarded_batch_outlives_the_process_that_forwarded_it(device: &Device) {
     middle.expect("forwarded");
     middle.kill();
     producer.await_live(0);
-    producer.scribble();
+    producer.overwrite_free_memory();
     assert_batch(&forwarded, 3);
 }
 
@@ -202,7 +209,8 @@ fn only_finish_ends_a_stream_quietly(device: &Device) {
 
 fn a_batch_must_match_the_stream(device: &Device) {
     let producer = Producer::new(device);
-    let ((mut sender, mut receiver), good) = (producer.loopback(), producer.batch(1, 10));
+    let (mut sender, mut receiver) = producer.loopback();
+    let good = producer.batch(1, 10);
     assert_fails(
         sender.send(&good.project(&[0]).unwrap()),
         ErrorKind::InvalidArgument,

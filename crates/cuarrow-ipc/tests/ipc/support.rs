@@ -1,3 +1,5 @@
+//! Helpers and imports that the tests share.
+
 pub use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 pub use std::sync::Arc;
@@ -6,8 +8,7 @@ pub use std::time::Duration;
 
 pub use arrow_schema::{DataType, Field, Schema, SchemaRef};
 pub use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-pub use cuarrow_harness::device_tests;
-pub use cuarrow_harness::{Control, Peer, assert_fails, eventually};
+pub use cuarrow_harness::{Control, Peer, assert_fails, device_tests, eventually};
 pub use cuarrow_ipc::*;
 pub use cuarrow_memory::{
     Buffer, BufferMut, Device, ErrorKind, ExecContext, MemoryKind, Pool, Resource, Result,
@@ -16,12 +17,12 @@ pub use cuarrow_testing::{Generator, Stall, data_types};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The columns of the batches that [`Producer::batch`] makes.
 pub const COLUMNS: usize = 3;
 
-/// A sending process: a small pool, and a socket.
+/// What a sending process needs: a context, a small pool and a listener.
 pub struct Producer {
     pub ctx: ExecContext,
     pub pool: Pool,
@@ -39,19 +40,20 @@ impl Producer {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("test.sock");
         let mut listener = Listener::bind(&path).unwrap();
-        listener.set_timeout(Some(PATIENCE));
-        let (ctx, pool) =
-            (ExecContext::new(device).unwrap(), Pool::builder(device).limit(limit).build().unwrap());
+        listener.set_timeout(Some(TIMEOUT));
+        let ctx = ExecContext::new(device).unwrap();
+        let pool = Pool::builder(device).limit(limit).build().unwrap();
         Self { ctx, pool, listener, path, _folder: folder }
     }
 
-    /// Starts a process whose `body` calls [`connect`], and answers it.
+    /// Starts a process whose `body` calls [`connect`], and replies to its request.
     pub fn serve(&self, body: fn(&Device, &mut Control)) -> (Peer, Sender) {
         let mut peer = Peer::spawn(self.ctx.device(), body);
         let sender = self.reply(self.invite(&mut peer), schema());
         (peer, sender)
     }
 
+    /// Tells a peer the socket's path, and waits for its request.
     pub fn invite(&self, peer: &mut Control) -> Request {
         peer.say(self.path.display());
         self.listener.accept().unwrap()
@@ -59,14 +61,14 @@ impl Producer {
 
     pub fn reply(&self, request: Request, schema: SchemaRef) -> Sender {
         let mut sender = request.reply(schema, &self.ctx, &self.pool).unwrap();
-        sender.set_timeout(Some(PATIENCE));
+        sender.set_timeout(Some(TIMEOUT));
         sender
     }
 
-    /// A channel within this process.
+    /// Opens a channel within this process.
     pub fn pair(&self, answer: impl FnOnce(Request) -> Sender) -> (Sender, Receiver) {
         thread::scope(|scope| {
-            let receiver = scope.spawn(|| Receiver::builder().timeout(PATIENCE).connect(&self.path).unwrap());
+            let receiver = scope.spawn(|| Receiver::builder().timeout(TIMEOUT).connect(&self.path).unwrap());
             (answer(self.listener.accept().unwrap()), receiver.join().unwrap())
         })
     }
@@ -80,7 +82,7 @@ impl Producer {
     }
 
     /// Overwrites all of the pool's memory that is not live.
-    pub fn scribble(&self) {
+    pub fn overwrite_free_memory(&self) {
         let mut taken = Vec::new();
         for len in [MIB, 16 * KIB, 256] {
             while let Ok(mut buffer) = BufferMut::zeroed(len, &self.ctx, &self.pool) {
@@ -100,13 +102,57 @@ impl Producer {
         });
     }
 
-    /// Checks that nothing is live, and that no chunk is kept on a receiver's account.
+    /// Waits until nothing is live, and no chunk is still held for a receiver.
     #[track_caller]
     pub fn await_empty(&self) {
         self.await_live(0);
         self.pool.trim().unwrap();
         eventually("the pool holds nothing", || self.pool.report().reserved_bytes == 0);
     }
+}
+
+/// A table server, with a client and the producer whose pool it serves from.
+pub struct TestServer {
+    pub server: Server,
+    pub producer: Producer,
+    pub client: Client,
+}
+
+impl TestServer {
+    pub fn new(device: &Device, limit: usize, builder: ServerBuilder) -> Self {
+        let producer = Producer::with_limit(device, limit);
+        let server = builder
+            .bind(producer.path.with_file_name("a server's.sock"), &producer.ctx, &producer.pool)
+            .unwrap();
+        Self { client: client_of(&server), server, producer }
+    }
+
+    /// A server with a pool of 16 MiB, which allows changes.
+    pub fn writable(device: &Device) -> Self {
+        Self::new(device, 16 * MIB, Server::builder().allow_changes())
+    }
+
+    /// Puts a table that has one batch for each of `bytes`.
+    pub fn put(&self, name: &str, bytes: std::ops::Range<u8>) -> Ticket {
+        self.server.put(name, schema(), bytes.map(|byte| self.producer.batch(byte, KIB))).unwrap()
+    }
+}
+
+pub fn client_of(server: &Server) -> Client {
+    Client::with_options(server.path(), Receiver::builder().timeout(TIMEOUT))
+}
+
+/// Lowers both the soft and the hard value of one of this process's limits.
+pub fn set_limit(limit: rustix::process::Resource, max: usize) {
+    let max = Some(max as u64);
+    rustix::process::setrlimit(limit, rustix::process::Rlimit { current: max, maximum: max }).unwrap();
+}
+
+/// A random batch with one nullable column of each type.
+pub fn random_batch(types: Vec<DataType>, seed: u64, rows: usize) -> arrow_array::RecordBatch {
+    let field = |(index, data_type)| Field::new(format!("c{index}"), data_type, true);
+    let fields: Vec<_> = types.into_iter().enumerate().map(field).collect();
+    Generator::new(seed).batch(&Arc::new(Schema::new(fields)), rows)
 }
 
 pub fn schema() -> SchemaRef {
@@ -143,9 +189,10 @@ pub fn assert_batch(batch: &DeviceRecordBatch, byte: u8) {
 /// The byte of a batch that some receiver must not see.
 pub const SECRET: u8 = 0x50;
 
-/// Looks through the memory that follows the first batch of a new pool, as any receiver of that batch can.
+/// Searches the memory after the first batch of a new pool for [`SECRET`], as any receiver of that batch could.
 pub fn shows_secret(first: &DeviceRecordBatch) -> bool {
-    let (device, address) = (first.device().unwrap(), first.columns()[0].buffers()[0].address());
+    let device = first.device().unwrap();
+    let address = first.columns()[0].buffers()[0].address();
     // SAFETY: the batch starts a chunk, which has at least 2 MiB, and which stays mapped while the batch is held.
     let chunk = unsafe { Buffer::from_foreign(device, MemoryKind::Device, address, MIB, None, ()) };
     let bytes = chunk.to_host(&ExecContext::new(device).unwrap()).unwrap();
@@ -153,7 +200,7 @@ pub fn shows_secret(first: &DeviceRecordBatch) -> bool {
 }
 
 pub fn connect(other: &mut Control) -> Receiver {
-    Receiver::builder().timeout(PATIENCE).connect(other.hear()).unwrap()
+    Receiver::builder().timeout(TIMEOUT).connect(other.hear()).unwrap()
 }
 
 #[track_caller]
@@ -161,7 +208,7 @@ pub fn next(receiver: &mut Receiver) -> DeviceRecordBatch {
     receiver.recv().unwrap().unwrap()
 }
 
-/// This process's descriptors and threads, and its mappings of host chunks and of rings.
+/// Counts this process's descriptors, its threads, and its mappings of host chunks and rings.
 pub fn footprint() -> [usize; 3] {
     let count = |folder| std::fs::read_dir(folder).unwrap().count();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();

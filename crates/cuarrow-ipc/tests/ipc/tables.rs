@@ -21,38 +21,8 @@ device_tests![
     dropping_the_server_aborts_a_stalled_read: host,
 ];
 
-/// A producer whose path a server has taken over.
-pub struct Served {
-    pub server: Server,
-    pub producer: Producer,
-    pub client: Client,
-}
-
-impl Served {
-    pub fn new(device: &Device, limit: usize, builder: ServerBuilder) -> Self {
-        let producer = Producer::with_limit(device, limit);
-        let server = builder
-            .bind(producer.path.with_file_name("a server's.sock"), &producer.ctx, &producer.pool)
-            .unwrap();
-        Self {
-            client: Client::with_options(server.path(), Receiver::builder().timeout(PATIENCE)),
-            server,
-            producer,
-        }
-    }
-
-    pub fn usual(device: &Device) -> Self {
-        Self::new(device, 16 * MIB, Server::builder().allow_changes())
-    }
-
-    /// A table with a batch for each byte.
-    pub fn put(&self, name: &str, bytes: std::ops::Range<u8>) -> Ticket {
-        self.server.put(name, schema(), bytes.map(|byte| self.producer.batch(byte, KIB))).unwrap()
-    }
-}
-
 fn a_ticket_opens_all_of_a_table_some_columns_or_a_shard(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let mut reader = Peer::spawn(device, |_, test| {
         let ticket: Ticket = test.hear().parse().unwrap();
         assert_eq!(
@@ -88,7 +58,7 @@ fn a_ticket_opens_all_of_a_table_some_columns_or_a_shard(device: &Device) {
 }
 
 fn a_replaced_table_stays_whole_until_its_last_reader_lets_go(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let old = served.put("t", 0..40);
     let mut slow = served.client.read("t").label("slow").open().unwrap();
     let first = next(&mut slow);
@@ -109,16 +79,16 @@ fn a_replaced_table_stays_whole_until_its_last_reader_lets_go(device: &Device) {
         ("slow", "t", Some(std::process::id()), COLUMNS * KIB)
     );
     assert!(reader.oldest_lease.is_some());
-    served.producer.scribble();
+    served.producer.overwrite_free_memory();
     assert_batch(&first, 0);
     drop(first);
     served.producer.await_empty();
 }
 
 fn stale_and_foreign_tickets_are_refused_by_name(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let ticket = served.put("t", 0..1);
-    let Served { server, producer, .. } = served;
+    let TestServer { server, producer, .. } = served;
     drop(server);
     assert_fails(ticket.open(), ErrorKind::Io, "cannot connect");
     let builder = Server::builder().table("t", schema(), [producer.batch(1, 8)]);
@@ -132,7 +102,7 @@ fn stale_and_foreign_tickets_are_refused_by_name(device: &Device) {
 }
 
 fn a_client_may_put_a_table_and_exit(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let mut writer = Peer::spawn(device, |device, test| {
         let producer = Producer::new(device);
         let whole = batch(7, 100 * KIB, &producer.ctx, &producer.pool).unwrap();
@@ -158,8 +128,8 @@ fn a_client_may_put_a_table_and_exit(device: &Device) {
 }
 
 fn a_put_matches_columns_by_name_and_copies_only_its_rows(device: &Device) {
-    let (served, own) =
-        (Served::new(device, 2 * MIB, Server::builder().allow_changes()), Producer::new(device));
+    let served = TestServer::new(device, 2 * MIB, Server::builder().allow_changes());
+    let own = Producer::new(device);
     let slice = |out: &Resource| {
         batch(1, 4 * MIB, &own.ctx, out).unwrap().slice(MIB + 3, 10).unwrap().project(&[2, 0, 1]).unwrap()
     };
@@ -173,7 +143,8 @@ fn a_put_matches_columns_by_name_and_copies_only_its_rows(device: &Device) {
 }
 
 fn a_removed_table_leaves_nothing_for_the_next_reader(device: &Device) {
-    let (served, own) = (Served::usual(device), Producer::new(device));
+    let served = TestServer::writable(device);
+    let own = Producer::new(device);
     let public = served.put("public", 1..2);
     served.put("own", SECRET..SECRET + 1);
     served.client.put("theirs", schema(), [own.batch(SECRET, KIB)], &own.ctx, &own.pool).unwrap();
@@ -185,14 +156,15 @@ fn a_removed_table_leaves_nothing_for_the_next_reader(device: &Device) {
 }
 
 fn a_put_that_fails_changes_nothing(device: &Device) {
-    let (served, own) = (Served::usual(device), Producer::with_limit(device, 64 * MIB));
+    let served = TestServer::writable(device);
+    let own = Producer::with_limit(device, 64 * MIB);
     let ticket = served.put("t", 5..6);
     let put = |client: &Client, name, rows| {
         client.put(name, schema(), (0..4).map(|_| own.batch(1, rows)), &own.ctx, &own.pool)
     };
     assert_fails(put(&served.client, "t", 2 * MIB), ErrorKind::Rejected, "out of memory");
     assert_fails(put(&served.client, "", 8), ErrorKind::Rejected, "a name has 1 to 4,096 bytes");
-    let closed = Served::new(device, MIB, Server::builder());
+    let closed = TestServer::new(device, MIB, Server::builder());
     assert_fails(put(&closed.client, "t", 8), ErrorKind::Rejected, "does not let clients change");
     assert_fails(closed.client.remove("t"), ErrorKind::Rejected, "does not let clients change");
     let other = Arc::new(schema().project(&[0]).unwrap());
@@ -208,7 +180,8 @@ fn a_put_that_fails_changes_nothing(device: &Device) {
     );
 
     let mut dying = Peer::spawn(device, |device, test| {
-        let (producer, client) = (Producer::new(device), Client::new(test.hear()));
+        let producer = Producer::new(device);
+        let client = Client::new(test.hear());
         let batches =
             (0..).map(|index| if index < 2 { producer.batch(1, MIB) } else { panic!("{}", test.hear()) });
         _ = client.put("t", schema(), batches, &producer.ctx, &producer.pool);
@@ -222,7 +195,7 @@ fn a_put_that_fails_changes_nothing(device: &Device) {
 }
 
 fn a_put_may_be_larger_than_the_clients_pool(device: &Device) {
-    let served = Served::new(device, 64 * MIB, Server::builder().allow_changes());
+    let served = TestServer::new(device, 64 * MIB, Server::builder().allow_changes());
     let own = Producer::with_limit(device, 16 * MIB);
     let batches = (0..12).map(|byte| {
         eventually("older batches come back", || own.pool.report().live_bytes <= 2 * COLUMNS * MIB);
@@ -236,14 +209,15 @@ fn a_put_may_be_larger_than_the_clients_pool(device: &Device) {
 }
 
 fn a_buffer_in_many_batches_is_held_once(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     let ticket = served.server.put("t", schema(), vec![served.producer.batch(1, KIB); 5]).unwrap();
     let _held: Vec<_> = ticket.open().unwrap().collect();
     assert_eq!(served.server.status().unwrap().readers[0].bytes_held, COLUMNS * KIB);
 }
 
 fn the_status_counts_a_table_on_another_pool(device: &Device) {
-    let (served, other) = (Served::usual(device), Producer::with_limit(device, 256 * MIB));
+    let served = TestServer::writable(device);
+    let other = Producer::with_limit(device, 256 * MIB);
     let ticket = served.server.put("t", schema(), [other.batch(1, 64 * MIB)]).unwrap();
     let held = next(&mut ticket.read().columns(["c1"]).open().unwrap());
     let figures = || {
@@ -259,7 +233,7 @@ fn the_status_counts_a_table_on_another_pool(device: &Device) {
 }
 
 fn a_thousand_fresh_tables_leave_the_pool_as_it_was(device: &Device) {
-    let served = Served::new(device, 100 * MIB, Server::builder());
+    let served = TestServer::new(device, 100 * MIB, Server::builder());
     for round in 0..1000 {
         served.server.put("t", schema(), [served.producer.batch(round as u8, MIB / COLUMNS)]).unwrap();
         assert_eq!(
@@ -273,7 +247,7 @@ fn a_thousand_fresh_tables_leave_the_pool_as_it_was(device: &Device) {
 }
 
 fn readers_are_limited_and_nonsense_is_refused(device: &Device) {
-    let served = Served::new(device, 16 * MIB, Server::builder().max_readers(2));
+    let served = TestServer::new(device, 16 * MIB, Server::builder().max_readers(2));
     let ticket = served.put("t", 0..1);
     let [first, _second] = [(); 2].map(|()| next(&mut ticket.open().unwrap()));
     assert_fails(ticket.open(), ErrorKind::Busy, "its limit of 2 readers");
@@ -288,14 +262,15 @@ fn readers_are_limited_and_nonsense_is_refused(device: &Device) {
 }
 
 fn a_long_answer_arrives_whole(device: &Device) {
-    let served = Served::usual(device);
+    let served = TestServer::writable(device);
     (0..600).for_each(|index| _ = served.put(&format!("{index:4000}"), 0..0));
     assert!(served.client.list().unwrap() == served.server.list().unwrap());
 }
 
 fn dropping_the_server_aborts_a_stalled_read(device: &Device) {
-    let served = Served::usual(device);
-    let (ticket, Served { server, producer, .. }) = (served.put("t", 0..100), served);
+    let served = TestServer::writable(device);
+    let ticket = served.put("t", 0..100);
+    let TestServer { server, producer, .. } = served;
     let mut stalled = ticket.open().unwrap();
     let first = next(&mut stalled);
     drop(server);
