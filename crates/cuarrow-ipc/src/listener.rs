@@ -21,7 +21,7 @@ const MAX_PENDING: usize = 256;
 
 /// A Unix socket on which receivers ask for streams. Its path is removed on drop.
 ///
-/// Only processes of the same user are admitted, unless you [admit](Self::admit_user) others. See the [crate](crate) for an example.
+/// Only processes of the same user are admitted, unless you [admit](Self::admit_user) others. See the [crate's docs](crate) for an example.
 pub struct Listener {
     bound: BoundSocket,
     /// An epoll instance that watches the socket and the pending connections.

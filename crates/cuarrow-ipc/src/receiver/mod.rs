@@ -30,7 +30,7 @@ const MAX_SPIN: Duration = Duration::from_secs(60);
 /// readable after this receiver is dropped, and after the sender exits or is killed.
 ///
 /// As an iterator, it yields the batches, and then one error if the sender did not finish cleanly. See the
-/// [crate](crate) for an example.
+/// [crate's docs](crate) for an example.
 pub struct Receiver {
     pub(crate) handle: StreamHandle,
     schema: SchemaRef,

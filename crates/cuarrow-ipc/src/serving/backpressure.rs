@@ -44,7 +44,7 @@ pub(crate) struct MemoryWait {
 /// A period in which no read has produced a batch.
 struct Stall {
     since: Instant,
-    /// The value of [`Backbackpressure::batches_made`] throughout the period.
+    /// The value of [`Backpressure::batches_made`] throughout the period.
     batches_made: u64,
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_array::types::Int32Type;
 use arrow_array::*;
 use arrow_ipc::reader::StreamReader;
-use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use arrow_schema::{DataType, SchemaRef};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch, IpcReader};
 use cuarrow_harness::{Peer, assert_fails, device_tests, eventually};
 use cuarrow_ipc::handle::{self, Encoded, Handle};

@@ -61,8 +61,8 @@ fn eight_readers_finish_eight_tables_that_are_each_larger_than_the_limit(device:
             let mut _previous = None;
             for batch in ticket.read().timeout(TIMEOUT).open().unwrap() {
                 assert_batch(batch.as_ref().unwrap(), first + count);
+                count += 1;
                 // As a loop in Python does, this keeps each batch until the next has come.
-                count = count + 1;
                 _previous = Some(batch);
             }
             control.say(count);
