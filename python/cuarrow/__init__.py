@@ -136,6 +136,6 @@ __all__ = [
     "use_for_torch",
 ]
 
-_native.look_for_nvrtc_in(_libraries.nvrtc_folders())
+_native.set_nvrtc_folders(_libraries.nvrtc_folders())
 _processes.register()
 _atexit.register(_native.stop_releasing)

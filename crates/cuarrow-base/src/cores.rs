@@ -12,12 +12,12 @@ use crate::fork::PerProcess;
 /// Work on fewer bytes than this runs on the calling thread, since it would finish before other threads had
 /// woken.
 const MIN_PARALLEL_BYTES: usize = 1 << 20;
-/// About how many bytes [`map_blocks`] gives a thread at a time.
+/// About how many bytes [`map_row_ranges`] gives a thread at a time.
 const BLOCK_BYTES: usize = 512 << 10;
 
 /// The stack size of a worker thread. It is as large as a main thread's, since the work recurses through
 /// nested types.
-pub const STACK_SIZE: usize = 8 << 20;
+pub const WORKER_STACK_SIZE: usize = 8 << 20;
 
 /// How many cores this process may use.
 pub fn core_count() -> usize {
@@ -37,8 +37,13 @@ pub fn map_on_cores<T: Send, R: Send>(
     let items: Vec<T> = items.into_iter().collect();
     // A forked child has none of the threads of rayon's global pool, and would wait for them for ever.
     static POOL: PerProcess<OnceLock<Option<ThreadPool>>> = PerProcess::new();
-    let start =
-        || ThreadPoolBuilder::new().thread_name(|_| "cuarrow-cpu".into()).stack_size(STACK_SIZE).build().ok();
+    let start = || {
+        ThreadPoolBuilder::new()
+            .thread_name(|_| "cuarrow-cpu".into())
+            .stack_size(WORKER_STACK_SIZE)
+            .build()
+            .ok()
+    };
     if items.len() > 1
         && bytes >= MIN_PARALLEL_BYTES
         && let Some(pool) = POOL.get().get_or_init(start)
@@ -50,7 +55,7 @@ pub fn map_on_cores<T: Send, R: Send>(
 
 /// Divides the rows `0..rows`, which hold about `bytes` in all, into ranges of about 512 KiB. Calls `work`
 /// for each range as [`map_on_cores`] does, and returns the results in order.
-pub fn map_blocks<R: Send>(
+pub fn map_row_ranges<R: Send>(
     rows: usize,
     bytes: usize,
     work: impl Fn(Range<usize>) -> R + Sync + Send,

@@ -9,9 +9,9 @@ static FORKS: AtomicU64 = AtomicU64::new(0);
 /// Identifies the process in which a value was created, so that a forked child can tell that it inherited the
 /// value. Checking costs one atomic load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Generation(u64);
+pub struct ForkGeneration(u64);
 
-impl Generation {
+impl ForkGeneration {
     /// The generation of the calling process.
     pub fn current() -> Self {
         extern "C" fn count_fork() {
@@ -38,7 +38,7 @@ impl Generation {
 /// A global value of which each process has its own. A forked child starts again from `T::default()`, since
 /// the parent's value may be locked or half updated. Values are never dropped.
 #[derive(Debug, Default)]
-pub struct PerProcess<T>(AtomicPtr<(Generation, T)>, PhantomData<T>);
+pub struct PerProcess<T>(AtomicPtr<(ForkGeneration, T)>, PhantomData<T>);
 
 impl<T: Default + Sync> PerProcess<T> {
     /// Creates the global. Its value is created by the first [`get`](Self::get).
@@ -57,7 +57,7 @@ impl<T: Default + Sync> PerProcess<T> {
             {
                 return value;
             }
-            let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
+            let fresh = Box::into_raw(Box::new((ForkGeneration::current(), T::default())));
             if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
                 // SAFETY: another thread won, so nothing else has seen this box.
                 drop(unsafe { Box::from_raw(fresh) });

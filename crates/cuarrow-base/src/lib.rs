@@ -12,9 +12,9 @@ mod sync;
 mod text;
 mod units;
 
-pub use cores::{STACK_SIZE, core_count, map_blocks, map_on_cores};
-pub use fork::{Generation, PerProcess};
-pub use profile::Profiled;
+pub use cores::{WORKER_STACK_SIZE, core_count, map_on_cores, map_row_ranges};
+pub use fork::{ForkGeneration, PerProcess};
+pub use profile::NvtxRange;
 pub use recycled::{Recycled, RecycledArc, Spares};
 pub use spin_lock::SpinLock;
 pub use sync::{Condvar, Mutex, sleep_while};

@@ -6,9 +6,9 @@ use std::marker::PhantomData;
 /// allocation.
 #[derive(Debug)]
 #[must_use]
-pub struct Profiled(PhantomData<*const ()>);
+pub struct NvtxRange(PhantomData<*const ()>);
 
-impl Profiled {
+impl NvtxRange {
     /// Starts the range `cuarrow::name`.
     pub fn new(name: &'static str) -> Self {
         nvtx::range_push!("cuarrow::{name}");
@@ -16,7 +16,7 @@ impl Profiled {
     }
 }
 
-impl Drop for Profiled {
+impl Drop for NvtxRange {
     fn drop(&mut self) {
         nvtx::range_pop!();
     }

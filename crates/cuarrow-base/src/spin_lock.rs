@@ -6,7 +6,7 @@ use std::{hint, thread};
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-use crate::fork::Generation;
+use crate::fork::ForkGeneration;
 
 /// A lock for critical sections of tens of nanoseconds, on the paths that allocate and free.
 ///
@@ -17,13 +17,17 @@ use crate::fork::Generation;
 pub struct SpinLock<T> {
     inner: SpinMutex<T>,
     waiters: AtomicU32,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 impl<T> SpinLock<T> {
     /// Guards `value`.
     pub fn new(value: T) -> Self {
-        Self { inner: SpinMutex::new(value), waiters: AtomicU32::new(0), generation: Generation::current() }
+        Self {
+            inner: SpinMutex::new(value),
+            waiters: AtomicU32::new(0),
+            generation: ForkGeneration::current(),
+        }
     }
 
     /// Waits for the lock.

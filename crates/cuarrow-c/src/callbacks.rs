@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::{fmt, ptr};
 
 use cuarrow::Result;
-use cuarrow::memory::cuda::in_context;
+use cuarrow::memory::cuda::with_primary_context;
 use cuarrow::memory::{Allocation, MemoryKind, MemoryReport, MemoryResource};
 use cuarrow::prelude::*;
 
@@ -88,7 +88,7 @@ unsafe impl MemoryResource for CallbackResource {
             (required(self.callbacks.allocate, "allocate")?, stream.as_raw().unwrap_or(ptr::null_mut()));
         // SAFETY: these are the arguments that the header promises.
         let call = || unsafe { allocate(self.callbacks.state, layout.size(), layout.align(), raw) };
-        let memory = in_context(&self.device, call)?;
+        let memory = with_primary_context(&self.device, call)?;
         if memory.is_null() {
             return Err(MemoryReport::default().refuse(
                 layout.size(),
@@ -133,7 +133,7 @@ impl CallbackResource {
             let raw = stream.as_raw().unwrap_or(ptr::null_mut());
             // SAFETY: the caller's promise.
             let call = || unsafe { deallocate(self.callbacks.state, memory, size, raw) };
-            in_context(&self.device, call).unwrap_or_else(|_| call());
+            with_primary_context(&self.device, call).unwrap_or_else(|_| call());
         }
     }
 }
@@ -143,7 +143,7 @@ impl Drop for CallbackResource {
         if let Some(destroy) = self.callbacks.destroy {
             // SAFETY: every buffer holds its resource, so this is the last call.
             let call = || unsafe { destroy(self.callbacks.state) };
-            in_context(&self.device, call).unwrap_or_else(|_| call());
+            with_primary_context(&self.device, call).unwrap_or_else(|_| call());
         }
     }
 }

@@ -119,7 +119,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Arguments::command(), "cuarrow", &mut script);
-            io::stdout().write_all(&script).or_io("cannot print")
+            io::stdout().write_all(&script).io_context("cannot print")
         }
         Command::Replay(options) => replay::run(&device()?, options),
         Command::DemoReader(options) => demo::reader::run(options),
@@ -132,8 +132,8 @@ fn print(report: &(impl std::fmt::Display + serde::Serialize), json: bool) -> Re
     // JSON may leave DEL and the C1 controls as they are, and a terminal obeys them.
     let escape = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
     let text = match json {
-        true => serde_json::to_string(report).or_io("cannot write JSON")?.chars().map(escape).collect(),
+        true => serde_json::to_string(report).io_context("cannot write JSON")?.chars().map(escape).collect(),
         false => report.to_string(),
     };
-    writeln!(io::stdout(), "{text}").or_io("cannot print")
+    writeln!(io::stdout(), "{text}").io_context("cannot print")
 }

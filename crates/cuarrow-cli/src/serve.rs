@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fmt, iter};
 
-use cuarrow::memory::{Amount, Defaults, IoContext};
+use cuarrow::memory::{Defaults, IoContext, MemoryAmount};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 use rustix::process::{Resource as Limited, Rlimit, getrlimit, setrlimit};
@@ -69,7 +69,8 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     let registered = stop_signals
         .clone()
         .try_for_each(|signal| register_conditional_default(signal, is_loading.clone()).map(drop));
-    let mut signals = registered.and_then(|()| Signals::new(stop_signals)).or_io("cannot handle signals")?;
+    let mut signals =
+        registered.and_then(|()| Signals::new(stop_signals)).io_context("cannot handle signals")?;
 
     // The usual soft limit on descriptors, 1,024, exists for programs that use `select`. It leaves room for only 256 reading processes.
     let descriptors = getrlimit(Limited::Nofile);
@@ -83,7 +84,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
             format!("two files would both be the table {name:?}"),
         ));
     }
-    let limit = options.limit.as_deref().map(str::parse::<Amount>).transpose()?;
+    let limit = options.limit.as_deref().map(str::parse::<MemoryAmount>).transpose()?;
     let store =
         options.spill.as_deref().map(|folder| spill_store(device, limit, folder, options)).transpose()?;
     let pool = match &store {
@@ -132,7 +133,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
 /// Makes a spill store over a new pool. The default resource is not used, since only a `Pool` can make a store spill.
 fn spill_store(
     device: &Device,
-    limit: Option<Amount>,
+    limit: Option<MemoryAmount>,
     folder: &Path,
     options: &Options,
 ) -> Result<SpillStore> {
@@ -150,7 +151,7 @@ fn spill_store(
     match options.host_limit.as_deref() {
         None => builder,
         Some(text) => {
-            let limit = Amount::parse_or_zero(text).map_err(|error| error.context("--host-limit"))?;
+            let limit = MemoryAmount::parse_or_zero(text).map_err(|error| error.context("--host-limit"))?;
             builder.host_limit(limit.bytes_on(&Device::host()))
         }
     }

@@ -248,13 +248,13 @@ impl DeviceArray {
 
 /// A key that is equal for clones of one array, and differs for any other array. It is meaningful only while the array
 /// is alive.
-pub fn identity(array: &DeviceArray) -> (usize, usize, usize) {
+pub fn array_identity(array: &DeviceArray) -> (usize, usize, usize) {
     (RecycledArc::address(&array.data), array.offset, array.len)
 }
 
 /// The whole array of which `array` is a slice, if its contents have yet to be validated. Gives `None` if they are
 /// known to be valid.
-pub fn unchecked(array: &DeviceArray) -> Option<DeviceArray> {
+pub fn whole_if_unchecked(array: &DeviceArray) -> Option<DeviceArray> {
     let (offset, len, null_count) = array.data.whole;
     let whole = || DeviceArray { data: array.data.clone(), offset, len, null_count, ..*array };
     (!array.data.checked.load(Ordering::Relaxed)).then(whole)
@@ -264,7 +264,7 @@ pub fn unchecked(array: &DeviceArray) -> Option<DeviceArray> {
 ///
 /// # Safety
 ///
-/// In all rows that [`unchecked`] returns, and in all children, the offsets, type ids and run ends are valid. So are
+/// In all rows that [`whole_if_unchecked`] returns, and in all children, the offsets, type ids and run ends are valid. So are
 /// the views and keys that are not null, and text that is not null is UTF-8.
 #[allow(unsafe_code)]
 pub unsafe fn mark_checked(array: &DeviceArray) {

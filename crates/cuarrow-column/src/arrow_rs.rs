@@ -102,8 +102,8 @@ fn check_rows_fit(data_type: &DataType, rows: Vec<(&ArrayData, Range<usize>)>, n
         Layout::RunEnds(width) => {
             check_fits(total(&mut rows.clone().map(|(_, rows)| rows.len()), nulls), width)
         }
-        layout @ (Layout::Grouped(_) | Layout::SparseUnion) => {
-            let each = if let Layout::Grouped(each) = layout { each } else { 1 };
+        layout @ (Layout::StructOrFixedList(_) | Layout::SparseUnion) => {
+            let each = if let Layout::StructOrFixedList(each) = layout { each } else { 1 };
             children.iter().enumerate().try_for_each(|(index, child)| {
                 let items = rows.clone().map(|(data, rows)| {
                     (

@@ -25,7 +25,7 @@ pub enum Layout {
     /// Offsets and sizes of this width into one child.
     ListView(usize),
     /// A struct, or a fixed-size list. Each row consists of this many rows of every child.
-    Grouped(usize),
+    StructOrFixedList(usize),
     /// Type ids, and children as long as the array.
     SparseUnion,
     /// Type ids, and offsets into the children.
@@ -112,8 +112,8 @@ impl Layout {
             },
             ListView(_) => Self::ListView(4),
             LargeListView(_) => Self::ListView(8),
-            FixedSizeList(_, rows) => Self::Grouped(size(*rows)?),
-            Struct(_) => Self::Grouped(1),
+            FixedSizeList(_, rows) => Self::StructOrFixedList(size(*rows)?),
+            Struct(_) => Self::StructOrFixedList(1),
             Union(fields, mode) => {
                 let ids = fields.iter().try_fold(0_u128, |seen, (id, _)| {
                     let bit = 1 << u8::try_from(id).ok()?;
@@ -142,7 +142,7 @@ impl Layout {
 
     /// Whether the buffers can hold something invalid, such as an offset that is out of bounds.
     pub fn needs_validation(self) -> bool {
-        !matches!(self, Self::Null | Self::Bits | Self::Fixed(_) | Self::Grouped(_))
+        !matches!(self, Self::Null | Self::Bits | Self::Fixed(_) | Self::StructOrFixedList(_))
     }
 
     /// What each buffer after the validity bits must hold. [`Self::Views`] also has any number of data buffers, which
@@ -150,7 +150,7 @@ impl Layout {
     pub fn extents(self) -> SmallVec<[Extent; 2]> {
         let rows = |width| Extent::Rows(Element::of(width));
         match self {
-            Self::Null | Self::Grouped(_) | Self::RunEnds(_) => smallvec![],
+            Self::Null | Self::StructOrFixedList(_) | Self::RunEnds(_) => smallvec![],
             Self::Bits => smallvec![Extent::Bits],
             Self::Fixed(element) => smallvec![Extent::Rows(element)],
             Self::Bytes(width) => smallvec![Extent::Offsets(Element::of(width)), Extent::Any],

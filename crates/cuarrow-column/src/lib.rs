@@ -51,7 +51,7 @@ pub use writable::WritableArray;
 
 /// What arrays are made of, and how they move: for code that takes them apart, as a channel does. Most programs need none of it.
 pub mod parts {
-    pub use crate::array::{identity, mark_checked, unchecked};
+    pub use crate::array::{array_identity, mark_checked, whole_if_unchecked};
     pub use crate::error::in_column;
     pub use crate::fixed_width::FixedWidth;
     pub use crate::format::{check_encodable, decode_schema};
@@ -59,11 +59,11 @@ pub mod parts {
         Element, Extent, Layout, check_depth, check_type, child_fields, child_types, with_child_fields,
     };
     pub use crate::location::Location;
-    pub use crate::matching::{check_same_type, describe_type, in_order_of, with_schema};
+    pub use crate::matching::{check_same_type, describe_type, with_column_order, with_schema};
     pub use crate::names::ColumnNames;
-    pub use crate::nbytes::nbytes_waits;
+    pub use crate::nbytes::nbytes_reads_device;
     pub use crate::relocate::{Keep, Relocation, trimmed};
     pub use crate::structure::{Parts, check_extent};
-    pub use crate::transfer::{Crossing, Downloader, null_count_on_host, validate_on_host};
+    pub use crate::transfer::{CrossDeviceCopier, Downloader, null_count_on_host, validate_on_host};
     pub use crate::writable::dense_array;
 }

@@ -51,7 +51,7 @@ pub fn with_schema(batch: &DeviceRecordBatch, schema: &SchemaRef) -> Result<Devi
 
 /// As [`with_schema`], for a caller that needs only the columns. A batch that has the schema's fields already is
 /// returned as it is, with its own metadata.
-pub fn in_order_of<'a>(
+pub fn with_column_order<'a>(
     batch: &'a DeviceRecordBatch,
     schema: &SchemaRef,
 ) -> Result<Cow<'a, DeviceRecordBatch>> {

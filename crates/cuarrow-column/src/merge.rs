@@ -7,7 +7,7 @@ use std::ops::Range;
 use arrow_array::{Array, ArrayRef, BooleanArray, UInt64Array};
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::{ArrowError, DataType};
-use cuarrow_base::{Count, core_count, map_blocks, map_on_cores};
+use cuarrow_base::{Count, core_count, map_on_cores, map_row_ranges};
 use cuarrow_memory::{Buffer, Error, ErrorKind, Result};
 
 use crate::array::DeviceArray;
@@ -98,7 +98,8 @@ fn distinct(all: &ArrayRef) -> Result<(Vec<u64>, Vec<usize>), ArrowError> {
         let row_groups: Vec<_> = values.iter().map(group_of).collect();
         Ok((rows.start, values, row_groups))
     };
-    let blocks = map_blocks(all.len(), bytes, encode).into_iter().collect::<Result<Vec<_>, ArrowError>>()?;
+    let blocks =
+        map_row_ranges(all.len(), bytes, encode).into_iter().collect::<Result<Vec<_>, ArrowError>>()?;
     // For each row of a group, the first row that has its value.
     let search = |group| {
         let (mut seen, mut found) = (HashMap::new(), Vec::new());

@@ -52,7 +52,7 @@ impl DeviceArray {
                 len * width + children_bytes(offset_span(self, width, children[0].len(), ctx)?)?
             }
             (Layout::ListView(width), _) => 2 * len * width + children[0].nbytes(ctx)?,
-            (Layout::Grouped(each), _) => children_bytes(first * each..rows.end * each)?,
+            (Layout::StructOrFixedList(each), _) => children_bytes(first * each..rows.end * each)?,
             (Layout::DenseUnion, DataType::Union(fields, _)) => {
                 len * 5 + dense_children_bytes(self, fields, ctx)?
             }
@@ -74,11 +74,11 @@ impl DeviceRecordBatch {
 }
 
 /// Whether [`DeviceArray::nbytes`] reads the device, and so waits for it, for arrays of this type.
-pub fn nbytes_waits(data_type: &DataType) -> bool {
+pub fn nbytes_reads_device(data_type: &DataType) -> bool {
     matches!(
         Layout::of(data_type),
         Ok(Layout::Bytes(_) | Layout::List(_) | Layout::DenseUnion | Layout::RunEnds(_))
-    ) || child_types(data_type).into_iter().any(nbytes_waits)
+    ) || child_types(data_type).into_iter().any(nbytes_reads_device)
 }
 
 /// The range of bytes or child rows from the array's first offset to its last. Fails if the range goes past `limit`.

@@ -80,12 +80,12 @@ impl Relocation {
     }
 
     /// Makes each copy be filled with zeros when it is freed.
-    pub fn clearing(self) -> Self {
+    pub fn clear_on_free(self) -> Self {
         Self { clears_on_free: true, ..self }
     }
 
     /// Keeps a buffer only if it also lies in `pool`. With `None`, there is no such condition.
-    pub fn keeping_only_in(self, pool: Option<&Pool>) -> Self {
+    pub fn keep_only_in(self, pool: Option<&Pool>) -> Self {
         Self { only_in: pool.cloned(), ..self }
     }
 
@@ -101,7 +101,7 @@ impl Relocation {
 
     /// Drops the last batch's buffers and their copies, so that they can be freed. Its dictionaries are still
     /// remembered.
-    pub fn forget_rows(&mut self) {
+    pub fn release_last_batch(&mut self) {
         self.copies.clear();
     }
 

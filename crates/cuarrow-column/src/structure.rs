@@ -134,7 +134,7 @@ impl Parts {
             return Err(invalid_data(format!("{data_type} has {needed} children, not {given}")));
         }
         let needed = match layout {
-            Layout::Grouped(each) => rows.saturating_mul(each),
+            Layout::StructOrFixedList(each) => rows.saturating_mul(each),
             Layout::SparseUnion => rows,
             Layout::RunEnds(_) => self.children[0].len().max(self.len.min(1)),
             _ => 0,

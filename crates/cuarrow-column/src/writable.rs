@@ -43,7 +43,7 @@ impl WritableArray {
 /// The bytes of `len` rows, or the most there is if that overflows.
 fn size(data_type: &DataType, len: usize) -> Result<usize> {
     match (data_type, Layout::of(data_type)?) {
-        (DataType::FixedSizeList(item, _), Layout::Grouped(each)) => {
+        (DataType::FixedSizeList(item, _), Layout::StructOrFixedList(each)) => {
             size(item.data_type(), len.saturating_mul(each))
         }
         (_, Layout::Fixed(element)) => Ok(len.saturating_mul(element.width)),
@@ -60,7 +60,7 @@ fn size(data_type: &DataType, len: usize) -> Result<usize> {
 /// `len` rows whose innermost values are `values`.
 pub fn dense_array(data_type: &DataType, len: usize, values: Buffer) -> Result<DeviceArray> {
     match (data_type, Layout::of(data_type)?) {
-        (DataType::FixedSizeList(item, _), Layout::Grouped(each)) => {
+        (DataType::FixedSizeList(item, _), Layout::StructOrFixedList(each)) => {
             let items = dense_array(item.data_type(), len.saturating_mul(each), values)?;
             DeviceArray::try_new(data_type.clone(), len, None, [], [items])
         }

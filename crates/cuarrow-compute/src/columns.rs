@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow_schema::{Field, FieldRef, Schema, SchemaRef};
 use cuarrow_column::parts::check_same_type;
-use cuarrow_column::parts::{Layout, in_column, in_order_of};
+use cuarrow_column::parts::{Layout, in_column, with_column_order};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Error, ExecContext, Result};
@@ -63,7 +63,7 @@ mod sealed {
 
     impl Columns for DeviceRecordBatch {
         fn match_to(&self, other: &Self, _: Token) -> Result<Cow<'_, Self>> {
-            in_order_of(self, &other.schema())
+            with_column_order(self, &other.schema())
         }
 
         fn parts(&self, _: Token) -> (&[DeviceArray], usize, Option<SchemaRef>) {

@@ -37,13 +37,13 @@ mod plan;
 pub use columns::Columns;
 pub use kernel::{
     Argument, Element, Elementwise, In, Kernel, Launch, Lists, Offset, Operand, Out, Param, Params, Strings,
-    TypedKernel, Values, look_for_nvrtc_in,
+    TypedKernel, Values, set_nvrtc_folders,
 };
 pub use ops::{
-    Aggregator, JoinOptions, JoinTable, JoinType, Predicate, aggregate, compact, compact_around_dictionaries,
-    concat, count, cumulative_sum, distinct, encode, evaluate, filter, hash_partition, join, max, min,
-    null_count, offsets, select, sort, sort_indices, sum, sum_checked, take, top_k, validate, validity,
-    with_columns,
+    Aggregator, JoinOptions, JoinTable, JoinType, Predicate, aggregate, compact,
+    compact_sharing_dictionaries, concat, count, cumulative_sum, distinct, encode, evaluate, filter,
+    hash_partition, join, max, min, null_count, offsets, select, sort, sort_indices, sum, sum_checked, take,
+    top_k, validate, validity, with_columns,
 };
 pub use plan::totals::check_summable;
 pub use plan::{Aggregate, Expr, Literal, col, count_rows, if_else, lit, scalar};
@@ -70,5 +70,5 @@ pub mod params {
 
 /// Finding the parts of a table that a filter cannot match, from the minimum and maximum of each part.
 pub mod pruning {
-    pub use crate::plan::{Bounds, columns_of, may_match};
+    pub use crate::plan::{Bounds, may_match, referenced_columns};
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow_schema::{Field, Fields, Schema};
 use cuarrow_column::parts::ColumnNames;
 use cuarrow_compute::Expr;
-use cuarrow_compute::pruning::columns_of;
+use cuarrow_compute::pruning::referenced_columns;
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use crate::error::invalid_argument;
@@ -134,7 +134,7 @@ impl ReadOptions {
             None => (0..origins.len()).collect(),
         };
         let requested_count = positions.len();
-        let mut needed: Vec<_> = self.filter.iter().flat_map(columns_of).map(String::from).collect();
+        let mut needed: Vec<_> = self.filter.iter().flat_map(referenced_columns).map(String::from).collect();
         needed.sort();
         needed.dedup();
         for position in

@@ -104,7 +104,7 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     {
         let entry = entry
             .map_err(|cause| io::Error::other(format!("{:?}", cause.to_string())))
-            .or_io("it cannot be listed")?;
+            .io_context("it cannot be listed")?;
         if entry.file_type().is_file() {
             files.push(entry.into_path());
         }
@@ -157,17 +157,17 @@ impl FileSource {
     pub(crate) fn open(self, is_stopped: fn() -> bool) -> Result<(Opened, FileFormat)> {
         let file = match self {
             Self::Path(path) => {
-                interrupt::open(&path, OFlags::RDONLY, is_stopped).or_io("it cannot be opened")?
+                interrupt::open(&path, OFlags::RDONLY, is_stopped).io_context("it cannot be opened")?
             }
             Self::File(file) => file,
             Self::Reader(reader) => return open_stream(reader),
         };
-        let metadata = file.metadata().or_io("it cannot be opened")?;
+        let metadata = file.metadata().io_context("it cannot be opened")?;
         if !metadata.is_file() {
             return open_stream(Box::new(Interruptible(file, is_stopped)));
         }
         let mut magic = vec![0; MAGIC_BYTES.min(metadata.len() as usize)];
-        file.read_exact_at(&mut magic, 0).or_io("it cannot be read")?;
+        file.read_exact_at(&mut magic, 0).io_context("it cannot be read")?;
         Ok((Opened::File(file), format_of(&magic)?))
     }
 }
@@ -186,7 +186,7 @@ const MAGIC_BYTES: usize = 8;
 
 fn open_stream(mut reader: Reader) -> Result<(Opened, FileFormat)> {
     let mut magic = Vec::new();
-    reader.by_ref().take(MAGIC_BYTES as u64).read_to_end(&mut magic).or_io("it cannot be read")?;
+    reader.by_ref().take(MAGIC_BYTES as u64).read_to_end(&mut magic).io_context("it cannot be read")?;
     let format = format_of(&magic)?;
     Ok((Opened::Stream(Box::new(Cursor::new(magic).chain(reader))), format))
 }

@@ -22,9 +22,9 @@ fn watch(flag: BorrowedFd<'_>) -> Result<AsyncFd<OwnedFd>> {
     if let Err(cause) = tokio::runtime::Handle::try_current() {
         return Err(Error::new(ErrorKind::InvalidArgument, CANNOT_WATCH).with_source(cause));
     }
-    let flag = flag.try_clone_to_owned().or_io(CANNOT_WATCH)?;
+    let flag = flag.try_clone_to_owned().io_context(CANNOT_WATCH)?;
     // SAFETY: an `OwnedFd` keeps its one descriptor open until it is dropped.
-    unsafe { AsyncFd::register_with_interest(flag, Interest::READABLE) }.or_io(CANNOT_WATCH)
+    unsafe { AsyncFd::register_with_interest(flag, Interest::READABLE) }.io_context(CANNOT_WATCH)
 }
 
 /// A [`Receiver`] as a `Stream`. It yields the batches, and then one error if the sender did not finish cleanly.
@@ -58,7 +58,7 @@ impl Stream for AsyncReceiver {
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { receiver, flag } = self.get_mut();
         loop {
-            let mut raised = ready!(flag.poll_read_ready(context)).or_io(CANNOT_WATCH)?;
+            let mut raised = ready!(flag.poll_read_ready(context)).io_context(CANNOT_WATCH)?;
             match receiver.next() {
                 Some(Err(error)) if error.kind() == ErrorKind::TimedOut => raised.clear_ready(),
                 next => return Poll::Ready(next),
@@ -107,7 +107,7 @@ impl Sink<DeviceRecordBatch> for AsyncSender {
         let Self { state, flag } = self.get_mut();
         let sender = state.sender()?;
         loop {
-            let mut raised = ready!(flag.poll_read_ready(context)).or_io(CANNOT_WATCH)?;
+            let mut raised = ready!(flag.poll_read_ready(context)).io_context(CANNOT_WATCH)?;
             if sender.is_ready()? {
                 return Poll::Ready(Ok(()));
             }
@@ -130,9 +130,9 @@ impl Sink<DeviceRecordBatch> for AsyncSender {
             *state = match std::mem::replace(state, State::Finished(Ok(()))) {
                 State::Open(sender) => State::Finishing(spawn_blocking(|| sender.finish())),
                 State::Finishing(mut task) => match Pin::new(&mut task).poll(context) {
-                    Poll::Ready(joined) => {
-                        State::Finished(joined.or_io("cannot finish the stream").and_then(|outcome| outcome))
-                    }
+                    Poll::Ready(joined) => State::Finished(
+                        joined.io_context("cannot finish the stream").and_then(|outcome| outcome),
+                    ),
                     Poll::Pending => {
                         *state = State::Finishing(task);
                         return Poll::Pending;

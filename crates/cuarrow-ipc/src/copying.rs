@@ -53,7 +53,7 @@ impl Copying {
         };
         let before = copies.bytes_copied();
         let copy = copies.batch(batch);
-        copies.forget_rows();
+        copies.release_last_batch();
         Ok((copy?, copies.bytes_copied() - before))
     }
 

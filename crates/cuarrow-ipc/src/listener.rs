@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fmt, fs};
 
-use cuarrow_base::{Condvar, Generation, Mutex};
+use cuarrow_base::{Condvar, ForkGeneration, Mutex};
 use cuarrow_memory::{IoContext, Result, check_not_forked};
 use rustix::event::{PollFd, PollFlags, epoll};
 use rustix::io::Errno;
@@ -32,7 +32,7 @@ pub struct Listener {
     /// Signalled when a thread puts `pending` back.
     pending_returned: Condvar,
     timeout: Option<Duration>,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 impl Listener {
@@ -42,7 +42,7 @@ impl Listener {
     /// file exists beside it, named `path` with `.lock` added.
     pub fn bind(path: impl AsRef<Path>) -> Result<Self> {
         let bound = BoundSocket::new(path.as_ref())?;
-        let poller = epoll::create(epoll::CreateFlags::CLOEXEC).or_io("cannot listen")?;
+        let poller = epoll::create(epoll::CreateFlags::CLOEXEC).io_context("cannot listen")?;
         watch(&poller, &bound.socket)?;
         Ok(Self {
             bound,
@@ -51,7 +51,7 @@ impl Listener {
             pending: Mutex::new(Some(VecDeque::new())),
             pending_returned: Condvar::default(),
             timeout: None,
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         })
     }
 
@@ -66,7 +66,7 @@ impl Listener {
     /// That user gets copies of what is sent, unless its request is answered with [`Request::share_memory`].
     pub fn admit_user(&mut self, user_id: u32) -> Result<()> {
         fs::set_permissions(self.path(), fs::Permissions::from_mode(0o666))
-            .or_io("cannot open the socket to others")?;
+            .io_context("cannot open the socket to others")?;
         self.other_users.push(user_id);
         Ok(())
     }
@@ -145,14 +145,14 @@ impl Listener {
     fn next_socket(&self) -> Result<Option<OwnedFd>> {
         match accept_with(&self.bound.socket, SocketFlags::CLOEXEC) {
             Err(Errno::AGAIN | Errno::CONNABORTED | Errno::INTR) => Ok(None),
-            accepted => accepted.map(Some).or_io("cannot accept a connection"),
+            accepted => accepted.map(Some).io_context("cannot accept a connection"),
         }
     }
 }
 
 fn watch(poller: &OwnedFd, socket: impl AsFd) -> Result<()> {
     epoll::add(poller, socket, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
-        .or_io("cannot watch a socket")
+        .io_context("cannot watch a socket")
 }
 
 impl fmt::Debug for Listener {

@@ -12,7 +12,7 @@ use arrow_schema::{Fields, Schema, SchemaRef};
 use bytes::Bytes;
 use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_column::parts::{check_encodable, in_order_of};
+use cuarrow_column::parts::{check_encodable, with_column_order};
 use cuarrow_memory::share::check_sharing;
 use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, Resource, Result};
 
@@ -170,7 +170,7 @@ impl Offer {
     }
 
     /// Whether any batch has been requested but not yet sent. This process must not exit while that is true.
-    pub fn are_any_leaving() -> bool {
+    pub fn are_any_being_sent() -> bool {
         OUTBOX.get().started.get().is_some_and(|(_, serving)| serving.has_unfinished_streams())
     }
 
@@ -217,9 +217,9 @@ impl WaitingBatches {
     }
 
     fn encoded_schema(&self, batch: &DeviceRecordBatch) -> Result<Bytes> {
-        // `==` on schemas ignores whether a dictionary is ordered, and `in_order_of` does not.
+        // `==` on schemas ignores whether a dictionary is ordered, and `with_column_order` does not.
         let is_same = |(schema, _): &&(SchemaRef, Bytes)| {
-            batch.schema_ref() == schema && matches!(in_order_of(batch, schema), Ok(Cow::Borrowed(_)))
+            batch.schema_ref() == schema && matches!(with_column_order(batch, schema), Ok(Cow::Borrowed(_)))
         };
         if let Some((_, encoded)) = self.last_schema.lock().as_ref().filter(is_same) {
             return Ok(encoded.clone());

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
-use cuarrow_base::Generation;
+use cuarrow_base::ForkGeneration;
 use cuarrow_memory::share::check_sharing;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result, check_not_forked, check_same_device};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
@@ -50,7 +50,7 @@ impl PendingConnection {
             return Err(error);
         };
         let attachment = descriptors.next();
-        let generation = Generation::current();
+        let generation = ForkGeneration::current();
         Ok(Request {
             socket,
             lifeline: Lifeline { pipe: CloseOnFork::new(lifeline).into(), is_sender: true },
@@ -90,7 +90,7 @@ pub struct Request {
     may_copy: bool,
     /// Whether the receiver must not map the memory that the batches are in, because it belongs to another user.
     pub(crate) copies_everything: bool,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 impl Request {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arrow_schema::SchemaRef;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_column::parts::in_order_of;
+use cuarrow_column::parts::with_column_order;
 use cuarrow_memory::{Device, Error, ErrorKind, Result, check_same_device};
 
 use crate::copying::Copying;
@@ -74,7 +74,7 @@ impl Sender {
     /// Like [`send`](Self::send), and attaches up to 1 MiB that the receiver reads as
     /// [`Receiver::metadata`](crate::Receiver::metadata).
     pub fn send_with_metadata(&mut self, batch: &DeviceRecordBatch, metadata: &[u8]) -> Result<SendReport> {
-        let batch = &*in_order_of(batch, &self.schema)
+        let batch = &*with_column_order(batch, &self.schema)
             .map_err(|error| error.context("the batch does not match the stream"))?;
         batch.device().map_or(Ok(()), |device| check_same_device("stream", &self.device, "batch", device))?;
         if metadata.len() > MAX_REQUEST_LEN {

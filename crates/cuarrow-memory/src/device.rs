@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::{fmt, ptr};
 
-use cuarrow_base::{Generation, Mutex, PerProcess};
+use cuarrow_base::{ForkGeneration, Mutex, PerProcess};
 
 use crate::backend::{Backend, Properties};
 use crate::error::{Error, ErrorKind, Result, check_not_forked};
@@ -24,7 +24,7 @@ pub struct Device(&'static State);
 
 struct State {
     ordinal: Option<usize>,
-    generation: Generation,
+    generation: ForkGeneration,
     backend: Backend,
     properties: Properties,
 }
@@ -115,7 +115,12 @@ impl Device {
     /// Creates a device that lasts as long as the process. A primary context is retained once and never
     /// released.
     fn new_static(ordinal: Option<usize>, (backend, properties): (Backend, Properties)) -> Self {
-        Self(Box::leak(Box::new(State { ordinal, generation: Generation::current(), backend, properties })))
+        Self(Box::leak(Box::new(State {
+            ordinal,
+            generation: ForkGeneration::current(),
+            backend,
+            properties,
+        })))
     }
 
     pub(crate) fn backend(&self) -> &'static Backend {
@@ -173,7 +178,7 @@ fn mismatch_error(name: &str, device: &Device, other_name: &str, other: &Device)
 /// restores both. Use it around another library's driver calls. On the host device, it only calls `work`.
 ///
 /// Fails, without calling `work`, if the device is lost or was inherited across `fork`.
-pub fn in_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {
+pub fn with_primary_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {
     device.check()?;
     match device.backend().context() {
         Some(context) => context.run(work),

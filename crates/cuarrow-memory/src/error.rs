@@ -141,7 +141,7 @@ impl fmt::Debug for Error {
 /// Fails with [`ErrorKind::Forked`] if the calling process is a child that was forked after `made_in` was
 /// read.
 #[inline]
-pub fn check_not_forked(made_in: cuarrow_base::Generation) -> Result<()> {
+pub fn check_not_forked(made_in: cuarrow_base::ForkGeneration) -> Result<()> {
     if made_in.is_current() {
         return Ok(());
     }
@@ -156,11 +156,11 @@ pub fn check_not_forked(made_in: cuarrow_base::Generation) -> Result<()> {
 pub trait IoContext<T> {
     /// Converts the error to an [`ErrorKind::Io`] whose message starts with `attempt`, such as "cannot open
     /// x".
-    fn or_io(self, attempt: impl fmt::Display) -> Result<T>;
+    fn io_context(self, attempt: impl fmt::Display) -> Result<T>;
 }
 
 impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
-    fn or_io(self, attempt: impl fmt::Display) -> Result<T> {
+    fn io_context(self, attempt: impl fmt::Display) -> Result<T> {
         self.map_err(|source| Error::new(ErrorKind::Io, attempt.to_string()).with_source(source.into()))
     }
 }

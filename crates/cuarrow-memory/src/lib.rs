@@ -34,7 +34,7 @@ pub use adaptors::{
 pub use allocation::{ALIGNMENT, Allocation};
 pub use buffer::{Buffer, BufferMut, DevicePtr};
 pub use context::{ExecContext, ExecContextBuilder, Fork};
-pub use defaults::{Amount, Defaults, Recipe};
+pub use defaults::{Defaults, MemoryAmount, Recipe};
 pub use device::{Device, check_same_device};
 pub use error::{Error, ErrorKind, IoContext, Result, check_not_forked};
 pub use placement::{BestFit, Bump, Placement, Segregated};
@@ -49,8 +49,8 @@ pub use suballocator::MakeRoom;
 /// Using the CUDA driver directly alongside cuarrow: loading and launching kernels, events, and the primary
 /// context.
 pub mod cuda {
-    pub use crate::backend::{GpuProperties, Grid, start_background_thread};
-    pub use crate::device::{check_address, in_context};
+    pub use crate::backend::{GpuProperties, Grid, mark_background_thread};
+    pub use crate::device::{check_address, with_primary_context};
     pub use crate::function::Function;
     pub use crate::stream::RawEvent;
 }
@@ -62,14 +62,16 @@ pub mod diagnostics {
     pub use crate::backend::queue_calls;
     pub use crate::buffer::Audit;
     pub use crate::call_site::{CallSite, ListLines};
-    pub use crate::log::{Sample, Script};
+    pub use crate::log::{ReplayLog, ReplaySample};
 }
 
 /// Sharing memory and streams with other libraries in the same process, as a binding for another language
 /// does.
 pub mod foreign {
-    pub use crate::buffer::{Loan, hold_for};
-    pub use crate::stream::{StreamPerDevice, deferring_drops, drop_owner_after, legacy_stream, own_stream};
+    pub use crate::buffer::{Loan, hold_for_stream};
+    pub use crate::stream::{
+        StreamPerDevice, drop_owner_after, find_own_stream, legacy_stream, with_deferred_drops,
+    };
 }
 
 /// Moving many buffers between the host and a device at once.

@@ -7,8 +7,8 @@ use cuarrow::arrow::datatypes::DataType::Boolean;
 use cuarrow::arrow::datatypes::FieldRef;
 use cuarrow::column::DeviceArray;
 use cuarrow::column::HoldsBuffers;
-use cuarrow::column::parts::nbytes_waits;
-use cuarrow::memory::foreign::hold_for;
+use cuarrow::column::parts::nbytes_reads_device;
+use cuarrow::memory::foreign::hold_for_stream;
 use cuarrow::{Result, memory as core};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
@@ -65,16 +65,18 @@ impl Array {
         Self::new(array, &Arc::new((*self.field).clone().with_nullable(true)))
     }
 
-    pub fn hold_for(&self, stream: &core::Stream) -> Result<()> {
+    pub fn hold_for_stream(&self, stream: &core::Stream) -> Result<()> {
         let mut outcome = Ok(());
-        self.array.for_each_buffer(&mut |buffer| outcome = outcome.clone().and(hold_for(buffer, stream)));
+        self.array
+            .for_each_buffer(&mut |buffer| outcome = outcome.clone().and(hold_for_stream(buffer, stream)));
         outcome
     }
 }
 
 /// Waits for what `nbytes` will read of these arrays, in a way that Ctrl-C can end.
 pub fn wait_for_nbytes(arrays: &[DeviceArray], ctx: &core::ExecContext) -> Result<()> {
-    let read: Vec<_> = arrays.iter().filter(|array| nbytes_waits(array.data_type())).cloned().collect();
+    let read: Vec<_> =
+        arrays.iter().filter(|array| nbytes_reads_device(array.data_type())).cloned().collect();
     if read.is_empty() { Ok(()) } else { wait_for_inputs(ctx.stream(), &read) }
 }
 
@@ -285,7 +287,7 @@ impl Array {
     /// DLPack does this for its consumer's stream, and the CUDA array interface for the default stream. Another library's
     /// stream is kept for as long as the memory, so reuse such streams, and give them no owner that refers to the array.
     fn use_on(&self, stream: &Stream) -> Raises<()> {
-        Ok(self.hold_for(&stream.0)?)
+        Ok(self.hold_for_stream(&stream.0)?)
     }
 
     #[pyo3(signature = (requested_schema=None, *, stream=None, **kwargs))]

@@ -7,9 +7,9 @@ use cuarrow::arrow::array::ArrayRef;
 use cuarrow::arrow::datatypes::FieldRef;
 use cuarrow::column::DeviceArray;
 use cuarrow::column::ffi::{
-    AnyStream, ArrowArrayStream, ArrowDeviceArray, ArrowDeviceArrayStream, Uploader, upload_all,
+    AnyStream, ArrowArrayStream, ArrowDeviceArray, ArrowDeviceArrayStream, CpuArrayUploader, upload_all,
 };
-use cuarrow::column::transfer::in_groups;
+use cuarrow::column::transfer::split_into_groups;
 use cuarrow::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -38,7 +38,7 @@ enum Chunk {
 struct Reader {
     stream: Box<dyn AnyStream>,
     field: FieldRef,
-    uploader: Uploader,
+    uploader: CpuArrayUploader,
     /// A chunk that could not be copied, perhaps for lack of memory. It comes next.
     unread: Option<Chunk>,
     /// Only a timeout can be tried again. After any other error of the stream's, a clean end would hide what is missing.
@@ -130,7 +130,8 @@ impl ArrayStream {
             }
         };
         let field = Arc::new(detached(capsule.py(), || stream.field())?);
-        let reader = Reader { stream, field, uploader: Uploader::default(), unread: None, failure: None };
+        let reader =
+            Reader { stream, field, uploader: CpuArrayUploader::default(), unread: None, failure: None };
         Ok(Self(Closable::new(reader, "stream")))
     }
 
@@ -149,7 +150,7 @@ impl ArrayStream {
         self.0.with(py, |reader| match reader.next(ctx)? {
             Some(chunk) => reader.move_to_out(chunk, ctx, out).map(Some),
             None => {
-                reader.uploader = Uploader::default();
+                reader.uploader = CpuArrayUploader::default();
                 Ok(None)
             }
         })
@@ -174,7 +175,7 @@ impl ArrayStream {
         };
         let chunks = iter::from_fn(move || next().transpose());
         let mut groups: Box<dyn Iterator<Item = Result<Vec<ArrayRef>>> + Send> = match rows {
-            Some(rows) => Box::new(in_groups(
+            Some(rows) => Box::new(split_into_groups(
                 chunks,
                 rows,
                 |array| array.len(),

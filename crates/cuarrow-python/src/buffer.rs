@@ -3,7 +3,7 @@
 use cuarrow::arrow::datatypes::DataType;
 use cuarrow::column::DeviceArray;
 use cuarrow::column::parts::{Layout, dense_array};
-use cuarrow::memory::foreign::hold_for;
+use cuarrow::memory::foreign::hold_for_stream;
 use cuarrow::{Result, compute, memory as core};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -49,7 +49,7 @@ fn values_of(array: &DeviceArray, ctx: &core::ExecContext) -> Result<core::Buffe
                 "these booleans start at bit {first}, and a buffer must start at a whole byte"
             )));
         }
-        (Layout::Grouped(each), DataType::FixedSizeList(..)) => {
+        (Layout::StructOrFixedList(each), DataType::FixedSizeList(..)) => {
             values_of(&array.children()[0].slice(first * each, len * each)?, ctx)?
         }
         _ => {
@@ -138,7 +138,7 @@ impl Buffer {
 
     /// Makes `stream` wait for the buffer's writes, and keeps its memory for that stream, as `Array.use_on` does.
     fn use_on(&self, stream: &Stream) -> Raises<()> {
-        Ok(hold_for(&self.0, &stream.0)?)
+        Ok(hold_for_stream(&self.0, &stream.0)?)
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]

@@ -9,9 +9,9 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use cuarrow::memory::check_not_forked;
-use cuarrow::memory::foreign::deferring_drops;
+use cuarrow::memory::foreign::with_deferred_drops;
 use cuarrow::{Error, ErrorKind, Result};
-use cuarrow_base::Generation;
+use cuarrow_base::ForkGeneration;
 use parking_lot::{FairMutex, Mutex};
 use pyo3::prelude::*;
 
@@ -31,12 +31,12 @@ pub struct Closable<T: Send> {
     queued: AtomicU32,
     is_closed: AtomicBool,
     name: &'static str,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 impl<T: Send> Closable<T> {
     pub fn new(value: T, name: &'static str) -> Self {
-        let (value, generation) = (FairMutex::new(Some(value)), Generation::current());
+        let (value, generation) = (FairMutex::new(Some(value)), ForkGeneration::current());
         Self {
             value,
             user: Mutex::default(),
@@ -137,7 +137,7 @@ impl<T: Send> Closable<T> {
             ))));
         }
         self.queued.fetch_add(1, Ordering::Relaxed);
-        let outcome = deferring_drops(|| {
+        let outcome = with_deferred_drops(|| {
             let mut value = self.value.try_lock_for(timeout)?;
             *self.user.lock() = this_thread;
             scopeguard::defer!(*self.user.lock() = None);

@@ -280,9 +280,9 @@ pub fn validate(py: Python<'_>, input: Input, ctx: &ExecContext) -> Raises<()> {
 }
 
 #[pyfunction]
-pub fn look_for_nvrtc_in(folders: Vec<PathBuf>) {
+pub fn set_nvrtc_folders(folders: Vec<PathBuf>) {
     // SAFETY: the package passes only the folders of NVIDIA's wheels, which are as trusted as any module on `sys.path`.
-    unsafe { core::look_for_nvrtc_in(folders) };
+    unsafe { core::set_nvrtc_folders(folders) };
 }
 
 /// Compiles an empty kernel, which needs no GPU.

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use cuarrow::memory as core;
-use cuarrow::memory::foreign::own_stream;
+use cuarrow::memory::foreign::find_own_stream;
 use pyo3::prelude::*;
 
 use crate::error::{Raises, unsupported};
@@ -163,7 +163,7 @@ pub unsafe fn stream_at(
     raw: usize,
     owner: impl Send + Sync + 'static,
 ) -> cuarrow::Result<core::Stream> {
-    match own_stream(raw).filter(|own| own.device() == device) {
+    match find_own_stream(raw).filter(|own| own.device() == device) {
         Some(own) => Ok(own),
         // SAFETY: the caller's promise.
         None => unsafe { core::Stream::from_raw(device, ptr::with_exposed_provenance_mut(raw), owner) },

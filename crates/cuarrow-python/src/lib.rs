@@ -59,8 +59,8 @@ mod native {
         capsules::import_array,
         command::run_command,
         compute::{
-            compact, cumulative_sum, evaluate, filter, hash_partition, look_for_nvrtc_in, null_count,
-            offsets, reduce, sort_indices, take, try_nvrtc, validate, validity,
+            compact, cumulative_sum, evaluate, filter, hash_partition, null_count, offsets, reduce,
+            set_nvrtc_folders, sort_indices, take, try_nvrtc, validate, validity,
         },
         concat::{concat, concat_chunks},
         contract::check_resource_contract,

@@ -1,6 +1,6 @@
 //! Sizes as Python gives them: a number of bytes, or text such as "2GiB" or "70%".
 
-use cuarrow::memory::Amount;
+use cuarrow::memory::MemoryAmount;
 use cuarrow::memory::{Device, MemoryKind, Resource};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
@@ -10,7 +10,7 @@ use crate::error::{Raised, invalid};
 
 /// An argument that is an amount of memory. Its type in `_native.pyi` is `_Size`.
 #[derive(Clone, Copy)]
-pub struct Size(Amount);
+pub struct Size(MemoryAmount);
 
 impl Size {
     /// In bytes. A percentage is of the device's memory.
@@ -37,10 +37,10 @@ impl<'py> FromPyObject<'_, 'py> for Size {
 
     fn extract(size: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         if let Ok(text) = size.cast::<PyString>() {
-            return Ok(Self(Amount::parse_or_zero(&text.to_string_lossy()).map_err(Raised::from)?));
+            return Ok(Self(MemoryAmount::parse_or_zero(&text.to_string_lossy()).map_err(Raised::from)?));
         }
         match size.extract() {
-            Ok(bytes) => Ok(Self(Amount::Bytes(bytes))),
+            Ok(bytes) => Ok(Self(MemoryAmount::Bytes(bytes))),
             Err(error) if error.is_instance_of::<PyOverflowError>(size.py()) => {
                 let message = format!("a size must be from 0 to 2**64 - 1 bytes, not {}", size.str()?);
                 Err(Raised::from(invalid(message)).into())

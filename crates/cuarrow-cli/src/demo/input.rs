@@ -37,5 +37,5 @@ pub fn copy_if_pipe(path: &Path) -> Result<Option<NamedTempFile>> {
         let mut copy = NamedTempFile::new()?;
         io::copy(&mut pipe, &mut copy).map(|_| Some(copy))
     };
-    copy().or_io(format_args!("cannot copy {path:?} to a temporary file"))
+    copy().io_context(format_args!("cannot copy {path:?} to a temporary file"))
 }

@@ -105,11 +105,11 @@ impl Reader {
                 .spawn()?;
             Ok((Self { child, answers }, channel))
         };
-        start().or_io("cannot start the second process")
+        start().io_context("cannot start the second process")
     }
 
     fn await_answer(&mut self) -> Result<()> {
-        self.answers.read_exact(&mut [0]).or_io("the second process did not answer")
+        self.answers.read_exact(&mut [0]).io_context("the second process did not answer")
     }
 
     /// Waits for the process, and returns the first difference that it found.
@@ -117,14 +117,14 @@ impl Reader {
         if sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
             let _ = self.child.kill();
         }
-        let output = self.child.wait_with_output().or_io("cannot wait for the second process")?;
+        let output = self.child.wait_with_output().io_context("cannot wait for the second process")?;
         // If sending failed and the process printed nothing, the sender's error says more.
         if !output.status.success() && (sent.is_ok() || !output.stderr.trim_ascii().is_empty()) {
             return Err(second_process::failure(ErrorKind::Io, &output));
         }
         sent?;
         let mut verdict = String::new();
-        self.answers.read_to_string(&mut verdict).or_io("cannot read the second process's verdict")?;
+        self.answers.read_to_string(&mut verdict).io_context("cannot read the second process's verdict")?;
         Ok(Some(verdict.trim().to_owned()).filter(|verdict| verdict != reader::EQUAL))
     }
 }

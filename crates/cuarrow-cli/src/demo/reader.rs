@@ -23,9 +23,10 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let channel = io::stdin().as_fd().try_clone_to_owned().or_io("cannot take the channel's socket")?;
-    let mut answers = File::from(io::stdout().as_fd().try_clone_to_owned().or_io("cannot take the output")?);
-    let mut answer = |bytes: &[u8]| answers.write_all(bytes).or_io("cannot answer the first process");
+    let channel = io::stdin().as_fd().try_clone_to_owned().io_context("cannot take the channel's socket")?;
+    let mut answers =
+        File::from(io::stdout().as_fd().try_clone_to_owned().io_context("cannot take the output")?);
+    let mut answer = |bytes: &[u8]| answers.write_all(bytes).io_context("cannot answer the first process");
 
     let mut receiver = Receiver::builder().label("cuarrow demo").over(channel.into())?;
     answer(b".")?;

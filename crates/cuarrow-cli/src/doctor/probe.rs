@@ -47,7 +47,7 @@ pub fn handle(device: &Device) -> Result<String> {
     let batch = DeviceRecordBatch::from_host(&sample_batch(), &ctx, ctx.temp())?;
     let export = handle::export(&batch.schema(), [&batch], &ctx, &Direct::new(device))?;
     with_second_process(device, &["--handle"], |mut socket| {
-        socket.write_all(&export.handle().to_bytes()).or_io("cannot pass the handle")
+        socket.write_all(&export.handle().to_bytes()).io_context("cannot pass the handle")
     })
 }
 
@@ -64,7 +64,7 @@ fn with_second_process(
             second_process::command(COMMAND, device)?.args(arguments).stdin(OwnedFd::from(theirs)).spawn()?,
         ))
     };
-    let (socket, mut child) = start().or_io("cannot start a second process")?;
+    let (socket, mut child) = start().io_context("cannot start a second process")?;
     let (deadline, shared) = (Instant::now() + TIMEOUT, share(socket));
     while child.try_wait().is_ok_and(|status| status.is_none()) {
         if Instant::now() > deadline {
@@ -73,7 +73,7 @@ fn with_second_process(
         }
         thread::sleep(Duration::from_millis(5));
     }
-    let output = child.wait_with_output().or_io("cannot wait for the second process")?;
+    let output = child.wait_with_output().io_context("cannot wait for the second process")?;
     if !output.status.success() {
         return Err(second_process::failure(ErrorKind::Unsupported, &output));
     }
@@ -85,13 +85,13 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     let ctx = ExecContext::new(device)?;
     let batches: Result<Vec<_>> = if options.handle {
         let mut bytes = Vec::new();
-        io::stdin().read_to_end(&mut bytes).or_io("cannot read the handle")?;
+        io::stdin().read_to_end(&mut bytes).io_context("cannot read the handle")?;
         // SAFETY: the first process made the handle, and keeps its export until this one has ended.
         #[allow(unsafe_code)]
         let region = unsafe { Handle::from_bytes(&bytes)?.open(device) }?;
         IpcReader::builder().read_buffer(region, &ctx, ctx.temp())?.collect()
     } else {
-        let socket = io::stdin().as_fd().try_clone_to_owned().or_io("cannot take the socket")?;
+        let socket = io::stdin().as_fd().try_clone_to_owned().io_context("cannot take the socket")?;
         Receiver::builder().timeout(TIMEOUT).over(socket.into())?.collect()
     };
     match batches?.iter().map(|batch| batch.to_host(&ctx)).collect::<Result<Vec<_>>>()? == [sample_batch()] {

@@ -6,8 +6,8 @@ use std::fmt;
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use cuarrow::memory::diagnostics::{Sample, Script};
-use cuarrow::memory::{Amount, Device, IoContext, Recipe};
+use cuarrow::memory::diagnostics::{ReplayLog, ReplaySample};
+use cuarrow::memory::{Device, IoContext, MemoryAmount, Recipe};
 use cuarrow::{Error, ErrorKind, Result};
 use cuarrow_base::{Count, Size};
 
@@ -48,8 +48,8 @@ struct Report {
 
 pub fn run(device: &Device, options: &Options) -> Result<()> {
     let (recipe, path) = (options.resource.parse::<Recipe>()?, &options.log);
-    let limit = options.limit.as_deref().map(str::parse::<Amount>).transpose()?;
-    let log = File::open(path).or_io(format_args!("cannot read {path:?}"))?;
+    let limit = options.limit.as_deref().map(str::parse::<MemoryAmount>).transpose()?;
+    let log = File::open(path).io_context(format_args!("cannot read {path:?}"))?;
     // Only a file can be the log. Opening a pipe to compare it would wait for its other end.
     if options.plot.as_ref().is_some_and(|plot| {
         plot.is_file() && path.is_file() && same_file::is_same_file(plot, path).unwrap_or(false)
@@ -59,12 +59,12 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
             format!("the plot would replace the log, {path:?}"),
         ));
     }
-    let replay_log = Script::read(log).map_err(|error| error.context(format!("cannot read {path:?}")))?;
+    let replay_log = ReplayLog::read(log).map_err(|error| error.context(format!("cannot read {path:?}")))?;
 
     // The log runs twice, each time on a new resource. The first run samples the memory after every step, which is slow, so
     // only the second run is timed.
-    let (mut plot, mut peak_reserved_bytes, mut last) = (Plot::default(), 0, Sample::default());
-    let mut observe = |sample: Sample| {
+    let (mut plot, mut peak_reserved_bytes, mut last) = (Plot::default(), 0, ReplaySample::default());
+    let mut observe = |sample: ReplaySample| {
         (peak_reserved_bytes, last) = (peak_reserved_bytes.max(sample.reserved_bytes), sample);
         plot.add(sample);
     };
@@ -72,7 +72,7 @@ pub fn run(device: &Device, options: &Options) -> Result<()> {
     // Draw the plot even if memory ran out, since it then shows how that happened.
     if let Some(path) = &options.plot {
         fs::write(path, plot.to_svg(&format!("{recipe} on {device}"))?)
-            .or_io(format_args!("cannot write {path:?}"))?;
+            .io_context(format_args!("cannot write {path:?}"))?;
     }
     observed?;
     let time = replay_log.run(&recipe.make(device, limit, 0)?, None)?;

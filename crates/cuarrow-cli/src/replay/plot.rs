@@ -2,7 +2,7 @@
 
 use std::error::Error as StdError;
 
-use cuarrow::memory::diagnostics::Sample;
+use cuarrow::memory::diagnostics::ReplaySample;
 use cuarrow::{Error, ErrorKind, Result};
 use plotters::prelude::*;
 
@@ -12,15 +12,15 @@ const POINTS: usize = 1000;
 #[derive(Default)]
 pub struct Plot {
     /// Each stands for a run of samples: the time of the first, and the highest of each figure.
-    points: Vec<Sample>,
-    last: Sample,
+    points: Vec<ReplaySample>,
+    last: ReplaySample,
     samples: usize,
     /// A run is two to this power samples long.
     halvings: u32,
 }
 
-fn merge(a: Sample, b: Sample) -> Sample {
-    Sample {
+fn merge(a: ReplaySample, b: ReplaySample) -> ReplaySample {
+    ReplaySample {
         time: a.time,
         live_bytes: a.live_bytes.max(b.live_bytes),
         reserved_bytes: a.reserved_bytes.max(b.reserved_bytes),
@@ -28,7 +28,7 @@ fn merge(a: Sample, b: Sample) -> Sample {
 }
 
 impl Plot {
-    pub fn add(&mut self, sample: Sample) {
+    pub fn add(&mut self, sample: ReplaySample) {
         if self.samples >> self.halvings == 2 * POINTS {
             self.points = self.points.chunks_exact(2).map(|pair| merge(pair[0], pair[1])).collect();
             self.halvings += 1;
@@ -55,7 +55,7 @@ impl Plot {
             .find(|(_, bits)| top >> bits > 1)
             .unwrap_or(("bytes", 0));
         let in_unit = |bytes: usize| bytes as f64 / (1_u64 << scale) as f64;
-        let millis = |sample: &Sample| sample.time.as_secs_f64() * 1e3;
+        let millis = |sample: &ReplaySample| sample.time.as_secs_f64() * 1e3;
 
         let area = canvas.into_drawing_area();
         area.fill(&WHITE)?;
@@ -66,7 +66,7 @@ impl Plot {
             .y_label_area_size(64)
             .build_cartesian_2d(0.0..millis(&self.last).max(0.001), 0.0..in_unit(top) * 1.1)?;
         chart.configure_mesh().max_light_lines(0).x_desc("ms into the log").y_desc(unit).draw()?;
-        type Figure = fn(&Sample) -> usize;
+        type Figure = fn(&ReplaySample) -> usize;
         let figures: [(_, _, Figure); 2] = [
             ("reserved", RGBColor(213, 94, 0), |sample| sample.reserved_bytes),
             ("live", RGBColor(0, 114, 178), |sample| sample.live_bytes),
@@ -106,7 +106,10 @@ mod tests {
     fn a_long_log_keeps_its_peak_in_few_points() {
         let mut plot = Plot::default();
         (0..100_000).for_each(|step| {
-            plot.add(Sample { live_bytes: if step == 31_337 { 9 } else { 1 }, ..Sample::default() })
+            plot.add(ReplaySample {
+                live_bytes: if step == 31_337 { 9 } else { 1 },
+                ..ReplaySample::default()
+            })
         });
         assert!((POINTS..=2 * POINTS).contains(&plot.points.len()));
         assert_eq!(plot.points.iter().position(|point| point.live_bytes == 9), Some(31_337 >> plot.halvings));

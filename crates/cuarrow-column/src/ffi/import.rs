@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::array::{ArrowDeviceArray, RawArray, as_batch};
 use super::export::{exported_buffer, is_as_exported, is_own_export};
-use crate::array::{DeviceArray, mark_checked, unchecked};
+use crate::array::{DeviceArray, mark_checked, whole_if_unchecked};
 use crate::batch::DeviceRecordBatch;
 use crate::error::{in_column, invalid_data, non_negative};
 use crate::layout::{Extent, Layout, check_type, child_types};
@@ -201,7 +201,8 @@ impl Import<'_> {
         // SAFETY: the node is live. This library validates what it exports, the node is unchanged since then, and its
         // children are known to be valid.
         unsafe {
-            if is_as_exported(node, &array) && array.children().iter().all(|child| unchecked(child).is_none())
+            if is_as_exported(node, &array)
+                && array.children().iter().all(|child| whole_if_unchecked(child).is_none())
             {
                 mark_checked(&array);
             }

@@ -33,4 +33,4 @@ pub use array::{ArrowDeviceArray, as_batch, as_struct};
 pub use import::with_owner;
 pub use schema::{export_field, field_of, import_field, schema_of};
 pub use stream::{AnyStream, ArrowArrayStream, ArrowDeviceArrayStream};
-pub use upload::{Uploader, import_to_host, upload_all};
+pub use upload::{CpuArrayUploader, import_to_host, upload_all};

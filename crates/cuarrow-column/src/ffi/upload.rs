@@ -23,12 +23,12 @@ const CHUNK_OVERHEAD_BYTES: usize = 64 << 10;
 /// Reads and uploads a stream's arrays in turn. A dictionary that consecutive arrays share is validated once and
 /// uploaded once, so the last array's dictionaries stay alive until the next call.
 #[derive(Debug, Default)]
-pub struct Uploader {
+pub struct CpuArrayUploader {
     validated: DownloadedDictionaries,
     uploaded: UploadedDictionaries,
 }
 
-impl Uploader {
+impl CpuArrayUploader {
     /// Validates an array in CPU memory, and returns its rows as an arrow-rs array, which may keep the producer's
     /// memory alive. No resource is used. Fails if the array is malformed, or is not in CPU memory.
     ///
@@ -55,14 +55,14 @@ impl Uploader {
     }
 }
 
-/// As [`Uploader::read`], for an array on its own.
+/// As [`CpuArrayUploader::read`], for an array on its own.
 ///
 /// # Safety
 ///
 /// As [`ArrowDeviceArray::into_array`].
 pub unsafe fn import_to_host(array: ArrowDeviceArray, data_type: &DataType) -> Result<ArrayRef> {
     // SAFETY: the caller's promise.
-    unsafe { Uploader::default().read(array, data_type) }
+    unsafe { CpuArrayUploader::default().read(array, data_type) }
 }
 
 /// Validates all the chunks of a column in CPU memory, and uploads them as one array on `out`. The call takes ownership

@@ -39,9 +39,9 @@ impl<'a> Input<'a> {
         let len = match &mut source {
             Source::Stream(_) => None,
             Source::Seekable(reader, start) => {
-                *start = reader.stream_position().or_io("cannot seek")?;
-                let end = reader.seek(SeekFrom::End(0)).or_io("cannot seek")?;
-                reader.seek(SeekFrom::Start(*start)).or_io("cannot seek")?;
+                *start = reader.stream_position().io_context("cannot seek")?;
+                let end = reader.seek(SeekFrom::End(0)).io_context("cannot seek")?;
+                reader.seek(SeekFrom::Start(*start)).io_context("cannot seek")?;
                 Some(end.saturating_sub(*start) as usize)
             }
             Source::Host(bytes) => Some(bytes.len()),
@@ -55,7 +55,7 @@ impl<'a> Input<'a> {
         if let Source::Seekable(reader, start) = &mut self.source
             && position != self.position
         {
-            reader.seek(SeekFrom::Start(*start + position as u64)).or_io("cannot seek")?;
+            reader.seek(SeekFrom::Start(*start + position as u64)).io_context("cannot seek")?;
         }
         self.position = position;
         Ok(())
@@ -83,7 +83,8 @@ impl<'a> Input<'a> {
                 return Ok(&self.scratch);
             }
         };
-        self.position += reader.take(max_len as u64).read_to_end(&mut self.scratch).or_io("cannot read")?;
+        self.position +=
+            reader.take(max_len as u64).read_to_end(&mut self.scratch).io_context("cannot read")?;
         Ok(&self.scratch)
     }
 

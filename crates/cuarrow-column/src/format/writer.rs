@@ -44,7 +44,9 @@ impl<W: Write> IpcWriter<W> {
     pub fn file(writer: W, schema: SchemaRef, options: IpcWriteOptions) -> Result<Self> {
         let mut file = FileWriter::try_new_with_options(holding_writer(writer, &schema)?, &schema, options)
             .map_err(write_error)?;
-        file.get_mut().release(|start| restore_schema(&mut start[FILE_MAGIC_BYTES..])).or_io(CANNOT_WRITE)?;
+        file.get_mut()
+            .release(|start| restore_schema(&mut start[FILE_MAGIC_BYTES..]))
+            .io_context(CANNOT_WRITE)?;
         Ok(Self { format: Format::File(file), schema, dictionaries: Vec::new() })
     }
 
@@ -53,7 +55,7 @@ impl<W: Write> IpcWriter<W> {
         let mut stream =
             StreamWriter::try_new_with_options(holding_writer(writer, &schema)?, &schema, options)
                 .map_err(write_error)?;
-        stream.get_mut().release(|start| restore_schema(start)).or_io(CANNOT_WRITE)?;
+        stream.get_mut().release(|start| restore_schema(start)).io_context(CANNOT_WRITE)?;
         Ok(Self { format: Format::Stream(stream), schema, dictionaries: Vec::new() })
     }
 
@@ -91,7 +93,7 @@ impl<W: Write> IpcWriter<W> {
             Format::File(mut file) => {
                 file.get_mut().hold();
                 let mut writer = file.into_inner().map_err(write_error)?;
-                writer.release(|end| restore_footer(end)).or_io(CANNOT_WRITE)?;
+                writer.release(|end| restore_footer(end)).io_context(CANNOT_WRITE)?;
                 writer
             }
             Format::Stream(stream) => stream.into_inner().map_err(write_error)?,

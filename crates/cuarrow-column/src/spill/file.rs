@@ -29,7 +29,7 @@ impl SpillFile {
     pub(super) fn create(folder: &Path) -> Result<Arc<Self>> {
         let file = tempfile::tempfile_in(folder)
             .and_then(|file| file.set_permissions(Permissions::from_mode(0o600)).map(|()| file))
-            .or_io(format_args!(
+            .io_context(format_args!(
                 "cannot make a spill file in {folder:?}, which must be a folder that can be written"
             ))?;
         let name = format!("the spill file /proc/{}/fd/{} in {folder:?}", process::id(), file.as_raw_fd());
@@ -54,7 +54,7 @@ impl SpillFile {
             self.held_bytes.fetch_add(blocks.len(), Ordering::Relaxed);
             let start = blocks.start as u64;
             written.pages.push(Page { blocks, len: bytes.len(), checksum: crc32fast::hash(bytes) });
-            self.file.write_all_at(bytes, start).or_io(attempt())?;
+            self.file.write_all_at(bytes, start).io_context(attempt())?;
         }
         Ok(written)
     }
@@ -83,7 +83,7 @@ impl FilePages {
         let (bytes, place) =
             (page.as_host_slice_mut()?, format!("{} at byte {}", Size(*len), Count(blocks.start)));
         file.read_exact_at(bytes, blocks.start as u64)
-            .or_io(format_args!("cannot read {place} of {name}"))?;
+            .io_context(format_args!("cannot read {place} of {name}"))?;
         if crc32fast::hash(bytes) != *checksum {
             let message = format!(
                 "{name} is damaged: the {place} are not what was written. Load the batch again from its source"

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow_schema::DataType;
 use cuarrow_memory::{Buffer, ExecContext, Result};
 
-use crate::array::{DeviceArray, mark_checked, unchecked};
+use crate::array::{DeviceArray, mark_checked, whole_if_unchecked};
 use crate::structure::Parts;
 use crate::transfer::{Destination, Plan, PlanOptions, PlannedBuffer, Purpose, TransferError};
 
@@ -44,7 +44,7 @@ impl Shape {
             offset: array.offset(),
             len: array.len(),
             null_count: array.known_null_count(),
-            is_checked: unchecked(array).is_none(),
+            is_checked: whole_if_unchecked(array).is_none(),
             validity,
             buffers: positions,
             children,

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cuarrow_base::{Condvar, Generation, Mutex, Size};
+use cuarrow_base::{Condvar, ForkGeneration, Mutex, Size};
 use cuarrow_memory::{
     Buffer, BufferMut, Error, ErrorKind, ExecContext, MakeRoom, Pool, Resource, Result, check_not_forked,
 };
@@ -43,7 +43,7 @@ pub(super) struct Mover {
     changed: Condvar,
     /// Contexts that no spill is using. Each spill takes one, or makes a new one.
     idle_contexts: Mutex<Vec<ExecContext>>,
-    pub(super) generation: Generation,
+    pub(super) generation: ForkGeneration,
 }
 
 /// A guard that changes the ledger and wakes the waiting threads when it is dropped, even if a user's resource has
@@ -66,7 +66,7 @@ impl Mover {
             ledger: Mutex::default(),
             changed: Condvar::default(),
             idle_contexts: Mutex::default(),
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         }
     }
 

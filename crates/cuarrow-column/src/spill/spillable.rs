@@ -117,7 +117,7 @@ impl EntryHandle {
         }
         // Record the writes' events now, so that a spill does not also wait for work that is queued on their streams
         // later.
-        flat.buffers.iter().try_for_each(|buffer| Lease::new(buffer).pin_write())?;
+        flat.buffers.iter().try_for_each(|buffer| Lease::new(buffer).record_write_event())?;
         let is_shared = is_dictionary && dictionaries.iter().all(Vec::is_empty);
         let (flat, location) = (Arc::new(flat), arrays.first().filter(|_| is_shared).map(Location::of));
         let id = mover.ledger.lock().add(&flat, is_dictionary, location);

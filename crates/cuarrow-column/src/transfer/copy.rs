@@ -7,7 +7,7 @@ use cuarrow_memory::{Buffer, ExecContext, Resource, Result, transfer};
 use super::destination::Destination;
 use super::failure::TransferError;
 use super::plan::{Plan, PlanOptions, PlannedBuffer, Purpose};
-use crate::array::{DeviceArray, mark_checked, unchecked};
+use crate::array::{DeviceArray, mark_checked, whole_if_unchecked};
 use crate::structure::Parts;
 
 /// Rebuilds arrays from just the bytes that their rows need.
@@ -63,7 +63,7 @@ pub(crate) fn copy(
     })?;
     *dictionaries = copied;
     let finish = |(copy, array): (DeviceArray, &DeviceArray)| {
-        if unchecked(array).is_none() {
+        if whole_if_unchecked(array).is_none() {
             // SAFETY: the copy has the same values, and each of its offsets has moved with what it points at.
             #[allow(unsafe_code)]
             unsafe {

@@ -11,14 +11,14 @@ use crate::batch::DeviceRecordBatch;
 /// Copies batches to another device, through the host. A dictionary that consecutive batches share is copied once, so
 /// the last batch's dictionaries stay alive until the next call.
 #[derive(Debug)]
-pub struct Crossing {
+pub struct CrossDeviceCopier {
     ctx: ExecContext,
     out: Resource,
     downloaded: DownloadedDictionaries,
     uploaded: UploadedDictionaries,
 }
 
-impl Crossing {
+impl CrossDeviceCopier {
     /// Starts with nothing copied. The copies will be made on `out`, on the stream of `ctx`.
     pub fn new(ctx: &ExecContext, out: &Resource) -> Self {
         Self {

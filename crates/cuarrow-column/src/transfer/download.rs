@@ -13,7 +13,7 @@ use super::destination::Destination;
 use super::failure::TransferError;
 use super::plan::{Node, Plan, PlanOptions, PlannedBuffer, Purpose};
 use super::{host_array, quick_check};
-use crate::array::{DeviceArray, mark_checked, unchecked};
+use crate::array::{DeviceArray, mark_checked, whole_if_unchecked};
 use crate::batch::DeviceRecordBatch;
 use crate::error::invalid_data;
 use crate::layout::Layout;
@@ -147,7 +147,7 @@ impl Downloader {
 /// was sliced from are checked, and the result is recorded for every slice. Fails with `InvalidData` if they are
 /// invalid.
 pub fn validate_on_host(array: &DeviceArray, ctx: &ExecContext) -> Result<()> {
-    let Some(whole) = unchecked(array) else { return Ok(()) };
+    let Some(whole) = whole_if_unchecked(array) else { return Ok(()) };
     whole.children().iter().try_for_each(|child| validate_on_host(child, ctx))?;
     if Layout::of(whole.data_type())?.needs_validation() {
         whole.to_host(ctx)?;

@@ -21,11 +21,11 @@ mod upload;
 mod views;
 
 pub(crate) use self::copy::copy;
-pub use self::crossing::Crossing;
+pub use self::crossing::CrossDeviceCopier;
 pub(crate) use self::destination::Destination;
 pub(crate) use self::download::{DownloadedDictionaries, download, download_one};
 pub use self::download::{Downloader, null_count_on_host, validate_on_host};
 pub(crate) use self::failure::TransferError;
 pub(crate) use self::plan::{Plan, PlanOptions, PlannedBuffer, Purpose};
-pub use self::upload::{HostChunks, TableUpload, UploadedDictionaries, in_groups};
+pub use self::upload::{HostChunks, TableUpload, UploadedDictionaries, split_into_groups};
 pub(crate) use self::upload::{upload_chunks, upload_in_steps};

@@ -278,7 +278,7 @@ impl<'a, Output: Clone> Plan<'a, Output> {
                     rebase::list_views(&lists, valid()?, width, children[0].len(), drops_gaps)?;
                 (lists.map(Rewritten).into(), vec![self.add(&children[0], &items, None)?])
             }
-            Layout::Grouped(each) => {
+            Layout::StructOrFixedList(each) => {
                 // Items that take no memory have nothing to hide, and there may be too many of them for a mask.
                 let items = |child| {
                     visible

@@ -8,7 +8,7 @@ use std::ops::Range;
 use arrow_buffer::{BooleanBuffer, Buffer};
 use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
 use arrow_schema::DataType;
-use cuarrow_base::map_blocks;
+use cuarrow_base::map_row_ranges;
 use simdutf8::basic::from_utf8;
 
 use super::views::{prefetch, read_view, visit_long};
@@ -26,7 +26,7 @@ pub(super) fn passes_quick_check(
 ) -> bool {
     let is_text = matches!(data_type, DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View);
     let all = |check: &(dyn Fn(Range<usize>) -> bool + Sync)| {
-        !map_blocks(len, buffers.iter().map(Buffer::len).sum(), check).contains(&false)
+        !map_row_ranges(len, buffers.iter().map(Buffer::len).sum(), check).contains(&false)
     };
     let text = buffers.get(1).filter(|_| is_text).map(Buffer::as_slice);
     let offsets = |width, limit| match width {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer};
 use arrow_schema::DataType;
-use cuarrow_base::{Count, map_blocks};
+use cuarrow_base::{Count, map_row_ranges};
 use cuarrow_memory::Result;
 
 use super::ranges::{KeptRanges, Ranges, UsedRanges};
@@ -61,7 +61,7 @@ pub(super) fn check_offsets(offsets: &Buffer, width: usize, limit: usize, target
             }
             Ok(())
         };
-        map_blocks(offsets.len(), buffer.len(), check).into_iter().collect()
+        map_row_ranges(offsets.len(), buffer.len(), check).into_iter().collect()
     }
     by_width!(width, run(offsets, limit, target))
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow_buffer::{BooleanBuffer, Buffer};
 use arrow_data::{ByteView, MAX_INLINE_VIEW_LEN};
-use cuarrow_base::{map_blocks, map_on_cores};
+use cuarrow_base::{map_on_cores, map_row_ranges};
 use cuarrow_memory::Result;
 
 use super::ranges::{Ranges, is_mostly_used};
@@ -129,7 +129,7 @@ impl Views {
             found.fetch_add(views.iter().map(long_len).sum::<usize>() - under_nulls, Relaxed);
         };
         if !is_enough() {
-            map_blocks(self.len(), self.bytes.len(), |rows| {
+            map_row_ranges(self.len(), self.bytes.len(), |rows| {
                 let starts = rows.clone().step_by(STEP).take_while(|_| !is_enough());
                 starts.for_each(|start| add(start..rows.end.min(start + STEP)));
             });
@@ -166,8 +166,9 @@ impl Views {
             runs.retain(|run| run.used > 0);
             Ok(merged(runs, drops_gaps))
         };
-        let blocks =
-            map_blocks(self.len(), self.bytes.len(), scan_block).into_iter().collect::<Result<Vec<_>>>()?;
+        let blocks = map_row_ranges(self.len(), self.bytes.len(), scan_block)
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?;
         let runs = merged(blocks.into_iter().flatten().collect(), drops_gaps);
         if !drops_gaps && runs.iter().any(|run| !is_mostly_used(run.used, run.bytes.len())) {
             return self.used_bytes(sizes, true);
@@ -182,7 +183,7 @@ impl Views {
         };
         if moves.is_none_or(|moves| moves.is_identity)
             && (self.validity.is_none()
-                || !map_blocks(self.len(), self.bytes.len(), are_nulls_zero).contains(&false))
+                || !map_row_ranges(self.len(), self.bytes.len(), are_nulls_zero).contains(&false))
         {
             return self.bytes.clone();
         }

@@ -95,7 +95,7 @@ impl Column {
             Layout::Fixed(element) => (Kind::Fixed, element.width),
             Layout::Dictionary(width) => (Kind::Fixed, width),
             Layout::SparseUnion | Layout::DenseUnion => (Kind::Fixed, 1),
-            Layout::Grouped(_) | Layout::RunEnds(_) => (Kind::Fixed, 0),
+            Layout::StructOrFixedList(_) | Layout::RunEnds(_) => (Kind::Fixed, 0),
             Layout::List(width) => (Kind::Offsets, width),
             Layout::Bytes(width) => {
                 data = Some(array.buffers()[1].clone());

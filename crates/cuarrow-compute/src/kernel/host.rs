@@ -24,8 +24,9 @@ impl HostFunction {
     ///
     /// `code` is from [`shared_library`](super::compile::shared_library), and is safe to load.
     pub(super) unsafe fn load(code: &[u8]) -> Result<Self> {
-        let mut file = tempfile::NamedTempFile::new().or_io("cannot make a file to load a kernel from")?;
-        file.write_all(code).or_io("cannot write a kernel's code")?;
+        let mut file =
+            tempfile::NamedTempFile::new().io_context("cannot make a file to load a kernel from")?;
+        file.write_all(code).io_context("cannot write a kernel's code")?;
         // SAFETY: the caller's promise. The functions have these signatures, and the library is never unloaded.
         let load = || unsafe {
             let library = Library::new(file.path())?;

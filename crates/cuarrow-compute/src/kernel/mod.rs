@@ -22,7 +22,7 @@ use cuarrow_memory::cuda::{Function, GpuProperties};
 use cuarrow_memory::{Device, Error, ExecContext, Result};
 
 use self::compile::{CacheKey, Source, c_string, digest};
-pub use self::compile::{compilations, look_for_nvrtc_in};
+pub use self::compile::{compilations, set_nvrtc_folders};
 pub use self::elementwise::{Elementwise, Operand};
 use self::host::HostFunction;
 pub(crate) use self::launch::THREADS;

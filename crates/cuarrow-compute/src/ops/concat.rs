@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cuarrow_base::Profiled;
+use cuarrow_base::NvtxRange;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::{on_device, validate_for_kernels};
@@ -33,7 +33,7 @@ pub fn concat<'a, T: Columns + 'a>(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<T> {
-    let _range = Profiled::new("concat");
+    let _range = NvtxRange::new("concat");
     let inputs: Vec<&T> = inputs.into_iter().collect();
     let first = *inputs.first().ok_or_else(|| invalid("there is nothing to concatenate"))?;
     let match_input =

@@ -1,7 +1,7 @@
 //! Counting the rows that are null, and the rows that are not.
 
 use arrow_array::{Array, Int64Array};
-use cuarrow_base::Profiled;
+use cuarrow_base::NvtxRange;
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
@@ -44,7 +44,7 @@ pub fn physical_null_count(array: &DeviceArray, ctx: &ExecContext) -> Result<usi
 /// The number of rows in each column that are not null, as one row of `Int64`. Nulls are defined as in
 /// [`null_count`]. This waits for the GPU only if an array has to be downloaded.
 pub fn count<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
-    let _range = Profiled::new("count");
+    let _range = NvtxRange::new("count");
     check_device(input, ctx)?;
     input.with_summary_row(map_columns(input, |array| {
         if may_have_null_values(array) {

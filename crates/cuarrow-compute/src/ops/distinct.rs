@@ -1,7 +1,7 @@
 //! `distinct` and `encode`, which find the distinct keys of some rows.
 
 use arrow_schema::DataType;
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_column::parts::mark_checked;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
@@ -36,7 +36,7 @@ pub fn distinct(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    let _range = Profiled::new("distinct");
+    let _range = NvtxRange::new("distinct");
     let on = if on.is_empty() { (0..batch.num_columns()).collect() } else { column_indices(batch, on)? };
     if on.is_empty() {
         return Err(invalid("there must be at least one key"));
@@ -65,7 +65,7 @@ pub fn distinct(
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
 pub fn encode(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
-    let _range = Profiled::new("encode");
+    let _range = NvtxRange::new("encode");
     validate_for_kernels(array, ctx)?;
     if let DataType::Dictionary(..) = array.data_type() {
         return Ok(array.clone());

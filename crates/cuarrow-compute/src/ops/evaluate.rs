@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{Field, Schema};
-use cuarrow_base::Profiled;
+use cuarrow_base::NvtxRange;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
@@ -41,7 +41,7 @@ pub fn evaluate(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    let _range = Profiled::new("evaluate");
+    let _range = NvtxRange::new("evaluate");
     check_device(batch, ctx)?;
     if let Some(index) = expr.as_column(batch) {
         return validate_for_kernels(&batch.project(&[index])?, ctx).map(|()| batch.columns()[index].clone());
@@ -79,7 +79,7 @@ pub fn select(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    let _range = Profiled::new("select");
+    let _range = NvtxRange::new("select");
     check_device(batch, ctx)?;
     check_names_differ(columns.iter().map(|(name, _)| name.as_ref()))?;
     let sources: Vec<_> = columns.iter().map(|(_, expr)| expr.as_column(batch)).collect();

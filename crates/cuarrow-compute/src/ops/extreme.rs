@@ -1,7 +1,7 @@
 //! The minimum and the maximum of a whole column.
 
 use arrow_schema::DataType;
-use cuarrow_base::Profiled;
+use cuarrow_base::NvtxRange;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::{on_device, validate_for_kernels};
@@ -25,7 +25,7 @@ pub fn max<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T
 
 /// For each column, the row that a sort with nulls last would put first.
 fn min_or_max<T: Columns>(input: &T, descending: bool, ctx: &ExecContext, out: &Resource) -> Result<T> {
-    let _range = Profiled::new("min_or_max");
+    let _range = NvtxRange::new("min_or_max");
     map_columns(input, |array| Order::of(array.data_type()))?;
     validate_for_kernels(input, ctx)?;
     let keyed = map_columns(input, |array| {

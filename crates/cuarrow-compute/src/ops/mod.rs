@@ -27,7 +27,7 @@ pub use self::extreme::{max, min};
 pub use self::join::{JoinOptions, JoinTable, JoinType, join};
 pub use self::partition::hash_partition;
 pub use self::scan::{cumulative_sum, offsets};
-pub use self::select::{Predicate, compact, compact_around_dictionaries, filter, take};
+pub use self::select::{Predicate, compact, compact_sharing_dictionaries, filter, take};
 pub use self::sort::{sort, sort_indices, top_k};
 pub use self::sum::{sum, sum_checked};
 pub use self::validate::validate;

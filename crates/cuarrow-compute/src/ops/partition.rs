@@ -1,6 +1,6 @@
 //! Splitting rows by a hash of their keys.
 
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::sort::check_sort_keys;
@@ -38,7 +38,7 @@ pub fn hash_partition<T: Columns>(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<Vec<T>> {
-    let _range = Profiled::new("hash_partition");
+    let _range = NvtxRange::new("hash_partition");
     let rows = input.rows();
     check_sort_keys(keys)?;
     if !(1..=MAX_PARTITIONS).contains(&partitions) {

@@ -1,7 +1,7 @@
 //! Running totals, and the offsets of rows of given lengths.
 
 use arrow_schema::DataType;
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_column::DeviceArray;
 use cuarrow_column::arrow_rs::check_fits;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
@@ -35,7 +35,7 @@ pub fn offsets<O: Offset>(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<(DeviceArray, usize)> {
-    let _range = Profiled::new("offsets");
+    let _range = NvtxRange::new("offsets");
     if !lengths.data_type().is_integer() {
         return Err(invalid(format!("lengths must be integers, not {}", lengths.data_type())));
     }
@@ -58,7 +58,7 @@ pub fn offsets<O: Offset>(
 /// gives. A total that does not fit is an error, so this waits for the GPU unless the values are floats. Floats are
 /// added in an order that depends on the device.
 pub fn cumulative_sum(array: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
-    let _range = Profiled::new("cumulative_sum");
+    let _range = NvtxRange::new("cumulative_sum");
     let to = sum_type(array.data_type());
     if !matches!(to, DataType::Int64 | DataType::UInt64 | DataType::Float64 | DataType::Duration(_)) {
         return Err(unsupported(format!("{} has no cumulative sum", array.data_type())));

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use arrow_schema::DataType;
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
@@ -54,7 +54,7 @@ pub fn filter<T: Columns>(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<T> {
-    let _range = Profiled::new("filter");
+    let _range = NvtxRange::new("filter");
     let mask = checked_mask(mask, input, ctx)?;
     validate_for_kernels(input, ctx)?;
     // SAFETY: the input is validated, and has all of the mask's rows.
@@ -98,7 +98,7 @@ pub(super) fn checked_mask<'a, T: Columns>(
 /// # Ok::<(), cuarrow_memory::Error>(())
 /// ```
 pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out: &Resource) -> Result<T> {
-    let _range = Profiled::new("take");
+    let _range = NvtxRange::new("take");
     if !indices.data_type().is_integer() {
         return Err(invalid(format!("indices must be integers, not {}", indices.data_type())));
     }
@@ -122,7 +122,7 @@ pub fn take<T: Columns>(input: &T, indices: &DeviceArray, ctx: &ExecContext, out
 ///
 /// A dictionary's values are copied whole.
 pub fn compact<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Result<T> {
-    let _range = Profiled::new("compact");
+    let _range = NvtxRange::new("compact");
     compact_with(input, true, ctx, out)
 }
 
@@ -131,7 +131,7 @@ pub fn compact<T: Columns>(input: &T, ctx: &ExecContext, out: &Resource) -> Resu
 /// On a GPU, the result shares the values of each dictionary with `array`, and keeps them alive. All other buffers
 /// are new, and lie on `out`. The host device copies the dictionaries too. This fails if `array` is not on the
 /// context's device, if its contents are invalid, or if `out` has no room.
-pub fn compact_around_dictionaries(
+pub fn compact_sharing_dictionaries(
     array: &DeviceArray,
     ctx: &ExecContext,
     out: &Resource,

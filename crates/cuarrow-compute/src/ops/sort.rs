@@ -1,7 +1,7 @@
 //! Sorting: `sort_indices`, `sort` and `top_k`.
 
 use arrow_schema::{DataType, SortOptions};
-use cuarrow_base::Profiled;
+use cuarrow_base::NvtxRange;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Buffer, ExecContext, Resource, Result};
 
@@ -42,7 +42,7 @@ pub fn sort_indices(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceArray> {
-    let _range = Profiled::new("sort_indices");
+    let _range = NvtxRange::new("sort_indices");
     let count = keys.arrays().len();
     check_sort_keys(keys)?;
     if options.len() != count {
@@ -64,7 +64,7 @@ pub fn sort(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    let _range = Profiled::new("sort");
+    let _range = NvtxRange::new("sort");
     let (names, options): (Vec<_>, Vec<_>) = by.iter().copied().unzip();
     let order = sort_indices(&batch.project(&column_indices(batch, &names)?)?, &options, ctx, ctx.temp())?;
     // SAFETY: these are the batch's rows.
@@ -96,7 +96,7 @@ pub fn top_k(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    let _range = Profiled::new("top_k");
+    let _range = NvtxRange::new("top_k");
     let (names, options): (Vec<_>, Vec<_>) =
         by.iter().map(|&(name, descending)| (name, SortOptions { descending, nulls_first: false })).unzip();
     let (keys, k) = (batch.project(&column_indices(batch, &names)?)?, k.min(batch.num_rows()));

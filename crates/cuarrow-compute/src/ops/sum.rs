@@ -1,7 +1,7 @@
 //! The sum of a whole column.
 
 use arrow_schema::DataType;
-use cuarrow_base::Profiled;
+use cuarrow_base::NvtxRange;
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Resource, Result};
 
 use super::{on_device, validate_for_kernels};
@@ -44,7 +44,7 @@ fn sums<T: Columns>(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<T> {
-    let _range = Profiled::new("sum");
+    let _range = NvtxRange::new("sum");
     map_columns(input, |array| match type_of_total(array.data_type()) {
         summable if summable.is_numeric() || matches!(summable, DataType::Duration(_)) => Ok(()),
         _ => Err(unsupported(format!("{} cannot be summed", array.data_type()))),

@@ -44,7 +44,7 @@ enum Operand<'a> {
 }
 
 /// The names of the columns that an expression reads, in order. A name appears once for each use.
-pub fn columns_of(expr: &Expr) -> impl Iterator<Item = &str> {
+pub fn referenced_columns(expr: &Expr) -> impl Iterator<Item = &str> {
     expr.steps.iter().filter_map(|step| if let Step::Column(name) = step { Some(&**name) } else { None })
 }
 

@@ -21,7 +21,7 @@ mod types;
 
 pub use self::aggregate::{Aggregate, count_rows};
 pub(crate) use self::aggregate::{Function, Moment};
-pub use self::bounds::{Bounds, columns_of, may_match};
+pub use self::bounds::{Bounds, may_match, referenced_columns};
 pub(crate) use self::expr::{Arithmetic, CastMode, Operator, Search};
 pub use self::expr::{Expr, col, if_else, lit, scalar};
 pub(crate) use self::grouping::{

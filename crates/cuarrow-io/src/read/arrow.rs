@@ -52,7 +52,7 @@ impl OpenFile {
             (_, FileFormat::Parquet) => Err(invalid_argument("it is Parquet, and the first file is Arrow")),
             (Opened::Stream(reader), _) => Ok((IpcReader::builder().read(reader, ctx, out)?, None)),
             (Opened::File(file), _) => {
-                let size = file.metadata().or_io("it has no size")?.len();
+                let size = file.metadata().io_context("it has no size")?.len();
                 Ok((IpcReader::builder().read_seekable(file, ctx, out)?, Some(size)))
             }
         };

@@ -6,7 +6,7 @@ use arrow_schema::{Field, Schema, SchemaRef};
 use cuarrow_column::parts::{Downloader, in_column};
 use cuarrow_column::transfer::TableUpload;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_compute::{compact_around_dictionaries, concat};
+use cuarrow_compute::{compact_sharing_dictionaries, concat};
 use cuarrow_memory::{ErrorKind, ExecContext, Resource, Result};
 
 use crate::error::unsupported;
@@ -51,7 +51,7 @@ pub(super) fn join(
 /// that views point to, in the parts' temporary memory.
 fn joined(parts: &[DeviceArray], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     match has_views(parts[0].data_type()) {
-        true => compact_around_dictionaries(&concat(parts, ctx, ctx.temp())?, ctx, out),
+        true => compact_sharing_dictionaries(&concat(parts, ctx, ctx.temp())?, ctx, out),
         false => concat(parts, ctx, out),
     }?
     .ensure_on(ctx, out)

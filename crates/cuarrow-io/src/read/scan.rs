@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
 use cuarrow_column::parts::{Keep, Relocation};
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
-use cuarrow_compute::{Expr, compact_around_dictionaries, filter};
+use cuarrow_compute::{Expr, compact_sharing_dictionaries, filter};
 use cuarrow_memory::{ExecContext, Resource, Result};
 
 use super::arrow::ArrowFiles;
@@ -171,7 +171,7 @@ fn kept_rows(
         return filter(batch, mask, ctx, out);
     }
     let kept = filter(batch, mask, ctx, ctx.temp())?;
-    let columns = kept.columns().iter().map(|column| compact_around_dictionaries(column, ctx, out));
+    let columns = kept.columns().iter().map(|column| compact_sharing_dictionaries(column, ctx, out));
     DeviceRecordBatch::from_parts(kept.schema(), columns.collect::<Result<_>>()?, kept.num_rows())
 }
 
@@ -195,7 +195,7 @@ impl Iterator for Scan {
                 batch => break batch.transpose().map(|batch| self.relocation.batch(&batch?)),
             }
         };
-        self.relocation.forget_rows();
+        self.relocation.release_last_batch();
         if !matches!(batch, Some(Ok(_))) {
             // Drop the threads, the files and the last dictionaries now, even if the caller keeps the scan.
             self.files = Files::Ended;

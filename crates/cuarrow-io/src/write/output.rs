@@ -22,18 +22,18 @@ impl Output {
     pub(super) fn create(path: &Path, is_stopped: fn() -> bool) -> Result<Self> {
         let existing = match fs::metadata(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            found => Some(found.or_io("it cannot be made")?),
+            found => Some(found.io_context("it cannot be made")?),
         };
         if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
             return interrupt::open(path, OFlags::WRONLY, is_stopped)
                 .map(Self::Direct)
-                .or_io("it cannot be opened");
+                .io_context("it cannot be opened");
         }
-        let file = AtomicWriteFile::open(follow_links(path)).or_io("it cannot be made")?;
+        let file = AtomicWriteFile::open(follow_links(path)).io_context("it cannot be made")?;
         // Only root can keep another user's ownership. When `atomic-write-file` cannot, it does not keep the group
         // either. Under another group, the same mode would let other people read the file.
         if let Some(existing) = existing {
-            fchown(file.as_file(), None, Some(existing.gid())).or_io("its group cannot be kept")?;
+            fchown(file.as_file(), None, Some(existing.gid())).io_context("its group cannot be kept")?;
         }
         Ok(Self::Replacement(file))
     }
@@ -47,7 +47,7 @@ impl Output {
 
     pub(super) fn commit(self) -> Result<()> {
         match self {
-            Self::Replacement(file) => file.commit().or_io("it cannot be put in place"),
+            Self::Replacement(file) => file.commit().io_context("it cannot be put in place"),
             Self::Direct(_) => Ok(()),
         }
     }

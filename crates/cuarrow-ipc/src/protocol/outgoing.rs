@@ -89,7 +89,7 @@ impl Outgoing {
         if self.description.encoded_len() > MAX_SENDER_FRAME_LEN {
             return Err(Error::new(ErrorKind::Unsupported, "a batch's description may take up to 256 MiB"));
         }
-        self.buffers.iter().try_for_each(Lease::pin_write)
+        self.buffers.iter().try_for_each(Lease::record_write_event)
     }
 
     /// Replaces each dictionary whose description is the same as in the previous batch with one `repeats` node.

@@ -96,10 +96,10 @@ fn deliver(endpoint: &mut impl Endpoint, stream: u64, message: Message) -> Resul
     let mut descriptors = VecDeque::new();
     if let Message::Chunk(_) = message {
         let memory = fs::memfd_create("replay", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC)
-            .or_io("cannot make a chunk")?;
+            .io_context("cannot make a chunk")?;
         fs::ftruncate(&memory, CHUNK)
             .and_then(|()| fs::fcntl_add_seals(&memory, SealFlags::SHRINK))
-            .or_io("cannot make a chunk")?;
+            .io_context("cannot make a chunk")?;
         descriptors.push_back(Ok(memory));
     }
     iter::from_fn(|| endpoint.next_message()).for_each(drop);

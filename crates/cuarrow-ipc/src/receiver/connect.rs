@@ -144,7 +144,7 @@ impl ReceiverBuilder {
         features: u64,
     ) -> Result<StreamHandle> {
         let peer = check_peer(socket.as_fd(), &self.other_users)?;
-        let (reading_end, writing_end) = CloseOnFork::pipe().or_io("cannot create a pipe")?;
+        let (reading_end, writing_end) = CloseOnFork::pipe().io_context("cannot create a pipe")?;
         let label = self.label.clone();
         let request = self.request.clone();
         let mut socket = FramedSocket::new(socket, LIMITS_ON_SENDER);

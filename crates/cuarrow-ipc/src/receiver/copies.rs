@@ -3,7 +3,7 @@
 use arrow_array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
 use arrow_schema::ArrowError;
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_column::parts::{Crossing, Downloader, Keep, Relocation};
+use cuarrow_column::parts::{CrossDeviceCopier, Downloader, Keep, Relocation};
 use cuarrow_memory::{ExecContext, Resource, Result, check_same_device};
 
 use super::Receiver;
@@ -21,7 +21,7 @@ pub enum Transport {
 /// Makes a reader's copies.
 pub(super) enum Copier {
     OnOneDevice(Relocation),
-    Across(Crossing),
+    Across(CrossDeviceCopier),
     /// The stream has ended. This replaces the copier, which would otherwise keep the last batch's dictionaries leased.
     Finished,
 }
@@ -29,7 +29,9 @@ pub(super) enum Copier {
 impl Copier {
     pub(super) fn copy(&mut self, batch: &DeviceRecordBatch) -> Result<DeviceRecordBatch> {
         match self {
-            Self::OnOneDevice(relocation) => relocation.batch(batch).inspect(|_| relocation.forget_rows()),
+            Self::OnOneDevice(relocation) => {
+                relocation.batch(batch).inspect(|_| relocation.release_last_batch())
+            }
             Self::Across(crossing) => crossing.batch(batch),
             Self::Finished => Ok(batch.clone()),
         }
@@ -42,7 +44,7 @@ impl Receiver {
         check_same_device("context", ctx.device(), "resource", out.device())?;
         self.copier = Some(Box::new(match self.device == *out.device() {
             true => Copier::OnOneDevice(Relocation::new(Keep::OnOut, ctx, out)),
-            false => Copier::Across(Crossing::new(ctx, out)),
+            false => Copier::Across(CrossDeviceCopier::new(ctx, out)),
         }));
         self.device = out.device().clone();
         Ok(self)

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use cuarrow_base::{Mutex, PerProcess};
 use cuarrow_column::DeviceRecordBatch;
-use cuarrow_column::parts::Crossing;
+use cuarrow_column::parts::CrossDeviceCopier;
 use cuarrow_memory::{Device, ErrorKind, Event, ExecContext, Pool, Result};
 
 use super::Reply;
@@ -45,8 +45,9 @@ impl Delivery {
         let Self { device, mut copying, to_host_for, mut preconditions, mut memory_wait } = self;
         let host_pool = to_host_for.map(host_pool_of).transpose()?;
         let is_to_host = to_host_for.is_some();
-        let crossing =
-            |pool: &Arc<Pool>| ExecContext::for_thread(pool.device()).map(|ctx| Crossing::new(&ctx, pool));
+        let crossing = |pool: &Arc<Pool>| {
+            ExecContext::for_thread(pool.device()).map(|ctx| CrossDeviceCopier::new(&ctx, pool))
+        };
         let mut crossing = host_pool.as_ref().map(crossing).transpose()?;
         let is_private = matches!(copying, Copying::Everything { .. });
         let mut describe = move |position: usize| {

@@ -13,7 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use bytes::Bytes;
-use cuarrow_base::{Generation, Mutex};
+use cuarrow_base::{ForkGeneration, Mutex};
 use cuarrow_memory::{Error, ErrorKind, IoContext, Result};
 use rustix::process::{Resource as ProcessLimit, getrlimit};
 
@@ -87,7 +87,7 @@ pub(crate) struct ServerThreads {
     thread: Option<JoinHandle<()>>,
     /// Nothing is sent on this. It disconnects when every session has released the service.
     sessions: Mutex<mpsc::Receiver<()>>,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 #[derive(Default)]
@@ -107,8 +107,8 @@ impl ServerThreads {
         let thread = thread::Builder::new()
             .name("cuarrow-server".into())
             .spawn(move || shared.accept_connections(&listener, &handle));
-        let thread = Some(thread.or_io("cannot start the server's thread")?);
-        Ok(Self { state, thread, sessions: Mutex::new(sessions), generation: Generation::current() })
+        let thread = Some(thread.io_context("cannot start the server's thread")?);
+        Ok(Self { state, thread, sessions: Mutex::new(sessions), generation: ForkGeneration::current() })
     }
 
     /// Wakes the connections' threads if there are only a few. They then spin briefly, so a request that follows finds

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cuarrow_memory::cuda::start_background_thread;
+use cuarrow_memory::cuda::mark_background_thread;
 use cuarrow_memory::{Error, ErrorKind, IoContext, Result};
 
 use super::{Reply, Service, StreamCounter, StreamRequest, stopping_error};
@@ -68,7 +68,7 @@ impl Session {
             service: Some(service),
         };
         let thread = thread::Builder::new().name("cuarrow-session".into()).spawn(|| session.run());
-        thread.or_io("cannot start a connection's thread").map(|_| weak)
+        thread.io_context("cannot start a connection's thread").map(|_| weak)
     }
 
     fn run(mut self) {
@@ -148,14 +148,14 @@ impl Session {
             let (sources, waiting) = mpsc::channel();
             let link = self.link.clone();
             let work = move || {
-                start_background_thread();
+                mark_background_thread();
                 waiting.into_iter().for_each(|(stream, source)| send_one(&link, stream, source));
                 drop(alive);
             };
             thread::Builder::new()
                 .name("cuarrow-copier".into())
                 .spawn(work)
-                .or_io("cannot start a thread")?;
+                .io_context("cannot start a thread")?;
             self.worker = Some(sources);
         }
         let sent = self.worker.as_ref().is_some_and(|sources| sources.send((stream, source)).is_ok());

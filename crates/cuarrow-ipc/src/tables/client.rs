@@ -81,7 +81,7 @@ impl Client {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<Ticket> {
-        let (ours, theirs) = UnixStream::pair().or_io("cannot make a socket")?;
+        let (ours, theirs) = UnixStream::pair().io_context("cannot make a socket")?;
         let answer_stream = self.send_command(&Command::Put { name: name.into() }, Some(theirs))?;
         let timeout = self.options.timeout;
         let mut input_result = Ok(());
@@ -106,7 +106,7 @@ impl Client {
     /// Sends a command. A command that carries a socket needs a connection of its own, because only `Hello` can carry
     /// one.
     pub(super) fn send_command(&self, command: &Command, socket: Option<UnixStream>) -> Result<Receiver> {
-        let request = serde_json::to_vec(command).or_io("cannot write JSON")?;
+        let request = serde_json::to_vec(command).io_context("cannot write JSON")?;
         let options = self.options.clone().request(request);
         match socket {
             Some(socket) => options.connect_with(&self.path, Some(socket.into())),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fmt, iter};
 
 use arrow_schema::SchemaRef;
-use cuarrow_base::Generation;
+use cuarrow_base::ForkGeneration;
 use cuarrow_column::{DeviceRecordBatch, SpillStore};
 use cuarrow_memory::{ExecContext, Resource, Result, check_not_forked};
 
@@ -52,7 +52,7 @@ pub struct Server {
     _threads: ServerThreads,
     service: Arc<TableService>,
     path: PathBuf,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 /// The options of a [`Server`].
@@ -176,7 +176,7 @@ impl ServerBuilder {
             _threads: ServerThreads::start(listener, service.clone())?,
             service,
             path,
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         })
     }
 }

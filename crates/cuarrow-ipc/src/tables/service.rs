@@ -164,7 +164,7 @@ fn answer_with(
         let mut outgoing = Outgoing::without_columns();
         outgoing.prepare(part).map(|()| outgoing)
     };
-    let parts = move |answer: Answer| match serde_json::to_vec(&answer).or_io("cannot write JSON") {
+    let parts = move |answer: Answer| match serde_json::to_vec(&answer).io_context("cannot write JSON") {
         Ok(json) => json.chunks(MAX_REQUEST_LEN).map(&batch_with).collect(),
         Err(error) => vec![Err(error)],
     };

@@ -125,8 +125,8 @@ impl Storage {
         let encoded_schema = schema::encode(&schema)?;
         check_sharing(self.ctx.device())?;
         let mut copies = Relocation::new(Keep::Shareable, &self.ctx, &self.out)
-            .clearing()
-            .keeping_only_in(self.store().map(SpillStore::pool));
+            .clear_on_free()
+            .keep_only_in(self.store().map(SpillStore::pool));
         let mut stored = Vec::new();
         let mut size = TableSize::default();
         let mut streams = Vec::from_iter(self.spilling.iter().map(|spilling| spilling.ctx.stream().clone()));
@@ -185,7 +185,7 @@ fn prepare_for_readers(batch: &DeviceRecordBatch, streams: &mut Vec<Stream>) -> 
         streams.extend(stream.cloned());
         // Record the write's event now: when a reader comes, the writer's stream may be under capture.
         if recorded.is_ok() {
-            recorded = Lease::new(buffer).pin_write();
+            recorded = Lease::new(buffer).record_write_event();
         }
     });
     recorded

@@ -10,7 +10,7 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
-use cuarrow_base::Generation;
+use cuarrow_base::ForkGeneration;
 use cuarrow_memory::{IoContext, Result};
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
@@ -79,7 +79,7 @@ fn id_of(file: &Metadata) -> FileId {
 struct PathLock {
     /// The socket's path, not the lock file's.
     path: PathBuf,
-    generation: Generation,
+    generation: ForkGeneration,
     lock_file: CloseOnFork,
     lock_file_id: FileId,
 }
@@ -107,7 +107,7 @@ impl BoundSocket {
             // The error is returned only now, so that dropping `bound` removes the file.
             nonblocking.map(|()| bound)
         };
-        bind().or_io(format_args!("cannot listen on {path:?}"))
+        bind().io_context(format_args!("cannot listen on {path:?}"))
     }
 
     /// The absolute path.
@@ -142,7 +142,7 @@ impl PathLock {
             if fs::metadata(&lock_path).is_ok_and(|current| id_of(&current) == locked) {
                 return Ok(Self {
                     path,
-                    generation: Generation::current(),
+                    generation: ForkGeneration::current(),
                     lock_file: CloseOnFork::new(lock.into()),
                     lock_file_id: locked,
                 });
@@ -216,7 +216,7 @@ pub(crate) fn connect(path: &Path, waits_for_listener: bool, deadline: Deadline)
                 awaited = format!("a listener at {path:?}");
                 pause = MAX_RETRY_PAUSE.min(2 * pause);
             }
-            connected => return connected.or_io(format_args!("cannot connect to {path:?}")),
+            connected => return connected.io_context(format_args!("cannot connect to {path:?}")),
         }
     }
 }

@@ -95,7 +95,7 @@ impl FramedSocket {
             Err(Errno::INTR) => return Ok(ReadOutcome::More),
             // The peer closed the socket without reading everything. All that it sent has been read by now.
             Err(Errno::CONNRESET) => return Ok(ReadOutcome::Closed),
-            read => read.or_io("cannot read from the socket")?,
+            read => read.io_context("cannot read from the socket")?,
         };
         let before = self.descriptors.len();
         for message in control.drain() {
@@ -198,7 +198,7 @@ impl FramedSocket {
                     return Err(Error::new(ErrorKind::Disconnected, "the peer has closed the connection"));
                 }
                 written => {
-                    self.unwritten -= written.or_io("cannot write to the socket")?;
+                    self.unwritten -= written.io_context("cannot write to the socket")?;
                     self.attachments.clear();
                 }
             }

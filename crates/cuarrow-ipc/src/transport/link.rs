@@ -15,8 +15,8 @@ use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
-use cuarrow_base::{Condvar, Generation, Mutex};
-use cuarrow_memory::cuda::start_background_thread;
+use cuarrow_base::{Condvar, ForkGeneration, Mutex};
+use cuarrow_memory::cuda::mark_background_thread;
 use cuarrow_memory::{IoContext, Result, check_not_forked};
 use rustix::event::{PollFd, PollFlags};
 
@@ -36,7 +36,7 @@ pub(crate) struct Link<E> {
     /// Callers wait on this while another thread sleeps on the socket.
     wake_callers: Condvar,
     notifier: Arc<Notifier>,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 struct Shared<E> {
@@ -90,7 +90,7 @@ impl<E: Endpoint> Link<E> {
             wake_background: Condvar::default(),
             wake_callers: Condvar::default(),
             notifier,
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         }))
     }
 
@@ -104,7 +104,7 @@ impl<E: Endpoint> Link<E> {
         let background = link.clone();
         let thread =
             thread::Builder::new().name("cuarrow-channel".into()).spawn(move || background.run_background());
-        thread.or_io("cannot start a channel's thread").map(|_| link)
+        thread.io_context("cannot start a channel's thread").map(|_| link)
     }
 
     /// Applies `change` to the endpoint, and then runs the connection on this thread until `ready` returns a result.
@@ -327,7 +327,7 @@ impl<E: Endpoint> Link<E> {
 
 /// Call this first on any thread that runs a link in the background.
 pub(crate) fn prepare_thread() {
-    start_background_thread();
+    mark_background_thread();
     // The default timer slack of 50 µs would be most of the delay between the device finishing a batch and its being
     // sent.
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));

@@ -46,7 +46,7 @@ pub(crate) fn poll(descriptors: &mut [PollFd<'_>], timeout: Option<Duration>) ->
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     match rustix::event::poll(descriptors, timeout.as_ref()) {
         Err(Errno::INTR) => Ok(()),
-        polled => polled.map(drop).or_io("cannot wait on a socket"),
+        polled => polled.map(drop).io_context("cannot wait on a socket"),
     }
 }
 
@@ -91,7 +91,7 @@ pub(crate) fn check_peer(socket: BorrowedFd<'_>, others: &[u32]) -> Result<Crede
         )
     } != 0
     {
-        return Err(io::Error::last_os_error()).or_io("cannot read the peer's credentials");
+        return Err(io::Error::last_os_error()).io_context("cannot read the peer's credentials");
     }
     let peer = Credentials { process_id: Some(peer.pid as u32).filter(|&id| id != 0), user_id: peer.uid };
     peer.check(others).map(|()| peer)

@@ -13,7 +13,9 @@ pub(crate) struct EventFd(OwnedFd);
 
 impl EventFd {
     pub(super) fn new() -> Result<Self> {
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Self).or_io("cannot create an eventfd")
+        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map(Self)
+            .io_context("cannot create an eventfd")
     }
 
     /// Makes the descriptor readable. The write can fail only if it is readable already.

@@ -44,7 +44,7 @@ impl RingMemory {
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
             Self::map(file.as_fd(), ProtFlags::READ | ProtFlags::WRITE).map(|memory| (memory, file))
         };
-        create().or_io("cannot create a ring")
+        create().io_context("cannot create a ring")
     }
 
     /// Maps the peer's ring read-only.
@@ -57,7 +57,7 @@ impl RingMemory {
                 "its ring is not a memfd of {RING_LEN} bytes, sealed against shrinking"
             )));
         }
-        Self::map(file, ProtFlags::READ).or_io("cannot map the peer's ring")
+        Self::map(file, ProtFlags::READ).io_context("cannot map the peer's ring")
     }
 
     fn map(file: BorrowedFd<'_>, access: ProtFlags) -> rustix::io::Result<Self> {

@@ -38,7 +38,10 @@ impl Logging {
     /// The file is not buffered, so it is complete even after a crash.
     pub fn to_file(upstream: &Resource, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Ok(Self::new(upstream, file::replace(path).or_io(format_args!("cannot create the log {path:?}"))?))
+        Ok(Self::new(
+            upstream,
+            file::replace(path).io_context(format_args!("cannot create the log {path:?}"))?,
+        ))
     }
 
     /// Flushes the writer. Fails if that or any earlier write has failed.
@@ -51,7 +54,7 @@ impl Logging {
             .as_mut()
             .map_err(|error| error.clone())?
             .flush()
-            .or_io("cannot write the log")
+            .io_context("cannot write the log")
     }
 }
 
@@ -65,7 +68,7 @@ impl LoggingAdaptor {
     fn write(&self, line: &str) {
         let mut log = self.0.lock();
         if let Ok(writer) = &mut *log
-            && let Err(error) = writer.write_all(line.as_bytes()).or_io("cannot write the log")
+            && let Err(error) = writer.write_all(line.as_bytes()).io_context("cannot write the log")
         {
             tracing::error!(%error, "the allocation log has ended");
             *log = Err(error);

@@ -9,7 +9,7 @@ use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub(crate) use cuda::{Context, MemPool, RawFunction, with_relaxed_capture};
-pub use cuda::{GpuProperties, Grid, start_background_thread};
+pub use cuda::{GpuProperties, Grid, mark_background_thread};
 pub use queue::queue_calls;
 pub(crate) use queue::{Fence, Queue};
 

@@ -9,7 +9,7 @@ use crate::allocation::{ALIGNMENT, Allocation};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, log_on_error};
 use crate::resource::{MemoryKind, Resource};
-use crate::share::{Borrowed, Region};
+use crate::share::{Mirrored, Region};
 use crate::stream::{Event, Stream, drop_after, drop_owner, free_after};
 
 pub(super) struct Block {
@@ -37,7 +37,7 @@ pub(super) enum Origin {
         is_received: bool,
     },
     /// Another process's chunks, mapped read-only.
-    Borrowed(Borrowed),
+    Mirrored(Mirrored),
     /// All the memory of a [`Loan`](super::Loan), after the borrower has written it.
     Lent { base: Buffer, owner: Box<dyn Send + Sync> },
     /// No memory. The buffer is empty, or is being dropped.
@@ -84,7 +84,7 @@ impl Block {
             Origin::Resource { resource, .. } => resource.kind(),
             Origin::Foreign { kind, .. } => *kind,
             Origin::Lent { base, .. } => base.kind(),
-            Origin::Borrowed(_) | Origin::Nothing => MemoryKind::Device.on(&self.device),
+            Origin::Mirrored(_) | Origin::Nothing => MemoryKind::Device.on(&self.device),
         }
     }
 
@@ -140,7 +140,7 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         // For a received buffer that no stream has used, dropping the fields is enough.
-        if matches!(self.origin, Origin::Borrowed(_))
+        if matches!(self.origin, Origin::Mirrored(_))
             && self.readers.timelines().is_empty()
             && !self.device.is_inherited()
         {
@@ -163,7 +163,7 @@ impl Drop for Block {
                 _ => unsafe { resource.deallocate(allocation, &home) },
             },
             Origin::Foreign { owner, .. } => drop_owner(readers.drain(), owner),
-            Origin::Borrowed(hold) => drop_after(readers.drain(), hold),
+            Origin::Mirrored(hold) => drop_after(readers.drain(), hold),
             Origin::Lent { base, owner } => {
                 base.frozen.block.readers.add(readers.timelines());
                 drop_owner(readers.drain(), owner);

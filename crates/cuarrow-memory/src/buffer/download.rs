@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::{fmt, ptr, slice};
 
-use cuarrow_base::Profiled;
+use cuarrow_base::NvtxRange;
 use rustix::mm::{Advice, madvise};
 
 use super::staging::{Extent, LARGE_EXTENT, ROUND_LEN, Rounds};
@@ -102,7 +102,7 @@ pub(super) fn try_with_capacity<T>(capacity: usize) -> Result<Vec<T>> {
 }
 
 fn download_to_pinned(buffers: &[&Buffer], ctx: &ExecContext, pinned: &Resource) -> Result<Vec<HostBytes>> {
-    let _range = Profiled::new("download");
+    let _range = NvtxRange::new("download");
     if pinned.kind() != MemoryKind::Pinned.on(ctx.device()) {
         return Err(Error::invalid(format!(
             "a download needs pinned memory, and {pinned:?} has {:?} memory",
@@ -126,7 +126,7 @@ pub(super) fn through_staging(
     pairs: &mut [(&Buffer, &mut [MaybeUninit<u8>])],
     ctx: &ExecContext,
 ) -> Result<()> {
-    let _range = Profiled::new("download");
+    let _range = NvtxRange::new("download");
     let stream = ctx.stream();
     let (mut extents, mut last) = (Vec::with_capacity(pairs.len()), None::<(&Buffer, usize)>);
     for (source, target) in pairs {

@@ -46,7 +46,7 @@ impl Lease {
     /// Records an event after the buffer's write now, so that [`Self::is_written`] does not also wait for work that is
     /// queued later.
     #[inline]
-    pub fn pin_write(&self) -> Result<()> {
+    pub fn record_write_event(&self) -> Result<()> {
         self.0.frozen.written.as_ref().map_or(Ok(()), |written| written.record_now())
     }
 

@@ -61,7 +61,8 @@ impl Loan {
     /// Lets another stream use the memory too. That stream waits for the work queued so far on the loan's own
     /// stream. Fails if it is on another device or is being captured.
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
-        hold_for(&self.base, stream).and_then(|()| stream.begin_reading(Some(self.home.record_lazily())))
+        hold_for_stream(&self.base, stream)
+            .and_then(|()| stream.begin_reading(Some(self.home.record_lazily())))
     }
 
     /// Keeps the memory from being reused until `stream` has finished with it too. No stream waits, so this
@@ -69,7 +70,7 @@ impl Loan {
     pub fn keep_for(&self, stream: &Stream) -> Result<()> {
         self.base.device().check_same("buffer", stream.device(), "stream")?;
         self.base.frozen.block.readers.add([stream.timeline()]);
-        hold_for(&self.base, stream)
+        hold_for_stream(&self.base, stream)
     }
 
     /// A buffer over the loan's memory, with no copy. Its readers wait for the work queued so far on every
@@ -115,7 +116,7 @@ impl Drop for Loan {
 /// `stream` waits for the buffer's writer, and the memory is not reused until the stream has finished with
 /// it. If the stream is another library's, the buffer keeps its handle, so that work queued on it later
 /// counts too. Fails as `ptr` does.
-pub fn hold_for(buffer: &Buffer, stream: &Stream) -> Result<()> {
+pub fn hold_for_stream(buffer: &Buffer, stream: &Stream) -> Result<()> {
     buffer.ptr(stream)?;
     let mut borrowed_streams = buffer.frozen.borrowed_streams.lock();
     if stream.is_borrowed() && borrowed_streams.iter().all(|other| other.id() != stream.id()) {

@@ -25,7 +25,7 @@ pub use audit::Audit;
 pub use download::{HostBytes, download};
 pub use handle::{RawHandle, check_handles, export_handle, open_handle};
 pub use lease::Lease;
-pub use loan::{Loan, hold_for};
+pub use loan::{Loan, hold_for_stream};
 pub use mutable::BufferMut;
 pub use runs::copy_in_runs;
 pub use upload::{Generated, Part, upload, upload_into, upload_joined, upload_parts};
@@ -35,7 +35,7 @@ use crate::context::ExecContext;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::resource::{MemoryKind, Resource};
-use crate::share::Borrowed;
+use crate::share::Mirrored;
 use crate::stream::{Event, Stream};
 
 /// Immutable bytes on a device. Cloning and slicing copy nothing.
@@ -151,9 +151,9 @@ impl Buffer {
         device: &Device,
         address: usize,
         len: usize,
-        hold: impl FnOnce() -> Borrowed,
+        hold: impl FnOnce() -> Mirrored,
     ) -> Self {
-        Self::new_with(|| Block::new(device, address, len, Origin::Borrowed(hold())), None)
+        Self::new_with(|| Block::new(device, address, len, Origin::Mirrored(hold())), None)
     }
 
     /// Another process's memory, behind a CUDA IPC handle.
@@ -244,7 +244,7 @@ impl Buffer {
 
     /// Whether the buffer lies in another process's memory, where a write may fault.
     pub fn is_received(&self) -> bool {
-        matches!(self.frozen.block.origin, Origin::Foreign { is_received: true, .. } | Origin::Borrowed(_))
+        matches!(self.frozen.block.origin, Origin::Foreign { is_received: true, .. } | Origin::Mirrored(_))
     }
 
     /// Blocks this thread until the work that writes the buffer has finished. Fails if that wait does, as on
@@ -269,7 +269,7 @@ pub fn clear_when_freed(buffer: &Buffer) -> Option<&Stream> {
             buffer.frozen.needs_clearing.store(true, Ordering::Relaxed);
             Some(home)
         }
-        Origin::Foreign { .. } | Origin::Borrowed(_) | Origin::Nothing => None,
+        Origin::Foreign { .. } | Origin::Mirrored(_) | Origin::Nothing => None,
     }
 }
 

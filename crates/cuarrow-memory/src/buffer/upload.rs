@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::{fmt, ptr, slice};
 
-use cuarrow_base::{MIB, Profiled};
+use cuarrow_base::{MIB, NvtxRange};
 
 use super::staging::{Extent, Rounds};
 use super::{Buffer, BufferMut, check_range};
@@ -216,7 +216,7 @@ impl<'a> Copies<'a> {
     ///
     /// Each part's range on the device is valid for writes in the order of the context's stream.
     unsafe fn run(self, ctx: &ExecContext) -> Result<()> {
-        let _range = Profiled::new("upload");
+        let _range = NvtxRange::new("upload");
         // SAFETY: the caller's promise.
         unsafe { through_staging(self.staged, ctx).and_then(|()| upload_from_pinned(&self.pinned, ctx)) }
     }

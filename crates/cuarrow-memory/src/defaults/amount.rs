@@ -9,14 +9,14 @@ use crate::error::{Error, Result};
 
 /// An amount of a device's memory. It parses from text such as `4096`, `8GiB`, `3MB` or `50%`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Amount {
+pub enum MemoryAmount {
     /// A number of bytes.
     Bytes(usize),
     /// A fraction of the device's total memory: above 0, and at most 1.
     Share(f64),
 }
 
-impl Amount {
+impl MemoryAmount {
     /// As `parse`, but it also accepts zero, such as "0" or "0%".
     pub fn parse_or_zero(text: &str) -> Result<Self> {
         let unit = text
@@ -43,7 +43,7 @@ impl Amount {
     }
 }
 
-impl FromStr for Amount {
+impl FromStr for MemoryAmount {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -83,18 +83,18 @@ mod tests {
         for (text, bytes) in
             [("4096", 4096), ("7B", 7), ("1.5 KiB", 1536), ("2gib", 2 << 30), ("3MB", 3_000_000)]
         {
-            assert_eq!(text.parse::<Amount>().unwrap(), Amount::Bytes(bytes));
+            assert_eq!(text.parse::<MemoryAmount>().unwrap(), MemoryAmount::Bytes(bytes));
         }
-        assert_eq!("12.5%".parse::<Amount>().unwrap(), Amount::Share(0.125));
+        assert_eq!("12.5%".parse::<MemoryAmount>().unwrap(), MemoryAmount::Share(0.125));
         for text in ["0", "0B", "0%", " 0 GiB"] {
-            assert_eq!(Amount::parse_or_zero(text).unwrap(), Amount::Bytes(0), "{text}");
+            assert_eq!(MemoryAmount::parse_or_zero(text).unwrap(), MemoryAmount::Bytes(0), "{text}");
         }
-        assert_eq!(Amount::parse_or_zero("0.5KiB").unwrap(), Amount::Bytes(512));
+        assert_eq!(MemoryAmount::parse_or_zero("0.5KiB").unwrap(), MemoryAmount::Bytes(512));
         for text in ["", "0", "-1", "GiB", "8G", "1e9", "0%", "101%", "1.2.3", "99999999TiB", "8 GiB!"] {
-            assert!(text.parse::<Amount>().is_err(), "{text}");
+            assert!(text.parse::<MemoryAmount>().is_err(), "{text}");
         }
         for text in ["1.0", "0.5", "1024.5"] {
-            assert!(text.parse::<Amount>().unwrap_err().to_string().contains("ambiguous"), "{text}");
+            assert!(text.parse::<MemoryAmount>().unwrap_err().to_string().contains("ambiguous"), "{text}");
         }
     }
 }

@@ -12,7 +12,7 @@ use std::str::FromStr;
 
 use cuarrow_base::{Mutex, PerProcess};
 
-pub use amount::Amount;
+pub use amount::MemoryAmount;
 pub use recipe::Recipe;
 pub(crate) use streams::StreamSet;
 
@@ -54,7 +54,7 @@ pub struct Defaults {
     pool_initial_size: usize,
     pool_limit: Option<usize>,
     /// The limit from [`Self::install_with_limit`], which takes precedence even over `CUARROW_MEMORY_LIMIT`.
-    limit_override: Option<Amount>,
+    limit_override: Option<MemoryAmount>,
     temp_limit: Option<usize>,
     resource: Option<Resource>,
 }
@@ -152,7 +152,7 @@ impl Defaults {
                 let limit = self
                     .limit_override
                     .map_or_else(|| variable("CUARROW_MEMORY_LIMIT"), |limit| Ok(Some(limit)))?;
-                let limit = limit.or(self.pool_limit.map(Amount::Bytes));
+                let limit = limit.or(self.pool_limit.map(MemoryAmount::Bytes));
                 let recipe: Recipe = variable("CUARROW_RESOURCE")?.unwrap_or_default();
                 let made = recipe.make(device, limit, self.pool_initial_size);
                 with_log(
@@ -171,7 +171,7 @@ impl Defaults {
     /// Installs the defaults that the environment asks for, and returns their resource. `limit`, such as one
     /// from a command line, takes precedence over `CUARROW_MEMORY_LIMIT`. Fails as [`install`](Self::install)
     /// does.
-    pub fn install_with_limit(device: &Device, limit: Option<Amount>) -> Result<Resource> {
+    pub fn install_with_limit(device: &Device, limit: Option<MemoryAmount>) -> Result<Resource> {
         Self { limit_override: limit, ..Self::new(device) }.install()?;
         Self::resource_of(device)
     }
@@ -226,6 +226,6 @@ fn with_log(resource: Resource, is_first_device: bool) -> Result<Resource> {
     }
     let path = PathBuf::from(OsString::from_vec(path));
     let file = log::file::create_without_overwriting(&path)
-        .or_io(format_args!("{NAME}: cannot create the log {path:?}"))?;
+        .io_context(format_args!("{NAME}: cannot create the log {path:?}"))?;
     Ok(Logging::new(&resource, file).into())
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::Amount;
+use super::MemoryAmount;
 use crate::adaptors::Limit;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -49,7 +49,7 @@ impl Recipe {
     /// Builds the resource. `initial_size` applies only to a pool, and is capped at the limit.
     ///
     /// Fails if the recipe is an arena and there is no `limit`, or if the device cannot supply the memory.
-    pub fn make(self, device: &Device, limit: Option<Amount>, initial_size: usize) -> Result<Resource> {
+    pub fn make(self, device: &Device, limit: Option<MemoryAmount>, initial_size: usize) -> Result<Resource> {
         let limit = limit.map(|limit| limit.bytes_on(device));
         match (&RECIPES[self.0].1, limit) {
             (Constructor::Pool, _) => {

@@ -6,7 +6,7 @@ mod replay;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-pub use replay::{Sample, Script};
+pub use replay::{ReplayLog, ReplaySample};
 
 use crate::stream::Stream;
 

@@ -18,7 +18,7 @@ const MAX_STREAMS: usize = 256;
 /// An allocation log that has been parsed and checked, and can be replayed against any resource. The log may
 /// come from [`Logging`](crate::Logging) or from RMM.
 #[derive(Debug, Default)]
-pub struct Script {
+pub struct ReplayLog {
     steps: Vec<Step>,
     slots: usize,
     streams: usize,
@@ -49,7 +49,7 @@ struct Step {
 
 /// A resource's usage after one step of a replay.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Sample {
+pub struct ReplaySample {
     /// The time from the log's first line to this step's line.
     pub time: Duration,
     /// The bytes asked for and not yet freed.
@@ -58,7 +58,7 @@ pub struct Sample {
     pub reserved_bytes: usize,
 }
 
-impl Script {
+impl ReplayLog {
     /// How many streams the log uses, up to 256.
     pub fn streams(&self) -> usize {
         self.streams
@@ -85,7 +85,7 @@ impl Script {
             match (read, &columns) {
                 _ if lines.get_ref().limit() == 0 => return Err(malformed(line, "it is too long")),
                 (Err(cause), _) if cause.is_io_error() => {
-                    return Err(cause).or_io(format_args!("line {line}"));
+                    return Err(cause).io_context(format_args!("line {line}"));
                 }
                 (Err(_) | Ok(false), None) => return Err(no_header(line)),
                 (Err(_), Some(_)) => return Err(malformed(line, "it is not UTF-8")),
@@ -110,7 +110,11 @@ impl Script {
     ///
     /// Fails, naming the log's line, if `resource` refuses an allocation. Whatever is still live at the end
     /// is freed, after an error too.
-    pub fn run(&self, resource: &Resource, mut observe: Option<&mut dyn FnMut(Sample)>) -> Result<Duration> {
+    pub fn run(
+        &self,
+        resource: &Resource,
+        mut observe: Option<&mut dyn FnMut(ReplaySample)>,
+    ) -> Result<Duration> {
         let streams = (0..self.streams).map(|_| Stream::new(resource.device())).collect::<Result<_>>()?;
         let mut replay =
             Replay { resource, streams, slots: (0..self.slots).map(|_| None).collect(), live_bytes: 0 };
@@ -119,7 +123,7 @@ impl Script {
             replay.run_step(step).map_err(|error| error.context(format_args!("line {}", step.line)))?;
             if let Some(observe) = &mut observe {
                 let reserved_bytes = resource.report().map_or(0, |report| report.reserved_bytes);
-                observe(Sample { time: step.time, live_bytes: replay.live_bytes, reserved_bytes });
+                observe(ReplaySample { time: step.time, live_bytes: replay.live_bytes, reserved_bytes });
             }
         }
         Ok(start.elapsed())
@@ -132,10 +136,10 @@ fn find_columns(names: &csv::StringRecord) -> Option<[usize; 6]> {
     HEADER.split(',').map(find).collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
-/// Builds a [`Script`], replacing the log's pointers and streams with small indices.
+/// Builds a [`ReplayLog`], replacing the log's pointers and streams with small indices.
 #[derive(Default)]
 struct Reader {
-    script: Script,
+    script: ReplayLog,
     /// The slot and size at each live pointer.
     live: HashMap<usize, (usize, usize)>,
     free_slots: Vec<usize>,

@@ -37,7 +37,7 @@ impl Ledger {
 
     /// Waits for peers to unmap retired chunks. The timeout runs from the last retirement, so a stopped peer delays
     /// allocations only once.
-    pub(crate) fn await_retirements(&self) {
+    pub(crate) fn wait_for_unmaps(&self) {
         let Some(retired) = *self.last_retirement.lock() else { return };
         sleep_while(retired + UNMAP_TIMEOUT, || self.retiring_bytes() > 0);
     }

@@ -55,7 +55,7 @@ pub trait ReleaseCallback: Send + Sync {
 }
 
 /// What a buffer from a [`Mirror`] holds: its mappings, and the callback for its release.
-pub(crate) struct Borrowed {
+pub(crate) struct Mirrored {
     /// The mapping of the buffer's first chunk. Most buffers lie in one chunk, and so need no allocation for `others`.
     first: Option<Arc<Mapping>>,
     others: Option<Box<[Arc<Mapping>]>>,
@@ -63,7 +63,7 @@ pub(crate) struct Borrowed {
     tag: usize,
 }
 
-impl Drop for Borrowed {
+impl Drop for Mirrored {
     #[inline]
     fn drop(&mut self) {
         // Drop the mappings first, because the peer may retire the chunks as soon as it learns of the release.
@@ -184,7 +184,7 @@ impl Mirror {
             None
         };
         let address = section.slots.start + offset - (section.covers.start << shift);
-        let borrowed = || Borrowed { first: Some(first.clone()), others, callback: callback.clone(), tag };
+        let borrowed = || Mirrored { first: Some(first.clone()), others, callback: callback.clone(), tag };
         // SAFETY: the mappings keep the bytes readable, and the caller guarantees that the bytes do not change.
         Ok(unsafe { Buffer::borrowed(&section.slots.device, address, len, borrowed) })
     }

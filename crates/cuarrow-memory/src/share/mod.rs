@@ -10,7 +10,7 @@ mod mirror;
 mod region;
 
 pub(crate) use ledger::Ledger;
-pub(crate) use mirror::Borrowed;
+pub(crate) use mirror::Mirrored;
 pub use mirror::{Mirror, ReleaseCallback};
 pub use region::{Chunk, Region, RetireCallback};
 

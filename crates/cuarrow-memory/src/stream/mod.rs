@@ -15,11 +15,11 @@ use std::{fmt, mem};
 pub(crate) use numbers::MAX_NUMBERED_STREAMS;
 use numbers::StreamNumber;
 pub(crate) use owners::drop_owner;
-pub use owners::{deferring_drops, drop_owner_after};
+pub use owners::{drop_owner_after, with_deferred_drops};
 pub use per_device::{StreamPerDevice, legacy_stream};
 pub use raw_event::RawEvent;
 pub(crate) use reaper::{drop_after, drop_blocking_after, free_after, release_memory_after};
-pub use registry::own_stream;
+pub use registry::find_own_stream;
 pub(crate) use registry::synchronize_all;
 pub(crate) use timeline::Timeline;
 
@@ -291,7 +291,7 @@ impl fmt::Debug for Event {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::buffer::{Loan, hold_for};
+    use crate::buffer::{Loan, hold_for_stream};
     use crate::{Buffer, BufferMut, ExecContext};
 
     fn own_and_borrowed(device: &Device) -> [Stream; 2] {
@@ -302,7 +302,7 @@ mod tests {
     #[test]
     fn only_a_stream_of_our_own_is_found_by_its_id() {
         let [own, borrowed] = own_and_borrowed(&Device::host());
-        assert_eq!((own_stream(borrowed.id()), own_stream(own.id())), (None, Some(own)));
+        assert_eq!((find_own_stream(borrowed.id()), find_own_stream(own.id())), (None, Some(own)));
     }
 
     #[test]
@@ -311,7 +311,7 @@ mod tests {
         let (buffer, streams) =
             (Buffer::from_host(&[1, 2], &ctx, ctx.temp()).unwrap(), own_and_borrowed(ctx.device()));
         let handles = streams.map(|stream| {
-            (0..2).for_each(|_| hold_for(&buffer.slice(1, 1).unwrap(), &stream).unwrap());
+            (0..2).for_each(|_| hold_for_stream(&buffer.slice(1, 1).unwrap(), &stream).unwrap());
             Arc::downgrade(&stream.0)
         });
         let holders = || handles.each_ref().map(|handle| handle.strong_count());

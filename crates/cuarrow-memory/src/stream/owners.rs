@@ -15,7 +15,7 @@ thread_local!(static DEFERRED: RefCell<Option<Vec<Owner>>> = const { RefCell::ne
 /// until it has returned. Any lock that `work` takes has been released by then.
 ///
 /// Calls may nest. The owners are then dropped when the outermost call returns.
-pub fn deferring_drops<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_deferred_drops<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(Option<Vec<Owner>>);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -40,7 +40,7 @@ pub(crate) fn drop_owner(events: impl IntoIterator<Item = Event>, owner: Owner) 
     drop_after(events, DeferrableOwner(owner));
 }
 
-/// An owner whose drop is postponed while the thread is inside [`deferring_drops`].
+/// An owner whose drop is postponed while the thread is inside [`with_deferred_drops`].
 struct DeferrableOwner(Owner);
 
 impl Drop for DeferrableOwner {

@@ -111,7 +111,7 @@ fn is_pending(event: &Event) -> bool {
 
 impl Reaper {
     fn run(&self) {
-        crate::backend::start_background_thread();
+        crate::backend::mark_background_thread();
         let (mut waiting, mut pause) = (Vec::new(), MIN_PAUSE);
         loop {
             let mut inbox = self.inbox.lock();

@@ -35,7 +35,7 @@ pub(super) fn register(stream: &Stream) {
 ///
 /// Another library may pass one of cuarrow's own streams back as a bare handle, which does not keep the
 /// stream alive. The [`Stream`] that this returns does.
-pub fn own_stream(raw: usize) -> Option<Stream> {
+pub fn find_own_stream(raw: usize) -> Option<Stream> {
     let registry = REGISTRY.get().lock();
     registry
         .own_streams

@@ -53,7 +53,7 @@ impl ForeignStream {
 
 #[track_caller]
 fn call(device: &Device, call: impl FnOnce() -> sys::CUresult) {
-    cuda::in_context(device, call).unwrap().result().unwrap();
+    cuda::with_primary_context(device, call).unwrap().result().unwrap();
 }
 
 /// Runs `work` during a capture, which must then end with an empty graph.

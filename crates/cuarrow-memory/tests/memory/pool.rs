@@ -244,7 +244,7 @@ fn a_pools_memory_can_be_registered_for_rdma_where_the_gpu_allows(device: &Devic
     let allowed = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
     let capable = CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
     // SAFETY: the pointers are to locals, each large enough for its attribute.
-    cuda::in_context(device, || unsafe {
+    cuda::with_primary_context(device, || unsafe {
         sys::cuDeviceGetAttribute(&mut is_allowed, allowed, 0).result().unwrap();
         sys::cuPointerGetAttribute((&raw mut is_capable).cast(), capable, buffer.address() as u64)
             .result()

@@ -115,7 +115,7 @@ fn slices(batch: Result<DeviceRecordBatch>, most: Option<usize>) -> Vec<Result<D
 
 /// A copy of the descriptor that shows when a channel is ready, for asyncio. Python must close it.
 fn duplicate_poll_fd(descriptor: BorrowedFd<'_>) -> Result<RawFd> {
-    descriptor.try_clone_to_owned().map(IntoRawFd::into_raw_fd).or_io("cannot watch the channel")
+    descriptor.try_clone_to_owned().map(IntoRawFd::into_raw_fd).io_context("cannot watch the channel")
 }
 
 pub fn batch_of<'a, 'py>(item: Any<'a, 'py>) -> PyResult<&'a Bound<'py, RecordBatch>> {

@@ -69,5 +69,5 @@ pub fn still_waiting(mut offers: Vec<Parts>) -> Vec<Parts> {
 
 #[pyfunction]
 pub fn are_offers_leaving(py: Python<'_>) -> bool {
-    py.detach(Offer::are_any_leaving)
+    py.detach(Offer::are_any_being_sent)
 }

@@ -62,7 +62,7 @@ impl Cell {
             Layout::ListView(width) => {
                 self.write_list(array, (integer(array, 0, at, width)?, integer(array, 1, at, width)?))?
             }
-            Layout::Grouped(size) => match data_type {
+            Layout::StructOrFixedList(size) => match data_type {
                 DataType::Struct(fields) => self.write_each(["{", "}"], fields.len(), |cell, index| {
                     cell.text.extend(fields[index].name().chars().take(cell.width).chain(": ".chars()));
                     cell.write(&array.child(index), at)

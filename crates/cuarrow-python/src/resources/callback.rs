@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use cuarrow::memory::cuda::{check_address, in_context};
+use cuarrow::memory::cuda::{check_address, with_primary_context};
 use cuarrow::memory::foreign::drop_owner_after;
 use cuarrow::memory::{ALIGNMENT, Allocation, MemoryKind, MemoryReport, MemoryResource};
 use cuarrow::{Error, ErrorKind, Result, memory as core};
 use cuarrow_base::printable;
-use cuarrow_base::{Generation, Mutex};
+use cuarrow_base::{ForkGeneration, Mutex};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
@@ -59,7 +59,7 @@ impl Callback {
             allocate,
             deallocate,
             live: Mutex::default(),
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
             frees: Arc::default(),
         };
         let resource = metered(&core::Resource::new(functions));
@@ -76,7 +76,7 @@ struct Functions {
     allocate: Function,
     deallocate: Function,
     live: Mutex<Live>,
-    generation: Generation,
+    generation: ForkGeneration,
     frees: Arc<Frees>,
 }
 
@@ -119,7 +119,7 @@ impl Functions {
                 outcome => outcome,
             }
         };
-        in_context(&self.device, || self.allocate.attach(attempt))??
+        with_primary_context(&self.device, || self.allocate.attach(attempt))??
     }
 
     fn ask(&self, allocate: &Bound<'_, PyAny>, len: usize, stream: &core::Stream) -> Result<usize> {
@@ -259,7 +259,7 @@ impl Drop for Free {
         };
         // When Python is exiting or the device is lost, the memory is left to the end of the process.
         if !is_exiting() {
-            _ = in_context(self.stream.device(), || self.deallocate.attach(free));
+            _ = with_primary_context(self.stream.device(), || self.deallocate.attach(free));
         }
         self.frees.done.fetch_add(1, Ordering::AcqRel);
     }

@@ -1,6 +1,5 @@
 //! Presenting a column as a tensor.
 
-
 use cuarrow::arrow::datatypes::DataType;
 use cuarrow::column::DeviceArray;
 use cuarrow::memory::foreign::legacy_stream;
@@ -193,7 +192,7 @@ pub fn array_interface<'py>(py: Python<'py>, array: &Array) -> PyResult<Bound<'p
     })?;
     // This interface is not told its consumer's stream. The legacy one waits for every blocking stream.
     let legacy = legacy_stream(ctx.device()).map_err(Raised::from)?;
-    detached(py, || array.hold_for(&legacy))?;
+    detached(py, || array.hold_for_stream(&legacy))?;
     interface(py, (values.address(), true), &shape, &legacy)
 }
 

@@ -61,7 +61,7 @@ impl DeviceRecordBatch {
         out: &'a Resource,
     ) -> impl Iterator<Item = Result<Self>> + 'a {
         let mut dictionaries = UploadedDictionaries::default();
-        in_groups(chunks, batch_rows, RecordBatch::num_rows, RecordBatch::slice)
+        split_into_groups(chunks, batch_rows, RecordBatch::num_rows, RecordBatch::slice)
             .map(move |group| upload_joined_batch(schema.clone(), &group?, &mut dictionaries, ctx, out))
     }
 }
@@ -95,7 +95,7 @@ fn upload_joined_batch(
 ///
 /// `len` gives a chunk's number of rows, and `slice` takes a chunk, an offset and a length. The iterator ends after the
 /// first error. Zero `rows` is an error.
-pub fn in_groups<T>(
+pub fn split_into_groups<T>(
     chunks: impl IntoIterator<Item = Result<T>>,
     rows: usize,
     len: fn(&T) -> usize,

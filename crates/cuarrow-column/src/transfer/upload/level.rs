@@ -81,7 +81,7 @@ impl LevelPlan {
         match self.layout {
             Layout::Fixed(element) => self.targets[0].final_size = Some(rows.saturating_mul(element.width)),
             Layout::Views => self.targets[0].final_size = Some(rows.saturating_mul(16)),
-            Layout::Grouped(each) => {
+            Layout::StructOrFixedList(each) => {
                 self.children.iter_mut().for_each(|child| child.expect_rows(rows.saturating_mul(each)))
             }
             _ => {}
@@ -175,7 +175,7 @@ impl LevelPlan {
                 push(0, Piece::integers(offsets, width, add_child_rows(0, used)));
                 push(1, Piece::integers(sizes, width, 0));
             }
-            Layout::Grouped(each) => {
+            Layout::StructOrFixedList(each) => {
                 (0..children.len()).for_each(|child| _ = add_child_rows(child, buffer_rows.scaled(each)))
             }
             Layout::SparseUnion => {

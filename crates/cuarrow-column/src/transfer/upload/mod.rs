@@ -15,6 +15,6 @@ mod table;
 mod target;
 
 pub(crate) use self::arrays::{upload, upload_chunks, upload_in_steps};
-pub use self::batch::in_groups;
+pub use self::batch::split_into_groups;
 pub use self::dictionaries::UploadedDictionaries;
 pub use self::table::{HostChunks, TableUpload};

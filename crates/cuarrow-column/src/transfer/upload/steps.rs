@@ -4,7 +4,7 @@ use std::{panic, thread};
 
 use arrow_array::ArrayRef;
 use arrow_schema::Field;
-use cuarrow_base::STACK_SIZE;
+use cuarrow_base::WORKER_STACK_SIZE;
 use cuarrow_memory::{IoContext, Result};
 
 use super::level::LevelPlan;
@@ -35,8 +35,9 @@ pub(super) fn plan_and_send<Step>(
         levels.iter_mut().for_each(|level| level.find_targets(can_send_early, &mut targets));
         partial.take_from(targets);
         has_more = thread::scope(|scope| {
-            let planner = thread::Builder::new().name("cuarrow-plan".into()).stack_size(STACK_SIZE);
-            let planner = planner.spawn_scoped(scope, || plan_next(levels)).or_io("cannot start a thread")?;
+            let planner = thread::Builder::new().name("cuarrow-plan".into()).stack_size(WORKER_STACK_SIZE);
+            let planner =
+                planner.spawn_scoped(scope, || plan_next(levels)).io_context("cannot start a thread")?;
             send(partial).and(planner.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
         })?;
     }

@@ -38,13 +38,14 @@ pub(super) fn compile(name: &str, source: &str) -> Result<Vec<u8>> {
     let source =
         format!("#line 1 \"host.h\"\n{}{marks}#line 1 \"{name}.cu\"\n{source}", include_str!("host.h"));
     cached(&source, &format!("{} {OPTIONS} {}", version(&compiler)?, env::consts::ARCH), || {
-        let folder = tempfile::tempdir().or_io("cannot make a folder to compile in")?;
+        let folder = tempfile::tempdir().io_context("cannot make a folder to compile in")?;
         for (file, text) in HEADERS.into_iter().chain([("kernel.cpp", source.as_str())]) {
-            fs::write(folder.path().join(file), text).or_io("cannot write the source to compile")?;
+            fs::write(folder.path().join(file), text).io_context("cannot write the source to compile")?;
         }
         let output = run(&compiler, &format!("{OPTIONS} kernel.cpp -o kernel.so -lm"), folder.path())?;
         if output.status.success() {
-            return fs::read(folder.path().join("kernel.so")).or_io("cannot read what the compiler made");
+            return fs::read(folder.path().join("kernel.so"))
+                .io_context("cannot read what the compiler made");
         }
         let log = String::from_utf8_lossy(&output.stderr);
         let mut words = log.split(|character: char| !character.is_alphanumeric() && character != '_');

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use self::disk::DiskCache;
 use self::nvrtc::Nvrtc;
-pub use self::nvrtc::look_for_nvrtc_in;
+pub use self::nvrtc::set_nvrtc_folders;
 use crate::errors::invalid;
 
 /// A SHA-256 hash that identifies a kernel or its compiled code.

@@ -197,7 +197,7 @@ impl Nvrtc {
 ///
 /// A library that is found is loaded and run. So any `libnvrtc.so` in these folders must really be NVRTC, as one on the
 /// loader's path must.
-pub unsafe fn look_for_nvrtc_in(folders: Vec<PathBuf>) {
+pub unsafe fn set_nvrtc_folders(folders: Vec<PathBuf>) {
     _ = ADDED_FOLDERS.set(folders);
 }
 

@@ -35,7 +35,7 @@ impl Reader {
             (_, Layout::ListView(width), Some(items)) => {
                 (format!("ReadList<Kind::ListViews, {width}"), items.data_type())
             }
-            (_, Layout::Grouped(list_size), Some(items)) => {
+            (_, Layout::StructOrFixedList(list_size), Some(items)) => {
                 (format!("ReadList<Kind::Fixed, {list_size}"), items.data_type())
             }
             (_, Layout::Bytes(width), _) => return leaf(format!("ReadBytes<Kind::Offsets, {width}>")),
@@ -54,7 +54,7 @@ impl Reader {
 pub(super) fn add_levels(array: &DeviceArray, levels: &mut Vec<Column>, ctx: &ExecContext) -> Result<()> {
     levels.push(Column::of(array, ctx)?);
     match (array.children().first(), Layout::of(array.data_type())?) {
-        (Some(items), Layout::Grouped(list_size)) => {
+        (Some(items), Layout::StructOrFixedList(list_size)) => {
             add_levels(&child_slice(array, items, list_size)?, levels, ctx)
         }
         (Some(child), _) => add_levels(child, levels, ctx),

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use arrow_array::new_null_array;
 use arrow_schema::DataType;
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_column::DeviceArray;
 use cuarrow_memory::{ExecContext, Resource, Result};
 
@@ -121,7 +121,7 @@ impl Elementwise {
     ///
     /// This waits for the device to size a result that is pushed, and to validate inputs that came from outside.
     pub fn call(&self, operands: &[Operand], ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
-        let _range = Profiled::new("elementwise");
+        let _range = NvtxRange::new("elementwise");
         let (arrays, rows) = (self.arrays(operands, ctx)?, rows_of(operands)?);
         let types = || arrays.iter().map(|array| array.data_type());
         let kernel = match types().eq(self.inputs.iter().map(|(_, data_type)| data_type)) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
@@ -80,7 +80,7 @@ impl Aggregator {
     /// If the batches have dictionaries that cannot be merged, the error appears only when the partial results are
     /// merged, which may be in a later call. Every merge after that fails too.
     pub fn push(&mut self, batch: &DeviceRecordBatch, ctx: &ExecContext) -> Result<()> {
-        let _range = Profiled::new("aggregate");
+        let _range = NvtxRange::new("aggregate");
         let added = self.with_batch(batch, ctx);
         let (stages, partials) = added.map_err(|error| error.context(format!("batch {}", self.batches)))?;
         (self.stages, self.partials, self.batches) = (Some(stages), partials, self.batches + 1);
@@ -91,7 +91,7 @@ impl Aggregator {
     /// The result for the batches so far. At least one batch must have been pushed, to give the types. It may be
     /// empty.
     pub fn finish(&self, ctx: &ExecContext, out: &Resource) -> Result<DeviceRecordBatch> {
-        let _range = Profiled::new("aggregate");
+        let _range = NvtxRange::new("aggregate");
         let stages = self.stages.as_ref().ok_or_else(|| invalid("there is no batch to aggregate"))?;
         self.check_context(ctx)?;
         let main = stages.finish(&self.partials[0], ctx, out)?;

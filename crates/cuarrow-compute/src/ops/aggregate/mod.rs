@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
@@ -57,7 +57,7 @@ pub fn aggregate(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    let _range = Profiled::new("aggregate");
+    let _range = NvtxRange::new("aggregate");
     if batch.num_rows() > Grouping::MAX_ROWS {
         let mut aggregator = Aggregator::new(aggregates, by, predicate)?;
         aggregator.push(batch, ctx)?;

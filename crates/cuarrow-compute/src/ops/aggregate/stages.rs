@@ -13,7 +13,7 @@ use super::partials::Partials;
 use crate::batch::{batch_of, nullable};
 use crate::ops::evaluate;
 use crate::plan::totals::{scale_of, sum_type};
-use crate::plan::{Aggregate, Function, Grouping, Moment, NamedAggregate, Query, columns_of};
+use crate::plan::{Aggregate, Function, Grouping, Moment, NamedAggregate, Query, referenced_columns};
 use crate::{Expr, col};
 
 /// How aggregates are calculated in three stages: for each batch, for merging those results, and for the final
@@ -63,7 +63,7 @@ impl Stages {
             stages.outputs.push((measure.field.clone(), is_exact_mean.then(|| names[1].clone())));
         }
         let exprs = aggregates.iter().flat_map(|(_, aggregate)| &aggregate.operands).chain(predicate);
-        let names = exprs.flat_map(columns_of).chain(by.iter().copied());
+        let names = exprs.flat_map(referenced_columns).chain(by.iter().copied());
         stages.inputs = names.map(field).collect::<Result<_>>()?;
         Ok(stages)
     }

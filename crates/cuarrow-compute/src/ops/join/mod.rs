@@ -7,7 +7,7 @@ mod probe;
 
 use std::fmt;
 
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_column::DeviceRecordBatch;
 use cuarrow_memory::check_same_device;
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
@@ -57,7 +57,7 @@ pub fn join(
     ctx: &ExecContext,
     out: &Resource,
 ) -> Result<DeviceRecordBatch> {
-    let _range = Profiled::new("join");
+    let _range = NvtxRange::new("join");
     let (options, right) = (options.into(), JoinInput::new("the right side", right, on, ctx)?);
     let left = JoinInput::left_of(&right, left, &options, ctx)?;
     // A full join takes a pair's keys from the probe side. Equal floats may differ in their bits (-0.0 and 0.0), so
@@ -104,7 +104,7 @@ impl JoinTable {
     /// Builds the hash table of the columns `on`. On a GPU, the table is allocated from `out`. On the host device, it
     /// is on the heap.
     pub fn new(right: &DeviceRecordBatch, on: &[&str], ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        let _range = Profiled::new("join_table");
+        let _range = NvtxRange::new("join_table");
         let right = JoinInput::new("the right side", right, on, ctx)?;
         validate_for_kernels(&right.batch, ctx)?;
         let usage = IndexUsage { needs_pairs: true, probe: &right.keys, columns: right.batch.columns() };
@@ -121,7 +121,7 @@ impl JoinTable {
         ctx: &ExecContext,
         out: &Resource,
     ) -> Result<DeviceRecordBatch> {
-        let _range = Profiled::new("join");
+        let _range = NvtxRange::new("join");
         check_same_device("table", &self.device, "context", ctx.device())?;
         let (right, index, options) = (&self.right, &self.index, &options.into());
         let left = &JoinInput::left_of(right, left, options, ctx)?;

@@ -41,7 +41,7 @@ enum Handle {
 type Identity = (u64, u64, i64, i64);
 
 fn identity(file: &File) -> Result<Identity> {
-    let metadata = file.metadata().or_io("it cannot be opened")?;
+    let metadata = file.metadata().io_context("it cannot be opened")?;
     Ok((metadata.ino(), metadata.len(), metadata.mtime(), metadata.mtime_nsec()))
 }
 
@@ -100,7 +100,7 @@ impl ParquetFile {
         match &self.handle {
             Handle::Open(bytes) => Ok(bytes.clone()),
             Handle::Closed(path, expected) => {
-                let file = File::open(path).or_io("it cannot be opened again")?;
+                let file = File::open(path).io_context("it cannot be opened again")?;
                 if identity(&file)? != *expected {
                     return Err(invalid_data("it changed while the table was being read"));
                 }

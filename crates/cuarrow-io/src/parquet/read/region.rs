@@ -31,7 +31,7 @@ enum Storage {
 impl Region {
     pub(super) fn of(file: File) -> Result<Self> {
         Ok(Self {
-            end: file.metadata().or_io("it has no size")?.len(),
+            end: file.metadata().io_context("it has no size")?.len(),
             storage: Storage::File(Arc::new(file)),
         })
     }
@@ -40,15 +40,17 @@ impl Region {
     pub(super) fn copy_of(mut reader: Reader) -> Result<Self> {
         const MAX_BYTES_IN_MEMORY: u64 = 16 << 20;
         let mut start = Vec::new();
-        let end =
-            reader.by_ref().take(MAX_BYTES_IN_MEMORY).read_to_end(&mut start).or_io("it cannot be read")?
-                as u64;
+        let end = reader
+            .by_ref()
+            .take(MAX_BYTES_IN_MEMORY)
+            .read_to_end(&mut start)
+            .io_context("it cannot be read")? as u64;
         if end < MAX_BYTES_IN_MEMORY {
             return Ok(Self { end, storage: Storage::Memory(start.into(), 0) });
         }
-        let mut copy = tempfile::tempfile().or_io("cannot make a temporary file for it")?;
+        let mut copy = tempfile::tempfile().io_context("cannot make a temporary file for it")?;
         io::copy(&mut BufReader::with_capacity(1 << 20, start.chain(reader)), &mut copy)
-            .or_io("cannot copy it to a temporary file")?;
+            .io_context("cannot copy it to a temporary file")?;
         Self::of(copy)
     }
 
@@ -67,7 +69,7 @@ impl Region {
             }
             Storage::File(file) => {
                 let mut bytes = vec![0; (range.end - range.start) as usize];
-                file.read_exact_at(&mut bytes, range.start).or_io("it cannot be read")?;
+                file.read_exact_at(&mut bytes, range.start).io_context("it cannot be read")?;
                 Ok(bytes.into())
             }
         }

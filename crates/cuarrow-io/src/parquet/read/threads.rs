@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use cuarrow_base::{Condvar, Generation, Mutex, STACK_SIZE, core_count};
+use cuarrow_base::{Condvar, ForkGeneration, Mutex, WORKER_STACK_SIZE, core_count};
 use cuarrow_memory::{IoContext, Result, check_not_forked};
 
 use super::groups::RowGroup;
@@ -20,7 +20,7 @@ const STEP_BYTES: std::ops::RangeInclusive<usize> = 16 << 10..=1 << 20;
 pub(super) struct DecoderThreads {
     shared: Arc<Shared>,
     handles: Vec<JoinHandle<()>>,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 struct Shared {
@@ -76,12 +76,15 @@ impl DecoderThreads {
             has_rows: Condvar::default(),
         };
         let mut threads =
-            Self { shared: Arc::new(shared), handles: Vec::new(), generation: Generation::current() };
+            Self { shared: Arc::new(shared), handles: Vec::new(), generation: ForkGeneration::current() };
         for _ in 0..count {
             let (shared, thread) =
                 (threads.shared.clone(), thread::Builder::new().name("cuarrow-parquet".into()));
             threads.handles.push(
-                thread.stack_size(STACK_SIZE).spawn(move || shared.work()).or_io("cannot start a thread")?,
+                thread
+                    .stack_size(WORKER_STACK_SIZE)
+                    .spawn(move || shared.work())
+                    .io_context("cannot start a thread")?,
             );
         }
         Ok(threads)

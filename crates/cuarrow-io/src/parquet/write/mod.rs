@@ -171,9 +171,13 @@ impl<'a> Writer<'a> {
 
     fn finish(mut self) -> Result<()> {
         self.write_group()?;
-        self.file.flush().or_io("it cannot be written")?;
+        self.file.flush().io_context("it cannot be written")?;
         self.file.inner_mut().hold();
-        self.file.into_inner().map_err(write_error)?.release(restore_metadata).or_io("it cannot be written")
+        self.file
+            .into_inner()
+            .map_err(write_error)?
+            .release(restore_metadata)
+            .io_context("it cannot be written")
     }
 }
 

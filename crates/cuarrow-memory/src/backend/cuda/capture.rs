@@ -15,7 +15,7 @@ thread_local!(static STAYS_RELAXED: Cell<bool> = const { Cell::new(false) });
 /// The thread stays in CUDA's relaxed capture mode after its first driver call, so that it cannot end another
 /// thread's graph capture. Relaxing the mode for each of cuarrow's calls would not be enough: the thread may
 /// free memory through a user's resource, which makes driver calls of its own.
-pub fn start_background_thread() {
+pub fn mark_background_thread() {
     STAYS_RELAXED.set(true);
 }
 

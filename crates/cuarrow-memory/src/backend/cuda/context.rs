@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cuarrow_base::Generation;
+use cuarrow_base::ForkGeneration;
 
 use super::capture::with_relaxed_capture;
 use super::driver::{self, check};
@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, Result, check_not_forked, log_on_error};
 pub(crate) struct Context {
     pub(super) gpu: CUdevice,
     pub(super) raw: CUcontext,
-    generation: Generation,
+    generation: ForkGeneration,
     /// The first sticky error. Once it is set, the device is lost.
     lost: OnceLock<Error>,
 }
@@ -41,7 +41,7 @@ impl Context {
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         let properties = Properties { name, uuid: driver::uuid(gpu)?, total_memory };
-        let context = Self { gpu, raw, generation: Generation::current(), lost: OnceLock::new() };
+        let context = Self { gpu, raw, generation: ForkGeneration::current(), lost: OnceLock::new() };
         Ok((Box::leak(Box::new(context)), properties))
     }
 
@@ -128,7 +128,7 @@ mod tests {
         let context = Context {
             gpu: 0,
             raw: ptr::null_mut(),
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
             lost: OnceLock::new(),
         };
         context.remember_if_lost(Err(Error::new(ErrorKind::OutOfMemory, "full"))).unwrap_err();

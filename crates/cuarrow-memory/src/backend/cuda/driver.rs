@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cuarrow_base::Generation;
+use cuarrow_base::ForkGeneration;
 use libloading::Library;
 
 use super::sys::{self, CUdevice, CUresult};
@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 const MIN_DRIVER_VERSION: c_int = 12_000;
 
 /// The process that started the driver, and the number of GPUs that it saw.
-static STARTED: OnceLock<Result<(Generation, usize)>> = OnceLock::new();
+static STARTED: OnceLock<Result<(ForkGeneration, usize)>> = OnceLock::new();
 
 pub(super) fn is_started() -> bool {
     matches!(STARTED.get(), Some(Ok((generation, _))) if generation.is_current())
@@ -23,7 +23,7 @@ pub(super) fn is_started() -> bool {
 /// Loads and initialises the driver, once, and returns the number of visible GPUs.
 pub(super) fn start() -> Result<usize> {
     let (generation, gpu_count) =
-        STARTED.get_or_init(|| Ok((Generation::current(), initialise()?))).clone()?;
+        STARTED.get_or_init(|| Ok((ForkGeneration::current(), initialise()?))).clone()?;
     if !generation.is_current() {
         return Err(forked_error());
     }

@@ -200,7 +200,7 @@ impl Physical {
         self.context.call("cuMemExportToShareableHandle", export)?;
         // SAFETY: the driver opened the descriptor for us to close.
         let file = unsafe { OwnedFd::from_raw_fd(descriptor) };
-        fcntl_setfd(&file, FdFlags::CLOEXEC).or_io("cannot export a chunk")?;
+        fcntl_setfd(&file, FdFlags::CLOEXEC).io_context("cannot export a chunk")?;
         Ok(file)
     }
 }

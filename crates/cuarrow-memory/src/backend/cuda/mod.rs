@@ -11,7 +11,7 @@ mod module;
 mod queue;
 mod sys;
 
-pub use capture::start_background_thread;
+pub use capture::mark_background_thread;
 pub(crate) use capture::with_relaxed_capture;
 pub(crate) use context::Context;
 pub(crate) use driver::visible_uuids;

@@ -22,7 +22,7 @@ pub(crate) struct Memfd(OwnedFd);
 
 impl Memfd {
     pub(crate) fn export(&self) -> Result<OwnedFd> {
-        self.0.try_clone().or_io("cannot export a chunk")
+        self.0.try_clone().io_context("cannot export a chunk")
     }
 }
 
@@ -35,7 +35,7 @@ fn checked<T>(result: Result<T, Errno>, attempt: &str) -> Result<T> {
         Err(errno @ (Errno::NOMEM | Errno::NOSPC)) => {
             Err(Error::new(ErrorKind::OutOfMemory, attempt).with_source(errno))
         }
-        other => other.or_io(attempt),
+        other => other.io_context(attempt),
     }
 }
 

@@ -103,7 +103,7 @@ impl Queue {
     fn spawn_runner(&self) -> Result<()> {
         let queue = self.clone();
         let runner = thread::Builder::new().name("cuarrow-stream".into()).spawn(move || queue.run_backlog());
-        runner.map(drop).or_io("cannot start a thread for a host stream")
+        runner.map(drop).io_context("cannot start a thread for a host stream")
     }
 
     fn run_backlog(&self) {

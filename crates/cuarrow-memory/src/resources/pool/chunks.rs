@@ -219,7 +219,7 @@ impl Backing<Stream> for Chunks {
     }
 
     fn wait_for_unmaps(&self) {
-        self.ledger.await_retirements();
+        self.ledger.wait_for_unmaps();
     }
 }
 

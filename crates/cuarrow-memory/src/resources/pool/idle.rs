@@ -63,7 +63,7 @@ pub(super) fn notice_growth() {
 
 impl IdleMonitor {
     fn run(&self) {
-        crate::backend::start_background_thread();
+        crate::backend::mark_background_thread();
         loop {
             thread::sleep(INTERVAL);
             let mut state = self.state.lock();

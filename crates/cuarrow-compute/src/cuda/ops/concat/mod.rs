@@ -134,7 +134,7 @@ impl Plan<'_> {
                     _ => (buffers, vec![self.draft(&children)?]),
                 }
             }
-            (Layout::Grouped(list_size), _) => {
+            (Layout::StructOrFixedList(list_size), _) => {
                 (smallvec![], self.children(parts, |part, child| child_slice(part, child, list_size))?)
             }
             (Layout::SparseUnion, _) => (

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use arrow_schema::DataType;
-use cuarrow_base::{Count, Profiled};
+use cuarrow_base::{Count, NvtxRange};
 use cuarrow_column::DeviceArray;
-use cuarrow_column::parts::{Layout, identity, mark_checked, unchecked};
+use cuarrow_column::parts::{Layout, array_identity, mark_checked, whole_if_unchecked};
 use cuarrow_memory::{Error, ErrorKind, ExecContext, Result};
 
 use crate::columns::{Columns, ColumnsExt, with_column_name};
@@ -60,7 +60,7 @@ pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
     let levels = unchecked_levels(input);
     let checks: Vec<_> = levels.iter().filter(|(_, array)| needs_kernel(array)).collect();
     if !checks.is_empty() {
-        let _range = Profiled::new("validate");
+        let _range = NvtxRange::new("validate");
         let mut faults = Faults::new(checks.len(), ctx)?;
         for (slot, (column, array)) in checks.iter().enumerate() {
             check(array, &mut faults, slot, ctx).map_err(|error| with_column_name(input, *column, error))?;
@@ -79,11 +79,12 @@ pub(crate) fn validate(input: &impl Columns, ctx: &ExecContext) -> Result<()> {
 fn unchecked_levels(input: &impl Columns) -> Vec<(usize, DeviceArray)> {
     let columns = input.arrays().iter().enumerate();
     let mut levels: Vec<_> =
-        columns.filter_map(|(column, array)| Some((column, unchecked(array)?))).collect();
+        columns.filter_map(|(column, array)| Some((column, whole_if_unchecked(array)?))).collect();
     let (mut seen, mut next) = (HashSet::new(), 0);
     while let Some((column, parent)) = levels.get(next).cloned() {
-        let children = parent.children().iter().filter_map(unchecked);
-        levels.extend(children.filter(|child| seen.insert(identity(child))).map(|child| (column, child)));
+        let children = parent.children().iter().filter_map(whole_if_unchecked);
+        levels
+            .extend(children.filter(|child| seen.insert(array_identity(child))).map(|child| (column, child)));
         next += 1;
     }
     levels

@@ -185,11 +185,11 @@ impl Plan<'_> {
                 smallvec![self.values(array, 0, width)?, self.values(array, 1, width)?],
                 vec![Draft::Ready(children[0].clone())],
             ),
-            (Layout::Grouped(1), _) => {
+            (Layout::StructOrFixedList(1), _) => {
                 let children = children.iter().map(|child| self.draft(&child_slice(array, child, 1)?));
                 (smallvec![], children.collect::<Result<_>>()?)
             }
-            (Layout::Grouped(list_size), _) => (
+            (Layout::StructOrFixedList(list_size), _) => (
                 smallvec![],
                 vec![self.fixed_size_list_items(&child_slice(array, &children[0], list_size)?, list_size)?],
             ),
@@ -215,7 +215,7 @@ impl Plan<'_> {
                 let values = Move::items(items, element.width, list_size)?;
                 (len, (smallvec![DraftBuffer::Pending(self.add(values))], vec![]))
             }
-            (Some(len), Layout::Grouped(inner), DataType::FixedSizeList(..)) => {
+            (Some(len), Layout::StructOrFixedList(inner), DataType::FixedSizeList(..)) => {
                 let child = child_slice(items, &items.children()[0], inner)?;
                 (len, (smallvec![], vec![self.fixed_size_list_items(&child, list_size * inner)?]))
             }
