@@ -1,11 +1,13 @@
-//! Runs the manual's Rust code, with the names and the files that it takes for granted.
+//! Runs the Rust code of the README and the manual, and compares what it prints with what the page shows.
+//!
+//! A whole program sees nothing of this file. A fragment sees its imports, and the fields of [`Given`] as variables.
 
 #![allow(unused, clippy::all)]
 
 use std::fs::File;
 use std::io::BufWriter;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
 use std::{env, thread};
 
@@ -17,10 +19,17 @@ use cuarrow::ipc::handle::{self, Handle};
 use cuarrow::memory::{Defaults, Direct, Limit};
 use cuarrow::prelude::*;
 use cuarrow::testing::*;
-use cuarrow_harness::{Peer, device_tests, eventually};
+use cuarrow_harness::{device_tests, eventually};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+/// A test's name, and the function that runs its block.
+type Example = (&'static str, fn() -> ExitCode);
+
+/// Names the example that this process runs. An example that starts its own executable passes it on.
+const EXAMPLE_VARIABLE: &str = "CUARROW_TEST_EXAMPLE";
+
+/// The variables that a fragment may use without making them.
 struct Given {
     device: Device,
     ctx: ExecContext,
@@ -62,35 +71,60 @@ fn my_resource(device: &Device) -> Resource {
     Direct::new(device).into()
 }
 
-/// Runs an example in a process and a folder of its own. On the host device, it sees no GPU.
-macro_rules! example {
-    ($device:ident, $given:pat, $main:block, { $($consumer:tt)* }) => {{
-        let hidden: &[_] = if $device.cuda_ordinal().is_none() { &[("CUDA_VISIBLE_DEVICES", "")] } else { &[] };
-        let process = Peer::spawn_with($device, hidden, |device, _| {
-            let folder = tempfile::tempdir().unwrap();
-            env::set_current_dir(&folder).unwrap();
-            let consumer = thread::spawn(|| -> Outcome {
-                if !stringify!($($consumer)*).is_empty() {
-                    // Until its listener is ready, a socket's file refuses connections.
-                    eventually("the producer listens", || std::os::unix::net::UnixStream::connect("flights.sock").is_ok());
-                }
-                $($consumer)*
-                Ok(())
-            });
-            let main = || -> Outcome {
-                let $given = Given::new(device)?;
-                $main
-                Ok(())
-            };
-            main().unwrap();
-            consumer.join().unwrap().unwrap();
+/// Runs a fragment, with its consumer on another thread.
+macro_rules! fragment {
+    ($given:pat, $main:block, { $($consumer:tt)* }) => {{
+        let consumer = thread::spawn(|| -> Outcome {
+            if !stringify!($($consumer)*).is_empty() {
+                // Until its listener is ready, a socket's file refuses connections.
+                eventually("the producer listens", || std::os::unix::net::UnixStream::connect("flights.sock").is_ok());
+            }
+            $($consumer)*
+            Ok(())
         });
-        process.join();
+        let main = || -> Outcome {
+            let $given = Given::new(&Device::detect())?;
+            $main
+            Ok(())
+        };
+        main().unwrap();
+        consumer.join().unwrap().unwrap();
+        ExitCode::SUCCESS
     }};
+}
+
+/// Runs an example in a process and a folder of its own. For the host device, the process sees no GPU.
+fn check(name: &str, device: &Device, shown: Option<&str>) {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.env(EXAMPLE_VARIABLE, name).current_dir(&folder).stderr(Stdio::inherit());
+    if device.cuda_ordinal().is_none() {
+        command.env("CUDA_VISIBLE_DEVICES", "");
+    }
+    let output = command.output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "the example ended with {}, and printed:\n{printed}", output.status);
+    if let Some(shown) = shown {
+        let shown = shown.replace("cuda:0", &device.to_string());
+        assert!(
+            matches(shown.trim(), printed.trim()),
+            "the page shows:\n{shown}\nbut it printed:\n{printed}"
+        );
+    }
+}
+
+/// Whether the texts are the same, where `...` in `shown` stands for any text.
+fn matches(shown: &str, printed: &str) -> bool {
+    let Some((start, rest)) = shown.split_once("...") else { return shown == printed };
+    printed.strip_prefix(start).is_some_and(|printed| {
+        (0..=printed.len()).filter_map(|skipped| printed.get(skipped..)).any(|end| matches(rest, end))
+    })
 }
 
 include!(concat!(env!("OUT_DIR"), "/examples.rs"));
 
 fn main() -> ExitCode {
-    cuarrow_harness::main([tests()])
+    let Ok(wanted) = env::var(EXAMPLE_VARIABLE) else { return cuarrow_harness::main([tests()]) };
+    let (_, run) = EXAMPLES.iter().find(|(name, _)| *name == wanted).expect("an example of that name");
+    run()
 }

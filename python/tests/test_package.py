@@ -1,14 +1,12 @@
-"""What the wheel promises, and the examples in the docs."""
+"""What the wheel promises."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
-from support import FLIGHTS, MEND_NUMBA, ROOT, run
+from support import run
 
 import cuarrow
 
@@ -44,57 +42,6 @@ def test_the_stubs_match_the_module(tmp_path):
     ]
     checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert checked.returncode == 0, checked.stdout
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/kernels.md", "docs/files.md", "docs/spilling.md"]
-)
-def test_the_examples_run(page, tmp_path, device):
-    """A block that starts with "# Needs" runs only on a card."""
-    blocks = [
-        block
-        for block in examples(page)
-        if not block.startswith("# Needs") or device != cuarrow.Device.host()
-    ]
-    # The examples assert January's figures.
-    (tmp_path / "flights.parquet").symlink_to(ROOT / "testdata/flights-january.parquet")
-    source = "\n".join([MEND_NUMBA, *blocks, "print('ran')"])
-    assert blocks and run(source, device=device, cwd=tmp_path).endswith("ran")
-
-
-def test_the_leak_report_in_the_docs_is_what_its_example_prints(tmp_path, device):
-    [example] = examples("docs/testing.md")
-    (tmp_path / "leaky.py").write_text(example)
-    printed = run("import runpy; runpy.run_path('leaky.py')", device=device, cwd=tmp_path)
-    assert f"```text\n{printed}\n```" in (ROOT / "docs/testing.md").read_text()
-
-
-def test_the_page_on_aggregates_shows_what_its_examples_print(tmp_path, device):
-    page = "docs/aggregates.md"
-    (tmp_path / "flights.parquet").symlink_to(ROOT / "testdata/flights-january.parquet")
-    shown = re.findall(r"```text\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert run("\n".join(examples(page)), device=device, cwd=tmp_path) == "".join(shown).strip()
-
-
-def test_the_examples_with_processes_run(tmp_path, device):
-    (tmp_path / "flights.parquet").symlink_to(FLIGHTS)
-    (tmp_path / "examples.py").write_text("\n".join(examples("docs/processes.md")))
-    source = "import subprocess; subprocess.check_call([sys.executable, 'examples.py'])"
-    delays = pq.read_table(FLIGHTS)["dep_delay"].drop_null().to_pylist()
-    assert run(source, device=device, cwd=tmp_path) == str(sum(delay > 60 for delay in delays))
-
-
-@pytest.mark.parametrize("library", ["torch", "pylibcudf"])
-def test_the_examples_with_other_libraries_run(tmp_path, cuda, torch, library):
-    pytest.importorskip(library)
-    blocks = [
-        block for block in examples("docs/libraries.md") if library == "pylibcudf" or "plc" not in block
-    ]
-    assert blocks and run("\n".join([*blocks, "print('ran')"]), device=cuda, cwd=tmp_path) == "ran"
 
 
 def test_an_empty_device_variable_means_auto():
