@@ -1,6 +1,7 @@
 """The Python and shell code in the README and the manual runs, and prints what the pages show."""
 
 import functools
+import re
 
 import pytest
 from manual import PAGES, Block, blocks_of, matches, run_page, unmet_needs
@@ -33,12 +34,15 @@ def test_a_block_runs_and_prints_what_is_shown(block, device, results):
 
 
 @pytest.mark.parametrize("block", [block for block in BLOCKS if block.file and not block.output], ids=str)
-def test_a_file_with_no_output_is_used_by_a_later_block(block):
-    later = "".join(other.code for other in BLOCKS if other.page == block.page and other.line > block.line)
+def test_a_file_with_no_output_is_run_or_imported(block):
+    code = "".join(other.code for other in BLOCKS if other.page == block.page)
     module = block.file.removesuffix(".py")
-    # A file that replaces an earlier version runs through the files that imported that version.
-    everything = "".join(other.code for other in BLOCKS if other.page == block.page)
-    assert f" {block.file}" in later or (later and f"from {module} import" in everything)
+    assert re.search(rf"^((python|pytest) .*{block.file}|(from|import) {module}\b)", code, re.MULTILINE)
+
+
+def test_every_block_of_python_is_found():
+    fences = sum(page.read_text().count("```py") for page in PAGES)
+    assert sum(block.language == "python" for block in BLOCKS) == fences > 0
 
 
 def python_blocks(*codes):

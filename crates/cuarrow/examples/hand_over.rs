@@ -1,4 +1,4 @@
-//! A producer, and a consumer in a second process: `cargo run -p cuarrow --example hand_over`
+//! Sends a batch to a second process with no copy: `cargo run -p cuarrow --example hand_over`
 
 use std::error::Error;
 use std::process::{self, Command};
@@ -18,8 +18,7 @@ fn produce() -> Result<(), Box<dyn Error>> {
     let (ctx, pool) = (ExecContext::new(&device)?, Pool::new(&device)?);
     let flights = record_batch!(("delay", Int64, [2, 75, 90]), ("to", Utf8, ["IAH", "MIA", "ATL"]))?;
     let flights = DeviceRecordBatch::from_host(&flights, &ctx, &pool)?;
-    let mask = compute::evaluate(&col("delay").gt(lit(60)), &flights, &ctx, ctx.temp())?;
-    let late = compute::filter(&flights, &mask, &ctx, &pool)?;
+    let late = compute::filter(&flights, &col("delay").gt(lit(60)), &ctx, &pool)?;
 
     let mut listener = Listener::bind(env::temp_dir().join(format!("flights-{}.sock", process::id())))?;
     listener.set_timeout(Some(Duration::from_secs(60)));

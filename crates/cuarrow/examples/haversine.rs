@@ -1,4 +1,4 @@
-//! An operation of one's own, and its contract test. It runs with or without a GPU:
+//! An `Elementwise` operation, and a test of where its memory goes. It runs with or without a GPU:
 //! `cargo run -p cuarrow --features testing --example haversine`
 
 use cuarrow::Result;
@@ -20,7 +20,7 @@ fn haversine(places: &[DeviceArray; 4], ctx: &ExecContext, out: &Resource) -> Re
 fn main() -> Result<()> {
     let device = Device::detect();
     let ctx = ExecContext::new(&device)?;
-    // From JFK to LAX, and a flight from nowhere.
+    // From JFK to LAX, and a row of nulls.
     let column =
         |degrees| DeviceArray::from_host(&Float64Array::from(vec![Some(degrees), None]), &ctx, ctx.temp());
     let places = [column(40.6398)?, column(-73.7789)?, column(33.9425)?, column(-118.4081)?];

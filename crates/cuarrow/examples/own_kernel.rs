@@ -1,4 +1,4 @@
-//! An operation with a kernel of its own, and its contract test. It runs with or without a GPU:
+//! An operation with a kernel of its own, and a test of where its memory goes. It runs with or without a GPU:
 //! `cargo run -p cuarrow --features testing --example own_kernel`
 
 use std::sync::LazyLock;
@@ -20,7 +20,7 @@ extern "C" __global__ void count_byte(Strings<i32> words, u8 wanted, i32* counts
 }"#;
 static COUNT_BYTE: LazyLock<Kernel> = LazyLock::new(|| Kernel::from_source("count_byte", SOURCE));
 
-/// How often a byte is in each string. A null has it 0 times.
+/// Counts a byte in each string. The count for a null is 0.
 fn count_byte(words: &DeviceArray, wanted: u8, ctx: &ExecContext, out: &Resource) -> Result<DeviceArray> {
     let mut counts = BufferMut::zeroed(4 * words.len(), ctx, out)?;
     let launch = COUNT_BYTE.launch(ctx).arg(Strings::<i32>::try_new(words)?).arg(wanted).arg(&mut counts);

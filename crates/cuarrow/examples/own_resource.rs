@@ -1,4 +1,4 @@
-//! A memory resource of one's own: `cargo run -p cuarrow --features testing --example own_resource`
+//! A memory resource of your own: `cargo run -p cuarrow --features testing --example own_resource`
 
 use std::alloc::Layout;
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ use cuarrow::{Error, ErrorKind, Result};
 #[derive(Debug)]
 struct Padded {
     upstream: Resource,
-    /// What each allocation was carved from, by its address.
+    /// The upstream's larger allocation behind each of ours, by address.
     wholes: Mutex<HashMap<usize, Allocation>>,
 }
 

@@ -64,8 +64,7 @@ fn revenue(table: &[Spillable], above: i64, pool: &Pool) -> Outcome<i64> {
     let mut total = 0;
     for stored in table {
         let batch = stored.get(&ctx, &room)?;
-        let mask = compute::evaluate(&col("quantity").gt(lit(above)), &batch, &ctx, &room)?;
-        let kept = compute::filter(&batch, &mask, &ctx, &room)?;
+        let kept = compute::filter(&batch, &col("quantity").gt(lit(above)), &ctx, &room)?;
         let sum = compute::sum(kept.column_by_name("price").ok_or("no prices")?, &ctx, &room)?;
         total += sum.to_host(&ctx)?.as_primitive::<Int64Type>().iter().flatten().sum::<i64>();
     }
