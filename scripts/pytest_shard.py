@@ -9,8 +9,6 @@ import pytest
 
 # A test whose source matches this races against a stalled stream or a short timeout, or reads the whole GPU's free memory.
 NEEDS_THE_GPU_ALONE = re.compile(r"STALL|stalled|does_not_wait|spill_timeout|free_memory")
-# The tests in these files share a cluster that is slow to start, so they all go to the first share.
-KEPT_TOGETHER = {"test_ray.py"}
 HOST, CUDA = (re.compile(rf"(?<=[\[-]){device}(?=[\]-])") for device in ("host", "cuda"))
 
 
@@ -36,15 +34,23 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         names = {item.nodeid for item in items}
         items[:] = [item for item in items if not also_runs_on_cuda(item.nodeid, names)]
     # Dealing the tests out in turn spreads the cases of a slow test over all the shares.
-    turns = {name: turn for turn, name in enumerate(sorted(item.nodeid for item in items))}
+    turns = {name: turn for turn, name in enumerate(sorted(set(map(group_of, items))))}
     source_of = cache(inspect.getsource)
 
     def share_of(item: pytest.Item) -> str:
         if isinstance(item, pytest.Function) and NEEDS_THE_GPU_ALONE.search(source_of(item.function)):
             return "alone"
-        return "0" if item.path.name in KEPT_TOGETHER else str(turns[item.nodeid] % config.option.shards)
+        return str(turns[group_of(item)] % config.option.shards)
 
     items[:] = [item for item in items if share_of(item) == config.option.shard]
+
+
+def group_of(item: pytest.Item) -> str:
+    """The tests of a group share slow work, so they go to one share: Ray's cluster, or the run of a page of the manual."""
+    if item.path.name == "test_ray.py":
+        return item.path.name
+    block = getattr(item, "callspec", None) and item.callspec.params.get("block")  # type: ignore[attr-defined]
+    return str(getattr(block, "page", item.nodeid))
 
 
 def also_runs_on_cuda(name: str, names: set[str]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _native
 from ._errors import error, releases_memory_on_error
+from ._export import import_pyarrow
 from ._libraries import check_not_capturing, without_cudf_offsets
 from ._native import Array, Device, ExecContext, HostArray, HostBatch, Receiver, RecordBatch, Resource
 
@@ -25,11 +26,15 @@ def array(
     A tensor is copied to `out`. With `copy=False`, one that is on the device is treated as Arrow data is, and
     writing to it would then change the column. An `(n, d)` tensor becomes a fixed-size list, and one of more
     dimensions a `fixed_shape_tensor`.
+
+    A list or a tuple of Python values is converted by `pyarrow.array`, which infers its type.
     """
     if isinstance(obj, Array):
         return obj if out is None else obj.ensure_on(ctx=ctx, out=out)
     if isinstance(obj, RecordBatch | Receiver):
         return record_batch(obj, ctx=ctx, out=out)._to_struct()
+    if isinstance(obj, list | tuple):
+        obj = import_pyarrow().array(obj)
     for name in ("__arrow_c_device_array__", "__arrow_c_array__"):
         if hasattr(obj, name):
             schema, values = getattr(without_cudf_offsets(obj), name)()

@@ -5,7 +5,7 @@ from typing import Any
 from ._native import DataType, HostArray, HostBatch, Schema
 
 
-def _pyarrow(advice: str = "") -> Any:
+def import_pyarrow(advice: str = "") -> Any:
     try:
         import pyarrow
     except ImportError as cause:
@@ -15,7 +15,7 @@ def _pyarrow(advice: str = "") -> Any:
 
 
 def to_pyarrow(data: HostArray | HostBatch | DataType | Schema) -> Any:
-    pyarrow = _pyarrow()
+    pyarrow = import_pyarrow()
     if isinstance(data, DataType):
         return pyarrow.field(data).type
     if isinstance(data, Schema):
@@ -24,7 +24,7 @@ def to_pyarrow(data: HostArray | HostBatch | DataType | Schema) -> Any:
 
 
 def to_scalar(row: HostArray) -> Any:
-    return _pyarrow(", or use array[i : i + 1].as_py()").array(row)[0]
+    return import_pyarrow(", or use array[i : i + 1].as_py()").array(row)[0]
 
 
 def as_py(row: HostArray) -> Any:
@@ -39,7 +39,7 @@ def to_pandas(data: HostArray | HostBatch, options: dict[str, Any] | None) -> An
 
 
 def array_to_numpy(array: HostArray, zero_copy_only: bool, writable: bool) -> Any:
-    column = _pyarrow(", or use numpy.from_dlpack(array, device='cpu')").array(array)
+    column = import_pyarrow(", or use numpy.from_dlpack(array, device='cpu')").array(array)
     return column.to_numpy(zero_copy_only=zero_copy_only, writable=writable)
 
 

@@ -139,7 +139,9 @@ def test_a_dict_may_mix_arrays_and_tensors(out):
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (lambda: [1, 2], TypeError, "list has neither"),
+        (lambda: {1, 2}, TypeError, "set has neither"),
+        (lambda: [1, 2], ValueError, "a batch is a struct"),
+        (lambda: {"a": [1, "b"]}, ValueError, "Could not convert 'b'"),
         (lambda: pa.array([1]), ValueError, "a batch is a struct"),
         (lambda: pa.array([{"a": 1}, None]), ValueError, "null rows"),
         (lambda: {"a": pa.array([1]), "b": pa.array([1, 2])}, ValueError, 'column "b": it has 2 rows'),
@@ -149,6 +151,13 @@ def test_a_dict_may_mix_arrays_and_tensors(out):
 def test_what_is_not_a_batch_is_refused(out, make, error, words):
     with pytest.raises(error, match=words):
         cuarrow.record_batch(make(), out=out)
+
+
+def test_lists_of_python_values_become_the_columns_that_pyarrow_makes(out):
+    columns = {"n": [1, None, 3], "x": (0.5, 2, None), "s": ["a", "é", None], "l": [[1], [], None]}
+    batch = cuarrow.record_batch(columns, out=out)
+    assert batch.to_pyarrow() == pa.record_batch(columns)
+    assert cuarrow.compute.take(batch, [2, 0]).to_pyarrow() == pa.record_batch(columns).take([2, 0])
 
 
 def test_accessors_read_no_values(out):

@@ -25,6 +25,9 @@ pub struct ServerOptions {
     /// Trust a server that is run by another user
     #[arg(long, value_name = "UID")]
     admit_user: Vec<u32>,
+    /// Wait up to a minute for a server that is still starting
+    #[arg(long)]
+    wait: bool,
     /// Print the report as JSON
     #[arg(long)]
     pub json: bool,
@@ -54,6 +57,7 @@ pub struct RemoveOptions {
 impl ServerOptions {
     pub fn client(&self, command: &str) -> Client {
         let options = Receiver::builder().label(format!("cuarrow {command}")).timeout(SERVER_TIMEOUT);
+        let options = if self.wait { options.wait_for_listener() } else { options };
         let options = self.admit_user.iter().fold(options, |options, &user| options.admit_user(user));
         Client::with_options(Path::new(&self.socket), options)
     }

@@ -4,6 +4,8 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_ipc::writer::StreamWriter;
@@ -27,6 +29,7 @@ device_tests![
     each_signal_cleans_up_and_mistakes_are_one_line: host,
     a_server_obeys_the_memory_variables,
     a_server_that_spills_loads_and_serves_more_than_its_limit,
+    a_client_can_wait_for_a_server_that_is_starting: host,
     the_doctor_finds_what_works,
     help_and_completions_cover_every_command: host,
 ];
@@ -85,6 +88,19 @@ fn write_stream(path: &Path, batches: &[RecordBatch]) {
     let mut writer = StreamWriter::try_new(File::create(path).unwrap(), &batches[0].schema()).unwrap();
     batches.iter().for_each(|batch| writer.write(batch).unwrap());
     writer.finish().unwrap();
+}
+
+fn a_client_can_wait_for_a_server_that_is_starting(device: &Device) {
+    let mut client = None;
+    let _served = Served::start(device, &[], |folder| {
+        let mut list = cuarrow(device);
+        assert_fails_in_one_line(list.current_dir(folder).args(["ls", "s"]), "cannot connect");
+        let waiting = client.insert(list.args(["--wait", "--json"]).stdout(Stdio::piped()).spawn().unwrap());
+        thread::sleep(Duration::from_millis(300));
+        assert_eq!(waiting.try_wait().unwrap(), None);
+    });
+    let output = client.unwrap().wait_with_output().unwrap();
+    assert!(output.status.success() && output.stdout == b"[]\n", "{output:?}");
 }
 
 fn a_server_that_spills_loads_and_serves_more_than_its_limit(device: &Device) {
