@@ -1,5 +1,6 @@
 """Literals that the native module cannot convert itself."""
 
+import copy
 import datetime
 import decimal
 import sys
@@ -23,6 +24,13 @@ def capsules_of_literal(value: Any) -> tuple[object, object]:
     return schema, values
 
 
+def snapshot_of(value: Any) -> Any:
+    """The value, or a copy if it could change later, as an array of no dimensions or a `bytearray` can."""
+    if isinstance(value, memoryview):
+        return bytes(value)
+    return copy.deepcopy(value) if hasattr(value, "__setitem__") else value
+
+
 def members_of(values: Any) -> list[Any]:
     """The values that `is_in` looks for, one by one."""
     if isinstance(values, str | bytes):
@@ -30,7 +38,7 @@ def members_of(values: Any) -> list[Any]:
     if isinstance(values, Array):
         values = values.to_host()
     if not hasattr(values, "__arrow_c_array__") and not hasattr(values, "__arrow_c_stream__"):
-        return list(values)
+        return list(map(snapshot_of, values))
     import pyarrow
 
     column = pyarrow.chunked_array(values) if hasattr(values, "__arrow_c_stream__") else pyarrow.array(values)

@@ -154,6 +154,17 @@ def test_empty_and_malformed_data_are_shown(out):
         pa.dictionary(pa.int8(), pa.int64()), 1, keys, children=[batch["n"]], out=out
     )
     assert html_rows(cuarrow.record_batch({"bad": broken, "good": batch["n"][:1]}))[2] == ["?", "1"]
+    words = cuarrow.array([str(number) for number in range(300)], out=out)
+    for type, shown in ((pa.int8(), "[?]"), (pa.uint8(), '["255"]')):
+        keys = [None, np.array([-1], "i1")]
+        array = cuarrow.Array.from_buffers(
+            pa.dictionary(type, pa.string()), 1, keys, children=[words], out=out
+        )
+        assert shown in repr(array)
+
+
+def test_a_backslash_is_not_mistaken_for_an_escape(out):
+    assert repr(cuarrow.array(["\n", "\\n"], out=out)).endswith(r'["\n", "\\n"]')
 
 
 def test_a_column_is_shown_while_its_stream_is_captured(cuda, cupy):

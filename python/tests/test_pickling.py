@@ -79,3 +79,13 @@ def test_expressions_and_aggregates_come_back(out):
     assert compute.aggregate(batch, aggregates).as_py() == {"var": 2.0, "rows": 3}
     with pytest.raises(TypeError, match="device memory cannot be pickled"):
         pickle.dumps(col("n") - compute.min(batch["n"]))
+
+
+def test_an_expression_pickles_with_the_values_that_it_was_made_of(out):
+    batch = cuarrow.record_batch({"n": [1], "b": [b"x"]}, out=out)
+    number, text = np.array(1), bytearray(b"x")
+    expressions = {"sum": col("n") + number, "member": col("n").is_in([number]), "same": col("b") == text}
+    number += 5
+    text[0] = 0
+    for version in (expressions, again(expressions)):
+        assert compute.select(batch, version).as_py() == {"sum": 2, "member": True, "same": True}

@@ -6,6 +6,7 @@ use cuarrow::arrow::array::{BinaryArray, NullArray, Scalar};
 use cuarrow::compute::{self as core, Literal};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyFloat, PyString};
 
@@ -104,7 +105,12 @@ fn operand(value: Any<'_, '_>) -> Raises<Expr> {
         Ok(array) => core::scalar(&array.get().array),
         Err(_) => core::lit(literal(value)?),
     };
-    Ok(Expr { expr, recipe: Recipe::value(value) })
+    // The expression has the value as it is now, and so must its recipe.
+    let recipe = match value.hasattr(intern!(value.py(), "__setitem__"))? {
+        true => Recipe::value(&call_in(value.py(), ("cuarrow._literals", "snapshot_of"), (value,))?),
+        false => Recipe::value(value),
+    };
+    Ok(Expr { expr, recipe })
 }
 
 pub fn literal(value: Any<'_, '_>) -> Raises<Literal> {

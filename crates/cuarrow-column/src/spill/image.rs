@@ -170,7 +170,11 @@ impl ImageWriter {
             self.on_device.iter().filter_map(part).collect::<Result<Vec<_>>>()
         };
         let targets = pages.iter_mut().map(|(page, memory)| Ok((memory, sources(page)?)));
-        copy_in_runs(&mut targets.collect::<Result<Vec<_>>>()?, ctx)?;
+        let mut targets = targets.collect::<Result<Vec<_>>>()?;
+        // SAFETY: every byte between two sources belongs to a buffer on the host or to a gap, and the loop below writes both.
+        // After an error, the caller drops the pages without reading them.
+        #[allow(unsafe_code)]
+        unsafe { copy_in_runs(&mut targets, ctx) }?;
         for (page, memory) in pages {
             let memory = memory.as_host_slice_mut()?;
             for (offset, bytes) in &self.on_host {

@@ -14,11 +14,19 @@ use crate::error::Result;
 ///
 /// Consecutive sources form a *run* if they are neighbours in memory, and are the same distance apart in the
 /// target. A run takes one copy. That copy also overwrites the target's bytes between the sources with
-/// whatever lay between them, which may be stale data: clear those bytes afterwards.
+/// whatever lay between them.
 ///
 /// Fails if a source does not fit in its target, or is on another device. Earlier targets may have been
 /// written by then.
-pub fn copy_in_runs(targets: &mut [(&mut BufferMut, Vec<(usize, Buffer)>)], ctx: &ExecContext) -> Result<()> {
+///
+/// # Safety
+///
+/// The bytes of a target that lie between its sources may be left uninitialised, or hold another owner's data. The caller
+/// overwrites them before anything reads them, even after an error.
+pub unsafe fn copy_in_runs(
+    targets: &mut [(&mut BufferMut, Vec<(usize, Buffer)>)],
+    ctx: &ExecContext,
+) -> Result<()> {
     let stream = ctx.stream();
     let queued = targets.iter_mut().try_for_each(|(target, sources)| {
         for (offset, source) in sources.iter() {

@@ -71,7 +71,7 @@ impl Cell {
             },
             Layout::SparseUnion => self.write(&union_member(array, at)?, at)?,
             Layout::DenseUnion => self.write(&union_member(array, at)?, integer(array, 1, at, 4)?)?,
-            Layout::Dictionary(width) => self.write(&array.child(0), integer(array, 0, at, width)?)?,
+            Layout::Dictionary(width) => self.write(&array.child(0), key(array, at, width)?)?,
             Layout::RunEnds(width) => self.write(&array.child(1), run_of(&array.child(0), width, at)?)?,
         }
         Ok(())
@@ -83,7 +83,7 @@ impl Cell {
         self.text += &match array.data_type() {
             text if !text.is_string() => format!("b\"{}\"", bytes.escape_ascii()),
             _ if self.quotes_strings => {
-                format!("\"{}\"", String::from_utf8_lossy(&bytes).replace('"', "\\\""))
+                format!("\"{}\"", String::from_utf8_lossy(&bytes).replace('\\', "\\\\").replace('"', "\\\""))
             }
             _ => String::from_utf8_lossy(&bytes).into_owned(),
         };
@@ -138,7 +138,14 @@ fn fixed_width_text(data_type: &DataType, bytes: &[u8]) -> String {
     text().unwrap_or_else(|_| format!("b\"{}\"", bytes.escape_ascii()))
 }
 
-/// Element `index` of a buffer of offsets or keys. One that is negative comes out too large.
+/// The dictionary key of the row at position `at`.
+fn key(array: &impl Source, at: usize, width: usize) -> Result<usize> {
+    let key = integer(array, 0, at, width)?;
+    let is_signed = matches!(array.data_type(), DataType::Dictionary(keys, _) if keys.is_signed_integer());
+    if is_signed && key >> (8 * width - 1) == 1 { Err(malformed()) } else { Ok(key) }
+}
+
+/// Element `index` of a buffer of integers, read as unsigned.
 fn integer(array: &impl Source, buffer: usize, index: usize, width: usize) -> Result<usize> {
     let mut bytes = [0; 8];
     bytes[..width].copy_from_slice(&array.read(buffer, index * width, width)?);
