@@ -27,13 +27,14 @@ def array(
     writing to it would then change the column. An `(n, d)` tensor becomes a fixed-size list, and one of more
     dimensions a `fixed_shape_tensor`.
 
-    A list or a tuple of Python values is converted by `pyarrow.array`, which infers its type.
+    A list or a tuple of Python values is converted by `pyarrow.array`, which infers its type. So is a NumPy
+    array of text, objects or times.
     """
     if isinstance(obj, Array):
         return obj if out is None else obj.ensure_on(ctx=ctx, out=out)
     if isinstance(obj, RecordBatch | Receiver):
         return record_batch(obj, ctx=ctx, out=out)._to_struct()
-    if isinstance(obj, list | tuple):
+    if isinstance(obj, list | tuple) or _is_numpy_but_no_tensor(obj):
         obj = import_pyarrow().array(obj)
     for name in ("__arrow_c_device_array__", "__arrow_c_array__"):
         if hasattr(obj, name):
@@ -198,6 +199,11 @@ def _concatenate_received(
     else:
         [whole] = _native.ArrayStream(receiver.__arrow_c_device_stream__()).read_all(False, ctx, out)
     return RecordBatch._from_struct(whole, ctx)
+
+
+def _is_numpy_but_no_tensor(obj: Any) -> bool:
+    """Whether it is a NumPy array of a dtype that DLPack lacks."""
+    return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ())) and obj.dtype.kind in "MmOSUT"
 
 
 def is_tensor(obj: Any) -> bool:

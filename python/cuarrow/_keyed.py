@@ -181,7 +181,7 @@ def sort(
     ctx: ExecContext | None = None,
     out: Resource | None = None,
 ) -> RecordBatch:
-    """Returns the batch in order of the columns `by`. The sort is stable.
+    """Returns the batch in order of the columns `by`. The sort is stable, and puts nulls first by default.
 
     `descending` and `nulls_first` each take one bool for all keys, or a list with one for each key.
     """

@@ -169,3 +169,32 @@ def test_only_a_reduction_is_as_true_as_its_value(out):
     for ambiguous in (flags[:1], flags[2:]):
         with pytest.raises(ValueError, match="ambiguous"):
             bool(ambiguous)
+
+
+def test_one_row_compares_as_its_value_and_more_rows_point_to_expressions(out):
+    column = cuarrow.array([5, -5], out=out)
+    for total in (compute.sum(column), compute.sum(column).to_host()):
+        assert total == 0 and total != 1 and -1 < total <= 0.0 and not total
+        assert {total: "found"}[total] == "found"
+    assert compute.min(cuarrow.array(["b", "a"], out=out)) == "a"
+    for rows in (column, column.to_host(), column[:0]):
+        with pytest.raises(TypeError, match="use an expression"):
+            _ = rows == 5
+    batch = cuarrow.record_batch({"n": column})
+    assert compute.filter(batch, compute.min(column) < cuarrow.col("n")).item() == 5
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "int64", "int64[pyarrow]"])
+def test_a_column_of_a_new_type_does_not_get_its_old_dtype_from_pandas(out, dtype):
+    frame = pd.DataFrame({"x": [3, 1], "kept": [7, 8], "i": [1, 5]}, dtype=dtype).set_index("i")
+    halves = {name: cuarrow.col(name) / 2 for name in "xi"}
+    found = compute.with_columns(cuarrow.record_batch(frame, out=out), halves).to_pandas()
+    expected = pd.DataFrame({"x": [1.5, 0.5], "kept": pd.array([7, 8], dtype), "i": [0.5, 2.5]})
+    pd.testing.assert_frame_equal(found, expected.set_index("i"))
+
+
+@pytest.mark.parametrize(
+    "values", [np.array(["a", "é"]), np.array([1, "NaT"], "M8[us]"), np.array([None, 2])]
+)
+def test_numpy_arrays_that_are_not_tensors_become_pyarrows_columns(out, values):
+    assert cuarrow.array(values, out=out).to_pyarrow() == pa.array(values)

@@ -37,7 +37,12 @@ pub fn column_position(
 ) -> PyResult<usize> {
     match key.cast::<PyString>() {
         Ok(name) => find(name.to_str()?).map_err(|error| PyKeyError::new_err(error.to_string())),
-        Err(_) => position(key, count, "column", "a column is chosen by its name or position"),
+        Err(_) => position(
+            key,
+            count,
+            "column",
+            "use project for several columns and compute.filter for rows: a column is chosen by its name or position",
+        ),
     }
 }
 

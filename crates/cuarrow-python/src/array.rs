@@ -13,6 +13,7 @@ use cuarrow::{Result, memory as core};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::pyclass::CompareOp;
 use pyo3::types::PyDict;
 
 use crate::arguments::{clamped_range, list, row_position, row_range};
@@ -30,7 +31,7 @@ use crate::resources::Resource;
 use crate::tensor::dlpack::{DeviceCode, device_code};
 use crate::tensor::export::{self, DlpackRequest};
 use crate::types::{DataType, field_from, unnamed};
-use crate::value::{check_one_row, python_number, python_value};
+use crate::value::{check_one_row, compare, python_number, python_value, truth};
 use crate::waiting::{detached, wait_for_inputs};
 
 /// An immutable Arrow array whose values are on a device. Make one with `cuarrow.array`.
@@ -185,7 +186,11 @@ impl Array {
             let ctx = context(self.array.device(), ctx, None)?;
             wait_for_inputs(ctx.stream(), &self.array).and_then(|()| self.array.to_host(&ctx))
         };
-        Ok(HostArray { array: detached(py, download)?, field: self.field.clone() })
+        Ok(HostArray {
+            is_reduction: self.is_reduction,
+            array: detached(py, download)?,
+            field: self.field.clone(),
+        })
     }
 
     /// Downloads the array, and returns it as a `pyarrow.Array`.
@@ -246,19 +251,17 @@ impl Array {
         python_number("float", self.item(py)?)
     }
 
-    /// The result of a reduction is as true as its value. Any other array is true if it has rows, as in pyarrow.
     fn __bool__(&self, py: Python<'_>) -> Raises<bool> {
-        if self.is_reduction {
-            return Ok(self.item(py)?.is_truthy()?);
-        }
-        // A caller may mean either "has rows" or "is true", and only here would the answer be a surprise.
-        if self.array.len() == 1 && self.array.data_type() == &Boolean && !self.item(py)?.is_truthy()? {
-            return Err(invalid(
-                "the truth of an array whose one row is false or null is ambiguous: use as_py() for the value, or len() for the rows",
-            )
-            .into());
-        }
-        Ok(!self.array.is_empty())
+        truth(self.array.len(), self.array.data_type(), self.is_reduction, || self.item(py))
+    }
+
+    fn __richcmp__<'py>(&self, other: Any<'_, 'py>, operator: CompareOp) -> Raises<Bound<'py, PyAny>> {
+        compare(self.array.len(), || self.item(other.py()), other, operator)
+    }
+
+    /// Two arrays are equal only if they are one object.
+    fn __hash__(this: &Bound<'_, Self>) -> usize {
+        this.as_ptr().addr()
     }
 
     fn __getitem__<'py>(&self, key: Any<'_, 'py>) -> Raises<Bound<'py, PyAny>> {

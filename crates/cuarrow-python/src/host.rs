@@ -7,6 +7,7 @@ use cuarrow::column::ffi::{ArrowArrayStream, field_of};
 use cuarrow::column::parts::ColumnNames;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::pyclass::CompareOp;
 use pyo3::types::{PyCapsule, PyDict, PyIterator};
 
 use crate::arguments::{column_position, row_position, row_range};
@@ -16,7 +17,7 @@ use crate::interpreter::{Any, call, call_in};
 use crate::pickling::{Reduced, reduce_array, reduce_batch};
 use crate::requested;
 use crate::types::{DataType, Schema};
-use crate::value::{check_one_row, needs_one_column, python_number, python_value};
+use crate::value::{check_one_row, compare, needs_one_column, python_number, python_value, truth};
 
 /// Exports `array`, which is what `data` holds.
 fn capsules<'py>(
@@ -43,11 +44,13 @@ fn capsules<'py>(
 pub struct HostArray {
     pub array: ArrayRef,
     pub field: FieldRef,
+    /// Whether it was downloaded from the result of a reduction, which `bool` treats as a value.
+    pub is_reduction: bool,
 }
 
 impl HostArray {
     fn slice(&self, offset: usize, length: usize) -> Self {
-        Self { array: self.array.slice(offset, length), field: self.field.clone() }
+        Self { array: self.array.slice(offset, length), field: self.field.clone(), is_reduction: false }
     }
 }
 
@@ -112,6 +115,19 @@ impl HostArray {
         python_number("float", self.item(py)?)
     }
 
+    fn __bool__(&self, py: Python<'_>) -> Raises<bool> {
+        truth(self.array.len(), self.array.data_type(), self.is_reduction, || self.item(py))
+    }
+
+    fn __richcmp__<'py>(&self, other: Any<'_, 'py>, operator: CompareOp) -> Raises<Bound<'py, PyAny>> {
+        compare(self.array.len(), || self.item(other.py()), other, operator)
+    }
+
+    /// Two arrays are equal only if they are one object.
+    fn __hash__(this: &Bound<'_, Self>) -> usize {
+        this.as_ptr().addr()
+    }
+
     fn __getitem__<'py>(&self, key: Any<'_, 'py>) -> Raises<Bound<'py, PyAny>> {
         let (py, rows) = (key.py(), self.array.len());
         Ok(match row_range(key, rows)? {
@@ -172,6 +188,7 @@ pub struct HostBatch(pub RecordBatch);
 impl HostBatch {
     fn column(&self, position: usize) -> HostArray {
         HostArray {
+            is_reduction: false,
             array: self.0.column(position).clone(),
             field: self.0.schema_ref().fields()[position].clone(),
         }

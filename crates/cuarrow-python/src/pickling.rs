@@ -80,7 +80,8 @@ pub fn unpickle(py: Python<'_>, class_name: &str, stream: &[u8]) -> Raises<Py<Py
         ("DataType", [field], None) => DataType(field.clone()).into_py_any(py),
         ("Schema", _, None) => Schema(schema.clone()).into_py_any(py),
         ("HostArray", [field], Some(batch)) => {
-            HostArray { array: batch.column(0).clone(), field: field.clone() }.into_py_any(py)
+            HostArray { is_reduction: false, array: batch.column(0).clone(), field: field.clone() }
+                .into_py_any(py)
         }
         ("HostBatch", _, Some(batch)) => HostBatch(batch).into_py_any(py),
         _ => return Err(invalid(format!("the pickle does not hold a {class_name:?}")).into()),

@@ -4,11 +4,14 @@ use cuarrow::arrow::array::{Array, AsArray};
 use cuarrow::arrow::compute::cast;
 use cuarrow::arrow::datatypes::{DataType, Float64Type, Int64Type, UInt64Type};
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::pyclass::CompareOp;
+use pyo3::types::{PyFloat, PyInt, PyString};
 
 use crate::error::{Raises, invalid};
 use crate::host::HostArray;
-use crate::interpreter::call_in;
+use crate::interpreter::{Any, call_in};
 use crate::types::{extension_of_values, unnamed};
 
 /// Checks that there is one row, before anything is downloaded.
@@ -38,7 +41,10 @@ pub fn python_value<'py>(py: Python<'py>, column: HostArray) -> Raises<Bound<'py
         DataType::Dictionary(..) => {
             let dictionary = array.as_any_dictionary();
             let value = dictionary.values().slice(dictionary.normalized_keys()[0], 1);
-            return python_value(py, HostArray { field: unnamed(value.data_type()), array: value });
+            return python_value(
+                py,
+                HostArray { is_reduction: false, field: unnamed(value.data_type()), array: value },
+            );
         }
         DataType::Boolean => array.as_boolean().value(0).into_bound_py_any(py),
         DataType::UInt64 => array.as_primitive::<UInt64Type>().value(0).into_bound_py_any(py),
@@ -67,4 +73,46 @@ pub fn python_number<'py>(class: &str, value: Bound<'py, PyAny>) -> Raises<Bound
         );
     }
     Ok(call_in(value.py(), ("builtins", class), (value,))?)
+}
+
+/// `bool` of an array. The result of a reduction is as true as its `value`. Any other array is true if it has rows, as in pyarrow.
+pub fn truth<'py>(
+    rows: usize,
+    data_type: &DataType,
+    is_reduction: bool,
+    value: impl FnOnce() -> Raises<Bound<'py, PyAny>>,
+) -> Raises<bool> {
+    if is_reduction {
+        return Ok(value()?.is_truthy()?);
+    }
+    // A caller may mean either "has rows" or "is true", and only here would the answer be a surprise.
+    if rows == 1 && data_type == &DataType::Boolean && !value()?.is_truthy()? {
+        return Err(invalid(
+            "the truth of an array whose one row is false or null is ambiguous: use as_py() for the value, or len() for the rows",
+        )
+        .into());
+    }
+    Ok(rows > 0)
+}
+
+/// Compares an array with a number or a string. An array of one row stands for its `value`, and any other is an error.
+pub fn compare<'py>(
+    rows: usize,
+    value: impl FnOnce() -> Raises<Bound<'py, PyAny>>,
+    other: Any<'_, 'py>,
+    operator: CompareOp,
+) -> Raises<Bound<'py, PyAny>> {
+    if !(other.is_instance_of::<PyInt>()
+        || other.is_instance_of::<PyFloat>()
+        || other.is_instance_of::<PyString>())
+    {
+        return Ok(other.py().NotImplemented().into_bound(other.py()));
+    }
+    if rows != 1 {
+        let message = format!(
+            "an array of {rows} rows cannot be compared with a value: use an expression, such as col(\"x\") == 1"
+        );
+        return Err(PyTypeError::new_err(message).into());
+    }
+    Ok(value()?.rich_compare(other, operator)?)
 }

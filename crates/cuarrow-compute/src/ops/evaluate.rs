@@ -1,14 +1,17 @@
 //! Evaluating expressions over a batch: `evaluate`, `select` and `with_columns`.
 
 use std::collections::HashSet;
+use std::mem;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{Field, Schema};
 use cuarrow_base::NvtxRange;
+use cuarrow_column::parts::check_same_type;
 use cuarrow_column::{DeviceArray, DeviceRecordBatch};
 use cuarrow_memory::{Device, ExecContext, Resource, Result};
 
+use super::pandas;
 use super::select::checked_mask;
 use super::{on_device, validate_for_kernels};
 use crate::batch::{batch_of, check_names_differ, fields_and_arrays};
@@ -123,16 +126,24 @@ pub fn with_columns(
 ) -> Result<DeviceRecordBatch> {
     let (added, schema) = (select(batch, columns, None, ctx, out)?, batch.schema());
     let mut all: Vec<_> = fields_and_arrays(batch).collect();
+    let mut metadata = schema.metadata().clone();
     let taken: HashSet<_> = schema.fields().iter().map(|field| field.name()).collect();
     for (field, array) in added.schema().fields().iter().zip(added.columns()) {
-        match taken.contains(field.name()) {
-            true => all[batch.index_of(field.name())?] = (field.clone(), array.clone()),
-            false => all.push((field.clone(), array.clone())),
+        let column = (field.clone(), array.clone());
+        if !taken.contains(field.name()) {
+            all.push(column);
+            // The metadata may still describe a column of this name that was dropped earlier.
+            pandas::forget_dtype(&mut metadata, field.name());
+            continue;
+        }
+        let (old_field, _) = mem::replace(&mut all[batch.index_of(field.name())?], column);
+        if check_same_type(&old_field, field).is_err() {
+            pandas::forget_dtype(&mut metadata, field.name());
         }
     }
     let (fields, arrays): (Vec<_>, _) = all.into_iter().unzip();
     DeviceRecordBatch::from_parts(
-        Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone())),
+        Arc::new(Schema::new_with_metadata(fields, metadata)),
         arrays,
         batch.num_rows(),
     )

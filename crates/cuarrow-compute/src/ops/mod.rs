@@ -9,6 +9,7 @@ mod export;
 mod extreme;
 mod join;
 pub(crate) mod keys;
+mod pandas;
 mod partition;
 mod scan;
 mod select;
