@@ -65,7 +65,9 @@ impl<'a> Inputs<'a> {
         let imported = unsafe {
             mem::transmute::<RawArray, ArrowDeviceArray>(parent).into_array(&data_type, self.ctx())
         };
-        self.any_is_foreign |= Arc::strong_count(&token) > 1;
+        // The token alone would miss a foreign array whose buffers were all copied to align them. Those copies are not on
+        // `out`. The root alone would miss foreign children or buffers that the caller has put in one of this library's arrays.
+        self.any_is_foreign |= !array.is_own_export() || Arc::strong_count(&token) > 1;
         Ok(imported?.children()[0].clone())
     }
 

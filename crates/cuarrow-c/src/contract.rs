@@ -1,6 +1,5 @@
 //! The resource-contract check, for an operation written in C.
 
-use std::cell::RefCell;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::{self, MaybeUninit};
 
@@ -8,7 +7,7 @@ use cuarrow::arrow::datatypes::DataType;
 use cuarrow::arrow::ffi::FFI_ArrowSchema;
 use cuarrow::column::ffi::ArrowDeviceArray;
 use cuarrow::prelude::*;
-use cuarrow::testing::{Caller, HoldsBuffers, check_resource_contract_for};
+use cuarrow::testing::{Caller, check_resource_contract_for};
 use cuarrow::{Error, ErrorKind, Result};
 
 use crate::arguments::{c_string, field, required, text, write_result};
@@ -77,13 +76,8 @@ pub unsafe extern "C" fn cuarrow_check_resource_contract(
         // A Rust backtrace would name this crate's lines, not the caller's.
         let caller = Caller { location, list_lines: Some(Vec::new) };
         let call = |ctx: &ExecContext, out: &Resource| {
-            let (bitmaps, arrays) = collect_bitmaps(|| {
-                // SAFETY: the caller passes a function that takes this state, and writes such results.
-                unsafe { call_once(operation, state, (field.data_type(), result_count), ctx, out) }
-            });
-            let arrays = arrays?;
-            let bitmaps = bitmaps_of_the_result(bitmaps, &arrays, ctx, out);
-            Ok((arrays, bitmaps))
+            // SAFETY: the caller passes a function that takes this state, and writes such results.
+            unsafe { call_once(operation, state, (field.data_type(), result_count), ctx, out) }
         };
         write_result(result, || {
             let report = check_resource_contract_for(&caller, &device.0, call)?;
@@ -133,45 +127,4 @@ unsafe fn call_once(
             .map_err(|error| error.context(format!("results[{index}]")))
     };
     results.into_iter().enumerate().map(import).collect()
-}
-
-thread_local! {
-    /// While this thread runs an operation for the check, the validity bitmaps of the arrays that it has been given.
-    ///
-    /// An export frees a bitmap in which no row turns out to be null. The operation cannot help that, so the check must not
-    /// take such a bitmap for a temporary on `out`.
-    static BITMAPS: RefCell<Option<Vec<Buffer>>> = const { RefCell::new(None) };
-}
-
-/// Keeps the bitmaps of an array that is about to be exported, if this thread is in a check.
-pub(crate) fn remember_bitmaps(array: &DeviceArray) {
-    if array.known_null_count().is_none_or(|nulls| nulls == 0) {
-        _ = BITMAPS.try_with(|bitmaps| {
-            if let Some(bitmaps) = &mut *bitmaps.borrow_mut() {
-                bitmaps.extend(array.validity().cloned());
-            }
-        });
-    }
-    array.children().iter().for_each(remember_bitmaps);
-}
-
-fn collect_bitmaps<T>(work: impl FnOnce() -> T) -> (Vec<Buffer>, T) {
-    let of_an_outer_check = BITMAPS.replace(Some(Vec::new()));
-    let outcome = work();
-    (BITMAPS.replace(of_an_outer_check).unwrap_or_default(), outcome)
-}
-
-/// Drops the bitmaps of temporaries. The others are on `out`, or on an adaptor over it that the result's buffers are on too.
-fn bitmaps_of_the_result(
-    mut bitmaps: Vec<Buffer>,
-    results: &[DeviceArray],
-    ctx: &ExecContext,
-    out: &Resource,
-) -> Vec<Buffer> {
-    let mut resources = vec![out.clone()];
-    results.for_each_buffer(&mut |buffer| {
-        resources.extend(buffer.resource().filter(|&resource| resource != ctx.temp()).cloned());
-    });
-    bitmaps.retain(|bitmap| bitmap.resource().is_some_and(|resource| resources.contains(resource)));
-    bitmaps
 }

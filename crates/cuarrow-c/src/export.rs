@@ -9,7 +9,6 @@ use cuarrow::memory::check_same_device;
 use cuarrow::prelude::*;
 
 use crate::contexts::CuarrowContext;
-use crate::contract;
 
 pub fn export_array(array: &DeviceArray, ctx: &CuarrowContext) -> Result<ArrowDeviceArray> {
     export_result(array, ctx, ctx.inner.temp())
@@ -19,7 +18,6 @@ pub fn export_array(array: &DeviceArray, ctx: &CuarrowContext) -> Result<ArrowDe
 pub fn export_result(array: &DeviceArray, ctx: &CuarrowContext, out: &Resource) -> Result<ArrowDeviceArray> {
     let stream = ctx.inner.stream();
     validate_for_export(array, &ctx.inner)?;
-    contract::remember_bitmaps(array);
     let on_out = ExecContext::builder(stream.device()).stream(stream).staging(ctx.inner.staging()).temp(out);
     let exported = ArrowDeviceArray::from_array(array, Some(stream), &on_out.build()?)?;
     ctx.wait_unless_on_callers_stream().map(|()| exported)

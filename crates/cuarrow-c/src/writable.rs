@@ -8,7 +8,7 @@ use cuarrow::arrow::datatypes::Field;
 use cuarrow::arrow::ffi::FFI_ArrowSchema;
 use cuarrow::column::WritableArray;
 use cuarrow::column::ffi::ArrowDeviceArray;
-use cuarrow::column::parts::Layout;
+use cuarrow::column::parts::{Layout, dense_array};
 use cuarrow::prelude::*;
 use cuarrow::{Error, ErrorKind, Result};
 
@@ -29,8 +29,10 @@ pub struct CuarrowWritableArray {
     out: Resource,
 }
 
+/// Fixed-width values are not a [`WritableArray`], whose memory an import would recognise by its address. The result of an
+/// operation could then share memory that the caller is still free to write.
 enum Values {
-    FixedWidth(WritableArray),
+    FixedWidth(CuarrowBuffer),
     Strings { offsets: CuarrowBuffer, bytes: Option<CuarrowBuffer> },
 }
 
@@ -41,7 +43,7 @@ impl Values {
             let size = length.saturating_add(1).saturating_mul(offset_width);
             return Ok(Self::Strings { offsets: CuarrowBuffer::filled(size, 0, ctx, out)?, bytes: None });
         }
-        match WritableArray::new(data_type.clone(), length, &ctx.inner, out) {
+        match WritableArray::size_of(data_type, length) {
             // Its own message would leave out strings.
             Err(error) if error.kind() == ErrorKind::Unsupported => {
                 let kinds = "strings, binary, values of a fixed width, or fixed-size lists of such values";
@@ -50,7 +52,7 @@ impl Values {
                     format!("a writable column has {kinds}, not {data_type}"),
                 ))
             }
-            values => values.and_then(|values| ctx.wait_if_on_host().map(|()| Self::FixedWidth(values))),
+            size => CuarrowBuffer::filled(size?, 0, ctx, out).map(Self::FixedWidth),
         }
     }
 }
@@ -85,7 +87,7 @@ pub extern "C" fn cuarrow_writable_array_new(
 #[unsafe(no_mangle)]
 pub extern "C" fn cuarrow_writable_array_values(array: Option<&CuarrowWritableArray>) -> *mut c_void {
     match array.map(|array| &array.values) {
-        Some(Values::FixedWidth(values)) => ptr::with_exposed_provenance_mut(values.values().address()),
+        Some(Values::FixedWidth(values)) => values.address(),
         Some(Values::Strings { bytes: Some(bytes), .. }) => bytes.address(),
         _ => ptr::null_mut(),
     }
@@ -162,8 +164,7 @@ pub unsafe extern "C" fn cuarrow_writable_array_freeze(
         let CuarrowWritableArray { field, length, values, validity, ctx, out } = *required(array, "array")?;
         let (buffers, children) = match values {
             Values::FixedWidth(values) => {
-                // SAFETY: the caller has queued its last write.
-                let values = unsafe { values.freeze() }?;
+                let values = dense_array(field.data_type(), length, values.freeze())?;
                 (values.buffers().to_vec(), values.children().to_vec())
             }
             Values::Strings { offsets, bytes } => {

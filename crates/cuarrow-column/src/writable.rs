@@ -18,9 +18,14 @@ pub struct WritableArray {
 impl WritableArray {
     /// `data_type` has a fixed width, or is fixed-size lists of such a type.
     pub fn new(data_type: DataType, len: usize, ctx: &ExecContext, out: &Resource) -> Result<Self> {
-        check_type(&data_type)?;
-        let values = Loan::new(BufferMut::zeroed(size(&data_type, len)?, ctx, out)?, ctx.stream())?;
+        let values = Loan::new(BufferMut::zeroed(Self::size_of(&data_type, len)?, ctx, out)?, ctx.stream())?;
         Ok(Self { data_type, len, values })
+    }
+
+    /// The bytes that a dense column of `len` rows needs, or `usize::MAX` if that overflows. Fails for a type that
+    /// [`new`](Self::new) refuses.
+    pub fn size_of(data_type: &DataType, len: usize) -> Result<usize> {
+        check_type(data_type).and_then(|()| size(data_type, len))
     }
 
     /// The memory.

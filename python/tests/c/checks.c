@@ -88,7 +88,6 @@ static void errors(void) {
   FAILS(cuarrow_writable_array_new(&field, 1000, ctx, tiny, &column), CUARROW_OUT_OF_MEMORY, "limit 1 KiB");
   cuarrow_resource_free(tiny), cuarrow_resource_free(NULL);
 
-  // arrow-rs panics at the second of these.
   struct ArrowSchema bad[] = {{.format = "?", .release = release_schema}, {.format = "+l", .release = release_schema}};
   for (int index = 0; index < 2; index++) {
     struct ArrowArray host = five_six_seven();

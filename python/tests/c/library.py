@@ -45,7 +45,7 @@ class Array(Released):
         *fields(ct.c_int64, "length null_count offset n_buffers n_children"),
         ("buffers", ct.POINTER(POINTER)),
         *fields(POINTER, "children dictionary release private_data"),
-        ("_device", POINTER * 6),
+        *[("device_id", ct.c_int64), ("device_type", ct.c_int32), ("_rest", POINTER * 4)],
     ]
 
 

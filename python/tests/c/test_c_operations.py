@@ -1,5 +1,6 @@
 """The C library's built-in operations."""
 
+import ctypes as ct
 import itertools
 import os
 import random
@@ -147,6 +148,38 @@ def test_no_result_shares_another_librarys_memory(c, out, skip):
     assert c.download(PEOPLE.schema, everyone).to_pylist() == rows
     assert c.download(pa.string_view(), notes).to_pylist() == [row["note"] for row in rows]
     del others
+
+
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_a_result_does_not_share_a_column_that_is_still_writable(c, misalignment):
+    columns, pointer = pa.schema({"n": pa.int32()}), library.POINTER
+    scratch = library.pointer_from("writable_array_new", c.schema(pa.int32()), 3, c.ctx, c.out)
+    address = call("writable_array_values", scratch) + misalignment
+    c.write(address, np.array([5, 6], "i4"))
+    call("context_synchronize", c.ctx)
+
+    never_called = library.RELEASE(lambda _: None)
+    common = {"length": 2, "release": ct.cast(never_called, pointer)}
+    column = Array(n_buffers=2, buffers=list_of(pointer, [None, address]), **common)
+    children = list_of(pointer, [ct.addressof(column)])
+    batch = Array(n_buffers=1, buffers=list_of(pointer, [None]), n_children=1, **common)
+    batch.children, batch.device_id = ct.addressof(children), c.ordinal
+    batch.device_type = 1 if c.ordinal < 0 else 2
+
+    assert c.run(pa.int32(), "batch_column", c.schema(columns), batch, 0).to_pylist() == [5, 6]
+    result = array_from("batch_column", c.schema(columns), batch, 0, c.ctx, c.out)
+    c.write(address, bytes(8))
+    call("writable_array_free", scratch)
+    assert c.download(pa.int32(), result).to_pylist() == [5, 6]
+
+
+@pytest.mark.parametrize("format", ["+l", "+L", "+vl", "+vL", "+m", "+w:2", "+r"])
+def test_a_schema_that_lacks_a_child_is_refused_quietly(c, format, capfd):
+    schema, text = library.Schema.from_buffer_copy(c.schema(pa.int8())), ct.c_char_p(format.encode())
+    schema._head[0] = ct.cast(text, library.POINTER)
+    with fails(f"INVALID_DATA: the schema lacks a child: .* needs {2 if format == '+r' else 1}, and has 0"):
+        array_from("concat", schema, None, 0, c.ctx, c.out)
+    assert capfd.readouterr().err == ""
 
 
 def test_validating_another_librarys_array_lets_results_share_it(c, out):

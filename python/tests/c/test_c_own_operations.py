@@ -138,6 +138,37 @@ def test_a_bitmap_with_no_nulls_is_not_taken_for_a_temporary(c):
         assert report.broken_rule == 0, report.words
 
 
+def test_a_bitmap_that_is_a_temporary_counts_as_one(c):
+    """A value of this type has no bytes, so the scratch column's only allocation is its bitmap."""
+    scratch_type, schema = c.schema(pa.binary(0)), c.schema(pa.int8())
+
+    def operation(scratch_on, ctx, out, result):
+        for _ in range(3):
+            fill(c, scratch_type, 1, [b"\0", b""], ctx, scratch_on, scratch := Array())
+            scratch.close()
+        fill(c, schema, 1, [None, b"\7"], ctx, out, result)
+
+    wrong = c.check(schema, lambda ctx, out, result: operation(out, ctx, out, result))
+    assert wrong.broken_rule == 2 and "8 bytes from `out` were used as a temporary" in wrong.words
+    right = c.check(schema, lambda ctx, *rest: operation(call("context_temp", ctx), ctx, *rest))
+    assert (right.broken_rule, right.temp.peak_bytes) == (0, 8), right.words
+
+
+def test_a_bitmap_with_no_nulls_passes_through_later_steps(c):
+    schema, columns = c.schema(pa.int8()), pa.schema({"n": pa.int8()})
+
+    def operation(ctx, out, result):
+        fill(c, schema, 3, [b"", b"\5\6\7"], ctx, out, column := Array())
+        assert column.null_count == 0 and not column.buffers[0]
+        column.offset, column.length, column.null_count = 1, 2, -1
+        call("batch_from_columns", c.schema(columns), column, 1, ctx, result)
+
+    report = c.check(c.schema(columns), operation)
+    assert report.broken_rule == 0, report.words
+    operation(c.ctx, c.out, result := Array())
+    assert c.download(columns, result).to_pydict() == {"n": [6, 7]}
+
+
 @pytest.mark.parametrize(("type", "empty"), [(pa.string(), ""), (pa.int8(), 0)])
 def test_an_untouched_column_is_empty_strings_or_zeros(c, type, empty):
     column = pointer_from("writable_array_new", c.schema(type), 70, c.ctx, c.out)

@@ -7,6 +7,7 @@ use arrow_data::ffi::FFI_ArrowArray;
 use arrow_schema::{DataType, SchemaRef};
 use cuarrow_memory::{Device, Error, ErrorKind, ExecContext, MemoryKind, Result};
 
+use super::export::is_own_export;
 use crate::array::DeviceArray;
 use crate::batch::DeviceRecordBatch;
 use crate::error::invalid_data;
@@ -81,6 +82,12 @@ impl ArrowDeviceArray {
             (MemoryKind::Device, Err(_)) => Err(invalid_data(format!("its device id is {}", self.device_id))),
             (_, ordinal) => Device::cuda(ordinal.unwrap_or(0)),
         }
+    }
+
+    /// Whether this library exported the array, which has not been released. Another copy of cuarrow in the same process
+    /// counts as another library.
+    pub fn is_own_export(&self) -> bool {
+        is_own_export(&self.array)
     }
 
     pub(super) fn kind(&self) -> Result<MemoryKind> {

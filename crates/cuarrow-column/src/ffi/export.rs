@@ -51,6 +51,8 @@ impl ArrowDeviceArray {
 /// The private data of one exported `ArrowArray`. It holds only that level's buffers, so that releasing one column
 /// frees the column's memory.
 struct PrivateData {
+    /// These include validity bits that show no nulls. The consumer gets a null pointer for them, but an array that
+    /// comes back has them again, and so holds the same allocations as before.
     buffers: Vec<Option<Buffer>>,
     pointers: Vec<*const c_void>,
     /// A dictionary's values count as its child.
@@ -116,11 +118,13 @@ impl<'a> PendingExport<'a> {
             // The interface requires the one offset that an empty array may have left out.
             Some(Extent::Offsets(offset)) if data_buffers[0].len() < offset.width => {
                 data_buffers[0] = BufferMut::zeroed(offset.width, ctx, ctx.temp())?.freeze();
+                // The caller may have waited for the array's own writes, and so count on it being ready.
+                data_buffers[0].wait_for_write()?;
             }
             _ if layout == Layout::Views => data_buffers.push(sizes(&data_buffers[1..], ctx)?),
             _ => {}
         }
-        let validity = layout.has_validity().then(|| array.validity().filter(|_| null_count > 0).cloned());
+        let validity = layout.has_validity().then(|| array.validity().cloned());
         let buffers: Vec<_> = validity.into_iter().chain(data_buffers.into_iter().map(Some)).collect();
         buffers.iter().flatten().try_for_each(|buffer| buffer.ptr(consumer).map(drop))?;
         let children =
@@ -150,6 +154,9 @@ impl<'a> PendingExport<'a> {
             _consumer: consumer.clone(),
             _event: event.clone(),
         };
+        if null_count == 0 && array.validity().is_some() {
+            private.pointers[0] = ptr::null();
+        }
         let (first, count) =
             (private.children.as_mut_ptr(), if has_dictionary { 0 } else { private.children.len() });
         private.child_pointers = (0..count).map(|index| first.wrapping_add(index)).collect();
@@ -225,6 +232,21 @@ pub(super) unsafe fn exported_buffer(
         .get(index)?
         .as_ref()
         .filter(|buffer| pointer_to(buffer) == pointer)
+}
+
+/// The validity bits that this library left out when it exported a node with no nulls. Gives `None` if the node now has
+/// other rows, which may be null in those bits.
+///
+/// # Safety
+///
+/// The node is live.
+pub(super) unsafe fn withheld_validity(node: &RawArray) -> Option<&Buffer> {
+    // SAFETY: the caller's promise.
+    let PrivateData { buffers, shape: (data_type, rows, _), .. } = unsafe { private_data_of(node) }?;
+    let [offset, len, null_count] = rows.map(|number| number as i64);
+    let is_within = offset <= node.offset && node.offset.saturating_add(node.length) <= offset + len;
+    let has_validity = Layout::of(data_type).is_ok_and(|layout| layout.has_validity());
+    buffers.first()?.as_ref().filter(|_| has_validity && null_count == 0 && is_within)
 }
 
 /// Whether this library exported a node, and `array` has exactly the rows and buffers that were exported.

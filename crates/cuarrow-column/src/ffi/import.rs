@@ -13,7 +13,7 @@ use cuarrow_memory::{Buffer, Error, ErrorKind, Event, ExecContext, MemoryKind, R
 use smallvec::SmallVec;
 
 use super::array::{ArrowDeviceArray, RawArray, as_batch};
-use super::export::{exported_buffer, is_as_exported, is_own_export};
+use super::export::{exported_buffer, is_as_exported, is_own_export, withheld_validity};
 use crate::array::{DeviceArray, mark_checked, whole_if_unchecked};
 use crate::batch::DeviceRecordBatch;
 use crate::error::{in_column, invalid_data, non_negative};
@@ -165,7 +165,16 @@ impl Import<'_> {
         }
 
         let has_nulls = first == 1 && node.null_count != 0 && !self.pointer(node, 0).is_null();
-        let validity = has_nulls.then(|| self.buffer(node, 0, || Ok(rows.div_ceil(8)))).transpose()?;
+        let (validity, null_count) = if has_nulls {
+            (Some(self.buffer(node, 0, || Ok(rows.div_ceil(8)))?), usize::try_from(node.null_count).ok())
+        } else if first == 1 {
+            // SAFETY: the node has been checked to be live.
+            let withheld = unsafe { withheld_validity(node) };
+            let withheld = withheld.filter(|bits| node.null_count <= 0 && bits.device() == self.ctx.device());
+            (withheld.cloned(), Some(usize::try_from(node.null_count).unwrap_or(0)))
+        } else {
+            (None, None)
+        };
         let mut buffers = SmallVec::<[Buffer; 2]>::new();
         for (index, extent) in extents.into_iter().enumerate() {
             let size = || match (extent, layout) {
@@ -193,7 +202,6 @@ impl Import<'_> {
                 buffers.push(self.buffer(node, index, || sizes.as_ref().map(size).map_err(Error::clone))?);
             }
         }
-        let null_count = usize::try_from(node.null_count).ok().filter(|_| first == 1);
         let children = self.children(node, data_type)?;
         let array =
             Parts { data_type: data_type.clone(), offset, len, null_count, validity, buffers, children }

@@ -57,8 +57,10 @@ impl SchemaTree {
             };
             let child =
                 |index| Self::of((*node.children.add(index)).as_ref().ok_or_else(missing)?, depth + 1);
+            let format = text(node.format)?;
+            check_child_count(&format, count)?;
             Ok(Self {
-                format: text(node.format)?,
+                format,
                 name: text(node.name)?,
                 flags: node.flags,
                 metadata: read_pairs(node.metadata)?,
@@ -140,6 +142,21 @@ impl SchemaTree {
             })
         })
     }
+}
+
+/// arrow-rs panics if a type has fewer children than its format needs.
+fn check_child_count(format: &CStr, count: usize) -> Result<()> {
+    let needed = match format.to_bytes() {
+        b"+l" | b"+L" | b"+vl" | b"+vL" | b"+m" | [b'+', b'w', b':', ..] => 1,
+        b"+r" => 2,
+        _ => 0,
+    };
+    if count >= needed {
+        return Ok(());
+    }
+    Err(invalid_data(format!(
+        "the schema lacks a child: the format {format:?} needs {needed}, and has {count}"
+    )))
 }
 
 /// The private data of one exported `ArrowSchema`, which owns all that the struct points to.

@@ -7,7 +7,6 @@ use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use cuarrow_memory::{Error, ErrorKind, Result};
 
 use super::metadata::SchemaTree;
-use crate::arrow_rs::catch_panic;
 use crate::error::invalid_data;
 use crate::layout::check_type;
 
@@ -20,11 +19,8 @@ pub fn import_field(schema: &FFI_ArrowSchema) -> Result<Field> {
     let mut tree = SchemaTree::of(schema, 1)?;
     tree.escape();
     let schema = tree.into_schema()?;
-    // arrow-rs panics if a type has fewer children than its format needs.
-    let read = || {
-        Field::try_from(&schema).map_err(|cause| invalid_data("the schema cannot be read").with_source(cause))
-    };
-    let field = catch_panic(read).map_err(|_| invalid_data("the schema lacks a child or a format"))??;
+    let field = Field::try_from(&schema)
+        .map_err(|cause| invalid_data("the schema cannot be read").with_source(cause))?;
     check_type(field.data_type()).map(|()| field)
 }
 
