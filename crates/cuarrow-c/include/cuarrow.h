@@ -229,14 +229,14 @@ typedef struct CuarrowCallbacks {
   size_t reserved[4];
 } CuarrowCallbacks;
 
-// One key of a sort. With both options zero, the smallest value comes first, and nulls come last.
+// One key of a sort. With both options zero, nulls come first, and then the smallest value.
 typedef struct CuarrowSortKey {
   // The name of a column of the batch. It is null if the input is an array.
   const char *column;
   // If this is not zero, the greatest value comes first.
   int descending;
-  // If this is not zero, nulls come before all values.
-  int nulls_first;
+  // If this is not zero, nulls come after all values.
+  int nulls_last;
 } CuarrowSortKey;
 
 // One argument of `cuarrow_elementwise_call`.

@@ -17,15 +17,15 @@ use crate::contexts::CuarrowContext;
 use crate::resources::CuarrowResource;
 use crate::status::{CuarrowStatus, catch_errors};
 
-/// One key of a sort. With both options zero, the smallest value comes first, and nulls come last.
+/// One key of a sort. With both options zero, nulls come first, and then the smallest value.
 #[repr(C)]
 pub struct CuarrowSortKey {
     /// The name of a column of the batch. It is null if the input is an array.
     pub column: *const c_char,
     /// If this is not zero, the greatest value comes first.
     pub descending: c_int,
-    /// If this is not zero, nulls come before all values.
-    pub nulls_first: c_int,
+    /// If this is not zero, nulls come after all values.
+    pub nulls_last: c_int,
 }
 
 /// Keeps the rows of an array or a batch at which `mask` is true. The mask is a boolean array with the input's length, and
@@ -310,7 +310,7 @@ impl Shape {
                 Some(_) => return Err(invalid("an array is its own key, so `column` must be null")),
                 None => ARRAY_NAME,
             };
-            Ok((name, SortOptions { descending: key.descending != 0, nulls_first: key.nulls_first != 0 }))
+            Ok((name, SortOptions { descending: key.descending != 0, nulls_first: key.nulls_last == 0 }))
         };
         // SAFETY: the caller's promise.
         unsafe { list(keys, count, "keys") }?.iter().map(read).collect()

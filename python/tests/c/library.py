@@ -69,7 +69,7 @@ class Report(ct.Structure):
 
 
 class SortKey(ct.Structure):
-    _fields_ = [("column", TEXT), *fields(INT, "descending nulls_first")]
+    _fields_ = [("column", TEXT), *fields(INT, "descending nulls_last")]
 
 
 class Operand(ct.Structure):

@@ -71,19 +71,19 @@ def test_an_ordered_dictionary_sorts_by_its_order(c):
 
 
 @pytest.mark.parametrize("skip", [0, 3, 11])
-@pytest.mark.parametrize(("descending", "nulls_first"), [(0, 0), (0, 1), (1, 0), (1, 1)])
-def test_sorts_match_a_model(c, descending, nulls_first, skip):
+@pytest.mark.parametrize(("descending", "nulls_last"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_sorts_match_a_model(c, descending, nulls_last, skip):
     def in_order(rows, value):
         nulls, rest = ([row for row in rows if (value(row) is None) == wanted] for wanted in (True, False))
         rest.sort(key=value, reverse=descending)
-        return nulls + rest if nulls_first else rest + nulls
+        return rest + nulls if nulls_last else nulls + rest
 
     rows, people = PEOPLE.to_pylist()[skip:], c.upload(PEOPLE, skip)
-    keys = list_of(library.SortKey, [(name, descending, nulls_first) for name in (b"town", b"age")])
+    keys = list_of(library.SortKey, [(name, descending, nulls_last) for name in (b"town", b"age")])
     order = in_order(in_order(range(len(rows)), lambda at: rows[at]["age"]), lambda at: rows[at]["town"])
     assert c.run(pa.uint32(), "sort_indices", *people, keys, 2).to_pylist() == order
     assert c.run(PEOPLE.schema, "sort", *people, keys, 2).to_pylist() == [rows[at] for at in order]
-    by_itself = list_of(library.SortKey, [(None, descending, nulls_first)])
+    by_itself = list_of(library.SortKey, [(None, descending, nulls_last)])
     sorted_names = c.run(pa.string(), "sort", *c.upload(PEOPLE["name"], skip), by_itself, 1)
     assert sorted_names.to_pylist() == in_order([row["name"] for row in rows], lambda name: name)
 
@@ -109,7 +109,7 @@ def test_real_flights_match_pyarrow(c):
     [flights] = pq.read_table(FLIGHTS).combine_chunks().to_batches()
     late, data = pc.greater(flights["dep_delay"], 60), c.upload(flights)
     kept = c.keep(array_from("filter", *data, *c.upload(late), c.ctx, c.out))
-    keys = list_of(library.SortKey, [(b"carrier", 0, 0), (b"dep_delay", 1, 0)])
+    keys = list_of(library.SortKey, [(b"carrier", 0, 1), (b"dep_delay", 1, 1)])
     result = c.download(flights.schema, array_from("sort", data[0], kept, keys, 2, c.ctx, c.out))
     expected = flights.filter(late)
     plain = pa.table({"carrier": expected["carrier"].cast(pa.string()), "delay": expected["dep_delay"]})

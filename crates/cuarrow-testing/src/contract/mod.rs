@@ -6,14 +6,18 @@ mod report;
 use std::collections::BTreeSet;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use cuarrow_base::Mutex;
+use cuarrow_base::{Mutex, sleep_while};
 use cuarrow_column::HoldsBuffers;
 use cuarrow_memory::diagnostics::{Audit, CallSite, ListLines};
 use cuarrow_memory::{Device, Direct, ErrorKind, ExecContext, Pool, Resource, Result, Statistics, Tracking};
 pub use report::{ContractReport, Violation};
 
 use self::journal::{Entry, Journal, RecordingResource, Source};
+
+/// How long memory may stay live after the result has been dropped, before it counts as a leak.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Describes the code that asked for a check, so that violations can name its lines.
 #[derive(Clone, Debug)]
@@ -244,6 +248,8 @@ impl Run {
     }
 
     fn leaks(&self, rule: u8, what: &str) -> Vec<Violation> {
+        // A result that came through Arrow's C interface may be released by a background thread, once its streams have finished.
+        sleep_while(Instant::now() + RELEASE_TIMEOUT, || !self.journal.lock().live.is_empty());
         let journal = self.journal.lock();
         let leaks = journal.live.values().map(|&index| &journal.entries[index]);
         leaks
