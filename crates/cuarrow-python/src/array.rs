@@ -3,7 +3,6 @@
 use std::slice;
 use std::sync::Arc;
 
-use cuarrow::arrow::datatypes::DataType::Boolean;
 use cuarrow::arrow::datatypes::FieldRef;
 use cuarrow::column::DeviceArray;
 use cuarrow::column::HoldsBuffers;
@@ -20,7 +19,7 @@ use crate::arguments::{clamped_range, list, row_position, row_range};
 use crate::buffer::Buffer;
 use crate::capsules::{CapsulePair, array_capsules};
 use crate::device::{Device, ExecContext, Stream};
-use crate::error::{Raises, invalid};
+use crate::error::Raises;
 use crate::host::HostArray;
 use crate::interpreter::{Any, call_in};
 use crate::parts::{self, Counts};
