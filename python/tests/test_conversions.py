@@ -186,10 +186,10 @@ def test_one_row_compares_as_its_value_and_more_rows_point_to_expressions(out):
 
 @pytest.mark.parametrize("dtype", ["Int64", "int64", "int64[pyarrow]"])
 def test_a_column_of_a_new_type_does_not_get_its_old_dtype_from_pandas(out, dtype):
-    frame = pd.DataFrame({"x": [3, 1], "kept": [7, 8], "i": [1, 5]}, dtype=dtype).set_index("i")
+    frame = pd.DataFrame({"x": [3, 1, 2], "kept": [7, 8, 9], "i": [1, 5, 3]}, dtype=dtype).set_index("i")
     halves = {name: cuarrow.col(name) / 2 for name in "xi"}
     found = compute.with_columns(cuarrow.record_batch(frame, out=out), halves).to_pandas()
-    expected = pd.DataFrame({"x": [1.5, 0.5], "kept": pd.array([7, 8], dtype), "i": [0.5, 2.5]})
+    expected = pd.DataFrame({"x": [1.5, 0.5, 1], "kept": pd.array([7, 8, 9], dtype), "i": [0.5, 2.5, 1.5]})
     pd.testing.assert_frame_equal(found, expected.set_index("i"))
 
 

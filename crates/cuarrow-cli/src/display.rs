@@ -14,7 +14,7 @@ use cuarrow::arrow::util::display::{
 const MAX_SECONDS: u64 = 8_000_000_000_000;
 
 /// Formats an array's values as arrow-rs does, except that a date or a time that no calendar shows, such as DuckDB's
-/// `infinity`, becomes the integer that stores it.
+/// `infinity`, becomes the integer that stores it. So does a timestamp whose time zone is unknown.
 pub fn formatter(array: &dyn Array) -> Result<ArrayFormatter<'_>, ArrowError> {
     let options = FormatOptions::new().with_null("null").with_formatter_factory(Some(&TimesFactory));
     TimesFactory
@@ -41,23 +41,33 @@ impl ArrayFormatterFactory for TimesFactory {
             _ => return Ok(None),
         };
         let ticks = cast(array, &DataType::Int64)?.as_primitive().clone();
-        let times = Times { usual: ArrayFormatter::try_new(array, options)?, ticks, max_ticks };
+        let times = Times {
+            usual: ArrayFormatter::try_new(array, options).ok(),
+            ticks,
+            max_ticks,
+            null: options.null(),
+        };
         Ok(Some(ArrayFormatter::new(Box::new(times), options.safe())))
     }
 }
 
 struct Times<'a> {
-    usual: ArrayFormatter<'a>,
+    /// `None` if the time zone is unknown.
+    usual: Option<ArrayFormatter<'a>>,
     /// The integers that store the values.
     ticks: Int64Array,
     max_ticks: u64,
+    null: &'a str,
 }
 
 impl DisplayIndex for Times<'_> {
     fn write(&self, row: usize, text: &mut dyn Write) -> FormatResult {
+        if self.ticks.is_null(row) {
+            return Ok(text.write_str(self.null)?);
+        }
         let ticks = self.ticks.value(row);
-        let is_in_calendar = self.ticks.is_null(row) || ticks.unsigned_abs() <= self.max_ticks;
-        let usual = is_in_calendar.then(|| self.usual.value(row).try_to_string().ok()).flatten();
+        let usual = self.usual.as_ref().filter(|_| ticks.unsigned_abs() <= self.max_ticks);
+        let usual = usual.and_then(|usual| usual.value(row).try_to_string().ok());
         // arrow-rs writes this for a duration that is too long.
         match usual.filter(|usual| usual != "<invalid>") {
             Some(usual) => Ok(text.write_str(&usual)?),
