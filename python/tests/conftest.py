@@ -2,19 +2,19 @@ import os
 import subprocess
 
 import pytest
-from support import FLIGHTS, MEND_NUMBA, card
+from support import FIX_NUMBA, FLIGHTS, first_gpu
 
 import cuarrow
 
 
 @pytest.fixture
 def cuda():
-    return card()
+    return first_gpu()
 
 
 @pytest.fixture(params=["host", "cuda"])
 def device(request):
-    return card() if request.param == "cuda" else cuarrow.Device.host()
+    return first_gpu() if request.param == "cuda" else cuarrow.Device.host()
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def cupy(cuda):
 
 @pytest.fixture
 def numba(cuda):
-    exec(MEND_NUMBA)  # noqa: S102
+    exec(FIX_NUMBA)  # noqa: S102
     return pytest.importorskip("numba.cuda")
 
 

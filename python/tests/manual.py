@@ -12,7 +12,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from support import MEND_NUMBA, ROOT
+from support import FIX_NUMBA, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A fenced block, and the block of text directly after it, if there is one.
@@ -204,7 +204,7 @@ def run_script(blocks, terminal):
     name = cited[1] if cited else "example.py"
     # Processes that the script spawns import it under another name.
     separator = f"if __name__ == '__main__': print(end={SEPARATOR!r})\n"
-    codes = [f"{MEND_NUMBA}\n{block.code}" if "numba" in block.code else block.code for block in blocks]
+    codes = [f"{FIX_NUMBA}\n{block.code}" if "numba" in block.code else block.code for block in blocks]
     (terminal.folder / name).write_text("".join(code + separator for code in codes))
 
     script = terminal.run(f"python {name}", stderr=subprocess.PIPE)

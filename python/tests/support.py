@@ -19,10 +19,10 @@ SAMPLE = pa.record_batch({"n": [1, None, 3], "s": ["a", "bc", None]})
 # Some 50 ms of a GPU's clock.
 STALL = 100_000_000
 # numba-cuda 0.30 uses this name, which NumPy 2.5 has dropped.
-MEND_NUMBA = "import numpy; vars(numpy).setdefault('row_stack', numpy.vstack)"
+FIX_NUMBA = "import numpy; vars(numpy).setdefault('row_stack', numpy.vstack)"
 
 
-def card():
+def first_gpu():
     try:
         return cuarrow.Device.cuda(0)
     except cuarrow.Error as error:

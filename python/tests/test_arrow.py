@@ -39,7 +39,7 @@ def test_gold_batches_come_back_equal(file, out):
 
 
 @pytest.mark.skipif("CUARROW_ARROW_PEER" not in os.environ or not GOLD_FILES, reason="needs Arrow C++")
-def test_gold_batches_pass_to_and_from_arrow_cpp_on_a_card(cuda):
+def test_gold_batches_pass_to_and_from_arrow_cpp_on_a_gpu(cuda):
     # Arrow C++ says that a batch with no buffers is on the CPU.
     files = [file for file in GOLD_FILES if "null_trivial" not in file.name]
     libraries = f"{os.environ['CUARROW_C_PREFIX']}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"

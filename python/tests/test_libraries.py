@@ -1,4 +1,4 @@
-"""Tensors of PyTorch, CuPy, JAX and Numba, on a card."""
+"""Tensors of PyTorch, CuPy, JAX and Numba, on a GPU."""
 
 import ctypes
 import gc
@@ -223,7 +223,7 @@ def test_an_operation_in_numba_keeps_the_contract(out, numba):
     assert assert_resource_contract(operation, out.device).out.current_bytes == 8000
 
 
-def test_ctrl_c_ends_a_wait_for_the_card(cuda, torch):
+def test_ctrl_c_ends_a_wait_for_the_gpu(cuda, torch):
     source = f"""
         import os, signal, threading, torch
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -289,19 +289,19 @@ def test_freezing_follows_a_writer_that_named_no_stream(out, torch):
     assert values(writable.freeze()) == [7] * 64
 
 
-def test_dl_device_copies_between_the_cpu_and_the_card(out, torch):
+def test_dl_device_copies_between_the_cpu_and_the_gpu(out, torch):
     cube = np.arange(24, dtype="f4").reshape(4, 3, 2)
-    on_card, on_cpu = (
+    on_gpu, on_cpu = (
         cuarrow.array(cube, out=out).slice(1) for out in (out, cuarrow.Pool(cuarrow.Device.host()))
     )
-    down, up = np.from_dlpack(on_card, device="cpu"), torch.from_dlpack(on_cpu.__dlpack__(dl_device=(2, 0)))
+    down, up = np.from_dlpack(on_gpu, device="cpu"), torch.from_dlpack(on_cpu.__dlpack__(dl_device=(2, 0)))
     assert up.is_cuda and down.tolist() == up.tolist() == cube[1:].tolist()
     down += 1
-    assert torch.from_dlpack(on_card, device="cpu").tolist() == cube[1:].tolist()
-    assert np.from_dlpack(on_card.slice(3), device="cpu").shape == (0, 3, 2)
+    assert torch.from_dlpack(on_gpu, device="cpu").tolist() == cube[1:].tolist()
+    assert np.from_dlpack(on_gpu.slice(3), device="cpu").shape == (0, 3, 2)
     assert np.from_dlpack(stalled_column(torch, out)[1], device="cpu").tolist() == [7] * 64
     with pytest.raises(BufferError, match="without a copy"):
-        np.from_dlpack(on_card, device="cpu", copy=False)
+        np.from_dlpack(on_gpu, device="cpu", copy=False)
     with pytest.raises(BufferError, match="would not fill it"):
         np.from_dlpack(cuarrow.WritableArray("int8", 1, out=out), device="cpu")
 

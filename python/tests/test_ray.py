@@ -13,7 +13,7 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import FLIGHTS, ROOT, card, decoded, eventually
+from support import FLIGHTS, ROOT, decoded, eventually, first_gpu
 
 import cuarrow
 
@@ -31,12 +31,12 @@ ray = pytest.importorskip("ray")
 def example(request):
     from ray.cluster_utils import Cluster
 
-    device = card() if request.param == "cuda" else cuarrow.Device.host()
+    device = first_gpu() if request.param == "cuda" else cuarrow.Device.host()
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "python/examples")
         patch.setenv("PYTHONPATH", str(ROOT / "python/examples"), prepend=":")
         patch.setenv("CUARROW_DEVICE", str(device))
-        # Both nodes use the one card, which Ray would hide from an actor that has not reserved it.
+        # Both nodes use the one GPU, which Ray would hide from an actor that has not reserved it.
         patch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
         # Even with no dashboard and no usage statistics, this process would ask cloud metadata services where it runs.
         patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)

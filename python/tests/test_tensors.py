@@ -1,4 +1,4 @@
-"""DLPack on the host device, against NumPy. `test_libraries.py` has the card."""
+"""DLPack on the host device, against NumPy. `test_libraries.py` has the GPU."""
 
 import ctypes
 import gc

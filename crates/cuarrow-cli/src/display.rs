@@ -32,6 +32,12 @@ impl ArrayFormatterFactory for TimesFactory {
         options: &FormatOptions<'a>,
         _: Option<&'a Field>,
     ) -> Result<Option<ArrayFormatter<'a>>, ArrowError> {
+        // arrow-rs asks the factory about every kind of child but a dictionary's values.
+        if let Some(dictionary) = array.as_any_dictionary_opt() {
+            let keys = cast(dictionary.keys(), &DataType::Int64)?.as_primitive().clone();
+            let decoded = Decoded { keys, values: formatter(dictionary.values())?, null: options.null() };
+            return Ok(Some(ArrayFormatter::new(Box::new(decoded), options.safe())));
+        }
         let max_ticks = match array.data_type() {
             DataType::Timestamp(TimeUnit::Second, _) => MAX_SECONDS,
             DataType::Timestamp(TimeUnit::Millisecond, _) => MAX_SECONDS * 1_000,
@@ -51,6 +57,23 @@ impl ArrayFormatterFactory for TimesFactory {
     }
 }
 
+/// Formats the rows of a dictionary array.
+struct Decoded<'a> {
+    keys: Int64Array,
+    values: ArrayFormatter<'a>,
+    null: &'a str,
+}
+
+impl DisplayIndex for Decoded<'_> {
+    fn write(&self, row: usize, text: &mut dyn Write) -> FormatResult {
+        match self.keys.is_null(row) {
+            true => Ok(text.write_str(self.null)?),
+            false => Ok(self.values.value(self.keys.value(row) as usize).write(text)?),
+        }
+    }
+}
+
+/// Formats the rows of an array of dates, times or durations.
 struct Times<'a> {
     /// `None` if the time zone is unknown.
     usual: Option<ArrayFormatter<'a>>,
