@@ -203,7 +203,8 @@ def _concatenate_received(
 
 def _is_numpy_but_no_tensor(obj: Any) -> bool:
     """Whether it is a NumPy array of a dtype that DLPack lacks."""
-    return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ())) and obj.dtype.kind in "MmOSUT"
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(obj, numpy.ndarray) and obj.dtype.kind in "MmOSUT"
 
 
 def is_tensor(obj: Any) -> bool:

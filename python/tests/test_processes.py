@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import operator
 import os
 import pickle
 import re
@@ -286,10 +287,15 @@ def test_a_worker_that_cannot_see_the_gpu_gets_a_copy(cuda, monkeypatch):
         assert pool.apply(device_and_values, (batch,)) == ("host", RICH)
 
 
-def test_a_pool_whose_batch_is_lost_fails_the_task(out):
+@pytest.mark.parametrize(("take", "position"), [("_take_batch", 0), ("_take_arrays", 1)])
+def test_a_pool_whose_batch_is_lost_fails_the_task(out, take, position):
+    class Taken:
+        def __reduce__(self):
+            return getattr(cuarrow._processes, take), (offer,)
+
     class Spent:
         def __reduce__(self):
-            return cuarrow._processes._take, (offer,)
+            return operator.getitem, (Taken(), position)
 
     offer = cuarrow._native.offer(cuarrow.record_batch(SAMPLE, out=out))
     cuarrow._native.withdraw_offer(offer)
