@@ -101,22 +101,25 @@ impl DeviceArray {
     /// As [`Self::from_checked_parts`], for a fixed-width type, which has one buffer and no children.
     #[inline(always)]
     pub(crate) fn of_fixed_width(
-        data_type: &DataType,
+        data_type: DataType,
         whole: (usize, usize, Option<usize>),
         validity: Option<Buffer>,
         values: Buffer,
     ) -> Self {
-        let data = RecycledArc::new_with(|| Data {
-            data_type: data_type.clone(),
-            validity,
-            device: Some(values.device().clone()),
-            buffers: Buffers::One([values]),
-            children: Vec::new(),
-            depth: 1,
-            whole,
-            // Values of a fixed width cannot be invalid.
-            checked: true.into(),
-        });
+        let data = RecycledArc::new_with(
+            #[inline(always)]
+            || Data {
+                data_type,
+                validity,
+                device: Some(values.device().clone()),
+                buffers: Buffers::One([values]),
+                children: Vec::new(),
+                depth: 1,
+                whole,
+                // Values of a fixed width cannot be invalid.
+                checked: true.into(),
+            },
+        );
         Self { data, offset: whole.0, len: whole.1, null_count: whole.2, is_ordered: false }
     }
 

@@ -1,7 +1,5 @@
 //! Making many arrays of one fixed-width type.
 
-use std::iter;
-
 use arrow_schema::DataType;
 use cuarrow_memory::{Buffer, Result};
 
@@ -25,7 +23,7 @@ impl FixedWidth {
 
     /// Makes an array as [`Parts::build`] does, with one buffer of `values`, and adds it to `arrays`.
     ///
-    /// Returning the array instead would make the compiler copy it through the stack, which is a tenth of the work.
+    /// Returning the array instead would make the compiler copy it through the stack, which shows in profiles of a channel.
     #[inline(always)]
     pub fn push_array(
         &self,
@@ -34,6 +32,7 @@ impl FixedWidth {
         validity: Option<Buffer>,
         values: Buffer,
     ) -> Result<()> {
+        let data_type = self.data_type.clone();
         let (Element { width, align }, rows) = (self.element, offset.saturating_add(len));
         let are_bits_plain = match &validity {
             Some(bits) => {
@@ -49,11 +48,9 @@ impl FixedWidth {
         if is_plain {
             let null_count = if validity.is_some() { null_count } else { Some(0) };
             let whole = (offset, len, null_count);
-            arrays.extend(iter::once_with(|| {
-                DeviceArray::of_fixed_width(&self.data_type, whole, validity, values)
-            }));
+            arrays.push(DeviceArray::of_fixed_width(data_type, whole, validity, values));
         } else {
-            let (data_type, buffers) = (self.data_type.clone(), [values].into_iter().collect());
+            let buffers = [values].into_iter().collect();
             arrays.push(
                 Parts { data_type, offset, len, null_count, validity, buffers, children: Vec::new() }
                     .build()?,
