@@ -126,21 +126,24 @@ pub fn with_columns(
 ) -> Result<DeviceRecordBatch> {
     let (added, schema) = (select(batch, columns, None, ctx, out)?, batch.schema());
     let mut all: Vec<_> = fields_and_arrays(batch).collect();
-    let mut metadata = schema.metadata().clone();
+    // Columns that are new count too, since pandas' metadata may still describe an earlier column of the same name.
+    let mut with_new_type = HashSet::new();
     let taken: HashSet<_> = schema.fields().iter().map(|field| field.name()).collect();
-    for (field, array) in added.schema().fields().iter().zip(added.columns()) {
+    for (field, array) in added.schema_ref().fields().iter().zip(added.columns()) {
         let column = (field.clone(), array.clone());
-        if !taken.contains(field.name()) {
+        let keeps_its_type = if taken.contains(field.name()) {
+            let (old_field, _) = mem::replace(&mut all[batch.index_of(field.name())?], column);
+            check_same_type(&old_field, field).is_ok()
+        } else {
             all.push(column);
-            // The metadata may still describe a column of this name that was dropped earlier.
-            pandas::forget_dtype(&mut metadata, field.name());
-            continue;
-        }
-        let (old_field, _) = mem::replace(&mut all[batch.index_of(field.name())?], column);
-        if check_same_type(&old_field, field).is_err() {
-            pandas::forget_dtype(&mut metadata, field.name());
+            false
+        };
+        if !keeps_its_type {
+            with_new_type.insert(field.name().as_str());
         }
     }
+    let mut metadata = schema.metadata().clone();
+    pandas::forget_dtypes(&mut metadata, with_new_type);
     let (fields, arrays): (Vec<_>, _) = all.into_iter().unzip();
     DeviceRecordBatch::from_parts(
         Arc::new(Schema::new_with_metadata(fields, metadata)),
