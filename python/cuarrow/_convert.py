@@ -34,7 +34,7 @@ def array(
         return obj if out is None else obj.ensure_on(ctx=ctx, out=out)
     if isinstance(obj, RecordBatch | Receiver):
         return record_batch(obj, ctx=ctx, out=out)._to_struct()
-    if isinstance(obj, list | tuple) or _is_numpy_but_no_tensor(obj):
+    if isinstance(obj, list | tuple) or _is_numpy_array_of_non_numbers(obj):
         obj = import_pyarrow().array(obj)
     for name in ("__arrow_c_device_array__", "__arrow_c_array__"):
         if hasattr(obj, name):
@@ -201,8 +201,8 @@ def _concatenate_received(
     return RecordBatch._from_struct(whole, ctx)
 
 
-def _is_numpy_but_no_tensor(obj: Any) -> bool:
-    """Whether it is a NumPy array of a dtype that DLPack lacks."""
+def _is_numpy_array_of_non_numbers(obj: Any) -> bool:
+    """Whether it is a NumPy array of text, objects or times, for which DLPack has no dtype."""
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(obj, numpy.ndarray) and obj.dtype.kind in "MmOSUT"
 

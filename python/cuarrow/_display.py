@@ -113,9 +113,9 @@ def _read(name: str, array: Array | HostArray, width: int, quotes: bool = False)
     return _Column(shorten(name, width), _short_type(array.type, width), cells, problem)
 
 
-def _read_columns(batch: RecordBatch | HostBatch, most: int) -> Iterator[_Column]:
+def _read_columns(batch: RecordBatch | HostBatch, max_columns: int) -> Iterator[_Column]:
     """Reads each of the first columns only when it is asked for."""
-    for position, name in enumerate(batch.schema.names[:most]):
+    for position, name in enumerate(batch.schema.names[:max_columns]):
         yield _read(name, batch[position], _CELL_WIDTH)
 
 

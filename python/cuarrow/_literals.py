@@ -25,7 +25,7 @@ def capsules_of_literal(value: Any) -> tuple[object, object]:
 
 
 def snapshot_of(value: Any) -> Any:
-    """The value, or a copy if it could change later, as an array of no dimensions or a `bytearray` can."""
+    """The value, or a copy of it if it is mutable, such as a `bytearray` or a NumPy array."""
     if isinstance(value, memoryview):
         return bytes(value)
     return copy.deepcopy(value) if hasattr(value, "__setitem__") else value

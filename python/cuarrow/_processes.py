@@ -80,7 +80,7 @@ def _reduce_array(array: Array, pickling: FrameType) -> _Reduced:
 class _Offered:
     """An offer that is being pickled. The pickler keeps this until it has finished, or has failed.
 
-    It unpickles as the result of `take`, which has the batch or each array at its position.
+    Unpickling it calls `take`, whose result is indexed to get the batch, or one of the arrays.
     """
 
     output: BytesIO | None = None

@@ -159,7 +159,8 @@ pub unsafe extern "C" fn cuarrow_sort_indices(
         let (input, keys) =
             unsafe { (shape.borrow(&mut inputs, input, "input")?, shape.sort_keys(keys, key_count)?) };
         let (names, options): (Vec<_>, Vec<_>) = keys.into_iter().unzip();
-        let sort = |out: &_| compute::sort_indices(&named(&input, &names)?, &options, inputs.ctx(), out);
+        let sort =
+            |out: &_| compute::sort_indices(&columns_named(&input, &names)?, &options, inputs.ctx(), out);
         write_result(result, || inputs.run_one(required(out, "out")?, sort))
     })
 }
@@ -192,7 +193,7 @@ pub unsafe extern "C" fn cuarrow_hash_partition(
             Some(_) if !shape.is_batch => {
                 return Err(invalid("an array is its own key, so `keys` must be null"));
             }
-            Some(names) => named(&input, &names)?,
+            Some(names) => columns_named(&input, &names)?,
             None => input.clone(),
         };
         let parts = inputs.run(required(out, "out")?, |out| {
@@ -231,7 +232,7 @@ pub unsafe extern "C" fn cuarrow_batch_column(
     })
 }
 
-fn named(batch: &DeviceRecordBatch, names: &[&str]) -> Result<DeviceRecordBatch> {
+fn columns_named(batch: &DeviceRecordBatch, names: &[&str]) -> Result<DeviceRecordBatch> {
     batch.project(&names.iter().map(|name| batch.index_of(name)).collect::<Result<Vec<_>>>()?)
 }
 

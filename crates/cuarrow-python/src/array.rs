@@ -258,7 +258,7 @@ impl Array {
         compare(self.array.len(), || self.item(other.py()), other, operator)
     }
 
-    /// Two arrays are equal only if they are one object.
+    /// Defining comparisons removes Python's default hash. This restores a hash of the object's identity.
     fn __hash__(this: &Bound<'_, Self>) -> usize {
         this.as_ptr().addr()
     }

@@ -30,7 +30,7 @@ const RUNNERS: [&str; 6] = ["_pytest", "asyncio", "concurrent", "multiprocessing
 /// The module whose frames lie between the check's caller and the operation.
 const CHECK: &str = "cuarrow.testing";
 /// How many lines are recorded for an allocation.
-const MOST_LINES: usize = 8;
+const MAX_LINES: usize = 8;
 
 static RECORDERS: AtomicUsize = AtomicUsize::new(0);
 
@@ -97,7 +97,7 @@ pub fn recording<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
     if RECORDERS.load(Ordering::Relaxed) == 0 {
         return work();
     }
-    let lines = users_lines(frames(py).take_while(|frame| !frame.is_of(&RUNNERS))).take(MOST_LINES).collect();
+    let lines = users_lines(frames(py).take_while(|frame| !frame.is_of(&RUNNERS))).take(MAX_LINES).collect();
     let outer = CALL.try_with(|call| call.replace(lines)).unwrap_or_default();
     let _restore = scopeguard::guard(outer, |outer| _ = CALL.try_with(|call| call.replace(outer)));
     work()

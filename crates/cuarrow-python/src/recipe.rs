@@ -9,7 +9,7 @@ use crate::error::{Raises, invalid};
 use crate::interpreter::{Any, call_in};
 
 /// No expression that can be evaluated has this many steps, so longer recipes are not kept.
-const MOST_STEPS: usize = 4 * 4096;
+const MAX_STEPS: usize = 4 * 4096;
 
 #[derive(Clone)]
 enum Step {
@@ -38,7 +38,7 @@ impl Recipe {
             parts.push(&call);
             parts.concat()
         });
-        Self(steps.filter(|steps| steps.len() <= MOST_STEPS))
+        Self(steps.filter(|steps| steps.len() <= MAX_STEPS))
     }
 
     pub fn repr(&self, py: Python<'_>) -> PyResult<String> {
